@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.22)
+project(attnfuzz VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ATTNFUZZ_CUDA "Build the GPU back end where the CUDA Toolkit is found" ON)
+option(ATTNFUZZ_TESTS "Build the tests" ON)
+option(ATTNFUZZ_SANITIZE "Build host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(ATTNFUZZ_WERROR "Treat compiler warnings as errors" OFF)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+foreach(folder problem oracle kernels harness subjects report properties cli bench)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(ATTNFUZZ_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

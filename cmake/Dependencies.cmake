@@ -1,0 +1,10 @@
+# Third-party libraries. ./run installs them on Debian and Ubuntu.
+
+find_package(Threads REQUIRED)
+set(Boost_USE_STATIC_LIBS ON)
+find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
+find_package(CLI11 2 CONFIG REQUIRED)
+find_package(Eigen3 CONFIG REQUIRED)
+find_package(fmt 8 CONFIG REQUIRED)
+find_package(nlohmann_json 3.10 CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "oracle/inputs.hpp"
+#include "problem/feature.hpp"
+
+namespace attnfuzz::oracle {
+
+/// Those of kMathFeatures that the problem exercises: leaving one out would move some element of the output
+/// in the wanted rows by more than both bounds together. It may look at a sample of those rows, and so may
+/// miss a feature, but never names one wrongly.
+Features exercised(const Problem& problem);
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,43 @@
+// What the oracle is given. It sees each request's keys in their logical order, and never a page table.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "problem/semantics.hpp"
+#include "problem/tensor_view.hpp"
+
+namespace attnfuzz::oracle {
+
+struct RequestInputs {
+  std::int64_t q_len = 0;
+  std::int64_t kv_len = 0;
+  TensorView q;                   ///< [q_len, heads.q, heads.qk_size]
+  TensorView k;                   ///< [kv_len, heads.kv, heads.qk_size]
+  TensorView v;                   ///< [kv_len, heads.kv, heads.v_size]
+  std::span<const float> slopes;  ///< ALiBi: one per query head, or none.
+};
+
+/// Rows [begin, end) of one request, in every head.
+struct RowRange {
+  std::int64_t request = 0;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+};
+
+struct Problem {
+  Semantics semantics;
+  std::span<const RequestInputs> requests;
+  /// The rows wanted, in order and without overlap.
+  std::span<const RowRange> rows;
+};
+
+enum class Precision { fp64, exact };
+constexpr auto names(Precision) { return std::array{"fp64", "exact"}; }
+
+struct Method {
+  Precision precision = Precision::fp64;
+  int threads = 1;
+};
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <span>
+
+#include "oracle/inputs.hpp"
+#include "problem/verdict.hpp"
+
+namespace attnfuzz::oracle {
+
+struct RequestOutputs {
+  TensorView out;  ///< [q_len, heads.q, heads.v_size]
+  TensorView lse;  ///< [q_len, heads.q, 1]; `data` is null if the subject gives none.
+};
+
+/// Compares the wanted rows of `outputs`, one per request, with the exact answer and its bound. A mismatch is
+/// reported only after the multiprecision oracle has confirmed it. The result does not depend on the thread
+/// count.
+Verdict judge(const Problem& problem, std::span<const RequestOutputs> outputs, const Method& method = {});
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,64 @@
+// Floating-point formats, and exact conversions to and from them in integer arithmetic.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "problem/enums.hpp"
+
+namespace attnfuzz {
+
+enum class Dtype { fp16, bf16, fp32 };
+constexpr auto names(Dtype) { return std::array{"fp16", "bf16", "fp32"}; }
+
+constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
+
+/// The largest relative error of rounding a normal number to nearest.
+constexpr double unit_roundoff(Dtype dtype) {
+  return std::array{0x1p-11, 0x1p-8, 0x1p-24}.at(static_cast<std::size_t>(dtype));
+}
+
+/// The smallest positive value, which is the step between subnormal numbers.
+constexpr double smallest_step(Dtype dtype) {
+  return std::array{0x1p-24, 0x1p-133, 0x1p-149}.at(static_cast<std::size_t>(dtype));
+}
+
+constexpr double largest_finite(Dtype dtype) {
+  return std::array{0x1.ffcp15, 0x1.fep127, 0x1.fffffep127}.at(static_cast<std::size_t>(dtype));
+}
+
+inline float fp16_to_float(std::uint16_t bits) {
+  const std::uint32_t sign = (bits & 0x8000U) << 16U;
+  const std::uint32_t magnitude = bits & 0x7fffU;
+  if (magnitude >= 0x7c00U) return std::bit_cast<float>(sign | 0x7f800000U | (magnitude << 13U));
+  if (magnitude >= 0x0400U) return std::bit_cast<float>(sign | ((magnitude << 13U) + (112U << 23U)));
+  return std::bit_cast<float>(sign | std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+}
+
+inline float bf16_to_float(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16U); }
+
+/// Rounds to nearest, ties to even.
+std::uint16_t float_to_fp16(float value);
+std::uint16_t float_to_bf16(float value);
+
+/// Reads one element, which need not be aligned.
+inline float load(Dtype dtype, const std::byte* source) {
+  if (dtype == Dtype::fp32) {
+    float value = 0;
+    std::memcpy(&value, source, sizeof value);
+    return value;
+  }
+  std::uint16_t bits = 0;
+  std::memcpy(&bits, source, sizeof bits);
+  return dtype == Dtype::fp16 ? fp16_to_float(bits) : bf16_to_float(bits);
+}
+
+/// Rounds `value` to `dtype` and writes it.
+void store(Dtype dtype, float value, std::byte* target);
+
+/// The nearest value that `dtype` holds.
+float round_to(Dtype dtype, float value);
+
+}  // namespace attnfuzz

@@ -1,0 +1,78 @@
+// The features that a call can use, a contract can claim and a run counts. docs/contract.md describes each.
+#pragma once
+
+#include "problem/enums.hpp"
+
+namespace attnfuzz {
+
+enum class Feature {
+  // These change the answer.
+  causal,
+  top_left,
+  window,
+  scale,
+  softcap,
+  temperature,
+  alibi,
+  alibi_per_request,
+  sinks,
+  gqa,
+  // These change what is passed, or where it lies.
+  lse,
+  v_head_size,
+  packed,
+  paged,
+  splits,
+  graph,
+  several_requests,
+  empty_requests,
+  empty_batch,
+  rows_without_keys,
+  permuted_pages,
+  shared_pages,
+  strides,
+  fused_kv,
+  broadcast_kv,
+  far_offsets,
+  stream,
+};
+
+constexpr auto names(Feature) {
+  return std::array{"causal",
+                    "top_left",
+                    "window",
+                    "scale",
+                    "softcap",
+                    "temperature",
+                    "alibi",
+                    "alibi_per_request",
+                    "sinks",
+                    "gqa",
+                    "lse",
+                    "v_head_size",
+                    "packed",
+                    "paged",
+                    "splits",
+                    "graph",
+                    "several_requests",
+                    "empty_requests",
+                    "empty_batch",
+                    "rows_without_keys",
+                    "permuted_pages",
+                    "shared_pages",
+                    "strides",
+                    "fused_kv",
+                    "broadcast_kv",
+                    "far_offsets",
+                    "stream"};
+}
+
+using Features = EnumSet<Feature>;
+
+/// The features whose absence gives another answer.
+inline constexpr Features kMathFeatures{Feature::causal, Feature::top_left,          Feature::window,
+                                        Feature::scale,  Feature::softcap,           Feature::temperature,
+                                        Feature::alibi,  Feature::alibi_per_request, Feature::sinks,
+                                        Feature::gqa};
+
+}  // namespace attnfuzz

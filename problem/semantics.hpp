@@ -1,0 +1,94 @@
+// What an attention call is meant to compute. docs/semantics.md gives the mathematics.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "problem/dtype.hpp"
+#include "problem/enums.hpp"
+
+namespace attnfuzz {
+
+struct Heads {
+  int q = 1;
+  int kv = 1;
+  int qk_size = 64;
+  int v_size = 64;
+
+  int group() const { return q / kv; }
+  bool operator==(const Heads&) const = default;
+};
+
+/// Where row i of a request stands among its keys: at kv_len - q_len + i, or at i. The causal mask, the
+/// window, ALiBi and the temperature all follow from that position.
+enum class Alignment { bottom_right, top_left };
+constexpr auto names(Alignment) { return std::array{"bottom_right", "top_left"}; }
+
+/// Mask and score options that hold for every request of a call. ALiBi slopes belong to a request.
+struct Options {
+  bool causal = false;
+  Alignment alignment = Alignment::bottom_right;
+  int window_left = -1;        ///< Keys seen before the row's own; negative is no limit.
+  int window_right = -1;       ///< Keys seen after it; negative is no limit. A causal mask makes it 0.
+  std::optional<float> scale;  ///< Unset is 1 / sqrt(qk_size).
+  float softcap = 0;           ///< 0 is off.
+  int temperature_len = 0;     ///< xAI's; 0 is off, and 1 is invalid.
+  std::vector<float> sinks;    ///< One logit per query head, or none.
+
+  bool operator==(const Options&) const = default;
+};
+
+enum class LseBase { e, two };
+constexpr auto names(LseBase) { return std::array{"e", "2"}; }
+
+/// The log-sum-exp of a row that has neither a key nor a sink.
+enum class EmptyLse { minus_infinity, plus_infinity };
+constexpr auto names(EmptyLse) { return std::array{"-inf", "+inf"}; }
+
+/// Under a causal mask some kernels leave a constant of the row out of the ALiBi bias, which raises the
+/// log-sum-exp by the slope times the row's position, kv_len - q_len, or the row's index.
+enum class AlibiShift { none, position, length_difference, row };
+constexpr auto names(AlibiShift) { return std::array{"none", "position", "length_difference", "row"}; }
+
+/// How a library reports the log-sum-exp.
+struct Conventions {
+  LseBase lse_base = LseBase::e;
+  EmptyLse empty_lse = EmptyLse::minus_infinity;
+  AlibiShift alibi_shift = AlibiShift::none;
+
+  bool operator==(const Conventions&) const = default;
+};
+
+/// A step beyond the plain arithmetic that a subject may declare. Each adds a term to the bound: see
+/// docs/bound.md.
+enum class Step {
+  scaled_q,         ///< Q is scaled, then rounded to its own type.
+  approx_tanh,      ///< The cap uses the hardware's tanh.approx.
+  tf32,             ///< fp32 operands of both products are cut to TF32.
+  narrow_partials,  ///< Partial results or the running output are kept in the output's 16-bit type.
+  narrow_scores,    ///< Scores are stored in Q's type.
+  flush_fp16,       ///< fp16 subnormals are flushed to zero.
+};
+constexpr auto names(Step) {
+  return std::array{"scaled_q", "approx_tanh", "tf32", "narrow_partials", "narrow_scores", "flush_fp16"};
+}
+
+struct Arithmetic {
+  EnumSet<Step> steps;
+  /// With narrow_partials: the fewest keys between two roundings of a partial result.
+  int keys_per_partial = 16;
+
+  bool operator==(const Arithmetic&) const = default;
+};
+
+/// All that the oracle needs besides the tensors, which carry their own types.
+struct Semantics {
+  Heads heads;
+  Options options;
+  Conventions conventions;
+  Arithmetic arithmetic;
+  Dtype out_dtype = Dtype::bf16;
+};
+
+}  // namespace attnfuzz
