@@ -1,0 +1,156 @@
+// Attention over a ragged batch, with the arguments of flash_attn_varlen_func. See docs/kernels.md.
+//
+// Link attnfuzz::kernels_cuda, and pass device pointers; or link attnfuzz::kernels_cpu, which runs the same
+// source on the calling thread, and pass host pointers. The latter target defines ATTNFUZZ_SIMT_CPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace attnfuzz::kernels {
+
+enum class Dtype { fp16, bf16, fp32 };
+
+/// A tensor indexed by [page, token, head, column]. Strides count elements, and an input's may be 0.
+template <class Void>
+struct Tensor {
+  Void* data = nullptr;
+  std::int64_t token_stride = 0;
+  std::int64_t head_stride = 0;
+  std::int64_t column_stride = 1;
+  std::int64_t page_stride = 0;  ///< Of paged K and V only, whose `token_stride` steps within a page.
+};
+using Input = Tensor<const void>;
+using Output = Tensor<void>;
+
+/// Natural logarithms of the softmax denominators, indexed by [head, token]; -inf with no key and no sink.
+template <class Float>
+struct Lse {
+  Float* data = nullptr;
+  std::int64_t head_stride = 0;
+  std::int64_t token_stride = 1;
+};
+
+/// Key j of request b is slot j % page_size of page data[b * request_stride + j / page_size * entry_stride].
+struct BlockTable {
+  const std::int32_t* data = nullptr;
+  std::int64_t request_stride = 0;
+  std::int64_t entry_stride = 1;
+  int page_size = 0;  ///< 0 means that K and V are packed.
+};
+
+/// Head h of request b has the slope data[b * request_stride + h * head_stride].
+struct AlibiSlopes {
+  const float* data = nullptr;      ///< Null is off.
+  std::int64_t request_stride = 0;  ///< 0 gives every request the same slopes.
+  std::int64_t head_stride = 1;
+};
+
+/// The host reads nothing through these pointers, so a captured graph sees lengths and tables that change in
+/// place. Later versions add members only at the end, with defaults that change no result.
+struct Arguments {
+  Dtype dtype = Dtype::bf16;  ///< Of q, k, v and out.
+  int batch = 0;
+  int q_heads = 0;
+  int kv_heads = 0;
+  int qk_size = 0;
+  int v_size = 0;
+
+  Input q;         ///< [total_q, q_heads, qk_size]
+  Input k;         ///< [tokens, kv_heads, qk_size] or [pages, page_size, kv_heads, qk_size]
+  Input v;         ///< Like k, with v_size columns.
+  Output out;      ///< [total_q, q_heads, v_size]. Rows from cu_seqlens_q[batch] on are left alone.
+  Lse<float> lse;  ///< [q_heads, total_q], optional.
+
+  const std::int32_t* cu_seqlens_q = nullptr;  ///< [batch + 1]
+  const std::int32_t* cu_seqlens_k = nullptr;  ///< [batch + 1]. Paged K and V may give seqused_k instead.
+  const std::int32_t* seqused_k = nullptr;     ///< [batch]. If given, these are the numbers of keys.
+  BlockTable block_table;
+  int total_q = 0;       ///< At least cu_seqlens_q[batch].
+  int max_seqlen_q = 0;  ///< At least every request's number of rows.
+  int max_seqlen_k = 0;  ///< At least every request's number of keys.
+
+  float softmax_scale = 1;  ///< Any finite value; usually 1 / sqrt(qk_size).
+  bool causal = false;
+  /// Row i has position i instead of kv_len - q_len + i: in the mask, the window, ALiBi and the temperature.
+  bool top_left = false;
+  int window_left = -1;     ///< Keys seen before the row's position; negative is no limit.
+  int window_right = -1;    ///< Keys seen after it; negative is no limit. `causal` makes it 0.
+  float softcap = 0;        ///< 0 is off.
+  int temperature_len = 0;  ///< xAI's; 0 or less is off, and 1 is refused.
+  AlibiSlopes alibi_slopes;
+  const float* sinks = nullptr;  ///< [q_heads], optional.
+
+  float dropout_p = 0;             ///< Refused unless 0.
+  bool return_attn_probs = false;  ///< Refused if set.
+
+  /// Into how many parts `decode` cuts each request's keys; 0 lets it choose. Other kernels never split.
+  int num_splits = 0;
+  /// Makes a request's output bits independent of the rest of the batch and of the upper bounds above.
+  /// `plain` and `prefill` are always so.
+  bool batch_invariant = false;
+
+  void* workspace = nullptr;  ///< For `decode`: 16-byte aligned, with any contents.
+  std::size_t workspace_bytes = 0;
+  void* stream = nullptr;  ///< A cudaStream_t. The CPU back end ignores it.
+};
+
+/// Attention over one part of the keys. A row whose LSE is infinite is empty, and its output is not read.
+struct Partial {
+  Input out;
+  Lse<const float> lse;
+};
+
+struct MergeArguments {
+  Dtype dtype = Dtype::bf16;          ///< Of `out`.
+  Dtype partial_dtype = Dtype::bf16;  ///< Of a.out and b.out: `dtype` or fp32.
+  int tokens = 0;
+  int heads = 0;
+  int v_size = 0;
+  Partial a;
+  Partial b;
+  Output out;      ///< Must not overlap the parts, nor must `lse`.
+  Lse<float> lse;  ///< Optional.
+  void* stream = nullptr;
+};
+
+struct [[nodiscard]] Status {
+  enum class Code {
+    ok,
+    refused,        ///< The arguments are invalid or not supported. Nothing was launched.
+    launch_failed,  ///< The device rejected a launch.
+  };
+  Code code = Code::ok;
+  std::string reason;
+
+  bool ok() const { return code == Code::ok; }
+};
+
+// With a namespace each, a program that holds both builds cannot run one for the other.
+#ifdef ATTNFUZZ_SIMT_CPU
+inline namespace on_cpu {
+#else
+inline namespace on_cuda {
+#endif
+
+/// Any type, head sizes from 1 to 256 and any strides. Written to be read, not to be fast.
+Status plain(const Arguments& arguments);
+
+/// Tensor cores, for many rows per request. Takes fp16 and bf16, and equal head sizes that are a multiple of
+/// 8 up to 128. Columns must be contiguous, and pointers and other strides multiples of 16 bytes.
+Status prefill(const Arguments& arguments);
+
+/// Tensor cores, for few rows per request, with the keys split over blocks. Takes what `prefill` takes.
+Status decode(const Arguments& arguments);
+
+/// The workspace that `decode` needs. It depends on total_q, q_heads, v_size, max_seqlen_k, num_splits and
+/// batch_invariant alone. It never falls as a size or a non-zero num_splits grows, so capacities give a size
+/// that serves every call within them.
+std::size_t workspace_size(const Arguments& arguments);
+
+/// Joins attention over two disjoint sets of keys into attention over both.
+Status merge(const MergeArguments& arguments);
+
+}  // inline namespace
+}  // namespace attnfuzz::kernels
