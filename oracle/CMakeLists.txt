@@ -1,0 +1,17 @@
+add_library(attnfuzz_oracle STATIC
+  blocked.cpp
+  evaluate.cpp
+  exact.cpp
+  exercised.cpp
+  judge.cpp
+  key_cache.cpp
+  magnitudes.cpp
+  parallel.cpp
+  product.cpp
+  row_bound.cpp
+  score_bound.cpp)
+target_link_libraries(attnfuzz_oracle PUBLIC attnfuzz_problem PRIVATE Boost::headers Threads::Threads)
+
+# These loops need unrolling and vectorising. Fused multiply-adds only make the products more accurate.
+set_source_files_properties(key_cache.cpp magnitudes.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(product.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")

@@ -1,0 +1,42 @@
+// What the oracles say of one row in one head.
+#pragma once
+
+#include <cmath>
+#include <compare>
+#include <cstdint>
+#include <limits>
+#include <span>
+
+namespace attnfuzz::oracle {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// Ordered as mismatches are reported.
+struct RowId {
+  std::int64_t request = 0;
+  std::int64_t row = 0;  ///< Within the request.
+  int head = 0;
+
+  auto operator<=>(const RowId&) const = default;
+};
+
+struct Element {
+  double value = 0;
+  /// How far a right kernel can be from `value`. Infinite where it could overflow, or where the row reads an
+  /// input that is not finite; `value` means nothing in the second case.
+  double bound = 0;
+  /// Whether lying within the bound tells anything.
+  bool judged = true;
+
+  /// Zero between equal infinities, and NaN for NaN.
+  double error(double got) const { return got == value ? 0 : std::abs(got - value); }
+  bool admits(double got) const { return error(got) <= bound || bound == kInfinity; }
+};
+
+struct RowAnswer {
+  RowId id;
+  std::span<const Element> out;  ///< [heads.v_size]
+  Element lse;                   ///< In the conventions of the problem's semantics.
+};
+
+}  // namespace attnfuzz::oracle

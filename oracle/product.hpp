@@ -1,0 +1,40 @@
+// The fp64 oracle's inner loop.
+#pragma once
+
+#include <cstdint>
+
+namespace attnfuzz::oracle {
+
+/// The right-hand matrix is stored in panels of this many columns.
+inline constexpr std::int64_t kPanel = 8;
+
+constexpr std::int64_t whole_panels(std::int64_t columns) { return (columns + kPanel - 1) / kPanel * kPanel; }
+
+/// Two row-major matrices of one shape: values, and what the bound needs beside them.
+struct MatrixPair {
+  double* values = nullptr;
+  double* sizes = nullptr;
+  std::int64_t stride = 0;
+};
+
+/// Element (k, c) lies at c / kPanel * panel_stride + k * depth_stride + c % kPanel.
+struct Panels {
+  const float* data = nullptr;
+  std::int64_t panel_stride = 0;
+  std::int64_t depth_stride = 0;
+};
+
+struct Product {
+  MatrixPair left;    ///< [rows, depth]
+  Panels right;       ///< [depth, columns]
+  MatrixPair result;  ///< [rows, columns]
+  std::int64_t rows = 0;
+  std::int64_t depth = 0;    ///< At least 1.
+  std::int64_t columns = 0;  ///< Whole panels.
+};
+
+/// result.values = left.values · right and result.sizes = left.sizes · |right|, with the widest vectors that
+/// the processor has.
+void multiply(const Product& product);
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,74 @@
+// How far a right kernel's scores can be from the exact ones: "Scores" in docs/bound.md.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "oracle/answer.hpp"
+#include "oracle/inputs.hpp"
+#include "oracle/magnitudes.hpp"
+#include "oracle/rounding.hpp"
+
+namespace attnfuzz::oracle {
+
+/// What an oracle has worked out about a row before it looks at the keys.
+struct RowFacts {
+  Magnitudes q;
+  double scale = 1;
+  double temperature = 1;  ///< The factor on the row's scores.
+  double slope = 0;
+};
+
+/// The largest ALiBi bias in any of the forms that kernels add.
+inline double largest_bias(const RequestInputs& request, double slope) {
+  return std::abs(slope) * static_cast<double>(std::max(request.q_len, request.kv_len));
+}
+
+class ScoreBound {
+ public:
+  ScoreBound(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
+
+  /// `abs_dot` is the sum of |q·k| over the columns, and `capped` the score after scale and cap. Infinite if
+  /// a right kernel could overflow or an operand is not finite.
+  double error(double dot, double abs_dot, double capped, const Magnitudes& k) const {
+    const double k_largest = k.largest;
+    if (!(abs_dot < abs_dot_limit_ && k_largest < k_limit_)) return kInfinity;
+    const double roundings = std::clamp(3.0 * std::min(q_nonzero_, k.nonzero) - 2, 0.0, dense_roundings_);
+    double error = abs_dot * (roundings * per_rounding_ + per_abs_dot_) + std::abs(dot) * per_dot_ +
+                   k_largest * per_k_largest_ + k.subnormal * per_k_subnormal_ + before_cap_;
+    if (cap_ > 0) error = through_cap(dot, capped, error);
+    return error * per_error_ + std::abs(capped) * per_capped_ + after_cap_;
+  }
+
+ private:
+  void add_product(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
+  void add_options(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
+  void set_limits(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
+
+  /// tanh moves most when its argument moves towards zero. A small move needs no second tanh, since the slope
+  /// grows by at most e^(2·move).
+  double through_cap(double dot, double capped, double error) const {
+    const double move = error / cap_;
+    const double tanh = std::abs(capped) / cap_;
+    if (move < 0x1p-6) return error * (1 - tanh * tanh) * (1 + 3 * move);
+    return cap_ * (tanh - std::tanh(std::abs(dot) * scale_ / cap_ - move));
+  }
+
+  double scale_;
+  double cap_;
+  int q_nonzero_;
+  double dense_roundings_;
+  double per_rounding_;
+  double per_abs_dot_ = 0;
+  double per_dot_ = 0;
+  double per_k_largest_ = 0;
+  double per_k_subnormal_ = 0;
+  double before_cap_ = 0;
+  double per_error_ = 0;
+  double per_capped_ = 0;
+  double after_cap_ = 0;
+  double abs_dot_limit_ = 0;
+  double k_limit_ = 0;
+};
+
+}  // namespace attnfuzz::oracle
