@@ -1,0 +1,106 @@
+// A test case as plain data. docs/case-format.md describes the file form.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "problem/layout.hpp"
+#include "problem/semantics.hpp"
+#include "problem/values.hpp"
+
+namespace attnfuzz {
+
+/// The first `len` keys and values of a request are those of another sequence.
+struct Prefix {
+  int sequence = 0;
+  int len = 0;
+
+  bool operator==(const Prefix&) const = default;
+};
+
+struct Request {
+  int sequence = 0;  ///< Names the request's values.
+  int q_len = 0;
+  int kv_len = 0;
+  std::optional<Prefix> prefix;
+  std::vector<float> slopes;        ///< ALiBi slopes of its own, one per query head.
+  std::vector<std::int32_t> pages;  ///< Its row of the page table, without padding.
+
+  /// The sequence whose K and V the request has at `position`.
+  int sequence_at(std::int64_t position) const {
+    return prefix && position < prefix->len ? prefix->sequence : sequence;
+  }
+  bool operator==(const Request&) const = default;
+};
+
+/// What fills the entries of a page table that no request needs.
+enum class TablePadding { spare_page, minus_one, huge };
+constexpr auto names(TablePadding) { return std::array{"spare_page", "minus_one", "huge"}; }
+
+struct Paging {
+  int page_size = 16;
+  int pool_pages = 1;
+  int spare_columns = 0;  ///< By how much the table is wider than its longest row.
+  int table_pad = 0;      ///< Entries between the end of one row of the table and the start of the next.
+  TablePadding padding = TablePadding::spare_page;
+
+  bool operator==(const Paging&) const = default;
+};
+
+/// What fills spare slots, spare pages and the gaps between strides.
+enum class Filler { loud, nan, infinity, huge };
+constexpr auto names(Filler) { return std::array{"loud", "nan", "infinity", "huge"}; }
+
+/// The end of each buffer that touches unmapped memory.
+enum class Guard { after, before };
+constexpr auto names(Guard) { return std::array{"after", "before"}; }
+
+/// Consecutive `graph` calls are replays of one captured graph, over the same buffers.
+enum class Launch { default_stream, stream, graph };
+constexpr auto names(Launch) { return std::array{"default_stream", "stream", "graph"}; }
+
+struct Placement {
+  std::optional<Paging> paging;  ///< Unset: K and V are packed like Q.
+  Layout q;
+  Layout k;  ///< With `fused_kv`, the layout of the buffer that holds K and V.
+  Layout v;
+  Layout out;
+  Layout lse;
+  bool fused_kv = false;
+  Filler unused = Filler::loud;
+  Guard guard = Guard::after;
+  bool with_lse = false;
+  int splits = 0;  ///< 0 lets the subject choose.
+  Launch launch = Launch::default_stream;
+
+  bool operator==(const Placement&) const = default;
+};
+
+struct Call {
+  Dtype dtype = Dtype::bf16;
+  Heads heads;
+  Options options;
+  std::vector<float> slopes;  ///< ALiBi slopes of all requests, one per query head.
+  bool broadcast_kv = false;  ///< All KV heads are the same memory.
+  std::vector<Request> requests;
+  Values values;
+  Placement placement;
+
+  std::span<const float> slopes_of(const Request& request) const {
+    return slopes.empty() ? request.slopes : slopes;
+  }
+  bool has_request_slopes() const { return !requests.empty() && !requests.front().slopes.empty(); }
+  bool operator==(const Call&) const = default;
+};
+
+struct Case {
+  std::vector<Call> calls;
+  std::string note;  ///< For people; it changes nothing.
+
+  bool operator==(const Case&) const = default;
+};
+
+}  // namespace attnfuzz

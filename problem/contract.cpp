@@ -1,0 +1,117 @@
+#include "problem/contract.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <tuple>
+
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
+
+namespace attnfuzz {
+namespace {
+
+using Breach = std::optional<std::string>;
+
+Breach size_breach(const Contract& contract, const Call& call) {
+  if (!contract.dtypes.has(call.dtype)) return fmt::format("\"dtypes\" lacks {}", name_of(call.dtype));
+  for (const int size : {call.heads.qk_size, call.heads.v_size}) {
+    if (!contract.head_dims.has(size)) return fmt::format("\"head_dims\" lacks {}", size);
+  }
+  const auto& paging = call.placement.paging;
+  if (paging && !contract.page_sizes.has(paging->page_size))
+    return fmt::format("\"page_sizes\" lacks {}", paging->page_size);
+  const Extents extents = extents_of(call);
+  using Limit = std::tuple<const char*, std::int64_t, int>;
+  for (const auto& [name, value, limit] : {Limit{"max_q_len", extents.max_q_len, contract.max_q_len},
+                                           Limit{"max_kv_len", extents.max_kv_len, contract.max_kv_len},
+                                           Limit{"max_batch", extents.batch, contract.max_batch},
+                                           Limit{"max_heads", call.heads.q, contract.max_heads},
+                                           Limit{"max_splits", call.placement.splits, contract.max_splits}}) {
+    if (value > limit) return fmt::format("\"{}\" is {}, and the case has {}", name, limit, value);
+  }
+  return std::nullopt;
+}
+
+Breach layout_breach(const Contract& contract, const Call& call, const Extents& extents) {
+  if (!contract.strided_lse && call.placement.lse != Layout{}) return "\"strided_lse\" is false";
+  const auto aligned = [&](std::int64_t elements) {
+    return elements * bytes_of(call.dtype) % contract.alignment == 0;
+  };
+  for (const Tensor tensor : {Tensor::q, Tensor::k, Tensor::v, Tensor::out}) {
+    const Geometry geometry = geometry_of(call, extents, tensor);
+    if (!contract.strided_columns && geometry.strides[Axis::column] != 1)
+      return "\"strided_columns\" is false";
+    // A subject that takes a head size takes the dense tensor of that size, whatever its pitch.
+    if (layout_of(call.placement, tensor) == Layout{} && !call.placement.fused_kv) continue;
+    const auto stride_aligned = [&](Axis axis) {
+      return axis == Axis::column || aligned(geometry.strides[axis]);
+    };
+    if (!aligned(geometry.offset) ||
+        !std::all_of(geometry.axes.begin(), geometry.axes.end(), stride_aligned)) {
+      return fmt::format("\"alignment\" is {} bytes, and {} is not so aligned", contract.alignment,
+                         name_of(tensor));
+    }
+  }
+  return std::nullopt;
+}
+
+Breach call_breach(const Contract& contract, const Call& call, const Extents& extents) {
+  const Features missing = features_used(call) - contract.features;
+  if (!(missing - kExpectedFeatures).empty())
+    return "\"features\" lacks " + (missing - kExpectedFeatures).text();
+  if (!missing.empty()) return "\"without\" has " + missing.text();
+  if (Breach found = size_breach(contract, call)) return found;
+  if (!contract.nonpositive_scale && call.options.scale.value_or(1) <= 0)
+    return "\"nonpositive_scale\" is false";
+  if (!contract.any_unused_memory && call.placement.unused != Filler::loud)
+    return "\"any_unused_memory\" is false";
+  if (const auto& paging = call.placement.paging) {
+    if (!contract.any_table_padding && paging->padding != TablePadding::spare_page)
+      return "\"any_table_padding\" is false";
+    if (!contract.strided_table && paging->table_pad > 0) return "\"strided_table\" is false";
+  }
+  return layout_breach(contract, call, extents);
+}
+
+}  // namespace
+
+bool Sizes::has(int size) const {
+  if (!listed.empty()) return std::binary_search(listed.begin(), listed.end(), size);
+  return size > 0 && size <= max && size % multiple_of == 0;
+}
+
+int Sizes::nearest(int size) const {
+  if (listed.empty())
+    return std::clamp((size + (multiple_of - 1) / 2) / multiple_of, 1, max / multiple_of) * multiple_of;
+  return *std::min_element(listed.begin(), listed.end(),
+                           [&](int a, int b) { return std::abs(a - size) < std::abs(b - size); });
+}
+
+Features consistent(Features features) {
+  using enum Feature;
+  if (!features.has(paged)) features.set(packed);
+  for (const auto& [feature, needed] : {std::pair{permuted_pages, paged},
+                                        {shared_pages, permuted_pages},
+                                        {shared_pages, several_requests},
+                                        {fused_kv, strides},
+                                        {alibi_per_request, alibi},
+                                        {empty_batch, empty_requests}}) {
+    if (!features.has(needed)) features.set(feature, false);
+  }
+  if (!features.has(permuted_pages) && !features.has(strides)) features.set(far_offsets, false);
+  return features;
+}
+
+std::optional<std::string> breach(const Contract& contract, const Case& c) {
+  for (const CallGroup group : call_groups(c)) {
+    const Extents extents = extents_of(group);
+    for (const Call& call : group) {
+      if (Breach found = call_breach(contract, call, extents)) return found;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,86 @@
+// What a subject promises to handle. docs/contract.md describes the JSON form.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "problem/case.hpp"
+#include "problem/feature.hpp"
+#include "problem/validate.hpp"
+
+namespace attnfuzz {
+
+/// Either a list of sizes, or every multiple of a step up to a limit.
+struct Sizes {
+  std::vector<int> listed;  ///< Ascending.
+  int multiple_of = 1;
+  int max = 0;
+
+  bool has(int size) const;
+  /// The member closest to `size`, the smaller of two equally close.
+  int nearest(int size) const;
+  bool operator==(const Sizes&) const = default;
+};
+
+/// Ways in which two calls can differ and still compute the same rows.
+enum class Variation { repeat, page_order, layout, batch, splits };
+constexpr auto names(Variation) { return std::array{"repeat", "page_order", "layout", "batch", "splits"}; }
+
+/// The fields that probing finds when a contract leaves them out.
+enum class Probed { dtypes, head_dims, page_sizes, features };
+constexpr auto names(Probed) { return std::array{"dtypes", "head_dims", "page_sizes", "features"}; }
+
+/// The features that a subject has unless its contract lists them under "without".
+inline constexpr Features kExpectedFeatures{
+    Feature::several_requests, Feature::empty_requests, Feature::empty_batch, Feature::rows_without_keys,
+    Feature::permuted_pages,   Feature::shared_pages,   Feature::strides,     Feature::fused_kv,
+    Feature::far_offsets,      Feature::stream};
+
+struct Contract {
+  EnumSet<Probed> unstated;
+  EnumSet<Dtype> dtypes;
+  Sizes head_dims{.max = 256};
+  Sizes page_sizes{.max = limits::kPageSize};
+  Features features = kExpectedFeatures;
+
+  int max_q_len = limits::kLength;
+  int max_kv_len = limits::kLength;
+  int max_batch = limits::kRequests;
+  int max_heads = limits::kHeads;
+  int max_splits = limits::kSplits;
+  /// Cases with more work_of() are skipped. It does not change which cases are generated.
+  std::int64_t max_work = INT64_MAX;
+
+  int alignment = 16;        ///< Bytes, for the bases and outer strides of Q, K, V and the output.
+  int index_alignment = 16;  ///< Bytes, for the bases of all other arrays.
+  bool strided_columns = false;
+  bool strided_lse = false;
+  bool strided_table = false;
+  bool nonpositive_scale = false;
+  bool any_unused_memory = false;
+  bool any_table_padding = false;
+  bool zeroed_workspace = false;
+  bool zeroed_output = false;
+
+  EnumSet<Variation> bitwise;
+  Conventions conventions;
+  Arithmetic arithmetic;
+
+  bool has(Feature feature) const { return features.has(feature); }
+  bool operator==(const Contract&) const = default;
+};
+
+/// Throws an Error that names the field.
+Contract parse_contract(std::string_view bytes);
+std::string contract_text(const Contract& contract);
+
+/// `features` without those that need one it lacks, and with packed K and V if it has no other form.
+Features consistent(Features features);
+
+/// For a valid case outside the contract, the line of the contract that puts it there.
+std::optional<std::string> breach(const Contract& contract, const Case& c);
+
+}  // namespace attnfuzz

@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <bit>
+
+#include "problem/contract.hpp"
+#include "problem/field.hpp"
+#include "problem/json_writer.hpp"
+
+namespace attnfuzz {
+namespace {
+
+template <class T>
+struct Member {
+  const char* key;
+  T Contract::* pointer;
+};
+
+constexpr Member<int> kLimits[] = {{"max_q_len", &Contract::max_q_len},
+                                   {"max_kv_len", &Contract::max_kv_len},
+                                   {"max_batch", &Contract::max_batch},
+                                   {"max_heads", &Contract::max_heads},
+                                   {"max_splits", &Contract::max_splits}};
+
+constexpr Member<int> kAlignments[] = {{"alignment", &Contract::alignment},
+                                       {"index_alignment", &Contract::index_alignment}};
+
+constexpr Member<bool> kSwitches[] = {
+    {"strided_columns", &Contract::strided_columns},     {"strided_lse", &Contract::strided_lse},
+    {"strided_table", &Contract::strided_table},         {"nonpositive_scale", &Contract::nonpositive_scale},
+    {"any_unused_memory", &Contract::any_unused_memory}, {"any_table_padding", &Contract::any_table_padding},
+    {"zeroed_workspace", &Contract::zeroed_workspace},   {"zeroed_output", &Contract::zeroed_output}};
+
+void read_sizes(const Field& field, int limit, Sizes& sizes) {
+  if (field.is_object()) {
+    field.expect_keys({"multiple_of", "max"});
+    if (const auto max = field.find("max")) sizes.max = static_cast<int>(max->integer(1, limit));
+    if (const auto step = field.find("multiple_of"))
+      sizes.multiple_of = static_cast<int>(step->integer(1, sizes.max));
+    return;
+  }
+  if (field.size() == 0) field.refuse("must list at least one size");
+  for (std::size_t i = 0; i < field.size(); ++i)
+    sizes.listed.push_back(static_cast<int>(field.at(i).integer(1, limit)));
+  std::sort(sizes.listed.begin(), sizes.listed.end());
+}
+
+Json sizes_json(const Sizes& sizes) {
+  return sizes.listed.empty() ? Json{{"multiple_of", sizes.multiple_of}, {"max", sizes.max}}
+                              : json_of(sizes.listed);
+}
+
+void read_support(const Field& root, Contract& contract) {
+  for (const Probed part : every<Probed>()) contract.unstated.set(part, !root.find(name_of(part)));
+  root.read("dtypes", contract.dtypes);
+  if (root.find("dtypes") && contract.dtypes.empty()) root.at("dtypes").refuse("must list at least one type");
+  if (const auto sizes = root.find("head_dims")) read_sizes(*sizes, limits::kHeadSize, contract.head_dims);
+  if (const auto sizes = root.find("page_sizes")) read_sizes(*sizes, limits::kPageSize, contract.page_sizes);
+
+  Features claimed;
+  Features without;
+  root.read("features", claimed);
+  root.read("without", without);
+  if (!(claimed & without).empty())
+    root.at("without").refuse("contradicts \"features\" on " + (claimed & without).text());
+  if (claimed.has(Feature::alibi_per_request)) claimed.set(Feature::alibi);
+  contract.features = (kExpectedFeatures | claimed) - without;
+  if (contract.max_batch == 1) contract.features.set(Feature::several_requests, false);
+  if (contract.unstated.has(Probed::features)) return;
+  contract.features = consistent(contract.features);
+  if (contract.has(Feature::paged)) return;
+  if (root.find("page_sizes"))
+    root.at("page_sizes").refuse(R"(has no meaning unless "features" has "paged")");
+  contract.unstated.set(Probed::page_sizes, false);
+}
+
+}  // namespace
+
+Contract parse_contract(std::string_view bytes) {
+  const auto document = parse_json(bytes);
+  const Field root(*document, "");
+  root.expect_keys(
+      {"dtypes",        "head_dims",         "page_sizes",        "features",          "without",
+       "max_q_len",     "max_kv_len",        "max_batch",         "max_heads",         "max_splits",
+       "max_work",      "alignment",         "index_alignment",   "strided_columns",   "strided_lse",
+       "strided_table", "nonpositive_scale", "any_unused_memory", "any_table_padding", "zeroed_workspace",
+       "zeroed_output", "bitwise",           "lse_base",          "empty_lse",         "alibi_shift",
+       "arithmetic",    "keys_per_partial"});
+  Contract contract;
+  for (const auto& [key, pointer] : kLimits) {
+    if (const auto limit = root.find(key)) {
+      contract.*pointer =
+          static_cast<int>(std::min<std::int64_t>(limit->integer(1, INT64_MAX), contract.*pointer));
+    }
+  }
+  read_support(root, contract);
+  if (const auto work = root.find("max_work")) contract.max_work = work->integer(1, INT64_MAX);
+  for (const auto& [key, pointer] : kAlignments) {
+    const auto bytes_field = root.find(key);
+    if (!bytes_field) continue;
+    contract.*pointer = static_cast<int>(bytes_field->integer(1, 256));
+    if (!std::has_single_bit(static_cast<unsigned>(contract.*pointer)))
+      bytes_field->refuse("must be a power of two");
+  }
+  for (const auto& [key, pointer] : kSwitches) root.read(key, contract.*pointer);
+  root.read("bitwise", contract.bitwise);
+  if (!contract.bitwise.empty()) contract.bitwise.set(Variation::repeat);
+  root.read("lse_base", contract.conventions.lse_base);
+  root.read("empty_lse", contract.conventions.empty_lse);
+  root.read("alibi_shift", contract.conventions.alibi_shift);
+  root.read("arithmetic", contract.arithmetic.steps);
+  if (const auto keys = root.find("keys_per_partial")) {
+    contract.arithmetic.keys_per_partial = static_cast<int>(keys->integer(1, limits::kLength));
+  }
+  return contract;
+}
+
+std::string contract_text(const Contract& contract) {
+  const Contract usual;
+  const auto stated = [&](Probed part) { return !contract.unstated.has(part); };
+  Json json = Json::object();
+  if (stated(Probed::dtypes)) json["dtypes"] = json_of(contract.dtypes);
+  if (stated(Probed::head_dims)) json["head_dims"] = sizes_json(contract.head_dims);
+  if (stated(Probed::page_sizes) && (contract.has(Feature::paged) || !stated(Probed::features))) {
+    json["page_sizes"] = sizes_json(contract.page_sizes);
+  }
+  if (stated(Probed::features)) json["features"] = json_of(contract.features - kExpectedFeatures);
+  put(json, "without",
+      consistent(contract.features | kExpectedFeatures) - contract.features - Features{Feature::packed});
+  for (const auto& [key, pointer] : kLimits) put(json, key, contract.*pointer, usual.*pointer);
+  put(json, "max_work", contract.max_work, usual.max_work);
+  for (const auto& [key, pointer] : kAlignments) put(json, key, contract.*pointer, usual.*pointer);
+  for (const auto& [key, pointer] : kSwitches) put(json, key, contract.*pointer);
+  put(json, "bitwise", contract.bitwise);
+  put(json, "lse_base", contract.conventions.lse_base);
+  put(json, "empty_lse", contract.conventions.empty_lse);
+  put(json, "alibi_shift", contract.conventions.alibi_shift);
+  put(json, "arithmetic", contract.arithmetic.steps);
+  put(json, "keys_per_partial", contract.arithmetic.keys_per_partial, usual.arithmetic.keys_per_partial);
+  return pretty(json);
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,112 @@
+#include "problem/describe.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
+
+namespace attnfuzz {
+namespace {
+
+using Words = std::vector<std::string>;
+
+std::string lengths(const Call& call, int Request::* length) {
+  constexpr std::size_t kShown = 6;
+  Words words;
+  for (std::size_t i = 0; i < std::min(call.requests.size(), kShown); ++i)
+    words.push_back(std::to_string(call.requests[i].*length));
+  if (call.requests.size() > kShown) words.emplace_back("...");
+  return fmt::format("{}", fmt::join(words, "/"));
+}
+
+std::string describe_heads(const Heads& heads) {
+  std::string text = heads.group() == 1 ? counted(heads.q, "head")
+                                        : fmt::format("{} query and {} KV heads", heads.q, heads.kv);
+  text += fmt::format(" of {}", heads.qk_size);
+  return heads.v_size == heads.qk_size ? text : fmt::format("{} (V {})", text, heads.v_size);
+}
+
+void add_options(const Call& call, Words& words) {
+  const Options& options = call.options;
+  if (options.causal) words.emplace_back("causal");
+  if (options.alignment == Alignment::top_left) words.emplace_back("top-left");
+  if (options.window_left >= 0) words.push_back(fmt::format("window {}", options.window_left));
+  if (options.window_right >= 0) words.push_back(fmt::format("right window {}", options.window_right));
+  if (options.scale) words.push_back(fmt::format("scale {}", *options.scale));
+  if (options.softcap > 0) words.push_back(fmt::format("cap {}", options.softcap));
+  if (options.temperature_len > 0) words.push_back(fmt::format("temperature {}", options.temperature_len));
+  if (!call.slopes.empty()) words.emplace_back("ALiBi");
+  if (call.has_request_slopes()) words.emplace_back("ALiBi per request");
+  if (!options.sinks.empty()) words.emplace_back("sinks");
+  if (call.values.scores != ScorePattern::normal)
+    words.push_back(fmt::format("{} scores", name_of(call.values.scores)));
+  if (call.values.v != ValuePattern::normal) words.push_back(fmt::format("{} V", name_of(call.values.v)));
+}
+
+void add_placement(const Call& call, Words& words) {
+  const Placement& placement = call.placement;
+  const Features used = features_used(call);
+  if (const auto& paging = placement.paging) {
+    const char* order = used.has(Feature::shared_pages)     ? "shared "
+                        : used.has(Feature::permuted_pages) ? "permuted "
+                                                            : "";
+    words.push_back(fmt::format("{}pages of {}", order, paging->page_size));
+    if (paging->padding != TablePadding::spare_page)
+      words.push_back(fmt::format("{} table padding", name_of(paging->padding)));
+    if (paging->table_pad > 0) words.emplace_back("strided table");
+  }
+  if (placement.fused_kv) words.emplace_back("fused K and V");
+  if (call.broadcast_kv) words.emplace_back("broadcast K and V");
+  for (const Tensor tensor : tensors_of(call)) {
+    if (layout_of(placement, tensor) != Layout{}) words.push_back(fmt::format("strided {}", name_of(tensor)));
+  }
+  if (used.has(Feature::far_offsets)) words.emplace_back("far offsets");
+  if (placement.unused != Filler::loud)
+    words.push_back(fmt::format("{} in unused memory", name_of(placement.unused)));
+  if (placement.with_lse) words.emplace_back("with LSE");
+  if (placement.splits > 0) words.push_back(counted(placement.splits, "split"));
+  if (placement.launch == Launch::stream) words.emplace_back("own stream");
+  if (placement.launch == Launch::graph) words.emplace_back("graph replay");
+}
+
+}  // namespace
+
+std::string with_commas(std::int64_t number) {
+  std::string digits = std::to_string(number);
+  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");
+  return digits;
+}
+
+std::string counted(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : "s");
+}
+
+std::string describe(const Call& call) {
+  Words words{counted(std::ssize(call.requests), "request")};
+  if (!call.requests.empty()) {
+    words.push_back("q_len " + lengths(call, &Request::q_len));
+    words.push_back("kv_len " + lengths(call, &Request::kv_len));
+  }
+  words.push_back(describe_heads(call.heads));
+  words.emplace_back(name_of(call.dtype));
+  add_options(call, words);
+  add_placement(call, words);
+  return fmt::format("{}", fmt::join(words, ", "));
+}
+
+std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten) {
+  std::string place = call.requests.size() > 1 ? fmt::format("request {}, ", mismatch.request) : "";
+  place += fmt::format("row {}, head {}", mismatch.row, mismatch.head);
+  if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);
+  // Enough digits that the two values differ in print.
+  const double relative = std::abs(mismatch.got - mismatch.exact) / std::abs(mismatch.exact);
+  const int digits =
+      relative > 0 && relative < 1 ? std::clamp(3 - static_cast<int>(std::log10(relative)), 4, 10) : 4;
+  const std::string got = unwritten ? "never written" : fmt::format("got {:.{}g}", mismatch.got, digits);
+  return fmt::format("{}: {}, exact {:.{}g} +/- {:.2g}", place, got, mismatch.exact, digits, mismatch.bound);
+}
+
+}  // namespace attnfuzz

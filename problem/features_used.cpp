@@ -1,0 +1,83 @@
+#include "problem/features_used.hpp"
+
+#include <algorithm>
+
+#include "problem/shapes.hpp"
+
+namespace attnfuzz {
+namespace {
+
+bool has_row_without_keys(const Options& options, const Request& request) {
+  if (request.q_len == 0) return false;
+  if (request.kv_len == 0) return true;
+  const std::int64_t first = options.alignment == Alignment::top_left ? 0 : request.kv_len - request.q_len;
+  const std::int64_t last = first + request.q_len - 1;
+  const int right = options.causal ? 0 : options.window_right;
+  return (right >= 0 && first + right < 0) ||
+         (options.window_left >= 0 && last - options.window_left >= request.kv_len);
+}
+
+Features request_features(const Call& call) {
+  Features used;
+  std::vector<std::int32_t> pages;
+  bool any_row = false;
+  for (const Request& request : call.requests) {
+    any_row = any_row || request.q_len > 0;
+    if (request.q_len == 0 || request.kv_len == 0) used.set(Feature::empty_requests);
+    if (has_row_without_keys(call.options, request)) used.set(Feature::rows_without_keys);
+    for (const std::int32_t page : request.pages) {
+      if (page != std::ssize(pages)) used.set(Feature::permuted_pages);
+      pages.push_back(page);
+    }
+  }
+  std::sort(pages.begin(), pages.end());
+  used.set(Feature::shared_pages, std::adjacent_find(pages.begin(), pages.end()) != pages.end());
+  used.set(Feature::several_requests, call.requests.size() > 1);
+  used.set(Feature::empty_batch, !any_row);
+  return used;
+}
+
+Features placement_features(const Call& call) {
+  const Placement& placement = call.placement;
+  Features used{placement.paging ? Feature::paged : Feature::packed};
+  used.set(Feature::lse, placement.with_lse);
+  used.set(Feature::splits, placement.splits > 0);
+  used.set(Feature::stream, placement.launch == Launch::stream);
+  used.set(Feature::graph, placement.launch == Launch::graph);
+  used.set(Feature::fused_kv, placement.fused_kv);
+  used.set(Feature::broadcast_kv, call.broadcast_kv);
+  if (placement.fused_kv || (placement.paging && placement.paging->table_pad > 0)) used.set(Feature::strides);
+  const Extents extents = extents_of(call);
+  for (const Tensor tensor : tensors_of(call)) {
+    if (layout_of(placement, tensor) != Layout{}) used.set(Feature::strides);
+    if (geometry_of(call, extents, tensor).span > std::int64_t{1} << 30) used.set(Feature::far_offsets);
+  }
+  return used;
+}
+
+}  // namespace
+
+Features features_used(const Call& call) {
+  const Options& options = call.options;
+  Features used = request_features(call) | placement_features(call);
+  used.set(Feature::causal, options.causal);
+  used.set(Feature::top_left, options.alignment == Alignment::top_left);
+  used.set(Feature::window, options.window_left >= 0 || options.window_right >= 0);
+  used.set(Feature::scale, options.scale.has_value());
+  used.set(Feature::softcap, options.softcap > 0);
+  used.set(Feature::temperature, options.temperature_len > 0);
+  used.set(Feature::alibi, !call.slopes.empty() || call.has_request_slopes());
+  used.set(Feature::alibi_per_request, call.has_request_slopes());
+  used.set(Feature::sinks, !options.sinks.empty());
+  used.set(Feature::gqa, call.heads.group() > 1);
+  used.set(Feature::v_head_size, call.heads.v_size != call.heads.qk_size);
+  return used;
+}
+
+Features features_used(const Case& c) {
+  Features used;
+  for (const Call& call : c.calls) used = used | features_used(call);
+  return used;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,45 @@
+// What came of running one case on one subject.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "problem/feature.hpp"
+#include "problem/verdict.hpp"
+
+namespace attnfuzz {
+
+/// The kinds of failure. Shrinking keeps the kind.
+enum class Fault {
+  wrong_output,   ///< An element of the output is outside its bound, or was never written.
+  wrong_lse,      ///< The same for the log-sum-exp.
+  changed_input,  ///< The subject wrote to an input.
+  stray_write,    ///< It wrote between or beside the elements of an output.
+  bits_differ,    ///< Two calls that it claims give the same bits did not.
+  refusal,        ///< It refused the arguments.
+  error,          ///< It reported an error, such as a failed launch.
+  crash,          ///< An illegal address, an abort or an exit.
+  hang,
+};
+constexpr auto names(Fault) {
+  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ",
+                    "refusal",      "error",     "crash",         "hang"};
+}
+
+struct Failure {
+  Fault fault = Fault::crash;
+  int call = 0;
+  std::string detail;  ///< May hold the subject's own words.
+};
+
+struct Outcome {
+  std::optional<Failure> failure;
+  Tally tally;
+  /// Of kMathFeatures those that moved the answer; of the others those that the case uses.
+  Features exercised;
+  int compared_calls = 0;  ///< Calls whose bits were compared with an earlier call's.
+
+  bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
+};
+
+}  // namespace attnfuzz

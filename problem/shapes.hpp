@@ -1,0 +1,56 @@
+// The sizes and strides of the tensors that a call passes.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "problem/case.hpp"
+
+namespace attnfuzz {
+
+/// Calls that use one set of buffers: the replays of a graph, or else a single call.
+using CallGroup = std::span<const Call>;
+std::vector<CallGroup> call_groups(const Case& c);
+
+/// The largest sizes among some calls.
+struct Extents {
+  std::int64_t batch = 0;
+  std::int64_t q_rows = 0;
+  std::int64_t kv_rows = 0;
+  int max_q_len = 0;
+  int max_kv_len = 0;
+  std::int64_t table_width = 0;
+};
+Extents extents_of(std::span<const Call> calls);
+inline Extents extents_of(const Call& call) { return extents_of({&call, 1}); }
+
+enum class Tensor { q, k, v, out, lse };
+constexpr auto names(Tensor) { return std::array{"q", "k", "v", "out", "lse"}; }
+
+/// The axes that the tensor's layout orders, in their usual order.
+std::vector<Axis> axes_of(const Placement& placement, Tensor tensor);
+
+/// A fused V has K's layout.
+const Layout& layout_of(const Placement& placement, Tensor tensor);
+Layout& layout_of(Placement& placement, Tensor tensor);
+
+Dtype dtype_of(const Call& call, Tensor tensor);
+
+/// The tensors that the call passes.
+std::vector<Tensor> tensors_of(const Call& call);
+
+/// Fused K and V get geometries that differ in offset and share a span.
+Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor);
+
+int pages_needed(const Request& request, int page_size);
+
+/// Gives the requests consecutive pages from 0, in a pool with one page to spare. The call must be paged.
+void assign_pages_in_order(Call& call);
+
+/// Multiply-adds, as if each request had 16 more rows and keys: a rough cost that allows for partly filled
+/// tiles.
+std::int64_t work_of(const Call& call);
+std::int64_t work_of(const Case& c);
+
+}  // namespace attnfuzz

@@ -1,0 +1,26 @@
+// Reading and writing the text files that users keep.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace attnfuzz {
+
+inline constexpr std::size_t kMaxTextBytes = std::size_t{64} << 20U;
+
+/// The bytes of a file of at most kMaxTextBytes. Throws an Error that names the path and the cause.
+std::string read_file(const std::filesystem::path& path);
+
+/// `bytes` as UTF-8 without a byte-order mark. Takes UTF-16 too, which is what Windows PowerShell writes.
+std::string decode_text(std::string_view bytes);
+
+/// Creates the folder if need be, and throws an Error if no file can be made in it.
+void prepare_folder(const std::filesystem::path& folder);
+
+/// Writes `text` to `path` or, if a different file is there, to the first free name like `path-2`. Returns
+/// the path used. A reader never sees a partial file.
+std::filesystem::path write_new_file(const std::filesystem::path& path, std::string_view text);
+
+}  // namespace attnfuzz

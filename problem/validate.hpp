@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "problem/case.hpp"
+
+namespace attnfuzz {
+
+/// docs/case-format.md states these.
+namespace limits {
+inline constexpr int kCalls = 256;
+inline constexpr int kRequests = 1 << 20;
+inline constexpr int kLength = 1 << 24;
+inline constexpr int kHeads = 1 << 20;
+inline constexpr int kHeadSize = 1024;
+inline constexpr int kPageSize = 1 << 20;
+inline constexpr int kSplits = 1 << 16;
+inline constexpr int kProbes = 1024;
+inline constexpr float kGain = 0x1p20F;
+inline constexpr std::int64_t kElements = std::int64_t{1} << 30;  ///< Of one tensor, unused ones apart.
+inline constexpr std::int64_t kTableEntries = std::int64_t{1} << 24;
+inline constexpr std::int64_t kSpan = std::int64_t{1} << 35;  ///< Elements from a buffer's start to its end.
+inline constexpr std::int64_t kBufferBytes = std::int64_t{1} << 32;  ///< Memory that a buffer really takes.
+}  // namespace limits
+
+/// A buffer beyond kDenseBytes is sparse: only the chunks that hold elements in use take memory.
+inline constexpr std::int64_t kDenseBytes = std::int64_t{1} << 26;
+inline constexpr std::int64_t kChunkBytes = 4096;
+
+/// Throws an Error that names the field, as the file spells it, if the case is impossible or past a limit.
+/// Takes time and memory in proportion to the description, not to the tensors.
+void validate(const Case& c);
+
+bool is_valid(const Case& c);
+
+/// The part of validation that page tables do not enter, for a reader that has yet to build them.
+void validate_sizes(const Call& call, const std::string& path);
+
+/// Whether `next` could replay a graph captured for `first`: only lengths, pages and values may differ.
+bool shares_graph(const Call& first, const Call& next);
+
+}  // namespace attnfuzz
