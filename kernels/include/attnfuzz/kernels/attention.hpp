@@ -115,7 +115,7 @@ struct MergeArguments {
   void* stream = nullptr;
 };
 
-struct [[nodiscard]] Status {
+struct Status {
   enum class Code {
     ok,
     refused,        ///< The arguments are invalid or not supported. Nothing was launched.
@@ -135,14 +135,14 @@ inline namespace on_cuda {
 #endif
 
 /// Any type, head sizes from 1 to 256 and any strides. Written to be read, not to be fast.
-Status plain(const Arguments& arguments);
+[[nodiscard]] Status plain(const Arguments& arguments);
 
 /// Tensor cores, for many rows per request. Takes fp16 and bf16, and equal head sizes that are a multiple of
 /// 8 up to 128. Columns must be contiguous, and pointers and other strides multiples of 16 bytes.
-Status prefill(const Arguments& arguments);
+[[nodiscard]] Status prefill(const Arguments& arguments);
 
 /// Tensor cores, for few rows per request, with the keys split over blocks. Takes what `prefill` takes.
-Status decode(const Arguments& arguments);
+[[nodiscard]] Status decode(const Arguments& arguments);
 
 /// The workspace that `decode` needs. It depends on total_q, q_heads, v_size, max_seqlen_k, num_splits and
 /// batch_invariant alone. It never falls as a size or a non-zero num_splits grows, so capacities give a size
@@ -150,7 +150,7 @@ Status decode(const Arguments& arguments);
 std::size_t workspace_size(const Arguments& arguments);
 
 /// Joins attention over two disjoint sets of keys into attention over both.
-Status merge(const MergeArguments& arguments);
+[[nodiscard]] Status merge(const MergeArguments& arguments);
 
 }  // inline namespace
 }  // namespace attnfuzz::kernels

@@ -1,0 +1,8 @@
+# A folder of its own, because CMake gives a source file one language per folder.
+add_library(attnfuzz_kernels_cuda STATIC ${ATTNFUZZ_KERNEL_SOURCES})
+add_library(attnfuzz::kernels_cuda ALIAS attnfuzz_kernels_cuda)
+target_include_directories(attnfuzz_kernels_cuda PUBLIC $<BUILD_INTERFACE:${ATTNFUZZ_KERNEL_INCLUDE_DIR}>)
+target_link_libraries(attnfuzz_kernels_cuda PRIVATE attnfuzz_simt CUDA::cudart_static)
+target_compile_options(attnfuzz_kernels_cuda PRIVATE $<$<BOOL:${ATTNFUZZ_WERROR}>:--Werror=all-warnings>)
+# Device code needs no more, and CMake before 3.25.2 cannot ask nvcc for C++20.
+set_target_properties(attnfuzz_kernels_cuda PROPERTIES CUDA_STANDARD 17)

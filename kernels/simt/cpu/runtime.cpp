@@ -1,0 +1,140 @@
+// Checks each primitive's operands, and hands it to the part of the machine that performs it.
+#include <algorithm>
+#include <memory>
+
+#include "attnfuzz/simt/cpu_runtime.hpp"
+#include "copy_queue.hpp"
+#include "scheduler.hpp"
+#include "shared_memory.hpp"
+#include "warp_operations.hpp"
+
+namespace attnfuzz::simt::cpu {
+namespace {
+
+/// Kept from one launch to the next, to reuse its stacks and buffers.
+struct Machine {
+  Launch shape;
+  Scheduler scheduler;
+  SharedMemory shared;
+  Lanes lanes;  ///< One set serves all warps, since only one is ever between two block barriers.
+  CopyQueue copies[kMaxThreads];
+
+  Operands& lane() { return lanes[scheduler.thread() % kWarpSize]; }
+  CopyQueue& queue() { return copies[scheduler.thread()]; }
+
+  void check_shared(const void* address, const char* instruction) const {
+    if (!shared.holds_16_bytes_at(address)) fail_outside_shared(instruction);
+    if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0) runtime::fail_misaligned(address, 16);
+  }
+
+  [[noreturn, gnu::cold]] void fail_outside_shared(const char* instruction) const {
+    scheduler.fail(std::string(instruction) + " outside the block's " + std::to_string(shape.shared_bytes) +
+                   " bytes of shared memory");
+  }
+};
+
+/// A plain pointer, because every use of a thread_local with a destructor tests whether it is constructed.
+thread_local Machine* machine = nullptr;
+
+std::string text_of(const Dim3& size) {
+  return std::to_string(size.x) + " x " + std::to_string(size.y) + " x " + std::to_string(size.z);
+}
+
+std::string reason_against(const Launch& shape, const Settings& limits) {
+  if (!fits(shape.grid, limits.grid_limit)) {
+    return "a grid of " + text_of(shape.grid) + " is empty or past the limit of " +
+           text_of(limits.grid_limit);
+  }
+  if (shape.threads < 1 || shape.threads > kMaxThreads) {
+    return "a block has 1 to 1024 threads, not " + std::to_string(shape.threads);
+  }
+  if (shape.shared_bytes > limits.shared_bytes_limit) {
+    return std::to_string(shape.shared_bytes) + " bytes of shared memory are past the limit of " +
+           std::to_string(limits.shared_bytes_limit);
+  }
+  return "";
+}
+
+}  // namespace
+
+Settings& settings() {
+  thread_local Settings current;
+  return current;
+}
+
+namespace runtime {
+
+LaunchResult launch(const Launch& shape, void (*kernel)(const void*), const void* closure) {
+  if (std::string reason = reason_against(shape, settings()); !reason.empty()) return {std::move(reason)};
+  try {
+    thread_local const auto owner = std::make_unique<Machine>();
+    machine = owner.get();
+    machine->scheduler.reserve(shape.threads);
+    machine->shared.resize(shape.shared_bytes);
+  } catch (const std::bad_alloc&) {
+    return {"out of memory"};
+  }
+  machine->shape = shape;
+
+  const Dim3& grid = shape.grid;
+  const std::int64_t blocks = grid.x * grid.y * grid.z;
+  const std::uint64_t seed = scramble(settings().seed);
+  for (std::int64_t i = 0; i < blocks; ++i) {
+    const std::int64_t block = seed % 2 == 0 ? i : blocks - 1 - i;
+    machine->shared.start_block();
+    std::for_each_n(machine->copies, shape.threads, [](CopyQueue& queue) { queue.clear(); });
+    machine->scheduler.run_block({block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y},
+                                 shape.threads, seed + block, kernel, closure);
+  }
+  return {};
+}
+
+int thread_index() { return machine->scheduler.thread(); }
+const Launch& shape() { return machine->shape; }
+const Dim3& block_index() { return machine->scheduler.block(); }
+void* shared_memory() { return machine->shared.use(); }
+
+void sync_block(Site site) { machine->scheduler.meet_block(site); }
+
+void sync_warp(Site site) {
+  machine->scheduler.meet_warp(site, [] {});
+}
+
+void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
+  Machine& here = *machine;
+  here.lane() = {result, value, nullptr, lane};
+  here.scheduler.meet_warp(site, [&] { shuffle_lanes(here.lanes, bytes); });
+}
+
+void load_matrices(std::uint32_t* fragments, const void* row, int count, int step_bytes, bool transposed,
+                   Site site) {
+  Machine& here = *machine;
+  for (std::ptrdiff_t i = 0; i < count; ++i)
+    here.check_shared(static_cast<const std::byte*>(row) + i * step_bytes, "ldmatrix");
+  here.lane() = {fragments, row, nullptr, step_bytes};
+  here.scheduler.meet_warp(site, [&] { load_lane_matrices(here.lanes, count, transposed); });
+}
+
+void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site) {
+  Machine& here = *machine;
+  here.lane() = {c, a, b};
+  here.scheduler.meet_warp(site, [&] { multiply_lanes(here.lanes, m, n, bf16); });
+}
+
+void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high) {
+  Machine& here = *machine;
+  here.check_shared(shared_target, "cp.async");
+  here.queue().start(shared_target, low, high);
+}
+
+void commit_copies() { machine->queue().commit(); }
+void wait_copies(int pending_groups) { machine->queue().wait(pending_groups); }
+
+void fail_misaligned(const void* address, std::size_t alignment) {
+  const std::size_t excess = reinterpret_cast<std::uintptr_t>(address) % alignment;
+  machine->scheduler.fail("misaligned address: " + std::to_string(excess) + " bytes past a multiple of " +
+                          std::to_string(alignment));
+}
+
+}  // namespace runtime
+}  // namespace attnfuzz::simt::cpu

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "attnfuzz/simt/cpu_runtime.hpp"
+#include "fiber.hpp"
+
+namespace attnfuzz::simt::cpu {
+
+inline constexpr int kMaxThreads = 1024;
+
+/// Runs the threads of one block at a time. A warp runs alone from one block barrier to the next, and a lane
+/// from one warp operation to the next, so that whatever a missing barrier allows does happen in some order.
+class Scheduler {
+ public:
+  using Site = runtime::Site;
+
+  /// Makes the fibers that blocks of this many threads may need. Throws std::bad_alloc.
+  void reserve(int threads);
+
+  void run_block(const Dim3& index, int threads, std::uint64_t seed, void (*kernel)(const void*),
+                 const void* closure);
+
+  int thread() const { return thread_; }
+  const Dim3& block() const { return block_; }
+
+  [[gnu::always_inline]] void meet_block(Site site) {
+    arrive(block_meeting_, site, "divergent barrier");
+    suspend();
+  }
+
+  /// The last lane to arrive calls `operation`, before any lane goes on.
+  template <class Operation>
+  [[gnu::always_inline]] void meet_warp(Site site, Operation operation) {
+    arrive(warp_meeting_, site, "divergent warp operation");
+    if (warp_meeting_.arrived < kWarpSize) return suspend();
+    operation();
+    warp_meeting_.arrived = 0;
+    ready_lanes_ = ~(1U << (thread_ % kWarpSize));
+  }
+
+  /// Reports a fault of the running kernel on stderr, and aborts.
+  [[noreturn]] void fail(const std::string& message) const;
+
+ private:
+  static constexpr int kNoThread = -1;
+
+  struct Meeting {
+    int arrived = 0;
+    Site site;
+  };
+
+  void arrive(Meeting& meeting, Site site, const char* fault) {
+    if (meeting.arrived++ == 0) meeting.site = site;
+    if (site.line() != meeting.site.line() || site.column() != meeting.site.column()) {
+      fail_divergent(fault, site, meeting.site);
+    }
+  }
+
+  [[gnu::always_inline]] void suspend() {
+    Fiber& self = *fiber_of_[thread_];
+    advance();
+    Fiber& next = fiber_for_thread();
+    if (&next != &self) self.switch_to(next);
+  }
+
+  /// Picks the next thread to run.
+  void advance() {
+    if (ready_lanes_ == 0 && !next_warp()) {
+      thread_ = kNoThread;
+      return;
+    }
+    const int lane = lanes_descend_ ? 31 - __builtin_clz(ready_lanes_) : __builtin_ctz(ready_lanes_);
+    ready_lanes_ &= ~(1U << lane);
+    thread_ = warp_order_[turn_] * kWarpSize + lane;
+  }
+
+  Fiber& fiber_for_thread() {
+    Fiber*& fiber = fiber_of_[thread_];
+    if (fiber == nullptr) {
+      fiber = idle_.back();
+      idle_.pop_back();
+    }
+    return *fiber;
+  }
+
+  bool next_warp();
+  void start_round();
+  void run_threads(Fiber& self);
+  [[noreturn]] void fail_divergent(const char* fault, Site here, Site there) const;
+
+  Fiber host_;
+  std::deque<Fiber> fibers_;
+  std::vector<Fiber*> idle_;
+  Fiber* fiber_of_[kMaxThreads] = {};  ///< Null unless the thread has started and not finished.
+
+  void (*kernel_)(const void*) = nullptr;
+  const void* closure_ = nullptr;
+  Dim3 block_;
+  int threads_ = 0;
+  int warps_ = 0;
+  std::uint64_t random_ = 0;
+
+  int warp_order_[kMaxThreads / kWarpSize] = {};
+  int turn_ = 0;  ///< The running warp's place in `warp_order_`.
+  bool lanes_descend_ = false;
+  std::uint32_t ready_lanes_ = 0;
+  int thread_ = kNoThread;
+  Meeting block_meeting_;
+  Meeting warp_meeting_;
+};
+
+/// SplitMix64's output function.
+constexpr std::uint64_t scramble(std::uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30U) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27U) * 0x94d049bb133111eb;
+  return x ^ x >> 31U;
+}
+
+}  // namespace attnfuzz::simt::cpu

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <optional>
+
+#include "guarded_memory.hpp"
+
+namespace attnfuzz::simt::cpu {
+
+/// Bytes of this read as NaN in every floating-point format, as -1, and as a pointer that faults.
+inline constexpr int kPoison = 0xff;
+
+/// A block's shared memory. It ends at a guard, but for the padding that keeps its start aligned.
+class SharedMemory {
+ public:
+  void resize(std::size_t bytes) {
+    const std::size_t padded = (bytes + 15) / 16 * 16;
+    if (!memory_ || memory_->size() < padded) memory_.emplace(padded + 1);
+    begin_ = memory_->end() - padded;
+    size_ = bytes;
+    if (under_asan()) {
+      __asan_poison_memory_region(memory_->begin(), memory_->size());
+      __asan_unpoison_memory_region(begin_, size_);
+    }
+  }
+
+  void start_block() { fresh_ = true; }
+
+  /// Poisoning waits for the first use, which a block with nothing to do never reaches.
+  void* use() {
+    if (fresh_) std::memset(begin_, kPoison, size_);
+    fresh_ = false;
+    return begin_;
+  }
+
+  bool holds_16_bytes_at(const void* address) const {
+    const std::uintptr_t offset =
+        reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(begin_);
+    return offset < size_ && size_ - offset >= 16;
+  }
+
+ private:
+  std::optional<GuardedMemory> memory_;
+  std::byte* begin_ = nullptr;
+  std::size_t size_ = 0;
+  bool fresh_ = true;
+};
+
+}  // namespace attnfuzz::simt::cpu

@@ -1,0 +1,201 @@
+// The primitives of simt.hpp on the CPU. Accesses to global memory are made here, in the kernel's own
+// translation unit, so that its sanitizers see them.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+#include "cpu_runtime.hpp"
+
+#define SIMT_BACK_END on_cpu
+/// Precedes a kernel's `void`, with the arguments of __launch_bounds__.
+#define SIMT_KERNEL(max_threads, min_blocks)
+/// The type of a kernel's parameter that threads read in place instead of copying.
+#define SIMT_CONSTANT(Type) const Type&
+#define SIMT_DEVICE inline
+#define SIMT_HOST_DEVICE inline
+/// Precedes a loop that the GPU must unroll to keep its arrays in registers.
+#define SIMT_UNROLL
+
+namespace attnfuzz::simt {
+inline namespace on_cpu {
+
+namespace detail {
+
+using cpu::runtime::Site;
+
+inline void check_alignment(const void* address, std::size_t alignment) {
+  if (reinterpret_cast<std::uintptr_t>(address) % alignment != 0)
+    cpu::runtime::fail_misaligned(address, alignment);
+}
+
+/// Drops the lowest `count` bits, rounding to nearest and ties to even.
+constexpr std::uint32_t round_off(std::uint32_t bits, unsigned count) {
+  return (bits + (1U << (count - 1)) - 1 + (bits >> count & 1U)) >> count;
+}
+
+}  // namespace detail
+
+// Launching
+
+inline Dim3 grid_limit() { return cpu::settings().grid_limit; }
+
+/// Runs the whole grid before it returns.
+template <class... Parameters, class... Values>
+[[nodiscard]] LaunchResult launch(void (*kernel)(Parameters...), const Launch& shape,
+                                  const Values&... values) {
+  const auto closure = [&] { kernel(values...); };
+  using Closure = decltype(closure);
+  return cpu::runtime::launch(
+      shape, [](const void* erased) { (*static_cast<Closure*>(erased))(); }, &closure);
+}
+
+// Indices, shared memory and barriers
+
+inline int thread_index() { return cpu::runtime::thread_index(); }
+inline int block_size() { return cpu::runtime::shape().threads; }
+inline Dim3 block_index() { return cpu::runtime::block_index(); }
+inline Dim3 grid_size() { return cpu::runtime::shape().grid; }
+
+/// The block's `Launch::shared_bytes`, aligned to 16.
+template <class T>
+T* shared_memory() {
+  return static_cast<T*>(cpu::runtime::shared_memory());
+}
+
+/// Every thread of the block must reach the same call.
+inline void sync_block(detail::Site site = detail::Site::current()) { cpu::runtime::sync_block(site); }
+
+// Warp operations. All 32 lanes must reach the same call.
+
+inline void sync_warp(detail::Site site = detail::Site::current()) { cpu::runtime::sync_warp(site); }
+
+/// The value that `lane` passed. A structure of several words costs no more here than one word.
+template <class T>
+T shuffle(const T& value, int lane, detail::Site site = detail::Site::current()) {
+  static_assert(sizeof(T) % 4 == 0 && std::is_trivially_copyable_v<T>);
+  T result;
+  cpu::runtime::shuffle(&result, &value, sizeof(T), lane, site);
+  return result;
+}
+
+template <class T>
+T shuffle_xor(const T& value, int mask, detail::Site site = detail::Site::current()) {
+  return shuffle(value, thread_index() ^ mask, site);
+}
+
+/// One ldmatrix.x4 per fragment, the i-th with `row + i * step` as this lane's address.
+template <int kCount, class T>
+void load_matrices(std::uint32_t (&fragments)[kCount][4], const T* row, int step,
+                   detail::Site site = detail::Site::current()) {
+  cpu::runtime::load_matrices(fragments[0], row, kCount, step * static_cast<int>(sizeof(T)), false, site);
+}
+
+template <int kCount, class T>
+void load_matrices_transposed(std::uint32_t (&fragments)[kCount][4], const T* row, int step,
+                              detail::Site site = detail::Site::current()) {
+  cpu::runtime::load_matrices(fragments[0], row, kCount, step * static_cast<int>(sizeof(T)), true, site);
+}
+
+/// One mma.m16n8k16 for each c[m][n], which gains the product of a[m] and the n-th pair of words in `b`.
+template <class T, int kM, int kN, int kGroups, int kWords>
+void mma(float (&c)[kM][kN][4], const std::uint32_t (&a)[kM][4], const std::uint32_t (&b)[kGroups][kWords],
+         detail::Site site = detail::Site::current()) {
+  static_assert(std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>);
+  static_assert(kWords % 2 == 0 && kGroups * kWords == 2 * kN);
+  cpu::runtime::mma(c[0][0], a[0], b[0], kM, kN, std::is_same_v<T, BFloat16>, site);
+}
+
+// Moving data
+
+/// One access, whose address must be a multiple of the vector's alignment.
+template <class Vector>
+Vector load_vector(const void* source) {
+  detail::check_alignment(source, alignof(Vector));
+  Vector value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class Vector>
+void store_vector(void* target, const Vector& value) {
+  detail::check_alignment(target, alignof(Vector));
+  std::memcpy(target, &value, sizeof value);
+}
+
+/// Starts to copy 16 aligned bytes, or without `read` to write zeros and leave the source alone.
+inline void copy_async(void* shared_target, const void* global_source, bool read = true) {
+  if (!read) return cpu::runtime::copy_async(shared_target, 0, 0);
+  detail::check_alignment(global_source, 16);
+  const auto half = [&](int offset) {
+    std::uint64_t bytes = 0;
+    std::memcpy(&bytes, static_cast<const char*>(global_source) + offset, sizeof bytes);
+    return bytes;
+  };
+  cpu::runtime::copy_async(shared_target, half(0), half(8));
+}
+
+/// Makes a group of the copies that this thread has started since its last group.
+inline void commit_copies() { cpu::runtime::commit_copies(); }
+
+/// Waits for all of this thread's groups but the newest kPendingGroups.
+template <int kPendingGroups = 0>
+void wait_copies() {
+  cpu::runtime::wait_copies(kPendingGroups);
+}
+
+// Arithmetic
+
+/// ex2.approx.ftz: within 2 units in the last place, and 0 where the result would be subnormal.
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+/// fmaxf, which on the CPU would be a call into the library.
+inline float larger(float a, float b) { return b > a || std::isnan(a) ? b : a; }
+
+/// A product that nvcc does not fuse with a later sum.
+inline float rounded_product(float a, float b) { return a * b; }
+
+inline float to_float(Half value) {
+  const std::uint32_t sign = (value.bits & 0x8000U) << 16U;
+  const std::uint32_t magnitude = value.bits & 0x7fffU;
+  if (magnitude < 0x0400U) {
+    return std::bit_cast<float>(sign |
+                                std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+  }
+  const std::uint32_t bias = magnitude < 0x7c00U ? 127 - 15 : 255 - 31;
+  return std::bit_cast<float>(sign | ((magnitude << 13U) + (bias << 23U)));
+}
+
+inline float to_float(BFloat16 value) { return std::bit_cast<float>(std::uint32_t{value.bits} << 16U); }
+
+/// Rounds to nearest, ties to even.
+template <class T>
+T from_float(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  if (magnitude > 0x7f800000U) return {0x7fff};
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return {static_cast<std::uint16_t>(detail::round_off(bits, 16))};
+  } else {
+    static_assert(std::is_same_v<T, Half>);
+    std::uint32_t rounded = 0x7c00U;
+    if (std::fabs(value) < 0x1p-14F) {
+      // Floats just above 1/2 are as far apart as fp16's subnormals.
+      rounded = std::bit_cast<std::uint32_t>(std::fabs(value) + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
+    } else if (std::fabs(value) < 0x1p16F) {
+      rounded = detail::round_off(magnitude - ((127U - 15U) << 23U), 13);
+    }
+    return {static_cast<std::uint16_t>((bits >> 16U & 0x8000U) | rounded)};
+  }
+}
+
+/// Rounds two values into one word.
+template <class T>
+std::uint32_t pack(float low, float high) {
+  return from_float<T>(low).bits | std::uint32_t{from_float<T>(high).bits} << 16U;
+}
+
+}  // namespace on_cpu
+}  // namespace attnfuzz::simt

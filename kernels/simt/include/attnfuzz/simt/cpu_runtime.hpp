@@ -1,0 +1,45 @@
+// The compiled part of the CPU back end. Kernels use simt.hpp; a harness needs only `cpu::settings`.
+#pragma once
+
+#include <source_location>
+
+#include "types.hpp"
+
+namespace attnfuzz::simt::cpu {
+
+struct Settings {
+  /// With a block's index, this alone decides the order of blocks, warps and lanes.
+  std::uint64_t seed = 0;
+  Dim3 grid_limit = kGpuGridLimit;
+  std::size_t shared_bytes_limit = std::size_t{227} * 1024;  ///< An H100's.
+};
+
+/// The settings of the calling thread's launches, to read or to change between them.
+Settings& settings();
+
+namespace runtime {
+
+using Site = std::source_location;
+
+LaunchResult launch(const Launch& shape, void (*kernel)(const void*), const void* closure);
+
+int thread_index();
+const Launch& shape();
+const Dim3& block_index();
+void* shared_memory();
+
+void sync_block(Site site);
+void sync_warp(Site site);
+void shuffle(void* result, const void* value, int bytes, int lane, Site site);
+void load_matrices(std::uint32_t* fragments, const void* row, int count, int step_bytes, bool transposed,
+                   Site site);
+void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site);
+
+void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high);
+void commit_copies();
+void wait_copies(int pending_groups);
+
+[[noreturn]] void fail_misaligned(const void* address, std::size_t alignment);
+
+}  // namespace runtime
+}  // namespace attnfuzz::simt::cpu

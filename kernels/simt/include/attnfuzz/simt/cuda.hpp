@@ -1,0 +1,214 @@
+// The primitives of simt.hpp as PTX.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "types.hpp"
+
+#define SIMT_BACK_END on_cuda
+#define SIMT_KERNEL(max_threads, min_blocks) __global__ __launch_bounds__(max_threads, min_blocks)
+#define SIMT_CONSTANT(Type) const __grid_constant__ Type
+#define SIMT_DEVICE __device__ __forceinline__
+#define SIMT_HOST_DEVICE __host__ __device__ __forceinline__
+#define SIMT_UNROLL _Pragma("unroll")
+
+namespace attnfuzz::simt {
+inline namespace on_cuda {
+
+// Launching
+
+inline Dim3 grid_limit() { return kGpuGridLimit; }
+
+template <class... Parameters, class... Values>
+[[nodiscard]] LaunchResult launch(void (*kernel)(Parameters...), const Launch& shape,
+                                  const Values&... values) {
+  if (!fits(shape.grid, grid_limit())) return {"the grid is empty or past the device's limit"};
+  cudaError_t error = cudaSuccess;
+  // A block gets more than this only if its kernel asks.
+  constexpr std::size_t kDefaultSharedBytes = 48 * 1024;
+  if (shape.shared_bytes > kDefaultSharedBytes) {
+    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(shape.shared_bytes));
+  }
+  if (error == cudaSuccess) {
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(shape.grid.x, shape.grid.y, shape.grid.z);
+    config.blockDim = dim3(shape.threads);
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = static_cast<cudaStream_t>(shape.stream);
+    error = cudaLaunchKernelEx(&config, kernel, values...);
+  }
+  return {error == cudaSuccess ? "" : cudaGetErrorString(error)};
+}
+
+// Indices, shared memory and barriers
+
+SIMT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+SIMT_DEVICE int block_size() { return static_cast<int>(blockDim.x); }
+SIMT_DEVICE Dim3 block_index() { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
+SIMT_DEVICE Dim3 grid_size() { return {gridDim.x, gridDim.y, gridDim.z}; }
+
+template <class T>
+SIMT_DEVICE T* shared_memory() {
+  extern __shared__ Bytes16 block_shared_memory[];
+  return reinterpret_cast<T*>(block_shared_memory);
+}
+
+SIMT_DEVICE void sync_block() { __syncthreads(); }
+SIMT_DEVICE void sync_warp() { __syncwarp(); }
+
+namespace detail {
+
+SIMT_DEVICE std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T, class Function>
+SIMT_DEVICE T map_words(T value, Function function) {
+  static_assert(sizeof(T) % 4 == 0 && std::is_trivially_copyable_v<T>);
+  std::uint32_t words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof value);
+  SIMT_UNROLL
+  for (std::uint32_t& word : words) word = function(word);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+}  // namespace detail
+
+// Warp operations
+
+template <class T>
+SIMT_DEVICE T shuffle(const T& value, int lane) {
+  return detail::map_words(value, [=](std::uint32_t word) { return __shfl_sync(~0U, word, lane); });
+}
+
+template <class T>
+SIMT_DEVICE T shuffle_xor(const T& value, int mask) {
+  return detail::map_words(value, [=](std::uint32_t word) { return __shfl_xor_sync(~0U, word, mask); });
+}
+
+template <int kCount, class T>
+SIMT_DEVICE void load_matrices(std::uint32_t (&fragments)[kCount][4], const T* row, int step) {
+  SIMT_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    std::uint32_t(&f)[4] = fragments[i];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(detail::shared_address(row) + i * step * static_cast<int>(sizeof(T)))
+                 : "memory");
+  }
+}
+
+template <int kCount, class T>
+SIMT_DEVICE void load_matrices_transposed(std::uint32_t (&fragments)[kCount][4], const T* row, int step) {
+  SIMT_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    std::uint32_t(&f)[4] = fragments[i];
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(detail::shared_address(row) + i * step * static_cast<int>(sizeof(T)))
+                 : "memory");
+  }
+}
+
+namespace detail {
+
+template <class T>
+SIMT_DEVICE void mma_step(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
+  if constexpr (std::is_same_v<T, Half>) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else {
+    static_assert(std::is_same_v<T, BFloat16>);
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
+}
+
+}  // namespace detail
+
+template <class T, int kM, int kN, int kGroups, int kWords>
+SIMT_DEVICE void mma(float (&c)[kM][kN][4], const std::uint32_t (&a)[kM][4],
+                     const std::uint32_t (&b)[kGroups][kWords]) {
+  static_assert(kWords % 2 == 0 && kGroups * kWords == 2 * kN);
+  SIMT_UNROLL
+  for (int n = 0; n < kN; ++n) {
+    const std::uint32_t* words = &b[2 * n / kWords][2 * n % kWords];
+    SIMT_UNROLL
+    for (int m = 0; m < kM; ++m) detail::mma_step<T>(c[m][n], a[m], words[0], words[1]);
+  }
+}
+
+// Moving data
+
+template <class Vector>
+SIMT_DEVICE Vector load_vector(const void* source) {
+  return *static_cast<const Vector*>(source);
+}
+
+template <class Vector>
+SIMT_DEVICE void store_vector(void* target, const Vector& value) {
+  *static_cast<Vector*>(target) = value;
+}
+
+SIMT_DEVICE void copy_async(void* shared_target, const void* global_source, bool read = true) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(detail::shared_address(shared_target)), "l"(global_source), "r"(read ? 16 : 0));
+}
+
+SIMT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int kPendingGroups = 0>
+SIMT_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPendingGroups) : "memory");
+}
+
+// Arithmetic
+
+SIMT_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+SIMT_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+SIMT_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+SIMT_DEVICE float to_float(Half value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+SIMT_DEVICE float to_float(BFloat16 value) { return __uint_as_float(std::uint32_t{value.bits} << 16U); }
+
+template <class T>
+SIMT_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t word;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    static_assert(std::is_same_v<T, BFloat16>);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <class T>
+SIMT_DEVICE T from_float(float value) {
+  return {static_cast<std::uint16_t>(pack<T>(value, 0))};
+}
+
+}  // namespace on_cuda
+}  // namespace attnfuzz::simt

@@ -1,0 +1,90 @@
+// Small things that every kernel needs.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "attnfuzz/kernels/attention.hpp"
+#include "attnfuzz/simt.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+
+using simt::kWarpSize;
+using std::int64_t;
+using std::uint32_t;
+
+constexpr float kInfinity = INFINITY;
+
+// The standard library's are not device functions.
+template <class T>
+SIMT_HOST_DEVICE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+SIMT_HOST_DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+SIMT_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T>
+SIMT_HOST_DEVICE constexpr T divide_up(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+SIMT_HOST_DEVICE constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
+
+template <class Void>
+SIMT_DEVICE int64_t offset_of(const Tensor<Void>& tensor, int64_t token, int64_t head) {
+  return token * tensor.token_stride + head * tensor.head_stride;
+}
+
+template <class Float>
+SIMT_DEVICE Float& element_of(const Lse<Float>& lse, int64_t token, int64_t head) {
+  return lse.data[token * lse.token_stride + head * lse.head_stride];
+}
+
+SIMT_DEVICE float load(Dtype dtype, const void* data, int64_t offset) {
+  if (dtype == Dtype::fp16) return simt::to_float(static_cast<const simt::Half*>(data)[offset]);
+  if (dtype == Dtype::bf16) return simt::to_float(static_cast<const simt::BFloat16*>(data)[offset]);
+  return static_cast<const float*>(data)[offset];
+}
+
+SIMT_DEVICE void store(Dtype dtype, void* data, int64_t offset, float value) {
+  if (dtype == Dtype::fp16) {
+    static_cast<simt::Half*>(data)[offset] = simt::from_float<simt::Half>(value);
+  } else if (dtype == Dtype::bf16) {
+    static_cast<simt::BFloat16*>(data)[offset] = simt::from_float<simt::BFloat16>(value);
+  } else {
+    static_cast<float*>(data)[offset] = value;
+  }
+}
+
+struct Blocks {
+  int64_t count;
+  int threads;
+  std::size_t shared_bytes;
+};
+
+/// Launches `kernel(parameters, first_block)` as often as the grid's limit takes to cover all the blocks.
+template <class Kernel, class Parameters>
+Status launch_blocks(Kernel kernel, const Blocks& blocks, void* stream, const Parameters& parameters) {
+  const int64_t limit = greater<int64_t>(simt::grid_limit().x, 1);
+  for (int64_t first = 0; first < blocks.count; first += limit) {
+    const simt::Launch shape{
+        {lesser(limit, blocks.count - first)}, blocks.threads, blocks.shared_bytes, stream};
+    const simt::LaunchResult result = simt::launch(kernel, shape, parameters, first);
+    if (!result.ok()) return {Status::Code::launch_failed, result.error};
+  }
+  return {};
+}
+
+}  // namespace detail
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

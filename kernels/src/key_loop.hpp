@@ -1,0 +1,63 @@
+// The main loop of the tensor-core kernels.
+#pragma once
+
+#include "warp_rows.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+
+template <class S>
+SIMT_DEVICE void describe_rows(const Call& call, const Tile& tile, Span keys, int thread,
+                               Staging<S>& staging) {
+  static_assert(S::kRows <= S::kThreads);
+  if (thread == 0) staging.tile = tile;
+  if (thread >= S::kRows) return;
+  Row row = row_of(call, tile, thread);
+  row.scoring.keys = row.scoring.keys.within(keys);
+  staging.rows[thread] = row;
+}
+
+/// Takes the rows of `tile` through `keys`. V loads while K is multiplied and the next K while V is, so each
+/// needs one buffer, and the barrier that publishes one also frees the other.
+template <class S>
+SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int thread, Staging<S>& staging,
+                        WarpRows<S>& warp) {
+  const Arguments& args = call.args;
+  const bool has_keys = keys.begin < keys.end;
+  describe_rows(call, tile, keys, thread, staging);
+  if (has_keys) locate_keys(args, tile, keys.begin, keys.end, thread, staging.addresses[0]);
+  simt::sync_block();
+  if (!has_keys) return;
+  start_loading_queries(args, thread, staging);
+  start_loading_keys<S>(staging.addresses[0].k, args.qk_size, thread, staging.k);
+
+  const Span seen_by_any = warp.keys_seen_by_any();
+  const Span seen_by_all = warp.keys_seen_by_all();
+  int turn = 0;
+  for (int first = keys.begin; first < keys.end; first += S::kKeys, turn ^= 1) {
+    const int next = first + S::kKeys;
+    const bool active = first < seen_by_any.end && next > seen_by_any.begin;
+    typename WarpRows<S>::Scores scores = {};
+
+    simt::wait_copies();
+    simt::sync_block();
+    start_loading_keys<S>(staging.addresses[turn].v, args.v_size, thread, staging.v);
+    if (next < keys.end) locate_keys(args, staging.tile, next, keys.end, thread, staging.addresses[turn ^ 1]);
+    if (active) warp.multiply_keys(scores);
+
+    simt::wait_copies();
+    simt::sync_block();
+    if (next < keys.end)
+      start_loading_keys<S>(staging.addresses[turn ^ 1].k, args.qk_size, thread, staging.k);
+    if (active) {
+      warp.score(call.scoring, first, first >= seen_by_all.begin && next <= seen_by_all.end, scores);
+      warp.softmax(scores);
+      warp.accumulate_values(scores);
+    }
+  }
+}
+
+}  // namespace detail
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

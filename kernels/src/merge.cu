@@ -1,0 +1,193 @@
+// The merge of partial results: the decode kernel's splits, or a caller's two parts.
+//
+// A block takes one row. Its warps take the parts by turns, and its lanes the columns.
+#include "refusals.hpp"
+#include "splits.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+namespace {
+
+constexpr int kMaxWarps = 16;
+constexpr int kPartsPerWarp = 8;
+constexpr int kLaneColumns = 4;
+constexpr int kWarpColumns = kLaneColumns * kWarpSize;
+/// Loads issued before the first is used, since a few long rows leave little else to hide their latency.
+constexpr int kPartsAtOnce = 4;
+
+struct RowIndex {
+  int64_t flat;
+  int token;
+  int head;
+};
+
+struct SplitParts {
+  Partials partials;
+  int count;
+  int v_size;
+  const std::int32_t* cu_seqlens_q;
+  int batch;
+
+  SIMT_DEVICE bool has(RowIndex row) const {
+    return row.token >= cu_seqlens_q[0] && row.token < cu_seqlens_q[batch];
+  }
+  SIMT_DEVICE Mass mass(RowIndex row, int part) const { return partials.masses[row.flat * count + part]; }
+  SIMT_DEVICE float value(RowIndex row, int part, int column) const {
+    return partials.values[(row.flat * count + part) * v_size + column];
+  }
+};
+
+struct CallersParts {
+  Partial a;
+  Partial b;
+  Dtype dtype;
+  int count = 2;
+
+  SIMT_DEVICE static bool has(RowIndex) { return true; }
+  SIMT_DEVICE Mass mass(RowIndex row, int part) const {
+    const float lse = element_of((part == 0 ? a : b).lse, row.token, row.head);
+    // FlashAttention-2 marks an empty row with +inf.
+    return {lse == kInfinity ? -kInfinity : lse, 1};
+  }
+  SIMT_DEVICE float value(RowIndex row, int part, int column) const {
+    const Input& out = (part == 0 ? a : b).out;
+    return load(dtype, out.data, offset_of(out, row.token, row.head) + column * out.column_stride);
+  }
+};
+
+template <class Parts>
+struct Merge {
+  Parts parts;
+  Dtype dtype;
+  int heads;
+  int v_size;
+  const float* sinks;
+  Output out;
+  Lse<float> lse;
+};
+
+/// One lane's share of the sums over some parts.
+struct Sums {
+  float mass;
+  float values[kLaneColumns];
+
+  SIMT_DEVICE void add(const Sums& other, float weight) {
+    mass += weight * other.mass;
+    SIMT_UNROLL
+    for (int i = 0; i < kLaneColumns; ++i) values[i] += weight * other.values[i];
+  }
+};
+
+template <class Parts>
+SIMT_DEVICE float highest_top(const Parts& parts, RowIndex row, int lane) {
+  float top = -kInfinity;
+  // A few parts are quicker read by every lane than shared out and shuffled.
+  const int stride = parts.count <= kPartsPerWarp ? 1 : kWarpSize;
+  for (int part = lane % stride; part < parts.count; part += stride)
+    top = simt::larger(top, parts.mass(row, part).top);
+  for (int distance = 1; distance < stride; distance *= 2)
+    top = simt::larger(top, simt::shuffle_xor(top, distance));
+  return top;
+}
+
+template <class Parts>
+SIMT_DEVICE Sums sum_parts(const Merge<Parts>& merge, RowIndex row, float top, int first_column, int warp,
+                           int warps) {
+  Sums sums{};
+  for (int first = warp; first < merge.parts.count; first += kPartsAtOnce * warps) {
+    Sums loaded[kPartsAtOnce] = {};
+    float tops[kPartsAtOnce];
+    SIMT_UNROLL
+    for (int j = 0; j < kPartsAtOnce; ++j) {
+      const int part = first + j * warps;
+      const Mass mass = part < merge.parts.count ? merge.parts.mass(row, part) : Mass{-kInfinity, 0};
+      tops[j] = mass.top;
+      loaded[j].mass = mass.sum;
+      SIMT_UNROLL
+      for (int i = 0; i < kLaneColumns; ++i) {
+        const int column = first_column + i * kWarpSize;
+        if (mass.top != -kInfinity && column < merge.v_size)
+          loaded[j].values[i] = merge.parts.value(row, part, column);
+      }
+    }
+    SIMT_UNROLL
+    for (int j = 0; j < kPartsAtOnce; ++j) {
+      if (tops[j] != -kInfinity) sums.add(loaded[j], expf(tops[j] - top));
+    }
+  }
+  return sums;
+}
+
+/// Only the first warp gets the total.
+SIMT_DEVICE Sums join_warps(Sums sums, int thread, int warps) {
+  if (warps == 1) return sums;
+  Sums* shared = simt::shared_memory<Sums>();
+  shared[thread] = sums;
+  simt::sync_block();
+  if (thread < kWarpSize) {
+    for (int warp = 1; warp < warps; ++warp) sums.add(shared[warp * kWarpSize + thread], 1);
+  }
+  simt::sync_block();
+  return sums;
+}
+
+template <class Parts>
+SIMT_KERNEL(kMaxWarps* kWarpSize, 1)
+void merge_kernel(SIMT_CONSTANT(Merge<Parts>) merge, int64_t first_block) {
+  const int64_t block = first_block + simt::block_index().x;
+  const RowIndex row{block, static_cast<int>(block / merge.heads), static_cast<int>(block % merge.heads)};
+  if (!merge.parts.has(row)) return;
+  const int thread = simt::thread_index();
+  const int lane = thread % kWarpSize;
+  const int warps = simt::block_size() / kWarpSize;
+
+  const float top = highest_top(merge.parts, row, lane);
+  for (int base = 0; base < merge.v_size; base += kWarpColumns) {
+    const Sums sums =
+        join_warps(sum_parts(merge, row, top, base + lane, thread / kWarpSize, warps), thread, warps);
+    if (thread >= kWarpSize) continue;
+    const Normalizer normalizer = normalize({top, sums.mass}, sink_of(merge.sinks, row.head));
+    SIMT_UNROLL
+    for (int i = 0; i < kLaneColumns; ++i) {
+      const int column = base + lane + i * kWarpSize;
+      const int64_t offset = offset_of(merge.out, row.token, row.head) + column * merge.out.column_stride;
+      if (column < merge.v_size)
+        store(merge.dtype, merge.out.data, offset, sums.values[i] * normalizer.factor);
+    }
+    if (base + lane == 0 && merge.lse.data != nullptr)
+      element_of(merge.lse, row.token, row.head) = normalizer.lse;
+  }
+}
+
+template <class Parts>
+Status launch_merge(const Merge<Parts>& merge, int tokens, int warps, void* stream) {
+  const int threads = warps * kWarpSize;
+  return launch_blocks(merge_kernel<Parts>, {int64_t{tokens} * merge.heads, threads, threads * sizeof(Sums)},
+                       stream, merge);
+}
+
+}  // namespace
+
+Status merge_splits(const Arguments& args, const Splits& splits, const Partials& partials) {
+  const SplitParts parts{partials, splits.count, args.v_size, args.cu_seqlens_q, args.batch};
+  // The number of warps sets the order of the sums.
+  const int warps = args.batch_invariant ? 1 : clamped(splits.count / kPartsPerWarp, 1, kMaxWarps);
+  return launch_merge<SplitParts>(
+      {parts, args.dtype, args.q_heads, args.v_size, args.sinks, args.out, args.lse}, args.total_q, warps,
+      args.stream);
+}
+
+}  // namespace detail
+
+Status merge(const MergeArguments& arguments) {
+  using namespace detail;
+  if (Status status = check(arguments); !status.ok()) return status;
+  const CallersParts parts{arguments.a, arguments.b, arguments.partial_dtype};
+  return launch_merge<CallersParts>(
+      {parts, arguments.dtype, arguments.heads, arguments.v_size, nullptr, arguments.out, arguments.lse},
+      arguments.tokens, 1, arguments.stream);
+}
+
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

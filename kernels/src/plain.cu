@@ -1,0 +1,140 @@
+// The plain kernel: scalar fp32 arithmetic on any type, head size and strides.
+//
+// A block takes 8 rows through their keys, 32 at a time. Its threads change roles from stage to stage: one
+// per key for the scores, one per row for the softmax, and one per column for the sum over V.
+#include "refusals.hpp"
+#include "softmax.hpp"
+#include "tiles.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+namespace {
+
+constexpr int kRows = 8;
+constexpr int kThreads = 32;
+constexpr int kKeys = kThreads;
+
+struct Shared {
+  float q[kMaxHeadSize][kRows];
+  float out[kMaxHeadSize][kRows];  ///< Not yet normalised.
+  float weights[kKeys][kRows];     ///< Scores, until the softmax.
+  int64_t v_offsets[kKeys];
+  Row rows[kRows];
+  float maximum[kRows];
+  float sum[kRows];
+  float rescale[kRows];  ///< What the latest change of the maximum does to earlier weights.
+};
+static_assert(sizeof(Shared) <= 28'672, "the most that some GPUs give a block");
+
+SIMT_DEVICE void start_row(const Call& call, const Tile& tile, int row, Shared& shared) {
+  shared.rows[row] = row_of(call, tile, row);
+  shared.maximum[row] = -kInfinity;
+  shared.sum[row] = 0;
+}
+
+SIMT_DEVICE void load_queries(const Arguments& args, const Tile& tile, int thread, Shared& shared) {
+  for (int row = 0; row < kRows; ++row) {
+    const int64_t offset = offset_of(args.q, shared.rows[row].token, shared.rows[row].head);
+    for (int column = thread; column < args.qk_size; column += kThreads) {
+      shared.q[column][row] =
+          row < tile.rows ? load(args.dtype, args.q.data, offset + column * args.q.column_stride) : 0;
+    }
+    for (int column = thread; column < args.v_size; column += kThreads) shared.out[column][row] = 0;
+  }
+}
+
+SIMT_DEVICE void score_key(const Call& call, const Tile& tile, int key, int slot, Shared& shared) {
+  const Arguments& args = call.args;
+  const KeyOffsets offsets = locate_key(args, tile, key);
+  shared.v_offsets[slot] = offsets.v;
+
+  float dots[kRows] = {};
+  for (int column = 0; column < args.qk_size; ++column) {
+    const float k = load(args.dtype, args.k.data, offsets.k + column * args.k.column_stride);
+    SIMT_UNROLL
+    for (int row = 0; row < kRows; ++row) dots[row] += shared.q[column][row] * k;
+  }
+  SIMT_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    float score[] = {dots[row]};
+    score_keys(call.scoring, shared.rows[row].scoring, score, [=](int) { return key; });
+    shared.weights[slot][row] = score[0];
+  }
+}
+
+SIMT_DEVICE void softmax_row(int row, int keys, Shared& shared) {
+  float maximum = shared.maximum[row];
+  for (int slot = 0; slot < keys; ++slot) maximum = greater(maximum, shared.weights[slot][row]);
+  const float shift = shift_for(maximum);
+  float sum = 0;
+  for (int slot = 0; slot < keys; ++slot) {
+    shared.weights[slot][row] = exp2f(shared.weights[slot][row] - shift);
+    sum += shared.weights[slot][row];
+  }
+  shared.rescale[row] = exp2f(shared.maximum[row] - shift);
+  shared.sum[row] = shared.sum[row] * shared.rescale[row] + sum;
+  shared.maximum[row] = maximum;
+}
+
+SIMT_DEVICE void accumulate_column(const Arguments& args, int column, int keys, Shared& shared) {
+  float sums[kRows] = {};
+  for (int slot = 0; slot < keys; ++slot) {
+    const float v = load(args.dtype, args.v.data, shared.v_offsets[slot] + column * args.v.column_stride);
+    SIMT_UNROLL
+    for (int row = 0; row < kRows; ++row) sums[row] += shared.weights[slot][row] * v;
+  }
+  SIMT_UNROLL
+  for (int row = 0; row < kRows; ++row)
+    shared.out[column][row] = shared.out[column][row] * shared.rescale[row] + sums[row];
+}
+
+SIMT_DEVICE void store_row(const Arguments& args, int row, int thread, const Shared& shared) {
+  const int token = shared.rows[row].token;
+  const int head = shared.rows[row].head;
+  const Normalizer normalizer =
+      normalize(mass_of(shared.maximum[row], shared.sum[row]), sink_of(args.sinks, head));
+  for (int column = thread; column < args.v_size; column += kThreads) {
+    store(args.dtype, args.out.data, offset_of(args.out, token, head) + column * args.out.column_stride,
+          shared.out[column][row] * normalizer.factor);
+  }
+  if (thread == 0 && args.lse.data != nullptr) element_of(args.lse, token, head) = normalizer.lse;
+}
+
+SIMT_KERNEL(kThreads, 1) void plain_kernel(SIMT_CONSTANT(Call) call, int64_t first_block) {
+  const Tile tile = find_tile<kRows>(call, first_block + simt::block_index().x);
+  if (tile.rows == 0) return;
+  Shared& shared = *simt::shared_memory<Shared>();
+  const int thread = simt::thread_index();
+
+  if (thread < kRows) start_row(call, tile, thread, shared);
+  simt::sync_block();
+  load_queries(call.args, tile, thread, shared);
+  simt::sync_block();
+
+  const Span span = keys_of(call, tile);
+  for (int first = span.begin; first < span.end; first += kKeys) {
+    const int keys = lesser(kKeys, span.end - first);
+    if (thread < keys) score_key(call, tile, first + thread, thread, shared);
+    simt::sync_block();
+    if (thread < kRows) softmax_row(thread, keys, shared);
+    simt::sync_block();
+    for (int column = thread; column < call.args.v_size; column += kThreads)
+      accumulate_column(call.args, column, keys, shared);
+    simt::sync_block();
+  }
+  for (int row = 0; row < tile.rows; ++row) store_row(call.args, row, thread, shared);
+}
+
+}  // namespace
+}  // namespace detail
+
+Status plain(const Arguments& arguments) {
+  using namespace detail;
+  if (Status status = check(arguments); !status.ok() || has_no_rows(arguments)) return status;
+  const Call call = call_of(arguments, kRows);
+  return launch_blocks(plain_kernel, {call.tiles(), kThreads, sizeof(Shared)}, arguments.stream, call);
+}
+
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

@@ -1,0 +1,45 @@
+// The prefill kernel, whose limit is the rate of the tensor cores.
+#include "key_loop.hpp"
+#include "refusals.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+namespace {
+
+/// With 32 rows a warp, each fragment of K and V serves two products. With 16, shared memory could not keep
+/// up.
+template <class Element, int kColumns>
+using PrefillShape = Shape<Element, kColumns, /*warps*/ 4, /*rows a warp*/ 32, /*keys*/ 64>;
+
+/// Two blocks share a multiprocessor, so that one's softmax overlaps the other's products.
+template <class S>
+SIMT_KERNEL(S::kThreads, 2)
+void prefill_kernel(SIMT_CONSTANT(Call) call, int64_t first_block) {
+  const Tile tile = find_tile<S::kRows>(call, first_block + simt::block_index().x);
+  if (tile.rows == 0) return;
+  Staging<S>& staging = *simt::shared_memory<Staging<S>>();
+  const int thread = simt::thread_index();
+
+  WarpRows<S> warp(staging, thread);
+  attend(call, tile, keys_of(call, tile), thread, staging, warp);
+  warp.store(call.args);
+}
+
+}  // namespace
+}  // namespace detail
+
+Status prefill(const Arguments& arguments) {
+  using namespace detail;
+  if (Status status = check_for_tensor_cores(arguments); !status.ok() || has_no_rows(arguments))
+    return status;
+  return with_shape<PrefillShape>(arguments, [&](auto shape) {
+    using S = decltype(shape);
+    const Call call = call_of(arguments, S::kRows);
+    return launch_blocks(prefill_kernel<S>, {call.tiles(), S::kThreads, sizeof(Staging<S>)}, arguments.stream,
+                         call);
+  });
+}
+
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

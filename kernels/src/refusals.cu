@@ -1,0 +1,178 @@
+#include "refusals.hpp"
+
+#include <cfloat>
+
+#include "scores.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+namespace {
+
+constexpr int kMaxHeads = 1 << 20;
+/// Leaves room in an int for a tile past the end, and for the distance from any row to any key.
+constexpr int kMaxLength = (1 << 30) - 1024;
+
+/// Keeps the first unmet requirement.
+class Requirements {
+ public:
+  bool met() const { return status_.ok(); }
+  Status status() const { return status_; }
+
+  void require(bool holds, const char* name, const char* complaint) {
+    if (!holds && met()) status_ = {Status::Code::refused, std::string(name) + " " + complaint};
+  }
+
+  void in_range(const char* name, int64_t value, int64_t low, int64_t high) {
+    if (value >= low && value <= high) return;
+    require(
+        false, name,
+        ("is " + std::to_string(value) + ", outside " + std::to_string(low) + " to " + std::to_string(high))
+            .c_str());
+  }
+
+  void known(const char* name, Dtype dtype) {
+    require(dtype == Dtype::fp16 || dtype == Dtype::bf16 || dtype == Dtype::fp32, name,
+            "is not fp16, bf16 or fp32");
+  }
+
+  void aligned(const char* name, const void* pointer, int bytes) {
+    if (reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0) return;
+    require(false, name, ("is not aligned to " + std::to_string(bytes) + " bytes").c_str());
+  }
+
+  void given(const char* name, const void* pointer, int alignment) {
+    require(pointer != nullptr, name, "is null");
+    aligned(name, pointer, alignment);
+  }
+
+ private:
+  Status status_;
+};
+
+void check_sizes(const Arguments& args, Requirements& needs) {
+  needs.known("dtype", args.dtype);
+  needs.in_range("batch", args.batch, 0, kMaxLength);
+  needs.in_range("q_heads", args.q_heads, 1, kMaxHeads);
+  needs.in_range("kv_heads", args.kv_heads, 1, kMaxHeads);
+  needs.in_range("qk_size", args.qk_size, 1, kMaxHeadSize);
+  needs.in_range("v_size", args.v_size, 1, kMaxHeadSize);
+  needs.in_range("total_q", args.total_q, 0, INT32_MAX);
+  needs.in_range("max_seqlen_q", args.max_seqlen_q, 0, INT32_MAX);
+  needs.in_range("max_seqlen_k", args.max_seqlen_k, 0, kMaxLength);
+  needs.in_range("block_table.page_size", args.block_table.page_size, 0, INT32_MAX);
+  needs.in_range("num_splits", args.num_splits, 0, INT32_MAX);
+  if (!needs.met()) return;
+  needs.require(args.q_heads % args.kv_heads == 0, "q_heads", "is not a multiple of kv_heads");
+  needs.in_range("total_q * q_heads", int64_t{args.total_q} * args.q_heads, 0, kMaxRows);
+  needs.in_range("max_seqlen_q * q_heads / kv_heads",
+                 int64_t{lesser(args.max_seqlen_q, args.total_q)} * (args.q_heads / args.kv_heads), 0,
+                 kMaxLength);
+}
+
+void check_options(const Arguments& args, Requirements& needs) {
+  // The largest temperature is log2(2^30) / log2(2).
+  constexpr double kMaxFactor = FLT_MAX / kLog2E / 32;
+  needs.require(args.dropout_p == 0, "dropout_p", "is not 0: there is no dropout");
+  needs.require(!args.return_attn_probs, "return_attn_probs", "is set: the weights are never stored");
+  needs.require(args.temperature_len != 1, "temperature_len", "is 1, whose logarithm is 0");
+  needs.require(std::fabs(args.softmax_scale) <= kMaxFactor, "softmax_scale",
+                "is not finite, or overflows scores");
+  needs.require(args.softcap >= 0 && args.softcap <= kMaxFactor, "softcap",
+                "is negative, not finite, or overflows scores");
+  if (args.softcap > 0) {
+    needs.require(std::isfinite(args.softmax_scale / args.softcap), "softmax_scale / softcap", "overflows");
+  }
+}
+
+void check_pointers(const Arguments& args, Requirements& needs) {
+  const int element = bytes_of(args.dtype);
+  const bool paged = args.block_table.page_size != 0;
+  needs.given("q", args.q.data, element);
+  needs.given("out", args.out.data, element);
+  needs.given("cu_seqlens_q", args.cu_seqlens_q, 4);
+  if (!paged || args.seqused_k == nullptr) needs.given("cu_seqlens_k", args.cu_seqlens_k, 4);
+  needs.require(paged || args.block_table.data == nullptr, "block_table", "is given without a page_size");
+  if (args.max_seqlen_k > 0) {
+    needs.given("k", args.k.data, element);
+    needs.given("v", args.v.data, element);
+    if (paged) needs.given("block_table", args.block_table.data, 4);
+  }
+  needs.aligned("seqused_k", args.seqused_k, 4);
+  needs.aligned("lse", args.lse.data, 4);
+  needs.aligned("alibi_slopes", args.alibi_slopes.data, 4);
+  needs.aligned("sinks", args.sinks, 4);
+}
+
+/// Tensor-core kernels move 8 elements at a time. A stride along an axis of one is never used.
+template <class Void>
+void check_vectors(const char* name, const Tensor<Void>& tensor, int heads, bool paged, Requirements& needs) {
+  needs.require(tensor.column_stride == 1, name, "has a column_stride other than 1");
+  needs.aligned(name, tensor.data, 16);
+  needs.require(tensor.token_stride % 8 == 0, name, "has a token_stride that is not a multiple of 8");
+  needs.require(tensor.head_stride % 8 == 0 || heads == 1, name,
+                "has a head_stride that is not a multiple of 8");
+  needs.require(tensor.page_stride % 8 == 0 || !paged, name, "has a page_stride that is not a multiple of 8");
+}
+
+Requirements common_requirements(const Arguments& args) {
+  Requirements needs;
+  check_sizes(args, needs);
+  check_options(args, needs);
+  if (!has_no_rows(args)) check_pointers(args, needs);
+  return needs;
+}
+
+}  // namespace
+
+Status check(const Arguments& args) { return common_requirements(args).status(); }
+
+Status check_for_tensor_cores(const Arguments& args) {
+  Requirements needs = common_requirements(args);
+  needs.require(args.dtype != Dtype::fp32, "dtype", "is fp32, which only the plain kernel takes");
+  needs.in_range("qk_size", args.qk_size, 8, kMaxTensorCoreHeadSize);
+  needs.require(args.qk_size % 8 == 0, "qk_size", "is not a multiple of 8");
+  needs.require(args.v_size == args.qk_size, "v_size", "differs from qk_size");
+  if (has_no_rows(args)) return needs.status();
+  check_vectors("q", args.q, args.q_heads, false, needs);
+  check_vectors("out", args.out, args.q_heads, false, needs);
+  if (args.max_seqlen_k > 0) {
+    check_vectors("k", args.k, args.kv_heads, args.block_table.page_size != 0, needs);
+    check_vectors("v", args.v, args.kv_heads, args.block_table.page_size != 0, needs);
+  }
+  return needs.status();
+}
+
+Status check_workspace(const Arguments& args, std::size_t bytes_needed) {
+  Requirements needs;
+  if (args.workspace_bytes < bytes_needed) {
+    needs.require(false, "workspace_bytes",
+                  ("is " + std::to_string(args.workspace_bytes) + ", but workspace_size is " +
+                   std::to_string(bytes_needed))
+                      .c_str());
+  }
+  if (bytes_needed > 0) needs.given("workspace", args.workspace, 16);
+  return needs.status();
+}
+
+Status check(const MergeArguments& args) {
+  Requirements needs;
+  needs.known("dtype", args.dtype);
+  needs.require(args.partial_dtype == args.dtype || args.partial_dtype == Dtype::fp32, "partial_dtype",
+                "is neither dtype nor fp32");
+  needs.in_range("tokens", args.tokens, 0, INT32_MAX);
+  needs.in_range("heads", args.heads, 1, kMaxHeads);
+  needs.in_range("v_size", args.v_size, 1, kMaxLength);
+  if (args.tokens == 0) return needs.status();
+  needs.given("a.out", args.a.out.data, bytes_of(args.partial_dtype));
+  needs.given("b.out", args.b.out.data, bytes_of(args.partial_dtype));
+  needs.given("a.lse", args.a.lse.data, 4);
+  needs.given("b.lse", args.b.lse.data, 4);
+  needs.given("out", args.out.data, bytes_of(args.dtype));
+  needs.aligned("lse", args.lse.data, 4);
+  return needs.status();
+}
+
+}  // namespace detail
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

@@ -1,0 +1,32 @@
+// Which arguments the kernels refuse. Each function returns a refusal with its reason, or success.
+#pragma once
+
+#include "common.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+
+constexpr int kMaxHeadSize = 256;
+constexpr int kMaxTensorCoreHeadSize = 128;
+/// Of tokens times query heads. With the other limits, it keeps counts of blocks and bytes within 63 bits.
+constexpr int64_t kMaxRows = int64_t{1} << 40;
+
+/// What all attention kernels ask.
+Status check(const Arguments& args);
+
+/// That, and what `prefill` and `decode` ask besides.
+Status check_for_tensor_cores(const Arguments& args);
+
+Status check_workspace(const Arguments& args, std::size_t bytes_needed);
+
+Status check(const MergeArguments& args);
+
+/// Such a call needs no pointers, and launches nothing.
+inline bool has_no_rows(const Arguments& args) {
+  return args.batch == 0 || args.total_q == 0 || args.max_seqlen_q == 0;
+}
+
+}  // namespace detail
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

@@ -1,0 +1,73 @@
+#include "splits.hpp"
+
+#include "refusals.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+namespace {
+
+constexpr int kMaxForcedParts = 1024;
+constexpr int kMaxChosenParts = 256;
+/// Enough blocks to keep an H100's memory busy, and few enough to be resident all at once. It is not read off
+/// the device, so that every device and the CPU back end cut alike.
+constexpr int64_t kBlocksWanted = 1056;
+/// No block should be left to work through more than this while the rest of the GPU stands idle.
+constexpr int kLongSplit = 4096;
+/// Holds the workspace of chosen splits to 33 MiB.
+constexpr int64_t kMaxChosenPartials = 65536;
+/// A split's fixed cost is about that of this many keys.
+constexpr int kFineGranule = 64;
+constexpr int kCoarseGranule = 512;
+constexpr int kInvariantParts = 64;
+
+int64_t rows_of(const Arguments& args) {
+  return clamped<int64_t>(int64_t{args.total_q} * args.q_heads, 0, kMaxRows);
+}
+
+Splits splits_of(const Arguments& args, int parts, int granule) {
+  const int count =
+      static_cast<int>(clamped<int64_t>(divide_up<int64_t>(args.max_seqlen_k, granule), 1, parts));
+  // `count` depends on the longest request, so it must not decide how an invariant one is computed.
+  return {parts, granule, count, (args.batch_invariant ? parts : count) > 1};
+}
+
+bool chooses_freely(const Arguments& args) { return args.num_splits <= 0 && !args.batch_invariant; }
+
+/// The splits of a call that leaves no choice, or the most that a choice can come to.
+Splits most_splits(const Arguments& args) {
+  if (args.num_splits > 0) return splits_of(args, lesser(args.num_splits, kMaxForcedParts), 1);
+  if (args.batch_invariant) return splits_of(args, kInvariantParts, kCoarseGranule);
+  return splits_of(args, kMaxChosenParts, kFineGranule);
+}
+
+}  // namespace
+
+Splits choose_splits(const Arguments& args, int64_t tiles) {
+  if (!chooses_freely(args)) return most_splits(args);
+  const int64_t to_fill = kBlocksWanted / tiles;
+  const int64_t to_balance = divide_up(args.max_seqlen_k, kLongSplit);
+  const int64_t affordable = lesser<int64_t>(kMaxChosenPartials / rows_of(args), kMaxChosenParts);
+  const auto parts = static_cast<int>(greater<int64_t>(lesser(greater(to_fill, to_balance), affordable), 1));
+  // Once the GPU is full, short requests gain nothing from being cut as often as the longest.
+  return splits_of(args, parts, to_fill >= to_balance ? kFineGranule : kCoarseGranule);
+}
+
+Partials partials_in_workspace(const Arguments& args, const Splits& splits) {
+  auto* values = static_cast<float*>(args.workspace);
+  return {values, reinterpret_cast<Mass*>(values + rows_of(args) * splits.count * args.v_size)};
+}
+
+}  // namespace detail
+
+std::size_t workspace_size(const Arguments& arguments) {
+  using namespace detail;
+  const Splits splits = most_splits(arguments);
+  if (!splits.merged) return 0;
+  int64_t partials = rows_of(arguments) * splits.count;
+  if (chooses_freely(arguments)) partials = lesser(partials, kMaxChosenPartials);
+  return partials * (clamped(arguments.v_size, 0, kMaxHeadSize) * sizeof(float) + sizeof(Mass));
+}
+
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

@@ -1,0 +1,42 @@
+// How the decode kernel cuts keys into splits, and where their partial results wait for the merge.
+#pragma once
+
+#include "softmax.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+
+/// A tile's keys are cut into `parts` equal splits, each rounded up to whole granules. The cut follows the
+/// length found on the device, so a graph may be replayed with any.
+struct Splits {
+  int parts;
+  int granule;
+  int count;    ///< The most that can hold a key, which is how many are launched.
+  bool merged;  ///< Otherwise there is one split, and it writes the output itself.
+
+  SIMT_DEVICE Span cut(Span keys, int split) const {
+    const int64_t length = keys.end - keys.begin;
+    const int64_t each = int64_t{divide_up(divide_up(keys.end - keys.begin, parts), granule)} * granule;
+    return {keys.begin + static_cast<int>(lesser(split * each, length)),
+            keys.begin + static_cast<int>(lesser((split + 1) * each, length))};
+  }
+};
+
+/// `tiles` is the number of blocks that each split takes.
+Splits choose_splits(const Arguments& args, int64_t tiles);
+
+/// The workspace. Every split writes its mass, so nothing that was there before is ever read.
+struct Partials {
+  float* values;  ///< [total_q, q_heads, splits, v_size]: weighted sums of V, unwritten for an empty split.
+  Mass* masses;   ///< [total_q, q_heads, splits]
+};
+
+Partials partials_in_workspace(const Arguments& args, const Splits& splits);
+
+/// Launches the kernel that turns them into the output.
+Status merge_splits(const Arguments& args, const Splits& splits, const Partials& partials);
+
+}  // namespace detail
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

@@ -1,0 +1,136 @@
+// Which rows a block computes, and where their keys lie.
+//
+// The rows of one request and KV head are its tokens times the query heads of the group, heads varying
+// fastest. A block takes a tile of consecutive rows, so a whole group shares each load of K and V.
+#pragma once
+
+#include "scores.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+
+/// The parameters of a kernel.
+struct Call {
+  Arguments args;
+  Scoring scoring;
+  int group;
+  /// Each slot may hold a tile. The host knows only upper bounds on the lengths, so some stay empty.
+  int64_t slots;
+  /// 0 if the batch is so uneven that slots follow cu_seqlens_q instead: see `first_slot_of`.
+  int slots_per_request;
+
+  int64_t tiles() const { return slots * args.kv_heads; }
+};
+
+inline Call call_of(const Arguments& args, int tile_rows) {
+  const int group = args.q_heads / args.kv_heads;
+  const int per_request = divide_up(lesser(args.max_seqlen_q, args.total_q) * group, tile_rows);
+  const int64_t even = int64_t{per_request} * args.batch;
+  const int64_t uneven = int64_t{args.total_q} * group / tile_rows + args.batch;
+  // Finding the request of an uneven slot takes a search, which is worth some empty slots to avoid.
+  if (even <= 2 * uneven) return {args, scoring_of(args), group, even, per_request};
+  return {args, scoring_of(args), group, uneven, 0};
+}
+
+struct Tile {
+  int request;
+  int kv_head;
+  int first_row;
+  int rows;         ///< 0 in an empty slot.
+  int first_token;  ///< The request's, in packed Q.
+  int q_len;
+  int first_key;  ///< The request's, in packed K and V.
+  int kv_len;
+};
+
+/// One spare slot per request makes up for rounding down.
+template <int kRows>
+SIMT_DEVICE int64_t first_slot_of(const Call& call, int request) {
+  return int64_t{call.args.cu_seqlens_q[request]} * call.group / kRows + request;
+}
+
+template <int kRows>
+SIMT_DEVICE int request_of_uneven(const Call& call, int64_t slot) {
+  int low = 0;
+  for (int high = call.args.batch; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    (first_slot_of<kRows>(call, middle) <= slot ? low : high) = middle;
+  }
+  return low;
+}
+
+template <int kRows>
+SIMT_DEVICE Tile find_tile(const Call& call, int64_t index) {
+  const Arguments& args = call.args;
+  Tile tile{};
+  tile.kv_head = static_cast<int>(index % args.kv_heads);
+  // Backwards, so that under a causal mask the longest tiles start first and short ones fill the last wave.
+  const int64_t slot = call.slots - 1 - index / args.kv_heads;
+  const bool even = call.slots_per_request != 0;
+  tile.request =
+      even ? static_cast<int>(slot / call.slots_per_request) : request_of_uneven<kRows>(call, slot);
+  const int64_t first_slot =
+      even ? int64_t{tile.request} * call.slots_per_request : first_slot_of<kRows>(call, tile.request);
+
+  tile.first_token = args.cu_seqlens_q[tile.request];
+  tile.q_len = args.cu_seqlens_q[tile.request + 1] - tile.first_token;
+  const int64_t first_row = (slot - first_slot) * kRows;
+  const int64_t rows_left = int64_t{tile.q_len} * call.group - first_row;
+  if (first_row < 0 || rows_left <= 0) return tile;
+  tile.first_row = static_cast<int>(first_row);
+  tile.rows = static_cast<int>(lesser<int64_t>(rows_left, kRows));
+
+  if (args.block_table.page_size == 0) tile.first_key = args.cu_seqlens_k[tile.request];
+  tile.kv_len = args.seqused_k != nullptr
+                    ? args.seqused_k[tile.request]
+                    : args.cu_seqlens_k[tile.request + 1] - args.cu_seqlens_k[tile.request];
+  return tile;
+}
+
+SIMT_DEVICE int position_in(const Call& call, const Tile& tile, int row) {
+  return position_of(call.args, (tile.first_row + row) / call.group, tile.q_len, tile.kv_len);
+}
+
+/// The keys that some row of the tile sees. No others may be read: they and their pages may have been freed.
+SIMT_DEVICE Span keys_of(const Call& call, const Tile& tile) {
+  return {visible_keys(call.args, position_in(call, tile, 0), tile.kv_len).begin,
+          visible_keys(call.args, position_in(call, tile, tile.rows - 1), tile.kv_len).end};
+}
+
+struct Row {
+  RowScoring scoring;
+  int token;  ///< In packed Q.
+  int head;
+};
+
+/// Rows past the tile's last are padding, and see no key.
+SIMT_DEVICE Row row_of(const Call& call, const Tile& tile, int row) {
+  if (row >= tile.rows) return {};
+  const int token = tile.first_token + (tile.first_row + row) / call.group;
+  const int head = tile.kv_head * call.group + (tile.first_row + row) % call.group;
+  return {row_scoring(call.args, call.scoring, tile.request, head, position_in(call, tile, row), tile.kv_len),
+          token, head};
+}
+
+/// Of a key's first column, in elements from the start of K and of V.
+struct KeyOffsets {
+  int64_t k;
+  int64_t v;
+};
+
+SIMT_DEVICE KeyOffsets locate_key(const Arguments& args, const Tile& tile, int key) {
+  const BlockTable& table = args.block_table;
+  int64_t page = 0;
+  int64_t token = int64_t{tile.first_key} + key;
+  if (table.page_size != 0) {
+    page = table.data[tile.request * table.request_stride + key / table.page_size * table.entry_stride];
+    token = key % table.page_size;
+  }
+  return {page * args.k.page_stride + offset_of(args.k, token, tile.kv_head),
+          page * args.v.page_stride + offset_of(args.v, token, tile.kv_head)};
+}
+
+}  // namespace detail
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels

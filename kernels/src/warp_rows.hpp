@@ -1,0 +1,224 @@
+// One warp's rows in registers, and the stages that each step of keys takes them through.
+//
+// mma spreads a tile of 16 rows by 8 columns so that lane l holds columns 2 * (l % 4) and the next, of rows
+// l / 4 and l / 4 + 8. So a lane has a part of every eighth row, and shares it with three neighbours.
+#pragma once
+
+#include "softmax.hpp"
+#include "staging.hpp"
+
+namespace attnfuzz::kernels {
+inline namespace SIMT_BACK_END {
+namespace detail {
+
+template <class S>
+class WarpRows {
+ public:
+  using Element = typename S::Element;
+  static constexpr int kRowTiles = S::kWarpRows / 16;
+  static constexpr int kKeyTiles = S::kKeys / 8;
+  static constexpr int kColumnTiles = S::kColumns / 8;
+  static constexpr int kLaneRows = 2 * kRowTiles;
+  using Scores = float[kRowTiles][kKeyTiles][4];
+
+  SIMT_DEVICE WarpRows(Staging<S>& staging, int thread)
+      : staging_(staging), lane_(thread % kWarpSize), first_row_(thread / kWarpSize * S::kWarpRows) {
+    SIMT_UNROLL
+    for (float& maximum : maximum_.of) maximum = -kInfinity;
+  }
+
+  SIMT_DEVICE int live_rows() const { return clamped(staging_.tile.rows - first_row_, 0, S::kWarpRows); }
+
+  SIMT_DEVICE Span keys_seen_by_any() const {
+    if (live_rows() == 0) return {};
+    return {keys_of_row(0).begin, keys_of_row(live_rows() - 1).end};
+  }
+
+  SIMT_DEVICE Span keys_seen_by_all() const {
+    if (live_rows() < S::kWarpRows) return {};
+    return {keys_of_row(S::kWarpRows - 1).begin, keys_of_row(0).end};
+  }
+
+  SIMT_DEVICE void multiply_keys(Scores& dots) const {
+    const Element* q = &staging_.q[first_row_ + lane_ % 16][lane_ / 16 * 8];
+    const Element* k = &staging_.k[lane_ % 8 + lane_ / 16 * 8][lane_ / 8 % 2 * 8];
+    SIMT_UNROLL
+    for (int column = 0; column < S::kColumns; column += 16) {
+      uint32_t q_fragments[kRowTiles][4];
+      uint32_t k_fragments[kKeyTiles / 2][4];
+      simt::load_matrices(q_fragments, q + column, 16 * S::kPitch);
+      simt::load_matrices(k_fragments, k + column, 16 * S::kPitch);
+      simt::mma<Element>(dots, q_fragments, k_fragments);
+    }
+  }
+
+  /// Turns dot products into scores. `unmasked` says that every row sees every key of the step.
+  SIMT_DEVICE void score(const Scoring& scoring, int first_key, bool unmasked, Scores& scores) const {
+    if (unmasked && scoring.scale_only) {
+      SIMT_UNROLL
+      for (int r = 0; r < kLaneRows; ++r) {
+        each_in_row(scores, r, [&](float& x, int) { x = simt::rounded_product(x, scoring.scale_gain); });
+      }
+      return;
+    }
+    SIMT_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      const RowScoring row = staging_.rows[row_index(r)].scoring;
+      float line[2 * kKeyTiles];
+      each_in_row(scores, r, [&](float x, int i) { line[i] = x; });
+      score_keys(scoring, row, line, [&](int i) { return first_key + column_index(i); });
+      each_in_row(scores, r, [&](float& x, int i) { x = line[i]; });
+    }
+  }
+
+  /// Turns scores into weights, and brings what has been summed so far to the new maximum.
+  SIMT_DEVICE void softmax(Scores& scores) {
+    PerRow maximum = maximum_;
+    SIMT_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      each_in_row(scores, r, [&](float x, int) { maximum.of[r] = simt::larger(maximum.of[r], x); });
+    }
+    join_neighbours(maximum, [](float a, float b) { return simt::larger(a, b); });
+    SIMT_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      const float shift = shift_for(maximum.of[r]);
+      const float rescale = simt::fast_exp2(maximum_.of[r] - shift);
+      float sum = sum_.of[r] * rescale;
+      each_in_row(scores, r, [&](float& x, int) {
+        x = simt::fast_exp2(x - shift);
+        sum += x;
+      });
+      sum_.of[r] = sum;
+      each_in_row(out_, r, [&](float& x, int) { x *= rescale; });
+    }
+    maximum_ = maximum;
+  }
+
+  SIMT_DEVICE void accumulate_values(const Scores& weights) {
+    SIMT_UNROLL
+    for (int step = 0; step < S::kKeys / 16; ++step) {
+      // Two accumulator tiles side by side lie in the lanes just as the left operand of the next product
+      // must.
+      uint32_t weight_fragments[kRowTiles][4];
+      SIMT_UNROLL
+      for (int m = 0; m < kRowTiles; ++m) {
+        SIMT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = &weights[m][2 * step + i / 2][i % 2 * 2];
+          weight_fragments[m][i] = simt::pack<Element>(pair[0], pair[1]);
+        }
+      }
+      uint32_t v_fragments[kColumnTiles / 2][4];
+      simt::load_matrices_transposed(v_fragments, &staging_.v[16 * step + lane_ % 16][lane_ / 16 * 8], 16);
+      simt::mma<Element>(out_, weight_fragments, v_fragments);
+    }
+  }
+
+  /// Writes the output and the log-sum-exp. Ends the warp's work, as `store_partials` does.
+  SIMT_DEVICE void store(const Arguments& args) {
+    if (live_rows() == 0) return;
+    join_sums();
+    SIMT_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      if (row_index(r) >= staging_.tile.rows) continue;
+      const Row& row = staging_.rows[row_index(r)];
+      const Normalizer normalizer =
+          normalize(mass_of(maximum_.of[r], sum_.of[r]), sink_of(args.sinks, row.head));
+      each_pair_in_row(r, [&](int column, float low, float high) {
+        simt::store_vector(&staging_.q[row_index(r)][column],
+                           simt::pack<Element>(low * normalizer.factor, high * normalizer.factor));
+      });
+      if (lane_ % 4 == 0 && args.lse.data != nullptr)
+        element_of(args.lse, row.token, row.head) = normalizer.lse;
+    }
+    simt::sync_warp();
+    copy_out(args);
+  }
+
+  /// Writes each row's mass, and its weighted sum of V unless it saw no key, at the place `index_of(row)`.
+  template <class IndexOf>
+  SIMT_DEVICE void store_partials(Mass* masses, float* values, int head_size, IndexOf index_of) {
+    struct alignas(8) Pair {
+      float low;
+      float high;
+    };
+    join_sums();
+    SIMT_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      if (row_index(r) >= staging_.tile.rows) continue;
+      const int64_t index = index_of(staging_.rows[row_index(r)]);
+      if (lane_ % 4 == 0) masses[index] = mass_of(maximum_.of[r], sum_.of[r]);
+      if (maximum_.of[r] == -kInfinity) continue;
+      each_pair_in_row(r, [&](int column, float low, float high) {
+        if (column < head_size) simt::store_vector(values + index * head_size + column, Pair{low, high});
+      });
+    }
+  }
+
+ private:
+  struct PerRow {
+    float of[kLaneRows];
+  };
+
+  /// The tile's row that is this lane's r-th, and the column that is its i-th.
+  SIMT_DEVICE int row_index(int r) const { return first_row_ + 8 * r + lane_ / 4; }
+  SIMT_DEVICE int column_index(int i) const { return i / 2 * 8 + lane_ % 4 * 2 + i % 2; }
+
+  SIMT_DEVICE Span keys_of_row(int row) const { return staging_.rows[first_row_ + row].scoring.keys; }
+
+  template <int kTiles, class Function>
+  static SIMT_DEVICE void each_in_row(float (&tiles)[kRowTiles][kTiles][4], int r, Function function) {
+    SIMT_UNROLL
+    for (int n = 0; n < kTiles; ++n) {
+      function(tiles[r / 2][n][r % 2 * 2], 2 * n);
+      function(tiles[r / 2][n][r % 2 * 2 + 1], 2 * n + 1);
+    }
+  }
+
+  template <class Function>
+  SIMT_DEVICE void each_pair_in_row(int r, Function function) const {
+    SIMT_UNROLL
+    for (int n = 0; n < kColumnTiles; ++n)
+      function(column_index(2 * n), out_[r / 2][n][r % 2 * 2], out_[r / 2][n][r % 2 * 2 + 1]);
+  }
+
+  template <class Join>
+  static SIMT_DEVICE void join_neighbours(PerRow& values, Join join) {
+    SIMT_UNROLL
+    for (int distance = 1; distance <= 2; ++distance) {
+      const PerRow other = simt::shuffle_xor(values, distance);
+      SIMT_UNROLL
+      for (int r = 0; r < kLaneRows; ++r) values.of[r] = join(values.of[r], other.of[r]);
+    }
+  }
+
+  SIMT_DEVICE void join_sums() {
+    join_neighbours(sum_, [](float a, float b) { return a + b; });
+  }
+
+  /// Going through shared memory turns a lane's scattered pairs into whole lines of 16-byte stores.
+  SIMT_DEVICE void copy_out(const Arguments& args) const {
+    using Share = Pieces<S, S::kWarpRows, kWarpSize>;
+    const Share share(lane_);
+    if (share.column >= args.v_size) return;
+    const int first = first_row_ + share.first_line;
+    const int end = lesser(first + Share::kLinesEach, staging_.tile.rows);
+    for (int line = first; line < end; ++line) {
+      const int64_t offset =
+          offset_of(args.out, staging_.rows[line].token, staging_.rows[line].head) + share.column;
+      simt::store_vector(static_cast<Element*>(args.out.data) + offset,
+                         simt::load_vector<simt::Bytes16>(&staging_.q[line][share.column]));
+    }
+  }
+
+  Staging<S>& staging_;
+  int lane_;
+  int first_row_;
+  float out_[kRowTiles][kColumnTiles][4] = {};  ///< Not yet normalised.
+  PerRow maximum_;
+  PerRow sum_ = {};  ///< Over this lane's keys only, until the end.
+};
+
+}  // namespace detail
+}  // namespace SIMT_BACK_END
+}  // namespace attnfuzz::kernels
