@@ -69,10 +69,10 @@ class RowSoftmax {
   }
 
  private:
-  /// Dropping what is negligible keeps slow subnormal numbers out of the second product.
+  /// Dropping what is well below negligible keeps slow subnormal numbers out of the second product.
   double term(double score) const {
     const double exponent = score - softmax_.max;
-    return exponent < kNegligibleLogWeight ? 0 : std::exp(exponent);
+    return exponent < kNegligibleLogWeight - 100 ? 0 : std::exp(exponent);
   }
 
   std::int64_t lse_shift() const {

@@ -19,6 +19,14 @@ struct Key {
 
 double rounded(const Real& x) { return x.convert_to<double>(); }
 
+/// The same as Real(x), which is slower.
+Real exactly(double x) {
+  if (!std::isfinite(x)) return x;
+  int exponent = 0;
+  const auto digits = static_cast<std::int64_t>(std::frexp(x, &exponent) * 0x1p53);
+  return ldexp(Real(digits), exponent - 53);
+}
+
 /// e^x, without the long argument reduction where fp64 could not tell the result from zero.
 Real decay(const Real& x) { return x < -2000 ? Real(0) : exp(x); }
 
@@ -58,7 +66,7 @@ std::vector<Key> visible_keys(const Semantics& semantics, const RequestInputs& r
     double abs_dot = 0;
     for (int c = 0; c < size; ++c) {
       const double product = double{q[c]} * k[c];  // 48 bits at most, so exact.
-      dot += product;
+      if (product != 0) dot += exactly(product);
       abs_dot += std::abs(product);
     }
     Real s = scale * dot;
@@ -113,7 +121,7 @@ RowAnswer exact_row(const Problem& problem, const RowId& id, std::vector<Element
     const double weight_error = bound.add_key(rounded(weight), rounded(max - keys[n].score),
                                               keys[n].score_error, magnitudes_of(v, request.v.dtype));
     for (int c = 0; c < size; ++c) {
-      value[c] += weight * v[c];
+      if (v[c] != 0) value[c] += weight * exactly(v[c]);
       spread[c] += weight_error * std::abs(v[c]);
     }
   }

@@ -72,10 +72,19 @@ template <std::int64_t kWidth, std::int64_t kRows>
 
 }  // namespace
 
-void multiply(const Product& product) {
+Simd widest_simd() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return multiply_avx512(product);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return multiply_avx2(product);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return __builtin_cpu_supports("avx512f") ? Simd::avx512 : Simd::avx2;
+  }
+#endif
+  return Simd::baseline;
+}
+
+void multiply(const Product& product, [[maybe_unused]] Simd simd) {
+#if defined(__x86_64__)
+  if (simd == Simd::avx512) return multiply_avx512(product);
+  if (simd == Simd::avx2) return multiply_avx2(product);
 #endif
   multiply_with<2, 1>(product);
 }

@@ -33,8 +33,12 @@ struct Product {
   std::int64_t columns = 0;  ///< Whole panels.
 };
 
-/// result.values = left.values · right and result.sizes = left.sizes · |right|, with the widest vectors that
-/// the processor has.
-void multiply(const Product& product);
+enum class Simd { baseline, avx2, avx512 };
+
+/// The best that this processor has. It has those before it too.
+Simd widest_simd();
+
+/// result.values = left.values · right and result.sizes = left.sizes · |right|.
+void multiply(const Product& product, Simd simd = widest_simd());
 
 }  // namespace attnfuzz::oracle

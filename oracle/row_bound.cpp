@@ -11,10 +11,11 @@ namespace {
 constexpr double kMaximumRoundings = 8;
 constexpr double kGapRoundings = 16;
 constexpr double kLogSumRoundings = 20;
-constexpr double kFixedRoundings = 40;
+constexpr double kFixedRoundings = 44;
 constexpr double kSinkRoundings = 2;
-constexpr double kTiledRoundingsPerKey = 2;
-constexpr double kSerialRoundingsPerKey = 3;
+constexpr double kRescaleDrift = 1.25;
+constexpr double kTiledRoundingsPerKey = 1.5 + (1 + kRescaleDrift) / 4;
+constexpr double kSerialRoundingsPerKey = 2 + kRescaleDrift;
 
 /// fp64 makes no more roundings than the kernel is allowed, each 2^-29 as large, in the value and in the
 /// bound.
@@ -81,7 +82,7 @@ void RowBound::add_sink(double weight, double sink) {
 Element RowBound::lse(double value) const {
   if (!(gained_ < kLargestGain && kept_ > 0)) return {value, kInfinity, false};
   // The output sees only how far the rescalings move weights apart, which is half of how far they move them.
-  const double drift = keys_ * kEpsilon;
+  const double drift = kRescaleDrift * keys_ * kEpsilon;
   const double bound = std::max(std::log1p(gained_), -std::log(kept_)) + drift;
   return {value, bound * lse_unit_, bound < std::numbers::ln2};
 }

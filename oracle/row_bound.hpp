@@ -32,7 +32,7 @@ class RowBound {
   double add_key(double weight, double gap, double score_error, const Magnitudes& v) {
     v_sum_ += v.largest;
     const double error = add_weight(weight, gap, score_error);
-    return error + (weight + error) * numerator_only_;
+    return error == 0 ? 0 : error + (weight + error) * numerator_only_;
   }
   void add_sink(double weight, double sink);
 
@@ -60,14 +60,16 @@ class RowBound {
 
   double add_weight(double weight, double gap, double score_error) {
     const double d = score_error + gap * per_gap_ + per_row_;
+    const double log_most = d - gap - log_sum_;
+    if (log_most < kNegligibleLogWeight) return 0;
     double gain = 0;
     double least = 0;
     if (d < 0x1p-4) {
       // Above e^d - 1 and below e^-d in this range.
       gain = weight * d * (1 + d * (0.5 + 0.2 * d));
       least = weight * (1 - d);
-    } else if (const double most = d - gap - log_sum_; !(most < kNegligibleLogWeight)) {
-      gain = std::exp(most) - weight;
+    } else {
+      gain = std::exp(log_most) - weight;
       least = weight * std::exp(-d);
     }
     const double lost = least < weight_normal_ ? std::min(weight + gain, weight_underflow_) : 0;

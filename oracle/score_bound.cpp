@@ -9,10 +9,10 @@ namespace {
 constexpr double kOperandRoundings = 2;
 constexpr double kScaleRoundings = 4;
 constexpr double kCapArgumentRoundings = 7;
-constexpr double kTanhRoundings = 13;
+constexpr double kTanhRoundings = 14;
 constexpr double kCapResultRoundings = 3;
 constexpr double kTemperatureRoundings = 16;
-constexpr double kBiasRoundings = 6;
+constexpr double kBiasRoundings = 9;
 
 /// The most roundings to Q's type that a score passes through under narrow_scores.
 constexpr double kNarrowStages = 8;

@@ -1,0 +1,14 @@
+attnfuzz_add_test(oracle_test
+  SOURCES
+    agreement_test.cpp
+    call.cpp
+    definition_test.cpp
+    exercised_test.cpp
+    flash_model.cpp
+    judge_test.cpp
+    product_test.cpp
+    recording.cpp
+    recordings_test.cpp
+    sharpness_test.cpp
+    soundness_test.cpp
+  LIBRARIES attnfuzz_oracle rapidcheck)

@@ -1,0 +1,89 @@
+// An attention call that owns its tensors, for handing to the oracle.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "oracle/answer.hpp"
+#include "oracle/judge.hpp"
+#include "problem/feature.hpp"
+
+namespace attnfuzz::oracle::test {
+
+/// [tokens, heads, columns], zeros at first.
+class Tensor {
+ public:
+  Tensor() = default;
+  Tensor(Dtype dtype, std::int64_t tokens, int heads, int columns);
+
+  TensorView view() const;
+  float at(std::int64_t token, int head, int column) const { return view().at(token, head, column); }
+  void set(std::int64_t token, int head, int column, double value);
+  void fill(const std::function<double(std::int64_t token, int head, int column)>& value);
+
+ private:
+  Dtype dtype_ = Dtype::fp32;
+  std::int64_t tokens_ = 0;
+  int heads_ = 0;
+  int columns_ = 0;
+  std::vector<std::byte> bytes_;
+};
+
+struct Request {
+  std::int64_t q_len = 0;
+  std::int64_t kv_len = 0;
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor out;
+  Tensor lse;
+  std::vector<float> slopes;
+};
+
+struct Answer {
+  std::vector<Element> out;
+  Element lse;
+};
+using Answers = std::map<RowId, Answer>;
+
+struct Call {
+  Semantics semantics;
+  std::vector<Request> requests;
+  std::vector<RowRange> rows;
+  bool has_lse = true;
+
+  Call(const Heads& heads, Dtype dtype);
+
+  /// Adds a request of zeros and wants all its rows. The reference lasts until the next one is added.
+  Request& add(std::int64_t q_len, std::int64_t kv_len);
+  /// Writes the oracle's own values to the outputs.
+  void answer_rightly();
+
+  Answers answers(const Method& method = {}) const;
+  Verdict verdict(const Method& method = {}) const;
+  Features features() const;
+};
+
+/// The same numbers with every compiler and standard library.
+class Random {
+ public:
+  explicit Random(std::uint64_t seed) : state_(seed) {}
+
+  /// In [0, 1).
+  double uniform();
+  /// Bell-shaped, with mean 0 and variance 1.
+  double normal();
+  int below(int limit) { return static_cast<int>(uniform() * limit); }
+
+ private:
+  std::uint64_t state_;
+};
+
+void fill_normal(Request& request, Random& random);
+
+/// Makes column c of V zero but for the key `first + c`, where it is 1.
+void aim_probes(Request& request, std::int64_t first);
+
+}  // namespace attnfuzz::oracle::test
