@@ -18,26 +18,18 @@ SIMT_DEVICE void describe_rows(const Call& call, const Tile& tile, Span keys, in
   staging.rows[thread] = row;
 }
 
-/// Takes the rows of `tile` through `keys`. V loads while K is multiplied and the next K while V is, so each
-/// needs one buffer, and the barrier that publishes one also frees the other.
-template <class S>
-SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int thread, Staging<S>& staging,
-                        WarpRows<S>& warp) {
+/// V loads while K is multiplied and the next K while V is, so each needs one buffer, and the barrier that
+/// publishes one also frees the other. With kMayIdle, a warp skips the steps in which its rows see no key.
+template <bool kMayIdle, class S>
+SIMT_DEVICE void step_through_keys(const Call& call, Span keys, int thread, Staging<S>& staging,
+                                   WarpRows<S>& warp) {
   const Arguments& args = call.args;
-  const bool has_keys = keys.begin < keys.end;
-  describe_rows(call, tile, keys, thread, staging);
-  if (has_keys) locate_keys(args, tile, keys.begin, keys.end, thread, staging.addresses[0]);
-  simt::sync_block();
-  if (!has_keys) return;
-  start_loading_queries(args, thread, staging);
-  start_loading_keys<S>(staging.addresses[0].k, args.qk_size, thread, staging.k);
-
   const Span seen_by_any = warp.keys_seen_by_any();
   const Span seen_by_all = warp.keys_seen_by_all();
   int turn = 0;
   for (int first = keys.begin; first < keys.end; first += S::kKeys, turn ^= 1) {
     const int next = first + S::kKeys;
-    const bool active = first < seen_by_any.end && next > seen_by_any.begin;
+    const bool active = !kMayIdle || (first < seen_by_any.end && next > seen_by_any.begin);
     typename WarpRows<S>::Scores scores = {};
 
     simt::wait_copies();
@@ -55,6 +47,25 @@ SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int threa
       warp.softmax(scores);
       warp.accumulate_values(scores);
     }
+  }
+}
+
+/// Takes the rows of `tile` through `keys`, and leaves the result in `warp`.
+template <class S>
+SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int thread, Staging<S>& staging,
+                        WarpRows<S>& warp) {
+  const bool has_keys = keys.begin < keys.end;
+  describe_rows(call, tile, keys, thread, staging);
+  if (has_keys) locate_keys(call.args, tile, keys.begin, keys.end, thread, staging.addresses[0]);
+  simt::sync_block();
+  if (!has_keys) return;
+  start_loading_queries(call.args, thread, staging);
+  start_loading_keys<S>(staging.addresses[0].k, call.args.qk_size, thread, staging.k);
+  // Where every warp has rows, the branches that let one idle would only slow the loop.
+  if (S::kThreads > kWarpSize && tile.rows <= S::kRows - S::kWarpRows) {
+    step_through_keys<true>(call, keys, thread, staging, warp);
+  } else {
+    step_through_keys<false>(call, keys, thread, staging, warp);
   }
 }
 

@@ -14,7 +14,7 @@ constexpr int kPartsPerWarp = 8;
 constexpr int kLaneColumns = 4;
 constexpr int kWarpColumns = kLaneColumns * kWarpSize;
 /// Loads issued before the first is used, since a few long rows leave little else to hide their latency.
-constexpr int kPartsAtOnce = 4;
+constexpr int kPartsAtOnce = 8;
 
 struct RowIndex {
   int64_t flat;

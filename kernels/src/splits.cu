@@ -11,7 +11,7 @@ constexpr int kMaxForcedParts = 1024;
 constexpr int kMaxChosenParts = 256;
 /// Enough blocks to keep an H100's memory busy, and few enough to be resident all at once. It is not read off
 /// the device, so that every device and the CPU back end cut alike.
-constexpr int64_t kBlocksWanted = 1056;
+constexpr int64_t kBlocksWanted = 1024;
 /// No block should be left to work through more than this while the rest of the GPU stands idle.
 constexpr int kLongSplit = 4096;
 /// Holds the workspace of chosen splits to 33 MiB.

@@ -42,14 +42,18 @@ struct Number {
   int exponent;
 };
 
-INLINED float power_of_two(int exponent) { return std::bit_cast<float>(std::max(exponent + 127, 0) << 23); }
+/// std::max chooses between references, which can keep a loop from being vectorised.
+INLINED int larger(int a, int b) { return a > b ? a : b; }
 
-INLINED Number decode(std::uint32_t magnitude, bool negative, Format format) {
+INLINED float power_of_two(int exponent) { return std::bit_cast<float>(larger(exponent + 127, 0) << 23); }
+
+INLINED Number decode(std::uint32_t magnitude, std::uint32_t sign, Format format) {
   const int field = static_cast<int>(magnitude >> format.fraction_bits);
   const int one = 1 << format.fraction_bits;
   const int digits = (static_cast<int>(magnitude) & (one - 1)) | (field != 0 ? one : 0);
-  return {static_cast<float>(negative ? -digits : digits) * power_of_two(-format.fraction_bits),
-          magnitude == 0 ? kExponentOfZero : std::max(field, 1) - format.bias};
+  const float significand = static_cast<float>(digits) * power_of_two(-format.fraction_bits);
+  return {std::bit_cast<float>(std::bit_cast<std::uint32_t>(significand) | sign << 31U),
+          magnitude == 0 ? kExponentOfZero : larger(field, 1) - format.bias};
 }
 
 /// 16 by 16 elements of an operand, indexed by the summed axis and then by A's row or B's column.
@@ -63,17 +67,16 @@ struct alignas(64) Operand {
 using Words = std::uint32_t[kDepth / 2][kSide];
 
 INLINED void decode(const Words& words, Format format, Operand& operand) {
-  for (int i = 0; i < kSide; ++i) {
-    int highest = kExponentOfZero;
-#pragma GCC unroll 16
-    for (int k = 0; k < kDepth; ++k) {
+  std::fill_n(operand.highest_exponent, kSide, kExponentOfZero);
+  for (int k = 0; k < kDepth; ++k) {
+#pragma GCC unroll 1  // Unrolled first, the loop would not be vectorised.
+    for (int i = 0; i < kSide; ++i) {
       const std::uint32_t bits = words[k / 2][i] >> (k % 2 * 16);
-      const Number number = decode(bits & 0x7fffU, (bits & 0x8000U) != 0, format);
+      const Number number = decode(bits & 0x7fffU, bits >> 15U & 1U, format);
       operand.significand[k][i] = number.significand;
       operand.exponent[k][i] = number.exponent;
-      highest = std::max(highest, number.exponent);
+      operand.highest_exponent[i] = larger(operand.highest_exponent[i], number.exponent);
     }
-    operand.highest_exponent[i] = highest;
   }
 }
 
@@ -109,11 +112,11 @@ INLINED float cut_to_float(double units, int alignment) {
 INLINED void accumulate_finite(const Operand& a, int row, const Operand& b, float (&c)[kSide]) {
   for (int column = 0; column < kSide; ++column) {
     const auto bits = std::bit_cast<std::uint32_t>(c[column]);
-    const Number addend = decode(bits & 0x7fffffffU, bits >> 31U != 0, kFp32);
-    int alignment = std::max(addend.exponent, kLowestAlignment);
+    const Number addend = decode(bits & 0x7fffffffU, bits >> 31U, kFp32);
+    int alignment = larger(addend.exponent, kLowestAlignment);
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k)
-      alignment = std::max(alignment, a.exponent[k][row] + b.exponent[k][column]);
+      alignment = larger(alignment, a.exponent[k][row] + b.exponent[k][column]);
 
     const int shift = kFractionBits - alignment;
     // Two sums, because 17 terms of up to 2^27 do not fit in one.
@@ -121,7 +124,7 @@ INLINED void accumulate_finite(const Operand& a, int row, const Operand& b, floa
 #pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
       // Terms under 2^-8 are cut to nothing either way, and the floor keeps slow subnormals out.
-      const float scale = power_of_two(std::max(a.exponent[k][row] + b.exponent[k][column] + shift, -8));
+      const float scale = power_of_two(larger(a.exponent[k][row] + b.exponent[k][column] + shift, -8));
       sums[k % 2] += static_cast<int>(a.significand[k][row] * b.significand[k][column] * scale);
     }
     const float sum = cut_to_float(static_cast<double>(sums[0]) + sums[1], alignment);
@@ -166,6 +169,14 @@ INLINED void accumulate(const Lanes& lanes, const Operand& a, const Operand& b, 
   }
 }
 
+/// The hardware returns only one NaN, and no negative zero.
+INLINED void canonicalize(const Lanes& lanes, int count) {
+  for (const Operands& lane : lanes) {
+    auto* c = static_cast<float*>(lane.result);
+    for (int i = 0; i < count; ++i) c[i] = std::isnan(c[i]) ? std::bit_cast<float>(0x7fffffff) : c[i] + 0.0F;
+  }
+}
+
 FOR_EACH_VECTOR_WIDTH void multiply(const Lanes& lanes, int m, int n, Format format) {
   constexpr int kTilesAtOnce = 4;
   Operand a[kTilesAtOnce];
@@ -178,6 +189,7 @@ FOR_EACH_VECTOR_WIDTH void multiply(const Lanes& lanes, int m, int n, Format for
       for (int i = 0; i < count; ++i) accumulate(lanes, a[i], b, (first + i) * n + j, j + 1 < n, format);
     }
   }
+  canonicalize(lanes, 4 * m * n);
 }
 
 }  // namespace

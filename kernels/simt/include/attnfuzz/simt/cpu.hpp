@@ -83,7 +83,7 @@ T shuffle(const T& value, int lane, detail::Site site = detail::Site::current())
 
 template <class T>
 T shuffle_xor(const T& value, int mask, detail::Site site = detail::Site::current()) {
-  return shuffle(value, thread_index() ^ mask, site);
+  return simt::shuffle(value, thread_index() ^ mask, site);
 }
 
 /// One ldmatrix.x4 per fragment, the i-th with `row + i * step` as this lane's address.

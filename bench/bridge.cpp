@@ -1,0 +1,52 @@
+// The one C function through which attention.py calls the kernels.
+#include <cmath>
+#include <cstdio>
+
+#include "attnfuzz/kernels/attention.hpp"
+
+/// Causal bf16 attention over contiguous Q and pools of [pages, page_size, kv_heads, head_size].
+struct BenchCall {
+  const void* q;
+  const void* k;
+  const void* v;
+  void* out;
+  const std::int32_t* cu_seqlens_q;
+  const std::int32_t* seqused_k;
+  const std::int32_t* block_table;
+  void* workspace;
+  void* stream;
+  std::int64_t workspace_bytes;
+  int batch, q_len, kv_len, q_heads, kv_heads, head_size, page_size, decode;
+};
+
+/// Returns 0, or prints the reason and returns 1.
+extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall* call) {
+  namespace kernels = attnfuzz::kernels;
+  const std::int64_t size = call->head_size;
+  const std::int64_t kv_token = call->kv_heads * size;
+  const kernels::Arguments arguments{
+      .batch = call->batch,
+      .q_heads = call->q_heads,
+      .kv_heads = call->kv_heads,
+      .qk_size = call->head_size,
+      .v_size = call->head_size,
+      .q = {call->q, call->q_heads * size, size},
+      .k = {call->k, kv_token, size, 1, call->page_size * kv_token},
+      .v = {call->v, kv_token, size, 1, call->page_size * kv_token},
+      .out = {call->out, call->q_heads * size, size},
+      .cu_seqlens_q = call->cu_seqlens_q,
+      .seqused_k = call->seqused_k,
+      .block_table = {call->block_table, call->kv_len / call->page_size, 1, call->page_size},
+      .total_q = call->batch * call->q_len,
+      .max_seqlen_q = call->q_len,
+      .max_seqlen_k = call->kv_len,
+      .softmax_scale = 1 / std::sqrt(static_cast<float>(size)),
+      .causal = true,
+      .workspace = call->workspace,
+      .workspace_bytes = static_cast<std::size_t>(call->workspace_bytes),
+      .stream = call->stream,
+  };
+  const kernels::Status status = call->decode != 0 ? kernels::decode(arguments) : kernels::prefill(arguments);
+  if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,13 @@
+attnfuzz_add_test(kernels_test
+  SOURCES attention_test.cpp back_end_cpu.cpp batch.cpp primitives_test.cpp refusals_test.cpp strictness_test.cpp
+  LIBRARIES attnfuzz_kernels_cpu attnfuzz_oracle)
+
+if(ATTNFUZZ_SANITIZE)
+  target_compile_definitions(kernels_test PRIVATE ATTNFUZZ_TEST_ASAN)
+endif()
+if(ATTNFUZZ_HAVE_CUDA)
+  target_sources(kernels_test PRIVATE back_end_cuda.cu)
+  target_compile_definitions(kernels_test PRIVATE ATTNFUZZ_TEST_CUDA)
+  target_link_libraries(kernels_test PRIVATE attnfuzz_kernels_cuda)
+  set_target_properties(kernels_test PROPERTIES CUDA_STANDARD 17)
+endif()

@@ -1,0 +1,224 @@
+#include "batch.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "oracle/judge.hpp"
+
+namespace attnfuzz::kernels::testing {
+namespace {
+
+constexpr std::byte kPoison{0xff};
+
+std::vector<std::byte> poison(std::size_t bytes) {
+  std::vector<std::byte> result(bytes, kPoison);
+  return result;
+}
+
+template <class Void>
+Tensor<Void> tensor_at(Void* data, const TensorView& strides, int page_size = 0) {
+  return {data, strides.token_stride, strides.head_stride, strides.column_stride,
+          page_size * strides.token_stride};
+}
+
+std::size_t written_elements(const std::vector<std::byte>& bytes, std::size_t size) {
+  std::size_t count = 0;
+  for (std::size_t i = 0; i < bytes.size(); i += size)
+    count += bytes[i + size - 1] != kPoison || bytes[i + size - 2] != kPoison;
+  return count;
+}
+
+}  // namespace
+
+TensorView Batch::Array::from(std::int64_t token) const {
+  TensorView view = strides;
+  view.data = bytes.data() + token * strides.token_stride * attnfuzz::bytes_of(strides.dtype);
+  return view;
+}
+
+void Batch::Array::set(std::int64_t token, int head, int column, float value) {
+  store(strides.dtype, value, bytes.data() + (from(0).address(token, head, column) - bytes.data()));
+}
+
+Batch::Array Batch::poisoned(std::int64_t tokens, int heads, int columns, int padding) const {
+  const std::int64_t head_stride = columns * scenario_.column_stride + padding;
+  const std::int64_t token_stride = heads * head_stride + padding;
+  return {poison(tokens * token_stride * attnfuzz::bytes_of(scenario_.dtype)),
+          {nullptr, scenario_.dtype, token_stride, head_stride, scenario_.column_stride}};
+}
+
+/// A request's values depend on its index and on nothing about the others.
+void Batch::fill(Array& array, const std::vector<std::int32_t>& starts, int heads, int columns, int tensor,
+                 float mean) const {
+  for (std::size_t request = 0; request + 1 < starts.size(); ++request) {
+    std::minstd_rand random(3 * request + tensor + 1);
+    for (int token = starts[request]; token < starts[request + 1]; ++token) {
+      for (int i = 0; i < heads * columns; ++i) {
+        array.set(token, i / columns, i % columns, mean + static_cast<float>(random() % 4001) / 1000 - 2);
+      }
+    }
+  }
+}
+
+Batch::Batch(const BackEnd& back_end, Scenario scenario)
+    : back_end_(back_end), scenario_(std::move(scenario)) {
+  const Heads& heads = scenario_.heads;
+  arguments = {static_cast<Dtype>(scenario_.dtype),
+               static_cast<int>(scenario_.requests.size()),
+               heads.q,
+               heads.kv,
+               heads.qk_size,
+               heads.v_size};
+  for (const Lengths& lengths : scenario_.requests) {
+    q_starts_.push_back(q_starts_.back() + lengths.q);
+    k_starts_.push_back(k_starts_.back() + lengths.kv);
+    arguments.max_seqlen_q = std::max(arguments.max_seqlen_q, lengths.q + scenario_.spare_tokens);
+    arguments.max_seqlen_k = std::max(arguments.max_seqlen_k, lengths.kv + scenario_.spare_keys);
+  }
+  arguments.total_q = q_starts_.back() + scenario_.spare_tokens;
+
+  q_ = poisoned(arguments.total_q, heads.q, heads.qk_size, scenario_.padding);
+  k_ = poisoned(k_starts_.back(), heads.kv, heads.qk_size, 2 * scenario_.padding);
+  v_ = poisoned(k_starts_.back(), heads.kv, heads.v_size, 3 * scenario_.padding);
+  out_ = poisoned(arguments.total_q, heads.q, heads.v_size, 4 * scenario_.padding);
+  fill(q_, q_starts_, heads.q, heads.qk_size, 0, scenario_.qk_mean);
+  fill(k_, k_starts_, heads.kv, heads.qk_size, 1, scenario_.qk_mean);
+  fill(v_, k_starts_, heads.kv, heads.v_size, 2, 0);
+
+  device_q_ = {back_end, q_.bytes};
+  device_out_ = {back_end, out_.bytes};
+  device_lse_ = {back_end, poison(sizeof(float) * heads.q * (arguments.total_q + 1))};
+  device_q_starts_ = {back_end, q_starts_};
+  arguments.q = tensor_at<const void>(device_q_.data(), q_.strides);
+  arguments.out = tensor_at<void>(device_out_.data(), out_.strides);
+  arguments.lse = {reinterpret_cast<float*>(device_lse_.data()), arguments.total_q + 1};
+  arguments.cu_seqlens_q = device_q_starts_.data();
+  place_keys();
+  describe_options();
+
+  arguments.workspace_bytes = back_end.workspace_size(arguments);
+  workspace_ = {back_end, poison(arguments.workspace_bytes)};
+  arguments.workspace = workspace_.data();
+}
+
+void Batch::place_keys() {
+  const int page_size = scenario_.page_size;
+  if (page_size == 0) {
+    device_k_ = {back_end_, k_.bytes};
+    device_v_ = {back_end_, v_.bytes};
+    device_k_starts_ = {back_end_, k_starts_};
+    arguments.cu_seqlens_k = device_k_starts_.data();
+  } else {
+    const int width = (arguments.max_seqlen_k + page_size - 1) / page_size;
+    std::vector<std::int32_t> kv_lens;
+    std::vector<std::int32_t> table(scenario_.requests.size() * width);
+    std::iota(table.begin(), table.end(), 0);
+    std::shuffle(table.begin(), table.end(), std::minstd_rand(scenario_.page_order + 1));
+    const auto paged = [&](const Array& packed) {
+      const std::size_t line = packed.strides.token_stride * attnfuzz::bytes_of(scenario_.dtype);
+      std::vector<std::byte> pool = poison(table.size() * page_size * line);
+      for (int request = 0; request < arguments.batch; ++request) {
+        for (int key = 0; key < scenario_.requests[request].kv; ++key) {
+          const int slot = table[request * width + key / page_size] * page_size + key % page_size;
+          std::memcpy(&pool[slot * line], packed.from(k_starts_[request] + key).data, line);
+        }
+      }
+      return pool;
+    };
+    device_k_ = {back_end_, paged(k_)};
+    device_v_ = {back_end_, paged(v_)};
+    for (int request = 0; request < arguments.batch; ++request) {
+      kv_lens.push_back(scenario_.requests[request].kv);
+      for (int i = (kv_lens.back() + page_size - 1) / page_size; i < width; ++i)
+        table[request * width + i] = INT32_MAX;
+    }
+    device_table_ = {back_end_, table};
+    device_kv_lens_ = {back_end_, kv_lens};
+    arguments.block_table = {device_table_.data(), width, 1, page_size};
+    arguments.seqused_k = device_kv_lens_.data();
+  }
+  arguments.k = tensor_at<const void>(device_k_.data(), k_.strides, page_size);
+  arguments.v = tensor_at<const void>(device_v_.data(), v_.strides, page_size);
+}
+
+void Batch::describe_options() {
+  const Options& options = scenario_.options;
+  arguments.softmax_scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(arguments.qk_size)));
+  arguments.causal = options.causal;
+  arguments.top_left = options.alignment == Alignment::top_left;
+  arguments.window_left = options.window_left;
+  arguments.window_right = options.window_right;
+  arguments.softcap = options.softcap;
+  arguments.temperature_len = options.temperature_len;
+  arguments.num_splits = scenario_.num_splits;
+  arguments.batch_invariant = scenario_.batch_invariant;
+  for (int i = 0; scenario_.alibi && i < arguments.batch * arguments.q_heads; ++i)
+    slopes_.push_back(0.02F * static_cast<float>(i % 11 - 2));
+  device_slopes_ = {back_end_, slopes_};
+  device_sinks_ = {back_end_, options.sinks};
+  arguments.alibi_slopes = {device_slopes_.data(), arguments.q_heads};
+  arguments.sinks = device_sinks_.data();
+}
+
+void Batch::shorten_keys(const std::vector<int>& kv_lens) {
+  for (std::size_t i = 0; i < kv_lens.size(); ++i) scenario_.requests[i].kv = kv_lens[i];
+  device_kv_lens_.write(kv_lens);
+}
+
+Batch::Array Batch::read_out() const { return {device_out_.read(), out_.strides}; }
+
+Batch::Array Batch::read_lse() const {
+  return {device_lse_.read(), {nullptr, attnfuzz::Dtype::fp32, 1, arguments.lse.head_stride}};
+}
+
+::testing::AssertionResult Batch::is_right() const {
+  const Array out = read_out();
+  const Array lse = read_lse();
+  const std::size_t heads = arguments.q_heads;
+  std::vector<oracle::RequestInputs> inputs;
+  std::vector<oracle::RequestOutputs> outputs;
+  std::vector<oracle::RowRange> rows;
+  for (int i = 0; i < arguments.batch; ++i) {
+    const auto [q_len, kv_len] = scenario_.requests[i];
+    const auto slopes =
+        slopes_.empty() ? std::span<const float>() : std::span(slopes_).subspan(i * heads, heads);
+    inputs.push_back(
+        {q_len, kv_len, q_.from(q_starts_[i]), k_.from(k_starts_[i]), v_.from(k_starts_[i]), slopes});
+    outputs.push_back({out.from(q_starts_[i]), lse.from(q_starts_[i])});
+    if (q_len > 0) rows.push_back({i, 0, q_len});
+  }
+  const Verdict verdict =
+      oracle::judge({{scenario_.heads, scenario_.options, {}, {}, scenario_.dtype}, inputs, rows}, outputs);
+  if (const auto& wrong = verdict.mismatch) {
+    return ::testing::AssertionFailure()
+           << verdict.tally.wrong << " wrong, first the " << name_of(wrong->output) << " of request "
+           << wrong->request << ", row " << wrong->row << ", head " << wrong->head << ", column "
+           << wrong->column << ": " << wrong->got << " for " << wrong->exact << " +/- " << wrong->bound;
+  }
+  if (!rows.empty() && verdict.tally.judged == 0)
+    return ::testing::AssertionFailure() << "nothing was judged";
+  if (written_elements(out.bytes, attnfuzz::bytes_of(scenario_.dtype)) !=
+          q_starts_.back() * heads * arguments.v_size ||
+      written_elements(lse.bytes, sizeof(float)) != q_starts_.back() * heads) {
+    return ::testing::AssertionFailure() << "a gap in the output or the log-sum-exp was written";
+  }
+  return ::testing::AssertionSuccess();
+}
+
+std::vector<std::uint32_t> Batch::bits_of(int request) const {
+  std::vector<std::uint32_t> bits;
+  const auto append = [&](const Array& array, int columns) {
+    for (int token = q_starts_[request]; token < q_starts_[request + 1]; ++token) {
+      for (int i = 0; i < arguments.q_heads * columns; ++i) {
+        bits.push_back(std::bit_cast<std::uint32_t>(array.from(token).at(0, i / columns, i % columns)));
+      }
+    }
+  };
+  append(read_out(), arguments.v_size);
+  append(read_lse(), 1);
+  return bits;
+}
+
+}  // namespace attnfuzz::kernels::testing

@@ -1,0 +1,111 @@
+// What the host does with arguments before any kernel runs. Both builds share that code.
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "batch.hpp"
+#include "on_each_back_end.hpp"
+
+namespace attnfuzz::kernels::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+
+struct Mistake {
+  const char* reason;
+  void (*make)(Arguments&);
+};
+
+void expect_refusals(Kernel kernel, const std::vector<Mistake>& mistakes) {
+  const Batch batch(cpu_back_end(), {.page_size = 16, .num_splits = 2});
+  const auto untouched = batch.bits_of(0);
+  for (const Mistake& mistake : mistakes) {
+    Arguments arguments = batch.arguments;
+    mistake.make(arguments);
+    const Status status = kernel(arguments);
+    EXPECT_EQ(status.code, Status::Code::refused) << mistake.reason;
+    EXPECT_THAT(status.reason, StartsWith(mistake.reason));
+  }
+  EXPECT_EQ(batch.bits_of(0), untouched);
+}
+
+TEST(Refusals, OfEveryKernel) {
+  const std::vector<Mistake> mistakes = {
+      {"batch is -1", [](Arguments& a) { a.batch = -1; }},
+      {"kv_heads is 0", [](Arguments& a) { a.kv_heads = 0; }},
+      {"q_heads is not a multiple", [](Arguments& a) { a.kv_heads = 3; }},
+      {"qk_size is 257", [](Arguments& a) { a.qk_size = 257; }},
+      {"max_seqlen_k is 2147483647", [](Arguments& a) { a.max_seqlen_k = INT32_MAX; }},
+      {"max_seqlen_q * q_heads", [](Arguments& a) { a.max_seqlen_q = a.total_q = INT32_MAX; }},
+      {"num_splits is -1", [](Arguments& a) { a.num_splits = -1; }},
+      {"dropout_p", [](Arguments& a) { a.dropout_p = 0.1F; }},
+      {"return_attn_probs", [](Arguments& a) { a.return_attn_probs = true; }},
+      {"temperature_len", [](Arguments& a) { a.temperature_len = 1; }},
+      {"softmax_scale is not finite", [](Arguments& a) { a.softmax_scale = NAN; }},
+      {"softcap is negative", [](Arguments& a) { a.softcap = -1; }},
+      {"softmax_scale / softcap", [](Arguments& a) { a.softcap = 1e-44F; }},
+      {"v is null", [](Arguments& a) { a.v.data = nullptr; }},
+      {"cu_seqlens_k is null", [](Arguments& a) { a.seqused_k = nullptr; }},
+      {"block_table is null", [](Arguments& a) { a.block_table.data = nullptr; }},
+      {"out is not aligned to 2", [](Arguments& a) { a.out.data = static_cast<char*>(a.out.data) + 1; }},
+  };
+  for (const Kernel kernel : {plain, prefill, decode}) expect_refusals(kernel, mistakes);
+}
+
+TEST(Refusals, OfTensorCoreKernels) {
+  const std::vector<Mistake> mistakes = {
+      {"dtype is fp32", [](Arguments& a) { a.dtype = Dtype::fp32; }},
+      {"qk_size is 136", [](Arguments& a) { a.qk_size = a.v_size = 136; }},
+      {"qk_size is not a multiple of 8", [](Arguments& a) { a.qk_size = a.v_size = 60; }},
+      {"v_size differs", [](Arguments& a) { a.v_size = 32; }},
+      {"q has a column_stride", [](Arguments& a) { a.q.column_stride = 2; }},
+      {"q has a token_stride", [](Arguments& a) { a.q.token_stride += 4; }},
+      {"k has a head_stride", [](Arguments& a) { a.k.head_stride += 1; }},
+      {"v has a page_stride", [](Arguments& a) { a.v.page_stride += 2; }},
+      {"out is not aligned to 16", [](Arguments& a) { a.out.data = static_cast<char*>(a.out.data) + 8; }},
+  };
+  for (const Kernel kernel : {prefill, decode}) expect_refusals(kernel, mistakes);
+}
+
+TEST(Refusals, OfDecodesWorkspace) {
+  expect_refusals(decode, {{"workspace_bytes is", [](Arguments& a) { --a.workspace_bytes; }},
+                           {"workspace is null", [](Arguments& a) { a.workspace = nullptr; }}});
+}
+
+TEST(Refusals, OfMerge) {
+  EXPECT_THAT(merge({.partial_dtype = Dtype::fp16}).reason, StartsWith("partial_dtype"));
+  EXPECT_THAT(merge({.tokens = 1, .heads = 1, .v_size = 1}).reason, StartsWith("a.out is null"));
+  EXPECT_TRUE(merge({.tokens = 0, .heads = 1, .v_size = 1}).ok());
+}
+
+using LaunchErrors = WithSettings;
+
+TEST_F(LaunchErrors, CarryTheDevicesReason) {
+  simt::cpu::settings().shared_bytes_limit = 28'672;
+  const Status status = prefill(Batch(cpu_back_end(), {}).arguments);
+  EXPECT_EQ(status.code, Status::Code::launch_failed);
+  EXPECT_THAT(status.reason, HasSubstr("shared memory"));
+}
+
+TEST(WorkspaceSize, NeverFallsAsASizeGrows) {
+  for (const Arguments& mode :
+       {Arguments{}, Arguments{.num_splits = 5}, Arguments{.batch_invariant = true}}) {
+    for (const auto size :
+         {&Arguments::total_q, &Arguments::q_heads, &Arguments::v_size, &Arguments::max_seqlen_k}) {
+      Arguments arguments = mode;
+      arguments.total_q = arguments.q_heads = arguments.v_size = 8;
+      arguments.max_seqlen_k = 1000;
+      std::size_t previous = 0;
+      for (int value = 0; value < INT32_MAX / 2; value += 1 + value / 8) {
+        arguments.*size = value;
+        EXPECT_GE(workspace_size(arguments), previous) << value;
+        previous = workspace_size(arguments);
+      }
+      EXPECT_GT(previous, 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace attnfuzz::kernels::testing
