@@ -20,7 +20,7 @@ T one_of(std::initializer_list<T> values) {
 
 template <NamedEnum E>
 E any() {
-  return every<E>().at(below(static_cast<int>(every<E>().size())));
+  return kEvery<E>.at(below(static_cast<int>(kEvery<E>.size())));
 }
 
 Options any_options(int heads) {
@@ -58,10 +58,11 @@ void add_any_request(Call& call, bool alibi, Random& random) {
 
 Call any_call() {
   const int kv_heads = 1 + below(2);
-  Call call({kv_heads * one_of({1, 1, 2, 5}), kv_heads, 1 + below(10), 1 + below(10)}, any<Dtype>());
-  call.semantics.options = any_options(call.semantics.heads.q);
+  const Heads heads{kv_heads * one_of({1, 1, 2, 5}), kv_heads, 1 + below(10), 1 + below(10)};
+  Call call(heads, any<Dtype>());
+  call.semantics.options = any_options(heads.q);
   call.semantics.conventions = {any<LseBase>(), any<EmptyLse>(), any<AlibiShift>()};
-  for (const Step step : every<Step>()) call.semantics.arithmetic.steps.set(step, below(5) == 4);
+  for (const Step step : kEvery<Step>) call.semantics.arithmetic.steps.set(step, below(5) == 4);
   Random random(below(INT_MAX));
   const bool alibi = below(2) == 1;
   for (int count = 1 + below(2); count > 0; --count) add_any_request(call, alibi, random);

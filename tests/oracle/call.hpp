@@ -12,6 +12,9 @@
 
 namespace attnfuzz::oracle::test {
 
+template <NamedEnum E>
+inline constexpr auto kEvery = every<E>();
+
 /// [tokens, heads, columns], zeros at first.
 class Tensor {
  public:

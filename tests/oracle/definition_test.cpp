@@ -10,6 +10,7 @@
 namespace attnfuzz::oracle::test {
 namespace {
 
+using std::numbers::e;
 using std::numbers::ln2;
 constexpr double kClose = 1e-13;
 
@@ -46,7 +47,7 @@ TEST_P(Definition, Scale) {
   Call call = scoring({0, 2});
   expect_terms(call, 0, {1, std::exp(2)});
   call.semantics.options.scale.reset();
-  expect_terms(call, 0, {1, std::exp(1)});
+  expect_terms(call, 0, {1, e});
   call.semantics.options.scale = -1.5F;
   expect_terms(call, 0, {1, std::exp(-3)});
   call.semantics.options.scale = 0.0F;
@@ -87,8 +88,8 @@ TEST_P(Definition, SoftCap) {
 TEST_P(Definition, TemperatureStartsPastItsLength) {
   Call call = scoring({1, 0, 0, 0, 0}, 4);
   call.semantics.options.temperature_len = 2;
-  expect_terms(call, 0, {std::exp(1), 1, 1, 1, 1});
-  expect_terms(call, 1, {std::exp(1), 1, 1, 1, 1});
+  expect_terms(call, 0, {e, 1, 1, 1, 1});
+  expect_terms(call, 1, {e, 1, 1, 1, 1});
   expect_terms(call, 3, {std::exp(2), 1, 1, 1, 1});
 }
 
@@ -122,7 +123,7 @@ TEST_P(Definition, RowWithoutKeys) {
 TEST_P(Definition, SinkOfMinusInfinityIsNoSink) {
   Call call = scoring({0, 1});
   call.semantics.options.sinks = {-INFINITY};
-  expect_terms(call, 0, {1, std::exp(1)});
+  expect_terms(call, 0, {1, e});
   EXPECT_TRUE(answer(call).out[0].judged);
 }
 
@@ -144,7 +145,7 @@ TEST_P(Definition, LseConventions) {
 }
 
 TEST_P(Definition, NeighbouringHeadsShareAKvHeadOfTheirOwnRequest) {
-  for (const Dtype dtype : every<Dtype>()) {
+  for (const Dtype dtype : kEvery<Dtype>) {
     Call call({6, 2, 8, 3}, dtype);
     for (const int base : {10, 20}) {
       call.add(1, 1).v.fill([&](std::int64_t, int head, int) { return base + head; });
@@ -160,7 +161,7 @@ TEST_P(Definition, HiddenKeysMayHoldAnything) {
   call.semantics.options = {.causal = true, .window_left = 1, .scale = 1.0F};
   call.requests[0].v.set(0, 0, 1, INFINITY);
   call.requests[0].v.set(3, 0, 2, NAN);
-  expect_terms(call, 2, {0, 1, std::exp(1), 0});
+  expect_terms(call, 2, {0, 1, e, 0});
   EXPECT_THAT(answer(call, {0, 2, 0}).out, testing::Each(testing::Field(&Element::judged, true)));
   for (const std::int64_t row : {1, 3}) {
     EXPECT_THAT(answer(call, {0, row, 0}).out,
@@ -168,7 +169,7 @@ TEST_P(Definition, HiddenKeysMayHoldAnything) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Oracles, Definition, testing::ValuesIn(every<Precision>()),
+INSTANTIATE_TEST_SUITE_P(Oracles, Definition, testing::ValuesIn(kEvery<Precision>),
                          [](const auto& instance) { return std::string(name_of(instance.param)); });
 
 }  // namespace

@@ -23,7 +23,7 @@ Call answered_batch() {
 
 TEST(Judge, CountsEveryWantedElementOnce) {
   Call call = answered_batch();
-  for (const Precision precision : every<Precision>()) {
+  for (const Precision precision : kEvery<Precision>) {
     const Verdict verdict = call.verdict({precision});
     EXPECT_FALSE(verdict.mismatch);
     EXPECT_EQ(verdict.tally.judged + verdict.tally.not_judged, 23 * 4 * 13);
@@ -44,7 +44,7 @@ TEST(Judge, NanAndInfinityFail) {
     call.requests[0].out.set(0, 0, 0, poison);
     call.requests[2].out.set(4, 1, 7, poison);
     call.requests[2].lse.set(9, 3, 0, poison);
-    for (const Precision precision : every<Precision>()) EXPECT_EQ(call.verdict({precision}).tally.wrong, 3);
+    for (const Precision precision : kEvery<Precision>) EXPECT_EQ(call.verdict({precision}).tally.wrong, 3);
   }
 }
 
@@ -121,7 +121,7 @@ TEST(Evaluate, FollowsEveryStride) {
   const RequestInputs request{
       1, 2, zeros, zeros, {reinterpret_cast<const std::byte*>(v.data()), Dtype::fp32, 1, 0, 2}};
   const RowRange row{0, 0, 1};
-  for (const Precision precision : every<Precision>()) {
+  for (const Precision precision : kEvery<Precision>) {
     std::vector<double> values;
     evaluate({{.heads = {2, 2, 4, 2}}, {&request, 1}, {&row, 1}}, {precision},
              [&](std::span<const RowAnswer> block) {

@@ -50,7 +50,7 @@ double widest_share(const Call& call, const char* label) {
 TEST(Sharpness, ProbesCatchPlantedFaults) {
   for (int seed = 0; seed < 2; ++seed) {
     Call call = long_probed_row(Dtype::bf16, seed);
-    for (const Fault fault : every<Fault>()) {
+    for (const Fault fault : kEvery<Fault>) {
       FlashModel{.fault = fault}.run(call);
       EXPECT_EQ(call.verdict().mismatch.has_value(), fault != Fault::none)
           << name_of(fault) << ", seed " << seed;
@@ -66,7 +66,7 @@ TEST(Sharpness, ProbesReadWeightsClosely) {
 }
 
 TEST(Sharpness, AHiddenKeyMustShowAsZero) {
-  for (const Dtype dtype : every<Dtype>()) {
+  for (const Dtype dtype : kEvery<Dtype>) {
     const Element hidden = long_probed_row(dtype, 0).answers().at({}).out.back();
     EXPECT_TRUE(hidden.judged);
     EXPECT_TRUE(hidden.admits(-0.0));

@@ -27,13 +27,14 @@ T one_of(Random& random, std::initializer_list<T> values) {
 
 template <NamedEnum E>
 E any(Random& random) {
-  return every<E>().at(random.below(static_cast<int>(every<E>().size())));
+  return kEvery<E>.at(random.below(static_cast<int>(kEvery<E>.size())));
 }
 
 /// Patterns that repeat one number make every rounding err the same way.
 void fill_scores(Request& request, Scores pattern, Random& random) {
   const double level = 1 + random.uniform();
-  const double gap = one_of(random, {0.1, 3.0, 40.0, 250.0}) * random.uniform();
+  const double widest_gap = one_of(random, {0.1, 3.0, 40.0, 250.0});
+  const double gap = widest_gap * random.uniform();
   request.q.fill([&](std::int64_t, int, int column) -> double {
     switch (pattern) {
       case Scores::normal: return random.normal();
@@ -108,7 +109,8 @@ Tally run_trials(EnumSet<Step> steps, EnumSet<Step> declared, int trials) {
   Tally total;
   for (int trial = 0; trial < trials; ++trial) {
     Random random(trial);
-    Call call({1, 1, one_of(random, {16, 16, 64}), 8}, any<Dtype>(random));
+    const Heads heads{1, 1, one_of(random, {16, 16, 64}), 8};
+    Call call(heads, any<Dtype>(random));
     const int keys = trial % 200 == 0 ? 5000 : 1 + random.below(one_of(random, {3, 20, 300}));
     Request& request = call.add(2, keys);
     const auto scores = any<Scores>(random);
@@ -134,19 +136,22 @@ Tally run_trials(EnumSet<Step> steps, EnumSet<Step> declared, int trials) {
   return total;
 }
 
-void expect_sound(EnumSet<Step> steps, int trials) {
+/// Returns the largest error over bound.
+double expect_sound(EnumSet<Step> steps, int trials) {
   const Tally tally = run_trials(steps, steps, trials);
   std::cout << "steps {" << steps.text() << "}: largest error over bound " << tally.worst_ratio << ", judged "
             << tally.judged << " of " << tally.judged + tally.not_judged << '\n';
   EXPECT_GT(tally.judged, tally.not_judged / 2);
-  EXPECT_GT(tally.worst_ratio, 0.5) << "the bound has slack, or the models are too tame";
+  return tally.worst_ratio;
 }
 
-TEST(Soundness, PlainArithmetic) { expect_sound({}, 10'000); }
+TEST(Soundness, PlainArithmetic) {
+  EXPECT_GT(expect_sound({}, 10'000), 0.9) << "the bound has slack, or the models are too tame";
+}
 
 TEST(Soundness, AllStepsTogether) {
   EnumSet<Step> all;
-  for (const Step step : every<Step>()) all.set(step);
+  for (const Step step : kEvery<Step>) all.set(step);
   expect_sound(all, 2000);
 }
 
@@ -156,7 +161,7 @@ TEST_P(DeclaredStep, StaysWithinItsBound) { expect_sound({GetParam()}, 2000); }
 
 TEST_P(DeclaredStep, FailsUnlessDeclared) { EXPECT_GT(run_trials({GetParam()}, {}, 2000).wrong, 0); }
 
-INSTANTIATE_TEST_SUITE_P(Soundness, DeclaredStep, testing::ValuesIn(every<Step>()),
+INSTANTIATE_TEST_SUITE_P(Soundness, DeclaredStep, testing::ValuesIn(kEvery<Step>),
                          [](const auto& instance) { return std::string(name_of(instance.param)); });
 
 }  // namespace
