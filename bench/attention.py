@@ -25,6 +25,7 @@ ROUNDS = 15
 CALLS_PER_ROUND = 5
 # Of the difference's norm over the peer's. Two right bf16 kernels differ by a few thousandths.
 AGREEMENT = 1e-2
+COLUMNS = ["Work", "Batch x Lq x Lk, D", "Ours", "FA-2", "cuDNN", "Over FA-2", "Over cuDNN", "Difference"]
 
 Run = Callable[[], torch.Tensor]
 
@@ -88,7 +89,9 @@ def random_inputs(shape: Shape) -> Inputs:
     def normal(tokens: int, heads: int) -> torch.Tensor:
         return torch.randn(shape.batch, tokens, heads, shape.head_size, dtype=torch.bfloat16, device="cuda")
 
-    return Inputs(normal(shape.q_len, Q_HEADS), normal(shape.kv_len, KV_HEADS), normal(shape.kv_len, KV_HEADS))
+    return Inputs(
+        normal(shape.q_len, Q_HEADS), normal(shape.kv_len, KV_HEADS), normal(shape.kv_len, KV_HEADS)
+    )
 
 
 def bundled(library: ctypes.CDLL, shape: Shape, inputs: Inputs) -> Run:
@@ -164,10 +167,16 @@ def difference(got: torch.Tensor, expected: torch.Tensor) -> float:
     return float((got.float() - expected.float()).norm() / expected.float().norm())
 
 
+def print_row(cells: list[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
 def measure(libraries: list[ctypes.CDLL], shape: Shape) -> bool:
     """Prints a row for each library, and says whether all of them passed."""
     inputs = random_inputs(shape)
-    peers = [peer(backend, shape, inputs) for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION)]
+    peers = [
+        peer(backend, shape, inputs) for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION)
+    ]
     ours = [bundled(library, shape, inputs) for library in libraries]
     differences = [max(difference(run(), other()) for other in peers) for run in ours]
     flash, cudnn, *times = median_seconds(peers + ours)
@@ -180,28 +189,34 @@ def measure(libraries: list[ctypes.CDLL], shape: Shape) -> bool:
             *(f"{time / seconds:.2f}" for time in (flash, cudnn)),
             f"{error:.1e}",
         ]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        print_row(cells)
         passed &= error <= AGREEMENT and flash / seconds >= shape.target
     return passed
 
 
 def build_library() -> Path:
-    for arguments in (["--preset", "default"], ["--build", "--preset", "default", "--target", "attnfuzz_bench"]):
+    for arguments in (
+        ["--preset", "default"],
+        ["--build", "--preset", "default", "--target", "attnfuzz_bench"],
+    ):
         subprocess.run(["cmake", *arguments], cwd=ROOT, check=True, stdout=sys.stderr)
     return ROOT / "build/default/bench/libattnfuzz_bench.so"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", nargs="*", type=Path, help="builds to compare, a row each (default: build one)")
+    parser.add_argument(
+        "library", nargs="*", type=Path, help="builds to compare, a row each (default: build one)"
+    )
     paths = parser.parse_args().library
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     libraries = [ctypes.CDLL(str(path.resolve())) for path in paths or [build_library()]]
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
-    print("| Work | Batch x Lq x Lk, D | attnfuzz | FlashAttention-2 | cuDNN | Over FA-2 | Over cuDNN | Difference |")
-    print("|---" * 8 + "|")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", end="")
+    print(f", cuDNN {torch.backends.cudnn.version()}\n")
+    print_row(COLUMNS)
+    print_row(["---"] * len(COLUMNS))
     results = [measure(libraries, shape) for shape in SHAPES]
     if not all(results):
         print("Outputs differ, or a kernel is under its target.", file=sys.stderr)

@@ -4,5 +4,10 @@ add_library(attnfuzz::kernels_cuda ALIAS attnfuzz_kernels_cuda)
 target_include_directories(attnfuzz_kernels_cuda PUBLIC $<BUILD_INTERFACE:${ATTNFUZZ_KERNEL_INCLUDE_DIR}>)
 target_link_libraries(attnfuzz_kernels_cuda PRIVATE attnfuzz_simt CUDA::cudart_static)
 target_compile_options(attnfuzz_kernels_cuda PRIVATE $<$<BOOL:${ATTNFUZZ_WERROR}>:--Werror=all-warnings>)
-# Device code needs no more, and CMake before 3.25.2 cannot ask nvcc for C++20.
-set_target_properties(attnfuzz_kernels_cuda PROPERTIES CUDA_STANDARD 17)
+set_target_properties(attnfuzz_kernels_cuda PROPERTIES CUDA_STANDARD 20)
+
+# Earlier versions do not know how to ask nvcc for C++20.
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+endif()

@@ -7,9 +7,7 @@
 #include "attnfuzz/kernels/attention.hpp"
 #include "attnfuzz/simt.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 using simt::kWarpSize;
 using std::int64_t;
@@ -75,7 +73,7 @@ struct Blocks {
 /// Launches `kernel(parameters, first_block)` as often as the grid's limit takes to cover all the blocks.
 template <class Kernel, class Parameters>
 Status launch_blocks(Kernel kernel, const Blocks& blocks, void* stream, const Parameters& parameters) {
-  const int64_t limit = greater<int64_t>(simt::grid_limit().x, 1);
+  const auto limit = greater<int64_t>(simt::grid_limit().x, 1);
   for (int64_t first = 0; first < blocks.count; first += limit) {
     const simt::Launch shape{
         {lesser(limit, blocks.count - first)}, blocks.threads, blocks.shared_bytes, stream};
@@ -85,6 +83,4 @@ Status launch_blocks(Kernel kernel, const Blocks& blocks, void* stream, const Pa
   return {};
 }
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -3,8 +3,7 @@
 #include "refusals.hpp"
 #include "splits.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
+namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
 namespace {
 
@@ -13,7 +12,7 @@ constexpr int kRows = 16;
 /// A block is a single warp. About ten fit in a multiprocessor and each always has a load in flight, which
 /// hides the latency of memory with no pipeline to fill and no sum across warps.
 template <class Element, int kColumns>
-using DecodeShape = Shape<Element, kColumns, /*warps*/ 1, kRows, /*keys*/ 32>;
+using DecodeShape = Shape<Element, kColumns, /*warps*/ 1, kRows, /*keys*/ 32, simt::Reuse::none>;
 
 struct DecodeCall {
   Call call;
@@ -67,5 +66,4 @@ Status decode(const Arguments& arguments) {
   return merge_splits(arguments, splits, decode.partials);
 }
 
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END

@@ -3,9 +3,7 @@
 
 #include "warp_rows.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 template <class S>
 SIMT_DEVICE void describe_rows(const Call& call, const Tile& tile, Span keys, int thread,
@@ -69,6 +67,4 @@ SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int threa
   }
 }
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -4,8 +4,7 @@
 #include "refusals.hpp"
 #include "splits.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
+namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
 namespace {
 
@@ -48,7 +47,7 @@ struct CallersParts {
   SIMT_DEVICE Mass mass(RowIndex row, int part) const {
     const float lse = element_of((part == 0 ? a : b).lse, row.token, row.head);
     // FlashAttention-2 marks an empty row with +inf.
-    return {lse == kInfinity ? -kInfinity : lse, 1};
+    return fabsf(lse) == kInfinity ? Mass{-kInfinity, 0} : Mass{lse, 1};
   }
   SIMT_DEVICE float value(RowIndex row, int part, int column) const {
     const Input& out = (part == 0 ? a : b).out;
@@ -107,13 +106,13 @@ SIMT_DEVICE Sums sum_parts(const Merge<Parts>& merge, RowIndex row, float top, i
       SIMT_UNROLL
       for (int i = 0; i < kLaneColumns; ++i) {
         const int column = first_column + i * kWarpSize;
-        if (mass.top != -kInfinity && column < merge.v_size)
+        if (!mass.empty() && column < merge.v_size)
           loaded[j].values[i] = merge.parts.value(row, part, column);
       }
     }
     SIMT_UNROLL
     for (int j = 0; j < kPartsAtOnce; ++j) {
-      if (tops[j] != -kInfinity) sums.add(loaded[j], expf(tops[j] - top));
+      if (loaded[j].mass != 0) sums.add(loaded[j], expf(tops[j] - top));
     }
   }
   return sums;
@@ -189,5 +188,4 @@ Status merge(const MergeArguments& arguments) {
       arguments.tokens, 1, arguments.stream);
 }
 
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END

@@ -6,8 +6,7 @@
 #include "softmax.hpp"
 #include "tiles.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
+namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
 namespace {
 
@@ -136,5 +135,4 @@ Status plain(const Arguments& arguments) {
   return launch_blocks(plain_kernel, {call.tiles(), kThreads, sizeof(Shared)}, arguments.stream, call);
 }
 
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END

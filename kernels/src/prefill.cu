@@ -2,15 +2,15 @@
 #include "key_loop.hpp"
 #include "refusals.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
+namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
 namespace {
 
 /// With 32 rows a warp, each fragment of K and V serves two products. With 16, shared memory could not keep
 /// up.
 template <class Element, int kColumns>
-using PrefillShape = Shape<Element, kColumns, /*warps*/ 4, /*rows a warp*/ 32, /*keys*/ 64>;
+using PrefillShape =
+    Shape<Element, kColumns, /*warps*/ 4, /*rows a warp*/ 32, /*keys*/ 64, simt::Reuse::likely>;
 
 /// Two blocks share a multiprocessor, so that one's softmax overlaps the other's products.
 template <class S>
@@ -41,5 +41,4 @@ Status prefill(const Arguments& arguments) {
   });
 }
 
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END

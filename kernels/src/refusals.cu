@@ -4,9 +4,7 @@
 
 #include "scores.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 namespace {
 
 constexpr int kMaxHeads = 1 << 20;
@@ -173,6 +171,4 @@ Status check(const MergeArguments& args) {
   return needs.status();
 }
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -3,9 +3,7 @@
 
 #include "common.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 constexpr int kMaxHeadSize = 256;
 constexpr int kMaxTensorCoreHeadSize = 128;
@@ -27,6 +25,4 @@ inline bool has_no_rows(const Arguments& args) {
   return args.batch == 0 || args.total_q == 0 || args.max_seqlen_q == 0;
 }
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

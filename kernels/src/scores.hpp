@@ -1,14 +1,14 @@
 // The score and mask options, for all kernels. Scores are kept in units of log2(e), ready for exp2.
 #pragma once
 
+#include <numbers>
+
 #include "common.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-constexpr double kLog2E = 1.4426950408889634;
-constexpr float kLn2 = 0.6931471805599453F;
+constexpr double kLog2E = std::numbers::log2e;
+constexpr float kLn2 = std::numbers::ln2_v<float>;
 
 /// The keys from `begin` up to `end`.
 struct Span {
@@ -97,6 +97,4 @@ SIMT_DEVICE void score_keys(const Scoring& scoring, const RowScoring& row, float
   for (int i = 0; i < kCount; ++i) x[i] = row.keys.holds(key_of(i)) ? x[i] : -kInfinity;
 }
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

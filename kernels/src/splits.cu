@@ -2,8 +2,7 @@
 
 #include "refusals.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
+namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
 namespace {
 
@@ -47,7 +46,7 @@ Splits choose_splits(const Arguments& args, int64_t tiles) {
   if (!chooses_freely(args)) return most_splits(args);
   const int64_t to_fill = kBlocksWanted / tiles;
   const int64_t to_balance = divide_up(args.max_seqlen_k, kLongSplit);
-  const int64_t affordable = lesser<int64_t>(kMaxChosenPartials / rows_of(args), kMaxChosenParts);
+  const auto affordable = lesser<int64_t>(kMaxChosenPartials / args.total_q / args.q_heads, kMaxChosenParts);
   const auto parts = static_cast<int>(greater<int64_t>(lesser(greater(to_fill, to_balance), affordable), 1));
   // Once the GPU is full, short requests gain nothing from being cut as often as the longest.
   return splits_of(args, parts, to_fill >= to_balance ? kFineGranule : kCoarseGranule);
@@ -69,5 +68,4 @@ std::size_t workspace_size(const Arguments& arguments) {
   return partials * (clamped(arguments.v_size, 0, kMaxHeadSize) * sizeof(float) + sizeof(Mass));
 }
 
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END

@@ -3,9 +3,7 @@
 
 #include "softmax.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 /// A tile's keys are cut into `parts` equal splits, each rounded up to whole granules. The cut follows the
 /// length found on the device, so a graph may be replayed with any.
@@ -37,6 +35,4 @@ Partials partials_in_workspace(const Arguments& args, const Splits& splits);
 /// Launches the kernel that turns them into the output.
 Status merge_splits(const Arguments& args, const Splits& splits, const Partials& partials);
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

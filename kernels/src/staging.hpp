@@ -3,18 +3,18 @@
 
 #include "tiles.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 /// A block of kWarps warps, each with kWarpRows rows, that takes kKeys keys at a time. Heads smaller than
 /// kColumns are padded with zeros.
-template <class ElementType, int kColumnCount, int kWarpCount, int kWarpRowCount, int kKeyCount>
+template <class ElementType, int kColumnCount, int kWarpCount, int kWarpRowCount, int kKeyCount,
+          simt::Reuse kReuse>
 struct Shape {
   using Element = ElementType;
   static constexpr int kColumns = kColumnCount;
   static constexpr int kWarpRows = kWarpRowCount;
   static constexpr int kKeys = kKeyCount;
+  static constexpr simt::Reuse kKeyReuse = kReuse;
   static constexpr int kRows = kWarpCount * kWarpRows;
   static constexpr int kThreads = kWarpCount * kWarpSize;
   /// 16 spare bytes a row put the 8 rows that ldmatrix reads together in different banks.
@@ -83,7 +83,8 @@ SIMT_DEVICE void start_loading_keys(const typename S::Element* const* sources, i
   SIMT_UNROLL
   for (int i = 0; i < Share::kLinesEach; ++i) {
     const int line = share.first_line + i;
-    simt::copy_async(&lines[line][share.column], sources[line] + share.column, share.column < head_size);
+    simt::copy_async<S::kKeyReuse>(&lines[line][share.column], sources[line] + share.column,
+                                   share.column < head_size);
   }
   simt::commit_copies();
 }
@@ -106,6 +107,4 @@ SIMT_DEVICE void start_loading_queries(const Arguments& args, int thread, Stagin
   }
 }
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -6,9 +6,7 @@
 
 #include "scores.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 /// The parameters of a kernel.
 struct Call {
@@ -131,6 +129,4 @@ SIMT_DEVICE KeyOffsets locate_key(const Arguments& args, const Tile& tile, int k
           page * args.v.page_stride + offset_of(args.v, token, tile.kv_head)};
 }
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -7,9 +7,7 @@
 #include "softmax.hpp"
 #include "staging.hpp"
 
-namespace attnfuzz::kernels {
-inline namespace SIMT_BACK_END {
-namespace detail {
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 template <class S>
 class WarpRows {
@@ -147,8 +145,9 @@ class WarpRows {
     for (int r = 0; r < kLaneRows; ++r) {
       if (row_index(r) >= staging_.tile.rows) continue;
       const int64_t index = index_of(staging_.rows[row_index(r)]);
-      if (lane_ % 4 == 0) masses[index] = mass_of(maximum_.of[r], sum_.of[r]);
-      if (maximum_.of[r] == -kInfinity) continue;
+      const Mass mass = mass_of(maximum_.of[r], sum_.of[r]);
+      if (lane_ % 4 == 0) masses[index] = mass;
+      if (mass.empty()) continue;
       each_pair_in_row(r, [&](int column, float low, float high) {
         if (column < head_size) simt::store_vector(values + index * head_size + column, Pair{low, high});
       });
@@ -219,6 +218,4 @@ class WarpRows {
   PerRow sum_ = {};  ///< Over this lane's keys only, until the end.
 };
 
-}  // namespace detail
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -82,6 +82,16 @@ TEST_P(Attention, PagesOfAnySize) {
   }
 }
 
+TEST_P(Attention, OffsetsPast32BitsAndStridesOfZero) {
+  EXPECT_TRUE(is_right({.page_size = 16, .first_page = 3'000'000}));
+  EXPECT_TRUE(is_right({.broadcast_k = true}));
+}
+
+TEST_P(Attention, NanInTheInputsShowsInTheOutput) {
+  const auto bits = first_bits({.qk_mean = NAN, .num_splits = 2});
+  for (const std::uint32_t element : bits) ASSERT_TRUE(std::isnan(std::bit_cast<float>(element)));
+}
+
 TEST_P(Attention, Windows) {
   for (const Alignment alignment : every<Alignment>()) {
     for (const auto& [left, right] : {std::pair{0, 0}, {70, -1}, {-1, 3}, {INT_MAX, INT_MAX}}) {

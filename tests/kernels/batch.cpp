@@ -86,6 +86,7 @@ Batch::Batch(const BackEnd& back_end, Scenario scenario)
   fill(q_, q_starts_, heads.q, heads.qk_size, 0, scenario_.qk_mean);
   fill(k_, k_starts_, heads.kv, heads.qk_size, 1, scenario_.qk_mean);
   fill(v_, k_starts_, heads.kv, heads.v_size, 2, 0);
+  if (scenario_.broadcast_k) k_.strides.head_stride = 0;
 
   device_q_ = {back_end, q_.bytes};
   device_out_ = {back_end, out_.bytes};
@@ -129,6 +130,7 @@ void Batch::place_keys() {
     };
     device_k_ = {back_end_, paged(k_)};
     device_v_ = {back_end_, paged(v_)};
+    for (std::int32_t& page : table) page += scenario_.first_page;
     for (int request = 0; request < arguments.batch; ++request) {
       kv_lens.push_back(scenario_.requests[request].kv);
       for (int i = (kv_lens.back() + page_size - 1) / page_size; i < width; ++i)
@@ -141,6 +143,11 @@ void Batch::place_keys() {
   }
   arguments.k = tensor_at<const void>(device_k_.data(), k_.strides, page_size);
   arguments.v = tensor_at<const void>(device_v_.data(), v_.strides, page_size);
+  for (Input* pool : {&arguments.k, &arguments.v}) {
+    const std::int64_t skipped =
+        scenario_.first_page * pool->page_stride * attnfuzz::bytes_of(scenario_.dtype);
+    pool->data = static_cast<const std::byte*>(pool->data) - skipped;
+  }
 }
 
 void Batch::describe_options() {

@@ -26,8 +26,10 @@ struct Scenario {
   unsigned page_order = 0;  ///< Seeds the permutation of pages.
   int padding = 8;          ///< Elements after each head of Q; K, V and the output have multiples of it.
   int column_stride = 1;
-  int spare_tokens = 0;  ///< Rows of Q and the output past the last request's.
-  int spare_keys = 0;    ///< What max_seqlen_k exceeds the longest request by.
+  bool broadcast_k = false;  ///< All heads of K are the first, by a stride of 0.
+  int first_page = 0;        ///< The id of the first page in memory.
+  int spare_tokens = 0;      ///< Rows of Q and the output past the last request's.
+  int spare_keys = 0;        ///< What max_seqlen_k exceeds the longest request by.
   int num_splits = 0;
   bool batch_invariant = false;
 };

@@ -4,8 +4,7 @@
 #include "attnfuzz/simt.hpp"
 #include "back_end.hpp"
 
-namespace attnfuzz::kernels::testing {
-inline namespace SIMT_BACK_END {
+namespace attnfuzz::kernels::testing::inline SIMT_BACK_END {
 
 template <class T>
 SIMT_KERNEL(simt::kWarpSize, 1)
@@ -60,5 +59,4 @@ inline BackEnd back_end_with_kernels() {
   return back_end;
 }
 
-}  // namespace SIMT_BACK_END
-}  // namespace attnfuzz::kernels::testing
+}  // namespace attnfuzz::kernels::testing::inline SIMT_BACK_END

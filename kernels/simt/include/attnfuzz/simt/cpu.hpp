@@ -19,8 +19,7 @@
 /// Precedes a loop that the GPU must unroll to keep its arrays in registers.
 #define SIMT_UNROLL
 
-namespace attnfuzz::simt {
-inline namespace on_cpu {
+namespace attnfuzz::simt::inline on_cpu {
 
 namespace detail {
 
@@ -126,7 +125,8 @@ void store_vector(void* target, const Vector& value) {
 }
 
 /// Starts to copy 16 aligned bytes, or without `read` to write zeros and leave the source alone.
-inline void copy_async(void* shared_target, const void* global_source, bool read = true) {
+template <Reuse kReuse = Reuse::likely>
+void copy_async(void* shared_target, const void* global_source, bool read = true) {
   if (!read) return cpu::runtime::copy_async(shared_target, 0, 0);
   detail::check_alignment(global_source, 16);
   const auto half = [&](int offset) {
@@ -197,5 +197,4 @@ std::uint32_t pack(float low, float high) {
   return from_float<T>(low).bits | std::uint32_t{from_float<T>(high).bits} << 16U;
 }
 
-}  // namespace on_cpu
-}  // namespace attnfuzz::simt
+}  // namespace attnfuzz::simt::inline on_cpu

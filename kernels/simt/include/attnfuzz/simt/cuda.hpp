@@ -161,10 +161,20 @@ SIMT_DEVICE void store_vector(void* target, const Vector& value) {
   *static_cast<Vector*>(target) = value;
 }
 
+template <Reuse kReuse = Reuse::likely>
 SIMT_DEVICE void copy_async(void* shared_target, const void* global_source, bool read = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(detail::shared_address(shared_target)), "l"(global_source), "r"(read ? 16 : 0));
+  const std::uint32_t target = detail::shared_address(shared_target);
+  if constexpr (kReuse == Reuse::likely) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(target), "l"(global_source), "r"(read ? 16 : 0));
+  } else {
+    std::uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+                 :
+                 : "r"(target), "l"(global_source), "r"(read ? 16 : 0), "l"(policy));
+  }
 }
 
 SIMT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }

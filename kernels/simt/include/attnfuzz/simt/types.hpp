@@ -22,6 +22,9 @@ struct alignas(16) Bytes16 {
   std::uint32_t words[4];
 };
 
+/// A hint to the L2 cache, which evicts first what will be read only once.
+enum class Reuse { likely, none };
+
 struct Dim3 {
   std::int64_t x = 1;
   std::int64_t y = 1;
