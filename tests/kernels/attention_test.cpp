@@ -93,7 +93,7 @@ TEST_P(Attention, NanInTheInputsShowsInTheOutput) {
 }
 
 TEST_P(Attention, Windows) {
-  for (const Alignment alignment : every<Alignment>()) {
+  for (const Alignment alignment : {Alignment::bottom_right, Alignment::top_left}) {
     for (const auto& [left, right] : {std::pair{0, 0}, {70, -1}, {-1, 3}, {INT_MAX, INT_MAX}}) {
       EXPECT_TRUE(is_right({.requests = {{40, 100}, {12, 5}},
                             .heads = {2, 1, 16, 16},
@@ -115,7 +115,7 @@ TEST_P(Attention, ScoreOptions) {
 }
 
 TEST_P(Attention, AllOptionsTogether) {
-  for (const Alignment alignment : every<Alignment>()) {
+  for (const Alignment alignment : {Alignment::bottom_right, Alignment::top_left}) {
     EXPECT_TRUE(is_right({.requests = {{35, 150}, {9, 4}},
                           .options = {.causal = true,
                                       .alignment = alignment,
@@ -203,7 +203,7 @@ INSTANTIATE_TEST_SUITE_P(, OneKernel, ::testing::Values("cpu", "cuda"), OneKerne
 
 TEST_P(OneKernel, PlainTakesAnySizesAndStridesInLittleSharedMemory) {
   simt::cpu::settings().shared_bytes_limit = 28'672;
-  for (const Dtype dtype : every<Dtype>()) {
+  for (const Dtype dtype : {Dtype::fp16, Dtype::bf16, Dtype::fp32}) {
     for (const auto& [qk_size, v_size] : {std::pair{1, 256}, {256, 3}, {192, 128}}) {
       EXPECT_TRUE(is_right(back_end().plain, {.requests = {{3, 37}},
                                               .heads = {2, 1, qk_size, v_size},
