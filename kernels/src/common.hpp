@@ -68,6 +68,7 @@ struct Blocks {
   int64_t count;
   int threads;
   std::size_t shared_bytes;
+  bool start_early = false;  ///< See simt::Launch.
 };
 
 /// Launches `kernel(parameters, first_block)` as often as the grid's limit takes to cover all the blocks.
@@ -75,8 +76,11 @@ template <class Kernel, class Parameters>
 Status launch_blocks(Kernel kernel, const Blocks& blocks, void* stream, const Parameters& parameters) {
   const auto limit = greater<int64_t>(simt::grid_limit().x, 1);
   for (int64_t first = 0; first < blocks.count; first += limit) {
-    const simt::Launch shape{
-        {lesser(limit, blocks.count - first)}, blocks.threads, blocks.shared_bytes, stream};
+    const simt::Launch shape{{lesser(limit, blocks.count - first)},
+                             blocks.threads,
+                             blocks.shared_bytes,
+                             stream,
+                             blocks.start_early};
     const simt::LaunchResult result = simt::launch(kernel, shape, parameters, first);
     if (!result.ok()) return {Status::Code::launch_failed, result.error};
   }

@@ -9,7 +9,6 @@ namespace detail {
 namespace {
 
 constexpr int kMaxWarps = 16;
-constexpr int kPartsPerWarp = 8;
 constexpr int kLaneColumns = 4;
 constexpr int kWarpColumns = kLaneColumns * kWarpSize;
 /// Loads issued before the first is used, since a few long rows leave little else to hide their latency.
@@ -22,6 +21,9 @@ struct RowIndex {
 };
 
 struct SplitParts {
+  /// The decode kernel lets the merge start early, which hides the latency of its launch.
+  static constexpr bool kFollowDecode = true;
+
   Partials partials;
   int count;
   int v_size;
@@ -38,6 +40,8 @@ struct SplitParts {
 };
 
 struct CallersParts {
+  static constexpr bool kFollowDecode = false;
+
   Partial a;
   Partial b;
   Dtype dtype;
@@ -66,54 +70,43 @@ struct Merge {
   Lse<float> lse;
 };
 
-/// One lane's share of the sums over some parts.
+/// One lane's columns of the result over some parts, not yet normalised.
 struct Sums {
-  float mass;
-  float values[kLaneColumns];
-
-  SIMT_DEVICE void add(const Sums& other, float weight) {
-    mass += weight * other.mass;
-    SIMT_UNROLL
-    for (int i = 0; i < kLaneColumns; ++i) values[i] += weight * other.values[i];
-  }
+  Mass mass = {-kInfinity, 0};
+  float values[kLaneColumns] = {};
 };
 
-template <class Parts>
-SIMT_DEVICE float highest_top(const Parts& parts, RowIndex row, int lane) {
-  float top = -kInfinity;
-  // A few parts are quicker read by every lane than shared out and shuffled.
-  const int stride = parts.count <= kPartsPerWarp ? 1 : kWarpSize;
-  for (int part = lane % stride; part < parts.count; part += stride)
-    top = simt::larger(top, parts.mass(row, part).top);
-  for (int distance = 1; distance < stride; distance *= 2)
-    top = simt::larger(top, simt::shuffle_xor(top, distance));
-  return top;
+/// Adds up `part(i)` for every `step`-th i from `first` up to `end`. An empty part changes no bit.
+template <class Part>
+SIMT_DEVICE Sums add_up(int first, int end, int step, Part part) {
+  Sums total;
+  for (; first < end; first += kPartsAtOnce * step) {
+    Sums terms[kPartsAtOnce + 1] = {total};
+    total = {};
+    SIMT_UNROLL
+    for (int j = 0; j < kPartsAtOnce; ++j) {
+      if (first + j * step < end) terms[j + 1] = part(first + j * step);
+    }
+    SIMT_UNROLL
+    for (const Sums& term : terms) total.mass.top = simt::larger(total.mass.top, term.mass.top);
+    SIMT_UNROLL
+    for (const Sums& term : terms) {
+      const float weight = term.mass.empty() ? 0 : expf(term.mass.top - total.mass.top);
+      total.mass.sum += weight * term.mass.sum;
+      SIMT_UNROLL
+      for (int i = 0; i < kLaneColumns; ++i) total.values[i] += weight * term.values[i];
+    }
+  }
+  return total;
 }
 
 template <class Parts>
-SIMT_DEVICE Sums sum_parts(const Merge<Parts>& merge, RowIndex row, float top, int first_column, int warp,
-                           int warps) {
-  Sums sums{};
-  for (int first = warp; first < merge.parts.count; first += kPartsAtOnce * warps) {
-    Sums loaded[kPartsAtOnce] = {};
-    float tops[kPartsAtOnce];
-    SIMT_UNROLL
-    for (int j = 0; j < kPartsAtOnce; ++j) {
-      const int part = first + j * warps;
-      const Mass mass = part < merge.parts.count ? merge.parts.mass(row, part) : Mass{-kInfinity, 0};
-      tops[j] = mass.top;
-      loaded[j].mass = mass.sum;
-      SIMT_UNROLL
-      for (int i = 0; i < kLaneColumns; ++i) {
-        const int column = first_column + i * kWarpSize;
-        if (!mass.empty() && column < merge.v_size)
-          loaded[j].values[i] = merge.parts.value(row, part, column);
-      }
-    }
-    SIMT_UNROLL
-    for (int j = 0; j < kPartsAtOnce; ++j) {
-      if (loaded[j].mass != 0) sums.add(loaded[j], expf(tops[j] - top));
-    }
+SIMT_DEVICE Sums load_part(const Merge<Parts>& merge, RowIndex row, int part, int first_column) {
+  Sums sums{merge.parts.mass(row, part)};
+  SIMT_UNROLL
+  for (int i = 0; i < kLaneColumns; ++i) {
+    const int column = first_column + i * kWarpSize;
+    if (!sums.mass.empty() && column < merge.v_size) sums.values[i] = merge.parts.value(row, part, column);
   }
   return sums;
 }
@@ -124,9 +117,8 @@ SIMT_DEVICE Sums join_warps(Sums sums, int thread, int warps) {
   Sums* shared = simt::shared_memory<Sums>();
   shared[thread] = sums;
   simt::sync_block();
-  if (thread < kWarpSize) {
-    for (int warp = 1; warp < warps; ++warp) sums.add(shared[warp * kWarpSize + thread], 1);
-  }
+  if (thread < kWarpSize)
+    sums = add_up(0, warps, 1, [&](int warp) { return shared[warp * kWarpSize + thread]; });
   simt::sync_block();
   return sums;
 }
@@ -136,17 +128,18 @@ SIMT_KERNEL(kMaxWarps* kWarpSize, 1)
 void merge_kernel(SIMT_CONSTANT(Merge<Parts>) merge, int64_t first_block) {
   const int64_t block = first_block + simt::block_index().x;
   const RowIndex row{block, static_cast<int>(block / merge.heads), static_cast<int>(block % merge.heads)};
-  if (!merge.parts.has(row)) return;
+  const bool wanted = merge.parts.has(row);
+  simt::wait_for_previous_kernel();
+  if (!wanted) return;
   const int thread = simt::thread_index();
   const int lane = thread % kWarpSize;
   const int warps = simt::block_size() / kWarpSize;
 
-  const float top = highest_top(merge.parts, row, lane);
   for (int base = 0; base < merge.v_size; base += kWarpColumns) {
-    const Sums sums =
-        join_warps(sum_parts(merge, row, top, base + lane, thread / kWarpSize, warps), thread, warps);
+    const auto part = [&](int index) { return load_part(merge, row, index, base + lane); };
+    const Sums sums = join_warps(add_up(thread / kWarpSize, merge.parts.count, warps, part), thread, warps);
     if (thread >= kWarpSize) continue;
-    const Normalizer normalizer = normalize({top, sums.mass}, sink_of(merge.sinks, row.head));
+    const Normalizer normalizer = normalize(sums.mass, sink_of(merge.sinks, row.head));
     SIMT_UNROLL
     for (int i = 0; i < kLaneColumns; ++i) {
       const int column = base + lane + i * kWarpSize;
@@ -162,7 +155,8 @@ void merge_kernel(SIMT_CONSTANT(Merge<Parts>) merge, int64_t first_block) {
 template <class Parts>
 Status launch_merge(const Merge<Parts>& merge, int tokens, int warps, void* stream) {
   const int threads = warps * kWarpSize;
-  return launch_blocks(merge_kernel<Parts>, {int64_t{tokens} * merge.heads, threads, threads * sizeof(Sums)},
+  return launch_blocks(merge_kernel<Parts>,
+                       {int64_t{tokens} * merge.heads, threads, threads * sizeof(Sums), Parts::kFollowDecode},
                        stream, merge);
 }
 
@@ -171,7 +165,7 @@ Status launch_merge(const Merge<Parts>& merge, int tokens, int warps, void* stre
 Status merge_splits(const Arguments& args, const Splits& splits, const Partials& partials) {
   const SplitParts parts{partials, splits.count, args.v_size, args.cu_seqlens_q, args.batch};
   // The number of warps sets the order of the sums.
-  const int warps = args.batch_invariant ? 1 : clamped(splits.count / kPartsPerWarp, 1, kMaxWarps);
+  const int warps = args.batch_invariant ? 1 : lesser(divide_up(splits.count, kPartsAtOnce), kMaxWarps);
   return launch_merge<SplitParts>(
       {parts, args.dtype, args.q_heads, args.v_size, args.sinks, args.out, args.lse}, args.total_q, warps,
       args.stream);

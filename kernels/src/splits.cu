@@ -8,10 +8,10 @@ namespace {
 
 constexpr int kMaxForcedParts = 1024;
 constexpr int kMaxChosenParts = 256;
-/// Enough blocks to keep an H100's memory busy, and few enough to be resident all at once. It is not read off
+/// Enough warps to keep an H100's memory busy, and few enough to be resident all at once. It is not read off
 /// the device, so that every device and the CPU back end cut alike.
-constexpr int64_t kBlocksWanted = 1024;
-/// No block should be left to work through more than this while the rest of the GPU stands idle.
+constexpr int64_t kWarpsWanted = 1024;
+/// No warp should be left to work through more than this while the rest of the GPU stands idle.
 constexpr int kLongSplit = 4096;
 /// Holds the workspace of chosen splits to 33 MiB.
 constexpr int64_t kMaxChosenPartials = 65536;
@@ -44,7 +44,7 @@ Splits most_splits(const Arguments& args) {
 
 Splits choose_splits(const Arguments& args, int64_t tiles) {
   if (!chooses_freely(args)) return most_splits(args);
-  const int64_t to_fill = kBlocksWanted / tiles;
+  const int64_t to_fill = kWarpsWanted / tiles;
   const int64_t to_balance = divide_up(args.max_seqlen_k, kLongSplit);
   const auto affordable = lesser<int64_t>(kMaxChosenPartials / args.total_q / args.q_heads, kMaxChosenParts);
   const auto parts = static_cast<int>(greater<int64_t>(lesser(greater(to_fill, to_balance), affordable), 1));

@@ -21,7 +21,7 @@ struct Splits {
   }
 };
 
-/// `tiles` is the number of blocks that each split takes.
+/// `tiles` is the number of warps that each split takes.
 Splits choose_splits(const Arguments& args, int64_t tiles);
 
 /// The workspace. Every split writes its mass, so nothing that was there before is ever read.

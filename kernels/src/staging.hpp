@@ -1,11 +1,11 @@
-// The shape of a tensor-core block, its shared memory, and the copies that fill it.
+// The shape of a tensor-core tile, its shared memory, and the copies that fill it.
 #pragma once
 
 #include "tiles.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-/// A block of kWarps warps, each with kWarpRows rows, that takes kKeys keys at a time. Heads smaller than
+/// The warps that share a tile, each with kWarpRows rows, and take kKeys keys at a time. Heads smaller than
 /// kColumns are padded with zeros.
 template <class ElementType, int kColumnCount, int kWarpCount, int kWarpRowCount, int kKeyCount,
           simt::Reuse kReuse>

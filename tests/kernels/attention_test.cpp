@@ -76,6 +76,13 @@ TEST_P(Attention, GroupsOfAnySize) {
   }
 }
 
+TEST_P(Attention, AnyNumberOfKvHeads) {
+  for (const int heads : {3, 6, 8}) {
+    EXPECT_TRUE(is_right({.requests = {{2, 70}, {0, 3}, {1, 9}}, .heads = {heads, heads, 128, 128}}))
+        << heads;
+  }
+}
+
 TEST_P(Attention, PagesOfAnySize) {
   for (const int page_size : {1, 16, 24, 192}) {
     EXPECT_TRUE(is_right({.requests = {{2, 17}, {1, 200}}, .page_size = page_size})) << page_size;

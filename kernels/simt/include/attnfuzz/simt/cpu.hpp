@@ -51,6 +51,10 @@ template <class... Parameters, class... Values>
       shape, [](const void* erased) { (*static_cast<Closure*>(erased))(); }, &closure);
 }
 
+/// For `Launch::starts_early`. Kernels never overlap here, so a missing wait does not show.
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
+
 // Indices, shared memory and barriers
 
 inline int thread_index() { return cpu::runtime::thread_index(); }

@@ -22,6 +22,19 @@ inline namespace on_cuda {
 
 inline Dim3 grid_limit() { return kGpuGridLimit; }
 
+namespace detail {
+
+/// Code compiled for less than sm_90 has no instruction to wait with, even when it runs on a later GPU.
+/// Graphs can capture an early start since CUDA 12.3.
+template <class Kernel>
+bool can_start_early(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  return CUDART_VERSION >= 12030 && cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess &&
+         attributes.ptxVersion >= 90;
+}
+
+}  // namespace detail
+
 template <class... Parameters, class... Values>
 [[nodiscard]] LaunchResult launch(void (*kernel)(Parameters...), const Launch& shape,
                                   const Values&... values) {
@@ -39,9 +52,26 @@ template <class... Parameters, class... Values>
     config.blockDim = dim3(shape.threads);
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = static_cast<cudaStream_t>(shape.stream);
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &early;
+    config.numAttrs = shape.starts_early && detail::can_start_early(kernel) ? 1 : 0;
     error = cudaLaunchKernelEx(&config, kernel, values...);
   }
   return {error == cudaSuccess ? "" : cudaGetErrorString(error)};
+}
+
+SIMT_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+SIMT_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
 }
 
 // Indices, shared memory and barriers

@@ -36,6 +36,9 @@ struct Launch {
   int threads = kWarpSize;  ///< Per block, along one axis.
   std::size_t shared_bytes = 0;
   void* stream = nullptr;  ///< A cudaStream_t.
+  /// Lets the kernel start before the previous one in the stream ends, where the GPU can. Its threads must
+  /// call `wait_for_previous_kernel` before they touch anything that the other does, and before they exit.
+  bool starts_early = false;
 };
 
 struct LaunchResult {
