@@ -15,7 +15,7 @@ constexpr int kHeadsPerBlock = 4;
 /// Each warp works through a tile and a split of its own. About eight fit in a multiprocessor and each always
 /// has a load in flight, which hides the latency of memory with no pipeline to fill and no sum across warps.
 template <class Element, int kColumns>
-using DecodeShape = Shape<Element, kColumns, /*warps*/ 1, kRows, /*keys*/ 32, simt::Reuse::none>;
+using DecodeShape = Shape<Element, kColumns, /*warps*/ 1, kRows, /*keys*/ 32, Limit::memory>;
 
 struct DecodeCall {
   Call call;

@@ -10,7 +10,7 @@ namespace {
 /// up.
 template <class Element, int kColumns>
 using PrefillShape =
-    Shape<Element, kColumns, /*warps*/ 4, /*rows a warp*/ 32, /*keys*/ 64, simt::Reuse::likely>;
+    Shape<Element, kColumns, /*warps*/ 4, /*rows a warp*/ 32, /*keys*/ 64, Limit::arithmetic>;
 
 /// Two blocks share a multiprocessor, so that one's softmax overlaps the other's products.
 template <class S>

@@ -38,14 +38,16 @@ class WarpRows {
   }
 
   SIMT_DEVICE void multiply_keys(Scores& dots) const {
-    const Element* q = &staging_.q[first_row_ + lane_ % 16][lane_ / 16 * 8];
-    const Element* k = &staging_.k[lane_ % 8 + lane_ / 16 * 8][lane_ / 8 % 2 * 8];
     SIMT_UNROLL
     for (int column = 0; column < S::kColumns; column += 16) {
       uint32_t q_fragments[kRowTiles][4];
       uint32_t k_fragments[kKeyTiles / 2][4];
-      simt::load_matrices(q_fragments, q + column, 16 * S::kPitch);
-      simt::load_matrices(k_fragments, k + column, 16 * S::kPitch);
+      simt::load_matrices(q_fragments, [&](int m) {
+        return staging_.q.at({first_row_ + lane_ % 16, lane_ / 16 * 8}, 16 * m, column);
+      });
+      simt::load_matrices(k_fragments, [&](int n) {
+        return staging_.k.at({lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2 * 8}, 16 * n, column);
+      });
       simt::mma<Element>(dots, q_fragments, k_fragments);
     }
   }
@@ -107,7 +109,8 @@ class WarpRows {
         }
       }
       uint32_t v_fragments[kColumnTiles / 2][4];
-      simt::load_matrices_transposed(v_fragments, &staging_.v[16 * step + lane_ % 16][lane_ / 16 * 8], 16);
+      simt::load_matrices_transposed(
+          v_fragments, [&](int n) { return staging_.v.at({lane_ % 16, lane_ / 16 * 8}, 16 * step, 16 * n); });
       simt::mma<Element>(out_, weight_fragments, v_fragments);
     }
   }
@@ -123,7 +126,7 @@ class WarpRows {
       const Normalizer normalizer =
           normalize(mass_of(maximum_.of[r], sum_.of[r]), sink_of(args.sinks, row.head));
       each_pair_in_row(r, [&](int column, float low, float high) {
-        simt::store_vector(&staging_.q[row_index(r)][column],
+        simt::store_vector(staging_.q.at({row_index(r), column}),
                            simt::pack<Element>(low * normalizer.factor, high * normalizer.factor));
       });
       if (lane_ % 4 == 0 && args.lse.data != nullptr)
@@ -206,7 +209,7 @@ class WarpRows {
       const int64_t offset =
           offset_of(args.out, staging_.rows[line].token, staging_.rows[line].head) + share.column;
       simt::store_vector(static_cast<Element*>(args.out.data) + offset,
-                         simt::load_vector<simt::Bytes16>(&staging_.q[line][share.column]));
+                         simt::load_vector<simt::Bytes16>(staging_.q.at({line, share.column})));
     }
   }
 

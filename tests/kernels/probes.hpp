@@ -26,8 +26,8 @@ void moves_kernel(const T* matrix, MovesLane* lanes) {
   simt::sync_warp();
   MovesLane result{};
   const int row = lane % 16 * 16 + lane / 16 * 8;
-  simt::load_matrices(result.straight, shared + row, 0);
-  simt::load_matrices_transposed(result.transposed, shared + row, 0);
+  simt::load_matrices(result.straight, [&](int) { return shared + row; });
+  simt::load_matrices_transposed(result.transposed, [&](int) { return shared + row; });
   result.from_lane_5 = simt::shuffle(lane, 5);
   result.from_xor_3 = simt::shuffle_xor(lane, 3);
   lanes[lane] = result;

@@ -145,7 +145,7 @@ TEST_F(StrictnessDeathTest, DivergentWarps) {
 
 void load_matrix_at(int offset) {
   std::uint32_t fragments[2][4];
-  load_matrices(fragments, shared_memory<char>() + offset, 128);
+  load_matrices(fragments, [&](std::ptrdiff_t i) { return shared_memory<char>() + offset + 128 * i; });
 }
 
 TEST_F(StrictnessDeathTest, MisalignedVectors) {

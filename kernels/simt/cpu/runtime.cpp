@@ -106,12 +106,10 @@ void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
   here.scheduler.meet_warp(site, [&] { shuffle_lanes(here.lanes, bytes); });
 }
 
-void load_matrices(std::uint32_t* fragments, const void* row, int count, int step_bytes, bool transposed,
-                   Site site) {
+void load_matrices(std::uint32_t* fragments, const void* const* rows, int count, bool transposed, Site site) {
   Machine& here = *machine;
-  for (std::ptrdiff_t i = 0; i < count; ++i)
-    here.check_shared(static_cast<const std::byte*>(row) + i * step_bytes, "ldmatrix");
-  here.lane() = {fragments, row, nullptr, step_bytes};
+  for (int i = 0; i < count; ++i) here.check_shared(rows[i], "ldmatrix");
+  here.lane() = {fragments, static_cast<const void*>(rows)};
   here.scheduler.meet_warp(site, [&] { load_lane_matrices(here.lanes, count, transposed); });
 }
 

@@ -35,7 +35,7 @@ void load_lane_matrices(const Lanes& lanes, int count, bool transposed) {
   for (std::ptrdiff_t fragment = 0; fragment < count; ++fragment) {
     Matrix matrices[4];
     for (int lane = 0; lane < kWarpSize; ++lane) {
-      const auto* row = static_cast<const std::byte*>(lanes[lane].first) + fragment * lanes[lane].number;
+      const void* row = static_cast<const void* const*>(lanes[lane].first)[fragment];
       std::memcpy(matrices[lane / kSide].at[lane % kSide], row, sizeof(Matrix) / kSide);
     }
     if (transposed) {

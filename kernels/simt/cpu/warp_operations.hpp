@@ -19,7 +19,7 @@ using Lanes = std::array<Operands, kWarpSize>;
 /// `result` gets the `first` of lane `number`.
 void shuffle_lanes(const Lanes& lanes, int bytes);
 
-/// `result` gets `count` fragments; `first` is the lane's row, and `number` the bytes from one to the next.
+/// `result` gets `count` fragments; `first` lists the lane's row for each.
 void load_lane_matrices(const Lanes& lanes, int count, bool transposed);
 
 /// `result`, of m by n accumulator fragments, gains the products of m in `first` and n in `second`.

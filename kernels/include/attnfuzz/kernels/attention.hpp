@@ -69,7 +69,7 @@ struct Arguments {
   BlockTable block_table;
   int total_q = 0;       ///< At least cu_seqlens_q[batch].
   int max_seqlen_q = 0;  ///< At least every request's number of rows.
-  int max_seqlen_k = 0;  ///< At least every request's number of keys.
+  int max_seqlen_k = 0;  ///< At least every request's number of keys. Only with 0 may K and V be null.
 
   float softmax_scale = 1;  ///< Any finite value; usually 1 / sqrt(qk_size).
   bool causal = false;

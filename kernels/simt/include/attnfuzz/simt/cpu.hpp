@@ -62,7 +62,8 @@ inline int block_size() { return cpu::runtime::shape().threads; }
 inline Dim3 block_index() { return cpu::runtime::block_index(); }
 inline Dim3 grid_size() { return cpu::runtime::shape().grid; }
 
-/// The block's `Launch::shared_bytes`, aligned to 16.
+/// The block's `Launch::shared_bytes`, aligned to 16 and to any power of two up to 128 that divides their
+/// number.
 template <class T>
 T* shared_memory() {
   return static_cast<T*>(cpu::runtime::shared_memory());
@@ -89,17 +90,21 @@ T shuffle_xor(const T& value, int mask, detail::Site site = detail::Site::curren
   return simt::shuffle(value, thread_index() ^ mask, site);
 }
 
-/// One ldmatrix.x4 per fragment, the i-th with `row + i * step` as this lane's address.
-template <int kCount, class T>
-void load_matrices(std::uint32_t (&fragments)[kCount][4], const T* row, int step,
+/// One ldmatrix.x4 per fragment, the i-th with `row_of(i)` as this lane's address.
+template <int kCount, class RowOf>
+void load_matrices(std::uint32_t (&fragments)[kCount][4], RowOf row_of,
                    detail::Site site = detail::Site::current()) {
-  cpu::runtime::load_matrices(fragments[0], row, kCount, step * static_cast<int>(sizeof(T)), false, site);
+  const void* rows[kCount];
+  for (int i = 0; i < kCount; ++i) rows[i] = row_of(i);
+  cpu::runtime::load_matrices(fragments[0], rows, kCount, false, site);
 }
 
-template <int kCount, class T>
-void load_matrices_transposed(std::uint32_t (&fragments)[kCount][4], const T* row, int step,
+template <int kCount, class RowOf>
+void load_matrices_transposed(std::uint32_t (&fragments)[kCount][4], RowOf row_of,
                               detail::Site site = detail::Site::current()) {
-  cpu::runtime::load_matrices(fragments[0], row, kCount, step * static_cast<int>(sizeof(T)), true, site);
+  const void* rows[kCount];
+  for (int i = 0; i < kCount; ++i) rows[i] = row_of(i);
+  cpu::runtime::load_matrices(fragments[0], rows, kCount, true, site);
 }
 
 /// One mma.m16n8k16 for each c[m][n], which gains the product of a[m] and the n-th pair of words in `b`.

@@ -31,8 +31,7 @@ void* shared_memory();
 void sync_block(Site site);
 void sync_warp(Site site);
 void shuffle(void* result, const void* value, int bytes, int lane, Site site);
-void load_matrices(std::uint32_t* fragments, const void* row, int count, int step_bytes, bool transposed,
-                   Site site);
+void load_matrices(std::uint32_t* fragments, const void* const* rows, int count, bool transposed, Site site);
 void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site);
 
 void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high);

@@ -83,7 +83,7 @@ SIMT_DEVICE Dim3 grid_size() { return {gridDim.x, gridDim.y, gridDim.z}; }
 
 template <class T>
 SIMT_DEVICE T* shared_memory() {
-  extern __shared__ Bytes16 block_shared_memory[];
+  extern __shared__ __align__(128) Bytes16 block_shared_memory[];
   return reinterpret_cast<T*>(block_shared_memory);
 }
 
@@ -121,26 +121,26 @@ SIMT_DEVICE T shuffle_xor(const T& value, int mask) {
   return detail::map_words(value, [=](std::uint32_t word) { return __shfl_xor_sync(~0U, word, mask); });
 }
 
-template <int kCount, class T>
-SIMT_DEVICE void load_matrices(std::uint32_t (&fragments)[kCount][4], const T* row, int step) {
+template <int kCount, class RowOf>
+SIMT_DEVICE void load_matrices(std::uint32_t (&fragments)[kCount][4], RowOf row_of) {
   SIMT_UNROLL
   for (int i = 0; i < kCount; ++i) {
     std::uint32_t(&f)[4] = fragments[i];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                 : "r"(detail::shared_address(row) + i * step * static_cast<int>(sizeof(T)))
+                 : "r"(detail::shared_address(row_of(i)))
                  : "memory");
   }
 }
 
-template <int kCount, class T>
-SIMT_DEVICE void load_matrices_transposed(std::uint32_t (&fragments)[kCount][4], const T* row, int step) {
+template <int kCount, class RowOf>
+SIMT_DEVICE void load_matrices_transposed(std::uint32_t (&fragments)[kCount][4], RowOf row_of) {
   SIMT_UNROLL
   for (int i = 0; i < kCount; ++i) {
     std::uint32_t(&f)[4] = fragments[i];
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                 : "r"(detail::shared_address(row) + i * step * static_cast<int>(sizeof(T)))
+                 : "r"(detail::shared_address(row_of(i)))
                  : "memory");
   }
 }
