@@ -58,7 +58,9 @@ Breach layout_breach(const Contract& contract, const Call& call, const Extents& 
 }
 
 Breach call_breach(const Contract& contract, const Call& call, const Extents& extents) {
-  const Features missing = features_used(call) - contract.features;
+  const Features used = features_used(call);
+  if (!used.has_all(contract.always)) return "\"always\" has " + (contract.always - used).text();
+  const Features missing = used - contract.features;
   if (!(missing - kExpectedFeatures).empty())
     return "\"features\" lacks " + (missing - kExpectedFeatures).text();
   if (!missing.empty()) return "\"without\" has " + missing.text();
@@ -97,6 +99,7 @@ Features consistent(Features features) {
                                         {shared_pages, several_requests},
                                         {fused_kv, strides},
                                         {alibi_per_request, alibi},
+                                        {right_window, window},
                                         {empty_batch, empty_requests}}) {
     if (!features.has(needed)) features.set(feature, false);
   }

@@ -45,6 +45,7 @@ struct Contract {
   Sizes head_dims{.max = 256};
   Sizes page_sizes{.max = limits::kPageSize};
   Features features = kExpectedFeatures;
+  Features always;  ///< Of causal, top_left and lse: those that every call must use.
 
   int max_q_len = limits::kLength;
   int max_kv_len = limits::kLength;

@@ -59,6 +59,12 @@ void read_support(const Field& root, Contract& contract) {
   Features without;
   root.read("features", claimed);
   root.read("without", without);
+  root.read("always", contract.always);
+  constexpr Features kMayBeRequired{Feature::causal, Feature::top_left, Feature::lse};
+  if (!kMayBeRequired.has_all(contract.always))
+    root.at("always").refuse("can only have " + kMayBeRequired.text());
+  claimed = claimed | contract.always;
+  if (claimed.has(Feature::right_window)) claimed.set(Feature::window);
   if (!(claimed & without).empty())
     root.at("without").refuse("contradicts \"features\" on " + (claimed & without).text());
   if (claimed.has(Feature::alibi_per_request)) claimed.set(Feature::alibi);
@@ -77,13 +83,13 @@ void read_support(const Field& root, Contract& contract) {
 Contract parse_contract(std::string_view bytes) {
   const auto document = parse_json(bytes);
   const Field root(*document, "");
-  root.expect_keys(
-      {"dtypes",        "head_dims",         "page_sizes",        "features",          "without",
-       "max_q_len",     "max_kv_len",        "max_batch",         "max_heads",         "max_splits",
-       "max_work",      "alignment",         "index_alignment",   "strided_columns",   "strided_lse",
-       "strided_table", "nonpositive_scale", "any_unused_memory", "any_table_padding", "zeroed_workspace",
-       "zeroed_output", "bitwise",           "lse_base",          "empty_lse",         "alibi_shift",
-       "arithmetic",    "keys_per_partial"});
+  // clang-format off
+  root.expect_keys({"dtypes", "head_dims", "page_sizes", "features", "without", "always", "max_q_len",
+                    "max_kv_len", "max_batch", "max_heads", "max_splits", "max_work", "alignment",
+                    "index_alignment", "strided_columns", "strided_lse", "strided_table", "nonpositive_scale",
+                    "any_unused_memory", "any_table_padding", "zeroed_workspace", "zeroed_output", "bitwise",
+                    "lse_base", "empty_lse", "alibi_shift", "arithmetic", "keys_per_partial"});
+  // clang-format on
   Contract contract;
   for (const auto& [key, pointer] : kLimits) {
     if (const auto limit = root.find(key)) {
@@ -125,6 +131,7 @@ std::string contract_text(const Contract& contract) {
   if (stated(Probed::features)) json["features"] = json_of(contract.features - kExpectedFeatures);
   put(json, "without",
       consistent(contract.features | kExpectedFeatures) - contract.features - Features{Feature::packed});
+  put(json, "always", contract.always);
   for (const auto& [key, pointer] : kLimits) put(json, key, contract.*pointer, usual.*pointer);
   put(json, "max_work", contract.max_work, usual.max_work);
   for (const auto& [key, pointer] : kAlignments) put(json, key, contract.*pointer, usual.*pointer);

@@ -1,5 +1,7 @@
 #include "problem/dtype.hpp"
 
+#include <algorithm>
+
 namespace attnfuzz {
 namespace {
 
@@ -36,6 +38,14 @@ void store(Dtype dtype, float value, std::byte* target) {
   }
   const std::uint16_t bits = dtype == Dtype::fp16 ? float_to_fp16(value) : float_to_bf16(value);
   std::memcpy(target, &bits, sizeof bits);
+}
+
+void store_saturating(Dtype dtype, std::span<const float> values, std::byte* target) {
+  const auto largest = static_cast<float>(largest_finite(dtype));
+  for (const float value : values) {
+    store(dtype, std::clamp(value, -largest, largest), target);
+    target += bytes_of(dtype);
+  }
 }
 
 float round_to(Dtype dtype, float value) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #include "problem/enums.hpp"
 
@@ -57,6 +58,9 @@ inline float load(Dtype dtype, const std::byte* source) {
 
 /// Rounds `value` to `dtype` and writes it.
 void store(Dtype dtype, float value, std::byte* target);
+
+/// Writes `values` end to end. One that is too large for `dtype` becomes its largest, not infinity.
+void store_saturating(Dtype dtype, std::span<const float> values, std::byte* target);
 
 /// The nearest value that `dtype` holds.
 float round_to(Dtype dtype, float value);

@@ -25,7 +25,7 @@ constexpr std::string_view name_of(E value) {
 }
 
 template <NamedEnum E>
-constexpr auto every() {
+consteval auto every() {
   std::array<E, names(E{}).size()> values{};
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<E>(i);
   return values;

@@ -17,7 +17,8 @@ enum class Feature {
   alibi_per_request,
   sinks,
   gqa,
-  // These change what is passed, or where it lies.
+  // These are counted wherever a case uses them.
+  right_window,
   lse,
   v_head_size,
   packed,
@@ -48,6 +49,7 @@ constexpr auto names(Feature) {
                     "alibi_per_request",
                     "sinks",
                     "gqa",
+                    "right_window",
                     "lse",
                     "v_head_size",
                     "packed",

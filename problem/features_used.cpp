@@ -63,6 +63,7 @@ Features features_used(const Call& call) {
   used.set(Feature::causal, options.causal);
   used.set(Feature::top_left, options.alignment == Alignment::top_left);
   used.set(Feature::window, options.window_left >= 0 || options.window_right >= 0);
+  used.set(Feature::right_window, options.window_right >= 0);
   used.set(Feature::scale, options.scale.has_value());
   used.set(Feature::softcap, options.softcap > 0);
   used.set(Feature::temperature, options.temperature_len > 0);

@@ -38,6 +38,7 @@ struct Outcome {
   /// Of kMathFeatures those that moved the answer; of the others those that the case uses.
   Features exercised;
   int compared_calls = 0;  ///< Calls whose bits were compared with an earlier call's.
+  bool sampled = false;    ///< Some call was too large for all its rows to be judged.
 
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
 };

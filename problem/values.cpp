@@ -48,6 +48,12 @@ void set_if_present(std::span<float> columns, std::size_t column, float value) {
   if (column < columns.size()) columns[column] = value;
 }
 
+/// Zeros, with noise in the last column. Each further term of a large score would widen its bound.
+void fill_sparse(const RowBits& bits, std::span<float> columns) {
+  std::fill(columns.begin(), columns.end(), 0.0F);
+  columns.back() = 4 * bits.normal(0);
+}
+
 float spelling(RowId row, std::size_t column) {
   const std::array<std::int64_t, 4> digits{row.sequence, row.head, row.position, row.position / 256};
   return static_cast<float>(1 + digits[column % 4] % 256);
@@ -65,13 +71,16 @@ void fill_q(const Values& values, RowId row, std::span<float> columns) {
     case ScorePattern::rising:
     case ScorePattern::falling: {
       const float step = values.scores == ScorePattern::rising ? gain : -gain;
-      bits.fill_normal(0.25F, columns);
+      fill_sparse(bits, columns);
       columns[0] = step * kRampBase;
       set_if_present(columns, 1, step);
       return;
     }
     case ScorePattern::far_below:
     case ScorePattern::far_apart:
+      fill_sparse(bits, columns);
+      columns[0] = 16 * gain;
+      return;
     case ScorePattern::needle:
       bits.fill_normal(1, columns);
       columns[0] = 16 * gain;

@@ -1,0 +1,7 @@
+add_executable(attnfuzz check.cpp find_subjects.cpp list.cpp main.cpp replay.cpp session.cpp)
+target_link_libraries(attnfuzz PRIVATE attnfuzz_properties attnfuzz_report CLI11::CLI11)
+
+add_dependencies(attnfuzz attnfuzz_bundled_cpu)
+if(ATTNFUZZ_HAVE_CUDA)
+  add_dependencies(attnfuzz attnfuzz_bundled_cuda)
+endif()

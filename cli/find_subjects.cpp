@@ -1,0 +1,161 @@
+#include "cli/find_subjects.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "problem/error.hpp"
+#include "problem/text_file.hpp"
+
+namespace attnfuzz::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path own_path() { return fs::read_symlink("/proc/self/exe"); }
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+struct Candidate {
+  std::string library;
+  int index = 0;
+  Listing listing;
+};
+using Candidates = std::vector<Candidate>;
+
+std::vector<std::string> names_in(const Candidates& candidates) {
+  std::vector<std::string> names;
+  for (const Candidate& candidate : candidates) {
+    if (std::find(names.begin(), names.end(), candidate.listing.name) == names.end())
+      names.push_back(candidate.listing.name);
+  }
+  return names;
+}
+
+class Finder {
+ public:
+  explicit Finder(const Options& options) : options_(options), command_(worker_settings(options).command) {}
+
+  FoundSubjects find() {
+    if (options_.device == DeviceChoice::cuda && !has_gpu()) throw Error("--device cuda: " + *why_no_gpu_);
+    if (options_.subjects.empty()) {
+      for (const std::string& name : names_in(bundled())) add(name, bundled(), name);
+    }
+    for (const std::string& word : options_.subjects) add_word(word);
+    return std::move(found_);
+  }
+
+ private:
+  bool has_gpu() {
+    if (!why_no_gpu_) {
+      try {
+        gpu_name(command_);
+        why_no_gpu_ = "";
+      } catch (const Error& error) {
+        why_no_gpu_ = error.what();
+      }
+    }
+    return why_no_gpu_->empty();
+  }
+
+  void load(const std::string& library, Candidates& candidates) const {
+    int index = 0;
+    for (Listing& listing : list_library(command_, library))
+      candidates.push_back({library, index++, std::move(listing)});
+  }
+
+  const Candidates& bundled() {
+    if (!bundled_.empty()) return bundled_;
+    const fs::path folder = own_path().parent_path().parent_path() / "lib/attnfuzz";
+    load(folder / "libattnfuzz_bundled_cpu.so", bundled_);
+    if (options_.device == DeviceChoice::cpu) return bundled_;
+    if (has_gpu()) {
+      load(folder / "libattnfuzz_bundled_cuda.so", bundled_);
+    } else {
+      found_.why_no_gpu = *why_no_gpu_;
+    }
+    return bundled_;
+  }
+
+  void add_word(const std::string& word) {
+    if (word.find_first_of("/.:") == std::string::npos) {
+      const std::vector<std::string> names = names_in(bundled());
+      if (std::find(names.begin(), names.end(), word) != names.end()) return add(word, bundled(), word);
+      if (!is_there(word))
+        throw Error(
+            fmt::format("{} is neither a file nor a bundled subject ({})", word, fmt::join(names, ", ")));
+    }
+    const std::size_t colon = is_there(word) ? std::string::npos : word.rfind(':');
+    const std::string library = word.substr(0, colon);
+    Candidates candidates;
+    load(library, candidates);
+    const std::vector<std::string> names = names_in(candidates);
+    if (colon == std::string::npos) {
+      for (const std::string& name : names)
+        add(names.size() == 1 ? word : fmt::format("{}:{}", word, name), candidates, name);
+      return;
+    }
+    const std::string name = word.substr(colon + 1);
+    if (std::find(names.begin(), names.end(), name) == names.end()) {
+      throw Error(fmt::format("{} has no subject named {}, only: {}", library, name, fmt::join(names, ", ")));
+    }
+    add(word, candidates, name);
+  }
+
+  const Candidate& choose_device(const std::string& label, const Candidates& candidates,
+                                 const std::string& name) {
+    const auto on = [&](DeviceKind device) {
+      const auto found = std::find_if(candidates.begin(), candidates.end(), [&](const Candidate& c) {
+        return c.listing.name == name && c.listing.device == device;
+      });
+      return found == candidates.end() ? nullptr : &*found;
+    };
+    const Candidate* gpu = on(DeviceKind::cuda);
+    const Candidate* cpu = on(DeviceKind::cpu);
+    if (options_.device != DeviceChoice::automatic) {
+      const Candidate* chosen = options_.device == DeviceChoice::cuda ? gpu : cpu;
+      if (chosen == nullptr)
+        throw Error(fmt::format("{} has no build for --device {}", label, name_of(options_.device)));
+      return *chosen;
+    }
+    if (gpu != nullptr && has_gpu()) return *gpu;
+    if (cpu == nullptr) throw Error(fmt::format("{} needs a GPU, but {}", label, *why_no_gpu_));
+    if (gpu != nullptr) found_.why_no_gpu = *why_no_gpu_;
+    return *cpu;
+  }
+
+  void add(const std::string& label, const Candidates& candidates, const std::string& name) {
+    const Candidate& chosen = choose_device(label, candidates, name);
+    const bool own = options_.contract_file.empty();
+    const std::string text = own ? chosen.listing.contract : read_file(options_.contract_file);
+    try {
+      found_.subjects.push_back({label, chosen.listing.summary, chosen.library, chosen.index,
+                                 chosen.listing.device, parse_contract(text)});
+    } catch (const Error& error) {
+      throw Error(
+          fmt::format("{}: {}", own ? "the contract of " + label : options_.contract_file, error.what()));
+    }
+  }
+
+  const Options& options_;
+  Command command_;
+  std::optional<std::string> why_no_gpu_;
+  Candidates bundled_;
+  FoundSubjects found_;
+};
+
+}  // namespace
+
+WorkerSettings worker_settings(const Options& options) {
+  return {.command = {own_path().string(), "worker"},
+          .method = {.precision = options.oracle},
+          .hang_seconds = options.hang_seconds};
+}
+
+FoundSubjects find_subjects(const Options& options) { return Finder(options).find(); }
+
+}  // namespace attnfuzz::cli

@@ -1,0 +1,50 @@
+#include <fmt/core.h>
+
+#include "cli/find_subjects.hpp"
+#include "problem/json_writer.hpp"
+#include "properties/probe.hpp"
+#include "properties/property.hpp"
+#include "report/text.hpp"
+
+namespace attnfuzz::cli {
+namespace {
+
+Json entry(const std::string& name, const std::string& summary) {
+  return {{"name", name}, {"summary", summary}};
+}
+
+void print_section(const char* title, const Json& entries, bool with_contracts = false) {
+  fmt::print("{}\n", title);
+  for (const Json& one : entries) {
+    const std::string device =
+        one.contains("device") ? fmt::format("{:<6}", one["device"].get<std::string>()) : "";
+    fmt::print("  {:<22} {}{}\n", report::printable(one["name"].get<std::string>()), device,
+               report::printable(one["summary"].get<std::string>()));
+    if (with_contracts) fmt::print("{}", pretty(one["contract"]));
+  }
+}
+
+}  // namespace
+
+int list(const Options& options) {
+  Json subjects = Json::array();
+  for (const Subject& subject : find_subjects(options).subjects) {
+    Json& one = subjects.emplace_back(entry(subject.label, subject.summary));
+    one["device"] = json_of(subject.device);
+    one["contract"] = Json::parse(contract_text(probe_contract(subject, worker_settings(options))));
+  }
+  Json properties = Json::array();
+  for (const Property* property : all_properties())
+    properties.push_back(entry(property->name, property->summary));
+  properties.push_back(entry(kMemoryProperty, kMemorySummary));
+
+  if (options.json) {
+    fmt::print("{}", pretty({{"subjects", subjects}, {"properties", properties}}));
+    return 0;
+  }
+  print_section("Subjects", subjects, !options.subjects.empty());
+  if (options.subjects.empty()) print_section("\nProperties", properties);
+  return 0;
+}
+
+}  // namespace attnfuzz::cli

@@ -1,0 +1,170 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstdlib>
+
+#include "cli/options.hpp"
+#include "harness/interrupt.hpp"
+#include "harness/serve.hpp"
+#include "problem/error.hpp"
+#include "report/json.hpp"
+#include "report/text.hpp"
+
+namespace attnfuzz::cli {
+namespace {
+
+constexpr int kNoVerdict = 2;
+
+/// In decimal, and with the separators that people write in large numbers.
+template <class T>
+T whole_number(const char* flag, std::string text, T low, T high) {
+  const std::string given = text;
+  std::erase_if(text, [](char c) { return c == '_' || c == ','; });
+  T value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error == std::errc() && end == text.data() + text.size() && value >= low && value <= high) return value;
+  throw Error(fmt::format("{} must be a whole number from {} to {}, not \"{}\"", flag, low, high, given));
+}
+
+double duration(const char* flag, const std::string& text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  for (const auto& [unit, seconds] :
+       {std::pair{"", 1.0}, {"ms", 0.001}, {"s", 1.0}, {"m", 60.0}, {"min", 60.0}, {"h", 3600.0}}) {
+    if (error == std::errc() && std::string_view(end) == unit && value > 0 && value * seconds < 1e9)
+      return value * seconds;
+  }
+  throw Error(fmt::format("{} must be a time such as 30s, 10m or 2h, not \"{}\"", flag, text));
+}
+
+void add_flag(CLI::App& command, const char* flag, const char* value, const std::string& help,
+              const std::function<void(const std::string&)>& read) {
+  command.add_option_function<std::string>(flag, read, help)->type_name(value);
+}
+
+template <NamedEnum E>
+void add_choice(CLI::App& command, const char* flag, E& target, const char* help) {
+  std::string all;
+  for (const E value : every<E>()) all.append(all.empty() ? "" : "|").append(name_of(value));
+  add_flag(command, flag, all.c_str(), help, [=, &target](const std::string& text) {
+    const auto value = from_name<E>(text);
+    if (!value) throw Error(fmt::format("{} must be one of {}, not \"{}\"", flag, all, text));
+    target = *value;
+  });
+}
+
+void add_subject_flags(CLI::App& command, Options& options) {
+  add_choice(command, "--device", options.device, "Where to run; auto takes a GPU if there is one");
+  command
+      .add_option("--contract", options.contract_file, "Hold the subject to this contract instead of its own")
+      ->type_name("FILE");
+  command.add_flag("--json", options.json, "Print the result as JSON");
+}
+
+void add_judging_flags(CLI::App& command, Options& options) {
+  add_subject_flags(command, options);
+  add_choice(command, "--oracle", options.oracle,
+             "exact judges everything in multiprecision, far more slowly");
+  add_flag(command, "--hang-timeout", "TIME",
+           fmt::format("A small call that takes longer hangs [{}s]", kDefaultHangSeconds),
+           [&](const std::string& text) { options.hang_seconds = duration("--hang-timeout", text); });
+}
+
+void add_generating_flags(CLI::App& command, Options& options) {
+  add_flag(command, "--seed", "N", "Chooses the cases [1]", [&](const std::string& text) {
+    options.seed = whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
+  });
+  add_flag(command, "--cases", "N",
+           fmt::format("Cases per subject [{}, or no limit with --time]", kDefaultCases),
+           [&](const std::string& text) {
+             options.cases = whole_number<std::int64_t>("--cases", text, 1, 1'000'000'000'000);
+           });
+  add_flag(command, "--time", "TIME", "Stop after this long in all, such as 30s or 10m",
+           [&](const std::string& text) { options.seconds = duration("--time", text); });
+  add_flag(command, "--shard", "i/n", "Run only the i-th of every n cases, counting from 1",
+           [&](const std::string& text) {
+             const std::size_t slash = text.find('/');
+             if (slash == std::string::npos)
+               throw Error(fmt::format("--shard must be like 1/4, not \"{}\"", text));
+             options.shards = whole_number("n in --shard i/n", text.substr(slash + 1), 1, 1'000'000);
+             options.shard = whole_number("i in --shard i/n", text.substr(0, slash), 1, options.shards);
+           });
+  add_flag(command, "-j,--jobs", "N", "Worker processes; they do not change the result [one per core]",
+           [&](const std::string& text) { options.jobs = whole_number("--jobs", text, 1, 256); });
+  add_flag(command, "--out", "DIR", fmt::format("Where to save failing cases [{}]", kDefaultOut),
+           [&](const std::string& text) { options.out = text; });
+}
+
+/// For options that may be repeated but take one value each time, so that they do not swallow what follows.
+void add_repeatable(CLI::App& command, const char* flag, const char* value, std::vector<std::string>& target,
+                    const char* help) {
+  command.add_option(flag, target, help)->type_name(value)->allow_extra_args(false);
+}
+
+int run(int argc, char** argv, Options& options) {
+  constexpr const char* kSubjectHelp =
+      "A bundled kernel, a shared library, or LIBRARY:NAME [the bundled kernels]";
+  CLI::App app("Tells whether an attention kernel is right, with no tolerance to tune.", "attnfuzz");
+  app.footer("Exit codes: 0 pass; 1 the subject is at fault; 2 no verdict.");
+  app.set_version_flag("--version", "attnfuzz " ATTNFUZZ_VERSION);
+  app.require_subcommand(0, 1);
+
+  CLI::App& checking = *app.add_subcommand("check", "Run the property suites");
+  checking.add_option("SUBJECT", options.subjects, kSubjectHelp)->type_name("");
+  add_judging_flags(checking, options);
+  add_generating_flags(checking, options);
+  add_repeatable(checking, "--property", "NAME", options.properties,
+                 "Draw cases only for this property; may be repeated");
+
+  CLI::App& replaying = *app.add_subcommand("replay", "Run saved cases again");
+  replaying.add_option("CASE_OR_FOLDER", options.paths, "Case files, or folders to search for them")
+      ->type_name("")
+      ->required();
+  add_repeatable(replaying, "--subject", "SUBJECT", options.subjects, kSubjectHelp);
+  add_judging_flags(replaying, options);
+
+  CLI::App& listing = *app.add_subcommand("list", "Show subjects and properties");
+  listing.add_option("SUBJECT", options.subjects, "Show the contracts of these")->type_name("");
+  add_subject_flags(listing, options);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    throw Error(fmt::format("{}; see {} --help", error.what(), options.program));
+  }
+  catch_interrupts();
+  if (checking.parsed()) return check(options);
+  if (replaying.parsed()) return replay(options);
+  if (listing.parsed()) return list(options);
+  fmt::print(stderr, "{}", app.help());
+  return kNoVerdict;
+}
+
+int give_up(const Options& options, const std::string& why) {
+  fmt::print(stderr, "attnfuzz: {}\n", report::printable(why));
+  if (options.json) fmt::print("{}", report::result_json({.trouble = why}));
+  return kNoVerdict;
+}
+
+}  // namespace
+}  // namespace attnfuzz::cli
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only printing the last message can throw.
+int main(int argc, char** argv) {
+  using namespace attnfuzz;
+  // A wrapper such as ./run says how it was called, so that printed commands work when pasted.
+  const char* wrapper = std::getenv("ATTNFUZZ_COMMAND");
+  cli::Options options{.program = report::shell_word(wrapper != nullptr ? wrapper : argv[0])};
+  try {
+    if (argc == 2 && std::string_view(argv[1]) == "worker") return serve();
+    return cli::run(argc, argv, options);
+  } catch (const Interrupted&) {
+    return cli::give_up(options, "interrupted");
+  } catch (const std::bad_alloc&) {
+    return cli::give_up(options, "out of memory");
+  } catch (const std::exception& error) {
+    return cli::give_up(options, error.what());
+  }
+}

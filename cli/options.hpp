@@ -1,0 +1,45 @@
+// What the command line asks for.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "oracle/inputs.hpp"
+
+namespace attnfuzz::cli {
+
+enum class DeviceChoice { automatic, cpu, cuda };
+constexpr auto names(DeviceChoice) { return std::array{"auto", "cpu", "cuda"}; }
+
+inline constexpr std::int64_t kDefaultCases = 600;
+inline constexpr double kDefaultHangSeconds = 10;
+inline constexpr const char* kDefaultOut = "attnfuzz-out";
+
+struct Options {
+  std::string program;  ///< How the user starts this program.
+  std::vector<std::string> subjects;
+  std::vector<std::string> paths;
+  DeviceChoice device = DeviceChoice::automatic;
+  std::string contract_file;
+  oracle::Precision oracle = oracle::Precision::fp64;
+  double hang_seconds = kDefaultHangSeconds;
+  bool json = false;
+
+  std::uint64_t seed = 1;
+  std::optional<std::int64_t> cases;
+  std::optional<double> seconds;
+  int shard = 1;
+  int shards = 1;
+  std::optional<int> jobs;
+  std::vector<std::string> properties;
+  std::optional<std::string> out;
+};
+
+// The commands. Each returns the exit code, or throws an Error.
+int list(const Options& options);
+int check(const Options& options);
+int replay(const Options& options);
+
+}  // namespace attnfuzz::cli

@@ -1,0 +1,164 @@
+#include "cli/session.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "harness/interrupt.hpp"
+#include "problem/case_file.hpp"
+#include "problem/describe.hpp"
+#include "problem/error.hpp"
+#include "problem/stopwatch.hpp"
+#include "problem/text_file.hpp"
+#include "properties/probe.hpp"
+#include "properties/property.hpp"
+#include "report/json.hpp"
+#include "report/text.hpp"
+
+namespace attnfuzz::cli {
+namespace {
+
+bool is_terminal(int file) {
+  const char* kind = std::getenv("TERM");
+  return isatty(file) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+bool in_colour() { return is_terminal(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr; }
+
+void say(const Options& options, const std::string& text) {
+  if (options.json) return;
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
+
+/// One line on a terminal's standard error, rewritten in place.
+class Progress {
+ public:
+  explicit Progress(std::int64_t planned) : planned_(planned) {}
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress() { show(""); }
+
+  void update(const SubjectResult& result) {
+    if (!on_ || (watch_.seconds() < next_ && result.failed == failed_)) return;
+    next_ = watch_.seconds() + 0.1;
+    failed_ = result.failed;
+    const std::string done = with_commas(result.passed + result.failed + result.too_large + result.outside);
+    show(fmt::format("{:.40}: {}{} cases, {} failed", report::printable(result.subject), done,
+                     planned_ > 0 ? " of " + with_commas(planned_) : "", with_commas(failed_)));
+  }
+
+ private:
+  void show(const std::string& line) const {
+    if (on_) std::fprintf(stderr, "\r\x1b[K%s", line.c_str());
+  }
+
+  bool on_ = is_terminal(STDERR_FILENO);
+  std::int64_t planned_;
+  std::int64_t failed_ = 0;
+  Stopwatch watch_;
+  double next_ = 0;
+};
+
+/// A word that starts with a dash would be read as a flag.
+std::string path_word(const std::string& path) {
+  return report::shell_word(path.starts_with('-') ? "./" + path : path);
+}
+
+std::string replay_command(const Options& options, const Subject& subject, const std::string& file) {
+  std::string command =
+      fmt::format("{} replay {} --subject {}", options.program, path_word(file), path_word(subject.label));
+  if (options.device != DeviceChoice::automatic)
+    command += fmt::format(" --device {}", name_of(options.device));
+  if (!options.contract_file.empty()) command += " --contract " + path_word(options.contract_file);
+  if (options.hang_seconds != kDefaultHangSeconds)
+    command += fmt::format(" --hang-timeout {}s", options.hang_seconds);
+  return command;
+}
+
+/// Named for what the case needs and a hash of it, so that one case found twice is saved once.
+std::string save(const Options& options, const Finding& finding) {
+  Case c = finding.smallest;
+  c.note = fmt::format("{}: {}", finding.property, name_of(finding.failure.fault));
+  const std::string text = case_text(c);
+  std::uint64_t hash = 0;
+  for (const char letter : text) hash = mix_bits(hash + static_cast<unsigned char>(letter));
+  const std::vector<Feature> needs = finding.needs.members();
+  const std::string name =
+      fmt::format("{}-{:04x}.json", needs.empty() ? name_of(finding.failure.fault) : name_of(needs.back()),
+                  hash & 0xffffU);
+  return write_new_file(std::filesystem::path(options.out.value_or(kDefaultOut)) / name, text).string();
+}
+
+SubjectResult run_subject(const Options& options, Subject subject, std::int64_t planned,
+                          const SubjectRun& run) {
+  const bool probed = !subject.contract.unstated.empty();
+  const std::string probed_parts = subject.contract.unstated.text();
+  try {
+    subject.contract = probe_contract(subject, worker_settings(options));
+  } catch (const Error& error) {
+    return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = error.what()};
+  } catch (const Interrupted&) {
+    return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = "interrupted"};
+  }
+  SubjectResult result = empty_result(subject);
+  result.probed = probed;
+  if (probed) {
+    result.remarks.push_back(
+        fmt::format("probing filled in the contract's {}: what the subject does not refuse must be "
+                    "right.\nTo see it: {} list {}",
+                    probed_parts, options.program, path_word(subject.label)));
+  }
+  Progress progress(planned);
+  const auto keep = [&](Finding& finding) {
+    try {
+      if (finding.file.empty()) finding.file = save(options, finding);
+      finding.replay = replay_command(options, subject, finding.file);
+    } catch (const Error& error) {
+      result.remarks.emplace_back(error.what());
+    }
+  };
+  run(subject, {keep, [&](const SubjectResult& so_far) { progress.update(so_far); }}, result);
+  return result;
+}
+
+}  // namespace
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
+                    const std::string& banner, std::int64_t planned, const SubjectRun& run) {
+  const Stopwatch watch;
+  Result result{command,       options.seed,  kGeneratorVersion, std::string(name_of(options.oracle)),
+                options.shard, options.shards};
+  say(options,
+      fmt::format("attnfuzz {} {}: {}, {} oracle\n", ATTNFUZZ_VERSION, command, banner, result.oracle));
+  if (!found.why_no_gpu.empty())
+    say(options, fmt::format("Not on a GPU: {}.\n", report::printable(found.why_no_gpu)));
+  for (const Subject& subject : found.subjects) {
+    if (interrupted()) {
+      result.trouble = "interrupted";
+      break;
+    }
+    result.subjects.push_back(run_subject(options, subject, planned, run));
+    say(options, "\n" + report::subject_text(result.subjects.back(), in_colour()));
+  }
+  result.seconds = watch.seconds();
+  return result;
+}
+
+int conclude(const Options& options, const Result& result) {
+  const std::string text =
+      options.json ? report::result_json(result) : "\n" + report::verdict_text(result, in_colour());
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
+    throw Error("cannot write the report");
+  return static_cast<int>(status_of(result));
+}
+
+}  // namespace attnfuzz::cli

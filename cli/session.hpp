@@ -1,0 +1,27 @@
+// What the commands that judge subjects share: the banner, progress, saving findings, and the verdict.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "cli/find_subjects.hpp"
+#include "cli/options.hpp"
+#include "problem/result.hpp"
+#include "properties/run_suite.hpp"
+
+namespace attnfuzz::cli {
+
+/// The cores that this process may use.
+int usable_cores();
+
+using SubjectRun = std::function<void(const Subject&, const SuiteObserver&, SubjectResult&)>;
+
+/// Probes each subject's contract, has `run` fill in its result, and prints as it goes. `planned` is the
+/// number of cases per subject, or 0 if that is not known.
+Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
+                    const std::string& banner, std::int64_t planned, const SubjectRun& run);
+
+/// Prints the verdict, or the whole result as JSON, and returns the exit code.
+int conclude(const Options& options, const Result& result);
+
+}  // namespace attnfuzz::cli

@@ -1,0 +1,142 @@
+/* How an attention kernel plugs into attnfuzz: a shared library that exports attnfuzz_subject().
+ *
+ * A release of attnfuzz loads any library built with its major version and a minor version no higher than its
+ * own. Minor versions only add members at the ends of structures. This header is valid C99 and C++. */
+#ifndef ATTNFUZZ_SUBJECT_H
+#define ATTNFUZZ_SUBJECT_H
+
+/* NOLINTBEGIN(modernize-*): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#define ATTNFUZZ_ABI_MAJOR 1
+#define ATTNFUZZ_ABI_MINOR 0
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The numbers are DLPack's. */
+typedef enum AttnfuzzDevice { ATTNFUZZ_CPU = 1, ATTNFUZZ_CUDA = 2 } AttnfuzzDevice;
+enum { ATTNFUZZ_INT = 0, ATTNFUZZ_FLOAT = 2, ATTNFUZZ_BFLOAT = 4 };
+
+typedef struct AttnfuzzDtype {
+  uint8_t code; /* ATTNFUZZ_INT, ATTNFUZZ_FLOAT or ATTNFUZZ_BFLOAT */
+  uint8_t bits;
+  uint16_t lanes; /* 1 */
+} AttnfuzzDtype;
+
+/* An absent tensor is all zeros. One without elements still has an address, which must not be read. */
+typedef struct AttnfuzzTensor {
+  void* data; /* Of the first element, on the subject's device. */
+  int32_t ndim;
+  AttnfuzzDtype dtype;
+  int64_t shape[6];
+  int64_t strides[6]; /* In elements. */
+} AttnfuzzTensor;
+
+/* B requests, Hq query heads, Hkv KV heads. docs/semantics.md defines the function. */
+typedef struct AttnfuzzCall {
+  AttnfuzzTensor q;            /* [total_q, Hq, Dqk] */
+  AttnfuzzTensor k;            /* [total_k, Hkv, Dqk], or with a block table [pages, page_size, Hkv, Dqk] */
+  AttnfuzzTensor v;            /* The same, with Dv columns. */
+  AttnfuzzTensor out;          /* [total_q, Hq, Dv] */
+  AttnfuzzTensor lse;          /* fp32 [Hq, total_q], or absent */
+  AttnfuzzTensor cu_seqlens_q; /* int32 [B + 1] */
+  AttnfuzzTensor cu_seqlens_k; /* int32 [B + 1] */
+  AttnfuzzTensor seqused_k;    /* int32 [B]: the differences of cu_seqlens_k. Use whichever suits. */
+  AttnfuzzTensor block_table;  /* int32 [B, width], or absent */
+  AttnfuzzTensor alibi_slopes; /* fp32 [Hq] or [B, Hq], or absent */
+  AttnfuzzTensor sinks;        /* fp32 [Hq], or absent */
+
+  /* In a graph these two, total_q and total_k are the largest of all its replays. */
+  int32_t max_seqlen_q;
+  int32_t max_seqlen_k;
+
+  float softmax_scale;
+  float softcap;           /* 0 is off. */
+  int32_t causal;          /* 0 or 1 */
+  int32_t top_left;        /* 1: row i has position i, not kv_len - q_len + i. */
+  int32_t window_left;     /* Keys seen before the row's position; -1 is no limit. */
+  int32_t window_right;    /* Keys seen after it; -1 is no limit. */
+  int32_t temperature_len; /* xAI's; 0 is off. */
+  int32_t num_splits;      /* 0 lets the subject choose. */
+
+  void* workspace; /* 256-byte aligned, and the same from setup to teardown. */
+  size_t workspace_bytes;
+  void* stream; /* A cudaStream_t. Inputs may still be on their way in it. Null on the CPU. */
+} AttnfuzzCall;
+
+/* The largest sizes among the calls that follow. */
+typedef struct AttnfuzzCapacities {
+  int32_t batch;
+  int32_t total_q;
+  int32_t max_seqlen_q;
+  int32_t max_seqlen_k;
+  int32_t q_heads;
+  int32_t kv_heads;
+  int32_t qk_size;
+  int32_t v_size;
+  int32_t num_splits; /* Calls may also pass 0. */
+} AttnfuzzCapacities;
+
+/* The call's index arrays in host memory, valid until its work on the stream is done. */
+typedef struct AttnfuzzHostIndices {
+  const int32_t* cu_seqlens_q;
+  const int32_t* cu_seqlens_k;
+  const int32_t* seqused_k;
+  const int32_t* block_table; /* With the strides of the call's, or null. */
+} AttnfuzzHostIndices;
+
+typedef enum AttnfuzzStatus {
+  ATTNFUZZ_OK = 0,
+  ATTNFUZZ_REFUSED = 1,      /* The arguments are not supported. Inside the contract this is a fault. */
+  ATTNFUZZ_FAILED = 2,       /* A launch failed, say. Always a fault. */
+  ATTNFUZZ_OUT_OF_MEMORY = 3 /* Leaves the run without a verdict. */
+} AttnfuzzStatus;
+
+typedef struct AttnfuzzReason {
+  char text[1024];
+} AttnfuzzReason;
+
+/* For `return attnfuzz_because(reason, ATTNFUZZ_REFUSED, "no fp32");` */
+static inline AttnfuzzStatus attnfuzz_because(AttnfuzzReason* reason, AttnfuzzStatus status,
+                                              const char* text) {
+  snprintf(reason->text, sizeof reason->text, "%s", text);
+  return status;
+}
+
+/* Each case is one `setup`, then `plan` and `run` for each of its calls, then `teardown`. For a graph, `run`
+ * is called once to warm up and once to be captured, and `plan` comes before each replay. Only `run` is
+ * required. */
+typedef struct AttnfuzzSubject {
+  uint32_t abi_major; /* ATTNFUZZ_ABI_MAJOR */
+  uint32_t abi_minor; /* ATTNFUZZ_ABI_MINOR */
+  const char* name;
+  const char* summary; /* One line, or null. */
+  AttnfuzzDevice device;
+  const char* contract; /* JSON, as in docs/contract.md, or null. */
+
+  /* `*state` starts as null and `*workspace_bytes` as 0. */
+  AttnfuzzStatus (*setup)(const AttnfuzzCapacities* capacities, void** state, size_t* workspace_bytes,
+                          AttnfuzzReason* reason);
+  AttnfuzzStatus (*plan)(void* state, const AttnfuzzCall* call, const AttnfuzzHostIndices* host,
+                         AttnfuzzReason* reason);
+  AttnfuzzStatus (*run)(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason);
+  void (*teardown)(void* state);
+} AttnfuzzSubject;
+
+/* The library's subjects for index 0, 1, ..., then null. It must not need a GPU. */
+__attribute__((visibility("default"))) const AttnfuzzSubject* attnfuzz_subject(uint32_t index);
+
+/* Optional, for kernels on the CPU back end, and supplied by attnfuzz_add_subject(). Called before each `run`
+ * with the seed for the order of warps. */
+__attribute__((visibility("default"))) void attnfuzz_seed_schedule(uint64_t seed);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif

@@ -1,0 +1,71 @@
+#include "harness/logical.hpp"
+
+#include <algorithm>
+
+#include "problem/shapes.hpp"
+#include "problem/validate.hpp"
+
+namespace attnfuzz {
+namespace {
+
+using Fill = void (*)(const Values&, RowId, std::span<float>);
+
+void write_row(Fill fill, const Values& values, RowId id, DenseTensor& tensor, std::byte* target) {
+  std::array<float, limits::kHeadSize> scratch;
+  const std::span columns(scratch.data(), tensor.columns());
+  fill(values, id, columns);
+  store_saturating(tensor.dtype(), columns, target);
+}
+
+}  // namespace
+
+LogicalInputs make_inputs(const Call& call) {
+  const Extents extents = extents_of(call);
+  const Heads& heads = call.heads;
+  LogicalInputs inputs{{call.dtype, extents.q_rows, heads.q, heads.qk_size},
+                       {call.dtype, extents.kv_rows, heads.kv, heads.qk_size},
+                       {call.dtype, extents.kv_rows, heads.kv, heads.v_size}};
+  std::int64_t q_token = 0;
+  std::int64_t kv_token = 0;
+  for (const Request& request : call.requests) {
+    for (int position = request.kv_len - request.q_len; position < request.kv_len; ++position, ++q_token) {
+      for (int head = 0; head < heads.q; ++head) {
+        write_row(fill_q, call.values, {request.sequence, position, head}, inputs.q,
+                  inputs.q.row(q_token, head));
+      }
+    }
+    for (int position = 0; position < request.kv_len; ++position, ++kv_token) {
+      for (int head = 0; head < heads.kv; ++head) {
+        const RowId id{request.sequence_at(position), position, call.broadcast_kv ? 0 : head};
+        write_row(fill_k, call.values, id, inputs.k, inputs.k.row(kv_token, head));
+        write_row(fill_v, call.values, id, inputs.v, inputs.v.row(kv_token, head));
+      }
+    }
+  }
+  return inputs;
+}
+
+std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs) {
+  std::vector<oracle::RequestInputs> views;
+  std::int64_t q_token = 0;
+  std::int64_t kv_token = 0;
+  for (const Request& request : call.requests) {
+    views.push_back({request.q_len, request.kv_len, inputs.q.from(q_token), inputs.k.from(kv_token),
+                     inputs.v.from(kv_token), call.slopes_of(request)});
+    q_token += request.q_len;
+    kv_token += request.kv_len;
+  }
+  return views;
+}
+
+std::vector<oracle::RequestOutputs> views_of(const Call& call, const LogicalOutputs& outputs) {
+  std::vector<oracle::RequestOutputs> views;
+  std::int64_t token = 0;
+  for (const Request& request : call.requests) {
+    views.push_back({outputs.out.from(token), outputs.lse.empty() ? TensorView{} : outputs.lse.from(token)});
+    token += request.q_len;
+  }
+  return views;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,61 @@
+// A call's tensors in their logical order, with no pages or strides: what the oracle reads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "oracle/inputs.hpp"
+#include "oracle/judge.hpp"
+#include "problem/case.hpp"
+#include "problem/tensor_view.hpp"
+
+namespace attnfuzz {
+
+/// A contiguous [token, head, column] tensor that holds all requests, one after another.
+class DenseTensor {
+ public:
+  DenseTensor() = default;
+  DenseTensor(Dtype dtype, std::int64_t tokens, int heads, int columns)
+      : dtype_(dtype), heads_(heads), columns_(columns), bytes_(tokens * heads * columns * bytes_of(dtype)) {}
+
+  bool empty() const { return bytes_.empty(); }
+  Dtype dtype() const { return dtype_; }
+  int columns() const { return columns_; }
+  std::byte* row(std::int64_t token, int head) { return bytes_.data() + offset(token, head); }
+  const std::byte* row(std::int64_t token, int head) const { return bytes_.data() + offset(token, head); }
+
+  TensorView from(std::int64_t token) const {
+    return {row(token, 0), dtype_, std::int64_t{heads_} * columns_, columns_};
+  }
+
+ private:
+  std::int64_t offset(std::int64_t token, int head) const {
+    return (token * heads_ + head) * columns_ * bytes_of(dtype_);
+  }
+
+  Dtype dtype_ = Dtype::fp32;
+  int heads_ = 0;
+  int columns_ = 0;
+  std::vector<std::byte> bytes_;
+};
+
+struct LogicalInputs {
+  DenseTensor q;
+  DenseTensor k;
+  DenseTensor v;
+};
+
+struct LogicalOutputs {
+  DenseTensor out;
+  DenseTensor lse;  ///< One column; empty if the call has none.
+};
+
+/// The call's values, rounded to its type, and cut to the largest that the type holds.
+LogicalInputs make_inputs(const Call& call);
+
+// One entry per request. They point into the arguments.
+std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs);
+std::vector<oracle::RequestOutputs> views_of(const Call& call, const LogicalOutputs& outputs);
+
+}  // namespace attnfuzz

@@ -1,0 +1,40 @@
+// What a parent and its worker tell each other. Both are always the same release, so this has no version.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "oracle/inputs.hpp"
+#include "problem/enums.hpp"
+#include "problem/outcome.hpp"
+
+namespace attnfuzz {
+
+enum class DeviceKind { cpu, cuda };
+constexpr auto names(DeviceKind) { return std::array{"cpu", "cuda"}; }
+
+/// One subject of a library.
+struct Listing {
+  std::string name;
+  std::string summary;
+  DeviceKind device = DeviceKind::cpu;
+  std::string contract;  ///< As the subject wrote it.
+};
+
+struct Opening {
+  std::string library;
+  int index = 0;
+  std::string contract;  ///< The one to hold the subject to.
+  oracle::Method method;
+};
+
+std::string encode(const std::vector<Listing>& listings);
+std::string encode(const Opening& opening);
+std::string encode(const Outcome& outcome);
+
+std::vector<Listing> decode_listings(std::string_view bytes);
+Opening decode_opening(std::string_view bytes);
+Outcome decode_outcome(std::string_view bytes);
+
+}  // namespace attnfuzz

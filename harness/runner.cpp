@@ -1,0 +1,226 @@
+#include "harness/runner.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <new>
+
+#include "harness/bitwise.hpp"
+#include "harness/sampling.hpp"
+#include "harness/stage.hpp"
+#include "oracle/exercised.hpp"
+#include "oracle/judge.hpp"
+#include "problem/describe.hpp"
+#include "problem/error.hpp"
+#include "problem/features_used.hpp"
+#include "problem/saturating.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// Multiply-adds that the oracle spends on one call before it samples rows: about a second's worth, and a
+/// few.
+constexpr std::int64_t kFp64Budget = std::int64_t{1} << 30;
+constexpr std::int64_t kExactBudget = std::int64_t{1} << 26;
+
+constexpr std::size_t kMaxWorkspace = std::size_t{1} << 36U;
+
+AttnfuzzCapacities capacities_of(const Case& c) {
+  const Extents extents = extents_of(c.calls);
+  AttnfuzzCapacities most{.batch = static_cast<std::int32_t>(extents.batch),
+                          .total_q = static_cast<std::int32_t>(extents.q_rows),
+                          .max_seqlen_q = extents.max_q_len,
+                          .max_seqlen_k = extents.max_kv_len};
+  for (const Call& call : c.calls) {
+    most.q_heads = std::max(most.q_heads, call.heads.q);
+    most.kv_heads = std::max(most.kv_heads, call.heads.kv);
+    most.qk_size = std::max(most.qk_size, call.heads.qk_size);
+    most.v_size = std::max(most.v_size, call.heads.v_size);
+    most.num_splits = std::max(most.num_splits, call.placement.splits);
+  }
+  return most;
+}
+
+/// Calls one step of a subject, and turns anything but success into an exception.
+template <class Step>
+void invoke(const char* name, Step step) {
+  AttnfuzzReason reason{};
+  AttnfuzzStatus status = ATTNFUZZ_FAILED;
+  try {
+    status = step(&reason);
+  } catch (const std::bad_alloc&) {
+    status = ATTNFUZZ_OUT_OF_MEMORY;
+  } catch (const std::exception& thrown) {
+    attnfuzz_because(&reason, status, fmt::format("threw an exception: {}", thrown.what()).c_str());
+  }
+  if (status == ATTNFUZZ_OK) return;
+  reason.text[sizeof reason.text - 1] = 0;
+  const std::string detail =
+      fmt::format("{}: {}", name, reason.text[0] == 0 ? "no reason given" : reason.text);
+  if (status == ATTNFUZZ_OUT_OF_MEMORY) throw Error("the subject ran out of memory in " + detail);
+  throw SubjectFault{status == ATTNFUZZ_REFUSED ? Fault::refusal : Fault::error, detail};
+}
+
+}  // namespace
+
+/// One case, from the subject's setup to its teardown.
+class Runner::Session {
+ public:
+  Session(Runner& runner, const Case& c, const Witness& witness)
+      : runner_(runner),
+        subject_(*runner.subject_.entry),
+        device_(runner.arena_.device()),
+        case_(c),
+        witness_(witness) {}
+
+  Outcome run() {
+    try {
+      set_up();
+      for (const CallGroup group : call_groups(case_)) run_group(group);
+    } catch (const SubjectFault& fault) {
+      outcome_.failure = Failure{fault.fault, index_, fault.detail};
+    }
+    if (is_set_up_ && subject_.teardown != nullptr && !outcome_.failed_with(Fault::crash)) {
+      witness_(index_);
+      subject_.teardown(state_);
+    }
+    witness_(kInHarness);
+    return outcome_;
+  }
+
+ private:
+  void set_up() {
+    if (subject_.setup != nullptr) {
+      const AttnfuzzCapacities capacities = capacities_of(case_);
+      witness_(index_);
+      invoke("setup",
+             [&](auto* reason) { return subject_.setup(&capacities, &state_, &workspace_bytes_, reason); });
+      device_.download({});
+      witness_(kInHarness);
+    }
+    is_set_up_ = true;
+    if (workspace_bytes_ == 0) return;
+    if (workspace_bytes_ > kMaxWorkspace)
+      throw Error(fmt::format("the subject asks for {} bytes of workspace", workspace_bytes_));
+    const Placement& placement = case_.calls.front().placement;
+    const std::int64_t bytes = round_up(static_cast<std::int64_t>(workspace_bytes_), 256);
+    workspace_ = runner_.arena_.reserve(Role::workspace, bytes, placement.guard);
+    device_.select(placement.launch);
+    // All ones are NaN in every float type, and -1 as an integer.
+    device_.fill(workspace_, runner_.contract_.zeroed_workspace ? std::byte{0} : std::byte{0xff}, bytes);
+  }
+
+  void run_group(CallGroup group) {
+    Stage stage(runner_.arena_, runner_.contract_, group);
+    const Launch launch = group.front().placement.launch;
+    AttnfuzzCall arguments = stage.arguments();
+    arguments.workspace = workspace_;
+    arguments.workspace_bytes = workspace_bytes_;
+    arguments.stream = device_.select(launch);
+    const std::function<void()> run_step = [&] {
+      invoke("run", [&](auto* reason) { return subject_.run(state_, &arguments, reason); });
+    };
+
+    for (const Call& call : group) {
+      index_ = static_cast<int>(&call - case_.calls.data());
+      const LogicalInputs inputs = make_inputs(call);
+      stage.prepare(call, inputs);
+      if (runner_.subject_.seed_schedule != nullptr)
+        runner_.subject_.seed_schedule(mix_bits(call.values.seed) + index_);
+      witness_(index_);
+      if (launch != Launch::graph) {
+        execute(stage, arguments, run_step);
+      } else {
+        if (&call == &group.front()) {
+          execute(stage, arguments, run_step);
+          device_.capture(run_step);
+        }
+        execute(stage, arguments, [&] { device_.replay(); });
+      }
+      witness_(kInHarness);
+      LogicalOutputs outputs = stage.collect(call);
+      judge(call, inputs, outputs);
+      compare_with_earlier(call, std::move(outputs));
+    }
+  }
+
+  void execute(const Stage& stage, const AttnfuzzCall& arguments, const std::function<void()>& work) {
+    stage.upload();
+    try {
+      const AttnfuzzHostIndices host = stage.host_indices();
+      if (subject_.plan != nullptr)
+        invoke("plan", [&](auto* reason) { return subject_.plan(state_, &arguments, &host, reason); });
+      work();
+    } catch (const SubjectFault&) {
+      // Drains the stream. If the complaint came of an illegal address, this throws the graver fault.
+      device_.download({});
+      throw;
+    }
+    stage.download();
+  }
+
+  void judge(const Call& call, const LogicalInputs& inputs, const LogicalOutputs& outputs) {
+    const bool exact = runner_.method_.precision == oracle::Precision::exact;
+    const RowSample sample = rows_to_judge(call, outputs, exact ? kExactBudget : kFp64Budget);
+    const auto requests = views_of(call, inputs);
+    const auto results = views_of(call, outputs);
+    const Contract& contract = runner_.contract_;
+    const oracle::Problem problem{
+        {call.heads, call.options, contract.conventions, contract.arithmetic, call.dtype},
+        requests,
+        sample.rows};
+    const Verdict verdict = oracle::judge(problem, results, runner_.method_);
+    outcome_.tally += verdict.tally;
+    outcome_.sampled = outcome_.sampled || !sample.complete;
+    if (const auto& wrong = verdict.mismatch) {
+      const bool in_lse = wrong->output == Output::lse;
+      const TensorView& view = in_lse ? results[wrong->request].lse : results[wrong->request].out;
+      const bool unwritten = is_unwritten(view.dtype, view.address(wrong->row, wrong->head, wrong->column));
+      throw SubjectFault{in_lse ? Fault::wrong_lse : Fault::wrong_output, describe(*wrong, call, unwritten)};
+    }
+    const Features used = features_used(call);
+    outcome_.exercised = outcome_.exercised | (used - kMathFeatures);
+    if (!outcome_.exercised.has_all(used))
+      outcome_.exercised = outcome_.exercised | oracle::exercised(problem);
+  }
+
+  void compare_with_earlier(const Call& call, LogicalOutputs outputs) {
+    const EnumSet<Variation> claimed = runner_.contract_.bitwise;
+    if (claimed.empty()) return;
+    bool compared = false;
+    for (std::size_t i = 0; i < earlier_.size(); ++i) {
+      const auto ways = variations_between(case_.calls[i], call);
+      if (!ways || !claimed.has_all(*ways)) continue;
+      const BitComparison comparison = compare_bits(case_.calls[i], earlier_[i], call, outputs);
+      compared = compared || comparison.any_rows;
+      if (!comparison.difference) continue;
+      const std::string how = (*ways - EnumSet<Variation>{Variation::repeat}).text();
+      throw SubjectFault{Fault::bits_differ,
+                         fmt::format("{}; the calls {}", *comparison.difference,
+                                     how.empty() ? "are the same" : "differ only in " + how)};
+    }
+    outcome_.compared_calls += compared ? 1 : 0;
+    earlier_.push_back(std::move(outputs));
+  }
+
+  Runner& runner_;
+  const AttnfuzzSubject& subject_;
+  Device& device_;
+  const Case& case_;
+  const Witness& witness_;
+
+  bool is_set_up_ = false;
+  void* state_ = nullptr;
+  std::byte* workspace_ = nullptr;
+  std::size_t workspace_bytes_ = 0;
+  int index_ = 0;
+  std::vector<LogicalOutputs> earlier_;
+  Outcome outcome_;
+};
+
+Runner::Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method)
+    : subject_(subject), contract_(std::move(contract)), arena_(device), method_(method) {}
+
+Outcome Runner::run(const Case& c, const Witness& witness) { return Session(*this, c, witness).run(); }
+
+}  // namespace attnfuzz

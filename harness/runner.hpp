@@ -1,0 +1,42 @@
+// Runs cases on a subject in this process, which a crash of the subject ends. Worker does the same from
+// outside.
+#pragma once
+
+#include <attnfuzz/subject.h>
+
+#include <functional>
+
+#include "harness/buffer.hpp"
+#include "oracle/inputs.hpp"
+#include "problem/contract.hpp"
+#include "problem/outcome.hpp"
+
+namespace attnfuzz {
+
+struct LoadedSubject {
+  const AttnfuzzSubject* entry = nullptr;
+  void (*seed_schedule)(std::uint64_t) = nullptr;  ///< Set for kernels on the CPU back end.
+};
+
+/// Told the index of a call when control passes to the subject, and kInHarness when it is back and its work
+/// done.
+using Witness = std::function<void(int)>;
+inline constexpr int kInHarness = -1;
+
+class Runner {
+ public:
+  Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method);
+
+  /// The case must be valid. After an outcome with Fault::crash the device is unusable.
+  Outcome run(const Case& c, const Witness& witness = [](int) {});
+
+ private:
+  class Session;
+
+  LoadedSubject subject_;
+  Contract contract_;
+  Arena arena_;
+  oracle::Method method_;
+};
+
+}  // namespace attnfuzz

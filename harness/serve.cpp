@@ -1,0 +1,115 @@
+#include "harness/serve.hpp"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <new>
+#include <thread>
+
+#include "harness/channel.hpp"
+#include "harness/library.hpp"
+#include "harness/protocol.hpp"
+#include "problem/case_file.hpp"
+#include "problem/error.hpp"
+
+namespace attnfuzz {
+namespace {
+
+class Server {
+ public:
+  explicit Server(int socket) : socket_(socket) {}
+
+  void answer(const Message& request) {
+    try {
+      send_message(socket_, Tag::answer, answer_to(request));
+    } catch (const Error& error) {
+      send_message(socket_, Tag::error, error.what());
+    } catch (const std::bad_alloc&) {
+      send_message(socket_, Tag::error, "out of memory");
+    }
+  }
+
+ private:
+  std::string answer_to(const Message& request) {
+    switch (request.tag) {
+      case Tag::list: return list(request.body);
+      case Tag::probe: return open_cuda()->name();
+      case Tag::open: return open(decode_opening(request.body));
+      case Tag::run: return run(request.body);
+      default: throw Error("the worker got a message that it does not know");
+    }
+  }
+
+  static std::string list(const std::string& library) {
+    std::vector<Listing> listings;
+    for (const LoadedSubject& subject : load_subjects(library)) {
+      const AttnfuzzSubject& entry = *subject.entry;
+      listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
+                          entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
+                          entry.contract != nullptr ? entry.contract : "{}"});
+    }
+    return encode(listings);
+  }
+
+  std::string open(const Opening& opening) {
+    const std::vector<LoadedSubject> subjects = load_subjects(opening.library);
+    if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
+    const LoadedSubject& subject = subjects[opening.index];
+    device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
+    runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
+    return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
+  }
+
+  std::string run(const std::string& text) {
+    const auto witness = [&](int call) { send_message(socket_, Tag::position, std::to_string(call)); };
+    return encode(runner_->run(parse_case(text), witness));
+  }
+
+  int socket_;
+  std::unique_ptr<Device> device_;
+  std::optional<Runner> runner_;
+};
+
+/// However the parent ends, and whatever the subject is doing then, the worker's process group goes with it.
+void die_with_parent(int socket) {
+  std::thread([socket] {
+    pollfd hangup{.fd = socket, .events = POLLRDHUP};
+    while (poll(&hangup, 1, -1) <= 0) {
+    }
+    kill(0, SIGKILL);
+  }).detach();
+}
+
+}  // namespace
+
+int serve() {
+  struct stat input{};
+  if (fstat(STDIN_FILENO, &input) != 0 || !S_ISSOCK(input.st_mode))
+    throw Error("only attnfuzz itself starts workers");
+  const int socket = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3);
+  if (std::freopen("/dev/null", "r", stdin) == nullptr) throw Error("cannot open /dev/null");
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
+  die_with_parent(socket);
+
+  // Crashes are findings, and there may be hundreds.
+  const rlimit no_core{0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  // Each case frees a few megabytes that the next one needs again.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+
+  Server server(socket);
+  while (const auto request = receive_message(socket)) {
+    if (request->tag == Tag::quit) break;
+    server.answer(*request);
+  }
+  return 0;
+}
+
+}  // namespace attnfuzz

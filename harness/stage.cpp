@@ -1,0 +1,320 @@
+#include "harness/stage.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace attnfuzz {
+namespace {
+
+constexpr AttnfuzzDtype kInt32{ATTNFUZZ_INT, 32, 1};
+constexpr AttnfuzzDtype kFloat32{ATTNFUZZ_FLOAT, 32, 1};
+
+/// As a length or a page id this leads far outside any buffer.
+constexpr std::int32_t kBadIndex = 0x7f7f7f7f;
+
+using Element = std::array<std::byte, 4>;
+
+/// A NaN with a payload that no arithmetic gives.
+Element unwritten_mark(Dtype dtype) {
+  const std::array<std::uint32_t, 3> marks{0x7dad7dadU, 0x7fad7fadU, 0x7fadadadU};
+  return std::bit_cast<Element>(marks.at(static_cast<std::size_t>(dtype)));
+}
+
+float filler_value(Filler filler, Dtype dtype) {
+  switch (filler) {
+    case Filler::loud: return 1000;
+    case Filler::nan: return std::numeric_limits<float>::quiet_NaN();
+    case Filler::infinity: return std::numeric_limits<float>::infinity();
+    case Filler::huge: break;
+  }
+  return static_cast<float>(largest_finite(dtype));
+}
+
+void fill_with(Buffer& buffer, Dtype dtype, float value) {
+  Element element{};
+  store(dtype, value, element.data());
+  buffer.fill({element.data(), static_cast<std::size_t>(bytes_of(dtype))});
+}
+
+template <class T>
+void put_at(Buffer& buffer, std::int64_t index, T value) {
+  std::memcpy(buffer.before() + index * sizeof value, &value, sizeof value);
+}
+
+void copy_columns(std::byte* target, std::int64_t target_stride, const std::byte* source,
+                  std::int64_t source_stride, std::int64_t columns, int element) {
+  if (target_stride == 1 && source_stride == 1) {
+    std::memcpy(target, source, columns * element);
+    return;
+  }
+  for (std::int64_t c = 0; c < columns; ++c) {
+    std::memcpy(target + c * target_stride * element, source + c * source_stride * element, element);
+  }
+}
+
+/// Calls visit(token, head, offset) for each row of the tensor that is in use, with the token's place in
+/// logical order and the offset of the row's first element in the buffer.
+template <class Visit>
+void for_each_row(const Call& call, Tensor tensor, const Geometry& geometry, Visit visit) {
+  const auto visit_heads = [&](std::int64_t token, std::int64_t page, std::int64_t slot) {
+    const std::int64_t start =
+        geometry.offset + page * geometry.strides[Axis::page] + slot * geometry.strides[Axis::token];
+    for (int head = 0; head < geometry.sizes[Axis::head]; ++head)
+      visit(token, head, start + head * geometry.strides[Axis::head]);
+  };
+  std::int64_t token = 0;
+  if (tensor != Tensor::k && tensor != Tensor::v) {
+    for (; token < geometry.sizes[Axis::token]; ++token) visit_heads(token, 0, token);
+    return;
+  }
+  const auto& paging = call.placement.paging;
+  for (const Request& request : call.requests) {
+    for (int key = 0; key < request.kv_len; ++key, ++token) {
+      visit_heads(token, paging ? request.pages[key / paging->page_size] : 0,
+                  paging ? key % paging->page_size : token);
+    }
+  }
+}
+
+void add_used_extents(const Call& call, Tensor tensor, const Geometry& geometry, std::vector<Extent>& used) {
+  const int element = bytes_of(dtype_of(call, tensor));
+  const std::int64_t columns = geometry.sizes[Axis::column];
+  const std::int64_t step = geometry.strides[Axis::column] * element;
+  for_each_row(call, tensor, geometry, [&](std::int64_t /*token*/, int /*head*/, std::int64_t offset) {
+    const std::int64_t run = step < kChunkBytes ? columns : 1;
+    for (std::int64_t column = 0; column < columns; column += run) {
+      const std::int64_t begin = offset * element + column * step;
+      const std::int64_t end = begin + (run - 1) * step + element;
+      if (used.empty() || begin < used.back().begin || begin > used.back().end + kChunkBytes)
+        used.push_back({begin, end});
+      used.back().end = std::max(used.back().end, end);
+    }
+  });
+}
+
+/// The lowest id that no request uses, or 0 if the pool is full.
+std::int32_t spare_page(const Call& call) {
+  std::vector<std::int32_t> used;
+  for (const Request& request : call.requests)
+    used.insert(used.end(), request.pages.begin(), request.pages.end());
+  std::sort(used.begin(), used.end());
+  std::int32_t spare = 0;
+  for (const std::int32_t page : used) spare += page == spare ? 1 : 0;
+  return spare < call.placement.paging->pool_pages ? spare : 0;
+}
+
+}  // namespace
+
+bool is_unwritten(Dtype dtype, const std::byte* element) {
+  return std::memcmp(element, unwritten_mark(dtype).data(), bytes_of(dtype)) == 0;
+}
+
+Stage::Stage(Arena& arena, const Contract& contract, CallGroup group)
+    : arena_(arena), contract_(contract), first_(group.front()), extents_(extents_of(group)) {
+  for (const Tensor tensor : tensors_of(first_)) {
+    geometries_.at(static_cast<std::size_t>(tensor)) = geometry_of(first_, extents_, tensor);
+  }
+  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group);
+
+  const std::int64_t batch = extents_.batch;
+  const int heads = first_.heads.q;
+  AttnfuzzCall& a = arguments_;
+  a.cu_seqlens_q = add_array(Role::cu_seqlens_q, kInt32, {batch + 1});
+  a.cu_seqlens_k = add_array(Role::cu_seqlens_k, kInt32, {batch + 1});
+  a.seqused_k = add_array(Role::seqused_k, kInt32, {batch});
+  if (const auto& paging = first_.placement.paging) {
+    a.block_table = add_array(Role::block_table, kInt32, {batch, extents_.table_width}, paging->table_pad);
+  }
+  if (!first_.slopes.empty()) a.alibi_slopes = add_array(Role::alibi_slopes, kFloat32, {heads});
+  if (first_.has_request_slopes()) a.alibi_slopes = add_array(Role::alibi_slopes, kFloat32, {batch, heads});
+  const Options& options = first_.options;
+  if (!options.sinks.empty()) a.sinks = add_array(Role::sinks, kFloat32, {heads});
+
+  a.max_seqlen_q = extents_.max_q_len;
+  a.max_seqlen_k = extents_.max_kv_len;
+  a.softmax_scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(first_.heads.qk_size)));
+  a.softcap = options.softcap;
+  a.causal = options.causal ? 1 : 0;
+  a.top_left = options.alignment == Alignment::top_left ? 1 : 0;
+  a.window_left = options.window_left;
+  a.window_right = options.window_right;
+  a.temperature_len = options.temperature_len;
+  a.num_splits = first_.placement.splits;
+}
+
+Buffer& Stage::buffer(Tensor tensor) {
+  return buffer(tensor == Tensor::v && first_.placement.fused_kv ? Role::k : static_cast<Role>(tensor));
+}
+
+void Stage::add_tensor(Tensor tensor, CallGroup group) {
+  const Geometry& shape = geometry(tensor);
+  const Dtype dtype = dtype_of(first_, tensor);
+  const bool fused = first_.placement.fused_kv;
+  if (tensor != Tensor::v || !fused) {
+    BufferShape wanted{static_cast<Role>(tensor), shape.span * bytes_of(dtype),
+                       std::max(contract_.alignment, 16), first_.placement.guard};
+    for (const Call& call : wanted.bytes > kDenseBytes ? group : CallGroup{}) {
+      add_used_extents(call, tensor, shape, wanted.used);
+      if (tensor == Tensor::k && fused) add_used_extents(call, Tensor::v, geometry(Tensor::v), wanted.used);
+    }
+    buffers_.at(static_cast<std::size_t>(tensor)).emplace(arena_, wanted);
+  }
+  AttnfuzzCall& a = arguments_;
+  AttnfuzzTensor& passed = *std::array{&a.q, &a.k, &a.v, &a.out, &a.lse}.at(static_cast<std::size_t>(tensor));
+  passed.data = buffer(tensor).device() + shape.offset * bytes_of(dtype);
+  passed.dtype = {static_cast<std::uint8_t>(dtype == Dtype::bf16 ? ATTNFUZZ_BFLOAT : ATTNFUZZ_FLOAT),
+                  static_cast<std::uint8_t>(8 * bytes_of(dtype)), 1};
+  for (const Axis axis : shape.axes) {
+    passed.shape[passed.ndim] = shape.sizes[axis];
+    passed.strides[passed.ndim++] = shape.strides[axis];
+  }
+}
+
+AttnfuzzTensor Stage::add_array(Role role, AttnfuzzDtype dtype, std::initializer_list<std::int64_t> shape,
+                                std::int64_t row_pad) {
+  AttnfuzzTensor passed{.ndim = static_cast<std::int32_t>(shape.size()), .dtype = dtype};
+  std::copy(shape.begin(), shape.end(), passed.shape);
+  const std::int64_t rows = passed.ndim == 2 ? passed.shape[0] : 1;
+  const std::int64_t width = passed.shape[passed.ndim - 1];
+  passed.strides[0] = width + row_pad;
+  passed.strides[passed.ndim - 1] = 1;
+  const std::int64_t span = rows == 0 ? 0 : (rows - 1) * (width + row_pad) + width;
+  const BufferShape wanted{
+      role, 4 * span, std::max(contract_.index_alignment, 4), first_.placement.guard, {{0, 4 * span}}};
+  passed.data = buffers_.at(static_cast<std::size_t>(role)).emplace(arena_, wanted).device();
+  return passed;
+}
+
+AttnfuzzHostIndices Stage::host_indices() const {
+  const auto host = [&](Role role) {
+    const auto& held = buffers_.at(static_cast<std::size_t>(role));
+    return held ? reinterpret_cast<const std::int32_t*>(held->before()) : nullptr;
+  };
+  return {host(Role::cu_seqlens_q), host(Role::cu_seqlens_k), host(Role::seqused_k), host(Role::block_table)};
+}
+
+void Stage::prepare(const Call& call, const LogicalInputs& inputs) {
+  for (const Tensor tensor : tensors_of(call)) {
+    const Dtype dtype = dtype_of(call, tensor);
+    if (tensor != Tensor::out && tensor != Tensor::lse) {
+      fill_with(buffer(tensor), dtype, filler_value(call.placement.unused, dtype));
+    } else {
+      buffer(tensor).fill(contract_.zeroed_output ? Element{} : unwritten_mark(dtype));
+    }
+  }
+  write_input(call, Tensor::q, inputs.q);
+  write_input(call, Tensor::k, inputs.k);
+  write_input(call, Tensor::v, inputs.v);
+  write_lengths(call);
+  if (call.placement.paging) write_table(call);
+  write_floats(call);
+}
+
+void Stage::write_input(const Call& call, Tensor tensor, const DenseTensor& values) {
+  const Geometry& shape = geometry(tensor);
+  const int element = bytes_of(call.dtype);
+  const std::int64_t tokens = tensor == Tensor::q ? extents_of(call).q_rows : INT64_MAX;
+  std::byte* start = buffer(tensor).before();
+  for_each_row(call, tensor, shape, [&](std::int64_t token, int head, std::int64_t offset) {
+    if (token >= tokens) return;
+    copy_columns(start + offset * element, shape.strides[Axis::column], values.row(token, head), 1,
+                 values.columns(), element);
+  });
+}
+
+void Stage::write_lengths(const Call& call) {
+  for (const Role role : {Role::cu_seqlens_q, Role::cu_seqlens_k, Role::seqused_k})
+    buffer(role).fill(std::bit_cast<Element>(kBadIndex));
+  std::int32_t rows = 0;
+  std::int32_t keys = 0;
+  for (std::int64_t i = 0; i <= extents_.batch; ++i) {
+    put_at(buffer(Role::cu_seqlens_q), i, rows);
+    put_at(buffer(Role::cu_seqlens_k), i, keys);
+    if (i == extents_.batch) break;
+    put_at(buffer(Role::seqused_k), i, call.requests[i].kv_len);
+    rows += call.requests[i].q_len;
+    keys += call.requests[i].kv_len;
+  }
+}
+
+void Stage::write_table(const Call& call) {
+  const TablePadding kind = call.placement.paging->padding;
+  const std::int32_t padding = kind == TablePadding::spare_page  ? spare_page(call)
+                               : kind == TablePadding::minus_one ? -1
+                                                                 : kBadIndex;
+  Buffer& table = buffer(Role::block_table);
+  table.fill(std::bit_cast<Element>(kBadIndex));
+  for (std::int64_t row = 0; row < extents_.batch; ++row) {
+    const std::vector<std::int32_t>& pages = call.requests[row].pages;
+    for (std::int64_t i = 0; i < extents_.table_width; ++i) {
+      put_at(table, row * arguments_.block_table.strides[0] + i, i < std::ssize(pages) ? pages[i] : padding);
+    }
+  }
+}
+
+void Stage::write_floats(const Call& call) {
+  const auto write = [&](Role role, const std::vector<float>& values) {
+    if (!buffers_.at(static_cast<std::size_t>(role))) return;
+    fill_with(buffer(role), Dtype::fp32, filler_value(call.placement.unused, Dtype::fp32));
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) put_at(buffer(role), i, values[i]);
+  };
+  std::vector<float> slopes = call.slopes;
+  for (const Request& request : call.requests)
+    slopes.insert(slopes.end(), request.slopes.begin(), request.slopes.end());
+  write(Role::alibi_slopes, slopes);
+  write(Role::sinks, call.options.sinks);
+}
+
+void Stage::upload() const {
+  std::vector<Copy> copies;
+  for (const auto& held : buffers_) {
+    if (held) held->add_uploads(copies);
+  }
+  arena_.device().upload(copies);
+}
+
+void Stage::download() const {
+  std::vector<Copy> copies;
+  for (const auto& held : buffers_) {
+    if (held) held->add_downloads(copies);
+  }
+  arena_.device().download(copies);
+}
+
+/// Puts back what the elements held before, so that any difference left in the buffer is a stray write. In a
+/// graph that includes the rows past the call's last, which a subject may do with as it likes.
+DenseTensor Stage::take_output(const Call& call, Tensor tensor) {
+  const Geometry& shape = geometry(tensor);
+  const std::int64_t tokens = extents_of(call).q_rows;
+  const auto columns = static_cast<int>(shape.sizes[Axis::column]);
+  const std::int64_t stride = shape.strides[Axis::column];
+  DenseTensor values(dtype_of(call, tensor), tokens, call.heads.q, columns);
+  const int element = bytes_of(values.dtype());
+  const Buffer& held = buffer(tensor);
+  for_each_row(call, tensor, shape, [&](std::int64_t token, int head, std::int64_t offset) {
+    std::byte* row = held.after() + offset * element;
+    if (token < tokens) copy_columns(values.row(token, head), 1, row, stride, columns, element);
+    copy_columns(row, stride, held.before() + offset * element, stride, columns, element);
+  });
+  return values;
+}
+
+LogicalOutputs Stage::collect(const Call& call) {
+  LogicalOutputs outputs{take_output(call, Tensor::out)};
+  if (call.placement.with_lse) outputs.lse = take_output(call, Tensor::lse);
+  for (const auto& held : buffers_) {
+    const auto change = held ? held->first_change() : std::nullopt;
+    if (!change) continue;
+    const bool output = held->role() == Role::out || held->role() == Role::lse;
+    throw SubjectFault{output ? Fault::stray_write : Fault::changed_input,
+                       fmt::format("byte {} of the buffer of {} changed{}", *change, name_of(held->role()),
+                                   output ? ", and no element lies there" : "")};
+  }
+  return outputs;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,128 @@
+#include "harness/worker.hpp"
+
+#include <fmt/core.h>
+
+#include <limits>
+
+#include "harness/runner.hpp"
+#include "problem/case_file.hpp"
+#include "problem/error.hpp"
+#include "problem/shapes.hpp"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kStartSeconds = 300;
+constexpr double kForever = std::numeric_limits<double>::infinity();
+
+/// The part of a process's output that most likely says why it died: a sanitizer's summary, or else the end.
+std::string last_words(std::string output) {
+  constexpr std::size_t kLines = 4;
+  constexpr std::size_t kBytes = 600;
+  if (const std::size_t at = output.rfind("SUMMARY: "); at != std::string::npos) {
+    return "\n" + output.substr(at, std::min(output.find('\n', at) - at, kBytes));
+  }
+  output.erase(output.find_last_not_of(" \r\n") + 1);
+  if (output.empty()) return "";
+  std::size_t start = output.size();
+  for (std::size_t lines = 0; start > 0 && output.size() - start < kBytes; --start) {
+    if (output[start - 1] == '\n' && ++lines == kLines) break;
+  }
+  return "\n" + output.substr(start);
+}
+
+/// For requests that run none of the subject's steps, so that a death gives no verdict.
+std::string ask(Process& process, Tag tag, std::string_view body, const std::string& doing) {
+  process.send(tag, body);
+  const Process::Reply reply = process.receive(kStartSeconds);
+  if (reply.message && reply.message->tag == Tag::answer) return reply.message->body;
+  if (reply.message) throw Error(reply.message->body);
+  if (reply.silence == Process::Silence::timed_out)
+    throw Error(fmt::format("{} took more than {} s", doing, kStartSeconds));
+  throw Error(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
+                          last_words(process.take_output())));
+}
+
+/// A right subject is far faster than these rates, in multiply-adds a second.
+double allowance(const Case& c, DeviceKind device) {
+  return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e9 : 1e7);
+}
+
+}  // namespace
+
+Worker::Worker(Subject subject, WorkerSettings settings)
+    : subject_(std::move(subject)), settings_(std::move(settings)) {}
+
+Worker::~Worker() { stop(); }
+
+void Worker::start() {
+  if (process_) return;
+  auto process = std::make_unique<Process>(settings_.command, &cancelled_);
+  const Opening opening{subject_.library, subject_.index, contract_text(subject_.contract), settings_.method};
+  device_name_ = ask(*process, Tag::open, encode(opening), "loading " + subject_.library);
+  process_ = std::move(process);
+}
+
+void Worker::stop() {
+  if (process_) process_->quit(2);
+  process_.reset();
+}
+
+const std::string& Worker::device_name() {
+  if (device_name_.empty()) start();
+  return device_name_;
+}
+
+Outcome Worker::run(const Case& c, double patience) {
+  start();
+  try {
+    Outcome outcome = await_outcome(c, patience);
+    if (outcome.failed_with(Fault::crash) || outcome.failed_with(Fault::hang)) process_.reset();
+    return outcome;
+  } catch (...) {
+    process_.reset();
+    throw;
+  }
+}
+
+Outcome Worker::await_outcome(const Case& c, double patience) {
+  const double limit = patience * (settings_.hang_seconds + allowance(c, subject_.device));
+  process_->take_output();
+  process_->send(Tag::run, case_text(c));
+  int call = kInHarness;
+  int last_call = kInHarness;
+  for (;;) {
+    const Process::Reply reply = process_->receive(call == kInHarness ? kForever : limit);
+    if (reply.message && reply.message->tag == Tag::answer) return decode_outcome(reply.message->body);
+    if (reply.message && reply.message->tag == Tag::error) throw Error(reply.message->body);
+    if (reply.message) {
+      call = std::stoi(reply.message->body);
+      last_call = std::max(last_call, call);
+      continue;
+    }
+    if (reply.silence == Process::Silence::timed_out) {
+      return {Failure{Fault::hang, call, fmt::format("no answer within {:.3g} s", limit)}};
+    }
+    if (process_->was_killed())
+      throw Error("the worker was killed, most likely because the machine ran out of memory");
+    const std::string how = process_->ending() + last_words(process_->take_output());
+    if (call == kInHarness) {
+      throw Error(fmt::format("the worker died outside the subject's code{}, with {}",
+                              last_call == kInHarness ? "" : " (whose stray writes could be the reason)",
+                              how));
+    }
+    return {Failure{Fault::crash, call, how}};
+  }
+}
+
+std::vector<Listing> list_library(const Command& command, const std::string& library) {
+  Process process(command);
+  return decode_listings(ask(process, Tag::list, library, "loading " + library));
+}
+
+std::string gpu_name(const Command& command) {
+  Process process(command);
+  return ask(process, Tag::probe, "", "opening the GPU");
+}
+
+}  // namespace attnfuzz

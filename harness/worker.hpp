@@ -1,0 +1,72 @@
+// run(Case) -> Outcome, with the subject in a process of its own.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "harness/process.hpp"
+#include "harness/protocol.hpp"
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+#include "problem/outcome.hpp"
+
+namespace attnfuzz {
+
+/// A subject that a parent can have workers load. The parent itself never loads it, nor initialises CUDA.
+struct Subject {
+  std::string label;  ///< What names it on a command line.
+  std::string summary;
+  std::string library;
+  int index = 0;
+  DeviceKind device = DeviceKind::cpu;
+  Contract contract;
+};
+
+struct WorkerSettings {
+  Command command;  ///< Starts a process that calls serve().
+  oracle::Method method;
+  /// A call that takes longer, and more for a large case, hangs.
+  double hang_seconds = 10;
+};
+
+/// For one thread at a time. Starts its process when needed, and again after a crash or a hang.
+class Worker {
+ public:
+  Worker(Subject subject, WorkerSettings settings);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  const Subject& subject() const { return subject_; }
+  const std::string& device_name();
+
+  /// The case must be valid. `patience` scales the time after which a call hangs. Throws an Error for trouble
+  /// that is not the subject's, and Interrupted.
+  Outcome run(const Case& c, double patience = 1);
+
+  /// Makes the next run start in a fresh process.
+  void stop();
+
+  /// From any thread: makes the current run, and all later ones, throw Interrupted.
+  void cancel() { cancelled_ = true; }
+
+ private:
+  void start();
+  Outcome await_outcome(const Case& c, double patience);
+
+  Subject subject_;
+  WorkerSettings settings_;
+  std::string device_name_;
+  std::atomic<bool> cancelled_ = false;
+  std::unique_ptr<Process> process_;
+};
+
+/// Has a worker load the library. Throws an Error that says what is wrong with it.
+std::vector<Listing> list_library(const Command& command, const std::string& library);
+
+/// Has a worker open the GPU. Throws an Error that says why there is none.
+std::string gpu_name(const Command& command);
+
+}  // namespace attnfuzz

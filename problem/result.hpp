@@ -1,0 +1,95 @@
+// The record of a run, from which every kind of report is rendered.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "problem/case.hpp"
+#include "problem/outcome.hpp"
+
+namespace attnfuzz {
+
+/// One fault, however many cases showed it.
+struct Finding {
+  std::string property;
+  Failure failure;
+  Case smallest;
+  Features needs;  ///< The features left in the smallest case.
+  std::int64_t failing_cases = 1;
+
+  std::int64_t case_index = -1;  ///< Of the first case that showed it, in its seed; -1 for a saved case.
+  std::int64_t requests_before = 0;
+  int shrink_runs = 0;
+  double shrink_seconds = 0;
+  bool shrink_finished = true;
+
+  int reruns = 0;  ///< Of the smallest case, each in a fresh worker.
+  int reproduced = 0;
+
+  std::string contract_hint;  ///< A line of the contract under which the case would not arise.
+  std::string file;           ///< Empty if the case could not be saved.
+  std::string replay;         ///< A command for a shell.
+};
+
+struct PropertyCount {
+  std::string name;
+  std::int64_t cases = 0;
+  std::int64_t failed = 0;
+  std::int64_t compared_bitwise = 0;
+};
+
+struct SubjectResult {
+  std::string subject;
+  std::string device;
+  std::string contract;  ///< As JSON.
+  bool probed = false;
+
+  std::int64_t passed = 0;
+  std::int64_t failed = 0;
+  std::int64_t too_large = 0;  ///< Not run, because of the contract's max_work.
+  std::int64_t sampled = 0;    ///< Judged on a sample of their rows.
+  std::int64_t outside = 0;    ///< Saved cases outside the contract, which were refused or not run.
+  std::vector<PropertyCount> properties;
+  std::map<Feature, std::int64_t> features;  ///< Passing cases that exercised each feature of the contract.
+  Tally tally;
+  std::vector<Finding> findings;
+
+  std::vector<std::string> remarks;
+  /// Why the subject has no verdict, unless it has findings.
+  std::string trouble;
+  double seconds = 0;
+};
+
+/// The numbers are the program's exit codes.
+enum class Status { pass, fail, no_verdict };
+constexpr auto names(Status) { return std::array{"pass", "fail", "no-verdict"}; }
+
+inline Status status_of(const SubjectResult& result) {
+  if (!result.findings.empty()) return Status::fail;
+  return result.trouble.empty() && result.tally.judged > 0 ? Status::pass : Status::no_verdict;
+}
+
+struct Result {
+  std::string command;
+  std::uint64_t seed = 0;
+  int generator_version = 0;
+  std::string oracle;
+  int shard = 1;
+  int shards = 1;
+  std::vector<SubjectResult> subjects;
+  std::string trouble;  ///< What cut the run short, or kept it from starting.
+  double seconds = 0;
+};
+
+inline Status status_of(const Result& result) {
+  Status status = result.trouble.empty() && !result.subjects.empty() ? Status::pass : Status::no_verdict;
+  for (const SubjectResult& subject : result.subjects) {
+    if (status_of(subject) == Status::fail) return Status::fail;
+    if (status_of(subject) == Status::no_verdict) status = Status::no_verdict;
+  }
+  return status;
+}
+
+}  // namespace attnfuzz

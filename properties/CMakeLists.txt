@@ -1,0 +1,6 @@
+add_library(attnfuzz_properties STATIC
+  case_gen.cpp choices.cpp directed.cpp draw.cpp draw_options.cpp draw_placement.cpp draw_shape.cpp draw_values.cpp
+  edits.cpp probe.cpp property.cpp run_suite.cpp saved_cases.cpp shrink.cpp simpler.cpp triage.cpp trial_stream.cpp
+  suite/alone_or_batched.cpp suite/any_split_count.cpp suite/call_after_call.cpp suite/graph_replay.cpp
+  suite/matches_oracle.cpp suite/other_layout.cpp suite/page_order.cpp suite/repeats.cpp)
+target_link_libraries(attnfuzz_properties PUBLIC attnfuzz_harness rapidcheck Threads::Threads)

@@ -1,0 +1,144 @@
+#include "properties/directed.hpp"
+
+#include <algorithm>
+
+#include "problem/saturating.hpp"
+#include "problem/shapes.hpp"
+#include "properties/edits.hpp"
+
+namespace attnfuzz {
+namespace {
+
+void add_request(const Contract& contract, int q_len, int kv_len, Call& call) {
+  if (!call.requests.empty() &&
+      (!contract.has(Feature::several_requests) || std::ssize(call.requests) >= contract.max_batch))
+    call.requests.pop_back();
+  call.requests.push_back({.sequence = static_cast<int>(call.requests.size()),
+                           .q_len = std::min(q_len, contract.max_q_len),
+                           .kv_len = std::min(kv_len, contract.max_kv_len)});
+}
+
+void use_pages(const Contract& contract, Call& call) {
+  if (!contract.has(Feature::paged)) return;
+  call.placement.paging = Paging{.page_size = contract.page_sizes.nearest(16)};
+  assign_pages_in_order(call);
+}
+
+void move_far(const Contract& contract, Call& call) {
+  constexpr std::int64_t kMark = std::int64_t{1} << 31;
+  if (!contract.has(Feature::permuted_pages)) {
+    call.placement.k.pad[call.placement.paging ? Axis::page : Axis::token] =
+        call.placement.paging ? kMark / 2 : kMark / 16;
+    return;
+  }
+  use_pages(contract, call);
+  const std::int64_t pitch = geometry_of(call, extents_of(call), Tensor::k).strides[Axis::page];
+  compact_pages(call, static_cast<int>(std::min<std::int64_t>(ceil_div(kMark, pitch), INT32_MAX - 64)));
+}
+
+/// Padding that keeps every stride aligned.
+void pad_rows(const Contract& contract, Call& call) {
+  const int unit = std::max(1, contract.alignment / bytes_of(call.dtype));
+  int extra = 0;
+  for (const Tensor tensor : {Tensor::q, Tensor::k, Tensor::v, Tensor::out}) {
+    layout_of(call.placement, tensor).pad[Axis::head] =
+        round_up(call.heads.qk_size, unit) - call.heads.qk_size + (extra += unit);
+  }
+}
+
+void add_math(const Contract& contract, Feature feature, Call& call) {
+  Options& options = call.options;
+  switch (feature) {
+    case Feature::causal: options.causal = true; return;
+    case Feature::top_left:
+      options.alignment = Alignment::top_left;
+      options.causal = contract.has(Feature::causal);
+      if (!options.causal) options.window_left = 3;
+      return;
+    case Feature::window: options.window_left = 3; return;
+    case Feature::right_window: options.window_right = 1; return;
+    case Feature::scale: options.scale = 0.4F; return;
+    case Feature::softcap: options.softcap = 1; return;
+    case Feature::temperature: options.temperature_len = 2; return;
+    case Feature::alibi: call.slopes = {0.5F, 0.125F}; return;
+    case Feature::alibi_per_request:
+      add_request(contract, 2, 9, call);
+      call.requests.front().slopes = {0.5F, 0.125F};
+      call.requests.back().slopes = {0.0625F, 1};
+      return;
+    case Feature::sinks: options.sinks = {3, 4}; return;
+    case Feature::gqa:
+      call.heads.kv = contract.max_heads >= 4 ? 2 : 1;
+      call.heads.q = std::min(2 * call.heads.kv, contract.max_heads);
+      return;
+    default: return;
+  }
+}
+
+void add_placement(const Contract& contract, Feature feature, Call& call) {
+  Placement& placement = call.placement;
+  switch (feature) {
+    case Feature::lse: placement.with_lse = true; return;
+    case Feature::v_head_size: {
+      const int smaller = contract.head_dims.nearest(1);
+      call.heads.v_size =
+          smaller < call.heads.qk_size ? smaller : contract.head_dims.nearest(limits::kHeadSize);
+      return;
+    }
+    case Feature::packed: placement.paging.reset(); return;
+    case Feature::paged: return use_pages(contract, call);
+    case Feature::splits: placement.splits = std::min(2, contract.max_splits); return;
+    case Feature::graph: placement.launch = Launch::graph; return;
+    case Feature::stream: placement.launch = Launch::stream; return;
+    case Feature::several_requests: return add_request(contract, 2, 9, call);
+    case Feature::empty_requests: return add_request(contract, 0, 9, call);
+    case Feature::empty_batch: call.requests.front().q_len = 0; return;
+    case Feature::rows_without_keys:
+      call.options.causal = contract.has(Feature::causal);
+      return add_request(contract, 3, contract.has(Feature::empty_requests) ? 0 : 1, call);
+    case Feature::permuted_pages:
+      use_pages(contract, call);
+      compact_pages(call, 1);
+      std::reverse(call.requests.front().pages.begin(), call.requests.front().pages.end());
+      return;
+    case Feature::shared_pages:
+      use_pages(contract, call);
+      call.requests.push_back(call.requests.front());
+      call.requests.back().sequence = 1;
+      call.requests.back().prefix = Prefix{0, call.requests.front().kv_len};
+      return;
+    case Feature::strides: return pad_rows(contract, call);
+    case Feature::fused_kv:
+      pad_rows(contract, call);
+      placement.fused_kv = true;
+      placement.v = {};
+      return;
+    case Feature::broadcast_kv: call.broadcast_kv = true; return;
+    case Feature::far_offsets: return move_far(contract, call);
+    default: return;
+  }
+}
+
+}  // namespace
+
+Call plain_call(const Contract& contract) {
+  Call call;
+  call.dtype = contract.dtypes.has(Dtype::bf16) ? Dtype::bf16 : contract.dtypes.members().front();
+  const int heads = std::min(2, contract.max_heads);
+  const int size = contract.head_dims.nearest(64);
+  call.heads = {heads, heads, size, size};
+  add_request(contract, 5, 37, call);
+  if (!contract.has(Feature::packed)) use_pages(contract, call);
+  conform(call, contract);
+  return call;
+}
+
+Case directed_case(const Contract& contract, Feature feature) {
+  Call call = plain_call(contract);
+  add_math(contract, feature, call);
+  add_placement(contract, feature, call);
+  conform(call, contract);
+  return {{call}};
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,46 @@
+// Generators of calls. Each keeps within the contract it is given, draws towards edges, and crosses features
+// freely.
+#pragma once
+
+#include <cstdint>
+
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+#include "properties/choices.hpp"
+
+namespace attnfuzz {
+
+/// `tiny` suits a fuzzer. `large` passes the limits of 8-bit and 16-bit integers and of grids.
+enum class Size { tiny, small, medium, large };
+
+/// Mostly small, sometimes medium, and rarely large; never above `largest`.
+Size draw_size(Choices& choices, Size largest);
+
+/// A whole call, valid and inside the contract.
+Call draw_call(Choices& choices, const Contract& contract, Size size);
+
+/// For cases of several calls: draws the size too, and never a large one.
+Call draw_small_call(Choices& choices, const Contract& contract, Size largest);
+
+// The steps of draw_call, in its order, for properties that draw one part of a call again.
+
+/// Type, heads, page size and requests.
+void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call);
+/// New lengths for the requests that the call has. Not for Size::large.
+void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& call);
+void draw_options(Choices& choices, const Contract& contract, Call& call);
+void draw_values(Choices& choices, Call& call);
+/// Paged or packed, and the page size, without page ids.
+void draw_paging(Choices& choices, const Contract& contract, Call& call);
+/// Page ids and the size of the pool, for a paged call. Pages of a common prefix may be shared.
+void draw_pages(Choices& choices, const Contract& contract, Call& call);
+/// The layouts, the table's padding, and what fills and borders the buffers.
+void draw_layouts(Choices& choices, const Contract& contract, Call& call);
+/// Moves part of a small call to offsets around 2^31 or 2^32 elements, if it can.
+void draw_far_offsets(Choices& choices, const Contract& contract, Call& call);
+int draw_splits(Choices& choices, const Contract& contract, const Call& call);
+
+/// From 1 to `max`: often small, or next to a multiple of a tile or page size.
+int draw_length(Choices& choices, const Call& call, int max);
+
+}  // namespace attnfuzz

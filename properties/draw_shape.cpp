@@ -1,0 +1,241 @@
+#include <algorithm>
+
+#include "problem/shapes.hpp"
+#include "properties/draw.hpp"
+
+namespace attnfuzz {
+namespace {
+
+struct Scale {
+  int batch;
+  int q_len;
+  int kv_len;
+  std::int64_t work;
+};
+
+Scale scale_of(Size size) {
+  if (size == Size::tiny) return {4, 20, 80, 1 << 19};
+  return size == Size::small ? Scale{6, 40, 200, 1 << 23} : Scale{12, 300, 1100, 1 << 26};
+}
+
+int draw_head_size(Choices& choices, const Contract& contract) {
+  const Sizes& sizes = contract.head_dims;
+  if (!sizes.listed.empty()) return choices.pick(sizes.listed);
+  if (choices.one_in(4)) return sizes.nearest(choices.between(1, sizes.max));
+  return sizes.nearest(choices.pick({64, 64, 64, 128, 128, 128, 8, 16, 32, 72, 80, 96, 192, 256, sizes.max}));
+}
+
+void set_heads(const Contract& contract, int kv, int group, Heads& heads) {
+  group = contract.has(Feature::gqa) ? std::min(group, contract.max_heads) : 1;
+  heads.kv = std::min(kv, contract.max_heads / group);
+  heads.q = heads.kv * group;
+}
+
+/// What a serving engine has in a batch.
+enum class Phase { mixed, decode, verify, prefill, chunk };
+
+void draw_request(Choices& choices, const Call& call, Phase phase, int drafts, Scale scale,
+                  Request& request) {
+  if (phase == Phase::mixed)
+    phase = choices.pick({Phase::decode, Phase::verify, Phase::prefill, Phase::chunk});
+  request.kv_len = draw_length(choices, call, phase == Phase::prefill ? scale.q_len : scale.kv_len);
+  request.q_len = phase == Phase::decode ? 1 : phase == Phase::verify ? drafts : request.kv_len;
+  if (phase == Phase::chunk) request.q_len = draw_length(choices, call, scale.q_len);
+  request.q_len = std::min(request.q_len, request.kv_len);
+  switch (choices.between(0, 31)) {
+    case 26:
+    case 27: request.q_len = 0; return;
+    case 28: request.kv_len = 0; return;
+    case 29: request.q_len = request.kv_len = 0; return;
+    case 30:
+    case 31:
+      request.kv_len = std::min(request.kv_len, scale.q_len);
+      request.q_len = request.kv_len + draw_length(choices, call, scale.q_len);
+      return;
+    default: return;
+  }
+}
+
+void apply_limits(const Contract& contract, Call& call) {
+  for (Request& request : call.requests) {
+    request.q_len = std::min(request.q_len, contract.max_q_len);
+    request.kv_len = std::min(request.kv_len, contract.max_kv_len);
+  }
+}
+
+void set_batch(const Contract& contract, int batch, Call& call) {
+  call.requests.resize(std::min(batch, contract.has(Feature::several_requests) ? contract.max_batch : 1));
+  for (std::size_t i = 0; i < call.requests.size(); ++i) call.requests[i].sequence = static_cast<int>(i);
+}
+
+/// Halves the longest lengths until the work is within the budget, or nothing is long.
+void shorten(std::int64_t budget, Call& call) {
+  constexpr int kShort = 24;
+  while (work_of(call) > budget) {
+    Request& longest = *std::max_element(call.requests.begin(), call.requests.end(), [](auto& a, auto& b) {
+      return a.q_len + a.kv_len < b.q_len + b.kv_len;
+    });
+    if (longest.q_len + longest.kv_len <= kShort) return;
+    longest.q_len = (longest.q_len + 1) / 2;
+    longest.kv_len = (longest.kv_len + 1) / 2;
+  }
+}
+
+/// Gives up heads and requests before lengths, since tile edges lie in the lengths.
+void fit(Choices& choices, const Contract& contract, std::int64_t budget, Call& call) {
+  while (work_of(call) > budget && (call.requests.size() > 2 || call.heads.q > 4)) {
+    if (call.requests.size() > 1 && !choices.one_in(2)) {
+      call.requests.pop_back();
+    } else if (call.heads.kv > 2) {
+      set_heads(contract, call.heads.kv - 1, call.heads.group(), call.heads);
+    } else if (choices.one_in(2)) {
+      set_heads(contract, call.heads.kv, (call.heads.group() + 1) / 2, call.heads);
+    } else {
+      break;
+    }
+  }
+  shorten(budget, call);
+}
+
+void draw_prefixes(Choices& choices, Call& call) {
+  const Request& first = call.requests.front();
+  for (Request& request : std::span(call.requests).subspan(1)) {
+    const int common = std::min(first.kv_len, request.kv_len);
+    if (common == 0 || choices.one_in(4)) continue;
+    request.prefix = Prefix{first.sequence, choices.one_in(2) ? draw_length(choices, call, common) : common};
+  }
+}
+
+int draw_past_integer(Choices& choices) {
+  const int edge = choices.pick({1 << 15, 1 << 16, 1 << 16});
+  return edge + choices.pick({1, 0, 2, 17, 300, 1000});
+}
+
+/// One count is large and all else small, so that the case stays affordable.
+void draw_large(Choices& choices, const Contract& contract, Call& call) {
+  const auto short_requests = [&](int batch, int q_len, int kv_len) {
+    set_batch(contract, batch, call);
+    DerivedChoices lengths(choices);
+    for (Request& request : call.requests)
+      draw_request(lengths, call, Phase::mixed, 2, {batch, q_len, kv_len}, request);
+  };
+  const auto small_heads = [&](int group) {
+    set_heads(contract, 1, group, call.heads);
+    call.heads.qk_size = call.heads.v_size = contract.head_dims.nearest(std::min(call.heads.qk_size, 64));
+  };
+  const auto set_one = [&](int q_len, int kv_len) {
+    Request& request = call.requests[choices.below(call.requests.size())];
+    request.q_len = q_len;
+    request.kv_len = kv_len;
+  };
+  const int many = draw_past_integer(choices);
+  const int few = choices.between(1, 4);
+  switch (choices.between(0, 7)) {
+    case 0:
+    case 1:  // A long history among short ones.
+      small_heads(choices.pick({1, 1, 2, 4}));
+      short_requests(choices.between(1, 8), 8, 100);
+      return set_one(few, many);
+    case 2:
+    case 3: {  // Many tiles of rows and of keys.
+      set_heads(contract, std::min(call.heads.kv, 2), std::min(call.heads.group(), 4), call.heads);
+      short_requests(few, 300, 1100);
+      const int rows = draw_length(choices, call, 2100);
+      return set_one(rows, rows + draw_length(choices, call, 4200) - 1);
+    }
+    case 4:  // More requests than a byte counts.
+      small_heads(choices.pick({1, 2, 4}));
+      return short_requests(256 + few, 4, 40);
+    case 5:  // More requests than a grid's y or z.
+      small_heads(1);
+      if (auto& paging = call.placement.paging)
+        paging->page_size = contract.page_sizes.nearest(std::min(paging->page_size, 4));
+      return short_requests(
+          call.placement.paging && call.placement.paging->page_size > 16 ? 1024 + few : 65535 + few, 1, 2);
+    case 6:  // More heads than that.
+      small_heads(1);
+      if (auto& paging = call.placement.paging)
+        paging->page_size = contract.page_sizes.nearest(std::min(paging->page_size, 2));
+      set_heads(contract,
+                call.placement.paging && call.placement.paging->page_size > 2 ? 256 + few : 65535 + few, 1,
+                call.heads);
+      if (contract.has(Feature::gqa) && choices.one_in(2)) set_heads(contract, 257, 256, call.heads);
+      return short_requests(1, 1, 2);
+    default:  // More packed rows than that.
+      small_heads(choices.pick({1, 2}));
+      short_requests(few, 8, 100);
+      return set_one(many, draw_length(choices, call, 100));
+  }
+}
+
+}  // namespace
+
+int draw_length(Choices& choices, const Call& call, int max) {
+  const int style = choices.between(0, 4);
+  if (style == 0) return choices.between(1, std::min(max, 8));
+  if (style <= 2) return choices.between(1, max);
+  const int page = call.placement.paging ? call.placement.paging->page_size : 16;
+  int tile = choices.pick({page, page, 8, 16, 32, 64, 128, 256});
+  while (tile > max) tile /= 2;
+  const int edge = tile * choices.between(1, max / tile);
+  return std::clamp(edge + choices.pick({1, 0, -1}), 1, max);
+}
+
+void draw_paging(Choices& choices, const Contract& contract, Call& call) {
+  call.placement.paging.reset();
+  for (Request& request : call.requests) request.pages.clear();
+  if (!contract.has(Feature::paged) || (contract.has(Feature::packed) && choices.between(0, 2) == 0)) return;
+  const Sizes& sizes = contract.page_sizes;
+  int& size = call.placement.paging.emplace().page_size;
+  if (!sizes.listed.empty()) {
+    size = choices.pick(sizes.listed);
+  } else if (choices.one_in(4)) {
+    size = sizes.nearest(sizes.multiple_of * choices.between(1, std::max(3, 256 / sizes.multiple_of)));
+  } else {
+    size = sizes.nearest(
+        choices.pick({16, 16, 16, 1, 1, 2, 3, 4, 5, 7, 8, 12, 24, 32, 32, 48, 64, 96, 128, 192, 256}));
+  }
+}
+
+void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& call) {
+  const Phase phase =
+      choices.pick({Phase::mixed, Phase::mixed, Phase::decode, Phase::verify, Phase::prefill, Phase::chunk});
+  const int drafts = choices.between(2, 8);
+  for (Request& request : call.requests) {
+    request.prefix.reset();
+    draw_request(choices, call, phase, drafts, scale_of(size), request);
+  }
+  apply_limits(contract, call);
+  shorten(4 * scale_of(size).work, call);
+}
+
+void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call) {
+  call.dtype = choices.pick(contract.dtypes.members());
+  call.heads.qk_size = call.heads.v_size = draw_head_size(choices, contract);
+  if (contract.has(Feature::v_head_size) && choices.one_in(4))
+    call.heads.v_size = draw_head_size(choices, contract);
+  const int kv_heads = choices.pick({1, 1, 2, 2, 2, 3, 4, 8});
+  const int group =
+      choices.one_in(6) ? choices.between(2, 16) : choices.pick({1, 1, 1, 2, 2, 3, 4, 4, 5, 6, 8, 12});
+  set_heads(contract, kv_heads, group, call.heads);
+  draw_paging(choices, contract, call);
+
+  if (size == Size::large) {
+    draw_large(choices, contract, call);
+    apply_limits(contract, call);
+    return;
+  }
+  const Scale scale = scale_of(size);
+  set_batch(contract, choices.between(1, scale.batch), call);
+  draw_lengths(choices, contract, size, call);
+  fit(choices, contract, scale.work, call);
+  if (call.placement.paging && contract.has(Feature::shared_pages) && choices.one_in(3))
+    draw_prefixes(choices, call);
+  call.broadcast_kv = contract.has(Feature::broadcast_kv) && call.heads.kv > 1 && choices.one_in(12);
+  if (choices.one_in(64)) {
+    for (Request& request : call.requests) request.q_len = 0;
+    if (choices.one_in(2)) call.requests.clear();
+  }
+}
+
+}  // namespace attnfuzz

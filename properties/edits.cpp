@@ -1,0 +1,175 @@
+#include "properties/edits.hpp"
+
+#include <algorithm>
+#include <climits>
+#include <unordered_set>
+
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
+
+namespace attnfuzz {
+namespace {
+
+void resize_per_head(std::vector<float>& values, int heads) {
+  const std::size_t known = values.size();
+  if (known == 0) return;
+  values.resize(heads);
+  for (std::size_t i = known; i < values.size(); ++i) values[i] = values[i % known];
+}
+
+void repair_layout(const std::vector<Axis>& axes, Layout& layout) {
+  const auto among = [](const std::vector<Axis>& list, Axis axis) {
+    return std::find(list.begin(), list.end(), axis) != list.end();
+  };
+  for (const Axis axis : every<Axis>()) {
+    if (!among(axes, axis)) {
+      layout.pad[axis] = 0;
+      std::erase(layout.order, axis);
+    } else if (!layout.order.empty() && !among(layout.order, axis)) {
+      layout.order.insert(layout.order.begin(), axis);
+    }
+  }
+  if (layout.order == axes) layout.order.clear();
+}
+
+std::int32_t fresh_page(Paging& paging) { return paging.pool_pages < INT_MAX ? paging.pool_pages++ : 0; }
+
+void unshare_pages(Call& call) {
+  std::unordered_set<std::int32_t> seen;
+  for (Request& request : call.requests) {
+    for (std::int32_t& page : request.pages) {
+      if (!seen.insert(page).second) page = fresh_page(*call.placement.paging);
+    }
+  }
+}
+
+void bring_near(Call& call) {
+  constexpr std::int64_t kFar = 1 << 20;
+  if (call.placement.paging) compact_pages(call, 0);
+  for (const Tensor tensor : every<Tensor>()) {
+    Layout& layout = layout_of(call.placement, tensor);
+    for (std::int64_t& pad : layout.pad.values) pad = pad < kFar ? pad : 0;
+    if (layout.offset >= kFar) layout.offset = 0;
+  }
+}
+
+void fill_empty_requests(Call& call) {
+  if (call.requests.empty()) call.requests.emplace_back();
+  for (Request& request : call.requests) {
+    request.q_len = std::max(request.q_len, 1);
+    request.kv_len = std::max(request.kv_len, 1);
+  }
+}
+
+void remove_strides(Placement& placement) {
+  placement.fused_kv = false;
+  placement.q = placement.k = placement.v = placement.out = placement.lse = {};
+  if (placement.paging) placement.paging->table_pad = 0;
+}
+
+void remove_unrepaired(Call& call, Feature feature) {
+  Options& options = call.options;
+  Placement& placement = call.placement;
+  switch (feature) {
+    case Feature::causal: options.causal = false; return;
+    case Feature::top_left: options.alignment = Alignment::bottom_right; return;
+    case Feature::window: options.window_left = options.window_right = -1; return;
+    case Feature::right_window: options.window_right = -1; return;
+    case Feature::scale: options.scale.reset(); return;
+    case Feature::softcap: options.softcap = 0; return;
+    case Feature::temperature: options.temperature_len = 0; return;
+    case Feature::alibi:
+    case Feature::alibi_per_request:
+      if (call.has_request_slopes()) call.slopes = call.requests.front().slopes;
+      if (feature == Feature::alibi) call.slopes.clear();
+      for (Request& request : call.requests) request.slopes.clear();
+      return;
+    case Feature::sinks: options.sinks.clear(); return;
+    case Feature::gqa: call.heads.q = call.heads.kv; return;
+    case Feature::lse: placement.with_lse = false; return;
+    case Feature::v_head_size: call.heads.v_size = call.heads.qk_size; return;
+    case Feature::packed: return;
+    case Feature::paged: placement.paging.reset(); return;
+    case Feature::splits: placement.splits = 0; return;
+    case Feature::graph:
+    case Feature::stream: placement.launch = Launch::default_stream; return;
+    case Feature::several_requests: call.requests.resize(1); return;
+    case Feature::empty_requests:
+    case Feature::empty_batch: return fill_empty_requests(call);
+    case Feature::rows_without_keys:
+      for (Request& request : call.requests) request.q_len = std::min(request.q_len, request.kv_len);
+      return;
+    case Feature::permuted_pages: return assign_pages_in_order(call);
+    case Feature::shared_pages: return unshare_pages(call);
+    case Feature::strides: return remove_strides(placement);
+    case Feature::fused_kv:
+      placement.fused_kv = false;
+      placement.v = placement.k;
+      return;
+    case Feature::broadcast_kv: call.broadcast_kv = false; return;
+    case Feature::far_offsets: return bring_near(call);
+  }
+}
+
+}  // namespace
+
+void repair(Call& call) {
+  Placement& placement = call.placement;
+  resize_per_head(call.slopes, call.heads.q);
+  resize_per_head(call.options.sinks, call.heads.q);
+  for (Request& request : call.requests) {
+    resize_per_head(request.slopes, call.heads.q);
+    const std::size_t needed = placement.paging ? pages_needed(request, placement.paging->page_size) : 0;
+    while (request.pages.size() < needed) request.pages.push_back(fresh_page(*placement.paging));
+    request.pages.resize(needed);
+  }
+  if (!placement.with_lse) placement.lse = {};
+  for (const Tensor tensor : every<Tensor>())
+    repair_layout(axes_of(placement, tensor), layout_of(placement, tensor));
+}
+
+void remove_feature(Call& call, Feature feature) {
+  if (!features_used(call).has(feature)) return;
+  remove_unrepaired(call, feature);
+  repair(call);
+}
+
+void conform(Call& call, const Contract& contract) {
+  if (contract.always.has(Feature::causal)) call.options.causal = true;
+  if (contract.always.has(Feature::top_left)) call.options.alignment = Alignment::top_left;
+  if (contract.always.has(Feature::lse)) call.placement.with_lse = true;
+  repair(call);
+  // Removing one feature can bring in another: a request without keys becomes one without rows, say.
+  for (int pass = 0; pass < 2; ++pass) {
+    for (const Feature feature : (features_used(call) - contract.features).members())
+      remove_feature(call, feature);
+  }
+}
+
+void compact_pages(Call& call, int first) {
+  std::vector<std::int32_t> used;
+  for (const Request& request : call.requests)
+    used.insert(used.end(), request.pages.begin(), request.pages.end());
+  std::sort(used.begin(), used.end());
+  used.erase(std::unique(used.begin(), used.end()), used.end());
+  for (Request& request : call.requests) {
+    for (std::int32_t& page : request.pages) {
+      page =
+          first + static_cast<std::int32_t>(std::lower_bound(used.begin(), used.end(), page) - used.begin());
+    }
+  }
+  call.placement.paging->pool_pages = std::max(first, 1) + static_cast<int>(used.size());
+}
+
+void share_pools(Case& c) {
+  for (const CallGroup group : call_groups(c)) {
+    int pool = 0;
+    for (const Call& call : group)
+      pool = std::max(pool, call.placement.paging ? call.placement.paging->pool_pages : 0);
+    for (Call& call : std::span(c.calls).subspan(group.data() - c.calls.data(), group.size())) {
+      if (call.placement.paging) call.placement.paging->pool_pages = pool;
+    }
+  }
+}
+
+}  // namespace attnfuzz

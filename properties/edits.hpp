@@ -1,0 +1,27 @@
+// Changes to a call that generators, the shrinker and triage share.
+#pragma once
+
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+#include "problem/feature.hpp"
+
+namespace attnfuzz {
+
+/// After a change of lengths, heads or form: brings slopes, sinks, pages and layouts back into agreement with
+/// them.
+void repair(Call& call);
+
+/// Changes as little else as it can. Packed K and V have nothing simpler to become, and stay.
+void remove_feature(Call& call, Feature feature);
+
+/// Removes what the contract lacks and adds what it always needs.
+void conform(Call& call, const Contract& contract);
+
+/// Renumbers the pages in use from `first`, keeping their order and their sharing, and leaves one page to
+/// spare.
+void compact_pages(Call& call, int first);
+
+/// Gives the replays of each graph the largest of their pools, since they share one.
+void share_pools(Case& c);
+
+}  // namespace attnfuzz

@@ -1,0 +1,63 @@
+// A property is a way to draw cases. Judging is the same for all: the harness holds every call to the oracle,
+// and compares bits between calls where the contract claims it. So a saved case replays without its property.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+#include "properties/choices.hpp"
+#include "properties/draw.hpp"
+
+namespace attnfuzz {
+
+/// Raised by any change that gives another case n of some seed.
+inline constexpr int kGeneratorVersion = 1;
+
+struct Property {
+  const char* name;
+  const char* summary;
+  int weight;      ///< Its share of a run's cases.
+  Features needs;  ///< Without these in the contract, it has no meaning.
+  Case (*draw)(Choices& choices, const Contract& contract, Size largest);
+};
+
+std::span<const Property* const> all_properties();
+
+/// Every case checks this, so it draws none of its own.
+inline constexpr const char* kMemoryProperty = "leaves-memory-alone";
+inline constexpr const char* kMemorySummary = "inputs, and the gaps in and around outputs, are untouched";
+
+/// Throws an Error for a name that is no property's.
+void check_property_names(std::span<const std::string> names);
+
+struct DrawnCase {
+  const Property* property;
+  Case c;
+};
+
+/// The cases of a run: first one directed case per feature of the contract, then random ones.
+class CaseSource {
+ public:
+  /// `only` names the properties wanted, or is empty for all.
+  CaseSource(Contract contract, std::uint64_t seed, std::span<const std::string> only = {});
+
+  /// Those wanted that the contract gives a meaning.
+  const std::vector<const Property*>& properties() const { return properties_; }
+
+  /// Depends on nothing but the contract, the seed, the properties and the index. There must be a property.
+  DrawnCase at(std::int64_t index) const;
+
+  DrawnCase draw(Choices& choices, Size largest) const;
+
+ private:
+  Contract contract_;
+  std::uint64_t seed_;
+  std::vector<const Property*> properties_;
+  std::vector<Feature> directed_;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,47 @@
+// Running generated or saved cases on one subject.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "harness/worker.hpp"
+#include "problem/result.hpp"
+#include "properties/saved_cases.hpp"
+#include "properties/triage.hpp"
+
+namespace attnfuzz {
+
+struct SuiteSettings {
+  std::uint64_t seed = 1;
+  std::int64_t cases = 0;  ///< Of all shards together.
+  std::optional<double> seconds;
+  int shard = 1;
+  int shards = 1;
+  int jobs = 1;
+  std::vector<std::string> properties;  ///< Empty for all.
+};
+
+struct SuiteObserver {
+  Triage::Keep keep = [](Finding&) {};
+  std::function<void(const SubjectResult&)> progress = [](const SubjectResult&) {};
+};
+
+/// A result with the subject's name and contract, and nothing counted yet.
+SubjectResult empty_result(const Subject& subject);
+
+/// The contract must leave nothing unstated. Adds to `result`; trouble and interrupts end up in it too.
+void run_suite(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
+               const SuiteObserver& observer, SubjectResult& result);
+
+/// What to do with a saved case that is outside the subject's contract.
+enum class Outsiders { skip, run };
+
+/// Runs each case as it is, without shrinking. A refusal of a case outside the contract is no fault.
+void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<const SavedCase> cases,
+               Outsiders outsiders, const SuiteObserver& observer, SubjectResult& result);
+
+}  // namespace attnfuzz

@@ -1,0 +1,70 @@
+#include "properties/saved_cases.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+
+#include "problem/case_file.hpp"
+#include "problem/error.hpp"
+#include "problem/field.hpp"
+#include "problem/text_file.hpp"
+
+namespace attnfuzz {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_json(const fs::path& path) {
+  std::string extension = path.extension().string();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return extension == ".json";
+}
+
+/// People keep a run's result beside its cases.
+bool is_result(const fs::path& path) {
+  try {
+    const auto document = parse_json(read_file(path));
+    return Field(*document, "").at("format").as<std::string>() == "attnfuzz-result";
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::vector<fs::path> json_files_below(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::recursive_directory_iterator();
+       ++entry) {
+    // Such as the ._ files that macOS leaves in archives.
+    if (entry->path().filename().string().starts_with('.')) {
+      entry.disable_recursion_pending();
+    } else if (!entry->is_directory() && is_json(entry->path())) {
+      files.push_back(entry->path());
+    }
+  }
+  std::sort(files.begin(), files.end());
+  return files;
+}
+
+}  // namespace
+
+std::vector<SavedCase> load_cases(std::span<const std::string> paths) {
+  std::vector<SavedCase> cases;
+  for (const std::string& path : paths) {
+    if (std::error_code ignored; !fs::is_directory(path, ignored)) {
+      cases.push_back({path, load_case(path)});
+      continue;
+    }
+    const std::size_t before = cases.size();
+    for (const fs::path& file : json_files_below(path)) {
+      try {
+        cases.push_back({file.string(), load_case(file)});
+      } catch (const Error&) {
+        if (!is_result(file)) throw;
+      }
+    }
+    if (cases.size() == before) throw Error(path + ": holds no cases (*.json)");
+  }
+  return cases;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "problem/case.hpp"
+
+namespace attnfuzz {
+
+struct SavedCase {
+  std::string file;
+  Case c;
+};
+
+/// Loads each file, and the .json files anywhere below each folder in order of their paths, except hidden
+/// ones and results. Throws an Error if a case is bad or a folder has none.
+std::vector<SavedCase> load_cases(std::span<const std::string> paths);
+
+}  // namespace attnfuzz

@@ -1,0 +1,57 @@
+#include "properties/shrink.hpp"
+
+#include <rapidcheck/seq/Transform.h>
+#include <rapidcheck/shrinkable/Operations.h>
+
+#include <unordered_set>
+
+#include "harness/interrupt.hpp"
+#include "problem/case_file.hpp"
+#include "problem/shapes.hpp"
+#include "properties/case_gen.hpp"
+
+namespace attnfuzz {
+namespace {
+
+constexpr std::int64_t kEffort = 6000;
+
+/// Roughly in milliseconds on a GPU, where a new process is dear.
+std::int64_t effort_of(const Case& c, const Outcome& outcome) {
+  const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.failed_with(Fault::crash) ? 50 : 0;
+  const Extents extents = extents_of(c.calls);
+  return 1 + restart + std::min<std::int64_t>(work_of(c) >> 25, 20) + (extents.batch >> 10);
+}
+
+struct OutOfEffort {};
+
+}  // namespace
+
+Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
+              const std::function<Outcome(const Case&)>& run) {
+  Shrunk result{failing, failure};
+  std::int64_t effort = 0;
+  // Besides saving runs, this keeps edits that undo each other from going round in circles.
+  std::unordered_set<std::size_t> tried{std::hash<std::string>()(case_text(failing))};
+  const auto still_fails = [&](const Case& candidate) {
+    if (!tried.insert(std::hash<std::string>()(case_text(candidate))).second) return false;
+    if (effort > kEffort) throw OutOfEffort{};
+    const Outcome outcome = run(candidate);
+    effort += effort_of(candidate, outcome);
+    ++result.runs;
+    if (!outcome.failed_with(failure.fault)) return false;
+    result.smallest = candidate;
+    result.failure = *outcome.failure;
+    return true;
+  };
+  try {
+    const rc::Gen<Case> from_failing = case_gen([&](Choices&) { return failing; }, contract);
+    rc::shrinkable::findLocalMin(from_failing(rc::Random()), still_fails);
+  } catch (const OutOfEffort&) {
+    result.finished = false;
+  } catch (const Interrupted&) {
+    result.finished = false;
+  }
+  return result;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+#include "problem/outcome.hpp"
+
+namespace attnfuzz {
+
+struct Shrunk {
+  Case smallest;
+  Failure failure;
+  int runs = 0;
+  bool finished = true;  ///< False if the search ran out of effort or was interrupted.
+};
+
+/// Searches for the simplest case that fails with the same kind of fault. A case inside the contract stays
+/// inside. Effort is counted in runs and work, not time, so the result is the same on any machine. If `run`
+/// throws Interrupted, returns the simplest so far.
+Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
+              const std::function<Outcome(const Case&)>& run);
+
+}  // namespace attnfuzz

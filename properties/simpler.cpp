@@ -1,0 +1,286 @@
+#include "properties/simpler.hpp"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <set>
+
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
+#include "properties/edits.hpp"
+
+namespace attnfuzz {
+namespace {
+
+using CallEdit = std::function<void(Call&)>;
+using Edits = std::vector<CallEdit>;
+
+/// Requests beyond this many are only dropped, not shortened one by one.
+constexpr std::size_t kFewRequests = 16;
+
+/// Values from `low` up to just below `value`: the smallest few, then ever closer.
+std::vector<int> smaller(int value, int low) {
+  std::set<int> values;
+  for (int small = low; small < std::min(value, low + 3); ++small) values.insert(small);
+  for (int step = value / 2; step > 0; step /= 2) values.insert(std::max(low, value - step));
+  values.erase(value);
+  return value > low ? std::vector(values.begin(), values.end()) : std::vector<int>{};
+}
+
+/// Requests are found by their sequence, so that one edit does the same to every call that has them.
+void drop_requests(const Call& call, Edits& edits) {
+  const std::size_t count = call.requests.size();
+  const auto drop = [&](std::size_t begin, std::size_t end, bool keep_instead) {
+    auto chosen = std::make_shared<std::set<int>>();
+    for (std::size_t i = begin; i < std::min(end, count); ++i) chosen->insert(call.requests[i].sequence);
+    edits.emplace_back([chosen, keep_instead](Call& c) {
+      std::erase_if(c.requests,
+                    [&](const Request& r) { return chosen->contains(r.sequence) != keep_instead; });
+    });
+  };
+  if (count < 2) return;
+  for (std::size_t i = 0; i < std::min(count, kFewRequests); ++i) drop(i, i + 1, true);
+  for (std::size_t run = count / 2; run > 0; run /= 2) {
+    drop(count - run, count, false);
+    for (std::size_t begin = 0; begin + run < count && begin < 4 * run; begin += run)
+      drop(begin, begin + run, false);
+  }
+  for (std::size_t i = 4; i < std::min(count, kFewRequests); ++i) drop(i, i + 1, false);
+}
+
+void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
+  const auto set = [&](int kv, int group) {
+    edits.emplace_back([=](Call& c) {
+      c.heads.kv = kv;
+      c.heads.q = kv * group;
+    });
+  };
+  const Heads& heads = call.heads;
+  set(1, 1);
+  for (const int kv : smaller(heads.kv, 1)) set(kv, heads.group());
+  for (const int group : smaller(heads.group(), 1)) set(heads.kv, group);
+  // The first head's slope or sink may be one that hides the fault.
+  if (heads.kv > 1 && (!call.slopes.empty() || !call.options.sinks.empty())) {
+    edits.emplace_back([](Call& c) {
+      if (c.heads.kv < 2) return;
+      const int group = c.heads.group();
+      for (auto* list : {&c.slopes, &c.options.sinks}) {
+        if (!list->empty()) list->erase(list->begin(), list->begin() + group);
+      }
+      c.heads.q -= group;
+      --c.heads.kv;
+    });
+  }
+  // The usual size is the simplest, and a smaller one is simpler only than an unusual one.
+  const int usual = contract.head_dims.nearest(64);
+  for (const int wanted : {64, 8, 16, 32, 96, 128}) {
+    const int size = contract.head_dims.nearest(wanted);
+    if (size != usual && (heads.qk_size == usual || size >= heads.qk_size)) continue;
+    edits.emplace_back([=](Call& c) {
+      if (c.heads.v_size == c.heads.qk_size) c.heads.v_size = size;
+      c.heads.qk_size = size;
+    });
+  }
+}
+
+/// Values aimed at an edge miss it once the lengths change, so shorter lengths are also tried with plain
+/// values, which are sharp on short rows.
+void shorter_requests(const Call& call, Edits& edits) {
+  const bool aimed = call.values.v != ValuePattern::normal || call.values.scores != ScorePattern::normal;
+  const auto change = [&](int sequence, int fewer_rows, int fewer_keys) {
+    const CallEdit edit = [=](Call& c) {
+      for (Request& request : c.requests) {
+        if (sequence >= 0 && request.sequence != sequence) continue;
+        request.q_len = std::max(request.q_len - fewer_rows, std::min(request.q_len, 1));
+        request.kv_len = std::max(request.kv_len - fewer_keys, std::min(request.kv_len, 1));
+      }
+    };
+    edits.push_back(edit);
+    if (!aimed) return;
+    edits.emplace_back([edit](Call& c) {
+      edit(c);
+      c.values = {};
+    });
+  };
+  if (call.requests.size() > kFewRequests) return change(-1, limits::kLength, limits::kLength);
+  for (const Request& request : call.requests) {
+    const int q = request.q_len;
+    const int kv = request.kv_len;
+    for (const auto& [rows, keys] : {std::pair{1, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 4}}) {
+      if (rows <= q && keys <= kv && rows + keys < q + kv) change(request.sequence, q - rows, kv - keys);
+    }
+    for (const int rows : smaller(q, 1)) change(request.sequence, q - rows, 0);
+    for (const int keys : smaller(kv, 1)) change(request.sequence, 0, kv - keys);
+    for (const int both : smaller(std::min(q, kv), 1))
+      change(request.sequence, std::min(q, kv) - both, std::min(q, kv) - both);
+    // A fault at a tile's edge needs the length's remainder.
+    for (int tile = 1 << 15; tile >= 8; tile /= 2) {
+      if (tile < kv) change(request.sequence, 0, tile);
+      if (tile < q) change(request.sequence, tile, 0);
+    }
+  }
+}
+
+void simpler_options(const Call& call, const Contract& contract, Edits& edits) {
+  for (const auto& [member, low] :
+       {std::pair{&Options::window_left, 0}, {&Options::window_right, 0}, {&Options::temperature_len, 2}}) {
+    const int value = call.options.*member;
+    for (const int less : smaller(value, low)) {
+      edits.emplace_back(
+          [member = member, less](Call& c) { c.options.*member = std::min(c.options.*member, less); });
+    }
+  }
+  for (const int splits : smaller(call.placement.splits, 1)) {
+    edits.emplace_back([=](Call& c) { c.placement.splits = std::min(c.placement.splits, splits); });
+  }
+  edits.emplace_back([](Call& c) { c.options.softcap = c.options.softcap > 0 ? 1 : 0; });
+  edits.emplace_back([](Call& c) { std::fill(c.slopes.begin(), c.slopes.end(), 0.5F); });
+  edits.emplace_back([](Call& c) { std::fill(c.options.sinks.begin(), c.options.sinks.end(), 1.0F); });
+  if (contract.dtypes.has(Dtype::bf16)) edits.emplace_back([](Call& c) { c.dtype = Dtype::bf16; });
+}
+
+void simpler_values(const Call& call, Edits& edits) {
+  edits.emplace_back([](Call& c) { c.values = {}; });
+  edits.emplace_back([](Call& c) {
+    c.values = {.seed = c.values.seed, .v = c.values.v, .v_gain = c.values.v_gain, .probes = c.values.probes};
+  });
+  edits.emplace_back(
+      [](Call& c) { c.values = {c.values.seed, c.values.scores, c.values.score_gain, c.values.needle}; });
+  edits.emplace_back([](Call& c) { c.values.seed = 0; });
+  edits.emplace_back([](Call& c) { c.values.score_gain = 1; });
+  edits.emplace_back([](Call& c) { c.values.v_gain = 1; });
+  for (const int probe : call.values.probes) {
+    edits.emplace_back([=](Call& c) {
+      c.values.probes = c.values.probes.empty() ? std::vector<int>{} : std::vector{probe};
+    });
+  }
+  edits.emplace_back([](Call& c) {
+    for (Request& request : c.requests) request.prefix.reset();
+  });
+}
+
+void simpler_pages(const Call& call, const Contract& contract, Edits& edits) {
+  const auto& paging = call.placement.paging;
+  if (!paging) return;
+  const auto add = [&](auto edit) {
+    edits.emplace_back([edit](Call& c) {
+      if (c.placement.paging) edit(c, *c.placement.paging);
+    });
+  };
+  for (const int first : {0, 1}) {
+    add([=](Call& c, Paging& p) {
+      const Call before = c;
+      compact_pages(c, first);
+      if (p.pool_pages >= before.placement.paging->pool_pages) c = before;
+    });
+  }
+  const int usual = contract.page_sizes.nearest(16);
+  for (const int wanted : {16, 1, 2, 4, 8, 32, 64}) {
+    const int size = contract.page_sizes.nearest(wanted);
+    if (size == paging->page_size || (size > paging->page_size && size != usual)) continue;
+    if (size > paging->page_size && extents_of(call).max_kv_len > paging->page_size) continue;
+    // Smaller pages let the lengths shrink further, but only while a request has more than one.
+    if (size < paging->page_size && size != usual && extents_of(call).max_kv_len <= paging->page_size)
+      continue;
+    for (const bool reversed : {false, true}) {
+      add([=](Call& c, Paging& p) {
+        p.page_size = size;
+        assign_pages_in_order(c);
+        for (Request& request : c.requests) {
+          for (std::int32_t& page : request.pages) page = reversed ? p.pool_pages - 1 - page : page;
+        }
+      });
+    }
+  }
+  add([](Call&, Paging& p) { p.spare_columns = 0; });
+  add([](Call&, Paging& p) { p.table_pad = 0; });
+  add([](Call&, Paging& p) { p.padding = TablePadding::spare_page; });
+}
+
+void simpler_layouts(const Call& call, const Contract& contract, Edits& edits) {
+  const int unit = std::max(1, contract.alignment / bytes_of(call.dtype));
+  for (const Tensor tensor : tensors_of(call)) {
+    const Layout& layout = layout_of(call.placement, tensor);
+    if (layout == Layout{}) continue;
+    const auto add = [&](auto edit) {
+      edits.emplace_back([=](Call& c) { edit(layout_of(c.placement, tensor)); });
+    };
+    add([](Layout& l) { l = {}; });
+    add([](Layout& l) { l.order.clear(); });
+    add([](Layout& l) { l.offset = 0; });
+    for (const Axis axis : every<Axis>()) {
+      for (const std::int64_t pad : {0, unit})
+        add([=](Layout& l) { l.pad[axis] = std::min(l.pad[axis], pad); });
+    }
+  }
+  edits.emplace_back([](Call& c) { c.placement.unused = Filler::loud; });
+  edits.emplace_back([](Call& c) { c.placement.guard = Guard::after; });
+}
+
+Edits call_edits(const Call& call, const Contract& contract) {
+  Edits edits;
+  drop_requests(call, edits);
+  fewer_heads(call, contract, edits);
+  for (const Feature feature : features_used(call).members()) {
+    // Removing these makes requests longer, or is what dropping requests does.
+    if (feature == Feature::empty_requests || feature == Feature::empty_batch ||
+        feature == Feature::several_requests)
+      continue;
+    edits.emplace_back([feature](Call& c) { remove_feature(c, feature); });
+  }
+  shorter_requests(call, edits);
+  simpler_options(call, contract, edits);
+  simpler_values(call, edits);
+  simpler_pages(call, contract, edits);
+  simpler_layouts(call, contract, edits);
+  return edits;
+}
+
+void renumber_sequences(Case& c) {
+  std::map<int, int> numbers;
+  const auto renumber = [&](int& sequence) {
+    sequence = numbers.try_emplace(sequence, static_cast<int>(numbers.size())).first->second;
+  };
+  for (Call& call : c.calls) {
+    for (Request& request : call.requests) renumber(request.sequence);
+  }
+  for (Call& call : c.calls) {
+    for (Request& request : call.requests) {
+      if (request.prefix) renumber(request.prefix->sequence);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
+  std::vector<CaseEdit> edits;
+  const auto count = std::ssize(c.calls);
+  for (std::ptrdiff_t i = 0; count > 1 && i < count; ++i)
+    edits.emplace_back([i](Case& d) { d.calls = {d.calls[i]}; });
+  for (std::ptrdiff_t i = 0; count > 2 && i < count; ++i)
+    edits.emplace_back([i](Case& d) { d.calls.erase(d.calls.begin() + i); });
+
+  // Calls that must stay alike for the failure to show can only change together; others only one at a time.
+  std::vector<CaseEdit> singly;
+  for (std::ptrdiff_t i = 0; i < count; ++i) {
+    for (const CallEdit& edit : call_edits(c.calls[i], contract)) {
+      const auto over = [edit](std::ptrdiff_t first, std::ptrdiff_t calls) {
+        return [=](Case& d) {
+          for (Call& call : std::span(d.calls).subspan(first, calls)) {
+            edit(call);
+            repair(call);
+          }
+          share_pools(d);
+        };
+      };
+      edits.emplace_back(over(0, count));
+      if (count > 1) singly.emplace_back(over(i, 1));
+    }
+  }
+  edits.insert(edits.end(), singly.begin(), singly.end());
+  edits.emplace_back(renumber_sequences);
+  return edits;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,14 @@
+#include "properties/property.hpp"
+
+namespace attnfuzz {
+
+extern const Property kMatchesOracle{"matches-oracle",
+                                     "output and log-sum-exp are within the bound of the exact answer",
+                                     12,
+                                     {},
+                                     [](Choices& choices, const Contract& contract, Size largest) {
+                                       const Size size = draw_size(choices, largest);
+                                       return Case{{draw_call(choices, contract, size)}};
+                                     }};
+
+}  // namespace attnfuzz

@@ -1,0 +1,65 @@
+// Runs cases on several workers at once and hands back their outcomes in order, so that a run's result does
+// not depend on the number of workers.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "harness/worker.hpp"
+#include "properties/property.hpp"
+
+namespace attnfuzz {
+
+struct Trial {
+  std::int64_t index = 0;
+  DrawnCase drawn;
+  std::optional<Outcome> outcome;  ///< Unset if the case has more work than the contract allows.
+};
+
+/// The case indices first, first + step, ..., below end.
+struct IndexRange {
+  std::int64_t first = 0;
+  std::int64_t step = 1;
+  std::int64_t end = 0;
+};
+
+class TrialStream {
+ public:
+  TrialStream(const Subject& subject, const WorkerSettings& settings, const CaseSource& source,
+              IndexRange range, int jobs);
+  TrialStream(const TrialStream&) = delete;
+  TrialStream& operator=(const TrialStream&) = delete;
+  ~TrialStream();
+
+  /// Nothing after the last. Throws what running that case threw.
+  std::optional<Trial> next();
+
+ private:
+  struct Slot {
+    Trial trial;
+    std::exception_ptr thrown;
+  };
+
+  void work(Worker& worker);
+  std::optional<std::int64_t> claim();
+
+  const CaseSource& source_;
+  const IndexRange range_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::int64_t next_to_claim_;
+  std::int64_t next_to_hand_back_;
+  bool closing_ = false;
+  std::map<std::int64_t, Slot> done_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,14 @@
+// Results for programs: see docs/commands.md.
+#pragma once
+
+#include <string>
+
+#include "problem/result.hpp"
+
+namespace attnfuzz::report {
+
+inline constexpr int kResultVersion = 1;
+
+std::string result_json(const Result& result);
+
+}  // namespace attnfuzz::report

@@ -1,0 +1,190 @@
+#include "report/text.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "problem/case_file.hpp"
+#include "problem/describe.hpp"
+
+namespace attnfuzz::report {
+namespace {
+
+constexpr std::size_t kWidth = 110;
+constexpr std::size_t kIndent = 10;
+
+std::string painted(std::string_view word, Status status, bool colour) {
+  constexpr std::array kCodes{"32", "1;31", "33"};
+  return colour ? fmt::format("\x1b[{}m{}\x1b[0m", kCodes.at(static_cast<std::size_t>(status)), word)
+                : std::string(word);
+}
+
+/// A labelled line. Further lines of `text` are indented, so none can pass for a line of the report.
+std::string row(std::string_view label, std::string_view text) {
+  std::string line = fmt::format("  {:<{}}", label, kIndent - 2);
+  for (const char c : printable(text)) {
+    line += c;
+    if (c == '\n') line.append(kIndent, ' ');
+  }
+  return line + '\n';
+}
+
+std::string wrapped(const std::vector<std::string>& items) {
+  std::string text;
+  std::size_t column = kIndent;
+  for (const std::string& item : items) {
+    const bool fits = column + item.size() + 3 <= kWidth;
+    if (!text.empty()) text += fits ? ", " : ",\n";
+    column = (fits ? column + 2 : kIndent) + item.size();
+    text += item;
+  }
+  return text;
+}
+
+const char* label_of(Fault fault) {
+  return std::array{"output", "lse", "input", "memory", "bits", "refused", "error", "crash", "hang"}.at(
+      static_cast<std::size_t>(fault));
+}
+
+std::string origin(const Finding& finding) {
+  if (finding.case_index < 0) return "";
+  return fmt::format("  ({} from {} in {:.1f} s)", finding.shrink_finished ? "shrunk" : "partly shrunk",
+                     counted(finding.requests_before, "request"), finding.shrink_seconds);
+}
+
+std::string finding_text(const std::string& subject, const Finding& finding, bool colour) {
+  std::string text = fmt::format("{}  {}  {}{}\n", painted("FAIL", Status::fail, colour), printable(subject),
+                                 finding.property, origin(finding));
+  const std::vector<Call>& calls = finding.smallest.calls;
+  for (std::size_t i = 0; i < calls.size(); ++i)
+    text += row(calls.size() == 1 ? "case" : fmt::format("call {}", i), describe(calls[i]));
+  const std::string where = calls.size() == 1 ? "" : fmt::format("call {}, ", finding.failure.call);
+  text += row(label_of(finding.failure.fault), where + finding.failure.detail);
+  if (finding.reruns > 0) {
+    text += row("seen",
+                fmt::format("in {}, first case {}; again in {} of {}", counted(finding.failing_cases, "case"),
+                            finding.case_index, finding.reproduced, counted(finding.reruns, "fresh worker")));
+  }
+  if (!finding.contract_hint.empty()) text += row("note", finding.contract_hint);
+  return text +
+         (finding.file.empty() ? row("unsaved", case_text(finding.smallest)) : row("replay", finding.replay));
+}
+
+std::string property_lines(const SubjectResult& result, bool colour) {
+  std::string text;
+  for (const PropertyCount& count : result.properties) {
+    const Status status = count.failed > 0  ? Status::fail
+                          : count.cases > 0 ? Status::pass
+                                            : Status::no_verdict;
+    const char* word = std::array{"ok      ", "FAILED  ", "none    "}.at(static_cast<std::size_t>(status));
+    text += fmt::format("  {}{:<22}{:>7} {}", painted(word, status, colour), count.name,
+                        with_commas(count.cases), count.cases == 1 ? "case" : "cases");
+    if (count.failed > 0) text += fmt::format(", {} failed", with_commas(count.failed));
+    if (count.compared_bitwise > 0)
+      text += fmt::format(", {} bit for bit", with_commas(count.compared_bitwise));
+    text += '\n';
+  }
+  return text;
+}
+
+std::string coverage_lines(const SubjectResult& result) {
+  std::vector<std::string> exercised;
+  std::vector<std::string> missed;
+  for (const auto& [feature, count] : result.features) {
+    if (count > 0) exercised.push_back(fmt::format("{} {}", name_of(feature), with_commas(count)));
+    if (count == 0) missed.emplace_back(name_of(feature));
+  }
+  std::string text;
+  if (!exercised.empty()) text += row("covered", wrapped(exercised));
+  if (!missed.empty() && !exercised.empty() && result.findings.empty())
+    text += row("missed", wrapped(missed));
+  const Tally& tally = result.tally;
+  std::string judged = counted(tally.judged, "element");
+  if (tally.judged > 0 && tally.wrong == 0)
+    judged += fmt::format(", the worst at {:.2f} of its bound", tally.worst_ratio);
+  if (tally.not_judged > 0)
+    judged += fmt::format("; {} more had too wide a bound", with_commas(tally.not_judged));
+  if (result.sampled > 0)
+    judged += fmt::format("\n{} on a sample of rows", counted(result.sampled, "large case"));
+  text += row("judged", judged);
+  if (result.too_large > 0)
+    text += row("skipped", fmt::format("{} too large for {} (\"max_work\")",
+                                       counted(result.too_large, "case"), result.device));
+  if (result.outside > 0)
+    text += row("skipped", counted(result.outside, "saved case") + " outside the contract");
+  return text;
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const auto c = static_cast<unsigned char>(text[i]);
+    // U+0080 to U+009F are control characters too.
+    const bool c1 =
+        c == 0xc2 && i + 1 < text.size() && (static_cast<unsigned char>(text[i + 1]) & 0xe0U) == 0x80;
+    if (c1) {
+      shown += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[++i]));
+    } else if ((c < 0x20 && c != '\n') || c == 0x7f) {
+      shown += fmt::format("\\x{:02x}", c);
+    } else {
+      shown += text[i];
+    }
+  }
+  return shown;
+}
+
+std::string shell_word(std::string_view text) {
+  const auto plain = [](char c) {
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
+           std::string_view("_-./:+,@").find(c) != std::string_view::npos;
+  };
+  if (!text.empty() && std::all_of(text.begin(), text.end(), plain)) return std::string(text);
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return word + "'";
+}
+
+std::string subject_text(const SubjectResult& result, bool colour) {
+  std::string text =
+      printable(result.subject) + (result.device.empty() ? "" : " on " + printable(result.device)) + '\n';
+  if (result.passed + result.failed + result.too_large + result.outside > 0)
+    text += property_lines(result, colour) + coverage_lines(result);
+  for (const std::string& remark : result.remarks) text += row("note", remark);
+  if (!result.trouble.empty()) text += row("stopped", result.trouble);
+  for (const Finding& finding : result.findings) text += '\n' + finding_text(result.subject, finding, colour);
+  return text;
+}
+
+std::string verdict_text(const Result& result, bool colour) {
+  std::int64_t passed = 0;
+  std::int64_t failed = 0;
+  std::int64_t findings = 0;
+  std::string trouble = result.trouble;
+  for (const SubjectResult& subject : result.subjects) {
+    passed += subject.passed;
+    failed += subject.failed;
+    findings += std::ssize(subject.findings);
+    if (trouble.empty() && status_of(subject) == Status::no_verdict) {
+      trouble = fmt::format("{}: {}", subject.subject,
+                            subject.trouble.empty() ? "nothing was judged" : subject.trouble);
+    }
+  }
+  const Status status = status_of(result);
+  switch (status) {
+    case Status::pass:
+      return fmt::format("{}  {} in {:.1f} s\n", painted("PASS", status, colour), counted(passed, "case"),
+                         result.seconds);
+    case Status::fail:
+      return fmt::format("{}  {}; {} of {} failed, in {:.1f} s\n", painted("FAILED", status, colour),
+                         counted(findings, "finding"), with_commas(failed), counted(passed + failed, "case"),
+                         result.seconds);
+    case Status::no_verdict: break;
+  }
+  return fmt::format("{}  {}\n", painted("NO VERDICT", status, colour),
+                     printable(trouble.substr(0, trouble.find('\n'))));
+}
+
+}  // namespace attnfuzz::report

@@ -1,0 +1,100 @@
+#include "subjects/adapter.hpp"
+
+namespace attnfuzz::subjects {
+namespace {
+
+#ifdef ATTNFUZZ_SIMT_CPU
+constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CPU;
+constexpr const char* kWorkLimit = R"(, "max_work": 268435456)";
+#else
+constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CUDA;
+constexpr const char* kWorkLimit = "";
+#endif
+
+template <class Void>
+kernels::Tensor<Void> tensor_of(const AttnfuzzTensor& tensor) {
+  const std::int64_t* strides = tensor.strides + (tensor.ndim - 3);
+  return {tensor.data, strides[0], strides[1], strides[2], tensor.ndim == 4 ? tensor.strides[0] : 0};
+}
+
+const std::int32_t* indices_of(const AttnfuzzTensor& tensor) {
+  return static_cast<const std::int32_t*>(tensor.data);
+}
+
+}  // namespace
+
+kernels::Arguments arguments_of(const AttnfuzzCall& call) {
+  kernels::Arguments a;
+  const AttnfuzzDtype type = call.q.dtype;
+  a.dtype = type.code == ATTNFUZZ_BFLOAT ? kernels::Dtype::bf16
+            : type.bits == 16            ? kernels::Dtype::fp16
+                                         : kernels::Dtype::fp32;
+  a.batch = static_cast<int>(call.seqused_k.shape[0]);
+  a.total_q = static_cast<int>(call.q.shape[0]);
+  a.q_heads = static_cast<int>(call.q.shape[1]);
+  a.kv_heads = static_cast<int>(call.k.shape[call.k.ndim - 2]);
+  a.qk_size = static_cast<int>(call.q.shape[2]);
+  a.v_size = static_cast<int>(call.out.shape[2]);
+  a.q = tensor_of<const void>(call.q);
+  a.k = tensor_of<const void>(call.k);
+  a.v = tensor_of<const void>(call.v);
+  a.out = tensor_of<void>(call.out);
+  a.lse = {static_cast<float*>(call.lse.data), call.lse.strides[0], call.lse.strides[1]};
+
+  a.cu_seqlens_q = indices_of(call.cu_seqlens_q);
+  if (const AttnfuzzTensor& table = call.block_table; table.data != nullptr) {
+    a.seqused_k = indices_of(call.seqused_k);
+    a.block_table = {indices_of(table), table.strides[0], table.strides[1],
+                     static_cast<int>(call.k.shape[1])};
+  } else {
+    a.cu_seqlens_k = indices_of(call.cu_seqlens_k);
+  }
+  a.max_seqlen_q = call.max_seqlen_q;
+  a.max_seqlen_k = call.max_seqlen_k;
+
+  a.softmax_scale = call.softmax_scale;
+  a.causal = call.causal != 0;
+  a.top_left = call.top_left != 0;
+  a.window_left = call.window_left;
+  a.window_right = call.window_right;
+  a.softcap = call.softcap;
+  a.temperature_len = call.temperature_len;
+  const AttnfuzzTensor& slopes = call.alibi_slopes;
+  a.alibi_slopes = {static_cast<const float*>(slopes.data), slopes.ndim == 2 ? slopes.strides[0] : 0};
+  a.sinks = static_cast<const float*>(call.sinks.data);
+
+  a.num_splits = call.num_splits;
+  a.workspace = call.workspace;
+  a.workspace_bytes = call.workspace_bytes;
+  a.stream = call.stream;
+  return a;
+}
+
+AttnfuzzStatus status_of(const kernels::Status& status, AttnfuzzReason* reason) {
+  if (status.ok()) return ATTNFUZZ_OK;
+  return attnfuzz_because(reason,
+                          status.code == kernels::Status::Code::refused ? ATTNFUZZ_REFUSED : ATTNFUZZ_FAILED,
+                          status.reason.c_str());
+}
+
+std::string contract(const std::string& features, const std::string& fields) {
+  return R"({"features": ["causal", "top_left", "window", "right_window", "scale", "softcap", "temperature", "alibi",
+                          "alibi_per_request", "sinks", "gqa", "lse", "packed", "paged", "broadcast_kv", "graph")" +
+         (features.empty() ? "" : ", " + features) + R"(],
+             "page_sizes": {"multiple_of": 1}, "index_alignment": 4, "strided_lse": true, "strided_table": true,
+             "nonpositive_scale": true, "any_unused_memory": true, "any_table_padding": true, )" +
+         fields + kWorkLimit + "}";
+}
+
+AttnfuzzSubject subject(const char* name, const char* summary, const std::string& contract,
+                        decltype(AttnfuzzSubject::run) run) {
+  return {.abi_major = ATTNFUZZ_ABI_MAJOR,
+          .abi_minor = ATTNFUZZ_ABI_MINOR,
+          .name = name,
+          .summary = summary,
+          .device = kDevice,
+          .contract = contract.c_str(),
+          .run = run};
+}
+
+}  // namespace attnfuzz::subjects

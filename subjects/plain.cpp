@@ -1,0 +1,14 @@
+#include "subjects/adapter.hpp"
+
+namespace attnfuzz::subjects {
+
+const AttnfuzzSubject* plain() {
+  static const std::string text = contract(R"("v_head_size")", R"(
+      "dtypes": ["fp16", "bf16", "fp32"], "head_dims": {"max": 256}, "alignment": 1, "strided_columns": true,
+      "bitwise": ["page_order", "layout", "batch"])");
+  static const AttnfuzzSubject entry =
+      subject("plain", "the readable kernel: any type, head size and strides", text, run<kernels::plain>);
+  return &entry;
+}
+
+}  // namespace attnfuzz::subjects
