@@ -1,0 +1,82 @@
+// Checks page tables in host memory, which the kernels cannot do. Whatever the tables hold, nothing outside
+// the given spans is read. Link attnfuzz::planner, or either kernel library. See docs/batch-splitting.md.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace attnfuzz::kernels {
+
+struct PagePool {
+  int page_size = 1;
+  int pages = 0;
+};
+
+/// A row of page ids for each request. Entries past those that its length needs may hold anything.
+struct DenseTable {
+  std::span<const std::int32_t> entries;  ///< [requests, width + row_gap]; the last row needs no gap.
+  std::span<const std::int32_t> kv_lens;  ///< [requests]
+  int width = 0;
+  int row_gap = 0;
+};
+
+/// FlashInfer's: request b has the pages indices[indptr[b]] up to indices[indptr[b + 1]].
+struct CsrTable {
+  std::span<const std::int32_t> indptr;         ///< [requests + 1], from 0.
+  std::span<const std::int32_t> indices;        ///< Those from indptr[requests] on may hold anything.
+  std::span<const std::int32_t> last_page_len;  ///< [requests]: 1 to page_size, or anything with no page.
+  std::span<const std::int32_t> kv_lens;        ///< Optional: the lengths that the table must come to.
+};
+
+/// SGLang's: key j of request b is in slot entries[rows[b] * width + j]. Other entries may hold anything.
+struct TokenTable {
+  std::span<const std::int32_t> entries;  ///< [any number of rows, width]
+  std::span<const std::int32_t> kv_lens;  ///< [requests]
+  int width = 0;
+  std::span<const std::int32_t> rows;  ///< [requests], optional: without it, request b has row b.
+};
+
+/// The first thing found wrong with a table.
+struct TableFault {
+  enum class Field {
+    page_size,
+    pool,
+    width,
+    row_gap,
+    entries,
+    kv_lens,
+    indptr,
+    indices,
+    last_page_len,
+    rows
+  };
+  Field field = Field::entries;
+  std::int64_t index = -1;    ///< Into that span; -1 for a single number, or if the span's size is at fault.
+  std::int64_t request = -1;  ///< Whose entry it is, or -1.
+  std::string reason;         ///< Starts with the same, as in "indices[7] of request 2 is 40, ...".
+};
+
+[[nodiscard]] std::optional<TableFault> validate_table(const DenseTable& table, PagePool pool);
+[[nodiscard]] std::optional<TableFault> validate_table(const CsrTable& table, PagePool pool);
+[[nodiscard]] std::optional<TableFault> validate_table(const TokenTable& table, int pool_slots);
+
+/// What Arguments::block_table and Arguments::seqused_k take, or a fault and nothing else.
+struct ConvertedTable {
+  std::optional<TableFault> fault;
+  std::vector<std::int32_t> entries;  ///< [requests, width], padded with -1.
+  std::vector<std::int32_t> kv_lens;
+  int width = 0;  ///< That of the longest row.
+  int page_size = 0;
+};
+
+/// A short ragged table can stand for a huge dense one, so conversions refuse to make more entries than this.
+inline constexpr std::int64_t kMaxConvertedEntries = std::int64_t{1} << 28;
+
+/// Both validate first. A table of tokens gives pages of one slot.
+[[nodiscard]] ConvertedTable to_dense(const CsrTable& table, PagePool pool);
+[[nodiscard]] ConvertedTable to_dense(const TokenTable& table, int pool_slots);
+
+}  // namespace attnfuzz::kernels

@@ -1,0 +1,133 @@
+// Plans a serving step on the host: which requests are decodes, in what order, and in which micro-batches.
+// Link attnfuzz::planner, or either kernel library. See docs/batch-splitting.md.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "attnfuzz/kernels/attention.hpp"
+
+namespace attnfuzz::kernels {
+
+/// Integers in host memory.
+using Ints = std::span<const std::int32_t>;
+
+/// A value, or a refusal and an empty value.
+template <class T>
+struct [[nodiscard]] Expected {
+  Status status;
+  T value{};
+
+  bool ok() const { return status.ok(); }
+};
+
+/// From `begin` up to `end`.
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  bool operator==(const Range&) const = default;
+};
+
+/// One step of a batch. A request with no scheduled token is padding, whatever its other lengths hold.
+struct Schedule {
+  Ints scheduled;          ///< Each request's tokens in this step: its q_len.
+  Ints computed;           ///< Its tokens from earlier steps, so that kv_len is computed + scheduled.
+  Ints prompt;             ///< The length of its prompt.
+  int padding_tokens = 0;  ///< Packed rows after the last request's.
+
+  bool in_prompt(std::size_t i) const { return scheduled[i] > 0 && computed[i] < prompt[i]; }
+};
+
+struct SplitRules {
+  int threshold = 1;     ///< The most tokens that a decode may have.
+  bool uniform = false;  ///< Decodes must be equally long, padding apart.
+  /// If off, a request that is still in its prompt is a prefill however short it is.
+  bool short_extends_as_decodes = true;
+};
+
+/// Consecutive requests and their packed tokens. Padding tokens count in the last part that has a request.
+struct Part {
+  int requests = 0;
+  int tokens = 0;
+
+  bool operator==(const Part&) const = default;
+};
+
+struct TwoWaySplit {
+  Part decodes;
+  Part prefills;
+};
+
+struct ThreeWaySplit {
+  Part decodes;
+  Part extends;
+  Part prefills;
+};
+
+/// A range of packed tokens as a batch of its own, in which every token keeps its position.
+struct MicroBatch {
+  Range tokens;
+  Range requests;  ///< From the first to the last that has a token in the range.
+  std::vector<std::int32_t> q_lens;
+  std::vector<std::int32_t> kv_lens;  ///< Less the tokens that come after the range.
+};
+
+/// The threshold of a kernel that decodes up to `base` rows, or any number that speculation needs.
+Expected<int> decode_threshold(int base, int speculative_tokens, bool parallel_drafting = false);
+
+/// order[slot] is the request that moves to that slot: decodes, short extends, long extends, then requests
+/// with no context. A request that already stands among its kind stays.
+Expected<std::vector<std::int32_t>> reorder_batch(const Schedule& schedule, int threshold);
+
+/// Where the decodes at the front of the batch end.
+Expected<TwoWaySplit> split_batch(const Schedule& schedule, const SplitRules& rules);
+
+/// Extends start at the first request past the threshold, and prefills at the first such with no context.
+Expected<ThreeWaySplit> split_three_ways(const Schedule& schedule, int threshold);
+
+/// The cu_seqlens of some of the requests, starting from 0.
+Expected<std::vector<std::int32_t>> slice_requests(Ints cu_seqlens, Range requests);
+
+/// The range may start or end inside a request, or among the padding tokens after the last.
+Expected<MicroBatch> slice_tokens(Ints q_lens, Ints kv_lens, Range tokens, int padding_tokens = 0);
+
+/// One micro-batch more than there are cuts, which count packed tokens and must not fall.
+Expected<std::vector<MicroBatch>> cut_batch(Ints q_lens, Ints kv_lens, Ints cuts, int padding_tokens = 0);
+
+/// The first axis of [tokens, heads, columns].
+struct TokenAxis {
+  int tokens = 0;
+  std::int64_t token_stride = 0;
+};
+
+/// The first two axes of [requests, q_len, heads, columns].
+struct QueryAxes {
+  int requests = 0;
+  int q_len = 0;
+  std::int64_t request_stride = 0;
+  std::int64_t token_stride = 0;
+};
+
+/// Views the same memory with a q_len axis. Lengths must be equal, except for empty requests at the end, and
+/// `packed` must have q_len tokens for each request, empty or not.
+Expected<QueryAxes> add_query_axis(TokenAxis packed, Ints q_lens);
+
+/// The way back. Refuses strides that would take a copy.
+Expected<TokenAxis> drop_query_axis(QueryAxes axes);
+
+/// All but `order` speak of the batch in its new order.
+struct BatchPlan {
+  std::vector<std::int32_t> order;
+  bool moved = false;
+  TwoWaySplit split;
+  ThreeWaySplit three_way;
+  std::vector<MicroBatch> micro_batches;
+};
+
+/// The whole job: reorders if asked, splits both ways, and cuts.
+Expected<BatchPlan> plan_batch(const Schedule& schedule, const SplitRules& rules, bool reorder,
+                               Ints cuts = {});
+
+}  // namespace attnfuzz::kernels
