@@ -9,7 +9,7 @@ option(ATTNFUZZ_WERROR "Treat compiler warnings as errors" OFF)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(folder problem oracle kernels harness subjects report properties cli bench)
+foreach(folder problem oracle kernels harness subjects report properties fuzz cli bench)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -13,6 +13,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kStartSeconds = 300;
+constexpr double kQuitSeconds = 5;
 constexpr double kForever = std::numeric_limits<double>::infinity();
 
 /// The part of a process's output that most likely says why it died: a sanitizer's summary, or else the end.
@@ -43,6 +44,13 @@ std::string ask(Process& process, Tag tag, std::string_view body, const std::str
                           last_words(process.take_output())));
 }
 
+std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing) {
+  Process process(command);
+  std::string answer = ask(process, tag, body, doing);
+  process.quit(kQuitSeconds);
+  return answer;
+}
+
 /// A right subject is far faster than these rates, in multiply-adds a second.
 double allowance(const Case& c, DeviceKind device) {
   return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e9 : 1e7);
@@ -64,7 +72,7 @@ void Worker::start() {
 }
 
 void Worker::stop() {
-  if (process_) process_->quit(2);
+  if (process_) process_->quit(kQuitSeconds);
   process_.reset();
 }
 
@@ -116,13 +124,9 @@ Outcome Worker::await_outcome(const Case& c, double patience) {
 }
 
 std::vector<Listing> list_library(const Command& command, const std::string& library) {
-  Process process(command);
-  return decode_listings(ask(process, Tag::list, library, "loading " + library));
+  return decode_listings(ask_once(command, Tag::list, library, "loading " + library));
 }
 
-std::string gpu_name(const Command& command) {
-  Process process(command);
-  return ask(process, Tag::probe, "", "opening the GPU");
-}
+std::string gpu_name(const Command& command) { return ask_once(command, Tag::probe, "", "opening the GPU"); }
 
 }  // namespace attnfuzz

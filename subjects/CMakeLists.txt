@@ -1,10 +1,14 @@
 # The bundled kernels are plug-ins like anyone's. Hidden symbols keep the two builds of one source apart.
 function(attnfuzz_add_bundled device)
-  set(target attnfuzz_bundled_${device})
-  add_library(${target} MODULE adapter.cpp bundled.cpp decode.cpp plain.cpp prefill.cpp ${ARGN})
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_link_libraries(${target} PRIVATE attnfuzz::subject attnfuzz::kernels_${device})
-  target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
+  # Without the list of subjects, so that tests and fuzz targets can make their own.
+  set(adapters attnfuzz_adapters_${device})
+  add_library(${adapters} OBJECT adapter.cpp decode.cpp plain.cpp prefill.cpp ${ARGN})
+  target_include_directories(${adapters} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${adapters} PUBLIC attnfuzz::subject attnfuzz::kernels_${device})
+  target_link_options(${adapters} INTERFACE LINKER:--exclude-libs,ALL)
+
+  add_library(attnfuzz_bundled_${device} MODULE bundled.cpp)
+  target_link_libraries(attnfuzz_bundled_${device} PRIVATE ${adapters})
 endfunction()
 
 attnfuzz_add_bundled(cpu seed_schedule.cpp)

@@ -12,7 +12,10 @@ function(attnfuzz_add_test name)
     PROPERTIES TIMEOUT 600)
 endfunction()
 
-foreach(folder problem oracle kernels harness report properties cli)
+# Deliberately wrong subjects, for the tests of the program.
+set(ATTNFUZZ_TEST_SUBJECTS ${PROJECT_BINARY_DIR}/test-subjects)
+
+foreach(folder problem oracle kernels planner properties mutants faulty cli fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

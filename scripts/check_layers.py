@@ -1,0 +1,55 @@
+"""Checks the rules of docs/architecture.md on which folder may include files of which."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+SUBJECT_INTERFACE = "harness/include"
+CORE = ["problem", "oracle", "kernels", "harness", "subjects", "properties", "report"]
+MAY_USE = {
+    "problem": [],
+    "oracle": ["problem"],
+    "kernels": [],
+    "harness": ["problem", "oracle"],
+    "subjects": ["kernels", SUBJECT_INTERFACE],
+    "properties": ["problem", "oracle", "harness"],
+    "report": ["problem"],
+    "fuzz": CORE,
+    # The program reaches kernels only as plug-ins.
+    "cli": ["problem", "oracle", "harness", "properties", "report", "fuzz"],
+}
+INCLUDE_FOLDERS = [".", SUBJECT_INTERFACE, "kernels/include", "kernels/simt/include"]
+# The oracle must not learn where keys lie, or it could share a kernel's mistake.
+HIDDEN_FROM_ORACLE = ["problem/case.hpp", "problem/layout.hpp", "problem/shapes.hpp"]
+SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"}
+INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
+
+
+def included(root: Path, source: Path) -> Iterator[Path]:
+    """The project's own files that `source` includes, relative to the root."""
+    for name in INCLUDE.findall(source.read_text()):
+        for folder in [source.parent, *(root / folder for folder in INCLUDE_FOLDERS)]:
+            if (folder / name).is_file():
+                yield (folder / name).resolve().relative_to(root)
+                break
+
+
+def breaches(root: Path) -> Iterator[str]:
+    for folder, others in MAY_USE.items():
+        for source in sorted(path for path in (root / folder).rglob("*") if path.suffix in SUFFIXES):
+            for header in included(root, source):
+                allowed = any(header.is_relative_to(other) for other in [folder, *others])
+                if not allowed or (folder == "oracle" and str(header) in HIDDEN_FROM_ORACLE):
+                    yield f"{source.relative_to(root)} may not include {header}"
+
+
+def main() -> int:
+    root = Path(sys.argv[1] if len(sys.argv) > 1 else Path(__file__).parent.parent).resolve()
+    found = list(breaches(root))
+    print("\n".join(found) or "layers: no folder uses one that it may not")
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,136 @@
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+
+#include "tests/faulty/faulty.hpp"
+
+namespace attnfuzz::faulty {
+namespace {
+
+std::uint16_t* elements(const AttnfuzzTensor& tensor) { return static_cast<std::uint16_t*>(tensor.data); }
+
+/// The offset just past the last element.
+std::int64_t end_of(const AttnfuzzTensor& tensor) {
+  std::int64_t end = 1;
+  for (int i = 0; i < tensor.ndim; ++i) end += (tensor.shape[i] - 1) * tensor.strides[i];
+  return end;
+}
+
+/// Right, and then `kAct` if triggered.
+template <void (*kAct)(const AttnfuzzCall&)>
+AttnfuzzStatus then(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  const AttnfuzzStatus status = right(state, call, reason);
+  if (triggered(call)) kAct(*call);
+  return status;
+}
+
+void abort_loudly(const AttnfuzzCall& /*call*/) {
+  std::fputs("my assertion failed \x1b[2J\n", stderr);
+  std::abort();
+}
+void leave(const AttnfuzzCall& /*call*/) { _exit(0); }
+void hang(const AttnfuzzCall& /*call*/) {
+  for (;;) pause();
+}
+void throw_up(const AttnfuzzCall& /*call*/) { throw std::runtime_error("no such tile"); }
+void read_past_v(const AttnfuzzCall& call) {
+  [[maybe_unused]] const std::uint16_t word =
+      static_cast<volatile std::uint16_t*>(call.v.data)[end_of(call.v)];
+}
+void write_q(const AttnfuzzCall& call) { elements(call.q)[0] ^= 1U; }
+void write_gap(const AttnfuzzCall& call) {
+  if (call.out.strides[1] > call.out.shape[2] && call.out.strides[0] > call.out.shape[2] &&
+      call.out.shape[1] > 1)
+    elements(call.out)[call.out.shape[2]] = 0;
+}
+void lse_in_base_2(const AttnfuzzCall& call) {
+  for (std::int64_t i = 0; call.lse.data != nullptr && i < end_of(call.lse); ++i)
+    static_cast<float*>(call.lse.data)[i] *= 1.442695F;
+}
+
+AttnfuzzStatus skip(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  return triggered(call) ? ATTNFUZZ_OK : right(state, call, reason);
+}
+
+template <AttnfuzzStatus kStatus>
+AttnfuzzStatus complain(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  return triggered(call) ? attnfuzz_because(reason, kStatus, "not today") : right(state, call, reason);
+}
+
+/// Within the bound, but with bits that depend on the first page's id.
+AttnfuzzStatus page_dependent(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  AttnfuzzCall changed = *call;
+  const auto* table = static_cast<const std::int32_t*>(call->block_table.data);
+  if (table != nullptr && call->seqused_k.shape[0] > 0 && table[0] % 2 == 1)
+    changed.softmax_scale *= 1 + 0x1p-23F;
+  return right(state, &changed, reason);
+}
+
+AttnfuzzStatus keep_scale(const AttnfuzzCapacities* /*most*/, void** /*state*/, std::size_t* workspace_bytes,
+                          AttnfuzzReason* /*reason*/) {
+  *workspace_bytes = sizeof(float);
+  return ATTNFUZZ_OK;
+}
+
+/// Caches the first call's scale, as a plan keyed by shapes alone would.
+AttnfuzzStatus stale_scale(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  float& cached = *static_cast<float*>(call->workspace);
+  if (cached != cached)
+    cached = call->softmax_scale;  // NOLINT(misc-redundant-expression): NaN is a fresh workspace.
+  AttnfuzzCall changed = *call;
+  changed.softmax_scale = cached;
+  return right(state, &changed, reason);
+}
+
+AttnfuzzStatus two_faults(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  AttnfuzzCall changed = *call;
+  changed.causal = 0;
+  changed.sinks = {};
+  return right(state, &changed, reason);
+}
+
+/// Right, but takes only causal fp16 calls of head size 128 on pages of a multiple of 32.
+AttnfuzzStatus picky(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  const bool plain = call->softcap == 0 && call->temperature_len == 0 && call->top_left == 0 &&
+                     call->window_left < 0 && call->alibi_slopes.ndim == 0 && call->sinks.ndim == 0 &&
+                     call->num_splits == 0;
+  const bool shape = call->q.dtype.code == ATTNFUZZ_FLOAT && call->q.dtype.bits == 16 &&
+                     call->q.shape[2] == 128 && call->v.shape[call->v.ndim - 1] == 128 && call->k.ndim == 4 &&
+                     call->k.shape[1] % 32 == 0;
+  return plain && shape && call->causal != 0 ? right(state, call, reason)
+                                             : attnfuzz_because(reason, ATTNFUZZ_REFUSED, "unsupported");
+}
+
+AttnfuzzSubject with_setup(AttnfuzzSubject subject) {
+  subject.setup = keep_scale;
+  return subject;
+}
+
+}  // namespace
+}  // namespace attnfuzz::faulty
+
+const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
+  using namespace attnfuzz::faulty;
+  static const std::vector<AttnfuzzSubject> all{
+      named("right", right),
+      named("aborts", then<abort_loudly>),
+      named("exits", then<leave>),
+      named("hangs", then<hang>),
+      named("throws", then<throw_up>),
+      named("reads_past_v", then<read_past_v>),
+      named("writes_q", then<write_q>),
+      named("writes_gap", then<write_gap>),
+      named("lse_in_base_2", then<lse_in_base_2>),
+      named("writes_nothing", skip),
+      named("refuses", complain<ATTNFUZZ_REFUSED>),
+      named("fails", complain<ATTNFUZZ_FAILED>),
+      named("lacks_memory", complain<ATTNFUZZ_OUT_OF_MEMORY>),
+      named("page_dependent", page_dependent),
+      with_setup(named("stale_scale", stale_scale)),
+      named("two_faults", two_faults),
+      with_contract(R"({"max_work": 20000000})", named("picky", picky)),
+      with_contract(R"({"dtypes": ["bf16"], "head_dim": [64]})", named("misspelt", right))};
+  return index < all.size() ? &all[index] : nullptr;
+}

@@ -1,0 +1,1 @@
+attnfuzz_add_test(problem_test SOURCES files_test.cpp numbers_test.cpp LIBRARIES attnfuzz_problem)

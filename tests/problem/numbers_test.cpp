@@ -1,0 +1,108 @@
+// Number formats, value patterns and layouts.
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "problem/dtype.hpp"
+#include "problem/shapes.hpp"
+#include "problem/values.hpp"
+
+namespace attnfuzz {
+namespace {
+
+struct Format {
+  float (*widen)(std::uint16_t);
+  std::uint16_t (*narrow)(float);
+  std::uint16_t infinity;
+};
+
+TEST(Dtype, RoundsEveryValueAndEveryTieToNearestEven) {
+  for (const Format& format :
+       {Format{fp16_to_float, float_to_fp16, 0x7c00}, Format{bf16_to_float, float_to_bf16, 0x7f80}}) {
+    for (std::uint16_t bits = 0; bits + 1 < format.infinity; ++bits) {
+      const float low = format.widen(bits);
+      const float tie = low + (format.widen(bits + 1) - low) / 2;
+      ASSERT_EQ(format.narrow(low), bits);
+      ASSERT_EQ(format.narrow(-low), bits | 0x8000U);
+      ASSERT_EQ(format.narrow(std::nextafter(tie, 0.0F)), bits);
+      ASSERT_EQ(format.narrow(tie), bits + bits % 2);
+      ASSERT_EQ(format.narrow(std::nextafter(tie, INFINITY)), bits + 1);
+    }
+    EXPECT_EQ(format.narrow(INFINITY), format.infinity);
+    EXPECT_TRUE(std::isnan(format.widen(format.narrow(NAN))));
+  }
+}
+
+TEST(Dtype, KnowsItsEdges) {
+  EXPECT_EQ(fp16_to_float(0x3c00), 1);
+  EXPECT_EQ(fp16_to_float(1), smallest_step(Dtype::fp16));
+  EXPECT_EQ(bf16_to_float(0x7f7f), largest_finite(Dtype::bf16));
+  EXPECT_EQ(round_to(Dtype::fp16, 65519), 65504);
+  EXPECT_EQ(round_to(Dtype::fp16, 65520), INFINITY);
+  std::array<std::byte, 2> stored{};
+  store_saturating(Dtype::fp16, std::array{-1e9F}, stored.data());
+  EXPECT_EQ(load(Dtype::fp16, stored.data()), -65504);
+}
+
+TEST(Values, AreTheSameOnEveryMachineAndInEveryRelease) {
+  std::uint64_t hash = 0;
+  std::array<float, 24> row{};
+  for (const ScorePattern scores : every<ScorePattern>()) {
+    for (const ValuePattern v : every<ValuePattern>()) {
+      const Values values{7, scores, 0.3F, 70, v, 1.7F, {60, 3}};
+      for (const auto fill : {fill_q, fill_k, fill_v}) {
+        for (int position = 0; position < 300; position += 7) {
+          fill(values, {2, position, 5}, row);
+          for (const float value : row) hash = mix_bits(hash + std::bit_cast<std::uint32_t>(value));
+        }
+      }
+    }
+  }
+  EXPECT_EQ(hash, 0U);
+}
+
+TEST(Values, NormalHasUnitVariance) {
+  std::vector<float> row(100000);
+  fill_k({}, {}, row);
+  double sum = 0;
+  double squares = 0;
+  for (const double value : row) {
+    sum += value;
+    squares += value * value;
+  }
+  EXPECT_NEAR(sum / 1e5, 0, 0.01);
+  EXPECT_NEAR(squares / 1e5, 1, 0.02);
+}
+
+TEST(Values, EachProbeColumnShowsOneKey) {
+  const Values values{.v = ValuePattern::probe, .probes = {10, 40}};
+  std::array<float, 6> row{};
+  for (int key = 0; key < 60; ++key) {
+    fill_v(values, {0, key, 0}, row);
+    for (int column = 0; column < 6; ++column)
+      ASSERT_EQ(row[column] != 0, key == values.probes[column % 2] + column / 2);
+  }
+}
+
+TEST(Layout, DescribesTheCachesOfOtherLibraries) {
+  using enum Axis;
+  Call call{.heads = {8, 4, 64, 64}, .placement = {.paging = Paging{16, 10}}};
+  const auto strides = [&](Tensor tensor) {
+    const Geometry g = geometry_of(call, {}, tensor);
+    return std::vector{g.offset,        g.strides[page],   g.strides[token],
+                       g.strides[head], g.strides[column], g.span};
+  };
+  using Figures = std::vector<std::int64_t>;
+  EXPECT_EQ(strides(Tensor::k), (Figures{0, 4096, 256, 64, 1, 40960}));
+  call.placement.k = {.order = {page, head, token, column}, .offset = 8};
+  call.placement.k.pad[token] = 8;
+  EXPECT_EQ(strides(Tensor::k), (Figures{8, 4608, 72, 1152, 1, 46080}));
+  call.placement.fused_kv = true;
+  call.placement.k = {.order = {page, token, head, kv, column}};
+  EXPECT_EQ(strides(Tensor::v), (Figures{64, 8192, 512, 128, 1, 81920}));
+  call.broadcast_kv = true;
+  EXPECT_EQ(strides(Tensor::v), (Figures{64, 2048, 128, 0, 1, 20480}));
+}
+
+}  // namespace
+}  // namespace attnfuzz

@@ -1,0 +1,1 @@
+attnfuzz_add_test(properties_test SOURCES generators_test.cpp shrink_test.cpp LIBRARIES attnfuzz_properties)

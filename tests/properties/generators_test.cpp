@@ -1,0 +1,116 @@
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+
+#include "problem/case_file.hpp"
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
+#include "properties/case_gen.hpp"
+#include "properties/directed.hpp"
+#include "properties/property.hpp"
+#include "tests/properties/contracts.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// Any mix of features and limits, as read back from its own text.
+Contract draw_contract(Choices& choices) {
+  Contract contract = widest_contract();
+  for (const Feature feature : every<Feature>()) contract.features.set(feature, !choices.one_in(4));
+  for (const Feature feature : {Feature::causal, Feature::top_left, Feature::lse})
+    contract.always.set(feature, contract.has(feature) && choices.one_in(4));
+  if (choices.one_in(2)) contract.dtypes = {choices.pick({Dtype::fp16, Dtype::fp32})};
+  if (choices.one_in(2)) contract.head_dims.listed = {choices.pick({1, 12, 72, 128, 576})};
+  contract.page_sizes.multiple_of = choices.pick({1, 16, 256});
+  contract.alignment = choices.pick({1, 16, 128});
+  for (int* limit : {&contract.max_q_len, &contract.max_kv_len, &contract.max_batch, &contract.max_heads,
+                     &contract.max_splits}) {
+    if (choices.one_in(4)) *limit = choices.pick({1, 2, 5, 64});
+  }
+  for (bool* allowed :
+       {&contract.strided_columns, &contract.strided_lse, &contract.strided_table,
+        &contract.nonpositive_scale, &contract.any_unused_memory, &contract.any_table_padding}) {
+    *allowed = choices.one_in(2);
+  }
+  contract.features = consistent(contract.features);
+  return parse_contract(contract_text(contract));
+}
+
+TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
+  for (int seed = 0; seed < 150; ++seed) {
+    RandomChoices choices(random_for(99, seed));
+    const Contract contract = draw_contract(choices);
+    ASSERT_TRUE(parse_contract(contract_text(contract)) == contract) << contract_text(contract);
+    const CaseSource source(contract, seed);
+    for (int index = 0; index < 70; ++index) {
+      const Case c = source.at(index).c;
+      ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c).substr(0, 3000);
+      ASSERT_EQ(breach(contract, c).value_or(""), "")
+          << contract_text(contract) << case_text(c).substr(0, 3000);
+    }
+  }
+}
+
+TEST(Generators, GiveCasesThatSurviveBeingSaved) {
+  const CaseSource source(widest_contract(), 3);
+  for (int index = 0; index < 300; ++index) {
+    const Case c = source.at(index).c;
+    ASSERT_TRUE(parse_case(case_text(c)) == c) << case_text(c);
+  }
+}
+
+TEST(Generators, GiveTheSameCasesOnEveryMachine) {
+  const CaseSource source(widest_contract(), 1);
+  std::uint64_t hash = 0;
+  for (int index = 0; index < 400; ++index) {
+    for (const char letter : case_text(source.at(index).c))
+      hash = mix_bits(hash + static_cast<unsigned char>(letter));
+  }
+  // After a deliberate change to the generators, raise the version together with the hash.
+  EXPECT_EQ(kGeneratorVersion, 1);
+  EXPECT_EQ(hash, 0U);
+}
+
+TEST(Generators, StartWithOneCasePerFeature) {
+  const Contract contract = widest_contract();
+  const CaseSource source(contract, 1);
+  for (const Feature feature : every<Feature>()) {
+    EXPECT_TRUE(features_used(source.at(static_cast<int>(feature)).c).has(feature)) << name_of(feature);
+  }
+}
+
+TEST(Generators, ReachTheEdges) {
+  std::map<std::string, int> reached;
+  const CaseSource source(widest_contract(), 5);
+  for (int index = 100; index < 4100; ++index) {
+    const Call call = source.at(index).c.calls.front();
+    const Extents extents = extents_of(call);
+    const Features used = features_used(call);
+    const auto note = [&](std::string_view edge, bool here) { reached[std::string(edge)] += here ? 1 : 0; };
+    for (const Feature feature : every<Feature>()) note(name_of(feature), used.has(feature));
+    for (const ScorePattern pattern : every<ScorePattern>())
+      note(std::string(name_of(pattern)) + " scores", call.values.scores == pattern);
+    for (const ValuePattern pattern : every<ValuePattern>())
+      note(std::string(name_of(pattern)) + " V", call.values.v == pattern);
+    for (int residue = 0; residue < 64; ++residue)
+      note("length mod 64 = " + std::to_string(residue), extents.max_kv_len % 64 == residue);
+    note("no requests", call.requests.empty());
+    note("keys past 2^16", extents.max_kv_len > 65536);
+    note("rows past 2^16", extents.q_rows > 65536);
+    note("batch past 2^16", extents.batch > 65535);
+    note("heads past 2^16", call.heads.q > 65535);
+    note("offsets past 2^32", geometry_of(call, extents, Tensor::k).span > std::int64_t{1} << 32);
+    note("more splits than keys", call.placement.splits > extents.max_kv_len);
+    note("group of 12 with several KV heads", call.heads.group() == 12 && call.heads.kv > 1);
+    note("page size 192", call.placement.paging && call.placement.paging->page_size == 192);
+    note("zero scale", call.options.scale == 0.0F);
+    note("window of 0", call.options.window_left == 0);
+    note("sinks, cap, window and splits",
+         used.has_all({Feature::sinks, Feature::softcap, Feature::window, Feature::splits}));
+  }
+  for (const auto& [edge, count] : reached) EXPECT_GT(count, 0) << edge;
+}
+
+}  // namespace
+}  // namespace attnfuzz

@@ -1,0 +1,88 @@
+#include "properties/shrink.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "harness/interrupt.hpp"
+#include "problem/case_file.hpp"
+#include "problem/describe.hpp"
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
+#include "properties/property.hpp"
+#include "tests/properties/contracts.hpp"
+
+namespace attnfuzz {
+namespace {
+
+using Trigger = std::function<bool(const Call&, const Request&)>;
+
+Outcome outcome_of(const Case& c, const Trigger& trigger) {
+  for (const Call& call : c.calls) {
+    for (const Request& request : call.requests) {
+      if (trigger(call, request)) return {Failure{Fault::wrong_output}};
+    }
+  }
+  return {};
+}
+
+/// Shrinks the first few generated cases that show the fault, and expects each to end as `smallest`.
+void expect_shrinks_to(const std::string& smallest, const Trigger& trigger) {
+  const Contract contract = widest_contract();
+  const CaseSource source(contract, 11);
+  for (int index = 50, shrunk = 0; shrunk < 12; ++index) {
+    const Case c = source.at(index).c;
+    if (!outcome_of(c, trigger).failure) continue;
+    const Shrunk result = shrink(c, {Fault::wrong_output}, contract, [&](const Case& candidate) {
+      EXPECT_TRUE(is_valid(candidate) && !breach(contract, candidate));
+      return outcome_of(candidate, trigger);
+    });
+    ASSERT_EQ(result.smallest.calls.size(), 1U);
+    EXPECT_EQ(describe(result.smallest.calls.front()), smallest) << case_text(result.smallest);
+    EXPECT_TRUE(result.finished);
+    ++shrunk;
+  }
+}
+
+TEST(Shrink, FindsTheEdgeOfALength) {
+  expect_shrinks_to("1 request, q_len 3, kv_len 34, 1 head of 64, bf16, causal",
+                    [](const Call& call, const Request& r) {
+                      return call.options.causal && r.q_len >= 3 && r.kv_len > 33;
+                    });
+}
+
+TEST(Shrink, KeepsARemainder) {
+  expect_shrinks_to("1 request, q_len 1, kv_len 65, 1 head of 64, bf16", [](const Call&, const Request& r) {
+    return r.q_len > 0 && r.kv_len > 64 && r.kv_len % 64 == 1;
+  });
+}
+
+TEST(Shrink, KeepsOnlyTheFeaturesNeeded) {
+  expect_shrinks_to("1 request, q_len 1, kv_len 1, 2 query and 1 KV heads of 64, bf16, window 0, sinks",
+                    [](const Call& call, const Request& r) {
+                      return r.q_len > 0 && r.kv_len > 0 && call.heads.group() > 1 &&
+                             call.options.window_left >= 0 && !call.options.sinks.empty();
+                    });
+}
+
+TEST(Shrink, KeepsTheKindOfFailure) {
+  const Case start{{Call{.requests = {{.q_len = 1, .kv_len = 100}}}}};
+  const Shrunk result = shrink(start, {Fault::crash}, widest_contract(), [](const Case& c) {
+    return Outcome{Failure{extents_of(c.calls).max_kv_len >= 40 ? Fault::crash : Fault::wrong_output}};
+  });
+  EXPECT_EQ(result.smallest.calls.front().requests.front().kv_len, 40);
+}
+
+TEST(Shrink, KeepsItsProgressWhenInterrupted) {
+  const Case start{{Call{.requests = {{.q_len = 50, .kv_len = 100}}}}};
+  int runs = 0;
+  const Shrunk result = shrink(start, {Fault::crash}, widest_contract(), [&](const Case&) {
+    if (++runs == 2) throw Interrupted{};
+    return Outcome{Failure{Fault::crash}};
+  });
+  EXPECT_FALSE(result.finished);
+  EXPECT_LT(work_of(result.smallest), work_of(start));
+}
+
+}  // namespace
+}  // namespace attnfuzz
