@@ -1,7 +1,9 @@
 add_subdirectory(simt)
 
 set(ATTNFUZZ_KERNEL_INCLUDE_DIR ${CMAKE_CURRENT_SOURCE_DIR}/include)
-set(ATTNFUZZ_KERNEL_SOURCES decode.cu merge.cu plain.cu prefill.cu refusals.cu splits.cu)
+add_subdirectory(planner)
+
+set(ATTNFUZZ_KERNEL_SOURCES decode.cu merge.cu mixed.cu plain.cu prefill.cu refusals.cu splits.cu)
 list(TRANSFORM ATTNFUZZ_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/src/)
 
 set_source_files_properties(${ATTNFUZZ_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
@@ -9,8 +11,9 @@ add_library(attnfuzz_kernels_cpu STATIC ${ATTNFUZZ_KERNEL_SOURCES})
 add_library(attnfuzz::kernels_cpu ALIAS attnfuzz_kernels_cpu)
 target_include_directories(attnfuzz_kernels_cpu PUBLIC $<BUILD_INTERFACE:${ATTNFUZZ_KERNEL_INCLUDE_DIR}>)
 target_compile_definitions(attnfuzz_kernels_cpu PUBLIC $<$<COMPILE_LANGUAGE:CXX>:ATTNFUZZ_SIMT_CPU>)
-target_link_libraries(attnfuzz_kernels_cpu PUBLIC attnfuzz_simt_cpu)
+target_link_libraries(attnfuzz_kernels_cpu PUBLIC attnfuzz_planner attnfuzz_simt_cpu)
 
 if(ATTNFUZZ_HAVE_CUDA)
   add_subdirectory(cuda)
+  target_link_libraries(attnfuzz_kernels_cuda PUBLIC attnfuzz_planner)
 endif()

@@ -9,7 +9,9 @@ add_library(attnfuzz_oracle STATIC
   parallel.cpp
   product.cpp
   row_bound.cpp
-  score_bound.cpp)
+  score_bound.cpp
+  split_model.cpp
+  split_vllm.cpp)
 target_link_libraries(attnfuzz_oracle PUBLIC attnfuzz_problem PRIVATE Boost::headers Threads::Threads)
 
 # These loops need unrolling and vectorising. Fused multiply-adds only make the products more accurate.
