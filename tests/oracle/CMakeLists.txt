@@ -11,4 +11,5 @@ attnfuzz_add_test(oracle_test
     recordings_test.cpp
     sharpness_test.cpp
     soundness_test.cpp
+    split_model_test.cpp
   LIBRARIES attnfuzz_oracle rapidcheck)
