@@ -79,6 +79,92 @@ void draw_cuts(Choices& choices, SplitCase& c) {
   c.cuts.erase(std::ranges::unique(c.cuts).begin(), c.cuts.end());
 }
 
+/// Longer lists lose whole stretches first, so that the candidates of a huge case still fit in memory.
+constexpr std::size_t kMostEditedSingly = 64;
+constexpr std::size_t kMostCopiedItems = std::size_t{1} << 23;
+
+/// Smaller values, down to `least`, the boldest first.
+std::vector<int> below(int value, int least) {
+  std::vector<int> values;
+  for (const int smaller : {least, least + 1, least + 2, value / 2, value - value / 8, value - 1}) {
+    if (smaller >= least && smaller < value && (values.empty() || smaller > values.back()))
+      values.push_back(smaller);
+  }
+  return values;
+}
+
+class Candidates {
+ public:
+  explicit Candidates(const SplitCase& c) : original_(c) {}
+
+  /// Cuts that the edit leaves past the end are dropped.
+  template <class Edit>
+  void add(Edit edit) {
+    if (cases_.size() * (original_.requests.size() + original_.cuts.size()) > kMostCopiedItems) return;
+    SplitCase c = original_;
+    edit(c);
+    const std::int64_t tokens = c.real_tokens() + c.padding_tokens;
+    std::erase_if(c.cuts, [&](int cut) { return cut >= tokens; });
+    if (c != original_ && is_valid(c)) cases_.push_back(std::move(c));
+  }
+
+  /// Halves, then quarters, and so on.
+  template <class Drop>
+  void drop_stretches(std::size_t size, Drop drop) {
+    for (std::size_t length = size; length > 0; length /= 2) {
+      for (std::size_t begin = 0; begin < size; begin += length)
+        add([&](SplitCase& c) { drop(c, begin, std::min(begin + length, size)); });
+    }
+  }
+
+  std::vector<SplitCase> take() { return std::move(cases_); }
+
+ private:
+  const SplitCase& original_;
+  std::vector<SplitCase> cases_;
+};
+
+/// Takes packed tokens from under the cuts, so that each stays at the token it was at.
+void close_up_cuts(SplitCase& c, int first, int tokens) {
+  for (int& cut : c.cuts) cut -= std::clamp(cut - first, 0, tokens);
+  std::erase(c.cuts, 0);
+  c.cuts.erase(std::ranges::unique(c.cuts).begin(), c.cuts.end());
+}
+
+int tokens_before(const SplitCase& c, std::size_t request) {
+  int tokens = 0;
+  for (std::size_t i = 0; i < request; ++i) tokens += c.requests[i].scheduled;
+  return tokens;
+}
+
+void drop_requests(SplitCase& c, std::size_t begin, std::size_t end) {
+  close_up_cuts(c, tokens_before(c, begin), tokens_before(c, end) - tokens_before(c, begin));
+  c.requests.erase(c.requests.begin() + begin, c.requests.begin() + end);
+}
+
+/// Lengths at the threshold stay at it, equal ones stay equal, and those past it stay past it.
+void lower_threshold(SplitCase& c, int threshold) {
+  for (SplitRequest& r : c.requests)
+    r.scheduled = r.scheduled > c.threshold ? threshold + 1 : std::min(r.scheduled, threshold);
+  c.threshold = threshold;
+}
+
+void simplify_request(Candidates& candidates, const SplitRequest& r, std::size_t i) {
+  for (const int value : below(r.scheduled, 0)) {
+    candidates.add([&](SplitCase& c) {
+      close_up_cuts(c, tokens_before(c, i) + value, r.scheduled - value);
+      c.requests[i].scheduled = value;
+    });
+  }
+  for (const int value : below(r.computed, 0)) {
+    // Prompt and context shrink together, so that the request stays in its prompt or out of it.
+    const int prompt = r.computed < r.prompt ? value + 1 : std::min(r.prompt, value);
+    candidates.add([&](SplitCase& c) { c.requests[i] = {r.scheduled, value, prompt}; });
+  }
+  for (const int value : below(r.prompt, 0))
+    candidates.add([&](SplitCase& c) { c.requests[i].prompt = value; });
+}
+
 }  // namespace
 
 SplitCase draw_split(Choices& choices) {
@@ -97,6 +183,29 @@ SplitCase draw_split(Choices& choices) {
   draw_padding(choices, c);
   draw_cuts(choices, c);
   return c;
+}
+
+std::vector<SplitCase> simpler_splits(const SplitCase& c) {
+  Candidates candidates(c);
+  candidates.drop_stretches(c.requests.size(), drop_requests);
+  candidates.drop_stretches(c.cuts.size(), [](SplitCase& s, std::size_t begin, std::size_t end) {
+    s.cuts.erase(s.cuts.begin() + begin, s.cuts.begin() + end);
+  });
+  candidates.add([](SplitCase& s) { s.reorder = false; });
+  candidates.add([](SplitCase& s) { s.uniform = false; });
+  candidates.add([](SplitCase& s) { s.short_extends_as_decodes = true; });
+  for (const int value : below(c.padding_tokens, 0))
+    candidates.add([&](SplitCase& s) { s.padding_tokens = value; });
+  for (const int value : below(c.threshold, 1)) {
+    candidates.add([&](SplitCase& s) { lower_threshold(s, value); });
+    candidates.add([&](SplitCase& s) { s.threshold = value; });
+  }
+  for (std::size_t i = 0; i < std::min(c.cuts.size(), kMostEditedSingly); ++i) {
+    for (const int value : below(c.cuts[i], 1)) candidates.add([&](SplitCase& s) { s.cuts[i] = value; });
+  }
+  for (std::size_t i = 0; i < std::min(c.requests.size(), kMostEditedSingly); ++i)
+    simplify_request(candidates, c.requests[i], i);
+  return candidates.take();
 }
 
 }  // namespace attnfuzz
