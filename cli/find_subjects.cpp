@@ -117,7 +117,9 @@ class Finder {
     const Candidate* gpu = on(DeviceKind::cuda);
     const Candidate* cpu = on(DeviceKind::cpu);
     if (options_.device != DeviceChoice::automatic) {
-      const Candidate* chosen = options_.device == DeviceChoice::cuda ? gpu : cpu;
+      // The bundled planner is host code, whatever device the kernels run on.
+      const bool host_only = &candidates == &bundled_ && gpu == nullptr;
+      const Candidate* chosen = options_.device == DeviceChoice::cuda && !host_only ? gpu : cpu;
       if (chosen == nullptr)
         throw Error(fmt::format("{} has no build for --device {}", label, name_of(options_.device)));
       return *chosen;

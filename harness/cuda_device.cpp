@@ -100,6 +100,7 @@ class CudaDevice final : public Device {
     std::byte* at = staged;
     for (const Copy& copy : copies)
       at = static_cast<std::byte*>(std::memcpy(at, copy.host, copy.bytes)) + copy.bytes;
+    waited_for_ = false;
     if (stream_ != nullptr) hold_back(copies);
     at = staged;
     for (const Copy& copy : copies) {
@@ -110,7 +111,7 @@ class CudaDevice final : public Device {
 
   void download(std::span<const Copy> copies) override {
     if (!released_) release();
-    // Only the stream is waited for, as by a caller; work elsewhere must have been joined to it.
+    // The copies wait only for the stream, as a caller's would; work elsewhere must have been joined to it.
     std::byte* staged = pinned_.hold(copies);
     std::byte* at = staged;
     for (const Copy& copy : copies) {
@@ -124,6 +125,8 @@ class CudaDevice final : public Device {
       at += copy.bytes;
     }
   }
+
+  bool was_waited_for() const override { return waited_for_; }
 
   void capture(const std::function<void()>& enqueue) override {
     if (graph_ != nullptr) cudaGraphExecDestroy(std::exchange(graph_, nullptr));
@@ -150,10 +153,12 @@ class CudaDevice final : public Device {
     for (const Copy& copy : copies) fill(copy.device, std::byte{0}, copy.bytes);
     blame(cudaStreamSynchronize(stream_), Fault::crash, "");
     released_ = false;
-    const auto stall = [](void* flag) {
-      wait_until([&] { return static_cast<std::atomic<bool>*>(flag)->load(); }, 50ms);
+    const auto stall = [](void* self) {
+      auto& device = *static_cast<CudaDevice*>(self);
+      wait_until([&] { return device.released_.load(); }, 50ms);
+      device.waited_for_ = !device.released_;
     };
-    check(cudaLaunchHostFunc(stream_, stall, &released_), "stall the stream");
+    check(cudaLaunchHostFunc(stream_, stall, this), "stall the stream");
   }
 
   /// Gives work on other streams its chance to run early.
@@ -170,6 +175,7 @@ class CudaDevice final : public Device {
   cudaStream_t stream_ = nullptr;
   cudaGraphExec_t graph_ = nullptr;
   std::atomic<bool> released_ = true;
+  std::atomic<bool> waited_for_ = false;
 };
 
 }  // namespace

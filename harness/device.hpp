@@ -65,6 +65,9 @@ class Device {
   /// Waits for all work, then copies. Throws a SubjectFault if the work failed.
   virtual void download(std::span<const Copy> copies) = 0;
 
+  /// Whether the last upload was held back, but had to be let go before download().
+  virtual bool was_waited_for() const { return false; }
+
   /// Records the work that `enqueue` puts on the stream. `enqueue` must outlive the replays.
   virtual void capture(const std::function<void()>& enqueue) = 0;
   virtual void replay() = 0;

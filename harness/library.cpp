@@ -57,7 +57,11 @@ void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
   if (device != ATTNFUZZ_CPU && device != ATTNFUZZ_CUDA) {
     throw Error(fmt::format("the device of subject {} must be ATTNFUZZ_CPU or ATTNFUZZ_CUDA", subject.name));
   }
-  if (subject.run == nullptr) throw Error(fmt::format("subject {} has no run function", subject.name));
+  if ((subject.run == nullptr) == (subject.split == nullptr)) {
+    throw Error(fmt::format("subject {} must have either a run or a split function", subject.name));
+  }
+  if (subject.split != nullptr && device != ATTNFUZZ_CPU)
+    throw Error(fmt::format("the device of planner {} must be ATTNFUZZ_CPU", subject.name));
 }
 
 std::vector<LoadedSubject> load(const std::string& path) {

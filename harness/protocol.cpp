@@ -47,7 +47,8 @@ std::string encode(const Outcome& outcome) {
   json all{{"tally", json::array({tally.judged, tally.not_judged, tally.wrong, tally.worst_ratio})},
            {"exercised", outcome.exercised.members()},
            {"compared_calls", outcome.compared_calls},
-           {"sampled", outcome.sampled}};
+           {"sampled", outcome.sampled},
+           {"unlike_vllm", outcome.unlike_vllm}};
   if (const auto& failure = outcome.failure)
     all["failure"] = json::array({failure->fault, failure->call, failure->detail});
   return packed(all);
@@ -58,7 +59,8 @@ Outcome decode_outcome(std::string_view bytes) {
   const json& tally = all["tally"];
   Outcome outcome{.tally = {tally[0], tally[1], tally[2], tally[3]},
                   .compared_calls = all["compared_calls"],
-                  .sampled = all["sampled"]};
+                  .sampled = all["sampled"],
+                  .unlike_vllm = all["unlike_vllm"]};
   for (const json& feature : all["exercised"]) outcome.exercised.set(feature);
   if (const auto failure = all.find("failure"); failure != all.end())
     outcome.failure = Failure{(*failure)[0], (*failure)[1], (*failure)[2]};

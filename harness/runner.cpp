@@ -3,13 +3,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <new>
 
 #include "harness/bitwise.hpp"
+#include "harness/invoke.hpp"
 #include "harness/sampling.hpp"
+#include "harness/split_call.hpp"
 #include "harness/stage.hpp"
 #include "oracle/exercised.hpp"
 #include "oracle/judge.hpp"
+#include "oracle/split_model.hpp"
 #include "problem/describe.hpp"
 #include "problem/error.hpp"
 #include "problem/features_used.hpp"
@@ -41,26 +43,6 @@ AttnfuzzCapacities capacities_of(const Case& c) {
   return most;
 }
 
-/// Calls one step of a subject, and turns anything but success into an exception.
-template <class Step>
-void invoke(const char* name, Step step) {
-  AttnfuzzReason reason{};
-  AttnfuzzStatus status = ATTNFUZZ_FAILED;
-  try {
-    status = step(&reason);
-  } catch (const std::bad_alloc&) {
-    status = ATTNFUZZ_OUT_OF_MEMORY;
-  } catch (const std::exception& thrown) {
-    attnfuzz_because(&reason, status, fmt::format("threw an exception: {}", thrown.what()).c_str());
-  }
-  if (status == ATTNFUZZ_OK) return;
-  reason.text[sizeof reason.text - 1] = 0;
-  const std::string detail =
-      fmt::format("{}: {}", name, reason.text[0] == 0 ? "no reason given" : reason.text);
-  if (status == ATTNFUZZ_OUT_OF_MEMORY) throw Error("the subject ran out of memory in " + detail);
-  throw SubjectFault{status == ATTNFUZZ_REFUSED ? Fault::refusal : Fault::error, detail};
-}
-
 }  // namespace
 
 /// One case, from the subject's setup to its teardown.
@@ -75,8 +57,12 @@ class Runner::Session {
 
   Outcome run() {
     try {
-      set_up();
-      for (const CallGroup group : call_groups(case_)) run_group(group);
+      if (case_.split) {
+        run_planner(*case_.split);
+      } else {
+        set_up();
+        for (const CallGroup group : call_groups(case_)) run_group(group);
+      }
     } catch (const SubjectFault& fault) {
       outcome_.failure = Failure{fault.fault, index_, fault.detail};
     }
@@ -89,6 +75,19 @@ class Runner::Session {
   }
 
  private:
+  void run_planner(const SplitCase& batch) {
+    witness_(index_);
+    const SplitPlan plan = call_planner(subject_, batch, runner_.arena_);
+    witness_(kInHarness);
+    ++outcome_.tally.judged;
+    if (auto broken = oracle::judge_split(batch, plan)) {
+      ++outcome_.tally.wrong;
+      throw SubjectFault{Fault::wrong_split, *std::move(broken)};
+    }
+    outcome_.exercised = features_used(case_);
+    outcome_.unlike_vllm = !oracle::matches_vllm(batch, plan);
+  }
+
   void set_up() {
     if (subject_.setup != nullptr) {
       const AttnfuzzCapacities capacities = capacities_of(case_);
@@ -130,6 +129,13 @@ class Runner::Session {
       witness_(index_);
       if (launch != Launch::graph) {
         execute(stage, arguments, run_step);
+        // Loading a kernel for its first launch waits for the device, which lets late inputs arrive in time.
+        if (device_.was_waited_for()) {
+          witness_(kInHarness);
+          judge(call, inputs, stage.collect(call));
+          witness_(index_);
+          execute(stage, arguments, run_step);
+        }
       } else {
         if (&call == &group.front()) {
           execute(stage, arguments, run_step);
@@ -219,8 +225,21 @@ class Runner::Session {
 };
 
 Runner::Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method)
-    : subject_(subject), contract_(std::move(contract)), arena_(device), method_(method) {}
+    : subject_(subject), contract_(std::move(contract)), arena_(device), method_(method) {
+  if (contract_.has(Feature::planner) != (subject_.entry->split != nullptr)) {
+    throw Error("a contract has the feature planner exactly if its subject has a split function");
+  }
+}
 
-Outcome Runner::run(const Case& c, const Witness& witness) { return Session(*this, c, witness).run(); }
+const char* contract_text_of(const AttnfuzzSubject& subject) {
+  if (subject.contract != nullptr) return subject.contract;
+  return subject.split != nullptr ? R"({"features": ["planner"]})" : "{}";
+}
+
+Outcome Runner::run(const Case& c, const Witness& witness) {
+  if (c.split.has_value() != contract_.has(Feature::planner))
+    return {Failure{Fault::refusal, 0, *breach(contract_, c)}};
+  return Session(*this, c, witness).run();
+}
 
 }  // namespace attnfuzz

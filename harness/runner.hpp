@@ -18,6 +18,9 @@ struct LoadedSubject {
   void (*seed_schedule)(std::uint64_t) = nullptr;  ///< Set for kernels on the CPU back end.
 };
 
+/// The subject's own contract, or the one that leaves all unstated.
+const char* contract_text_of(const AttnfuzzSubject& subject);
+
 /// Told the index of a call when control passes to the subject, and kInHarness when it is back and its work
 /// done.
 using Witness = std::function<void(int)>;

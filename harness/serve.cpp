@@ -52,7 +52,7 @@ class Server {
       const AttnfuzzSubject& entry = *subject.entry;
       listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
                           entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
-                          entry.contract != nullptr ? entry.contract : "{}"});
+                          contract_text_of(entry)});
     }
     return encode(listings);
   }

@@ -144,6 +144,7 @@ Stage::Stage(Arena& arena, const Contract& contract, CallGroup group)
   a.window_right = options.window_right;
   a.temperature_len = options.temperature_len;
   a.num_splits = first_.placement.splits;
+  a.in_graph = first_.placement.launch == Launch::graph ? 1 : 0;
 }
 
 Buffer& Stage::buffer(Tensor tensor) {

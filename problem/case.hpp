@@ -9,6 +9,7 @@
 
 #include "problem/layout.hpp"
 #include "problem/semantics.hpp"
+#include "problem/split_case.hpp"
 #include "problem/values.hpp"
 
 namespace attnfuzz {
@@ -96,9 +97,11 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
+/// Either calls for an attention kernel, or a batch for a planner.
 struct Case {
   std::vector<Call> calls;
   std::string note;  ///< For people; it changes nothing.
+  std::optional<SplitCase> split;
 
   bool operator==(const Case&) const = default;
 };

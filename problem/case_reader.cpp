@@ -6,6 +6,7 @@
 #include "problem/error.hpp"
 #include "problem/field.hpp"
 #include "problem/shapes.hpp"
+#include "problem/split_case_file.hpp"
 #include "problem/text_file.hpp"
 #include "problem/validate.hpp"
 
@@ -186,9 +187,14 @@ Case parse_case(std::string_view bytes) {
   const auto document = parse_json(bytes);
   const Field root(*document, "");
   check_header(root);
-  root.expect_keys({"format", "version", "note", "calls"});
+  root.expect_keys({"format", "version", "note", "calls", "split"});
   Case c;
   root.read("note", c.note);
+  if (const auto split = root.find("split")) {
+    if (root.find("calls")) split->refuse("a case has either calls or a split, not both");
+    c.split = read_split(*split);
+    return c;
+  }
   const Field calls = root.at("calls");
   if (calls.size() > limits::kCalls)
     calls.refuse(fmt::format("has more than the limit of {} calls", limits::kCalls));

@@ -1,6 +1,7 @@
 #include "problem/case_file.hpp"
 #include "problem/json_writer.hpp"
 #include "problem/shapes.hpp"
+#include "problem/split_case_file.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -100,6 +101,10 @@ Json placement_json(const Call& call) {
 std::string case_text(const Case& c) {
   Json json{{"format", kCaseFormat}, {"version", kCaseVersion}};
   if (!c.note.empty()) json["note"] = c.note;
+  if (c.split) {
+    json["split"] = split_json(*c.split);
+    return pretty(json);
+  }
   Json& calls = json["calls"] = Json::array();
   for (const Call& call : c.calls) {
     Json& parts = calls.emplace_back(Json::object());

@@ -44,7 +44,8 @@ Breach layout_breach(const Contract& contract, const Call& call, const Extents& 
     if (!contract.strided_columns && geometry.strides[Axis::column] != 1)
       return "\"strided_columns\" is false";
     // A subject that takes a head size takes the dense tensor of that size, whatever its pitch.
-    if (layout_of(call.placement, tensor) == Layout{} && !call.placement.fused_kv) continue;
+    const bool fused = call.placement.fused_kv && (tensor == Tensor::k || tensor == Tensor::v);
+    if (layout_of(call.placement, tensor) == Layout{} && !fused) continue;
     const auto stride_aligned = [&](Axis axis) {
       return axis == Axis::column || aligned(geometry.strides[axis]);
     };
@@ -108,6 +109,14 @@ Features consistent(Features features) {
 }
 
 std::optional<std::string> breach(const Contract& contract, const Case& c) {
+  if (c.split.has_value() != contract.has(Feature::planner)) {
+    return c.split ? "the case is for a planner, and the subject is none"
+                   : "the subject is a planner, and the case is for a kernel";
+  }
+  if (const Features missing = c.split ? features_used(c) - contract.features : Features{};
+      !missing.empty()) {
+    return "\"without\" has " + missing.text();
+  }
   for (const CallGroup group : call_groups(c)) {
     const Extents extents = extents_of(group);
     for (const Call& call : group) {

@@ -48,6 +48,18 @@ Json sizes_json(const Sizes& sizes) {
                               : json_of(sizes.listed);
 }
 
+/// A planner has every feature that it does not list under "without".
+Contract read_planner(const Field& root) {
+  root.expect_keys({"features", "without"});
+  Features without;
+  root.read("without", without);
+  if (!kPlannerFeatures.has_all(root.at("features").as<Features>() | without) ||
+      without.has(Feature::planner)) {
+    root.refuse("a planner can only have or lack " + (kPlannerFeatures - Features{Feature::planner}).text());
+  }
+  return {.features = kPlannerFeatures - without};
+}
+
 void read_support(const Field& root, Contract& contract) {
   for (const Probed part : every<Probed>()) contract.unstated.set(part, !root.find(name_of(part)));
   root.read("dtypes", contract.dtypes);
@@ -60,6 +72,9 @@ void read_support(const Field& root, Contract& contract) {
   root.read("features", claimed);
   root.read("without", without);
   root.read("always", contract.always);
+  if (const Features stray = (claimed | without) & kPlannerFeatures; !stray.empty()) {
+    root.refuse(stray.text() + " can be said only of a subject with the feature planner");
+  }
   constexpr Features kMayBeRequired{Feature::causal, Feature::top_left, Feature::lse};
   if (!kMayBeRequired.has_all(contract.always))
     root.at("always").refuse("can only have " + kMayBeRequired.text());
@@ -83,6 +98,8 @@ void read_support(const Field& root, Contract& contract) {
 Contract parse_contract(std::string_view bytes) {
   const auto document = parse_json(bytes);
   const Field root(*document, "");
+  if (const auto features = root.find("features"); features && features->as<Features>().has(Feature::planner))
+    return read_planner(root);
   // clang-format off
   root.expect_keys({"dtypes", "head_dims", "page_sizes", "features", "without", "always", "max_q_len",
                     "max_kv_len", "max_batch", "max_heads", "max_splits", "max_work", "alignment",
@@ -123,6 +140,11 @@ std::string contract_text(const Contract& contract) {
   const Contract usual;
   const auto stated = [&](Probed part) { return !contract.unstated.has(part); };
   Json json = Json::object();
+  if (contract.has(Feature::planner)) {
+    json["features"] = json_of(Features{Feature::planner});
+    put(json, "without", kPlannerFeatures - contract.features);
+    return pretty(json);
+  }
   if (stated(Probed::dtypes)) json["dtypes"] = json_of(contract.dtypes);
   if (stated(Probed::head_dims)) json["head_dims"] = sizes_json(contract.head_dims);
   if (stated(Probed::page_sizes) && (contract.has(Feature::paged) || !stated(Probed::features))) {

@@ -36,37 +36,24 @@ enum class Feature {
   broadcast_kv,
   far_offsets,
   stream,
+  // These are a batch planner's.
+  planner,
+  reorder,
+  uniform,
+  prompt_phase,
+  padding,
+  micro_batches,
 };
 
 constexpr auto names(Feature) {
-  return std::array{"causal",
-                    "top_left",
-                    "window",
-                    "scale",
-                    "softcap",
-                    "temperature",
-                    "alibi",
-                    "alibi_per_request",
-                    "sinks",
-                    "gqa",
-                    "right_window",
-                    "lse",
-                    "v_head_size",
-                    "packed",
-                    "paged",
-                    "splits",
-                    "graph",
-                    "several_requests",
-                    "empty_requests",
-                    "empty_batch",
-                    "rows_without_keys",
-                    "permuted_pages",
-                    "shared_pages",
-                    "strides",
-                    "fused_kv",
-                    "broadcast_kv",
-                    "far_offsets",
-                    "stream"};
+  // clang-format off
+  return std::array{"causal", "top_left", "window", "scale", "softcap", "temperature", "alibi",
+                    "alibi_per_request", "sinks", "gqa", "right_window", "lse", "v_head_size", "packed",
+                    "paged", "splits", "graph", "several_requests", "empty_requests", "empty_batch",
+                    "rows_without_keys", "permuted_pages", "shared_pages", "strides", "fused_kv",
+                    "broadcast_kv", "far_offsets", "stream", "planner", "reorder", "uniform", "prompt_phase",
+                    "padding", "micro_batches"};
+  // clang-format on
 }
 
 using Features = EnumSet<Feature>;
@@ -76,5 +63,8 @@ inline constexpr Features kMathFeatures{Feature::causal, Feature::top_left,     
                                         Feature::scale,  Feature::softcap,           Feature::temperature,
                                         Feature::alibi,  Feature::alibi_per_request, Feature::sinks,
                                         Feature::gqa};
+
+inline constexpr Features kPlannerFeatures{Feature::planner,      Feature::reorder, Feature::uniform,
+                                           Feature::prompt_phase, Feature::padding, Feature::micro_batches};
 
 }  // namespace attnfuzz

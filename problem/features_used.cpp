@@ -37,6 +37,18 @@ Features request_features(const Call& call) {
   return used;
 }
 
+Features split_features(const SplitCase& c) {
+  const auto is_padding = [](const SplitRequest& request) { return request.scheduled == 0; };
+  Features used{Feature::planner};
+  used.set(Feature::reorder, c.reorder);
+  used.set(Feature::uniform, c.uniform);
+  used.set(Feature::prompt_phase, !c.short_extends_as_decodes);
+  used.set(Feature::padding, c.padding_tokens > 0 || c.requests.empty() ||
+                                 std::any_of(c.requests.begin(), c.requests.end(), is_padding));
+  used.set(Feature::micro_batches, !c.cuts.empty());
+  return used;
+}
+
 Features placement_features(const Call& call) {
   const Placement& placement = call.placement;
   Features used{placement.paging ? Feature::paged : Feature::packed};
@@ -76,7 +88,7 @@ Features features_used(const Call& call) {
 }
 
 Features features_used(const Case& c) {
-  Features used;
+  Features used = c.split ? split_features(*c.split) : Features{};
   for (const Call& call : c.calls) used = used | features_used(call);
   return used;
 }

@@ -20,10 +20,11 @@ enum class Fault {
   error,          ///< It reported an error, such as a failed launch.
   crash,          ///< An illegal address, an abort or an exit.
   hang,
+  wrong_split,  ///< A planner's answer breaks a rule.
 };
 constexpr auto names(Fault) {
   return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ",
-                    "refusal",      "error",     "crash",         "hang"};
+                    "refusal",      "error",     "crash",         "hang",        "wrong-split"};
 }
 
 struct Failure {
@@ -39,6 +40,8 @@ struct Outcome {
   Features exercised;
   int compared_calls = 0;  ///< Calls whose bits were compared with an earlier call's.
   bool sampled = false;    ///< Some call was too large for all its rows to be judged.
+
+  bool unlike_vllm = false;  ///< A planner's right answer is not the one that vLLM gives.
 
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
 };

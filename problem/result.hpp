@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,10 @@ struct Finding {
   int reruns = 0;  ///< Of the smallest case, each in a fresh worker.
   int reproduced = 0;
 
+  /// For a fuzzer's input that was shrunk as bytes: what it stands for, besides any case.
+  std::string input;
+  std::int64_t bytes_before = -1;
+
   std::string contract_hint;  ///< A line of the contract under which the case would not arise.
   std::string file;           ///< Empty if the case could not be saved.
   std::string replay;         ///< A command for a shell.
@@ -40,6 +45,16 @@ struct PropertyCount {
   std::int64_t compared_bitwise = 0;
 };
 
+/// What a fuzzer's jobs did together.
+struct Fuzzing {
+  int jobs = 0;
+  std::int64_t executions = 0;
+  std::int64_t reached = 0;  ///< Executions in which the code under test had work to do.
+  double seconds = 0;
+  double cpu_seconds = 0;  ///< Without a subject's worker.
+  std::int64_t kept = 0;   ///< Inputs in the working corpus.
+};
+
 struct SubjectResult {
   std::string subject;
   std::string device;
@@ -48,13 +63,15 @@ struct SubjectResult {
 
   std::int64_t passed = 0;
   std::int64_t failed = 0;
-  std::int64_t too_large = 0;  ///< Not run, because of the contract's max_work.
-  std::int64_t sampled = 0;    ///< Judged on a sample of their rows.
-  std::int64_t outside = 0;    ///< Saved cases outside the contract, which were refused or not run.
+  std::int64_t too_large = 0;    ///< Not run, because of the contract's max_work.
+  std::int64_t sampled = 0;      ///< Judged on a sample of their rows.
+  std::int64_t outside = 0;      ///< Saved cases outside the contract, which were refused or not run.
+  std::int64_t unlike_vllm = 0;  ///< Right plans that are not vLLM's exact choice.
   std::vector<PropertyCount> properties;
   std::map<Feature, std::int64_t> features;  ///< Passing cases that exercised each feature of the contract.
   Tally tally;
   std::vector<Finding> findings;
+  std::optional<Fuzzing> fuzzing;
 
   std::vector<std::string> remarks;
   /// Why the subject has no verdict, unless it has findings.
@@ -68,7 +85,8 @@ constexpr auto names(Status) { return std::array{"pass", "fail", "no-verdict"}; 
 
 inline Status status_of(const SubjectResult& result) {
   if (!result.findings.empty()) return Status::fail;
-  return result.trouble.empty() && result.tally.judged > 0 ? Status::pass : Status::no_verdict;
+  const bool judged = result.tally.judged > 0 || (result.fuzzing && result.fuzzing->reached > 0);
+  return result.trouble.empty() && judged ? Status::pass : Status::no_verdict;
 }
 
 struct Result {

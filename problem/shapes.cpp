@@ -111,6 +111,14 @@ Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor) {
   return lay_out(layout_of(call.placement, tensor), axes_of(call.placement, tensor), sizes);
 }
 
+std::int64_t page_pitch(const Call& call, Tensor tensor) {
+  Call shape{.heads = call.heads, .broadcast_kv = call.broadcast_kv, .placement = call.placement};
+  shape.placement.paging->pool_pages = 1;
+  const std::int64_t one = geometry_of(shape, {}, tensor).span;
+  shape.placement.paging->pool_pages = 2;
+  return std::max<std::int64_t>(geometry_of(shape, {}, tensor).span - one, 1);
+}
+
 int pages_needed(const Request& request, int page_size) {
   return static_cast<int>(ceil_div(request.kv_len, page_size));
 }

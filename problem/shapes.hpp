@@ -43,6 +43,9 @@ std::vector<Tensor> tensors_of(const Call& call);
 /// Fused K and V get geometries that differ in offset and share a span.
 Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor);
 
+/// Elements by which K or V grows with each page of the pool. The call must be paged.
+std::int64_t page_pitch(const Call& call, Tensor tensor);
+
 int pages_needed(const Request& request, int page_size);
 
 /// Gives the requests consecutive pages from 0, in a pool with one page to spare. The call must be paged.

@@ -240,6 +240,10 @@ bool shares_graph(const Call& first, const Call& next) {
 }
 
 void validate(const Case& c) {
+  if (c.split) {
+    if (!c.calls.empty()) refuse("split", "a case has either calls or a split, not both");
+    return validate(*c.split, "split");
+  }
   if (c.calls.empty() || std::ssize(c.calls) > limits::kCalls) {
     refuse("calls",
            fmt::format("has {} entries, but must have from 1 to {}", c.calls.size(), limits::kCalls));

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "problem/case_file.hpp"
+#include "problem/features_used.hpp"
 #include "problem/validate.hpp"
 #include "properties/simpler.hpp"
 
@@ -17,12 +18,15 @@ namespace {
 rc::Seq<Case> simpler_cases(const Case& c, const Contract& contract) {
   const auto original = std::make_shared<const Case>(c);
   const bool inside = !breach(contract, c);
+  // Fewer keys than rows is shorter, but no simpler.
+  const bool keyless = features_used(c).has(Feature::rows_without_keys);
   return rc::seq::mapMaybe(
       rc::seq::fromContainer(simplifications(c, contract)), [=](const CaseEdit& edit) -> rc::Maybe<Case> {
         Case edited = *original;
         edit(edited);
         if (edited == *original || !is_valid(edited) || (inside && breach(contract, edited)))
           return rc::Nothing;
+        if (!keyless && features_used(edited).has(Feature::rows_without_keys)) return rc::Nothing;
         return edited;
       });
 }

@@ -76,20 +76,6 @@ Layout draw_layout(Choices& choices, const Contract& contract, const Call& call,
   return layout;
 }
 
-/// Elements by which the larger of K and V grows with each page.
-std::int64_t page_pitch(Call call) {
-  const auto span_with = [&](int pool, Tensor tensor) {
-    call.placement.paging->pool_pages = pool;
-    return geometry_of(call, extents_of(call), tensor).span;
-  };
-  std::int64_t pitch = 1;
-  for (const Tensor tensor : {Tensor::k, Tensor::v}) {
-    const std::int64_t one = span_with(1, tensor);
-    pitch = std::max(pitch, span_with(2, tensor) - one);
-  }
-  return pitch;
-}
-
 void move_pages_far(Choices& choices, std::int64_t mark, Call& call) {
   Placement& placement = call.placement;
   for (Layout* layout : {&placement.k, &placement.v}) {
@@ -99,8 +85,9 @@ void move_pages_far(Choices& choices, std::int64_t mark, Call& call) {
   }
   const int pool = placement.paging->pool_pages;
   const std::int64_t first_far = choices.between(0, pool / 2);
+  const std::int64_t pitch = std::max(page_pitch(call, Tensor::k), page_pitch(call, Tensor::v));
   const std::int64_t shift =
-      std::min<std::int64_t>(mark / page_pitch(call), INT_MAX - pool) - choices.between(0, pool - 1);
+      std::min<std::int64_t>(mark / pitch, INT_MAX - pool) - choices.between(0, pool - 1);
   if (shift <= 0) return;
   for (Request& request : call.requests) {
     for (std::int32_t& page : request.pages) page += page >= first_far ? static_cast<std::int32_t>(shift) : 0;

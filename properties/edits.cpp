@@ -88,7 +88,7 @@ void remove_unrepaired(Call& call, Feature feature) {
     case Feature::gqa: call.heads.q = call.heads.kv; return;
     case Feature::lse: placement.with_lse = false; return;
     case Feature::v_head_size: call.heads.v_size = call.heads.qk_size; return;
-    case Feature::packed: return;
+
     case Feature::paged: placement.paging.reset(); return;
     case Feature::splits: placement.splits = 0; return;
     case Feature::graph:
@@ -108,7 +108,20 @@ void remove_unrepaired(Call& call, Feature feature) {
       return;
     case Feature::broadcast_kv: call.broadcast_kv = false; return;
     case Feature::far_offsets: return bring_near(call);
+    default: return;
   }
+}
+
+void remove_from_split(SplitCase& c, Feature feature) {
+  if (feature == Feature::reorder) c.reorder = false;
+  if (feature == Feature::uniform) c.uniform = false;
+  if (feature == Feature::prompt_phase) c.short_extends_as_decodes = true;
+  if (feature == Feature::micro_batches) c.cuts.clear();
+  if (feature != Feature::padding) return;
+  c.padding_tokens = 0;
+  std::erase_if(c.requests, [](const SplitRequest& request) { return request.scheduled == 0; });
+  if (c.requests.empty()) c.requests.push_back({1, 0, 1});
+  std::erase_if(c.cuts, [tokens = c.real_tokens()](int cut) { return cut >= tokens; });
 }
 
 }  // namespace
@@ -132,6 +145,12 @@ void remove_feature(Call& call, Feature feature) {
   if (!features_used(call).has(feature)) return;
   remove_unrepaired(call, feature);
   repair(call);
+}
+
+void remove_feature(Case& c, Feature feature) {
+  if (c.split) remove_from_split(*c.split, feature);
+  for (Call& call : c.calls) remove_feature(call, feature);
+  share_pools(c);
 }
 
 void conform(Call& call, const Contract& contract) {

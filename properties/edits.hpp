@@ -13,6 +13,7 @@ void repair(Call& call);
 
 /// Changes as little else as it can. Packed K and V have nothing simpler to become, and stay.
 void remove_feature(Call& call, Feature feature);
+void remove_feature(Case& c, Feature feature);
 
 /// Removes what the contract lacks and adds what it always needs.
 void conform(Call& call, const Contract& contract);

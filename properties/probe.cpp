@@ -116,8 +116,8 @@ class Prober {
   /// probed: refusing it is a fault until the contract lists it under "without".
   void probe_features(Contract& found) {
     const Contract before = found;
-    const Features settled =
-        kExpectedFeatures | found.features | Features{Feature::packed, Feature::paged, Feature::graph};
+    const Features settled = kExpectedFeatures | kPlannerFeatures | found.features |
+                             Features{Feature::packed, Feature::paged, Feature::graph};
     for (const Feature feature : every<Feature>()) {
       if (settled.has(feature)) continue;
       Contract trial = before;

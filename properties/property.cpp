@@ -11,11 +11,14 @@ namespace attnfuzz {
 
 // Each is defined in a file of its own in suite/.
 extern const Property kMatchesOracle, kPageOrder, kOtherLayout, kAloneOrBatched, kAnySplitCount, kRepeats,
-    kCallAfterCall, kGraphReplay;
+    kCallAfterCall, kGraphReplay, kDraftTokens, kChunkedPrefill, kMicroBatches, kSharedPrefix, kServingEngine,
+    kBatchSplit;
 
 std::span<const Property* const> all_properties() {
-  static constexpr std::array kAll{&kMatchesOracle, &kPageOrder, &kOtherLayout,   &kAloneOrBatched,
-                                   &kAnySplitCount, &kRepeats,   &kCallAfterCall, &kGraphReplay};
+  static constexpr std::array kAll{&kMatchesOracle, &kPageOrder,      &kOtherLayout,   &kAloneOrBatched,
+                                   &kAnySplitCount, &kRepeats,        &kCallAfterCall, &kGraphReplay,
+                                   &kDraftTokens,   &kChunkedPrefill, &kMicroBatches,  &kSharedPrefix,
+                                   &kServingEngine, &kBatchSplit};
   return kAll;
 }
 
@@ -37,7 +40,11 @@ CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const st
   for (const Property* property : all_properties()) {
     const bool wanted =
         only.empty() || named(property->name) || (property == &kMatchesOracle && named(kMemoryProperty));
-    if (wanted && contract_.features.has_all(property->needs)) properties_.push_back(property);
+    // What needs a causal mask here needs it at the bottom right, where cutting rows off keeps positions.
+    const bool applies = contract_.features.has_all(property->needs) &&
+                         property->needs.has(Feature::planner) == contract_.has(Feature::planner) &&
+                         !(property->needs.has(Feature::causal) && contract_.always.has(Feature::top_left));
+    if (wanted && applies) properties_.push_back(property);
   }
   if (!properties_.empty() && properties_.front() == &kMatchesOracle)
     directed_ = contract_.features.members();

@@ -36,6 +36,7 @@ void record(const Outcome& outcome, const std::string& property, SubjectResult& 
 
   ++(outcome.failure ? result.failed : result.passed);
   result.sampled += outcome.sampled ? 1 : 0;
+  result.unlike_vllm += outcome.unlike_vllm ? 1 : 0;
   result.tally += outcome.tally;
   if (outcome.failure) return;
   for (const Feature feature : outcome.exercised.members()) ++result.features[feature];

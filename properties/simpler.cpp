@@ -6,7 +6,9 @@
 #include <set>
 
 #include "problem/features_used.hpp"
+#include "problem/saturating.hpp"
 #include "problem/shapes.hpp"
+#include "properties/draw_split.hpp"
 #include "properties/edits.hpp"
 
 namespace attnfuzz {
@@ -106,6 +108,7 @@ void shorter_requests(const Call& call, Edits& edits) {
   for (const Request& request : call.requests) {
     const int q = request.q_len;
     const int kv = request.kv_len;
+    if (q > kv && kv > 0) change(request.sequence, 0, kv - q);
     for (const auto& [rows, keys] : {std::pair{1, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 4}}) {
       if (rows <= q && keys <= kv && rows + keys < q + kv) change(request.sequence, q - rows, kv - keys);
     }
@@ -217,6 +220,25 @@ void simpler_layouts(const Call& call, const Contract& contract, Edits& edits) {
   edits.emplace_back([](Call& c) { c.placement.guard = Guard::after; });
 }
 
+/// An edit that makes pages smaller would bring far ones near, so this one also spreads their ids.
+CallEdit keeping_pages_far(const CallEdit& edit) {
+  return [edit](Call& c) {
+    const Call before = c;
+    edit(c);
+    if (!before.placement.paging || !c.placement.paging) return;
+    repair(c);
+    std::int64_t factor = 1;
+    for (const Tensor tensor : {Tensor::k, Tensor::v})
+      factor = std::max(factor, ceil_div(page_pitch(before, tensor), page_pitch(c, tensor)));
+    int& pool = c.placement.paging->pool_pages;
+    if (factor > INT32_MAX / pool) return;
+    pool *= static_cast<int>(factor);
+    for (Request& request : c.requests) {
+      for (std::int32_t& page : request.pages) page *= static_cast<int>(factor);
+    }
+  };
+}
+
 Edits call_edits(const Call& call, const Contract& contract) {
   Edits edits;
   drop_requests(call, edits);
@@ -233,6 +255,10 @@ Edits call_edits(const Call& call, const Contract& contract) {
   simpler_values(call, edits);
   simpler_pages(call, contract, edits);
   simpler_layouts(call, contract, edits);
+  if (features_used(call).has_all({Feature::far_offsets, Feature::paged})) {
+    for (std::size_t i = 0, count = edits.size(); i < count; ++i)
+      edits.push_back(keeping_pages_far(edits[i]));
+  }
   return edits;
 }
 
@@ -255,6 +281,11 @@ void renumber_sequences(Case& c) {
 
 std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
   std::vector<CaseEdit> edits;
+  if (c.split) {
+    for (SplitCase& simpler : simpler_splits(*c.split))
+      edits.emplace_back([split = std::move(simpler)](Case& d) { d.split = split; });
+    return edits;
+  }
   const auto count = std::ssize(c.calls);
   for (std::ptrdiff_t i = 0; count > 1 && i < count; ++i)
     edits.emplace_back([i](Case& d) { d.calls = {d.calls[i]}; });

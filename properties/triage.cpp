@@ -54,7 +54,7 @@ std::string contract_hint(const Finding& finding, const Contract& contract) {
 }  // namespace
 
 Features needs_of(const Case& c, const Contract& contract) {
-  Features given = contract.always | Features{Feature::packed};
+  Features given = contract.always | Features{Feature::packed, Feature::planner};
   if (!contract.has(Feature::packed)) given.set(Feature::paged);
   return features_used(c) - given;
 }
@@ -81,8 +81,7 @@ Finding* Triage::explain_by_earlier(FailingCase& failing) {
     bool explained = true;
     for (const Feature feature : finding.needs.members()) {
       Case without = failing.c;
-      for (Call& call : without.calls) remove_feature(call, feature);
-      share_pools(without);
+      remove_feature(without, feature);
       if (!is_valid(without) || breach(contract, without) || features_used(without).has(feature)) continue;
       tried = true;
       const Outcome outcome = worker_.run(without, kSearchPatience);
@@ -110,7 +109,8 @@ Finding Triage::shrunk_finding(const FailingCase& failing) {
           .smallest = shrunk.smallest,
           .needs = needs_of(shrunk.smallest, contract),
           .case_index = failing.index,
-          .requests_before = extents_of(failing.c.calls).batch,
+          .requests_before =
+              failing.c.split ? std::ssize(failing.c.split->requests) : extents_of(failing.c.calls).batch,
           .shrink_runs = shrunk.runs,
           .shrink_seconds = watch.seconds(),
           .shrink_finished = shrunk.finished};

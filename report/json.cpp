@@ -30,7 +30,17 @@ Json finding_json(const Finding& finding) {
           {"contract_hint", text_or_null(finding.contract_hint)},
           {"file", text_or_null(finding.file)},
           {"replay", text_or_null(finding.replay)},
-          {"case", Json::parse(case_text(finding.smallest))}};
+          {"input", text_or_null(finding.input)},
+          {"case", finding.smallest == Case{} ? Json() : Json::parse(case_text(finding.smallest))}};
+}
+
+Json fuzzing_json(const Fuzzing& fuzzing) {
+  return {{"jobs", fuzzing.jobs},
+          {"executions", fuzzing.executions},
+          {"reached", fuzzing.reached},
+          {"seconds", milliseconds_only(fuzzing.seconds)},
+          {"cpu_seconds", milliseconds_only(fuzzing.cpu_seconds)},
+          {"kept", fuzzing.kept}};
 }
 
 Json subject_json(const SubjectResult& result) {
@@ -53,7 +63,8 @@ Json subject_json(const SubjectResult& result) {
             {"failed", result.failed},
             {"too_large", result.too_large},
             {"outside_contract", result.outside},
-            {"sampled", result.sampled}}},
+            {"sampled", result.sampled},
+            {"unlike_vllm", result.unlike_vllm}}},
           {"elements",
            {{"judged", tally.judged},
             {"not_judged", tally.not_judged},
@@ -62,6 +73,7 @@ Json subject_json(const SubjectResult& result) {
           {"properties", properties},
           {"features", features},
           {"findings", findings},
+          {"fuzzing", result.fuzzing ? fuzzing_json(*result.fuzzing) : Json()},
           {"remarks", result.remarks},
           {"contract", Json::parse(result.contract)},
           {"probed", result.probed},

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 
 #include "problem/case_file.hpp"
 #include "problem/describe.hpp"
@@ -43,24 +44,29 @@ std::string wrapped(const std::vector<std::string>& items) {
 }
 
 const char* label_of(Fault fault) {
-  return std::array{"output", "lse", "input", "memory", "bits", "refused", "error", "crash", "hang"}.at(
-      static_cast<std::size_t>(fault));
+  return std::array{"output", "lse", "input", "memory", "bits", "refused", "error", "crash", "hang", "plan"}
+      .at(static_cast<std::size_t>(fault));
 }
 
 std::string origin(const Finding& finding) {
   if (finding.case_index < 0) return "";
   return fmt::format("  ({} from {} in {:.1f} s)", finding.shrink_finished ? "shrunk" : "partly shrunk",
-                     counted(finding.requests_before, "request"), finding.shrink_seconds);
+                     finding.bytes_before < 0 ? counted(finding.requests_before, "request")
+                                              : counted(finding.bytes_before, "byte"),
+                     finding.shrink_seconds);
 }
 
 std::string finding_text(const std::string& subject, const Finding& finding, bool colour) {
   std::string text = fmt::format("{}  {}  {}{}\n", painted("FAIL", Status::fail, colour), printable(subject),
                                  finding.property, origin(finding));
   const std::vector<Call>& calls = finding.smallest.calls;
+  if (!finding.input.empty()) text += row("input", finding.input);
+  if (finding.smallest.split) text += row("case", describe(*finding.smallest.split));
   for (std::size_t i = 0; i < calls.size(); ++i)
     text += row(calls.size() == 1 ? "case" : fmt::format("call {}", i), describe(calls[i]));
-  const std::string where = calls.size() == 1 ? "" : fmt::format("call {}, ", finding.failure.call);
-  text += row(label_of(finding.failure.fault), where + finding.failure.detail);
+  const std::string where = calls.size() <= 1 ? "" : fmt::format("call {}, ", finding.failure.call);
+  const bool ran_a_case = finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
+  text += row(ran_a_case ? label_of(finding.failure.fault) : "wrong", where + finding.failure.detail);
   if (finding.reruns > 0) {
     text += row("seen",
                 fmt::format("in {}, first case {}; again in {} of {}", counted(finding.failing_cases, "case"),
@@ -100,20 +106,34 @@ std::string coverage_lines(const SubjectResult& result) {
   if (!missed.empty() && !exercised.empty() && result.findings.empty())
     text += row("missed", wrapped(missed));
   const Tally& tally = result.tally;
-  std::string judged = counted(tally.judged, "element");
-  if (tally.judged > 0 && tally.wrong == 0)
+  const bool plans = result.features.contains(Feature::planner);
+  std::string judged = counted(tally.judged, plans ? "plan" : "element");
+  if (plans)
+    judged += fmt::format("; of the right ones, {} differ from vLLM's exact choice",
+                          with_commas(result.unlike_vllm));
+  if (!plans && tally.judged > 0 && tally.wrong == 0)
     judged += fmt::format(", the worst at {:.2f} of its bound", tally.worst_ratio);
   if (tally.not_judged > 0)
     judged += fmt::format("; {} more had too wide a bound", with_commas(tally.not_judged));
   if (result.sampled > 0)
     judged += fmt::format("\n{} on a sample of rows", counted(result.sampled, "large case"));
-  text += row("judged", judged);
+  if (tally.judged > 0 || !result.fuzzing) text += row("judged", judged);
   if (result.too_large > 0)
     text += row("skipped", fmt::format("{} too large for {} (\"max_work\")",
                                        counted(result.too_large, "case"), result.device));
   if (result.outside > 0)
     text += row("skipped", counted(result.outside, "saved case") + " outside the contract");
   return text;
+}
+
+std::string fuzzing_line(const Fuzzing& fuzzing) {
+  const auto executions = static_cast<double>(fuzzing.executions);
+  const auto per = [&](double seconds) { return with_commas(std::llround(executions / std::max(seconds, 1e-3))); };
+  return row("fuzzed", fmt::format("{} in {:.1f} s: {} a second, {} per CPU-second of the fuzzer\n"
+                                   "{:.1f}% reached the code under test; {} in the working corpus",
+                                   counted(fuzzing.executions, "execution"), fuzzing.seconds, per(fuzzing.seconds),
+                                   per(fuzzing.cpu_seconds), 100 * static_cast<double>(fuzzing.reached) / executions,
+                                   counted(fuzzing.kept, "input")));
 }
 
 }  // namespace
@@ -152,6 +172,8 @@ std::string subject_text(const SubjectResult& result, bool colour) {
       printable(result.subject) + (result.device.empty() ? "" : " on " + printable(result.device)) + '\n';
   if (result.passed + result.failed + result.too_large + result.outside > 0)
     text += property_lines(result, colour) + coverage_lines(result);
+  if (result.fuzzing && result.fuzzing->jobs > 0 && result.fuzzing->executions > 0)
+    text += fuzzing_line(*result.fuzzing);
   for (const std::string& remark : result.remarks) text += row("note", remark);
   if (!result.trouble.empty()) text += row("stopped", result.trouble);
   for (const Finding& finding : result.findings) text += '\n' + finding_text(result.subject, finding, colour);

@@ -1,5 +1,7 @@
 #include "subjects/adapter.hpp"
 
+#include <algorithm>
+
 namespace attnfuzz::subjects {
 namespace {
 
@@ -77,13 +79,29 @@ AttnfuzzStatus status_of(const kernels::Status& status, AttnfuzzReason* reason) 
                           status.reason.c_str());
 }
 
-std::string contract(const std::string& features, const std::string& fields) {
-  return R"({"features": ["causal", "top_left", "window", "right_window", "scale", "softcap", "temperature", "alibi",
-                          "alibi_per_request", "sinks", "gqa", "lse", "packed", "paged", "broadcast_kv", "graph")" +
-         (features.empty() ? "" : ", " + features) + R"(],
-             "page_sizes": {"multiple_of": 1}, "index_alignment": 4, "strided_lse": true, "strided_table": true,
-             "nonpositive_scale": true, "any_unused_memory": true, "any_table_padding": true, )" +
-         fields + kWorkLimit + "}";
+std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)(const kernels::Arguments&)) {
+  kernels::Arguments sizes;
+  sizes.total_q = most.total_q;
+  sizes.q_heads = most.q_heads;
+  sizes.v_size = most.v_size;
+  sizes.max_seqlen_k = most.max_seqlen_k;
+  const std::size_t when_it_chooses = size_of(sizes);
+  sizes.num_splits = most.num_splits;
+  return std::max(when_it_chooses, size_of(sizes));
+}
+
+std::string paged_contract(const std::string& features, const std::string& fields) {
+  constexpr const char* kCommon = R"(
+      "page_sizes": {"multiple_of": 1}, "index_alignment": 4, "strided_lse": true, "strided_table": true,
+      "nonpositive_scale": true, "any_unused_memory": true, "any_table_padding": true, )";
+  return R"({"features": [)" + features + "]," + kCommon + fields + kWorkLimit + "}";
+}
+
+std::string contract(const std::string& more_features, const std::string& fields) {
+  constexpr const char* kFeatures = R"(
+      "causal", "top_left", "window", "right_window", "scale", "softcap", "temperature", "alibi",
+      "alibi_per_request", "sinks", "gqa", "lse", "packed", "paged", "broadcast_kv", "graph")";
+  return paged_contract(kFeatures + (more_features.empty() ? "" : ", " + more_features), fields);
 }
 
 AttnfuzzSubject subject(const char* name, const char* summary, const std::string& contract,

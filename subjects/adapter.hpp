@@ -16,8 +16,17 @@ AttnfuzzStatus run(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* re
   return status_of(kKernel(arguments_of(*call)), reason);
 }
 
-/// The contract of a bundled kernel: what they all promise, with its own `features` and other `fields`.
-std::string contract(const std::string& features, const std::string& fields);
+/// Serves calls that force up to the most splits, and calls that let the kernel choose.
+std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)(const kernels::Arguments&));
+
+/// What every bundled subject promises of pages and memory, with these `features` and other `fields`.
+std::string paged_contract(const std::string& features, const std::string& fields);
+
+/// The same, with all that the kernels compute besides `more_features`.
+std::string contract(const std::string& more_features, const std::string& fields);
+
+inline constexpr const char* kTensorCoreFields =
+    R"("dtypes": ["fp16", "bf16"], "head_dims": {"multiple_of": 8, "max": 128}, )";
 
 /// A subject on this build's device. The strings must outlive it.
 AttnfuzzSubject subject(const char* name, const char* summary, const std::string& contract,
@@ -27,5 +36,8 @@ AttnfuzzSubject subject(const char* name, const char* summary, const std::string
 const AttnfuzzSubject* plain();
 const AttnfuzzSubject* prefill();
 const AttnfuzzSubject* decode();
+const AttnfuzzSubject* mixed();
+const AttnfuzzSubject* cascade();
+const AttnfuzzSubject* planner();
 
 }  // namespace attnfuzz::subjects

@@ -4,7 +4,7 @@ namespace attnfuzz {
 
 extern const Property kMatchesOracle{"matches-oracle",
                                      "output and log-sum-exp are within the bound of the exact answer",
-                                     12,
+                                     16,
                                      {},
                                      [](Choices& choices, const Contract& contract, Size largest) {
                                        const Size size = draw_size(choices, largest);

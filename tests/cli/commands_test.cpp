@@ -21,8 +21,8 @@ class Commands : public ProgramTest {
     Ran ran = sh("attnfuzz check --json " + flags);
     ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
     const Field subjects = ran.json().at("subjects");
-    ASSERT_GE(subjects.size(), 3U);
-    for (std::size_t i = 0; i < 3; ++i) {
+    ASSERT_EQ(subjects.size(), 6U);
+    for (std::size_t i = 0; i < 4; ++i) {
       EXPECT_THAT(subjects.at(i).at("device").as<std::string>(), HasSubstr(device));
       EXPECT_GT(subjects.at(i).at("properties").at("page-order").at("compared_bitwise").as<int>(), 0);
       for (const Feature feature : every<Feature>()) {
@@ -158,7 +158,7 @@ std::string signalled(const std::string& subject, const std::string& ready, cons
          "marked() { grep -lszx \"MARK=$PWD\" /proc/[0-9]*/environ; }\n"
          "until " +
          ready +
-         "; do sleep 0.05; done; sleep 0.5\n"
+         " || ! kill -0 $parent; do sleep 0.05; done; sleep 0.5\n"
          "kill -" +
          signal +
          " $parent; wait $parent; echo code $?\n"

@@ -21,6 +21,8 @@ struct Planted {
   const char* words = "";  ///< In the detail.
 };
 
+void PrintTo(const Planted& planted, std::ostream* stream) { *stream << planted.subject; }
+
 class Faults : public ProgramTest, public ::testing::WithParamInterface<Planted> {};
 
 TEST_P(Faults, AreCaughtShrunkAndReplayed) {
@@ -127,6 +129,27 @@ TEST_F(Findings, DoNotDependOnTheNumberOfWorkers) {
   const Ran one = sh(command + "1" + without_times);
   EXPECT_THAT(one.out, HasSubstr("FAIL  subjects/faulty_cpu.so:two_faults  matches-oracle"));
   EXPECT_EQ(sh(command + "5" + without_times).out, one.out);
+}
+
+TEST_F(Findings, OfAPlannerAreShrunkAndReplayedToo) {
+  using Expected = std::tuple<std::string, Fault, std::size_t>;
+  for (const auto& [name, fault, requests] :
+       {Expected{"all_prefill", Fault::wrong_split, 1}, Expected{"overruns_order", Fault::crash, 2}}) {
+    Ran ran = sh("attnfuzz check --json --cases 6 subjects/faulty_cpu.so:" + name);
+    ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
+    EXPECT_EQ(ran.finding().at("fault").as<Fault>(), fault);
+    const auto file = ran.finding().at("file").as<std::string>();
+    EXPECT_EQ(load_case(folder_ / file).split->requests.size(), requests);
+    EXPECT_EQ(sh(ran.finding().at("replay").as<std::string>()).code, 1);
+    EXPECT_EQ(sh("attnfuzz replay " + file).code, 0);
+    EXPECT_EQ(sh("attnfuzz replay --subject plain " + file).code, 2);
+  }
+}
+
+TEST_F(Findings, APlannerMayDifferFromVllm) {
+  Ran ran = sh("attnfuzz check --json --cases 1000 subjects/faulty_cpu.so:unlike_vllm");
+  EXPECT_EQ(ran.code, 0) << ran.out;
+  EXPECT_GT(ran.subject().at("cases").at("unlike_vllm").as<int>(), 0);
 }
 
 TEST_F(Findings, TheWrapperItselfIsRight) {

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <stdexcept>
@@ -61,11 +62,13 @@ AttnfuzzStatus complain(void* state, const AttnfuzzCall* call, AttnfuzzReason* r
 
 /// Within the bound, but with bits that depend on the first page's id.
 AttnfuzzStatus page_dependent(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
-  AttnfuzzCall changed = *call;
+  const AttnfuzzStatus status = right(state, call, reason);
   const auto* table = static_cast<const std::int32_t*>(call->block_table.data);
-  if (table != nullptr && call->seqused_k.shape[0] > 0 && table[0] % 2 == 1)
-    changed.softmax_scale *= 1 + 0x1p-23F;
-  return right(state, &changed, reason);
+  auto* lse = static_cast<float*>(call->lse.data);
+  if (table != nullptr && lse != nullptr && call->max_seqlen_q > 0 && table[0] % 2 == 1 &&
+      std::isfinite(*lse))
+    *lse = std::nextafter(*lse, INFINITY);
+  return status;
 }
 
 AttnfuzzStatus keep_scale(const AttnfuzzCapacities* /*most*/, void** /*state*/, std::size_t* workspace_bytes,
@@ -74,11 +77,10 @@ AttnfuzzStatus keep_scale(const AttnfuzzCapacities* /*most*/, void** /*state*/, 
   return ATTNFUZZ_OK;
 }
 
-/// Caches the first call's scale, as a plan keyed by shapes alone would.
+/// Caches the first call's scale, as a plan keyed by shapes alone would. A fresh workspace holds NaN.
 AttnfuzzStatus stale_scale(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
   float& cached = *static_cast<float*>(call->workspace);
-  if (cached != cached)
-    cached = call->softmax_scale;  // NOLINT(misc-redundant-expression): NaN is a fresh workspace.
+  if (std::isnan(cached)) cached = call->softmax_scale;
   AttnfuzzCall changed = *call;
   changed.softmax_scale = cached;
   return right(state, &changed, reason);
@@ -101,6 +103,40 @@ AttnfuzzStatus picky(void* state, const AttnfuzzCall* call, AttnfuzzReason* reas
                      call->k.shape[1] % 32 == 0;
   return plain && shape && call->causal != 0 ? right(state, call, reason)
                                              : attnfuzz_because(reason, ATTNFUZZ_REFUSED, "unsupported");
+}
+
+/// The bundled planner, with its answer changed by `kSpoil`.
+template <void (*kSpoil)(const AttnfuzzBatch&, AttnfuzzSplit&)>
+AttnfuzzSubject planner(const char* name) {
+  AttnfuzzSubject subject = *subjects::planner();
+  subject.name = name;
+  subject.split = [](const AttnfuzzBatch* batch, AttnfuzzSplit* answer, AttnfuzzReason* reason) {
+    const AttnfuzzStatus status = subjects::planner()->split(batch, answer, reason);
+    kSpoil(*batch, *answer);
+    return status;
+  };
+  return subject;
+}
+
+void all_prefill(const AttnfuzzBatch& /*batch*/, AttnfuzzSplit& answer) {
+  answer.prefills = {answer.prefills.requests + answer.decodes.requests,
+                     answer.prefills.tokens + answer.decodes.tokens};
+  answer.decodes = {};
+}
+
+void overrun(const AttnfuzzBatch& batch, AttnfuzzSplit& answer) {
+  if (batch.requests > 1) answer.order[batch.requests] = 0;
+}
+
+/// Still right: two requests with the same lengths change places.
+void swap_twins(const AttnfuzzBatch& batch, AttnfuzzSplit& answer) {
+  for (int slot = 1; batch.reorder != 0 && slot < batch.requests; ++slot) {
+    const auto same = [&](const std::int32_t* lengths) {
+      return lengths[answer.order[slot]] == lengths[answer.order[0]];
+    };
+    if (same(batch.scheduled) && same(batch.computed) && same(batch.prompt))
+      return std::swap(answer.order[0], answer.order[slot]);
+  }
 }
 
 AttnfuzzSubject with_setup(AttnfuzzSubject subject) {
@@ -130,6 +166,9 @@ const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
       named("page_dependent", page_dependent),
       with_setup(named("stale_scale", stale_scale)),
       named("two_faults", two_faults),
+      planner<all_prefill>("all_prefill"),
+      planner<overrun>("overruns_order"),
+      planner<swap_twins>("unlike_vllm"),
       with_contract(R"({"max_work": 20000000})", named("picky", picky)),
       with_contract(R"({"dtypes": ["bf16"], "head_dim": [64]})", named("misspelt", right))};
   return index < all.size() ? &all[index] : nullptr;

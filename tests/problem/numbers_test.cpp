@@ -58,7 +58,7 @@ TEST(Values, AreTheSameOnEveryMachineAndInEveryRelease) {
       }
     }
   }
-  EXPECT_EQ(hash, 0U);
+  EXPECT_EQ(hash, 12883886259597843031U);
 }
 
 TEST(Values, NormalHasUnitVariance) {

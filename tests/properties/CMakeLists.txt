@@ -1,1 +1,4 @@
-attnfuzz_add_test(properties_test SOURCES generators_test.cpp shrink_test.cpp LIBRARIES attnfuzz_properties)
+attnfuzz_add_test(properties_test
+  SOURCES generators_test.cpp serving_test.cpp shrink_test.cpp
+  LIBRARIES attnfuzz_properties)
+add_dependencies(properties_test attnfuzz attnfuzz_mutants)

@@ -17,7 +17,8 @@ namespace {
 /// Any mix of features and limits, as read back from its own text.
 Contract draw_contract(Choices& choices) {
   Contract contract = widest_contract();
-  for (const Feature feature : every<Feature>()) contract.features.set(feature, !choices.one_in(4));
+  for (const Feature feature : contract.features.members())
+    contract.features.set(feature, !choices.one_in(4));
   for (const Feature feature : {Feature::causal, Feature::top_left, Feature::lse})
     contract.always.set(feature, contract.has(feature) && choices.one_in(4));
   if (choices.one_in(2)) contract.dtypes = {choices.pick({Dtype::fp16, Dtype::fp32})};
@@ -52,6 +53,23 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
   }
 }
 
+TEST(Generators, KeepSplitCasesInsideAPlannersContract) {
+  for (const char* without :
+       {"", R"("padding")", R"("reorder", "uniform", "prompt_phase", "micro_batches")"}) {
+    const Contract contract =
+        parse_contract(std::string(R"({"features": ["planner"], "without": [)") + without + "]}");
+    ASSERT_TRUE(parse_contract(contract_text(contract)) == contract);
+    const CaseSource source(contract, 1);
+    Features used;
+    for (int index = 0; index < 500; ++index) {
+      const Case c = source.at(index).c;
+      ASSERT_TRUE(parse_case(case_text(c)) == c) << case_text(c);
+      used = used | features_used(c);
+    }
+    EXPECT_EQ(used.text(), contract.features.text());
+  }
+}
+
 TEST(Generators, GiveCasesThatSurviveBeingSaved) {
   const CaseSource source(widest_contract(), 3);
   for (int index = 0; index < 300; ++index) {
@@ -75,20 +93,21 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
 TEST(Generators, StartWithOneCasePerFeature) {
   const Contract contract = widest_contract();
   const CaseSource source(contract, 1);
-  for (const Feature feature : every<Feature>()) {
+  for (const Feature feature : contract.features.members()) {
     EXPECT_TRUE(features_used(source.at(static_cast<int>(feature)).c).has(feature)) << name_of(feature);
   }
 }
 
 TEST(Generators, ReachTheEdges) {
   std::map<std::string, int> reached;
+  const std::vector<Feature> claimed = widest_contract().features.members();
   const CaseSource source(widest_contract(), 5);
   for (int index = 100; index < 4100; ++index) {
     const Call call = source.at(index).c.calls.front();
     const Extents extents = extents_of(call);
     const Features used = features_used(call);
     const auto note = [&](std::string_view edge, bool here) { reached[std::string(edge)] += here ? 1 : 0; };
-    for (const Feature feature : every<Feature>()) note(name_of(feature), used.has(feature));
+    for (const Feature feature : claimed) note(name_of(feature), used.has(feature));
     for (const ScorePattern pattern : every<ScorePattern>())
       note(std::string(name_of(pattern)) + " scores", call.values.scores == pattern);
     for (const ValuePattern pattern : every<ValuePattern>())

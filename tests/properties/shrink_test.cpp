@@ -76,9 +76,9 @@ TEST(Shrink, KeepsTheKindOfFailure) {
 TEST(Shrink, KeepsItsProgressWhenInterrupted) {
   const Case start{{Call{.requests = {{.q_len = 50, .kv_len = 100}}}}};
   int runs = 0;
-  const Shrunk result = shrink(start, {Fault::crash}, widest_contract(), [&](const Case&) {
-    if (++runs == 2) throw Interrupted{};
-    return Outcome{Failure{Fault::crash}};
+  const Shrunk result = shrink(start, {Fault::crash}, widest_contract(), [&](const Case& c) {
+    if (++runs == 12) throw Interrupted{};
+    return extents_of(c.calls).max_kv_len > 30 ? Outcome{Failure{Fault::crash}} : Outcome{};
   });
   EXPECT_FALSE(result.finished);
   EXPECT_LT(work_of(result.smallest), work_of(start));

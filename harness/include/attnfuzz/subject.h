@@ -62,6 +62,7 @@ typedef struct AttnfuzzCall {
   int32_t window_right;    /* Keys seen after it; -1 is no limit. */
   int32_t temperature_len; /* xAI's; 0 is off. */
   int32_t num_splits;      /* 0 lets the subject choose. */
+  int32_t in_graph;        /* 1: what `run` enqueues will be replayed with other lengths and tables. */
 
   void* workspace; /* 256-byte aligned, and the same from setup to teardown. */
   size_t workspace_bytes;
@@ -88,6 +89,45 @@ typedef struct AttnfuzzHostIndices {
   const int32_t* seqused_k;
   const int32_t* block_table; /* With the strides of the call's, or null. */
 } AttnfuzzHostIndices;
+
+/* One step of a serving engine, for a planner, all in host memory. docs/batch-splitting.md has the rules. */
+typedef struct AttnfuzzBatch {
+  int32_t requests;
+  const int32_t* scheduled; /* Each request's tokens in this step; 0 is padding. */
+  const int32_t* computed;  /* Its tokens from earlier steps. */
+  const int32_t* prompt;    /* The length of its prompt. */
+  int32_t padding_tokens;
+  int32_t threshold;
+  int32_t uniform; /* 0 or 1, like the next two */
+  int32_t short_extends_as_decodes;
+  int32_t reorder;
+  int32_t cut_count;
+  const int32_t* cuts; /* Where micro-batches meet, in packed tokens of the planned order. */
+} AttnfuzzBatch;
+
+typedef struct AttnfuzzPart {
+  int32_t requests;
+  int32_t tokens;
+} AttnfuzzPart;
+
+/* What one micro-batch has of the request in one slot. */
+typedef struct AttnfuzzPiece {
+  int32_t micro_batch;
+  int32_t request;
+  int32_t q_len;
+  int32_t kv_len;
+} AttnfuzzPiece;
+
+typedef struct AttnfuzzSplit {
+  int32_t* order; /* [requests]: which request is in each slot. Starts as 0, 1, 2, ... */
+  AttnfuzzPart decodes;
+  AttnfuzzPart prefills;
+  int32_t has_three_way;     /* Set to 1 with the next, which is optional. */
+  AttnfuzzPart three_way[3]; /* Decodes, extends, prefills. */
+  AttnfuzzPiece* pieces;     /* If the batch has cuts: in order. Those without tokens may be left out. */
+  int32_t piece_capacity;
+  int32_t piece_count;
+} AttnfuzzSplit;
 
 typedef enum AttnfuzzStatus {
   ATTNFUZZ_OK = 0,
@@ -125,6 +165,9 @@ typedef struct AttnfuzzSubject {
                          AttnfuzzReason* reason);
   AttnfuzzStatus (*run)(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason);
   void (*teardown)(void* state);
+
+  /* A batch planner sets this instead of the four above, and its device is ATTNFUZZ_CPU. */
+  AttnfuzzStatus (*split)(const AttnfuzzBatch* batch, AttnfuzzSplit* answer, AttnfuzzReason* reason);
 } AttnfuzzSubject;
 
 /* The library's subjects for index 0, 1, ..., then null. It must not need a GPU. */

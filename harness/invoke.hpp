@@ -1,0 +1,13 @@
+#pragma once
+
+#include <attnfuzz/subject.h>
+
+#include <functional>
+
+namespace attnfuzz {
+
+/// Calls one step of a subject. Throws a SubjectFault for anything but success, or an Error if memory ran
+/// out.
+void invoke(const char* name, const std::function<AttnfuzzStatus(AttnfuzzReason*)>& step);
+
+}  // namespace attnfuzz

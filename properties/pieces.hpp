@@ -1,0 +1,25 @@
+// Cutting a causal call into calls for some of its rows. Each row keeps its position, and so its exact
+// answer.
+#pragma once
+
+#include <functional>
+
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+#include "properties/draw.hpp"
+
+namespace attnfuzz {
+
+/// A causal call, aligned bottom-right, in which every row has its own key.
+Call draw_causal_call(Choices& choices, const Contract& contract, Size largest);
+
+struct Rows {
+  int begin = 0;
+  int end = 0;
+};
+
+/// Appends a call for the rows that `rows_of` gives each request of the case's first call, unless there are
+/// none. Rows outside a request are ignored.
+void add_piece(Case& c, const Contract& contract, const std::function<Rows(const Request&)>& rows_of);
+
+}  // namespace attnfuzz
