@@ -15,6 +15,8 @@ foreach(folder problem oracle kernels harness subjects report properties fuzz cl
   endif()
 endforeach()
 
+include(cmake/Install.cmake)
+
 if(ATTNFUZZ_TESTS)
   enable_testing()
   add_subdirectory(tests)

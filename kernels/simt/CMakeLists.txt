@@ -6,7 +6,7 @@ target_include_directories(attnfuzz_simt INTERFACE $<BUILD_INTERFACE:${CMAKE_CUR
 add_library(attnfuzz_simt_cpu STATIC cpu/runtime.cpp cpu/scheduler.cpp cpu/tensor_core.cpp cpu/warp_moves.cpp)
 add_library(attnfuzz::simt_cpu ALIAS attnfuzz_simt_cpu)
 target_compile_features(attnfuzz_simt_cpu PUBLIC cxx_std_20)
-target_link_libraries(attnfuzz_simt_cpu PUBLIC attnfuzz_simt PRIVATE Boost::context)
+target_link_libraries(attnfuzz_simt_cpu PUBLIC attnfuzz_simt PRIVATE $<BUILD_INTERFACE:Boost::context>)
 # The back end stands in for hardware: sanitizers and coverage belong on the kernels, and would slow it tenfold.
 # Without -fno-trapping-math, GCC does not vectorise the choices in the tensor core's model.
 target_compile_options(attnfuzz_simt_cpu PRIVATE -O3 -fno-sanitize=all -fno-trapping-math)
