@@ -70,6 +70,9 @@ Json paging_json(const Paging& paging, const std::vector<Request>& requests) {
   put(json, "spare_columns", paging.spare_columns);
   put(json, "table_pad", paging.table_pad);
   put(json, "padding", paging.padding);
+  // A line of a file can stand for millions of pages in order, and spelled out they could not be read back.
+  constexpr std::int64_t kMostSpelledOut = 1 << 17;
+  if (pages_in_order(requests) > kMostSpelledOut) return json;
   Json& table = json["table"] = Json::array();
   for (const Request& request : requests) table.push_back(json_of(request.pages));
   return json;

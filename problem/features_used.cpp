@@ -19,16 +19,15 @@ bool has_row_without_keys(const Options& options, const Request& request) {
 
 Features request_features(const Call& call) {
   Features used;
+  used.set(Feature::permuted_pages, !pages_in_order(call.requests));
   std::vector<std::int32_t> pages;
   bool any_row = false;
   for (const Request& request : call.requests) {
     any_row = any_row || request.q_len > 0;
     if (request.q_len == 0 || request.kv_len == 0) used.set(Feature::empty_requests);
     if (has_row_without_keys(call.options, request)) used.set(Feature::rows_without_keys);
-    for (const std::int32_t page : request.pages) {
-      if (page != std::ssize(pages)) used.set(Feature::permuted_pages);
-      pages.push_back(page);
-    }
+    if (used.has(Feature::permuted_pages))
+      pages.insert(pages.end(), request.pages.begin(), request.pages.end());
   }
   std::sort(pages.begin(), pages.end());
   used.set(Feature::shared_pages, std::adjacent_find(pages.begin(), pages.end()) != pages.end());

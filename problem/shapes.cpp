@@ -134,6 +134,16 @@ void assign_pages_in_order(Call& call) {
   paging.pool_pages = next + 1;
 }
 
+std::optional<std::int64_t> pages_in_order(std::span<const Request> requests) {
+  std::int64_t next = 0;
+  for (const Request& request : requests) {
+    for (const std::int32_t page : request.pages) {
+      if (page != next++) return std::nullopt;
+    }
+  }
+  return next;
+}
+
 std::int64_t work_of(const Call& call) {
   constexpr std::int64_t kTile = 16;
   std::int64_t pairs = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -50,6 +51,9 @@ int pages_needed(const Request& request, int page_size);
 
 /// Gives the requests consecutive pages from 0, in a pool with one page to spare. The call must be paged.
 void assign_pages_in_order(Call& call);
+
+/// Whether the requests have consecutive pages from 0, and if so how many.
+std::optional<std::int64_t> pages_in_order(std::span<const Request> requests);
 
 /// Multiply-adds, as if each request had 16 more rows and keys: a rough cost that allows for partly filled
 /// tiles.

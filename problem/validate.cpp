@@ -107,6 +107,7 @@ void check_pages(const Call& call, const std::string& path) {
   };
   const Paging& paging = *call.placement.paging;
   check_range(path, ".pool_pages", paging.pool_pages, 1, INT_MAX);
+  const bool in_order = pages_in_order(call.requests).has_value();
   std::unordered_map<std::int32_t, Owner> owners;
   for (std::size_t r = 0; r < call.requests.size(); ++r) {
     const Request& request = call.requests[r];
@@ -122,6 +123,7 @@ void check_pages(const Call& call, const std::string& path) {
       if (page < 0 || page >= paging.pool_pages) {
         refuse(field(), fmt::format("page id {} is outside the pool of {} pages", page, paging.pool_pages));
       }
+      if (in_order) continue;
       const auto [entry, fresh] = owners.try_emplace(page, Owner{&request, i});
       if (fresh) continue;
       const Request& other = *entry->second.request;
