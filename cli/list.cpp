@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/find_subjects.hpp"
+#include "fuzz/catalogue.hpp"
 #include "problem/json_writer.hpp"
 #include "properties/probe.hpp"
 #include "properties/property.hpp"
@@ -37,13 +38,17 @@ int list(const Options& options) {
   for (const Property* property : all_properties())
     properties.push_back(entry(property->name, property->summary));
   properties.push_back(entry(kMemoryProperty, kMemorySummary));
+  Json targets = Json::array();
+  for (const fuzz::TargetInfo& target : fuzz::kTargets) targets.push_back(entry(target.name, target.summary));
 
   if (options.json) {
-    fmt::print("{}", pretty({{"subjects", subjects}, {"properties", properties}}));
+    fmt::print("{}", pretty({{"subjects", subjects}, {"properties", properties}, {"fuzz_targets", targets}}));
     return 0;
   }
   print_section("Subjects", subjects, !options.subjects.empty());
-  if (options.subjects.empty()) print_section("\nProperties", properties);
+  if (!options.subjects.empty()) return 0;
+  print_section("\nProperties", properties);
+  print_section("\nFuzz targets", targets);
   return 0;
 }
 

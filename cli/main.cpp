@@ -102,6 +102,30 @@ void add_repeatable(CLI::App& command, const char* flag, const char* value, std:
   command.add_option(flag, target, help)->type_name(value)->allow_extra_args(false);
 }
 
+void add_fuzzing_flags(CLI::App& command, Options& options) {
+  command.add_option("TARGET", options.target, "One of those that `list` shows")->type_name("")->required();
+  add_flag(command, "--time", "TIME", fmt::format("Stop after this long in all [{}s]", kDefaultFuzzSeconds),
+           [&](const std::string& text) { options.seconds = duration("--time", text); });
+  add_flag(command, "--cases", "N", "Stop after this many executions instead", [&](const std::string& text) {
+    options.cases = whole_number<std::int64_t>("--cases", text, 1, 1'000'000'000'000);
+  });
+  add_flag(command, "-j,--jobs", "N", "Fuzzing processes, which share what they find [1]",
+           [&](const std::string& text) { options.jobs = whole_number("--jobs", text, 1, 256); });
+  add_flag(command, "--seed", "N", "Chooses the mutations [1]", [&](const std::string& text) {
+    options.seed = whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
+  });
+  add_flag(command, "--out", "DIR", fmt::format("Where to save a finding [{}]", kDefaultOut),
+           [&](const std::string& text) { options.out = text; });
+  add_flag(command, "--corpus", "DIR", "Keep new inputs here, and go on from those it has [a scratch folder]",
+           [&](const std::string& text) { options.corpus = text; });
+  command.add_flag("--no-seeds", options.no_seeds, "Start without the seed corpus");
+  add_flag(command, "--replay", "FILE", "Run only this saved input, under sanitizers",
+           [&](const std::string& text) { options.input = text; });
+  add_repeatable(command, "--subject", "SUBJECT", options.subjects,
+                 "Fuzz this subject, guided by the features of cases instead of code coverage");
+  add_judging_flags(command, options);
+}
+
 int run(int argc, char** argv, Options& options) {
   constexpr const char* kSubjectHelp =
       "A bundled kernel, a shared library, or LIBRARY:NAME [the bundled kernels]";
@@ -124,7 +148,10 @@ int run(int argc, char** argv, Options& options) {
   add_repeatable(replaying, "--subject", "SUBJECT", options.subjects, kSubjectHelp);
   add_judging_flags(replaying, options);
 
-  CLI::App& listing = *app.add_subcommand("list", "Show subjects and properties");
+  CLI::App& fuzzing = *app.add_subcommand("fuzz", "Search for faults with libFuzzer");
+  add_fuzzing_flags(fuzzing, options);
+
+  CLI::App& listing = *app.add_subcommand("list", "Show subjects, properties and fuzz targets");
   listing.add_option("SUBJECT", options.subjects, "Show the contracts of these")->type_name("");
   add_subject_flags(listing, options);
 
@@ -137,6 +164,7 @@ int run(int argc, char** argv, Options& options) {
   catch_interrupts();
   if (checking.parsed()) return check(options);
   if (replaying.parsed()) return replay(options);
+  if (fuzzing.parsed()) return fuzz(options);
   if (listing.parsed()) return list(options);
   fmt::print(stderr, "{}", app.help());
   return kNoVerdict;

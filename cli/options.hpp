@@ -13,8 +13,9 @@ namespace attnfuzz::cli {
 enum class DeviceChoice { automatic, cpu, cuda };
 constexpr auto names(DeviceChoice) { return std::array{"auto", "cpu", "cuda"}; }
 
-inline constexpr std::int64_t kDefaultCases = 600;
+inline constexpr std::int64_t kDefaultCases = 400;
 inline constexpr double kDefaultHangSeconds = 10;
+inline constexpr double kDefaultFuzzSeconds = 60;
 inline constexpr const char* kDefaultOut = "attnfuzz-out";
 
 struct Options {
@@ -35,11 +36,17 @@ struct Options {
   std::optional<int> jobs;
   std::vector<std::string> properties;
   std::optional<std::string> out;
+
+  std::string target;
+  std::optional<std::string> corpus;
+  bool no_seeds = false;
+  std::optional<std::string> input;
 };
 
 // The commands. Each returns the exit code, or throws an Error.
 int list(const Options& options);
 int check(const Options& options);
 int replay(const Options& options);
+int fuzz(const Options& options);
 
 }  // namespace attnfuzz::cli

@@ -63,22 +63,6 @@ class Progress {
   double next_ = 0;
 };
 
-/// A word that starts with a dash would be read as a flag.
-std::string path_word(const std::string& path) {
-  return report::shell_word(path.starts_with('-') ? "./" + path : path);
-}
-
-std::string replay_command(const Options& options, const Subject& subject, const std::string& file) {
-  std::string command =
-      fmt::format("{} replay {} --subject {}", options.program, path_word(file), path_word(subject.label));
-  if (options.device != DeviceChoice::automatic)
-    command += fmt::format(" --device {}", name_of(options.device));
-  if (!options.contract_file.empty()) command += " --contract " + path_word(options.contract_file);
-  if (options.hang_seconds != kDefaultHangSeconds)
-    command += fmt::format(" --hang-timeout {}s", options.hang_seconds);
-  return command;
-}
-
 /// Named for what the case needs and a hash of it, so that one case found twice is saved once.
 std::string save(const Options& options, const Finding& finding) {
   Case c = finding.smallest;
@@ -126,6 +110,21 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
 }
 
 }  // namespace
+
+std::string path_word(const std::string& path) {
+  return report::shell_word(path.starts_with('-') ? "./" + path : path);
+}
+
+std::string replay_command(const Options& options, const Subject& subject, const std::string& file) {
+  std::string command =
+      fmt::format("{} replay {} --subject {}", options.program, path_word(file), path_word(subject.label));
+  if (options.device != DeviceChoice::automatic)
+    command += fmt::format(" --device {}", name_of(options.device));
+  if (!options.contract_file.empty()) command += " --contract " + path_word(options.contract_file);
+  if (options.hang_seconds != kDefaultHangSeconds)
+    command += fmt::format(" --hang-timeout {}s", options.hang_seconds);
+  return command;
+}
 
 int usable_cores() {
   cpu_set_t cores;

@@ -14,6 +14,12 @@ namespace attnfuzz::cli {
 /// The cores that this process may use.
 int usable_cores();
 
+/// For a shell. A word that starts with a dash would be read as a flag.
+std::string path_word(const std::string& path);
+
+/// Runs the saved case on the subject as these options would.
+std::string replay_command(const Options& options, const Subject& subject, const std::string& file);
+
 using SubjectRun = std::function<void(const Subject&, const SuiteObserver&, SubjectResult&)>;
 
 /// Probes each subject's contract, has `run` fill in its result, and prints as it goes. `planned` is the

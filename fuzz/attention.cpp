@@ -1,0 +1,65 @@
+// Whole cases on the kernels' source.
+#include <deque>
+
+#include "fuzz/linked_subject.hpp"
+#include "fuzz/target.hpp"
+#include "properties/property.hpp"
+
+namespace attnfuzz::fuzz {
+namespace {
+
+class Attention final : public Target {
+ public:
+  Attention() {
+    for (const AttnfuzzSubject* entry : attention_subjects())
+      sources_.emplace_back(subjects_.emplace_back(*entry).contract(), 0);
+  }
+
+  std::vector<std::string> kinds() const override {
+    std::vector<std::string> kinds;
+    for (const LinkedSubject& subject : subjects_) kinds.push_back(subject.name());
+    kinds.emplace_back("outside-contract");
+    return kinds;
+  }
+
+  Trial run(std::string_view bytes) override {
+    const Input input = decode(bytes);
+    Trial trial{input.kind, subjects_[input.subject].run(input.c)};
+    trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
+    if (input.kind != input.subject && trial.outcome.failed_with(Fault::refusal)) trial.outcome = {};
+    return trial;
+  }
+
+  Shown show(std::string_view bytes) const override {
+    Input input = decode(bytes);
+    const std::string name = subjects_[input.subject].name();
+    return {input.kind, "on " + name, std::move(input.c), name};
+  }
+
+ private:
+  struct Input {
+    std::size_t subject;
+    std::size_t kind;
+    Case c;
+  };
+
+  /// Now and then a kernel gets a case that was drawn for the first, which takes any type, size and strides.
+  /// Then it must be right or refuse.
+  Input decode(std::string_view bytes) const {
+    ByteChoices choices(bytes);
+    const std::size_t subject = choices.below(subjects_.size());
+    const bool borrowed = choices.one_in(16);
+    Case c = sources_[borrowed ? 0 : subject].draw(choices, Size::tiny).c;
+    const bool outside = borrowed && breach(subjects_[subject].contract(), c);
+    return {subject, outside ? subjects_.size() : subject, std::move(c)};
+  }
+
+  std::deque<LinkedSubject> subjects_;
+  std::vector<CaseSource> sources_;
+};
+
+}  // namespace
+
+std::unique_ptr<Target> attention() { return std::make_unique<Attention>(); }
+
+}  // namespace attnfuzz::fuzz

@@ -1,0 +1,83 @@
+// What a fuzzing process shares with the command that started it. It is a mapped file, so that counting costs
+// next to nothing and the last input outlives any crash.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "problem/error.hpp"
+#include "problem/outcome.hpp"
+
+namespace attnfuzz::fuzz {
+
+/// Cuts what does not fit.
+template <std::size_t kCapacity>
+class FixedText {
+ public:
+  void set(std::string_view text) { size_ = text.copy(letters_.data(), kCapacity); }
+  std::string get() const { return {letters_.data(), std::min(size_, kCapacity)}; }
+
+ private:
+  std::size_t size_;
+  std::array<char, kCapacity> letters_;
+};
+
+/// Starts as zeros. While the process lives, the command touches only the atomic members.
+struct Board {
+  static constexpr std::size_t kMaxKinds = 64;
+  static constexpr std::size_t kMaxInput = 1 << 16;
+
+  enum class State { idle, running, failed, in_trouble, stopped };
+
+  struct Kind {
+    FixedText<32> name;
+    std::int64_t passed;
+  };
+
+  /// Set by the command: the process ends rather than begin an execution past this many.
+  std::atomic<std::int64_t> limit;
+  std::atomic<std::int64_t> executions;  ///< Those begun.
+  std::atomic<std::int64_t> reached;
+
+  State state;
+  Fault fault;
+  int call;
+  FixedText<4096> detail;  ///< Of the failure or the trouble.
+  FixedText<kMaxInput> input;
+
+  std::array<Kind, kMaxKinds> kinds;
+  std::array<std::int64_t, names(Feature{}).size()> features;
+  Tally tally;
+  std::int64_t too_large;
+  std::int64_t unlike_vllm;
+};
+
+struct UnmapBoard {
+  void operator()(Board* board) const { munmap(board, sizeof(Board)); }
+};
+using MappedBoard = std::unique_ptr<Board, UnmapBoard>;
+
+/// Creates the file if it is not there.
+inline MappedBoard map_board(const std::string& path) {
+  const int file = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  // With the space taken now, a full disk is an error here rather than a SIGBUS later.
+  int error = file < 0 ? errno : posix_fallocate(file, 0, sizeof(Board));
+  void* memory =
+      error == 0 ? mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
+  if (error == 0 && memory == MAP_FAILED) error = errno;
+  if (file >= 0) close(file);
+  if (error != 0) throw Error("cannot map " + path + ": " + std::strerror(error));
+  return MappedBoard(static_cast<Board*>(memory));
+}
+
+}  // namespace attnfuzz::fuzz

@@ -1,0 +1,146 @@
+// The readers of cases and contracts. A reader may refuse only with an Error, and what it accepts must be
+// safe to use and come back the same when written and read again.
+#include "problem/case_file.hpp"
+
+#include "fuzz/json_mutator.hpp"
+#include "fuzz/target.hpp"
+#include "problem/describe.hpp"
+#include "problem/error.hpp"
+#include "problem/field.hpp"
+#include "problem/shapes.hpp"
+#include "properties/draw.hpp"
+#include "properties/draw_split.hpp"
+
+namespace attnfuzz::fuzz {
+namespace {
+
+enum class Kind { not_json, case_refused, case_read, split_read, contract_refused, contract_read };
+constexpr auto names(Kind) {
+  return std::array{"not-json",   "case-refused",     "case-read",
+                    "split-read", "contract-refused", "contract-read"};
+}
+
+constexpr const char* kWideContract = R"({"dtypes": ["fp16", "bf16", "fp32"], "head_dims": {"max": 256},
+  "page_sizes": {"multiple_of": 1}, "alignment": 1, "strided_columns": true, "strided_lse": true,
+  "strided_table": true, "nonpositive_scale": true, "any_unused_memory": true, "any_table_padding": true,
+  "features": ["causal", "top_left", "right_window", "scale", "softcap", "temperature", "alibi_per_request",
+    "sinks", "gqa", "lse", "v_head_size", "packed", "paged", "splits", "graph", "broadcast_kv"]})";
+
+/// What people may write, but the writers do not.
+constexpr const char* kNarrowContract = R"({"dtypes": ["BF16"], "head_dims": [128, 64], "page_sizes": [16],
+  "features": ["paged", "window"], "without": ["strides", "stream"], "always": ["causal"], "max_q_len": 1,
+  "max_kv_len": 4096, "max_batch": 8, "max_heads": 32, "max_splits": 4, "max_work": 1000000,
+  "index_alignment": 4, "zeroed_workspace": true, "zeroed_output": true, "bitwise": ["batch"], "lse_base": "2",
+  "empty_lse": "+inf", "alibi_shift": "row", "arithmetic": ["narrow_partials"], "keys_per_partial": 64})";
+constexpr const char* kPlannerContract = R"({"features": ["planner"], "without": ["reorder"]})";
+constexpr const char* kShortCase = R"({"format": "attnfuzz-case", "version": 1, "note": "Grüße", "calls": [
+  {"compute": {"dtype": "fp16", "heads": {"q": 2, "qk_size": 8}, "cu_seqlens_q": [0, 1, 3],
+   "cu_seqlens_k": [0, 5, 9]}, "placement": {"paging": {"page_size": 4}, "launch": "graph"}}]})";
+
+template <class Read>
+auto unless_refused(Read read) -> std::optional<decltype(read())> {
+  try {
+    return read();
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+std::string as_utf16(std::string_view text, bool big_endian) {
+  std::string wide = big_endian ? "\xfe\xff" : "\xff\xfe";
+  for (const char c : text) wide += big_endian ? std::string{'\0', c} : std::string{c, '\0'};
+  return wide;
+}
+
+class CaseFile final : public Target {
+ public:
+  std::vector<std::string> kinds() const override {
+    constexpr auto kNames = names(Kind{});
+    return {kNames.begin(), kNames.end()};
+  }
+
+  Trial run(std::string_view bytes) override {
+    Kind kind = Kind::not_json;
+    Outcome outcome;
+    try {
+      outcome = checked(read(bytes, kind));
+    } catch (const Error& error) {
+      outcome = checked(std::string("what was read and written is then refused: ") + error.what());
+    } catch (const std::exception& error) {
+      outcome.failure =
+          Failure{Fault::error, 0, std::string("threw something other than an Error: ") + error.what()};
+    }
+    return {static_cast<std::size_t>(kind), outcome, kind != Kind::not_json};
+  }
+
+  Shown show(std::string_view bytes) const override {
+    Shown shown;
+    for (const char c : bytes) shown.text += c == '\0' ? std::string("\\0") : std::string(1, c);
+    return shown;
+  }
+
+  bool mutate(std::string& bytes, std::size_t max_bytes, Choices& random) const override {
+    if (random.one_in(32)) return false;
+    if (donors_.empty()) donors_ = draw_donors(random);
+    if (random.one_in(256)) {
+      bytes = as_utf16(bytes, random.one_in(2));
+      return true;
+    }
+    const bool is_json = unless_refused([&] { return parse_json(bytes); }).has_value();
+    const std::string& donor = random.pick(donors_);
+    if (!is_json || random.one_in(32) || !mutate_json(bytes, donor, random) || bytes.size() > max_bytes)
+      bytes = donor;
+    return true;
+  }
+
+ private:
+  /// Returns a complaint, and sets `kind` as it goes.
+  std::string read(std::string_view bytes, Kind& kind) const {
+    const auto document = unless_refused([&] { return parse_json(bytes); });
+    if (!document) return "";
+    const Field root(**document, "");
+    if (root.is_object() && !root.find("format")) {
+      kind = Kind::contract_refused;
+      const auto contract = unless_refused([&] { return parse_contract(bytes); });
+      if (!contract) return "";
+      kind = Kind::contract_read;
+      breach(*contract, sample_);
+      const std::string text = contract_text(*contract);
+      return parse_contract(text) == *contract ? "" : "the contract changes when it is written as " + text;
+    }
+    kind = Kind::case_refused;
+    const auto c = unless_refused([&] { return parse_case(bytes); });
+    if (!c) return "";
+    kind = c->split ? Kind::split_read : Kind::case_read;
+    breach(narrow_, *c);
+    breach(wide_, *c);
+    if (work_of(*c) < 0) return "the work is negative";
+    for (const Call& call : c->calls) describe(call);
+    const std::string text = case_text(*c);
+    return parse_case(text) == *c ? "" : "the case changes when it is written as " + text;
+  }
+
+  std::vector<std::string> draw_donors(Choices& random) const {
+    std::vector<std::string> donors;
+    for (int i = 0; i < 32; ++i) {
+      donors.emplace_back(random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract}));
+      donors.push_back(i % 2 == 0 ? kShortCase : case_text({.split = draw_split(random)}));
+      Case c{{draw_call(random, wide_, Size::tiny)}};
+      donors.push_back(case_text(c));
+      c.calls.front().placement.launch = Launch::graph;
+      if (i % 4 == 0) donors.push_back(case_text({{c.calls.front(), c.calls.front()}}));
+    }
+    return donors;
+  }
+
+  Contract wide_ = parse_contract(kWideContract);
+  Contract narrow_ = parse_contract(kNarrowContract);
+  Case sample_ = parse_case(kShortCase);
+  mutable std::vector<std::string> donors_;
+};
+
+}  // namespace
+
+std::unique_ptr<Target> case_file() { return std::make_unique<CaseFile>(); }
+
+}  // namespace attnfuzz::fuzz

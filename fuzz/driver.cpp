@@ -1,0 +1,175 @@
+// libFuzzer's entry points. It leaves flags with two dashes alone, and `attnfuzz fuzz` passes these:
+//
+//   --board=FILE     count, and leave the last input and its failure, in this Board
+//   --show=FILE      print what the input stands for, and run nothing
+//   --opening=FILE   run this subject instead, with --worker=PROGRAM, --device=NAME and --hang-seconds=N
+#include "fuzz/driver.hpp"
+
+#include <fmt/core.h>
+#include <sys/prctl.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <span>
+
+#include "fuzz/board.hpp"
+#include "fuzz/target.hpp"
+#include "harness/worker.hpp"
+#include "problem/case_file.hpp"
+#include "problem/text_file.hpp"
+
+extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
+
+namespace attnfuzz::fuzz {
+namespace {
+
+constexpr int kNoVerdict = 2;
+
+/// libFuzzer takes these as coverage, and clears them before each input.
+[[gnu::section("__libfuzzer_extra_counters"), gnu::used]] std::array<std::uint8_t, 1 << 14> trait_counters;
+
+Target* target = nullptr;
+Board* board = nullptr;
+
+using Words = std::span<char* const>;
+
+std::optional<std::string> flag(Words words, std::string_view start) {
+  for (const std::string_view word : words) {
+    if (word.starts_with(start)) return std::string(word.substr(start.size()));
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Target> choose_target(Words words) {
+  const auto file = flag(words, "--opening=");
+  if (!file) return linked_target();
+  const Opening opening = decode_opening(read_file(*file));
+  Subject subject{.library = opening.library,
+                  .index = opening.index,
+                  .device = from_name<DeviceKind>(flag(words, "--device=").value()).value(),
+                  .contract = parse_contract(opening.contract)};
+  WorkerSettings settings{{flag(words, "--worker=").value(), "worker"},
+                          opening.method,
+                          std::stod(flag(words, "--hang-seconds=").value())};
+  return through_worker(std::make_unique<Worker>(std::move(subject), std::move(settings)));
+}
+
+/// Four parts, with a zero byte before and after each: the kind, the subject, the text and the case.
+void print_shown(const Shown& shown) {
+  std::fputc(0, stdout);
+  for (const std::string& part :
+       {target->kinds().at(shown.kind), shown.subject, shown.text, shown.c ? case_text(*shown.c) : ""})
+    fmt::print("{}{}", part, '\0');
+  std::fflush(stdout);
+}
+
+/// Without running handlers, since libFuzzer takes an exit during an input for a crash.
+[[noreturn]] void leave(Board::State state, int code) {
+  if (board != nullptr) board->state = state;
+  std::_Exit(code);
+}
+
+[[noreturn]] void give_up(const char* why) {
+  std::fprintf(stderr, "attnfuzz: %s\n", why);
+  if (board != nullptr) board->detail.set(why);
+  leave(Board::State::in_trouble, kNoVerdict);
+}
+
+[[noreturn]] void fail(const Failure& failure) {
+  fmt::print(stderr, "attnfuzz: {}: {}\n", name_of(failure.fault), failure.detail);
+  // On its own, libFuzzer saves the input when the target aborts.
+  if (board == nullptr) std::abort();
+  board->fault = failure.fault;
+  board->call = failure.call;
+  board->detail.set(failure.detail);
+  leave(Board::State::failed, 1);
+}
+
+void start(Words words) {
+  if (const auto path = flag(words, "--board=")) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    board = map_board(*path).release();
+  }
+  target = choose_target(words).release();
+  if (const auto path = flag(words, "--show=")) {
+    print_shown(target->show(read_file(*path)));
+    leave(Board::State::stopped, 0);
+  }
+  const std::vector<std::string> kinds = target->kinds();
+  for (std::size_t i = 0; board != nullptr && i < kinds.size(); ++i) board->kinds.at(i).name.set(kinds[i]);
+}
+
+void count(const Trial& trial) {
+  board->reached += trial.reached ? 1 : 0;
+  board->tally += trial.outcome.tally;
+  if (trial.outcome.failure) return;
+  board->state = Board::State::idle;
+  ++(trial.too_large ? board->too_large : board->kinds.at(trial.kind).passed);
+  board->unlike_vllm += trial.outcome.unlike_vllm ? 1 : 0;
+  for (const Feature feature : trial.outcome.exercised.members())
+    ++board->features.at(static_cast<std::size_t>(feature));
+}
+
+void execute(std::string_view bytes) {
+  if (board != nullptr) {
+    if (board->executions >= board->limit) leave(Board::State::stopped, 0);
+    board->input.set(bytes);
+    board->state = Board::State::running;
+    ++board->executions;
+  }
+  const Trial trial = target->run(bytes);
+  if (board != nullptr) count(trial);
+  if (trial.outcome.failure) fail(*trial.outcome.failure);
+  for (const std::uint64_t trait : trial.traits) trait_counters[trait % trait_counters.size()] = 1;
+}
+
+std::size_t mutate(std::uint8_t* data, std::size_t size, std::size_t max_size, unsigned seed) {
+  class Random final : public Choices {
+   public:
+    explicit Random(std::uint64_t state) : state_(state << 32U) {}
+    std::uint64_t below(std::uint64_t bound) override { return mix_bits(++state_) % bound; }
+
+   private:
+    std::uint64_t state_;
+  } random(seed);
+  std::string bytes(data, data + size);
+  if (!target->mutate(bytes, max_size, random)) return LLVMFuzzerMutate(data, size, max_size);
+  return bytes.copy(reinterpret_cast<char*>(data), max_size);
+}
+
+}  // namespace
+}  // namespace attnfuzz::fuzz
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#pragma GCC visibility push(default)
+extern "C" {
+
+/// An input frees all that it allocates, so a small quarantine still spans many. The tests look for leaks.
+const char* __asan_default_options() { return "quarantine_size_mb=32:malloc_context_size=8:detect_leaks=0"; }
+const char* __ubsan_default_options() { return "print_stacktrace=1"; }
+
+int LLVMFuzzerInitialize(const int* argc, char*** argv) {
+  try {
+    attnfuzz::fuzz::start({*argv, static_cast<std::size_t>(*argc)});
+  } catch (const std::exception& error) {
+    attnfuzz::fuzz::give_up(error.what());
+  }
+  return 0;
+}
+
+int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  try {
+    attnfuzz::fuzz::execute({reinterpret_cast<const char*>(data), size});
+  } catch (const attnfuzz::Error& error) {
+    attnfuzz::fuzz::give_up(error.what());
+  }
+  return 0;
+}
+
+std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t max_size,
+                                    unsigned seed) {
+  return attnfuzz::fuzz::mutate(data, size, max_size, seed);
+}
+}
+#pragma GCC visibility pop
+// NOLINTEND(bugprone-reserved-identifier)

@@ -1,0 +1,40 @@
+// The bundled subjects, as linked into this program and run on the CPU back end.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "harness/runner.hpp"
+
+namespace attnfuzz::fuzz {
+
+class LinkedSubject {
+ public:
+  explicit LinkedSubject(const AttnfuzzSubject& entry)
+      : entry_(entry),
+        contract_(entry.split != nullptr ? Contract{.features = kPlannerFeatures}
+                                         : parse_contract(entry.contract)),
+        runner_({&entry_, attnfuzz_seed_schedule}, contract_, *device_, {}) {}
+
+  std::string name() const { return entry_.name; }
+  const Contract& contract() const { return contract_; }
+  Outcome run(const Case& c) { return runner_.run(c); }
+
+ private:
+  AttnfuzzSubject entry_;
+  Contract contract_;
+  std::unique_ptr<Device> device_ = open_cpu();
+  Runner runner_;
+};
+
+/// The bundled subjects that compute attention.
+inline std::vector<const AttnfuzzSubject*> attention_subjects() {
+  std::vector<const AttnfuzzSubject*> found;
+  for (std::uint32_t i = 0; attnfuzz_subject(i) != nullptr; ++i) {
+    if (attnfuzz_subject(i)->run != nullptr) found.push_back(attnfuzz_subject(i));
+  }
+  return found;
+}
+
+}  // namespace attnfuzz::fuzz

@@ -1,0 +1,81 @@
+"""Rebuilds corpus/fuzz: fuzzes each target from its seeds, then keeps the few inputs that cover most edges.
+
+A change to the generators gives the seeds' bytes other meanings, so run this after one, then fuzz/coverage.
+"""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+CORPUS = Path(__file__).resolve().parent.parent / "corpus/fuzz"
+MOST_SEEDS = {"attention": 40, "batch-split": 40, "case-file": 35, "page-table": 30}
+
+
+def edges_of_inputs(program: Path, folders: list[Path], scratch: Path) -> dict[bytes, set[str]]:
+    """libFuzzer's merge leaves the edges of every input in its control file."""
+    control, merged = scratch / "control", scratch / "merged"
+    merged.mkdir()
+    flags = ["-set_cover_merge=1", "-use_counters=0", f"-merge_control_file={control}"]
+    flags += [f"-artifact_prefix={scratch}/"]
+    subprocess.run([program, *flags, merged, *folders], check=True, capture_output=True)
+    lines = control.read_text().splitlines()
+    names = lines[2 : 2 + int(lines[0])]
+    rows = (line.split() for line in lines[2 + len(names) :] if line.startswith("FT "))
+    return {Path(names[int(row[1])]).read_bytes(): set(row[2:]) for row in rows}
+
+
+def choose(edges: dict[bytes, set[str]], most: int) -> tuple[list[bytes], set[str]]:
+    """Each time the input that adds most edges, and of those the shortest."""
+    chosen: list[bytes] = []
+    covered: set[str] = set()
+    while len(chosen) < most:
+        best = max(edges, key=lambda data: (len(edges[data] - covered), -len(data), data))
+        if edges[best] <= covered:
+            break
+        chosen.append(best)
+        covered |= edges[best]
+    return chosen, covered
+
+
+def reseed(target: str, arguments: argparse.Namespace, scratch: Path) -> None:
+    seeds, grown, programs = CORPUS / target, scratch / "grown", arguments.build / "bin"
+    seeds.mkdir(parents=True, exist_ok=True)
+    folders = [seeds]
+    if arguments.add:
+        folders.append(arguments.add / target)
+    else:
+        command = [programs / "attnfuzz", "fuzz", target, "--time", arguments.time, "--corpus", grown]
+        environment = os.environ | {"ATTNFUZZ_CORPUS": str(CORPUS), "ATTNFUZZ_FUZZERS": str(programs)}
+        subprocess.run([*command, "--jobs", str(len(os.sched_getaffinity(0)))], check=True, env=environment)
+        folders.append(grown)
+
+    edges = edges_of_inputs(programs / f"attnfuzz_fuzz_{target.replace('-', '_')}", folders, scratch)
+    chosen, covered = choose(edges, MOST_SEEDS[target])
+    for old in seeds.iterdir():
+        old.unlink()
+    for data in chosen:
+        (seeds / hashlib.sha1(data).hexdigest()[:12]).write_bytes(data)
+    known = set().union(*edges.values())
+    print(f"{target}: {len(chosen)} of {len(edges)} inputs cover {len(covered)} of their {len(known)} edges")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=Path("build/sanitize"), help="of the sanitize preset")
+    parser.add_argument("--time", default="60s", help="to fuzz each target")
+    parser.add_argument("--add", type=Path, help="instead of fuzzing, draw on ADD/TARGET from earlier runs")
+    parser.add_argument("--target", action="append", choices=list(MOST_SEEDS), help="only this one")
+    arguments = parser.parse_args()
+    subprocess.run(
+        ["cmake", "--build", arguments.build, "--target", "attnfuzz", "attnfuzz_fuzzers"], check=True
+    )
+    for target in arguments.target or MOST_SEEDS:
+        with tempfile.TemporaryDirectory() as scratch:
+            reseed(target, arguments, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

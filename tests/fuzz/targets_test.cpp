@@ -1,0 +1,141 @@
+// The fuzz targets as plain functions, without libFuzzer.
+#include <gmock/gmock.h>
+
+#include <filesystem>
+#include <set>
+
+#include "fuzz/json_mutator.hpp"
+#include "fuzz/table_model.hpp"
+#include "fuzz/target.hpp"
+#include "problem/case_file.hpp"
+#include "problem/error.hpp"
+#include "problem/field.hpp"
+#include "problem/text_file.hpp"
+
+namespace attnfuzz::fuzz {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+DerivedChoices seeded() {
+  ByteChoices seed("1");
+  return DerivedChoices(seed);
+}
+
+struct Named {
+  const char* name;
+  std::unique_ptr<Target> (*make)();
+  int random_inputs;
+};
+
+class Targets : public ::testing::TestWithParam<Named> {};
+
+TEST_P(Targets, PassTheirWholeCorpus) {
+  const auto target = GetParam().make();
+  int reached = 0;
+  const auto folder = std::filesystem::path(ATTNFUZZ_SOURCE_DIR) / "corpus/fuzz" / GetParam().name;
+  for (const auto& file : std::filesystem::directory_iterator(folder)) {
+    const Trial trial = target->run(read_file(file.path()));
+    EXPECT_FALSE(trial.outcome.failure) << file.path() << ": " << trial.outcome.failure->detail;
+    reached += trial.reached ? 1 : 0;
+  }
+  EXPECT_GE(reached, 10);
+}
+
+TEST_P(Targets, MutateInputsSoThatNearlyAllReachTheCode) {
+  const auto target = GetParam().make();
+  DerivedChoices random = seeded();
+  std::string bytes;
+  int reached = 0;
+  std::set<std::size_t> kinds;
+  for (int i = 0; i < GetParam().random_inputs; ++i) {
+    while (!target->mutate(bytes, 2048, random)) {
+    }
+    const Trial trial = target->run(bytes);
+    ASSERT_FALSE(trial.outcome.failure) << target->show(bytes).text << "\n" << trial.outcome.failure->detail;
+    reached += trial.reached ? 1 : 0;
+    kinds.insert(trial.kind);
+  }
+  EXPECT_GE(reached, GetParam().random_inputs * 9 / 10);
+  EXPECT_GE(kinds.size(), target->kinds().size() - 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Targets,
+                         ::testing::Values(Named{"attention", attention, 40},
+                                           Named{"batch-split", batch_split, 2000},
+                                           Named{"case-file", case_file, 1000},
+                                           Named{"page-table", page_table, 200}),
+                         [](const auto& named) {
+                           std::string name = named.param.name;
+                           std::ranges::replace(name, '-', '_');
+                           return name;
+                         });
+
+TEST(CaseFile, AShortFileWithALongTableStaysShort) {
+  const std::string text = read_file(ATTNFUZZ_SOURCE_DIR "/corpus/cases/long-table-in-order.json");
+  EXPECT_FALSE(case_file()->run(text).outcome.failure);
+  EXPECT_LT(case_text(parse_case(text)).size(), 2 * text.size());
+}
+
+TEST(ByteChoices, TakeAsFewBytesAsTheyNeedAndThenGiveZero) {
+  ByteChoices choices("\x07\x01\x02\xff");
+  EXPECT_EQ(choices.below(1), 0U);
+  EXPECT_EQ(choices.below(5), 2U);
+  EXPECT_EQ(choices.below(1000), 0x201U);
+  EXPECT_EQ(choices.below(UINT64_MAX), 0xffU);
+  EXPECT_EQ(choices.below(256), 0U);
+}
+
+std::vector<std::string> wrong_in(const Table& table) {
+  std::vector<std::string> names;
+  for (const Place& place : meaning_of(table).wrong) names.push_back(name_of(place));
+  return names;
+}
+
+TEST(TableModel, BlamesOnlyDenseEntriesThatAreNeeded) {
+  Table table{
+      .page_size = 4, .pool = 3, .width = 2, .row_gap = 1, .entries = {2, -1, -1, 0, 1}, .kv_lens = {4, 5}};
+  EXPECT_THAT(wrong_in(table), IsEmpty());
+  EXPECT_THAT(meaning_of(table).pages, ElementsAre(Numbers{2}, Numbers{0, 1}));
+  table.kv_lens[0] = 5;
+  EXPECT_THAT(wrong_in(table), ElementsAre("entries[1]"));
+  table.kv_lens[0] = 9;
+  table.entries[4] = 3;
+  EXPECT_THAT(wrong_in(table), ElementsAre("kv_lens[0]", "entries[4]"));
+}
+
+TEST(TableModel, ReadsCsrAndTokenTables) {
+  Table csr{Form::csr, 4, 3};
+  csr.indptr = {0, 0, 2};
+  csr.indices = {2, 0, 99};
+  csr.last_page_len = {-7, 4};
+  EXPECT_THAT(meaning_of(csr).kv_lens, ElementsAre(0, 8));
+  csr.last_page_len[1] = 0;
+  EXPECT_THAT(wrong_in(csr), ElementsAre("last_page_len[1]"));
+
+  Table tokens{
+      .form = Form::tokens, .pool = 9, .width = 2, .entries = {-1, -1, 8, 3}, .kv_lens = {2}, .rows = {1}};
+  EXPECT_THAT(meaning_of(tokens).pages, ElementsAre(Numbers{8, 3}));
+  tokens.rows = {2};
+  EXPECT_THAT(wrong_in(tokens), ElementsAre("rows[0]"));
+}
+
+TEST(JsonMutator, KeepsTheSyntaxAndBringsInTheDonorsMembers) {
+  DerivedChoices random = seeded();
+  int borrowed = 0;
+  for (int i = 0; i < 500; ++i) {
+    std::string text = R"({"a": [1, {"b": "x,]\""}], "c": true})";
+    ASSERT_TRUE(mutate_json(text, R"({"c": false, "d": [2, 3]})", random));
+    borrowed += text.find(R"("d": [2, 3])") != std::string::npos ? 1 : 0;
+    try {
+      parse_json(text);
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(), ::testing::HasSubstr("twice")) << text;
+    }
+  }
+  EXPECT_GT(borrowed, 0);
+}
+
+}  // namespace
+}  // namespace attnfuzz::fuzz
