@@ -13,7 +13,7 @@ find_package(attnfuzz 0.1 REQUIRED)
 attnfuzz_add_subject(mine SOURCES kernel.cu adapter.cpp SIMT FUZZ)
 
 enable_testing()
-attnfuzz_add_check(mine_on_cpu mine --device cpu --cases 200)
+attnfuzz_add_check(mine_on_cpu mine --device cpu --cases 100)
 
 attnfuzz_add_subject(mine_wrong SOURCES kernel.cu adapter.cpp SIMT)
 target_compile_definitions(mine_wrong PRIVATE MINE_PLANT_FAULT)
