@@ -182,7 +182,7 @@ bool add_bundled_finding(Options options, const ShownInput& shown, std::int64_t 
   const auto keep = [&](Finding& finding) {
     finding.property = shown.kind;
     observer.keep(finding);
-    finding.replay = replay_command(options, worker.subject(), finding.file);
+    if (!finding.file.empty()) finding.replay = replay_command(options, worker.subject(), finding.file);
   };
   Triage(worker, result.findings, keep).add({*shown.c, *outcome.failure, shown.kind, index});
   return true;

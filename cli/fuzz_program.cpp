@@ -63,7 +63,7 @@ fs::path find_fuzz_program(const fuzz::TargetInfo& target) {
 
 std::optional<fs::path> find_seeds(const fuzz::TargetInfo& target) {
   const auto named = folder_in("ATTNFUZZ_CORPUS");
-  const fs::path path = named.value_or(own_folder().parent_path() / "share/attnfuzz/fuzz") / target.name;
+  fs::path path = named.value_or(own_folder().parent_path() / "share/attnfuzz/fuzz") / target.name;
   if (std::error_code ignored; fs::is_directory(path, ignored)) return path;
   if (named) throw Error(fmt::format("ATTNFUZZ_CORPUS is set, but {} is not a folder", path.string()));
   return std::nullopt;

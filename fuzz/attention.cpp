@@ -17,6 +17,7 @@ class Attention final : public Target {
 
   std::vector<std::string> kinds() const override {
     std::vector<std::string> kinds;
+    kinds.reserve(subjects_.size() + 1);
     for (const LinkedSubject& subject : subjects_) kinds.push_back(subject.name());
     kinds.emplace_back("outside-contract");
     return kinds;

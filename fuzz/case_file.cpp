@@ -116,6 +116,7 @@ class CaseFile final : public Target {
     breach(wide_, *c);
     if (work_of(*c) < 0) return "the work is negative";
     for (const Call& call : c->calls) describe(call);
+    if (c->split) describe(*c->split);
     const std::string text = case_text(*c);
     return parse_case(text) == *c ? "" : "the case changes when it is written as " + text;
   }

@@ -54,7 +54,7 @@ bool is_within(Range range, int64_t size) {
 
 /// `is_right` is asked only about the answer to valid arguments.
 template <class T, class IsRight>
-std::string judge(const Expected<T>& answer, bool valid, IsRight is_right) {
+std::string judge(const Expected<T>& answer, bool valid, const IsRight& is_right) {
   if (!valid)
     return answer.ok() ? "invalid arguments were accepted" : answer.status.reason.empty() ? "no reason" : "";
   if (!answer.ok()) return "valid arguments were refused: " + answer.status.reason;

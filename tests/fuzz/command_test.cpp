@@ -109,6 +109,16 @@ TEST_F(Fuzz, SavesTheInputIfNoSubjectShowsTheFault) {
   EXPECT_EQ(run(replay).code, 0);
 }
 
+TEST_F(Fuzz, SavesAnInvalidTableThatWasAccepted) {
+  Ran ran = run(planted("page_past_pool_accepted") + "/attnfuzz fuzz page-table --cases 5000 --json");
+  ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
+  const Field finding = ran.finding();
+  EXPECT_THAT(finding.at("detail").as<std::string>(), HasSubstr("the table was accepted, but"));
+  EXPECT_THAT(finding.at("input").as<std::string>(), HasSubstr("changed at"));
+  EXPECT_EQ(run(finding.at("replay").as<std::string>()).code, 1);
+  EXPECT_EQ(run("attnfuzz fuzz page-table --replay " + finding.at("file").as<std::string>()).code, 0);
+}
+
 struct Planted {
   const char* name;
   const char* target;
