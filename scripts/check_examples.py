@@ -116,7 +116,9 @@ class Reader:
         self.output = done.stdout
         self.runs += 1
         if str(done.returncode) != (wanted := block.options.get("exit", "0")):
-            raise Failure(f"{block.text}{done.stdout}{block.place}: exit code {done.returncode}, not {wanted}")
+            raise Failure(
+                f"{block.text}{done.stdout}{block.place}: exit code {done.returncode}, not {wanted}"
+            )
         print(f"ok      {block.place} in {time.monotonic() - start:.1f} s", flush=True)
 
     def compare(self, block: Block) -> None:

@@ -45,7 +45,7 @@ inline ::testing::AssertionResult no_verdict(const std::string& why) {
 inline ::testing::AssertionResult verdict_of(const char* command, Options words, const std::string& operand) {
   words.insert(words.begin(), {ATTNFUZZ_PROGRAM, command});
   // Otherwise a file whose name starts with a dash would be read as an option.
-  words.push_back(operand.rfind('-', 0) == 0 ? "./" + operand : operand);
+  words.push_back(!operand.empty() && operand.front() == '-' ? "./" + operand : operand);
   const Ran ran = run_program(words);
   if (ran.exit_code != kPassed && ran.exit_code != kAtFault) return no_verdict(ran.output);
   return ::testing::AssertionResult(ran.exit_code == kPassed) << "\n" << ran.output;
