@@ -1,7 +1,7 @@
 """Measures the fuzz targets on one core, and fails if one misses its goal. See docs/fuzzing.md.
 
-  rate     executions a second, under sanitizers
-  planted  how soon each planted fault is found from an empty corpus
+rate     executions a second, under sanitizers
+planted  how soon each planted fault is found from an empty corpus
 """
 
 import argparse
@@ -50,7 +50,7 @@ def rate(build: Path, time: str) -> bool:
 
 
 def planted(build: Path, seeds: int) -> bool:
-    print(f"{'fault':<22} {'found':>8} {'median executions':>18} {'most':>6} {'slowest':>8} {'with shrinking':>15}")
+    print("fault                     found  median executions   most  slowest  with shrinking")
     met = True
     for fault, target in PLANTED.items():
         runs = [
@@ -77,7 +77,9 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=10, help="runs for each planted fault")
     arguments = parser.parse_args()
     if not (arguments.build / "bin/attnfuzz").exists():
-        parser.error(f"{arguments.build} is not built: cmake --preset sanitize && cmake --build --preset sanitize")
+        parser.error(
+            f"{arguments.build} is not built: cmake --preset sanitize && cmake --build --preset sanitize"
+        )
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     if arguments.what == "rate":
         return 0 if rate(arguments.build, arguments.time) else 1

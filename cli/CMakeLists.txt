@@ -1,6 +1,6 @@
 add_executable(attnfuzz
   check.cpp find_subjects.cpp fuzz.cpp fuzz_finding.cpp fuzz_program.cpp list.cpp main.cpp replay.cpp session.cpp)
-target_link_libraries(attnfuzz PRIVATE attnfuzz_properties attnfuzz_report CLI11::CLI11)
+target_link_libraries(attnfuzz PRIVATE attnfuzz_json_edits attnfuzz_properties attnfuzz_report CLI11::CLI11)
 
 add_dependencies(attnfuzz attnfuzz_bundled_cpu)
 if(ATTNFUZZ_HAVE_CUDA)

@@ -153,7 +153,7 @@ class Finder {
 }  // namespace
 
 WorkerSettings worker_settings(const Options& options) {
-  return {.command = {own_path().string(), "worker"},
+  return {.command = {options.worker.value_or(own_path().string()), "worker"},
           .method = {.precision = options.oracle},
           .hang_seconds = options.hang_seconds};
 }

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "cli/session.hpp"
+#include "fuzz/json_mutator.hpp"
 #include "harness/interrupt.hpp"
 #include "problem/case_file.hpp"
 #include "problem/describe.hpp"
@@ -21,28 +22,31 @@ constexpr const char* kHeading = "attnfuzz-input";
 constexpr int kReruns = 3;
 
 /// Each is shorter than the input, or as long and lower, so any chain of them ends. The boldest come first.
-std::vector<std::string> simpler_inputs(const std::string& bytes, bool is_text) {
+std::vector<std::string> simpler_choices(const std::string& bytes) {
   std::vector<std::string> simpler;
   for (std::size_t cut = bytes.size(); cut > 0; cut /= 2)
     simpler.push_back(bytes.substr(0, bytes.size() - cut));
-  for (std::size_t length = std::min<std::size_t>(bytes.size() / 2, is_text ? 512 : 8); length > 0;
-       length /= 2) {
+  for (std::size_t length = 8; length > 0; length /= 2) {
     for (std::size_t at = 0; at + length < bytes.size(); at += length) {
       std::string zeroed = std::string(bytes).replace(at, length, length, '\0');
-      if (!is_text && zeroed != bytes) simpler.push_back(std::move(zeroed));
+      if (zeroed != bytes) simpler.push_back(std::move(zeroed));
       simpler.push_back(std::string(bytes).erase(at, length));
     }
   }
   for (std::size_t at = 0; at < bytes.size(); ++at) {
-    // A member of an object or an array, with the comma before or after it.
-    if (is_text && (bytes[at] == ',' || bytes[at] == '{' || bytes[at] == '[')) {
-      const std::size_t first = bytes[at] == ',' ? at : at + 1;
-      const std::size_t end = bytes.find_first_of(",}]", at + 1);
-      if (end != std::string::npos) simpler.push_back(std::string(bytes).erase(first, end - at));
-    }
-    const int byte = static_cast<unsigned char>(bytes[at]);
-    for (int lower = 1; !is_text && lower < std::min(byte, 4); ++lower)
+    for (int lower = 1; lower < std::min<int>(static_cast<unsigned char>(bytes[at]), 4); ++lower)
       simpler.push_back(std::string(bytes).replace(at, 1, 1, static_cast<char>(lower)));
+  }
+  return simpler;
+}
+
+/// Whole members go first. Blind cuts are for text that is not JSON.
+std::vector<std::string> simpler_texts(const std::string& text) {
+  constexpr std::size_t kMostCuts = 32;
+  std::vector<std::string> simpler = fuzz::smaller_json(text);
+  for (std::size_t length = text.size() / 2; length > text.size() / kMostCuts; length /= 2) {
+    for (std::size_t at = 0; at < text.size(); at += length)
+      simpler.push_back(std::string(text).erase(at, length));
   }
   return simpler;
 }
@@ -54,7 +58,8 @@ void shrink_input(const FuzzProgram& program, FailedInput& failed, Finding& find
   bool progressed = false;
   finding.shrink_finished = false;
   for (int left = failed.failure.fault == Fault::hang ? 4 : 300; left > 0; --left) {
-    const std::vector<std::string> simpler = simpler_inputs(failed.bytes, program.target().is_text);
+    const std::vector<std::string> simpler =
+        (program.target().is_text ? simpler_texts : simpler_choices)(failed.bytes);
     if (next >= simpler.size()) {
       finding.shrink_finished = !progressed || simpler.empty();
       if (finding.shrink_finished) return;
@@ -83,7 +88,7 @@ void rerun_input(const FuzzProgram& program, FailedInput& failed, Finding& findi
 
 void describe_in(Finding& finding, const FuzzProgram& program, const FailedInput& failed) {
   const ShownInput shown = program.show(failed.bytes);
-  finding.property = program.target().is_text ? "readers" : shown.kind;
+  finding.property = shown.kind;
   finding.failure = failed.failure;
   finding.input = shown.text;
   finding.smallest = shown.c.value_or(Case{});

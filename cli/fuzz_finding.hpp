@@ -8,7 +8,7 @@ namespace attnfuzz::cli {
 
 /// Where a subject shows the fault on the input's case, the finding is that case, shrunk and saved as by
 /// `check`. Otherwise it is the input, shrunk as bytes and saved for `fuzz --replay`. `subject` is the one
-/// that the program drove through a worker, if any.
+/// that the program ran instead of its own code, if any.
 void add_finding(const Options& options, const FuzzProgram& program, const Subject* subject,
                  const FailedInput& failed, const SuiteObserver& observer, SubjectResult& result);
 

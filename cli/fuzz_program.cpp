@@ -37,6 +37,14 @@ Command without_line_names() {
           "sh"};
 }
 
+/// Whether the file asks for libFuzzer's counters. The names that a library imports lie near its start.
+bool gives_coverage(const std::string& library) {
+  if (std::error_code ignored; !fs::is_regular_file(library, ignored)) return false;
+  std::string start(std::size_t{1} << 20U, 0);
+  std::ifstream(library, std::ios::binary).read(start.data(), std::ssize(start));
+  return start.find("__sanitizer_cov_8bit_counters_init") != std::string::npos;
+}
+
 /// From `start` to the end of its line, or nothing.
 std::string line_from(const std::string& text, std::string_view start) {
   const std::size_t at = text.rfind(start);
@@ -61,9 +69,17 @@ fs::path find_fuzz_program(const fuzz::TargetInfo& target) {
       path.string(), target.name));
 }
 
+std::optional<std::string> sanitized_worker(const Options& options) {
+  for (const std::string& word : options.subjects) {
+    if (gives_coverage(word) || gives_coverage(word.substr(0, word.rfind(':'))))
+      return find_fuzz_program(fuzz::kTargets.front()).string();
+  }
+  return std::nullopt;
+}
+
 std::optional<fs::path> find_seeds(const fuzz::TargetInfo& target) {
   const auto named = folder_in("ATTNFUZZ_CORPUS");
-  fs::path path = named.value_or(own_folder().parent_path() / "share/attnfuzz/fuzz") / target.name;
+  fs::path path = named.value_or(own_folder().parent_path() / "share/attnfuzz/corpus/fuzz") / target.name;
   if (std::error_code ignored; fs::is_directory(path, ignored)) return path;
   if (named) throw Error(fmt::format("ATTNFUZZ_CORPUS is set, but {} is not a folder", path.string()));
   return std::nullopt;
@@ -71,13 +87,14 @@ std::optional<fs::path> find_seeds(const fuzz::TargetInfo& target) {
 
 FuzzProgram::FuzzProgram(const Options& options, const fuzz::TargetInfo& target, const Subject* subject)
     : target_(target),
-      through_worker_(subject != nullptr),
+      through_worker_(subject != nullptr && !gives_coverage(subject->library)),
       command_{find_fuzz_program(target).string(), "-verbosity=0", "-print_funcs=0", "-detect_leaks=0"},
       scratch_(make_scratch()) {
   command_.push_back(fmt::format("-artifact_prefix={}/", scratch_.string()));
   // A worker has a clock of its own, which allows for large cases and a loaded machine.
   command_.push_back(fmt::format("-timeout={:.0f}", through_worker_ ? 0 : std::ceil(options.hang_seconds)));
   if (subject == nullptr) return;
+  if (!through_worker_) command_.emplace_back("--in-process");
   const WorkerSettings worker = worker_settings(options);
   const Opening opening{subject->library, subject->index, contract_text(subject->contract), worker.method};
   command_.insert(command_.end(),
@@ -110,6 +127,8 @@ ShownInput FuzzProgram::show(std::string_view bytes) const {
   std::string text;
   for (std::string* part : {&before, &shown.kind, &shown.subject, &shown.text, &text})
     std::getline(parts, *part, '\0');
+  // What sort of text it is, only the readers could say.
+  if (target_.is_text) shown.kind = "readers";
   if (!text.empty()) shown.c = parse_case(text);
   return shown;
 }

@@ -32,13 +32,17 @@ struct FailedInput {
 /// Throws an Error that says how to build the program if it is not there.
 std::filesystem::path find_fuzz_program(const fuzz::TargetInfo& target);
 
+/// A subject built for fuzzing takes its runtimes from the process, so a fuzz program must be its worker.
+std::optional<std::string> sanitized_worker(const Options& options);
+
 /// The target's seed corpus, if there is one.
 std::optional<std::filesystem::path> find_seeds(const fuzz::TargetInfo& target);
 
 /// A program, with a scratch folder that lasts as long as this.
 class FuzzProgram {
  public:
-  /// With a subject, the program drives that through a worker instead of the code linked into it.
+  /// With a subject, the program runs that instead of the code linked into it: through a worker, unless
+  /// the subject was built for fuzzing.
   FuzzProgram(const Options& options, const fuzz::TargetInfo& target, const Subject* subject);
   FuzzProgram(const FuzzProgram&) = delete;
   FuzzProgram& operator=(const FuzzProgram&) = delete;

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdlib>
 
+#include "cli/fuzz_program.hpp"
 #include "cli/options.hpp"
 #include "harness/interrupt.hpp"
 #include "harness/serve.hpp"
@@ -162,6 +163,7 @@ int run(int argc, char** argv, Options& options) {
     throw Error(fmt::format("{}; see {} --help", error.what(), options.program));
   }
   catch_interrupts();
+  options.worker = sanitized_worker(options);
   if (checking.parsed()) return check(options);
   if (replaying.parsed()) return replay(options);
   if (fuzzing.parsed()) return fuzz(options);

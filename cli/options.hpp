@@ -19,7 +19,8 @@ inline constexpr double kDefaultFuzzSeconds = 60;
 inline constexpr const char* kDefaultOut = "attnfuzz-out";
 
 struct Options {
-  std::string program;  ///< How the user starts this program.
+  std::string program;                ///< How the user starts this program.
+  std::optional<std::string> worker;  ///< The program that workers run, if not this one.
   std::vector<std::string> subjects;
   std::vector<std::string> paths;
   DeviceChoice device = DeviceChoice::automatic;

@@ -3,6 +3,9 @@
 //   --board=FILE     count, and leave the last input and its failure, in this Board
 //   --show=FILE      print what the input stands for, and run nothing
 //   --opening=FILE   run this subject instead, with --worker=PROGRAM, --device=NAME and --hang-seconds=N
+//   --in-process     and load it into this process
+//
+// With the one word `worker`, the program is a worker that can load libraries built with sanitizers.
 #include "fuzz/driver.hpp"
 
 #include <fmt/core.h>
@@ -14,6 +17,7 @@
 
 #include "fuzz/board.hpp"
 #include "fuzz/target.hpp"
+#include "harness/serve.hpp"
 #include "harness/worker.hpp"
 #include "problem/case_file.hpp"
 #include "problem/text_file.hpp"
@@ -44,14 +48,14 @@ std::unique_ptr<Target> choose_target(Words words) {
   const auto file = flag(words, "--opening=");
   if (!file) return linked_target();
   const Opening opening = decode_opening(read_file(*file));
-  Subject subject{.library = opening.library,
-                  .index = opening.index,
-                  .device = from_name<DeviceKind>(flag(words, "--device=").value()).value(),
-                  .contract = parse_contract(opening.contract)};
-  WorkerSettings settings{{flag(words, "--worker=").value(), "worker"},
-                          opening.method,
-                          std::stod(flag(words, "--hang-seconds=").value())};
-  return through_worker(std::make_unique<Worker>(std::move(subject), std::move(settings)));
+  const Subject subject{.library = opening.library,
+                        .index = opening.index,
+                        .device = from_name<DeviceKind>(flag(words, "--device=").value()).value(),
+                        .contract = parse_contract(opening.contract)};
+  const WorkerSettings settings{{flag(words, "--worker=").value(), "worker"},
+                                opening.method,
+                                std::stod(flag(words, "--hang-seconds=").value())};
+  return (flag(words, "--in-process") ? in_process : through_worker)(subject, settings);
 }
 
 /// Four parts, with a zero byte before and after each: the kind, the subject, the text and the case.
@@ -86,6 +90,7 @@ void print_shown(const Shown& shown) {
 }
 
 void start(Words words) {
+  if (words.size() == 2 && std::string_view(words[1]) == "worker") std::_Exit(serve());
   if (const auto path = flag(words, "--board=")) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     board = map_board(*path).release();

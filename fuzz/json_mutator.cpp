@@ -124,4 +124,12 @@ bool mutate_json(std::string& text, std::string_view donor, Choices& random) {
   return true;
 }
 
+std::vector<std::string> smaller_json(const std::string& text) {
+  std::vector<std::string> smaller;
+  for (const Item& item : items_of(text)) drop(smaller.emplace_back(text), item);
+  std::ranges::sort(smaller, {},
+                    [](const std::string& one) { return std::pair(one.size(), std::string_view(one)); });
+  return smaller;
+}
+
 }  // namespace attnfuzz::fuzz

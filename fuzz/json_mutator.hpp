@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "properties/choices.hpp"
 
@@ -11,5 +12,8 @@ namespace attnfuzz::fuzz {
 /// Replaces, drops or adds one member or element. New members come from `donor`, and new values from there or
 /// from a list of extremes. Returns false if the text has no member to work on.
 bool mutate_json(std::string& text, std::string_view donor, Choices& random);
+
+/// The text without one member or element, for each of them, shortest first.
+std::vector<std::string> smaller_json(const std::string& text);
 
 }  // namespace attnfuzz::fuzz

@@ -14,8 +14,9 @@
 #include "properties/choices.hpp"
 
 namespace attnfuzz {
-class Worker;
-}
+struct Subject;
+struct WorkerSettings;
+}  // namespace attnfuzz
 
 namespace attnfuzz::fuzz {
 
@@ -91,7 +92,10 @@ std::unique_ptr<Target> batch_split();
 std::unique_ptr<Target> case_file();
 std::unique_ptr<Target> page_table();
 
-/// Cases for the worker's subject, be it a kernel or a planner, guided by their traits.
-std::unique_ptr<Target> through_worker(std::unique_ptr<Worker> worker);
+/// Cases for any subject, be it a kernel or a planner, guided by their traits.
+std::unique_ptr<Target> through_worker(const Subject& subject, const WorkerSettings& settings);
+
+/// The same with the subject's library loaded into this process, so that its own coverage guides too.
+std::unique_ptr<Target> in_process(const Subject& subject, const WorkerSettings& settings);
 
 }  // namespace attnfuzz::fuzz

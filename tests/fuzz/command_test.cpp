@@ -119,6 +119,14 @@ TEST_F(Fuzz, SavesAnInvalidTableThatWasAccepted) {
   EXPECT_EQ(run("attnfuzz fuzz page-table --replay " + finding.at("file").as<std::string>()).code, 0);
 }
 
+TEST_F(Fuzz, LoadsASubjectThatWasBuiltForFuzzing) {
+  const std::string library = planted("read_past_page_table") + "/../lib/attnfuzz/libattnfuzz_bundled_cpu.so";
+  Ran ran = run("attnfuzz fuzz attention --cases 2000 --json --subject " + library + ":plain");
+  ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
+  EXPECT_THAT(ran.finding().at("detail").as<std::string>(), HasSubstr("locate_key"));
+  EXPECT_EQ(run(ran.finding().at("replay").as<std::string>()).code, 1);
+}
+
 struct Planted {
   const char* name;
   const char* target;

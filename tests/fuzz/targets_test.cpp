@@ -121,6 +121,12 @@ TEST(TableModel, ReadsCsrAndTokenTables) {
   EXPECT_THAT(wrong_in(tokens), ElementsAre("rows[0]"));
 }
 
+TEST(JsonMutator, ShrinksByWholeMembers) {
+  EXPECT_THAT(
+      smaller_json(R"({"a": [1, 22], "b": 3})"),
+      ElementsAre(R"({ "b": 3})", R"({"a": [1, 22]})", R"({"a": [1], "b": 3})", R"({"a": [ 22], "b": 3})"));
+}
+
 TEST(JsonMutator, KeepsTheSyntaxAndBringsInTheDonorsMembers) {
   DerivedChoices random = seeded();
   int borrowed = 0;

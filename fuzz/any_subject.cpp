@@ -1,8 +1,9 @@
-// Whole cases on a subject whose code gives no coverage. A case is worth keeping if it has a new pair of
-// traits, since faults hide where features cross.
+// Whole cases on any subject. Its code may give no coverage, so a case is also worth keeping if it has a new
+// pair of traits: faults hide where features cross.
 #include <bit>
 
 #include "fuzz/target.hpp"
+#include "harness/library.hpp"
 #include "harness/worker.hpp"
 #include "problem/shapes.hpp"
 #include "properties/property.hpp"
@@ -75,10 +76,10 @@ Traits pairs_of(const Traits& traits) {
   return pairs;
 }
 
-class ThroughWorker final : public Target {
+class AnySubject final : public Target {
  public:
-  explicit ThroughWorker(std::unique_ptr<Worker> worker)
-      : worker_(std::move(worker)), source_(worker_->subject().contract, 0) {}
+  AnySubject(const Contract& contract, Size largest, std::function<Outcome(const Case&)> run)
+      : source_(contract, 0), max_work_(contract.max_work), largest_(largest), run_(std::move(run)) {}
 
   std::vector<std::string> kinds() const override {
     std::vector<std::string> kinds;
@@ -89,9 +90,8 @@ class ThroughWorker final : public Target {
   Trial run(std::string_view bytes) override {
     const Shown input = show(bytes);
     const Case& c = *input.c;
-    if (work_of(c) > worker_->subject().contract.max_work)
-      return {.kind = input.kind, .reached = false, .too_large = true};
-    Trial trial{input.kind, worker_->run(c)};
+    if (work_of(c) > max_work_) return {.kind = input.kind, .reached = false, .too_large = true};
+    Trial trial{input.kind, run_(c)};
     trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
     trial.traits =
         pairs_of(c.split ? traits_of(*c.split) : traits_of(c.calls.back(), trial.outcome.exercised));
@@ -100,21 +100,37 @@ class ThroughWorker final : public Target {
 
   Shown show(std::string_view bytes) const override {
     ByteChoices choices(bytes);
-    DrawnCase drawn = source_.draw(choices, Size::medium);
+    DrawnCase drawn = source_.draw(choices, largest_);
     const auto& all = source_.properties();
     const auto kind = std::find(all.begin(), all.end(), drawn.property) - all.begin();
     return {.kind = static_cast<std::size_t>(kind), .c = std::move(drawn.c)};
   }
 
  private:
-  std::unique_ptr<Worker> worker_;
   CaseSource source_;
+  std::int64_t max_work_;
+  Size largest_;
+  std::function<Outcome(const Case&)> run_;
 };
 
 }  // namespace
 
-std::unique_ptr<Target> through_worker(std::unique_ptr<Worker> worker) {
-  return std::make_unique<ThroughWorker>(std::move(worker));
+std::unique_ptr<Target> through_worker(const Subject& subject, const WorkerSettings& settings) {
+  const auto worker = std::make_shared<Worker>(subject, settings);
+  return std::make_unique<AnySubject>(subject.contract, Size::medium,
+                                      [=](const Case& c) { return worker->run(c); });
+}
+
+std::unique_ptr<Target> in_process(const Subject& subject, const WorkerSettings& settings) {
+  struct Loaded {
+    std::unique_ptr<Device> device = open_cpu();
+    std::optional<Runner> runner;
+  };
+  const auto loaded = std::make_shared<Loaded>();
+  loaded->runner.emplace(load_subjects(subject.library).at(subject.index), subject.contract, *loaded->device,
+                         settings.method);
+  return std::make_unique<AnySubject>(subject.contract, Size::tiny,
+                                      [=](const Case& c) { return loaded->runner->run(c); });
 }
 
 }  // namespace attnfuzz::fuzz
