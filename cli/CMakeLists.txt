@@ -1,8 +1,13 @@
 add_executable(attnfuzz
-  check.cpp find_subjects.cpp fuzz.cpp fuzz_finding.cpp fuzz_program.cpp list.cpp main.cpp replay.cpp session.cpp)
+  check.cpp contract.cpp gate.cpp
+  find_subjects.cpp fuzz.cpp fuzz_finding.cpp fuzz_program.cpp list.cpp main.cpp replay.cpp session.cpp)
 target_link_libraries(attnfuzz PRIVATE attnfuzz_json_edits attnfuzz_properties attnfuzz_report CLI11::CLI11)
 
 add_dependencies(attnfuzz attnfuzz_bundled_cpu)
 if(ATTNFUZZ_HAVE_CUDA)
   add_dependencies(attnfuzz attnfuzz_bundled_cuda)
 endif()
+
+# Where an installation has it.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/attnfuzz)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/corpus ${PROJECT_BINARY_DIR}/share/attnfuzz/corpus SYMBOLIC)

@@ -36,16 +36,31 @@ std::vector<std::string> names_in(const Candidates& candidates) {
   return names;
 }
 
+Contract read_contract(const std::string& text, const std::string& source) {
+  try {
+    return parse_contract(text);
+  } catch (const Error& error) {
+    throw Error(fmt::format("{}: {}", source, error.what()));
+  }
+}
+
 class Finder {
  public:
   explicit Finder(const Options& options) : options_(options), command_(worker_settings(options).command) {}
 
-  FoundSubjects find() {
+  FoundSubjects find(const std::vector<SubjectWord>& words) {
     if (options_.device == DeviceChoice::cuda && !has_gpu()) throw Error("--device cuda: " + *why_no_gpu_);
-    if (options_.subjects.empty()) {
+    if (options_.sanitizer != Sanitizer::none && !has_gpu())
+      throw Error("--sanitizer needs a GPU, but " + *why_no_gpu_);
+    contract_file_ = options_.contract_file;
+    if (words.empty()) {
       for (const std::string& name : names_in(bundled())) add(name, bundled(), name);
     }
-    for (const std::string& word : options_.subjects) add_word(word);
+    for (std::size_t i = 0; i < words.size(); ++i) {
+      contract_file_ = words[i].contract_file;
+      add_word(words[i].word);
+      found_.word_of_subject.resize(found_.subjects.size(), i);
+    }
     return std::move(found_);
   }
 
@@ -70,7 +85,7 @@ class Finder {
 
   const Candidates& bundled() {
     if (!bundled_.empty()) return bundled_;
-    const fs::path folder = own_path().parent_path().parent_path() / "lib/attnfuzz";
+    const fs::path folder = installed_path("lib/attnfuzz");
     load(folder / "libattnfuzz_bundled_cpu.so", bundled_);
     if (options_.device == DeviceChoice::cpu) return bundled_;
     if (has_gpu()) {
@@ -132,19 +147,24 @@ class Finder {
 
   void add(const std::string& label, const Candidates& candidates, const std::string& name) {
     const Candidate& chosen = choose_device(label, candidates, name);
-    const bool own = options_.contract_file.empty();
-    const std::string text = own ? chosen.listing.contract : read_file(options_.contract_file);
-    try {
-      found_.subjects.push_back({label, chosen.listing.summary, chosen.library, chosen.index,
-                                 chosen.listing.device, parse_contract(text)});
-    } catch (const Error& error) {
-      throw Error(
-          fmt::format("{}: {}", own ? "the contract of " + label : options_.contract_file, error.what()));
+    Contract contract = read_contract(chosen.listing.contract, "the contract of " + label);
+    if (!contract_file_.empty()) {
+      const std::int64_t own_limit = contract.max_work;
+      contract = read_contract(read_file(contract_file_), contract_file_);
+      if (contract.max_work == Contract().max_work) contract.max_work = own_limit;
+      found_.contract_files[label] = contract_file_;
     }
+    if (options_.sanitizer != Sanitizer::none && chosen.listing.device == DeviceKind::cpu &&
+        !contract.has(Feature::planner)) {
+      throw Error(fmt::format("--sanitizer is for kernels on a GPU, and {} would run on the CPU", label));
+    }
+    found_.subjects.push_back(
+        {label, chosen.listing.summary, chosen.library, chosen.index, chosen.listing.device, contract});
   }
 
   const Options& options_;
   Command command_;
+  std::string contract_file_;
   std::optional<std::string> why_no_gpu_;
   Candidates bundled_;
   FoundSubjects found_;
@@ -152,12 +172,26 @@ class Finder {
 
 }  // namespace
 
+std::string installed_path(const std::string& relative) {
+  return own_path().parent_path().parent_path() / relative;
+}
+
 WorkerSettings worker_settings(const Options& options) {
   return {.command = {options.worker.value_or(own_path().string()), "worker"},
           .method = {.precision = options.oracle},
-          .hang_seconds = options.hang_seconds};
+          .hang_seconds = options.hang_seconds,
+          .sanitizer = options.sanitizer};
 }
 
-FoundSubjects find_subjects(const Options& options) { return Finder(options).find(); }
+FoundSubjects find_subjects(const Options& options, const std::vector<SubjectWord>& words) {
+  return Finder(options).find(words);
+}
+
+FoundSubjects find_subjects(const Options& options) {
+  std::vector<SubjectWord> words;
+  words.reserve(options.subjects.size());
+  for (const std::string& word : options.subjects) words.push_back({word, options.contract_file});
+  return find_subjects(options, words);
+}
 
 }  // namespace attnfuzz::cli

@@ -11,6 +11,7 @@
 #include "problem/describe.hpp"
 #include "problem/stopwatch.hpp"
 #include "problem/text_file.hpp"
+#include "properties/ledger.hpp"
 
 namespace attnfuzz::cli {
 namespace {
@@ -140,17 +141,6 @@ class Campaign {
   double cpu_before_ = children_cpu_seconds();
   std::deque<FuzzJob> jobs_;
 };
-
-/// Runs `body`, and turns whatever ends it early into the result's trouble.
-void guarded(SubjectResult& result, const std::function<void()>& body) {
-  try {
-    body();
-  } catch (const Interrupted&) {
-    result.trouble = "interrupted";
-  } catch (const Error& error) {
-    result.trouble = error.what();
-  }
-}
 
 void count_failure(const FuzzProgram& program, const FailedInput& failed, SubjectResult& result) {
   ++result.failed;

@@ -8,7 +8,9 @@
 #include "cli/options.hpp"
 #include "harness/interrupt.hpp"
 #include "harness/serve.hpp"
+#include "problem/duration.hpp"
 #include "problem/error.hpp"
+#include "problem/gate_file.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"
 
@@ -28,17 +30,6 @@ T whole_number(const char* flag, std::string text, T low, T high) {
   throw Error(fmt::format("{} must be a whole number from {} to {}, not \"{}\"", flag, low, high, given));
 }
 
-double duration(const char* flag, const std::string& text) {
-  double value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  for (const auto& [unit, seconds] :
-       {std::pair{"", 1.0}, {"ms", 0.001}, {"s", 1.0}, {"m", 60.0}, {"min", 60.0}, {"h", 3600.0}}) {
-    if (error == std::errc() && std::string_view(end) == unit && value > 0 && value * seconds < 1e9)
-      return value * seconds;
-  }
-  throw Error(fmt::format("{} must be a time such as 30s, 10m or 2h, not \"{}\"", flag, text));
-}
-
 void add_flag(CLI::App& command, const char* flag, const char* value, const std::string& help,
               const std::function<void(const std::string&)>& read) {
   command.add_option_function<std::string>(flag, read, help)->type_name(value);
@@ -55,34 +46,43 @@ void add_choice(CLI::App& command, const char* flag, E& target, const char* help
   });
 }
 
-void add_subject_flags(CLI::App& command, Options& options) {
+void add_subject_flags(CLI::App& command, Options& options, bool with_contract = true) {
   add_choice(command, "--device", options.device, "Where to run; auto takes a GPU if there is one");
-  command
-      .add_option("--contract", options.contract_file, "Hold the subject to this contract instead of its own")
-      ->type_name("FILE");
+  if (with_contract)
+    command
+        .add_option("--contract", options.contract_file,
+                    "Hold the subject to this contract instead of its own")
+        ->type_name("FILE");
   command.add_flag("--json", options.json, "Print the result as JSON");
 }
 
-void add_judging_flags(CLI::App& command, Options& options) {
-  add_subject_flags(command, options);
+void add_judging_flags(CLI::App& command, Options& options, bool with_contract = true) {
+  add_subject_flags(command, options, with_contract);
   add_choice(command, "--oracle", options.oracle,
              "exact judges everything in multiprecision, far more slowly");
   add_flag(command, "--hang-timeout", "TIME",
            fmt::format("A small call that takes longer hangs [{}s]", kDefaultHangSeconds),
-           [&](const std::string& text) { options.hang_seconds = duration("--hang-timeout", text); });
+           [&](const std::string& text) { options.hang_seconds = parse_duration("--hang-timeout", text); });
 }
 
-void add_generating_flags(CLI::App& command, Options& options) {
+void add_harness_flags(CLI::App& command, Options& options) {
+  command.add_flag("--strict", options.strict, "Count failures outside the contract as faults");
+  add_choice(command, "--sanitizer", options.sanitizer,
+             "Run on the GPU under this tool of compute-sanitizer");
+}
+
+/// `cases` and `time` are the help for those flags.
+void add_generating_flags(CLI::App& command, Options& options, const std::string& cases,
+                          const std::string& time) {
   add_flag(command, "--seed", "N", "Chooses the cases [1]", [&](const std::string& text) {
     options.seed = whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
+    options.seed_given = true;
   });
-  add_flag(command, "--cases", "N",
-           fmt::format("Cases per subject [{}, or no limit with --time]", kDefaultCases),
-           [&](const std::string& text) {
-             options.cases = whole_number<std::int64_t>("--cases", text, 1, 1'000'000'000'000);
-           });
-  add_flag(command, "--time", "TIME", "Stop after this long in all, such as 30s or 10m",
-           [&](const std::string& text) { options.seconds = duration("--time", text); });
+  add_flag(command, "--cases", "N", cases, [&](const std::string& text) {
+    options.cases = whole_number<std::int64_t>("--cases", text, 1, kMostCases);
+  });
+  add_flag(command, "--time", "TIME", time,
+           [&](const std::string& text) { options.seconds = parse_duration("--time", text); });
   add_flag(command, "--shard", "i/n", "Run only the i-th of every n cases, counting from 1",
            [&](const std::string& text) {
              const std::size_t slash = text.find('/');
@@ -106,9 +106,9 @@ void add_repeatable(CLI::App& command, const char* flag, const char* value, std:
 void add_fuzzing_flags(CLI::App& command, Options& options) {
   command.add_option("TARGET", options.target, "One of those that `list` shows")->type_name("")->required();
   add_flag(command, "--time", "TIME", fmt::format("Stop after this long in all [{}s]", kDefaultFuzzSeconds),
-           [&](const std::string& text) { options.seconds = duration("--time", text); });
+           [&](const std::string& text) { options.seconds = parse_duration("--time", text); });
   add_flag(command, "--cases", "N", "Stop after this many executions instead", [&](const std::string& text) {
-    options.cases = whole_number<std::int64_t>("--cases", text, 1, 1'000'000'000'000);
+    options.cases = whole_number<std::int64_t>("--cases", text, 1, kMostCases);
   });
   add_flag(command, "-j,--jobs", "N", "Fuzzing processes, which share what they find [1]",
            [&](const std::string& text) { options.jobs = whole_number("--jobs", text, 1, 256); });
@@ -138,7 +138,10 @@ int run(int argc, char** argv, Options& options) {
   CLI::App& checking = *app.add_subcommand("check", "Run the property suites");
   checking.add_option("SUBJECT", options.subjects, kSubjectHelp)->type_name("");
   add_judging_flags(checking, options);
-  add_generating_flags(checking, options);
+  add_harness_flags(checking, options);
+  add_generating_flags(checking, options,
+                       fmt::format("Cases per subject [{}, or no limit with --time]", kDefaultCases),
+                       "Stop after this long in all, such as 30s or 10m");
   add_repeatable(checking, "--property", "NAME", options.properties,
                  "Draw cases only for this property; may be repeated");
 
@@ -148,6 +151,22 @@ int run(int argc, char** argv, Options& options) {
       ->required();
   add_repeatable(replaying, "--subject", "SUBJECT", options.subjects, kSubjectHelp);
   add_judging_flags(replaying, options);
+  add_harness_flags(replaying, options);
+
+  CLI::App& gating =
+      *app.add_subcommand("gate", "Replay saved cases and run the suites, as a file says; for CI");
+  gating.add_option("SUBJECT", options.subjects, "Only these of the file's subjects")->type_name("");
+  add_flag(gating, "--file", "FILE", fmt::format("The gate file [{}]", kDefaultGateFile),
+           [&](const std::string& text) { options.gate_file = text; });
+  add_judging_flags(gating, options, /*with_contract=*/false);
+  add_harness_flags(gating, options);
+  add_generating_flags(gating, options, "Cases per subject, instead of the file's",
+                       "The watchdog, instead of the file's: give no verdict after this long");
+
+  CLI::App& printing =
+      *app.add_subcommand("contract", "Print a subject's whole contract, probing for what it leaves out");
+  printing.add_option("SUBJECT", options.subjects)->type_name("")->required()->expected(1);
+  add_subject_flags(printing, options);
 
   CLI::App& fuzzing = *app.add_subcommand("fuzz", "Search for faults with libFuzzer");
   add_fuzzing_flags(fuzzing, options);
@@ -166,6 +185,8 @@ int run(int argc, char** argv, Options& options) {
   options.worker = sanitized_worker(options);
   if (checking.parsed()) return check(options);
   if (replaying.parsed()) return replay(options);
+  if (gating.parsed()) return gate(options);
+  if (printing.parsed()) return contract(options);
   if (fuzzing.parsed()) return fuzz(options);
   if (listing.parsed()) return list(options);
   fmt::print(stderr, "{}", app.help());

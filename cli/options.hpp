@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/sanitizer.hpp"
 #include "oracle/inputs.hpp"
 
 namespace attnfuzz::cli {
@@ -17,6 +18,7 @@ inline constexpr std::int64_t kDefaultCases = 400;
 inline constexpr double kDefaultHangSeconds = 10;
 inline constexpr double kDefaultFuzzSeconds = 60;
 inline constexpr const char* kDefaultOut = "attnfuzz-out";
+inline constexpr const char* kDefaultGateFile = "attnfuzz.toml";
 
 struct Options {
   std::string program;                ///< How the user starts this program.
@@ -28,8 +30,11 @@ struct Options {
   oracle::Precision oracle = oracle::Precision::fp64;
   double hang_seconds = kDefaultHangSeconds;
   bool json = false;
+  bool strict = false;
+  Sanitizer sanitizer = Sanitizer::none;
 
   std::uint64_t seed = 1;
+  bool seed_given = false;
   std::optional<std::int64_t> cases;
   std::optional<double> seconds;
   int shard = 1;
@@ -37,6 +42,7 @@ struct Options {
   std::optional<int> jobs;
   std::vector<std::string> properties;
   std::optional<std::string> out;
+  std::optional<std::string> gate_file;
 
   std::string target;
   std::optional<std::string> corpus;
@@ -48,6 +54,8 @@ struct Options {
 int list(const Options& options);
 int check(const Options& options);
 int replay(const Options& options);
+int gate(const Options& options);
+int contract(const Options& options);
 int fuzz(const Options& options);
 
 }  // namespace attnfuzz::cli

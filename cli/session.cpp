@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 
@@ -46,7 +47,7 @@ class Progress {
     if (!on_ || (watch_.seconds() < next_ && result.failed == failed_)) return;
     next_ = watch_.seconds() + 0.1;
     failed_ = result.failed;
-    const std::string done = with_commas(result.passed + result.failed + result.too_large + result.outside);
+    const std::string done = with_commas(cases_done(result));
     show(fmt::format("{:.40}: {}{} cases, {} failed", report::printable(result.subject), done,
                      planned_ > 0 ? " of " + with_commas(planned_) : "", with_commas(failed_)));
   }
@@ -93,14 +94,15 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   if (probed) {
     result.remarks.push_back(
         fmt::format("probing filled in the contract's {}: what the subject does not refuse must be "
-                    "right.\nTo see it: {} list {}",
+                    "right.\nTo see it: {} contract {}",
                     probed_parts, options.program, path_word(subject.label)));
   }
   Progress progress(planned);
   const auto keep = [&](Finding& finding) {
     try {
       if (finding.file.empty()) finding.file = save(options, finding);
-      finding.replay = replay_command(options, subject, finding.file);
+      finding.replay = replay_command(options, subject, finding.file) +
+                       (breach(subject.contract, finding.smallest) ? " --strict" : "");
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     }
@@ -121,6 +123,8 @@ std::string replay_command(const Options& options, const Subject& subject, const
   if (options.device != DeviceChoice::automatic)
     command += fmt::format(" --device {}", name_of(options.device));
   if (!options.contract_file.empty()) command += " --contract " + path_word(options.contract_file);
+  if (options.sanitizer != Sanitizer::none)
+    command += fmt::format(" --sanitizer {}", name_of(options.sanitizer));
   if (options.hang_seconds != kDefaultHangSeconds)
     command += fmt::format(" --hang-timeout {}s", options.hang_seconds);
   return command;
@@ -129,6 +133,17 @@ std::string replay_command(const Options& options, const Subject& subject, const
 int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+SuiteSettings suite_settings(const Options& options, const Subject& subject) {
+  // Each worker on a GPU has a context of some hundred megabytes, and they take turns.
+  const int most_workers = subject.device == DeviceKind::cuda ? 8 : 64;
+  return {.seed = options.seed,
+          .shard = options.shard,
+          .shards = options.shards,
+          .jobs = options.jobs.value_or(std::min(usable_cores(), most_workers)),
+          .properties = options.properties,
+          .strict = options.strict};
 }
 
 Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
@@ -142,10 +157,13 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
     say(options, fmt::format("Not on a GPU: {}.\n", report::printable(found.why_no_gpu)));
   for (const Subject& subject : found.subjects) {
     if (interrupted()) {
-      result.trouble = "interrupted";
+      result.trouble = interrupt_reason();
       break;
     }
-    result.subjects.push_back(run_subject(options, subject, planned, run));
+    Options own = options;
+    if (const auto file = found.contract_files.find(subject.label); file != found.contract_files.end())
+      own.contract_file = file->second;
+    result.subjects.push_back(run_subject(own, subject, planned, run));
     say(options, "\n" + report::subject_text(result.subjects.back(), in_colour()));
   }
   result.seconds = watch.seconds();

@@ -20,6 +20,9 @@ std::string path_word(const std::string& path);
 /// Runs the saved case on the subject as these options would.
 std::string replay_command(const Options& options, const Subject& subject, const std::string& file);
 
+/// All but the number of cases and the time.
+SuiteSettings suite_settings(const Options& options, const Subject& subject);
+
 using SubjectRun = std::function<void(const Subject&, const SuiteObserver&, SubjectResult&)>;
 
 /// Probes each subject's contract, has `run` fill in its result, and prints as it goes. `planned` is the

@@ -7,3 +7,5 @@ find_package(CLI11 2 CONFIG REQUIRED)
 find_package(fmt 8 CONFIG REQUIRED)
 find_package(nlohmann_json 3.10 CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
+# As headers only: the package's target would add a shared library for every installation to carry.
+find_path(ATTNFUZZ_TOML_INCLUDE_DIR toml++/toml.h REQUIRED)

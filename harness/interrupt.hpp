@@ -1,6 +1,8 @@
 // Stopping cleanly on Ctrl-C.
 #pragma once
 
+#include <string>
+
 namespace attnfuzz {
 
 /// Thrown by whatever waits for a worker, once an interrupt has come.
@@ -10,5 +12,17 @@ struct Interrupted {};
 void catch_interrupts();
 
 bool interrupted();
+
+/// Once interrupted(): by what, in words.
+std::string interrupt_reason();
+
+/// Interrupts the process when the time is up, unless destroyed before.
+class Watchdog {
+ public:
+  explicit Watchdog(double seconds);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
+};
 
 }  // namespace attnfuzz

@@ -9,6 +9,7 @@
 #include "harness/sampling.hpp"
 #include "harness/split_call.hpp"
 #include "harness/stage.hpp"
+#include "oracle/accuracy.hpp"
 #include "oracle/exercised.hpp"
 #include "oracle/judge.hpp"
 #include "oracle/split_model.hpp"
@@ -62,6 +63,8 @@ class Runner::Session {
       } else {
         set_up();
         for (const CallGroup group : call_groups(case_)) run_group(group);
+        if (auto loss = oracle::judge_accuracy(accuracy_))
+          throw SubjectFault{Fault::inaccurate, *std::move(loss)};
       }
     } catch (const SubjectFault& fault) {
       outcome_.failure = Failure{fault.fault, index_, fault.detail};
@@ -184,6 +187,10 @@ class Runner::Session {
       const bool unwritten = is_unwritten(view.dtype, view.address(wrong->row, wrong->head, wrong->column));
       throw SubjectFault{in_lse ? Fault::wrong_lse : Fault::wrong_output, describe(*wrong, call, unwritten)};
     }
+    if (case_.accuracy) {
+      accuracy_.resize(index_ + 1);
+      accuracy_.back() = oracle::measure_accuracy(problem, results);
+    }
     const Features used = features_used(call);
     outcome_.exercised = outcome_.exercised | (used - kMathFeatures);
     if (!outcome_.exercised.has_all(used))
@@ -221,6 +228,7 @@ class Runner::Session {
   std::size_t workspace_bytes_ = 0;
   int index_ = 0;
   std::vector<LogicalOutputs> earlier_;
+  std::vector<oracle::Accuracy> accuracy_;
   Outcome outcome_;
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <limits>
+#include <thread>
 
 #include "harness/runner.hpp"
 #include "problem/case_file.hpp"
@@ -14,6 +15,8 @@ namespace {
 
 constexpr double kStartSeconds = 300;
 constexpr double kQuitSeconds = 5;
+constexpr double kSanitizerSlowdown = 30;
+constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
 constexpr double kForever = std::numeric_limits<double>::infinity();
 
 /// The part of a process's output that most likely says why it died: a sanitizer's summary, or else the end.
@@ -61,19 +64,31 @@ double allowance(const Case& c, DeviceKind device) {
 Worker::Worker(Subject subject, WorkerSettings settings)
     : subject_(std::move(subject)), settings_(std::move(settings)) {}
 
-Worker::~Worker() { stop(); }
+Worker::~Worker() {
+  if (process_) process_->quit(kQuitSeconds);
+}
 
 void Worker::start() {
   if (process_) return;
-  auto process = std::make_unique<Process>(settings_.command, &cancelled_);
+  auto process = std::make_unique<Process>(
+      is_sanitized() ? under_sanitizer(settings_.sanitizer, settings_.command) : settings_.command,
+      &cancelled_);
   const Opening opening{subject_.library, subject_.index, contract_text(subject_.contract), settings_.method};
   device_name_ = ask(*process, Tag::open, encode(opening), "loading " + subject_.library);
   process_ = std::move(process);
 }
 
 void Worker::stop() {
-  if (process_) process_->quit(kQuitSeconds);
-  process_.reset();
+  const std::unique_ptr<Process> process = std::move(process_);
+  if (!process) return;
+  process->quit(is_sanitized() ? kStartSeconds : kQuitSeconds);
+  if (const auto report = is_sanitized() ? sanitizer_report(process->take_output()) : std::nullopt) {
+    throw Error("compute-sanitizer reported this too late to tell in which case:\n" + *report);
+  }
+}
+
+bool Worker::affords(const Case& c) const {
+  return work_of(c) <= std::min(subject_.contract.max_work, is_sanitized() ? kMostSanitizedWork : INT64_MAX);
 }
 
 const std::string& Worker::device_name() {
@@ -85,7 +100,15 @@ Outcome Worker::run(const Case& c, double patience) {
   start();
   try {
     Outcome outcome = await_outcome(c, patience);
-    if (outcome.failed_with(Fault::crash) || outcome.failed_with(Fault::hang)) process_.reset();
+    if (is_sanitized()) {
+      // Its reports come from another process, a moment later.
+      std::this_thread::sleep_for(std::chrono::milliseconds(outcome.failure ? 200 : 10));
+      if (auto report = sanitizer_report(process_->take_output())) {
+        outcome.failure =
+            Failure{Fault::sanitizer, outcome.failure ? outcome.failure->call : 0, *std::move(report)};
+      }
+    }
+    if (outcome.ends_worker()) process_.reset();
     return outcome;
   } catch (...) {
     process_.reset();
@@ -94,8 +117,9 @@ Outcome Worker::run(const Case& c, double patience) {
 }
 
 Outcome Worker::await_outcome(const Case& c, double patience) {
-  const double limit = patience * (settings_.hang_seconds + allowance(c, subject_.device));
-  process_->take_output();
+  const double limit = patience * (settings_.hang_seconds + allowance(c, subject_.device)) *
+                       (is_sanitized() ? kSanitizerSlowdown : 1);
+  if (!is_sanitized()) process_->take_output();
   process_->send(Tag::run, case_text(c));
   int call = kInHarness;
   int last_call = kInHarness;

@@ -8,6 +8,7 @@
 
 #include "harness/process.hpp"
 #include "harness/protocol.hpp"
+#include "harness/sanitizer.hpp"
 #include "problem/case.hpp"
 #include "problem/contract.hpp"
 #include "problem/outcome.hpp"
@@ -29,6 +30,7 @@ struct WorkerSettings {
   oracle::Method method;
   /// A call that takes longer, and more for a large case, hangs.
   double hang_seconds = 10;
+  Sanitizer sanitizer = Sanitizer::none;  ///< For subjects on a GPU.
 };
 
 /// For one thread at a time. Starts its process when needed, and again after a crash or a hang.
@@ -46,7 +48,11 @@ class Worker {
   /// that is not the subject's, and Interrupted.
   Outcome run(const Case& c, double patience = 1);
 
-  /// Makes the next run start in a fresh process.
+  /// Whether the case is small enough for the contract's max_work, and for a sanitizer.
+  bool affords(const Case& c) const;
+
+  /// Makes the next run start in a fresh process. Throws an Error if a sanitizer had something left to
+  /// report.
   void stop();
 
   /// From any thread: makes the current run, and all later ones, throw Interrupted.
@@ -54,6 +60,9 @@ class Worker {
 
  private:
   void start();
+  bool is_sanitized() const {
+    return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
+  }
   Outcome await_outcome(const Case& c, double patience);
 
   Subject subject_;

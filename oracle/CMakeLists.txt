@@ -1,4 +1,5 @@
 add_library(attnfuzz_oracle STATIC
+  accuracy.cpp
   blocked.cpp
   evaluate.cpp
   exact.cpp

@@ -102,6 +102,7 @@ struct Case {
   std::vector<Call> calls;
   std::string note;  ///< For people; it changes nothing.
   std::optional<SplitCase> split;
+  bool accuracy = false;  ///< The errors of all calls together are held to an ideal kernel's.
 
   bool operator==(const Case&) const = default;
 };

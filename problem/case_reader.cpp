@@ -187,12 +187,14 @@ Case parse_case(std::string_view bytes) {
   const auto document = parse_json(bytes);
   const Field root(*document, "");
   check_header(root);
-  root.expect_keys({"format", "version", "note", "calls", "split"});
+  root.expect_keys({"format", "version", "note", "calls", "split", "accuracy"});
   Case c;
   root.read("note", c.note);
+  root.read("accuracy", c.accuracy);
   if (const auto split = root.find("split")) {
     if (root.find("calls")) split->refuse("a case has either calls or a split, not both");
     c.split = read_split(*split);
+    validate(c);
     return c;
   }
   const Field calls = root.at("calls");

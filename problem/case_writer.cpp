@@ -104,6 +104,7 @@ Json placement_json(const Call& call) {
 std::string case_text(const Case& c) {
   Json json{{"format", kCaseFormat}, {"version", kCaseVersion}};
   if (!c.note.empty()) json["note"] = c.note;
+  put(json, "accuracy", c.accuracy);
   if (c.split) {
     json["split"] = split_json(*c.split);
     return pretty(json);

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <tuple>
 
+#include "problem/accuracy_case.hpp"
 #include "problem/features_used.hpp"
 #include "problem/shapes.hpp"
 
@@ -117,6 +118,8 @@ std::optional<std::string> breach(const Contract& contract, const Case& c) {
       !missing.empty()) {
     return "\"without\" has " + missing.text();
   }
+  if (c.accuracy && !accuracy_applies(contract))
+    return "\"arithmetic\" has steps that an ideal kernel does not take";
   for (const CallGroup group : call_groups(c)) {
     const Extents extents = extents_of(group);
     for (const Call& call : group) {

@@ -21,10 +21,12 @@ enum class Fault {
   crash,          ///< An illegal address, an abort or an exit.
   hang,
   wrong_split,  ///< A planner's answer breaks a rule.
+  inaccurate,   ///< Within the bound, but far less accurate than an ideal kernel, or biased.
+  sanitizer,    ///< compute-sanitizer reported it.
 };
 constexpr auto names(Fault) {
-  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ",
-                    "refusal",      "error",     "crash",         "hang",        "wrong-split"};
+  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ", "refusal",
+                    "error",        "crash",     "hang",          "wrong-split", "inaccurate",  "sanitizer"};
 }
 
 struct Failure {
@@ -44,6 +46,10 @@ struct Outcome {
   bool unlike_vllm = false;  ///< A planner's right answer is not the one that vLLM gives.
 
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
+  /// After these the worker's process is replaced.
+  bool ends_worker() const {
+    return failed_with(Fault::crash) || failed_with(Fault::hang) || failed_with(Fault::sanitizer);
+  }
 };
 
 }  // namespace attnfuzz

@@ -55,6 +55,19 @@ struct Fuzzing {
   std::int64_t kept = 0;   ///< Inputs in the working corpus.
 };
 
+/// Cases just outside the contract.
+struct OutsideCounts {
+  std::int64_t right = 0;
+  std::int64_t refused = 0;
+  std::int64_t failed = 0;
+};
+
+struct KnownCount {
+  std::string reason;
+  std::int64_t matched = 0;  ///< Cases for which its condition holds.
+  std::int64_t failed = 0;   ///< Those of them that it excused.
+};
+
 struct SubjectResult {
   std::string subject;
   std::string device;
@@ -73,11 +86,23 @@ struct SubjectResult {
   std::vector<Finding> findings;
   std::optional<Fuzzing> fuzzing;
 
+  // None of these bears on the verdict.
+  OutsideCounts just_outside;
+  std::vector<Finding> outside_findings;
+  std::int64_t excused = 0;  ///< Cases that failed in a known way.
+  std::vector<KnownCount> known;
+
   std::vector<std::string> remarks;
   /// Why the subject has no verdict, unless it has findings.
   std::string trouble;
   double seconds = 0;
 };
+
+inline std::int64_t cases_done(const SubjectResult& result) {
+  const OutsideCounts& apart = result.just_outside;
+  return result.passed + result.failed + result.excused + result.too_large + result.outside + apart.right +
+         apart.refused + apart.failed;
+}
 
 /// The numbers are the program's exit codes.
 enum class Status { pass, fail, no_verdict };
@@ -99,15 +124,24 @@ struct Result {
   std::vector<SubjectResult> subjects;
   std::string trouble;  ///< What cut the run short, or kept it from starting.
   double seconds = 0;
+  bool must_finish = false;  ///< A run that was cut short has no verdict, whatever it found until then.
 };
 
+/// Why the subject has no verdict, or its findings may not be all. Empty if nothing is amiss.
+inline std::string trouble_of(const SubjectResult& result) {
+  return result.trouble.empty() && status_of(result) == Status::no_verdict ? "nothing was judged"
+                                                                           : result.trouble;
+}
+
 inline Status status_of(const Result& result) {
-  Status status = result.trouble.empty() && !result.subjects.empty() ? Status::pass : Status::no_verdict;
+  bool found = false;
+  bool trouble = !result.trouble.empty() || result.subjects.empty();
   for (const SubjectResult& subject : result.subjects) {
-    if (status_of(subject) == Status::fail) return Status::fail;
-    if (status_of(subject) == Status::no_verdict) status = Status::no_verdict;
+    found = found || !subject.findings.empty();
+    trouble = trouble || !trouble_of(subject).empty();
   }
-  return status;
+  if (trouble && (result.must_finish || !found)) return Status::no_verdict;
+  return found ? Status::fail : Status::pass;
 }
 
 }  // namespace attnfuzz

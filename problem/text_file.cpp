@@ -78,6 +78,10 @@ class Draft {
     return result == 0;
   }
 
+  void replace(const fs::path& target) const {
+    if (std::rename(path_.c_str(), target.c_str()) != 0) fail("write", target, errno);
+  }
+
  private:
   fs::path path_;
 };
@@ -129,6 +133,18 @@ fs::path write_new_file(const fs::path& path, std::string_view text) {
     target.replace_filename(fmt::format("{}-{}{}", path.stem().string(), n, path.extension().string()));
   }
   return target;
+}
+
+void replace_file(const fs::path& path, std::string_view text) {
+  Draft(path.has_parent_path() ? path.parent_path() : ".", text).replace(path);
+}
+
+std::string read_start(const fs::path& path, std::size_t bytes) {
+  const File file(std::fopen(path.c_str(), "rbe"));
+  if (!file) fail("read", path, errno);
+  std::string start(bytes, 0);
+  start.resize(std::fread(start.data(), 1, bytes, file.get()));
+  return start;
 }
 
 }  // namespace attnfuzz

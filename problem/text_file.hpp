@@ -23,4 +23,10 @@ void prepare_folder(const std::filesystem::path& folder);
 /// the path used. A reader never sees a partial file.
 std::filesystem::path write_new_file(const std::filesystem::path& path, std::string_view text);
 
+/// For the program's own reports. A reader sees either the old file or the new.
+void replace_file(const std::filesystem::path& path, std::string_view text);
+
+/// Up to `bytes` from the start of a file of any size.
+std::string read_start(const std::filesystem::path& path, std::size_t bytes);
+
 }  // namespace attnfuzz

@@ -8,6 +8,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "problem/accuracy_case.hpp"
 #include "problem/error.hpp"
 #include "problem/saturating.hpp"
 #include "problem/shapes.hpp"
@@ -243,7 +244,7 @@ bool shares_graph(const Call& first, const Call& next) {
 
 void validate(const Case& c) {
   if (c.split) {
-    if (!c.calls.empty()) refuse("split", "a case has either calls or a split, not both");
+    if (!c.calls.empty() || c.accuracy) refuse("split", "a case with a split has neither calls nor accuracy");
     return validate(*c.split, "split");
   }
   if (c.calls.empty() || std::ssize(c.calls) > limits::kCalls) {
@@ -268,6 +269,7 @@ void validate(const Case& c) {
     }
     check_buffers(group.front(), extents_of(group), path_of(group.front()) + ".placement");
   }
+  if (c.accuracy) validate_accuracy(c);
 }
 
 bool is_valid(const Case& c) {

@@ -24,18 +24,6 @@ void use_pages(const Contract& contract, Call& call) {
   assign_pages_in_order(call);
 }
 
-void move_far(const Contract& contract, Call& call) {
-  constexpr std::int64_t kMark = std::int64_t{1} << 31;
-  if (!contract.has(Feature::permuted_pages)) {
-    call.placement.k.pad[call.placement.paging ? Axis::page : Axis::token] =
-        call.placement.paging ? kMark / 2 : kMark / 16;
-    return;
-  }
-  use_pages(contract, call);
-  const std::int64_t pitch = geometry_of(call, extents_of(call), Tensor::k).strides[Axis::page];
-  compact_pages(call, static_cast<int>(std::min<std::int64_t>(ceil_div(kMark, pitch), INT32_MAX - 64)));
-}
-
 /// Padding that keeps every stride aligned.
 void pad_rows(const Contract& contract, Call& call) {
   const int unit = std::max(1, contract.alignment / bytes_of(call.dtype));
@@ -44,6 +32,19 @@ void pad_rows(const Contract& contract, Call& call) {
     layout_of(call.placement, tensor).pad[Axis::head] =
         round_up(call.heads.qk_size, unit) - call.heads.qk_size + (extra += unit);
   }
+}
+
+void move_far(const Contract& contract, Call& call) {
+  constexpr std::int64_t kMark = std::int64_t{1} << 31;
+  if (!contract.has(Feature::permuted_pages)) {
+    pad_rows(contract, call);
+    call.placement.k.pad[call.placement.paging ? Axis::page : Axis::token] =
+        call.placement.paging ? kMark / 2 : kMark / 16;
+    return;
+  }
+  use_pages(contract, call);
+  const std::int64_t pitch = geometry_of(call, extents_of(call), Tensor::k).strides[Axis::page];
+  compact_pages(call, static_cast<int>(std::min<std::int64_t>(ceil_div(kMark, pitch), INT32_MAX - 64)));
 }
 
 void add_math(const Contract& contract, Feature feature, Call& call) {

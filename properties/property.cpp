@@ -10,7 +10,7 @@
 namespace attnfuzz {
 
 // Each is defined in a file of its own in suite/.
-extern const Property kMatchesOracle, kPageOrder, kOtherLayout, kAloneOrBatched, kAnySplitCount, kRepeats,
+extern const Property kAccuracy, kPageOrder, kOtherLayout, kAloneOrBatched, kAnySplitCount, kRepeats,
     kCallAfterCall, kGraphReplay, kDraftTokens, kChunkedPrefill, kMicroBatches, kSharedPrefix, kServingEngine,
     kBatchSplit;
 
@@ -18,7 +18,7 @@ std::span<const Property* const> all_properties() {
   static constexpr std::array kAll{&kMatchesOracle, &kPageOrder,      &kOtherLayout,   &kAloneOrBatched,
                                    &kAnySplitCount, &kRepeats,        &kCallAfterCall, &kGraphReplay,
                                    &kDraftTokens,   &kChunkedPrefill, &kMicroBatches,  &kSharedPrefix,
-                                   &kServingEngine, &kBatchSplit};
+                                   &kServingEngine, &kAccuracy,       &kJustOutside,   &kBatchSplit};
   return kAll;
 }
 
@@ -40,27 +40,33 @@ CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const st
   for (const Property* property : all_properties()) {
     const bool wanted =
         only.empty() || named(property->name) || (property == &kMatchesOracle && named(kMemoryProperty));
-    // What needs a causal mask here needs it at the bottom right, where cutting rows off keeps positions.
     const bool applies = contract_.features.has_all(property->needs) &&
                          property->needs.has(Feature::planner) == contract_.has(Feature::planner) &&
-                         !(property->needs.has(Feature::causal) && contract_.always.has(Feature::top_left));
+                         property->applies(contract_);
     if (wanted && applies) properties_.push_back(property);
   }
   if (!properties_.empty() && properties_.front() == &kMatchesOracle)
     directed_ = contract_.features.members();
 }
 
-DrawnCase CaseSource::draw(Choices& choices, Size largest) const {
+const Property* CaseSource::pick(Choices& choices, bool fuzzing) const {
   std::vector<const Property*> lots;
-  for (const Property* property : properties_) lots.insert(lots.end(), property->weight, property);
-  const Property* property = choices.pick(lots);
+  for (const Property* property : properties_)
+    lots.insert(lots.end(), property->fuzzed || !fuzzing ? property->weight : 0, property);
+  return choices.pick(lots);
+}
+
+DrawnCase CaseSource::draw(Choices& choices, Size largest) const {
+  const Property* property = pick(choices, true);
   return {property, property->draw(choices, contract_, largest)};
 }
 
 DrawnCase CaseSource::at(std::int64_t index) const {
   if (index < std::ssize(directed_)) return {&kMatchesOracle, directed_case(contract_, directed_[index])};
   RandomChoices choices(random_for(seed_, index));
-  return draw(choices, Size::large);
+  const std::int64_t turn = index - std::ssize(directed_);
+  const Property* property = turn < std::ssize(properties_) ? properties_[turn] : pick(choices, false);
+  return {property, property->draw(choices, contract_, Size::large)};
 }
 
 }  // namespace attnfuzz

@@ -23,7 +23,13 @@ struct Property {
   int weight;      ///< Its share of a run's cases.
   Features needs;  ///< Without these in the contract, it has no meaning.
   Case (*draw)(Choices& choices, const Contract& contract, Size largest);
+  /// For what `needs` cannot say.
+  bool (*applies)(const Contract& contract) = [](const Contract&) { return true; };
+  bool fuzzed = true;  ///< False if its cases are too large for a fuzzer, or leave the contract.
 };
+
+extern const Property kMatchesOracle;
+extern const Property kJustOutside;
 
 std::span<const Property* const> all_properties();
 
@@ -39,7 +45,8 @@ struct DrawnCase {
   Case c;
 };
 
-/// The cases of a run: first one directed case per feature of the contract, then random ones.
+/// The cases of a run: first one directed case per feature of the contract, then one of each property, then
+/// any.
 class CaseSource {
  public:
   /// `only` names the properties wanted, or is empty for all.
@@ -51,9 +58,12 @@ class CaseSource {
   /// Depends on nothing but the contract, the seed, the properties and the index. There must be a property.
   DrawnCase at(std::int64_t index) const;
 
+  /// For a fuzzer: a case of one of the properties that are `fuzzed`.
   DrawnCase draw(Choices& choices, Size largest) const;
 
  private:
+  const Property* pick(Choices& choices, bool fuzzing) const;
+
   Contract contract_;
   std::uint64_t seed_;
   std::vector<const Property*> properties_;

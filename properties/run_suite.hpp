@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "harness/worker.hpp"
+#include "problem/known_failure.hpp"
 #include "problem/result.hpp"
 #include "properties/saved_cases.hpp"
 #include "properties/triage.hpp"
@@ -23,6 +24,8 @@ struct SuiteSettings {
   int shards = 1;
   int jobs = 1;
   std::vector<std::string> properties;  ///< Empty for all.
+  bool strict = false;                  ///< Failures just outside the contract are faults too.
+  std::vector<KnownFailure> known;
 };
 
 struct SuiteObserver {
@@ -40,8 +43,9 @@ void run_suite(const Subject& subject, const WorkerSettings& worker, const Suite
 /// What to do with a saved case that is outside the subject's contract.
 enum class Outsiders { skip, run };
 
-/// Runs each case as it is, without shrinking. A refusal of a case outside the contract is no fault.
+/// Runs each case as it is, without shrinking. Of the settings, `strict` and `known` apply.
 void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<const SavedCase> cases,
-               Outsiders outsiders, const SuiteObserver& observer, SubjectResult& result);
+               Outsiders outsiders, const SuiteSettings& settings, const SuiteObserver& observer,
+               SubjectResult& result);
 
 }  // namespace attnfuzz

@@ -47,7 +47,7 @@ std::vector<fs::path> json_files_below(const fs::path& folder) {
 
 }  // namespace
 
-std::vector<SavedCase> load_cases(std::span<const std::string> paths) {
+std::vector<SavedCase> load_cases(std::span<const std::string> paths, EmptyFolders empty) {
   std::vector<SavedCase> cases;
   for (const std::string& path : paths) {
     if (std::error_code ignored; !fs::is_directory(path, ignored)) {
@@ -62,7 +62,8 @@ std::vector<SavedCase> load_cases(std::span<const std::string> paths) {
         if (!is_result(file)) throw;
       }
     }
-    if (cases.size() == before) throw Error(path + ": holds no cases (*.json)");
+    if (cases.size() == before && empty == EmptyFolders::refuse)
+      throw Error(path + ": holds no cases (*.json)");
   }
   return cases;
 }

@@ -17,7 +17,7 @@ constexpr std::int64_t kEffort = 6000;
 
 /// Roughly in milliseconds on a GPU, where a new process is dear.
 std::int64_t effort_of(const Case& c, const Outcome& outcome) {
-  const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.failed_with(Fault::crash) ? 50 : 0;
+  const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? 50 : 0;
   const Extents extents = extents_of(c.calls);
   return 1 + restart + std::min<std::int64_t>(work_of(c) >> 25, 20) + (extents.batch >> 10);
 }
@@ -27,7 +27,7 @@ struct OutOfEffort {};
 }  // namespace
 
 Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
-              const std::function<Outcome(const Case&)>& run) {
+              const std::function<Outcome(const Case&)>& run, int extra_effort_per_run) {
   Shrunk result{failing, failure};
   std::int64_t effort = 0;
   // Besides saving runs, this keeps edits that undo each other from going round in circles.
@@ -36,7 +36,7 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     if (!tried.insert(std::hash<std::string>()(case_text(candidate))).second) return false;
     if (effort > kEffort) throw OutOfEffort{};
     const Outcome outcome = run(candidate);
-    effort += effort_of(candidate, outcome);
+    effort += effort_of(candidate, outcome) + extra_effort_per_run;
     ++result.runs;
     if (!outcome.failed_with(failure.fault)) return false;
     result.smallest = candidate;
@@ -44,7 +44,9 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     return true;
   };
   try {
-    const rc::Gen<Case> from_failing = case_gen([&](Choices&) { return failing; }, contract);
+    Case start = failing;
+    start.accuracy = failing.accuracy && failure.fault == Fault::inaccurate;
+    const rc::Gen<Case> from_failing = case_gen([&](Choices&) { return start; }, contract);
     rc::shrinkable::findLocalMin(from_failing(rc::Random()), still_fails);
   } catch (const OutOfEffort&) {
     result.finished = false;

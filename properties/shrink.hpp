@@ -20,6 +20,6 @@ struct Shrunk {
 /// inside. Effort is counted in runs and work, not time, so the result is the same on any machine. If `run`
 /// throws Interrupted, returns the simplest so far.
 Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
-              const std::function<Outcome(const Case&)>& run);
+              const std::function<Outcome(const Case&)>& run, int extra_effort_per_run = 0);
 
 }  // namespace attnfuzz

@@ -281,6 +281,8 @@ void renumber_sequences(Case& c) {
 
 std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
   std::vector<CaseEdit> edits;
+  // A statistic needs all its calls, and they are plain already.
+  if (c.accuracy) return edits;
   if (c.split) {
     for (SplitCase& simpler : simpler_splits(*c.split))
       edits.emplace_back([split = std::move(simpler)](Case& d) { d.split = split; });

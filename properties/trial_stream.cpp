@@ -1,14 +1,18 @@
 #include "properties/trial_stream.hpp"
 
+#include <deque>
 #include <utility>
 
-#include "problem/shapes.hpp"
+#include "problem/error.hpp"
 
 namespace attnfuzz {
 namespace {
 
 /// How far the workers may run ahead of a slow case, or of a shrink.
 constexpr std::int64_t kLookahead = 1024;
+
+/// How far back a failure that needs an earlier call is followed.
+constexpr std::size_t kRemembered = 1024;
 
 }  // namespace
 
@@ -38,29 +42,45 @@ std::optional<std::int64_t> TrialStream::claim() {
 }
 
 void TrialStream::work(Worker& worker) {
-  while (const auto index = claim()) {
+  std::deque<std::int64_t> history;
+  bool thrown = false;
+  for (std::optional<std::int64_t> index; !thrown && (index = claim());) {
     Slot slot{{.index = *index}};
+    Trial& trial = slot.trial;
     try {
-      slot.trial.drawn = source_.at(*index);
-      if (work_of(slot.trial.drawn.c) <= worker.subject().contract.max_work)
-        slot.trial.outcome = worker.run(slot.trial.drawn.c);
+      trial.drawn = source_.at(*index);
+      if (worker.affords(trial.drawn.c)) {
+        trial.outcome = worker.run(trial.drawn.c);
+        if (trial.outcome->failure) trial.earlier.assign(history.begin(), history.end());
+        history.push_back(*index);
+        if (trial.outcome->ends_worker()) history.clear();
+        if (history.size() > kRemembered) history.pop_front();
+      }
     } catch (...) {
       slot.thrown = std::current_exception();
+      thrown = true;
     }
-    const bool last = slot.thrown != nullptr;
     {
       const std::scoped_lock lock(mutex_);
       done_.emplace(*index, std::move(slot));
     }
     changed_.notify_all();
-    if (last) break;
   }
-  worker.stop();
+  try {
+    worker.stop();
+  } catch (const Error&) {
+    const std::scoped_lock lock(mutex_);
+    thrown_at_end_ = std::current_exception();
+  }
 }
 
 std::optional<Trial> TrialStream::next() {
+  if (next_to_hand_back_ >= range_.end) {
+    for (std::thread& thread : std::exchange(threads_, {})) thread.join();
+    if (thrown_at_end_) std::rethrow_exception(thrown_at_end_);
+    return std::nullopt;
+  }
   std::unique_lock lock(mutex_);
-  if (next_to_hand_back_ >= range_.end) return std::nullopt;
   changed_.wait(lock, [&] { return done_.contains(next_to_hand_back_); });
   Slot slot = std::move(done_.extract(next_to_hand_back_).mapped());
   next_to_hand_back_ += range_.step;

@@ -20,7 +20,8 @@ namespace attnfuzz {
 struct Trial {
   std::int64_t index = 0;
   DrawnCase drawn;
-  std::optional<Outcome> outcome;  ///< Unset if the case has more work than the contract allows.
+  std::optional<Outcome> outcome;     ///< Unset if the case has more work than the contract allows.
+  std::vector<std::int64_t> earlier;  ///< For a failure: the cases that the same process had run before.
 };
 
 /// The case indices first, first + step, ..., below end.
@@ -38,7 +39,7 @@ class TrialStream {
   TrialStream& operator=(const TrialStream&) = delete;
   ~TrialStream();
 
-  /// Nothing after the last. Throws what running that case threw.
+  /// Nothing after the last. Throws what running that case, or stopping the workers after the last, threw.
   std::optional<Trial> next();
 
  private:
@@ -57,6 +58,7 @@ class TrialStream {
   std::int64_t next_to_claim_;
   std::int64_t next_to_hand_back_;
   bool closing_ = false;
+  std::exception_ptr thrown_at_end_;
   std::map<std::int64_t, Slot> done_;
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<std::thread> threads_;

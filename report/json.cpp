@@ -53,6 +53,12 @@ Json subject_json(const SubjectResult& result) {
   for (const auto& [feature, count] : result.features) features[std::string(name_of(feature))] = count;
   Json findings = Json::array();
   for (const Finding& finding : result.findings) findings.push_back(finding_json(finding));
+  Json outside_findings = Json::array();
+  for (const Finding& finding : result.outside_findings) outside_findings.push_back(finding_json(finding));
+  Json known = Json::array();
+  for (const KnownCount& count : result.known)
+    known.push_back({{"reason", count.reason}, {"matched", count.matched}, {"failed", count.failed}});
+  const OutsideCounts& apart = result.just_outside;
   const Tally& tally = result.tally;
   return {{"subject", result.subject},
           {"device", result.device},
@@ -61,6 +67,7 @@ Json subject_json(const SubjectResult& result) {
           {"cases",
            {{"passed", result.passed},
             {"failed", result.failed},
+            {"known_failures", result.excused},
             {"too_large", result.too_large},
             {"outside_contract", result.outside},
             {"sampled", result.sampled},
@@ -73,6 +80,12 @@ Json subject_json(const SubjectResult& result) {
           {"properties", properties},
           {"features", features},
           {"findings", findings},
+          {"known", known},
+          {"just_outside",
+           {{"right", apart.right},
+            {"refused", apart.refused},
+            {"failed", apart.failed},
+            {"findings", outside_findings}}},
           {"fuzzing", result.fuzzing ? fuzzing_json(*result.fuzzing) : Json()},
           {"remarks", result.remarks},
           {"contract", Json::parse(result.contract)},

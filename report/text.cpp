@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cctype>
 #include <cmath>
 
@@ -14,6 +15,24 @@ namespace {
 
 constexpr std::size_t kWidth = 110;
 constexpr std::size_t kIndent = 10;
+
+/// The bytes of the first character, or 0 if it is not UTF-8, or is a control character other than a line
+/// break, or one that XML forbids.
+std::size_t printable_length(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const std::size_t length = std::countl_one(lead);
+  if (length == 0) return lead == '\n' || (lead >= 0x20 && lead != 0x7f) ? 1 : 0;
+  if (length == 1 || length > 4 || length > text.size()) return 0;
+  char32_t code = lead & (0x7fU >> length);
+  for (const char byte : text.substr(1, length - 1)) {
+    if ((byte & 0xc0) != 0x80) return 0;
+    code = code << 6U | (byte & 0x3fU);
+  }
+  const char32_t lowest = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
+  const bool forbidden =
+      (code >= 0xd800 && code <= 0xdfff) || code == 0xfffe || code == 0xffff || code > 0x10ffff;
+  return code < lowest || forbidden ? 0 : length;
+}
 
 std::string painted(std::string_view word, Status status, bool colour) {
   constexpr std::array kCodes{"32", "1;31", "33"};
@@ -44,7 +63,8 @@ std::string wrapped(const std::vector<std::string>& items) {
 }
 
 const char* label_of(Fault fault) {
-  return std::array{"output", "lse", "input", "memory", "bits", "refused", "error", "crash", "hang", "plan"}
+  return std::array{"output", "lse",   "input", "memory", "bits",  "refused",
+                    "error",  "crash", "hang",  "plan",   "error", "report"}
       .at(static_cast<std::size_t>(fault));
 }
 
@@ -54,27 +74,6 @@ std::string origin(const Finding& finding) {
                      finding.bytes_before < 0 ? counted(finding.requests_before, "request")
                                               : counted(finding.bytes_before, "byte"),
                      finding.shrink_seconds);
-}
-
-std::string finding_text(const std::string& subject, const Finding& finding, bool colour) {
-  std::string text = fmt::format("{}  {}  {}{}\n", painted("FAIL", Status::fail, colour), printable(subject),
-                                 finding.property, origin(finding));
-  const std::vector<Call>& calls = finding.smallest.calls;
-  if (!finding.input.empty()) text += row("input", finding.input);
-  if (finding.smallest.split) text += row("case", describe(*finding.smallest.split));
-  for (std::size_t i = 0; i < calls.size(); ++i)
-    text += row(calls.size() == 1 ? "case" : fmt::format("call {}", i), describe(calls[i]));
-  const std::string where = calls.size() <= 1 ? "" : fmt::format("call {}, ", finding.failure.call);
-  const bool ran_a_case = finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
-  text += row(ran_a_case ? label_of(finding.failure.fault) : "wrong", where + finding.failure.detail);
-  if (finding.reruns > 0) {
-    text += row("seen",
-                fmt::format("in {}, first case {}; again in {} of {}", counted(finding.failing_cases, "case"),
-                            finding.case_index, finding.reproduced, counted(finding.reruns, "fresh worker")));
-  }
-  if (!finding.contract_hint.empty()) text += row("note", finding.contract_hint);
-  return text +
-         (finding.file.empty() ? row("unsaved", case_text(finding.smallest)) : row("replay", finding.replay));
 }
 
 std::string property_lines(const SubjectResult& result, bool colour) {
@@ -128,30 +127,26 @@ std::string coverage_lines(const SubjectResult& result) {
 
 std::string fuzzing_line(const Fuzzing& fuzzing) {
   const auto executions = static_cast<double>(fuzzing.executions);
-  const auto per = [&](double seconds) { return with_commas(std::llround(executions / std::max(seconds, 1e-3))); };
-  return row("fuzzed", fmt::format("{} in {:.1f} s: {} a second, {} per CPU-second of the fuzzer\n"
-                                   "{:.1f}% reached the code under test; {} in the working corpus",
-                                   counted(fuzzing.executions, "execution"), fuzzing.seconds, per(fuzzing.seconds),
-                                   per(fuzzing.cpu_seconds), 100 * static_cast<double>(fuzzing.reached) / executions,
-                                   counted(fuzzing.kept, "input")));
+  const auto per = [&](double seconds) {
+    return with_commas(std::llround(executions / std::max(seconds, 1e-3)));
+  };
+  return row("fuzzed",
+             fmt::format("{} in {:.1f} s: {} a second, {} per CPU-second of the fuzzer\n"
+                         "{:.1f}% reached the code under test; {} in the working corpus",
+                         counted(fuzzing.executions, "execution"), fuzzing.seconds, per(fuzzing.seconds),
+                         per(fuzzing.cpu_seconds), 100 * static_cast<double>(fuzzing.reached) / executions,
+                         counted(fuzzing.kept, "input")));
 }
 
 }  // namespace
 
 std::string printable(std::string_view text) {
   std::string shown;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto c = static_cast<unsigned char>(text[i]);
-    // U+0080 to U+009F are control characters too.
-    const bool c1 =
-        c == 0xc2 && i + 1 < text.size() && (static_cast<unsigned char>(text[i + 1]) & 0xe0U) == 0x80;
-    if (c1) {
-      shown += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[++i]));
-    } else if ((c < 0x20 && c != '\n') || c == 0x7f) {
-      shown += fmt::format("\\x{:02x}", c);
-    } else {
-      shown += text[i];
-    }
+  while (!text.empty()) {
+    const std::size_t length = printable_length(text);
+    shown += length > 0 ? std::string(text.substr(0, length))
+                        : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    text.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return shown;
 }
@@ -167,16 +162,68 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
+std::string finding_text(const std::string& subject, const Finding& finding, bool colour, bool outside) {
+  std::string text = fmt::format(
+      "{}  {}  {}{}\n",
+      outside ? painted("OUTSIDE", Status::no_verdict, colour) : painted("FAIL", Status::fail, colour),
+      printable(subject), finding.property, origin(finding));
+  const std::vector<Call>& calls = finding.smallest.calls;
+  if (!finding.input.empty()) text += row("input", finding.input);
+  if (finding.smallest.split) text += row("case", describe(*finding.smallest.split));
+  if (finding.failure.fault == Fault::inaccurate)
+    text += row("case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" +
+                            describe(calls.front()));
+  for (std::size_t i = 0; i < calls.size() && finding.failure.fault != Fault::inaccurate; ++i)
+    text += row(calls.size() == 1 ? "case" : fmt::format("call {}", i), describe(calls[i]));
+  const std::string where = calls.size() <= 1 || finding.failure.fault == Fault::inaccurate
+                                ? ""
+                                : fmt::format("call {}, ", finding.failure.call);
+  const bool ran_a_case = finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
+  text += row(ran_a_case ? label_of(finding.failure.fault) : "wrong", where + finding.failure.detail);
+  if (finding.reruns > 0) {
+    text += row("seen",
+                fmt::format("in {}, first case {}; again in {} of {}", counted(finding.failing_cases, "case"),
+                            finding.case_index, finding.reproduced, counted(finding.reruns, "fresh worker")));
+  }
+  if (!finding.contract_hint.empty()) text += row("note", finding.contract_hint);
+  return text +
+         (finding.file.empty() ? row("unsaved", case_text(finding.smallest)) : row("replay", finding.replay));
+}
+
+std::string case_excerpt(const Finding& finding) {
+  constexpr std::size_t kMostBytes = 8192;
+  const std::string text = case_text(finding.smallest);
+  return text.size() <= kMostBytes
+             ? text
+             : text.substr(0, text.rfind('\n', kMostBytes) + 1) + "... and more: see its file\n";
+}
+
+std::string known_text(const KnownCount& known) {
+  if (known.matched == 0) return "was not reached: no case met its condition";
+  if (known.failed == 0)
+    return fmt::format("now passes, in all {} that meet its condition; it can be removed",
+                       counted(known.matched, "case"));
+  return fmt::format("still fails, in {} of {}", with_commas(known.failed), counted(known.matched, "case"));
+}
+
 std::string subject_text(const SubjectResult& result, bool colour) {
   std::string text =
       printable(result.subject) + (result.device.empty() ? "" : " on " + printable(result.device)) + '\n';
-  if (result.passed + result.failed + result.too_large + result.outside > 0)
-    text += property_lines(result, colour) + coverage_lines(result);
+  if (cases_done(result) > 0) text += property_lines(result, colour) + coverage_lines(result);
   if (result.fuzzing && result.fuzzing->jobs > 0 && result.fuzzing->executions > 0)
     text += fuzzing_line(*result.fuzzing);
+  if (const auto& [right, refused, failed] = result.just_outside; right + refused + failed > 0) {
+    text += row("outside", fmt::format("{} just outside the contract: {} right, {} refused, {} failed",
+                                       counted(right + refused + failed, "case"), with_commas(right),
+                                       with_commas(refused), with_commas(failed)));
+  }
+  for (const KnownCount& known : result.known)
+    text += row("known", fmt::format("\"{}\" {}", known.reason, known_text(known)));
   for (const std::string& remark : result.remarks) text += row("note", remark);
   if (!result.trouble.empty()) text += row("stopped", result.trouble);
   for (const Finding& finding : result.findings) text += '\n' + finding_text(result.subject, finding, colour);
+  for (const Finding& finding : result.outside_findings)
+    text += '\n' + finding_text(result.subject, finding, colour, true);
   return text;
 }
 
@@ -189,10 +236,8 @@ std::string verdict_text(const Result& result, bool colour) {
     passed += subject.passed;
     failed += subject.failed;
     findings += std::ssize(subject.findings);
-    if (trouble.empty() && status_of(subject) == Status::no_verdict) {
-      trouble = fmt::format("{}: {}", subject.subject,
-                            subject.trouble.empty() ? "nothing was judged" : subject.trouble);
-    }
+    if (trouble.empty() && !trouble_of(subject).empty())
+      trouble = fmt::format("{}: {}", subject.subject, trouble_of(subject));
   }
   const Status status = status_of(result);
   switch (status) {

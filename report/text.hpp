@@ -10,10 +10,20 @@ namespace attnfuzz::report {
 
 std::string subject_text(const SubjectResult& result, bool colour);
 
+std::string finding_text(const std::string& subject, const Finding& finding, bool colour,
+                         bool outside = false);
+
+/// The finding's case as JSON, cut short if it is long.
+std::string case_excerpt(const Finding& finding);
+
+/// How the known failure fared, as words that follow its name.
+std::string known_text(const KnownCount& known);
+
 /// The closing line.
 std::string verdict_text(const Result& result, bool colour);
 
-/// With control characters spelled out, so that a subject's words cannot steer a terminal. Keeps line breaks.
+/// With control characters and bytes that are not UTF-8 spelled out, so that a subject's words cannot steer a
+/// terminal. Keeps line breaks.
 std::string printable(std::string_view text);
 
 /// As one word for a POSIX shell.

@@ -15,6 +15,7 @@ MAY_USE = {
     "subjects": ["kernels", SUBJECT_INTERFACE],
     "properties": ["problem", "oracle", "harness"],
     "report": ["problem"],
+    "gtest": [],
     "fuzz": CORE,
     # The program reaches kernels only as plug-ins.
     "cli": ["problem", "oracle", "harness", "properties", "report", "fuzz"],

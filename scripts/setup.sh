@@ -4,7 +4,7 @@
 
 # Debian and Ubuntu names. Of names joined by |, any will do, and the first that apt knows is installed.
 build_packages=(
-  g++ cmake ninja-build libcli11-dev libfmt-dev nlohmann-json3-dev librapidcheck-dev
+  g++ cmake ninja-build libcli11-dev libfmt-dev nlohmann-json3-dev librapidcheck-dev libtomlplusplus-dev
   "libboost-context1.88-dev|libboost-context1.83-dev|libboost-context1.81-dev|libboost-context-dev"
 )
 # bsdutils has script, with which a test gives the program a terminal.

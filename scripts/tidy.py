@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# The paths that the static analyser follows in one function. With its default, CI would take too long.
+ANALYSER = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=30000"]
 
 
 def flags_of(command: str) -> list[str]:
@@ -22,8 +24,8 @@ def flags_of(command: str) -> list[str]:
     kept += [f"-isystem{path}" for flag, path in zip(words, words[1:], strict=False) if flag == "-isystem"]
     if Path(words[0]).name == "nvcc":
         toolkit = Path(words[0]).resolve().parent.parent
-        cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", "-nocudainc", f"--cuda-path={toolkit}"]
-        return [*kept, *cuda, f"-isystem{toolkit}/include", f"-include{ROOT}/scripts/tidy_cuda.h"]
+        cuda = ["-xcuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"]
+        return [*kept, *cuda, f"--cuda-path={toolkit}"]
     return kept if words[-1].endswith(".c") else [*kept, "-xc++"]
 
 
@@ -39,7 +41,7 @@ def units(builds: list[str]) -> dict[Path, list[str]]:
 
 
 def tidy(path: Path, flags: list[str]) -> bool:
-    command = ["clang-tidy-19", "--quiet", str(path), "--", *flags]
+    command = ["clang-tidy-22", "--quiet", str(path), "--", *flags, *ANALYSER]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)

@@ -36,6 +36,7 @@ AttnfuzzSubject subject(const char* name, const char* summary, const std::string
 const AttnfuzzSubject* plain();
 const AttnfuzzSubject* prefill();
 const AttnfuzzSubject* decode();
+const AttnfuzzSubject* decode_invariant();
 const AttnfuzzSubject* mixed();
 const AttnfuzzSubject* cascade();
 const AttnfuzzSubject* planner();

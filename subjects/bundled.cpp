@@ -5,6 +5,6 @@
 
 const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
   using namespace attnfuzz::subjects;
-  constexpr std::array kSubjects{plain, prefill, decode, mixed, cascade, planner};
+  constexpr std::array kSubjects{plain, prefill, decode, decode_invariant, mixed, cascade, planner};
   return index < kSubjects.size() ? kSubjects[index]() : nullptr;
 }

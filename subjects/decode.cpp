@@ -3,10 +3,25 @@
 namespace attnfuzz::subjects {
 namespace {
 
-AttnfuzzStatus setup(const AttnfuzzCapacities* most, void** /*state*/, std::size_t* workspace_bytes,
-                     AttnfuzzReason* /*reason*/) {
-  *workspace_bytes = workspace_for(*most, kernels::workspace_size);
-  return ATTNFUZZ_OK;
+kernels::Arguments invariantly(kernels::Arguments arguments) {
+  arguments.batch_invariant = true;
+  return arguments;
+}
+
+kernels::Status invariant_decode(const kernels::Arguments& arguments) {
+  return kernels::decode(invariantly(arguments));
+}
+std::size_t invariant_workspace(const kernels::Arguments& arguments) {
+  return kernels::workspace_size(invariantly(arguments));
+}
+
+template <std::size_t (*kSizeOf)(const kernels::Arguments&)>
+AttnfuzzSubject with_workspace(AttnfuzzSubject subject) {
+  subject.setup = [](const AttnfuzzCapacities* most, void**, std::size_t* workspace_bytes, AttnfuzzReason*) {
+    *workspace_bytes = workspace_for(*most, kSizeOf);
+    return ATTNFUZZ_OK;
+  };
+  return subject;
 }
 
 }  // namespace
@@ -14,12 +29,17 @@ AttnfuzzStatus setup(const AttnfuzzCapacities* most, void** /*state*/, std::size
 const AttnfuzzSubject* decode() {
   static const std::string text =
       contract(R"("splits")", kTensorCoreFields + std::string(R"("bitwise": ["page_order", "layout"])"));
-  static const AttnfuzzSubject entry = [] {
-    AttnfuzzSubject made = subject("decode", "the split-KV kernel for few rows per request, with its merge",
-                                   text, run<kernels::decode>);
-    made.setup = setup;
-    return made;
-  }();
+  static const AttnfuzzSubject entry = with_workspace<kernels::workspace_size>(subject(
+      "decode", "the split-KV kernel for few rows per request, with its merge", text, run<kernels::decode>));
+  return &entry;
+}
+
+const AttnfuzzSubject* decode_invariant() {
+  static const std::string text =
+      contract("", kTensorCoreFields + std::string(R"("bitwise": ["page_order", "layout", "batch"])"));
+  static const AttnfuzzSubject entry = with_workspace<invariant_workspace>(
+      subject("decode-invariant", "decode, with the same bits for a request in any batch", text,
+              run<invariant_decode>));
   return &entry;
 }
 

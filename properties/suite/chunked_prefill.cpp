@@ -22,6 +22,7 @@ Case draw(Choices& choices, const Contract& contract, Size largest) {
 }  // namespace
 
 extern const Property kChunkedPrefill{
-    "chunked-prefill", "a prefill in chunks equals one prefill", 1, {Feature::causal}, draw};
+    "chunked-prefill",  "a prefill in chunks equals one prefill", 1, {Feature::causal}, draw,
+    allows_bottom_right};
 
 }  // namespace attnfuzz

@@ -18,7 +18,11 @@ Case draw(Choices& choices, const Contract& contract, Size largest) {
 
 }  // namespace
 
-extern const Property kDraftTokens{
-    "draft-tokens", "verifying k draft tokens at once equals k single decodes", 1, {Feature::causal}, draw};
+extern const Property kDraftTokens{"draft-tokens",
+                                   "verifying k draft tokens at once equals k single decodes",
+                                   1,
+                                   {Feature::causal},
+                                   draw,
+                                   allows_bottom_right};
 
 }  // namespace attnfuzz

@@ -28,6 +28,7 @@ extern const Property kMicroBatches{"micro-batches",
                                     "a batch cut anywhere, also inside a request, equals the whole",
                                     1,
                                     {Feature::causal},
-                                    draw};
+                                    draw,
+                                    allows_bottom_right};
 
 }  // namespace attnfuzz

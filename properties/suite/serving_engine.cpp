@@ -1,4 +1,5 @@
 #include "properties/engine.hpp"
+#include "properties/pieces.hpp"
 #include "properties/property.hpp"
 
 namespace attnfuzz {
@@ -23,6 +24,7 @@ extern const Property kServingEngine{
     "every step is right as sequences are admitted, drafted, forked and freed",
     1,
     {Feature::causal, Feature::shared_pages},
-    draw};
+    draw,
+    allows_bottom_right};
 
 }  // namespace attnfuzz

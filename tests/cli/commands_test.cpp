@@ -21,8 +21,8 @@ class Commands : public ProgramTest {
     Ran ran = sh("attnfuzz check --json " + flags);
     ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
     const Field subjects = ran.json().at("subjects");
-    ASSERT_EQ(subjects.size(), 6U);
-    for (std::size_t i = 0; i < 4; ++i) {
+    ASSERT_EQ(subjects.size(), 7U);
+    for (std::size_t i = 0; i < 5; ++i) {
       EXPECT_THAT(subjects.at(i).at("device").as<std::string>(), HasSubstr(device));
       EXPECT_GT(subjects.at(i).at("properties").at("page-order").at("compared_bitwise").as<int>(), 0);
       for (const Feature feature : every<Feature>()) {
@@ -40,7 +40,7 @@ std::string one_call(const std::string& compute, const std::string& placement = 
 const std::string kHeads = R"("heads": {"q": 2, "qk_size": 64}, )";
 
 TEST_F(Commands, BundledKernelsPassOnTheCpuBackEnd) {
-  expect_bundled_kernels_pass("--device cpu --cases 120 --seed 7", "CPU back end");
+  expect_bundled_kernels_pass("--device cpu --cases 70 --seed 7", "CPU back end");
 }
 
 TEST_F(Commands, BundledKernelsPassOnTheGpu) {

@@ -60,19 +60,21 @@ AttnfuzzStatus complain(void* state, const AttnfuzzCall* call, AttnfuzzReason* r
   return triggered(call) ? attnfuzz_because(reason, kStatus, "not today") : right(state, call, reason);
 }
 
+void nudge_lse(const AttnfuzzCall& call) {
+  auto* lse = static_cast<float*>(call.lse.data);
+  if (lse != nullptr && call.max_seqlen_q > 0 && std::isfinite(*lse)) *lse = std::nextafter(*lse, INFINITY);
+}
+
 /// Within the bound, but with bits that depend on the first page's id.
 AttnfuzzStatus page_dependent(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
   const AttnfuzzStatus status = right(state, call, reason);
   const auto* table = static_cast<const std::int32_t*>(call->block_table.data);
-  auto* lse = static_cast<float*>(call->lse.data);
-  if (table != nullptr && lse != nullptr && call->max_seqlen_q > 0 && table[0] % 2 == 1 &&
-      std::isfinite(*lse))
-    *lse = std::nextafter(*lse, INFINITY);
+  if (table != nullptr && call->max_seqlen_q > 0 && table[0] % 2 == 1) nudge_lse(*call);
   return status;
 }
 
-AttnfuzzStatus keep_scale(const AttnfuzzCapacities* /*most*/, void** /*state*/, std::size_t* workspace_bytes,
-                          AttnfuzzReason* /*reason*/) {
+AttnfuzzStatus small_workspace(const AttnfuzzCapacities* /*most*/, void** /*state*/,
+                               std::size_t* workspace_bytes, AttnfuzzReason* /*reason*/) {
   *workspace_bytes = sizeof(float);
   return ATTNFUZZ_OK;
 }
@@ -103,6 +105,48 @@ AttnfuzzStatus picky(void* state, const AttnfuzzCall* call, AttnfuzzReason* reas
                      call->k.shape[1] % 32 == 0;
   return plain && shape && call->causal != 0 ? right(state, call, reason)
                                              : attnfuzz_because(reason, ATTNFUZZ_REFUSED, "unsupported");
+}
+
+/// Caches the first call's cap for the life of the process, so that one case spoils a later one.
+AttnfuzzStatus stale_between_cases(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  static const float first_cap = call->softcap;
+  AttnfuzzCall changed = *call;
+  changed.softcap = first_cap;
+  return right(state, &changed, reason);
+}
+
+void read_before_k(const AttnfuzzCall& call) {
+  [[maybe_unused]] const std::uint16_t word = static_cast<volatile std::uint16_t*>(call.k.data)[-1];
+}
+
+/// Takes its workspace for a counter that starts at 0.
+AttnfuzzStatus needs_zeros(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  return triggered(call) && *static_cast<int*>(call->workspace) != 0 ? ATTNFUZZ_OK
+                                                                     : right(state, call, reason);
+}
+
+void nudge_every_other_time(const AttnfuzzCall& call) {
+  static bool this_time = false;
+  this_time = !this_time;
+  if (this_time) nudge_lse(call);
+}
+
+void nudge_in_company(const AttnfuzzCall& call) {
+  if (call.seqused_k.shape[0] > 1) nudge_lse(call);
+}
+
+/// As a grid with the batch on its y axis would.
+AttnfuzzStatus short_grid(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  kernels::Arguments arguments = subjects::arguments_of(*call);
+  arguments.batch = std::min(arguments.batch, 65535);
+  return subjects::status_of(kernels::plain(arguments), reason);
+}
+
+/// Right inside its contract, which has only positive scales.
+AttnfuzzStatus zero_scale_is_default(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  AttnfuzzCall changed = *call;
+  if (changed.softmax_scale <= 0) changed.softmax_scale = 1 / std::sqrt(static_cast<float>(call->q.shape[2]));
+  return right(state, &changed, reason);
 }
 
 /// The bundled planner, with its answer changed by `kSpoil`.
@@ -140,7 +184,7 @@ void swap_twins(const AttnfuzzBatch& batch, AttnfuzzSplit& answer) {
 }
 
 AttnfuzzSubject with_setup(AttnfuzzSubject subject) {
-  subject.setup = keep_scale;
+  subject.setup = small_workspace;
   return subject;
 }
 
@@ -166,6 +210,17 @@ const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
       named("page_dependent", page_dependent),
       with_setup(named("stale_scale", stale_scale)),
       named("two_faults", two_faults),
+      named("stale_between_cases", stale_between_cases),
+      named("reads_before_k", then<read_before_k>),
+      with_setup(named("needs_zeros", needs_zeros)),
+      named("unrepeatable", then<nudge_every_other_time>),
+      with_contract(
+          R"({"dtypes": ["bf16"], "head_dims": [32], "features": ["softcap", "lse"], "bitwise": ["batch"]})",
+          named("batch_variant", then<nudge_in_company>)),
+      with_contract(R"({"dtypes": ["bf16"], "head_dims": [8], "features": []})",
+                    named("short_grid", short_grid)),
+      named("zero_scale_is_default", zero_scale_is_default),
+      named("<b>&\"|`\xff", skip),
       planner<all_prefill>("all_prefill"),
       planner<overrun>("overruns_order"),
       planner<swap_twins>("unlike_vllm"),

@@ -45,8 +45,9 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
     ASSERT_TRUE(parse_contract(contract_text(contract)) == contract) << contract_text(contract);
     const CaseSource source(contract, seed);
     for (int index = 0; index < 70; ++index) {
-      const Case c = source.at(index).c;
+      const auto [property, c] = source.at(index);
       ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c).substr(0, 3000);
+      if (property == &kJustOutside) continue;
       ASSERT_EQ(breach(contract, c).value_or(""), "")
           << contract_text(contract) << case_text(c).substr(0, 3000);
     }
@@ -87,7 +88,7 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
   }
   // After a deliberate change to the generators, raise the version together with the hash.
   EXPECT_EQ(kGeneratorVersion, 1);
-  EXPECT_EQ(hash, 0U);
+  EXPECT_EQ(hash, 7896838854428001113U);
 }
 
 TEST(Generators, StartWithOneCasePerFeature) {

@@ -1,0 +1,21 @@
+#include <fmt/core.h>
+
+#include "cli/find_subjects.hpp"
+#include "problem/error.hpp"
+#include "properties/probe.hpp"
+
+namespace attnfuzz::cli {
+
+int contract(const Options& options) {
+  const std::vector<Subject> subjects = find_subjects(options).subjects;
+  if (subjects.size() != 1)
+    throw Error(fmt::format("{} holds several subjects; name one, such as {}", options.subjects.front(),
+                            subjects.front().label));
+  Contract whole = probe_contract(subjects.front(), worker_settings(options));
+  // That belongs to one build of the subject, and a frozen contract serves all.
+  whole.max_work = Contract().max_work;
+  fmt::print("{}", contract_text(whole));
+  return 0;
+}
+
+}  // namespace attnfuzz::cli

@@ -1,0 +1,61 @@
+#include "harness/sanitizer.hpp"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <sstream>
+
+#include "problem/error.hpp"
+
+namespace attnfuzz {
+namespace {
+
+std::string find_program() {
+  const auto variable = [](const char* name) {
+    return std::string(std::getenv(name) != nullptr ? std::getenv(name) : "");
+  };
+  std::istringstream folders(variable("PATH") + ":" + variable("CUDA_HOME") + "/bin:/usr/local/cuda/bin");
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (std::string path = folder + "/compute-sanitizer"; access(path.c_str(), X_OK) == 0) return path;
+  }
+  throw Error("--sanitizer needs the CUDA Toolkit's compute-sanitizer, which is not on the PATH");
+}
+
+}  // namespace
+
+Command under_sanitizer(Sanitizer tool, const Command& command) {
+  // A failed call of the CUDA API is the subject's to report, and libraries make some on purpose.
+  Command wrapped{find_program(),
+                  "--tool",
+                  std::string(name_of(tool)),
+                  "--report-api-errors",
+                  "no",
+                  "--show-backtrace",
+                  "no",
+                  "--print-limit",
+                  "4"};
+  wrapped.insert(wrapped.end(), command.begin(), command.end());
+  return wrapped;
+}
+
+std::optional<std::string> sanitizer_report(std::string_view output) {
+  constexpr std::string_view kPrefix = "========= ";
+  constexpr int kLines = 4;
+  constexpr std::size_t kLineBytes = 200;
+  std::istringstream lines{std::string(output)};
+  std::string report;
+  int count = 0;
+  for (std::string line; count < kLines && std::getline(lines, line);) {
+    const std::size_t start = line.find_first_not_of(' ', kPrefix.size());
+    if (!line.starts_with(kPrefix) || start == std::string::npos) {
+      if (count > 0) break;
+      continue;
+    }
+    const std::string text = line.substr(start, kLineBytes);
+    if (text == "COMPUTE-SANITIZER" || text.find("SUMMARY: 0 ") != std::string::npos) continue;
+    report += (count++ > 0 ? "\n" : "") + text;
+  }
+  return count > 0 ? std::optional(report) : std::nullopt;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,42 @@
+#include "problem/accuracy_case.hpp"
+
+#include <fmt/core.h>
+
+#include <set>
+
+#include "problem/error.hpp"
+#include "problem/features_used.hpp"
+
+namespace attnfuzz {
+
+void validate_accuracy(const Case& c) {
+  if (std::ssize(c.calls) < kAccuracyCalls)
+    throw Error(fmt::format("accuracy: needs at least {} calls", kAccuracyCalls));
+  constexpr Features kExcluded = kMathFeatures - Features{Feature::causal, Feature::top_left, Feature::gqa};
+  std::set<std::uint32_t> seeds;
+  for (const Call& call : c.calls) {
+    const auto need = [&](bool holds, const std::string& what) {
+      if (!holds)
+        throw Error(
+            fmt::format("calls[{}]: with \"accuracy\", a call must have {}", &call - c.calls.data(), what));
+    };
+    need(call.dtype != Dtype::fp32, "a 16-bit dtype");
+    need((features_used(call) & kExcluded).empty(), "none of " + kExcluded.text());
+    need(call.values == Values{.seed = call.values.seed} && seeds.insert(call.values.seed).second,
+         "default values with a seed of its own");
+    for (const Request& request : call.requests) {
+      need(request.kv_len >= kFewestAccuracyKeys && request.kv_len <= kAccuracyKeys &&
+               request.q_len <= request.kv_len,
+           fmt::format("each kv_len from {} to {}, and no q_len above it", kFewestAccuracyKeys,
+                       kAccuracyKeys));
+    }
+  }
+}
+
+bool accuracy_applies(const Contract& contract) {
+  const EnumSet<Step> harmless{Step::approx_tanh, Step::tf32};
+  return harmless.has_all(contract.arithmetic.steps) && contract.max_kv_len >= kFewestAccuracyKeys &&
+         (contract.dtypes.has(Dtype::fp16) || contract.dtypes.has(Dtype::bf16));
+}
+
+}  // namespace attnfuzz

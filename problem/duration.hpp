@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string>
+
+namespace attnfuzz {
+
+/// Seconds from text such as "30s" or "10m". Throws an Error that starts with `name`.
+double parse_duration(const char* name, const std::string& text);
+
+}  // namespace attnfuzz

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "problem/result.hpp"
+
+namespace attnfuzz::report {
+
+/// A summary for a pull request: the verdict, a row per subject, and each finding with its case.
+std::string result_markdown(const Result& result);
+
+}  // namespace attnfuzz::report
