@@ -104,11 +104,17 @@ void shorter_requests(const Call& call, Edits& edits) {
       c.values = {};
     });
   };
+  // Longer, but the only way to be rid of rows without keys when all the rows are needed.
+  if (features_used(call).has(Feature::rows_without_keys)) {
+    edits.emplace_back([](Call& c) {
+      for (Request& request : c.requests) request.kv_len = std::max(request.kv_len, request.q_len);
+    });
+  }
   if (call.requests.size() > kFewRequests) return change(-1, limits::kLength, limits::kLength);
   for (const Request& request : call.requests) {
     const int q = request.q_len;
     const int kv = request.kv_len;
-    if (q > kv && kv > 0) change(request.sequence, 0, kv - q);
+
     for (const auto& [rows, keys] : {std::pair{1, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 4}}) {
       if (rows <= q && keys <= kv && rows + keys < q + kv) change(request.sequence, q - rows, kv - keys);
     }

@@ -65,6 +65,18 @@ TEST(Shrink, KeepsOnlyTheFeaturesNeeded) {
                     });
 }
 
+TEST(Shrink, ShortensEachOfTwoCallsThatAreBothNeeded) {
+  const Case start{
+      {Call{.requests = {{.q_len = 1, .kv_len = 300}}}, Call{.requests = {{.q_len = 40, .kv_len = 2}}}}};
+  const Shrunk result = shrink(start, {Fault::crash}, widest_contract(), [](const Case& c) {
+    const bool grows = extents_of(c.calls.back()).max_q_len >= extents_of(c.calls.front()).max_q_len + 8;
+    return grows ? Outcome{Failure{Fault::crash}} : Outcome{};
+  });
+  EXPECT_TRUE(result.finished);
+  EXPECT_EQ(extents_of(result.smallest.calls).max_q_len, 9);
+  EXPECT_EQ(extents_of(result.smallest.calls).max_kv_len, 1);
+}
+
 TEST(Shrink, KeepsTheKindOfFailure) {
   const Case start{{Call{.requests = {{.q_len = 1, .kv_len = 100}}}}};
   const Shrunk result = shrink(start, {Fault::crash}, widest_contract(), [](const Case& c) {
