@@ -61,7 +61,11 @@ Finding* Triage::explain_by_earlier(FailingCase& failing) {
 
 Finding* Triage::same_as(const Finding& finding) {
   const auto found = std::find_if(findings_.begin(), findings_.end(), [&](const Finding& earlier) {
-    return earlier.needs == finding.needs && same_symptom(earlier.failure.fault, finding.failure.fault);
+    // A fault in one feature spoils the output in some cases, and only the log-sum-exp in others.
+    const Features lse{Feature::lse};
+    const bool same_needs = earlier.needs == finding.needs ||
+                            (earlier.needs - lse == finding.needs - lse && !(finding.needs - lse).empty());
+    return same_needs && same_symptom(earlier.failure.fault, finding.failure.fault);
   });
   return found == findings_.end() ? nullptr : &*found;
 }
