@@ -79,7 +79,7 @@ std::optional<std::string> sanitized_worker(const Options& options) {
 
 std::optional<fs::path> find_seeds(const fuzz::TargetInfo& target) {
   const auto named = folder_in("ATTNFUZZ_CORPUS");
-  fs::path path = named.value_or(own_folder().parent_path() / "share/attnfuzz/corpus/fuzz") / target.name;
+  fs::path path = named.value_or(installed_path("share/attnfuzz/corpus/fuzz")) / target.name;
   if (std::error_code ignored; fs::is_directory(path, ignored)) return path;
   if (named) throw Error(fmt::format("ATTNFUZZ_CORPUS is set, but {} is not a folder", path.string()));
   return std::nullopt;

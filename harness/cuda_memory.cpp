@@ -34,6 +34,7 @@ constexpr std::array<std::int64_t, 3> kFillerBytes{64 * kGranule, 8 * kGranule, 
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
 #define ATTNFUZZ_DRIVER_CALL(name) decltype(::name)* name = entry_point<decltype(::name)>(#name)
 
 struct CudaMemory::Driver {

@@ -35,7 +35,7 @@ void check_file(const std::string& path) {
   std::uintmax_t needed = std::max<std::uintmax_t>(
       sizeof header, header.e_shoff + std::uintmax_t{header.e_shnum} * header.e_shentsize);
   file.seekg(static_cast<std::streamoff>(header.e_phoff));
-  for (int i = 0; i < header.e_phnum; ++i) {
+  for (Elf64_Half i = 0; i < header.e_phnum; ++i) {
     Elf64_Phdr segment{};
     file.read(reinterpret_cast<char*>(&segment), sizeof segment);
     needed = std::max<std::uintmax_t>(needed, segment.p_offset + segment.p_filesz);

@@ -104,7 +104,7 @@ void Process::reap() {
 
 Process::Reply Process::receive(double seconds) {
   std::optional<double> starved_at_start;
-  for (double waited = 0;; waited += kTickMilliseconds * 1e-3) {
+  for (std::int64_t ticks = 0;; ++ticks) {
     if (interrupted() || (cancelled_ != nullptr && *cancelled_)) throw Interrupted{};
     pollfd readable{.fd = socket_, .events = POLLIN};
     if (poll(&readable, 1, kTickMilliseconds) > 0) {
@@ -120,13 +120,15 @@ Process::Reply Process::receive(double seconds) {
     if (size_of(output_) > kMostOutput) empty(output_);
     const double starved = seconds_starved(pid_);
     if (!starved_at_start) starved_at_start = starved;
+    const double waited = static_cast<double>(ticks * kTickMilliseconds) * 1e-3;
     if (waited - (starved - *starved_at_start) > seconds) return {.silence = Silence::timed_out};
   }
 }
 
 void Process::quit(double seconds) {
   send(Tag::quit, "");
-  for (double waited = 0; waited < seconds && !has_died() && !interrupted(); waited += 0.001)
+  for (auto left = static_cast<std::int64_t>(seconds * 1000); left > 0 && !has_died() && !interrupted();
+       --left)
     std::this_thread::sleep_for(1ms);
   reap();
 }

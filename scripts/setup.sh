@@ -1,14 +1,6 @@
 # Installing packages and building, for the project's scripts to source after they set $root. All output goes to
 # standard error, and any failure exits with 2, since 1 means that a subject is at fault.
-# shellcheck shell=bash disable=SC2034,SC2154
-
-# Debian and Ubuntu names. Of names joined by |, any will do, and the first that apt knows is installed.
-build_packages=(
-  g++ cmake ninja-build libcli11-dev libfmt-dev nlohmann-json3-dev librapidcheck-dev libtomlplusplus-dev
-  "libboost-context1.88-dev|libboost-context1.83-dev|libboost-context1.81-dev|libboost-context-dev"
-)
-# bsdutils has script, with which a test gives the program a terminal.
-test_packages=(libgtest-dev libgmock-dev bsdutils)
+# shellcheck shell=bash disable=SC2154
 
 give_up() {
   echo "attnfuzz: $*" >&2
@@ -45,8 +37,20 @@ install_packages() {
   fi
   "${as_root[@]}" apt-get update -qq >&2 || echo "attnfuzz: going on with the package lists there are" >&2
   for wanted in "${missing[@]}"; do names+=("$(first_available "$wanted")") || exit 2; done
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${names[@]}" \
-    >&2 </dev/null || give_up "apt-get could not install ${names[*]}"
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-remove --no-install-recommends \
+    "${names[@]}" >&2 </dev/null || give_up "apt-get could not install ${names[*]}"
+}
+
+# Of names joined by |, any will do, and the first that apt knows is installed.
+install_build_tools() {
+  # Boost's headers come in one version at a time, so one that is there decides.
+  local boost="libboost-context1.81-dev|libboost-context-dev" version
+  version=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' 'libboost1.*-dev' 2>/dev/null |
+    sed -n 's/^installed libboost\(1[.][0-9]*\)-dev$/\1/p' || true)
+  [[ -z $version ]] || boost=libboost-context$version-dev
+  # bsdutils has script, with which a test gives the program a terminal.
+  install_packages g++ cmake ninja-build "$boost" libcli11-dev libfmt-dev nlohmann-json3-dev librapidcheck-dev \
+    libtomlplusplus-dev libgtest-dev libgmock-dev bsdutils
 }
 
 # Sanitizers, libFuzzer and the linters. Older versions cannot read libstdc++ 12's ranges or CUDA 13's headers.

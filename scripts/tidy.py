@@ -30,7 +30,9 @@ def flags_of(command: str) -> list[str]:
 
 
 def units(builds: list[str]) -> dict[Path, list[str]]:
-    entries = [entry for build in builds for entry in json.loads(Path(build, "compile_commands.json").read_text())]
+    entries = [
+        entry for build in builds for entry in json.loads(Path(build, "compile_commands.json").read_text())
+    ]
     found: dict[Path, list[str]] = {}
     # A kernel's source is compiled twice, and is linted as the CPU back end sees it.
     for entry in sorted(entries, key=lambda entry: "nvcc" in entry["command"].split()[0]):
