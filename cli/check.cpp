@@ -10,7 +10,13 @@ namespace attnfuzz::cli {
 int check(const Options& options) {
   check_property_names(options.properties);
   if (options.out) prepare_folder(*options.out);
-  const FoundSubjects found = find_subjects(options);
+  FoundSubjects found = find_subjects(options);
+  const auto source_for = [&](const Subject& subject) {
+    return CaseSource(subject.contract, 0, options.properties);
+  };
+  if (options.subjects.empty())
+    std::erase_if(found.subjects,
+                  [&](const Subject& subject) { return source_for(subject).properties().empty(); });
 
   const bool counted_run = options.cases || !options.seconds;
   const std::int64_t cases = counted_run ? options.cases.value_or(kDefaultCases) : kSaturated;
@@ -21,6 +27,11 @@ int check(const Options& options) {
 
   const std::int64_t planned = counted_run ? ceil_div(cases - options.shard + 1, options.shards) : 0;
   const auto run = [&](const Subject& subject, const SuiteObserver& observer, SubjectResult& result) {
+    if (const auto lacking = source_for(subject).lacking(options.properties);
+        !options.subjects.empty() && !lacking.empty()) {
+      result.trouble = "its contract gives no meaning to the property " + lacking.front();
+      return;
+    }
     SuiteSettings settings = suite_settings(options, subject);
     settings.cases = cases;
     if (options.seconds) settings.seconds = *options.seconds / static_cast<double>(found.subjects.size());

@@ -11,10 +11,7 @@ int contract(const Options& options) {
   if (subjects.size() != 1)
     throw Error(fmt::format("{} holds several subjects; name one, such as {}", options.subjects.front(),
                             subjects.front().label));
-  Contract whole = probe_contract(subjects.front(), worker_settings(options));
-  // That belongs to one build of the subject, and a frozen contract serves all.
-  whole.max_work = Contract().max_work;
-  fmt::print("{}", contract_text(whole));
+  fmt::print("{}", contract_text(probe_contract(subjects.front(), worker_settings(options))));
   return 0;
 }
 

@@ -151,7 +151,8 @@ class Finder {
     if (!contract_file_.empty()) {
       const std::int64_t own_limit = contract.max_work;
       contract = read_contract(read_file(contract_file_), contract_file_);
-      if (contract.max_work == Contract().max_work) contract.max_work = own_limit;
+      // One file serves both devices, and a subject must not get out of cases by lowering its own limit.
+      contract.max_work = std::max(contract.max_work, own_limit);
       found_.contract_files[label] = contract_file_;
     }
     if (options_.sanitizer != Sanitizer::none && chosen.listing.device == DeviceKind::cpu &&

@@ -95,7 +95,8 @@ class Gate {
 
   void load_saved() {
     std::vector<std::string> paths;
-    if (file_.corpus) paths.push_back(installed_path("share/attnfuzz/corpus/cases"));
+    if (file_.corpus) corpus_ = load_cases(std::array{installed_path("share/attnfuzz/corpus/cases")});
+    paths.reserve(file_.saved.size());
     for (const std::string& path : file_.saved) paths.push_back(located(path));
     saved_ = load_cases(paths, EmptyFolders::allow);
   }
@@ -140,12 +141,17 @@ class Gate {
     const GateSubject& entry = entries_.at(subject.label);
     SuiteSettings settings = suite_settings(options_, subject);
     settings.cases = options_.cases.value_or(entry.cases.value_or(file_.cases));
+    settings.jobs = options_.jobs.value_or(file_.jobs);
     settings.strict = settings.strict || file_.strict;
     std::copy_if(
         file_.known.begin(), file_.known.end(), std::back_inserter(settings.known),
         [&](const KnownFailure& known) { return known.subject.empty() || known.subject == entry.name; });
     const WorkerSettings worker = worker_settings(options_);
-    if (options_.shard == 1) run_saved(subject, worker, saved_, Outsiders::skip, settings, observer, result);
+    if (options_.shard == 1) {
+      if (!corpus_.empty())
+        run_saved(subject, worker, corpus_, Outsiders::corpus, settings, observer, result);
+      if (!saved_.empty()) run_saved(subject, worker, saved_, Outsiders::name, settings, observer, result);
+    }
     if (result.trouble.empty()) run_suite(subject, worker, settings, observer, result);
   }
 
@@ -153,6 +159,7 @@ class Gate {
   GateFile file_;
   std::string source_ = "default settings";
   fs::path folder_;
+  std::vector<SavedCase> corpus_;
   std::vector<SavedCase> saved_;
   FoundSubjects found_;
   std::map<std::string, GateSubject> entries_;

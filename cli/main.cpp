@@ -91,7 +91,7 @@ void add_generating_flags(CLI::App& command, Options& options, const std::string
              options.shards = whole_number("n in --shard i/n", text.substr(slash + 1), 1, 1'000'000);
              options.shard = whole_number("i in --shard i/n", text.substr(0, slash), 1, options.shards);
            });
-  add_flag(command, "-j,--jobs", "N", "Worker processes; they do not change the result [one per core]",
+  add_flag(command, "-j,--jobs", "N", "Worker processes [one per core, or as a gate's file says]",
            [&](const std::string& text) { options.jobs = whole_number("--jobs", text, 1, 256); });
   add_flag(command, "--out", "DIR", fmt::format("Where to save failing cases [{}]", kDefaultOut),
            [&](const std::string& text) { options.out = text; });

@@ -34,10 +34,6 @@ int replay(const Options& options) {
   worker.method.threads = usable_cores();
   const auto run = [&](const Subject& subject, const SuiteObserver& observer, SubjectResult& result) {
     run_saved(subject, worker, cases, outsiders, suite_settings(options, subject), observer, result);
-    if (result.too_large > 0 && result.trouble.empty()) {
-      result.trouble =
-          counted(result.too_large, "case") + " not run, for more work than the contract's \"max_work\"";
-    }
   };
   return conclude(options, run_subjects(options, found, "replay", counted(std::ssize(cases), "case"),
                                         std::ssize(cases), run));

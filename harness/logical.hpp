@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "oracle/inputs.hpp"
@@ -22,6 +23,7 @@ class DenseTensor {
   bool empty() const { return bytes_.empty(); }
   Dtype dtype() const { return dtype_; }
   int columns() const { return columns_; }
+  std::span<const std::byte> bytes() const { return bytes_; }
   std::byte* row(std::int64_t token, int head) { return bytes_.data() + offset(token, head); }
   const std::byte* row(std::int64_t token, int head) const { return bytes_.data() + offset(token, head); }
 

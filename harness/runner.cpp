@@ -28,6 +28,19 @@ constexpr std::int64_t kExactBudget = std::int64_t{1} << 26;
 
 constexpr std::size_t kMaxWorkspace = std::size_t{1} << 36U;
 
+void check_written(const LogicalOutputs& outputs) {
+  for (const auto& [tensor, fault] :
+       {std::pair{&outputs.out, Fault::wrong_output}, {&outputs.lse, Fault::wrong_lse}}) {
+    const std::span<const std::byte> bytes = tensor->bytes();
+    const int element = bytes_of(tensor->dtype());
+    for (std::size_t at = 0; at < bytes.size(); at += element) {
+      if (is_unwritten(tensor->dtype(), &bytes[at]))
+        throw SubjectFault{
+            fault, fmt::format("element {} in [token, head, column] order: never written", at / element)};
+    }
+  }
+}
+
 AttnfuzzCapacities capacities_of(const Case& c) {
   const Extents extents = extents_of(c.calls);
   AttnfuzzCapacities most{.batch = static_cast<std::int32_t>(extents.batch),
@@ -109,7 +122,7 @@ class Runner::Session {
     workspace_ = runner_.arena_.reserve(Role::workspace, bytes, placement.guard);
     device_.select(placement.launch);
     // All ones are NaN in every float type, and -1 as an integer.
-    device_.fill(workspace_, runner_.contract_.zeroed_workspace ? std::byte{0} : std::byte{0xff}, bytes);
+    device_.fill(workspace_, std::byte{0xff}, bytes);
   }
 
   void run_group(CallGroup group) {
@@ -154,6 +167,8 @@ class Runner::Session {
   }
 
   void execute(const Stage& stage, const AttnfuzzCall& arguments, const std::function<void()>& work) {
+    if (runner_.contract_.zeroed_workspace && workspace_ != nullptr)
+      device_.fill(workspace_, std::byte{0}, workspace_bytes_);
     stage.upload();
     try {
       const AttnfuzzHostIndices host = stage.host_indices();
@@ -187,6 +202,8 @@ class Runner::Session {
       const bool unwritten = is_unwritten(view.dtype, view.address(wrong->row, wrong->head, wrong->column));
       throw SubjectFault{in_lse ? Fault::wrong_lse : Fault::wrong_output, describe(*wrong, call, unwritten)};
     }
+    // An infinite bound admits any value, but not none.
+    if (verdict.tally.not_judged > 0) check_written(outputs);
     if (case_.accuracy) {
       accuracy_.resize(index_ + 1);
       accuracy_.back() = oracle::measure_accuracy(problem, results);

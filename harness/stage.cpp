@@ -20,7 +20,7 @@ using Element = std::array<std::byte, 4>;
 
 /// A NaN with a payload that no arithmetic gives.
 Element unwritten_mark(Dtype dtype) {
-  const std::array<std::uint32_t, 3> marks{0x7dad7dadU, 0x7fad7fadU, 0x7fadadadU};
+  static constexpr std::array<std::uint32_t, 3> marks{0x7dad7dadU, 0x7fad7fadU, 0x7fadadadU};
   return std::bit_cast<Element>(marks.at(static_cast<std::size_t>(dtype)));
 }
 
@@ -110,7 +110,9 @@ std::int32_t spare_page(const Call& call) {
 }  // namespace
 
 bool is_unwritten(Dtype dtype, const std::byte* element) {
-  return std::memcmp(element, unwritten_mark(dtype).data(), bytes_of(dtype)) == 0;
+  const Element mark = unwritten_mark(dtype);
+  return std::equal(mark.begin(), mark.begin() + bytes_of(dtype), element,
+                    [](std::byte a, std::byte b) { return a == b; });
 }
 
 Stage::Stage(Arena& arena, const Contract& contract, CallGroup group)

@@ -41,6 +41,7 @@ inline constexpr Features kExpectedFeatures{
 
 struct Contract {
   EnumSet<Probed> unstated;
+  Features not_probed;  ///< Listed under "without" while the features are unstated.
   EnumSet<Dtype> dtypes;
   Sizes head_dims{.max = 256};
   Sizes page_sizes{.max = limits::kPageSize};

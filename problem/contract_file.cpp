@@ -85,8 +85,13 @@ void read_support(const Field& root, Contract& contract) {
   if (claimed.has(Feature::alibi_per_request)) claimed.set(Feature::alibi);
   contract.features = (kExpectedFeatures | claimed) - without;
   if (contract.max_batch == 1) contract.features.set(Feature::several_requests, false);
-  if (contract.unstated.has(Probed::features)) return;
+  if (contract.unstated.has(Probed::features)) {
+    contract.not_probed = without;
+    return;
+  }
   contract.features = consistent(contract.features);
+  if (without.has(Feature::packed) && !contract.has(Feature::paged))
+    root.at("without").refuse(R"(has packed, so "features" must have paged)");
   if (contract.has(Feature::paged)) return;
   if (root.find("page_sizes"))
     root.at("page_sizes").refuse(R"(has no meaning unless "features" has "paged")");

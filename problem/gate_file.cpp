@@ -72,13 +72,14 @@ GateFile parse_gate_file(std::string_view bytes) {
     version->refuse(fmt::format("is {}, but this release reads up to {}; upgrade attnfuzz",
                                 version->as<int>(), kGateVersion));
   }
-  root.expect_keys({"version", "seed", "cases", "generator_version", "strict", "corpus", "watchdog", "saved",
-                    "subject", "known"});
+  root.expect_keys({"version", "seed", "cases", "jobs", "generator_version", "strict", "corpus", "watchdog",
+                    "saved", "subject", "known"});
   GateFile gate;
   if (const auto seed = root.find("seed")) gate.seed = seed->integer(0, INT64_MAX);
   if (const auto cases = root.find("cases")) gate.cases = cases->integer(1, kMostCases);
   if (const auto version = root.find("generator_version"))
     gate.generator_version = version->integer(1, INT_MAX);
+  if (const auto jobs = root.find("jobs")) gate.jobs = static_cast<int>(jobs->integer(1, 256));
   root.read("strict", gate.strict);
   root.read("corpus", gate.corpus);
   if (const auto watchdog = root.find("watchdog"))

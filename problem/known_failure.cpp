@@ -72,20 +72,30 @@ bool Numbers::has(std::int64_t number) const {
                         : std::find(listed.begin(), listed.end(), number) != listed.end();
 }
 
+bool Condition::holds_for(const Call& call) const {
+  const auto holds_with = [&](const Request* request) {
+    return std::all_of(quantities.begin(), quantities.end(), [&](const auto& part) {
+      const auto value = value_of(part.first, call, request);
+      return value && part.second.has(*value);
+    });
+  };
+  if (!fits(features_used(call)) || !(dtypes.empty() || dtypes.has(call.dtype))) return false;
+  return holds_with(nullptr) || std::any_of(call.requests.begin(), call.requests.end(),
+                                            [&](const Request& r) { return holds_with(&r); });
+}
+
 bool Condition::holds_for(const Case& c) const {
-  const auto fits = [&](Features used) { return used.has_all(features) && (used & without).empty(); };
   if (c.split) return fits(features_used(c)) && dtypes.empty() && quantities.empty();
-  return std::any_of(c.calls.begin(), c.calls.end(), [&](const Call& call) {
-    const auto holds_with = [&](const Request* request) {
-      return std::all_of(quantities.begin(), quantities.end(), [&](const auto& part) {
-        const auto value = value_of(part.first, call, request);
-        return value && part.second.has(*value);
-      });
-    };
-    if (!fits(features_used(call)) || !(dtypes.empty() || dtypes.has(call.dtype))) return false;
-    return holds_with(nullptr) || std::any_of(call.requests.begin(), call.requests.end(),
-                                              [&](const Request& r) { return holds_with(&r); });
-  });
+  return std::any_of(c.calls.begin(), c.calls.end(), [&](const Call& call) { return holds_for(call); });
+}
+
+bool KnownFailure::excuses(const Case& c, const Failure& failure) const {
+  if (!faults.empty() && !faults.has(failure.fault)) return false;
+  if (c.split) return when.holds_for(c);
+  // A sanitizer's report does not say which call it is about.
+  if (failure.fault != Fault::bits_differ && failure.fault != Fault::sanitizer)
+    return when.holds_for(c.calls.at(failure.call));
+  return std::all_of(c.calls.begin(), c.calls.end(), [&](const Call& call) { return when.holds_for(call); });
 }
 
 KnownFailure read_known_failure(const Field& field) {

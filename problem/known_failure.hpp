@@ -28,14 +28,18 @@ struct Numbers {
   bool has(std::int64_t number) const;
 };
 
-/// Holds for a case if all its parts hold for one call, and those about lengths for one request of that call.
+/// Holds for a call if all its parts do, those about lengths for one and the same request.
 struct Condition {
   Features features;
   Features without;
   EnumSet<Dtype> dtypes;  ///< Empty is any.
   std::vector<std::pair<Quantity, Numbers>> quantities;
 
+  bool holds_for(const Call& call) const;
+  /// For its split, or any of its calls.
   bool holds_for(const Case& c) const;
+
+  bool fits(Features used) const { return used.has_all(features) && (used & without).empty(); }
 };
 
 struct KnownFailure {
@@ -44,9 +48,8 @@ struct KnownFailure {
   EnumSet<Fault> faults;  ///< Empty is any.
   Condition when;
 
-  bool excuses(const Case& c, const Failure& failure) const {
-    return (faults.empty() || faults.has(failure.fault)) && when.holds_for(c);
-  }
+  /// The condition must hold for the call that failed or, where calls are compared, for all.
+  bool excuses(const Case& c, const Failure& failure) const;
 };
 
 /// Throws an Error that names the field.

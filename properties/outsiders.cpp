@@ -2,8 +2,15 @@
 
 namespace attnfuzz {
 
-std::optional<FailingCase> OutsideCases::add(const Case& c, const Outcome& outcome,
-                                             const std::string& property, std::int64_t index) {
+bool is_at_most_just_outside(Contract contract, const Case& c) {
+  contract.alignment = 1;
+  contract.strided_columns = contract.strided_lse = contract.strided_table = true;
+  contract.nonpositive_scale = contract.any_unused_memory = contract.any_table_padding = true;
+  return !breach(contract, c);
+}
+
+std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& property, std::int64_t index) {
+  const Outcome outcome = worker_.run(c);
   OutsideCounts& counts = result_.just_outside;
   ++(!outcome.failure ? counts.right : outcome.failed_with(Fault::refusal) ? counts.refused : counts.failed);
   if (!outcome.failure || outcome.failed_with(Fault::refusal) || excuse_(c, *outcome.failure))
@@ -19,10 +26,11 @@ std::optional<FailingCase> OutsideCases::add(const Case& c, const Outcome& outco
   }
   const FailingCase failing{c, *outcome.failure, property, index};
   Finding finding = shrunk_finding(worker_, failing, excuse_);
-  if (!breach(contract, finding.smallest))
-    return FailingCase{finding.smallest, finding.failure, property, index};
   confirm(worker_, failing, excuse_, finding);
-  if (is_unconfirmed_hang(finding)) return std::nullopt;
+  const bool inside = !breach(contract, finding.smallest);
+  if (inside && finding.reproduced > 0)
+    return FailingCase{finding.smallest, finding.failure, property, index};
+  if (inside || is_unconfirmed_hang(finding)) return std::nullopt;
   finding.property = property;
   keep_(finding);
   finding_of_line_[key] = result_.outside_findings.size();

@@ -28,14 +28,19 @@ class Prober {
     found.head_dims =
         open(Probed::head_dims) ? accepted_sizes(base, &Contract::head_dims, kHeadSizes) : stated_.head_dims;
     found.page_sizes = stated_.page_sizes;
-    if (open(Probed::features) || stated_.has(Feature::paged)) probe_paging(base, found);
+    if (may_have(Feature::paged)) probe_paging(base, found);
     if (open(Probed::features)) probe_features(found);
     found.unstated = {};
+    found.not_probed = {};
     return found;
   }
 
  private:
   bool open(Probed part) const { return stated_.unstated.has(part); }
+
+  bool may_have(Feature feature) const {
+    return stated_.has(feature) || (open(Probed::features) && !stated_.not_probed.has(feature));
+  }
 
   std::vector<Dtype> dtypes() const {
     return open(Probed::dtypes) ? std::vector{Dtype::bf16, Dtype::fp16, Dtype::fp32}
@@ -43,7 +48,9 @@ class Prober {
   }
 
   bool accepts(const Case& c) {
-    const Outcome outcome = worker_.run(c);
+    const Outcome outcome = worker_.run(c, patience_);
+    // A refusal comes at once, so a subject that hangs is not waited for again.
+    if (outcome.failed_with(Fault::hang)) patience_ = 0.01;
     if (outcome.failed_with(Fault::refusal) && first_refusal_.empty())
       first_refusal_ = outcome.failure->detail;
     return !outcome.failed_with(Fault::refusal);
@@ -63,12 +70,13 @@ class Prober {
       Contract form = stated_;
       form.always = form.always | always;
       form.features = form.features | always;
-      if (open(Probed::features)) form.features.set(Feature::packed);
+      if (!(always & stated_.not_probed).empty()) continue;
+      form.features.set(Feature::packed, may_have(Feature::packed));
       if (form.has(Feature::packed)) found.push_back(form);
       for (const int size :
            open(Probed::page_sizes) ? kPageSizes : std::vector{stated_.page_sizes.nearest(16)}) {
         form.page_sizes.listed = {size};
-        if (open(Probed::features) || stated_.has(Feature::paged)) found.push_back(paged_only(form));
+        if (may_have(Feature::paged)) found.push_back(paged_only(form));
       }
       if (!open(Probed::features)) break;
     }
@@ -119,7 +127,7 @@ class Prober {
     const Features settled = kExpectedFeatures | kPlannerFeatures | found.features |
                              Features{Feature::packed, Feature::paged, Feature::graph};
     for (const Feature feature : every<Feature>()) {
-      if (settled.has(feature)) continue;
+      if (settled.has(feature) || !may_have(feature)) continue;
       Contract trial = before;
       trial.features = found.features | Features{feature};
       if (!consistent(trial.features).has(feature)) continue;
@@ -132,6 +140,7 @@ class Prober {
 
   Contract stated_;
   Worker worker_;
+  double patience_ = 1;
   std::string first_refusal_;
 };
 

@@ -49,6 +49,17 @@ CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const st
     directed_ = contract_.features.members();
 }
 
+std::vector<std::string> CaseSource::lacking(std::span<const std::string> names) const {
+  std::vector<std::string> found;
+  for (const std::string& name : names) {
+    const std::string_view drawn = name == kMemoryProperty ? std::string_view(kMatchesOracle.name) : name;
+    if (std::none_of(properties_.begin(), properties_.end(),
+                     [&](const Property* p) { return p->name == drawn; }))
+      found.push_back(name);
+  }
+  return found;
+}
+
 const Property* CaseSource::pick(Choices& choices, bool fuzzing) const {
   std::vector<const Property*> lots;
   for (const Property* property : properties_)

@@ -55,6 +55,9 @@ class CaseSource {
   /// Those wanted that the contract gives a meaning.
   const std::vector<const Property*>& properties() const { return properties_; }
 
+  /// Those of `names` that it does not give one.
+  std::vector<std::string> lacking(std::span<const std::string> names) const;
+
   /// Depends on nothing but the contract, the seed, the properties and the index. There must be a property.
   DrawnCase at(std::int64_t index) const;
 

@@ -39,13 +39,16 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   Worker spare(subject, worker);
   result.device = spare.device_name();
   Triage triage(spare, result.findings, observer.keep, ledger.excuse());
-  OutsideCases outside(spare, result, observer.keep, ledger.excuse());
+  OutsideCases outside(subject, worker, result, observer.keep, ledger.excuse());
   while (const auto trial = trials.next()) {
     const auto& [property, c] = trial->drawn;
-    if (!trial->outcome) {
+    if (!trial->outcome && !spare.affords(c)) {
       ++result.too_large;
-    } else if (property == &kJustOutside && breach(subject.contract, c)) {
-      if (const auto inside = outside.add(c, *trial->outcome, property->name, trial->index)) {
+    } else if (!trial->outcome && property != &kJustOutside) {
+      // A few pages of a huge size are far offsets already, say.
+      ++result.outside;
+    } else if (!trial->outcome) {
+      if (const auto inside = outside.run(c, property->name, trial->index)) {
         if (ledger.record(inside->c, {inside->failure}, kMatchesOracle.name)) triage.add(*inside);
       }
     } else if (ledger.record(c, *trial->outcome,
@@ -68,6 +71,11 @@ void run_one_saved(Worker& worker, const SavedCase& saved, const SuiteObserver& 
   const Contract& contract = worker.subject().contract;
   const auto line = breach(contract, saved.c);
   const Outcome outcome = worker.run(saved.c);
+  if (line) worker.stop();
+  if (!outcome.failure && outcome.tally.judged == 0 && outcome.tally.not_judged > 0) {
+    result.trouble = saved.file + ": nothing was judged, since every bound is too wide";
+    return;
+  }
   if (line && outcome.failure) {
     ++result.outside;
   } else if (!ledger.record(saved.c, outcome, kSavedCases)) {
@@ -120,10 +128,18 @@ void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<c
     result.device = runner.device_name();
     Ledger ledger(result, settings.known);
     for (const SavedCase& saved : cases) {
-      if (outsiders == Outsiders::skip && breach(subject.contract, saved.c)) {
+      const auto line = outsiders == Outsiders::run ? std::nullopt : breach(subject.contract, saved.c);
+      const bool own = outsiders != Outsiders::corpus;
+      if (line && !(own && settings.strict && is_at_most_just_outside(subject.contract, saved.c))) {
         ++result.outside;
+        if (outsiders == Outsiders::name)
+          result.remarks.push_back(fmt::format("{} was skipped: {}", saved.file, *line));
       } else if (!runner.affords(saved.c)) {
         ++result.too_large;
+        if (own)
+          result.trouble =
+              saved.file +
+              ": was not run, for more work than the contract's \"max_work\" or a sanitizer allows";
       } else {
         run_one_saved(runner, saved, observer, ledger, result);
       }

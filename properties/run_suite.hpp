@@ -41,7 +41,12 @@ void run_suite(const Subject& subject, const WorkerSettings& worker, const Suite
                const SuiteObserver& observer, SubjectResult& result);
 
 /// What to do with a saved case that is outside the subject's contract.
-enum class Outsiders { skip, run };
+enum class Outsiders {
+  run,
+  skip,    ///< Unless it is just outside, and the run is strict.
+  name,    ///< The same, with a remark for each.
+  corpus,  ///< Skip it, and too large a case as well, which otherwise leaves no verdict.
+};
 
 /// Runs each case as it is, without shrinking. Of the settings, `strict` and `known` apply.
 void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<const SavedCase> cases,

@@ -14,10 +14,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_json(const fs::path& path) {
+/// By its suffix or, since editors add their own, by its start.
+bool may_be_case(const fs::path& path) {
   std::string extension = path.extension().string();
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return extension == ".json";
+  if (extension == ".json" || extension == ".jsonc") return true;
+  constexpr std::size_t kStart = 512;
+  const std::string start = fs::is_regular_file(path) ? decode_text(read_start(path, kStart)) : "";
+  return start.find(kCaseFormat) != std::string::npos &&
+         start.find_first_not_of(" \t\r\n") == start.find_first_of("{/");
 }
 
 /// People keep a run's result beside its cases.
@@ -32,12 +37,12 @@ bool is_result(const fs::path& path) {
 
 std::vector<fs::path> json_files_below(const fs::path& folder) {
   std::vector<fs::path> files;
-  for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::recursive_directory_iterator();
-       ++entry) {
+  for (auto entry = fs::recursive_directory_iterator(folder, fs::directory_options::follow_directory_symlink);
+       entry != fs::recursive_directory_iterator(); ++entry) {
     // Such as the ._ files that macOS leaves in archives.
     if (entry->path().filename().string().starts_with('.')) {
       entry.disable_recursion_pending();
-    } else if (!entry->is_directory() && is_json(entry->path())) {
+    } else if (!entry->is_directory() && may_be_case(entry->path())) {
       files.push_back(entry->path());
     }
   }

@@ -18,9 +18,10 @@ constexpr std::size_t kRemembered = 1024;
 
 TrialStream::TrialStream(const Subject& subject, const WorkerSettings& settings, const CaseSource& source,
                          IndexRange range, int jobs)
-    : source_(source), range_(range), next_to_claim_(range.first), next_to_hand_back_(range.first) {
+    : source_(source), range_(range), next_to_hand_back_(range.first) {
   for (int i = 0; i < jobs; ++i) workers_.push_back(std::make_unique<Worker>(subject, settings));
-  for (const auto& worker : workers_) threads_.emplace_back([this, &worker] { work(*worker); });
+  for (int i = 0; i < jobs; ++i)
+    threads_.emplace_back([this, i] { work(*workers_[i], range_.first + i * range_.step); });
 }
 
 TrialStream::~TrialStream() {
@@ -33,26 +34,26 @@ TrialStream::~TrialStream() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-std::optional<std::int64_t> TrialStream::claim() {
+bool TrialStream::await_turn(std::int64_t index) {
+  if (index >= range_.end) return false;
   std::unique_lock lock(mutex_);
-  changed_.wait(lock,
-                [&] { return closing_ || next_to_claim_ - next_to_hand_back_ < kLookahead * range_.step; });
-  if (closing_ || next_to_claim_ >= range_.end) return std::nullopt;
-  return std::exchange(next_to_claim_, next_to_claim_ + range_.step);
+  changed_.wait(lock, [&] { return closing_ || index - next_to_hand_back_ < kLookahead * range_.step; });
+  return !closing_;
 }
 
-void TrialStream::work(Worker& worker) {
+void TrialStream::work(Worker& worker, std::int64_t first) {
   std::deque<std::int64_t> history;
   bool thrown = false;
-  for (std::optional<std::int64_t> index; !thrown && (index = claim());) {
-    Slot slot{{.index = *index}};
+  for (std::int64_t index = first; !thrown && await_turn(index);
+       index += range_.step * std::ssize(workers_)) {
+    Slot slot{{.index = index}};
     Trial& trial = slot.trial;
     try {
-      trial.drawn = source_.at(*index);
-      if (worker.affords(trial.drawn.c)) {
+      trial.drawn = source_.at(index);
+      if (worker.affords(trial.drawn.c) && !breach(worker.subject().contract, trial.drawn.c)) {
         trial.outcome = worker.run(trial.drawn.c);
         if (trial.outcome->failure) trial.earlier.assign(history.begin(), history.end());
-        history.push_back(*index);
+        history.push_back(index);
         if (trial.outcome->ends_worker()) history.clear();
         if (history.size() > kRemembered) history.pop_front();
       }
@@ -62,7 +63,7 @@ void TrialStream::work(Worker& worker) {
     }
     {
       const std::scoped_lock lock(mutex_);
-      done_.emplace(*index, std::move(slot));
+      done_.emplace(index, std::move(slot));
     }
     changed_.notify_all();
   }

@@ -1,5 +1,5 @@
-// Runs cases on several workers at once and hands back their outcomes in order, so that a run's result does
-// not depend on the number of workers.
+// Runs cases on several workers at once and hands back their outcomes in order. Each worker has a fixed share
+// of the cases, so not even a subject that keeps state makes the result depend on timing.
 #pragma once
 
 #include <condition_variable>
@@ -20,7 +20,7 @@ namespace attnfuzz {
 struct Trial {
   std::int64_t index = 0;
   DrawnCase drawn;
-  std::optional<Outcome> outcome;     ///< Unset if the case has more work than the contract allows.
+  std::optional<Outcome> outcome;     ///< Unset if the case is too large, or outside the contract.
   std::vector<std::int64_t> earlier;  ///< For a failure: the cases that the same process had run before.
 };
 
@@ -48,14 +48,15 @@ class TrialStream {
     std::exception_ptr thrown;
   };
 
-  void work(Worker& worker);
-  std::optional<std::int64_t> claim();
+  void work(Worker& worker, std::int64_t first);
+  /// Waits until the case is not too far ahead. False if it is not to be run.
+  bool await_turn(std::int64_t index);
 
   const CaseSource& source_;
   const IndexRange range_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::int64_t next_to_claim_;
+
   std::int64_t next_to_hand_back_;
   bool closing_ = false;
   std::exception_ptr thrown_at_end_;

@@ -120,8 +120,7 @@ std::string coverage_lines(const SubjectResult& result) {
   if (result.too_large > 0)
     text += row("skipped", fmt::format("{} too large for {} (\"max_work\")",
                                        counted(result.too_large, "case"), result.device));
-  if (result.outside > 0)
-    text += row("skipped", counted(result.outside, "saved case") + " outside the contract");
+  if (result.outside > 0) text += row("skipped", counted(result.outside, "case") + " outside the contract");
   return text;
 }
 

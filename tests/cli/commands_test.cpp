@@ -92,6 +92,23 @@ TEST_F(Commands, ProbingFindsWhatAContractLeavesOut) {
   EXPECT_EQ(contract.at("always").as<Features>().text(), "causal");
 }
 
+TEST_F(Commands, ProbingLeavesOutWhatAContractExcludes) {
+  write("partial.json", R"({"dtypes": ["bf16"], "head_dims": [32], "without": ["softcap", "packed"]})");
+  Ran ran = sh("attnfuzz contract plain --contract partial.json");
+  const auto features = ran.json().at("features").as<Features>();
+  EXPECT_EQ((features & Features{Feature::softcap, Feature::sinks, Feature::packed, Feature::paged}).text(),
+            "sinks, paged");
+}
+
+TEST_F(Commands, AFolderGivesItsCasesWhateverTheirSuffix) {
+  write("one.json", one_call(kHeads + R"("requests": [{"q_len": 1, "kv_len": 4}])"));
+  ASSERT_EQ(sh("mkdir all other && cp one.json all/a.json.txt && cp one.json other && ln -s ../other "
+               "all/linked && echo notes > all/README")
+                .code,
+            0);
+  EXPECT_THAT(sh("attnfuzz replay all --subject plain").out, HasSubstr("PASS  2 cases"));
+}
+
 TEST_F(Commands, AContractFileReplacesTheSubjectsOwn) {
   write("no-cap.json",
         R"({"dtypes": ["bf16"], "head_dims": [32], "features": ["causal"], "max_work": 20000000})");
@@ -102,8 +119,9 @@ TEST_F(Commands, ARunThatJudgesNothingDoesNotPass) {
   write("empty.json", one_call(kHeads + R"("requests": [{"q_len": 0, "kv_len": 4}])"));
   expect_no_verdict("attnfuzz replay empty.json", "nothing was judged");
   expect_no_verdict("attnfuzz check plain --cases 2 --shard 3/3", "nothing was judged");
-  expect_no_verdict("attnfuzz check plain --property any-split-count",
-                    "lacks what the chosen properties need");
+  expect_no_verdict("attnfuzz check plain --property repeats --property any-split-count",
+                    "no meaning to the property any-split-count");
+  EXPECT_EQ(sh("attnfuzz check --property any-split-count --cases 2").code, 0);
 }
 
 TEST_F(Commands, ARefusalOutsideTheContractIsNoFault) {

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "problem/case_file.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -70,6 +71,31 @@ TEST_F(Gate, AKnownFailureExcusesOnlyItsConditionAndKind) {
   EXPECT_EQ(gate(file + known("{ features = 'softcap' }") + "fault = 'crash'\n").code, 1);
 }
 
+TEST_F(Gate, AKnownFailureExcusesNoOtherCallOfItsCase) {
+  const Call fine{.heads = {1, 1, 32, 32}, .requests = {{.q_len = 1, .kv_len = 2}}};
+  const Call wrong{.heads = fine.heads, .options = {.softcap = 1}, .requests = {{.q_len = 1, .kv_len = 30}}};
+  write("two.json", case_text({{wrong, fine}}));
+  const std::string file = "cases = 1\nsaved = 'two.json'\n" + subject("writes_nothing");
+  EXPECT_EQ(gate(file + known("{ kv_len = 2 }")).code, 1);
+  EXPECT_EQ(gate(file + known("{ kv_len = 30 }")).code, 0);
+}
+
+TEST_F(Gate, SkipsNoSavedCaseInSilence) {
+  Call call{.heads = {1, 1, 32, 32}, .options = {.scale = 0}, .requests = {{.q_len = 1, .kv_len = 9}}};
+  write("kept.json", case_text({{call}}));
+  const std::string file = "cases = 1\nsaved = 'kept.json'\n" + subject("zero_scale_is_default");
+  EXPECT_THAT(gate(file).out, HasSubstr("kept.json was skipped: \"nonpositive_scale\" is false"));
+  EXPECT_EQ(gate(file, "--strict").code, 1);
+
+  call.options = {};
+  call.requests.front().kv_len = 20000;
+  write("kept.json", case_text({{call}}));
+  expect_no_verdict(file, "kept.json: was not run");
+  // A frozen contract is not held to the subject's own, lower limit.
+  write("frozen.json", R"({"dtypes": ["bf16"], "head_dims": [32], "features": [], "max_work": 99000000})");
+  EXPECT_EQ(gate(file + "contract = 'frozen.json'\n").code, 0);
+}
+
 TEST_F(Gate, AKnownFailureThatPassesIsReportedAndDoesNotFail) {
   const Ran ran = gate("cases = 30\n" + subject("right") + known("{ features = 'softcap' }") +
                        known("{ dtype = 'fp32' }"));
@@ -123,7 +149,7 @@ TEST_F(Gate, NamesWhatIsWrongWithItsFile) {
 
 TEST_F(Gate, TakesItsFileAsWindowsSavesIt) {
   EXPECT_EQ(gate("\xef\xbb\xbf"
-                 "cases = 3\r\n[subject]\r\nname = \"plain\"\r\n")
+                 "cases = 3\r\n[subject]\r\nname = 'plain'\r\n")
                 .code,
             0);
 }

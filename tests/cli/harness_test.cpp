@@ -73,6 +73,30 @@ TEST_F(Harness, FailsOutsideTheContractOnlyIfStrict) {
   EXPECT_EQ(sh(command + " --strict").code, 1);
 }
 
+TEST_F(Harness, KeepsCasesOutsideTheContractFromSpoilingThoseInside) {
+  Ran ran =
+      sh("attnfuzz check --json --cases 200 -j 1 subjects/faulty_cpu.so:holds_a_grudge --property "
+         "just-outside --property repeats");
+  EXPECT_EQ(ran.code, 0) << ran.out;
+  EXPECT_GT(ran.subject().at("just_outside").at("failed").as<int>(), 0);
+}
+
+TEST_F(Harness, ZeroesAWorkspaceBeforeEachCallIfAsked) {
+  EXPECT_EQ(sh("attnfuzz check --cases 5 --property repeats subjects/faulty_cpu.so:counts_up").code, 0);
+}
+
+TEST_F(Harness, NeverPassesACaseThatItCouldNotJudge) {
+  Call call{.heads = {1, 1, 32, 32},
+            .options = {.scale = 1e9F, .softcap = 1e30F},
+            .requests = {{.q_len = 1, .kv_len = 30}}};
+  expect_wrong(call, "faulty_cpu.so:writes_nothing", "never written");
+  call.options = {};
+  write("easy.json", case_text({{call}}));
+  const Ran ran = sh("attnfuzz replay easy.json case.json --subject plain");
+  EXPECT_EQ(ran.code, 2);
+  EXPECT_THAT(ran.out, HasSubstr("case.json: nothing was judged"));
+}
+
 TEST_F(Harness, TakesARefusalOutsideTheContractEvenIfStrict) {
   Ran ran =
       sh("attnfuzz check prefill --json --strict --cases 12 --property just-outside --property repeats");

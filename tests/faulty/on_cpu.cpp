@@ -149,6 +149,18 @@ AttnfuzzStatus zero_scale_is_default(void* state, const AttnfuzzCall* call, Attn
   return right(state, &changed, reason);
 }
 
+/// Right inside its contract, until one call outside it spoils all later ones.
+AttnfuzzStatus holds_a_grudge(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  static bool spoilt = false;
+  spoilt = spoilt || call->softmax_scale <= 0;
+  return spoilt ? ATTNFUZZ_OK : right(state, call, reason);
+}
+
+/// Needs zeros in its workspace, and does not leave them there.
+AttnfuzzStatus counts_up(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  return (*static_cast<int*>(call->workspace))++ != 0 ? ATTNFUZZ_OK : right(state, call, reason);
+}
+
 /// The bundled planner, with its answer changed by `kSpoil`.
 template <void (*kSpoil)(const AttnfuzzBatch&, AttnfuzzSplit&)>
 AttnfuzzSubject planner(const char* name) {
@@ -210,6 +222,10 @@ const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
       named("page_dependent", page_dependent),
       with_setup(named("stale_scale", stale_scale)),
       named("two_faults", two_faults),
+      named("holds_a_grudge", holds_a_grudge),
+      with_setup(
+          with_contract(R"({"dtypes": ["bf16"], "head_dims": [8], "features": [], "zeroed_workspace": true})",
+                        named("counts_up", counts_up))),
       named("stale_between_cases", stale_between_cases),
       named("reads_before_k", then<read_before_k>),
       with_setup(named("needs_zeros", needs_zeros)),
