@@ -148,7 +148,9 @@ class Runner::Session {
         // Loading a kernel for its first launch waits for the device, which lets late inputs arrive in time.
         if (device_.was_waited_for()) {
           witness_(kInHarness);
+          const Tally before = outcome_.tally;
           judge(call, inputs, stage.collect(call));
+          outcome_.tally = before;
           witness_(index_);
           execute(stage, arguments, run_step);
         }

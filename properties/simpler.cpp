@@ -135,8 +135,7 @@ void simpler_options(const Call& call, const Contract& contract, Edits& edits) {
        {std::pair{&Options::window_left, 0}, {&Options::window_right, 0}, {&Options::temperature_len, 2}}) {
     const int value = call.options.*member;
     for (const int less : smaller(value, low)) {
-      edits.emplace_back(
-          [member = member, less](Call& c) { c.options.*member = std::min(c.options.*member, less); });
+      edits.emplace_back([=](Call& c) { c.options.*member = std::min(c.options.*member, less); });
     }
   }
   for (const int splits : smaller(call.placement.splits, 1)) {

@@ -111,7 +111,7 @@ std::string coverage_lines(const SubjectResult& result) {
     judged += fmt::format("; of the right ones, {} differ from vLLM's exact choice",
                           with_commas(result.unlike_vllm));
   if (!plans && tally.judged > 0 && tally.wrong == 0)
-    judged += fmt::format(", the worst at {:.2f} of its bound", tally.worst_ratio);
+    judged += fmt::format(", the worst at {:.3f} of its bound", std::floor(tally.worst_ratio * 1000) / 1000);
   if (tally.not_judged > 0)
     judged += fmt::format("; {} more had too wide a bound", with_commas(tally.not_judged));
   if (result.sampled > 0)
