@@ -41,7 +41,8 @@ endforeach()
 attnfuzz_compile_again(attnfuzz_guiding_kernels attnfuzz_kernels_cpu)
 attnfuzz_compile_again(attnfuzz_guiding_planner attnfuzz_planner)
 attnfuzz_compile_again(attnfuzz_guiding_readers attnfuzz_problem
-  case_reader.cpp contract_file.cpp field.cpp split_case.cpp split_case_file.cpp text_file.cpp validate.cpp)
+  case_reader.cpp contract_file.cpp field.cpp known_failure.cpp
+  split_case.cpp split_case_file.cpp text_file.cpp validate.cpp)
 foreach(part kernels planner readers)
   attnfuzz_guide_by(attnfuzz_guiding_${part})
 endforeach()

@@ -1,5 +1,5 @@
-// The readers of cases and contracts. A reader may refuse only with an Error, and what it accepts must be
-// safe to use and come back the same when written and read again.
+// The readers of cases, contracts and gate files. A reader may refuse only with an Error, and what it accepts
+// must be safe to use and come back the same when written and read again.
 #include "problem/case_file.hpp"
 
 #include "fuzz/json_mutator.hpp"
@@ -7,6 +7,7 @@
 #include "problem/describe.hpp"
 #include "problem/error.hpp"
 #include "problem/field.hpp"
+#include "problem/gate_file.hpp"
 #include "problem/shapes.hpp"
 #include "properties/draw.hpp"
 #include "properties/draw_split.hpp"
@@ -14,10 +15,10 @@
 namespace attnfuzz::fuzz {
 namespace {
 
-enum class Kind { not_json, case_refused, case_read, split_read, contract_refused, contract_read };
+enum class Kind { not_json, case_refused, case_read, split_read, contract_refused, contract_read, gate };
 constexpr auto names(Kind) {
-  return std::array{"not-json",   "case-refused",     "case-read",
-                    "split-read", "contract-refused", "contract-read"};
+  return std::array{"not-json",         "case-refused",  "case-read", "split-read",
+                    "contract-refused", "contract-read", "gate"};
 }
 
 constexpr const char* kWideContract = R"({"dtypes": ["fp16", "bf16", "fp32"], "head_dims": {"max": 256},
@@ -33,6 +34,11 @@ constexpr const char* kNarrowContract = R"({"dtypes": ["BF16"], "head_dims": [12
   "index_alignment": 4, "zeroed_workspace": true, "zeroed_output": true, "bitwise": ["batch"], "lse_base": "2",
   "empty_lse": "+inf", "alibi_shift": "row", "arithmetic": ["narrow_partials"], "keys_per_partial": 64})";
 constexpr const char* kPlannerContract = R"({"features": ["planner"], "without": ["reorder"]})";
+/// A gate file as it is once a library has read its TOML.
+constexpr const char* kGate = R"({"version": 1, "seed": 3, "cases": 9, "jobs": 2, "generator_version": 1,
+  "watchdog": "10m", "saved": ["a"], "subject": [{"name": "plain", "contract": "c", "cases": 5}],
+  "known": [{"subject": "plain", "reason": "r", "fault": "crash", "when": {"features": ["paged"],
+    "without": "causal", "dtype": "fp16", "kv_len": {"min": 2, "max": 9}, "page_size": [4], "group": 1}}]})";
 constexpr const char* kShortCase = R"({"format": "attnfuzz-case", "version": 1, "note": "Grüße", "calls": [
   {"compute": {"dtype": "fp16", "heads": {"q": 2, "qk_size": 8}, "cu_seqlens_q": [0, 1, 3],
    "cu_seqlens_k": [0, 5, 9]}, "placement": {"paging": {"page_size": 4}, "launch": "graph"}}]})";
@@ -99,6 +105,13 @@ class CaseFile final : public Target {
     const auto document = unless_refused([&] { return parse_json(bytes); });
     if (!document) return "";
     const Field root(**document, "");
+    if (root.is_object() && root.find("subject")) {
+      kind = Kind::gate;
+      for (const KnownFailure& known :
+           unless_refused([&] { return read_gate(root); }).value_or(GateFile{}).known)
+        known.excuses(sample_, {});
+      return "";
+    }
     if (root.is_object() && !root.find("format")) {
       kind = Kind::contract_refused;
       const auto contract = unless_refused([&] { return parse_contract(bytes); });
@@ -124,7 +137,8 @@ class CaseFile final : public Target {
   std::vector<std::string> draw_donors(Choices& random) const {
     std::vector<std::string> donors;
     for (int i = 0; i < 32; ++i) {
-      donors.emplace_back(random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract}));
+      donors.emplace_back(
+          random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract, kGate}));
       donors.push_back(i % 2 == 0 ? kShortCase : case_text({.split = draw_split(random)}));
       Case c{{draw_call(random, wide_, Size::tiny)}};
       donors.push_back(case_text(c));

@@ -86,7 +86,7 @@ void read_support(const Field& root, Contract& contract) {
   contract.features = (kExpectedFeatures | claimed) - without;
   if (contract.max_batch == 1) contract.features.set(Feature::several_requests, false);
   if (contract.unstated.has(Probed::features)) {
-    contract.not_probed = without;
+    contract.not_probed = without - kExpectedFeatures;
     return;
   }
   contract.features = consistent(contract.features);
@@ -156,8 +156,11 @@ std::string contract_text(const Contract& contract) {
     json["page_sizes"] = sizes_json(contract.page_sizes);
   }
   if (stated(Probed::features)) json["features"] = json_of(contract.features - kExpectedFeatures);
-  put(json, "without",
-      consistent(contract.features | kExpectedFeatures) - contract.features - Features{Feature::packed});
+  // While the features are open, so is which of the expected ones have a meaning.
+  const Features expected = stated(Probed::features)
+                                ? consistent(contract.features | kExpectedFeatures) & kExpectedFeatures
+                                : kExpectedFeatures;
+  put(json, "without", (expected - contract.features) | contract.not_probed);
   put(json, "always", contract.always);
   for (const auto& [key, pointer] : kLimits) put(json, key, contract.*pointer, usual.*pointer);
   put(json, "max_work", contract.max_work, usual.max_work);

@@ -65,9 +65,9 @@ GateSubject read_subject(const Field& field) {
 
 }  // namespace
 
-GateFile parse_gate_file(std::string_view bytes) {
-  const auto document = parse_json(as_json(bytes));
-  const Field root(*document, "");
+GateFile parse_gate_file(std::string_view bytes) { return read_gate(Field(*parse_json(as_json(bytes)), "")); }
+
+GateFile read_gate(const Field& root) {
   if (const auto version = root.find("version"); version && version->integer(1, INT_MAX) > kGateVersion) {
     version->refuse(fmt::format("is {}, but this release reads up to {}; upgrade attnfuzz",
                                 version->as<int>(), kGateVersion));

@@ -37,4 +37,7 @@ struct GateFile {
 /// From TOML. Throws an Error that names the line or the key.
 GateFile parse_gate_file(std::string_view bytes);
 
+/// The part of that which follows the syntax.
+GateFile read_gate(const Field& root);
+
 }  // namespace attnfuzz

@@ -122,6 +122,13 @@ TEST(Contract, LeavesTheUsualUnsaid) {
   EXPECT_EQ(parse_contract("{}").unstated.text(), "dtypes, head_dims, page_sizes, features");
 }
 
+TEST(Contract, KeepsWhatItExcludesWhileItsFeaturesAreOpen) {
+  for (const char* text :
+       {R"({"without": ["graph"]})", R"({"without": ["permuted_pages"], "max_batch": 1})"}) {
+    EXPECT_TRUE(parse_contract(contract_text(parse_contract(text))) == parse_contract(text)) << text;
+  }
+}
+
 TEST(Contract, NamesTheLineThatACaseBreaks) {
   const std::string whole =
       R"({"dtypes": ["bf16"], "head_dims": [64], "page_sizes": [16], "features": ["causal", "softcap", "gqa", "paged"]})";
