@@ -43,13 +43,20 @@ FoundSubjects subjects_for(const Options& options, const fuzz::TargetInfo& targe
   const bool for_planners = target.name == std::string_view("batch-split");
   if (for_planners && options.device == DeviceChoice::cuda)
     throw Error("planners run on the host, not on a GPU");
-  FoundSubjects found = find_subjects(options);
-  std::erase_if(found.subjects, [&](const Subject& subject) {
-    return subject.contract.has(Feature::planner) != for_planners;
-  });
-  if (found.subjects.empty())
-    throw Error(for_planners ? "batch-split is for planners; for a kernel, fuzz attention"
-                             : "attention is for kernels; for a planner, fuzz batch-split");
+  Options chosen = options;
+  if (options.subjects.empty()) {
+    // By their own contracts, since a --contract would make them all of one kind.
+    for (const Subject& subject : find_subjects({.device = options.device}).subjects) {
+      if (subject.contract.has(Feature::planner) == for_planners) chosen.subjects.push_back(subject.label);
+    }
+  }
+  FoundSubjects found = find_subjects(chosen);
+  for (const Subject& subject : found.subjects) {
+    if (subject.contract.has(Feature::planner) == for_planners) continue;
+    throw Error(subject.label + (for_planners
+                                     ? ": batch-split is for planners; for a kernel, fuzz attention"
+                                     : ": attention is for kernels; for a planner, fuzz batch-split"));
+  }
   return found;
 }
 

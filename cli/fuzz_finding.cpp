@@ -112,8 +112,14 @@ std::string save_input(const Options& options, const FuzzProgram& program, const
 }
 
 std::string load_input(const std::string& path, const fuzz::TargetInfo& target) {
-  std::string text = read_file(path);
-  if (!text.starts_with(kHeading)) return text;
+  std::string raw = read_file(path);
+  const std::string text = decode_text(raw);
+  if (!text.starts_with(kHeading)) {
+    // Any bytes are the choices of some case, but not of the one that the file describes.
+    if (!target.is_text && text.find(kCaseFormat) != std::string::npos)
+      throw Error(path + ": is a case, not a fuzzer's input; run it with `attnfuzz replay`");
+    return raw;
+  }
   std::string word;
   std::string name;
   std::string line;

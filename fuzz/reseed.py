@@ -54,7 +54,8 @@ def reseed(target: str, arguments: argparse.Namespace, scratch: Path) -> None:
 
     edges = edges_of_inputs(programs / f"attnfuzz_fuzz_{target.replace('-', '_')}", folders, scratch)
     chosen, covered = choose(edges, MOST_SEEDS[target])
-    for old in seeds.iterdir():
+    # Files with other names are inputs that once failed, and stay.
+    for old in seeds.glob("[0-9a-f]" * 12):
         old.unlink()
     for data in chosen:
         (seeds / hashlib.sha1(data).hexdigest()[:12]).write_bytes(data)

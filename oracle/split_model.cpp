@@ -211,8 +211,12 @@ class Model {
         return fmt::format("three-way prefills have no context: {} has some", name(slot));
       if (!c_.reorder) break;
     }
-    for (int slot = count_ - 1; slot >= extends && (at(slot).scheduled == 0 || at(slot).computed == 0);
-         --slot) {
+    for (int slot = count_ - 1; slot >= extends; --slot) {
+      // A planner that chose the order could have moved any of them behind those with context.
+      if (at(slot).scheduled > 0 && at(slot).computed > 0) {
+        if (c_.reorder) continue;
+        break;
+      }
       if (slot < prefills && at(slot).scheduled > c_.threshold)
         return fmt::format("three-way prefills are as many as allowed: {} could be one", name(slot));
     }

@@ -70,7 +70,12 @@ class Reader:
         self.folder = folder
         self.output: str | None = ""  # None after a run that was skipped.
         self.runs = 0
-        self.environment = {key: value for key, value in os.environ.items() if not key.startswith("ATTNFUZZ")}
+        # The fuzz targets are not installed, so the guide has its reader name their folder.
+        self.environment = {
+            key: value
+            for key, value in os.environ.items()
+            if key == "ATTNFUZZ_FUZZERS" or not key.startswith("ATTNFUZZ")
+        }
         self.environment |= {
             "ATTNFUZZ_PREFIX": str(prefix),
             "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",

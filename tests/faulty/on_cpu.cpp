@@ -180,6 +180,10 @@ void all_prefill(const AttnfuzzBatch& /*batch*/, AttnfuzzSplit& answer) {
   answer.decodes = {};
 }
 
+void few_decodes(const AttnfuzzBatch& batch, AttnfuzzSplit& answer) {
+  if (answer.decodes.requests > 512) all_prefill(batch, answer);
+}
+
 void overrun(const AttnfuzzBatch& batch, AttnfuzzSplit& answer) {
   if (batch.requests > 1) answer.order[batch.requests] = 0;
 }
@@ -238,6 +242,7 @@ const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
       named("zero_scale_is_default", zero_scale_is_default),
       named("<b>&\"|`\xff", skip),
       planner<all_prefill>("all_prefill"),
+      planner<few_decodes>("few_decodes"),
       planner<overrun>("overruns_order"),
       planner<swap_twins>("unlike_vllm"),
       with_contract(R"({"max_work": 20000000})", named("picky", picky)),

@@ -119,6 +119,16 @@ TEST_F(Fuzz, SavesAnInvalidTableThatWasAccepted) {
   EXPECT_EQ(run("attnfuzz fuzz page-table --replay " + finding.at("file").as<std::string>()).code, 0);
 }
 
+TEST_F(Fuzz, RunsNothingOtherThanWhatWasAskedFor) {
+  Ran ran = run("attnfuzz fuzz attention --replay '" ATTNFUZZ_SOURCE_DIR "/corpus/cases/infiniops-64.json'");
+  EXPECT_EQ(ran.code, 2);
+  EXPECT_THAT(ran.out, HasSubstr("is a case, not a fuzzer's input"));
+  EXPECT_THAT(run("attnfuzz fuzz batch-split --subject planner --subject plain").err,
+              HasSubstr("plain: batch-split is for planners"));
+  write("planner.json", R"({"features": ["planner"], "without": ["uniform"]})");
+  EXPECT_EQ(run("attnfuzz fuzz batch-split --contract planner.json --cases 100").code, 0);
+}
+
 TEST_F(Fuzz, LoadsASubjectThatWasBuiltForFuzzing) {
   const std::string library = planted("read_past_page_table") + "/../lib/attnfuzz/libattnfuzz_bundled_cpu.so";
   Ran ran = run("attnfuzz fuzz attention --cases 2000 --json --subject " + library + ":plain");

@@ -123,6 +123,9 @@ TEST(SplitModel, ThreeWays) {
   EXPECT_EQ(broken_rule(c, plan), "none");
   c.reorder = true;
   EXPECT_EQ(broken_rule(c, plan), "three-way prefills have no context");
+  SplitPlan all_extends = plan;
+  all_extends.three_way = ThreeWay{.extends = {2, 9}};
+  EXPECT_EQ(broken_rule(c, all_extends), "three-way prefills are as many as allowed");
 }
 
 TEST(SplitModel, MicroBatches) {
