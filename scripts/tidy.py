@@ -16,9 +16,12 @@ ROOT = Path(__file__).resolve().parent.parent
 ANALYSER = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=30000"]
 
 
-def flags_of(command: str) -> list[str]:
+def flags_of(command: str, directory: Path) -> list[str]:
     """The flags that bear on what the code means, in a form that clang takes."""
     words = shlex.split(command)
+    if "--options-file" in words:
+        at = words.index("--options-file")
+        words[at : at + 2] = shlex.split((directory / words[at + 1]).read_text())
     kept = [word for word in words if word.startswith(("-D", "-I", "-isystem=", "-std="))]
     kept = [word.replace("-isystem=", "-isystem") for word in kept if word != "-DNDEBUG"]
     kept += [f"-isystem{path}" for flag, path in zip(words, words[1:], strict=False) if flag == "-isystem"]
@@ -38,7 +41,7 @@ def units(builds: list[str]) -> dict[Path, list[str]]:
     for entry in sorted(entries, key=lambda entry: "nvcc" in entry["command"].split()[0]):
         path = Path(entry["file"])
         if path.is_relative_to(ROOT) and not path.is_relative_to(ROOT / "build"):
-            found.setdefault(path, flags_of(entry["command"]))
+            found.setdefault(path, flags_of(entry["command"], Path(entry["directory"])))
     return found
 
 

@@ -165,7 +165,7 @@ TEST_F(Gate, OverwritesOnlyItsOwnReports) {
 }
 
 TEST_F(Gate, KeepsASubjectsNameAsText) {
-  ASSERT_EQ(sh("attnfuzz gate --cases 8 \"$(printf 'subjects/faulty_cpu.so:<b>&\"|`\\377')\"").code, 1);
+  ASSERT_EQ(sh(R"sh(attnfuzz gate --cases 8 "$(printf 'subjects/faulty_cpu.so:<b>&"|`\377')")sh").code, 1);
   EXPECT_THAT(report("junit.xml"), HasSubstr(":&#60;b&#62;&#38;&#34;|`\\xff on "));
   EXPECT_THAT(report("junit.xml"), Not(HasSubstr("<b>")));
   EXPECT_THAT(report("summary.md"), HasSubstr(R"(\:\<b\>\&\"\|\`\\xff |)"));

@@ -107,7 +107,7 @@ TEST_F(Harness, TakesARefusalOutsideTheContractEvenIfStrict) {
 class Sanitizers : public ProgramTest, public ::testing::WithParamInterface<std::string> {};
 
 TEST_P(Sanitizers, ReportWhatLeavesResultsRight) {
-  const std::string tool = GetParam();
+  const std::string& tool = GetParam();
   const std::string flags = " --json --subject subjects/faulty_cuda.so:" + tool + " --sanitizer " + tool;
   Call call{.heads = {1, 1, 32, 32}, .requests = {{.q_len = 1, .kv_len = 2}}};
   write("a.json", case_text({{call}}));

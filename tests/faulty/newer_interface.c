@@ -2,6 +2,7 @@
 #include <attnfuzz/subject.h>
 
 const AttnfuzzSubject* attnfuzz_subject(uint32_t index) {
-  static const AttnfuzzSubject subject = {.abi_major = ATTNFUZZ_ABI_MAJOR + 1, .name = "newer"};
+  static const AttnfuzzSubject subject = {
+      .abi_major = ATTNFUZZ_ABI_MAJOR + 1, .name = "newer", .device = ATTNFUZZ_CPU};
   return index == 0 ? &subject : NULL;
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <numbers>
 #include <stdexcept>
 
 #include "tests/faulty/faulty.hpp"
@@ -48,7 +49,7 @@ void write_gap(const AttnfuzzCall& call) {
 }
 void lse_in_base_2(const AttnfuzzCall& call) {
   for (std::int64_t i = 0; call.lse.data != nullptr && i < end_of(call.lse); ++i)
-    static_cast<float*>(call.lse.data)[i] *= 1.442695F;
+    static_cast<float*>(call.lse.data)[i] *= std::numbers::log2e_v<float>;
 }
 
 AttnfuzzStatus skip(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {

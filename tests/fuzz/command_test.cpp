@@ -10,7 +10,6 @@
 namespace attnfuzz::testing {
 namespace {
 
-namespace fs = std::filesystem;
 using ::testing::HasSubstr;
 
 class Fuzz : public ProgramTest {
@@ -36,7 +35,8 @@ TEST_F(Fuzz, NamesItsTargetsAndSaysHowToBuildThem) {
 
 /// The bin folder of the installation that has the fault.
 std::string planted(const std::string& fault) {
-  const fs::path build = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  const std::filesystem::path build =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
   return report::shell_word((build / "planted" / fault / "bin").string());
 }
 
@@ -49,9 +49,9 @@ TEST_F(Fuzz, CountsEveryJobAndWritesOnlyToTheWorkingCorpus) {
   EXPECT_EQ(fuzzing.at("executions").as<int>(), 2001);
   EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 2001);
   EXPECT_GT(fuzzing.at("kept").as<int>(), 10);
-  EXPECT_FALSE(fs::is_empty(folder_ / "my corpus"));
+  EXPECT_FALSE(std::filesystem::is_empty(folder_ / "my corpus"));
   EXPECT_EQ(run("ls seeds/batch-split").out, "one\n");
-  EXPECT_TRUE(fs::is_empty(folder_ / "tmp"));
+  EXPECT_TRUE(std::filesystem::is_empty(folder_ / "tmp"));
 }
 
 TEST_F(Fuzz, GivesNoVerdictOnBadUsage) {
@@ -80,7 +80,7 @@ TEST_F(Fuzz, StopsOnAnInterruptAndLeavesNothingBehind) {
       grep -ls "$PWD/kep[t]" /proc/[0-9]*/cmdline)sh");
   EXPECT_THAT(ran.out, HasSubstr("interrupted\nexit 2\n"));
   EXPECT_THAT(ran.out, ::testing::Not(HasSubstr("/proc/")));
-  EXPECT_TRUE(fs::is_empty(folder_ / "tmp"));
+  EXPECT_TRUE(std::filesystem::is_empty(folder_ / "tmp"));
 }
 
 TEST_F(Fuzz, DrivesAStrangersSubjectThroughAWorker) {

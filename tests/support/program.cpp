@@ -40,6 +40,7 @@ Ran ProgramTest::sh(const std::string& command) const {
   const std::string script = fmt::format(
       "unset ATTNFUZZ_COMMAND; cd {} && PATH={}:\"$PATH\" && ({}\n) >.stdout 2>.stderr </dev/null",
       report::shell_word(folder_.string()), report::shell_word(bin_folder().string()), command);
+  // NOLINTNEXTLINE(bugprone-command-processor): the tests are shell commands, as users type them.
   const int status = std::system(script.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder_ / ".stdout"),
           read_file(folder_ / ".stderr")};

@@ -15,6 +15,7 @@
 #define SIMT_HOST_DEVICE __host__ __device__ __forceinline__
 #define SIMT_UNROLL _Pragma("unroll")
 
+// NOLINTNEXTLINE(modernize-concat-nested-namespaces): device code may be compiled as C++17.
 namespace attnfuzz::simt {
 inline namespace on_cuda {
 
@@ -41,7 +42,7 @@ template <class... Parameters, class... Values>
   if (!fits(shape.grid, grid_limit())) return {"the grid is empty or past the device's limit"};
   cudaError_t error = cudaSuccess;
   // A block gets more than this only if its kernel asks.
-  constexpr std::size_t kDefaultSharedBytes = 48 * 1024;
+  constexpr std::size_t kDefaultSharedBytes = std::size_t{48} * 1024;
   if (shape.shared_bytes > kDefaultSharedBytes) {
     error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  static_cast<int>(shape.shared_bytes));
