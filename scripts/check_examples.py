@@ -154,6 +154,8 @@ def lint_entries(prefix: Path, folder: Path) -> Iterator[dict[str, str]]:
             else:
                 originals = list((ROOT / "examples").glob(f"{source.parent.name}/{source.name}"))
             compiler, *words = shlex.split(entry["command"])
+            if "--options-file" in words:  # It only lists the installation's include folders.
+                del words[words.index("--options-file") : words.index("--options-file") + 2]
             for original in filter(Path.exists, originals):
                 command = shlex.join([compiler, *includes, *words[:-1], str(original)])
                 yield {"directory": str(ROOT), "file": str(original), "command": command}

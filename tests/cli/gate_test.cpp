@@ -131,7 +131,7 @@ TEST_F(Gate, NamesWhatIsWrongWithItsFile) {
   EXPECT_THAT(sh("attnfuzz gate").out, HasSubstr("cannot read attnfuzz.toml"));
   const std::string right = subject("right");
   expect_no_verdict("", "names no [[subject]]");
-  expect_no_verdict("case = 5\n" + right, "attnfuzz.toml: unknown key \"case\"; did you mean \"cases\"?");
+  expect_no_verdict("case = 5\n" + right, R"(attnfuzz.toml: unknown key "case"; did you mean "cases"?)");
   expect_no_verdict(right + "contrat = 'x'\n", "subject[0]: unknown key \"contrat\"");
   expect_no_verdict(right + "seed = 3\n", "subject[0]: unknown key \"seed\"");
   expect_no_verdict("cases = \n", "line 1: not valid TOML");
