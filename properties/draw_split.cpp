@@ -112,7 +112,10 @@ class Candidates {
   template <class Drop>
   void drop_stretches(std::size_t size, Drop drop) {
     for (std::size_t length = size; length > 0; length /= 2) {
-      for (std::size_t begin = 0; begin < size; begin += length)
+      // Each candidate is a whole copy, so a long list is cut only near its start and at its end.
+      const std::size_t limit = size > kMostEditedSingly ? std::min(size, 2 * length) : size;
+      if (limit < size) add([&](SplitCase& c) { drop(c, size - length, size); });
+      for (std::size_t begin = 0; begin < limit; begin += length)
         add([&](SplitCase& c) { drop(c, begin, std::min(begin + length, size)); });
     }
   }
@@ -203,7 +206,7 @@ std::vector<SplitCase> simpler_splits(const SplitCase& c) {
   for (std::size_t i = 0; i < std::min(c.cuts.size(), kMostEditedSingly); ++i) {
     for (const int value : below(c.cuts[i], 1)) candidates.add([&](SplitCase& s) { s.cuts[i] = value; });
   }
-  for (std::size_t i = 0; i < std::min(c.requests.size(), kMostEditedSingly); ++i)
+  for (std::size_t i = 0; i < (c.requests.size() > kMostEditedSingly ? 2 : c.requests.size()); ++i)
     simplify_request(candidates, c.requests[i], i);
   return candidates.take();
 }

@@ -19,7 +19,8 @@ constexpr std::int64_t kEffort = 6000;
 std::int64_t effort_of(const Case& c, const Outcome& outcome) {
   const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? 50 : 0;
   const Extents extents = extents_of(c.calls);
-  return 1 + restart + std::min<std::int64_t>(work_of(c) >> 25, 20) + (extents.batch >> 10);
+  return 1 + restart + std::min<std::int64_t>(work_of(c) >> 25, 20) + (extents.batch >> 10) +
+         (c.split ? std::ssize(c.split->requests) >> 6 : 0);
 }
 
 struct OutOfEffort {};

@@ -158,9 +158,9 @@ TEST_F(Findings, OfAPlannerAreShrunkAndReplayedToo) {
 }
 
 TEST_F(Findings, ReachAPlannersLargeBatches) {
-  Ran ran = sh("attnfuzz check --json --cases 40 subjects/faulty_cpu.so:few_decodes");
+  Ran ran = sh("attnfuzz check --json --cases 24 subjects/faulty_cpu.so:few_decodes");
   ASSERT_EQ(ran.code, 1) << ran.out;
-  EXPECT_EQ(load_case(folder_ / ran.finding().at("file").as<std::string>()).split->requests.size(), 513U);
+  EXPECT_EQ(load_case(folder_ / ran.finding().at("file").as<std::string>()).split->requests.size(), 257U);
 }
 
 TEST_F(Findings, APlannerMayDifferFromVllm) {

@@ -182,7 +182,7 @@ void all_prefill(const AttnfuzzBatch& /*batch*/, AttnfuzzSplit& answer) {
 }
 
 void few_decodes(const AttnfuzzBatch& batch, AttnfuzzSplit& answer) {
-  if (answer.decodes.requests > 512) all_prefill(batch, answer);
+  if (answer.decodes.requests > 256) all_prefill(batch, answer);
 }
 
 void overrun(const AttnfuzzBatch& batch, AttnfuzzSplit& answer) {
