@@ -3,6 +3,7 @@ project(attnfuzz VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ATTNFUZZ_CUDA "Build the GPU back end where the CUDA Toolkit is found" ON)
 option(ATTNFUZZ_TESTS "Build the tests" ON)
+option(ATTNFUZZ_PYTHON "Build the Python extension" OFF)
 option(ATTNFUZZ_SANITIZE "Build host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(ATTNFUZZ_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -12,6 +13,9 @@ include(cmake/Dependencies.cmake)
 foreach(folder problem oracle kernels harness subjects report properties fuzz cli bench)
   add_subdirectory(${folder})
 endforeach()
+if(ATTNFUZZ_PYTHON)
+  add_subdirectory(python)
+endif()
 
 include(cmake/Install.cmake)
 

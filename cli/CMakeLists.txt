@@ -1,6 +1,5 @@
-add_executable(attnfuzz
-  check.cpp contract.cpp gate.cpp
-  find_subjects.cpp fuzz.cpp fuzz_finding.cpp fuzz_program.cpp list.cpp main.cpp replay.cpp session.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(attnfuzz ${sources})
 target_link_libraries(attnfuzz PRIVATE attnfuzz_json_edits attnfuzz_properties attnfuzz_report CLI11::CLI11)
 
 add_dependencies(attnfuzz attnfuzz_bundled_cpu)

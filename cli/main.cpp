@@ -53,6 +53,7 @@ void add_subject_flags(CLI::App& command, Options& options, bool with_contract =
         .add_option("--contract", options.contract_file,
                     "Hold the subject to this contract instead of its own")
         ->type_name("FILE");
+  command.add_option("--python", options.python, "The interpreter for Python subjects")->type_name("PROGRAM");
   command.add_flag("--json", options.json, "Print the result as JSON");
 }
 
@@ -129,7 +130,8 @@ void add_fuzzing_flags(CLI::App& command, Options& options) {
 
 int run(int argc, char** argv, Options& options) {
   constexpr const char* kSubjectHelp =
-      "A bundled kernel, a shared library, or LIBRARY:NAME [the bundled kernels]";
+      "A bundled or ready name, a shared library or LIBRARY:NAME, or a Python file.py:function or "
+      "module:function [the bundled kernels]";
   CLI::App app("Tells whether an attention kernel is right, with no tolerance to tune.", "attnfuzz");
   app.footer("Exit codes: 0 pass; 1 the subject is at fault; 2 no verdict.");
   app.set_version_flag("--version", "attnfuzz " ATTNFUZZ_VERSION);

@@ -27,6 +27,7 @@ struct Options {
   std::vector<std::string> paths;
   DeviceChoice device = DeviceChoice::automatic;
   std::string contract_file;
+  std::string python;  ///< The interpreter for Python subjects; empty if the user named none.
   oracle::Precision oracle = oracle::Precision::fp64;
   double hang_seconds = kDefaultHangSeconds;
   bool json = false;

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SUBJECT_INTERFACE = "harness/include"
-CORE = ["problem", "oracle", "kernels", "harness", "subjects", "properties", "report"]
+CORE = ["problem", "oracle", "kernels", "harness", "subjects", "properties", "recording", "report"]
+# The program and the Python extension reach kernels only as plug-ins.
+FOR_FRONTS = ["problem", "oracle", "harness", "properties", "recording", "report", "fuzz"]
 MAY_USE = {
     "problem": [],
     "oracle": ["problem"],
@@ -14,11 +16,12 @@ MAY_USE = {
     "harness": ["problem", "oracle"],
     "subjects": ["kernels", SUBJECT_INTERFACE],
     "properties": ["problem", "oracle", "harness"],
+    "recording": ["problem", "oracle"],
     "report": ["problem"],
     "gtest": [],
     "fuzz": CORE,
-    # The program reaches kernels only as plug-ins.
-    "cli": ["problem", "oracle", "harness", "properties", "report", "fuzz"],
+    "cli": FOR_FRONTS,
+    "python": FOR_FRONTS,
 }
 INCLUDE_FOLDERS = [".", SUBJECT_INTERFACE, "kernels/include", "kernels/simt/include"]
 # The oracle must not learn where keys lie, or it could share a kernel's mistake.

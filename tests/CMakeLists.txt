@@ -15,6 +15,8 @@ endfunction()
 # Deliberately wrong subjects, for the tests of the program.
 set(ATTNFUZZ_TEST_SUBJECTS ${PROJECT_BINARY_DIR}/test-subjects)
 
-foreach(folder problem oracle kernels planner properties mutants faulty cli fuzz)
-  add_subdirectory(${folder})
+foreach(folder problem oracle kernels planner properties report recording mutants faulty cli fuzz)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
 endforeach()
