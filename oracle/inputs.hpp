@@ -16,6 +16,9 @@ struct RequestInputs {
   TensorView k;                   ///< [kv_len, heads.kv, heads.qk_size]
   TensorView v;                   ///< [kv_len, heads.kv, heads.v_size]
   std::span<const float> slopes;  ///< ALiBi: one per query head, or none.
+  /// [q_len, heads.q, kv_len], added to the score after ALiBi; minus infinity hides the key. `data` is null
+  /// for none.
+  TensorView bias;
 };
 
 /// Rows [begin, end) of one request, in every head.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "problem/case.hpp"
+#include "problem/cause.hpp"
 #include "problem/outcome.hpp"
 
 namespace attnfuzz {
@@ -36,6 +37,14 @@ struct Finding {
   std::string contract_hint;  ///< A line of the contract under which the case would not arise.
   std::string file;           ///< Empty if the case could not be saved.
   std::string replay;         ///< A command for a shell.
+  std::string script;         ///< The path of a script that shows the fault without attnfuzz, or empty.
+
+  std::string recorded_call;  ///< For a recording, which has no case: its call in one line.
+  /// For a wrong output or log-sum-exp.
+  std::optional<Explanation> explanation;
+  /// Of `needs`: those without which the smallest case passes, and those without which it still fails.
+  Features passes_without;
+  Features fails_without;
 };
 
 struct PropertyCount {
@@ -71,7 +80,7 @@ struct KnownCount {
 struct SubjectResult {
   std::string subject;
   std::string device;
-  std::string contract;  ///< As JSON.
+  std::string contract;  ///< As JSON; empty for a recording.
   bool probed = false;
 
   std::int64_t passed = 0;

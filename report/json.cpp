@@ -30,6 +30,8 @@ Json finding_json(const Finding& finding) {
           {"contract_hint", text_or_null(finding.contract_hint)},
           {"file", text_or_null(finding.file)},
           {"replay", text_or_null(finding.replay)},
+          {"script", text_or_null(finding.script)},
+          {"recorded_call", text_or_null(finding.recorded_call)},
           {"input", text_or_null(finding.input)},
           {"case", finding.smallest == Case{} ? Json() : Json::parse(case_text(finding.smallest))}};
 }
@@ -88,7 +90,7 @@ Json subject_json(const SubjectResult& result) {
             {"findings", outside_findings}}},
           {"fuzzing", result.fuzzing ? fuzzing_json(*result.fuzzing) : Json()},
           {"remarks", result.remarks},
-          {"contract", Json::parse(result.contract)},
+          {"contract", result.contract.empty() ? Json() : Json::parse(result.contract)},
           {"probed", result.probed},
           {"seconds", milliseconds_only(result.seconds)}};
 }

@@ -168,6 +168,8 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
       printable(subject), finding.property, origin(finding));
   const std::vector<Call>& calls = finding.smallest.calls;
   if (!finding.input.empty()) text += row("input", finding.input);
+  const bool recorded = !finding.recorded_call.empty();
+  if (recorded) text += row("call", finding.recorded_call);
   if (finding.smallest.split) text += row("case", describe(*finding.smallest.split));
   if (finding.failure.fault == Fault::inaccurate)
     text += row("case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" +
@@ -177,7 +179,7 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
   const std::string where = calls.size() <= 1 || finding.failure.fault == Fault::inaccurate
                                 ? ""
                                 : fmt::format("call {}, ", finding.failure.call);
-  const bool ran_a_case = finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
+  const bool ran_a_case = recorded || finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
   text += row(ran_a_case ? label_of(finding.failure.fault) : "wrong", where + finding.failure.detail);
   if (finding.reruns > 0) {
     text += row("seen",
@@ -185,8 +187,9 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
                             finding.case_index, finding.reproduced, counted(finding.reruns, "fresh worker")));
   }
   if (!finding.contract_hint.empty()) text += row("note", finding.contract_hint);
-  return text +
-         (finding.file.empty() ? row("unsaved", case_text(finding.smallest)) : row("replay", finding.replay));
+  if (!finding.script.empty()) text += row("script", finding.script);
+  if (finding.file.empty() && !recorded) return text + row("unsaved", case_text(finding.smallest));
+  return finding.replay.empty() ? text : text + row("replay", finding.replay);
 }
 
 std::string case_excerpt(const Finding& finding) {

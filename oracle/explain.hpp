@@ -1,0 +1,30 @@
+// Why outputs are wrong: docs/causes.md.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "oracle/judge.hpp"
+#include "problem/cause.hpp"
+
+namespace attnfuzz::oracle {
+
+/// What a kernel would have read after a mistake that the oracle cannot know of.
+struct OtherInputs {
+  std::string name;  ///< Such as "page_table_ignored".
+  std::string text;  ///< Such as "the page table is ignored, and each request reads pages 0, 1, 2 and so on".
+  std::span<const RequestInputs> requests;  ///< With the lengths of the problem's own.
+};
+
+/// One call, and what a kernel made of it.
+struct Evidence {
+  Problem problem;
+  std::span<const RequestOutputs> outputs;
+  std::span<const OtherInputs> other_inputs;
+};
+
+/// For a call in which judge() found a mismatch. A cause must also fit the `further` calls, which are of the
+/// same kernel, with the same semantics and the same list of other inputs.
+Explanation explain(const Evidence& call, int threads = 1, std::span<const Evidence> further = {});
+
+}  // namespace attnfuzz::oracle

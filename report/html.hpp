@@ -1,0 +1,17 @@
+// One self-contained page: docs/report.md.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "problem/result.hpp"
+
+namespace attnfuzz::report {
+
+std::string result_html(const Result& result);
+
+/// Writes `folder`/report.html, and returns the path used. It replaces an earlier page that is as it was
+/// written; beside any other file of that name it takes the next free one. Throws an Error.
+std::filesystem::path write_page(const std::filesystem::path& folder, const Result& result);
+
+}  // namespace attnfuzz::report
