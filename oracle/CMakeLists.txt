@@ -1,15 +1,25 @@
 add_library(attnfuzz_oracle STATIC
   accuracy.cpp
   blocked.cpp
+  causes/panel.cpp
+  causes/reading.cpp
+  causes/scene.cpp
+  causes/search.cpp
+  causes/slips.cpp
+  causes/weights.cpp
+  causes/where.cpp
+  causes/witness.cpp
   evaluate.cpp
   exact.cpp
   exercised.cpp
+  explain.cpp
   judge.cpp
   key_cache.cpp
   magnitudes.cpp
   parallel.cpp
   product.cpp
   row_bound.cpp
+  row_softmax.cpp
   score_bound.cpp
   split_model.cpp
   split_vllm.cpp)

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <vector>
 
+#include "oracle/answer.hpp"
+
 namespace attnfuzz::oracle {
 namespace {
 
@@ -47,8 +49,10 @@ void add_head(const Semantics& semantics, const RequestInputs& request, const Te
     for (std::size_t j = 0; j < scores.size(); ++j) {
       scores[j] =
           std::inner_product(&q[row * size], &q[row * size] + size, &k[j * size], 0.0) / std::sqrt(size);
+      if (request.bias.data != nullptr) scores[j] += request.bias.at(row, head, static_cast<std::int64_t>(j));
     }
     const double top = *std::max_element(scores.begin(), scores.end());
+    if (top == -kInfinity) continue;
     double total = 0;
     std::vector<double> exact(columns);
     std::vector<double> ideal(columns);

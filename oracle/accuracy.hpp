@@ -18,7 +18,8 @@ struct Accuracy {
   double bias = 0;   ///< The mean, counted away from zero.
 };
 
-/// For a problem with no mask or score option other than a causal mask, in which every row has a key.
+/// For a problem with no mask or score option other than a causal and a dense mask, in which the causal mask
+/// leaves every row a key.
 Accuracy measure_accuracy(const Problem& problem, std::span<const RequestOutputs> outputs);
 
 /// A sign test over independent calls: what is wrong, if every one of them is past the same limit.

@@ -1,14 +1,12 @@
 // The fp64 oracle's work on one block of rows.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "oracle/answer.hpp"
 #include "oracle/key_cache.hpp"
-#include "oracle/row_bound.hpp"
-#include "oracle/score_bound.hpp"
+#include "oracle/row_softmax.hpp"
 
 namespace attnfuzz::oracle {
 
@@ -19,6 +17,10 @@ class BlockSolver {
   /// until the next call.
   std::span<const RowAnswer> solve(const Semantics& semantics, const RequestInputs& request,
                                    const KeyCache& cache, std::span<const RowId> rows);
+  /// The same under `rules`, one per row.
+  std::span<const RowAnswer> solve(const Semantics& semantics, const RequestInputs& request,
+                                   const KeyCache& cache, std::span<const RowId> rows,
+                                   std::span<const RowRule> rules);
 
  private:
   class Buffers {
@@ -35,9 +37,10 @@ class BlockSolver {
   Buffers weights_;
   Buffers outputs_;
   std::vector<float> one_query_;
-  std::vector<double> terms_;
+  RowSoftmax softmax_;
+  std::vector<RowRule> rules_;
   std::vector<Magnitudes> q_magnitudes_;
-  std::vector<std::optional<RowBound>> bounds_;  ///< Empty for a row without keys.
+  std::vector<WeighedRow> weighed_;
   std::vector<Element> elements_;
   std::vector<RowAnswer> answers_;
 };

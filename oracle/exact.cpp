@@ -61,6 +61,8 @@ std::vector<Key> visible_keys(const Semantics& semantics, const RequestInputs& r
   std::vector<Key> keys;
   for (std::int64_t j = 0; j < request.kv_len; ++j) {
     if (!sees(options, p, j)) continue;
+    const double bias = request.bias.data != nullptr ? request.bias.at(id.row, id.head, j) : 0;
+    if (bias == -kInfinity) continue;
     const std::vector<float> k = vector_at(request.k, j, id.head / semantics.heads.group(), size);
     Real dot = 0;
     double abs_dot = 0;
@@ -72,7 +74,8 @@ std::vector<Key> visible_keys(const Semantics& semantics, const RequestInputs& r
     Real s = scale * dot;
     if (cap > 0) s = cap * (abs(s) > 1000 * cap ? Real(s.sign()) : tanh(s / cap));
     const double error = bound.error(rounded(dot), abs_dot, rounded(s), magnitudes_of(k, request.k.dtype));
-    keys.push_back({j, s * temperature - Real(slope) * std::abs(p - j), error});
+    s = s * temperature - Real(slope) * std::abs(p - j);
+    keys.push_back({j, s + exactly(bias), error + bound.bias_error(rounded(s), bias)});
   }
   return keys;
 }
@@ -111,7 +114,8 @@ RowAnswer exact_row(const Problem& problem, const RowId& id, std::vector<Element
   Real sum = decay(sink - max);
   for (const Key& key : keys) sum += terms.emplace_back(decay(key.score - max));
 
-  RowBound bound(semantics, request, slope, {std::ssize(keys), rounded(max), rounded(log(sum))});
+  const std::int64_t span = keys.empty() ? 0 : keys.back().index - keys.front().index + 1;
+  RowBound bound(semantics, request, slope, {span, rounded(max), rounded(log(sum))});
   bound.add_sink(rounded(decay(sink - max) / sum), sink);
   std::vector<Real> value(size);
   std::vector<double> spread(size);

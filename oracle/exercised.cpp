@@ -44,10 +44,21 @@ RequestInputs without(Feature feature, RequestInputs request, const RequestInput
   return request;
 }
 
+/// How many of the keys the dense mask leaves some weight, in the first head.
+std::int64_t unmasked(const RequestInputs& request, std::int64_t row, const KeyRange& keys) {
+  constexpr float kMasked = -100;
+  if (request.bias.data == nullptr) return keys.size();
+  std::int64_t count = 0;
+  for (std::int64_t key = keys.begin; key < keys.end; ++key)
+    count += request.bias.at(row, 0, key) > kMasked ? 1 : 0;
+  return count;
+}
+
 /// The share of the keys in either range that are not in both.
-double mask_change(const KeyRange& a, const KeyRange& b) {
-  const std::int64_t both = std::max<std::int64_t>(std::min(a.end, b.end) - std::max(a.begin, b.begin), 0);
-  const std::int64_t either = a.size() + b.size() - both;
+double mask_change(const RequestInputs& request, std::int64_t row, const KeyRange& a, const KeyRange& b) {
+  const std::int64_t begin = std::max(a.begin, b.begin);
+  const std::int64_t both = unmasked(request, row, {begin, std::max(begin, std::min(a.end, b.end))});
+  const std::int64_t either = unmasked(request, row, a) + unmasked(request, row, b) - both;
   return either == 0 ? 0 : static_cast<double>(either - both) / static_cast<double>(either);
 }
 
@@ -94,10 +105,10 @@ class Search {
                  std::int64_t row) const {
     const Options& options = problem_.semantics.options;
     const KeyRange keys = visible(options, request, row);
-    const auto count = static_cast<double>(keys.size());
-    const bool competing = keys.size() >= (options.sinks.empty() ? 2 : 1);
+    const auto count = static_cast<double>(unmasked(request, row, keys));
+    const bool competing = count >= (options.sinks.empty() ? 2 : 1);
     const double telling = competing ? std::sqrt(std::min(count / kTellingKeys, kTellingKeys / count)) : 0;
-    const double changed = mask_change(keys, visible(other, request, row));
+    const double changed = mask_change(request, row, keys, visible(other, request, row));
     switch (feature) {
       case Feature::causal:
       case Feature::window: return changed;
@@ -113,7 +124,7 @@ class Search {
                                                                                                     : telling;
       }
       case Feature::sinks:
-      case Feature::gqa: return keys.empty() ? 0 : 1 / count;
+      case Feature::gqa: return count == 0 ? 0 : 1 / count;
       default: return telling;
     }
   }

@@ -21,10 +21,17 @@ struct Evidence {
   Problem problem;
   std::span<const RequestOutputs> outputs;
   std::span<const OtherInputs> other_inputs;
+  int page_size = 0;  ///< Only to say that errors begin at the edge of a page.
 };
 
-/// For a call in which judge() found a mismatch. A cause must also fit the `further` calls, which are of the
-/// same kernel, with the same semantics and the same list of other inputs.
-Explanation explain(const Evidence& call, int threads = 1, std::span<const Evidence> further = {});
+/// More calls of the same kernel, with the same options in use and the same list of other inputs.
+struct FurtherCalls {
+  std::span<const Evidence> alike;
+  /// The call itself with other values of V, in which each column is zero at all keys but one.
+  std::span<const Evidence> probes;
+};
+
+/// For a call in which judge() found a mismatch. A cause must fit the further calls too.
+Explanation explain(const Evidence& call, int threads = 1, const FurtherCalls& further = {});
 
 }  // namespace attnfuzz::oracle

@@ -16,6 +16,7 @@ struct KeyRange {
 
   std::int64_t size() const { return end - begin; }
   bool empty() const { return begin == end; }
+  bool operator==(const KeyRange&) const = default;
 };
 
 /// The shortest range that holds both.

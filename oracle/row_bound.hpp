@@ -17,7 +17,7 @@ inline constexpr double kNegligibleLogWeight = -400;
 
 /// A row's exact softmax, the sink included.
 struct Softmax {
-  std::int64_t keys = 0;  ///< Visible ones.
+  std::int64_t keys = 0;  ///< From the first visible one to the last.
   double max = 0;
   double log_sum = 0;  ///< The log-sum-exp less `max`.
 };

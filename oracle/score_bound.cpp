@@ -80,6 +80,13 @@ void ScoreBound::add_options(const Semantics& semantics, const RequestInputs& re
   per_error_ = row.temperature * compound;
   per_capped_ *= per_error_;
   after_cap_ = after_cap_ * per_error_ + (bias + 3 * narrow_underflow) * compound;
+
+  const double compound_biased = compounding((kNarrowStages + 3) * narrow + kBiasRoundings * kEpsilon);
+  per_bias_ = (kBiasRoundings * kEpsilon + 3 * narrow) * compound_biased;
+  per_biased_ = (kEpsilon + narrow) * compound_biased;
+  // A kernel's ALiBi may differ from the exact one by a constant as large as itself.
+  with_bias_ =
+      2 * largest_bias(request, row.slope) * per_biased_ + 3 * narrow_underflow + kFp32Flush * (1 + scale_);
 }
 
 void ScoreBound::set_limits(const Semantics& semantics, const RequestInputs& request, const RowFacts& row) {
@@ -93,6 +100,7 @@ void ScoreBound::set_limits(const Semantics& semantics, const RequestInputs& req
   const double room = range_under(Step::narrow_scores) / 2 - 2 * largest_bias(request, row.slope);
   const bool q_fits = row.q.largest * gain <= range_under(Step::scaled_q);
   abs_dot_limit_ = q_fits ? room / gain : 0;
+  bias_limit_ = room / 2;
   k_limit_ = largest_finite(Dtype::fp32) / gain;
 }
 

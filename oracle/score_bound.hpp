@@ -40,6 +40,13 @@ class ScoreBound {
     return error * per_error_ + std::abs(capped) * per_capped_ + after_cap_;
   }
 
+  /// What adding a finite entry of the dense mask to `score` costs.
+  double bias_error(double score, double bias) const {
+    if (bias == 0) return 0;
+    return bias < bias_limit_ ? std::abs(bias) * per_bias_ + std::abs(score) * per_biased_ + with_bias_
+                              : kInfinity;
+  }
+
  private:
   void add_product(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
   void add_options(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
@@ -67,6 +74,10 @@ class ScoreBound {
   double per_error_ = 0;
   double per_capped_ = 0;
   double after_cap_ = 0;
+  double per_bias_ = 0;
+  double per_biased_ = 0;
+  double with_bias_ = 0;
+  double bias_limit_ = 0;
   double abs_dot_limit_ = 0;
   double k_limit_ = 0;
 };

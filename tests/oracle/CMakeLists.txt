@@ -2,10 +2,13 @@ attnfuzz_add_test(oracle_test
   SOURCES
     agreement_test.cpp
     call.cpp
+    causes_test.cpp
     definition_test.cpp
+    dense_mask_test.cpp
     exercised_test.cpp
     flash_model.cpp
     judge_test.cpp
+    misread.cpp
     product_test.cpp
     recording.cpp
     recordings_test.cpp

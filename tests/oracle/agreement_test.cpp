@@ -50,6 +50,14 @@ void add_any_request(Call& call, bool alibi, Random& random) {
   }
   request.slopes.resize(alibi ? heads.q : 0);
   for (float& slope : request.slopes) slope = one_of({0.0F, 0.01F, 0.7F, -0.2F});
+  if (below(3) == 0) {
+    request.bias = Tensor(any<Dtype>(), q_len, heads.q, static_cast<int>(request.kv_len));
+    const double masked = one_of({-kInfinity, -kInfinity, -1e4, -1e9, -3e38, -20.0});
+    const double share = one_of({0.2, 0.8});
+    const double size = one_of({0.0, 1.0, 300.0});
+    request.bias.fill(
+        [&](std::int64_t, int, int) { return random.uniform() < share ? masked : size * random.normal(); });
+  }
   if (q_len > 3 && below(2) == 1) {
     call.rows.back().end = 1;
     call.rows.push_back({call.rows.back().request, q_len - 2, q_len});

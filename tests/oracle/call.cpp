@@ -7,18 +7,6 @@
 #include "oracle/exercised.hpp"
 
 namespace attnfuzz::oracle::test {
-namespace {
-
-std::vector<RequestInputs> inputs_of(const Call& call) {
-  std::vector<RequestInputs> inputs;
-  inputs.reserve(call.requests.size());
-  for (const Request& r : call.requests) {
-    inputs.push_back({r.q_len, r.kv_len, r.q.view(), r.k.view(), r.v.view(), r.slopes});
-  }
-  return inputs;
-}
-
-}  // namespace
 
 Tensor::Tensor(Dtype dtype, std::int64_t tokens, int heads, int columns)
     : dtype_(dtype),
@@ -64,10 +52,25 @@ void Call::answer_rightly() {
   }
 }
 
+std::vector<RequestInputs> Call::inputs() const {
+  std::vector<RequestInputs> views;
+  views.reserve(requests.size());
+  for (const Request& r : requests)
+    views.push_back({r.q_len, r.kv_len, r.q.view(), r.k.view(), r.v.view(), r.slopes, r.bias.view()});
+  return views;
+}
+
+std::vector<RequestOutputs> Call::outputs() const {
+  std::vector<RequestOutputs> views;
+  views.reserve(requests.size());
+  for (const Request& r : requests) views.push_back({r.out.view(), has_lse ? r.lse.view() : TensorView{}});
+  return views;
+}
+
 Answers Call::answers(const Method& method) const {
   Answers found;
   std::mutex mutex;
-  evaluate({semantics, inputs_of(*this), rows}, method, [&](std::span<const RowAnswer> block) {
+  evaluate({semantics, inputs(), rows}, method, [&](std::span<const RowAnswer> block) {
     const std::scoped_lock lock(mutex);
     for (const RowAnswer& row : block) {
       if (!found.emplace(row.id, Answer{{row.out.begin(), row.out.end()}, row.lse}).second) {
@@ -79,13 +82,10 @@ Answers Call::answers(const Method& method) const {
 }
 
 Verdict Call::verdict(const Method& method) const {
-  std::vector<RequestOutputs> outputs;
-  outputs.reserve(requests.size());
-  for (const Request& r : requests) outputs.push_back({r.out.view(), has_lse ? r.lse.view() : TensorView{}});
-  return judge({semantics, inputs_of(*this), rows}, outputs, method);
+  return judge({semantics, inputs(), rows}, outputs(), method);
 }
 
-Features Call::features() const { return exercised({semantics, inputs_of(*this), rows}); }
+Features Call::features() const { return exercised({semantics, inputs(), rows}); }
 
 double Random::uniform() {
   state_ = state_ * 6364136223846793005U + 1442695040888963407U;

@@ -43,6 +43,7 @@ struct Request {
   Tensor out;
   Tensor lse;
   std::vector<float> slopes;
+  Tensor bias;  ///< [q_len, heads.q, kv_len], or empty.
 };
 
 struct Answer {
@@ -63,6 +64,10 @@ struct Call {
   Request& add(std::int64_t q_len, std::int64_t kv_len);
   /// Writes the oracle's own values to the outputs.
   void answer_rightly();
+
+  // They point into the call.
+  std::vector<RequestInputs> inputs() const;
+  std::vector<RequestOutputs> outputs() const;
 
   Answers answers(const Method& method = {}) const;
   Verdict verdict(const Method& method = {}) const;

@@ -133,11 +133,14 @@ class RowModel {
       q[c] = takes(Step::scaled_q) ? operand(narrowed(scaled)) : cuts() ? operand(scaled) : scaled;
     }
     for (std::int64_t key = 0; key < request_.kv_len; ++key) {
-      if (!sees(key)) continue;
+      const float mask =
+          request_.bias.view().data != nullptr ? request_.bias.at(row, head_, static_cast<int>(key)) : 0;
+      if (!sees(key) || mask == -INFINITY) continue;
       for (int c = 0; c < size; ++c) k[c] = operand(request_.k.at(key, head_ / semantics_.heads.group(), c));
       const float dot = add_products(0, q, k);
       keys_.push_back(key);
-      scores_.push_back(finish_score(score_kept(early ? dot * kLn2 : score_kept(dot) * scale), key) * kLog2e);
+      const float score = finish_score(score_kept(early ? dot * kLn2 : score_kept(dot) * scale), key);
+      scores_.push_back(masked(score, mask, scale));
     }
     if (model_.backwards) {
       std::reverse(keys_.begin(), keys_.end());
@@ -156,6 +159,13 @@ class RowModel {
     if (request_.slopes.empty()) return score;
     const std::int64_t steps = shifts_alibi() ? key : -std::abs(own_ - key);
     return score_kept(score + score_kept(request_.slopes[head_] * static_cast<float>(steps)));
+  }
+
+  /// Adds the dense mask in one of the ways that kernels do, and goes to base 2.
+  float masked(float score, float mask, float scale) const {
+    if (takes(Step::narrow_scores) || mask == 0) return score_kept(score + score_kept(mask)) * kLog2e;
+    if (model_.scale_q_first || scale == 0) return score * kLog2e + mask * kLog2e;
+    return (score + divide(mask, scale) * scale) * kLog2e;
   }
 
   bool shifts_alibi() const {

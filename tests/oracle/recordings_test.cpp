@@ -3,6 +3,7 @@
 
 #include <iostream>
 
+#include "tests/oracle/misread.hpp"
 #include "tests/oracle/recording.hpp"
 
 namespace attnfuzz::oracle::test {
@@ -56,6 +57,28 @@ TEST(Recordings, WrongKernelsFail) {
       EXPECT_EQ(verdict.mismatch->output, output);
     }
   }
+}
+
+TEST(Recordings, WrongKernelsGetTheirCause) {
+  for (const auto& [name, slip] : {std::pair{"wrong-gqa-heads-interleaved", "kv_head_modulo"},
+                                   {"wrong-lse-base-2", "lse_base_2"},
+                                   {"wrong-temperature-left-out", "no_temperature"},
+                                   {"wrong-top-left-causal", "top_left"},
+                                   {"wrong-window-one-wider", "window_left"}}) {
+    const Explanation explanation = explain(read_recording(name));
+    // In a decode batch, two wrong positions leave the temperature out as well.
+    ASSERT_EQ(explanation.causes.size(), std::string_view(slip) == "no_temperature" ? 3U : 1U) << name;
+    ASSERT_EQ(explanation.causes[0].departures.size(), 1U) << name;
+    EXPECT_EQ(explanation.causes[0].departures[0].name, slip);
+  }
+  EXPECT_EQ(explain(read_recording("wrong-window-one-wider")).causes.at(0).text,
+            "the window is 1 key too wide (16, not 15)");
+
+  // It also saw keys that are not in the file.
+  const Explanation prefix = explain(read_recording("wrong-prefix-length"));
+  EXPECT_TRUE(prefix.causes.empty() && prefix.consistent_with.empty());
+  ASSERT_EQ(prefix.nearest.value().departures.size(), 1U);
+  EXPECT_EQ(prefix.nearest->departures[0].name, "no_causal");
 }
 
 TEST(Recordings, WrongKernelsPassAsWhatTheyReallyComputed) {

@@ -91,6 +91,16 @@ void choose_options(Call& call, Random& random) {
   }
 }
 
+/// Hidden keys, keys that a large negative number masks, and biases that cancel a level common to the row.
+void fill_bias(Request& request, Random& random) {
+  const double masked = one_of(random, {-kInfinity, -1e4, -6e4, -30.0});
+  const double level = one_of(random, {0.0, 0.0, 700.3, -5000.7});
+  const double size = one_of(random, {0.0, 1.0, 20.0});
+  request.bias = Tensor(any<Dtype>(random), request.q_len, 1, static_cast<int>(request.kv_len));
+  request.bias.fill(
+      [&](std::int64_t, int, int) { return random.below(3) == 0 ? masked : level + size * random.normal(); });
+}
+
 FlashModel any_model(Random& random) {
   const auto flip = [&] { return random.below(2) == 1; };
   return {.tile = one_of(random, {1, 4, 16, 64, 128}),
@@ -119,6 +129,7 @@ Tally run_trials(EnumSet<Step> steps, EnumSet<Step> declared, int trials) {
     fill_values(request, values, random);
     choose_options(call, random);
     const FlashModel model = any_model(random);
+    if (trial % 4 == 1) fill_bias(request, random);
     const int per_partial = model.splits == 1 ? model.tile : std::max(keys / model.splits, 1);
     call.semantics.arithmetic = {steps, per_partial};
     model.run(call);

@@ -1,0 +1,200 @@
+#include "oracle/causes/panel.hpp"
+
+#include <numeric>
+
+namespace attnfuzz::oracle {
+namespace {
+
+constexpr std::int64_t kMostWitnesses = 40;
+
+/// At first there are between these many, as many as kKeyBudget allows.
+constexpr std::int64_t kFewestAtFirst = 3;
+constexpr std::int64_t kMostAtFirst = 10;
+constexpr std::int64_t kKeyBudget = 1 << 15;
+
+/// A fitted factor lies between 2 to this power and its inverse.
+constexpr int kOctaves = 8;
+
+/// The first and the last, and others in an order that spreads however early it stops.
+std::int64_t spread(std::int64_t n, std::int64_t count) {
+  constexpr double kGoldenRatio = 0.6180339887498949;
+  if (n < 2) return n == 0 ? count - 1 : 0;
+  return static_cast<std::int64_t>(std::fmod(static_cast<double>(n - 1) * kGoldenRatio, 1) *
+                                   static_cast<double>(count));
+}
+
+/// The n-th of a scene's wrong rows, or of its right ones.
+std::optional<RowId> pick(const Scene& scene, bool wrong, std::int64_t n) {
+  const auto wanted = [&](float ratio) { return wrong ? ratio > 1 : ratio >= 0 && ratio <= 1; };
+  const std::span<const float> ratios = scene.ratios();
+  const std::int64_t count = std::count_if(ratios.begin(), ratios.end(), wanted);
+  std::int64_t skip = count > kMostAtFirst ? spread(n, count) : n;
+  for (std::int64_t index = 0; index < std::ssize(ratios); ++index) {
+    if (wanted(ratios[index]) && skip-- == 0) return scene.id_at(index);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Panel::Panel(std::span<const Scene> scenes) {
+  const auto take = [&](const Scene& scene, bool wrong, std::int64_t n) {
+    const std::optional<RowId> id = pick(scene, wrong, n);
+    const auto same = [&](const Witness& one) { return &one.scene() == &scene && one.id() == id; };
+    if (id && std::none_of(witnesses_.begin(), witnesses_.end(), same))
+      witnesses_.emplace_back(scene, *id, Reading{});
+  };
+  const auto has_room = [&] {
+    const std::int64_t count = std::ssize(witnesses_);
+    return count < kFewestAtFirst || (count < kMostAtFirst - 2 && keys() < kKeyBudget);
+  };
+  for (std::int64_t n = 0; n < kMostAtFirst; ++n) {
+    for (const Scene& scene : scenes) {
+      if (has_room()) take(scene, true, n);
+    }
+  }
+  for (std::int64_t n = 0; n < (keys() < kKeyBudget ? 2 : 1); ++n) take(scenes.front(), false, n);
+}
+
+bool Panel::add(const Scene& scene, const RowId& id, const Reading& reading) {
+  if (std::ssize(witnesses_) >= kMostWitnesses) return false;
+  witnesses_.emplace_back(scene, id, reading);
+  return true;
+}
+
+bool Panel::fits(const Reading& reading) {
+  return std::all_of(witnesses_.begin(), witnesses_.end(),
+                     [&](Witness& one) { return one.test(reading).fits; });
+}
+
+double Panel::loss(const Reading& reading) {
+  // Least squares for errors under a few percent. Rows that a second fault spoils count for less.
+  constexpr double kGross = 1e-3;
+  double sum = 1e-30;
+  for (Witness& witness : witnesses_) sum += std::log1p(witness.test(reading).miss / kGross);
+  return std::log(sum);
+}
+
+std::int64_t Panel::keys() const {
+  std::int64_t sum = 0;
+  for (const Witness& witness : witnesses_) sum += witness.request().kv_len + 1;
+  return sum;
+}
+
+double Panel::reach() const {
+  std::int64_t most = 1;
+  for (const Witness& witness : witnesses_)
+    most = std::max(most, witness.request().kv_len + witness.request().q_len);
+  return static_cast<double>(most);
+}
+
+bool Panel::can_settle(Number number) const {
+  constexpr std::int64_t kLeastWeights = 8;
+  constexpr std::size_t kLeastRows = 3;
+  if (number == Number::offset) return witnesses_.size() >= kLeastRows;
+  std::int64_t free_weights = 0;
+  for (const Witness& witness : witnesses_) {
+    const Semantics& semantics = witness.scene().evidence().problem.semantics;
+    const std::int64_t count = visible(semantics.options, witness.request(), witness.id().row).size();
+    free_weights += std::clamp<std::int64_t>(count - 1, 0, semantics.heads.v_size);
+  }
+  return number != Number::factor || free_weights >= kLeastWeights;
+}
+
+void Panel::fit(Reading& reading, std::size_t which) {
+  switch (reading[which].slip->number) {
+    case Number::none: return;
+    case Number::edge:
+    case Number::window: return sweep(reading, which);
+    case Number::position:
+    case Number::factor: return search(reading, which);
+    case Number::offset: return fit_offset(reading, which);
+  }
+}
+
+void Panel::sweep(Reading& reading, std::size_t which) {
+  const Slip& slip = *reading[which].slip;
+  // A window without a stated one is a change even at 0.
+  const bool zero_counts = slip.least == 0;
+  const auto low = static_cast<std::int64_t>(std::max(slip.least, -slip.origin - reach()));
+  const auto high = static_cast<std::int64_t>(std::max(reach() - slip.origin, slip.least + 1));
+  std::vector<double> values(high - low + 1);
+  std::iota(values.begin(), values.end(), static_cast<double>(low));
+  if (slip.number == Number::window) std::reverse(values.begin(), values.end());
+  std::vector<double> losses(values.size());
+  for (Witness& witness : witnesses_) witness.sweep(reading, which, values, losses);
+  std::pair best{kInfinity, kInfinity};
+  for (std::size_t n = 0; n < values.size(); ++n) {
+    const std::pair merit{losses[n], std::abs(values[n])};
+    if ((values[n] == 0 && !zero_counts) || !(merit < best)) continue;
+    best = merit;
+    reading[which].value = values[n];
+  }
+}
+
+/// A coarse grid, then golden sections around its best point. A factor is searched by its logarithm.
+void Panel::search(Reading& reading, std::size_t which) {
+  const bool whole = reading[which].slip->is_whole();
+  std::vector<double> grid{0};
+  for (double x = 1; x <= (whole ? 2 * reach() : kOctaves); x = whole ? 2 * x : x + 1)
+    grid.insert(grid.end(), {x, -x});
+  const auto loss_at = [&](double x) {
+    reading[which].value = whole ? x : std::exp2(x);
+    return whole && x == 0 ? kInfinity : loss(reading);
+  };
+  double best = grid[1];
+  double least = kInfinity;
+  for (const double x : grid) {
+    const double value = loss_at(x);
+    if (value < least) std::tie(best, least) = std::pair(x, value);
+  }
+  const double span = whole ? std::abs(best) : 1;
+  std::array ends{best - span, best + span};
+  const double resolution = whole ? 1 : 0x1p-17;
+  while (std::max(best - ends[0], ends[1] - best) > resolution) {
+    const std::size_t side = ends[1] - best > best - ends[0] ? 1 : 0;
+    const double step = 0.382 * (ends.at(side) - best);
+    const double x = best + (whole ? std::round(step) : step);
+    const double value = loss_at(x);
+    if (value < least) {
+      ends.at(1 - side) = best;
+      std::tie(best, least) = std::pair(x, value);
+    } else {
+      ends.at(side) = x;
+    }
+  }
+  reading[which].value = whole ? best : std::exp2(best);
+}
+
+void Panel::fit_offset(Reading& reading, std::size_t which) {
+  reading[which].value = 0;
+  std::vector<double> errors;
+  for (Witness& witness : witnesses_) {
+    if (const double error = witness.test(reading).lse_error; std::isfinite(error)) errors.push_back(error);
+  }
+  std::sort(errors.begin(), errors.end());
+  if (!errors.empty()) reading[which].value = errors[errors.size() / 2];
+}
+
+double Panel::furthest(Reading reading, std::size_t which, int direction) {
+  const Slip& slip = *reading[which].slip;
+  const double start = reading[which].value;
+  const double unit = slip.is_whole() ? 1 : slip.number == Number::factor ? start * 0x1p-20 : 0x1p-20;
+  const auto fits_at = [&](double steps) {
+    reading[which].value = start + direction * steps * unit;
+    return reading[which].value >= slip.least && fits(reading);
+  };
+  double good = 0;
+  double bad = 1;
+  for (; fits_at(bad); bad *= 2) {
+    good = bad;
+    if (good > (slip.is_whole() ? 2 * reach() : 0x1p30)) return direction * kInfinity;
+  }
+  while (bad - good > (slip.is_whole() ? 1 : bad / 64) && bad > 1) {
+    const double middle = slip.is_whole() ? std::floor((good + bad) / 2) : (good + bad) / 2;
+    (fits_at(middle) ? good : bad) = middle;
+  }
+  return start + direction * good * unit;
+}
+
+}  // namespace attnfuzz::oracle

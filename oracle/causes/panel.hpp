@@ -1,0 +1,42 @@
+// The rows on which readings are tried first, and on which their numbers are fitted.
+#pragma once
+
+#include "oracle/causes/witness.hpp"
+
+namespace attnfuzz::oracle {
+
+class Panel {
+ public:
+  /// Mostly wrong rows, from all scenes.
+  explicit Panel(std::span<const Scene> scenes);
+
+  /// Takes in a row that refuted `reading`. False if the panel is full.
+  bool add(const Scene& scene, const RowId& id, const Reading& reading);
+
+  bool fits(const Reading& reading);
+  /// The logarithm of how far the reading is from what the kernel gave.
+  double loss(const Reading& reading);
+
+  /// Sets one number to its best, other than one that changes nothing.
+  void fit(Reading& reading, std::size_t which);
+
+  /// How far one number can go up or down from one that fits. Infinite if as far as it matters.
+  double furthest(Reading reading, std::size_t which, int direction);
+
+  /// Whether the rows hold enough numbers that a fitted factor or offset cannot match them by chance.
+  bool can_settle(Number number) const;
+
+  /// What one loss() costs.
+  std::int64_t keys() const;
+
+ private:
+  void sweep(Reading& reading, std::size_t which);
+  void search(Reading& reading, std::size_t which);
+  void fit_offset(Reading& reading, std::size_t which);
+  /// No edge or position that moves further changes more.
+  double reach() const;
+
+  std::vector<Witness> witnesses_;
+};
+
+}  // namespace attnfuzz::oracle

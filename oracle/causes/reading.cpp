@@ -1,0 +1,45 @@
+#include "oracle/causes/reading.hpp"
+
+namespace attnfuzz::oracle {
+
+Rereading::Rereading(const Evidence& call, std::span<const std::int64_t> first_rows, const Reading& reading)
+    : reading_(reading),
+      first_rows_(first_rows),
+      semantics_(call.problem.semantics),
+      requests_(call.problem.requests) {
+  for (const Change& change : reading) {
+    if (change.slip->on_call) change.slip->on_call(semantics_);
+    if (change.slip->other_inputs < 0) continue;
+    other_inputs_ = change.slip->other_inputs;
+    requests_ = call.other_inputs[other_inputs_].requests;
+  }
+}
+
+KeyRange Rereading::keys(const RowId& id) const {
+  constexpr std::int64_t kOpen = std::int64_t{1} << 60;
+  const Options& options = semantics_.options;
+  const RequestInputs& inputs = request(id.request);
+  const std::int64_t own = position(options, inputs, id.row);
+  const std::int64_t right = options.causal ? 0 : options.window_right;
+  Edges edges{options.window_left < 0 ? -kOpen : own - options.window_left, right < 0 ? kOpen : own + right};
+  for (const Change& change : reading_) {
+    if (change.slip->on_edges) change.slip->on_edges(site(id, change), edges);
+  }
+  const std::int64_t end = std::clamp<std::int64_t>(edges.last + 1, 0, inputs.kv_len);
+  return {std::clamp<std::int64_t>(edges.first, 0, end), end};
+}
+
+RowRule Rereading::rule(const RowId& id) const {
+  const RequestInputs& inputs = request(id.request);
+  RowRule rule = rule_of(semantics_, inputs, id);
+  rule.keys = keys(id);
+  rule.lse_shift = 0;
+  for (const Change& change : reading_) {
+    if (change.slip->on_rule) change.slip->on_rule(site(id, change), rule);
+  }
+  rule.lse_shift += rule.slope * lse_slopes(semantics_, inputs, id.row);
+  if (rule.slope == 0 && rule.slope_before_cap == 0) rule.alibi_position = 0;
+  return rule.keys.empty() ? RowRule{.kv_head = rule.kv_head, .sink = rule.sink} : rule;
+}
+
+}  // namespace attnfuzz::oracle

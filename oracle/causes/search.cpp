@@ -1,0 +1,301 @@
+#include "oracle/causes/search.hpp"
+
+#include <fmt/format.h>
+
+namespace attnfuzz::oracle {
+namespace {
+
+/// How often a number is fitted again after a row has refuted it.
+constexpr int kRefits = 5;
+
+/// Numbers are fitted beside as many single slips as this many keys allow, the closest first.
+constexpr std::int64_t kPairBudget = 1 << 18;
+constexpr std::int64_t kFewestBases = 8;
+
+/// The nearest reading is sought among this many of the closest single slips, and of pairs.
+constexpr std::size_t kShortlist = 3;
+/// It must leave no more of the squared error than this. So must a pair, of what a single slip leaves.
+constexpr double kNearShare = 1.0 / 3;
+
+bool has_number(const Change& change) { return change.slip->number != Number::none; }
+bool is_arithmetic(const Slip& slip) { return slip.aspect == Aspect::arithmetic; }
+
+Reading with(Reading reading, const Change& change) {
+  const auto later = [&](const Change& other) { return other.slip > change.slip; };
+  reading.insert(std::find_if(reading.begin(), reading.end(), later), change);
+  return reading;
+}
+
+/// A free number explains more by chance, and a factor most: with few rows it mimics other faults.
+int complexity(const Reading& reading) {
+  int sum = 0;
+  for (const Change& change : reading) {
+    if (!has_number(change))
+      sum += 10;
+    else if (!change.slip->is_whole())
+      sum += change.slip->number == Number::factor ? 27 : 14;
+    else
+      sum += std::abs(change.value) <= 2 ? 11 : 12;
+  }
+  return sum;
+}
+
+std::string range_text(const Departure::Fit& fit, bool whole) {
+  if (!whole) return fmt::format(" (it fits from {:.5g} to {:.5g})", fit.low, fit.high);
+  if (fit.low == fit.high) return "";
+  if (std::isinf(fit.low)) return std::isinf(fit.high) ? "" : fmt::format(" (any up to {} fits)", fit.high);
+  return fmt::format(" (any from {} {} fits)", fit.low,
+                     std::isinf(fit.high) ? "up" : fmt::format("to {}", fit.high));
+}
+
+}  // namespace
+
+Cause cause_of(const Found& found) {
+  Cause cause;
+  double shift = 0;
+  for (std::size_t i = 0; i < found.reading.size(); ++i) {
+    const auto& [slip, value] = found.reading[i];
+    if (i > 0) cause.text += ", and ";
+    Departure& departure = cause.departures.emplace_back(Departure{slip->name});
+    if (slip->number == Number::none) {
+      cause.text += slip->text;
+      continue;
+    }
+    // People count a window from where the shifted mask has the row.
+    const double origin = slip->origin + (slip->number == Number::window ? shift
+                                          : slip->number == Number::edge ? -shift
+                                                                         : 0);
+    if (slip->aspect == Aspect::mask_position && slip->number == Number::edge) shift = value;
+    const auto [low, high] = found.ranges.empty() ? std::pair(value, value) : found.ranges[i];
+    const auto known_as = [&, unit = slip->unit](double number) { return origin + unit * number; };
+    departure.fit = {known_as(value), std::min(known_as(low), known_as(high)),
+                     std::max(known_as(low), known_as(high))};
+    cause.text += slip->describe(departure.fit->value);
+    if (!found.ranges.empty()) cause.text += range_text(*departure.fit, slip->is_whole());
+  }
+  return cause;
+}
+
+Search::Search(std::span<const Scene> scenes, std::span<const Slip> slips)
+    : scenes_(scenes), slips_(slips), panel_(scenes) {
+  for (const Scene& scene : scenes) as_meant_ += scene.residual();
+}
+
+std::vector<Found> Search::causes() {
+  try_singles();
+  try_pairs();
+  const auto rank = [](const Found& found) {
+    return std::tuple(complexity(found.reading), found.squares, found.reading.front().slip,
+                      found.reading.back().slip);
+  };
+  std::stable_sort(found_.begin(), found_.end(),
+                   [&](const Found& a, const Found& b) { return rank(a) < rank(b); });
+  std::vector<Found> distinct;
+  for (const Found& found : found_) {
+    if (std::none_of(distinct.begin(), distinct.end(),
+                     [&](const Found& earlier) { return repeats(found, earlier); }))
+      distinct.push_back(found);
+  }
+  return distinct;
+}
+
+void Search::try_singles() {
+  for (const bool numbered : {false, true}) {
+    for (const Slip& slip : slips_) {
+      if (is_arithmetic(slip) || (slip.number != Number::none) != numbered || !panel_.can_settle(slip.number))
+        continue;
+      Reading reading{{&slip}};
+      panel_.fit(reading, 0);
+      settle(reading);
+      singles_.push_back({reading});
+    }
+  }
+  for (Trial& trial : singles_) trial.loss = panel_.loss(trial.reading);
+  std::stable_sort(singles_.begin(), singles_.end(),
+                   [](const Trial& a, const Trial& b) { return a.loss < b.loss; });
+}
+
+void Search::try_pairs() {
+  const bool explained = !found_.empty();
+  const std::size_t bases = std::max(kFewestBases, kPairBudget / panel_.keys());
+  for (std::size_t i = 0; i < singles_.size(); ++i) {
+    const Change& base = singles_[i].reading.front();
+    for (std::size_t j = 0; j < singles_.size(); ++j) {
+      const Change& other = singles_[j].reading.front();
+      if (other.slip->aspect == base.slip->aspect) continue;
+      const bool free = !base.slip->is_whole() || !other.slip->is_whole();
+      if (has_number(other) ? i >= bases || (explained && free) : has_number(base) || j < i) continue;
+      const Reading pair = has_number(other) ? fitted_pair({base}, *other.slip) : with({base}, other);
+      settle(pair);
+      if (!explained && std::min(i, j) < kShortlist) pairs_.push_back({pair});
+    }
+  }
+}
+
+Reading Search::fitted_pair(const Reading& base, const Slip& slip) {
+  Reading pair = with(base, {&slip});
+  const std::size_t added = pair[0].slip == &slip ? 0 : 1;
+  panel_.fit(pair, added);
+  if (!has_number(base.front())) return pair;
+  // Each number was fitted with the other one wrong, so take turns for as long as that helps.
+  double loss = panel_.loss(pair);
+  for (std::size_t turn = 1; turn <= kRefits && !panel_.fits(pair); ++turn) {
+    Reading next = pair;
+    panel_.fit(next, (added + turn) % 2);
+    const double next_loss = panel_.loss(next);
+    if (!(next_loss < loss - 0.01)) break;
+    std::tie(pair, loss) = std::pair(next, next_loss);
+  }
+  return pair;
+}
+
+void Search::settle(Reading reading) {
+  const bool numbered = std::any_of(reading.begin(), reading.end(), has_number);
+  for (int refits = 0; refits <= (numbered ? kRefits : 0); ++refits) {
+    for (std::size_t i = 0; i < reading.size() && refits > 0; ++i) panel_.fit(reading, i);
+    if (!panel_.fits(reading) || (reading.size() > 1 && has_part_that_fits(reading))) return;
+    const auto same = [&](const Found& earlier) { return has_same_effect(earlier.reading, reading); };
+    Found found{reading};
+    if (const auto twin = std::find_if(found_.begin(), found_.end(), same); twin != found_.end()) {
+      found.squares = twin->squares;
+    } else if (const std::optional<Residual> left = verify(reading)) {
+      // Errors that barely pass their bounds can be nudged inside them by a reading that has nothing to do
+      // with them. And one that hides every key would fit any kernel that writes zeros.
+      if (as_meant_.squares - left->squares < as_meant_.wrong_squares / 2 || left->telling == 0) return;
+      found.squares = left->squares;
+    } else {
+      continue;
+    }
+    for (std::size_t i = 0; i < reading.size(); ++i) found.ranges.push_back(range_of(reading, i));
+    found_.push_back(std::move(found));
+    return;
+  }
+}
+
+bool Search::has_part_that_fits(const Reading& pair) {
+  return std::any_of(pair.begin(), pair.end(), [&](const Change& part) {
+    const auto covers = [&](const Found& found) {
+      if (found.reading.size() > 1 || found.reading[0].slip != part.slip) return false;
+      const auto [low, high] = found.ranges[0];
+      return !has_number(part) || !part.slip->is_whole() || (low <= part.value && part.value <= high);
+    };
+    if (has_number(part) && std::none_of(found_.begin(), found_.end(), covers)) settle({part});
+    return std::any_of(found_.begin(), found_.end(), covers);
+  });
+}
+
+bool Search::fits_samples(const Reading& reading) {
+  return std::all_of(scenes_.begin(), scenes_.end(), [&](const Scene& scene) {
+    const Residual left = scene.recheck(reading, scene.sample(), Scene::Stop::at_first_wrong);
+    if (left.first_wrong) panel_.add(scene, *left.first_wrong, reading);
+    return !left.first_wrong;
+  });
+}
+
+std::optional<Residual> Search::verify(const Reading& reading) {
+  if (!fits_samples(reading)) return std::nullopt;
+  Residual total;
+  for (const Scene& scene : scenes_) {
+    total += scene.recheck(reading, scene.evidence().problem.rows, Scene::Stop::at_first_wrong);
+    if (!total.first_wrong) continue;
+    panel_.add(scene, *total.first_wrong, reading);
+    return std::nullopt;
+  }
+  return total;
+}
+
+std::pair<double, double> Search::range_of(const Reading& reading, std::size_t which) {
+  const auto end = [&](int direction) {
+    constexpr double kFar = 0x1p40;
+    Reading moved = reading;
+    double furthest = 0;
+    for (int tries = 0; tries < 3; ++tries) {
+      furthest = panel_.furthest(reading, which, direction);
+      moved[which].value = std::clamp(furthest, -kFar, kFar);
+      if (furthest == reading[which].value || fits_samples(moved)) break;
+    }
+    return furthest;
+  };
+  if (!has_number(reading[which])) return {};
+  const double low = end(-1);
+  return {low, end(1)};
+}
+
+bool Search::has_same_effect(const Reading& a, const Reading& b) const {
+  return std::all_of(scenes_.begin(), scenes_.end(),
+                     [&](const Scene& scene) { return scene.has_same_effect(a, b); });
+}
+
+/// Whether it only says in a longer way what the earlier one says.
+bool Search::repeats(const Found& later, const Found& earlier) const {
+  if (later.reading.size() > 1 && has_same_effect(later.reading, earlier.reading)) return true;
+  const auto in_earlier = [&](const Change& change) {
+    return std::any_of(earlier.reading.begin(), earlier.reading.end(), [&](const Change& other) {
+      return other.slip == change.slip ||
+             (!change.slip->is_whole() && other.slip->aspect == change.slip->aspect);
+    });
+  };
+  if (later.reading.size() == earlier.reading.size() &&
+      std::all_of(later.reading.begin(), later.reading.end(), in_earlier))
+    return true;
+  for (std::size_t i = 0; i < later.reading.size(); ++i) {
+    // An edge or a position so far off that it no longer matters.
+    const auto [low, high] = later.ranges[i];
+    if ((std::isinf(low) || std::isinf(high)) && std::abs(later.reading[i].value) > 2) return true;
+  }
+  return false;
+}
+
+std::optional<Search::Near> Search::nearest() {
+  const bool only_lse = std::all_of(scenes_.begin(), scenes_.end(), [](const Scene& scene) {
+    return scene.residual().wrong == scene.symptoms().lse;
+  });
+  const std::size_t output = only_lse ? 1 : 0;
+  const auto on_samples = [&](const Reading& reading) {
+    Residual sum;
+    for (const Scene& scene : scenes_) sum += scene.recheck(reading, scene.sample(), Scene::Stop::never);
+    return sum;
+  };
+  const Residual meant = on_samples({});
+  for (Trial& trial : pairs_) trial.loss = panel_.loss(trial.reading);
+  std::stable_sort(pairs_.begin(), pairs_.end(),
+                   [](const Trial& a, const Trial& b) { return a.loss < b.loss; });
+
+  std::optional<Near> best;
+  // It must also be closer than zeros are.
+  double limit = std::min(meant.errors.at(output), meant.sizes.at(output)) * kNearShare;
+  for (const std::vector<Trial>* trials : {&singles_, &pairs_}) {
+    std::vector<Trial> shortlist(trials->begin(), trials->begin() + std::min(trials->size(), kShortlist));
+    std::stable_sort(shortlist.begin(), shortlist.end(), [](const Trial& a, const Trial& b) {
+      return complexity(a.reading) < complexity(b.reading);
+    });
+    for (const Trial& trial : shortlist) {
+      const double left = on_samples(trial.reading).errors.at(output);
+      if (!(left < limit)) continue;
+      best = {{trial.reading}, 1 - left / meant.errors.at(output)};
+      limit = left * kNearShare;
+    }
+  }
+  return best;
+}
+
+std::vector<Found> Search::looser(const Reading& base) {
+  std::vector<Found> excusing;
+  const auto consider = [&](const Reading& reading) {
+    const std::optional<Residual> left = panel_.fits(reading) ? verify(reading) : std::nullopt;
+    // Bounds that admit zeros excuse anything.
+    if (left && 2 * left->judged >= as_meant_.judged) excusing.push_back({reading, {}, left->squares});
+  };
+  const auto steps = std::span(std::find_if(slips_.begin(), slips_.end(), is_arithmetic), slips_.end());
+  for (const Slip& step : steps) consider(with(base, {&step}));
+  const bool by_one = !excusing.empty();
+  for (std::size_t i = 0; i < steps.size() && !by_one; ++i) {
+    for (std::size_t j = 0; j < i; ++j) consider(with(with(base, {&steps[i]}), {&steps[j]}));
+  }
+  // The one that widens the bounds least comes first.
+  std::stable_sort(excusing.begin(), excusing.end(),
+                   [](const Found& a, const Found& b) { return a.squares > b.squares; });
+  return excusing;
+}
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,61 @@
+// Finds the readings under which a kernel's outputs are right.
+#pragma once
+
+#include "oracle/causes/panel.hpp"
+
+namespace attnfuzz::oracle {
+
+struct Found {
+  Reading reading;
+  /// For each change with a number: the values that fit, the other change being as it is.
+  std::vector<std::pair<double, double>> ranges;
+  std::int64_t squares = 0;
+};
+
+Cause cause_of(const Found& found);
+
+class Search {
+ public:
+  /// The first scene must have a wrong row.
+  Search(std::span<const Scene> scenes, std::span<const Slip> slips);
+
+  /// Single slips and pairs that fit every row, simplest first. No looser arithmetic is among them.
+  std::vector<Found> causes();
+
+  // These are for when causes() gave nothing.
+  struct Near {
+    Found found;
+    double explained = 0;  ///< The share of the squared error.
+  };
+  std::optional<Near> nearest();
+  /// Steps of looser arithmetic, or else pairs of them, under which `base` fits every row.
+  std::vector<Found> looser(const Reading& base);
+
+ private:
+  struct Trial {
+    Reading reading;
+    double loss = 0;
+  };
+
+  void try_singles();
+  void try_pairs();
+  Reading fitted_pair(const Reading& base, const Slip& slip);
+  void settle(Reading reading);
+  bool has_part_that_fits(const Reading& pair);
+  /// The sums over every row; or nothing if a row refutes the reading, which then joins the panel.
+  std::optional<Residual> verify(const Reading& reading);
+  bool fits_samples(const Reading& reading);
+  std::pair<double, double> range_of(const Reading& reading, std::size_t which);
+  bool has_same_effect(const Reading& a, const Reading& b) const;
+  bool repeats(const Found& later, const Found& earlier) const;
+
+  std::span<const Scene> scenes_;
+  std::span<const Slip> slips_;
+  Panel panel_;
+  Residual as_meant_;
+  std::vector<Trial> singles_;
+  std::vector<Trial> pairs_;
+  std::vector<Found> found_;
+};
+
+}  // namespace attnfuzz::oracle

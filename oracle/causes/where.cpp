@@ -1,0 +1,208 @@
+#include "oracle/causes/where.hpp"
+
+#include <fmt/format.h>
+
+#include "problem/describe.hpp"
+
+namespace attnfuzz::oracle {
+namespace {
+
+constexpr std::int64_t kMostLines = 32;
+constexpr std::int64_t kMostCells = 128;
+constexpr std::int64_t kColumnLines = 8;
+constexpr std::int64_t kSmallestTile = 8;
+
+using Numbers = std::map<std::int64_t, bool>;
+
+bool all_of(const Numbers& numbers) {
+  return std::all_of(numbers.begin(), numbers.end(), [](const auto& entry) { return entry.second; });
+}
+
+std::string span_text(const std::string& noun, std::int64_t first, std::int64_t last) {
+  return first == last ? fmt::format("{} {}", noun, first) : fmt::format("{}s {} to {}", noun, first, last);
+}
+
+std::string rows_text(const Scene& scene, std::int64_t first_row, std::int64_t last_row) {
+  const RowId first = scene.id_at(first_row * scene.heads().q);
+  const RowId last = scene.id_at(last_row * scene.heads().q);
+  if (first.request != last.request)
+    return fmt::format("request {}, row {} to request {}, row {}", first.request, first.row, last.request,
+                       last.row);
+  const bool several = scene.evidence().problem.requests.size() > 1;
+  return (several ? fmt::format("request {}, ", first.request) : "") + span_text("row", first.row, last.row);
+}
+
+std::string amount(const Scene& scene) {
+  const Scene::Symptoms& symptoms = scene.symptoms();
+  const std::int64_t rows = std::ssize(scene.ratios());
+  const std::int64_t wrong = scene.residual().wrong - symptoms.lse;
+  const std::string lse = fmt::format("{} of {}", with_commas(symptoms.lse), counted(rows, "log-sum-exp"));
+  if (wrong == 0) return fmt::format("the output is right; wrong: {}", lse);
+  std::string text =
+      fmt::format("wrong: {} of {}", with_commas(wrong), counted(rows * scene.heads().v_size, "element"));
+  const auto share = [&](std::int64_t count, const char* what) {
+    if (count > 0) text += fmt::format(" ({} {})", count == wrong ? "all" : with_commas(count), what);
+  };
+  share(symptoms.not_finite, "NaN or infinite");
+  // A few zeros are chance.
+  share(2 * symptoms.zero > wrong ? symptoms.zero : 0, "zero");
+  const bool has_lse = scene.residual().elements > rows * scene.heads().v_size;
+  return symptoms.lse > 0 ? text + " and " + lse : has_lse ? text + "; the log-sum-exp is right" : text;
+}
+
+/// The number at which errors begin, if nearly all rows from there on are wrong and none before. Of several,
+/// the roundest. `rows` has, for each number, whether any of its rows is wrong.
+std::optional<std::int64_t> onset(const Numbers& rows, std::int64_t page_size) {
+  const auto is_wrong = [](const auto& entry) { return entry.second; };
+  const auto first = std::find_if(rows.begin(), rows.end(), is_wrong);
+  if (first == rows.begin() || first == rows.end()) return std::nullopt;
+  if (10 * std::count_if(first, rows.end(), is_wrong) < 8 * std::distance(first, rows.end()))
+    return std::nullopt;
+  const std::int64_t after = std::prev(first)->first;
+  const auto fits = [&](std::int64_t unit) {
+    return first->first / unit * unit > std::max<std::int64_t>(after, 0);
+  };
+  if (page_size > 1 && fits(page_size)) return first->first / page_size * page_size;
+  for (std::int64_t unit = std::int64_t{1} << 32; unit > 1; unit /= 2) {
+    if (fits(unit)) return first->first / unit * unit;
+  }
+  return first->first;
+}
+
+std::string edge_text(std::int64_t number, std::int64_t page_size) {
+  if (page_size > 1 && number > 0 && number % page_size == 0)
+    return fmt::format(", where page {} begins", number / page_size);
+  const std::int64_t tile = number & -number;
+  return tile >= kSmallestTile ? fmt::format(", the edge of a tile of up to {}", tile) : "";
+}
+
+/// Equal parts of `count`, no more than `most`.
+struct Bins {
+  Bins(std::int64_t things, std::int64_t most) : count(things), each((things + most - 1) / most) {}
+  std::int64_t size() const { return (count + each - 1) / each; }
+  std::int64_t first(std::int64_t bin) const { return bin * each; }
+  std::int64_t last(std::int64_t bin) const { return std::min(count, (bin + 1) * each) - 1; }
+
+  std::int64_t count;
+  std::int64_t each;
+};
+
+}  // namespace
+
+std::string runs_text(const std::string& noun, const Numbers& numbers) {
+  constexpr std::size_t kMostRuns = 6;
+  std::vector<std::string> runs;
+  std::int64_t count = 0;
+  std::int64_t unlisted = 0;
+  for (auto at = numbers.begin(); at != numbers.end(); ++at) {
+    if (!at->second) continue;
+    const auto first = at;
+    while (std::next(at) != numbers.end() && std::next(at)->second) ++at;
+    const std::int64_t length = std::distance(first, at) + 1;
+    count += length;
+    if (runs.size() >= kMostRuns)
+      unlisted += length;
+    else if (at->first - first->first > 1)
+      runs.push_back(fmt::format("{} to {}", first->first, at->first));
+    else
+      for (auto one = first; one != std::next(at); ++one) runs.push_back(std::to_string(one->first));
+  }
+  if (unlisted > 0) runs.push_back(with_commas(unlisted) + " more");
+  if (runs.size() < 2) return runs.empty() ? "" : fmt::format("{}{} {}", noun, count > 1 ? "s" : "", runs[0]);
+  return fmt::format("{}s {} and {}", noun, fmt::join(runs.begin(), runs.end() - 1, ", "), runs.back());
+}
+
+std::string row_text(const Problem& problem, const RowId& id) {
+  return fmt::format("{}row {}, head {}",
+                     problem.requests.size() > 1 ? fmt::format("request {}, ", id.request) : "", id.row,
+                     id.head);
+}
+
+std::vector<std::string> where_errors_lie(const Scene& scene) {
+  const Problem& problem = scene.evidence().problem;
+  Numbers requests;
+  Numbers heads;
+  Numbers columns;
+  Numbers last_keys;
+  const auto mark = [&](auto&& visit) {
+    for (std::int64_t index = 0; index < std::ssize(scene.ratios()); ++index) {
+      if (scene.ratios()[index] >= 0) visit(scene.id_at(index), scene.ratios()[index] > 1);
+    }
+  };
+  mark([&](const RowId& id, bool wrong) {
+    requests[id.request] |= wrong;
+    heads[id.head] |= wrong;
+    const KeyRange keys = visible(problem.semantics.options, problem.requests[id.request], id.row);
+    last_keys[keys.empty() ? -1 : keys.end - 1] |= wrong;
+  });
+  Numbers rows;
+  mark([&](const RowId& id, bool wrong) {
+    if (requests[id.request]) rows[id.row] |= wrong;
+  });
+  if (scene.residual().wrong > scene.symptoms().lse) {
+    for (int c = 0; c < scene.heads().v_size; ++c) columns[c] = scene.wrong_columns()[c];
+  }
+
+  std::vector<std::string> places;
+  for (const auto& [noun, numbers] :
+       {std::pair{"request", &requests}, {"row", &rows}, {"head", &heads}, {"column", &columns}}) {
+    if (numbers->size() > 1)
+      places.push_back(all_of(*numbers) ? fmt::format("every {}", noun) : runs_text(noun, *numbers));
+  }
+  std::vector<std::string> sentences{amount(scene)};
+  if (!places.empty()) sentences.push_back(fmt::format("in {}", fmt::join(places, "; ")));
+
+  const int page_size = scene.evidence().page_size;
+  const auto key = onset(last_keys, page_size);
+  if (key && !edge_text(*key, page_size).empty())
+    sentences.push_back(
+        fmt::format("errors begin with the rows that reach key {}{}", *key, edge_text(*key, page_size)));
+  if (const auto row = onset(rows, 0); row && row != key && !edge_text(*row, 0).empty())
+    sentences.push_back(fmt::format("errors begin at row {}{}", *row, edge_text(*row, 0)));
+  return sentences;
+}
+
+ErrorMap map_by_head(const Scene& scene) {
+  const int heads = scene.heads().q;
+  const Bins lines(heads, kMostLines);
+  const Bins cells(std::ssize(scene.ratios()) / heads, kMostCells);
+  ErrorMap map{.across = rows_text(scene, 0, cells.count - 1)};
+  for (std::int64_t n = 0; n < lines.size(); ++n)
+    map.lines.push_back(span_text("head", lines.first(n), lines.last(n)));
+  for (std::int64_t n = 0; n < cells.size(); ++n)
+    map.cells.push_back(rows_text(scene, cells.first(n), cells.last(n)));
+  map.ratios.assign(lines.size() * cells.size(), ErrorMap::kNotJudged);
+  for (std::int64_t index = 0; index < std::ssize(scene.ratios()); ++index) {
+    float& cell = map.ratios[index % heads / lines.each * cells.size() + index / heads / cells.each];
+    cell = std::max(cell, scene.ratios()[index]);
+  }
+  return map;
+}
+
+ErrorMap map_by_column(const Scene& scene) {
+  const Bins cells(scene.heads().v_size, kMostCells);
+  const std::int64_t rows = std::ssize(scene.ratios());
+  const bool has_lse = scene.residual().elements > rows * cells.count;
+  ErrorMap map{.across = span_text("column", 0, cells.count - 1) + (has_lse ? ", then the log-sum-exp" : "")};
+  for (std::int64_t n = 0; n < cells.size(); ++n)
+    map.cells.push_back(span_text("column", cells.first(n), cells.last(n)));
+  if (has_lse) map.cells.emplace_back("log-sum-exp");
+  for (std::int64_t index = 0; index < rows && std::ssize(map.lines) < kColumnLines; ++index) {
+    if (rows > kColumnLines && !(scene.ratios()[index] > 1)) continue;
+    const RowId id = scene.id_at(index);
+    const OwnedAnswer answer = scene.answer({}, id);
+    const RequestOutputs& outputs = scene.evidence().outputs[id.request];
+    const std::size_t start = map.ratios.size();
+    map.lines.push_back(row_text(scene.evidence().problem, id));
+    map.ratios.resize(start + map.cells.size(), ErrorMap::kNotJudged);
+    const auto show = [&](float& cell, const Element& element, double got) {
+      cell = std::max(cell, narrowed_ratio(error_over_bound(element, got), !element.admits(got)));
+    };
+    for (int c = 0; c < cells.count; ++c)
+      show(map.ratios[start + c / cells.each], answer.out[c], outputs.out.at(id.row, id.head, c));
+    if (has_lse) show(map.ratios.back(), answer.lse, outputs.lse.at(id.row, id.head, 0));
+  }
+  return map;
+}
+
+}  // namespace attnfuzz::oracle

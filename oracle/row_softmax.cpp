@@ -1,0 +1,93 @@
+#include "oracle/row_softmax.hpp"
+
+#include <numbers>
+
+#include "oracle/key_cache.hpp"
+#include "oracle/score_bound.hpp"
+
+namespace attnfuzz::oracle {
+namespace {
+
+/// Stands for the error of a key that the dense mask hides, since an infinite K can give the same score.
+constexpr double kHidden = -1;
+
+/// Dropping what is well below negligible keeps slow subnormal numbers out of the second product.
+double term(double exponent) { return exponent < kNegligibleLogWeight - 100 ? 0 : std::exp(exponent); }
+
+double distance(const RowRule& rule, std::int64_t n) {
+  const auto back = static_cast<double>(rule.alibi_position - rule.keys.begin - n);
+  return rule.alibi_signed ? back : std::abs(back);
+}
+
+Element lse_of(const Conventions& conventions, const RowRule& rule, const Softmax& softmax,
+               const RowBound& bound) {
+  if (softmax.keys == 0 && rule.sink == -kInfinity)
+    return {conventions.empty_lse == EmptyLse::plus_infinity ? kInfinity : -kInfinity};
+  const double natural = softmax.max + softmax.log_sum + (softmax.keys > 0 ? rule.lse_shift : 0);
+  return bound.lse(conventions.lse_base == LseBase::two ? natural * std::numbers::log2e : natural);
+}
+
+}  // namespace
+
+void RowSoftmax::score(const Semantics& semantics, const RequestInputs& request, std::int64_t row,
+                       const RowRule& rule, const Magnitudes& q, const KeyArrays& keys) {
+  const std::int64_t count = rule.keys.size();
+  const double cap = semantics.options.softcap;
+  const ScoreBound bound(semantics, request, {q, rule.scale, rule.temperature, rule.slope});
+  if (rule.slope_before_cap != 0 && rule.scale != 0) {
+    for (std::int64_t n = 0; n < count; ++n) {
+      const double alibi = rule.slope_before_cap * distance(rule, n) / rule.scale;
+      keys.values[n] -= alibi;
+      keys.sizes[n] += std::abs(alibi);
+    }
+  }
+  for (std::int64_t n = 0; n < count; ++n) {
+    const double dot = keys.values[n];
+    const double capped = cap > 0 ? cap * std::tanh(rule.scale * dot / cap) : rule.scale * dot;
+    keys.sizes[n] = bound.error(dot, keys.sizes[n], capped, keys.k[n]);
+    keys.values[n] = capped * rule.temperature - rule.slope * distance(rule, n);
+  }
+  if (rule.bias_gain == 0 || count == 0) return;
+
+  bias_.resize(count);
+  TensorView from_first = request.bias;
+  from_first.data = request.bias.address(0, 0, rule.keys.begin);
+  read_vector(from_first, row, rule.bias_head, bias_);
+  for (std::int64_t n = 0; n < count; ++n) {
+    const bool hidden = (bias_[n] == -kInfinity) != rule.bias_inverted;
+    const double bias = rule.bias_inverted ? 0 : bias_[n] * rule.bias_gain;
+    keys.sizes[n] = hidden ? kHidden : keys.sizes[n] + bound.bias_error(keys.values[n], bias);
+    keys.values[n] = hidden ? -kInfinity : keys.values[n] + bias;
+  }
+}
+
+WeighedRow RowSoftmax::weigh(const Semantics& semantics, const RequestInputs& request, const RowRule& rule,
+                             const KeyArrays& keys) {
+  std::int64_t begin = 0;
+  std::int64_t end = rule.keys.size();
+  for (; begin < end && keys.sizes[begin] == kHidden; ++begin) keys.values[begin] = keys.sizes[begin] = 0;
+  for (; begin < end && keys.sizes[end - 1] == kHidden; --end) keys.values[end - 1] = keys.sizes[end - 1] = 0;
+
+  Softmax softmax{end - begin, rule.sink, 0};
+  for (std::int64_t n = begin; n < end; ++n) softmax.max = std::max(softmax.max, keys.values[n]);
+  terms_.resize(end);
+  const double sink_term = term(rule.sink - softmax.max);
+  double sum = sink_term;
+  for (std::int64_t n = begin; n < end; ++n) {
+    terms_[n] = term(keys.values[n] - softmax.max);
+    sum += terms_[n];
+  }
+  softmax.log_sum = std::log(sum);
+  const double share = 1 / sum;
+  RowBound bound(semantics, request, rule.slope, softmax);
+  bound.add_sink(sink_term * share, rule.sink);
+  for (std::int64_t n = begin; n < end; ++n) {
+    const double gap = softmax.max - keys.values[n];
+    keys.values[n] = terms_[n] * share;
+    keys.sizes[n] =
+        keys.sizes[n] == kHidden ? 0 : bound.add_key(keys.values[n], gap, keys.sizes[n], keys.v[n]);
+  }
+  return {bound, begin < end, lse_of(semantics.conventions, rule, softmax, bound)};
+}
+
+}  // namespace attnfuzz::oracle
