@@ -41,16 +41,23 @@ install_packages() {
     "${names[@]}" >&2 </dev/null || give_up "apt-get could not install ${names[*]}"
 }
 
-# Of names joined by |, any will do, and the first that apt knows is installed.
-install_build_tools() {
+# Prints the packages that a build without tests links or includes, one a line. Of names joined by |, any will
+# do, and the first that apt knows is installed.
+library_packages() {
   # Boost's headers come in one version at a time, so one that is there decides.
   local boost="libboost-context1.81-dev|libboost-context-dev" version
   version=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' 'libboost1.*-dev' 2>/dev/null |
     sed -n 's/^installed libboost\(1[.][0-9]*\)-dev$/\1/p' || true)
   [[ -z $version ]] || boost=libboost-context$version-dev
+  printf '%s\n' "$boost" libcli11-dev libfmt-dev nlohmann-json3-dev librapidcheck-dev libtomlplusplus-dev \
+    libminizip-dev zlib1g-dev
+}
+
+install_build_tools() {
+  local libraries
+  mapfile -t libraries < <(library_packages)
   # bsdutils has script, with which a test gives the program a terminal.
-  install_packages g++ cmake ninja-build "$boost" libcli11-dev libfmt-dev nlohmann-json3-dev librapidcheck-dev \
-    libtomlplusplus-dev libgtest-dev libgmock-dev bsdutils
+  install_packages g++ cmake ninja-build "${libraries[@]}" libgtest-dev libgmock-dev bsdutils
 }
 
 # Sanitizers, libFuzzer and the linters. Older versions cannot read libstdc++ 12's ranges or CUDA 13's headers.
