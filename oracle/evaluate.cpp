@@ -10,7 +10,7 @@ namespace attnfuzz::oracle {
 namespace {
 
 /// Pairs of row and head in a block.
-constexpr std::int64_t kBlockRows = 32;
+constexpr std::int64_t kBlockRows = 48;
 
 /// About a millisecond of multiply-adds: less is not worth starting a thread for.
 constexpr double kWorkPerThread = 0x1p21;

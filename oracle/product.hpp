@@ -1,7 +1,8 @@
-// The fp64 oracle's inner loop.
+// The fp64 oracle's inner loops.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace attnfuzz::oracle {
 
@@ -40,5 +41,12 @@ Simd widest_simd();
 
 /// result.values = left.values · right and result.sizes = left.sizes · |right|.
 void multiply(const Product& product, Simd simd = widest_simd());
+
+/// Well below a negligible weight. Dropping what is lower keeps slow subnormal numbers out of the second
+/// product.
+inline constexpr double kLowestExponent = -500;
+
+/// powers[i] = e^(x[i] - shift) within 2 ulp, or 0 below kLowestExponent. No exponent may be above 0.
+void exponentiate(const double* x, double shift, std::span<double> powers, Simd simd = widest_simd());
 
 }  // namespace attnfuzz::oracle

@@ -1,5 +1,6 @@
 #include "oracle/row_softmax.hpp"
 
+#include <functional>
 #include <numbers>
 
 #include "oracle/key_cache.hpp"
@@ -11,8 +12,18 @@ namespace {
 /// Stands for the error of a key that the dense mask hides, since an infinite K can give the same score.
 constexpr double kHidden = -1;
 
-/// Dropping what is well below negligible keeps slow subnormal numbers out of the second product.
-double term(double exponent) { return exponent < kNegligibleLogWeight - 100 ? 0 : std::exp(exponent); }
+static_assert(kLowestExponent < kNegligibleLogWeight);
+
+/// In four chains, which the processor runs side by side.
+template <class Combine>
+double reduce(const double* first, const double* last, double start, Combine combine) {
+  std::array<double, 4> parts{start, start, start, start};
+  for (; last - first >= 4; first += 4) {
+    for (std::size_t lane = 0; lane < 4; ++lane) parts[lane] = combine(parts[lane], first[lane]);
+  }
+  for (; first < last; ++first) parts[0] = combine(parts[0], *first);
+  return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+}
 
 double distance(const RowRule& rule, std::int64_t n) {
   const auto back = static_cast<double>(rule.alibi_position - rule.keys.begin - n);
@@ -69,14 +80,12 @@ WeighedRow RowSoftmax::weigh(const Semantics& semantics, const RequestInputs& re
   for (; begin < end && keys.sizes[end - 1] == kHidden; --end) keys.values[end - 1] = keys.sizes[end - 1] = 0;
 
   Softmax softmax{end - begin, rule.sink, 0};
-  for (std::int64_t n = begin; n < end; ++n) softmax.max = std::max(softmax.max, keys.values[n]);
-  terms_.resize(end);
-  const double sink_term = term(rule.sink - softmax.max);
-  double sum = sink_term;
-  for (std::int64_t n = begin; n < end; ++n) {
-    terms_[n] = term(keys.values[n] - softmax.max);
-    sum += terms_[n];
-  }
+  softmax.max = reduce(keys.values + begin, keys.values + end, rule.sink,
+                       [](double a, double b) { return std::max(a, b); });
+  terms_.resize(std::max<std::size_t>(end, terms_.size()));
+  exponentiate(keys.values + begin, softmax.max, std::span(terms_).subspan(begin, end - begin));
+  const double sink_term = std::exp(rule.sink - softmax.max);
+  const double sum = sink_term + reduce(terms_.data() + begin, terms_.data() + end, 0, std::plus{});
   softmax.log_sum = std::log(sum);
   const double share = 1 / sum;
   RowBound bound(semantics, request, rule.slope, softmax);

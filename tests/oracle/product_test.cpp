@@ -11,9 +11,9 @@ namespace {
 
 // Small integers multiply and add exactly in any order.
 TEST(Product, EveryInstructionSetOfThisProcessorGivesThePlainSums) {
-  constexpr std::int64_t kRows = 7;
+  constexpr std::int64_t kRows = 23;
   constexpr std::int64_t kDepth = 131;
-  constexpr std::int64_t kColumns = 3 * kPanel;
+  constexpr std::int64_t kColumns = 17 * kPanel;
   Random random(1);
   std::vector<double> left(2 * kRows * kDepth);
   std::vector<float> right(kDepth * kColumns);
@@ -38,6 +38,21 @@ TEST(Product, EveryInstructionSetOfThisProcessorGivesThePlainSums) {
               kColumns},
              simd);
     EXPECT_EQ(result, expected) << static_cast<int>(simd);
+  }
+}
+
+TEST(Product, ExponentialsAreWithinTwoUlp) {
+  Random random(1);
+  std::vector<double> x{0, -500, -501, -kInfinity, NAN};
+  for (int n = 0; n < 20'000; ++n) x.push_back(-500 * std::pow(random.uniform(), 4));
+  for (const Simd simd : {Simd::baseline, widest_simd()}) {
+    std::vector<double> powers(x.size());
+    exponentiate(x.data(), 0, powers, simd);
+    EXPECT_TRUE(powers[0] == 1 && powers[1] > 0 && powers[2] == 0 && powers[3] == 0 && std::isnan(powers[4]));
+    for (std::size_t n = 5; n < x.size(); ++n) {
+      const long double exact = std::exp(static_cast<long double>(x[n]));
+      ASSERT_LE(std::abs(powers[n] - exact), 2 * (std::nextafter(powers[n], 2.0) - powers[n])) << x[n];
+    }
   }
 }
 
