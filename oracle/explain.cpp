@@ -18,11 +18,9 @@ std::vector<Cause> causes_of(const std::vector<Found>& all) {
 
 void explain_without_cause(Search& search, std::span<const Scene> scenes, std::span<const Slip> slips,
                            Explanation& explanation) {
-  explanation.consistent_with = causes_of(search.looser({}));
+  explanation.consistent_with = causes_of(search.looser());
   if (!explanation.consistent_with.empty()) return;
   if (const std::optional<Search::Near> near = search.nearest()) {
-    explanation.consistent_with = causes_of(search.looser(near->found.reading));
-    if (!explanation.consistent_with.empty()) return;
     explanation.nearest = cause_of(near->found);
     explanation.nearest->text += fmt::format("; that accounts for {}% of the squared error on sampled rows",
                                              std::min(std::floor(100 * near->explained), 99.0));

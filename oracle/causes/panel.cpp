@@ -88,17 +88,13 @@ double Panel::reach() const {
   return static_cast<double>(most);
 }
 
-bool Panel::can_settle(Number number) const {
-  constexpr std::int64_t kLeastWeights = 8;
-  constexpr std::size_t kLeastRows = 3;
-  if (number == Number::offset) return witnesses_.size() >= kLeastRows;
-  std::int64_t free_weights = 0;
+std::int64_t Panel::free_weights(const Reading& reading) const {
+  std::int64_t count = 0;
   for (const Witness& witness : witnesses_) {
-    const Semantics& semantics = witness.scene().evidence().problem.semantics;
-    const std::int64_t count = visible(semantics.options, witness.request(), witness.id().row).size();
-    free_weights += std::clamp<std::int64_t>(count - 1, 0, semantics.heads.v_size);
+    const std::int64_t seen = witness.scene().under(reading).keys(witness.id()).size();
+    count += std::clamp<std::int64_t>(seen - 1, 0, witness.scene().heads().v_size);
   }
-  return number != Number::factor || free_weights >= kLeastWeights;
+  return count;
 }
 
 void Panel::fit(Reading& reading, std::size_t which) {
@@ -140,6 +136,8 @@ void Panel::search(Reading& reading, std::size_t which) {
     grid.insert(grid.end(), {x, -x});
   const auto loss_at = [&](double x) {
     reading[which].value = whole ? x : std::exp2(x);
+    // Any change of scores moves the log-sum-exp as an offset does.
+    if (reading.back().slip->number == Number::offset) fit_offset(reading, reading.size() - 1);
     return whole && x == 0 ? kInfinity : loss(reading);
   };
   double best = grid[1];
@@ -150,20 +148,26 @@ void Panel::search(Reading& reading, std::size_t which) {
   }
   const double span = whole ? std::abs(best) : 1;
   std::array ends{best - span, best + span};
-  const double resolution = whole ? 1 : 0x1p-17;
-  while (std::max(best - ends[0], ends[1] - best) > resolution) {
+  std::array at_ends{kInfinity, kInfinity};
+  const auto is_settled = [&] {
+    const double gap = std::max(best - ends[0], ends[1] - best);
+    return whole ? gap <= 1 : gap < 0x1p-26 || std::max(at_ends[0], at_ends[1]) < least + 0.002;
+  };
+  while (!is_settled()) {
     const std::size_t side = ends[1] - best > best - ends[0] ? 1 : 0;
     const double step = 0.382 * (ends.at(side) - best);
     const double x = best + (whole ? std::round(step) : step);
     const double value = loss_at(x);
     if (value < least) {
       ends.at(1 - side) = best;
+      at_ends.at(1 - side) = least;
       std::tie(best, least) = std::pair(x, value);
     } else {
       ends.at(side) = x;
+      at_ends.at(side) = value;
     }
   }
-  reading[which].value = whole ? best : std::exp2(best);
+  loss_at(best);
 }
 
 void Panel::fit_offset(Reading& reading, std::size_t which) {

@@ -23,8 +23,9 @@ class Panel {
   /// How far one number can go up or down from one that fits. Infinite if as far as it matters.
   double furthest(Reading reading, std::size_t which, int direction);
 
-  /// Whether the rows hold enough numbers that a fitted factor or offset cannot match them by chance.
-  bool can_settle(Number number) const;
+  std::int64_t rows() const { return std::ssize(witnesses_); }
+  /// How many of the rows' weights can be told from their outputs, and do not follow from the others.
+  std::int64_t free_weights(const Reading& reading) const;
 
   /// What one loss() costs.
   std::int64_t keys() const;

@@ -10,7 +10,7 @@
 namespace attnfuzz::oracle {
 namespace {
 
-constexpr std::size_t kBlockRows = 32;
+constexpr std::size_t kBlockRows = 48;
 constexpr std::int64_t kSampleRows = 32;
 constexpr std::int64_t kWrongSampleRows = 16;
 

@@ -7,10 +7,16 @@ namespace {
 
 /// How often a number is fitted again after a row has refuted it.
 constexpr int kRefits = 5;
+constexpr int kMostSteps = 32;
 
 /// Numbers are fitted beside as many single slips as this many keys allow, the closest first.
 constexpr std::int64_t kPairBudget = 1 << 18;
 constexpr std::int64_t kFewestBases = 8;
+
+/// Of the numbers that a fitted factor or offset matches. Between the two it must also shrink the errors
+/// tenfold.
+constexpr std::int64_t kFewestNumbers = 3;
+constexpr std::int64_t kEnoughNumbers = 8;
 
 /// The nearest reading is sought among this many of the closest single slips, and of pairs.
 constexpr std::size_t kShortlist = 3;
@@ -102,8 +108,7 @@ std::vector<Found> Search::causes() {
 void Search::try_singles() {
   for (const bool numbered : {false, true}) {
     for (const Slip& slip : slips_) {
-      if (is_arithmetic(slip) || (slip.number != Number::none) != numbered || !panel_.can_settle(slip.number))
-        continue;
+      if (is_arithmetic(slip) || (slip.number != Number::none) != numbered) continue;
       Reading reading{{&slip}};
       panel_.fit(reading, 0);
       settle(reading);
@@ -146,6 +151,18 @@ Reading Search::fitted_pair(const Reading& base, const Slip& slip) {
     if (!(next_loss < loss - 0.01)) break;
     std::tie(pair, loss) = std::pair(next, next_loss);
   }
+  // A position and a factor can stand in for each other so well that neither gains by moving alone.
+  if (pair[0].slip->number != Number::factor || pair[1].slip->number != Number::position) return pair;
+  for (const int direction : {-1, 1}) {
+    for (int steps = 0; steps < kMostSteps && !panel_.fits(pair); ++steps) {
+      Reading next = pair;
+      next[1].value += next[1].value == -direction ? 2 * direction : direction;
+      panel_.fit(next, 0);
+      const double next_loss = panel_.loss(next);
+      if (!(next_loss < loss - 0.01)) break;
+      std::tie(pair, loss) = std::pair(next, next_loss);
+    }
+  }
   return pair;
 }
 
@@ -159,9 +176,7 @@ void Search::settle(Reading reading) {
     if (const auto twin = std::find_if(found_.begin(), found_.end(), same); twin != found_.end()) {
       found.squares = twin->squares;
     } else if (const std::optional<Residual> left = verify(reading)) {
-      // Errors that barely pass their bounds can be nudged inside them by a reading that has nothing to do
-      // with them. And one that hides every key would fit any kernel that writes zeros.
-      if (as_meant_.squares - left->squares < as_meant_.wrong_squares / 2 || left->telling == 0) return;
+      if (!is_convincing(reading, *left)) return;
       found.squares = left->squares;
     } else {
       continue;
@@ -170,6 +185,23 @@ void Search::settle(Reading reading) {
     found_.push_back(std::move(found));
     return;
   }
+}
+
+/// A fitted factor or offset matches a number or two whatever they are.
+bool Search::is_underdetermined(const Reading& reading, std::int64_t weights) const {
+  return std::any_of(reading.begin(), reading.end(), [&](const Change& change) {
+    if (change.slip->number == Number::offset) return panel_.rows() < kFewestNumbers;
+    return change.slip->number == Number::factor && panel_.free_weights(reading) < weights;
+  });
+}
+
+bool Search::is_convincing(const Reading& reading, const Residual& left) const {
+  // A reading that hides every key would fit any kernel that writes zeros.
+  if (left.telling == 0 || is_underdetermined(reading, kFewestNumbers)) return false;
+  // Errors that barely pass their bounds can be nudged inside them by a reading that has nothing to do with
+  // them.
+  if (is_underdetermined(reading, kEnoughNumbers) && as_meant_.squares < 100 * left.squares) return false;
+  return as_meant_.squares - left.squares >= as_meant_.wrong_squares / 2;
 }
 
 bool Search::has_part_that_fits(const Reading& pair) {
@@ -270,8 +302,11 @@ std::optional<Search::Near> Search::nearest() {
       return complexity(a.reading) < complexity(b.reading);
     });
     for (const Trial& trial : shortlist) {
-      const double left = on_samples(trial.reading).errors.at(output);
-      if (!(left < limit)) continue;
+      if (is_underdetermined(trial.reading, kEnoughNumbers)) continue;
+      const std::array errors = on_samples(trial.reading).errors;
+      const double left = errors.at(output);
+      // Where the output is right, a reading that spoils it is not near.
+      if (!(left < limit && errors[0] <= 2 * meant.errors[0])) continue;
       best = {{trial.reading}, 1 - left / meant.errors.at(output)};
       limit = left * kNearShare;
     }
@@ -279,7 +314,7 @@ std::optional<Search::Near> Search::nearest() {
   return best;
 }
 
-std::vector<Found> Search::looser(const Reading& base) {
+std::vector<Found> Search::looser() {
   std::vector<Found> excusing;
   const auto consider = [&](const Reading& reading) {
     const std::optional<Residual> left = panel_.fits(reading) ? verify(reading) : std::nullopt;
@@ -287,10 +322,10 @@ std::vector<Found> Search::looser(const Reading& base) {
     if (left && 2 * left->judged >= as_meant_.judged) excusing.push_back({reading, {}, left->squares});
   };
   const auto steps = std::span(std::find_if(slips_.begin(), slips_.end(), is_arithmetic), slips_.end());
-  for (const Slip& step : steps) consider(with(base, {&step}));
+  for (const Slip& step : steps) consider({{&step}});
   const bool by_one = !excusing.empty();
   for (std::size_t i = 0; i < steps.size() && !by_one; ++i) {
-    for (std::size_t j = 0; j < i; ++j) consider(with(with(base, {&steps[i]}), {&steps[j]}));
+    for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
   }
   // The one that widens the bounds least comes first.
   std::stable_sort(excusing.begin(), excusing.end(),

@@ -28,8 +28,8 @@ class Search {
     double explained = 0;  ///< The share of the squared error.
   };
   std::optional<Near> nearest();
-  /// Steps of looser arithmetic, or else pairs of them, under which `base` fits every row.
-  std::vector<Found> looser(const Reading& base);
+  /// Steps of looser arithmetic, or else pairs of them, that fit every row.
+  std::vector<Found> looser();
 
  private:
   struct Trial {
@@ -41,6 +41,8 @@ class Search {
   void try_pairs();
   Reading fitted_pair(const Reading& base, const Slip& slip);
   void settle(Reading reading);
+  bool is_underdetermined(const Reading& reading, std::int64_t weights) const;
+  bool is_convincing(const Reading& reading, const Residual& left) const;
   bool has_part_that_fits(const Reading& pair);
   /// The sums over every row; or nothing if a row refutes the reading, which then joins the panel.
   std::optional<Residual> verify(const Reading& reading);

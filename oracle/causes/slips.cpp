@@ -245,7 +245,7 @@ class Table {
     sink(heads_.group() > 1, "sink_of_kv_head", "the sink is looked up by KV head",
          [](const Site& s, const RowRule& r) -> double { return s.semantics.options.sinks[r.kv_head]; });
     sink(true, "sinks_scaled", "the sinks are multiplied by the scale",
-         [](const Site& s, const RowRule& r) { return r.sink * scale_of(s.semantics); });
+         [](const Site&, const RowRule& r) { return r.sink * r.scale; });
     sink(true, "sinks_lack_log2e", "the sinks lack the log2(e) that exp2 needs",
          [](const Site&, const RowRule& r) { return r.sink * std::numbers::ln2; });
     sink(capped(), "sinks_capped", "the sinks go through the soft cap", [](const Site& s, const RowRule& r) {

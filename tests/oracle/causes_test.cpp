@@ -75,6 +75,9 @@ std::vector<Slip> plantable(const Call& call) {
   std::vector<Slip> slips =
       slips_for({{call.semantics, call.inputs(), call.rows}, call.outputs(), {&other, 1}});
   std::erase_if(slips, [](const Slip& slip) { return slip.aspect == Aspect::arithmetic; });
+  // Any wrong log-sum-exp of a row or two is some offset away.
+  if (call.requests.size() * call.semantics.heads.q < 3 && call.requests[0].q_len < 3)
+    std::erase_if(slips, [](const Slip& slip) { return slip.number == Number::offset; });
   return slips;
 }
 
@@ -97,7 +100,7 @@ bool names(const Cause& cause, const Mistakes& mistakes) {
          std::all_of(cause.departures.begin(), cause.departures.end(), planted);
 }
 
-/// Whether `cause` has the model write exactly what it wrote: a pair can be one slip by another name.
+/// Whether `cause` has the model write exactly what it wrote: a mask shifted past all keys is no mask.
 bool is_same_function(const Call& planted, const Call& other, const Cause& cause, const Mistakes& truth) {
   Mistakes mistakes;
   for (const auto& [name, fit] : cause.departures)
@@ -112,6 +115,9 @@ bool is_same_function(const Call& planted, const Call& other, const Cause& cause
     for (int n = 0; n < again.requests[r].q_len * heads.q * heads.v_size; ++n) {
       const auto at = [&](const Call& call) { return call.requests[r].out.at(0, 0, n); };
       if (at(again) != at(planted)) return false;
+    }
+    for (int n = 0; n < again.requests[r].q_len * heads.q && planted.has_lse; ++n) {
+      if (again.requests[r].lse.at(0, 0, n) != planted.requests[r].lse.at(0, 0, n)) return false;
     }
   }
   return true;
@@ -174,7 +180,14 @@ void plant(std::size_t at_once, int count) {
       mistakes[slip.name] = any_number(slip, random);
       std::erase_if(slips, [&](const Slip& one) { return one.aspect == slip.aspect; });
     }
-    misread(call, mistakes, &other);
+    std::map<RowId, int> seen;
+    int free_weights = 0;
+    misread(call, mistakes, &other, [&](const RowId& id, std::int64_t, double score) {
+      free_weights += score > -kInfinity && seen[id]++ > 0 ? 1 : 0;
+      return score;
+    });
+    // No scale is fitted to so few.
+    if (mistakes.contains("scale") && free_weights < 3) continue;
     const auto hidden = [&](const auto& entry) { return is_hidden(call, other, mistakes, entry.first); };
     if (!call.verdict().mismatch || writes_only_zeros(call) ||
         std::any_of(mistakes.begin(), mistakes.end(), hidden))
@@ -185,7 +198,7 @@ void plant(std::size_t at_once, int count) {
     const std::vector<Cause>& causes = explanation.causes;
     auto found = std::find_if(causes.begin(), causes.end(),
                               [&](const Cause& cause) { return names(cause, mistakes); });
-    if (found == causes.end() && at_once > 1) {
+    if (found == causes.end()) {
       found = std::find_if(causes.begin(), causes.end(), [&](const Cause& cause) {
         return is_same_function(call, other, cause, mistakes);
       });

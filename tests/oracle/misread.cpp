@@ -80,7 +80,9 @@ class Row {
                           : has("lse_shift_length_difference") ? lengths_
                           : has("lse_shift_row")               ? row_
                                                                : 0;
-    if (has_keys) natural += (causal() ? slope() * slopes : 0) + number("lse_offset", 0);
+    if (has_keys)
+      natural += (causal() ? slope() * slopes * (has("alibi_before_scale") ? scale() : 1) : 0) +
+                 number("lse_offset", 0);
     return has("lse_base_2") ? natural * std::numbers::log2e : natural;
   }
 
