@@ -4,6 +4,7 @@
 
 #include "problem/case_file.hpp"
 #include "problem/json_writer.hpp"
+#include "report/explanation.hpp"
 
 namespace attnfuzz::report {
 namespace {
@@ -12,12 +13,66 @@ double milliseconds_only(double seconds) { return std::round(seconds * 1000) / 1
 
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
+/// JSON has no infinity and no NaN.
+Json finite_or_null(double number) { return std::isfinite(number) ? Json(number) : Json(); }
+
+Json cause_json(const Cause& cause) {
+  Json departures = Json::array();
+  for (const auto& [name, fit] : cause.departures) {
+    departures.push_back({{"name", name}});
+    if (fit)
+      departures.back().update(
+          {{"value", fit->value}, {"low", finite_or_null(fit->low)}, {"high", finite_or_null(fit->high)}});
+  }
+  return {{"text", cause.text}, {"departures", departures}};
+}
+
+Json map_json(const ErrorMap& map) {
+  Json lines = Json::object();
+  for (std::size_t line = 0; line < map.lines.size(); ++line)
+    lines[map.lines[line]] = map_line(map, line, map.cells.size());
+  return {{"across", map.across}, {"lines", lines}};
+}
+
+Json weights_json(const Weights& weights) {
+  const auto numbers = [](const std::vector<float>& series) {
+    Json list = Json::array();
+    for (const float weight : series) list.push_back(std::isfinite(weight) ? json_of(weight) : Json());
+    return list;
+  };
+  const bool known = !weights.actual.empty();
+  return {{"row", weights.row},
+          {"first_key", weights.first_key},
+          {"expected", numbers(weights.expected)},
+          {"actual", known ? numbers(weights.actual) : Json()},
+          {"source", known ? json_of(weights.source) : Json()}};
+}
+
+Json explanation_json(const Explanation& explanation) {
+  const auto list = [](const std::vector<Cause>& causes) {
+    Json all = Json::array();
+    for (const Cause& cause : causes) all.push_back(cause_json(cause));
+    return all;
+  };
+  return {{"causes", list(explanation.causes)},
+          {"consistent_with", list(explanation.consistent_with)},
+          {"nearest", explanation.nearest ? cause_json(*explanation.nearest) : Json()},
+          {"keys", explanation.keys},
+          {"where", explanation.where},
+          {"by_head", map_json(explanation.by_head)},
+          {"by_column", map_json(explanation.by_column)},
+          {"weights", explanation.weights ? weights_json(*explanation.weights) : Json()}};
+}
+
 Json finding_json(const Finding& finding) {
   return {{"property", finding.property},
           {"fault", json_of(finding.failure.fault)},
           {"call", finding.failure.call},
           {"detail", finding.failure.detail},
           {"needs", json_of(finding.needs)},
+          {"passes_without", json_of(finding.passes_without)},
+          {"fails_without", json_of(finding.fails_without)},
+          {"explanation", finding.explanation ? explanation_json(*finding.explanation) : Json()},
           {"failing_cases", finding.failing_cases},
           {"case_index", finding.case_index < 0 ? Json() : Json(finding.case_index)},
           {"shrink",

@@ -9,18 +9,9 @@
 namespace attnfuzz::report {
 namespace {
 
-std::string escaped(std::string_view text) {
-  std::string xml;
-  for (const char c : printable(text)) {
-    const bool special = c == '&' || c == '<' || c == '>' || c == '"';
-    xml += special ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
-  }
-  return xml;
-}
-
 class Suite {
  public:
-  explicit Suite(const std::string& name) : name_(escaped(name)) {}
+  explicit Suite(const std::string& name) : name_(markup_text(name)) {}
 
   void pass(const std::string& test) { add(test, "/>\n"); }
   void skip(const std::string& test, const std::string& why) { add_with(test, "skipped", why, "", skipped_); }
@@ -39,13 +30,13 @@ class Suite {
  private:
   void add(const std::string& test, const std::string& rest) {
     ++tests_;
-    body_ += fmt::format(R"(    <testcase classname="{}" name="{}"{})", name_, escaped(test), rest);
+    body_ += fmt::format(R"(    <testcase classname="{}" name="{}"{})", name_, markup_text(test), rest);
   }
   void add_with(const std::string& test, const char* element, const std::string& why, const std::string& body,
                 int& count) {
     ++count;
-    add(test, fmt::format(">\n      <{0} message=\"{1}\">{2}</{0}>\n    </testcase>\n", element, escaped(why),
-                          escaped(body)));
+    add(test, fmt::format(">\n      <{0} message=\"{1}\">{2}</{0}>\n    </testcase>\n", element,
+                          markup_text(why), markup_text(body)));
   }
 
   std::string name_;
@@ -67,7 +58,8 @@ std::string subject_xml(const SubjectResult& result) {
     return fmt::format("{}: {}", finding.property, finding.file);
   };
   for (const Finding& finding : result.findings) {
-    suite.fail(name_of_test(finding), finding.failure.detail,
+    const std::string cause = first_cause(finding);
+    suite.fail(name_of_test(finding), finding.failure.detail + (cause.empty() ? "" : "; cause: " + cause),
                finding_text(result.subject, finding, false) + '\n' + case_excerpt(finding));
   }
   for (const Finding& finding : result.outside_findings)

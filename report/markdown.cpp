@@ -34,10 +34,12 @@ std::string findings_section(const SubjectResult& result, const std::vector<Find
   std::string text;
   for (const Finding& finding : findings) {
     text += fmt::format("### {}: {}, {}\n\n", title, inline_text(result.subject), finding.property);
+    if (const std::string cause = first_cause(finding); !cause.empty())
+      text += "**Cause:** " + inline_text(cause) + "\n\n";
     text +=
         block(finding_text(result.subject, finding, false, &findings == &result.outside_findings), "text");
-    text +=
-        "<details><summary>The case</summary>\n\n" + block(case_excerpt(finding), "json") + "</details>\n\n";
+    if (const std::string excerpt = case_excerpt(finding); !excerpt.empty())
+      text += "<details><summary>The case</summary>\n\n" + block(excerpt, "json") + "</details>\n\n";
   }
   return text;
 }

@@ -50,6 +50,25 @@ std::string row(std::string_view label, std::string_view text) {
   return line + '\n';
 }
 
+std::string rows(const std::vector<Line>& lines) {
+  std::string text;
+  for (const Line& line : lines) text += row(line.label, line.text);
+  return text;
+}
+
+/// Breaks long lines at spaces.
+std::string folded(std::string text) {
+  std::size_t start = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '\n') start = at + 1;
+    const std::size_t space = at >= start + kWidth - kIndent ? text.rfind(' ', at) : std::string::npos;
+    if (space == std::string::npos || space <= start) continue;
+    text[space] = '\n';
+    start = space + 1;
+  }
+  return text;
+}
+
 std::string wrapped(const std::vector<std::string>& items) {
   std::string text;
   std::size_t column = kIndent;
@@ -63,17 +82,9 @@ std::string wrapped(const std::vector<std::string>& items) {
 }
 
 const char* label_of(Fault fault) {
-  return std::array{"output", "lse",   "input", "memory", "bits",  "refused",
-                    "error",  "crash", "hang",  "plan",   "error", "report"}
+  return std::array{"output", "lse",  "input", "memory", "bits",   "refused", "error",
+                    "crash",  "hang", "plan",  "error",  "report", "cache"}
       .at(static_cast<std::size_t>(fault));
-}
-
-std::string origin(const Finding& finding) {
-  if (finding.case_index < 0) return "";
-  return fmt::format("  ({} from {} in {:.1f} s)", finding.shrink_finished ? "shrunk" : "partly shrunk",
-                     finding.bytes_before < 0 ? counted(finding.requests_before, "request")
-                                              : counted(finding.bytes_before, "byte"),
-                     finding.shrink_seconds);
 }
 
 std::string property_lines(const SubjectResult& result, bool colour) {
@@ -104,6 +115,10 @@ std::string coverage_lines(const SubjectResult& result) {
   if (!exercised.empty()) text += row("covered", wrapped(exercised));
   if (!missed.empty() && !exercised.empty() && result.findings.empty())
     text += row("missed", wrapped(missed));
+  return text;
+}
+
+void add_tally(const SubjectResult& result, std::vector<Line>& lines) {
   const Tally& tally = result.tally;
   const bool plans = result.features.contains(Feature::planner);
   std::string judged = counted(tally.judged, plans ? "plan" : "element");
@@ -116,25 +131,25 @@ std::string coverage_lines(const SubjectResult& result) {
     judged += fmt::format("; {} more had too wide a bound", with_commas(tally.not_judged));
   if (result.sampled > 0)
     judged += fmt::format("\n{} on a sample of rows", counted(result.sampled, "large case"));
-  if (tally.judged > 0 || !result.fuzzing) text += row("judged", judged);
+  if (tally.judged > 0 || !result.fuzzing) lines.push_back({"judged", judged});
   if (result.too_large > 0)
-    text += row("skipped", fmt::format("{} too large for {} (\"max_work\")",
-                                       counted(result.too_large, "case"), result.device));
-  if (result.outside > 0) text += row("skipped", counted(result.outside, "case") + " outside the contract");
-  return text;
+    lines.push_back({"skipped", fmt::format("{} too large for {} (\"max_work\")",
+                                            counted(result.too_large, "case"), result.device)});
+  if (result.outside > 0)
+    lines.push_back({"skipped", counted(result.outside, "case") + " outside the contract"});
 }
 
-std::string fuzzing_line(const Fuzzing& fuzzing) {
+std::string fuzzing_text(const Fuzzing& fuzzing) {
   const auto executions = static_cast<double>(fuzzing.executions);
   const auto per = [&](double seconds) {
     return with_commas(std::llround(executions / std::max(seconds, 1e-3)));
   };
-  return row("fuzzed",
-             fmt::format("{} in {:.1f} s: {} a second, {} per CPU-second of the fuzzer\n"
-                         "{:.1f}% reached the code under test; {} in the working corpus",
-                         counted(fuzzing.executions, "execution"), fuzzing.seconds, per(fuzzing.seconds),
-                         per(fuzzing.cpu_seconds), 100 * static_cast<double>(fuzzing.reached) / executions,
-                         counted(fuzzing.kept, "input")));
+  return fmt::format(
+      "{} in {:.1f} s: {} a second, {} per CPU-second of the fuzzer\n"
+      "{:.1f}% reached the code under test; {} in the working corpus",
+      counted(fuzzing.executions, "execution"), fuzzing.seconds, per(fuzzing.seconds),
+      per(fuzzing.cpu_seconds), 100 * static_cast<double>(fuzzing.reached) / executions,
+      counted(fuzzing.kept, "input"));
 }
 
 }  // namespace
@@ -150,6 +165,15 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
+std::string markup_text(std::string_view text) {
+  std::string safe;
+  for (const char c : printable(text)) {
+    const bool special = c == '&' || c == '<' || c == '>' || c == '"';
+    safe += special ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
+  }
+  return safe;
+}
+
 std::string shell_word(std::string_view text) {
   const auto plain = [](char c) {
     return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
@@ -161,39 +185,64 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
-std::string finding_text(const std::string& subject, const Finding& finding, bool colour, bool outside) {
-  std::string text = fmt::format(
-      "{}  {}  {}{}\n",
-      outside ? painted("OUTSIDE", Status::no_verdict, colour) : painted("FAIL", Status::fail, colour),
-      printable(subject), finding.property, origin(finding));
+std::string origin_text(const Finding& finding) {
+  if (finding.case_index < 0) return "";
+  return fmt::format("  ({} from {} in {:.1f} s)", finding.shrink_finished ? "shrunk" : "partly shrunk",
+                     finding.bytes_before < 0 ? counted(finding.requests_before, "request")
+                                              : counted(finding.bytes_before, "byte"),
+                     finding.shrink_seconds);
+}
+
+std::vector<Line> finding_lines(const Finding& finding, bool for_terminal) {
+  std::vector<Line> lines;
   const std::vector<Call>& calls = finding.smallest.calls;
-  if (!finding.input.empty()) text += row("input", finding.input);
   const bool recorded = !finding.recorded_call.empty();
-  if (recorded) text += row("call", finding.recorded_call);
-  if (finding.smallest.split) text += row("case", describe(*finding.smallest.split));
+  const bool one_of_a_kind = calls.size() <= 1 || finding.failure.fault == Fault::inaccurate;
+  if (!finding.input.empty()) lines.push_back({"input", finding.input});
+  if (recorded) lines.push_back({"call", finding.recorded_call});
+  if (finding.smallest.split) lines.push_back({"case", describe(*finding.smallest.split)});
   if (finding.failure.fault == Fault::inaccurate)
-    text += row("case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" +
-                            describe(calls.front()));
+    lines.push_back({"case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" +
+                                 describe(calls.front())});
   for (std::size_t i = 0; i < calls.size() && finding.failure.fault != Fault::inaccurate; ++i)
-    text += row(calls.size() == 1 ? "case" : fmt::format("call {}", i), describe(calls[i]));
-  const std::string where = calls.size() <= 1 || finding.failure.fault == Fault::inaccurate
-                                ? ""
-                                : fmt::format("call {}, ", finding.failure.call);
-  const bool ran_a_case = recorded || finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
-  text += row(ran_a_case ? label_of(finding.failure.fault) : "wrong", where + finding.failure.detail);
+    lines.push_back({calls.size() == 1 ? "case" : fmt::format("call {}", i), describe(calls[i])});
+  const bool ran_a_case =
+      recorded || finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
+  lines.push_back(
+      {ran_a_case ? label_of(finding.failure.fault) : "wrong",
+       (one_of_a_kind ? "" : fmt::format("call {}, ", finding.failure.call)) + finding.failure.detail});
+  for (const Line& line : explanation_lines(finding))
+    lines.push_back({line.label, for_terminal ? folded(line.text) : line.text});
+  if (const std::string map = for_terminal && finding.explanation ? small_map(*finding.explanation) : "";
+      !map.empty())
+    lines.push_back({"map", map});
   if (finding.reruns > 0) {
-    text += row("seen",
-                fmt::format("in {}, first case {}; again in {} of {}", counted(finding.failing_cases, "case"),
-                            finding.case_index, finding.reproduced, counted(finding.reruns, "fresh worker")));
+    lines.push_back({"seen", fmt::format("in {}, first case {}; again in {} of {}",
+                                         counted(finding.failing_cases, "case"), finding.case_index,
+                                         finding.reproduced, counted(finding.reruns, "fresh worker"))});
+  } else if (finding.failing_cases > 1) {
+    lines.push_back({"seen", "in " + counted(finding.failing_cases, "case")});
   }
-  if (!finding.contract_hint.empty()) text += row("note", finding.contract_hint);
-  if (!finding.script.empty()) text += row("script", finding.script);
-  if (finding.file.empty() && !recorded) return text + row("unsaved", case_text(finding.smallest));
-  return finding.replay.empty() ? text : text + row("replay", finding.replay);
+  if (!finding.contract_hint.empty()) lines.push_back({"note", finding.contract_hint});
+  if (!finding.script.empty()) lines.push_back({"script", finding.script});
+  if (finding.file.empty() && !recorded) {
+    lines.push_back({"unsaved", case_text(finding.smallest)});
+  } else if (!finding.replay.empty()) {
+    lines.push_back({"replay", finding.replay});
+  }
+  return lines;
+}
+
+std::string finding_text(const std::string& subject, const Finding& finding, bool colour, bool outside) {
+  return fmt::format(
+      "{}  {}  {}{}\n{}",
+      outside ? painted("OUTSIDE", Status::no_verdict, colour) : painted("FAIL", Status::fail, colour),
+      printable(subject), finding.property, origin_text(finding), rows(finding_lines(finding, true)));
 }
 
 std::string case_excerpt(const Finding& finding) {
   constexpr std::size_t kMostBytes = 8192;
+  if (finding.smallest == Case{}) return "";
   const std::string text = case_text(finding.smallest);
   return text.size() <= kMostBytes
              ? text
@@ -208,21 +257,28 @@ std::string known_text(const KnownCount& known) {
   return fmt::format("still fails, in {} of {}", with_commas(known.failed), counted(known.matched, "case"));
 }
 
+std::vector<Line> summary_lines(const SubjectResult& result) {
+  std::vector<Line> lines;
+  if (cases_done(result) > 0) add_tally(result, lines);
+  if (result.fuzzing && result.fuzzing->jobs > 0 && result.fuzzing->executions > 0)
+    lines.push_back({"fuzzed", fuzzing_text(*result.fuzzing)});
+  if (const auto& [right, refused, failed] = result.just_outside; right + refused + failed > 0) {
+    lines.push_back({"outside", fmt::format("{} just outside the contract: {} right, {} refused, {} failed",
+                                            counted(right + refused + failed, "case"), with_commas(right),
+                                            with_commas(refused), with_commas(failed))});
+  }
+  for (const KnownCount& known : result.known)
+    lines.push_back({"known", fmt::format("\"{}\" {}", known.reason, known_text(known))});
+  for (const std::string& remark : result.remarks) lines.push_back({"note", remark});
+  if (!result.trouble.empty()) lines.push_back({"stopped", result.trouble});
+  return lines;
+}
+
 std::string subject_text(const SubjectResult& result, bool colour) {
   std::string text =
       printable(result.subject) + (result.device.empty() ? "" : " on " + printable(result.device)) + '\n';
   if (cases_done(result) > 0) text += property_lines(result, colour) + coverage_lines(result);
-  if (result.fuzzing && result.fuzzing->jobs > 0 && result.fuzzing->executions > 0)
-    text += fuzzing_line(*result.fuzzing);
-  if (const auto& [right, refused, failed] = result.just_outside; right + refused + failed > 0) {
-    text += row("outside", fmt::format("{} just outside the contract: {} right, {} refused, {} failed",
-                                       counted(right + refused + failed, "case"), with_commas(right),
-                                       with_commas(refused), with_commas(failed)));
-  }
-  for (const KnownCount& known : result.known)
-    text += row("known", fmt::format("\"{}\" {}", known.reason, known_text(known)));
-  for (const std::string& remark : result.remarks) text += row("note", remark);
-  if (!result.trouble.empty()) text += row("stopped", result.trouble);
+  text += rows(summary_lines(result));
   for (const Finding& finding : result.findings) text += '\n' + finding_text(result.subject, finding, colour);
   for (const Finding& finding : result.outside_findings)
     text += '\n' + finding_text(result.subject, finding, colour, true);

@@ -1,0 +1,1 @@
+attnfuzz_add_test(report_test SOURCES report_test.cpp LIBRARIES attnfuzz_report)
