@@ -10,7 +10,7 @@ option(ATTNFUZZ_WERROR "Treat compiler warnings as errors" OFF)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(folder problem oracle kernels harness subjects report properties fuzz cli bench)
+foreach(folder problem oracle kernels harness subjects report properties recording fuzz cli bench)
   add_subdirectory(${folder})
 endforeach()
 if(ATTNFUZZ_PYTHON)

@@ -131,6 +131,7 @@ void Field::refuse_kind(const char* wanted) const {
 
 bool Field::is_object() const { return value_->is_object(); }
 bool Field::is_array() const { return value_->is_array(); }
+std::string Field::text() const { return value_->dump(); }
 
 void Field::expect_keys(std::initializer_list<std::string_view> keys) const {
   if (!is_object()) refuse_kind("an object");

@@ -27,6 +27,8 @@ class Field {
 
   bool is_object() const;
   bool is_array() const;
+  /// As JSON.
+  std::string text() const;
 
   /// Refuses an object with any other key, and suggests the nearest known one.
   void expect_keys(std::initializer_list<std::string_view> keys) const;

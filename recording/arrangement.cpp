@@ -1,0 +1,260 @@
+#include "recording/arrangement.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "problem/describe.hpp"
+#include "problem/saturating.hpp"
+#include "problem/validate.hpp"
+#include "recording/mask.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+using Layouts = std::vector<std::string>;
+
+/// A reading with more heads than any model has is taken only if there is no other.
+constexpr std::int64_t kLikelyHeads = 512;
+
+struct Operands {
+  Array q;
+  Array k;
+  Array v;
+};
+
+/// Gives heads and columns an axis each, where they share one.
+Operands unflattened(const Cast& cast, const Settings& settings, Notes& notes) {
+  Operands all{cast.inputs.at(Role::q), cast.inputs.at(Role::k), cast.inputs.at(Role::v)};
+  for (const Array* array : {&all.q, &all.k, &all.v}) {
+    if (array->rank() < 2 || array->rank() > 4)
+      throw Error(array->title() + " must have 2 to 4 axes, such as [tokens, heads, columns]");
+    if (array->shape.back() == 0) throw Error(array->title() + " has no columns");
+  }
+  if (all.q.count() == 0) throw Error(all.q.title() + " has no rows, so there is nothing to judge");
+  const auto cut = [](Array& array, std::int64_t size) {
+    if (array.rank() < 4 && array.shape.back() > size && array.shape.back() % size == 0)
+      array = array.with_last_axis(size);
+  };
+  if (all.q.rank() < all.k.rank()) cut(all.q, all.k.shape.back());
+  if (settings.head_dim) {
+    const int rank = all.k.rank();
+    for (Array* array : {&all.q, &all.k}) cut(*array, *settings.head_dim);
+    if (all.k.rank() > rank)
+      cut(all.v, std::max<std::int64_t>(all.v.shape.back() / all.k.shape[rank - 1], 1));
+  } else if (all.q.rank() == 2) {
+    notes.push_back(all.q.title() +
+                    " is taken to be one head; if it has several side by side, give --head-dim");
+  }
+  return all;
+}
+
+Layouts usual_layouts(const Array& array, const Cast& cast) {
+  if (array.rank() == 4) return {"bshd", "bhsd", "sbhd"};
+  if (array.rank() == 2) return {"td"};
+  return cast.find(Role::cu_seqlens_q) != nullptr || cast.is_paged() ? Layouts{"thd"} : Layouts{"thd", "htd"};
+}
+
+Layouts kv_layouts(const Array& k, const std::string& q_layout, const Cast& cast, const Settings& settings) {
+  if (!settings.kv_layout.empty()) {
+    std::string letters = layout_letters("kv_layout", settings.kv_layout, k.rank());
+    // A cache of single tokens has pages of one.
+    const bool has_outer = letters.find_first_of("bp") != std::string::npos;
+    for (char& letter : letters) {
+      const bool outer =
+          has_outer ? letter == 'b' || letter == 'p' : cast.is_paged() && (letter == 's' || letter == 't');
+      if (outer) letter = cast.is_paged() ? 'p' : 'b';
+    }
+    return {letters};
+  }
+  if (cast.is_paged())
+    return k.rank() == 4 ? Layouts{"pshd", "phsd", "hpsd"} : Layouts{k.rank() == 3 ? "phd" : "pd"};
+  return k.rank() == std::ssize(q_layout) ? Layouts{q_layout} : usual_layouts(k, cast);
+}
+
+void check_heads(const Grid& q, const Grid& k, const Grid& v) {
+  if (q.column.size != k.column.size) {
+    throw Error(
+        fmt::format("{} and {} differ in head size{}", q.array.title(), k.array.title(),
+                    q.array.rank() < 4 ? "; if heads and columns are one axis, give --head-dim" : ""));
+  }
+  if (k.outer.size != v.outer.size || k.token.size != v.token.size || k.head.size != v.head.size)
+    throw Error(fmt::format("{} and {} may differ only in head size", k.array.title(), v.array.title()));
+  if (std::max(q.column.size, v.column.size) > limits::kHeadSize || v.column.size == 0) {
+    throw Error(
+        fmt::format("the head size must be from 1 to {}; if heads and columns are one axis, give --head-dim",
+                    limits::kHeadSize));
+  }
+  if (q.head.size > limits::kHeads)
+    throw Error(fmt::format("has more than the limit of {} heads", limits::kHeads));
+  if (k.head.size == 0 || q.head.size % k.head.size != 0) {
+    throw Error(fmt::format("the {} of {} cannot share the {} of {}", counted(q.head.size, "head"),
+                            q.array.title(), k.head.size, k.array.title()));
+  }
+}
+
+/// The layouts in which one of the arrays, which are views of one, has the wanted sizes.
+std::vector<Grid> all_fits(const std::vector<Array>& views, const Layouts& layouts, const Axes& wanted) {
+  std::vector<Grid> fits;
+  for (const std::string& layout : layouts) {
+    for (const Array& view : views) {
+      const std::optional<Grid> grid = fitted(view, layout, wanted);
+      if (grid && std::ranges::none_of(fits, [&](const Axes& fit) { return fit == *grid; }))
+        fits.push_back(*grid);
+    }
+  }
+  return fits;
+}
+
+std::vector<Grid> out_grids(const Array& out, const Grid& q, const Grid& v, const Settings& settings) {
+  Axes wanted = q;
+  wanted.column = v.column;
+  Layouts layouts{q.layout, q.is_dense() ? "bshd" : "thd", q.is_dense() ? "bhsd" : "htd"};
+  if (!settings.out_layout.empty()) layouts = {layout_letters("out_layout", settings.out_layout, 3)};
+  std::vector<Array> views{out};
+  if (out.rank() > 0 && out.shape.back() == wanted.head.size * wanted.column.size)
+    views.push_back(out.with_last_axis(wanted.column.size));
+  std::vector<Grid> fits = all_fits(views, layouts, wanted);
+  if (!fits.empty()) return fits;
+  throw Error(fmt::format("{} cannot be the output for {} and a V of {}", out.title(), q.array.title(),
+                          counted(v.column.size, "column")));
+}
+
+std::vector<Grid> lse_grids(const Array& lse, const Grid& q, const Settings& settings) {
+  Axes wanted = q;
+  wanted.column = {};
+  Layouts layouts = q.is_dense() ? Layouts{"bhs", "bsh"} : Layouts{"ht", "th"};
+  if (!settings.lse_layout.empty()) layouts = {layout_letters("lse_layout", settings.lse_layout, 2)};
+  std::vector<Grid> fits = all_fits({lse}, layouts, wanted);
+  // PyTorch's memory-efficient kernel pads the rows to a multiple of 32.
+  if (fits.empty() && q.is_dense() && lse.rank() == 3 && lse.shape.back() == round_up(q.token.size, 32)) {
+    Array unpadded = lse;
+    unpadded.shape.back() = q.token.size;
+    fits = all_fits({unpadded}, {layouts.front()}, wanted);
+  }
+  if (!fits.empty()) return fits;
+  throw Error(fmt::format("{} cannot be the log-sum-exp for {}; to leave it out, give --lse none",
+                          lse.title(), q.array.title()));
+}
+
+/// One number for each head or, where `requests` is more than 1, perhaps for each request and head.
+std::vector<float> per_head(const Array* array, std::int64_t heads, std::int64_t requests) {
+  if (array == nullptr) return {};
+  const Shape sizes = array->squeezed().shape;
+  Shape wanted{requests, heads};
+  std::erase(wanted, 1);
+  if (sizes != wanted && !(sizes.size() <= 1 && array->count() == heads))
+    throw Error(fmt::format("{} must have a number for each of the {}", array->title(),
+                            counted(heads, "query head")));
+  if (array->storage.is_integer() && array->storage.bytes == 2)
+    throw Error(array->name + " holds 16-bit words, of a type that cannot be told; save it as fp32");
+  std::vector<float> numbers;
+  for (const double value : array->values(limits::kTableEntries)) {
+    if (!(std::abs(value) <= FLT_MAX))
+      throw Error(fmt::format("{} has {}, but must be finite", array->name, value));
+    numbers.push_back(static_cast<float>(value));
+  }
+  return numbers;
+}
+
+Arrangement arrange(const Cast& cast, const Settings& settings, const Operands& operands,
+                    const std::string& layout, const std::string& kv_layout) {
+  Arrangement one{grid_of(operands.q, layout), grid_of(operands.k, kv_layout),
+                  grid_of(operands.v, kv_layout)};
+  check_heads(one.q, one.k, one.v);
+  one.paged = cast.is_paged();
+  one.lengths = find_lengths(cast, one.q, one.k, one.notes);
+  for (const auto& [out, lse] : cast.outputs)
+    one.outputs.push_back({out_grids(out, one.q, one.v, settings),
+                           lse ? lse_grids(*lse, one.q, settings) : std::vector<Grid>()});
+  one.slopes = per_head(cast.find(Role::alibi_slopes), one.q.head.size, std::ssize(one.lengths.q));
+  one.sinks = per_head(cast.find(Role::sinks), one.q.head.size, 1);
+  for (const Role role : {Role::mask, Role::bias}) {
+    if (const Array* mask = cast.find(role)) one.masks.push_back(mask_grid(*mask, one));
+  }
+  return one;
+}
+
+/// Higher is likelier. Packed and paged tensors have a usual layout; dense ones have two.
+int likelihood(const Arrangement& one) {
+  if (!one.q.is_dense() && !one.k.is_dense()) return 0;
+  if (one.q.layout == "sbhd" || one.k.layout == "sbhd") return -1;
+  const std::int64_t rows = one.q.is_dense() ? one.q.token.size : 0;
+  if (one.paged) return (one.k.layout == "pshd" ? 4 : 0) + (rows == 1 ? 2 : rows > one.q.head.size ? 1 : 0);
+  return (rows <= one.k.token.size ? 2 : 0) + (one.k.token.size > one.q.head.size ? 1 : 0);
+}
+
+void rank_by_likelihood(std::vector<Arrangement>& all) {
+  const auto unlikely = [](const Arrangement& one) { return one.q.head.size > kLikelyHeads; };
+  if (!std::ranges::all_of(all, unlikely)) std::erase_if(all, unlikely);
+  std::ranges::stable_sort(all, std::greater(), likelihood);
+  const Arrangement& first = all.front();
+  for (const Arrangement& other : all) {
+    const bool by_q = first.q.is_dense() && other.q.layout != first.q.layout;
+    const bool by_k = first.k.is_dense() && other.k.layout != first.k.layout;
+    if ((!by_q && !by_k) || likelihood(other) != likelihood(first)) continue;
+    const Grid& one = by_q ? first.q : first.k;
+    const Grid& another = by_q ? other.q : other.k;
+    throw Error(fmt::format("{0} can be {1} or {2}; give {3} {4} or {3} {5}", one.array.title(),
+                            layout_text(one.layout), layout_text(another.layout),
+                            by_q ? "--layout" : "--kv-layout", one.layout, another.layout));
+  }
+}
+
+void note_layouts(const Settings& settings, Arrangement& one) {
+  if (settings.layout.empty() && !is_among(one.q.layout, "thd td"))
+    one.notes.push_back(
+        fmt::format("{} is read as {} (--layout)", one.q.array.title(), layout_text(one.q.layout)));
+  if (settings.kv_layout.empty() && one.k.layout != one.q.layout && !is_among(one.k.layout, "thd td pshd"))
+    one.notes.push_back(
+        fmt::format("{} is read as {} (--kv-layout)", one.k.array.title(), layout_text(one.k.layout)));
+}
+
+}  // namespace
+
+std::vector<Arrangement> arrangements(const Cast& cast, const Settings& settings) {
+  Notes notes;
+  const Operands operands = unflattened(cast, settings, notes);
+  Layouts layouts = usual_layouts(operands.q, cast);
+  if (!settings.layout.empty()) layouts = {layout_letters("layout", settings.layout, 3)};
+  std::ranges::replace(layouts.front(), 'p', 'b');
+
+  std::vector<Arrangement> all;
+  std::vector<std::string> reasons;
+  std::string complaints;
+  for (const std::string& layout : layouts) {
+    for (const std::string& kv_layout : kv_layouts(operands.k, layout, cast, settings)) {
+      try {
+        Arrangement one = arrange(cast, settings, operands, layout, kv_layout);
+        const auto same = [&](const Arrangement& other) {
+          return Axes(other.q) == one.q && Axes(other.k) == one.k;
+        };
+        if (std::ranges::none_of(all, same)) all.push_back(std::move(one));
+      } catch (const Error& error) {
+        // Only the two usual dense layouts have an equal claim to be what was meant.
+        if (std::ranges::count(reasons, error.what()) > 0 ||
+            (!reasons.empty() && layout != "bhsd" && kv_layout != "bhsd"))
+          continue;
+        reasons.emplace_back(error.what());
+        complaints += fmt::format("\nas {}: {}",
+                                  layout_text(layout == kv_layout || cast.is_paged() ? layout : kv_layout),
+                                  error.what());
+      }
+    }
+  }
+  if (all.empty())
+    throw Error(reasons.size() == 1 ? reasons.front()
+                                    : "its shapes fit no usual layout (--layout, --kv-layout):" + complaints);
+  rank_by_likelihood(all);
+  const auto is_rare = [](const Grid& grid) { return is_among(grid.layout, "htd sbhd phsd hpsd"); };
+  if (!reasons.empty() && ((settings.layout.empty() && is_rare(all.front().q)) ||
+                           (settings.kv_layout.empty() && all.front().paged && is_rare(all.front().k))))
+    all.front().why_not_usual = reasons.front();
+  note_layouts(settings, all.front());
+  all.front().notes.insert(all.front().notes.begin(), notes.begin(), notes.end());
+  return all;
+}
+
+}  // namespace attnfuzz::recording

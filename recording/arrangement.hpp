@@ -1,0 +1,39 @@
+// The ways in which a recording's shapes can be read as one call.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "recording/grid.hpp"
+#include "recording/lengths.hpp"
+#include "recording/roles.hpp"
+
+namespace attnfuzz::recording {
+
+/// Each way in which an output's shape fits, the usual one first.
+struct OutputGrids {
+  std::vector<Grid> out;
+  std::vector<Grid> lse;  ///< Empty without one.
+};
+
+struct Arrangement {
+  Grid q;
+  Grid k;
+  Grid v;
+  Lengths lengths;
+  bool paged = false;
+  std::vector<OutputGrids> outputs;
+  std::vector<float> slopes;  ///< For each query head, or for each request and query head; or none.
+  std::vector<float> sinks;
+  /// With the batch as `outer`, rows as `token` and keys as `column`. Axes of size 1 hold for all.
+  std::vector<Grid> masks;
+  Notes notes;
+  /// For a rare layout that is left only because the usual one is impossible: why that is.
+  std::string why_not_usual;
+};
+
+/// All that the shapes allow, the likeliest first. It reads only headers, lengths and page tables. Throws an
+/// Error if there is none, or no likeliest.
+std::vector<Arrangement> arrangements(const Cast& cast, const Settings& settings);
+
+}  // namespace attnfuzz::recording

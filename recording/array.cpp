@@ -1,0 +1,133 @@
+#include "recording/array.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "problem/describe.hpp"
+#include "problem/error.hpp"
+#include "problem/saturating.hpp"
+
+namespace attnfuzz::recording {
+
+std::string Storage::name() const {
+  switch (kind) {
+    case Kind::boolean: return "bool";
+    case Kind::signed_integer: return fmt::format("int{}", 8 * bytes);
+    case Kind::unsigned_integer: return fmt::format("uint{}", 8 * bytes);
+    case Kind::floating: return fmt::format("fp{}", 8 * bytes);
+    case Kind::brain_floating: return "bf16";
+    case Kind::opaque: return "raw 16-bit words";
+    case Kind::other: break;
+  }
+  return bytes == 1 ? "an 8-bit type such as FP8" : "a type that attnfuzz does not read";
+}
+
+double Storage::read(const std::byte* element) const {
+  const std::uint64_t bits = read_unsigned(element, bytes, big_endian);
+  const int spare = 64 - 8 * bytes;
+  switch (kind) {
+    case Kind::boolean: return bits != 0 ? 1 : 0;
+    case Kind::signed_integer: return static_cast<double>(static_cast<std::int64_t>(bits << spare) >> spare);
+    case Kind::floating:
+      if (bytes == 8) return std::bit_cast<double>(bits);
+      return bytes == 4 ? std::bit_cast<float>(static_cast<std::uint32_t>(bits)) : fp16_to_float(bits);
+    case Kind::brain_floating:
+    case Kind::opaque: return bf16_to_float(bits);
+    default: return static_cast<double>(bits);
+  }
+}
+
+Array::Array(std::string called, Storage stored, Shape sizes, bool fortran_order, std::int64_t size,
+             std::function<Bytes()> load)
+    : name(std::move(called)),
+      storage(stored),
+      shape(std::move(sizes)),
+      strides(shape.size()),
+      source_(std::make_shared<Source>(Source{std::move(load)})) {
+  if (shape.size() > kMostAxes)
+    throw Error(fmt::format("{} has more than the limit of {} axes", excerpt(name), kMostAxes));
+  // An empty array counts as if it were not, so that no product of its sizes and strides can overflow.
+  std::int64_t stride = 1;
+  for (int i = 0; i < rank(); ++i) {
+    const int axis = fortran_order ? i : rank() - 1 - i;
+    strides[axis] = stride;
+    stride = saturating_product({stride, std::max<std::int64_t>(shape[axis], 1)});
+    if (shape[axis] < 0 || stride > kSaturated >> 10) throw Error(title() + " has an impossible shape");
+  }
+  if (const std::int64_t needed = saturating_product({count(), storage.bytes}); needed != size) {
+    throw Error(fmt::format("{}{} of {} takes {}, but has {}", size < needed ? "is cut short: " : "", title(),
+                            storage.name(), counted(needed, "byte"), with_commas(size)));
+  }
+}
+
+Array::Array(std::string called, Storage stored, Shape sizes, const Bytes& bytes)
+    : Array(std::move(called), stored, std::move(sizes), false, bytes.size, [bytes] { return bytes; }) {}
+
+Array Array::of(std::string called, const std::vector<double>& values) {
+  return {std::move(called),
+          {Storage::Kind::floating, sizeof(double)},
+          {std::ssize(values)},
+          copy_of({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double)})};
+}
+
+std::int64_t Array::count() const {
+  std::int64_t product = 1;
+  for (const std::int64_t size : shape) product *= size;
+  return product;
+}
+
+std::string Array::title() const { return excerpt(name) + " " + shape_text(shape); }
+
+Bytes Array::bytes() const {
+  if (!source_->loaded) source_->loaded = source_->load();
+  const std::int64_t skipped = count() == 0 ? 0 : offset * storage.bytes;
+  return source_->loaded->part(skipped, source_->loaded->size - skipped);
+}
+
+std::vector<double> Array::values(std::int64_t most) const {
+  if (storage.kind == Storage::Kind::other) throw Error(title() + " is of " + storage.name());
+  if (count() > most) throw Error(fmt::format("{} has more than {}", title(), counted(most, "number")));
+  const Bytes stored = bytes();
+  std::vector<double> all(count());
+  for (std::int64_t i = 0; i < std::ssize(all); ++i) {
+    std::int64_t element = 0;
+    for (std::int64_t axis = rank(), rest = i; axis-- > 0; rest /= shape[axis])
+      element += rest % shape[axis] * strides[axis];
+    all[i] = storage.read(stored.data() + element * storage.bytes);
+  }
+  return all;
+}
+
+Array Array::squeezed() const {
+  Array rest = *this;
+  for (int axis = rank(); axis-- > 0;) {
+    if (shape[axis] != 1) continue;
+    rest.shape.erase(rest.shape.begin() + axis);
+    rest.strides.erase(rest.strides.begin() + axis);
+  }
+  return rest;
+}
+
+Array Array::with_last_axis(std::int64_t size) const {
+  Array cut = *this;
+  cut.shape.back() /= size;
+  cut.strides.back() *= size;
+  cut.shape.push_back(size);
+  cut.strides.push_back(strides.back());
+  return cut;
+}
+
+const Array* Archive::find(std::string_view name) const {
+  const auto found = std::ranges::find(arrays, name, &Array::name);
+  return found == arrays.end() ? nullptr : &*found;
+}
+
+std::string shape_text(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kMostBytes = 80;
+  return std::string(text.substr(0, kMostBytes)) + (text.size() > kMostBytes ? "..." : "");
+}
+
+}  // namespace attnfuzz::recording

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace attnfuzz::recording {
+
+/// What the command line says of a recording. It wins over the file.
+struct Flags {
+  std::map<std::string, std::string> settings;  ///< By the name of the SettingInfo.
+  std::vector<std::string> tensors;             ///< ROLE=NAME
+  std::vector<std::string> outputs;
+  std::vector<std::string> lses;
+  std::vector<std::string> ignored;
+};
+
+struct SettingInfo {
+  const char* name;  ///< With dashes for its underscores, that of its flag.
+  const char* value;
+  const char* help;
+  const char* other_names = "";  ///< Separated by spaces.
+};
+std::span<const SettingInfo> all_settings();
+
+/// Such as "--window-left".
+std::string flag_of(std::string_view name);
+
+}  // namespace attnfuzz::recording

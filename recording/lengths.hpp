@@ -1,0 +1,17 @@
+// Cutting Q and K into requests.
+#pragma once
+
+#include "recording/grid.hpp"
+#include "recording/roles.hpp"
+
+namespace attnfuzz::recording {
+
+struct Lengths {
+  Places q;
+  Places kv;
+};
+
+/// Every place lies within its grid. Throws an Error that names the array, and the entry, that is impossible.
+Lengths find_lengths(const Cast& cast, const Grid& q, const Grid& k, Notes& notes);
+
+}  // namespace attnfuzz::recording

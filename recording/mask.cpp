@@ -1,0 +1,181 @@
+#include "recording/mask.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "oracle/geometry.hpp"
+#include "problem/saturating.hpp"
+#include "recording/metadata.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+/// Models hide keys with -10,000, -1e9 or a type's lowest number as often as with minus infinity.
+constexpr float kHidden = -9984;
+
+bool is_boolean(const Array& mask) {
+  return !mask.storage.is_floating() && mask.storage.kind != Storage::Kind::opaque;
+}
+
+/// One mask, as a term of the score.
+class Term {
+ public:
+  Term(const Grid& grid, const Settings& settings, Notes& notes) : grid_(grid), bytes_(grid.array.bytes()) {
+    const std::string& name = grid.array.name;
+    if (!is_boolean(grid.array) && !settings.mask_true) {
+      if (plain_word(name).ends_with("mask"))
+        notes.push_back(
+            name + " is added to the scores; if it holds ones and zeros that choose keys, give --mask-true");
+      return;
+    }
+    if (!is_boolean(grid.array) && !plain_word(name).ends_with("mask")) return;
+    if (!settings.mask_true && plain_word(name) == "key_padding_mask")
+      throw Error(name +
+                  " hides the keys marked true in PyTorch, but keeps them in FlashAttention; give "
+                  "--mask-true hides or --mask-true keeps");
+    // Ascend's libraries spell it so, and mark what is hidden.
+    truth_ =
+        settings.mask_true.value_or(plain_word(name) == "atten_mask" ? MaskTrue::hides : MaskTrue::keeps);
+    if (!settings.mask_true)
+      notes.push_back(fmt::format("true in {} {} a key (--mask-true)", name, name_of(*truth_)));
+  }
+
+  bool chooses() const { return truth_.has_value(); }
+
+  float at(std::int64_t outer, std::int64_t head, std::int64_t row, std::int64_t key) const {
+    const std::int64_t element = outer * grid_.outer.stride + head * grid_.head.stride +
+                                 row * grid_.token.stride + key * grid_.column.stride;
+    const double value = grid_.array.storage.read(bytes_.data() + element * grid_.array.storage.bytes);
+    if (!truth_)
+      return std::abs(value) > largest_finite(Dtype::fp32) ? std::copysign(INFINITY, value) : value;
+    if (value != 0 && value != 1) {
+      throw Error(fmt::format("{} has {}, so it is no boolean mask; save an additive one in a floating type",
+                              grid_.array.name, value));
+    }
+    return (value == 1) == (truth_ == MaskTrue::keeps) ? 0 : -INFINITY;
+  }
+
+ private:
+  const Grid& grid_;
+  Bytes bytes_;
+  std::optional<MaskTrue> truth_;
+};
+
+/// The least sizes to which all the masks broadcast, laid out end to end.
+Axes joint_axes(const std::vector<Grid>& masks) {
+  Axes joint;
+  std::int64_t stride = 1;
+  for (const auto axis : {&Axes::column, &Axes::token, &Axes::head, &Axes::outer}) {
+    for (const Grid& mask : masks) {
+      const std::int64_t size = (mask.*axis).size;
+      if (size != 1)
+        joint.*axis = {(joint.*axis).size == 1 ? size : std::min(size, (joint.*axis).size), stride};
+    }
+    stride = saturating_product({stride, (joint.*axis).size});
+  }
+  return joint;
+}
+
+Bytes summed(const std::vector<Term>& terms, const Axes& axes, Dtype dtype) {
+  const Scratch sum(saturating_product(
+      {axes.outer.size, axes.head.size, axes.token.size, axes.column.size, bytes_of(dtype)}));
+  std::byte* target = sum.data();
+  for (std::int64_t outer = 0; outer < axes.outer.size; ++outer) {
+    for (std::int64_t head = 0; head < axes.head.size; ++head) {
+      for (std::int64_t row = 0; row < axes.token.size; ++row) {
+        for (std::int64_t key = 0; key < axes.column.size; ++key, target += bytes_of(dtype)) {
+          float value = 0;
+          for (const Term& term : terms) value += term.at(outer, head, row, key);
+          store(dtype, value, target);
+        }
+      }
+    }
+  }
+  return sum.bytes();
+}
+
+}  // namespace
+
+Grid mask_grid(const Array& mask, const Arrangement& call) {
+  if (mask.storage.kind == Storage::Kind::other) throw Error(mask.title() + " is of " + mask.storage.name());
+  const std::int64_t batch = std::ssize(call.lengths.q);
+  std::int64_t keys = call.paged ? 0 : call.k.token.size;
+  for (const Place& place : call.lengths.kv) keys = std::max(keys, place.len);
+  const auto fits = [&](const Grid& grid) {
+    const auto holds = [](const Extent& extent, std::int64_t size) {
+      return extent.size == 1 || extent.size == size;
+    };
+    // Hugging Face's models cut a longer mask down to the keys that there are.
+    return holds(grid.outer, batch) && holds(grid.head, call.q.head.size) &&
+           holds(grid.token, call.q.token.size) && (grid.column.size == 1 || grid.column.size >= keys);
+  };
+  std::vector<std::string> layouts;
+  if (mask.rank() >= 1 && mask.rank() <= 4) layouts.push_back(std::string("bhsd").substr(4 - mask.rank()));
+  if (mask.rank() == 3) layouts.emplace_back("bsd");
+  if (mask.rank() == 2) {
+    const bool pads = is_among(plain_word(mask.name), "attention_mask key_padding_mask");
+    layouts.insert(pads ? layouts.begin() : layouts.end(), "bd");
+  }
+  for (const std::string& layout : layouts) {
+    if (Grid grid = grid_of(mask, layout); fits(grid)) return grid;
+  }
+  throw Error(fmt::format("{} does not broadcast to [batch, heads, rows, keys], which is {}", mask.title(),
+                          shape_text({batch, call.q.head.size, call.q.token.size, keys})));
+}
+
+std::vector<TensorView> bias_views(const Arrangement& call, const Settings& settings,
+                                   std::vector<Bytes>& kept, Notes& notes) {
+  std::vector<TensorView> views(call.lengths.q.size());
+  if (call.masks.empty()) return views;
+  std::vector<Term> terms;
+  terms.reserve(call.masks.size());
+  for (const Grid& mask : call.masks) {
+    terms.emplace_back(mask, settings, notes);
+    if (mask.array.rank() == 2 || mask.array.rank() == 3) {
+      const char* axes = mask.layout == "sd"    ? "rows, keys"
+                         : mask.layout == "bd"  ? "batch, keys"
+                         : mask.layout == "hsd" ? "heads, rows, keys"
+                                                : "batch, rows, keys";
+      notes.push_back(fmt::format("{} is read as [{}]; with four axes it would leave no doubt",
+                                  mask.array.title(), axes));
+    }
+  }
+  Axes axes = call.masks.front();
+  std::optional<Dtype> dtype;
+  for (const Dtype type : every<Dtype>()) {
+    if (terms.size() == 1 && !terms.front().chooses() &&
+        call.masks.front().array.storage == Storage::of(type))
+      dtype = type;
+  }
+  if (dtype) {
+    kept.push_back(call.masks.front().array.bytes());
+  } else {
+    axes = joint_axes(call.masks);
+    dtype = std::ranges::all_of(terms, &Term::chooses) ? Dtype::bf16 : Dtype::fp32;
+    kept.push_back(summed(terms, axes, *dtype));
+  }
+  for (std::size_t b = 0; b < views.size(); ++b) {
+    if (call.lengths.q[b].len == 0 || call.lengths.kv[b].len == 0) continue;
+    const std::int64_t first = static_cast<std::int64_t>(b) * axes.outer.stride +
+                               call.lengths.q[b].start * axes.token.stride +
+                               call.lengths.kv[b].start * axes.column.stride;
+    views[b] = {kept.back().data() + first * bytes_of(*dtype), *dtype, axes.token.stride, axes.head.stride,
+                axes.column.stride};
+  }
+  return views;
+}
+
+bool is_masked_out(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row) {
+  const oracle::KeyRange keys = oracle::visible(semantics.options, request, row);
+  if (request.bias.data == nullptr || keys.size() <= 0) return false;
+  for (int head = 0; head < (request.bias.head_stride == 0 ? 1 : semantics.heads.q); ++head) {
+    std::int64_t key = keys.begin;
+    while (key < keys.end && request.bias.at(row, head, key) <= kHidden) ++key;
+    if (key == keys.end) return true;
+  }
+  return false;
+}
+
+}  // namespace attnfuzz::recording

@@ -1,0 +1,21 @@
+// Explicit masks, boolean or additive, as the oracle's bias.
+#pragma once
+
+#include <vector>
+
+#include "oracle/inputs.hpp"
+#include "recording/arrangement.hpp"
+
+namespace attnfuzz::recording {
+
+/// Throws an Error unless the array broadcasts to [batch, heads, rows, keys].
+Grid mask_grid(const Array& mask, const Arrangement& call);
+
+/// The sum of the call's masks, for each request. `kept` gets what the views point into.
+std::vector<TensorView> bias_views(const Arrangement& call, const Settings& settings,
+                                   std::vector<Bytes>& kept, Notes& notes);
+
+/// Whether the request's bias hides, in some head, all the keys that the row would see.
+bool is_masked_out(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row);
+
+}  // namespace attnfuzz::recording

@@ -1,0 +1,244 @@
+#include "recording/numbers.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "problem/saturating.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+using Types = EnumSet<Dtype>;
+constexpr Types kAllTypes{Dtype::fp16, Dtype::bf16, Dtype::fp32};
+
+bool is_words(const Storage& storage) {
+  return storage.bytes == 2 && (storage.is_integer() || storage.kind == Storage::Kind::opaque);
+}
+bool is_wide(const Storage& storage) { return storage.is_floating() && storage.bytes > 2; }
+
+void check_numeric(const Array& array) {
+  if (array.storage.is_floating() || is_words(array.storage)) return;
+  throw Error(fmt::format("{} is of {}, but must be of fp16, bf16, fp32 or fp64, or of raw 16-bit words",
+                          array.name, array.storage.name()));
+}
+
+/// Set if the file itself says which 16-bit type it is.
+std::optional<Dtype> narrow_type(const Storage& storage) {
+  if (storage.bytes != 2 || !storage.is_floating()) return std::nullopt;
+  return storage.kind == Storage::Kind::floating ? Dtype::fp16 : Dtype::bf16;
+}
+
+float narrowed(double value) {
+  return std::abs(value) > largest_finite(Dtype::fp32) ? std::copysign(INFINITY, value) : value;
+}
+
+/// Visits elements by request, token, head and column, for as long as `visit` returns true.
+template <class Visit>
+void walk(const Grid& grid, const Places& places, Visit visit) {
+  const Bytes bytes = grid.array.bytes();
+  const int width = grid.array.storage.bytes;
+  for (const Place& place : places) {
+    for (std::int64_t token = 0; token < place.len; ++token) {
+      for (std::int64_t head = 0; head < grid.head.size; ++head) {
+        const std::byte* first = bytes.data() + (place.offset(grid, token) + head * grid.head.stride) * width;
+        for (std::int64_t column = 0; column < grid.column.size; ++column) {
+          if (!visit(first + column * grid.column.stride * width)) return;
+        }
+      }
+    }
+  }
+}
+
+/// fp16 has three more bits of fraction where bf16 has exponent. So read as bf16, the middle half of its
+/// values spans about 14 powers of two, where that of real values spans two or three.
+bool words_look_like_fp16(const Grid& grid, const Places& places) {
+  constexpr std::size_t kSample = 4096;
+  constexpr int kWidestSpan = 8;
+  std::vector<int> exponents;
+  std::size_t seen = 0;
+  walk(grid, places, [&](const std::byte* element) {
+    const std::uint64_t magnitude = read_unsigned(element, 2, grid.array.storage.big_endian) & 0x7fffU;
+    if (magnitude != 0) exponents.push_back(static_cast<int>(magnitude >> 7U));
+    return ++seen < kSample;
+  });
+  std::ranges::sort(exponents);
+  const std::size_t quarter = exponents.size() / 4;
+  return quarter >= 8 && exponents[3 * quarter] - exponents[quarter] > kWidestSpan;
+}
+
+std::string names_of(const std::vector<std::string>& names) {
+  return fmt::format("{} {}", fmt::join(names, ", "), names.size() == 1 ? "is" : "are");
+}
+
+/// For inputs that are stored wider than a kernel may have had them.
+Dtype widened_from(Types fitting, std::optional<Dtype> sibling, const Arrangement& call) {
+  if (sibling && fitting.has(*sibling)) return *sibling;
+  // Coarse values such as small integers fit both, but a kernel's outputs seldom do.
+  const Grid& out = call.outputs.front().out.front();
+  if (fitting == kAllTypes) {
+    const Storage& stored = out.array.storage;
+    const Types written = is_wide(stored) ? types_that_hold(out, call.lengths.q)
+                                          : Types{narrow_type(stored).value_or(Dtype::bf16)};
+    if (!written.has(Dtype::bf16) && written.has(Dtype::fp16)) return Dtype::fp16;
+  }
+  return fitting.has(Dtype::bf16) ? Dtype::bf16 : fitting.has(Dtype::fp16) ? Dtype::fp16 : Dtype::fp32;
+}
+
+}  // namespace
+
+Types types_that_hold(const Grid& grid, const Places& places) {
+  const Storage& storage = grid.array.storage;
+  const Types least = storage.bytes <= 4 ? Types{Dtype::fp32} : Types{};
+  Types fitting = kAllTypes;
+  walk(grid, places, [&](const std::byte* element) {
+    const double value = storage.read(element);
+    const float single = narrowed(value);
+    if (std::isnan(value)) return true;
+    if (single != value) fitting = {};
+    if ((std::bit_cast<std::uint32_t>(single) & 0xffffU) != 0) fitting.set(Dtype::bf16, false);
+    if (fitting.has(Dtype::fp16) && round_to(Dtype::fp16, single) != single) fitting.set(Dtype::fp16, false);
+    return !least.has_all(fitting);
+  });
+  return fitting;
+}
+
+InputTypes input_types(const Arrangement& call, const Settings& settings, Notes& notes) {
+  const std::array operands{std::pair{&call.q, &call.lengths.q}, std::pair{&call.k, &call.lengths.kv},
+                            std::pair{&call.v, &call.lengths.kv}};
+  std::optional<Dtype> sibling;
+  for (const auto& [grid, places] : operands) {
+    check_numeric(grid->array);
+    if (!sibling) sibling = narrow_type(grid->array.storage);
+  }
+  const bool narrow_stated = settings.dtype && settings.dtype != Dtype::fp32;
+  const Dtype of_words = narrow_stated ? *settings.dtype : Dtype::bf16;
+  Types fitting = kAllTypes;
+  std::vector<std::string> words;
+  std::vector<std::string> wide;
+  for (const auto& [grid, places] : operands) {
+    const Array& array = grid->array;
+    if (is_words(array.storage) && !narrow_stated) {
+      if (words_look_like_fp16(*grid, *places))
+        throw Error(array.name +
+                    " holds raw 16-bit words that do not look like bf16; give --dtype fp16 or --dtype bf16");
+      words.push_back(array.name);
+    } else if (is_wide(array.storage)) {
+      fitting = fitting & types_that_hold(*grid, *places);
+      wide.push_back(array.name);
+    } else if (const auto own = narrow_type(array.storage);
+               own && narrow_stated && own != settings.dtype && grid == &call.q) {
+      throw Error(fmt::format("{} is stored as {}, so its type cannot be {}; --dtype settles it", array.name,
+                              name_of(*own), name_of(*settings.dtype)));
+    }
+  }
+  if (!words.empty())
+    notes.push_back(names_of(words) + " stored as raw 16-bit words, and read as bf16 (--dtype)");
+
+  if (!settings.dtype && fitting.empty())
+    throw Error(
+        names_of(wide) +
+        " of fp64 values that fp32 does not hold; give --dtype with the type that the kernel was given");
+  const Dtype of_wide = wide.empty()     ? Dtype::fp32
+                        : settings.dtype ? *settings.dtype
+                                         : widened_from(fitting, sibling, call);
+  if (!fitting.has(of_wide)) {
+    notes.push_back(fmt::format("{} rounded to {}, as the kernel is taken to have had them", names_of(wide),
+                                name_of(of_wide)));
+  } else if (!settings.dtype && of_wide != Dtype::fp32) {
+    notes.push_back(fmt::format(
+        "{} stored wider than {}, but every value fits it, so that is taken as the type (--dtype)",
+        names_of(wide), name_of(of_wide)));
+  }
+  const auto type = [&](const Grid& grid) {
+    const Storage& stored = grid.array.storage;
+    return is_wide(stored) ? of_wide : narrow_type(stored).value_or(of_words);
+  };
+  return {type(call.q), type(call.k), type(call.v)};
+}
+
+Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settings& settings, Notes& notes) {
+  const Array& array = out.array;
+  check_numeric(array);
+  const auto note_cast = [&](Dtype type) {
+    if (input != Dtype::fp32 || settings.dtype) return;
+    notes.push_back(
+        fmt::format("the inputs are fp32, but {0} has only values of {1}; if the kernel was given them as "
+                    "{1}, give --dtype {1}",
+                    array.name, name_of(type)));
+  };
+  if (!is_wide(array.storage)) {
+    const Dtype likely = settings.out_dtype.value_or(input) == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16;
+    const Dtype type = narrow_type(array.storage).value_or(likely);
+    if (settings.out_dtype.value_or(type) != type)
+      throw Error(fmt::format("{} is stored as {}, so its type cannot be {}; --out-dtype settles it",
+                              array.name, array.storage.name(), name_of(*settings.out_dtype)));
+    note_cast(type);
+    return type;
+  }
+  const Types fitting = types_that_hold(out, rows);
+  if (settings.out_dtype) {
+    if (fitting.has(*settings.out_dtype) || settings.out_dtype == Dtype::fp32) return *settings.out_dtype;
+    throw Error(fmt::format("{} has values that {} does not hold; --out-dtype settles it", array.name,
+                            name_of(*settings.out_dtype)));
+  }
+  const Dtype narrowest = fitting.has(Dtype::bf16)   ? Dtype::bf16
+                          : fitting.has(Dtype::fp16) ? Dtype::fp16
+                                                     : Dtype::fp32;
+  if (input == Dtype::fp32) {
+    if (narrowest != Dtype::fp32) note_cast(narrowest);
+    return Dtype::fp32;
+  }
+  // An fp16 kernel whose output is only as fine as bf16 has lost bits, unless that is said to be its type.
+  const Dtype type = fitting.has(input) ? input : narrowest == Dtype::fp16 ? narrowest : Dtype::fp32;
+  notes.push_back(
+      type == Dtype::fp32
+          ? fmt::format("{} has values that {} does not hold, so it is judged as fp32 (--out-dtype)",
+                        array.name, name_of(input))
+          : fmt::format("{} is stored wider than {}, but every value fits it, so that is taken as its type "
+                        "(--out-dtype)",
+                        array.name, name_of(type)));
+  return type;
+}
+
+std::vector<TensorView> views_of(const Grid& grid, const Places& places, Dtype dtype,
+                                 std::vector<Bytes>& kept) {
+  const Storage& storage = grid.array.storage;
+  const bool same_bits =
+      is_words(storage) ? dtype != Dtype::fp32 : Storage{storage.kind, storage.bytes} == Storage::of(dtype);
+  std::vector<TensorView> views;
+  views.reserve(places.size());
+  if (same_bits && !storage.big_endian &&
+      std::ranges::all_of(places, [](const Place& place) { return place.pages.size() <= 1; })) {
+    const std::byte* data = kept.emplace_back(grid.array.bytes()).data();
+    for (const Place& place : places) {
+      views.push_back({data + (place.len == 0 ? 0 : place.offset(grid, 0)) * storage.bytes, dtype,
+                       grid.token.stride, grid.head.stride, grid.column.stride});
+    }
+    return views;
+  }
+  const std::int64_t token_stride = grid.head.size * grid.column.size;
+  std::int64_t tokens = 0;
+  for (const Place& place : places) tokens += place.len;
+  const Scratch copy(saturating_product({tokens, token_stride, bytes_of(dtype)}));
+  std::byte* target = copy.data();
+  walk(grid, places, [&](const std::byte* element) {
+    if (same_bits) {
+      const std::uint64_t bits = read_unsigned(element, storage.bytes, storage.big_endian);
+      std::memcpy(target, &bits, storage.bytes);
+    } else {
+      store(dtype, narrowed(storage.read(element)), target);
+    }
+    target += bytes_of(dtype);
+    return true;
+  });
+  const std::byte* start = kept.emplace_back(copy.bytes()).data();
+  for (const Place& place : places) {
+    views.push_back({start, dtype, token_stride, grid.column.size});
+    start += place.len * token_stride * bytes_of(dtype);
+  }
+  return views;
+}
+
+}  // namespace attnfuzz::recording

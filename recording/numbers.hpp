@@ -1,0 +1,29 @@
+// From the numbers as a file stores them to the numbers that the kernel had. The bound depends on their type.
+#pragma once
+
+#include <vector>
+
+#include "problem/tensor_view.hpp"
+#include "recording/arrangement.hpp"
+
+namespace attnfuzz::recording {
+
+struct InputTypes {
+  Dtype q = Dtype::fp32;
+  Dtype k = Dtype::fp32;
+  Dtype v = Dtype::fp32;
+};
+
+/// Looks only at elements that belong to a request.
+InputTypes input_types(const Arrangement& call, const Settings& settings, Notes& notes);
+Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settings& settings, Notes& notes);
+
+/// The types that hold all the values exactly.
+EnumSet<Dtype> types_that_hold(const Grid& grid, const Places& places);
+
+/// One for each place. They point into the file where they can, and otherwise into a copy that is rounded to
+/// `dtype`. `kept` gets either.
+std::vector<TensorView> views_of(const Grid& grid, const Places& places, Dtype dtype,
+                                 std::vector<Bytes>& kept);
+
+}  // namespace attnfuzz::recording

@@ -1,0 +1,25 @@
+#include <fmt/core.h>
+
+#include "recording/formats.hpp"
+
+namespace attnfuzz::recording {
+
+std::string Pickled::conversion(const std::string& path, bool is_folder, const std::string& npz) const {
+  const char* source = maker == Maker::torch_save ? "torch.load(a,map_location='cpu')"
+                       : is_folder
+                           ? "{p.stem:np.load(p,allow_pickle=True) for p in pathlib.Path(a).glob('*.npy')}"
+                           : "np.load(a,allow_pickle=True)";
+  // NumPy cannot take PyTorch's bf16, and the judge finds the type of widened values again.
+  const char* leaf =
+      has_torch_tensors
+          ? "(v.float() if v.dtype==torch.bfloat16 else v).detach().cpu() if torch.is_tensor(v) else v"
+          : "v";
+  return fmt::format(
+      "python3 -c \"import sys,{}{}numpy as np; a,b=sys.argv[1:]; "
+      "f=lambda k,v: f(k,v.item()) if getattr(v,'dtype',0)==object else "
+      "[x for i in v.items() for x in f(*i)] if hasattr(v,'items') else [(k,{})]; "
+      "d=dict(f('array',{})); np.savez(open(b,'xb'),**d)\" {} {}",
+      has_torch_tensors ? "torch," : "", is_folder ? "pathlib," : "", leaf, source, path, npz);
+}
+
+}  // namespace attnfuzz::recording

@@ -1,0 +1,242 @@
+#include "recording/recording.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "oracle/geometry.hpp"
+#include "problem/describe.hpp"
+#include "recording/mask.hpp"
+#include "recording/rivals.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+using oracle::RowRange;
+
+/// A coarser log-sum-exp among so many numbers is no chance.
+constexpr std::int64_t kTellingCount = 16;
+
+void add_row(std::int64_t request, std::int64_t row, std::vector<RowRange>& rows) {
+  if (rows.empty() || rows.back().request != request || rows.back().end != row)
+    rows.push_back({request, row, row});
+  ++rows.back().end;
+}
+
+std::int64_t count_of(const std::vector<RowRange>& rows) {
+  std::int64_t count = 0;
+  for (const RowRange& range : rows) count += range.end - range.begin;
+  return count;
+}
+
+Alignment choose_alignment(const Settings& settings, Arrangement& call) {
+  const Options& options = settings.options;
+  if (settings.alignment_stated) return options.alignment;
+  const bool dense = call.q.is_dense() && call.k.is_dense();
+  const bool top_left = dense && !settings.top_left_key.empty();
+  const bool positions_matter = options.causal || options.window_left >= 0 || options.window_right >= 0 ||
+                                options.temperature_len > 0 || !call.slopes.empty();
+  const bool square = std::ranges::equal(call.lengths.q, call.lengths.kv, {}, &Place::len, &Place::len);
+  if (positions_matter && !square && top_left) {
+    call.notes.push_back(
+        fmt::format("{} is taken as PyTorch and JAX mean it, with rows aligned top-left (--alignment)",
+                    settings.top_left_key));
+  } else if (positions_matter && !square && (dense || !settings.top_left_key.empty())) {
+    call.notes.emplace_back(
+        "rows are aligned bottom-right, as in FlashAttention; for PyTorch's is_causal, give --alignment "
+        "top_left");
+  }
+  return top_left && !square ? Alignment::top_left : Alignment::bottom_right;
+}
+
+/// Either sign is a convention, so the first infinity among rows that see no key sets it for the rest.
+std::optional<EmptyLse> empty_lse_of(const RecordedOutput& output,
+                                     std::span<const oracle::RequestInputs> requests) {
+  for (std::size_t b = 0; b < requests.size(); ++b) {
+    for (std::int64_t row = 0; row < requests[b].q_len; ++row) {
+      const float lse = output.views[b].lse.at(row, 0, 0);
+      if (!std::isinf(lse)) continue;
+      if (oracle::visible(output.semantics.options, requests[b], row).size() <= 0 ||
+          is_masked_out(output.semantics, requests[b], row))
+        return lse > 0 ? EmptyLse::plus_infinity : EmptyLse::minus_infinity;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Recording Recording::read(Archive archive, const Flags& flags) {
+  const auto ignored = [&](const std::string& name) { return std::ranges::count(flags.ignored, name) > 0; };
+  std::erase_if(archive.arrays, [&](const Array& array) { return ignored(array.name); });
+  std::erase_if(archive.metadata, [&](const Entry& entry) { return ignored(entry.key); });
+  Notes notes;
+  const Settings settings = read_settings(archive, flags, notes);
+  const Cast cast = cast_roles(archive, flags, settings, notes);
+  std::vector<Arrangement> all = arrangements(cast, settings);
+  rule_out_rivals(all, settings);
+  all.front().notes.insert(all.front().notes.end(), notes.begin(), notes.end());
+  return {std::move(all.front()), settings};
+}
+
+Recording::Recording(Arrangement call, const Settings& settings) : call_(std::move(call)) {
+  const auto size = [](const Extent& extent) { return static_cast<int>(extent.size); };
+  const Heads heads{size(call_.q.head), size(call_.k.head), size(call_.q.column), size(call_.v.column)};
+  semantics_ = {heads, settings.options, settings.conventions, settings.arithmetic};
+  semantics_.options.sinks = call_.sinks;
+  semantics_.options.alignment = choose_alignment(settings, call_);
+  if (!settings.causal_stated && call_.masks.empty())
+    call_.notes.emplace_back("nothing says whether the call is causal, so it is taken not to be (--causal)");
+
+  types_ = input_types(call_, settings, call_.notes);
+  const auto q = views_of(call_.q, call_.lengths.q, types_.q, kept_);
+  const auto k = views_of(call_.k, call_.lengths.kv, types_.k, kept_);
+  const auto v = views_of(call_.v, call_.lengths.kv, types_.v, kept_);
+  const auto bias = bias_views(call_, settings, kept_, call_.notes);
+  for (std::size_t b = 0; b < q.size(); ++b) {
+    std::span<const float> slopes = call_.slopes;
+    if (std::ssize(slopes) > heads.q) slopes = slopes.subspan(b * heads.q, heads.q);
+    requests_.push_back({call_.lengths.q[b].len, call_.lengths.kv[b].len, q[b], k[b], v[b], slopes, bias[b]});
+  }
+  choose_rows(settings);
+  for (const OutputGrids& grids : call_.outputs) add_output(grids, settings);
+}
+
+void Recording::choose_rows(const Settings& settings) {
+  std::int64_t skipped = 0;
+  for (std::int64_t b = 0; b < std::ssize(requests_); ++b) {
+    for (std::int64_t row = 0; row < requests_[b].q_len; ++row) {
+      if (settings.masked_rows == MaskedRows::skip && is_masked_out(semantics_, requests_[b], row)) {
+        ++skipped;
+      } else {
+        add_row(b, row, rows_);
+      }
+    }
+  }
+  if (skipped == 0) return;
+  call_.notes.push_back(
+      fmt::format("the mask leaves {} no key; libraries differ there, so they are not judged (--masked-rows)",
+                  counted(skipped, "row")));
+}
+
+void Recording::add_output(const OutputGrids& grids, const Settings& settings) {
+  const Grid& out = grids.out.front();
+  const Places& rows = call_.lengths.q;
+  RecordedOutput& output = outputs_.emplace_back(RecordedOutput{out.array.name, semantics_});
+  output.semantics.out_dtype = output_type(out, rows, types_.q, settings, output.notes);
+  for (const TensorView& view : views_of(out, rows, output.semantics.out_dtype, kept_))
+    output.views.push_back({view});
+  if (grids.lse.empty()) return;
+
+  const Grid& lse = grids.lse.front();
+  const Storage& stored = lse.array.storage;
+  if (!stored.is_floating() && stored.bytes != 2)
+    throw Error(lse.array.name + " must be of fp32, not " + stored.name());
+  // JAX returns it in the output's type, which the bound does not allow for.
+  const Dtype type = output.semantics.out_dtype;
+  const bool widened =
+      type != Dtype::fp32 && out.array.storage.bytes > 2 && lse.array.count() >= kTellingCount;
+  if (stored.bytes == 2 || (widened && types_that_hold(lse, rows).has(type))) {
+    return output.notes.push_back(
+        lse.array.name + " has only 16 bits, and is not judged: the bound is for an fp32 log-sum-exp");
+  }
+  const std::vector<TensorView> views = views_of(lse, rows, Dtype::fp32, kept_);
+  for (std::size_t b = 0; b < views.size(); ++b) output.views[b].lse = views[b];
+  output.has_lse = true;
+  if (settings.empty_lse_stated) return;
+  if (const auto sign = empty_lse_of(output, requests_)) {
+    output.semantics.conventions.empty_lse = *sign;
+    output.notes.push_back(
+        fmt::format("{} is {} for rows without keys, which is taken as its convention (--empty-lse)",
+                    lse.array.name, name_of(*sign)));
+  }
+}
+
+std::vector<RowRange> Recording::some_rows(std::int64_t count) const {
+  const std::int64_t all = count_of(rows_);
+  if (all <= count) return rows_;
+  std::vector<RowRange> some;
+  auto range = rows_.begin();
+  std::int64_t before = 0;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const double share = count == 1 ? 1 : static_cast<double>(i) / static_cast<double>(count - 1);
+    const std::int64_t index = std::llround(share * static_cast<double>(all - 1));
+    for (; index >= before + range->end - range->begin; ++range) before += range->end - range->begin;
+    add_row(range->request, range->begin + index - before, some);
+  }
+  return some;
+}
+
+double Recording::work(const std::vector<RowRange>& rows) const {
+  double pairs = 0;
+  for (const RowRange& range : rows) {
+    for (std::int64_t row = range.begin; row < range.end; ++row)
+      pairs += std::max<double>(oracle::visible(semantics_.options, requests_[range.request], row).size(), 1);
+  }
+  return pairs * semantics_.heads.q * (semantics_.heads.qk_size + semantics_.heads.v_size);
+}
+
+Call Recording::outline() const {
+  Call call{.dtype = types_.q, .heads = semantics_.heads, .options = semantics_.options};
+  const bool own_slopes = std::ssize(call_.slopes) > semantics_.heads.q;
+  if (!own_slopes) call.slopes = call_.slopes;
+  for (const oracle::RequestInputs& request : requests_) {
+    Request& added = call.requests.emplace_back(Request{.sequence = static_cast<int>(call.requests.size()),
+                                                        .q_len = static_cast<int>(request.q_len),
+                                                        .kv_len = static_cast<int>(request.kv_len)});
+    if (own_slopes) added.slopes.assign(request.slopes.begin(), request.slopes.end());
+  }
+  return call;
+}
+
+std::string Recording::describe(const RecordedOutput& output) const {
+  std::string text = attnfuzz::describe(outline());
+  if (types_.k != types_.q || types_.v != types_.q)
+    text += fmt::format(", {} K, {} V", name_of(types_.k), name_of(types_.v));
+  if (output.semantics.out_dtype != types_.q)
+    text += fmt::format(", {} output", name_of(output.semantics.out_dtype));
+  if (!call_.masks.empty()) text += ", explicit mask";
+  if (call_.paged) text += fmt::format(", pages of {}", call_.k.token.size);
+  return output.has_lse ? text + ", with LSE" : text;
+}
+
+int Recording::page_size() const {
+  return call_.paged ? static_cast<int>(std::min<std::int64_t>(call_.k.token.size, INT32_MAX)) : 0;
+}
+
+const std::vector<oracle::OtherInputs>& Recording::other_inputs() {
+  if (!call_.paged || !other_inputs_.empty()) return other_inputs_;
+  Places earlier = call_.lengths.kv;
+  const auto add = [&](bool follow, const char* name, const char* text) {
+    Places places = call_.lengths.kv;
+    std::int64_t next = 0;
+    for (Place& place : places) {
+      if (!follow) next = 0;
+      if (next + std::ssize(place.pages) > std::min<std::int64_t>(call_.k.outer.size, INT32_MAX)) return;
+      std::iota(place.pages.begin(), place.pages.end(), static_cast<std::int32_t>(next));
+      next += std::ssize(place.pages);
+    }
+    const auto same = [&](const Places& other) {
+      return std::ranges::equal(places, other, {}, &Place::pages, &Place::pages);
+    };
+    if (same(call_.lengths.kv) || same(earlier)) return;
+    earlier = places;
+    const auto k = views_of(call_.k, places, types_.k, kept_);
+    const auto v = views_of(call_.v, places, types_.v, kept_);
+    std::vector<oracle::RequestInputs>& requests = other_requests_.emplace_back(requests_);
+    for (std::size_t b = 0; b < requests.size(); ++b) {
+      requests[b].k = k[b];
+      requests[b].v = v[b];
+    }
+    other_inputs_.push_back({name, text, requests});
+  };
+  add(false, "page_table_ignored",
+      "the page table is ignored, and each request reads pages 0, 1, 2 and so on");
+  add(true, "pages_in_order",
+      "the page table is ignored, and the requests' pages are taken to follow each other");
+  return other_inputs_;
+}
+
+}  // namespace attnfuzz::recording

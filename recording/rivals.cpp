@@ -1,0 +1,121 @@
+#include "recording/rivals.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "oracle/evaluate.hpp"
+#include "recording/recording.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+constexpr std::int64_t kRows = 8;
+/// Rounding leaves a misfit of about 1e-5.
+constexpr double kClose = 1e-3;
+/// One key too many leaves one of a few hundredths.
+constexpr double kAlike = 0.1;
+/// A missing mask leaves one of about a half.
+constexpr double kUnrelated = 0.7;
+
+/// The squared error over the squared sizes: 0 for the exact answer, and about 1 for an unrelated one.
+class Misfit {
+ public:
+  void add(double got, const oracle::Element& exact) {
+    if (!std::isfinite(exact.bound) || !std::isfinite(exact.value)) return;
+    if (!std::isfinite(got)) got = 0;
+    error_ += (got - exact.value) * (got - exact.value);
+    size_ += got * got + exact.value * exact.value;
+  }
+  double value() const { return size_ > 0 ? error_ / size_ : 1; }
+
+ private:
+  double error_ = 0;
+  double size_ = 0;
+};
+
+struct Misfits {
+  Misfit out;
+  Misfit lse;
+};
+
+/// For each output, on a few rows of the first requests.
+std::vector<Misfits> misfits(Arrangement call, const Settings& settings) {
+  std::size_t requests = 0;
+  for (std::int64_t rows = 0; requests < call.lengths.q.size() && rows < 4 * kRows; ++requests)
+    rows += call.lengths.q[requests].len;
+  call.lengths.q.resize(requests);
+  call.lengths.kv.resize(requests);
+  const Recording recording(std::move(call), settings);
+  const std::vector<oracle::RowRange> rows = recording.some_rows(kRows);
+  const std::vector<RecordedOutput>& outputs = recording.outputs();
+  std::vector<Misfits> all(outputs.size());
+  oracle::evaluate({outputs.front().semantics, recording.requests(), rows}, {}, [&](auto answers) {
+    for (const oracle::RowAnswer& answer : answers) {
+      const oracle::RowId& id = answer.id;
+      for (std::size_t i = 0; i < outputs.size(); ++i) {
+        const oracle::RequestOutputs& got = outputs[i].views[id.request];
+        for (int c = 0; c < std::ssize(answer.out); ++c)
+          all[i].out.add(got.out.at(id.row, id.head, c), answer.out[c]);
+        if (outputs[i].has_lse) all[i].lse.add(got.lse.at(id.row, id.head, 0), answer.lse);
+      }
+    }
+  });
+  return all;
+}
+
+bool suits_better(const Misfit& rival, const Misfit& chosen) {
+  return chosen.value() > kClose && rival.value() < kUnrelated * std::min(chosen.value(), 1.0);
+}
+
+/// All log-sum-exps are much alike, so only a far better fit tells.
+bool suits_far_better(const Misfit& rival, const Misfit& chosen) {
+  return rival.value() < 1e-3 * chosen.value();
+}
+
+[[noreturn]] void refuse(const Grid& chosen, const Grid& rival, const char* setting,
+                         const std::string& output) {
+  throw Error(
+      fmt::format("{0} would usually be {1}, but the values of {2} suit {3} better; give {4} {5} or {4} {6} "
+                  "for what the caller meant",
+                  chosen.array.title(), layout_text(chosen.layout), excerpt(output),
+                  layout_text(rival.layout), flag_of(setting), chosen.layout, rival.layout));
+}
+
+}  // namespace
+
+void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settings) {
+  const Arrangement& chosen = all.front();
+  const auto has_choice = [](const OutputGrids& grids) {
+    return grids.out.size() > 1 || grids.lse.size() > 1;
+  };
+  if (all.size() == 1 && chosen.why_not_usual.empty() && std::ranges::none_of(chosen.outputs, has_choice))
+    return;
+  const std::vector<Misfits> own = misfits(chosen, settings);
+  const auto bears_out = [](const Misfits& output) { return output.out.value() < kAlike; };
+  if (!chosen.why_not_usual.empty() && std::ranges::none_of(own, bears_out)) {
+    throw Error(fmt::format("{}; if the tensors are in another layout, give --layout {} --kv-layout {}",
+                            chosen.why_not_usual, chosen.q.layout, chosen.k.layout));
+  }
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const OutputGrids& grids = chosen.outputs[i];
+    const std::string& name = grids.out.front().array.name;
+    for (const Arrangement& rival : std::span(all).subspan(1)) {
+      if (own[i].out.value() <= kClose) break;
+      if (!suits_better(misfits(rival, settings)[i].out, own[i].out)) continue;
+      if (rival.q.layout != chosen.q.layout) refuse(chosen.q, rival.q, "layout", name);
+      refuse(chosen.k, rival.k, "kv_layout", name);
+    }
+    if (!has_choice(grids)) continue;
+    Arrangement turned = chosen;
+    std::ranges::reverse(turned.outputs[i].out);
+    std::ranges::reverse(turned.outputs[i].lse);
+    const Misfits other = misfits(std::move(turned), settings)[i];
+    if (suits_better(other.out, own[i].out)) refuse(grids.out.front(), grids.out.back(), "out_layout", name);
+    if (grids.lse.size() > 1 && suits_far_better(other.lse, own[i].lse))
+      refuse(grids.lse.front(), grids.lse.back(), "lse_layout", grids.lse.front().array.name);
+  }
+}
+
+}  // namespace attnfuzz::recording

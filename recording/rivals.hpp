@@ -1,0 +1,15 @@
+// A check on the choice of layout. Judged under the wrong one, a right kernel would fail. Under whichever one
+// its output suits, a kernel that mistook the layout would pass. So shapes choose, and values can only veto.
+#pragma once
+
+#include <vector>
+
+#include "recording/arrangement.hpp"
+
+namespace attnfuzz::recording {
+
+/// Throws an Error that names the flag if an output is much nearer the answer under any reading but the
+/// first.
+void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settings);
+
+}  // namespace attnfuzz::recording

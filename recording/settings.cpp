@@ -1,0 +1,323 @@
+#include "recording/settings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <climits>
+#include <cmath>
+
+#include "problem/error.hpp"
+#include "problem/validate.hpp"
+#include "recording/metadata.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+constexpr SettingInfo kSettings[] = {
+    {"causal", "", "Each row sees only keys up to its own; or --no-causal", "is_causal use_causal_mask"},
+    {"alignment", "bottom_right|top_left", "Where rows stand among keys; PyTorch's is_causal is top_left"},
+    {"window_left", "N", "Keys seen before a row's own; -1 is all", "window_size_left left_window"},
+    {"window_right", "N", "Keys seen after it; -1 is all", "window_size_right right_window"},
+    {"scale", "X", "Of the scores [1/sqrt(head size)]", "softmax_scale sm_scale scaling scale_value"},
+    {"softcap", "X", "The soft cap", "soft_cap logit_cap logits_soft_cap attn_logit_softcapping"},
+    {"temperature_len", "N", "xAI's temperature", "xai_temperature_len"},
+    {"dtype", "fp16|bf16|fp32", "The type that the kernel was given", "q_dtype"},
+    {"out_dtype", "fp16|bf16|fp32", "The type that it wrote", "output_dtype"},
+    {"layout", "AXES", "Of Q, such as thd, bshd or bhsd", "q_layout input_layout"},
+    {"kv_layout", "AXES", "Of K and V, such as those or, for pages, pshd or phsd"},
+    {"out_layout", "AXES", "Of the output"},
+    {"lse_layout", "AXES", "Of the log-sum-exp, such as ht, th, bhs or bsh"},
+    {"fused_kv", "AXIS|heads|columns", "What parts K from V in a tensor that holds both"},
+    {"head_dim", "N", "The head size, where heads and columns are one axis", "head_size"},
+    {"q_lens", "N,N", "The rows of each request"},
+    {"kv_lens", "N,N", "The keys of each request"},
+    {"mask_true", "keeps|hides", "What true does to a key in a boolean mask"},
+    {"masked_rows", "skip|zero", "Rows that a mask leaves no key are not judged, or must be zero [skip]"},
+    {"lse_base", "e|2", "Of the log-sum-exp [e]"},
+    {"empty_lse", "-inf|+inf", "The log-sum-exp of a row without keys [either]"},
+    {"alibi_shift", "NAME", "By what ALiBi shifts the log-sum-exp, as in a contract [none]"},
+    {"arithmetic", "STEP,STEP", "Coarser steps that the kernel takes, as in a contract"},
+    {"keys_per_partial", "N", "With narrow_partials, as in a contract"}};
+
+constexpr std::string_view kWindows =
+    "window window_size sliding_window sliding_window_size local_window_size";
+
+/// Options that change the answer in a way that the oracle does not model, unless they have a neutral value.
+constexpr std::string_view kOffAtZero =
+    "dropout dropout_p attention_chunk attention_chunk_size cache_leftpad leftpad_k";
+constexpr std::string_view kOffAtOne = "q_scale k_scale v_scale q_descale k_descale v_descale keep_prob";
+constexpr std::string_view kNeverOff =
+    "rotary_cos rotary_sin cache_batch_idx segment_ids q_segment_ids kv_segment_ids custom_mask tree_mask";
+
+bool is_unmodelled(std::string_view key) {
+  return is_among(key, kOffAtZero) || is_among(key, kOffAtOne) || is_among(key, kNeverOff);
+}
+
+/// Lengths in a file are tensors.
+const SettingInfo* setting_named(std::string_view key) {
+  const auto* found = std::ranges::find_if(kSettings, [&](const SettingInfo& info) {
+    return key == info.name || is_among(key, info.other_names);
+  });
+  return found == std::end(kSettings) || key.ends_with("_lens") ? nullptr : found;
+}
+
+struct Given {
+  std::string origin;  ///< The flag, or the key in the file.
+  std::string text;
+
+  [[noreturn]] void refuse(const std::string& wanted) const {
+    throw Error(fmt::format("{} must be {}, not \"{}\"", excerpt(origin), wanted, excerpt(text)));
+  }
+  bool is_none() const { return plain_word(text).empty() || is_among(plain_word(text), "none null"); }
+
+  double number(const char* wanted = "a number") const {
+    const auto numbers = numbers_in(text);
+    if (!numbers || numbers->size() != 1 || !(std::abs(numbers->front()) <= FLT_MAX)) refuse(wanted);
+    return numbers->front();
+  }
+  /// Anything larger than an int holds is as good as the largest.
+  int whole() const {
+    const double value = number("a whole number");
+    if (value != std::floor(value)) refuse("a whole number");
+    return static_cast<int>(std::clamp<double>(value, INT_MIN, INT_MAX));
+  }
+  int whole(int low, int high) const {
+    if (whole() < low || whole() > high) refuse(fmt::format("from {} to {}", low, high));
+    return whole();
+  }
+  bool truth() const {
+    if (is_among(plain_word(text), "yes on no off")) return is_among(plain_word(text), "yes on");
+    const double value = number("true or false");
+    if (value != 0 && value != 1) refuse("true or false");
+    return value == 1;
+  }
+  template <NamedEnum E>
+  E choice(const std::string& word) const {
+    for (const E value : every<E>()) {
+      if (plain_word(name_of(value)) == word) return value;
+    }
+    refuse(fmt::format("one of {}", fmt::join(names(E{}), ", ")));
+  }
+  template <NamedEnum E>
+  E choice() const {
+    return choice<E>(plain_word(text));
+  }
+  /// Also as str() of a PyTorch or NumPy type has it.
+  Dtype dtype() const {
+    std::string word = plain_word(text);
+    word.erase(0, word.rfind('.') + 1);
+    if (word == "bfloat16") return Dtype::bf16;
+    if (is_among(word, "float16 half f16")) return Dtype::fp16;
+    return is_among(word, "float32 float f32") ? Dtype::fp32 : choice<Dtype>(word);
+  }
+};
+
+/// The one value of each setting.
+class Gatherer {
+ public:
+  Gatherer(const Flags& flags, Notes& notes) : flags_(flags), notes_(notes) {
+    for (const auto& [name, text] : flags.settings) values_[name] = {flag_of(name), text};
+  }
+
+  void add(const Given& given) {
+    const std::string key = plain_word(given.origin);
+    if (given.is_none()) return;
+    if (key == "local_window_size" ||
+        (key == "is_causal" && plain_word(given.text) != "false" && given.text != "0"))
+      top_left_key = key;
+    if (const SettingInfo* setting = setting_named(key)) put(setting->name, given);
+    if (is_among(key, kWindows)) add_window(key, given);
+    if (!is_unmodelled(key)) return;
+    const auto numbers = numbers_in(given.text);
+    const auto neutral = [&](double value) { return value == (is_among(key, kOffAtOne) ? 1 : 0); };
+    if (numbers && !is_among(key, kNeverOff) && std::ranges::all_of(*numbers, neutral)) return;
+    throw Error(fmt::format(
+        "has {0}, which the oracle does not model; if it had no effect, give --ignore {0}", given.origin));
+  }
+
+  const Given* find(const char* name) const {
+    const auto found = values_.find(name);
+    return found == values_.end() || found->second.is_none() ? nullptr : &found->second;
+  }
+
+  std::string top_left_key;
+
+ private:
+  void put(const std::string& name, const Given& given) {
+    if (flags_.settings.contains(name)) return;
+    const Given& first = values_.try_emplace(name, given).first->second;
+    const auto numbers = numbers_in(given.text);
+    if (plain_word(first.text) == plain_word(given.text) || (numbers && numbers == numbers_in(first.text)))
+      return;
+    throw Error(fmt::format("{} is \"{}\" but {} is \"{}\"; {} settles it", first.origin, excerpt(first.text),
+                            given.origin, excerpt(given.text), flag_of(name)));
+  }
+
+  /// Libraries agree on a pair. A single number counts the row's own key in some of them.
+  void add_window(const std::string& key, const Given& given) {
+    const auto sides = numbers_in(open_sides(given.text));
+    if (!sides || sides->empty() || sides->size() > 2) {
+      if (flags_.settings.contains("window_left")) return;
+      given.refuse("a pair such as (15, 0)");
+    }
+    const auto side = [&](const char* name, double keys) {
+      put(name, {given.origin, fmt::format("{}", keys)});
+    };
+    if (sides->size() == 2 || key == "local_window_size") {
+      side("window_left", sides->front());
+      return side("window_right", sides->back());
+    }
+    const double size = sides->front();
+    if (size < 0 || flags_.settings.contains("window_left")) return;
+    if (key != "sliding_window" || size == 0) {
+      throw Error(
+          fmt::format("{0} is {1}, which libraries read differently; give --window-left {1} if a row sees "
+                      "that many keys before its own, or --window-left {2} if the count includes its own",
+                      given.origin, size, size - 1));
+    }
+    side("window_left", size - 1);
+    notes_.push_back(
+        fmt::format("{} {} is taken to count the row's own key, as in Hugging Face and vLLM; if it "
+                    "does not, give --window-left {}",
+                    given.origin, size, size));
+  }
+
+  static std::string open_sides(std::string text) {
+    for (const char* none : {"None", "null"}) {
+      for (std::size_t at = 0; (at = text.find(none, at)) != std::string::npos;) text.replace(at, 4, "  -1");
+    }
+    return text;
+  }
+
+  const Flags& flags_;
+  Notes& notes_;
+  std::map<std::string, Given> values_;
+};
+
+void read_options(const Gatherer& all, Settings& settings) {
+  Options& options = settings.options;
+  settings.causal_stated = all.find("causal") != nullptr;
+  settings.alignment_stated = all.find("alignment") != nullptr;
+  if (const Given* given = all.find("causal")) options.causal = given->truth();
+  if (const Given* given = all.find("alignment")) options.alignment = given->choice<Alignment>();
+  if (const Given* given = all.find("window_left")) options.window_left = std::max(given->whole(), -1);
+  if (const Given* given = all.find("window_right")) options.window_right = std::max(given->whole(), -1);
+  if (const Given* given = all.find("scale")) options.scale = static_cast<float>(given->number());
+  if (const Given* given = all.find("softcap")) {
+    options.softcap = static_cast<float>(given->number());
+    if (options.softcap < 0) given->refuse("positive, or 0 for none");
+  }
+  if (const Given* given = all.find("temperature_len")) {
+    options.temperature_len = std::max(given->whole(), 0);
+    if (options.temperature_len == 1) given->refuse("2 or more, or 0 for none");
+  }
+}
+
+void read_conventions(const Gatherer& all, Settings& settings) {
+  Conventions& conventions = settings.conventions;
+  if (const Given* given = all.find("lse_base")) conventions.lse_base = given->choice<LseBase>();
+  if (const Given* given = all.find("alibi_shift")) conventions.alibi_shift = given->choice<AlibiShift>();
+  if (const Given* given = all.find("empty_lse")) {
+    conventions.empty_lse =
+        plain_word(given->text) == "inf" ? EmptyLse::plus_infinity : given->choice<EmptyLse>();
+    settings.empty_lse_stated = true;
+  }
+  if (const Given* given = all.find("keys_per_partial"))
+    settings.arithmetic.keys_per_partial = given->whole(1, limits::kLength);
+  const Given* steps = all.find("arithmetic");
+  if (steps == nullptr) return;
+  constexpr std::string_view kBetween = "[]()'\", ";
+  const std::string list = plain_word(steps->text);
+  for (std::size_t at = list.find_first_not_of(kBetween); at != std::string::npos;) {
+    const std::size_t end = list.find_first_of(kBetween, at);
+    settings.arithmetic.steps.set(steps->choice<Step>(list.substr(at, end - at)));
+    at = list.find_first_not_of(kBetween, end);
+  }
+}
+
+void read_form(const Gatherer& all, Settings& settings) {
+  if (const Given* given = all.find("dtype")) settings.dtype = given->dtype();
+  if (const Given* given = all.find("out_dtype")) settings.out_dtype = given->dtype();
+  for (const auto& [name, target] : {std::pair{"layout", &settings.layout},
+                                     {"kv_layout", &settings.kv_layout},
+                                     {"out_layout", &settings.out_layout},
+                                     {"lse_layout", &settings.lse_layout},
+                                     {"fused_kv", &settings.fused_kv}}) {
+    if (const Given* given = all.find(name)) *target = plain_word(given->text);
+  }
+  if (const Given* given = all.find("head_dim")) settings.head_dim = given->whole(1, limits::kHeadSize);
+  for (const auto& [name, target] : {std::pair{"q_lens", &settings.q_lens}, {"kv_lens", &settings.kv_lens}}) {
+    const Given* given = all.find(name);
+    if (given != nullptr && !(*target = numbers_in(given->text))) given->refuse("a list such as 3,5");
+  }
+  if (const Given* given = all.find("mask_true")) settings.mask_true = given->choice<MaskTrue>();
+  if (const Given* given = all.find("masked_rows")) settings.masked_rows = given->choice<MaskedRows>();
+}
+
+}  // namespace
+
+std::span<const SettingInfo> all_settings() { return kSettings; }
+
+std::string flag_of(std::string_view name) {
+  std::string flag = "--" + std::string(name);
+  std::ranges::replace(flag, '_', '-');
+  return flag;
+}
+
+bool is_among(std::string_view word, std::string_view words) {
+  for (std::size_t at = 0; at < words.size();) {
+    const std::size_t end = std::min(words.find(' ', at), words.size());
+    if (words.substr(at, end - at) == word) return true;
+    at = end + 1;
+  }
+  return false;
+}
+
+bool is_setting(std::string_view name) {
+  const std::string key = plain_word(name);
+  return setting_named(key) != nullptr || is_among(key, kWindows) || is_unmodelled(key);
+}
+
+Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes) {
+  constexpr std::int64_t kMostNumbers = 1 << 16;
+  Gatherer all(flags, notes);
+  for (const Entry& entry : archive.metadata) all.add({entry.key, entry.value});
+  for (const Array& array : archive.arrays) {
+    if (!is_setting(array.name)) continue;
+    const bool readable = array.count() <= kMostNumbers && array.storage.kind != Storage::Kind::other;
+    all.add({array.name, readable ? fmt::format("{}", fmt::join(array.values(kMostNumbers), ", "))
+                                  : "an array " + shape_text(array.shape)});
+  }
+  Settings settings{.top_left_key = all.top_left_key};
+  read_options(all, settings);
+  read_conventions(all, settings);
+  read_form(all, settings);
+  return settings;
+}
+
+std::vector<Entry> metadata_of(const Semantics& semantics) {
+  const Options& options = semantics.options;
+  const Conventions& conventions = semantics.conventions;
+  std::vector<Entry> entries;
+  const auto put = [&](bool needed, const char* key, const auto& value) {
+    if (needed) entries.push_back({key, fmt::format("{}", value)});
+  };
+  put(true, "causal", options.causal);
+  put(options.alignment != Alignment::bottom_right, "alignment", name_of(options.alignment));
+  put(options.window_left >= 0, "window_size_left", options.window_left);
+  put(options.window_right >= 0, "window_size_right", options.window_right);
+  // In full, since the shortest form of an fp32 number is another number to one who reads it as fp64.
+  put(options.scale.has_value(), "softmax_scale", static_cast<double>(options.scale.value_or(0)));
+  put(options.softcap > 0, "softcap", static_cast<double>(options.softcap));
+  put(options.temperature_len > 0, "xai_temperature_len", options.temperature_len);
+  put(conventions.lse_base != LseBase::e, "lse_base", name_of(conventions.lse_base));
+  put(conventions.empty_lse != EmptyLse::minus_infinity, "empty_lse", name_of(conventions.empty_lse));
+  put(conventions.alibi_shift != AlibiShift::none, "alibi_shift", name_of(conventions.alibi_shift));
+  put(!semantics.arithmetic.steps.empty(), "arithmetic", semantics.arithmetic.steps.text());
+  put(semantics.arithmetic.steps.has(Step::narrow_partials), "keys_per_partial",
+      semantics.arithmetic.keys_per_partial);
+  return entries;
+}
+
+}  // namespace attnfuzz::recording
