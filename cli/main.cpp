@@ -18,6 +18,7 @@ namespace attnfuzz::cli {
 namespace {
 
 constexpr int kNoVerdict = 2;
+constexpr const char* kOracleHelp = "exact judges everything in multiprecision, far more slowly";
 
 /// In decimal, and with the separators that people write in large numbers.
 template <class T>
@@ -59,8 +60,7 @@ void add_subject_flags(CLI::App& command, Options& options, bool with_contract =
 
 void add_judging_flags(CLI::App& command, Options& options, bool with_contract = true) {
   add_subject_flags(command, options, with_contract);
-  add_choice(command, "--oracle", options.oracle,
-             "exact judges everything in multiprecision, far more slowly");
+  add_choice(command, "--oracle", options.oracle, kOracleHelp);
   add_flag(command, "--hang-timeout", "TIME",
            fmt::format("A small call that takes longer hangs [{}s]", kDefaultHangSeconds),
            [&](const std::string& text) { options.hang_seconds = parse_duration("--hang-timeout", text); });
@@ -128,6 +128,82 @@ void add_fuzzing_flags(CLI::App& command, Options& options) {
   add_judging_flags(command, options);
 }
 
+void add_recording_flags(CLI::App& command, Options& options) {
+  recording::Flags& flags = options.recording;
+  command
+      .add_option("RECORDING", options.paths,
+                  "A safetensors or .npz file, a folder of .npy files, or a folder of those")
+      ->type_name("")
+      ->required();
+  const auto add_list = [&](const char* flag, std::vector<std::string>& target, const char* help) {
+    command.add_option(flag, target, help)->type_name("NAME,NAME")->allow_extra_args(false)->delimiter(',');
+  };
+  add_list("--output", flags.outputs, "The outputs to judge: arrays of the recording, or files");
+  add_list("--lse", flags.lses, "Their log-sum-exps, or none");
+  add_repeatable(command, "--tensor", "ROLE=NAME", flags.tensors,
+                 "The array that is q, k, v, block_table and so on");
+  add_list("--ignore", flags.ignored, "Arrays or metadata to leave out");
+  add_flag(command, "--rows", "N", "Judge only so many rows, spread evenly", [&](const std::string& text) {
+    options.rows = whole_number<std::int64_t>("--rows", text, 1, kMostCases);
+  });
+  add_choice(command, "--oracle", options.oracle, kOracleHelp);
+  add_flag(command, "-j,--jobs", "N", "Threads [one per core]",
+           [&](const std::string& text) { options.jobs = whole_number("--jobs", text, 1, 256); });
+  add_flag(command, "--out", "DIR", "Where to write the report as a page",
+           [&](const std::string& text) { options.out = text; });
+  command.add_flag("--json", options.json, "Print the result as JSON");
+
+  constexpr const char* kGroup = "The call; these win over the file";
+  for (const recording::SettingInfo& setting : recording::all_settings()) {
+    const std::string name = setting.name;
+    if (name == "causal") {
+      const auto read = [&](std::int64_t count) { flags.settings["causal"] = count > 0 ? "true" : "false"; };
+      command.add_flag_function("--causal,!--no-causal", read, setting.help)->group(kGroup);
+      continue;
+    }
+    std::string spellings = recording::flag_of(name);
+    // As the recordings' metadata spells it.
+    if (const std::string_view others = setting.other_names; !others.empty())
+      spellings += "," + recording::flag_of(others.substr(0, others.find(' ')));
+    const auto read = [&flags, name](const std::string& text) { flags.settings[name] = text; };
+    command.add_option_function<std::string>(spellings, read, setting.help)
+        ->type_name(setting.value)
+        ->group(kGroup);
+  }
+}
+
+void add_exporting_flags(CLI::App& command, Options& options) {
+  command.add_option("DIR", options.paths, "A new or empty folder")->type_name("")->required()->expected(1);
+  add_flag(command, "--cases", "N", fmt::format("How many [{}]", kDefaultExportedCases),
+           [&](const std::string& text) {
+             options.cases = whole_number<std::int64_t>("--cases", text, 1, kMostCases);
+           });
+  add_flag(command, "--seed", "N", "Chooses the cases [1]", [&](const std::string& text) {
+    options.seed = whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
+  });
+  command
+      .add_option("--contract", options.contract_file,
+                  "What the kernel takes [bf16, heads of 64 and 128, causal, window, scale, gqa]")
+      ->type_name("FILE");
+  add_choice(command, "--format", options.format, "npy is a folder for each case [safetensors]");
+  command.add_flag("--json", options.json, "Print the list of cases as JSON");
+}
+
+/// Last first, as the parser takes them. `--causal false` would otherwise name a recording.
+std::vector<std::string> words_of(int argc, char** argv) {
+  std::vector<std::string> words;
+  for (const std::string word : std::span(argv, argc).subspan(1)) {
+    const bool is_value =
+        word == "true" || word == "false" || word == "True" || word == "False" || word == "0" || word == "1";
+    if (is_value && !words.empty() && words.back() == "--causal") {
+      words.back() += "=" + word;
+    } else {
+      words.push_back(word);
+    }
+  }
+  return {words.rbegin(), words.rend()};
+}
+
 int run(int argc, char** argv, Options& options) {
   constexpr const char* kSubjectHelp =
       "A bundled or ready name, a shared library or LIBRARY:NAME, or a Python file.py:function or "
@@ -173,17 +249,27 @@ int run(int argc, char** argv, Options& options) {
   CLI::App& fuzzing = *app.add_subcommand("fuzz", "Search for faults with libFuzzer");
   add_fuzzing_flags(fuzzing, options);
 
+  CLI::App& judging =
+      *app.add_subcommand("judge", "Give the verdict and the cause for tensors dumped from any kernel");
+  add_recording_flags(judging, options);
+
+  CLI::App& exporting =
+      *app.add_subcommand("export", "Write generated inputs, to run on other hardware and judge");
+  add_exporting_flags(exporting, options);
+
   CLI::App& listing = *app.add_subcommand("list", "Show subjects, properties and fuzz targets");
   listing.add_option("SUBJECT", options.subjects, "Show the contracts of these")->type_name("");
   add_subject_flags(listing, options);
 
   try {
-    app.parse(argc, argv);
+    app.parse(words_of(argc, argv));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     throw Error(fmt::format("{}; see {} --help", error.what(), options.program));
   }
+  if (judging.parsed()) return judge(options);
   catch_interrupts();
+  if (exporting.parsed()) return export_cases(options);
   options.worker = sanitized_worker(options);
   if (checking.parsed()) return check(options);
   if (replaying.parsed()) return replay(options);

@@ -8,13 +8,18 @@
 
 #include "harness/sanitizer.hpp"
 #include "oracle/inputs.hpp"
+#include "recording/flags.hpp"
 
 namespace attnfuzz::cli {
 
 enum class DeviceChoice { automatic, cpu, cuda };
 constexpr auto names(DeviceChoice) { return std::array{"auto", "cpu", "cuda"}; }
 
+enum class ExportFormat { safetensors, npz, npy };
+constexpr auto names(ExportFormat) { return std::array{"safetensors", "npz", "npy"}; }
+
 inline constexpr std::int64_t kDefaultCases = 400;
+inline constexpr std::int64_t kDefaultExportedCases = 50;
 inline constexpr double kDefaultHangSeconds = 10;
 inline constexpr double kDefaultFuzzSeconds = 60;
 inline constexpr const char* kDefaultOut = "attnfuzz-out";
@@ -49,6 +54,10 @@ struct Options {
   std::optional<std::string> corpus;
   bool no_seeds = false;
   std::optional<std::string> input;
+
+  recording::Flags recording;
+  std::optional<std::int64_t> rows;
+  ExportFormat format = ExportFormat::safetensors;
 };
 
 // The commands. Each returns the exit code, or throws an Error.
@@ -58,5 +67,7 @@ int replay(const Options& options);
 int gate(const Options& options);
 int contract(const Options& options);
 int fuzz(const Options& options);
+int judge(const Options& options);
+int export_cases(const Options& options);
 
 }  // namespace attnfuzz::cli

@@ -27,14 +27,6 @@ bool is_terminal(int file) {
   return isatty(file) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
-bool in_colour() { return is_terminal(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr; }
-
-void say(const Options& options, const std::string& text) {
-  if (options.json) return;
-  std::fputs(text.c_str(), stdout);
-  std::fflush(stdout);
-}
-
 /// One line on a terminal's standard error, rewritten in place.
 class Progress {
  public:
@@ -112,6 +104,14 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
 }
 
 }  // namespace
+
+bool in_colour() { return is_terminal(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr; }
+
+void say(const Options& options, const std::string& text) {
+  if (options.json) return;
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
 
 std::string path_word(const std::string& path) {
   return report::shell_word(path.starts_with('-') ? "./" + path : path);

@@ -14,6 +14,12 @@ namespace attnfuzz::cli {
 /// The cores that this process may use.
 int usable_cores();
 
+/// Whether standard output takes colours.
+bool in_colour();
+
+/// Prints at once, unless the result is to be JSON.
+void say(const Options& options, const std::string& text);
+
 /// For a shell. A word that starts with a dash would be read as a flag.
 std::string path_word(const std::string& path);
 

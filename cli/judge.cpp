@@ -1,0 +1,213 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "cli/judge_recording.hpp"
+#include "cli/session.hpp"
+#include "problem/describe.hpp"
+#include "problem/stopwatch.hpp"
+#include "problem/text_file.hpp"
+#include "recording/formats.hpp"
+#include "report/text.hpp"
+
+namespace attnfuzz::cli {
+namespace {
+
+using recording::Source;
+using Names = std::vector<std::string>;
+
+/// The oracle cannot be stopped midway, and nothing needs tidying.
+void leave_on_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGBUS}) {
+    std::signal(number, [](int caught) {
+      constexpr std::string_view kInterrupted = "attnfuzz: interrupted\n";
+      constexpr std::string_view kLost =
+          "attnfuzz: a file shrank, or could not be read, while it was being judged\n";
+      const std::string_view words = caught == SIGBUS ? kLost : kInterrupted;
+      [[maybe_unused]] const auto written = write(STDERR_FILENO, words.data(), words.size());
+      _exit(static_cast<int>(Status::no_verdict));
+    });
+  }
+}
+
+std::string some_of(const Names& names) {
+  constexpr std::size_t kShown = 8;
+  const std::string shown =
+      fmt::format("{}", fmt::join(std::span(names).first(std::min(names.size(), kShown)), ", "));
+  return names.size() > kShown ? fmt::format("{} and {} more", shown, names.size() - kShown) : shown;
+}
+
+std::string pickle_message(const Source& source, const recording::Pickled& pickled) {
+  const bool is_folder = std::filesystem::is_directory(source.path);
+  const std::string stem =
+      (is_folder ? std::filesystem::canonical(source.path) : source.path.parent_path() / source.path.stem())
+          .string();
+  std::string target = stem + ".npz";
+  for (int n = 2; std::filesystem::exists(target); ++n) target = fmt::format("{}-{}.npz", stem, n);
+  return fmt::format(
+      "{}. Loading a pickle can run any code, so attnfuzz does not. If you trust it, this saves its arrays "
+      "as {}:\n{}",
+      pickled.what(), target, pickled.conversion(path_word(source.path), is_folder, path_word(target)));
+}
+
+/// One result for each output. Throws an Error that does not name the path.
+std::vector<Judged> try_judging(const Options& options, const Source& source) {
+  try {
+    return judge_recording(options, source);
+  } catch (const recording::Pickled& pickled) {
+    throw Error(pickle_message(source, pickled));
+  }
+}
+
+/// The recordings of an exported folder are cases of one kernel, so failures with one cause are one finding.
+class ExportedRun {
+ public:
+  explicit ExportedRun(std::string folder) : folder_(std::move(folder)) {}
+
+  void judge(const Options& options, const Source& source) {
+    const std::string name = source.path.filename();
+    ++recordings_;
+    try {
+      for (Judged& judged : try_judging(options, source)) add(std::move(judged), name);
+    } catch (const recording::NoOutput&) {
+      waiting_.push_back(name);
+    } catch (const Error& error) {
+      troubles_.push_back(name + ": " + error.what());
+    }
+  }
+
+  std::vector<SubjectResult> finish(const Names& missing) {
+    if (kernels_.empty()) kernels_.emplace_back();
+    if (!waiting_.empty()) {
+      troubles_.insert(
+          troubles_.begin(),
+          fmt::format(
+              "no output yet in {} of {}: {}\nAdd them, or delete the cases that the kernel does not take",
+              waiting_.size(), counted(recordings_, "recording"), some_of(waiting_)));
+    }
+    std::vector<SubjectResult> results;
+    for (Kernel& kernel : kernels_) {
+      SubjectResult& result = results.emplace_back(std::move(kernel.result));
+      result.subject = kernels_.size() > 1 ? folder_ + ":" + kernel.output : folder_;
+      result.trouble = fmt::format("{}", fmt::join(troubles_, "\n"));
+      if (!missing.empty()) result.remarks.push_back("exported, but no longer there: " + some_of(missing));
+      for (Group& group : kernel.groups) {
+        if (group.names.size() > 1)
+          result.remarks.push_back(fmt::format("{} fail alike, and the smallest is shown: {}",
+                                               counted(std::ssize(group.names), "recording"),
+                                               some_of(group.names)));
+        group.finding.failing_cases = std::ssize(group.names);
+        result.findings.push_back(std::move(group.finding));
+      }
+    }
+    return results;
+  }
+
+ private:
+  struct Group {
+    std::string likeness;
+    Finding finding;
+    double work = 0;
+    Names names;
+  };
+  struct Kernel {
+    std::string output;
+    SubjectResult result;
+    std::vector<Group> groups;
+  };
+
+  static std::string likeness_of(const Finding& finding) {
+    const Explanation& why = *finding.explanation;
+    std::string key(name_of(finding.failure.fault));
+    if (why.causes.empty()) return key;
+    for (const Departure& departure : why.causes.front().departures) key += " " + departure.name;
+    return key;
+  }
+
+  void add(Judged judged, const std::string& name) {
+    auto kernel = std::ranges::find(kernels_, judged.output, &Kernel::output);
+    if (kernel == kernels_.end()) kernel = kernels_.insert(kernel, {judged.output});
+    SubjectResult& total = kernel->result;
+    SubjectResult& one = judged.result;
+    total.passed += one.passed;
+    total.failed += one.failed;
+    total.sampled += one.sampled;
+    total.tally += one.tally;
+    total.seconds += one.seconds;
+    for (const auto& [feature, count] : one.features) total.features[feature] += count;
+    for (const std::string& remark : one.remarks) {
+      if (std::ranges::count(total.remarks, remark) == 0) total.remarks.push_back(remark);
+    }
+    if (!one.trouble.empty()) troubles_.push_back(name + ": " + one.trouble);
+    if (one.findings.empty()) return;
+    const std::string likeness = likeness_of(one.findings.front());
+    auto group = std::ranges::find(kernel->groups, likeness, &Group::likeness);
+    if (group == kernel->groups.end()) group = kernel->groups.insert(group, {likeness});
+    if (group->names.empty() || judged.work < group->work) {
+      group->finding = std::move(one.findings.front());
+      group->work = judged.work;
+    }
+    group->names.push_back(name);
+  }
+
+  std::string folder_;
+  std::int64_t recordings_ = 0;
+  std::vector<Kernel> kernels_;
+  Names waiting_;
+  Names troubles_;
+};
+
+std::string comparison(std::span<const SubjectResult> results) {
+  constexpr std::array kWords{"right", "wrong", "no verdict"};
+  std::string text;
+  for (const SubjectResult& result : results) {
+    text += fmt::format("{:<12}{}\n", kWords.at(static_cast<std::size_t>(status_of(result))),
+                        report::printable(result.subject));
+  }
+  return text;
+}
+
+}  // namespace
+
+int judge(const Options& options) {
+  leave_on_signals();
+  const Stopwatch watch;
+  const recording::Sources sources = recording::find_recordings(options.paths);
+  const bool alone = sources.found.size() == 1 && !sources.found.front().from_exported_folder;
+  if (options.out) prepare_folder(*options.out);
+  Result result{.command = "judge", .oracle = std::string(name_of(options.oracle))};
+  const auto add = [&](SubjectResult subject) {
+    if (result.subjects.empty()) {
+      say(options, fmt::format("attnfuzz {} judge: {}, {} oracle\n", ATTNFUZZ_VERSION,
+                               counted(std::ssize(sources.found), "recording"), result.oracle));
+    }
+    say(options, "\n" + report::subject_text(result.subjects.emplace_back(std::move(subject)), in_colour()));
+  };
+
+  std::map<std::string, ExportedRun> exported;
+  for (const Source& source : sources.found) {
+    if (source.from_exported_folder) {
+      const std::string folder = source.path.parent_path();
+      exported.try_emplace(folder, folder).first->second.judge(options, source);
+      continue;
+    }
+    try {
+      for (Judged& judged : try_judging(options, source)) add(std::move(judged.result));
+    } catch (const Error& error) {
+      if (alone) throw Error(source.path.string() + ": " + error.what());
+      add({.subject = source.path, .trouble = error.what()});
+    }
+  }
+  for (auto& [folder, run] : exported) {
+    const auto missing = sources.missing.find(folder);
+    for (SubjectResult& subject : run.finish(missing == sources.missing.end() ? Names() : missing->second))
+      add(std::move(subject));
+  }
+  if (result.subjects.size() > 1) say(options, "\n" + comparison(result.subjects));
+  result.seconds = watch.seconds();
+  return conclude(options, result);
+}
+
+}  // namespace attnfuzz::cli

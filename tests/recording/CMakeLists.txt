@@ -1,0 +1,4 @@
+attnfuzz_add_test(recording_test
+  SOURCES command_test.cpp forms.cpp meaning_test.cpp ../support/program.cpp
+  LIBRARIES attnfuzz_recording attnfuzz_report)
+add_dependencies(recording_test attnfuzz)

@@ -1,0 +1,274 @@
+// judge and export, as users run them.
+#include <gmock/gmock.h>
+#include <sys/resource.h>
+
+#include <fstream>
+
+#include "oracle/evaluate.hpp"
+#include "problem/feature.hpp"
+#include "problem/text_file.hpp"
+#include "recording/files.hpp"
+#include "recording/formats.hpp"
+#include "recording/recording.hpp"
+#include "tests/recording/forms.hpp"
+#include "tests/support/program.hpp"
+
+namespace attnfuzz::recording::test {
+namespace {
+
+namespace fs = std::filesystem;
+using attnfuzz::testing::Ran;
+using ::testing::HasSubstr;
+
+class Judge : public attnfuzz::testing::ProgramTest {
+ protected:
+  Judge() {
+    fs::create_directory_symlink(kSamples, folder_ / "samples");
+    fs::create_directory_symlink(kRecordings, folder_ / "recordings");
+  }
+
+  Ran expect(const std::string& command, int code, std::initializer_list<const char*> words = {}) {
+    Ran ran = sh(command);
+    EXPECT_EQ(ran.code, code) << command << '\n' << ran.out << ran.err;
+    for (const char* word : words) EXPECT_THAT(ran.out + ran.err, HasSubstr(word)) << command;
+    return ran;
+  }
+
+  /// The output of a kernel that is exact, but for what `slip` does to the call.
+  static Array answer(const Source& source, void (*slip)(Options&) = [](Options&) {}) {
+    Archive archive = read_recording(source);
+    Array out = *archive.find("q");
+    out.name = "out";
+    out.shape.back() = archive.find("v")->shape.back();
+    std::vector<double> values(out.count());
+    const Storage storage = out.storage.bytes == 2 && out.storage.kind != Storage::Kind::floating
+                                ? Storage::of(Dtype::bf16)
+                                : out.storage;
+    put(archive, make("out", storage, out.shape, values));
+    const std::vector<double> starts = values_of(*archive.find("cu_seqlens_q"));
+    const Recording recording = Recording::read(archive, {});
+    Semantics semantics = recording.outputs().front().semantics;
+    slip(semantics.options);
+    oracle::evaluate({semantics, recording.requests(), recording.rows()}, {}, [&](auto answers) {
+      for (const oracle::RowAnswer& row : answers) {
+        const std::int64_t first =
+            ((std::llround(starts[row.id.request]) + row.id.row) * out.shape[1] + row.id.head) * out.shape[2];
+        for (std::size_t c = 0; c < row.out.size(); ++c) values[first + c] = row.out[c].value;
+      }
+    });
+    return make("out", storage, out.shape, values);
+  }
+
+  std::vector<Source> cases_in(const std::string& name) const {
+    return find_recordings({folder_ / name}).found;
+  }
+  static void save_beside(const Source& source, const Array& out) {
+    replace_file(fs::path(source.path).replace_extension(".out.npy"), npy_bytes(out));
+  }
+};
+
+std::string first_departure(const Field& cause) {
+  return cause.at("departures").at(0).at("name").as<std::string>();
+}
+
+struct Form {
+  const char* name;
+  void (*write)(const fs::path& stem, const Archive& archive);
+};
+
+void write_safetensors(fs::path stem, const Archive& archive) {
+  write_new_file(stem += ".safetensors", safetensors_bytes(archive));
+}
+void write_npz(fs::path stem, const Archive& archive, bool compressed) {
+  write_new_file(stem += ".npz", npz_bytes(archive, compressed));
+}
+
+const Form kForms[] = {
+    {"as_recorded", [](const fs::path& to, const Archive& all) { write_safetensors(to, all); }},
+    {"npz_of_raw_words",
+     [](const fs::path& to, const Archive& all) { write_npz(to, with_raw_words(all), false); }},
+    {"compressed_and_widened",
+     [](const fs::path& to, const Archive& all) { write_npz(to, widened(all, 4), true); }},
+    {"fortran_folder_with_other_names",
+     [](const fs::path& to, const Archive& all) { write_folder(to, with_other_names(all), true); }},
+    {"bshd", [](const fs::path& to, const Archive& all) { write_folder(to, dense(all, false), false); }},
+    {"bhsd_in_fp64",
+     [](const fs::path& to, const Archive& all) { write_safetensors(to, widened(dense(all, true), 8)); }}};
+
+class Forms : public Judge, public ::testing::WithParamInterface<Form> {};
+
+TEST_P(Forms, EveryRecordingGetsItsVerdictAndCause) {
+  const std::map<std::string, std::string> causes{{"wrong-top-left-causal", "top_left"},
+                                                  {"wrong-window-one-wider", "window_left"},
+                                                  {"wrong-temperature-left-out", "no_temperature"},
+                                                  {"wrong-gqa-heads-interleaved", "kv_head_modulo"},
+                                                  {"wrong-lse-base-2", "lse_base_2"}};
+  for (const Source& source : find_recordings({kRecordings}).found)
+    GetParam().write(folder_ / "all" / source.path.stem(), read_recording(source));
+  Ran ran = expect("attnfuzz judge all --json", 1);
+  const Field subjects = ran.json().at("subjects");
+  ASSERT_EQ(subjects.size(), 16U);
+  for (std::size_t i = 0; i < subjects.size(); ++i) {
+    const Field subject = subjects.at(i);
+    const std::string name = fs::path(subject.at("subject").as<std::string>()).stem();
+    SCOPED_TRACE(name);
+    const bool right = name.starts_with("right");
+    ASSERT_EQ(subject.at("status").as<std::string>(), right ? "pass" : "fail") << subject.text();
+    const Archive archive = recorded(name);
+    const Field elements = subject.at("elements");
+    EXPECT_EQ(
+        elements.at("judged").as<int>() + elements.at("not_judged").as<int>(),
+        archive.find("out")->count() + (archive.find("lse") != nullptr ? archive.find("lse")->count() : 0));
+    if (right) continue;
+    const Field why = subject.at("findings").at(0).at("explanation");
+    if (name == "wrong-prefix-length") {
+      EXPECT_EQ(why.at("causes").size(), 0U);
+      EXPECT_EQ(first_departure(why.at("nearest")), "no_causal");
+      continue;
+    }
+    EXPECT_EQ(first_departure(why.at("causes").at(0)), causes.at(name));
+    if (name == "wrong-window-one-wider") {
+      EXPECT_EQ(why.at("causes").at(0).at("departures").at(0).at("value").as<int>(), 16);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Forms, ::testing::ValuesIn(kForms),
+                         [](const auto& form) { return form.param.name; });
+
+TEST_F(Judge, TakesWhatPyTorchAndJaxSave) {
+  expect("attnfuzz judge samples/is-causal.safetensors", 0, {"[B, H, S, D]", "top-left"});
+  expect("attnfuzz judge samples/words.npz", 0, {"raw 16-bit words", "one request"});
+  expect("attnfuzz judge samples/boolean-mask.npz", 0,
+         {"every value fits", "fp16", "keeps a key", "--masked-rows"});
+  expect("attnfuzz judge samples/boolean-mask.npz --masked-rows zero", 0);
+  expect("attnfuzz judge samples/boolean-mask.npz --mask-true hides", 1);
+  expect("attnfuzz judge samples/additive-mask.safetensors", 0, {"added to the scores"});
+  expect("attnfuzz judge samples/additive-mask.safetensors --ignore attention_mask", 1);
+  expect("attnfuzz judge samples/jax", 0, {"[B, S, H, D]", "lse has only 16 bits"});
+  expect("attnfuzz judge samples/jax/*.npy --causal --window-left 2 --alignment top_left", 0);
+  expect("attnfuzz judge samples/square.safetensors", 2, {"--layout bshd or --layout bhsd"});
+  expect("attnfuzz judge samples/square.safetensors --layout bhsd", 0, {"with LSE"});
+  expect("attnfuzz judge samples/square.safetensors --layout bshd", 1);
+}
+
+TEST_F(Judge, FlagsWinAndTheReplayLineWorks) {
+  const std::string command = "attnfuzz judge recordings/wrong-window-one-wider.safetensors ";
+  expect(command + "--window-left 16", 0);
+  expect(command + "--window-size-left 16 --causal false", 1);
+  Ran ran = expect(command + "--window-left=-1 --no-causal --json", 1);
+  EXPECT_EQ(expect(ran.finding().at("replay").as<std::string>() + " --json", 1).finding().at("detail").text(),
+            ran.finding().at("detail").text());
+  expect("attnfuzz judge recordings/wrong-top-left-causal.safetensors --out page", 1,
+         {"--alignment top_left"});
+  EXPECT_THAT(read_file(folder_ / "page/report.html"), HasSubstr("wrong-top-left-causal"));
+  expect("attnfuzz judge recordings/wrong-lse-base-2.safetensors --lse none --rows 3 --oracle exact", 0,
+         {"sample of rows"});
+}
+
+TEST_F(Judge, SaysWhichOutputIsRight) {
+  const std::string command = "attnfuzz judge samples/three-outputs.safetensors";
+  expect(command, 2, {"--output out_gpu,out_npu,out_ref"});
+  expect(command + " --output out_ref,out_gpu", 0, {"differs from out_ref by up to"});
+  Ran ran = expect(command + " --output out_npu,out_gpu --json", 1);
+  EXPECT_EQ(first_departure(ran.finding().at("explanation").at("causes").at(0)), "no_causal");
+  EXPECT_EQ(ran.json().at("subjects").at(1).at("status").as<std::string>(), "pass");
+  write("tpu.npy", npy_bytes(*read_recording({kSamples + "three-outputs.safetensors"}).find("out_gpu")));
+  const Ran text = expect(command + " --output out_npu,tpu.npy", 1);
+  EXPECT_THAT(text.out, ::testing::ContainsRegex("\nwrong +[^ ]*:out_npu\nright +[^ ]*:tpu.npy\n"));
+  expect(command + " --output out_tpu", 2, {"has no array out_tpu"});
+}
+
+TEST_F(Judge, NeverLoadsAPickleButSaysHowToConvertIt) {
+  for (const char* name : {"pickled-dict.npy", "pickled-options.npz", "plain.pkl"})
+    expect(std::string("attnfuzz judge samples/") + name, 2,
+           {"\npython3 -c \"", "np.load(a,allow_pickle=True)"});
+  expect("attnfuzz judge samples/torch-save.pt", 2, {"torch.load", "samples/torch-save.npz"});
+  expect("attnfuzz judge samples/pickled-options.npz", 2,
+         {"meta.npy holds a pickled", "pickled-options-2.npz"});
+}
+
+TEST_F(Judge, GivesNoVerdictOnWhatIsNoRecording) {
+  expect("attnfuzz judge nowhere", 2, {"cannot read nowhere"});
+  expect("mkdir empty; attnfuzz judge empty --json", 2, {"holds no .safetensors", "\"no-verdict\""});
+  expect("mkfifo pipe; attnfuzz judge pipe", 2, {"not an ordinary file"});
+  expect("echo some other text > a.npz; attnfuzz judge a.npz", 2, {"a.npz: is not a safetensors"});
+  expect(
+      "mkdir two; cp recordings/right-fa2-window.safetensors two; head -c 9000 two/* > cut; mv cut "
+      "two/cut.safetensors; attnfuzz judge two",
+      2, {"is cut short", "\nright  "});
+}
+
+TEST_F(Judge, MapsAFileOfManyGigabytes) {
+  constexpr std::int64_t kPages = 1 << 24;
+  constexpr std::int64_t kPageBytes = 256;
+  Archive archive = recorded("right-sglang-decode-sinks");
+  std::vector<double> table = values_of(*archive.find("block_table"));
+  const std::int64_t moved = kPages - archive.find("k")->shape[0];
+  for (double& page : table) page += page < 0 ? 0 : static_cast<double>(moved);
+  put(archive, make("block_table", kInt32, archive.find("block_table")->shape, table));
+  write_folder(folder_ / "huge", archive, false);
+  // Each cache becomes 4 GiB, of which all but the end is a hole.
+  for (const std::string name : {"k", "v"}) {
+    const std::string small = npy_bytes(*archive.find(name));
+    std::string header = small.substr(0, small.find('\n') + 1);
+    header.replace(header.find("(106, 1, 2, 64), }     "), 23, "(16777216, 1, 2, 64), }");
+    write("huge/" + name + ".npy", header);
+    fs::resize_file(folder_ / "huge" / (name + ".npy"), header.size() + moved * kPageBytes);
+    std::ofstream(folder_ / "huge" / (name + ".npy"), std::ios::app) << small.substr(header.size());
+  }
+  expect("attnfuzz judge huge", 0);
+  rusage usage{};
+  getrusage(RUSAGE_CHILDREN, &usage);
+  EXPECT_LT(usage.ru_maxrss, 1 << 20) << "KiB";
+}
+
+TEST_F(Judge, AnExportedFolderGetsOneReport) {
+  write(
+      "contract.json",
+      R"({"dtypes": ["bf16"], "head_dims": [16], "features": ["causal", "window", "gqa"], "max_work": 400000})");
+  expect("attnfuzz export calls --cases 8 --contract contract.json", 0, {"attnfuzz judge calls"});
+  expect("attnfuzz export calls", 2, {"is not empty"});
+  expect("attnfuzz export again --cases 8 --contract contract.json && diff -r calls again", 0);
+  expect("attnfuzz judge calls", 2, {"no output yet in 8 of 8"});
+  EXPECT_THAT(read_file(folder_ / "calls" / kManifestName), HasSubstr("probe V"));
+  const std::vector<Source> cases = cases_in("calls");
+  for (const Source& source : std::span(cases).subspan(1)) save_beside(source, answer(source));
+  expect("attnfuzz judge calls", 2, {"no output yet in 1 of 8 recordings: case-001"});
+
+  // Saved again with its output, and without its metadata.
+  Archive first = read_recording(cases.front());
+  put(first, answer(cases.front()));
+  first.metadata.clear();
+  replace_file(cases.front().path, safetensors_bytes(first));
+  Ran ran = expect("attnfuzz judge calls --json", 0);
+  EXPECT_EQ(ran.json().at("subjects").size(), 1U);
+  EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 8);
+  EXPECT_GT(ran.subject().at("features").at("window").as<int>(), 0);
+
+  for (const Source& source : cases_in("again"))
+    save_beside(source, answer(source, [](Options& options) {
+                  options.window_left += options.window_left >= 0 ? 1 : 0;
+                }));
+  Ran wrong = expect("attnfuzz judge again --json", 1);
+  EXPECT_EQ(first_departure(wrong.finding().at("explanation").at("causes").at(0)), "window_left");
+  expect(wrong.finding().at("replay").as<std::string>(), 1, {"cause"});
+  expect("rm calls/case-002.*; attnfuzz judge calls", 0, {"no longer there: case-002"});
+}
+
+TEST_F(Judge, ExportsEveryOptionInEveryFormat) {
+  write("contract.json", R"({"dtypes": ["fp16", "bf16", "fp32"], "head_dims": [8, 16], "page_sizes": [1, 4],
+    "features": ["causal", "top_left", "right_window", "scale", "softcap", "temperature", "alibi_per_request", "sinks",
+    "gqa", "v_head_size", "paged", "graph"], "any_unused_memory": true, "any_table_padding": true, "max_work": 200000})");
+  for (const std::string format : {"safetensors", "npz", "npy"}) {
+    expect("attnfuzz export " + format + " --cases 20 --contract contract.json --format " + format, 0);
+    for (const Source& source : cases_in(format)) save_beside(source, answer(source));
+    Ran ran = expect("attnfuzz judge --json " + format, 0);
+    EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 20);
+    for (const Feature feature : kMathFeatures.members())
+      EXPECT_GT(ran.subject().at("features").at(name_of(feature)).as<int>(), 0) << name_of(feature);
+  }
+}
+
+}  // namespace
+}  // namespace attnfuzz::recording::test
