@@ -45,13 +45,15 @@ std::optional<std::string> first_difference(const DenseTensor& a, std::int64_t a
 
 std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& b) {
   if (a.dtype != b.dtype || a.heads != b.heads || a.options != b.options || a.slopes != b.slopes ||
-      a.broadcast_kv != b.broadcast_kv || a.values != b.values) {
+      a.broadcast_kv != b.broadcast_kv || a.values != b.values || a.mask != b.mask) {
     return std::nullopt;
   }
   const Placement& pa = a.placement;
   const Placement& pb = b.placement;
   const bool same_batch =
       std::equal(a.requests.begin(), a.requests.end(), b.requests.begin(), b.requests.end(), same_rows);
+  // A mask's entries can depend on the longest request.
+  if (a.mask && !same_batch) return std::nullopt;
   EnumSet<Variation> found{Variation::repeat};
   // A graph's upper bounds come from its other replays, much as from other requests.
   found.set(Variation::batch, !same_batch || (pa.launch == Launch::graph) != (pb.launch == Launch::graph));

@@ -13,13 +13,16 @@
 
 namespace attnfuzz {
 
-/// The first five are numbered like Tensor.
+/// The first eight are numbered like Tensor.
 enum class Role {
   q,
   k,
   v,
   out,
   lse,
+  mask,
+  k_new,
+  v_new,
   cu_seqlens_q,
   cu_seqlens_k,
   seqused_k,
@@ -34,6 +37,9 @@ constexpr auto names(Role) {
                     "v",
                     "out",
                     "lse",
+                    "mask",
+                    "k_new",
+                    "v_new",
                     "cu_seqlens_q",
                     "cu_seqlens_k",
                     "seqused_k",

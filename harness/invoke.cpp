@@ -23,7 +23,7 @@ void invoke(const char* name, const std::function<AttnfuzzStatus(AttnfuzzReason*
   reason.text[sizeof reason.text - 1] = 0;
   const std::string detail =
       fmt::format("{}: {}", name, reason.text[0] == 0 ? "no reason given" : reason.text);
-  if (status == ATTNFUZZ_OUT_OF_MEMORY) throw Error("the subject ran out of memory in " + detail);
+  if (status == ATTNFUZZ_OUT_OF_MEMORY) throw OutOfMemory("the subject ran out of memory in " + detail);
   throw SubjectFault{status == ATTNFUZZ_REFUSED ? Fault::refusal : Fault::error, detail};
 }
 

@@ -3,8 +3,14 @@
 #include <attnfuzz/subject.h>
 
 #include <functional>
+#include "problem/error.hpp"
 
 namespace attnfuzz {
+
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
 
 /// Calls one step of a subject. Throws a SubjectFault for anything but success, or an Error if memory ran
 /// out.

@@ -17,6 +17,27 @@ void write_row(Fill fill, const Values& values, RowId id, DenseTensor& tensor, s
   store_saturating(tensor.dtype(), columns, target);
 }
 
+DenseTensor make_bias(const Call& call, const Extents& extents) {
+  const auto stored = [&](Axis axis, std::int64_t size) {
+    return static_cast<int>(call.mask->broadcast.has(axis) ? std::min<std::int64_t>(size, 1) : size);
+  };
+  const int requests = stored(Axis::batch, extents.batch);
+  const int rows = stored(Axis::token, extents.max_q_len);
+  const int heads = stored(Axis::head, call.heads.q);
+  const Dtype dtype = dtype_of(call, Tensor::mask);
+  DenseTensor bias(dtype, std::int64_t{requests} * rows, heads, stored(Axis::column, extents.max_kv_len));
+  for (std::int64_t token = 0; token < std::int64_t{requests} * rows; ++token) {
+    for (int head = 0; head < heads; ++head) {
+      const MaskRow mask =
+          mask_row(call, extents, call.requests[token / rows], head, static_cast<int>(token % rows));
+      std::byte* target = bias.row(token, head);
+      for (int key = 0; key < bias.columns(); ++key, target += bytes_of(dtype))
+        store(dtype, mask.value(key, dtype), target);
+    }
+  }
+  return bias;
+}
+
 }  // namespace
 
 LogicalInputs make_inputs(const Call& call) {
@@ -42,16 +63,29 @@ LogicalInputs make_inputs(const Call& call) {
       }
     }
   }
+  if (call.mask) inputs.bias = make_bias(call, extents);
   return inputs;
 }
 
+TensorView bias_of(const Call& call, const Extents& extents, const DenseTensor& bias, std::int64_t request) {
+  const EnumSet<Axis> broadcast = call.mask->broadcast;
+  const std::int64_t rows = broadcast.has(Axis::token) ? std::min(extents.max_q_len, 1) : extents.max_q_len;
+  TensorView view = bias.from(broadcast.has(Axis::batch) ? 0 : request * rows);
+  if (broadcast.has(Axis::token)) view.token_stride = 0;
+  if (broadcast.has(Axis::head)) view.head_stride = 0;
+  if (broadcast.has(Axis::column)) view.column_stride = 0;
+  return view;
+}
+
 std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs) {
+  const Extents extents = extents_of(call);
   std::vector<oracle::RequestInputs> views;
   std::int64_t q_token = 0;
   std::int64_t kv_token = 0;
   for (const Request& request : call.requests) {
     views.push_back({request.q_len, request.kv_len, inputs.q.from(q_token), inputs.k.from(kv_token),
                      inputs.v.from(kv_token), call.slopes_of(request)});
+    if (call.mask) views.back().bias = bias_of(call, extents, inputs.bias, std::ssize(views) - 1);
     q_token += request.q_len;
     kv_token += request.kv_len;
   }

@@ -9,6 +9,7 @@
 #include "oracle/inputs.hpp"
 #include "oracle/judge.hpp"
 #include "problem/case.hpp"
+#include "problem/shapes.hpp"
 #include "problem/tensor_view.hpp"
 
 namespace attnfuzz {
@@ -46,6 +47,8 @@ struct LogicalInputs {
   DenseTensor q;
   DenseTensor k;
   DenseTensor v;
+  /// The mask as an additive one: [request and row, head, key], with one entry along each broadcast axis.
+  DenseTensor bias;
 };
 
 struct LogicalOutputs {
@@ -55,6 +58,10 @@ struct LogicalOutputs {
 
 /// The call's values, rounded to its type, and cut to the largest that the type holds.
 LogicalInputs make_inputs(const Call& call);
+
+/// One request's [row, head, key] of LogicalInputs::bias. The call must have a mask, and `extents` are its
+/// own.
+TensorView bias_of(const Call& call, const Extents& extents, const DenseTensor& bias, std::int64_t request);
 
 // One entry per request. They point into the arguments.
 std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs);

@@ -22,13 +22,13 @@ json unpacked(std::string_view bytes) { return json::from_cbor(bytes.begin(), by
 std::string encode(const std::vector<Listing>& listings) {
   json list = json::array();
   for (const Listing& one : listings)
-    list.push_back(json::array({one.name, one.summary, one.device, one.contract}));
+    list.push_back(json::array({one.name, one.summary, one.device, one.contract, one.amendable}));
   return packed(list);
 }
 
 std::vector<Listing> decode_listings(std::string_view bytes) {
   std::vector<Listing> listings;
-  for (const json& one : unpacked(bytes)) listings.push_back({one[0], one[1], one[2], one[3]});
+  for (const json& one : unpacked(bytes)) listings.push_back({one[0], one[1], one[2], one[3], one[4]});
   return listings;
 }
 
@@ -48,6 +48,7 @@ std::string encode(const Outcome& outcome) {
            {"exercised", outcome.exercised.members()},
            {"compared_calls", outcome.compared_calls},
            {"sampled", outcome.sampled},
+           {"skipped", outcome.skipped},
            {"unlike_vllm", outcome.unlike_vllm}};
   if (const auto& failure = outcome.failure)
     all["failure"] = json::array({failure->fault, failure->call, failure->detail});
@@ -61,6 +62,7 @@ Outcome decode_outcome(std::string_view bytes) {
                   .compared_calls = all["compared_calls"],
                   .sampled = all["sampled"],
                   .unlike_vllm = all["unlike_vllm"]};
+  outcome.skipped = all["skipped"];
   for (const json& feature : all["exercised"]) outcome.exercised.set(feature);
   if (const auto failure = all.find("failure"); failure != all.end())
     outcome.failure = Failure{(*failure)[0], (*failure)[1], (*failure)[2]};

@@ -19,7 +19,8 @@ struct Listing {
   std::string name;
   std::string summary;
   DeviceKind device = DeviceKind::cpu;
-  std::string contract;  ///< As the subject wrote it.
+  std::string contract;    ///< As the subject wrote it.
+  bool amendable = false;  ///< The contract is attnfuzz's idea of the subject, so a file only amends it.
 };
 
 struct Opening {

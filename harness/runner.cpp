@@ -81,6 +81,10 @@ class Runner::Session {
       }
     } catch (const SubjectFault& fault) {
       outcome_.failure = Failure{fault.fault, index_, fault.detail};
+    } catch (const OutOfMemory&) {
+      // It has copied a whole sparse buffer, which says nothing about the machine or about its results.
+      if (!features_used(case_).has(Feature::far_offsets)) throw;
+      outcome_ = {.skipped = true};
     }
     if (is_set_up_ && subject_.teardown != nullptr && !outcome_.failed_with(Fault::crash)) {
       witness_(index_);
@@ -149,7 +153,7 @@ class Runner::Session {
         if (device_.was_waited_for()) {
           witness_(kInHarness);
           const Tally before = outcome_.tally;
-          judge(call, inputs, stage.collect(call));
+          judge(call, inputs, stage.collect(call, inputs));
           outcome_.tally = before;
           witness_(index_);
           execute(stage, arguments, run_step);
@@ -162,7 +166,7 @@ class Runner::Session {
         execute(stage, arguments, [&] { device_.replay(); });
       }
       witness_(kInHarness);
-      LogicalOutputs outputs = stage.collect(call);
+      LogicalOutputs outputs = stage.collect(call, inputs);
       judge(call, inputs, outputs);
       compare_with_earlier(call, std::move(outputs));
     }
@@ -252,7 +256,7 @@ class Runner::Session {
 };
 
 Runner::Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method)
-    : subject_(subject), contract_(std::move(contract)), arena_(device), method_(method) {
+    : subject_(std::move(subject)), contract_(std::move(contract)), arena_(device), method_(method) {
   if (contract_.has(Feature::planner) != (subject_.entry->split != nullptr)) {
     throw Error("a contract has the feature planner exactly if its subject has a split function");
   }
@@ -266,7 +270,18 @@ const char* contract_text_of(const AttnfuzzSubject& subject) {
 Outcome Runner::run(const Case& c, const Witness& witness) {
   if (c.split.has_value() != contract_.has(Feature::planner))
     return {Failure{Fault::refusal, 0, *breach(contract_, c)}};
-  return Session(*this, c, witness).run();
+  bool cold = false;
+  for (const Call& call : c.calls) {
+    if (call.placement.form != contract_.form)
+      return {Failure{Fault::refusal, 0, *breach(contract_, {{call}})}};
+    if (contract_.compiles() && warm_.insert(configuration_of(call)).second) cold = true;
+  }
+  const Outcome outcome = Session(*this, c, witness).run();
+  const bool tuned = subject_.has_tuned != nullptr && subject_.has_tuned();
+  // An autotuner's trial runs can leave anything in the buffers, so such a run was only the warm-up.
+  const bool spoiled = outcome.failure && !outcome.ends_worker() && !outcome.failed_with(Fault::refusal) &&
+                       !outcome.failed_with(Fault::error);
+  return spoiled && (cold || tuned) ? Session(*this, c, witness).run() : outcome;
 }
 
 }  // namespace attnfuzz

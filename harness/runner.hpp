@@ -6,8 +6,11 @@
 
 #include <functional>
 
+#include <set>
+#include <string>
 #include "harness/buffer.hpp"
 #include "oracle/inputs.hpp"
+#include "problem/configuration.hpp"
 #include "problem/contract.hpp"
 #include "problem/outcome.hpp"
 
@@ -16,6 +19,10 @@ namespace attnfuzz {
 struct LoadedSubject {
   const AttnfuzzSubject* entry = nullptr;
   void (*seed_schedule)(std::uint64_t) = nullptr;  ///< Set for kernels on the CPU back end.
+  /// Optional: whether the subject has tuned itself since it was last asked, by trial runs on the buffers.
+  bool (*has_tuned)() = nullptr;
+  std::string device_name;  ///< Where the work is really done, if the subject knows better than the harness.
+  bool amendable = false;   ///< As in Listing.
 };
 
 /// The subject's own contract, or the one that leaves all unstated.
@@ -40,6 +47,7 @@ class Runner {
   Contract contract_;
   Arena arena_;
   oracle::Method method_;
+  std::set<Configuration> warm_;
 };
 
 }  // namespace attnfuzz

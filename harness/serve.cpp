@@ -12,6 +12,7 @@
 #include <new>
 #include <thread>
 
+#include <atomic>
 #include "harness/channel.hpp"
 #include "harness/library.hpp"
 #include "harness/protocol.hpp"
@@ -21,9 +22,12 @@
 namespace attnfuzz {
 namespace {
 
+std::atomic<int> socket_to_parent = -1;
+std::atomic<int> current_call = kInHarness;
+
 class Server {
  public:
-  explicit Server(int socket) : socket_(socket) {}
+  Server(int socket, Loader load) : socket_(socket), load_(std::move(load)) {}
 
   void answer(const Message& request) {
     try {
@@ -46,32 +50,37 @@ class Server {
     }
   }
 
-  static std::string list(const std::string& library) {
+  std::string list(const std::string& library) const {
     std::vector<Listing> listings;
-    for (const LoadedSubject& subject : load_subjects(library)) {
+    for (const LoadedSubject& subject : load_(library)) {
       const AttnfuzzSubject& entry = *subject.entry;
       listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
                           entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
-                          contract_text_of(entry)});
+                          contract_text_of(entry), subject.amendable});
     }
     return encode(listings);
   }
 
   std::string open(const Opening& opening) {
-    const std::vector<LoadedSubject> subjects = load_subjects(opening.library);
+    const std::vector<LoadedSubject> subjects = load_(opening.library);
     if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
     const LoadedSubject& subject = subjects[opening.index];
     device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
     runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
+    if (!subject.device_name.empty()) return subject.device_name;
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
   }
 
   std::string run(const std::string& text) {
-    const auto witness = [&](int call) { send_message(socket_, Tag::position, std::to_string(call)); };
+    const auto witness = [](int call) {
+      current_call = call;
+      report_progress();
+    };
     return encode(runner_->run(parse_case(text), witness));
   }
 
   int socket_;
+  Loader load_;
   std::unique_ptr<Device> device_;
   std::optional<Runner> runner_;
 };
@@ -88,7 +97,9 @@ void die_with_parent(int socket) {
 
 }  // namespace
 
-int serve() {
+void report_progress() { send_message(socket_to_parent, Tag::position, std::to_string(current_call)); }
+
+int serve(const Loader& load) {
   struct stat input{};
   if (fstat(STDIN_FILENO, &input) != 0 || !S_ISSOCK(input.st_mode))
     throw Error("only attnfuzz itself starts workers");
@@ -104,7 +115,8 @@ int serve() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
 
-  Server server(socket);
+  socket_to_parent = socket;
+  Server server(socket, load);
   while (const auto request = receive_message(socket)) {
     if (request->tag == Tag::quit) break;
     server.answer(*request);

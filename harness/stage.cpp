@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include "harness/rows.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -54,46 +55,6 @@ void copy_columns(std::byte* target, std::int64_t target_stride, const std::byte
   for (std::int64_t c = 0; c < columns; ++c) {
     std::memcpy(target + c * target_stride * element, source + c * source_stride * element, element);
   }
-}
-
-/// Calls visit(token, head, offset) for each row of the tensor that is in use, with the token's place in
-/// logical order and the offset of the row's first element in the buffer.
-template <class Visit>
-void for_each_row(const Call& call, Tensor tensor, const Geometry& geometry, Visit visit) {
-  const auto visit_heads = [&](std::int64_t token, std::int64_t page, std::int64_t slot) {
-    const std::int64_t start =
-        geometry.offset + page * geometry.strides[Axis::page] + slot * geometry.strides[Axis::token];
-    for (int head = 0; head < geometry.sizes[Axis::head]; ++head)
-      visit(token, head, start + head * geometry.strides[Axis::head]);
-  };
-  std::int64_t token = 0;
-  if (tensor != Tensor::k && tensor != Tensor::v) {
-    for (; token < geometry.sizes[Axis::token]; ++token) visit_heads(token, 0, token);
-    return;
-  }
-  const auto& paging = call.placement.paging;
-  for (const Request& request : call.requests) {
-    for (int key = 0; key < request.kv_len; ++key, ++token) {
-      visit_heads(token, paging ? request.pages[key / paging->page_size] : 0,
-                  paging ? key % paging->page_size : token);
-    }
-  }
-}
-
-void add_used_extents(const Call& call, Tensor tensor, const Geometry& geometry, std::vector<Extent>& used) {
-  const int element = bytes_of(dtype_of(call, tensor));
-  const std::int64_t columns = geometry.sizes[Axis::column];
-  const std::int64_t step = geometry.strides[Axis::column] * element;
-  for_each_row(call, tensor, geometry, [&](std::int64_t /*token*/, int /*head*/, std::int64_t offset) {
-    const std::int64_t run = step < kChunkBytes ? columns : 1;
-    for (std::int64_t column = 0; column < columns; column += run) {
-      const std::int64_t begin = offset * element + column * step;
-      const std::int64_t end = begin + (run - 1) * step + element;
-      if (used.empty() || begin < used.back().begin || begin > used.back().end + kChunkBytes)
-        used.push_back({begin, end});
-      used.back().end = std::max(used.back().end, end);
-    }
-  });
 }
 
 /// The lowest id that no request uses, or 0 if the pool is full.
@@ -156,10 +117,11 @@ Buffer& Stage::buffer(Tensor tensor) {
 void Stage::add_tensor(Tensor tensor, CallGroup group) {
   const Geometry& shape = geometry(tensor);
   const Dtype dtype = dtype_of(first_, tensor);
+  const int element = element_bytes(first_, tensor);
   const bool fused = first_.placement.fused_kv;
   if (tensor != Tensor::v || !fused) {
-    BufferShape wanted{static_cast<Role>(tensor), shape.span * bytes_of(dtype),
-                       std::max(contract_.alignment, 16), first_.placement.guard};
+    BufferShape wanted{static_cast<Role>(tensor), shape.span * element, std::max(contract_.alignment, 16),
+                       first_.placement.guard};
     for (const Call& call : wanted.bytes > kDenseBytes ? group : CallGroup{}) {
       add_used_extents(call, tensor, shape, wanted.used);
       if (tensor == Tensor::k && fused) add_used_extents(call, Tensor::v, geometry(Tensor::v), wanted.used);
@@ -167,10 +129,12 @@ void Stage::add_tensor(Tensor tensor, CallGroup group) {
     buffers_.at(static_cast<std::size_t>(tensor)).emplace(arena_, wanted);
   }
   AttnfuzzCall& a = arguments_;
-  AttnfuzzTensor& passed = *std::array{&a.q, &a.k, &a.v, &a.out, &a.lse}.at(static_cast<std::size_t>(tensor));
-  passed.data = buffer(tensor).device() + shape.offset * bytes_of(dtype);
-  passed.dtype = {static_cast<std::uint8_t>(dtype == Dtype::bf16 ? ATTNFUZZ_BFLOAT : ATTNFUZZ_FLOAT),
-                  static_cast<std::uint8_t>(8 * bytes_of(dtype)), 1};
+  AttnfuzzTensor& passed = *std::array{&a.q, &a.k, &a.v, &a.out, &a.lse, &a.mask, &a.k_new, &a.v_new}.at(
+      static_cast<std::size_t>(tensor));
+  passed.data = buffer(tensor).device() + shape.offset * element;
+  const int code = dtype == Dtype::bf16 ? ATTNFUZZ_BFLOAT : ATTNFUZZ_FLOAT;
+  passed.dtype = {static_cast<std::uint8_t>(element == 1 ? ATTNFUZZ_BOOL : code),
+                  static_cast<std::uint8_t>(8 * element), 1};
   for (const Axis axis : shape.axes) {
     passed.shape[passed.ndim] = shape.sizes[axis];
     passed.strides[passed.ndim++] = shape.strides[axis];
@@ -203,7 +167,9 @@ AttnfuzzHostIndices Stage::host_indices() const {
 void Stage::prepare(const Call& call, const LogicalInputs& inputs) {
   for (const Tensor tensor : tensors_of(call)) {
     const Dtype dtype = dtype_of(call, tensor);
-    if (tensor != Tensor::out && tensor != Tensor::lse) {
+    if (element_bytes(call, tensor) == 1) {
+      buffer(tensor).fill(std::array{std::byte{1}});
+    } else if (tensor != Tensor::out && tensor != Tensor::lse) {
       fill_with(buffer(tensor), dtype, filler_value(call.placement.unused, dtype));
     } else {
       buffer(tensor).fill(contract_.zeroed_output ? Element{} : unwritten_mark(dtype));
@@ -212,6 +178,11 @@ void Stage::prepare(const Call& call, const LogicalInputs& inputs) {
   write_input(call, Tensor::q, inputs.q);
   write_input(call, Tensor::k, inputs.k);
   write_input(call, Tensor::v, inputs.v);
+  if (call.append) {
+    write_input(call, Tensor::k_new, inputs.k);
+    write_input(call, Tensor::v_new, inputs.v);
+  }
+  if (call.mask) write_mask(call, inputs.bias);
   write_lengths(call);
   if (call.placement.paging) write_table(call);
   write_floats(call);
@@ -220,12 +191,28 @@ void Stage::prepare(const Call& call, const LogicalInputs& inputs) {
 void Stage::write_input(const Call& call, Tensor tensor, const DenseTensor& values) {
   const Geometry& shape = geometry(tensor);
   const int element = bytes_of(call.dtype);
-  const std::int64_t tokens = tensor == Tensor::q ? extents_of(call).q_rows : INT64_MAX;
   std::byte* start = buffer(tensor).before();
-  for_each_row(call, tensor, shape, [&](std::int64_t token, int head, std::int64_t offset) {
-    if (token >= tokens) return;
-    copy_columns(start + offset * element, shape.strides[Axis::column], values.row(token, head), 1,
-                 values.columns(), element);
+  for_each_row(call, tensor, shape, [&](const Row& row) {
+    if (row.role != RowRole::used) return;
+    copy_columns(start + row.offset * element, shape.strides[Axis::column], values.row(row.token, row.head),
+                 1, values.columns(), element);
+  });
+}
+
+void Stage::write_mask(const Call& call, const DenseTensor& bias) {
+  if (bias.empty()) return;
+  const Geometry& shape = geometry(Tensor::mask);
+  const Extents own = extents_of(call);
+  const int element = element_bytes(call, Tensor::mask);
+  const std::int64_t stride = shape.strides[Axis::column];
+  for_each_row(call, Tensor::mask, shape, [&](const Row& row) {
+    if (row.role != RowRole::used) return;
+    const TensorView from = bias_of(call, own, bias, row.request);
+    std::byte* target = buffer(Tensor::mask).before() + row.offset * element;
+    if (element > 1)
+      return copy_columns(target, stride, from.address(row.index, row.head, 0), 1, bias.columns(), element);
+    for (int key = 0; key < bias.columns(); ++key)
+      target[key * stride] = from.at(row.index, row.head, key) == 0 ? std::byte{1} : std::byte{0};
   });
 }
 
@@ -288,8 +275,8 @@ void Stage::download() const {
   arena_.device().download(copies);
 }
 
-/// Puts back what the elements held before, so that any difference left in the buffer is a stray write. In a
-/// graph that includes the rows past the call's last, which a subject may do with as it likes.
+/// Puts back what the elements held before, so that any difference left in the buffer is a stray write. That
+/// includes rows of padding, which a subject may do with as it likes.
 DenseTensor Stage::take_output(const Call& call, Tensor tensor) {
   const Geometry& shape = geometry(tensor);
   const std::int64_t tokens = extents_of(call).q_rows;
@@ -298,15 +285,46 @@ DenseTensor Stage::take_output(const Call& call, Tensor tensor) {
   DenseTensor values(dtype_of(call, tensor), tokens, call.heads.q, columns);
   const int element = bytes_of(values.dtype());
   const Buffer& held = buffer(tensor);
-  for_each_row(call, tensor, shape, [&](std::int64_t token, int head, std::int64_t offset) {
-    std::byte* row = held.after() + offset * element;
-    if (token < tokens) copy_columns(values.row(token, head), 1, row, stride, columns, element);
-    copy_columns(row, stride, held.before() + offset * element, stride, columns, element);
+  for_each_row(call, tensor, shape, [&](const Row& row) {
+    std::byte* written = held.after() + row.offset * element;
+    if (row.role == RowRole::used)
+      copy_columns(values.row(row.token, row.head), 1, written, stride, columns, element);
+    copy_columns(written, stride, held.before() + row.offset * element, stride, columns, element);
   });
   return values;
 }
 
-LogicalOutputs Stage::collect(const Call& call) {
+/// Like take_output(), puts back what the slots held before.
+void Stage::take_appended(const Call& call, Tensor tensor, const DenseTensor& values) {
+  const Geometry& shape = geometry(tensor);
+  const std::int64_t stride = shape.strides[Axis::column];
+  const int element = bytes_of(call.dtype);
+  const Buffer& held = buffer(tensor);
+  for_each_row(call, tensor, shape, [&](const Row& row) {
+    if (row.role != RowRole::to_append) return;
+    std::byte* written = held.after() + row.offset * element;
+    const std::byte* before = held.before() + row.offset * element;
+    for (std::int64_t column = 0; column < values.columns(); ++column) {
+      const std::int64_t at = column * stride * element;
+      const float got = load(call.dtype, written + at);
+      const float wanted = load(call.dtype, values.row(row.token, row.head) + column * element);
+      if (got == wanted) continue;
+      const bool untouched = std::memcmp(written + at, before + at, element) == 0;
+      throw SubjectFault{
+          Fault::wrong_cache,
+          fmt::format("{} of request {}, position {}, head {}, column {}: {}, and the new value is {}",
+                      name_of(tensor), row.request, row.index, row.head, column,
+                      untouched ? "never written" : fmt::format("got {}", got), wanted)};
+    }
+    copy_columns(written, stride, before, stride, values.columns(), element);
+  });
+}
+
+LogicalOutputs Stage::collect(const Call& call, const LogicalInputs& inputs) {
+  if (call.append) {
+    take_appended(call, Tensor::k, inputs.k);
+    take_appended(call, Tensor::v, inputs.v);
+  }
   LogicalOutputs outputs{take_output(call, Tensor::out)};
   if (call.placement.with_lse) outputs.lse = take_output(call, Tensor::lse);
   for (const auto& held : buffers_) {

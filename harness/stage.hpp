@@ -31,8 +31,9 @@ class Stage {
   void upload() const;
   void download() const;
 
-  /// After download(): the call's outputs. Throws a SubjectFault if anything else has changed.
-  LogicalOutputs collect(const Call& call);
+  /// After download(): the call's outputs. Throws a SubjectFault if anything else has changed, or a key to
+  /// append is not in its slot.
+  LogicalOutputs collect(const Call& call, const LogicalInputs& inputs);
 
  private:
   void add_tensor(Tensor tensor, CallGroup group);
@@ -43,9 +44,11 @@ class Stage {
   const Geometry& geometry(Tensor tensor) const { return geometries_.at(static_cast<std::size_t>(tensor)); }
 
   void write_input(const Call& call, Tensor tensor, const DenseTensor& values);
+  void write_mask(const Call& call, const DenseTensor& bias);
   void write_lengths(const Call& call);
   void write_table(const Call& call);
   void write_floats(const Call& call);
+  void take_appended(const Call& call, Tensor tensor, const DenseTensor& values);
   DenseTensor take_output(const Call& call, Tensor tensor);
 
   Arena& arena_;

@@ -9,6 +9,7 @@
 #include "problem/case_file.hpp"
 #include "problem/error.hpp"
 #include "problem/shapes.hpp"
+#include "problem/stopwatch.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 constexpr double kStartSeconds = 300;
 constexpr double kQuitSeconds = 5;
 constexpr double kSanitizerSlowdown = 30;
+constexpr double kCompileShare = 5;  ///< A compiler that gives no sign of life gets this many hang timeouts.
 constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
 constexpr double kForever = std::numeric_limits<double>::infinity();
 
@@ -47,13 +49,6 @@ std::string ask(Process& process, Tag tag, std::string_view body, const std::str
                           last_words(process.take_output())));
 }
 
-std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing) {
-  Process process(command);
-  std::string answer = ask(process, tag, body, doing);
-  process.quit(kQuitSeconds);
-  return answer;
-}
-
 /// A right subject is far faster than these rates, in multiply-adds a second.
 double allowance(const Case& c, DeviceKind device) {
   return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e9 : 1e7);
@@ -70,9 +65,9 @@ Worker::~Worker() {
 
 void Worker::start() {
   if (process_) return;
+  const Command& command = subject_.worker.empty() ? settings_.command : subject_.worker;
   auto process = std::make_unique<Process>(
-      is_sanitized() ? under_sanitizer(settings_.sanitizer, settings_.command) : settings_.command,
-      &cancelled_);
+      is_sanitized() ? under_sanitizer(settings_.sanitizer, command) : command, &cancelled_);
   const Opening opening{subject_.library, subject_.index, contract_text(subject_.contract), settings_.method};
   device_name_ = ask(*process, Tag::open, encode(opening), "loading " + subject_.library);
   process_ = std::move(process);
@@ -116,15 +111,27 @@ Outcome Worker::run(const Case& c, double patience) {
   }
 }
 
+double Worker::time_limit(const Case& c, double patience) const {
+  double seconds = patience * (settings_.hang_seconds + allowance(c, subject_.device));
+  if (subject_.contract.compiles()) {
+    const double compiling = 2 * *subject_.slowest;
+    seconds += patience < 1 ? compiling : std::max(compiling, kCompileShare * settings_.hang_seconds);
+  }
+  return seconds * (is_sanitized() ? kSanitizerSlowdown : 1);
+}
+
 Outcome Worker::await_outcome(const Case& c, double patience) {
-  const double limit = patience * (settings_.hang_seconds + allowance(c, subject_.device)) *
-                       (is_sanitized() ? kSanitizerSlowdown : 1);
+  const double limit = time_limit(c, patience);
+  const bool small = allowance(c, subject_.device) < 1;
   if (!is_sanitized()) process_->take_output();
   process_->send(Tag::run, case_text(c));
   int call = kInHarness;
   int last_call = kInHarness;
   for (;;) {
+    const Stopwatch watch;
     const Process::Reply reply = process_->receive(call == kInHarness ? kForever : limit);
+    if (reply.message && small && call != kInHarness)
+      *subject_.slowest = std::max<double>(*subject_.slowest, watch.seconds());
     if (reply.message && reply.message->tag == Tag::answer) return decode_outcome(reply.message->body);
     if (reply.message && reply.message->tag == Tag::error) throw Error(reply.message->body);
     if (reply.message) {
@@ -145,6 +152,13 @@ Outcome Worker::await_outcome(const Case& c, double patience) {
     }
     return {Failure{Fault::crash, call, how}};
   }
+}
+
+std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing) {
+  Process process(command);
+  std::string answer = ask(process, tag, body, doing);
+  process.quit(kQuitSeconds);
+  return answer;
 }
 
 std::vector<Listing> list_library(const Command& command, const std::string& library) {

@@ -23,6 +23,10 @@ struct Subject {
   int index = 0;
   DeviceKind device = DeviceKind::cpu;
   Contract contract;
+  Command worker;          ///< Starts a process that can load it, if WorkerSettings::command cannot.
+  bool amendable = false;  ///< As in Listing.
+  /// In seconds: its slowest call that came to an end, in any worker. That is how long its compiler can take.
+  std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
 };
 
 struct WorkerSettings {
@@ -63,6 +67,7 @@ class Worker {
   bool is_sanitized() const {
     return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
   }
+  double time_limit(const Case& c, double patience) const;
   Outcome await_outcome(const Case& c, double patience);
 
   Subject subject_;
@@ -71,6 +76,10 @@ class Worker {
   std::atomic<bool> cancelled_ = false;
   std::unique_ptr<Process> process_;
 };
+
+/// Starts a process for one request, and returns its answer. Throws an Error that starts with `doing` if it
+/// dies.
+std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing);
 
 /// Has a worker load the library. Throws an Error that says what is wrong with it.
 std::vector<Listing> list_library(const Command& command, const std::string& library);

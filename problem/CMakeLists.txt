@@ -1,5 +1,5 @@
 add_library(attnfuzz_problem STATIC
-  accuracy_case.cpp duration.cpp gate_file.cpp known_failure.cpp
+  accuracy_case.cpp configuration.cpp mask.cpp duration.cpp gate_file.cpp known_failure.cpp
   case_reader.cpp case_writer.cpp contract.cpp contract_file.cpp describe.cpp dtype.cpp features_used.cpp field.cpp
   json_writer.cpp layout.cpp shapes.cpp split_case.cpp split_case_file.cpp text_file.cpp validate.cpp values.cpp)
 target_include_directories(attnfuzz_problem PUBLIC ${PROJECT_SOURCE_DIR})

@@ -12,7 +12,8 @@ namespace attnfuzz {
 void validate_accuracy(const Case& c) {
   if (std::ssize(c.calls) < kAccuracyCalls)
     throw Error(fmt::format("accuracy: needs at least {} calls", kAccuracyCalls));
-  constexpr Features kExcluded = kMathFeatures - Features{Feature::causal, Feature::top_left, Feature::gqa};
+  constexpr Features kExcluded = (kMathFeatures | Features{Feature::bool_mask, Feature::additive_mask}) -
+                                 Features{Feature::causal, Feature::top_left, Feature::gqa};
   std::set<std::uint32_t> seeds;
   for (const Call& call : c.calls) {
     const auto need = [&](bool holds, const std::string& what) {
@@ -36,6 +37,7 @@ void validate_accuracy(const Case& c) {
 bool accuracy_applies(const Contract& contract) {
   const EnumSet<Step> harmless{Step::approx_tanh, Step::tf32};
   return harmless.has_all(contract.arithmetic.steps) && contract.max_kv_len >= kFewestAccuracyKeys &&
+         (!contract.lengths.has(LengthRule::q_equals_kv) || contract.max_q_len >= kFewestAccuracyKeys) &&
          (contract.dtypes.has(Dtype::fp16) || contract.dtypes.has(Dtype::bf16));
 }
 

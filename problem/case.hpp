@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "problem/layout.hpp"
+#include "problem/mask.hpp"
 #include "problem/semantics.hpp"
 #include "problem/split_case.hpp"
 #include "problem/values.hpp"
@@ -63,6 +64,11 @@ constexpr auto names(Guard) { return std::array{"after", "before"}; }
 enum class Launch { default_stream, stream, graph };
 constexpr auto names(Launch) { return std::array{"default_stream", "stream", "graph"}; }
 
+/// The usual order of axes: all requests' tokens end to end, or a batch axis with each request padded to the
+/// longest. A paged K or V is the same in every form.
+enum class Form { thd, bshd, bhsd };
+constexpr auto names(Form) { return std::array{"thd", "bshd", "bhsd"}; }
+
 struct Placement {
   std::optional<Paging> paging;  ///< Unset: K and V are packed like Q.
   Layout q;
@@ -76,6 +82,11 @@ struct Placement {
   bool with_lse = false;
   int splits = 0;  ///< 0 lets the subject choose.
   Launch launch = Launch::default_stream;
+  Form form = Form::thd;
+  int spare_keys = 0;  ///< By how much a dense K and V are longer than the longest request.
+  Layout mask;
+  Layout k_new;
+  Layout v_new;
 
   bool operator==(const Placement&) const = default;
 };
@@ -89,6 +100,9 @@ struct Call {
   std::vector<Request> requests;
   Values values;
   Placement placement;
+  std::optional<Mask> mask;
+  /// Each request's last q_len keys and values are passed apart, and the subject must put them in the cache.
+  bool append = false;
 
   std::span<const float> slopes_of(const Request& request) const {
     return slopes.empty() ? request.slopes : slopes;

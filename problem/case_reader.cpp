@@ -69,10 +69,24 @@ std::vector<Request> read_requests(const Field& compute) {
   return requests;
 }
 
+Mask read_mask(const Field& field) {
+  field.expect_keys({"type", "pattern", "seed", "empty_rows", "hidden", "bias", "broadcast", "broadcasting"});
+  Mask mask;
+  field.read("type", mask.type);
+  field.read("pattern", mask.pattern);
+  field.read("seed", mask.seed);
+  field.read("empty_rows", mask.empty_rows);
+  field.read("hidden", mask.hidden);
+  field.read("bias", mask.bias);
+  field.read("broadcast", mask.broadcast);
+  field.read("broadcasting", mask.broadcasting);
+  return mask;
+}
+
 void read_compute(const Field& field, Call& call) {
   field.expect_keys({"dtype", "heads", "requests", "cu_seqlens_q", "cu_seqlens_k", "causal", "alignment",
                      "window_left", "window_right", "scale", "softcap", "temperature_len", "alibi_slopes",
-                     "sinks", "broadcast_kv"});
+                     "sinks", "broadcast_kv", "mask", "append"});
   field.at("dtype").read(call.dtype);
   call.heads = read_heads(field.at("heads"));
   call.requests = read_requests(field);
@@ -86,6 +100,8 @@ void read_compute(const Field& field, Call& call) {
   field.read("sinks", call.options.sinks);
   field.read("alibi_slopes", call.slopes);
   field.read("broadcast_kv", call.broadcast_kv);
+  field.read("append", call.append);
+  if (const auto mask = field.find("mask")) call.mask = read_mask(*mask);
 }
 
 void read_values(const Field& field, Values& values) {
@@ -105,7 +121,7 @@ Layout read_layout(const Field& field) {
   field.read("order", layout.order);
   field.read("offset", layout.offset);
   if (const auto pad = field.find("pad")) {
-    pad->expect_keys({"kv", "page", "token", "head", "column"});
+    pad->expect_keys({"kv", "batch", "page", "token", "head", "column"});
     for (const Axis axis : every<Axis>()) pad->read(name_of(axis), layout.pad[axis]);
   }
   return layout;
@@ -140,8 +156,8 @@ void read_paging(const Field& field, Call& call, const std::string& call_path) {
 }
 
 void read_placement(const Field& field, Call& call, const std::string& call_path) {
-  field.expect_keys(
-      {"paging", "q", "k", "v", "kv", "out", "lse", "unused", "guard", "with_lse", "splits", "launch"});
+  field.expect_keys({"paging", "q", "k", "v", "kv", "out", "lse", "mask", "k_new", "v_new", "form",
+                     "spare_keys", "unused", "guard", "with_lse", "splits", "launch"});
   Placement& placement = call.placement;
   for (const Tensor tensor : every<Tensor>()) {
     if (const auto layout = field.find(name_of(tensor))) layout_of(placement, tensor) = read_layout(*layout);
@@ -152,6 +168,8 @@ void read_placement(const Field& field, Call& call, const std::string& call_path
     placement.fused_kv = true;
     placement.k = read_layout(*fused);
   }
+  field.read("form", placement.form);
+  field.read("spare_keys", placement.spare_keys);
   field.read("unused", placement.unused);
   field.read("guard", placement.guard);
   field.read("with_lse", placement.with_lse);

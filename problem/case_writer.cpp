@@ -20,6 +20,17 @@ Json request_json(const Request& request, int index) {
   return json;
 }
 
+Json mask_json(const Mask& mask) {
+  Json json{{"type", json_of(mask.type)}, {"pattern", json_of(mask.pattern)}};
+  put(json, "seed", mask.seed);
+  put(json, "empty_rows", mask.empty_rows);
+  put(json, "hidden", mask.hidden);
+  put(json, "bias", mask.bias);
+  put(json, "broadcast", mask.broadcast);
+  put(json, "broadcasting", mask.broadcasting);
+  return json;
+}
+
 Json compute_json(const Call& call) {
   Json json = Json::object();
   json["dtype"] = json_of(call.dtype);
@@ -36,6 +47,8 @@ Json compute_json(const Call& call) {
   put(json, "alibi_slopes", call.slopes);
   put(json, "sinks", options.sinks);
   put(json, "broadcast_kv", call.broadcast_kv);
+  if (call.mask) json["mask"] = mask_json(*call.mask);
+  put(json, "append", call.append);
   Json& requests = json["requests"] = Json::array();
   for (const Request& request : call.requests)
     requests.push_back(request_json(request, static_cast<int>(requests.size())));
@@ -81,6 +94,8 @@ Json paging_json(const Paging& paging, const std::vector<Request>& requests) {
 Json placement_json(const Call& call) {
   const Placement& placement = call.placement;
   Json json = Json::object();
+  put(json, "form", placement.form);
+  put(json, "spare_keys", placement.spare_keys);
   if (placement.paging) json["paging"] = paging_json(*placement.paging, call.requests);
   put_object(json, "q", layout_json(placement.q));
   if (placement.fused_kv) {
@@ -91,6 +106,9 @@ Json placement_json(const Call& call) {
   }
   put_object(json, "out", layout_json(placement.out));
   put_object(json, "lse", layout_json(placement.lse));
+  put_object(json, "mask", layout_json(placement.mask));
+  put_object(json, "k_new", layout_json(placement.k_new));
+  put_object(json, "v_new", layout_json(placement.v_new));
   put(json, "with_lse", placement.with_lse);
   put(json, "unused", placement.unused);
   put(json, "guard", placement.guard);

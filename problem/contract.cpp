@@ -35,17 +35,53 @@ Breach size_breach(const Contract& contract, const Call& call) {
   return std::nullopt;
 }
 
+/// `extents` are those of the call's graph, to which a dense tensor is padded.
+Breach length_breach(const Contract& contract, const Call& call, const Extents& extents) {
+  const Extents own = call.placement.form == Form::thd ? extents_of(call) : extents;
+  EnumSet<LengthRule> broken;
+  broken.set(LengthRule::same_kv, call.placement.spare_keys > 0);
+  broken.set(LengthRule::some_request, call.requests.empty());
+  for (const Request& request : call.requests) {
+    if (request.q_len != own.max_q_len) broken.set(LengthRule::same_q);
+    if (request.kv_len != own.max_kv_len) broken.set(LengthRule::same_kv);
+    if (request.q_len != request.kv_len) broken.set(LengthRule::q_equals_kv);
+    if (request.q_len > request.kv_len) broken.set(LengthRule::q_within_kv);
+  }
+  broken = broken & contract.lengths;
+  return broken.empty() ? Breach{} : "\"lengths\" has " + broken.text();
+}
+
+Breach option_breach(const Contract& contract, const Call& call, Features used) {
+  for (const auto& [one, other] : contract.apart) {
+    if (used.has_all({one, other}))
+      return fmt::format("\"apart\" has {} and {}", name_of(one), name_of(other));
+  }
+  for (const auto& [one, other] : contract.only_with) {
+    if (used.has(one) && !used.has(other))
+      return fmt::format("\"only_with\" has {} and {}", name_of(one), name_of(other));
+  }
+  if (call.options.window_left >= 0 && call.options.window_left < contract.min_window)
+    return fmt::format("\"min_window\" is {}", contract.min_window);
+  if (const Dtype dtype = dtype_of(call, Tensor::mask);
+      dtype != call.dtype && !contract.mask_dtypes.has(dtype))
+    return fmt::format("\"mask_dtypes\" lacks {}", name_of(dtype));
+  if (!contract.nonpositive_scale && call.options.scale.value_or(1) <= 0)
+    return "\"nonpositive_scale\" is false";
+  return std::nullopt;
+}
+
 Breach layout_breach(const Contract& contract, const Call& call, const Extents& extents) {
   if (!contract.strided_lse && call.placement.lse != Layout{}) return "\"strided_lse\" is false";
-  const auto aligned = [&](std::int64_t elements) {
-    return elements * bytes_of(call.dtype) % contract.alignment == 0;
-  };
-  for (const Tensor tensor : {Tensor::q, Tensor::k, Tensor::v, Tensor::out}) {
+  for (const Tensor tensor : tensors_of(call)) {
+    if (tensor == Tensor::lse) continue;
+    const auto aligned = [&](std::int64_t elements) {
+      return elements * element_bytes(call, tensor) % contract.alignment == 0;
+    };
     const Geometry geometry = geometry_of(call, extents, tensor);
-    if (!contract.strided_columns && geometry.strides[Axis::column] != 1)
+    if (!contract.strided_columns && geometry.strides[Axis::column] > 1)
       return "\"strided_columns\" is false";
     // A subject that takes a head size takes the dense tensor of that size, whatever its pitch.
-    const bool fused = call.placement.fused_kv && (tensor == Tensor::k || tensor == Tensor::v);
+    const bool fused = call.placement.fused_kv && is_cache(tensor);
     if (layout_of(call.placement, tensor) == Layout{} && !fused) continue;
     const auto stride_aligned = [&](Axis axis) {
       return axis == Axis::column || aligned(geometry.strides[axis]);
@@ -60,6 +96,9 @@ Breach layout_breach(const Contract& contract, const Call& call, const Extents& 
 }
 
 Breach call_breach(const Contract& contract, const Call& call, const Extents& extents) {
+  if (call.placement.form != contract.form)
+    return fmt::format("\"form\" is {}, and the case has {}", name_of(contract.form),
+                       name_of(call.placement.form));
   const Features used = features_used(call);
   if (!used.has_all(contract.always)) return "\"always\" has " + (contract.always - used).text();
   const Features missing = used - contract.features;
@@ -67,8 +106,8 @@ Breach call_breach(const Contract& contract, const Call& call, const Extents& ex
     return "\"features\" lacks " + (missing - kExpectedFeatures).text();
   if (!missing.empty()) return "\"without\" has " + missing.text();
   if (Breach found = size_breach(contract, call)) return found;
-  if (!contract.nonpositive_scale && call.options.scale.value_or(1) <= 0)
-    return "\"nonpositive_scale\" is false";
+  if (Breach found = length_breach(contract, call, extents)) return found;
+  if (Breach found = option_breach(contract, call, used)) return found;
   if (!contract.any_unused_memory && call.placement.unused != Filler::loud)
     return "\"any_unused_memory\" is false";
   if (const auto& paging = call.placement.paging) {
@@ -105,6 +144,7 @@ Features consistent(Features features) {
                                         {empty_batch, empty_requests}}) {
     if (!features.has(needed)) features.set(feature, false);
   }
+  if (!features.has(bool_mask) && !features.has(additive_mask)) features.set(broadcast_mask, false);
   if (!features.has(permuted_pages) && !features.has(strides)) features.set(far_offsets, false);
   return features;
 }

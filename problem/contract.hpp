@@ -39,6 +39,19 @@ inline constexpr Features kExpectedFeatures{
     Feature::permuted_pages,   Feature::shared_pages,   Feature::strides,     Feature::fused_kv,
     Feature::far_offsets,      Feature::stream};
 
+/// Features that a subject would ignore rather than refuse if it knew nothing of them. They are probed only
+/// if its contract asks for that.
+inline constexpr Features kOptInFeatures{Feature::graph, Feature::bool_mask, Feature::additive_mask,
+                                         Feature::broadcast_mask, Feature::append};
+
+/// What a subject may demand of the lengths in a call.
+enum class LengthRule { same_q, same_kv, q_equals_kv, q_within_kv, some_request };
+constexpr auto names(LengthRule) {
+  return std::array{"same_q", "same_kv", "q_equals_kv", "q_within_kv", "some_request"};
+}
+
+using FeaturePair = std::array<Feature, 2>;
+
 struct Contract {
   EnumSet<Probed> unstated;
   Features not_probed;  ///< Listed under "without" while the features are unstated.
@@ -46,7 +59,17 @@ struct Contract {
   Sizes head_dims{.max = 256};
   Sizes page_sizes{.max = limits::kPageSize};
   Features features = kExpectedFeatures;
-  Features always;  ///< Of causal, top_left and lse: those that every call must use.
+  Features also_probed;            ///< Of kOptInFeatures, while the features are unstated.
+  Features always;                 ///< Of causal, top_left, lse and append: those that every call must use.
+  std::vector<FeaturePair> apart;  ///< No call uses both.
+  std::vector<FeaturePair> only_with;  ///< A call that uses the first uses the second.
+
+  Form form = Form::thd;
+  EnumSet<LengthRule> lengths;
+  EnumSet<Dtype> mask_dtypes;  ///< Besides Q's own.
+  int min_window = 0;
+  /// Above 1 for a subject that compiles at run time: how many cases in a row share a Configuration.
+  int cases_per_configuration = 1;
 
   int max_q_len = limits::kLength;
   int max_kv_len = limits::kLength;
@@ -71,6 +94,7 @@ struct Contract {
   Conventions conventions;
   Arithmetic arithmetic;
 
+  bool compiles() const { return cases_per_configuration > 1; }
   bool has(Feature feature) const { return features.has(feature); }
   bool operator==(const Contract&) const = default;
 };
@@ -78,6 +102,10 @@ struct Contract {
 /// Throws an Error that names the field.
 Contract parse_contract(std::string_view bytes);
 std::string contract_text(const Contract& contract);
+
+/// The text of a contract that has the keys of `changes`, and those of `base` that `changes` leaves out. What
+/// the base is always with, or without, it stays unless `changes` says the opposite.
+std::string amended_contract(std::string_view base, std::string_view changes);
 
 /// `features` without those that need one it lacks, and with packed K and V if it has no other form.
 Features consistent(Features features);

@@ -75,7 +75,7 @@ void read_support(const Field& root, Contract& contract) {
   if (const Features stray = (claimed | without) & kPlannerFeatures; !stray.empty()) {
     root.refuse(stray.text() + " can be said only of a subject with the feature planner");
   }
-  constexpr Features kMayBeRequired{Feature::causal, Feature::top_left, Feature::lse};
+  constexpr Features kMayBeRequired{Feature::causal, Feature::top_left, Feature::lse, Feature::append};
   if (!kMayBeRequired.has_all(contract.always))
     root.at("always").refuse("can only have " + kMayBeRequired.text());
   claimed = claimed | contract.always;
@@ -87,6 +87,7 @@ void read_support(const Field& root, Contract& contract) {
   if (contract.max_batch == 1) contract.features.set(Feature::several_requests, false);
   if (contract.unstated.has(Probed::features)) {
     contract.not_probed = without - kExpectedFeatures;
+    root.read("probe", contract.also_probed);
     return;
   }
   contract.features = consistent(contract.features);
@@ -96,6 +97,42 @@ void read_support(const Field& root, Contract& contract) {
   if (root.find("page_sizes"))
     root.at("page_sizes").refuse(R"(has no meaning unless "features" has "paged")");
   contract.unstated.set(Probed::page_sizes, false);
+}
+
+std::vector<FeaturePair> read_pairs(const Field& root, const char* key) {
+  std::vector<FeaturePair> pairs;
+  const auto list = root.find(key);
+  for (std::size_t i = 0; list && i < list->size(); ++i) {
+    const auto pair = list->at(i).as<std::vector<Feature>>();
+    if (pair.size() != 2 || pair[0] == pair[1]) list->at(i).refuse("must be two different features");
+    pairs.push_back({pair[0], pair[1]});
+  }
+  return pairs;
+}
+
+void put_pairs(Json& json, const char* key, const std::vector<FeaturePair>& pairs) {
+  for (const auto& [one, other] : pairs) json[key].push_back(json_of(std::vector{one, other}));
+}
+
+/// A dense tensor tells a subject only one length.
+EnumSet<LengthRule> usual_lengths(Form form) {
+  return form == Form::thd ? EnumSet<LengthRule>{} : EnumSet{LengthRule::same_q, LengthRule::same_kv};
+}
+
+void read_shapes(const Field& root, Contract& contract) {
+  root.read("form", contract.form);
+  contract.lengths = usual_lengths(contract.form);
+  root.read("lengths", contract.lengths);
+  contract.apart = read_pairs(root, "apart");
+  contract.only_with = read_pairs(root, "only_with");
+  root.read("mask_dtypes", contract.mask_dtypes);
+  const Features masks =
+      (contract.features | contract.also_probed) & Features{Feature::bool_mask, Feature::additive_mask};
+  if (contract.form == Form::thd && !masks.empty()) root.refuse(masks.text() + R"( needs a dense "form")");
+  if (const auto window = root.find("min_window"))
+    contract.min_window = static_cast<int>(window->integer(0, limits::kLength));
+  if (const auto cases = root.find("cases_per_configuration"))
+    contract.cases_per_configuration = static_cast<int>(cases->integer(1, 1 << 20));
 }
 
 }  // namespace
@@ -110,7 +147,8 @@ Contract parse_contract(std::string_view bytes) {
                     "max_kv_len", "max_batch", "max_heads", "max_splits", "max_work", "alignment",
                     "index_alignment", "strided_columns", "strided_lse", "strided_table", "nonpositive_scale",
                     "any_unused_memory", "any_table_padding", "zeroed_workspace", "zeroed_output", "bitwise",
-                    "lse_base", "empty_lse", "alibi_shift", "arithmetic", "keys_per_partial"});
+                    "lse_base", "empty_lse", "alibi_shift", "arithmetic", "keys_per_partial", "probe", "apart",
+                    "only_with", "form", "lengths", "mask_dtypes", "min_window", "cases_per_configuration"});
   // clang-format on
   Contract contract;
   for (const auto& [key, pointer] : kLimits) {
@@ -120,6 +158,7 @@ Contract parse_contract(std::string_view bytes) {
     }
   }
   read_support(root, contract);
+  read_shapes(root, contract);
   if (const auto work = root.find("max_work")) contract.max_work = work->integer(1, INT64_MAX);
   for (const auto& [key, pointer] : kAlignments) {
     const auto bytes_field = root.find(key);
@@ -162,6 +201,14 @@ std::string contract_text(const Contract& contract) {
                                 : kExpectedFeatures;
   put(json, "without", (expected - contract.features) | contract.not_probed);
   put(json, "always", contract.always);
+  put(json, "probe", contract.also_probed);
+  put_pairs(json, "apart", contract.apart);
+  put_pairs(json, "only_with", contract.only_with);
+  put(json, "form", contract.form);
+  put(json, "lengths", contract.lengths, usual_lengths(contract.form));
+  put(json, "mask_dtypes", contract.mask_dtypes);
+  put(json, "min_window", contract.min_window);
+  put(json, "cases_per_configuration", contract.cases_per_configuration, 1);
   for (const auto& [key, pointer] : kLimits) put(json, key, contract.*pointer, usual.*pointer);
   put(json, "max_work", contract.max_work, usual.max_work);
   for (const auto& [key, pointer] : kAlignments) put(json, key, contract.*pointer, usual.*pointer);
@@ -173,6 +220,38 @@ std::string contract_text(const Contract& contract) {
   put(json, "arithmetic", contract.arithmetic.steps);
   put(json, "keys_per_partial", contract.arithmetic.keys_per_partial, usual.arithmetic.keys_per_partial);
   return pretty(json);
+}
+
+std::string amended_contract(std::string_view base, std::string_view changes) {
+  const auto old_document = parse_json(base);
+  const auto new_document = parse_json(changes);
+  const Field new_root(*new_document, "");
+  if (!new_root.is_object()) new_root.refuse("must be an object");
+  const auto listed = [](const nlohmann::json& document, const char* key) {
+    Features features;
+    Field(document, "").read(key, features);
+    return features;
+  };
+  nlohmann::json joined = *old_document;
+  for (const auto& [key, value] : new_document->items()) {
+    if (!value.is_null()) joined[key] = value;
+  }
+  const Features dropped = listed(*new_document, "without");
+  const Features claimed = listed(*new_document, "features") | listed(*new_document, "always");
+  const Features without = dropped | (listed(*old_document, "without") - claimed);
+  if (joined.contains("features") && !new_root.find("features"))
+    joined["features"] = json_of(listed(joined, "features") - dropped);
+  if (joined.contains("features") && !listed(joined, "features").has(Feature::paged)) {
+    if (without.has(Feature::packed) && !dropped.has(Feature::paged)) {
+      joined["features"].push_back("paged");
+    } else if (!new_root.find("page_sizes")) {
+      joined.erase("page_sizes");
+    }
+  }
+  joined["without"] = json_of(without);
+  const Features always = listed(*new_document, "always") | (listed(*old_document, "always") - dropped);
+  if (!always.empty() || joined.contains("always")) joined["always"] = json_of(always);
+  return joined.dump();
 }
 
 }  // namespace attnfuzz

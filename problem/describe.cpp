@@ -29,6 +29,20 @@ std::string describe_heads(const Heads& heads) {
   return heads.v_size == heads.qk_size ? text : fmt::format("{} (V {})", text, heads.v_size);
 }
 
+std::string describe_mask(const Mask& mask, Dtype of_q) {
+  const bool additive = mask.type != MaskType::boolean;
+  Words details;
+  if (mask.pattern != MaskPattern::none) details.emplace_back(name_of(mask.pattern));
+  if (mask.empty_rows) details.emplace_back("empty rows");
+  if (additive && mask.hidden != Hidden::minus_infinity)
+    details.push_back(fmt::format("{} for hidden", name_of(mask.hidden)));
+  if (additive && mask.bias != 0) details.emplace_back("with bias");
+  if (!mask.broadcast.empty())
+    details.push_back(fmt::format("{} over {}", name_of(mask.broadcasting), mask.broadcast.text()));
+  const std::string text = fmt::format("{} mask", additive ? name_of(mask.dtype(of_q)) : "bool");
+  return details.empty() ? text : fmt::format("{} ({})", text, fmt::join(details, "; "));
+}
+
 void add_options(const Call& call, Words& words) {
   const Options& options = call.options;
   if (options.causal) words.emplace_back("causal");
@@ -41,6 +55,8 @@ void add_options(const Call& call, Words& words) {
   if (!call.slopes.empty()) words.emplace_back("ALiBi");
   if (call.has_request_slopes()) words.emplace_back("ALiBi per request");
   if (!options.sinks.empty()) words.emplace_back("sinks");
+  if (call.mask) words.push_back(describe_mask(*call.mask, call.dtype));
+  if (call.append) words.emplace_back("appending");
   if (call.values.scores != ScorePattern::normal)
     words.push_back(fmt::format("{} scores", name_of(call.values.scores)));
   if (call.values.v != ValuePattern::normal) words.push_back(fmt::format("{} V", name_of(call.values.v)));
@@ -58,6 +74,7 @@ void add_placement(const Call& call, Words& words) {
       words.push_back(fmt::format("{} table padding", name_of(paging->padding)));
     if (paging->table_pad > 0) words.emplace_back("strided table");
   }
+  if (placement.spare_keys > 0) words.push_back(counted(placement.spare_keys, "spare key"));
   if (placement.fused_kv) words.emplace_back("fused K and V");
   if (call.broadcast_kv) words.emplace_back("broadcast K and V");
   for (const Tensor tensor : tensors_of(call)) {

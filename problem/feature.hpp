@@ -36,6 +36,10 @@ enum class Feature {
   broadcast_kv,
   far_offsets,
   stream,
+  bool_mask,
+  additive_mask,
+  broadcast_mask,
+  append,
   // These are a batch planner's.
   planner,
   reorder,
@@ -51,8 +55,8 @@ constexpr auto names(Feature) {
                     "alibi_per_request", "sinks", "gqa", "right_window", "lse", "v_head_size", "packed",
                     "paged", "splits", "graph", "several_requests", "empty_requests", "empty_batch",
                     "rows_without_keys", "permuted_pages", "shared_pages", "strides", "fused_kv",
-                    "broadcast_kv", "far_offsets", "stream", "planner", "reorder", "uniform", "prompt_phase",
-                    "padding", "micro_batches"};
+                    "broadcast_kv", "far_offsets", "stream", "bool_mask", "additive_mask", "broadcast_mask",
+                    "append", "planner", "reorder", "uniform", "prompt_phase", "padding", "micro_batches"};
   // clang-format on
 }
 

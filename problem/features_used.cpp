@@ -17,6 +17,30 @@ bool has_row_without_keys(const Options& options, const Request& request) {
          (options.window_left >= 0 && last - options.window_left >= request.kv_len);
 }
 
+bool mask_empties_a_row(const Call& call) {
+  const Options& options = call.options;
+  const Extents extents = extents_of(call);
+  const int right = options.causal ? 0 : options.window_right;
+  const int heads = call.mask->broadcast.has(Axis::head) ? 1 : call.heads.q;
+  for (const Request& request : call.requests) {
+    for (int row = 0; row < request.q_len; ++row) {
+      const std::int64_t position =
+          options.alignment == Alignment::top_left ? row : request.kv_len - request.q_len + row;
+      const std::int64_t first =
+          options.window_left < 0 ? 0 : std::max<std::int64_t>(position - options.window_left, 0);
+      const std::int64_t end =
+          right < 0 ? request.kv_len : std::min<std::int64_t>(position + right + 1, request.kv_len);
+      for (int head = 0; head < heads; ++head) {
+        const MaskRow mask = mask_row(call, extents, request, head, row);
+        std::int64_t key = mask.own_key() >= first && mask.own_key() < end ? mask.own_key() : first;
+        while (key < end && mask.hides(static_cast<int>(key))) ++key;
+        if (key >= end) return true;
+      }
+    }
+  }
+  return false;
+}
+
 Features request_features(const Call& call) {
   Features used;
   used.set(Feature::permuted_pages, !pages_in_order(call.requests));
@@ -82,6 +106,12 @@ Features features_used(const Call& call) {
   used.set(Feature::alibi_per_request, call.has_request_slopes());
   used.set(Feature::sinks, !options.sinks.empty());
   used.set(Feature::gqa, call.heads.group() > 1);
+  used.set(Feature::append, call.append);
+  if (call.mask) {
+    used.set(call.mask->type == MaskType::boolean ? Feature::bool_mask : Feature::additive_mask);
+    used.set(Feature::broadcast_mask, !call.mask->broadcast.empty());
+    if (mask_empties_a_row(call)) used.set(Feature::rows_without_keys);
+  }
   used.set(Feature::v_head_size, call.heads.v_size != call.heads.qk_size);
   return used;
 }

@@ -10,9 +10,9 @@
 namespace attnfuzz {
 
 /// `kv` has two entries, K and V, in a buffer that holds both. In a paged tensor `token` is the slot in a
-/// page.
-enum class Axis { kv, page, token, head, column };
-constexpr auto names(Axis) { return std::array{"kv", "page", "token", "head", "column"}; }
+/// page. A mask has a `token` for each row and a `column` for each key.
+enum class Axis { kv, batch, page, token, head, column };
+constexpr auto names(Axis) { return std::array{"kv", "batch", "page", "token", "head", "column"}; }
 
 struct PerAxis {
   std::array<std::int64_t, names(Axis{}).size()> values{};

@@ -23,10 +23,12 @@ enum class Fault {
   wrong_split,  ///< A planner's answer breaks a rule.
   inaccurate,   ///< Within the bound, but far less accurate than an ideal kernel, or biased.
   sanitizer,    ///< compute-sanitizer reported it.
+  wrong_cache,  ///< A key or value to append is not in its slot afterwards.
 };
 constexpr auto names(Fault) {
-  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ", "refusal",
-                    "error",        "crash",     "hang",          "wrong-split", "inaccurate",  "sanitizer"};
+  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ",
+                    "refusal",      "error",     "crash",         "hang",        "wrong-split",
+                    "inaccurate",   "sanitizer", "wrong-cache"};
 }
 
 struct Failure {
@@ -44,6 +46,8 @@ struct Outcome {
   bool sampled = false;    ///< Some call was too large for all its rows to be judged.
 
   bool unlike_vllm = false;  ///< A planner's right answer is not the one that vLLM gives.
+  bool skipped =
+      false;  ///< The subject ran out of memory on a sparse buffer, which it must have copied whole.
 
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
   /// After these the worker's process is replaced.

@@ -9,7 +9,26 @@
 namespace attnfuzz {
 namespace {
 
-bool is_cache(Tensor tensor) { return tensor == Tensor::k || tensor == Tensor::v; }
+Geometry mask_geometry(const Call& call, const Extents& extents) {
+  const Mask mask = call.mask.value_or(Mask{});
+  PerAxis full;
+  full[Axis::batch] = extents.batch;
+  full[Axis::head] = call.heads.q;
+  full[Axis::token] = extents.max_q_len;
+  full[Axis::column] = extents.max_kv_len;
+  PerAxis stored = full;
+  for (const Axis axis : mask.broadcast.members()) stored[axis] = 1;
+  Geometry geometry = lay_out(call.placement.mask, axes_of(call.placement, Tensor::mask), stored);
+  for (const Axis axis : mask.broadcast.members()) {
+    if (mask.broadcasting != Broadcasting::expanded) break;
+    geometry.sizes[axis] = full[axis];
+    geometry.strides[axis] = 0;
+  }
+  std::vector<Axis>& axes = geometry.axes;
+  while (mask.broadcasting == Broadcasting::squeezed && axes.size() > 2 && mask.broadcast.has(axes.front()))
+    axes.erase(axes.begin());
+  return geometry;
+}
 
 Geometry cache_geometry(const Call& call, const Extents& extents, Tensor tensor) {
   const Placement& placement = call.placement;
@@ -17,7 +36,10 @@ Geometry cache_geometry(const Call& call, const Extents& extents, Tensor tensor)
   PerAxis sizes;
   sizes[Axis::kv] = 2;
   sizes[Axis::page] = placement.paging ? placement.paging->pool_pages : 1;
-  sizes[Axis::token] = placement.paging ? placement.paging->page_size : extents.kv_rows;
+  sizes[Axis::batch] = extents.batch;
+  sizes[Axis::token] =
+      placement.form == Form::thd ? extents.kv_rows : extents.max_kv_len + placement.spare_keys;
+  if (placement.paging) sizes[Axis::token] = placement.paging->page_size;
   sizes[Axis::head] = call.broadcast_kv ? 1 : call.heads.kv;
   sizes[Axis::column] = placement.fused_kv ? std::max(call.heads.qk_size, call.heads.v_size) : columns;
 
@@ -26,7 +48,7 @@ Geometry cache_geometry(const Call& call, const Extents& extents, Tensor tensor)
   geometry.sizes[Axis::column] = columns;
   if (call.broadcast_kv) geometry.strides[Axis::head] = 0;
   if (placement.fused_kv) {
-    if (tensor == Tensor::v && sizes[Axis::token] > 0) geometry.offset += geometry.strides[Axis::kv];
+    if (tensor == Tensor::v && geometry.span > geometry.offset) geometry.offset += geometry.strides[Axis::kv];
     std::erase(geometry.axes, Axis::kv);
   }
   return geometry;
@@ -68,11 +90,15 @@ Extents extents_of(std::span<const Call> calls) {
 }
 
 std::vector<Axis> axes_of(const Placement& placement, Tensor tensor) {
-  if (tensor == Tensor::lse) return {Axis::head, Axis::token};
+  if (tensor == Tensor::mask) return {kMaskAxes.begin(), kMaskAxes.end()};
+  const bool paged = is_cache(tensor) && placement.paging;
   std::vector<Axis> axes;
   if (is_cache(tensor) && placement.fused_kv) axes.push_back(Axis::kv);
-  if (is_cache(tensor) && placement.paging) axes.push_back(Axis::page);
-  for (const Axis axis : {Axis::token, Axis::head, Axis::column}) axes.push_back(axis);
+  if (paged || placement.form != Form::thd) axes.push_back(paged ? Axis::page : Axis::batch);
+  const bool heads_first = tensor == Tensor::lse || (placement.form == Form::bhsd && !paged);
+  axes.push_back(heads_first ? Axis::head : Axis::token);
+  axes.push_back(heads_first ? Axis::token : Axis::head);
+  if (tensor != Tensor::lse) axes.push_back(Axis::column);
   return axes;
 }
 
@@ -82,6 +108,9 @@ const Layout& layout_of(const Placement& placement, Tensor tensor) {
     case Tensor::k: return placement.k;
     case Tensor::v: return placement.fused_kv ? placement.k : placement.v;
     case Tensor::out: return placement.out;
+    case Tensor::mask: return placement.mask;
+    case Tensor::k_new: return placement.k_new;
+    case Tensor::v_new: return placement.v_new;
     case Tensor::lse: break;
   }
   return placement.lse;
@@ -91,24 +120,47 @@ Layout& layout_of(Placement& placement, Tensor tensor) {
   return const_cast<Layout&>(layout_of(std::as_const(placement), tensor));
 }
 
-Dtype dtype_of(const Call& call, Tensor tensor) { return tensor == Tensor::lse ? Dtype::fp32 : call.dtype; }
+Dtype dtype_of(const Call& call, Tensor tensor) {
+  if (tensor == Tensor::mask && call.mask) return call.mask->dtype(call.dtype);
+  return tensor == Tensor::lse ? Dtype::fp32 : call.dtype;
+}
+
+int element_bytes(const Call& call, Tensor tensor) {
+  const bool boolean = tensor == Tensor::mask && call.mask && call.mask->type == MaskType::boolean;
+  return boolean ? 1 : bytes_of(dtype_of(call, tensor));
+}
 
 std::vector<Tensor> tensors_of(const Call& call) {
   std::vector<Tensor> tensors{Tensor::q, Tensor::k, Tensor::v, Tensor::out};
   if (call.placement.with_lse) tensors.push_back(Tensor::lse);
+  if (call.mask) tensors.push_back(Tensor::mask);
+  if (call.append) {
+    tensors.push_back(Tensor::k_new);
+    tensors.push_back(Tensor::v_new);
+  }
   return tensors;
 }
 
 Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor) {
   if (is_cache(tensor)) return cache_geometry(call, extents, tensor);
+  if (tensor == Tensor::mask) return mask_geometry(call, extents);
   PerAxis sizes;
   sizes[Axis::page] = 1;
-  sizes[Axis::token] = extents.q_rows;
-  sizes[Axis::head] = call.heads.q;
-  sizes[Axis::column] = tensor == Tensor::q     ? call.heads.qk_size
-                        : tensor == Tensor::out ? call.heads.v_size
-                                                : 1;
+  sizes[Axis::batch] = extents.batch;
+  sizes[Axis::token] = call.placement.form == Form::thd ? extents.q_rows : extents.max_q_len;
+  sizes[Axis::head] = tensor == Tensor::k_new || tensor == Tensor::v_new ? call.heads.kv : call.heads.q;
+  sizes[Axis::column] =
+      tensor == Tensor::q || tensor == Tensor::k_new ? call.heads.qk_size : call.heads.v_size;
+  if (tensor == Tensor::lse) sizes[Axis::column] = 1;
   return lay_out(layout_of(call.placement, tensor), axes_of(call.placement, tensor), sizes);
+}
+
+MaskRow mask_row(const Call& call, const Extents& extents, const Request& request, int head, int row) {
+  const bool shared = call.mask->broadcast.has(Axis::batch);
+  const int q_len = shared ? extents.max_q_len : request.q_len;
+  const int kv_len = shared ? extents.max_kv_len : request.kv_len;
+  const int first = call.options.alignment == Alignment::top_left ? 0 : kv_len - q_len;
+  return {*call.mask, request.sequence, head, row, first + row, kv_len};
 }
 
 std::int64_t page_pitch(const Call& call, Tensor tensor) {

@@ -26,8 +26,10 @@ struct Extents {
 Extents extents_of(std::span<const Call> calls);
 inline Extents extents_of(const Call& call) { return extents_of({&call, 1}); }
 
-enum class Tensor { q, k, v, out, lse };
-constexpr auto names(Tensor) { return std::array{"q", "k", "v", "out", "lse"}; }
+enum class Tensor { q, k, v, out, lse, mask, k_new, v_new };
+constexpr auto names(Tensor) { return std::array{"q", "k", "v", "out", "lse", "mask", "k_new", "v_new"}; }
+
+constexpr bool is_cache(Tensor tensor) { return tensor == Tensor::k || tensor == Tensor::v; }
 
 /// The axes that the tensor's layout orders, in their usual order.
 std::vector<Axis> axes_of(const Placement& placement, Tensor tensor);
@@ -38,11 +40,17 @@ Layout& layout_of(Placement& placement, Tensor tensor);
 
 Dtype dtype_of(const Call& call, Tensor tensor);
 
+/// 1 for a boolean mask, whatever dtype_of() says.
+int element_bytes(const Call& call, Tensor tensor);
+
 /// The tensors that the call passes.
 std::vector<Tensor> tensors_of(const Call& call);
 
 /// Fused K and V get geometries that differ in offset and share a span.
 Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor);
+
+/// A row of the call's mask. `extents` are the call's own.
+MaskRow mask_row(const Call& call, const Extents& extents, const Request& request, int head, int row);
 
 /// Elements by which K or V grows with each page of the pool. The call must be paged.
 std::int64_t page_pitch(const Call& call, Tensor tensor);

@@ -148,6 +148,33 @@ void check_pages(const Call& call, const std::string& path) {
   }
 }
 
+/// The slots of the new keys start as unused memory, so nothing else may lie in them.
+void check_append(const Call& call, const std::string& path) {
+  if (call.broadcast_kv) refuse(path, "cannot go with broadcast_kv");
+  std::unordered_map<std::int32_t, int> users;
+  for (const Request& request : call.requests) {
+    if (request.q_len > request.kv_len) refuse(path, "needs every q_len to be at most its kv_len");
+    for (const std::int32_t page : request.pages) ++users[page];
+  }
+  for (const Request& request : call.requests) {
+    if (!call.placement.paging || request.q_len == 0) continue;
+    const int first = (request.kv_len - request.q_len) / call.placement.paging->page_size;
+    for (const std::int32_t page : std::span(request.pages).subspan(first)) {
+      if (users[page] > 1) refuse(path, fmt::format("would write to page {}, which is shared", page));
+    }
+  }
+}
+
+void check_mask(const Call& call, const Extents& extents, const std::string& path) {
+  const Mask& mask = *call.mask;
+  if (call.placement.form == Form::thd) refuse(path + ".mask", "needs a dense placement.form");
+  if (mask.broadcast.has(Axis::kv) || mask.broadcast.has(Axis::page))
+    refuse(path + ".mask.broadcast", "a mask's axes are batch, head, token and column");
+  if (!(std::abs(mask.bias) <= limits::kBias))
+    refuse(path + ".mask.bias", fmt::format("must be within +/- {}", limits::kBias));
+  check_elements(path, "the mask", {extents.batch, call.heads.q, extents.max_q_len, extents.max_kv_len});
+}
+
 void check_layout(const Layout& layout, const std::vector<Axis>& axes, const std::string& path) {
   EnumSet<Axis> known;
   for (const Axis axis : axes) known.set(axis);
@@ -167,9 +194,10 @@ void check_layout(const Layout& layout, const std::vector<Axis>& axes, const std
 /// An upper estimate of the memory that the buffer takes.
 std::int64_t resident_bytes(const Call& call, const Extents& extents, Tensor tensor,
                             const Geometry& geometry) {
-  const int element = bytes_of(dtype_of(call, tensor));
-  const std::int64_t tokens =
-      tensor == Tensor::k || tensor == Tensor::v ? extents.kv_rows + 2 : extents.q_rows;
+  const int element = element_bytes(call, tensor);
+  const std::int64_t rows =
+      call.placement.form == Form::thd ? extents.q_rows : extents.batch * extents.max_q_len;
+  const std::int64_t tokens = is_cache(tensor) ? extents.kv_rows + 2 : rows;
   const std::int64_t columns = geometry.sizes[Axis::column];
   const std::int64_t row =
       std::min(saturating_product({columns, geometry.strides[Axis::column], element}), columns * kChunkBytes);
@@ -182,8 +210,13 @@ void check_buffers(const Call& call, const Extents& extents, const std::string& 
   if (placement.fused_kv && placement.v != Layout{}) refuse(path + ".v", "a fused V has the layout kv");
   if (!placement.with_lse && placement.lse != Layout{})
     refuse(path + ".lse", "is a layout for an output that with_lse does not ask for");
+  if ((!call.mask && placement.mask != Layout{}) ||
+      (!call.append && (placement.k_new != Layout{} || placement.v_new != Layout{})))
+    refuse(path, "has a layout for a mask, k_new or v_new that the call lacks");
+  if (placement.spare_keys > 0 && (placement.paging || placement.form == Form::thd))
+    refuse(path + ".spare_keys", "needs a dense form without paging");
   for (const Tensor tensor : tensors_of(call)) {
-    const bool cache = tensor == Tensor::k || tensor == Tensor::v;
+    const bool cache = is_cache(tensor);
     const std::string field =
         fmt::format("{}.{}", path, cache && placement.fused_kv ? "kv" : name_of(tensor));
     check_layout(layout_of(placement, tensor), axes_of(placement, tensor), field);
@@ -220,6 +253,7 @@ void validate_sizes(const Call& call, const std::string& path) {
   }
   check_values(call.values, path + ".values");
   check_range(path, ".placement.splits", call.placement.splits, 0, limits::kSplits);
+  check_range(path, ".placement.spare_keys", call.placement.spare_keys, 0, limits::kLength);
   if (const auto& paging = call.placement.paging) {
     check_range(path, ".placement.paging.page_size", paging->page_size, 1, limits::kPageSize);
     check_range(path, ".placement.paging.spare_columns", paging->spare_columns, 0, limits::kLength);
@@ -229,6 +263,9 @@ void validate_sizes(const Call& call, const std::string& path) {
   const int columns = std::max(call.heads.qk_size, call.heads.v_size);
   check_elements(compute, "Q or the output", {extents.q_rows, call.heads.q, columns});
   check_elements(compute, "K or V", {extents.kv_rows, call.heads.kv, columns});
+  if (call.placement.form != Form::thd)
+    check_elements(compute, "a padded Q", {extents.batch, extents.max_q_len, call.heads.q, columns});
+  if (call.mask) check_mask(call, extents, compute);
   if (saturating_product({extents.batch, extents.table_width}) > limits::kTableEntries) {
     refuse(path + ".placement.paging",
            fmt::format("the table is past the limit of {} entries", limits::kTableEntries));
@@ -239,7 +276,8 @@ bool shares_graph(const Call& first, const Call& next) {
   return first.dtype == next.dtype && first.heads == next.heads && first.options == next.options &&
          first.slopes.size() == next.slopes.size() &&
          first.has_request_slopes() == next.has_request_slopes() && first.broadcast_kv == next.broadcast_kv &&
-         first.requests.size() == next.requests.size() && first.placement == next.placement;
+         first.requests.size() == next.requests.size() && first.placement == next.placement &&
+         first.mask == next.mask && first.append == next.append;
 }
 
 void validate(const Case& c) {
@@ -260,6 +298,7 @@ void validate(const Case& c) {
     } else if (std::any_of(call.requests.begin(), call.requests.end(), has_pages)) {
       refuse(path_of(call) + ".placement.paging", "is missing, but a request has pages");
     }
+    if (call.append) check_append(call, path_of(call) + ".compute.append");
   }
   for (const CallGroup group : call_groups(c)) {
     for (const Call& replay : group.subspan(1)) {

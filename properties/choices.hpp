@@ -8,6 +8,8 @@
 
 namespace attnfuzz {
 
+struct Call;
+
 /// Backed by RapidCheck's random numbers or by a fuzzer's bytes. A choice of 0 is always the simplest.
 ///
 /// Draw once per statement: compilers evaluate the parts of an expression in different orders, and one seed
@@ -19,6 +21,9 @@ class Choices {
 
   /// From 0 to bound - 1. The bound is at least 1.
   virtual std::uint64_t below(std::uint64_t bound) = 0;
+
+  /// For a subject that compiles: the call whose type, heads, options and layouts the calls drawn keep.
+  const Call* model = nullptr;
 
   /// Both ends included; `low` if there is nothing above it.
   int between(int low, int high) {

@@ -4,6 +4,7 @@
 
 #include "problem/saturating.hpp"
 #include "problem/shapes.hpp"
+#include "properties/conform.hpp"
 #include "properties/edits.hpp"
 
 namespace attnfuzz {
@@ -29,7 +30,8 @@ void pad_rows(const Contract& contract, Call& call) {
   const int unit = std::max(1, contract.alignment / bytes_of(call.dtype));
   int extra = 0;
   for (const Tensor tensor : {Tensor::q, Tensor::k, Tensor::v, Tensor::out}) {
-    layout_of(call.placement, tensor).pad[Axis::head] =
+    const std::vector<Axis> axes = axes_of(call.placement, tensor);
+    layout_of(call.placement, tensor).pad[axes[axes.size() - 2]] =
         round_up(call.heads.qk_size, unit) - call.heads.qk_size + (extra += unit);
   }
 }
@@ -38,6 +40,11 @@ void move_far(const Contract& contract, Call& call) {
   constexpr std::int64_t kMark = std::int64_t{1} << 31;
   if (!contract.has(Feature::permuted_pages)) {
     pad_rows(contract, call);
+    if (call.placement.form == Form::bhsd && !call.placement.paging) {
+      call.placement.k.pad[Axis::head] = kMark / 2;
+      call.heads.q = call.heads.kv = std::min(4, contract.max_heads);
+      return;
+    }
     call.placement.k.pad[call.placement.paging ? Axis::page : Axis::token] =
         call.placement.paging ? kMark / 2 : kMark / 16;
     return;
@@ -92,9 +99,26 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
     case Feature::graph: placement.launch = Launch::graph; return;
     case Feature::stream: placement.launch = Launch::stream; return;
     case Feature::several_requests: return add_request(contract, 2, 9, call);
-    case Feature::empty_requests: return add_request(contract, 0, 9, call);
-    case Feature::empty_batch: call.requests.front().q_len = 0; return;
+    case Feature::empty_requests:
+      if (contract.lengths.has(LengthRule::same_q)) call.requests.clear();
+      return add_request(contract, 0, contract.lengths.has(LengthRule::q_equals_kv) ? 0 : 9, call);
+    case Feature::empty_batch:
+      call.requests.front().q_len = 0;
+      if (contract.lengths.has(LengthRule::q_equals_kv)) call.requests.front().kv_len = 0;
+      return;
+    case Feature::bool_mask: call.mask = Mask{}; return;
+    case Feature::additive_mask: call.mask = Mask{.type = MaskType::same, .bias = 4}; return;
+    case Feature::broadcast_mask:
+      add_request(contract, 5, 37, call);
+      call.mask = Mask{.type = contract.has(Feature::bool_mask) ? MaskType::boolean : MaskType::same,
+                       .broadcast = {Axis::batch, Axis::head}};
+      return;
+    case Feature::append: call.append = true; return;
     case Feature::rows_without_keys:
+      if (contract.has(Feature::bool_mask)) {
+        call.mask = Mask{.empty_rows = true};
+        return;
+      }
       call.options.causal = contract.has(Feature::causal);
       return add_request(contract, 3, contract.has(Feature::empty_requests) ? 0 : 1, call);
     case Feature::permuted_pages:
@@ -122,6 +146,11 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
 
 }  // namespace
 
+void add_feature(const Contract& contract, Feature feature, Call& call) {
+  add_math(contract, feature, call);
+  add_placement(contract, feature, call);
+}
+
 Call plain_call(const Contract& contract) {
   Call call;
   call.dtype = contract.dtypes.has(Dtype::bf16) ? Dtype::bf16 : contract.dtypes.members().front();
@@ -136,8 +165,10 @@ Call plain_call(const Contract& contract) {
 
 Case directed_case(const Contract& contract, Feature feature) {
   Call call = plain_call(contract);
-  add_math(contract, feature, call);
-  add_placement(contract, feature, call);
+  for (const auto& [one, other] : contract.only_with) {
+    if (one == feature) add_feature(contract, other, call);
+  }
+  add_feature(contract, feature, call);
   conform(call, contract);
   return {{call}};
 }

@@ -9,6 +9,9 @@ namespace attnfuzz {
 /// The plainest call that the contract allows.
 Call plain_call(const Contract& contract);
 
+/// Adds a feature to such a call, which must then be made to conform.
+void add_feature(const Contract& contract, Feature feature, Call& call);
+
 /// That call with one of the contract's features, set so that leaving it out would show.
 Case directed_case(const Contract& contract, Feature feature);
 

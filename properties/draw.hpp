@@ -26,9 +26,16 @@ Call draw_small_call(Choices& choices, const Contract& contract, Size largest);
 
 /// Type, heads, page size and requests.
 void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call);
+/// Only the requests, for the heads that the call has. Not for Size::large.
+void draw_requests(Choices& choices, const Contract& contract, Size size, Call& call);
 /// New lengths for the requests that the call has. Not for Size::large.
 void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& call);
 void draw_options(Choices& choices, const Contract& contract, Call& call);
+/// New slopes and sinks, where the call has them.
+void draw_per_head(Choices& choices, Call& call);
+/// Whether there is an explicit mask, its type and shape, and then its entries.
+void draw_mask(Choices& choices, const Contract& contract, Call& call);
+void draw_mask_entries(Choices& choices, const Contract& contract, Call& call);
 void draw_values(Choices& choices, Call& call);
 /// Paged or packed, and the page size, without page ids.
 void draw_paging(Choices& choices, const Contract& contract, Call& call);
@@ -36,6 +43,8 @@ void draw_paging(Choices& choices, const Contract& contract, Call& call);
 void draw_pages(Choices& choices, const Contract& contract, Call& call);
 /// The layouts, the table's padding, and what fills and borders the buffers.
 void draw_layouts(Choices& choices, const Contract& contract, Call& call);
+/// Pads a mask that has a layout so that its rows, whose length is a request's, are aligned.
+void align_mask(const Contract& contract, Call& call);
 /// Moves part of a small call to offsets around 2^31 or 2^32 elements, if it can.
 void draw_far_offsets(Choices& choices, const Contract& contract, Call& call);
 int draw_splits(Choices& choices, const Contract& contract, const Call& call);

@@ -7,6 +7,11 @@
 namespace attnfuzz {
 namespace {
 
+int longest_length(const Call& call) {
+  const Extents extents = extents_of(call);
+  return std::max({extents.max_q_len, extents.max_kv_len, 2});
+}
+
 int draw_window(Choices& choices, const Call& call, int longest) {
   if (choices.one_in(8)) return choices.pick({longest - 1, longest, longest + 1, 1 << 20, INT_MAX});
   return draw_length(choices, call, longest) - choices.between(0, 1);
@@ -40,9 +45,16 @@ std::vector<float> draw_sinks(Choices& choices, int heads) {
 
 }  // namespace
 
+void draw_per_head(Choices& choices, Call& call) {
+  const int longest = longest_length(call);
+  if (!call.options.sinks.empty()) call.options.sinks = draw_sinks(choices, call.heads.q);
+  if (!call.slopes.empty()) call.slopes = draw_slopes(choices, call.heads.q, longest);
+  if (!call.has_request_slopes()) return;
+  for (Request& request : call.requests) request.slopes = draw_slopes(choices, call.heads.q, longest);
+}
+
 void draw_options(Choices& choices, const Contract& contract, Call& call) {
-  const Extents extents = extents_of(call);
-  const int longest = std::max({extents.max_q_len, extents.max_kv_len, 2});
+  const int longest = longest_length(call);
   const auto with = [&](Feature feature, int one_in) {
     return contract.has(feature) && choices.one_in(one_in);
   };

@@ -16,8 +16,10 @@ void share_prefix_pages(Call& call) {
   const Request& first = call.requests.front();
   for (Request& request : std::span(call.requests).subspan(1)) {
     if (first.prefix || !request.prefix || request.prefix->sequence != first.sequence) continue;
-    const int common = std::min({request.prefix->len, request.kv_len, first.kv_len});
-    const int pages = common == request.kv_len ? pages_needed(request, page_size) : common / page_size;
+    const auto cached = [&](const Request& one) { return one.kv_len - (call.append ? one.q_len : 0); };
+    const int common = std::min({request.prefix->len, cached(request), cached(first)});
+    const int pages =
+        common == request.kv_len && !call.append ? pages_needed(request, page_size) : common / page_size;
     std::copy_n(first.pages.begin(), pages, request.pages.begin());
   }
 }
@@ -40,7 +42,7 @@ std::vector<std::int32_t> draw_page_order(Choices& choices, int pool) {
 }
 
 int alignment_unit(const Contract& contract, const Call& call, Tensor tensor) {
-  return tensor == Tensor::lse ? 1 : std::max(1, contract.alignment / bytes_of(call.dtype));
+  return tensor == Tensor::lse ? 1 : std::max(1, contract.alignment / element_bytes(call, tensor));
 }
 
 /// Pads the innermost outer axis so that every stride is aligned, whatever the head size.
@@ -51,6 +53,7 @@ void align_rows(const Contract& contract, Call& call, Tensor tensor) {
   if (order.back() != Axis::column) return;
   Call unbroadcast = call;
   unbroadcast.broadcast_kv = false;
+  if (call.mask) unbroadcast.mask->broadcasting = Broadcasting::size_one;
   const std::int64_t pitch = geometry_of(unbroadcast, extents_of(call), tensor).strides[axis];
   layout.pad[axis] += round_up(pitch, alignment_unit(contract, call, tensor)) - pitch;
 }
@@ -102,7 +105,8 @@ void stretch_outer_axis(const Contract& contract, std::int64_t mark, Tensor tens
   Layout& layout = layout_of(call.placement, tensor);
   const Axis outer = layout.order.empty() ? axes_of(call.placement, tensor).front() : layout.order.front();
   const std::int64_t size = geometry_of(call, extents_of(call), tensor).sizes[outer];
-  if (outer == Axis::column || size < 4 || size > kMostGranules || (call.broadcast_kv && outer == Axis::head))
+  if (outer == Axis::column || size < (outer == Axis::batch ? 3 : 4) || size > kMostGranules ||
+      (call.broadcast_kv && outer == Axis::head))
     return;
   layout.pad[outer] += round_up(mark / (size - 1), alignment_unit(contract, call, tensor));
 }
@@ -123,11 +127,12 @@ void draw_pages(Choices& choices, const Contract& contract, Call& call) {
 
 void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   Placement& placement = call.placement;
-  placement.q = placement.k = placement.v = placement.out = placement.lse = {};
+  placement.fused_kv = false;
+  for (const Tensor tensor : every<Tensor>()) layout_of(placement, tensor) = {};
   const bool strided = contract.has(Feature::strides) && !choices.one_in(3);
   placement.fused_kv = strided && contract.has(Feature::fused_kv) && choices.one_in(4);
   for (const Tensor tensor : tensors_of(call)) {
-    const bool fused = placement.fused_kv && (tensor == Tensor::k || tensor == Tensor::v);
+    const bool fused = placement.fused_kv && is_cache(tensor);
     if (!strided || (fused && tensor == Tensor::v) || (tensor == Tensor::lse && !contract.strided_lse))
       continue;
     if (!fused && choices.between(0, 2) == 0) continue;
@@ -139,6 +144,9 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
       contract.any_unused_memory
           ? choices.pick({Filler::loud, Filler::nan, Filler::nan, Filler::infinity, Filler::huge})
           : Filler::loud;
+  const bool spare =
+      placement.form != Form::thd && !placement.paging && !contract.lengths.has(LengthRule::same_kv);
+  placement.spare_keys = spare ? choices.pick({0, 1, 7, 64}) : 0;
   if (!placement.paging) return;
   Paging& paging = *placement.paging;
   paging.spare_columns = choices.pick({0, 0, 1, 3});
@@ -146,6 +154,10 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   paging.padding = contract.any_table_padding
                        ? choices.pick({TablePadding::spare_page, TablePadding::minus_one, TablePadding::huge})
                        : TablePadding::spare_page;
+}
+
+void align_mask(const Contract& contract, Call& call) {
+  if (call.placement.mask != Layout{}) align_rows(contract, call, Tensor::mask);
 }
 
 void draw_far_offsets(Choices& choices, const Contract& contract, Call& call) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "problem/shapes.hpp"
+#include "properties/conform.hpp"
 #include "properties/draw.hpp"
 
 namespace attnfuzz {
@@ -61,6 +62,7 @@ void apply_limits(const Contract& contract, Call& call) {
     request.q_len = std::min(request.q_len, contract.max_q_len);
     request.kv_len = std::min(request.kv_len, contract.max_kv_len);
   }
+  conform_lengths(call, contract);
 }
 
 void set_batch(const Contract& contract, int batch, Call& call) {
@@ -68,16 +70,23 @@ void set_batch(const Contract& contract, int batch, Call& call) {
   for (std::size_t i = 0; i < call.requests.size(); ++i) call.requests[i].sequence = static_cast<int>(i);
 }
 
+bool has_alike_requests(const Contract& contract) {
+  return contract.lengths.has(LengthRule::same_q) || contract.lengths.has(LengthRule::same_kv);
+}
+
 /// Halves the longest lengths until the work is within the budget, or nothing is long.
-void shorten(std::int64_t budget, Call& call) {
+void shorten(const Contract& contract, std::int64_t budget, Call& call) {
   constexpr int kShort = 24;
   while (work_of(call) > budget) {
     Request& longest = *std::max_element(call.requests.begin(), call.requests.end(), [](auto& a, auto& b) {
       return a.q_len + a.kv_len < b.q_len + b.kv_len;
     });
     if (longest.q_len + longest.kv_len <= kShort) return;
-    longest.q_len = (longest.q_len + 1) / 2;
-    longest.kv_len = (longest.kv_len + 1) / 2;
+    for (Request& request :
+         has_alike_requests(contract) ? std::span(call.requests) : std::span(&longest, 1)) {
+      request.q_len = (request.q_len + 1) / 2;
+      request.kv_len = (request.kv_len + 1) / 2;
+    }
   }
 }
 
@@ -94,7 +103,7 @@ void fit(Choices& choices, const Contract& contract, std::int64_t budget, Call& 
       break;
     }
   }
-  shorten(budget, call);
+  shorten(contract, budget, call);
 }
 
 void draw_prefixes(Choices& choices, Call& call) {
@@ -103,6 +112,18 @@ void draw_prefixes(Choices& choices, Call& call) {
     const int common = std::min(first.kv_len, request.kv_len);
     if (common == 0 || choices.one_in(4)) continue;
     request.prefix = Prefix{first.sequence, choices.one_in(2) ? draw_length(choices, call, common) : common};
+  }
+}
+
+/// What follows the lengths.
+void draw_sharing(Choices& choices, const Contract& contract, Call& call) {
+  if (call.placement.paging && contract.has(Feature::shared_pages) && choices.one_in(3))
+    draw_prefixes(choices, call);
+  if (choices.model == nullptr)
+    call.broadcast_kv = contract.has(Feature::broadcast_kv) && call.heads.kv > 1 && choices.one_in(12);
+  if (choices.one_in(64)) {
+    for (Request& request : call.requests) request.q_len = 0;
+    if (choices.one_in(2) && !contract.lengths.has(LengthRule::some_request)) call.requests.clear();
   }
 }
 
@@ -206,10 +227,11 @@ void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& c
     draw_request(choices, call, phase, drafts, scale_of(size), request);
   }
   apply_limits(contract, call);
-  shorten(4 * scale_of(size).work, call);
+  shorten(contract, 4 * scale_of(size).work, call);
 }
 
 void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call) {
+  call.placement.form = contract.form;
   call.dtype = choices.pick(contract.dtypes.members());
   call.heads.qk_size = call.heads.v_size = draw_head_size(choices, contract);
   if (contract.has(Feature::v_head_size) && choices.one_in(4))
@@ -223,19 +245,25 @@ void draw_shape(Choices& choices, const Contract& contract, Size size, Call& cal
   if (size == Size::large) {
     draw_large(choices, contract, call);
     apply_limits(contract, call);
+    const Extents extents = extents_of(call);
+    if (has_alike_requests(contract) && std::max(extents.max_q_len, extents.max_kv_len) > 1024)
+      call.requests.resize(std::min<std::size_t>(call.requests.size(), 2));
     return;
   }
   const Scale scale = scale_of(size);
   set_batch(contract, choices.between(1, scale.batch), call);
   draw_lengths(choices, contract, size, call);
   fit(choices, contract, scale.work, call);
-  if (call.placement.paging && contract.has(Feature::shared_pages) && choices.one_in(3))
-    draw_prefixes(choices, call);
-  call.broadcast_kv = contract.has(Feature::broadcast_kv) && call.heads.kv > 1 && choices.one_in(12);
-  if (choices.one_in(64)) {
-    for (Request& request : call.requests) request.q_len = 0;
-    if (choices.one_in(2)) call.requests.clear();
-  }
+  draw_sharing(choices, contract, call);
+}
+
+void draw_requests(Choices& choices, const Contract& contract, Size size, Call& call) {
+  const Scale scale = scale_of(size);
+  call.requests.clear();
+  set_batch(contract, choices.between(1, scale.batch), call);
+  draw_lengths(choices, contract, size, call);
+  while (work_of(call) > scale.work && call.requests.size() > 2) call.requests.pop_back();
+  draw_sharing(choices, contract, call);
 }
 
 }  // namespace attnfuzz

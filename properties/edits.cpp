@@ -63,8 +63,15 @@ void fill_empty_requests(Call& call) {
 
 void remove_strides(Placement& placement) {
   placement.fused_kv = false;
-  placement.q = placement.k = placement.v = placement.out = placement.lse = {};
+  for (const Tensor tensor : every<Tensor>()) layout_of(placement, tensor) = {};
   if (placement.paging) placement.paging->table_pad = 0;
+}
+
+void give_every_row_keys(Call& call) {
+  for (Request& request : call.requests) request.q_len = std::min(request.q_len, request.kv_len);
+  if (!call.mask) return;
+  call.mask->empty_rows = false;
+  if (features_used(call).has(Feature::rows_without_keys)) call.mask->pattern = MaskPattern::none;
 }
 
 void remove_unrepaired(Call& call, Feature feature) {
@@ -96,9 +103,7 @@ void remove_unrepaired(Call& call, Feature feature) {
     case Feature::several_requests: call.requests.resize(1); return;
     case Feature::empty_requests:
     case Feature::empty_batch: return fill_empty_requests(call);
-    case Feature::rows_without_keys:
-      for (Request& request : call.requests) request.q_len = std::min(request.q_len, request.kv_len);
-      return;
+    case Feature::rows_without_keys: return give_every_row_keys(call);
     case Feature::permuted_pages: return assign_pages_in_order(call);
     case Feature::shared_pages: return unshare_pages(call);
     case Feature::strides: return remove_strides(placement);
@@ -108,6 +113,13 @@ void remove_unrepaired(Call& call, Feature feature) {
       return;
     case Feature::broadcast_kv: call.broadcast_kv = false; return;
     case Feature::far_offsets: return bring_near(call);
+    case Feature::bool_mask:
+    case Feature::additive_mask: call.mask.reset(); return;
+    case Feature::broadcast_mask:
+      call.mask->broadcast = {};
+      call.mask->broadcasting = Broadcasting::size_one;
+      return;
+    case Feature::append: call.append = false; return;
     default: return;
   }
 }
@@ -137,6 +149,9 @@ void repair(Call& call) {
     request.pages.resize(needed);
   }
   if (!placement.with_lse) placement.lse = {};
+  if (!call.mask) placement.mask = {};
+  if (!call.append) placement.k_new = placement.v_new = {};
+  if (placement.paging) placement.spare_keys = 0;
   for (const Tensor tensor : every<Tensor>())
     repair_layout(axes_of(placement, tensor), layout_of(placement, tensor));
 }
@@ -151,18 +166,6 @@ void remove_feature(Case& c, Feature feature) {
   if (c.split) remove_from_split(*c.split, feature);
   for (Call& call : c.calls) remove_feature(call, feature);
   share_pools(c);
-}
-
-void conform(Call& call, const Contract& contract) {
-  if (contract.always.has(Feature::causal)) call.options.causal = true;
-  if (contract.always.has(Feature::top_left)) call.options.alignment = Alignment::top_left;
-  if (contract.always.has(Feature::lse)) call.placement.with_lse = true;
-  repair(call);
-  // Removing one feature can bring in another: a request without keys becomes one without rows, say.
-  for (int pass = 0; pass < 2; ++pass) {
-    for (const Feature feature : (features_used(call) - contract.features).members())
-      remove_feature(call, feature);
-  }
 }
 
 void compact_pages(Call& call, int first) {

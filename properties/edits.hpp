@@ -15,9 +15,6 @@ void repair(Call& call);
 void remove_feature(Call& call, Feature feature);
 void remove_feature(Case& c, Feature feature);
 
-/// Removes what the contract lacks and adds what it always needs.
-void conform(Call& call, const Contract& contract);
-
 /// Renumbers the pages in use from `first`, keeping their order and their sharing, and leaves one page to
 /// spare.
 void compact_pages(Call& call, int first);

@@ -23,6 +23,10 @@ PropertyCount& Ledger::count_of(const std::string& property) {
 }
 
 bool Ledger::record(const Case& c, const Outcome& outcome, const std::string& property) {
+  if (outcome.skipped) {
+    ++result_.too_large;
+    return false;
+  }
   bool excused = false;
   for (std::size_t i = 0; i < known_.size(); ++i) {
     const bool excuses = outcome.failure && known_[i].excuses(c, *outcome.failure);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "properties/conform.hpp"
 #include "properties/edits.hpp"
 
 namespace attnfuzz {
@@ -26,7 +27,8 @@ void add_piece(Case& c, const Contract& contract, const std::function<Rows(const
   std::erase_if(piece.requests, [](const Request& request) { return request.q_len == 0; });
   if (piece.requests.empty()) return;
   conform(piece, contract);
-  c.calls.push_back(std::move(piece));
+  // Rules for lengths can rule a piece out.
+  if (!breach(contract, {{piece}})) c.calls.push_back(std::move(piece));
 }
 
 }  // namespace attnfuzz

@@ -11,7 +11,9 @@
 namespace attnfuzz {
 
 /// Only at the bottom right does cutting rows off keep the positions of the others.
-inline bool allows_bottom_right(const Contract& contract) { return !contract.always.has(Feature::top_left); }
+inline bool allows_bottom_right(const Contract& contract) {
+  return !contract.always.has(Feature::top_left) && !contract.lengths.has(LengthRule::q_equals_kv);
+}
 
 /// A causal call, aligned bottom-right, in which every row has its own key.
 Call draw_causal_call(Choices& choices, const Contract& contract, Size largest);

@@ -4,6 +4,7 @@
 
 #include "problem/error.hpp"
 #include "properties/directed.hpp"
+#include "properties/probe_features.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -14,24 +15,24 @@ const std::vector<int> kPageSizes{16, 256, 1, 2, 3, 4, 7, 8, 12, 24, 32, 48, 64,
 class Prober {
  public:
   Prober(const Subject& subject, const WorkerSettings& settings)
-      : stated_(subject.contract), worker_(subject, settings) {}
+      : stated_(subject.contract), settings_(settings), worker_(subject, settings) {}
 
   Contract run() {
     const Contract base = find_base();
     Contract found = base;
-    found.dtypes = {};
-    for (const Dtype dtype : dtypes()) {
-      Contract one = base;
-      one.dtypes = {dtype};
-      found.dtypes.set(dtype, !open(Probed::dtypes) || accepts_plain(one));
-    }
     found.head_dims =
         open(Probed::head_dims) ? accepted_sizes(base, &Contract::head_dims, kHeadSizes) : stated_.head_dims;
+    probe_dtypes(base, found);
     found.page_sizes = stated_.page_sizes;
     if (may_have(Feature::paged)) probe_paging(base, found);
-    if (open(Probed::features)) probe_features(found);
+    if (open(Probed::features)) {
+      Features candidates;
+      for (const Feature feature : every<Feature>()) candidates.set(feature, may_have(feature));
+      probe_features([this](const Case& c) { return accepts(c); }, candidates, found);
+      probe_alibi_shift(found);
+    }
     found.unstated = {};
-    found.not_probed = {};
+    found.not_probed = found.also_probed = {};
     return found;
   }
 
@@ -39,7 +40,8 @@ class Prober {
   bool open(Probed part) const { return stated_.unstated.has(part); }
 
   bool may_have(Feature feature) const {
-    return stated_.has(feature) || (open(Probed::features) && !stated_.not_probed.has(feature));
+    const Features closed = stated_.not_probed | (kOptInFeatures - stated_.also_probed);
+    return stated_.has(feature) || (open(Probed::features) && !closed.has(feature));
   }
 
   std::vector<Dtype> dtypes() const {
@@ -62,12 +64,21 @@ class Prober {
     return contract;
   }
 
+  /// The stated contract, then its narrowings to self-attention and to decoding.
+  std::vector<Contract> length_forms() const {
+    std::vector<Contract> found(open(Probed::features) ? 3 : 1, stated_);
+    if (found.size() == 1) return found;
+    found[1].lengths.set(LengthRule::q_equals_kv);
+    found[2].max_q_len = 1;
+    return found;
+  }
+
   /// The forms in which the subject might take its plainest call.
-  std::vector<Contract> forms() const {
+  std::vector<Contract> forms(const Contract& lengths) const {
     std::vector<Contract> found;
     for (const Features always : {Features{}, Features{Feature::causal}, Features{Feature::lse},
                                   Features{Feature::causal, Feature::lse}}) {
-      Contract form = stated_;
+      Contract form = lengths;
       form.always = form.always | always;
       form.features = form.features | always;
       if (!(always & stated_.not_probed).empty()) continue;
@@ -85,13 +96,15 @@ class Prober {
 
   /// A contract of one type and size whose plainest call the subject takes.
   Contract find_base() {
-    for (Contract form : forms()) {
-      for (const Dtype dtype : dtypes()) {
-        for (const int size :
-             open(Probed::head_dims) ? kHeadSizes : std::vector{stated_.head_dims.nearest(64)}) {
-          form.dtypes = {dtype};
-          form.head_dims.listed = {size};
-          if (accepts_plain(form)) return form;
+    for (const Contract& lengths : length_forms()) {
+      for (Contract form : forms(lengths)) {
+        for (const Dtype dtype : dtypes()) {
+          for (const int size :
+               open(Probed::head_dims) ? kHeadSizes : std::vector{stated_.head_dims.nearest(64)}) {
+            form.dtypes = {dtype};
+            form.head_dims.listed = {size};
+            if (accepts_plain(form)) return form;
+          }
         }
       }
     }
@@ -109,6 +122,20 @@ class Prober {
     return accepted;
   }
 
+  /// A wider type can need too much shared memory at the largest head size. A contract has one list of sizes
+  /// for all types, so such a type is left out.
+  void probe_dtypes(const Contract& base, Contract& found) {
+    found.dtypes = {};
+    for (const Dtype dtype : dtypes()) {
+      Contract one = base;
+      one.dtypes = {dtype};
+      Contract largest = one;
+      largest.head_dims.listed = {found.head_dims.nearest(limits::kHeadSize)};
+      found.dtypes.set(dtype, !open(Probed::dtypes) || base.dtypes.has(dtype) ||
+                                  (accepts_plain(one) && accepts_plain(largest)));
+    }
+  }
+
   void probe_paging(const Contract& base, Contract& found) {
     found.features = open(Probed::features) ? base.features : stated_.features;
     if (!open(Probed::page_sizes)) return found.features.set(Feature::paged);
@@ -120,25 +147,26 @@ class Prober {
     found.features.set(Feature::paged, !found.page_sizes.listed.empty());
   }
 
-  /// A graph cannot be refused, so it has to be claimed. What every subject is expected to handle is not
-  /// probed: refusing it is a fault until the contract lists it under "without".
-  void probe_features(Contract& found) {
-    const Contract before = found;
-    const Features settled = kExpectedFeatures | kPlannerFeatures | found.features |
-                             Features{Feature::packed, Feature::paged, Feature::graph};
-    for (const Feature feature : every<Feature>()) {
-      if (settled.has(feature) || !may_have(feature)) continue;
-      Contract trial = before;
-      trial.features = found.features | Features{feature};
-      if (!consistent(trial.features).has(feature)) continue;
-      found.features.set(feature, accepts(directed_case(trial, feature)));
+  /// Kernels with one signature differ in this convention, so where attnfuzz has only guessed it, it is
+  /// tried.
+  void probe_alibi_shift(Contract& found) const {
+    const Features needed{Feature::alibi, Feature::causal, Feature::lse};
+    if (!worker_.subject().amendable || !found.features.has_all(needed)) return;
+    Contract causal = found;
+    causal.always = causal.always | Features{Feature::causal, Feature::lse};
+    const Case c = directed_case(causal, Feature::alibi);
+    for (const AlibiShift shift : every<AlibiShift>()) {
+      Subject subject = worker_.subject();
+      subject.contract.conventions.alibi_shift = shift;
+      const Outcome outcome = Worker(subject, settings_).run(c);
+      if (outcome.failed_with(Fault::wrong_lse)) continue;
+      if (!outcome.failure) found.conventions.alibi_shift = shift;
+      return;
     }
-    if (found.head_dims.nearest(1) == found.head_dims.nearest(limits::kHeadSize))
-      found.features.set(Feature::v_head_size, false);
-    found.features = consistent(found.features);
   }
 
   Contract stated_;
+  WorkerSettings settings_;
   Worker worker_;
   double patience_ = 1;
   std::string first_refusal_;

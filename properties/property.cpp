@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "problem/configuration.hpp"
 #include "problem/error.hpp"
 #include "properties/case_gen.hpp"
 #include "properties/directed.hpp"
@@ -13,6 +14,29 @@ namespace attnfuzz {
 extern const Property kAccuracy, kPageOrder, kOtherLayout, kAloneOrBatched, kAnySplitCount, kRepeats,
     kCallAfterCall, kGraphReplay, kDraftTokens, kChunkedPrefill, kMicroBatches, kSharedPrefix, kServingEngine,
     kBatchSplit;
+
+namespace {
+
+/// Runs of cases share a configuration. They start short, so that a short run crosses many features, and
+/// double four times.
+std::int64_t configuration_number(std::int64_t turn, std::int64_t run) {
+  constexpr std::int64_t kRunsOfALength = 32;
+  std::int64_t before = 0;
+  for (int doublings = 0; doublings < 4 && turn >= kRunsOfALength * run; ++doublings, run *= 2) {
+    turn -= kRunsOfALength * run;
+    before += kRunsOfALength;
+  }
+  return before + turn / run;
+}
+
+Call draw_model(Contract contract, std::uint64_t seed, std::int64_t number) {
+  // A stride that is far for the model's lengths could be past the limit for others.
+  contract.features = contract.features - Features{Feature::far_offsets, Feature::empty_batch};
+  RandomChoices choices(random_for(seed, ~static_cast<std::uint64_t>(number)));
+  return draw_call(choices, contract, Size::small);
+}
+
+}  // namespace
 
 std::span<const Property* const> all_properties() {
   static constexpr std::array kAll{&kMatchesOracle, &kPageOrder,      &kOtherLayout,   &kAloneOrBatched,
@@ -76,8 +100,22 @@ DrawnCase CaseSource::at(std::int64_t index) const {
   if (index < std::ssize(directed_)) return {&kMatchesOracle, directed_case(contract_, directed_[index])};
   RandomChoices choices(random_for(seed_, index));
   const std::int64_t turn = index - std::ssize(directed_);
+  Call model;
+  if (contract_.compiles()) {
+    model = draw_model(contract_, seed_, configuration_number(turn, contract_.cases_per_configuration));
+    choices.model = &model;
+  }
   const Property* property = turn < std::ssize(properties_) ? properties_[turn] : pick(choices, false);
-  return {property, property->draw(choices, contract_, Size::large)};
+  Case c = property->draw(choices, contract_, Size::large);
+  // Some properties change the configuration, which costs a compilation each time, so they give up most
+  // turns.
+  const auto departs = [&](const Call& call) { return configuration_of(call) != configuration_of(model); };
+  if (contract_.compiles() && turn >= std::ssize(properties_) && properties_.front() == &kMatchesOracle &&
+      property != &kMatchesOracle && std::any_of(c.calls.begin(), c.calls.end(), departs) &&
+      !choices.one_in(4)) {
+    return {&kMatchesOracle, kMatchesOracle.draw(choices, contract_, Size::medium)};
+  }
+  return {property, std::move(c)};
 }
 
 }  // namespace attnfuzz

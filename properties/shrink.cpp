@@ -5,8 +5,10 @@
 
 #include <unordered_set>
 
+#include <set>
 #include "harness/interrupt.hpp"
 #include "problem/case_file.hpp"
+#include "problem/configuration.hpp"
 #include "problem/shapes.hpp"
 #include "properties/case_gen.hpp"
 
@@ -25,6 +27,43 @@ std::int64_t effort_of(const Case& c, const Outcome& outcome) {
 
 struct OutOfEffort {};
 
+/// For a subject that compiles, each new configuration costs seconds. So a change to it that once made the
+/// failure go is not tried again, and there is a limit to them all.
+class CompileBudget {
+ public:
+  explicit CompileBudget(const Case& start) { admit(start); }
+
+  bool allows(const Case& from, const Case& to) const {
+    const bool known = std::all_of(to.calls.begin(), to.calls.end(), [&](const Call& call) {
+      return compiled_.contains(configuration_of(call));
+    });
+    return known || (compiled_.size() < kMost && !in_vain_.contains(change(from, to)));
+  }
+
+  void record(const Case& from, const Case& to, bool still_fails) {
+    admit(to);
+    if (!still_fails) in_vain_.insert(change(from, to));
+  }
+
+ private:
+  static constexpr std::size_t kMost = 48;
+
+  void admit(const Case& c) {
+    for (const Call& call : c.calls) compiled_.insert(configuration_of(call));
+  }
+
+  /// The new numbers of the last call, with a mark for those that stay.
+  static Configuration change(const Case& from, const Case& to) {
+    const Configuration before = configuration_of(from.calls.back());
+    Configuration after = configuration_of(to.calls.back());
+    for (std::size_t i = 0; i < after.size(); ++i) after[i] = after[i] == before[i] ? INT64_MIN : after[i];
+    return after;
+  }
+
+  std::set<Configuration> compiled_;
+  std::set<Configuration> in_vain_;
+};
+
 }  // namespace
 
 Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
@@ -33,12 +72,16 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
   std::int64_t effort = 0;
   // Besides saving runs, this keeps edits that undo each other from going round in circles.
   std::unordered_set<std::size_t> tried{std::hash<std::string>()(case_text(failing))};
+  CompileBudget compiles(failing);
+  const bool compiling = contract.compiles() && !failing.split;
   const auto still_fails = [&](const Case& candidate) {
+    if (compiling && !compiles.allows(result.smallest, candidate)) return false;
     if (!tried.insert(std::hash<std::string>()(case_text(candidate))).second) return false;
     if (effort > kEffort) throw OutOfEffort{};
     const Outcome outcome = run(candidate);
     effort += effort_of(candidate, outcome) + extra_effort_per_run;
     ++result.runs;
+    if (compiling) compiles.record(result.smallest, candidate, outcome.failed_with(failure.fault));
     if (!outcome.failed_with(failure.fault)) return false;
     result.smallest = candidate;
     result.failure = *outcome.failure;

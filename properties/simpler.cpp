@@ -8,6 +8,7 @@
 #include "problem/features_used.hpp"
 #include "problem/saturating.hpp"
 #include "problem/shapes.hpp"
+#include "properties/draw.hpp"
 #include "properties/draw_split.hpp"
 #include "properties/edits.hpp"
 
@@ -87,9 +88,9 @@ void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
 
 /// Values aimed at an edge miss it once the lengths change, so shorter lengths are also tried with plain
 /// values, which are sharp on short rows.
-void shorter_requests(const Call& call, Edits& edits) {
+void shorter_requests(const Call& call, const Contract& contract, Edits& edits) {
   const bool aimed = call.values.v != ValuePattern::normal || call.values.scores != ScorePattern::normal;
-  const auto change = [&](int sequence, int fewer_rows, int fewer_keys) {
+  const auto change_one = [&](int sequence, int fewer_rows, int fewer_keys) {
     const CallEdit edit = [=](Call& c) {
       for (Request& request : c.requests) {
         if (sequence >= 0 && request.sequence != sequence) continue;
@@ -103,6 +104,13 @@ void shorter_requests(const Call& call, Edits& edits) {
       edit(c);
       c.values = {};
     });
+  };
+  // Requests that must be alike can only change together.
+  const bool alike = call.requests.size() > 1 &&
+                     (contract.lengths.has(LengthRule::same_q) || contract.lengths.has(LengthRule::same_kv));
+  const auto change = [&](int sequence, int fewer_rows, int fewer_keys) {
+    if (alike) change_one(-1, fewer_rows, fewer_keys);
+    change_one(sequence, fewer_rows, fewer_keys);
   };
   // Longer, but the only way to be rid of rows without keys when all the rows are needed.
   if (features_used(call).has(Feature::rows_without_keys)) {
@@ -167,6 +175,29 @@ void simpler_values(const Call& call, Edits& edits) {
   });
 }
 
+void simpler_mask(const Call& call, Edits& edits) {
+  if (!call.mask) return;
+  const auto add = [&](void (*edit)(Mask&)) {
+    edits.emplace_back([edit](Call& c) {
+      if (c.mask) edit(*c.mask);
+    });
+  };
+  add([](Mask& m) { m.type = std::min(m.type, MaskType::same); });
+  add([](Mask& m) { m.pattern = MaskPattern::none; });
+  add([](Mask& m) { m.pattern = std::min(m.pattern, MaskPattern::random); });
+  add([](Mask& m) { m.empty_rows = false; });
+  add([](Mask& m) { m.hidden = Hidden::minus_infinity; });
+  add([](Mask& m) { m.bias = 0; });
+  add([](Mask& m) { m.bias = std::min(m.bias, 4.0F); });
+  add([](Mask& m) { m.seed = 0; });
+  add([](Mask& m) { m.broadcasting = Broadcasting::size_one; });
+  for (const Axis axis : call.mask->broadcast.members()) {
+    edits.emplace_back([axis](Call& c) {
+      if (c.mask) c.mask->broadcast.set(axis, false);
+    });
+  }
+}
+
 void simpler_pages(const Call& call, const Contract& contract, Edits& edits) {
   const auto& paging = call.placement.paging;
   if (!paging) return;
@@ -221,6 +252,7 @@ void simpler_layouts(const Call& call, const Contract& contract, Edits& edits) {
         add([=](Layout& l) { l.pad[axis] = std::min(l.pad[axis], pad); });
     }
   }
+  edits.emplace_back([](Call& c) { c.placement.spare_keys = 0; });
   edits.emplace_back([](Call& c) { c.placement.unused = Filler::loud; });
   edits.emplace_back([](Call& c) { c.placement.guard = Guard::after; });
 }
@@ -255,9 +287,10 @@ Edits call_edits(const Call& call, const Contract& contract) {
       continue;
     edits.emplace_back([feature](Call& c) { remove_feature(c, feature); });
   }
-  shorter_requests(call, edits);
+  shorter_requests(call, contract, edits);
   simpler_options(call, contract, edits);
   simpler_values(call, edits);
+  simpler_mask(call, edits);
   simpler_pages(call, contract, edits);
   simpler_layouts(call, contract, edits);
   if (features_used(call).has_all({Feature::far_offsets, Feature::paged})) {
@@ -300,14 +333,16 @@ std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
     edits.emplace_back([i](Case& d) { d.calls.erase(d.calls.begin() + i); });
 
   // Calls that must stay alike for the failure to show can only change together; others only one at a time.
+  const auto shared = std::make_shared<const Contract>(contract);
   std::vector<CaseEdit> singly;
   for (std::ptrdiff_t i = 0; i < count; ++i) {
     for (const CallEdit& edit : call_edits(c.calls[i], contract)) {
-      const auto over = [edit](std::ptrdiff_t first, std::ptrdiff_t calls) {
+      const auto over = [edit, shared](std::ptrdiff_t first, std::ptrdiff_t calls) {
         return [=](Case& d) {
           for (Call& call : std::span(d.calls).subspan(first, calls)) {
             edit(call);
             repair(call);
+            align_mask(*shared, call);
           }
           share_pools(d);
         };

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "problem/accuracy_case.hpp"
+#include "properties/conform.hpp"
 #include "properties/directed.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
@@ -17,6 +18,7 @@ Case draw(Choices& choices, const Contract& contract, Size /*largest*/) {
   request.kv_len = std::min(choices.between(kFewestAccuracyKeys, choices.one_in(8) ? kAccuracyKeys : 128),
                             contract.max_kv_len);
   request.q_len = std::min(choices.pick({4, 8, 1}), contract.max_q_len);
+  conform_lengths(call, contract);
   draw_paging(choices, contract, call);
   if (call.placement.paging) draw_pages(choices, contract, call);
   if (contract.has(Feature::splits) && choices.one_in(2))

@@ -1,3 +1,4 @@
+#include "properties/conform.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
 

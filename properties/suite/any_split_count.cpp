@@ -1,3 +1,4 @@
+#include "properties/conform.hpp"
 #include "properties/property.hpp"
 
 namespace attnfuzz {
@@ -11,6 +12,7 @@ extern const Property kAnySplitCount{"any-split-count",
                                        Call other = call;
                                        other.placement.splits = draw_splits(choices, contract, call);
                                        if (other == call) other.placement.splits = 0;
+                                       conform_pairs(other, contract);
                                        return Case{{call, other}};
                                      }};
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "problem/validate.hpp"
+#include "properties/conform.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "properties/conform.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
 
@@ -15,7 +16,9 @@ Case draw(Choices& choices, const Contract& contract, Size largest) {
   for (int replays = choices.between(1, 3); replays > 0; --replays) {
     Call next = c.calls.front();
     const Size size = draw_size(choices, std::min(largest, Size::medium));
-    draw_lengths(choices, near, size, next);
+    // A mask, or a dense tensor that its requests must fill, cannot change its lengths in place.
+    if (near.form == Form::thd || (near.lengths.empty() && !next.mask))
+      draw_lengths(choices, near, size, next);
     conform(next, near);
     draw_values(choices, next);
     if (next.placement.paging) draw_pages(choices, near, next);

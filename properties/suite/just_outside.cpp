@@ -33,6 +33,10 @@ Case draw(Choices& choices, const Contract& contract, Size largest) {
   Case c;
   for (int attempt = 0; attempt < 64 && (c.calls.empty() || !breach(contract, c)); ++attempt) {
     c.calls = {draw_call(choices, looser, std::min(largest, Size::small))};
+    // A model's layouts and scale are inside the contract.
+    if (choices.model != nullptr) draw_layouts(choices, looser, c.calls.front());
+    if (choices.model != nullptr && looser.nonpositive_scale != contract.nonpositive_scale)
+      c.calls.front().options.scale = choices.pick({0.0F, -0.125F});
   }
   return c;
 }

@@ -1,3 +1,4 @@
+#include "properties/conform.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
 
@@ -16,6 +17,7 @@ extern const Property kOtherLayout{
         if (other.placement.paging) draw_pages(choices, contract, other);
       }
       draw_layouts(choices, contract, other);
+      conform_pairs(other, contract);
       return Case{{call, other}};
     }};
 

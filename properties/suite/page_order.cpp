@@ -1,3 +1,4 @@
+#include "properties/conform.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
 
@@ -14,6 +15,7 @@ extern const Property kPageOrder{"page-order",
                                    Call moved = call;
                                    draw_pages(choices, paged, moved);
                                    if (moved == call) compact_pages(moved, 1);
+                                   conform_pairs(moved, paged);
                                    return Case{{call, moved}};
                                  }};
 

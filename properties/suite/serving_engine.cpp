@@ -25,6 +25,9 @@ extern const Property kServingEngine{
     1,
     {Feature::causal, Feature::shared_pages},
     draw,
-    allows_bottom_right};
+    [](const Contract& contract) {
+      return allows_bottom_right(contract) && contract.form == Form::thd &&
+             EnumSet<LengthRule>{LengthRule::q_within_kv, LengthRule::some_request}.has_all(contract.lengths);
+    }};
 
 }  // namespace attnfuzz

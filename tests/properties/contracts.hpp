@@ -14,4 +14,10 @@ inline Contract widest_contract() {
       "nonpositive_scale": true, "any_unused_memory": true, "any_table_padding": true})");
 }
 
+inline Contract dense_contract() {
+  return parse_contract(R"({
+      "dtypes": ["fp16", "bf16"], "head_dims": [32, 64, 128], "form": "bhsd", "mask_dtypes": ["fp32"],
+      "features": ["causal", "top_left", "scale", "gqa", "bool_mask", "additive_mask", "broadcast_mask"]})");
+}
+
 }  // namespace attnfuzz

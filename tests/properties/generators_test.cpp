@@ -3,7 +3,9 @@
 #include <functional>
 #include <map>
 
+#include <set>
 #include "problem/case_file.hpp"
+#include "problem/configuration.hpp"
 #include "problem/features_used.hpp"
 #include "problem/shapes.hpp"
 #include "properties/case_gen.hpp"
@@ -52,6 +54,76 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
           << contract_text(contract) << case_text(c).substr(0, 3000);
     }
   }
+}
+
+/// Adds forms, masks, appending, compiling, and rules for lengths.
+Contract draw_unusual_contract(Choices& choices) {
+  Contract contract = draw_contract(choices);
+  contract.form = choices.pick({Form::thd, Form::bshd, Form::bhsd});
+  for (const Feature feature : {Feature::bool_mask, Feature::additive_mask, Feature::broadcast_mask})
+    contract.features.set(feature, contract.form != Form::thd && !choices.one_in(4));
+  contract.features.set(Feature::append, choices.one_in(2));
+  contract.always.set(Feature::append, contract.has(Feature::append) && choices.one_in(3));
+  for (const LengthRule rule : every<LengthRule>()) contract.lengths.set(rule, choices.one_in(3));
+  contract.mask_dtypes.set(Dtype::fp32, choices.one_in(2));
+  contract.min_window = choices.between(0, 1);
+  contract.cases_per_configuration = choices.pick({1, 4});
+  if (choices.one_in(2))
+    contract.apart = {{Feature::causal, Feature::bool_mask}, {Feature::softcap, Feature::lse}};
+  if (choices.one_in(2)) contract.only_with = {{Feature::window, Feature::causal}};
+  contract.features = consistent(contract.features);
+  return parse_contract(contract_text(contract));
+}
+
+TEST(Generators, KeepEveryCaseValidAndInsideAnUnusualContract) {
+  for (int seed = 0; seed < 150; ++seed) {
+    RandomChoices choices(random_for(98, seed));
+    const Contract contract = draw_unusual_contract(choices);
+    ASSERT_TRUE(parse_contract(contract_text(contract)) == contract) << contract_text(contract);
+    const CaseSource source(contract, seed);
+    for (int index = 0; index < 70; ++index) {
+      const auto [property, c] = source.at(index);
+      ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract)
+                                   << case_text(c).substr(0, 3000);
+      if (index % 10 == 0) {
+        ASSERT_TRUE(parse_case(case_text(c)) == c) << case_text(c).substr(0, 3000);
+      }
+      if (property == &kJustOutside) continue;
+      ASSERT_EQ(breach(contract, c).value_or(""), "")
+          << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
+    }
+  }
+}
+
+TEST(Generators, DrawFewConfigurationsForASubjectThatCompiles) {
+  const auto configurations = [](int cases_per_configuration) {
+    Contract contract = widest_contract();
+    contract.cases_per_configuration = cases_per_configuration;
+    const CaseSource source(contract, 2);
+    std::set<Configuration> seen;
+    for (int index = 100; index < 1100; ++index) {
+      for (const Call& call : source.at(index).c.calls) seen.insert(configuration_of(call));
+    }
+    return seen.size();
+  };
+  EXPECT_GT(configurations(1), 900);
+  EXPECT_LT(configurations(16), 160);
+}
+
+TEST(Generators, ReachEveryKindOfMask) {
+  std::set<std::string> reached;
+  const CaseSource source(dense_contract(), 5);
+  for (int index = 0; index < 1000; ++index) {
+    const Call call = source.at(index).c.calls.front();
+    if (!call.mask) continue;
+    const Mask& mask = *call.mask;
+    for (const std::string_view name :
+         {name_of(mask.type), name_of(mask.pattern), name_of(mask.hidden), name_of(mask.broadcasting)})
+      reached.emplace(name);
+    for (const Axis axis : mask.broadcast.members()) reached.emplace(name_of(axis));
+  }
+  EXPECT_EQ(reached.size(), 3 + every<MaskPattern>().size() + every<Hidden>().size() +
+                                every<Broadcasting>().size() + kMaskAxes.size());
 }
 
 TEST(Generators, KeepSplitCasesInsideAPlannersContract) {

@@ -19,10 +19,10 @@ extern "C" {
 
 /* The numbers are DLPack's. */
 typedef enum AttnfuzzDevice { ATTNFUZZ_CPU = 1, ATTNFUZZ_CUDA = 2 } AttnfuzzDevice;
-enum { ATTNFUZZ_INT = 0, ATTNFUZZ_FLOAT = 2, ATTNFUZZ_BFLOAT = 4 };
+enum { ATTNFUZZ_INT = 0, ATTNFUZZ_FLOAT = 2, ATTNFUZZ_BFLOAT = 4, ATTNFUZZ_BOOL = 6 };
 
 typedef struct AttnfuzzDtype {
-  uint8_t code; /* ATTNFUZZ_INT, ATTNFUZZ_FLOAT or ATTNFUZZ_BFLOAT */
+  uint8_t code; /* ATTNFUZZ_INT, ATTNFUZZ_FLOAT, ATTNFUZZ_BFLOAT or ATTNFUZZ_BOOL */
   uint8_t bits;
   uint16_t lanes; /* 1 */
 } AttnfuzzDtype;
@@ -36,7 +36,9 @@ typedef struct AttnfuzzTensor {
   int64_t strides[6]; /* In elements. */
 } AttnfuzzTensor;
 
-/* B requests, Hq query heads, Hkv KV heads. docs/semantics.md defines the function. */
+/* B requests, Hq query heads, Hkv KV heads. docs/semantics.md defines the function. The shapes are those of
+ * the form "thd". If the contract has a dense form, [total, H, D] is [B, S, H, D] or [B, H, S, D] instead,
+ * and lse is [B, Hq, S]. */
 typedef struct AttnfuzzCall {
   AttnfuzzTensor q;            /* [total_q, Hq, Dqk] */
   AttnfuzzTensor k;            /* [total_k, Hkv, Dqk], or with a block table [pages, page_size, Hkv, Dqk] */
@@ -67,6 +69,11 @@ typedef struct AttnfuzzCall {
   void* workspace; /* 256-byte aligned, and the same from setup to teardown. */
   size_t workspace_bytes;
   void* stream; /* A cudaStream_t. Inputs may still be on their way in it. Null on the CPU. */
+
+  /* These are absent unless the contract claims them. */
+  AttnfuzzTensor mask;  /* Broadcasts to [B, Hq, max_seqlen_q, max_seqlen_k]. Added, or true where seen. */
+  AttnfuzzTensor k_new; /* [total_q, Hkv, Dqk]: each request's last q_len keys, to be written into k. */
+  AttnfuzzTensor v_new; /* [total_q, Hkv, Dv]. The lengths of K and V already count them. */
 } AttnfuzzCall;
 
 /* The largest sizes among the calls that follow. */

@@ -1,0 +1,91 @@
+#include "properties/conform.hpp"
+
+#include <algorithm>
+
+#include "problem/features_used.hpp"
+#include "properties/draw.hpp"
+#include "properties/edits.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// A square call costs the square of its length.
+constexpr int kLongestSquare = 4200;
+
+/// Pages that were shared may not hold the same keys after a change of lengths, and new keys need their own.
+void conform_paged_lengths(Call& call, const Contract& contract) {
+  if (contract.lengths.empty() && !call.append) return;
+  const std::vector<Request> before = call.requests;
+  conform_lengths(call, contract);
+  repair(call);
+  if (call.append) call.broadcast_kv = false;
+  if (call.requests != before || (call.append && !is_valid({{call}})))
+    remove_feature(call, Feature::shared_pages);
+}
+
+}  // namespace
+
+void conform_lengths(Call& call, const Contract& contract) {
+  using enum LengthRule;
+  if (call.requests.empty()) return;
+  const EnumSet<LengthRule> rules = contract.lengths;
+  const auto longest = std::max_element(call.requests.begin(), call.requests.end(), [](auto& a, auto& b) {
+    return a.q_len + a.kv_len < b.q_len + b.kv_len;
+  });
+  const int rows = longest->q_len;
+  const int keys = longest->kv_len;
+  const bool square = rules.has(q_equals_kv);
+  const bool within = call.append || rules.has(q_within_kv) ||
+                      (rules.has(same_q) && !rules.has(same_kv) && !contract.has(Feature::rows_without_keys));
+  for (Request& request : call.requests) {
+    if (rules.has(same_q)) request.q_len = rows;
+    if (rules.has(same_kv) || (square && rules.has(same_q))) request.kv_len = keys;
+    if (square) {
+      request.kv_len = request.q_len = std::min({request.kv_len, kLongestSquare, contract.max_q_len});
+    } else if (within && rules.has(same_q) && !rules.has(same_kv)) {
+      request.q_len = std::min(request.q_len, contract.max_kv_len);
+      request.kv_len = std::max(request.kv_len, request.q_len);
+    } else if (within) {
+      request.q_len = std::min(request.q_len, request.kv_len);
+    }
+  }
+}
+
+void conform_pairs(Call& call, const Contract& contract) {
+  // Mending one pair can break another that came before it.
+  for (std::size_t pass = 0; pass < contract.only_with.size() + contract.apart.size(); ++pass) {
+    const Features before = features_used(call);
+    for (const auto& [one, other] : contract.only_with) {
+      if (const Features used = features_used(call); used.has(one) && !used.has(other))
+        remove_feature(call, one);
+    }
+    for (const auto& [one, other] : contract.apart) {
+      for (const Feature feature : {one, other}) {
+        if (!contract.always.has(feature) && features_used(call).has_all({one, other}))
+          remove_feature(call, feature);
+      }
+    }
+    if (features_used(call) == before) return;
+  }
+}
+
+void conform(Call& call, const Contract& contract) {
+  Options& options = call.options;
+  if (contract.always.has(Feature::causal)) options.causal = true;
+  if (contract.always.has(Feature::top_left)) options.alignment = Alignment::top_left;
+  if (contract.always.has(Feature::lse)) call.placement.with_lse = true;
+  if (contract.always.has(Feature::append)) call.append = true;
+  if (options.window_left >= 0) options.window_left = std::max(options.window_left, contract.min_window);
+  call.placement.form = contract.form;
+  repair(call);
+  // Removing one feature can bring in another: a request without keys becomes one without rows, say.
+  for (int pass = 0; pass < 2; ++pass) {
+    conform_paged_lengths(call, contract);
+    for (const Feature feature : (features_used(call) - contract.features).members())
+      remove_feature(call, feature);
+    conform_pairs(call, contract);
+  }
+  align_mask(contract, call);
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+
+namespace attnfuzz {
+
+/// Removes what the contract lacks, adds what it always needs, and keeps its rules for lengths and for pairs
+/// of features.
+void conform(Call& call, const Contract& contract);
+
+/// Only the rules for lengths, for a call that has no pages yet. Requests that must be alike become like the
+/// longest.
+void conform_lengths(Call& call, const Contract& contract);
+
+/// Only the rules for pairs of features.
+void conform_pairs(Call& call, const Contract& contract);
+
+}  // namespace attnfuzz
