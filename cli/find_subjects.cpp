@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "cli/python_subjects.hpp"
 #include "problem/error.hpp"
 #include "problem/text_file.hpp"
 
@@ -24,6 +25,7 @@ struct Candidate {
   std::string library;
   int index = 0;
   Listing listing;
+  Command worker;
 };
 using Candidates = std::vector<Candidate>;
 
@@ -36,9 +38,9 @@ std::vector<std::string> names_in(const Candidates& candidates) {
   return names;
 }
 
-Contract read_contract(const std::string& text, const std::string& source) {
+Contract read_contract(const std::string& text, const std::string& source, const std::string& amends = "") {
   try {
-    return parse_contract(text);
+    return parse_contract(amends.empty() ? text : amended_contract(amends, text));
   } catch (const Error& error) {
     throw Error(fmt::format("{}: {}", source, error.what()));
   }
@@ -96,13 +98,28 @@ class Finder {
     return bundled_;
   }
 
+  /// Triton's interpreter must be chosen before a kernel is imported, so each device takes a worker of its
+  /// own.
+  void add_python(const std::string& word, const std::string& target) {
+    const bool wants_gpu = options_.device != DeviceChoice::cpu && has_gpu();
+    if (options_.device == DeviceChoice::automatic && !wants_gpu) found_.why_no_gpu = *why_no_gpu_;
+    const Command worker = python_worker(options_, wants_gpu);
+    const std::vector<Listing> listings = list_library(worker, target);
+    for (const Listing& listing : listings) {
+      const std::string suffix = listings.size() == 1 ? "" : ":" + listing.name;
+      add(word + suffix, {target + suffix, 0, listing, worker});
+    }
+  }
+
   void add_word(const std::string& word) {
+    if (const auto target = python_target(word)) return add_python(word, *target);
     if (word.find_first_of("/.:") == std::string::npos) {
       const std::vector<std::string> names = names_in(bundled());
       if (std::find(names.begin(), names.end(), word) != names.end()) return add(word, bundled(), word);
       if (!is_there(word))
         throw Error(
-            fmt::format("{} is neither a file nor a bundled subject ({})", word, fmt::join(names, ", ")));
+            fmt::format("{} is neither a file nor a bundled subject ({}), nor a ready one that `list` shows",
+                        word, fmt::join(names, ", ")));
     }
     const std::size_t colon = is_there(word) ? std::string::npos : word.rfind(':');
     const std::string library = word.substr(0, colon);
@@ -146,11 +163,15 @@ class Finder {
   }
 
   void add(const std::string& label, const Candidates& candidates, const std::string& name) {
-    const Candidate& chosen = choose_device(label, candidates, name);
+    add(label, choose_device(label, candidates, name));
+  }
+
+  void add(const std::string& label, const Candidate& chosen) {
     Contract contract = read_contract(chosen.listing.contract, "the contract of " + label);
     if (!contract_file_.empty()) {
       const std::int64_t own_limit = contract.max_work;
-      contract = read_contract(read_file(contract_file_), contract_file_);
+      contract = read_contract(read_file(contract_file_), contract_file_,
+                               chosen.listing.amendable ? chosen.listing.contract : "");
       // One file serves both devices, and a subject must not get out of cases by lowering its own limit.
       contract.max_work = std::max(contract.max_work, own_limit);
       found_.contract_files[label] = contract_file_;
@@ -159,8 +180,8 @@ class Finder {
         !contract.has(Feature::planner)) {
       throw Error(fmt::format("--sanitizer is for kernels on a GPU, and {} would run on the CPU", label));
     }
-    found_.subjects.push_back(
-        {label, chosen.listing.summary, chosen.library, chosen.index, chosen.listing.device, contract});
+    found_.subjects.push_back({label, chosen.listing.summary, chosen.library, chosen.index,
+                               chosen.listing.device, contract, chosen.worker, chosen.listing.amendable});
   }
 
   const Options& options_;

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 
+#include "cli/python_subjects.hpp"
 #include "cli/session.hpp"
 #include "harness/interrupt.hpp"
 #include "problem/describe.hpp"
@@ -88,9 +89,16 @@ class Gate {
 
   std::string located(const std::string& path) const { return (folder_ / path).string(); }
 
-  /// A bundled name has no slash, dot or colon, and wins over a file of that name.
+  /// A bundled name has no slash, dot or colon, and wins over a file of that name. A module is no path
+  /// either.
   std::string word_of(const GateSubject& subject) const {
-    return subject.name.find_first_of("/.:") == std::string::npos ? subject.name : located(subject.name);
+    const std::string& name = subject.name;
+    const bool module =
+        python_target(name) && name.find(".py:") == std::string::npos && name.find(':') != std::string::npos;
+    return name.find_first_of("/.:") == std::string::npos ||
+                   (module && !fs::is_regular_file(located(name.substr(0, name.rfind(':')))))
+               ? name
+               : located(name);
   }
 
   void load_saved() {

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/find_subjects.hpp"
+#include "cli/python_subjects.hpp"
 #include "fuzz/catalogue.hpp"
 #include "problem/json_writer.hpp"
 #include "properties/probe.hpp"
@@ -34,6 +35,8 @@ int list(const Options& options) {
     one["device"] = json_of(subject.device);
     one["contract"] = Json::parse(contract_text(probe_contract(subject, worker_settings(options))));
   }
+  Json ready = Json::array();
+  for (const ReadySubject& subject : kReadySubjects) ready.push_back(entry(subject.name, subject.summary));
   Json properties = Json::array();
   for (const Property* property : all_properties())
     properties.push_back(entry(property->name, property->summary));
@@ -42,11 +45,15 @@ int list(const Options& options) {
   for (const fuzz::TargetInfo& target : fuzz::kTargets) targets.push_back(entry(target.name, target.summary));
 
   if (options.json) {
-    fmt::print("{}", pretty({{"subjects", subjects}, {"properties", properties}, {"fuzz_targets", targets}}));
+    fmt::print("{}", pretty({{"subjects", subjects},
+                             {"ready_subjects", ready},
+                             {"properties", properties},
+                             {"fuzz_targets", targets}}));
     return 0;
   }
   print_section("Subjects", subjects, !options.subjects.empty());
   if (!options.subjects.empty()) return 0;
+  print_section("\nReady subjects, which need their library in Python", ready);
   print_section("\nProperties", properties);
   print_section("\nFuzz targets", targets);
   return 0;

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "cli/python_subjects.hpp"
 #include "harness/interrupt.hpp"
 #include "problem/case_file.hpp"
 #include "problem/describe.hpp"
@@ -95,6 +96,12 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
       if (finding.file.empty()) finding.file = save(options, finding);
       finding.replay = replay_command(options, subject, finding.file) +
                        (breach(subject.contract, finding.smallest) ? " --strict" : "");
+      if (const auto script = standalone_script(subject, finding)) {
+        // A dash keeps the script from being imported in place of a module that it needs.
+        const std::string name = std::filesystem::path(finding.file).stem().string() + "-script.py";
+        finding.script =
+            write_new_file(std::filesystem::path(options.out.value_or(kDefaultOut)) / name, *script).string();
+      }
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     }
@@ -123,6 +130,7 @@ std::string replay_command(const Options& options, const Subject& subject, const
   if (options.device != DeviceChoice::automatic)
     command += fmt::format(" --device {}", name_of(options.device));
   if (!options.contract_file.empty()) command += " --contract " + path_word(options.contract_file);
+  if (!options.python.empty()) command += " --python " + path_word(options.python);
   if (options.sanitizer != Sanitizer::none)
     command += fmt::format(" --sanitizer {}", name_of(options.sanitizer));
   if (options.hang_seconds != kDefaultHangSeconds)
@@ -173,6 +181,9 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
 int conclude(const Options& options, const Result& result) {
   const std::string text =
       options.json ? report::result_json(result) : "\n" + report::verdict_text(result, in_colour());
+  // The Python package wants both the text and the record of one run.
+  if (const char* file = std::getenv("ATTNFUZZ_RESULT_FILE"))
+    write_new_file(file, report::result_json(result));
   if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
     throw Error("cannot write the report");
   return static_cast<int>(status_of(result));

@@ -1,5 +1,6 @@
 # What `cmake --install` lays out. Nothing in it names the prefix, so it may be moved.
 # The folders are not GNUInstallDirs', because the program looks for its plug-ins in ../lib/attnfuzz.
+# A wheel takes only the component `runtime`.
 
 include(CMakePackageConfigHelpers)
 add_subdirectory(${PROJECT_SOURCE_DIR}/gtest ${PROJECT_BINARY_DIR}/gtest)
@@ -12,8 +13,8 @@ if(ATTNFUZZ_HAVE_CUDA)
   list(APPEND libraries kernels_cuda)
 endif()
 
-install(TARGETS attnfuzz EXPORT attnfuzz RUNTIME DESTINATION bin)
-install(TARGETS ${plug_ins} LIBRARY DESTINATION lib/attnfuzz)
+install(TARGETS attnfuzz EXPORT attnfuzz RUNTIME DESTINATION bin COMPONENT runtime)
+install(TARGETS ${plug_ins} LIBRARY DESTINATION lib/attnfuzz COMPONENT runtime)
 foreach(library IN LISTS libraries)
   set_target_properties(attnfuzz_${library} PROPERTIES EXPORT_NAME ${library})
   install(TARGETS attnfuzz_${library} EXPORT attnfuzz ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
@@ -25,7 +26,9 @@ set_property(TARGET attnfuzz_simt_cpu APPEND PROPERTY
   INTERFACE_LINK_LIBRARIES $<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/libattnfuzz_boost_context.a>)
 
 install(DIRECTORY gtest/include/ harness/include/ kernels/include/ kernels/simt/include/ DESTINATION include)
-install(DIRECTORY corpus examples DESTINATION share/attnfuzz
+install(DIRECTORY corpus/cases DESTINATION share/attnfuzz/corpus COMPONENT runtime)
+install(DIRECTORY corpus/fuzz DESTINATION share/attnfuzz/corpus)
+install(DIRECTORY examples DESTINATION share/attnfuzz
   REGEX "/examples/[^/]+/(build[^/]*|attnfuzz-out)$" EXCLUDE)
 install(FILES LICENSE DESTINATION share/doc/attnfuzz)
 

@@ -29,6 +29,8 @@ if(ATTNFUZZ_SANITIZE)
 endif()
 
 if(ATTNFUZZ_CUDA)
+  # The Toolkit's installer does not put nvcc on the PATH.
+  set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
   include(CheckLanguage)
   check_language(CUDA)
 endif()
@@ -45,4 +47,12 @@ if(ATTNFUZZ_CUDA AND CMAKE_CUDA_COMPILER)
 else()
   message(STATUS "Building without CUDA: kernels run on the CPU back end only")
   set(ATTNFUZZ_HAVE_CUDA OFF)
+endif()
+
+# pip cannot install system packages, so a wheel's build takes the libraries that are missing into its own folder.
+if(SKBUILD)
+  execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/unpack-libraries ${PROJECT_BINARY_DIR}/libraries)
+  if(EXISTS ${PROJECT_BINARY_DIR}/libraries/usr)
+    list(APPEND CMAKE_PREFIX_PATH ${PROJECT_BINARY_DIR}/libraries/usr)
+  endif()
 endif()

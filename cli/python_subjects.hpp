@@ -1,0 +1,48 @@
+// Subjects that a Python interpreter runs.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "cli/options.hpp"
+#include "harness/worker.hpp"
+#include "problem/result.hpp"
+
+namespace attnfuzz::cli {
+
+/// An adapter in the Python package for a public kernel.
+struct ReadySubject {
+  const char* name;
+  const char* target;
+  const char* summary;
+};
+
+// clang-format off
+inline constexpr std::array kReadySubjects{
+    ReadySubject{"torch-cpu", "attnfuzz.ready.torch_attention:cpu", "PyTorch's scaled_dot_product_attention on the CPU"},
+    ReadySubject{"torch-flex", "attnfuzz.ready.torch_attention:flex", "PyTorch's FlexAttention, compiled"},
+    ReadySubject{"jax-xla", "attnfuzz.ready.jax_attention:xla", "JAX's dot_product_attention through XLA"},
+    ReadySubject{"sglang-decode", "attnfuzz.ready.sglang_triton:decode", "SGLang's Triton decode for one query head per KV head"},
+    ReadySubject{"sglang-decode-grouped", "attnfuzz.ready.sglang_triton:decode_grouped", "SGLang's Triton decode for GQA and MQA"},
+    ReadySubject{"sglang-extend", "attnfuzz.ready.sglang_triton:extend", "SGLang's Triton extend: a cached prefix, and new keys apart"},
+    ReadySubject{"sglang-extend-unified", "attnfuzz.ready.sglang_triton:extend_unified", "SGLang's Triton extend for deterministic inference"},
+    ReadySubject{"sglang-prefill", "attnfuzz.ready.sglang_triton:prefill", "SGLang's Triton prefill without a cache"},
+    ReadySubject{"sglang-jax", "attnfuzz.ready.sglang_jax:ragged_paged", "sglang-jax's ragged paged attention, interpreted by Pallas"},
+    ReadySubject{"vllm-triton", "attnfuzz.ready.vllm_triton:unified", "vLLM's Triton unified attention"},
+    ReadySubject{"vllm-splitter", "attnfuzz.ready.vllm_splitter:split", "vLLM's split of a batch into decodes and prefills"},
+};
+// clang-format on
+
+/// What a Python worker is to load for a word: a ready name, FILE.py[:NAME], MODULE:NAME or FILE.pkl.
+std::optional<std::string> python_target(const std::string& word);
+
+/// Starts a worker. `has_gpu` settles a choice that was left open. Throws an Error if this build has no
+/// Python package.
+Command python_worker(const Options& options, bool has_gpu);
+
+/// For a Python subject: a script that shows the finding and needs only the subject's own library. Nothing
+/// for a loss of accuracy, which no one element shows. Throws an Error.
+std::optional<std::string> standalone_script(const Subject& subject, const Finding& finding);
+
+}  // namespace attnfuzz::cli

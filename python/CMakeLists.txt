@@ -1,0 +1,38 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT nanobind_DIR)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+find_package(nanobind 2.10 CONFIG REQUIRED)
+
+nanobind_add_module(attnfuzz_python NB_SUPPRESS_WARNINGS NOMINSIZE
+  src/module.cpp src/oracle.cpp src/subject.cpp src/tensor.cpp)
+target_link_libraries(attnfuzz_python PRIVATE attnfuzz_harness attnfuzz_report)
+target_compile_options(nanobind-static PRIVATE -w)
+# The process also holds the CUDA runtimes of PyTorch and JAX, which must not take this one's symbols for theirs.
+target_link_options(attnfuzz_python PRIVATE LINKER:--exclude-libs,ALL)
+
+# In the build tree the package is made of links, so that it follows the source.
+set(package ${PROJECT_BINARY_DIR}/python/attnfuzz)
+set_target_properties(attnfuzz_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB parts CONFIGURE_DEPENDS attnfuzz/*.py attnfuzz/*.pyi attnfuzz/py.typed)
+foreach(part IN LISTS parts ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/attnfuzz/ready ${PROJECT_BINARY_DIR}/bin)
+  cmake_path(GET part FILENAME name)
+  file(CREATE_LINK ${part} ${package}/${name} SYMBOLIC)
+endforeach()
+
+if(SKBUILD)
+  # The package is the installation's prefix. It carries the one library that not every machine has.
+  install(TARGETS attnfuzz_python LIBRARY DESTINATION . COMPONENT runtime)
+  set_target_properties(attnfuzz_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  set_target_properties(attnfuzz PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+  get_target_property(fmt_type fmt::fmt TYPE)
+  if(fmt_type STREQUAL SHARED_LIBRARY)
+    install(FILES $<TARGET_FILE:fmt::fmt> DESTINATION lib RENAME $<TARGET_SONAME_FILE_NAME:fmt::fmt>
+      COMPONENT runtime)
+  endif()
+else()
+  install(TARGETS attnfuzz_python LIBRARY DESTINATION python/attnfuzz)
+  install(DIRECTORY attnfuzz DESTINATION python PATTERN __pycache__ EXCLUDE)
+endif()

@@ -1,0 +1,101 @@
+"""What a subject is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+Array = Any
+
+
+@dataclass(frozen=True)
+class Capacities:
+    """The largest sizes among the calls of one case."""
+
+    batch: int
+    total_q: int
+    max_seqlen_q: int
+    max_seqlen_k: int
+    q_heads: int
+    kv_heads: int
+    qk_size: int
+    v_size: int
+    num_splits: int
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Call:
+    """One call. Its arrays are views of guarded memory, and must not be used after `teardown`.
+
+    With layout "thd", q is [total_q, Hq, D]; otherwise it is [B, S, Hq, D] or [B, Hq, S, D]. So are out, k_new,
+    v_new, and k and v unless there is a block table, with which those are [pages, page_size, Hkv, D].
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    out: Array
+    lse: Array | None
+    """fp32 [Hq, total_q] or [B, Hq, S], if the log-sum-exp is wanted."""
+    cu_seqlens_q: Array
+    cu_seqlens_k: Array
+    seqused_k: Array
+    block_table: Array | None
+    alibi_slopes: Array | None
+    sinks: Array | None
+    mask: Array | None
+    """Broadcasts to [B, Hq, Sq, Sk]. It is added to the scores, or is true where a key is seen."""
+    k_new: Array | None
+    """Each request's last q_len keys, which the subject must write into k. The lengths already count them."""
+    v_new: Array | None
+    workspace: Array | None
+    """As many bytes as `setup` returned."""
+
+    max_seqlen_q: int
+    max_seqlen_k: int
+    scale: float
+    default_scale: bool
+    """Whether `scale` is 1 / sqrt(D), so that it need not be passed."""
+    softcap: float
+    causal: bool
+    top_left: bool
+    window_left: int
+    """The keys seen before a row's own; -1 is no limit."""
+    window_right: int
+    temperature_len: int
+    num_splits: int
+    in_graph: bool
+    stream: int
+    """A cudaStream_t. With torch tensors it is also the current stream."""
+
+    q_lens: list[int]
+    kv_lens: list[int]
+    pages: list[list[int]]
+    """Each request's row of the block table, without padding."""
+    indices: Callable[..., Array]
+    """Makes an array like the call's others from a list: `indices(values, dtype="int32")`."""
+
+    def csr(self) -> tuple[Array, Array, Array]:
+        """The block table as FlashInfer takes it: indptr, page ids, and the keys on each last page."""
+        size = self.k.shape[1]
+        return (
+            self.indices([0, *accumulate(len(row) for row in self.pages)]),
+            self.indices([page for row in self.pages for page in row]),
+            self.indices([(keys - 1) % size + 1 if keys else 0 for keys in self.kv_lens]),
+        )
+
+    def token_table(self, part: str = "all", dtype: str = "int64") -> tuple[Array, Array]:
+        """The block table as SGLang takes it: indptr, and for each key page * page_size + its place there.
+
+        `part` is "all", "prefix" for the keys before each request's rows, or "new" for the others.
+        """
+        size = self.k.shape[1]
+        rows = []
+        for pages, q_len, kv_len in zip(self.pages, self.q_lens, self.kv_lens, strict=True):
+            split = max(kv_len - q_len, 0)
+            keys = {"all": range(kv_len), "prefix": range(split), "new": range(split, kv_len)}[part]
+            rows.append([pages[key // size] * size + key % size for key in keys])
+        indptr = self.indices([0, *accumulate(len(row) for row in rows)])
+        return indptr, self.indices([slot for row in rows for slot in row], dtype)

@@ -1,0 +1,146 @@
+"""`check` for tests and notebooks: it runs the native program, and raises what that finds."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from attnfuzz import _shipping
+from attnfuzz._program import command_name, native_program
+from attnfuzz._subject import contract_text
+
+overrides: dict[str, Any] = {}
+"""Arguments that win over those of every call. The pytest plugin sets them."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    text: str
+    """As the command prints it."""
+    result: dict[str, Any]
+    """As `attnfuzz check --json` prints it."""
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Failed(AssertionError):
+    """The kernel is at fault."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class NoVerdict(RuntimeError):
+    """Nothing can be said of the kernel, such as for want of a device or because nothing was judged."""
+
+
+def _keep(folder: Path, name: str, suffix: str, content: bytes, made: list[Path]) -> str:
+    """Saves a file that the report's commands name. Its name comes of its content, so nothing is overwritten."""
+    stem = re.sub(r"\W+", "-", name).strip("-") or "subject"
+    path = folder / f"{stem}-{hashlib.sha256(content).hexdigest()[:12]}{suffix}"
+    folder.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        path.write_bytes(content)
+        made.append(path)
+    return str(path)
+
+
+def _word_for(thing: object) -> str | None:
+    """What names the function on a command line, if another process can import it."""
+    module = sys.modules.get(getattr(thing, "__module__", None) or "")
+    name = getattr(thing, "__name__", "")
+    if module is None or getattr(module, name, None) is not thing or not _shipping.is_importable(module.__name__):
+        return None
+    file = inspect.getsourcefile(module) if hasattr(module, "__file__") else None
+    if file is None or "site-packages" in file or module.__name__.startswith("attnfuzz."):
+        return f"{module.__name__}:{name}"
+    path = Path(file).resolve()
+    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{name}"
+
+
+def check(
+    subject: object,
+    *,
+    cases: int | None = None,
+    time: float | str | None = None,
+    seed: int | None = None,
+    device: Literal["auto", "cpu", "cuda"] | None = None,
+    contract: dict[str, Any] | str | os.PathLike[str] | None = None,
+    properties: Sequence[str] = (),
+    strict: bool = False,
+    jobs: int | None = None,
+    hang_timeout: float | str | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Runs the property suites on a subject, in worker processes, like `attnfuzz check`.
+
+    The subject is a function, a class or an object, or any word that the command takes. Times are seconds, or
+    text such as "2m". Raises `Failed`, an AssertionError that holds the report, or `NoVerdict`.
+    """
+    __tracebackhide__ = True
+    flags = {"cases": cases, "time": time, "seed": seed, "device": device, "jobs": jobs, "out": out}
+    if overrides.keys() & {"cases", "time"}:
+        flags.update(cases=None, time=None)
+    flags.update(overrides)
+    folder = Path(flags["out"] or "attnfuzz-out")  # type: ignore[arg-type]
+    had_folder = folder.exists()
+    made: list[Path] = []
+    name = str(getattr(subject, "__name__", type(subject).__name__))
+    word = os.fspath(subject) if isinstance(subject, str | os.PathLike) else _word_for(subject)
+    if word is None:
+        try:
+            word = _keep(folder, name, ".pkl", _shipping.pack(subject), made)
+        except (TypeError, AttributeError, _shipping.pickle.PicklingError) as error:
+            raise NoVerdict(f"{name} cannot be sent to a worker process: {error}") from error
+    if isinstance(contract, dict):
+        contract = _keep(folder, "contract", ".contract", contract_text(contract).encode(), made)
+    flags.update({"contract": contract, "hang-timeout": hang_timeout})
+    for key in ("time", "hang-timeout"):
+        if isinstance(flags[key], int | float):
+            flags[key] = f"{flags[key]:f}s"
+    words = [f"--{key}={value}" for key, value in flags.items() if value is not None]
+    words += [f"--property={one}" for one in properties] + ["--strict"] * strict
+
+    code, report = _run([*words, "--", word])
+    if code == 1:
+        raise Failed(report.text, report)
+    for path in made:
+        path.unlink(missing_ok=True)
+    if not had_folder and folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
+    if code != 0:
+        raise NoVerdict(report.text)
+    return report
+
+
+def _run(words: list[str]) -> tuple[int, Report]:
+    environment = {
+        **os.environ,
+        "ATTNFUZZ_PYTHON": sys.executable,
+        "ATTNFUZZ_COMMAND": command_name(),
+        "PYTHONPATH": os.pathsep.join(folder for folder in sys.path if folder),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        record = Path(scratch) / "result.json"
+        done = subprocess.run(
+            [native_program(), "check", *words],
+            env={**environment, "ATTNFUZZ_RESULT_FILE": str(record)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            check=False,
+        )
+        result = json.loads(record.read_bytes()) if record.exists() else {}
+    return done.returncode, Report(done.stdout.decode(errors="replace").rstrip(), result)

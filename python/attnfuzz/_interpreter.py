@@ -1,0 +1,103 @@
+"""Triton's interpreter, which runs its kernels on the CPU, mended where it would blame a right kernel."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+_MODULE = "triton.runtime.interpreter"
+
+
+def mend_loops(interpreter: Any) -> None:
+    """It turns a loop's bounds into ints in a way that NumPy 2.4 and later refuse."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, *scope: Any) -> None:
+        patch(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = mended
+
+
+def mend_bf16(interpreter: Any) -> None:
+    """It does arithmetic on the bits of a bf16 as on an integer, and cuts where a GPU rounds to nearest."""
+    np, tl, handle, builder = interpreter.np, interpreter.tl, interpreter.TensorHandle, interpreter.InterpreterBuilder
+
+    def is_bf16(x: Any) -> bool:
+        return isinstance(x, handle) and bool(x.dtype.scalar == tl.bfloat16) and x.data.dtype == np.uint16
+
+    def widen(x: Any) -> Any:
+        return handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_bf16(x) else x
+
+    def narrow(x: Any) -> Any:
+        values = np.array(x.data, dtype=np.float32, ndmin=1)
+        bits = values.view(np.uint32)
+        words = np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+        return handle(words.astype(np.uint16), tl.bfloat16)
+
+    def mend(name: str, gives_bf16: Any) -> None:
+        plain = getattr(builder, name)
+
+        def mended(self: Any, *args: Any) -> Any:
+            result = plain(self, *map(widen, args))
+            return narrow(result) if gives_bf16(*args) and result.data.dtype != bool else result
+
+        setattr(builder, name, mended)
+
+    for name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
+        mend(name, lambda *args: any(map(is_bf16, args)))
+    mend("create_dot", lambda a, b, total, *rest: is_bf16(total))
+    cast, add_up = builder.cast_impl, interpreter.ReduceOps.sum
+    builder.cast_impl = lambda self, x, to: narrow(widen(x)) if to.scalar == tl.bfloat16 else cast(self, widen(x), to)
+    builder.get_bf16 = lambda self, value: narrow(handle(np.array([value], dtype=np.float32), tl.float32))
+
+    def mended_sum(self: Any, x: Any) -> Any:
+        if not is_bf16(x.handle):
+            return add_up(self, x)
+        total = add_up(self, tl.core.tensor(widen(x.handle), x.type.with_element_ty(tl.float32)))
+        return self.to_tensor(narrow(total.handle).data.reshape([int(n) for n in total.shape])[()], tl.bfloat16)
+
+    interpreter.ReduceOps.sum = mended_sum
+
+
+def skip_tuning(_interpreter: Any) -> None:
+    """An autotuner cannot time anything without a GPU, so it takes its first configuration."""
+    from triton.runtime.autotuner import Autotuner
+
+    Autotuner.do_bench = property(lambda self: lambda call, quantiles: [0.0] * len(quantiles))
+
+
+class _Mender(importlib.abc.MetaPathFinder):
+    """Mends the interpreter when, and if, a subject imports it."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(fullname, path) if fullname == _MODULE else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_mend(module: ModuleType) -> None:
+            execute(module)
+            mend_loops(module)
+            mend_bf16(module)
+            skip_tuning(module)
+
+        spec.loader.exec_module = execute_and_mend  # type: ignore[method-assign]
+        return spec
+
+
+def interpret_triton() -> None:
+    """Must come before any kernel is imported."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    sys.meta_path.insert(0, _Mender())
+
+
+def is_interpreting() -> bool:
+    return _MODULE in sys.modules and os.environ.get("TRITON_INTERPRET") == "1"

@@ -1,0 +1,163 @@
+"""A failure as a script that needs only the subject's own library."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from attnfuzz import _core, _interpreter
+from attnfuzz._arrays import make_call
+from attnfuzz._call import Call
+from attnfuzz._load import Loaded, import_root, load, split_target
+from attnfuzz._planner import Batch
+from attnfuzz._script_call import call_lines, helpers, literal
+from attnfuzz._script_checks import check_for
+from attnfuzz._script_values import NOISE
+from attnfuzz._source import source_of, with_needs
+
+_MEMBERS = [field.name for field in dataclasses.fields(Call)]
+_DELIVER = """result = result if isinstance(result, (tuple, list)) else [result]
+for got, target in zip(result, [call.out, getattr(call, "lse", None)]):
+    if target is not None and getattr(got, "shape", None) == target.shape:
+        target[...] = got"""
+
+
+def _comment(text: str) -> list[str]:
+    """A subject's words stay a comment, and cannot be taken for the declaration of an encoding."""
+    lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())
+    return ["# " + re.sub(r"coding(?=[:=])", "coding ", line) for line in lines]
+
+
+def _import_subject(target: str, loaded: Loaded) -> tuple[list[str], list[str]]:
+    """Lines to start with, and definitions, after which the subject is `subject`."""
+    if loaded.is_ready:
+        imports, sources = with_needs(loaded.thing)
+        return imports, [*sources, f"subject = {loaded.thing.__name__}"]
+    source, _ = split_target(target)
+    if source.endswith(".pkl"):
+        return [], [f"from attnfuzz._shipping import unpack\n\nsubject = unpack(Path({str(Path(source).resolve())!r}))"]
+    folder, module = import_root(Path(source)) if source.endswith(".py") else (Path.cwd(), source)
+    plain = all(part.isidentifier() for part in module.split("."))
+    lines = [f"sys.path.insert(0, {str(folder)!r})"]
+    if plain:
+        first, dot, rest = loaded.name.partition(".")
+        lines.append(f"from {module} import {first} as subject" + (f"\n\nsubject = subject.{rest}" if dot else ""))
+    else:
+        lines.append(f"subject = runpy.run_path({str(Path(source).resolve())!r})[{loaded.name!r}]")
+    return [], ["\n".join(lines)]
+
+
+def _run_lines(loaded: Loaded, call: Call) -> list[str]:
+    if loaded.no_glue is not None:
+        arguments = [f"    {name + '=' if name else ''}{text}," for name, text in loaded.no_glue.expressions(call)]
+        return ["result = subject(", *arguments, ")", _DELIVER]
+    if not hasattr(loaded.thing, "run"):
+        return ["result = subject(call)", *([] if loaded.is_ready else [_DELIVER])]
+    lines = ["steps = subject()" if inspect.isclass(loaded.thing) else "steps = subject"]
+    if hasattr(loaded.thing, "setup"):
+        sizes = dict(
+            batch=len(call.q_lens),
+            total_q=sum(call.q_lens),
+            max_seqlen_q=call.max_seqlen_q,
+            max_seqlen_k=call.max_seqlen_k,
+            q_heads="Q_HEADS",
+            kv_heads="KV_HEADS",
+            qk_size=call.q.shape[-1],
+            v_size=call.v.shape[-1],
+            num_splits=call.num_splits,
+        )
+        setup = ", ".join(f"{name}={value}" for name, value in sizes.items())
+        lines.append(f'call.workspace = tensor([steps.setup(SimpleNamespace({setup})) or 0], "int8", -1)')
+    return [*lines, *(["steps.plan(call)"] if hasattr(loaded.thing, "plan") else []), "result = steps.run(call)", _DELIVER]
+
+
+def _device_lines(arrays: str, on_gpu: bool, bf16: bool) -> list[str]:
+    if arrays != "torch":
+        return ["import ml_dtypes  # noqa: F401, for bfloat16\nimport numpy as np" if bf16 else "import numpy as np"]
+    if not _interpreter.is_interpreting():
+        return [f'import torch\n\nDEVICE = "{"cuda" if on_gpu else "cpu"}"']
+    mends = [_interpreter.mend_loops, _interpreter.skip_tuning, *([_interpreter.mend_bf16] if bf16 else [])]
+    return [
+        'import torch\n\nDEVICE = "cuda" if torch.cuda.is_available() else "cpu"',
+        "# Only for Triton's interpreter, in which this was found. On a GPU these are not called.\n" + "\n\n\n".join(map(source_of, mends)),
+        'if DEVICE == "cpu":\n    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")\n    from triton.runtime import interpreter\n\n'
+        + "\n".join(f"    {mend.__name__}(interpreter)" for mend in mends),
+    ]
+
+
+def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subject: list[str]) -> list[str]:
+    specs, contract = json.loads(case_text)["calls"], json.loads(request["contract"])
+    arrays = loaded.declaration.arrays
+    blocks: list[str] = []
+    shared: dict[str, None] = {}
+
+    def visit(fields: dict[str, Any]) -> None:
+        index = len(blocks)
+        if index > request["call"]:
+            return
+        spec, call = specs[index], make_call(fields, "words")
+        form, heads = spec.get("placement", {}).get("form", "thd"), spec["compute"]["heads"]
+        run = "\n".join(_run_lines(loaded, call)).replace("Q_HEADS", str(heads["q"])).replace("KV_HEADS", str(heads["kv"]))
+        fault = request["fault"] if index == request["call"] else ""
+        check = check_for(call, form, contract, arrays, fault, request["detail"])
+        text = "\n".join([run, *subject, *check.before, *check.after])
+        opaque = loaded.no_glue is None and not loaded.is_ready
+        methods = [name for name in ("csr", "token_table") if f"call.{name}(" in text or (opaque and call.pages)]
+        sources = ["    " + source_of(getattr(Call, name)).replace("\n", "\n    ") for name in methods]
+        used = _MEMBERS if opaque else re.findall(r"\b(?:call|self)\.(\w+)", "\n".join([text, *sources]))
+        kind = "class Call(SimpleNamespace):\n" + "\n\n".join(sources) if methods else "Call = SimpleNamespace"
+        lines = [*call_lines(spec, fields, call, used), "", *check.before, run, *check.after]
+        if request["fault"] == "bits-differ" and not fault:
+            lines.append("outputs = [call.out]" if index == 0 else "outputs.append(call.out)")
+        shared.update(dict.fromkeys(filter(None, [check.helper])))
+        blocks.append(("" if kind in shared else kind + "\n\n") + "\n".join(lines))
+        shared[kind] = None
+
+    _core.rehearse(case_text, request["contract"], visit)
+    bf16 = '"bfloat16"' in "".join(blocks)
+    memory = [part for part in shared if part.startswith("def ")]
+    return [*_device_lines(arrays, request["on_gpu"], bf16), *subject, NOISE, helpers(arrays), *memory, *blocks]
+
+
+def _planner_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subject: list[str]) -> list[str]:
+    batch = Batch(*_core.batch_of(case_text))
+    fields = "".join(f"    {name}={literal(value)},\n" for name, value in dataclasses.asdict(batch).items())
+    lines = [f"batch = SimpleNamespace(\n{fields})", "answer = subject(batch)", "print(answer)"]
+    if request["fault"] == "wrong-split":
+        answer = loaded.thing(batch)
+        parts = list(vars(answer)) if dataclasses.is_dataclass(answer) else []
+        parts = [name for name in parts if getattr(answer, name) not in (None, ())]
+        now = f"[{', '.join('answer.' + name for name in parts)}]" if parts else "answer"
+        then = str([getattr(answer, name) for name in parts] if parts else answer)
+        lines.append(f'assert str({now}) != {then!r}, "this answer breaks the rule above"')
+    return [*subject, "\n".join(lines)]
+
+
+def script_for(request: dict[str, Any]) -> str:
+    """`request` has the target, the case, the contract, the failure and its description."""
+    (loaded,) = load(request["target"])
+    case_text = request["case"]
+    imports, subject = _import_subject(request["target"], loaded)
+    parts_of = _planner_parts if loaded.declaration.is_planner else _kernel_parts
+    body = "\n\n\n".join(parts_of(loaded, case_text, request, subject))
+    standard = {
+        "base64.": "import base64",
+        "os.": "import os",
+        "runpy.": "import runpy",
+        "sys.": "import sys",
+        "zlib.": "import zlib",
+        "accumulate(": "from itertools import accumulate",
+        "product(": "from itertools import product",
+        "nan": "from math import inf, nan",
+        "Path(": "from pathlib import Path",
+        "SimpleNamespace": "from types import SimpleNamespace",
+    }
+    needed = [line for word, line in standard.items() if re.search(rf"(?<![\w.]){re.escape(word)}", body)]
+    head = ["# Found by attnfuzz. It fails while the fault is there.", *_comment(request["about"]), *_comment(f"{request['fault']}: {request['detail']}")]
+    if request["fault"] in ("crash", "sanitizer"):
+        head.append("# A stray access may show here only under compute-sanitizer or AddressSanitizer.")
+    return "\n".join([*head, *dict.fromkeys([*needed, *imports]), "", body, ""])

@@ -1,0 +1,121 @@
+"""Lines of a script that fail while the fault is there. A crash, a hang or a refusal needs none."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnfuzz._call import Call
+from attnfuzz._reference import reference
+from attnfuzz._script_call import key_index, row_index
+
+_PLACE = re.compile(r"(?:request (\d+), )?row (\d+), head (\d+)(?:, column (\d+))?:")
+_BYTES = {
+    "torch": "def memory(x):\n    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).clone()",
+    "numpy": "def memory(x):\n    while getattr(x, 'base', None) is not None:\n        x = x.base\n    return x.view('uint8').copy()",
+}
+
+
+class Check(NamedTuple):
+    helper: str = ""
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+
+def _of_request(array: Any, form: str, lengths: list[int], request: int) -> Any:
+    """[token, head, column]"""
+    start = sum(lengths[:request])
+    whole = array[start:] if form == "thd" else array[request] if form == "bshd" else array[request].swapaxes(0, 1)
+    return whole[: lengths[request]]
+
+
+def _expected(call: Call, form: str, contract: dict[str, Any], request: int) -> Any:
+    q = _of_request(call.q, form, call.q_lens, request)
+    kv_len = call.kv_lens[request]
+    caches = []
+    for cache, new in ((call.k, call.k_new), (call.v, call.v_new)):
+        paged = call.block_table is not None
+        keys = cache[call.pages[request]].reshape(-1, *cache.shape[2:])[:kv_len] if paged else _of_request(cache, form, call.kv_lens, request)
+        caches.append(keys if new is None else np.concatenate([keys[: kv_len - len(q)], _of_request(new, form, call.q_lens, request)]))
+    mask = call.mask
+    if mask is not None:
+        whole = (len(call.q_lens), q.shape[1], call.max_seqlen_q, call.max_seqlen_k)
+        mask = np.broadcast_to(mask, whole)[request, :, : len(q), :kv_len]
+    slopes = call.alibi_slopes
+    conventions = ("arithmetic", "keys_per_partial", "lse_base", "empty_lse", "alibi_shift")
+    return reference(
+        q,
+        *caches,
+        causal=call.causal,
+        top_left=call.top_left,
+        scale=None if call.default_scale else call.scale,
+        window_size=(call.window_left, call.window_right),
+        softcap=call.softcap,
+        xai_temperature_len=call.temperature_len,
+        alibi_slopes=slopes[request] if slopes is not None and slopes.ndim == 2 else slopes,
+        sinks=call.sinks,
+        attn_mask=mask,
+        **{key: contract[key] for key in conventions if key in contract},
+    )
+
+
+def _value_check(call: Call, form: str, contract: dict[str, Any], fault: str, detail: str) -> Check:
+    name = "lse" if fault == "wrong-lse" else "out"
+    place = _PLACE.search(detail)
+    if place is None:
+        return Check(after=(f'assert (call.{name} == call.{name}).all(), "some of {name} was never written"',))
+    request, row, head, column = (int(part or 0) for part in place.groups())
+    right = _expected(call, form, contract, request)
+    start = sum(call.q_lens[:request])
+    if name == "lse":
+        index = f"{head}, {start + row}" if form == "thd" else f"{request}, {head}, {row}"
+        exact, bound = right.lse[head, row], right.lse_bound[head, row]
+    else:
+        index = f"{row_index(form, request, row, head, start)}, {column}"
+        exact, bound = right.out[row, head, column], right.bound[row, head, column]
+    return Check(
+        after=(
+            "# The exact value, and the most that rounding could move it.",
+            f"got, exact, bound = float(call.{name}[{index}]), {float(exact)!r}, {float(bound) * 1.001:.4g}",
+            f'assert got == exact or abs(got - exact) <= bound, f"{name}[{index}] is {{got}}, not {{exact}} +/- {{bound}}"',
+        )
+    )
+
+
+def _appended(call: Call, form: str, step: str) -> tuple[str, ...]:
+    """A loop over the slots to append to, with `step` for K and for V."""
+    slot = key_index(form, call.k.shape[1] if call.block_table is not None else None)
+    new = row_index(form, "b", "p - kv_len + q_len", "h", "sum(call.q_lens[:b])")
+    heads = call.k_new.shape[1 if form == "bhsd" else -2]  # type: ignore[union-attr]
+    return (
+        "for b, (q_len, kv_len) in enumerate(zip(call.q_lens, call.kv_lens)):",
+        f"    for p, h in product(range(kv_len - q_len, kv_len), range({heads})):",
+        *(f"        {step.format(slot=f'call.{name}[{slot}]', new=f'call.{name}_new[{new}]')}" for name in "kv"),
+    )
+
+
+def check_for(call: Call, form: str, contract: dict[str, Any], arrays: str, fault: str, detail: str) -> Check:
+    if fault in ("wrong-output", "wrong-lse"):
+        return _value_check(call, form, contract, fault, detail)
+    if fault == "wrong-cache":
+        return Check(after=_appended(call, form, 'assert ({slot} == {new}).all(), f"key {{p}} of request {{b}} is not in its slot"'))
+    if fault == "bits-differ":
+        same = "any((one == call.out[row : row + len(one)]).all() for row in range(len(call.out) - len(one) + 1))"
+        return Check(after=(f'assert all({same} for one in outputs if len(one) <= len(call.out)), "the bits differ"',))
+    if fault not in ("changed-input", "stray-write"):
+        return Check()
+    named = re.search(r"buffer of (\w+)", detail)
+    name = named.group(1) if named else "k"
+    # What may change is overwritten on both sides of the call, so that only the rest can differ.
+    blank: tuple[str, ...] = ()
+    if fault == "stray-write":
+        blank = (f"call.{name}[...] = 0",)
+    elif name in "kv" and call.k_new is not None:
+        blank = _appended(call, form, "{slot} = 0")
+    return Check(
+        _BYTES["torch" if arrays == "torch" else "numpy"],
+        (*blank, f"before = memory(call.{name})"),
+        (*blank, f'assert (memory(call.{name}) == before).all(), "the memory of {name} changed where it must not"'),
+    )

@@ -1,0 +1,65 @@
+"""Takes a closure, or a function of a notebook, to a worker process."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+
+def _jit(function: Any) -> Any:
+    import triton
+
+    return triton.jit(function)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        # A Triton kernel holds locks and compiled code, and the worker may have to interpret it.
+        kind = type(thing)
+        if kind.__name__ in ("JITFunction", "InterpretedFunction") and kind.__module__.startswith("triton"):
+            return _jit, (thing.fn,)
+        return super().reducer_override(thing)
+
+
+def pack(thing: object) -> bytes:
+    """With the import path, and the source of notebook cells, which Triton and tracebacks read."""
+    cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)}
+    packed = io.BytesIO()
+    pickle.dump(([os.path.abspath(folder) for folder in sys.path], cells), packed)
+    module = sys.modules.get(getattr(thing, "__module__", None) or "")
+    # The module of a test can have a name that only the test runner can import.
+    by_value = module is not None and not module.__name__.startswith("attnfuzz") and not is_importable(module.__name__)
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        _Pickler(packed).dump(thing)
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    return packed.getvalue()
+
+
+def is_importable(module: str) -> bool:
+    from importlib.machinery import PathFinder
+
+    top = module.partition(".")[0]
+    spec = None if top == "__main__" else PathFinder.find_spec(top)
+    loaded = getattr(sys.modules.get(top), "__spec__", None)
+    if loaded is not None and "site-packages" in str(loaded.origin):
+        return True
+    return spec is not None and loaded is not None and spec.origin == loaded.origin
+
+
+def unpack(path: Path) -> Any:
+    with path.open("rb") as file:
+        folders, cells = pickle.load(file)
+        sys.path.extend(folder for folder in folders if folder not in sys.path)
+        linecache.cache.update({name: (size, None, lines, full) for name, (size, _, lines, full) in cells.items()})
+        return pickle.load(file)

@@ -1,0 +1,58 @@
+"""The source of this package's own functions, fit to stand in a script."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import textwrap
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+
+class _Plain(ast.NodeTransformer):
+    """Drops decorators and annotations, which would name attnfuzz."""
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.decorator_list, node.returns = [], None
+        return self.generic_visit(node)
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        node.annotation = None
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        assert node.value is not None
+        return ast.copy_location(ast.Assign([node.target], node.value), node)
+
+
+def source_of(function: Any) -> str:
+    return ast.unparse(_Plain().visit(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return [*code.co_names, *inner]
+
+
+def with_needs(function: FunctionType) -> tuple[list[str], list[str]]:
+    """The imports that a function needs, and its source after that of the helpers that it calls."""
+    imports: dict[str, None] = {}
+    sources: dict[FunctionType, str] = {}
+
+    def add(one: FunctionType) -> None:
+        for name in _names(one.__code__):
+            thing = one.__globals__.get(name)
+            home = getattr(thing, "__module__", None) or ""
+            if isinstance(thing, ModuleType):
+                imports[f"import {name}" if name == thing.__name__ else f"import {thing.__name__} as {name}"] = None
+            elif isinstance(thing, FunctionType) and home.startswith("attnfuzz."):
+                if thing is not one and thing not in sources:
+                    add(thing)
+            elif home.startswith("attnfuzz."):
+                imports[f"from types import SimpleNamespace as {name}"] = None
+            elif thing is not None and home:
+                imports[f"from {home} import {name}"] = None
+        sources[one] = source_of(one)
+
+    add(function)
+    return list(imports), list(sources.values())

@@ -1,0 +1,138 @@
+"""SGLang's Triton kernels. Its cache is [slots, H, D], with a slot for each key: pages of one key."""
+
+import importlib
+import inspect
+from typing import Any
+
+import torch
+
+import attnfuzz
+
+# Its window of 0 is no window. Every request of a serving step has a new token, which is among its keys.
+_SERVING: dict[str, Any] = {
+    "dtypes": ["fp16", "bf16"],
+    "head_dims": [32, 64, 72, 80, 96, 128, 192, 256],
+    "page_sizes": [1],
+    "lengths": ["q_within_kv"],
+    "without": ["packed", "empty_requests", "rows_without_keys"],
+    "min_window": 1,
+}
+_FEATURES = ["paged", "scale", "softcap", "temperature", "sinks", "v_head_size"]
+
+
+def kernels(name: str) -> Any:
+    try:
+        return importlib.import_module(f"sglang.kernels.ops.attention.{name}")
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("sglang.kernels"):
+            raise
+        return importlib.import_module(f"sglang.srt.layers.attention.triton_ops.{name}")
+
+
+def launch(function: Any, call: attnfuzz.Call, **arguments: Any) -> None:
+    """Later releases also want the scales of an FP8 cache."""
+    names = inspect.signature(function).parameters
+    scales = {"sm_scale": call.scale, "sm_scale_withk": call.scale, "k_scale": 1.0, "v_scale": 1.0}
+    function(
+        k_buffer=call.k[:, 0],
+        v_buffer=call.v[:, 0],
+        logit_cap=call.softcap,
+        sinks=call.sinks,
+        xai_temperature_len=call.temperature_len or -1,
+        **{name: value for name, value in scales.items() if name in names},
+        **arguments,
+    )
+
+
+def run_decode(function: Any, call: attnfuzz.Call) -> None:
+    batch, heads, columns = call.out.shape
+    splits = call.num_splits or 8
+    kv_indptr, kv_indices = call.token_table()
+    partial = torch.full((batch, heads, splits, columns), float("nan"), device=call.q.device)
+    launch(
+        function,
+        call,
+        q=call.q,
+        o=call.out,
+        kv_indptr=kv_indptr,
+        kv_indices=kv_indices,
+        attn_logits=partial,
+        attn_lse=partial[..., 0].clone(),
+        num_kv_splits=call.indices([splits] * batch),
+        max_kv_splits=splits,
+    )
+
+
+# It multiplies Q by K, and adds up, in their own type.
+@attnfuzz.subject(
+    **_SERVING, features=[*_FEATURES, "splits"], max_q_len=1, max_splits=16, arithmetic=["scaled_q", "narrow_scores"]
+)
+def decode(call: attnfuzz.Call) -> None:
+    """What decode_attention_fwd takes for one query head per KV head."""
+    run_decode(kernels("decode_attention").decode_attention_fwd_normal, call)
+
+
+@attnfuzz.subject(**_SERVING, features=[*_FEATURES, "splits", "gqa"], max_q_len=1, max_splits=16)
+def decode_grouped(call: attnfuzz.Call) -> None:
+    """What decode_attention_fwd takes for groups of query heads."""
+    run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
+
+
+@attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
+def extend(call: attnfuzz.Call) -> None:
+    """The prefix comes from the cache, and the new keys come apart."""
+    kv_indptr, kv_indices = call.token_table("prefix")
+    _, new = call.token_table("new")
+    launch(
+        kernels("extend_attention").extend_attention_fwd,
+        call,
+        q_extend=call.q,
+        k_extend=call.k[new, 0],
+        v_extend=call.v[new, 0],
+        o_extend=call.out,
+        qo_indptr=call.cu_seqlens_q.long(),
+        kv_indptr=kv_indptr,
+        kv_indices=kv_indices,
+        custom_mask=None,
+        mask_indptr=None,
+        is_causal=call.causal,
+        max_len_extend=call.max_seqlen_q,
+        sliding_window_size=call.window_left,
+    )
+
+
+@attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
+def extend_unified(call: attnfuzz.Call) -> None:
+    """All keys come from the cache, in one loop."""
+    kv_indptr, kv_indices = call.token_table()
+    launch(
+        kernels("extend_attention").extend_attention_fwd_unified,
+        call,
+        q=call.q,
+        o=call.out,
+        qo_indptr=call.cu_seqlens_q.long(),
+        kv_indptr=kv_indptr,
+        kv_indices=kv_indices,
+        prefix_lens=call.indices([keys - rows for rows, keys in zip(call.q_lens, call.kv_lens, strict=True)]),
+        max_len_extend=call.max_seqlen_q,
+        is_causal=call.causal,
+        sliding_window_size=call.window_left,
+    )
+
+
+@attnfuzz.subject(
+    dtypes=_SERVING["dtypes"],
+    head_dims=_SERVING["head_dims"],
+    features=["causal", "gqa"],
+    lengths=["q_equals_kv"],
+    without=["empty_requests"],
+)
+def prefill(call: attnfuzz.Call) -> None:
+    """Self-attention on packed keys."""
+    kernels("prefill_attention").context_attention_fwd(
+        call.q, call.k, call.v, call.out, call.cu_seqlens_q[:-1], call.seqused_k, call.max_seqlen_q, call.causal
+    )
+
+
+# So that a missing library is no verdict, rather than a fault in every case.
+kernels("decode_attention"), kernels("extend_attention"), kernels("prefill_attention")  # noqa: B018

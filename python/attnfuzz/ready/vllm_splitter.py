@@ -1,0 +1,29 @@
+"""vLLM's split of a batch that is already in order."""
+
+from itertools import accumulate
+from types import SimpleNamespace
+
+import torch
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
+
+import attnfuzz
+
+
+# Its reordering lives in its model runners, apart from the split, and its micro-batches need a device.
+@attnfuzz.planner(without=["reorder", "micro_batches"])
+def split(batch: attnfuzz.Batch) -> tuple[int, int, int, int]:
+    """split_decodes_and_prefills, on the parts of CommonAttentionMetadata that it reads."""
+    metadata = SimpleNamespace(
+        num_reqs=len(batch.scheduled),
+        num_actual_tokens=sum(batch.scheduled) + batch.padding_tokens,
+        max_query_len=max(batch.scheduled, default=0),
+        query_start_loc_cpu=torch.tensor([0, *accumulate(batch.scheduled)], dtype=torch.int32),
+        is_prefilling=torch.tensor(batch.computed) < torch.tensor(batch.prompt),
+    )
+    decodes, prefills, decode_tokens, prefill_tokens = split_decodes_and_prefills(
+        metadata,
+        decode_threshold=batch.threshold,
+        require_uniform=batch.uniform,
+        treat_short_extends_as_decodes=batch.short_extends_as_decodes,
+    )
+    return decodes, prefills, decode_tokens, prefill_tokens

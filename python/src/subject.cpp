@@ -1,0 +1,260 @@
+// A Python object as a subject, behind the same C interface as any other.
+#include <nanobind/stl/string.h>
+
+#include <deque>
+#include <string>
+
+#include <unistd.h>
+#include "harness/channel.hpp"
+#include "harness/serve.hpp"
+#include "harness/stage.hpp"
+#include "problem/case_file.hpp"
+#include "problem/error.hpp"
+#include "python/src/bindings.hpp"
+
+namespace attnfuzz::python {
+namespace {
+
+struct Entry {
+  nb::handle steps;  ///< Never released, since a worker keeps its subject until it exits.
+  std::string name;
+  std::string summary;
+  std::string contract;
+  AttnfuzzSubject subject;
+};
+
+/// The C interface passes no context before `setup`. A worker opens only the subject that it loaded last.
+std::deque<Entry>& entries() {
+  static std::deque<Entry> all;
+  return all;
+}
+
+/// A step raises nothing: it answers with a status, a reason and a value.
+template <class Step>
+AttnfuzzStatus ask(AttnfuzzReason* reason, Step step, const std::function<void(nb::handle)>& take = nullptr) {
+  const nb::gil_scoped_acquire lock;
+  try {
+    const auto answer = nb::cast<nb::tuple>(step(entries().back().steps));
+    const auto status = static_cast<AttnfuzzStatus>(nb::cast<int>(answer[0]));
+    if (status == ATTNFUZZ_OK && take) take(answer[2]);
+    return attnfuzz_because(reason, status, nb::cast<std::string>(answer[1]).c_str());
+  } catch (const nb::python_error& error) {
+    return attnfuzz_because(reason, ATTNFUZZ_FAILED, error.what());
+  }
+}
+
+nb::list list_of(const std::int32_t* values, std::int64_t count) {
+  nb::list list;
+  for (std::int64_t i = 0; i < count; ++i) list.append(values[i]);
+  return list;
+}
+
+nb::dict call_fields(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, AttnfuzzDevice device) {
+  using Member = std::pair<const char*, AttnfuzzTensor AttnfuzzCall::*>;
+  using C = AttnfuzzCall;
+  nb::dict fields;
+  for (const auto& [name, member] : {Member{"q", &C::q},
+                                     {"k", &C::k},
+                                     {"v", &C::v},
+                                     {"out", &C::out},
+                                     {"lse", &C::lse},
+                                     {"cu_seqlens_q", &C::cu_seqlens_q},
+                                     {"cu_seqlens_k", &C::cu_seqlens_k},
+                                     {"seqused_k", &C::seqused_k},
+                                     {"block_table", &C::block_table},
+                                     {"alibi_slopes", &C::alibi_slopes},
+                                     {"sinks", &C::sinks},
+                                     {"mask", &C::mask},
+                                     {"k_new", &C::k_new},
+                                     {"v_new", &C::v_new}}) {
+    fields[name] = tensor_object(call.*member, device);
+  }
+  const AttnfuzzTensor workspace{call.workspace,
+                                 call.workspace == nullptr ? 0 : 1,
+                                 {ATTNFUZZ_INT, 8, 1},
+                                 {static_cast<std::int64_t>(call.workspace_bytes)},
+                                 {1}};
+  fields["workspace"] = tensor_object(workspace, device);
+  fields["max_seqlen_q"] = call.max_seqlen_q;
+  fields["max_seqlen_k"] = call.max_seqlen_k;
+  fields["scale"] = call.softmax_scale;
+  fields["softcap"] = call.softcap;
+  fields["causal"] = call.causal != 0;
+  fields["top_left"] = call.top_left != 0;
+  fields["window_left"] = call.window_left;
+  fields["window_right"] = call.window_right;
+  fields["temperature_len"] = call.temperature_len;
+  fields["num_splits"] = call.num_splits;
+  fields["in_graph"] = call.in_graph != 0;
+  fields["stream"] = reinterpret_cast<std::uintptr_t>(call.stream);
+
+  const std::int64_t batch = call.seqused_k.shape[0];
+  fields["q_starts"] = list_of(host.cu_seqlens_q, batch + 1);
+  fields["kv_lens"] = list_of(host.seqused_k, batch);
+  nb::list pages;
+  for (std::int64_t i = 0; host.block_table != nullptr && i < batch; ++i) {
+    const std::int64_t page_size = call.k.shape[1];
+    pages.append(list_of(host.block_table + i * call.block_table.strides[0],
+                         (host.seqused_k[i] + page_size - 1) / page_size));
+  }
+  fields["pages"] = pages;
+  return fields;
+}
+
+AttnfuzzStatus set_up(const AttnfuzzCapacities* most, void** /*state*/, std::size_t* workspace_bytes,
+                      AttnfuzzReason* reason) {
+  return ask(
+      reason,
+      [&](nb::handle steps) {
+        return steps.attr("setup")(most->batch, most->total_q, most->max_seqlen_q, most->max_seqlen_k,
+                                   most->q_heads, most->kv_heads, most->qk_size, most->v_size,
+                                   most->num_splits);
+      },
+      [&](nb::handle bytes) { *workspace_bytes = nb::cast<std::size_t>(bytes); });
+}
+
+AttnfuzzStatus plan(void* /*state*/, const AttnfuzzCall* call, const AttnfuzzHostIndices* host,
+                    AttnfuzzReason* reason) {
+  return ask(reason, [&](nb::handle steps) {
+    return steps.attr("plan")(call_fields(*call, *host, entries().back().subject.device));
+  });
+}
+
+AttnfuzzStatus run(void* /*state*/, const AttnfuzzCall* /*call*/, AttnfuzzReason* reason) {
+  return ask(reason, [](nb::handle steps) { return steps.attr("run")(); });
+}
+
+void tear_down(void* /*state*/) {
+  AttnfuzzReason ignored;
+  ask(&ignored, [](nb::handle steps) { return steps.attr("teardown")(); });
+}
+
+bool has_tuned() {
+  const nb::gil_scoped_acquire lock;
+  return nb::cast<bool>(entries().back().steps.attr("has_tuned")());
+}
+
+AttnfuzzPart part_of(nb::handle pair) { return {nb::cast<int>(pair[0]), nb::cast<int>(pair[1])}; }
+
+/// Python has checked the sizes.
+void take_split(nb::handle given, AttnfuzzSplit& answer) {
+  int slot = 0;
+  for (const nb::handle request : given["order"]) answer.order[slot++] = nb::cast<int>(request);
+  answer.decodes = part_of(given["decodes"]);
+  answer.prefills = part_of(given["prefills"]);
+  const nb::object three_way = given["three_way"];
+  answer.has_three_way = nb::len(three_way) == 3 ? 1 : 0;
+  for (int i = 0; i < 3 * answer.has_three_way; ++i) answer.three_way[i] = part_of(three_way[i]);
+  for (const nb::handle piece : given["pieces"]) {
+    if (answer.piece_count++ >= answer.piece_capacity) continue;
+    answer.pieces[answer.piece_count - 1] = {nb::cast<int>(piece[0]), nb::cast<int>(piece[1]),
+                                             nb::cast<int>(piece[2]), nb::cast<int>(piece[3])};
+  }
+}
+
+AttnfuzzStatus split(const AttnfuzzBatch* batch, AttnfuzzSplit* answer, AttnfuzzReason* reason) {
+  return ask(
+      reason,
+      [&](nb::handle steps) {
+        return steps.attr("split")(
+            list_of(batch->scheduled, batch->requests), list_of(batch->computed, batch->requests),
+            list_of(batch->prompt, batch->requests), batch->padding_tokens, batch->threshold,
+            batch->uniform != 0, batch->short_extends_as_decodes != 0, batch->reorder != 0,
+            list_of(batch->cuts, batch->cut_count));
+      },
+      [&](nb::handle given) { take_split(given, *answer); });
+}
+
+LoadedSubject add_entry(nb::handle steps) {
+  const auto text = [&](const char* name) { return nb::cast<std::string>(steps.attr(name)); };
+  Entry& entry =
+      entries().emplace_back(Entry{steps.inc_ref(), text("name"), text("summary"), text("contract")});
+  entry.subject = {ATTNFUZZ_ABI_MAJOR,
+                   ATTNFUZZ_ABI_MINOR,
+                   entry.name.c_str(),
+                   entry.summary.c_str(),
+                   nb::cast<bool>(steps.attr("on_gpu")) ? ATTNFUZZ_CUDA : ATTNFUZZ_CPU,
+                   entry.contract.c_str()};
+  if (nb::cast<bool>(steps.attr("is_planner"))) {
+    entry.subject.split = split;
+  } else {
+    entry.subject.setup = set_up;
+    entry.subject.plan = plan;
+    entry.subject.run = run;
+    entry.subject.teardown = tear_down;
+  }
+  return {.entry = &entry.subject,
+          .has_tuned = has_tuned,
+          .device_name = text("device_name"),
+          .amendable = nb::cast<bool>(steps.attr("amendable"))};
+}
+
+int serve_python(nb::handle load) {
+  const nb::gil_scoped_release unlocked;
+  return serve([load](const std::string& target) {
+    const nb::gil_scoped_acquire lock;
+    try {
+      const nb::object loaded = load(nb::bytes(target.data(), target.size()));
+      if (nb::isinstance<nb::str>(loaded)) throw Error(nb::cast<std::string>(loaded));
+      std::vector<LoadedSubject> subjects;
+      for (const nb::handle steps : loaded) subjects.push_back(add_entry(steps));
+      return subjects;
+    } catch (const nb::python_error& error) {
+      throw Error(error.what());
+    }
+  });
+}
+
+void answer_once(nb::handle answer) {
+  const auto request = receive_message(STDIN_FILENO);
+  if (!request) return;
+  try {
+    send_message(STDIN_FILENO, Tag::answer, nb::cast<std::string>(answer(request->body)));
+  } catch (const nb::python_error& error) {
+    send_message(STDIN_FILENO, Tag::error, error.what());
+  }
+}
+
+nb::tuple batch_of(const std::string& case_file) {
+  const SplitCase c = parse_case(case_file).split.value();
+  std::array<nb::list, 3> columns;
+  for (const SplitRequest& request : c.requests) {
+    columns[0].append(request.scheduled);
+    columns[1].append(request.computed);
+    columns[2].append(request.prompt);
+  }
+  return nb::make_tuple(columns[0], columns[1], columns[2], c.padding_tokens, c.threshold, c.uniform,
+                        c.short_extends_as_decodes, c.reorder, list_of(c.cuts.data(), std::ssize(c.cuts)));
+}
+
+/// Lays out each call of a case on the CPU, as for a subject, but runs and judges nothing.
+void rehearse(const std::string& case_file, const std::string& contract_file, nb::handle visit) {
+  const Case c = parse_case(case_file);
+  const Contract contract = parse_contract(contract_file);
+  const std::unique_ptr<Device> device = open_cpu();
+  Arena arena(*device);
+  for (const CallGroup group : call_groups(c)) {
+    Stage stage(arena, contract, group);
+    for (const Call& call : group) {
+      stage.prepare(call, make_inputs(call));
+      stage.upload();
+      visit(call_fields(stage.arguments(), stage.host_indices(), ATTNFUZZ_CPU));
+    }
+  }
+}
+
+}  // namespace
+
+void bind_subject(nb::module_& module) {
+  module.def("serve", serve_python);
+  module.def("report_progress", report_progress);
+  module.def("rehearse", rehearse);
+  module.def("answer_once", answer_once);
+  module.def("batch_of", batch_of);
+  module.def("check_contract", [](const std::string& text) { parse_contract(text); });
+  module.def("amended_contract", [](const std::string& base, const std::string& changes) {
+    return amended_contract(base, changes);
+  });
+}
+
+}  // namespace attnfuzz::python

@@ -1,0 +1,57 @@
+// The harness's buffers as arrays, without a copy.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
+
+#include <vector>
+
+#include "python/src/bindings.hpp"
+
+namespace attnfuzz::python {
+namespace {
+
+struct Tensor {
+  AttnfuzzTensor view;
+  AttnfuzzDevice device;
+
+  std::vector<std::size_t> shape() const { return {view.shape, view.shape + view.ndim}; }
+  std::vector<std::int64_t> strides() const { return {view.strides, view.strides + view.ndim}; }
+
+  const char* dtype() const {
+    switch (view.dtype.code) {
+      case ATTNFUZZ_BOOL: return "bool";
+      case ATTNFUZZ_BFLOAT: return "bfloat16";
+      case ATTNFUZZ_FLOAT: return view.dtype.bits == 16 ? "float16" : "float32";
+      default: return view.dtype.bits == 8 ? "int8" : "int32";
+    }
+  }
+
+  template <class Framework>
+  nb::object as(std::uint8_t code) const {
+    const std::vector<std::size_t> sizes = shape();
+    return nb::ndarray<Framework>(view.data, sizes.size(), sizes.data(), {}, view.strides,
+                                  {code, view.dtype.bits, 1}, device)
+        .cast(nb::rv_policy::reference);
+  }
+};
+
+}  // namespace
+
+nb::object tensor_object(const AttnfuzzTensor& tensor, AttnfuzzDevice device) {
+  return tensor.ndim == 0 ? nb::none() : nb::cast(Tensor{tensor, device});
+}
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def_prop_ro("shape", &Tensor::shape)
+      .def_prop_ro("strides", &Tensor::strides)
+      .def_prop_ro("dtype", &Tensor::dtype)
+      .def_prop_ro("on_gpu", [](const Tensor& t) { return t.device == ATTNFUZZ_CUDA; })
+      .def_prop_ro("address", [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.view.data); })
+      .def("dlpack", [](const Tensor& t) { return t.as<nb::array_api>(t.view.dtype.code); })
+      .def("numpy", [](const Tensor& t) {
+        constexpr auto kUnsigned = static_cast<std::uint8_t>(nb::dlpack::dtype_code::UInt);
+        return t.as<nb::numpy>(t.view.dtype.code == ATTNFUZZ_BFLOAT ? kUnsigned : t.view.dtype.code);
+      });
+}
+
+}  // namespace attnfuzz::python
