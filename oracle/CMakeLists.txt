@@ -1,6 +1,7 @@
 add_library(attnfuzz_oracle STATIC
   accuracy.cpp
   blocked.cpp
+  causes/found.cpp
   causes/panel.cpp
   causes/reading.cpp
   causes/scene.cpp

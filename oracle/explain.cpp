@@ -41,8 +41,7 @@ Explanation explain(const Evidence& call, int threads, const FurtherCalls& furth
     for (const Evidence& evidence : calls) scenes.emplace_back(evidence, threads);
   }
   const Scene& scene = scenes.front();
-  Explanation explanation{
-      .where = where_errors_lie(scene), .by_head = map_by_head(scene), .by_column = map_by_column(scene)};
+  Explanation explanation{.by_head = map_by_head(scene), .by_column = map_by_column(scene)};
 
   const std::vector<Slip> slips = slips_for(call);
   Search search(scenes, slips);
@@ -50,6 +49,7 @@ Explanation explain(const Evidence& call, int threads, const FurtherCalls& furth
   explanation.causes = causes_of(found);
   if (found.empty()) explain_without_cause(search, scenes, slips, explanation);
 
+  explanation.where = where_errors_lie(scene, found.empty());
   explanation.weights = inferred_weights(scene, found.empty() ? nullptr : &found.front().reading);
   if (!further.probes.empty()) read_back(scene, std::span(scenes).last(further.probes.size()), explanation);
   return explanation;

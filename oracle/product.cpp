@@ -86,6 +86,7 @@ template <std::int64_t kWidth, std::int64_t kRows>
 /// vectorises.
 [[gnu::always_inline]] inline void exponentiate_with(const double* x, double shift,
                                                      std::span<double> powers) {
+  // NOLINTNEXTLINE(modernize-use-std-numbers)
   constexpr double kLn2High = 0x1.62e42feep-1;  // Its product with n is exact.
   constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
   constexpr double kRounder = 0x1.8p52;

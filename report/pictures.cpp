@@ -42,10 +42,10 @@ std::string swatch(const std::string& kind, const std::string& words) {
 
 std::string class_of(Shade shade) { return fmt::format("s{}", static_cast<int>(shade)); }
 
-/// The least of 1, 2, 5, 10 and so on that is at least `size`.
+/// To one significant digit.
 double round_up(double size) {
   const double power = std::pow(10, std::floor(std::log10(size)));
-  return power * (size <= power ? 1 : size <= 2 * power ? 2 : size <= 5 * power ? 5 : 10);
+  return power * std::ceil(size / power);
 }
 
 }  // namespace

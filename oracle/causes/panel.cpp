@@ -15,6 +15,11 @@ constexpr std::int64_t kKeyBudget = 1 << 15;
 /// A fitted factor lies between 2 to this power and its inverse.
 constexpr int kOctaves = 8;
 
+double least_of(const Reading& reading, std::size_t which) {
+  const Slip& slip = *reading[which].slip;
+  return slip.least - (slip.number == Number::window ? mask_shift_of(reading) : 0);
+}
+
 /// The first and the last, and others in an order that spreads however early it stops.
 std::int64_t spread(std::int64_t n, std::int64_t count) {
   constexpr double kGoldenRatio = 0.6180339887498949;
@@ -112,8 +117,8 @@ void Panel::sweep(Reading& reading, std::size_t which) {
   const Slip& slip = *reading[which].slip;
   // A window without a stated one is a change even at 0.
   const bool zero_counts = slip.least == 0;
-  const auto low = static_cast<std::int64_t>(std::max(slip.least, -slip.origin - reach()));
-  const auto high = static_cast<std::int64_t>(std::max(reach() - slip.origin, slip.least + 1));
+  const auto low = static_cast<std::int64_t>(std::max(least_of(reading, which), -slip.origin - reach()));
+  const auto high = static_cast<std::int64_t>(std::max(reach() - slip.origin, least_of(reading, which) + 1));
   std::vector<double> values(high - low + 1);
   std::iota(values.begin(), values.end(), static_cast<double>(low));
   if (slip.number == Number::window) std::reverse(values.begin(), values.end());
@@ -131,16 +136,19 @@ void Panel::sweep(Reading& reading, std::size_t which) {
 /// A coarse grid, then golden sections around its best point. A factor is searched by its logarithm.
 void Panel::search(Reading& reading, std::size_t which) {
   const bool whole = reading[which].slip->is_whole();
-  std::vector<double> grid{0};
-  for (double x = 1; x <= (whole ? 2 * reach() : kOctaves); x = whole ? 2 * x : x + 1)
+  std::vector<double> grid =
+      whole ? std::vector<double>{3, -3, 5, -5, 6, -6, 12, -12} : std::vector<double>{0};
+  for (int n = 0; n < (whole ? std::ilogb(reach()) + 2 : kOctaves); ++n) {
+    const double x = whole ? std::exp2(n) : n + 1;
     grid.insert(grid.end(), {x, -x});
+  }
   const auto loss_at = [&](double x) {
     reading[which].value = whole ? x : std::exp2(x);
     // Any change of scores moves the log-sum-exp as an offset does.
     if (reading.back().slip->number == Number::offset) fit_offset(reading, reading.size() - 1);
     return whole && x == 0 ? kInfinity : loss(reading);
   };
-  double best = grid[1];
+  double best = grid[0];
   double least = kInfinity;
   for (const double x : grid) {
     const double value = loss_at(x);
@@ -186,12 +194,13 @@ double Panel::furthest(Reading reading, std::size_t which, int direction) {
   const double unit = slip.is_whole() ? 1 : slip.number == Number::factor ? start * 0x1p-20 : 0x1p-20;
   const auto fits_at = [&](double steps) {
     reading[which].value = start + direction * steps * unit;
-    return reading[which].value >= slip.least && fits(reading);
+    return reading[which].value >= least_of(reading, which) && fits(reading);
   };
   double good = 0;
   double bad = 1;
-  for (; fits_at(bad); bad *= 2) {
+  while (fits_at(bad)) {
     good = bad;
+    bad *= 2;
     if (good > (slip.is_whole() ? 2 * reach() : 0x1p30)) return direction * kInfinity;
   }
   while (bad - good > (slip.is_whole() ? 1 : bad / 64) && bad > 1) {

@@ -5,6 +5,7 @@ namespace attnfuzz::oracle {
 Rereading::Rereading(const Evidence& call, std::span<const std::int64_t> first_rows, const Reading& reading)
     : reading_(reading),
       first_rows_(first_rows),
+      meant_(call.problem.semantics.options),
       semantics_(call.problem.semantics),
       requests_(call.problem.requests) {
   for (const Change& change : reading) {

@@ -13,6 +13,7 @@ namespace attnfuzz::oracle {
 /// A row, as a slip sees it.
 struct Site {
   const Semantics& semantics;  ///< After the slips that change the whole call.
+  const Options& meant;
   std::span<const RequestInputs> requests;
   RowId id;
   std::int64_t packed_row = 0;
@@ -78,6 +79,7 @@ struct Slip {
   double unit = 1;
   double least = -kInfinity;
 
+  bool is_mask_shift() const { return aspect == Aspect::mask_position && number == Number::edge; }
   bool is_whole() const { return number != Number::factor && number != Number::offset; }
 };
 
@@ -91,6 +93,15 @@ struct Change {
 
 /// In the order of the slips.
 using Reading = std::vector<Change>;
+
+/// By how much the whole mask is shifted. A window beside that sets its own edge, counted from the unshifted
+/// position.
+inline double mask_shift_of(const Reading& reading) {
+  for (const auto& [slip, value] : reading) {
+    if (slip->is_mask_shift()) return value;
+  }
+  return 0;
+}
 
 /// One call under one reading. It follows later changes to the reading's numbers.
 class Rereading {
@@ -109,11 +120,12 @@ class Rereading {
 
  private:
   Site site(const RowId& id, const Change& change) const {
-    return {semantics_, requests_, id, first_rows_[id.request] + id.row, change.value};
+    return {semantics_, meant_, requests_, id, first_rows_[id.request] + id.row, change.value};
   }
 
   const Reading& reading_;
   std::span<const std::int64_t> first_rows_;
+  const Options& meant_;
   Semantics semantics_;
   std::span<const RequestInputs> requests_;
   int other_inputs_ = -1;

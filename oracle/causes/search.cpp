@@ -1,6 +1,7 @@
 #include "oracle/causes/search.hpp"
 
-#include <fmt/format.h>
+#include <algorithm>
+#include <tuple>
 
 namespace attnfuzz::oracle {
 namespace {
@@ -26,10 +27,24 @@ constexpr double kNearShare = 1.0 / 3;
 bool has_number(const Change& change) { return change.slip->number != Number::none; }
 bool is_arithmetic(const Slip& slip) { return slip.aspect == Aspect::arithmetic; }
 
+/// A shifted mask with another right edge is a shifted mask with another left window.
+bool can_pair(const Slip& a, const Slip& b) {
+  return a.aspect != b.aspect && !(a.is_mask_shift() && b.number == Number::edge);
+}
+
 Reading with(Reading reading, const Change& change) {
   const auto later = [&](const Change& other) { return other.slip > change.slip; };
   reading.insert(std::find_if(reading.begin(), reading.end(), later), change);
   return reading;
+}
+
+/// Equals keep the order of their slips.
+template <class T, class Key>
+void sort_by(std::vector<T>& items, Key key) {
+  const auto rank = [&](const T& item) {
+    return std::tuple(key(item), item.reading.front().slip, item.reading.back().slip);
+  };
+  std::sort(items.begin(), items.end(), [&](const T& a, const T& b) { return rank(a) < rank(b); });
 }
 
 /// A free number explains more by chance, and a factor most: with few rows it mimics other faults.
@@ -46,41 +61,7 @@ int complexity(const Reading& reading) {
   return sum;
 }
 
-std::string range_text(const Departure::Fit& fit, bool whole) {
-  if (!whole) return fmt::format(" (it fits from {:.5g} to {:.5g})", fit.low, fit.high);
-  if (fit.low == fit.high) return "";
-  if (std::isinf(fit.low)) return std::isinf(fit.high) ? "" : fmt::format(" (any up to {} fits)", fit.high);
-  return fmt::format(" (any from {} {} fits)", fit.low,
-                     std::isinf(fit.high) ? "up" : fmt::format("to {}", fit.high));
-}
-
 }  // namespace
-
-Cause cause_of(const Found& found) {
-  Cause cause;
-  double shift = 0;
-  for (std::size_t i = 0; i < found.reading.size(); ++i) {
-    const auto& [slip, value] = found.reading[i];
-    if (i > 0) cause.text += ", and ";
-    Departure& departure = cause.departures.emplace_back(Departure{slip->name});
-    if (slip->number == Number::none) {
-      cause.text += slip->text;
-      continue;
-    }
-    // People count a window from where the shifted mask has the row.
-    const double origin = slip->origin + (slip->number == Number::window ? shift
-                                          : slip->number == Number::edge ? -shift
-                                                                         : 0);
-    if (slip->aspect == Aspect::mask_position && slip->number == Number::edge) shift = value;
-    const auto [low, high] = found.ranges.empty() ? std::pair(value, value) : found.ranges[i];
-    const auto known_as = [&, unit = slip->unit](double number) { return origin + unit * number; };
-    departure.fit = {known_as(value), std::min(known_as(low), known_as(high)),
-                     std::max(known_as(low), known_as(high))};
-    cause.text += slip->describe(departure.fit->value);
-    if (!found.ranges.empty()) cause.text += range_text(*departure.fit, slip->is_whole());
-  }
-  return cause;
-}
 
 Search::Search(std::span<const Scene> scenes, std::span<const Slip> slips)
     : scenes_(scenes), slips_(slips), panel_(scenes) {
@@ -90,12 +71,7 @@ Search::Search(std::span<const Scene> scenes, std::span<const Slip> slips)
 std::vector<Found> Search::causes() {
   try_singles();
   try_pairs();
-  const auto rank = [](const Found& found) {
-    return std::tuple(complexity(found.reading), found.squares, found.reading.front().slip,
-                      found.reading.back().slip);
-  };
-  std::stable_sort(found_.begin(), found_.end(),
-                   [&](const Found& a, const Found& b) { return rank(a) < rank(b); });
+  sort_by(found_, [](const Found& found) { return std::pair(complexity(found.reading), found.squares); });
   std::vector<Found> distinct;
   for (const Found& found : found_) {
     if (std::none_of(distinct.begin(), distinct.end(),
@@ -116,8 +92,7 @@ void Search::try_singles() {
     }
   }
   for (Trial& trial : singles_) trial.loss = panel_.loss(trial.reading);
-  std::stable_sort(singles_.begin(), singles_.end(),
-                   [](const Trial& a, const Trial& b) { return a.loss < b.loss; });
+  sort_by(singles_, [](const Trial& trial) { return trial.loss; });
 }
 
 void Search::try_pairs() {
@@ -127,7 +102,7 @@ void Search::try_pairs() {
     const Change& base = singles_[i].reading.front();
     for (std::size_t j = 0; j < singles_.size(); ++j) {
       const Change& other = singles_[j].reading.front();
-      if (other.slip->aspect == base.slip->aspect) continue;
+      if (!can_pair(*base.slip, *other.slip) || !can_pair(*other.slip, *base.slip)) continue;
       const bool free = !base.slip->is_whole() || !other.slip->is_whole();
       if (has_number(other) ? i >= bases || (explained && free) : has_number(base) || j < i) continue;
       const Reading pair = has_number(other) ? fitted_pair({base}, *other.slip) : with({base}, other);
@@ -290,17 +265,14 @@ std::optional<Search::Near> Search::nearest() {
   };
   const Residual meant = on_samples({});
   for (Trial& trial : pairs_) trial.loss = panel_.loss(trial.reading);
-  std::stable_sort(pairs_.begin(), pairs_.end(),
-                   [](const Trial& a, const Trial& b) { return a.loss < b.loss; });
+  sort_by(pairs_, [](const Trial& trial) { return trial.loss; });
 
   std::optional<Near> best;
   // It must also be closer than zeros are.
   double limit = std::min(meant.errors.at(output), meant.sizes.at(output)) * kNearShare;
   for (const std::vector<Trial>* trials : {&singles_, &pairs_}) {
     std::vector<Trial> shortlist(trials->begin(), trials->begin() + std::min(trials->size(), kShortlist));
-    std::stable_sort(shortlist.begin(), shortlist.end(), [](const Trial& a, const Trial& b) {
-      return complexity(a.reading) < complexity(b.reading);
-    });
+    sort_by(shortlist, [](const Trial& trial) { return std::pair(complexity(trial.reading), trial.loss); });
     for (const Trial& trial : shortlist) {
       if (is_underdetermined(trial.reading, kEnoughNumbers)) continue;
       const std::array errors = on_samples(trial.reading).errors;
@@ -328,8 +300,7 @@ std::vector<Found> Search::looser() {
     for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
   }
   // The one that widens the bounds least comes first.
-  std::stable_sort(excusing.begin(), excusing.end(),
-                   [](const Found& a, const Found& b) { return a.squares > b.squares; });
+  sort_by(excusing, [](const Found& found) { return -found.squares; });
   return excusing;
 }
 

@@ -1,18 +1,10 @@
 // Finds the readings under which a kernel's outputs are right.
 #pragma once
 
+#include "oracle/causes/found.hpp"
 #include "oracle/causes/panel.hpp"
 
 namespace attnfuzz::oracle {
-
-struct Found {
-  Reading reading;
-  /// For each change with a number: the values that fit, the other change being as it is.
-  std::vector<std::pair<double, double>> ranges;
-  std::int64_t squares = 0;
-};
-
-Cause cause_of(const Found& found);
 
 class Search {
  public:

@@ -39,8 +39,8 @@ class Table {
     add_scales();
     add_positions();
     add_slopes_and_sinks();
-    add_orders();
     add_heads_and_masks();
+    add_orders();
     if (std::any_of(call.outputs.begin(), call.outputs.end(),
                     [](const auto& one) { return one.lse.data != nullptr; }))
       add_lse();
@@ -111,8 +111,7 @@ class Table {
                .aspect = Aspect::left_edge,
                .on_edges =
                    [](const Site& site, Edges& edges) {
-                     edges.first =
-                         site.own() - std::max(site.semantics.options.window_left, 0) - site.steps();
+                     edges.first = site.own() - std::max(site.meant.window_left, 0) - site.steps();
                    },
                .number = Number::window,
                .describe = [=](double window) { return window_text("", window, left); },
@@ -123,7 +122,7 @@ class Table {
          .aspect = Aspect::right_edge,
          .on_edges =
              [](const Site& site, Edges& edges) {
-               const Options& options = site.semantics.options;
+               const Options& options = site.meant;
                edges.last =
                    site.own() + (options.causal ? 0 : std::max(options.window_right, 0)) + site.steps();
              },

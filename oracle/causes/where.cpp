@@ -50,30 +50,36 @@ std::string amount(const Scene& scene) {
   return symptoms.lse > 0 ? text + " and " + lse : has_lse ? text + "; the log-sum-exp is right" : text;
 }
 
-/// The number at which errors begin, if nearly all rows from there on are wrong and none before. Of several,
-/// the roundest. `rows` has, for each number, whether any of its rows is wrong.
-std::optional<std::int64_t> onset(const Numbers& rows, std::int64_t page_size) {
-  const auto is_wrong = [](const auto& entry) { return entry.second; };
-  const auto first = std::find_if(rows.begin(), rows.end(), is_wrong);
-  if (first == rows.begin() || first == rows.end()) return std::nullopt;
-  if (10 * std::count_if(first, rows.end(), is_wrong) < 8 * std::distance(first, rows.end()))
-    return std::nullopt;
-  const std::int64_t after = std::prev(first)->first;
-  const auto fits = [&](std::int64_t unit) {
-    return first->first / unit * unit > std::max<std::int64_t>(after, 0);
-  };
-  if (page_size > 1 && fits(page_size)) return first->first / page_size * page_size;
-  for (std::int64_t unit = std::int64_t{1} << 32; unit > 1; unit /= 2) {
-    if (fits(unit)) return first->first / unit * unit;
-  }
-  return first->first;
-}
+/// Errors begin after `right`, and no later than `wrong`. The edge of a page or a tile lies there too.
+struct Onset {
+  std::int64_t right = 0;
+  std::int64_t wrong = 0;
+  std::int64_t edge = 0;
+  std::string edge_text;
+};
 
-std::string edge_text(std::int64_t number, std::int64_t page_size) {
-  if (page_size > 1 && number > 0 && number % page_size == 0)
-    return fmt::format(", where page {} begins", number / page_size);
-  const std::int64_t tile = number & -number;
-  return tile >= kSmallestTile ? fmt::format(", the edge of a tile of up to {}", tile) : "";
+/// If nearly all numbers from some edge on are wrong, and none before it.
+std::optional<Onset> onset(const Numbers& numbers, std::int64_t page_size) {
+  const auto is_wrong = [](const auto& entry) { return entry.second; };
+  const auto first = std::find_if(numbers.begin(), numbers.end(), is_wrong);
+  if (first == numbers.begin() || first == numbers.end()) return std::nullopt;
+  if (10 * std::count_if(first, numbers.end(), is_wrong) < 8 * std::distance(first, numbers.end()))
+    return std::nullopt;
+  Onset found{std::prev(first)->first, first->first};
+  const auto has_edge = [&](std::int64_t unit) {
+    found.edge = found.wrong / unit * unit;
+    return found.edge > std::max<std::int64_t>(found.right, 0);
+  };
+  if (page_size > 1 && has_edge(page_size)) {
+    found.edge_text = fmt::format("where page {} begins", found.edge / page_size);
+    return found;
+  }
+  for (std::int64_t unit = std::int64_t{1} << 32; unit >= kSmallestTile; unit /= 2) {
+    if (!has_edge(unit)) continue;
+    found.edge_text = fmt::format("the edge of a tile of up to {}", unit);
+    return found;
+  }
+  return std::nullopt;
 }
 
 /// Equal parts of `count`, no more than `most`.
@@ -93,21 +99,24 @@ std::string runs_text(const std::string& noun, const Numbers& numbers) {
   constexpr std::size_t kMostRuns = 6;
   std::vector<std::string> runs;
   std::int64_t count = 0;
-  std::int64_t unlisted = 0;
+  std::int64_t lowest = 0;
+  std::int64_t highest = 0;
+  bool too_many = false;
   for (auto at = numbers.begin(); at != numbers.end(); ++at) {
     if (!at->second) continue;
     const auto first = at;
     while (std::next(at) != numbers.end() && std::next(at)->second) ++at;
-    const std::int64_t length = std::distance(first, at) + 1;
-    count += length;
+    if (count == 0) lowest = first->first;
+    highest = at->first;
+    count += std::distance(first, at) + 1;
     if (runs.size() >= kMostRuns)
-      unlisted += length;
+      too_many = true;
     else if (at->first - first->first > 1)
       runs.push_back(fmt::format("{} to {}", first->first, at->first));
     else
       for (auto one = first; one != std::next(at); ++one) runs.push_back(std::to_string(one->first));
   }
-  if (unlisted > 0) runs.push_back(with_commas(unlisted) + " more");
+  if (too_many) return fmt::format("{} between {} and {}", counted(count, noun), lowest, highest);
   if (runs.size() < 2) return runs.empty() ? "" : fmt::format("{}{} {}", noun, count > 1 ? "s" : "", runs[0]);
   return fmt::format("{}s {} and {}", noun, fmt::join(runs.begin(), runs.end() - 1, ", "), runs.back());
 }
@@ -118,7 +127,7 @@ std::string row_text(const Problem& problem, const RowId& id) {
                      id.head);
 }
 
-std::vector<std::string> where_errors_lie(const Scene& scene) {
+std::vector<std::string> where_errors_lie(const Scene& scene, bool with_edges) {
   const Problem& problem = scene.evidence().problem;
   Numbers requests;
   Numbers heads;
@@ -152,13 +161,18 @@ std::vector<std::string> where_errors_lie(const Scene& scene) {
   std::vector<std::string> sentences{amount(scene)};
   if (!places.empty()) sentences.push_back(fmt::format("in {}", fmt::join(places, "; ")));
 
-  const int page_size = scene.evidence().page_size;
-  const auto key = onset(last_keys, page_size);
-  if (key && !edge_text(*key, page_size).empty())
+  if (!with_edges) return sentences;
+  const std::optional<Onset> key = onset(last_keys, scene.evidence().page_size);
+  if (key && key->wrong == key->right + 1) {
     sentences.push_back(
-        fmt::format("errors begin with the rows that reach key {}{}", *key, edge_text(*key, page_size)));
-  if (const auto row = onset(rows, 0); row && row != key && !edge_text(*row, 0).empty())
-    sentences.push_back(fmt::format("errors begin at row {}{}", *row, edge_text(*row, 0)));
+        fmt::format("errors begin with the rows that reach key {}, {}", key->edge, key->edge_text));
+  } else if (key) {
+    sentences.push_back(fmt::format(
+        "rows that end by key {} are right and those that reach key {} are not; between is key {}, {}",
+        key->right, key->wrong, key->edge, key->edge_text));
+  }
+  if (const std::optional<Onset> row = onset(rows, 0); row && row->edge == row->wrong)
+    sentences.push_back(fmt::format("errors begin at row {}, {}", row->edge, row->edge_text));
   return sentences;
 }
 

@@ -13,7 +13,8 @@ std::string runs_text(const std::string& noun, const std::map<std::int64_t, bool
 /// Such as "request 2, row 5, head 0".
 std::string row_text(const Problem& problem, const RowId& id);
 
-std::vector<std::string> where_errors_lie(const Scene& scene);
+/// `with_edges` adds the tile or page edge at which they begin, which would only distract from a known cause.
+std::vector<std::string> where_errors_lie(const Scene& scene, bool with_edges);
 ErrorMap map_by_head(const Scene& scene);
 ErrorMap map_by_column(const Scene& scene);
 

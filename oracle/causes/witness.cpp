@@ -86,7 +86,8 @@ Witness::Witness(const Scene& scene, const RowId& id, const Reading& reading)
   const auto got = [&](int column) { return outputs.out.at(id.row, id.head, column); };
   const auto first = [&](std::size_t from, std::size_t to, auto merit) {
     const auto at = [&](std::size_t n) { return columns_.begin() + std::min(n, columns_.size()); };
-    std::stable_sort(at(from), columns_.end(), [&](int a, int b) { return merit(a) > merit(b); });
+    std::sort(at(from), columns_.end(),
+              [&](int a, int b) { return std::pair(merit(a), b) > std::pair(merit(b), a); });
     return at(to);
   };
   columns_.resize(answer.out.size());

@@ -38,7 +38,7 @@ void fill_keys(Request& request, bool stripes, Random& random) {
 
 Call any_call(Random& random) {
   const auto sometimes = [&] { return random.below(3) == 0; };
-  const Heads heads = one_of<Heads>(random, {{1, 1, 16, 16}, {2, 2, 32, 16}, {4, 2, 16, 24}, {6, 2, 16, 16}});
+  const auto heads = one_of<Heads>(random, {{1, 1, 16, 16}, {2, 2, 32, 16}, {4, 2, 16, 24}, {6, 2, 16, 16}});
   Call call(heads, one_of(random, {Dtype::bf16, Dtype::bf16, Dtype::fp16, Dtype::fp32}));
   call.has_lse = random.below(2) == 0;
   Options& options = call.semantics.options;
@@ -168,7 +168,7 @@ void plant(std::size_t at_once, int count) {
   int first = 0;
   int renamed = 0;
   std::set<std::string> kinds;
-  for (int seed = 0; tried < count; ++seed) {
+  for (std::uint64_t seed = 0; tried < count; ++seed) {
     Random random(2 * seed + at_once);
     Call call = any_call(random);
     Call other = call;

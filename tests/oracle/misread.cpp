@@ -80,9 +80,10 @@ class Row {
                           : has("lse_shift_length_difference") ? lengths_
                           : has("lse_shift_row")               ? row_
                                                                : 0;
-    if (has_keys)
-      natural += (causal() ? slope() * slopes * (has("alibi_before_scale") ? scale() : 1) : 0) +
-                 number("lse_offset", 0);
+    const double gain = has("alibi_before_scale")         ? scale()
+                        : has("alibi_before_temperature") ? temperature()
+                                                          : 1;
+    if (has_keys) natural += (causal() ? slope() * slopes * gain : 0) + number("lse_offset", 0);
     return has("lse_base_2") ? natural * std::numbers::log2e : natural;
   }
 

@@ -34,7 +34,7 @@ Result hostile_result() {
                   {"row 0", "row 1", "row 2", "row 3", kHostile},
                   "rows 0 to 4",
                   {0, 0.7F, 1, ErrorMap::kNotJudged, 0, 0, 0, 1.5F, 11, INFINITY}},
-      .weights = Weights{kHostile, WeightSource::probed, 0, {0, 0.5F, 0.5F}, {0.25F, 0.75F, NAN}}};
+      .weights = Weights{kHostile, WeightSource::probed, 0, {0, 0.5F, 0.5F}, {0.25F, 1, NAN}}};
   Finding finding{.property = "matches-oracle",
                   .failure = {Fault::wrong_output, 0, kHostile + "\x1b[2J\xff"},
                   .file = kHostile,
@@ -91,7 +91,7 @@ TEST(Report, EveryFormHasTheCauseAndKeepsWordsAsText) {
             R"([{"high":null,"low":16.0,"name":"window_left","value":16.0}])");
   EXPECT_EQ(json["causes"][1]["text"], kHostile);
   EXPECT_EQ(json["by_head"]["lines"]["head 1"], "..x##");
-  EXPECT_EQ(json["weights"]["actual"].dump(), "[0.25,0.75,null]");
+  EXPECT_EQ(json["weights"]["actual"].dump(), "[0.25,1.0,null]");
 }
 
 class Page : public ::testing::Test {
@@ -164,7 +164,7 @@ TEST_F(Page, InChromium) {
                                 {"missed", "no passing case exercised sinks"},
                                 {"inOrder", true},
                                 {"overflows", false},
-                                {"bars", {30, 60, 90, 60}},
+                                {"bars", {30, 60, 120, 60}},
                                 {"cells", 10},
                                 {"colours", 5}};
   EXPECT_EQ(nlohmann::json::parse(decoded), expected);
