@@ -13,6 +13,7 @@
 #include "problem/describe.hpp"
 #include "problem/stopwatch.hpp"
 #include "problem/text_file.hpp"
+#include "properties/diagnose.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::cli {
@@ -194,6 +195,7 @@ bool add_bundled_finding(Options options, const ShownInput& shown, std::int64_t 
     finding.property = shown.kind;
     observer.keep(finding);
     if (!finding.file.empty()) finding.replay = replay_command(options, worker.subject(), finding.file);
+    if (auto remark = diagnose(worker, finding)) result.remarks.push_back(*std::move(remark));
   };
   Triage(worker, result.findings, keep).add({*shown.c, *outcome.failure, shown.kind, index});
   return true;

@@ -12,6 +12,7 @@
 #include "problem/gate_file.hpp"
 #include "problem/text_file.hpp"
 #include "properties/property.hpp"
+#include "report/html.hpp"
 #include "report/json.hpp"
 #include "report/junit.hpp"
 #include "report/markdown.hpp"
@@ -185,6 +186,7 @@ int gate(const Options& options) {
   };
   Result result{.command = "gate", .trouble = "the gate did not finish"};
   write_reports(result);
+  report::write_page(out, result);
   try {
     result = Gate(options).run();
   } catch (const Interrupted&) {
@@ -194,7 +196,9 @@ int gate(const Options& options) {
   }
   result.must_finish = true;
   write_reports(result);
-  return conclude(options, result);
+  Options with_out = options;
+  with_out.out = out.string();
+  return conclude(with_out, result);
 }
 
 }  // namespace attnfuzz::cli

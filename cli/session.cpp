@@ -15,8 +15,10 @@
 #include "problem/error.hpp"
 #include "problem/stopwatch.hpp"
 #include "problem/text_file.hpp"
+#include "properties/diagnose.hpp"
 #include "properties/probe.hpp"
 #include "properties/property.hpp"
+#include "report/html.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"
 
@@ -91,6 +93,8 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
                     probed_parts, options.program, path_word(subject.label)));
   }
   Progress progress(planned);
+  // It starts with the first finding, and leaves the state of the other workers alone.
+  Worker examiner(subject, worker_settings(options));
   const auto keep = [&](Finding& finding) {
     try {
       if (finding.file.empty()) finding.file = save(options, finding);
@@ -105,9 +109,31 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     }
+    // A fuzzer's target has no library: the finding is of one of the kernels in it.
+    if (subject.library.empty()) return;
+    if (auto remark = diagnose(examiner, finding)) result.remarks.push_back(*std::move(remark));
   };
   run(subject, {keep, [&](const SubjectResult& so_far) { progress.update(so_far); }}, result);
   return result;
+}
+
+/// A line that says where the page is, if there is one. The verdict stands either way.
+std::string write_page(const Options& options, const Result& result) {
+  const auto saved_here = [](const Finding& finding) {
+    return finding.case_index >= 0 && !finding.file.empty();
+  };
+  const bool saved =
+      std::any_of(result.subjects.begin(), result.subjects.end(), [&](const SubjectResult& subject) {
+        return std::any_of(subject.findings.begin(), subject.findings.end(), saved_here);
+      });
+  if (!options.out && !saved) return "";
+  try {
+    return "\nReport: " +
+           report::printable(report::write_page(options.out.value_or(kDefaultOut), result).string());
+  } catch (const Error& error) {
+    std::fprintf(stderr, "attnfuzz: no page was written: %s\n", report::printable(error.what()).c_str());
+    return "";
+  }
 }
 
 }  // namespace
@@ -179,8 +205,9 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
 }
 
 int conclude(const Options& options, const Result& result) {
+  const std::string page = write_page(options, result);
   const std::string text =
-      options.json ? report::result_json(result) : "\n" + report::verdict_text(result, in_colour());
+      options.json ? report::result_json(result) : page + "\n" + report::verdict_text(result, in_colour());
   // The Python package wants both the text and the record of one run.
   if (const char* file = std::getenv("ATTNFUZZ_RESULT_FILE"))
     write_new_file(file, report::result_json(result));

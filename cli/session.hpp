@@ -36,7 +36,8 @@ using SubjectRun = std::function<void(const Subject&, const SuiteObserver&, Subj
 Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
                     const std::string& banner, std::int64_t planned, const SubjectRun& run);
 
-/// Prints the verdict, or the whole result as JSON, and returns the exit code.
+/// Writes the page if --out was given or a case saved. Prints the verdict, or the whole result as JSON, and
+/// returns the exit code.
 int conclude(const Options& options, const Result& result);
 
 }  // namespace attnfuzz::cli

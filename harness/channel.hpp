@@ -9,10 +9,12 @@ namespace attnfuzz {
 
 enum class Tag : char {
   // From the parent.
-  list,   ///< The path of a library. Answered by its subjects.
-  probe,  ///< Asks for the GPU's name.
-  open,   ///< An Opening. Answered by the device's name.
-  run,    ///< The text of a case. Answered by an Outcome.
+  list,     ///< The path of a library. Answered by its subjects.
+  probe,    ///< Asks for the GPU's name.
+  open,     ///< An Opening. Answered by the device's name.
+  run,      ///< The text of a case. Answered by an Outcome.
+  observe,  ///< A Viewing. The same, and the worker keeps the tensors of one call.
+  explain,  ///< Answered by an Explanation of the calls kept since the last failing one.
   quit,
   // From the worker.
   position,  ///< What a Witness is told, in decimal.

@@ -1,6 +1,7 @@
 #include "harness/protocol.hpp"
 
 #include <nlohmann/json.hpp>
+#include <span>
 
 // CBOR rather than JSON text, since paths and a subject's words need not be UTF-8.
 
@@ -16,6 +17,33 @@ std::string packed(const json& value) {
 }
 
 json unpacked(std::string_view bytes) { return json::from_cbor(bytes.begin(), bytes.end()); }
+
+json json_of_causes(std::span<const Cause> causes) {
+  json list = json::array();
+  for (const Cause& cause : causes) {
+    json departures = json::array();
+    for (const auto& [name, fit] : cause.departures)
+      departures.push_back(fit ? json::array({name, fit->value, fit->low, fit->high}) : json::array({name}));
+    list.push_back(json::array({departures, cause.text}));
+  }
+  return list;
+}
+
+std::vector<Cause> causes_of(const json& list) {
+  std::vector<Cause> causes;
+  for (const json& one : list) {
+    Cause& cause = causes.emplace_back(Cause{.text = one[1]});
+    for (const json& departure : one[0]) {
+      cause.departures.push_back({departure[0]});
+      if (departure.size() > 1)
+        cause.departures.back().fit = Departure::Fit{departure[1], departure[2], departure[3]};
+    }
+  }
+  return causes;
+}
+
+json json_of_map(const ErrorMap& map) { return json::array({map.lines, map.cells, map.across, map.ratios}); }
+ErrorMap map_of(const json& one) { return {one[0], one[1], one[2], one[3]}; }
 
 }  // namespace
 
@@ -67,6 +95,43 @@ Outcome decode_outcome(std::string_view bytes) {
   if (const auto failure = all.find("failure"); failure != all.end())
     outcome.failure = Failure{(*failure)[0], (*failure)[1], (*failure)[2]};
   return outcome;
+}
+
+std::string encode(const Viewing& viewing) {
+  return packed(json::array({viewing.case_text, viewing.call, viewing.purpose}));
+}
+
+Viewing decode_viewing(std::string_view bytes) {
+  const json one = unpacked(bytes);
+  return {one[0], one[1], one[2]};
+}
+
+std::string encode(const Explanation& explanation) {
+  json all{{"causes", json_of_causes(explanation.causes)},
+           {"consistent_with", json_of_causes(explanation.consistent_with)},
+           {"where", explanation.where},
+           {"keys", explanation.keys},
+           {"by_head", json_of_map(explanation.by_head)},
+           {"by_column", json_of_map(explanation.by_column)}};
+  if (explanation.nearest) all["nearest"] = json_of_causes({&*explanation.nearest, 1});
+  if (const auto& weights = explanation.weights)
+    all["weights"] =
+        json::array({weights->row, weights->source, weights->first_key, weights->expected, weights->actual});
+  return packed(all);
+}
+
+Explanation decode_explanation(std::string_view bytes) {
+  const json all = unpacked(bytes);
+  Explanation explanation{.causes = causes_of(all["causes"]),
+                          .consistent_with = causes_of(all["consistent_with"]),
+                          .where = all["where"],
+                          .keys = all["keys"],
+                          .by_head = map_of(all["by_head"]),
+                          .by_column = map_of(all["by_column"])};
+  if (all.contains("nearest")) explanation.nearest = causes_of(all["nearest"]).front();
+  if (const auto one = all.find("weights"); one != all.end())
+    explanation.weights = Weights{(*one)[0], (*one)[1], (*one)[2], (*one)[3], (*one)[4]};
+  return explanation;
 }
 
 }  // namespace attnfuzz

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "oracle/inputs.hpp"
+#include "problem/cause.hpp"
 #include "problem/enums.hpp"
 #include "problem/outcome.hpp"
 
@@ -30,12 +31,25 @@ struct Opening {
   oracle::Method method;
 };
 
+/// What a kept call is to an explanation: see oracle::FurtherCalls.
+enum class Purpose { failing, alike, probe };
+
+struct Viewing {
+  std::string case_text;
+  int call = 0;
+  Purpose purpose = Purpose::failing;
+};
+
 std::string encode(const std::vector<Listing>& listings);
 std::string encode(const Opening& opening);
 std::string encode(const Outcome& outcome);
+std::string encode(const Viewing& viewing);
+std::string encode(const Explanation& explanation);
 
 std::vector<Listing> decode_listings(std::string_view bytes);
 Opening decode_opening(std::string_view bytes);
 Outcome decode_outcome(std::string_view bytes);
+Viewing decode_viewing(std::string_view bytes);
+Explanation decode_explanation(std::string_view bytes);
 
 }  // namespace attnfuzz

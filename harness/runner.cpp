@@ -62,12 +62,13 @@ AttnfuzzCapacities capacities_of(const Case& c) {
 /// One case, from the subject's setup to its teardown.
 class Runner::Session {
  public:
-  Session(Runner& runner, const Case& c, const Witness& witness)
+  Session(Runner& runner, const Case& c, const Witness& witness, Observer* observer)
       : runner_(runner),
         subject_(*runner.subject_.entry),
         device_(runner.arena_.device()),
         case_(c),
-        witness_(witness) {}
+        witness_(witness),
+        observer_(observer) {}
 
   Outcome run() {
     try {
@@ -199,6 +200,8 @@ class Runner::Session {
         {call.heads, call.options, contract.conventions, contract.arithmetic, call.dtype},
         requests,
         sample.rows};
+    if (observer_ != nullptr && observer_->call == index_)
+      observer_->seen = ObservedCall{call, problem.semantics, inputs, outputs, sample.rows};
     const Verdict verdict = oracle::judge(problem, results, runner_.method_);
     outcome_.tally += verdict.tally;
     outcome_.sampled = outcome_.sampled || !sample.complete;
@@ -244,6 +247,7 @@ class Runner::Session {
   Device& device_;
   const Case& case_;
   const Witness& witness_;
+  Observer* observer_;
 
   bool is_set_up_ = false;
   void* state_ = nullptr;
@@ -267,7 +271,7 @@ const char* contract_text_of(const AttnfuzzSubject& subject) {
   return subject.split != nullptr ? R"({"features": ["planner"]})" : "{}";
 }
 
-Outcome Runner::run(const Case& c, const Witness& witness) {
+Outcome Runner::run(const Case& c, const Witness& witness, Observer* observer) {
   if (c.split.has_value() != contract_.has(Feature::planner))
     return {Failure{Fault::refusal, 0, *breach(contract_, c)}};
   bool cold = false;
@@ -276,12 +280,12 @@ Outcome Runner::run(const Case& c, const Witness& witness) {
       return {Failure{Fault::refusal, 0, *breach(contract_, {{call}})}};
     if (contract_.compiles() && warm_.insert(configuration_of(call)).second) cold = true;
   }
-  const Outcome outcome = Session(*this, c, witness).run();
+  const Outcome outcome = Session(*this, c, witness, observer).run();
   const bool tuned = subject_.has_tuned != nullptr && subject_.has_tuned();
   // An autotuner's trial runs can leave anything in the buffers, so such a run was only the warm-up.
   const bool spoiled = outcome.failure && !outcome.ends_worker() && !outcome.failed_with(Fault::refusal) &&
                        !outcome.failed_with(Fault::error);
-  return spoiled && (cold || tuned) ? Session(*this, c, witness).run() : outcome;
+  return spoiled && (cold || tuned) ? Session(*this, c, witness, observer).run() : outcome;
 }
 
 }  // namespace attnfuzz

@@ -5,10 +5,11 @@
 #include <attnfuzz/subject.h>
 
 #include <functional>
-
 #include <set>
 #include <string>
+
 #include "harness/buffer.hpp"
+#include "harness/observed.hpp"
 #include "oracle/inputs.hpp"
 #include "problem/configuration.hpp"
 #include "problem/contract.hpp"
@@ -33,12 +34,20 @@ const char* contract_text_of(const AttnfuzzSubject& subject);
 using Witness = std::function<void(int)>;
 inline constexpr int kInHarness = -1;
 
+/// Asks for the tensors of one call. `seen` stays empty if the case ends before that call is judged.
+struct Observer {
+  int call = 0;
+  std::optional<ObservedCall> seen;
+};
+
 class Runner {
  public:
   Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method);
 
   /// The case must be valid. After an outcome with Fault::crash the device is unusable.
-  Outcome run(const Case& c, const Witness& witness = [](int) {});
+  Outcome run(const Case& c, const Witness& witness = [](int) {}, Observer* observer = nullptr);
+
+  const oracle::Method& method() const { return method_; }
 
  private:
   class Session;

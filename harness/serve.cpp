@@ -7,12 +7,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <new>
 #include <thread>
+#include <utility>
 
-#include <atomic>
 #include "harness/channel.hpp"
 #include "harness/library.hpp"
 #include "harness/protocol.hpp"
@@ -46,6 +47,8 @@ class Server {
       case Tag::probe: return open_cuda()->name();
       case Tag::open: return open(decode_opening(request.body));
       case Tag::run: return run(request.body);
+      case Tag::observe: return observe(decode_viewing(request.body));
+      case Tag::explain: return encode(explain(std::exchange(observations_, {}), runner_->method().threads));
       default: throw Error("the worker got a message that it does not know");
     }
   }
@@ -71,18 +74,27 @@ class Server {
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
   }
 
-  std::string run(const std::string& text) {
+  std::string run(const std::string& text, Observer* observer = nullptr) {
     const auto witness = [](int call) {
       current_call = call;
       report_progress();
     };
-    return encode(runner_->run(parse_case(text), witness));
+    return encode(runner_->run(parse_case(text), witness, observer));
+  }
+
+  std::string observe(const Viewing& viewing) {
+    if (viewing.purpose == Purpose::failing) observations_.clear();
+    Observer observer{viewing.call};
+    std::string outcome = run(viewing.case_text, &observer);
+    if (observer.seen) observations_.emplace(viewing.purpose, *std::move(observer.seen));
+    return outcome;
   }
 
   int socket_;
   Loader load_;
   std::unique_ptr<Device> device_;
   std::optional<Runner> runner_;
+  Observations observations_;
 };
 
 /// However the parent ends, and whatever the subject is doing then, the worker's process group goes with it.

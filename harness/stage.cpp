@@ -25,16 +25,6 @@ Element unwritten_mark(Dtype dtype) {
   return std::bit_cast<Element>(marks.at(static_cast<std::size_t>(dtype)));
 }
 
-float filler_value(Filler filler, Dtype dtype) {
-  switch (filler) {
-    case Filler::loud: return 1000;
-    case Filler::nan: return std::numeric_limits<float>::quiet_NaN();
-    case Filler::infinity: return std::numeric_limits<float>::infinity();
-    case Filler::huge: break;
-  }
-  return static_cast<float>(largest_finite(dtype));
-}
-
 void fill_with(Buffer& buffer, Dtype dtype, float value) {
   Element element{};
   store(dtype, value, element.data());
@@ -69,6 +59,16 @@ std::int32_t spare_page(const Call& call) {
 }
 
 }  // namespace
+
+float filler_value(Filler filler, Dtype dtype) {
+  switch (filler) {
+    case Filler::loud: return 1000;
+    case Filler::nan: return std::numeric_limits<float>::quiet_NaN();
+    case Filler::infinity: return std::numeric_limits<float>::infinity();
+    case Filler::huge: break;
+  }
+  return static_cast<float>(largest_finite(dtype));
+}
 
 bool is_unwritten(Dtype dtype, const std::byte* element) {
   const Element mark = unwritten_mark(dtype);

@@ -14,6 +14,9 @@
 
 namespace attnfuzz {
 
+/// What unused memory of an input holds.
+float filler_value(Filler filler, Dtype dtype);
+
 /// Whether an element still holds the NaN that outputs start with.
 bool is_unwritten(Dtype dtype, const std::byte* element);
 

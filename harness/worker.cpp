@@ -91,10 +91,26 @@ const std::string& Worker::device_name() {
   return device_name_;
 }
 
-Outcome Worker::run(const Case& c, double patience) {
+Outcome Worker::run(const Case& c, double patience) { return run(c, patience, {Tag::run, case_text(c)}); }
+
+Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
+  return run(c, 1, {Tag::observe, encode(Viewing{case_text(c), call, purpose})});
+}
+
+Explanation Worker::explain() {
   start();
   try {
-    Outcome outcome = await_outcome(c, patience);
+    return decode_explanation(ask(*process_, Tag::explain, "", "the search"));
+  } catch (...) {
+    process_.reset();
+    throw;
+  }
+}
+
+Outcome Worker::run(const Case& c, double patience, const Message& request) {
+  start();
+  try {
+    Outcome outcome = await_outcome(c, patience, request);
     if (is_sanitized()) {
       // Its reports come from another process, a moment later.
       std::this_thread::sleep_for(std::chrono::milliseconds(outcome.failure ? 200 : 10));
@@ -120,11 +136,11 @@ double Worker::time_limit(const Case& c, double patience) const {
   return seconds * (is_sanitized() ? kSanitizerSlowdown : 1);
 }
 
-Outcome Worker::await_outcome(const Case& c, double patience) {
+Outcome Worker::await_outcome(const Case& c, double patience, const Message& request) {
   const double limit = time_limit(c, patience);
   const bool small = allowance(c, subject_.device) < 1;
   if (!is_sanitized()) process_->take_output();
-  process_->send(Tag::run, case_text(c));
+  process_->send(request.tag, request.body);
   int call = kInHarness;
   int last_call = kInHarness;
   for (;;) {

@@ -52,6 +52,11 @@ class Worker {
   /// that is not the subject's, and Interrupted.
   Outcome run(const Case& c, double patience = 1);
 
+  /// Like run(), and the process keeps the tensors of one call until explain(), the next failing call or its
+  /// end.
+  Outcome observe(const Case& c, int call, Purpose purpose);
+  Explanation explain();
+
   /// Whether the case is small enough for the contract's max_work, and for a sanitizer.
   bool affords(const Case& c) const;
 
@@ -68,7 +73,8 @@ class Worker {
     return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
   }
   double time_limit(const Case& c, double patience) const;
-  Outcome await_outcome(const Case& c, double patience);
+  Outcome run(const Case& c, double patience, const Message& request);
+  Outcome await_outcome(const Case& c, double patience, const Message& request);
 
   Subject subject_;
   WorkerSettings settings_;

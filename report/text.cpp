@@ -69,6 +69,14 @@ std::string folded(std::string text) {
   return text;
 }
 
+std::vector<Line> explained(const Finding& finding) {
+  std::vector<Line> lines = explanation_lines(finding);
+  for (Line& line : lines) line.text = folded(line.text);
+  if (const std::string map = finding.explanation ? small_map(*finding.explanation) : ""; !map.empty())
+    lines.push_back({"map", map});
+  return lines;
+}
+
 std::string wrapped(const std::vector<std::string>& items) {
   std::string text;
   std::size_t column = kIndent;
@@ -211,11 +219,8 @@ std::vector<Line> finding_lines(const Finding& finding, bool for_terminal) {
   lines.push_back(
       {ran_a_case ? label_of(finding.failure.fault) : "wrong",
        (one_of_a_kind ? "" : fmt::format("call {}, ", finding.failure.call)) + finding.failure.detail});
-  for (const Line& line : explanation_lines(finding))
-    lines.push_back({line.label, for_terminal ? folded(line.text) : line.text});
-  if (const std::string map = for_terminal && finding.explanation ? small_map(*finding.explanation) : "";
-      !map.empty())
-    lines.push_back({"map", map});
+  for (Line& line : for_terminal ? explained(finding) : explanation_lines(finding))
+    lines.push_back(std::move(line));
   if (finding.reruns > 0) {
     lines.push_back({"seen", fmt::format("in {}, first case {}; again in {} of {}",
                                          counted(finding.failing_cases, "case"), finding.case_index,
@@ -238,6 +243,10 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
       "{}  {}  {}{}\n{}",
       outside ? painted("OUTSIDE", Status::no_verdict, colour) : painted("FAIL", Status::fail, colour),
       printable(subject), finding.property, origin_text(finding), rows(finding_lines(finding, true)));
+}
+
+std::string explanation_text(const Explanation& explanation) {
+  return rows(explained({.explanation = explanation}));
 }
 
 std::string case_excerpt(const Finding& finding) {

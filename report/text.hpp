@@ -14,7 +14,10 @@ std::string subject_text(const SubjectResult& result, bool colour);
 std::string finding_text(const std::string& subject, const Finding& finding, bool colour,
                          bool outside = false);
 
-// The parts of those two that the page shows as well.
+/// Only the lines that an explanation adds to a finding.
+std::string explanation_text(const Explanation& explanation);
+
+// The parts of a subject and a finding that the page shows as well.
 std::vector<Line> summary_lines(const SubjectResult& result);
 std::vector<Line> finding_lines(const Finding& finding, bool for_terminal);
 std::string origin_text(const Finding& finding);

@@ -299,8 +299,6 @@ std::vector<Found> Search::looser() {
   for (std::size_t i = 0; i < steps.size() && !by_one; ++i) {
     for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
   }
-  // The one that widens the bounds least comes first.
-  sort_by(excusing, [](const Found& found) { return -found.squares; });
   return excusing;
 }
 

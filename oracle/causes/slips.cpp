@@ -32,6 +32,7 @@ class Table {
     for (const RequestInputs& request : call.problem.requests) {
       alibi_ = alibi_ || !request.slopes.empty();
       if (request.bias.data != nullptr) dense_mask_ = true;
+      dtypes_ = dtypes_ | EnumSet{request.q.dtype, request.k.dtype, request.v.dtype};
     }
     several_ = call.problem.requests.size() > 1;
     add_alignment();
@@ -331,24 +332,27 @@ class Table {
                    }});
   }
 
+  /// The most common first.
   void add_arithmetic() {
-    constexpr std::array kTexts{"Q is scaled and then rounded to its type",
-                                "the soft cap uses tanh.approx",
-                                "fp32 operands are cut to TF32",
-                                "partial results are kept in 16 bits",
-                                "scores are stored in Q's type",
-                                "fp16 subnormals are flushed to zero"};
-    for (const Step step : every<Step>()) {
-      const std::string name(name_of(step));
-      whole(!semantics_.arithmetic.steps.has(step), name.c_str(), Aspect::arithmetic,
-            fmt::format("{} (the step \"{}\")", kTexts.at(static_cast<std::size_t>(step)), name),
-            [=](Semantics& s) { s.arithmetic.steps.set(step); });
-    }
+    const auto step = [&](bool applies, Step taken, const char* text) {
+      const std::string name(name_of(taken));
+      whole(applies && !semantics_.arithmetic.steps.has(taken), name.c_str(), Aspect::arithmetic,
+            fmt::format("{} (the step \"{}\")", text, name),
+            [=](Semantics& s) { s.arithmetic.steps.set(taken); });
+    };
+    const bool narrow = dtypes_.has(Dtype::fp16) || dtypes_.has(Dtype::bf16);
+    step(dtypes_.has(Dtype::fp32), Step::tf32, "fp32 operands are cut to TF32");
+    step(narrow, Step::narrow_scores, "scores are stored in Q's type, as in eager attention");
+    step(narrow, Step::scaled_q, "Q is scaled and then rounded to its type");
+    step(capped(), Step::approx_tanh, "the soft cap uses tanh.approx");
+    step(narrow, Step::narrow_partials, "partial results are kept in 16 bits");
+    step(dtypes_.has(Dtype::fp16), Step::flush_fp16, "fp16 subnormals are flushed to zero");
   }
 
   const Semantics& semantics_;
   const Options& options_;
   const Heads& heads_;
+  EnumSet<Dtype> dtypes_;
   bool alibi_ = false;
   bool dense_mask_ = false;
   bool several_ = false;

@@ -14,10 +14,6 @@ constexpr std::int64_t kSmallestTile = 8;
 
 using Numbers = std::map<std::int64_t, bool>;
 
-bool all_of(const Numbers& numbers) {
-  return std::all_of(numbers.begin(), numbers.end(), [](const auto& entry) { return entry.second; });
-}
-
 std::string span_text(const std::string& noun, std::int64_t first, std::int64_t last) {
   return first == last ? fmt::format("{} {}", noun, first) : fmt::format("{}s {} to {}", noun, first, last);
 }
@@ -155,8 +151,14 @@ std::vector<std::string> where_errors_lie(const Scene& scene, bool with_edges) {
   std::vector<std::string> places;
   for (const auto& [noun, numbers] :
        {std::pair{"request", &requests}, {"row", &rows}, {"head", &heads}, {"column", &columns}}) {
+    const auto wrong =
+        std::count_if(numbers->begin(), numbers->end(), [](const auto& entry) { return entry.second; });
+    // In a wrong row some columns stay within their bounds by chance.
+    const bool most = numbers == &columns && 4 * wrong > 3 * std::ssize(columns);
     if (numbers->size() > 1)
-      places.push_back(all_of(*numbers) ? fmt::format("every {}", noun) : runs_text(noun, *numbers));
+      places.push_back(wrong == std::ssize(*numbers) ? fmt::format("every {}", noun)
+                       : most                        ? "most columns"
+                                                     : runs_text(noun, *numbers));
   }
   std::vector<std::string> sentences{amount(scene)};
   if (!places.empty()) sentences.push_back(fmt::format("in {}", fmt::join(places, "; ")));

@@ -19,9 +19,18 @@ struct Planted {
   const char* needs;       ///< The features left after shrinking.
   int longest;             ///< Of the lengths left.
   const char* words = "";  ///< In the detail.
+  const char* cause = "";  ///< The first one's name. Without it there may be none.
+  const char* keys = "";   ///< In what the probes say.
 };
 
 void PrintTo(const Planted& planted, std::ostream* stream) { *stream << planted.subject; }
+
+std::string first_cause(const Field& finding) {
+  const auto explanation = finding.find("explanation");
+  if (!explanation || explanation->at("causes").size() == 0) return "";
+  const Field departures = explanation->at("causes").at(0).at("departures");
+  return departures.at(0).at("name").as<std::string>() + (departures.size() > 1 ? " and another" : "");
+}
 
 class Faults : public ProgramTest, public ::testing::WithParamInterface<Planted> {};
 
@@ -38,6 +47,15 @@ TEST_P(Faults, AreCaughtShrunkAndReplayed) {
   EXPECT_THAT(finding.at("detail").as<std::string>(), HasSubstr(planted.words));
   EXPECT_EQ(finding.at("reproduced").as<int>(), finding.at("reruns").as<int>());
   EXPECT_GT(ran.subject().at("cases").at("passed").as<int>(), 0);
+  EXPECT_EQ(first_cause(finding), planted.cause);
+  if (*planted.cause != 0) {
+    const auto text = finding.at("explanation").at("causes").at(0).at("text").as<std::string>();
+    EXPECT_EQ(text.starts_with("after an earlier call"), finding.at("call").as<int>() > 0) << text;
+  }
+  if (*planted.keys != 0) {
+    EXPECT_THAT(finding.at("explanation").at("keys").at(0).as<std::string>(), HasSubstr(planted.keys));
+  }
+  EXPECT_TRUE(finding.at("fails_without").as<Features>().empty());
 
   for (const Call& call : load_case(folder_ / finding.at("file").as<std::string>()).calls) {
     EXPECT_EQ(call.requests.size(), 1U);
@@ -47,6 +65,7 @@ TEST_P(Faults, AreCaughtShrunkAndReplayed) {
   Ran again = sh(finding.at("replay").as<std::string>() + " --json");
   ASSERT_EQ(again.code, 1) << again.out << again.err;
   EXPECT_EQ(again.finding().at("fault").as<Fault>(), finding.at("fault").as<Fault>());
+  EXPECT_EQ(first_cause(again.finding()), planted.cause);
   EXPECT_EQ(sh("attnfuzz replay " + finding.at("file").as<std::string>() + " --subject plain").code, 0);
 }
 
@@ -60,12 +79,15 @@ const std::set<Fault> kWrong{Fault::wrong_output};
 
 INSTANTIATE_TEST_SUITE_P(
     Mutant, Faults,
-    ::testing::Values(Planted{"causal_off_by_one.so", "--cases 40", kWrong, "causal", 2},
-                      Planted{"page_table_ignored.so", "--cases 40", kWrong, "paged, permuted_pages", 1},
+    ::testing::Values(Planted{"causal_off_by_one.so", "--cases 40", kWrong, "causal", 2, "", "mask_shift",
+                              "row 0, head 0 also sees key 1"},
+                      Planted{"page_table_ignored.so", "--cases 40", kWrong, "paged, permuted_pages", 1, "",
+                              "page_table_ignored"},
                       Planted{"stride_ignored.so", "--cases 40", kWrong, "strides", 2},
-                      Planted{"wrong_kv_head.so", "--cases 40", kWrong, "gqa", 1},
-                      Planted{"temperature_position.so", "--cases 40", kWrong, "temperature", 4},
-                      Planted{"alibi_sign.so", "--cases 40", kWrong, "alibi", 2},
+                      Planted{"wrong_kv_head.so", "--cases 40", kWrong, "gqa", 1, "", "kv_head_modulo"},
+                      Planted{"temperature_position.so", "--cases 40", kWrong, "temperature", 4, "",
+                              "temperature_at_kv_len", "sees the right keys"},
+                      Planted{"alibi_sign.so", "--cases 40", kWrong, "alibi", 2, "", "alibi_negated"},
                       Planted{"missing_barrier.so", "--cases 40", kWrong, "", 8},
                       Planted{"page_offset_32_bits.so", "--cases 300", kWrong,
                               "paged, permuted_pages, far_offsets", 256}),
@@ -87,10 +109,17 @@ INSTANTIATE_TEST_SUITE_P(
                 "softcap, lse",
                 21,
                 "the calls are the same"},
-        Planted{"faulty_cpu.so:stale_between_cases", "--cases 4 --jobs 1", kWrong, "softcap", 2, "exact"},
+        Planted{"faulty_cpu.so:stale_between_cases", "--cases 4 --jobs 1", kWrong, "softcap", 2, "exact",
+                "no_softcap"},
         Planted{"faulty_cpu.so:writes_q", "--cases 30", {Fault::changed_input}, "softcap", 21, "buffer of q"},
         Planted{"faulty_cpu.so:writes_gap", "--cases 200", {Fault::stray_write}, "softcap, strides", 21},
-        Planted{"faulty_cpu.so:lse_in_base_2", "--cases 60", {Fault::wrong_lse}, "softcap, lse", 21},
+        Planted{"faulty_cpu.so:lse_in_base_2",
+                "--cases 60",
+                {Fault::wrong_lse},
+                "softcap, lse",
+                21,
+                "",
+                "lse_base_2"},
         Planted{"faulty_cpu.so:writes_nothing", "--cases 30", kWrong, "softcap", 21, "never written"},
         Planted{"faulty_cpu.so:refuses", "--cases 30", {Fault::refusal}, "softcap", 21, "run: not today"},
         Planted{"faulty_cpu.so:fails", "--cases 30", {Fault::error}, "softcap", 21, "run: not today"},
@@ -100,7 +129,8 @@ INSTANTIATE_TEST_SUITE_P(
                 "lse, paged, permuted_pages",
                 8,
                 "differ only in page_order"},
-        Planted{"faulty_cpu.so:stale_scale", "--cases 60 --property call-after-call", kWrong, "scale", 2}),
+        Planted{"faulty_cpu.so:stale_scale", "--cases 60 --property call-after-call", kWrong, "scale", 2, "",
+                "default_scale"}),
     test_name);
 
 INSTANTIATE_TEST_SUITE_P(
@@ -129,9 +159,26 @@ TEST_F(Findings, EachFaultIsReportedOnceAndHidesNoOther) {
   const Field findings = ran.subject().at("findings");
   ASSERT_EQ(findings.size(), 2U) << ran.out;
   EXPECT_EQ(findings.at(0).at("needs").as<Features>().text(), "causal");
+  EXPECT_EQ(first_cause(findings.at(0)), "no_causal");
+  EXPECT_EQ(first_cause(findings.at(1)), "no_sinks");
   EXPECT_EQ(findings.at(1).at("needs").as<Features>().text(), "sinks");
   EXPECT_EQ(findings.at(0).at("failing_cases").as<int>() + findings.at(1).at("failing_cases").as<int>(),
             ran.subject().at("cases").at("failed").as<int>());
+}
+
+TEST_F(Findings, ProbesGiveTheDifferenceInKeysAndIdleFeaturesAreToldApart) {
+  const Call call{.heads = {1, 1, 32, 32},
+                  .options = {.causal = true, .softcap = 30},
+                  .requests = {{.q_len = 64, .kv_len = 128}}};
+  write("case.json", case_text({{call}}));
+  const Ran ran = sh("attnfuzz replay case.json --subject subjects/faulty_cpu.so:two_faults --out pages");
+  EXPECT_THAT(ran.out, HasSubstr("\n  cause   the causal mask is missing;"));
+  EXPECT_THAT(ran.out, HasSubstr("\n  keys    row 0, head 0 also sees keys 65 to 127\n          row 62, head "
+                                 "0 also sees key 127\n"));
+  EXPECT_THAT(ran.out,
+              HasSubstr("\n  needs   causal: the case passes without it; it fails also without softcap\n"));
+  EXPECT_THAT(ran.out, HasSubstr("\nReport: pages/report.html\n"));
+  EXPECT_THAT(sh("cat pages/report.html").out, HasSubstr("actual, read back with probe values"));
 }
 
 TEST_F(Findings, DoNotDependOnTheNumberOfWorkers) {
