@@ -280,12 +280,16 @@ Outcome Runner::run(const Case& c, const Witness& witness, Observer* observer) {
       return {Failure{Fault::refusal, 0, *breach(contract_, {{call}})}};
     if (contract_.compiles() && warm_.insert(configuration_of(call)).second) cold = true;
   }
-  const Outcome outcome = Session(*this, c, witness, observer).run();
-  const bool tuned = subject_.has_tuned != nullptr && subject_.has_tuned();
-  // An autotuner's trial runs can leave anything in the buffers, so such a run was only the warm-up.
-  const bool spoiled = outcome.failure && !outcome.ends_worker() && !outcome.failed_with(Fault::refusal) &&
-                       !outcome.failed_with(Fault::error);
-  return spoiled && (cold || tuned) ? Session(*this, c, witness, observer).run() : outcome;
+  // An autotuner's trial runs can leave anything in the buffers, so such a run was only the warm-up. A
+  // session ends at its first failure, so each call may need one of its own.
+  for (int warmed = -1;;) {
+    Outcome outcome = Session(*this, c, witness, observer).run();
+    cold = (subject_.has_tuned != nullptr && subject_.has_tuned()) || cold;
+    const bool spoiled = outcome.failure && !outcome.ends_worker() && !outcome.failed_with(Fault::refusal) &&
+                         !outcome.failed_with(Fault::error);
+    if (!spoiled || !cold || outcome.failure->call <= warmed) return outcome;
+    warmed = outcome.failure->call;
+  }
 }
 
 }  // namespace attnfuzz
