@@ -171,12 +171,16 @@ TEST_F(Findings, ProbesGiveTheDifferenceInKeysAndIdleFeaturesAreToldApart) {
                   .options = {.causal = true, .softcap = 30},
                   .requests = {{.q_len = 64, .kv_len = 128}}};
   write("case.json", case_text({{call}}));
-  const Ran ran = sh("attnfuzz replay case.json --subject subjects/faulty_cpu.so:two_faults --out pages");
+  const Ran ran = sh("attnfuzz replay case.json --subject subjects/faulty_cpu.so:two_faults");
   EXPECT_THAT(ran.out, HasSubstr("\n  cause   the causal mask is missing;"));
   EXPECT_THAT(ran.out, HasSubstr("\n  keys    row 0, head 0 also sees keys 65 to 127\n          row 62, head "
                                  "0 also sees key 127\n"));
   EXPECT_THAT(ran.out,
               HasSubstr("\n  needs   causal: the case passes without it; it fails also without softcap\n"));
+}
+
+TEST_F(Findings, GetAPageBesideTheirCases) {
+  const Ran ran = sh("attnfuzz check subjects/alibi_sign.so --cases 12 --out pages");
   EXPECT_THAT(ran.out, HasSubstr("\nReport: pages/report.html\n"));
   EXPECT_THAT(sh("cat pages/report.html").out, HasSubstr("actual, read back with probe values"));
 }
