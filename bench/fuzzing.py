@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 CORPUS = Path(__file__).resolve().parent.parent / "corpus/fuzz"
-LEAST_RATES = {"batch-split": 20_000, "page-table": 100, "attention": 0, "case-file": 0}
+LEAST_RATES = {"batch-split": 20_000, "page-table": 100, "attention": 0, "case-file": 0, "recordings": 0}
 PLANTED = {
     "uniform_boundary": "batch-split",
     "reorder_loses_request": "batch-split",

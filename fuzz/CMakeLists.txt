@@ -7,10 +7,12 @@ add_library(attnfuzz_fuzz_subjects OBJECT ../subjects/bundled.cpp)
 target_link_libraries(attnfuzz_fuzz_subjects PRIVATE attnfuzz_adapters_cpu)
 
 add_library(attnfuzz_fuzz STATIC
-  any_subject.cpp attention.cpp batch_split.cpp case_file.cpp page_table.cpp planner_calls.cpp table_model.cpp)
+  any_subject.cpp attention.cpp batch_split.cpp case_file.cpp page_table.cpp planner_calls.cpp
+  recordings.cpp table_model.cpp)
 # Only the objects: a plug-in's link options would hide a sanitizer's allocator from shared libraries.
 target_sources(attnfuzz_fuzz PRIVATE $<TARGET_OBJECTS:attnfuzz_fuzz_subjects> $<TARGET_OBJECTS:attnfuzz_adapters_cpu>)
-target_link_libraries(attnfuzz_fuzz PUBLIC attnfuzz_json_edits attnfuzz_properties PRIVATE attnfuzz_kernels_cpu)
+target_link_libraries(attnfuzz_fuzz PUBLIC attnfuzz_json_edits attnfuzz_properties attnfuzz_recording
+  PRIVATE attnfuzz_kernels_cpu)
 
 if(ATTNFUZZ_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   include(Programs.cmake)

@@ -32,7 +32,7 @@ endfunction()
 
 add_library(attnfuzz_fuzz_driver OBJECT EXCLUDE_FROM_ALL driver.cpp)
 target_link_libraries(attnfuzz_fuzz_driver PRIVATE attnfuzz_fuzz)
-foreach(name attention batch_split case_file page_table)
+foreach(name attention batch_split case_file page_table recordings)
   add_library(attnfuzz_entry_${name} OBJECT EXCLUDE_FROM_ALL linked_target.cpp)
   target_include_directories(attnfuzz_entry_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(attnfuzz_entry_${name} PRIVATE ATTNFUZZ_FUZZ_TARGET=${name})
@@ -46,14 +46,18 @@ attnfuzz_compile_again(attnfuzz_guiding_readers attnfuzz_problem
 foreach(part kernels planner readers)
   attnfuzz_guide_by(attnfuzz_guiding_${part})
 endforeach()
+# No other target runs this library, so it needs no second compile.
+attnfuzz_guide_by(attnfuzz_recording)
 
 attnfuzz_add_fuzzer(attnfuzz_fuzz_attention attention attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_batch_split batch_split attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_case_file case_file attnfuzz_guiding_readers)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_page_table page_table attnfuzz_guiding_kernels attnfuzz_guiding_planner)
+attnfuzz_add_fuzzer(attnfuzz_fuzz_recordings recordings)
 add_custom_target(attnfuzz_fuzzers ALL)
 add_dependencies(attnfuzz_fuzzers
-  attnfuzz_fuzz_attention attnfuzz_fuzz_batch_split attnfuzz_fuzz_case_file attnfuzz_fuzz_page_table)
+  attnfuzz_fuzz_attention attnfuzz_fuzz_batch_split attnfuzz_fuzz_case_file attnfuzz_fuzz_page_table
+  attnfuzz_fuzz_recordings)
 
 # For fuzz/coverage: the same programs, counting lines for llvm-cov instead.
 attnfuzz_compile_again(attnfuzz_counted_kernels attnfuzz_kernels_cpu)

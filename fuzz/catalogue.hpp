@@ -22,6 +22,8 @@ inline constexpr std::array kTargets{
     TargetInfo{"case-file", "attnfuzz_fuzz_case_file", "the readers of cases and contracts", 4096, true,
                false},
     TargetInfo{"page-table", "attnfuzz_fuzz_page_table", "dense, CSR and per-token tables, valid and invalid",
-               256, false, false}};
+               256, false, false},
+    TargetInfo{"recordings", "attnfuzz_fuzz_recordings", "the readers of safetensors, .npz and .npy files",
+               4096, true, false}};
 
 }  // namespace attnfuzz::fuzz

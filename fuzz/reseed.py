@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 CORPUS = Path(__file__).resolve().parent.parent / "corpus/fuzz"
-MOST_SEEDS = {"attention": 32, "batch-split": 50, "case-file": 28, "page-table": 38}
+MOST_SEEDS = {"attention": 32, "batch-split": 50, "case-file": 28, "page-table": 38, "recordings": 30}
 
 
 def edges_of_inputs(program: Path, folders: list[Path], scratch: Path) -> dict[bytes, set[str]]:

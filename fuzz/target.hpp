@@ -91,6 +91,7 @@ std::unique_ptr<Target> attention();
 std::unique_ptr<Target> batch_split();
 std::unique_ptr<Target> case_file();
 std::unique_ptr<Target> page_table();
+std::unique_ptr<Target> recordings();
 
 /// Cases for any subject, be it a kernel or a planner, guided by their traits.
 std::unique_ptr<Target> through_worker(const Subject& subject, const WorkerSettings& settings);

@@ -65,7 +65,8 @@ INSTANTIATE_TEST_SUITE_P(Each, Targets,
                          ::testing::Values(Named{"attention", attention, 40},
                                            Named{"batch-split", batch_split, 2000},
                                            Named{"case-file", case_file, 1000},
-                                           Named{"page-table", page_table, 200}),
+                                           Named{"page-table", page_table, 200},
+                                           Named{"recordings", recordings, 500}),
                          [](const auto& named) {
                            std::string name = named.param.name;
                            std::ranges::replace(name, '-', '_');
