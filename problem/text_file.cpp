@@ -51,6 +51,28 @@ std::string from_utf16(std::string_view bytes, bool little_endian) {
   return text;
 }
 
+std::string as_utf8(std::string_view bytes) {
+  if (bytes.starts_with("\xef\xbb\xbf")) return std::string(bytes.substr(3));
+  if (bytes.starts_with("\xff\xfe")) return from_utf16(bytes.substr(2), true);
+  if (bytes.starts_with("\xfe\xff")) return from_utf16(bytes.substr(2), false);
+  // Without a mark, UTF-16 shows by the zero byte of its first, ASCII, character.
+  if (bytes.size() >= 2 && (bytes[0] == 0) != (bytes[1] == 0)) return from_utf16(bytes, bytes[1] == 0);
+  return std::string(bytes);
+}
+
+/// Reports and the docs show files in Markdown's fences, which get copied along. Lines keep their numbers.
+void blank_fence(std::string& text) {
+  constexpr const char* kSpace = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(kSpace);
+  if (first == std::string::npos || text.compare(first, 3, "```") != 0) return;
+  const std::size_t body = text.find('\n', first);
+  const std::size_t last = text.rfind('\n', text.find_last_not_of(kSpace));
+  if (last == std::string::npos || last < body ||
+      text.find_first_not_of("` \t\r\n", last) != std::string::npos)
+    return;
+  text.erase(last + 1).erase(first, body - first);
+}
+
 /// A file in `folder` that no other thread or process uses, removed again on destruction.
 class Draft {
  public:
@@ -109,12 +131,12 @@ std::string read_file(const fs::path& path) {
 }
 
 std::string decode_text(std::string_view bytes) {
-  if (bytes.starts_with("\xef\xbb\xbf")) return std::string(bytes.substr(3));
-  if (bytes.starts_with("\xff\xfe")) return from_utf16(bytes.substr(2), true);
-  if (bytes.starts_with("\xfe\xff")) return from_utf16(bytes.substr(2), false);
-  // Without a mark, UTF-16 shows by the zero byte of its first, ASCII, character.
-  if (bytes.size() >= 2 && (bytes[0] == 0) != (bytes[1] == 0)) return from_utf16(bytes, bytes[1] == 0);
-  return std::string(bytes);
+  std::string text = as_utf8(bytes);
+  for (std::size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at + 1)) {
+    if (text[at + 1] != '\n') text[at] = '\n';
+  }
+  blank_fence(text);
+  return text;
 }
 
 void prepare_folder(const fs::path& folder) {

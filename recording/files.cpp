@@ -128,9 +128,9 @@ class Listing {
 };
 
 void add_metadata_file(const fs::path& path, Archive& archive) {
+  // As in `judge DIR --json > DIR/result.json`.
+  if (std::error_code ignored; fs::equivalent(path, "/dev/stdout", ignored)) return;
   const std::string text = read_file(path);
-  // A shell makes the file of `judge DIR --json > DIR/result.json` before the program starts.
-  if (text.empty()) return;
   try {
     const std::vector<Entry> entries = parse_metadata(text);
     const auto is_ours = [](const Entry& entry) {

@@ -12,7 +12,9 @@
 namespace attnfuzz::recording {
 namespace {
 
-bool is_word_letter(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+bool is_word_letter(char c) {
+  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '.' || c == '-' || c == '+';
+}
 
 void add_members(const nlohmann::json& object, std::vector<Entry>& entries) {
   for (auto member = object.begin(); member != object.end(); ++member) {
@@ -22,6 +24,13 @@ void add_members(const nlohmann::json& object, std::vector<Entry>& entries) {
       entries.push_back({member.key(), member->is_string() ? member->get<std::string>() : member->dump()});
     }
   }
+}
+
+/// What JSON has no word for, such as inf or torch.bfloat16, becomes a string.
+std::string word_as_json(std::string_view word) {
+  if (word == "None") return "null";
+  if (word == "True" || word == "False") return plain_word(word);
+  return nlohmann::json::accept(word) ? std::string(word) : '"' + std::string(word) + '"';
 }
 
 /// Copies the string that starts at `at`, and returns the place of its closing quote.
@@ -50,7 +59,8 @@ std::string python_as_json(std::string_view literal) {
       const std::size_t start = at;
       while (at + 1 < literal.size() && is_word_letter(literal[at + 1])) ++at;
       const std::string_view word = literal.substr(start, at + 1 - start);
-      json += word == "None" ? "null" : word == "True" ? "true" : word == "False" ? "false" : word;
+      // Of np.float32(0.5) or tensor([1, 2]) only the numbers count.
+      if (!literal.substr(at + 1).starts_with('(')) json += word_as_json(word);
     } else {
       json += c == '(' ? '[' : c == ')' ? ']' : c;
     }

@@ -5,6 +5,7 @@
 
 #include "problem/text_file.hpp"
 #include "recording/formats.hpp"
+#include "recording/metadata.hpp"
 #include "recording/recording.hpp"
 #include "tests/recording/forms.hpp"
 
@@ -233,6 +234,16 @@ TEST(Metadata, IsReadAsPeopleWriteIt) {
   EXPECT_THAT(verdict(with(packed, other)), is("refused", "--tensor k=key_cache"));
   EXPECT_THAT(verdict(with(packed, other), {.tensors = {"k=k"}}), is("right"));
   EXPECT_THAT(verdict(with(packed, other), {.tensors = {"k=key_cache"}}), is("wrong"));
+}
+
+TEST(Metadata, SurvivesEditorsAndPythonsOwnSpelling) {
+  const Archive bare{recorded("right-fa2-noncausal-scale").arrays};
+  for (const char* text :
+       {"\xef\xbb\xbf{\r\n\"scale\": 0.3,\r\n}\r\n", "```json\r// Typed\r{\"scale\": \"0.3\"}\r```\r",
+        R"({"scale": 3e-1, "mask_value": -Infinity})",
+        "{'kwargs': {'scale': np.float32(0.3), 'dtype': torch.float16, 'softcap': None}}"})
+    EXPECT_THAT(verdict(Archive{bare.arrays, parse_metadata(text)}), is("right", "scale 0.3")) << text;
+  EXPECT_THROW(parse_metadata(""), Error);
 }
 
 TEST(Metadata, EitherInfinityIsAConventionButNotBoth) {
