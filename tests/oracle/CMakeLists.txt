@@ -15,4 +15,4 @@ attnfuzz_add_test(oracle_test
     sharpness_test.cpp
     soundness_test.cpp
     split_model_test.cpp
-  LIBRARIES attnfuzz_oracle rapidcheck)
+  LIBRARIES attnfuzz_oracle attnfuzz_recording rapidcheck)
