@@ -140,7 +140,8 @@ class ExportedRun {
     for (const std::string& remark : one.remarks) {
       if (std::ranges::count(total.remarks, remark) == 0) total.remarks.push_back(remark);
     }
-    if (!one.trouble.empty()) troubles_.push_back(name + ": " + one.trouble);
+    // Some generated values are so extreme that no bound is of use. That is not for the user to mend.
+    if (!one.trouble.empty()) total.remarks.push_back("nothing could be judged in " + name);
     if (one.findings.empty()) return;
     const std::string likeness = likeness_of(one.findings.front());
     auto group = std::ranges::find(kernel->groups, likeness, &Group::likeness);

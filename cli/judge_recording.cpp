@@ -88,13 +88,14 @@ double largest_difference(const RecordedOutput& a, const RecordedOutput& b, cons
 }
 
 void suggest_convention(const Explanation& explanation, std::vector<std::string>& remarks) {
-  if (!explanation.consistent_with.empty()) {
-    std::vector<std::string> steps;
-    for (const Departure& departure : explanation.consistent_with.front().departures)
-      steps.push_back(departure.name);
-    if (std::ranges::all_of(steps, [](const std::string& name) { return from_name<Step>(name).has_value(); }))
-      remarks.push_back(fmt::format("if the kernel is meant to be that coarse, give --arithmetic {}",
-                                    fmt::join(steps, ",")));
+  const auto is_eager = [](const Cause& cause) {
+    return cause.departures.size() == 1 && cause.departures.front().name == name_of(Step::narrow_scores);
+  };
+  if (std::ranges::any_of(explanation.consistent_with, is_eager)) {
+    remarks.emplace_back(
+        "eager attention keeps its scores in 16 bits; if this is that, give --arithmetic narrow_scores");
+  } else if (!explanation.consistent_with.empty()) {
+    remarks.emplace_back("if the kernel is meant to take a coarser step, --arithmetic declares it");
   }
   if (explanation.causes.empty()) return;
   const Cause& cause = explanation.causes.front();
@@ -179,6 +180,8 @@ std::vector<Judged> judge_recording(const Options& options, const recording::Sou
         result.remarks.push_back(fmt::format("differs from {} by up to {:.3g}", outputs.front().name,
                                              largest_difference(outputs.front(), output, rows)));
       }
+      if (result.tally.judged > 0 && result.tally.not_judged > result.tally.judged)
+        result.remarks.emplace_back("most elements could not be judged; the inputs may hold NaN or infinity");
       if (long_rows && result.passed > 0)
         result.remarks.emplace_back(
             "among thousands of keys with ordinary values, one that is lost can pass; `export` writes inputs "

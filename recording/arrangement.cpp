@@ -189,7 +189,7 @@ int likelihood(const Arrangement& one) {
 void rank_by_likelihood(std::vector<Arrangement>& all) {
   const auto unlikely = [](const Arrangement& one) { return one.q.head.size > kLikelyHeads; };
   if (!std::ranges::all_of(all, unlikely)) std::erase_if(all, unlikely);
-  std::ranges::stable_sort(all, std::greater(), likelihood);
+  std::ranges::iter_swap(all.begin(), std::ranges::max_element(all, {}, likelihood));
   const Arrangement& first = all.front();
   for (const Arrangement& other : all) {
     const bool by_q = first.q.is_dense() && other.q.layout != first.q.layout;

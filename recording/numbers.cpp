@@ -169,7 +169,8 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
                     array.name, name_of(type)));
   };
   if (!is_wide(array.storage)) {
-    const Dtype likely = settings.out_dtype.value_or(input) == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16;
+    const Dtype usual = array.storage.kind == Storage::Kind::opaque ? Dtype::bf16 : input;
+    const Dtype likely = settings.out_dtype.value_or(usual) == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16;
     const Dtype type = narrow_type(array.storage).value_or(likely);
     if (settings.out_dtype.value_or(type) != type)
       throw Error(fmt::format("{} is stored as {}, so its type cannot be {}; --out-dtype settles it",

@@ -85,7 +85,8 @@ std::string safetensors_bytes(const Archive& archive) {
   for (const Entry& entry : archive.metadata) header[kMetadata][entry.key] = entry.value;
   // The widest elements first, so that all are aligned without the gaps that the format forbids.
   std::vector<Array> arrays = archive.arrays;
-  std::ranges::stable_sort(arrays, std::greater(), [](const Array& array) { return array.storage.bytes; });
+  std::ranges::sort(arrays, {},
+                    [](const Array& array) { return std::pair(-array.storage.bytes, array.name); });
   std::string data;
   for (const Array& array : arrays) {
     const Type* type = std::ranges::find(kTypes, array.storage, &Type::storage);

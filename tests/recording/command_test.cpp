@@ -45,15 +45,16 @@ class Judge : public attnfuzz::testing::ProgramTest {
                                 ? Storage::of(Dtype::bf16)
                                 : out.storage;
     put(archive, make("out", storage, out.shape, values));
-    const std::vector<double> starts = values_of(*archive.find("cu_seqlens_q"));
     const Recording recording = Recording::read(archive, {});
-    Semantics semantics = recording.outputs().front().semantics;
+    const RecordedOutput& output = recording.outputs().front();
+    const std::byte* start = archive.find("out")->bytes().data();
+    Semantics semantics = output.semantics;
     slip(semantics.options);
     oracle::evaluate({semantics, recording.requests(), recording.rows()}, {}, [&](auto answers) {
       for (const oracle::RowAnswer& row : answers) {
-        const std::int64_t first =
-            ((std::llround(starts[row.id.request]) + row.id.row) * out.shape[1] + row.id.head) * out.shape[2];
-        for (std::size_t c = 0; c < row.out.size(); ++c) values[first + c] = row.out[c].value;
+        const std::byte* first = output.views[row.id.request].out.address(row.id.row, row.id.head, 0);
+        for (std::size_t c = 0; c < row.out.size(); ++c)
+          values[(first - start) / storage.bytes + c] = row.out[c].value;
       }
     });
     return make("out", storage, out.shape, values);
@@ -268,6 +269,26 @@ TEST_F(Judge, ExportsEveryOptionInEveryFormat) {
     for (const Feature feature : kMathFeatures.members())
       EXPECT_GT(ran.subject().at("features").at(name_of(feature)).as<int>(), 0) << name_of(feature);
   }
+}
+
+TEST_F(Judge, ExportsTheSameCallsInADenseFormWithTheirMasks) {
+  const auto exported = [&](const std::string& form) {
+    write(form + ".json",
+          R"({"head_dims": [8], "max_work": 200000, "form": ")" + form + R"(", "mask_dtypes": ["fp32"],
+      "features": ["causal", "gqa", "bool_mask", "additive_mask", "broadcast_mask", "append"]})");
+    expect("attnfuzz export " + form + " --cases 12 --contract " + form + ".json", 0);
+    return cases_in(form);
+  };
+  const std::vector<Source> tokens_first = exported("bshd");
+  const std::vector<Source> heads_first = exported("bhsd");
+  int masks = 0;
+  for (std::size_t i = 0; i < tokens_first.size(); ++i) {
+    save_beside(heads_first.at(i), transposed(answer(tokens_first[i]), {0, 2, 1, 3}));
+    masks += read_recording(heads_first[i]).find("attn_mask") != nullptr ? 1 : 0;
+  }
+  EXPECT_GE(masks, 3);
+  expect("attnfuzz judge bhsd", 0, {"12 cases"});
+  expect("attnfuzz judge bhsd --ignore attn_mask", 1);
 }
 
 }  // namespace
