@@ -140,6 +140,7 @@ INSTANTIATE_TEST_SUITE_P(Each, Forms, ::testing::ValuesIn(kForms),
 TEST_F(Judge, TakesWhatPyTorchAndJaxSave) {
   expect("attnfuzz judge samples/is-causal.safetensors", 0, {"[B, H, S, D]", "top-left"});
   expect("attnfuzz judge samples/words.npz", 0, {"raw 16-bit words", "one request"});
+  expect("attnfuzz judge samples/zip64.npz", 0);
   expect("attnfuzz judge samples/boolean-mask.npz", 0,
          {"every value fits", "fp16", "keeps a key", "--masked-rows"});
   expect("attnfuzz judge samples/boolean-mask.npz --masked-rows zero", 0);

@@ -1,4 +1,4 @@
-"""Writes samples/: small calls of PyTorch and JAX on the CPU, saved by the libraries that people save them with.
+"""Writes samples/: small calls of PyTorch and JAX on the CPU, saved as people save them.
 
 The tests need none of those libraries, only the files. Run this again to add one.
 """
@@ -7,6 +7,7 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,10 @@ def from_pytorch():
     np.savez(
         SAMPLES / "words.npz", q=words(q), k=words(k), v=words(v), o=words(out), is_causal=True, scale=None
     )
+
+    # With the 64-bit sizes and offsets of a file past 2 GiB.
+    with mock.patch("zipfile.ZIP64_LIMIT", 0), np.load(SAMPLES / "words.npz") as small:
+        np.savez_compressed(SAMPLES / "zip64.npz", **{name: small[name] for name in small if name != "scale"})
 
     q, k, v = inputs(2, 4, 2, 5, 6, torch.float16)
     mask = torch.rand(2, 1, 5, 6) < 0.6
