@@ -28,7 +28,6 @@ inline constexpr std::array kReadySubjects{
     ReadySubject{"sglang-extend", "attnfuzz.ready.sglang_triton:extend", "SGLang's Triton extend: a cached prefix, and new keys apart"},
     ReadySubject{"sglang-extend-unified", "attnfuzz.ready.sglang_triton:extend_unified", "SGLang's Triton extend for deterministic inference"},
     ReadySubject{"sglang-prefill", "attnfuzz.ready.sglang_triton:prefill", "SGLang's Triton prefill without a cache"},
-    ReadySubject{"sglang-jax", "attnfuzz.ready.sglang_jax:ragged_paged", "sglang-jax's ragged paged attention, interpreted by Pallas"},
     ReadySubject{"vllm-triton", "attnfuzz.ready.vllm_triton:unified", "vLLM's Triton unified attention"},
     ReadySubject{"vllm-splitter", "attnfuzz.ready.vllm_splitter:split", "vLLM's split of a batch into decodes and prefills"},
 };

@@ -11,6 +11,7 @@
 #include "problem/features_used.hpp"
 #include "problem/validate.hpp"
 #include "properties/simpler.hpp"
+#include "properties/outsiders.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 rc::Seq<Case> simpler_cases(const Case& c, const Contract& contract) {
   const auto original = std::make_shared<const Case>(c);
   const bool inside = !breach(contract, c);
+  const bool near = inside || is_at_most_just_outside(contract, c);
   // Fewer keys than rows is shorter, but no simpler.
   const bool keyless = features_used(c).has(Feature::rows_without_keys);
   return rc::seq::mapMaybe(
@@ -26,6 +28,7 @@ rc::Seq<Case> simpler_cases(const Case& c, const Contract& contract) {
         edit(edited);
         if (edited == *original || !is_valid(edited) || (inside && breach(contract, edited)))
           return rc::Nothing;
+        if (near && !inside && !is_at_most_just_outside(contract, edited)) return rc::Nothing;
         if (!keyless && features_used(edited).has(Feature::rows_without_keys)) return rc::Nothing;
         return edited;
       });

@@ -149,13 +149,15 @@ class Prober {
 
   /// Kernels with one signature differ in this convention, so where attnfuzz has only guessed it, it is
   /// tried.
-  void probe_alibi_shift(Contract& found) const {
+  void probe_alibi_shift(Contract& found) {
     const Features needed{Feature::alibi, Feature::causal, Feature::lse};
     if (!worker_.subject().amendable || !found.features.has_all(needed)) return;
     Contract causal = found;
     causal.always = causal.always | Features{Feature::causal, Feature::lse};
     const Case c = directed_case(causal, Feature::alibi);
+    if (!worker_.run(c, patience_).failed_with(Fault::wrong_lse)) return;
     for (const AlibiShift shift : every<AlibiShift>()) {
+      if (shift == stated_.conventions.alibi_shift) continue;
       Subject subject = worker_.subject();
       subject.contract.conventions.alibi_shift = shift;
       const Outcome outcome = Worker(subject, settings_).run(c);

@@ -1,10 +1,15 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
+# Optimising GoogleTest's macros takes longer than running them. Models that do real arithmetic are named.
+set(ATTNFUZZ_OPTIMISED_TEST_SOURCES "flash_model|batch[.]cpp|back_end_|[.]cu$")
+
 # attnfuzz_add_test(<name> SOURCES <file>... LIBRARIES <target>...) makes one GoogleTest program.
 function(attnfuzz_add_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
+  list(FILTER ARG_SOURCES EXCLUDE REGEX "${ATTNFUZZ_OPTIMISED_TEST_SOURCES}")
+  set_property(SOURCE ${ARG_SOURCES} APPEND PROPERTY COMPILE_OPTIONS -O0)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(${name} PRIVATE ATTNFUZZ_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
@@ -16,7 +21,5 @@ endfunction()
 set(ATTNFUZZ_TEST_SUBJECTS ${PROJECT_BINARY_DIR}/test-subjects)
 
 foreach(folder problem oracle kernels planner properties report recording mutants faulty cli fuzz)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -102,7 +103,7 @@ def check(
     if word is None:
         try:
             word = _keep(folder, name, ".pkl", _shipping.pack(subject), made)
-        except (TypeError, AttributeError, _shipping.pickle.PicklingError) as error:
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise NoVerdict(f"{name} cannot be sent to a worker process: {error}") from error
     if isinstance(contract, dict):
         contract = _keep(folder, "contract", ".contract", contract_text(contract).encode(), made)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.abc
 import importlib.machinery
 import os
@@ -65,6 +66,27 @@ def mend_bf16(interpreter: Any) -> None:
     interpreter.ReduceOps.sum = mended_sum
 
 
+def speed_up(interpreter: Any) -> None:
+    """Two thirds of its time go to overflow checks whose result it drops, and to patching the language again for
+    each function that a kernel calls."""
+    builder = interpreter.interpreter_builder
+    if hasattr(builder.options, "sanitize_overflow") and not builder.options.debug:
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: dict[object, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        if function not in patched:
+            patched[function] = patch(function)
+        return patched[function]
+
+    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 def skip_tuning(_interpreter: Any) -> None:
     """An autotuner cannot time anything without a GPU, so it takes its first configuration."""
     from triton.runtime.autotuner import Autotuner
@@ -87,6 +109,7 @@ class _Mender(importlib.abc.MetaPathFinder):
             execute(module)
             mend_loops(module)
             mend_bf16(module)
+            speed_up(module)
             skip_tuning(module)
 
         spec.loader.exec_module = execute_and_mend  # type: ignore[method-assign]

@@ -32,14 +32,15 @@ def _comment(text: str) -> list[str]:
     return ["# " + re.sub(r"coding(?=[:=])", "coding ", line) for line in lines]
 
 
-def _import_subject(target: str, loaded: Loaded) -> tuple[list[str], list[str]]:
-    """Lines to start with, and definitions, after which the subject is `subject`."""
+def _import_subject(target: str, loaded: Loaded) -> list[str]:
+    """Definitions after which the subject is `subject`."""
     if loaded.is_ready:
         imports, sources = with_needs(loaded.thing)
-        return imports, [*sources, f"subject = {loaded.thing.__name__}"]
+        imports = [line for line in imports if loaded.declaration.is_planner or line not in ("import torch", "import numpy as np")]
+        return [*filter(None, ["\n".join(imports)]), *sources, f"subject = {loaded.thing.__name__}"]
     source, _ = split_target(target)
     if source.endswith(".pkl"):
-        return [], [f"from attnfuzz._shipping import unpack\n\nsubject = unpack(Path({str(Path(source).resolve())!r}))"]
+        return [f"from attnfuzz._shipping import unpack\n\nsubject = unpack(Path({str(Path(source).resolve())!r}))"]
     folder, module = import_root(Path(source)) if source.endswith(".py") else (Path.cwd(), source)
     plain = all(part.isidentifier() for part in module.split("."))
     lines = [f"sys.path.insert(0, {str(folder)!r})"]
@@ -48,7 +49,7 @@ def _import_subject(target: str, loaded: Loaded) -> tuple[list[str], list[str]]:
         lines.append(f"from {module} import {first} as subject" + (f"\n\nsubject = subject.{rest}" if dot else ""))
     else:
         lines.append(f"subject = runpy.run_path({str(Path(source).resolve())!r})[{loaded.name!r}]")
-    return [], ["\n".join(lines)]
+    return ["\n".join(lines)]
 
 
 def _run_lines(loaded: Loaded, call: Call) -> list[str]:
@@ -141,7 +142,7 @@ def script_for(request: dict[str, Any]) -> str:
     """`request` has the target, the case, the contract, the failure and its description."""
     (loaded,) = load(request["target"])
     case_text = request["case"]
-    imports, subject = _import_subject(request["target"], loaded)
+    subject = _import_subject(request["target"], loaded)
     parts_of = _planner_parts if loaded.declaration.is_planner else _kernel_parts
     body = "\n\n\n".join(parts_of(loaded, case_text, request, subject))
     standard = {
@@ -160,4 +161,4 @@ def script_for(request: dict[str, Any]) -> str:
     head = ["# Found by attnfuzz. It fails while the fault is there.", *_comment(request["about"]), *_comment(f"{request['fault']}: {request['detail']}")]
     if request["fault"] in ("crash", "sanitizer"):
         head.append("# A stray access may show here only under compute-sanitizer or AddressSanitizer.")
-    return "\n".join([*head, *dict.fromkeys([*needed, *imports]), "", body, ""])
+    return "\n".join([*head, *needed, "", body, ""])

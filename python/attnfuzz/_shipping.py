@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -25,6 +28,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(thing)
         if kind.__name__ in ("JITFunction", "InterpretedFunction") and kind.__module__.startswith("triton"):
             return _jit, (thing.fn,)
+        if kind is CodeType:
+            # cloudpickle may drop the name of the file, from which Triton reads a kernel's source.
+            return marshal.loads, (marshal.dumps(thing),)
         return super().reducer_override(thing)
 
 
@@ -47,8 +53,6 @@ def pack(thing: object) -> bytes:
 
 
 def is_importable(module: str) -> bool:
-    from importlib.machinery import PathFinder
-
     top = module.partition(".")[0]
     spec = None if top == "__main__" else PathFinder.find_spec(top)
     loaded = getattr(sys.modules.get(top), "__spec__", None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import inspect
 import textwrap
 from types import CodeType, FunctionType, ModuleType
@@ -26,7 +27,14 @@ class _Plain(ast.NodeTransformer):
 
 
 def source_of(function: Any) -> str:
-    return ast.unparse(_Plain().visit(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    source = textwrap.dedent(inspect.getsource(function))
+    tree = ast.parse(source).body[0]
+    assert isinstance(tree, ast.FunctionDef)
+    # The body is kept as it is written, unless it has annotations too.
+    plain = ast.unparse(_Plain().visit(copy.deepcopy(tree)))
+    if any(isinstance(node, ast.FunctionDef | ast.AnnAssign) for part in tree.body for node in ast.walk(part)):
+        return plain
+    return "\n".join([plain.partition("\n")[0], *source.splitlines()[tree.body[0].lineno - 1 :]])
 
 
 def _names(code: CodeType) -> list[str]:

@@ -21,7 +21,7 @@ from attnfuzz._refusals import Status, classify
 
 Answer = tuple[int, str, Any]
 
-_INTERPRETED_WORK = 1 << 25
+_INTERPRETED_WORK = 1 << 24
 
 
 def contract_of(loaded: Loaded) -> str:
@@ -77,7 +77,7 @@ class Steps:
         self._call: Call | None = None
         self.device_name = "Triton's interpreter on the CPU" if is_interpreting() else ""
         if loaded.declaration.device == "host" and not self.is_planner:
-            self.device_name = str(getattr(self._object, "device_name", "its own device, from host arrays"))
+            self.device_name = str(getattr(self._object, "device_name", "the subject's own device"))
 
     def _answer(self, step: Callable[[], Any]) -> Answer:
         try:

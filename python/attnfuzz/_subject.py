@@ -78,7 +78,7 @@ def subject(
     text = contract_text(contract)
     # A usual signature brings a form of its own.
     _core.check_contract(text if layout else contract_text({"form": "bshd", **contract}))
-    return _marking(Declaration(json.loads(text), arrays, device or ("host" if arrays == "numpy" else None)))
+    return _marking(Declaration(json.loads(text), arrays, device))
 
 
 def planner(*, without: Sequence[str] = ()) -> Callable[[T], T]:

@@ -50,7 +50,7 @@ def _on_gpu(loaded: Loaded, device: str, with_gpu: bool) -> bool:
     only = loaded.declaration.device
     if loaded.declaration.arrays == "torch" and importlib.util.find_spec("torch") is None:
         raise LoadError(f"it takes torch tensors, and {sys.executable} has no PyTorch")
-    if only == "host":
+    if only == "host" or (only is None and loaded.declaration.arrays == "numpy"):
         return False
     if only == "cpu" and device == "cuda":
         raise LoadError("it runs only on the CPU")

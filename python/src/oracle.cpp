@@ -16,6 +16,7 @@
 #include "problem/describe.hpp"
 #include "problem/error.hpp"
 #include "python/src/bindings.hpp"
+#include "report/text.hpp"
 
 namespace attnfuzz::python {
 namespace {
@@ -63,7 +64,13 @@ class Problem {
                            view_of("v", v, keys, heads.kv, heads.v_size), slopes,
                            bias ? view_of("the mask", *bias, rows, heads.q, keys) : TensorView{}});
     }
-    validate_sizes(call_, "");
+    try {
+      validate_sizes(call_, "");
+    } catch (const Error& error) {
+      // The path is that of a case file, which these arguments are not.
+      const std::string_view why = error.what();
+      throw Error(std::string(why.substr(why.starts_with(".compute.") ? std::string_view(".compute.").size() : 0)));
+    }
     const Contract contract = parse_contract(contract_text);
     semantics_ = {heads, call_.options, contract.conventions, contract.arithmetic, call_.dtype};
   }
@@ -108,7 +115,13 @@ class Problem {
     {
       const nb::gil_scoped_release unlocked;
       verdict = oracle::judge(problem, outputs, {.threads = threads});
-      if (verdict.mismatch) report = describe(*verdict.mismatch, call_, false);
+      if (const auto& wrong = verdict.mismatch) {
+        Finding finding{.failure = {wrong->output == Output::lse ? Fault::wrong_lse : Fault::wrong_output, 0, describe(*wrong, call_, false)}};
+        finding.recorded_call = describe(call_);
+        finding.explanation = oracle::explain({problem, outputs}, threads);
+        report = report::finding_text("", finding, false);
+        report.erase(0, report.find('\n') + 1);
+      }
     }
     const Tally& tally = verdict.tally;
     return nb::make_tuple(tally.judged, tally.not_judged, tally.wrong, tally.worst_ratio, report);

@@ -33,6 +33,7 @@ def attend(call: attnfuzz.Call, implementation: Any) -> None:
 @attnfuzz.subject(
     layout="bshd",
     arrays="numpy",
+    device="host",
     dtypes=["fp16", "bf16", "fp32"],
     head_dims={"max": 256},
     features=["causal", "right_window", "scale", "gqa", "bool_mask", "additive_mask", "broadcast_mask"],

@@ -46,7 +46,7 @@ def launch(function: Any, call: attnfuzz.Call, **arguments: Any) -> None:
 
 def run_decode(function: Any, call: attnfuzz.Call) -> None:
     batch, heads, columns = call.out.shape
-    splits = call.num_splits or 8
+    splits = call.num_splits or 2
     kv_indptr, kv_indices = call.token_table()
     partial = torch.full((batch, heads, splits, columns), float("nan"), device=call.q.device)
     launch(

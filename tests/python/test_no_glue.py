@@ -1,0 +1,136 @@
+"""Functions with the usual signatures."""
+
+import json
+from pathlib import Path
+
+import kernels
+import pytest
+import torch
+
+import attnfuzz
+from attnfuzz._refusals import Status, classify
+from attnfuzz._signature import REQUIRED, UNKNOWN, parameters_of
+
+QUICK = {"max_work": 1 << 24, "head_dims": [32, 72], "cases_per_configuration": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "exercised"),
+    [
+        ("flash_attn_varlen_func", "causal window softcap temperature alibi_per_request sinks gqa lse packed paged"),
+        ("flash_attn_func", "causal window right_window scale gqa strides"),
+        ("flash_attn_with_kvcache", "causal append paged packed"),
+        ("scaled_dot_product_attention", "causal top_left gqa v_head_size bool_mask additive_mask broadcast_mask broadcast_kv"),
+    ],
+)
+def test_a_right_kernel_passes_with_all_that_its_signature_offers(name, exercised):
+    result = attnfuzz.check(getattr(kernels, name), cases=80, jobs=1, device="cpu", contract=QUICK).result
+    counts = result["subjects"][0]["features"]
+    assert [feature for feature in exercised.split() if not counts.get(feature)] == []
+
+
+NARROW = '''
+import sys
+sys.path.insert(0, {folder!r})
+import torch, kernels
+
+def flash_attn_varlen_func(q, k, v, out, cu_seqlens_q, cu_seqlens_k, *, causal=True, window_size=(-1, -1),
+                           softcap=0.0, alibi_slopes=None, block_table=None, unknown_option=3):
+    assert q.shape[-1] == 128
+    if q.dtype != torch.float16:
+        raise RuntimeError("query must be fp16")
+    if block_table is not None and k.shape[1] % 256:
+        raise ValueError("bad page size")
+    if window_size != (-1, -1) and not causal or softcap and alibi_slopes is not None:
+        raise NotImplementedError
+    left = window_size[0] - {narrower} * (window_size[0] > 0)
+    out.copy_(kernels.flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, 0, 0, causal=causal, window_size=(left, window_size[1]),
+        softcap=softcap, alibi_slopes=alibi_slopes, block_table=block_table))
+'''
+
+
+def write_narrow(narrower):
+    Path("my kernel.py").write_text(NARROW.format(folder=str(Path(kernels.__file__).parent), narrower=narrower))
+    return "my kernel.py:flash_attn_varlen_func"
+
+
+def test_probing_finds_a_narrow_contract_in_which_the_kernel_passes(command):
+    done = command("check", write_narrow(0), "--cases", 50, "-j1", "--json", "--device", "cpu")
+    assert done.returncode == 0, done.stdout
+    contract = json.loads(done.stdout)["subjects"][0]["contract"]
+    assert (contract["dtypes"], contract["head_dims"], contract["page_sizes"]) == (["fp16"], [128], [256, 512])
+    assert ["window", "causal"] in contract["only_with"]
+    assert ["softcap", "alibi"] in contract["apart"]
+    assert not {"scale", "sinks", "lse"} & set(contract["features"])
+
+
+def test_a_script_needs_no_attnfuzz_and_passes_once_the_fault_is_mended(command, run_script):
+    done = command("check", write_narrow(1), "--cases", 2, "-j1", "--json", "--device", "cpu")
+    assert done.returncode == 1, done.stdout
+    (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
+    assert "AssertionError: out[" in run_script(finding["script"]).stderr
+    assert len(Path(finding["script"]).read_text().splitlines()) < 100
+    write_narrow(0)
+    assert run_script(finding["script"]).returncode == 0
+
+
+def test_a_compiled_function_is_read_from_its_docstring():
+    assert list(parameters_of(torch.nn.functional.scaled_dot_product_attention))[:4] == ["query", "key", "value", "attn_mask"]
+    schema = parameters_of(torch.ops.aten.scaled_dot_product_attention)
+    assert (schema["query"].default, schema["is_causal"].default) == (REQUIRED, False)
+
+    class Compiled:
+        """f(*args, **kwargs)
+        Overloaded function.
+
+        1. f(q: object, k: object) -> None
+
+        2. f(q: torch.Tensor, /, window_size: tuple[int, int] = (-1, -1), *, kind: Kind = <Kind.a: 0>, stream: int = 0) -> None
+        """
+
+        def __call__(self, *args, **kwargs): ...
+
+    found = parameters_of(Compiled())
+    assert {name: one.default for name, one in found.items()} == {"q": REQUIRED, "window_size": (-1, -1), "kind": UNKNOWN, "stream": 0}
+    assert found["q"].positional
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (NotImplementedError(), Status.REFUSED),
+        (AssertionError(), Status.REFUSED),
+        (RuntimeError("FlashAttention only support fp16 and bf16 data type"), Status.REFUSED),
+        (RuntimeError("No available kernel. Aborting execution."), Status.REFUSED),
+        (RuntimeError("The size of tensor a (3) must match the size of tensor b (2)"), Status.FAILED),
+        (RuntimeError("CUDA error: invalid argument"), Status.FAILED),
+        (IndexError("index 5 is out of bounds"), Status.FAILED),
+        (RuntimeError("CUDA out of memory."), Status.OUT_OF_MEMORY),
+    ],
+)
+def test_only_a_check_of_arguments_is_a_refusal(error, status):
+    assert classify(error)[0] is status
+
+
+def test_a_copy_of_a_sparse_pool_skips_the_case():
+    def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table):
+        return kernels.flash_attn_varlen_func(q, k.float(), v.float(), cu_seqlens_q, cu_seqlens_k, 0, 0, block_table=block_table)
+
+    contract = {"dtypes": ["fp16"], "head_dims": [64], "page_sizes": [16], "features": []}
+    subject = attnfuzz.check(flash_attn_varlen_func, cases=12, jobs=1, device="cpu", contract=contract).result["subjects"][0]
+    assert subject["features"]["far_offsets"] == 0 and subject["features"]["paged"] > 5
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_kernel_on_the_gpu_passes_on_the_callers_stream_and_fails_on_another():
+    def on(stream):
+        def scaled_dot_product_attention(query, key, value, is_causal=False):
+            with torch.cuda.stream(stream()):
+                return torch.nn.functional.scaled_dot_product_attention(query.double(), key.double(), value.double(), is_causal=is_causal)
+
+        return scaled_dot_product_attention
+
+    attnfuzz.check(on(lambda: None), cases=100, device="cuda", contract=QUICK)
+    with pytest.raises(attnfuzz.Failed, match="own stream"):
+        attnfuzz.check(on(lambda: torch.cuda.default_stream()), cases=100, device="cuda", contract=QUICK)

@@ -1,0 +1,38 @@
+"""Triton kernels, which run in its interpreter where there is no GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import attnfuzz
+
+pytestmark = pytest.mark.needs("triton")
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "triton" / "paged_attention.py"
+TUNED = """
+@triton.autotune([triton.Config({}, num_warps=4), triton.Config({}, num_warps=8)], key=["D"])
+@triton.jit
+"""
+
+
+def test_the_example_passes_in_both_types():
+    subject = attnfuzz.check(f"{EXAMPLE}:flash_attn_varlen_func", cases=25, jobs=1).result["subjects"][0]
+    assert subject["contract"]["dtypes"] == ["fp16", "bf16"]
+    assert subject["contract"]["head_dims"] == [32, 64, 128]
+    assert subject["features"]["far_offsets"] > 0
+
+
+def test_an_offset_in_32_bits_is_found_in_an_autotuned_kernel():
+    source = EXAMPLE.read_text().replace("present, 0).to(tl.int64)", "present, 0)").replace("\n@triton.jit\n", TUNED)
+    Path("narrow.py").write_text(source)
+    contract = {"dtypes": ["bf16"], "head_dims": [64], "page_sizes": [16], "features": [], "without": ["strides"]}
+    with pytest.raises(attnfuzz.Failed, match="far offsets"):
+        attnfuzz.check("narrow.py:flash_attn_varlen_func", cases=8, jobs=1, contract=contract)
+
+
+def test_what_triton_will_not_compile_is_a_refusal(command):
+    Path("unchecked.py").write_text(EXAMPLE.read_text().replace(" and size in (32, 64, 128)", ""))
+    Path("contract.json").write_text('{"dtypes": ["fp16"], "page_sizes": [16], "features": []}')
+    done = command("contract", "unchecked.py:flash_attn_varlen_func", "--contract", "contract.json")
+    assert json.loads(done.stdout)["head_dims"][-4:] == [32, 64, 128, 256]
