@@ -1,19 +1,24 @@
 """Runs clang-tidy once on each source file of the project that one of the given builds compiles.
 
-Files that only nvcc compiles are read as CUDA host code.
+Files that only nvcc compiles are read as CUDA host code. Most of the time goes to parsing headers, so files with
+the same flags are first linted as one. Only if that is not clean, for whatever reason, is each linted alone.
 """
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# The paths that the static analyser follows in one function. With its default, CI would take too long.
-ANALYSER = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=30000"]
+# What a file defines outside any function or class. Two files with a name in common cannot be read as one.
+DEFINED = re.compile(r"^(?!TEST|namespace|#|//|INSTANTIATE)(?:\w[^(={;\n]*?[ &*])?(?<!::)(\w+)(?:\[\w*\])?(?: final)? *(?:[({=;]|:(?!:))", re.MULTILINE)
+INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
+MOST_IN_A_BATCH = 16
 
 
 def flags_of(command: str, directory: Path) -> list[str]:
@@ -45,20 +50,65 @@ def units(builds: list[str]) -> dict[Path, list[str]]:
     return found
 
 
-def tidy(path: Path, flags: list[str]) -> bool:
-    command = ["clang-tidy-22", "--quiet", str(path), "--", *flags, *ANALYSER]
+def batches(found: dict[Path, list[str]]) -> list[list[Path]]:
+    made: list[tuple[list[Path], set[str]]] = []
+    for path, flags in found.items():
+        text = path.read_text()
+        names = set(DEFINED.findall(text))
+        alone = path.suffix != ".cpp" or re.search(r"^(#define|using namespace)", text, re.MULTILINE)
+        for paths, taken in [] if alone else made:
+            fits = paths[0].parent == path.parent and found[paths[0]] == flags and len(paths) < MOST_IN_A_BATCH
+            if fits and "*" not in taken and not names & taken:
+                paths.append(path)
+                taken |= names
+                break
+        else:
+            made.append(([path], {"*"} if alone else names))
+    return sorted((paths for paths, _ in made), key=len, reverse=True)
+
+
+def joined(paths: list[Path]) -> str:
+    """A header that an earlier file includes is left out, since only a repeat within a file is a fault."""
+    seen: set[str] = set()
+    parts = []
+    for path in paths:
+        text = path.read_text()
+        parts.append(INCLUDE.sub(lambda line: "" if line[0] in seen else line[0], text))
+        seen.update(INCLUDE.findall(text))
+    return "".join(parts)
+
+
+def complaints(path: Path, flags: list[str]) -> str:
+    command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(path), "--", *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        print(done.stdout or done.stderr, flush=True)
-    return done.returncode == 0
+    return "" if done.returncode == 0 else done.stdout or done.stderr or f"exit code {done.returncode}"
+
+
+def clean_together(paths: list[Path], flags: list[str]) -> bool:
+    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as file:
+        file.write(joined(paths))
+        file.flush()
+        said = complaints(Path(file.name), [*flags, f"-iquote{paths[0].parent}"])
+    if said:
+        first = next((line for line in said.splitlines() if "error" in line), said)
+        print(f"clang-tidy: reading {len(paths)} files of {paths[0].parent.name}/ singly, after: {first}", flush=True)
+    return not said
 
 
 def main() -> int:
     found = units(sys.argv[1:])
+
+    def count_clean(paths: list[Path]) -> int:
+        if len(paths) > 1 and clean_together(paths, found[paths[0]]):
+            return len(paths)
+        said = [complaints(path, found[path]) for path in paths]
+        print("".join(said), end="", flush=True)
+        return said.count("")
+
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        clean = list(pool.map(tidy, found.keys(), found.values()))
-    print(f"clang-tidy: {sum(clean)} of {len(clean)} files clean")
-    return 0 if clean and all(clean) else 1
+        clean = sum(pool.map(count_clean, batches(found)))
+    print(f"clang-tidy: {clean} of {len(found)} files clean")
+    return 0 if found and clean == len(found) else 1
 
 
 if __name__ == "__main__":

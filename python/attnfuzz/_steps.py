@@ -75,7 +75,7 @@ class Steps:
         self._run = loaded.no_glue.run if loaded.no_glue else getattr(self._object, "run", self._object)
         self._fields: dict[str, Any] = {}
         self._call: Call | None = None
-        self.device_name = "Triton's interpreter on the CPU" if is_interpreting() else ""
+        self.device_name = "Triton's interpreter on the CPU" if is_interpreting() and not self.is_planner else ""
         if loaded.declaration.device == "host" and not self.is_planner:
             self.device_name = str(getattr(self._object, "device_name", "the subject's own device"))
 
