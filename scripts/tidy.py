@@ -1,7 +1,7 @@
 """Runs clang-tidy once on each source file of the project that one of the given builds compiles.
 
-Files that only nvcc compiles are read as CUDA host code. Most of the time goes to parsing headers, so files with
-the same flags are first linted as one. Only if that is not clean, for whatever reason, is each linted alone.
+Files that only nvcc compiles are read as CUDA host code. Most of the time goes to parsing headers, so files
+with the same flags are first linted as one. Only if that is not clean, for any reason, is each linted alone.
 """
 
 import json
@@ -16,7 +16,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # What a file defines outside any function or class. Two files with a name in common cannot be read as one.
-DEFINED = re.compile(r"^(?!TEST|namespace|#|//|INSTANTIATE)(?:\w[^(={;\n]*?[ &*])?(?<!::)(\w+)(?:\[\w*\])?(?: final)? *(?:[({=;]|:(?!:))", re.MULTILINE)
+DEFINED = re.compile(
+    r"^(?!TEST|namespace|#|//|INSTANTIATE)"
+    r"(?:\w[^(={;\n]*?[ &*])?(?<!::)(\w+)(?:\[\w*\])?(?: final)? *(?:[({=;]|:(?!:))",
+    re.MULTILINE,
+)
 INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
 MOST_IN_A_BATCH = 16
 
@@ -57,7 +61,9 @@ def batches(found: dict[Path, list[str]]) -> list[list[Path]]:
         names = set(DEFINED.findall(text))
         alone = path.suffix != ".cpp" or re.search(r"^(#define|using namespace)", text, re.MULTILINE)
         for paths, taken in [] if alone else made:
-            fits = paths[0].parent == path.parent and found[paths[0]] == flags and len(paths) < MOST_IN_A_BATCH
+            fits = (
+                paths[0].parent == path.parent and found[paths[0]] == flags and len(paths) < MOST_IN_A_BATCH
+            )
             if fits and "*" not in taken and not names & taken:
                 paths.append(path)
                 taken |= names
@@ -91,7 +97,10 @@ def clean_together(paths: list[Path], flags: list[str]) -> bool:
         said = complaints(Path(file.name), [*flags, f"-iquote{paths[0].parent}"])
     if said:
         first = next((line for line in said.splitlines() if "error" in line), said)
-        print(f"clang-tidy: reading {len(paths)} files of {paths[0].parent.name}/ singly, after: {first}", flush=True)
+        print(
+            f"clang-tidy: reading {len(paths)} files of {paths[0].parent.name}/ singly, after: {first}",
+            flush=True,
+        )
     return not said
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 TILE = 64
 
 
-@triton.jit
+@triton.jit  # type: ignore[misc]
 def attend(  # type: ignore[no-untyped-def]
     q, k, v, out, cu_seqlens_q, seqused_k, table, scale, group, heads, tiles, table_stride,
     q_row, q_head, k_page, k_slot, k_head, v_page, v_slot, v_head, out_row, out_head,
@@ -38,8 +38,12 @@ def attend(  # type: ignore[no-untyped-def]
         present = keys < kv_len
         page = tl.load(table + request * table_stride + keys // PAGE, present, 0).to(tl.int64)[:, None]
         slot = (keys % PAGE).to(tl.int64)[:, None]
-        k_tile = tl.load(k + page * k_page + slot * k_slot + head // group * k_head + columns, present[:, None], 0.0)
-        v_tile = tl.load(v + page * v_page + slot * v_slot + head // group * v_head + columns, present[:, None], 0.0)
+        k_tile = tl.load(
+            k + page * k_page + slot * k_slot + head // group * k_head + columns, present[:, None], 0.0
+        )
+        v_tile = tl.load(
+            v + page * v_page + slot * v_slot + head // group * v_head + columns, present[:, None], 0.0
+        )
 
         seen = present[None, :]
         if CAUSAL:

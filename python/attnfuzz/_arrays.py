@@ -47,7 +47,12 @@ def _as_numpy(tensor: _core.Tensor) -> Array:
 
 
 def make_call(fields: dict[str, Any], arrays: str) -> Call:
-    wrap = {"torch": _as_torch, "numpy": _as_numpy, "dlpack": _core.Tensor.dlpack, "words": _core.Tensor.numpy}
+    wrap = {
+        "torch": _as_torch,
+        "numpy": _as_numpy,
+        "dlpack": _core.Tensor.dlpack,
+        "words": _core.Tensor.numpy,
+    }
     q: _core.Tensor = fields["q"]
     on_gpu = q.on_gpu
 
@@ -109,7 +114,9 @@ def to_host(array: Array) -> NDArray[Any]:
         words: NDArray[Any] = (array.view(torch.int16) if array.dtype == torch.bfloat16 else array).numpy()
         return words.view(np.uint16) if array.dtype == torch.bfloat16 else words
     # CuPy refuses an implicit copy to the host.
-    host = np.asarray(array.get() if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get") else array)
+    host = np.asarray(
+        array.get() if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get") else array
+    )
     return host.view(np.uint16) if host.dtype.name == "bfloat16" else host
 
 

@@ -29,8 +29,8 @@ class Capacities:
 class Call:
     """One call. Its arrays are views of guarded memory, and must not be used after `teardown`.
 
-    With layout "thd", q is [total_q, Hq, D]; otherwise it is [B, S, Hq, D] or [B, Hq, S, D]. So are out, k_new,
-    v_new, and k and v unless there is a block table, with which those are [pages, page_size, Hkv, D].
+    With layout "thd", q is [total_q, Hq, D]; otherwise it is [B, S, Hq, D] or [B, Hq, S, D]. So are out,
+    k_new, v_new, and k and v unless there is a block table, which makes them [pages, page_size, Hkv, D].
     """
 
     q: Array

@@ -48,7 +48,7 @@ class NoVerdict(RuntimeError):
 
 
 def _keep(folder: Path, name: str, suffix: str, content: bytes, made: list[Path]) -> str:
-    """Saves a file that the report's commands name. Its name comes of its content, so nothing is overwritten."""
+    """Saves a file that the report's commands name. It is named for its content, to overwrite none."""
     stem = re.sub(r"\W+", "-", name).strip("-") or "subject"
     path = folder / f"{stem}-{hashlib.sha256(content).hexdigest()[:12]}{suffix}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,11 @@ def _word_for(thing: object) -> str | None:
     """What names the function on a command line, if another process can import it."""
     module = sys.modules.get(getattr(thing, "__module__", None) or "")
     name = getattr(thing, "__name__", "")
-    if module is None or getattr(module, name, None) is not thing or not _shipping.is_importable(module.__name__):
+    if (
+        module is None
+        or getattr(module, name, None) is not thing
+        or not _shipping.is_importable(module.__name__)
+    ):
         return None
     file = inspect.getsourcefile(module) if hasattr(module, "__file__") else None
     if file is None or "site-packages" in file or module.__name__.startswith("attnfuzz."):

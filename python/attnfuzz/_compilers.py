@@ -12,7 +12,17 @@ from typing import Any
 
 from attnfuzz import _core
 
-JIT_MODULES = ("triton", "jax", "torch._dynamo", "flashinfer", "cutlass", "tilelang", "cupy", "numba", "helion")
+JIT_MODULES = (
+    "triton",
+    "jax",
+    "torch._dynamo",
+    "flashinfer",
+    "cutlass",
+    "tilelang",
+    "cupy",
+    "numba",
+    "helion",
+)
 
 _COMPILER_FILES = (
     "/triton/compiler/",
@@ -37,8 +47,8 @@ _TICK = 0.2
 
 
 class Watch:
-    """While a step runs, a thread looks at its stack, and tells the parent whenever that is in a compiler, or an
-    interpreter has moved on to another program or launch."""
+    """While a step runs, a thread looks at its stack, and tells the parent whenever that is in a compiler,
+    or an interpreter has moved on to another program or launch."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

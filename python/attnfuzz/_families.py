@@ -34,7 +34,9 @@ _OUT = Argument("out output o", "call.out")
 _KV = (Argument("k key k_cache key_cache", "call.k"), Argument("v value v_cache value_cache", "call.v"))
 _SCALE = Argument("softmax_scale scale sm_scale", "call.scale", "scale", "not call.default_scale")
 _DROPOUT = Argument("dropout_p", "0.0", when="False", neutral=(0,))
-_TABLE = Argument("block_table page_table block_tables", "call.block_table", "paged", "call.block_table is not None")
+_TABLE = Argument(
+    "block_table page_table block_tables", "call.block_table", "paged", "call.block_table is not None"
+)
 _WINDOWED = "call.window_left >= 0 or call.window_right >= 0"
 
 WINDOW = Argument(
@@ -49,7 +51,11 @@ WINDOW_WITH_NONE = WINDOW._replace(
     value="tuple(None if side < 0 else side for side in (call.window_left, call.window_right))"
 )
 LSE = Argument(
-    "return_softmax_lse return_lse return_attn_probs", "call.lse is not None", "lse", "call.lse is not None", (False,)
+    "return_softmax_lse return_lse return_attn_probs",
+    "call.lse is not None",
+    "lse",
+    "call.lse is not None",
+    (False,),
 )
 
 _FLASH_OPTIONS = (
@@ -72,13 +78,30 @@ _FLASH_OPTIONS = (
         "sinks",
         "call.sinks is not None",
     ),
-    Argument("xai_temperature_len", "call.temperature_len", "temperature", "call.temperature_len > 0", (None, 0, -1)),
+    Argument(
+        "xai_temperature_len",
+        "call.temperature_len",
+        "temperature",
+        "call.temperature_len > 0",
+        (None, 0, -1),
+    ),
     Argument("num_splits", "call.num_splits", "splits", "call.num_splits > 0", (None, 0, 1)),
     # FlashAttention-3 brought this parameter together with a V of its own size.
     Argument("qv", "None", "v_head_size", "False"),
     Argument("deterministic", "False", when="False", neutral=(False, True)),
     Argument("q_descale k_descale v_descale", "None", when="False"),
     Argument("stream", "call.stream", when="call.stream != 0", neutral=(None, 0)),
+)
+_FLASH_ONLY = (
+    "window",
+    "right_window",
+    "softcap",
+    "temperature",
+    "alibi",
+    "alibi_per_request",
+    "sinks",
+    "lse",
+    "splits",
 )
 _FLASH_CONTRACT = {"arithmetic": ["approx_tanh"], "without": ["top_left"]}
 
@@ -117,9 +140,16 @@ KVCACHE = Family(
         Argument("v_cache", "call.v"),
         Argument("k", "call.k_new", "append", "call.k_new is not None"),
         Argument("v", "call.v_new", when="call.v_new is not None"),
-        Argument("cache_seqlens", "call.seqused_k if call.k_new is None else call.seqused_k - call.q.shape[1]"),
+        Argument(
+            "cache_seqlens", "call.seqused_k if call.k_new is None else call.seqused_k - call.q.shape[1]"
+        ),
     ),
-    {**_FLASH_CONTRACT, "form": "bshd", "lengths": ["same_q", "some_request"], "without": ["top_left", "empty_batch"]},
+    {
+        **_FLASH_CONTRACT,
+        "form": "bshd",
+        "lengths": ["same_q", "some_request"],
+        "without": ["top_left", "empty_batch"],
+    },
 )
 
 SDPA = Family(
@@ -132,13 +162,19 @@ SDPA = Family(
         _DROPOUT,
         Argument("is_causal causal", "call.causal", "causal"),
         Argument("attn_mask", "call.mask", "bool_mask additive_mask broadcast_mask", "call.mask is not None"),
-        Argument("enable_gqa", "call.q.shape[1] != call.k.shape[1]", "gqa", "call.q.shape[1] != call.k.shape[1]", (False,)),
+        Argument(
+            "enable_gqa",
+            "call.q.shape[1] != call.k.shape[1]",
+            "gqa",
+            "call.q.shape[1] != call.k.shape[1]",
+            (False,),
+        ),
     ),
     {
         "form": "bhsd",
         "always": ["top_left"],
         "apart": [["causal", "bool_mask"], ["causal", "additive_mask"]],
-        "without": "paged window right_window softcap temperature alibi alibi_per_request sinks lse splits empty_requests".split(),
+        "without": [*_FLASH_ONLY, "paged", "empty_requests"],
     },
 )
 

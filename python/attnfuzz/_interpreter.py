@@ -27,7 +27,12 @@ def mend_loops(interpreter: Any) -> None:
 
 def mend_bf16(interpreter: Any) -> None:
     """It does arithmetic on the bits of a bf16 as on an integer, and cuts where a GPU rounds to nearest."""
-    np, tl, handle, builder = interpreter.np, interpreter.tl, interpreter.TensorHandle, interpreter.InterpreterBuilder
+    np, tl, handle, builder = (
+        interpreter.np,
+        interpreter.tl,
+        interpreter.TensorHandle,
+        interpreter.InterpreterBuilder,
+    )
 
     def is_bf16(x: Any) -> bool:
         return isinstance(x, handle) and bool(x.dtype.scalar == tl.bfloat16) and x.data.dtype == np.uint16
@@ -54,21 +59,25 @@ def mend_bf16(interpreter: Any) -> None:
         mend(name, lambda *args: any(map(is_bf16, args)))
     mend("create_dot", lambda a, b, total, *rest: is_bf16(total))
     cast, add_up = builder.cast_impl, interpreter.ReduceOps.sum
-    builder.cast_impl = lambda self, x, to: narrow(widen(x)) if to.scalar == tl.bfloat16 else cast(self, widen(x), to)
+    builder.cast_impl = (
+        lambda self, x, to: narrow(widen(x)) if to.scalar == tl.bfloat16 else cast(self, widen(x), to)
+    )
     builder.get_bf16 = lambda self, value: narrow(handle(np.array([value], dtype=np.float32), tl.float32))
 
     def mended_sum(self: Any, x: Any) -> Any:
         if not is_bf16(x.handle):
             return add_up(self, x)
         total = add_up(self, tl.core.tensor(widen(x.handle), x.type.with_element_ty(tl.float32)))
-        return self.to_tensor(narrow(total.handle).data.reshape([int(n) for n in total.shape])[()], tl.bfloat16)
+        return self.to_tensor(
+            narrow(total.handle).data.reshape([int(n) for n in total.shape])[()], tl.bfloat16
+        )
 
     interpreter.ReduceOps.sum = mended_sum
 
 
 def speed_up(interpreter: Any) -> None:
-    """Two thirds of its time go to overflow checks whose result it drops, and to patching the language again for
-    each function that a kernel calls."""
+    """Two thirds of its time go to overflow checks whose result it drops, and to patching the language
+    again for each function that a kernel calls."""
     builder = interpreter.interpreter_builder
     if hasattr(builder.options, "sanitize_overflow") and not builder.options.debug:
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

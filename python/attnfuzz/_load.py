@@ -90,7 +90,9 @@ def _functions_in(module: ModuleType) -> list[str]:
     return [
         name
         for name, thing in vars(module).items()
-        if callable(thing) and not name.startswith("_") and getattr(thing, "__module__", "") == module.__name__
+        if callable(thing)
+        and not name.startswith("_")
+        and getattr(thing, "__module__", "") == module.__name__
     ]
 
 
@@ -110,7 +112,9 @@ def load(target: str) -> list[Loaded]:
     if not name:
         declared = [one for one in _functions_in(module) if declaration_of(getattr(module, one))]
         if not declared:
-            raise LoadError(f"it declares no subject, so name a function, as in {source}:NAME; it has {others}")
+            raise LoadError(
+                f"it declares no subject, so name a function, as in {source}:NAME; it has {others}"
+            )
         return [_recognise(one, getattr(module, one)) for one in declared]
     try:
         thing = functools.reduce(getattr, name.split("."), module)

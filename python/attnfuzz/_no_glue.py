@@ -28,12 +28,15 @@ class NoGlue:
         unknown = [name for name, one in parameters.items() if one.default is REQUIRED and name not in known]
         if unknown:
             raise TypeError(
-                f"it looks like {family.name}, but attnfuzz does not know what to pass as {', '.join(unknown)}"
+                f"it looks like {family.name}, but attnfuzz does not know what to pass as "
+                f"{', '.join(unknown)}"
             )
         self._arguments = {name: known[name] for name in parameters if name in known}
         passed = {argument.value for argument in self._arguments.values()}
         if not {"call.k", "call.v"} <= passed:
-            raise TypeError(f"it looks like {family.name}, but has no parameters that attnfuzz knows as K and V")
+            raise TypeError(
+                f"it looks like {family.name}, but has no parameters that attnfuzz knows as K and V"
+            )
         self._writes_out = "call.out" in passed
         self._evaluate = {
             text: eval(f"lambda call: {text}")  # The texts are this package's own.
@@ -80,7 +83,8 @@ class NoGlue:
             for name, text in self.expressions(call)
         ]
         result = self.function(
-            *(value for name, value in values if name is None), **{name: value for name, value in values if name}
+            *(value for name, value in values if name is None),
+            **{name: value for name, value in values if name},
         )
         parts = list(result) if isinstance(result, tuple | list) else [result]
 

@@ -84,7 +84,10 @@ def _problem(q: Array, k: Array, v: Array, options: Options) -> tuple[_core.Prob
     if "causal" in given and "is_causal" in given:
         raise TypeError("give causal (bottom-right) or is_causal (top-left), not both")
     requests = requests_of(q, k, v, given)
-    left, right = (-1 if side is None or side < 0 else min(side, 2**31 - 1) for side in given.get("window_size") or (-1, -1))
+    left, right = (
+        -1 if side is None or side < 0 else min(side, 2**31 - 1)
+        for side in given.get("window_size") or (-1, -1)
+    )
     scale = given.get("softmax_scale") if given.get("scale") is None else given["scale"]
     semantics = {
         "causal": bool(given.get("causal") or given.get("is_causal")),
@@ -94,7 +97,9 @@ def _problem(q: Array, k: Array, v: Array, options: Options) -> tuple[_core.Prob
         "scale": None if scale is None else float(scale),
         "softcap": float(given.get("softcap") or 0),
         "temperature_len": max(int(given.get("xai_temperature_len") or 0), 0),
-        "sinks": [] if given.get("sinks") is None else as_floats(to_host(given["sinks"])).reshape(-1).tolist(),
+        "sinks": []
+        if given.get("sinks") is None
+        else as_floats(to_host(given["sinks"])).reshape(-1).tolist(),
     }
     contract = json.dumps({key: given[key] for key in _CONTRACT_KEYS if key in given})
     return _core.Problem(requests.inputs, semantics, contract), requests
@@ -107,15 +112,18 @@ def _threads() -> int:
 def reference(q: Array, k: Array, v: Array, **options: Unpack[Options]) -> Reference:
     """The exact result of attention on these fp16, bf16 or fp32 tensors, and how far rounding can move it.
 
-    They may be of torch, NumPy, JAX or CuPy, on any device. They are packed, [total, H, D], with `cu_seqlens_q`
-    and `cu_seqlens_k`; or dense, with `layout` "bshd" or "bhsd". K and V may be pages, with `block_table`.
+    They may be of torch, NumPy, JAX or CuPy, on any device. They are packed, [total, H, D], with
+    `cu_seqlens_q` and `cu_seqlens_k`; or dense, with `layout` "bshd" or "bhsd". K and V may be pages, with
+    `block_table`.
     """
     problem, requests = _problem(q, k, v, options)
     rows = sum(len(one[0]) for one in requests.inputs)
     heads, columns = requests.out_shape[-2:] if requests.layout != "bhsd" else requests.out_shape[1::2]
     out, bound, lse, lse_bound = (np.empty((rows, heads, size)) for size in (columns, columns, 1, 1))
     problem.evaluate(out, bound, lse, lse_bound, _threads())
-    return Reference(requests.shaped(out), requests.shaped(bound), requests.shaped_lse(lse), requests.shaped_lse(lse_bound))
+    return Reference(
+        requests.shaped(out), requests.shaped(bound), requests.shaped_lse(lse), requests.shaped_lse(lse_bound)
+    )
 
 
 def assert_attention(
@@ -133,5 +141,7 @@ def assert_attention(
     if wrong:
         raise Failed(f"{wrong:,} of {judged + not_judged:,} elements are outside their bounds\n{report}")
     if not_judged and not judged:
-        raise NoVerdict("nothing was judged, since every bound is too wide; the inputs may be huge or not finite")
+        raise NoVerdict(
+            "nothing was judged, since every bound is too wide; the inputs may be huge or not finite"
+        )
     return Tally(judged, not_judged, worst_ratio)

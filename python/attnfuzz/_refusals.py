@@ -20,16 +20,23 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 3
 
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE)
-_DEVICE_FAULT = re.compile(r"CUDA error|Error \[CUDA\]|illegal (memory|instruction)|INTERNAL ASSERT|EXECUTION_FAILED")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
+)
+_DEVICE_FAULT = re.compile(
+    r"CUDA error|Error \[CUDA\]|illegal (memory|instruction)|INTERNAL ASSERT|EXECUTION_FAILED"
+)
 # C++ argument checks arrive as plain RuntimeErrors. This is how they are worded.
 _ARGUMENT_CHECK = re.compile(
     r"\b(must|should|expected|expects?|requires?|required|only|unsupported|invalid argument|check failed"
-    r"|assertion|incompatible|cannot be used)\b|(not|n't)( \w+){0,2} (support|implement)|no (available|viable) (kernel|backend)",
+    r"|assertion|incompatible|cannot be used)\b|(not|n't)( \w+){0,2} (support|implement)"
+    r"|no (available|viable) (kernel|backend)",
     re.IGNORECASE,
 )
 # So are these, but they come of a slip in the subject's own tensor arithmetic.
-_SLIP = re.compile(r"The (expanded )?size of (the )?tensor|Sizes of tensors must match|Expected reduction dim")
+_SLIP = re.compile(
+    r"The (expanded )?size of (the )?tensor|Sizes of tensors must match|Expected reduction dim"
+)
 _TRITON_REFUSALS = {"CompilationError", "OutOfResources"}
 
 
@@ -49,9 +56,16 @@ def _status(error: BaseException) -> Status:
         return Status.FAILED
     if isinstance(error, NotImplementedError | ValueError | AssertionError):
         return Status.REFUSED
-    if any(kind.__name__ in _TRITON_REFUSALS and kind.__module__.startswith("triton") for kind in type(error).__mro__):
+    if any(
+        kind.__name__ in _TRITON_REFUSALS and kind.__module__.startswith("triton")
+        for kind in type(error).__mro__
+    ):
         return Status.REFUSED
-    if isinstance(error, RuntimeError | TypeError) and _ARGUMENT_CHECK.search(text) and not _SLIP.search(text):
+    if (
+        isinstance(error, RuntimeError | TypeError)
+        and _ARGUMENT_CHECK.search(text)
+        and not _SLIP.search(text)
+    ):
         return Status.REFUSED
     return Status.FAILED
 

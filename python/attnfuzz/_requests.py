@@ -43,7 +43,9 @@ class Requests:
         lse_shape = tuple(outer if self.layout == "bhsd" else (*outer[:-2], outer[-1], outer[-2]))
         for name, array, shape in (("out", out, self.out_shape), ("lse", lse, lse_shape)):
             if array is not None and array.shape != shape:
-                raise Failed(f"{name} has shape {list(array.shape)}, but in the layout {self.layout} it must be {list(shape)}")
+                raise Failed(
+                    f"{name} has shape {list(array.shape)}, but as {self.layout} it must be {list(shape)}"
+                )
         outs = _cut(out, self.layout, self.q_starts)
         if lse is None:
             return [(one, None) for one in outs]
@@ -75,7 +77,8 @@ def _layout(q: Host, k: Host, options: dict[str, Any]) -> str:
         ]
         if len(fitting) != 1:
             raise ValueError(
-                f'say layout="bshd" or layout="bhsd": q {list(q.shape)} and k {list(k.shape)} do not settle which axis has the heads'
+                f'say layout="bshd" or layout="bhsd": q {list(q.shape)} and k {list(k.shape)} '
+                "do not settle which axis has the heads"
             )
         return fitting[0]
     layout = layout or "thd"
@@ -142,13 +145,17 @@ def _biases(mask: Array | None, layout: str, qs: list[Host], ks: list[Host]) -> 
     if layout == "thd" and len(qs) > 1:
         raise ValueError("attn_mask needs dense tensors, or a single request")
     host = to_host(mask)
-    host = np.where(host, np.float16(0), np.float16("-inf")) if host.dtype == bool else floats("attn_mask", mask)
+    host = (
+        np.where(host, np.float16(0), np.float16("-inf")) if host.dtype == bool else floats("attn_mask", mask)
+    )
     rows, heads, _ = qs[0].shape
     width = max(host.shape[-1] if host.ndim else 1, *(len(one) for one in ks))
     try:
         whole = np.broadcast_to(host, (len(qs), heads, rows, width))
     except ValueError:
-        raise ValueError(f"attn_mask {list(host.shape)} does not broadcast to {[len(qs), heads, rows, width]}") from None
+        raise ValueError(
+            f"attn_mask {list(host.shape)} does not broadcast to {[len(qs), heads, rows, width]}"
+        ) from None
     return [one.swapaxes(0, 1)[..., : len(keys)] for one, keys in zip(whole, ks, strict=True)]
 
 
@@ -161,7 +168,9 @@ def requests_of(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Reques
     qs = _cut(q, layout, starts)
     ks, vs = (_keys(cache, layout, len(qs), options) for cache in (k, v))
     if not qs or len(ks) != len(qs) or len(vs) != len(qs):
-        raise ValueError(f"q has {len(qs)} requests, k {len(ks)} and v {len(vs)}; they must agree, and not be 0")
+        raise ValueError(
+            f"q has {len(qs)} requests, k {len(ks)} and v {len(vs)}; they must agree, and not be 0"
+        )
     slopes: list[list[float]] = [[]] * len(qs)
     if options.get("alibi_slopes") is not None:
         given = as_floats(to_host(options["alibi_slopes"]))
@@ -169,4 +178,6 @@ def requests_of(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Reques
             raise ValueError(f"alibi_slopes has shape {list(given.shape)}, not [heads] or [requests, heads]")
         slopes = np.broadcast_to(given, (len(qs), given.shape[-1])).tolist()
     biases = _biases(options.get("attn_mask"), layout, qs, ks)
-    return Requests(layout, (*q.shape[:-1], v.shape[-1]), starts, list(zip(qs, ks, vs, biases, slopes, strict=True)))
+    return Requests(
+        layout, (*q.shape[:-1], v.shape[-1]), starts, list(zip(qs, ks, vs, biases, slopes, strict=True))
+    )

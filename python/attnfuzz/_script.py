@@ -36,17 +36,26 @@ def _import_subject(target: str, loaded: Loaded) -> list[str]:
     """Definitions after which the subject is `subject`."""
     if loaded.is_ready:
         imports, sources = with_needs(loaded.thing)
-        imports = [line for line in imports if loaded.declaration.is_planner or line not in ("import torch", "import numpy as np")]
+        imports = [
+            line
+            for line in imports
+            if loaded.declaration.is_planner or line not in ("import torch", "import numpy as np")
+        ]
         return [*filter(None, ["\n".join(imports)]), *sources, f"subject = {loaded.thing.__name__}"]
     source, _ = split_target(target)
     if source.endswith(".pkl"):
-        return [f"from attnfuzz._shipping import unpack\n\nsubject = unpack(Path({str(Path(source).resolve())!r}))"]
+        return [
+            "from attnfuzz._shipping import unpack\n\n"
+            f"subject = unpack(Path({str(Path(source).resolve())!r}))"
+        ]
     folder, module = import_root(Path(source)) if source.endswith(".py") else (Path.cwd(), source)
     plain = all(part.isidentifier() for part in module.split("."))
     lines = [f"sys.path.insert(0, {str(folder)!r})"]
     if plain:
         first, dot, rest = loaded.name.partition(".")
-        lines.append(f"from {module} import {first} as subject" + (f"\n\nsubject = subject.{rest}" if dot else ""))
+        lines.append(
+            f"from {module} import {first} as subject" + (f"\n\nsubject = subject.{rest}" if dot else "")
+        )
     else:
         lines.append(f"subject = runpy.run_path({str(Path(source).resolve())!r})[{loaded.name!r}]")
     return ["\n".join(lines)]
@@ -54,7 +63,9 @@ def _import_subject(target: str, loaded: Loaded) -> list[str]:
 
 def _run_lines(loaded: Loaded, call: Call) -> list[str]:
     if loaded.no_glue is not None:
-        arguments = [f"    {name + '=' if name else ''}{text}," for name, text in loaded.no_glue.expressions(call)]
+        arguments = [
+            f"    {name + '=' if name else ''}{text}," for name, text in loaded.no_glue.expressions(call)
+        ]
         return ["result = subject(", *arguments, ")", _DELIVER]
     if not hasattr(loaded.thing, "run"):
         return ["result = subject(call)", *([] if loaded.is_ready else [_DELIVER])]
@@ -73,19 +84,30 @@ def _run_lines(loaded: Loaded, call: Call) -> list[str]:
         )
         setup = ", ".join(f"{name}={value}" for name, value in sizes.items())
         lines.append(f'call.workspace = tensor([steps.setup(SimpleNamespace({setup})) or 0], "int8", -1)')
-    return [*lines, *(["steps.plan(call)"] if hasattr(loaded.thing, "plan") else []), "result = steps.run(call)", _DELIVER]
+    return [
+        *lines,
+        *(["steps.plan(call)"] if hasattr(loaded.thing, "plan") else []),
+        "result = steps.run(call)",
+        _DELIVER,
+    ]
 
 
 def _device_lines(arrays: str, on_gpu: bool, bf16: bool) -> list[str]:
     if arrays != "torch":
-        return ["import ml_dtypes  # noqa: F401, for bfloat16\nimport numpy as np" if bf16 else "import numpy as np"]
+        return [
+            "import ml_dtypes  # noqa: F401, for bfloat16\nimport numpy as np"
+            if bf16
+            else "import numpy as np"
+        ]
     if not _interpreter.is_interpreting():
         return [f'import torch\n\nDEVICE = "{"cuda" if on_gpu else "cpu"}"']
     mends = [_interpreter.mend_loops, _interpreter.skip_tuning, *([_interpreter.mend_bf16] if bf16 else [])]
     return [
         'import torch\n\nDEVICE = "cuda" if torch.cuda.is_available() else "cpu"',
-        "# Only for Triton's interpreter, in which this was found. On a GPU these are not called.\n" + "\n\n\n".join(map(source_of, mends)),
-        'if DEVICE == "cpu":\n    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")\n    from triton.runtime import interpreter\n\n'
+        "# Only for Triton's interpreter, in which this was found. On a GPU these are not called.\n"
+        + "\n\n\n".join(map(source_of, mends)),
+        'if DEVICE == "cpu":\n    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")\n'
+        "    from triton.runtime import interpreter\n\n"
         + "\n".join(f"    {mend.__name__}(interpreter)" for mend in mends),
     ]
 
@@ -102,26 +124,39 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
             return
         spec, call = specs[index], make_call(fields, "words")
         form, heads = spec.get("placement", {}).get("form", "thd"), spec["compute"]["heads"]
-        run = "\n".join(_run_lines(loaded, call)).replace("Q_HEADS", str(heads["q"])).replace("KV_HEADS", str(heads["kv"]))
-        fault = request["fault"] if index == request["call"] else ""
+        run = (
+            "\n".join(_run_lines(loaded, call))
+            .replace("Q_HEADS", str(heads["q"]))
+            .replace("KV_HEADS", str(heads["kv"]))
+        )
+        fault = request["fault"] if index == request["call"] or request["fault"] == "bits-differ" else ""
         check = check_for(call, form, contract, arrays, fault, request["detail"])
         text = "\n".join([run, *subject, *check.before, *check.after])
         opaque = loaded.no_glue is None and not loaded.is_ready
-        methods = [name for name in ("csr", "token_table") if f"call.{name}(" in text or (opaque and call.pages)]
+        methods = [
+            name for name in ("csr", "token_table") if f"call.{name}(" in text or (opaque and call.pages)
+        ]
         sources = ["    " + source_of(getattr(Call, name)).replace("\n", "\n    ") for name in methods]
         used = _MEMBERS if opaque else re.findall(r"\b(?:call|self)\.(\w+)", "\n".join([text, *sources]))
-        kind = "class Call(SimpleNamespace):\n" + "\n\n".join(sources) if methods else "Call = SimpleNamespace"
+        kind = (
+            "class Call(SimpleNamespace):\n" + "\n\n".join(sources) if methods else "Call = SimpleNamespace"
+        )
         lines = [*call_lines(spec, fields, call, used), "", *check.before, run, *check.after]
-        if request["fault"] == "bits-differ" and not fault:
-            lines.append("outputs = [call.out]" if index == 0 else "outputs.append(call.out)")
         shared.update(dict.fromkeys(filter(None, [check.helper])))
         blocks.append(("" if kind in shared else kind + "\n\n") + "\n".join(lines))
         shared[kind] = None
 
     _core.rehearse(case_text, request["contract"], visit)
     bf16 = '"bfloat16"' in "".join(blocks)
-    memory = [part for part in shared if part.startswith("def ")]
-    return [*_device_lines(arrays, request["on_gpu"], bf16), *subject, NOISE, helpers(arrays), *memory, *blocks]
+    memory = [part for part in shared if "SimpleNamespace" not in part]
+    return [
+        *_device_lines(arrays, request["on_gpu"], bf16),
+        *subject,
+        NOISE,
+        helpers(arrays),
+        *memory,
+        *blocks,
+    ]
 
 
 def _planner_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subject: list[str]) -> list[str]:
@@ -158,7 +193,11 @@ def script_for(request: dict[str, Any]) -> str:
         "SimpleNamespace": "from types import SimpleNamespace",
     }
     needed = [line for word, line in standard.items() if re.search(rf"(?<![\w.]){re.escape(word)}", body)]
-    head = ["# Found by attnfuzz. It fails while the fault is there.", *_comment(request["about"]), *_comment(f"{request['fault']}: {request['detail']}")]
+    head = [
+        "# Found by attnfuzz. It fails while the fault is there.",
+        *_comment(request["about"]),
+        *_comment(f"{request['fault']}: {request['detail']}"),
+    ]
     if request["fault"] in ("crash", "sanitizer"):
         head.append("# A stray access may show here only under compute-sanitizer or AddressSanitizer.")
     return "\n".join([*head, *needed, "", body, ""])

@@ -17,7 +17,7 @@ from attnfuzz._arrays import as_floats
 from attnfuzz._call import Call
 from attnfuzz._script_values import formulas
 
-_TORCH = '''def array(values, dtype="int32"):
+_TORCH = """def array(values, dtype="int32"):
     return torch.tensor(values, dtype=getattr(torch, dtype), device=DEVICE)
 
 
@@ -26,9 +26,9 @@ def tensor(shape, dtype, fill, strides=None, offset=0):
         return torch.full(shape, fill, dtype=getattr(torch, dtype), device=DEVICE)
     size = offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides))
     memory = torch.empty(size, dtype=getattr(torch, dtype), device=DEVICE)
-    return (memory.fill_(fill) if size < 2**28 else memory).as_strided(shape, strides, offset)'''
+    return (memory.fill_(fill) if size < 2**28 else memory).as_strided(shape, strides, offset)"""
 
-_NUMPY = '''def array(values, dtype="int32"):
+_NUMPY = """def array(values, dtype="int32"):
     return np.array(values, dtype="float32" if "float" in dtype else dtype).astype(dtype)
 
 
@@ -37,10 +37,14 @@ def tensor(shape, dtype, fill, strides=None, offset=0):
         return np.full(shape, fill, dtype)
     size = offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides))
     memory = np.full(size, fill, dtype) if size < 2**28 else np.zeros(size, dtype)
-    return np.lib.stride_tricks.as_strided(memory[offset:], shape, [n * memory.itemsize for n in strides])'''
+    return np.lib.stride_tricks.as_strided(memory[offset:], shape, [n * memory.itemsize for n in strides])"""
 
 _FILLERS = {"loud": "1000", "nan": "nan", "infinity": "inf"}
-_LARGEST = {"float16": 65504.0, "bfloat16": float.fromhex("1.fep127"), "float32": float.fromhex("1.fffffep127")}
+_LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": float.fromhex("1.fep127"),
+    "float32": float.fromhex("1.fffffep127"),
+}
 _LONG_LIST = 24
 
 
@@ -61,10 +65,11 @@ def literal(values: Any) -> str:
     return f"[{', '.join(map(literal, values))}]"
 
 
-def row_index(form: str, request: object, row: object, head: object, start: object) -> str:
+def row_index(form: str, request: object, row: Any, head: object, start: Any) -> str:
     """Where a row lies in a tensor with Q's axes. `start` is its request's first row in the form "thd"."""
     if form == "thd":
-        return f"{start + row if isinstance(start, int) and isinstance(row, int) else f'{start} + {row}'}, {head}"
+        known = isinstance(start, int) and isinstance(row, int)
+        return f"{start + row}, {head}" if known else f"{start} + {row}, {head}"
     return f"{request}, {row}, {head}" if form == "bshd" else f"{request}, {head}, {row}"
 
 
@@ -87,9 +92,15 @@ def _contents(tensor: _core.Tensor) -> str:
     host = tensor.numpy()[tuple(slice(None) if stride else slice(1) for stride in tensor.strides)]
     values = as_floats(host) if "float" in tensor.dtype else host
     if values.size <= 256 or tensor.dtype == "int32":
-        short = [float(str(one)) for one in values.ravel()] if values.dtype == np.float32 else values.ravel().tolist()
+        short = (
+            [float(str(one)) for one in values.ravel()]
+            if values.dtype == np.float32
+            else values.ravel().tolist()
+        )
         nested = np.array(short, dtype=object).reshape(values.shape).tolist()
-        return f'array({literal(nested)}, "{tensor.dtype}")' + ("" if values.size else f".reshape({list(host.shape)})")
+        return f'array({literal(nested)}, "{tensor.dtype}")' + (
+            "" if values.size else f".reshape({list(host.shape)})"
+        )
     packed = base64.b85encode(zlib.compress(values.astype("<f4").tobytes(), 9)).decode()
     floats = f'memoryview(zlib.decompress(base64.b85decode("{packed}"))).cast("f").tolist()'
     return f'array({floats}, "{tensor.dtype}").reshape({list(host.shape)})'
@@ -106,15 +117,17 @@ def _fill(spec: dict[str, Any], call: Call) -> list[str]:
     def row(name: str) -> str:
         return f'array([{values[name]} for c in range({sizes[name]})], "{dtype}")'
 
-    sequences = [one.get("sequence", index) for index, one in enumerate(requests)]
+    kv_heads = 1 if compute.get("broadcast_kv") else heads["kv"]
     query = row_index(form, "b", "i", "h", "start")
     lines = [
         "start = 0",
-        f"for b, (sequence, q_len, kv_len) in enumerate(zip({literal(sequences)}, call.q_lens, call.kv_lens)):",
+        f"requests = list(zip({literal([one.get('sequence', b) for b, one in enumerate(requests)])}, "
+        "call.q_lens, call.kv_lens))",
+        "for b, (sequence, q_len, kv_len) in enumerate(requests):",
         f"    for i, h in product(range(q_len), range({heads['q']})):",
         "        s, p = sequence, kv_len - q_len + i",
         f"        call.q[{query}] = {row('q')}",
-        f"    for p, h in product(range(kv_len), range({1 if compute.get('broadcast_kv') else heads['kv']})):",
+        f"    for p, h in product(range(kv_len), range({kv_heads})):",
     ]
     if any("prefix" in one for one in requests):
         prefixes = [[one.get("prefix", {}).get(key, 0) for one in requests] for key in ("sequence", "len")]
@@ -132,7 +145,7 @@ def _fill(spec: dict[str, Any], call: Call) -> list[str]:
 
 
 def call_lines(spec: dict[str, Any], fields: dict[str, Any], call: Call, used: Sequence[str]) -> list[str]:
-    """`spec` is the call as a case file has it, and `used` names the members of Call that the script reads."""
+    """`spec` is the call as a case file has it, and `used` the members of Call that the script reads."""
     needed = {*used, "q", "k", "v", "out", "q_lens", "kv_lens"}
     needed |= {name for name in ("lse", "k_new", "v_new") if fields[name] is not None}
     needed |= {"pages"} if call.block_table is not None else set()

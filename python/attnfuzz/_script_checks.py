@@ -13,8 +13,12 @@ from attnfuzz._script_call import key_index, row_index
 
 _PLACE = re.compile(r"(?:request (\d+), )?row (\d+), head (\d+)(?:, column (\d+))?:")
 _BYTES = {
-    "torch": "def memory(x):\n    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).clone()",
-    "numpy": "def memory(x):\n    while getattr(x, 'base', None) is not None:\n        x = x.base\n    return x.view('uint8').copy()",
+    "torch": """def memory(x):
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).clone()""",
+    "numpy": """def memory(x):
+    while getattr(x, "base", None) is not None:
+        x = x.base
+    return x.view("uint8").copy()""",
 }
 
 
@@ -27,7 +31,13 @@ class Check(NamedTuple):
 def _of_request(array: Any, form: str, lengths: list[int], request: int) -> Any:
     """[token, head, column]"""
     start = sum(lengths[:request])
-    whole = array[start:] if form == "thd" else array[request] if form == "bshd" else array[request].swapaxes(0, 1)
+    whole = (
+        array[start:]
+        if form == "thd"
+        else array[request]
+        if form == "bshd"
+        else array[request].swapaxes(0, 1)
+    )
     return whole[: lengths[request]]
 
 
@@ -37,8 +47,16 @@ def _expected(call: Call, form: str, contract: dict[str, Any], request: int) -> 
     caches = []
     for cache, new in ((call.k, call.k_new), (call.v, call.v_new)):
         paged = call.block_table is not None
-        keys = cache[call.pages[request]].reshape(-1, *cache.shape[2:])[:kv_len] if paged else _of_request(cache, form, call.kv_lens, request)
-        caches.append(keys if new is None else np.concatenate([keys[: kv_len - len(q)], _of_request(new, form, call.q_lens, request)]))
+        keys = (
+            cache[call.pages[request]].reshape(-1, *cache.shape[2:])[:kv_len]
+            if paged
+            else _of_request(cache, form, call.kv_lens, request)
+        )
+        caches.append(
+            keys
+            if new is None
+            else np.concatenate([keys[: kv_len - len(q)], _of_request(new, form, call.q_lens, request)])
+        )
     mask = call.mask
     if mask is not None:
         whole = (len(call.q_lens), q.shape[1], call.max_seqlen_q, call.max_seqlen_k)
@@ -65,7 +83,9 @@ def _value_check(call: Call, form: str, contract: dict[str, Any], fault: str, de
     name = "lse" if fault == "wrong-lse" else "out"
     place = _PLACE.search(detail)
     if place is None:
-        return Check(after=(f'assert (call.{name} == call.{name}).all(), "some of {name} was never written"',))
+        return Check(
+            after=(f'assert (call.{name} == call.{name}).all(), "some of {name} was never written"',)
+        )
     request, row, head, column = (int(part or 0) for part in place.groups())
     right = _expected(call, form, contract, request)
     start = sum(call.q_lens[:request])
@@ -79,7 +99,8 @@ def _value_check(call: Call, form: str, contract: dict[str, Any], fault: str, de
         after=(
             "# The exact value, and the most that rounding could move it.",
             f"got, exact, bound = float(call.{name}[{index}]), {float(exact)!r}, {float(bound) * 1.001:.4g}",
-            f'assert got == exact or abs(got - exact) <= bound, f"{name}[{index}] is {{got}}, not {{exact}} +/- {{bound}}"',
+            f"assert got == exact or abs(got - exact) <= bound, "
+            f'f"{name}[{index}] is {{got}}, not {{exact}} +/- {{bound}}"',
         )
     )
 
@@ -92,7 +113,25 @@ def _appended(call: Call, form: str, step: str) -> tuple[str, ...]:
     return (
         "for b, (q_len, kv_len) in enumerate(zip(call.q_lens, call.kv_lens)):",
         f"    for p, h in product(range(kv_len - q_len, kv_len), range({heads})):",
-        *(f"        {step.format(slot=f'call.{name}[{slot}]', new=f'call.{name}_new[{new}]')}" for name in "kv"),
+        *(
+            f"        {step.format(slot=f'call.{name}[{slot}]', new=f'call.{name}_new[{new}]')}"
+            for name in "kv"
+        ),
+    )
+
+
+def _same_bits(form: str, name: str) -> Check:
+    """For every call of the case: it compares each request with the same one in an earlier call."""
+    rows = "sum(call.q_lens[:b]) : sum(call.q_lens[: b + 1])" if form == "thd" else ": call.q_lens[b]"
+    heads_first = name == "lse" or form == "bhsd"
+    index = ("" if form == "thd" else "b, ") + (":, " if heads_first else "") + rows
+    return Check(
+        "earlier = {}",
+        after=(
+            "for b, request in enumerate(requests):",
+            f"    rows = call.{name}[{index}]",
+            '    assert (rows == earlier.setdefault(request, rows)).all(), f"the bits of {request} differ"',
+        ),
     )
 
 
@@ -100,10 +139,13 @@ def check_for(call: Call, form: str, contract: dict[str, Any], arrays: str, faul
     if fault in ("wrong-output", "wrong-lse"):
         return _value_check(call, form, contract, fault, detail)
     if fault == "wrong-cache":
-        return Check(after=_appended(call, form, 'assert ({slot} == {new}).all(), f"key {{p}} of request {{b}} is not in its slot"'))
+        return Check(
+            after=_appended(
+                call, form, 'assert ({slot} == {new}).all(), f"key {{p}} of request {{b}} is not in its slot"'
+            )
+        )
     if fault == "bits-differ":
-        same = "any((one == call.out[row : row + len(one)]).all() for row in range(len(call.out) - len(one) + 1))"
-        return Check(after=(f'assert all({same} for one in outputs if len(one) <= len(call.out)), "the bits differ"',))
+        return _same_bits(form, "lse" if detail.startswith("lse") else "out")
     if fault not in ("changed-input", "stray-write"):
         return Check()
     named = re.search(r"buffer of (\w+)", detail)
@@ -117,5 +159,8 @@ def check_for(call: Call, form: str, contract: dict[str, Any], arrays: str, faul
     return Check(
         _BYTES["torch" if arrays == "torch" else "numpy"],
         (*blank, f"before = memory(call.{name})"),
-        (*blank, f'assert (memory(call.{name}) == before).all(), "the memory of {name} changed where it must not"'),
+        (
+            *blank,
+            f'assert (memory(call.{name}) == before).all(), "the memory of {name} changed where it must not"',
+        ),
     )

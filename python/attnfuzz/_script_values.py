@@ -1,5 +1,5 @@
-"""Lines of a script that give a case's Q, K and V. They spell out docs/case-format.md, and a test holds them to
-what the harness makes."""
+"""Lines of a script that give a case's Q, K and V. They spell out docs/case-format.md, and a test holds
+them to what the harness makes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ NOISE = '''def bits(*key):
 
 def normal(*key):
     x = bits(*key)
-    return (sum(x >> shift & 0xFFFF for shift in (0, 16, 32, 48)) - 0x1FFFE) * float.fromhex("1.bb67aep-16")'''
+    total = sum(x >> shift & 0xFFFF for shift in (0, 16, 32, 48))
+    return (total - 0x1FFFE) * float.fromhex("1.bb67aep-16")'''
 
 
 def _times(text: str, gain: float) -> str:
@@ -29,7 +30,10 @@ def _scores(values: dict[str, Any], last: int) -> tuple[str, str]:
     q, k = (f"normal({seed}, {tensor}, s, p, h, c)" for tensor in (0, 1))
     sparse = f"4 * normal({seed}, 0, s, p, h, 0) if c == {last} else 0"
     step = gain if values.get("scores") == "rising" else -gain
-    ramp = (f"{64 * step} if c == 0 else {step} if c == 1 else {sparse}", f"p // 64 if c == 0 else p % 64 if c == 1 else {k}")
+    ramp = (
+        f"{64 * step} if c == 0 else {step} if c == 1 else {sparse}",
+        f"p // 64 if c == 0 else p % 64 if c == 1 else {k}",
+    )
     far = f"{16 * gain} if c == 0 else {sparse}"
     return {
         "normal": (_times(q, gain), k),
@@ -39,7 +43,10 @@ def _scores(values: dict[str, Any], last: int) -> tuple[str, str]:
         "falling": ramp,
         "far_below": (far, f"-256 if c == 0 else {k}"),
         "far_apart": (far, f"256 * (bits({seed}, 1, s, p, h, 0) % 3 - 1) if c == 0 else {k}"),
-        "needle": (f"{16 * gain} if c == 0 else {q}", f"16 * (p == {values.get('needle', 0)}) if c == 0 else {k}"),
+        "needle": (
+            f"{16 * gain} if c == 0 else {q}",
+            f"16 * (p == {values.get('needle', 0)}) if c == 0 else {k}",
+        ),
     }[values.get("scores", "normal")]
 
 

@@ -36,12 +36,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def pack(thing: object) -> bytes:
     """With the import path, and the source of notebook cells, which Triton and tracebacks read."""
-    cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)}
+    cells = {
+        name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)
+    }
     packed = io.BytesIO()
     pickle.dump(([os.path.abspath(folder) for folder in sys.path], cells), packed)
     module = sys.modules.get(getattr(thing, "__module__", None) or "")
     # The module of a test can have a name that only the test runner can import.
-    by_value = module is not None and not module.__name__.startswith("attnfuzz") and not is_importable(module.__name__)
+    by_value = (
+        module is not None
+        and not module.__name__.startswith("attnfuzz")
+        and not is_importable(module.__name__)
+    )
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -65,5 +71,7 @@ def unpack(path: Path) -> Any:
     with path.open("rb") as file:
         folders, cells = pickle.load(file)
         sys.path.extend(folder for folder in folders if folder not in sys.path)
-        linecache.cache.update({name: (size, None, lines, full) for name, (size, _, lines, full) in cells.items()})
+        linecache.cache.update(
+            {name: (size, None, lines, full) for name, (size, _, lines, full) in cells.items()}
+        )
         return pickle.load(file)

@@ -32,13 +32,17 @@ def source_of(function: Any) -> str:
     assert isinstance(tree, ast.FunctionDef)
     # The body is kept as it is written, unless it has annotations too.
     plain = ast.unparse(_Plain().visit(copy.deepcopy(tree)))
-    if any(isinstance(node, ast.FunctionDef | ast.AnnAssign) for part in tree.body for node in ast.walk(part)):
+    if any(
+        isinstance(node, ast.FunctionDef | ast.AnnAssign) for part in tree.body for node in ast.walk(part)
+    ):
         return plain
     return "\n".join([plain.partition("\n")[0], *source.splitlines()[tree.body[0].lineno - 1 :]])
 
 
 def _names(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    inner = (
+        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)
+    )
     return [*code.co_names, *inner]
 
 
@@ -52,7 +56,9 @@ def with_needs(function: FunctionType) -> tuple[list[str], list[str]]:
             thing = one.__globals__.get(name)
             home = getattr(thing, "__module__", None) or ""
             if isinstance(thing, ModuleType):
-                imports[f"import {name}" if name == thing.__name__ else f"import {thing.__name__} as {name}"] = None
+                imports[
+                    f"import {name}" if name == thing.__name__ else f"import {thing.__name__} as {name}"
+                ] = None
             elif isinstance(thing, FunctionType) and home.startswith("attnfuzz."):
                 if thing is not one and thing not in sources:
                     add(thing)

@@ -72,10 +72,14 @@ class Steps:
         self._watch = watch
         self._arrays = loaded.declaration.arrays
         self._object = thing() if inspect.isclass(thing) else thing
-        self._run = loaded.no_glue.run if loaded.no_glue else getattr(self._object, "run", self._object)
+        self._run: Callable[[Any], Any] = (
+            loaded.no_glue.run if loaded.no_glue else getattr(self._object, "run", self._object)
+        )
         self._fields: dict[str, Any] = {}
         self._call: Call | None = None
-        self.device_name = "Triton's interpreter on the CPU" if is_interpreting() and not self.is_planner else ""
+        self.device_name = (
+            "Triton's interpreter on the CPU" if is_interpreting() and not self.is_planner else ""
+        )
         if loaded.declaration.device == "host" and not self.is_planner:
             self.device_name = str(getattr(self._object, "device_name", "the subject's own device"))
 
@@ -106,7 +110,10 @@ class Steps:
         def step() -> None:
             call = self._call
             assert call is not None
-            with _arrays.on_stream(self._fields, self._arrays), _without_copies_of_sparse_buffers(self._fields):
+            with (
+                _arrays.on_stream(self._fields, self._arrays),
+                _without_copies_of_sparse_buffers(self._fields),
+            ):
                 result = self._run(call)
                 out, lse, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)
                 if out is not None and self._arrays != "dlpack":

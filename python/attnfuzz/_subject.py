@@ -61,8 +61,8 @@ def subject(
     It is a function of a `Call`; a class with `run(call)` and, if it needs them, `setup(capacities)`,
     `plan(call)` and `teardown()`; or a function with one of the usual signatures.
 
-    `device` is the only one that it runs on; "host" gives it arrays in host memory whatever the device, to move
-    itself. Other keywords are keys of its contract, such as `dtypes`, `head_dims` and `features`.
+    `device` is the only one that it runs on; "host" gives it arrays in host memory whatever the device, to
+    move itself. Other keywords are keys of its contract, such as `dtypes`, `head_dims` and `features`.
     """
     for name, value, allowed in (
         ("layout", layout, (None, "thd", "bshd", "bhsd")),
@@ -82,7 +82,7 @@ def subject(
 
 
 def planner(*, without: Sequence[str] = ()) -> Callable[[T], T]:
-    """Declares a batch planner: a function from a `Batch` to a `Split`. `without` lists what it does not do."""
+    """Declares a batch planner: a function from a `Batch` to a `Split`. `without` is what it lacks."""
     contract = {"features": ["planner"], "without": list(without)}
     _core.check_contract(json.dumps(contract))
     return _marking(Declaration(contract, "numpy", "host", is_planner=True))

@@ -55,7 +55,9 @@ def _on_gpu(loaded: Loaded, device: str, with_gpu: bool) -> bool:
     if only == "cpu" and device == "cuda":
         raise LoadError("it runs only on the CPU")
     if only != "cpu" and not with_gpu and "cuda" in (only, device):
-        raise LoadError("it needs a GPU" if only == "cuda" else "--device cuda: this PyTorch has no GPU to use")
+        raise LoadError(
+            "it needs a GPU" if only == "cuda" else "--device cuda: this PyTorch has no GPU to use"
+        )
     return with_gpu and only != "cpu"
 
 
@@ -68,7 +70,9 @@ def _load_steps(device: str, watch: Watch, word: bytes) -> list[Steps] | str:
     except LoadError as error:
         return f"{shown}: {error}"
     except ModuleNotFoundError as error:
-        return f"{shown}: {describe(error)}; the interpreter is {sys.executable}, and --python chooses another"
+        return (
+            f"{shown}: {describe(error)}; the interpreter is {sys.executable}, and --python chooses another"
+        )
     except BaseException as error:
         return f"{shown}: cannot be loaded: {describe(error)}"
 

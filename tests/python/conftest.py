@@ -15,7 +15,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def command():
     def run(*words):
-        return subprocess.run([sys.executable, "-m", "attnfuzz", *map(str, words)], capture_output=True, text=True)
+        return subprocess.run(
+            [sys.executable, "-m", "attnfuzz", *map(str, words)], capture_output=True, text=True
+        )
 
     return run
 

@@ -24,7 +24,9 @@ def attend(
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask.float()
     left, right = window[0], 0 if causal else window[1]
-    scores = scores.masked_fill((distance > left) & (left >= 0) | (-distance > right) & (right >= 0), -math.inf)
+    scores = scores.masked_fill(
+        (distance > left) & (left >= 0) | (-distance > right) & (right >= 0), -math.inf
+    )
     extra = torch.full((heads,), -math.inf) if sinks is None else sinks.float()
     scores = torch.cat([scores, extra[:, None, None].expand(heads, rows, 1)], -1)
     weights = scores.softmax(-1).nan_to_num(0)[..., :-1]
@@ -58,11 +60,21 @@ def flash_attn_varlen_func(
 
 
 def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
-    return torch.stack([attend(*one, softmax_scale, causal, window_size)[0] for one in zip(q, k, v, strict=True)])
+    return torch.stack(
+        [attend(*one, softmax_scale, causal, window_size)[0] for one in zip(q, k, v, strict=True)]
+    )
 
 
 def flash_attn_with_kvcache(
-    q, k_cache, v_cache, k=None, v=None, cache_seqlens=None, block_table=None, softmax_scale=None, causal=False
+    q,
+    k_cache,
+    v_cache,
+    k=None,
+    v=None,
+    cache_seqlens=None,
+    block_table=None,
+    softmax_scale=None,
+    causal=False,
 ):
     outs = []
     for b, length in enumerate(cache_seqlens.tolist()):
@@ -72,7 +84,10 @@ def flash_attn_with_kvcache(
             slots = (b, new) if block_table is None else (block_table[b, new // size].long(), new % size)
             k_cache[slots], v_cache[slots] = k[b], v[b]
             length += k.shape[1]
-        kv = [x[b, :length] if block_table is None else gather(x, block_table[b], length) for x in (k_cache, v_cache)]
+        kv = [
+            x[b, :length] if block_table is None else gather(x, block_table[b], length)
+            for x in (k_cache, v_cache)
+        ]
         outs.append(attend(q[b], *kv, softmax_scale, causal)[0])
     return torch.stack(outs)
 

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-import kernels
 import pytest
 import torch
 
 import attnfuzz
+import kernels
 from attnfuzz._refusals import Status, classify
 from attnfuzz._signature import REQUIRED, UNKNOWN, parameters_of
 
@@ -17,10 +17,16 @@ QUICK = {"max_work": 1 << 24, "head_dims": [32, 72], "cases_per_configuration": 
 @pytest.mark.parametrize(
     ("name", "exercised"),
     [
-        ("flash_attn_varlen_func", "causal window softcap temperature alibi_per_request sinks gqa lse packed paged"),
+        (
+            "flash_attn_varlen_func",
+            "causal window softcap temperature alibi_per_request sinks gqa lse packed paged",
+        ),
         ("flash_attn_func", "causal window right_window scale gqa strides"),
         ("flash_attn_with_kvcache", "causal append paged packed"),
-        ("scaled_dot_product_attention", "causal top_left gqa v_head_size bool_mask additive_mask broadcast_mask broadcast_kv"),
+        (
+            "scaled_dot_product_attention",
+            "causal top_left gqa v_head_size bool_mask additive_mask broadcast_mask broadcast_kv",
+        ),
     ],
 )
 def test_a_right_kernel_passes_with_all_that_its_signature_offers(name, exercised):
@@ -29,7 +35,7 @@ def test_a_right_kernel_passes_with_all_that_its_signature_offers(name, exercise
     assert [feature for feature in exercised.split() if not counts.get(feature)] == []
 
 
-NARROW = '''
+NARROW = """
 import sys
 sys.path.insert(0, {folder!r})
 import torch, kernels
@@ -47,11 +53,13 @@ def flash_attn_varlen_func(q, k, v, out, cu_seqlens_q, cu_seqlens_k, *, causal=T
     out.copy_(kernels.flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, 0, 0, causal=causal, window_size=(left, window_size[1]),
         softcap=softcap, alibi_slopes=alibi_slopes, block_table=block_table))
-'''
+"""
 
 
 def write_narrow(narrower):
-    Path("my kernel.py").write_text(NARROW.format(folder=str(Path(kernels.__file__).parent), narrower=narrower))
+    Path("my kernel.py").write_text(
+        NARROW.format(folder=str(Path(kernels.__file__).parent), narrower=narrower)
+    )
     return "my kernel.py:flash_attn_varlen_func"
 
 
@@ -59,7 +67,11 @@ def test_probing_finds_a_narrow_contract_in_which_the_kernel_passes(command):
     done = command("check", write_narrow(0), "--cases", 50, "-j1", "--json", "--device", "cpu")
     assert done.returncode == 0, done.stdout
     contract = json.loads(done.stdout)["subjects"][0]["contract"]
-    assert (contract["dtypes"], contract["head_dims"], contract["page_sizes"]) == (["fp16"], [128], [256, 512])
+    assert (contract["dtypes"], contract["head_dims"], contract["page_sizes"]) == (
+        ["fp16"],
+        [128],
+        [256, 512],
+    )
     assert ["window", "causal"] in contract["only_with"]
     assert ["softcap", "alibi"] in contract["apart"]
     assert not {"scale", "sinks", "lse"} & set(contract["features"])
@@ -76,7 +88,12 @@ def test_a_script_needs_no_attnfuzz_and_passes_once_the_fault_is_mended(command,
 
 
 def test_a_compiled_function_is_read_from_its_docstring():
-    assert list(parameters_of(torch.nn.functional.scaled_dot_product_attention))[:4] == ["query", "key", "value", "attn_mask"]
+    assert list(parameters_of(torch.nn.functional.scaled_dot_product_attention))[:4] == [
+        "query",
+        "key",
+        "value",
+        "attn_mask",
+    ]
     schema = parameters_of(torch.ops.aten.scaled_dot_product_attention)
     assert (schema["query"].default, schema["is_causal"].default) == (REQUIRED, False)
 
@@ -86,13 +103,19 @@ def test_a_compiled_function_is_read_from_its_docstring():
 
         1. f(q: object, k: object) -> None
 
-        2. f(q: torch.Tensor, /, window_size: tuple[int, int] = (-1, -1), *, kind: Kind = <Kind.a: 0>, stream: int = 0) -> None
+        2. f(q: torch.Tensor, /, window_size: tuple[int, int] = (-1, -1), *, kind: Kind = <Kind.a: 0>,
+             stream: int = 0) -> None
         """
 
         def __call__(self, *args, **kwargs): ...
 
     found = parameters_of(Compiled())
-    assert {name: one.default for name, one in found.items()} == {"q": REQUIRED, "window_size": (-1, -1), "kind": UNKNOWN, "stream": 0}
+    assert {name: one.default for name, one in found.items()} == {
+        "q": REQUIRED,
+        "window_size": (-1, -1),
+        "kind": UNKNOWN,
+        "stream": 0,
+    }
     assert found["q"].positional
 
 
@@ -115,10 +138,14 @@ def test_only_a_check_of_arguments_is_a_refusal(error, status):
 
 def test_a_copy_of_a_sparse_pool_skips_the_case():
     def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table):
-        return kernels.flash_attn_varlen_func(q, k.float(), v.float(), cu_seqlens_q, cu_seqlens_k, 0, 0, block_table=block_table)
+        return kernels.flash_attn_varlen_func(
+            q, k.float(), v.float(), cu_seqlens_q, cu_seqlens_k, 0, 0, block_table=block_table
+        )
 
     contract = {"dtypes": ["fp16"], "head_dims": [64], "page_sizes": [16], "features": []}
-    subject = attnfuzz.check(flash_attn_varlen_func, cases=12, jobs=1, device="cpu", contract=contract).result["subjects"][0]
+    subject = attnfuzz.check(
+        flash_attn_varlen_func, cases=12, jobs=1, device="cpu", contract=contract
+    ).result["subjects"][0]
     assert subject["features"]["far_offsets"] == 0 and subject["features"]["paged"] > 5
 
 
@@ -127,7 +154,9 @@ def test_a_kernel_on_the_gpu_passes_on_the_callers_stream_and_fails_on_another()
     def on(stream):
         def scaled_dot_product_attention(query, key, value, is_causal=False):
             with torch.cuda.stream(stream()):
-                return torch.nn.functional.scaled_dot_product_attention(query.double(), key.double(), value.double(), is_causal=is_causal)
+                return torch.nn.functional.scaled_dot_product_attention(
+                    query.double(), key.double(), value.double(), is_causal=is_causal
+                )
 
         return scaled_dot_product_attention
 

@@ -1,12 +1,12 @@
 """`assert_attention` and `reference`, on tensors in hand."""
 
-import kernels
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnfuzz
+import kernels
 
 
 def normal(*shapes, dtype=torch.bfloat16):
@@ -22,7 +22,9 @@ def ints(values):
 def test_pytorch_passes_with_its_own_keywords(dtype):
     q, k, v, bias = normal((2, 4, 9, 32), (2, 2, 33, 32), (2, 2, 33, 32), (9, 33), dtype=dtype)
     for options in ({"is_causal": True}, {"attn_mask": bias}, {"attn_mask": bias > 0, "scale": 0.3}):
-        tally = attnfuzz.assert_attention(sdpa(q, k, v, enable_gqa=True, **options), q, k, v, enable_gqa=True, **options)
+        tally = attnfuzz.assert_attention(
+            sdpa(q, k, v, enable_gqa=True, **options), q, k, v, enable_gqa=True, **options
+        )
         assert tally.judged > 0.99 * q.numel() and 0 < tally.worst_ratio <= 1
 
 

@@ -52,7 +52,10 @@ def test_a_class_gets_its_steps_a_workspace_and_a_csr_table():
             assert call.workspace.shape == (512,) and max(call.kv_lens, default=0) <= self.most
             indptr, pages, last = call.csr()
             size = call.k.shape[1]
-            rows = [(pages[a:b, None].astype(np.int64) * size + np.arange(size)).ravel() for a, b in zip(indptr, indptr[1:], strict=False)]
+            rows = [
+                (pages[a:b, None].astype(np.int64) * size + np.arange(size)).ravel()
+                for a, b in zip(indptr, indptr[1:], strict=False)
+            ]
             rows = [row[: len(row) - size + tail] for row, tail in zip(rows, last, strict=True)]
             self.table = np.cumsum([0, *map(len, rows)]), np.concatenate([np.zeros(0, int), *rows])
 
@@ -80,11 +83,27 @@ def test_appending_may_change_exactly_the_new_slots():
     assert attnfuzz.check(appender(None), cases=80).result["subjects"][0]["features"]["append"] > 60
 
 
-@pytest.mark.parametrize(("mistake", "fault"), [("loses a value", "wrong-cache"), ("spills", "changed-input")])
+@pytest.mark.parametrize(
+    ("mistake", "fault"), [("loses a value", "wrong-cache"), ("spills", "changed-input")]
+)
 def test_a_wrong_append_is_a_fault_that_its_script_shows(mistake, fault, run_script):
     finding = findings(appender(mistake), cases=3)[0]
     assert finding["fault"] == fault
     assert "AssertionError" in run_script(finding["script"], with_attnfuzz=True).stderr
+
+
+def test_bits_that_differ_between_layouts_show_in_the_script(run_script):
+    @attnfuzz.subject(**SMALL, features=[], bitwise=["layout"])
+    def unsteady(call):
+        packed(call)
+        if not call.k.flags.c_contiguous:
+            call.out[...] = np.nextafter(
+                call.out, np.float16(0), where=abs(call.out) < 1e-2, out=call.out.copy()
+            )
+
+    finding = findings(unsteady, cases=20, properties=["other-layout"])
+    (finding,) = [one for one in finding if one["fault"] == "bits-differ"]
+    assert "the bits of" in run_script(finding["script"], with_attnfuzz=True).stderr
 
 
 def test_an_autotuners_trial_runs_are_a_warm_up():
@@ -123,7 +142,11 @@ def test_compiling_is_no_hang_but_a_loop_is():
 def test_few_configurations_are_compiled_also_while_shrinking(tmp_path):
     log = tmp_path / "configurations"
 
-    @attnfuzz.subject(**{**SMALL, "head_dims": {"max": 128}}, features=["causal", "gqa", "scale"], cases_per_configuration=16)
+    @attnfuzz.subject(
+        **{**SMALL, "head_dims": {"max": 128}},
+        features=["causal", "gqa", "scale"],
+        cases_per_configuration=16,
+    )
     def logs(call):
         with log.open("a") as file:
             print(call.q.shape[1:], call.k.shape[1], call.causal, call.scale, file=file)
@@ -154,7 +177,9 @@ def splitter(slack):
     def split(batch):
         lengths = batch.scheduled
         decodes = next((i for i, rows in enumerate(lengths) if rows > batch.threshold + slack), len(lengths))
-        return attnfuzz.Split((decodes, sum(lengths[:decodes])), (len(lengths) - decodes, sum(lengths[decodes:])))
+        return attnfuzz.Split(
+            (decodes, sum(lengths[:decodes])), (len(lengths) - decodes, sum(lengths[decodes:]))
+        )
 
     return split
 
@@ -174,9 +199,13 @@ def test_a_bad_declaration_is_refused_where_it_is_written():
 
 
 def test_a_gate_takes_python_subjects_and_never_probes(command, tmp_path):
-    (tmp_path / "attnfuzz.toml").write_text(f"version = 1\ncases = 30\n[[subject]]\nname = {json.dumps(host_kernels.__file__ + ':right')}\n")
+    (tmp_path / "attnfuzz.toml").write_text(
+        f"version = 1\ncases = 30\n[[subject]]\nname = {json.dumps(host_kernels.__file__ + ':right')}\n"
+    )
     assert command("gate").returncode == 0
-    (tmp_path / "open.py").write_text("import attnfuzz\n@attnfuzz.subject(arrays='numpy')\ndef f(call): pass\n")
+    (tmp_path / "open.py").write_text(
+        "import attnfuzz\n@attnfuzz.subject(arrays='numpy')\ndef f(call): pass\n"
+    )
     (tmp_path / "attnfuzz.toml").write_text("version = 1\n[[subject]]\nname = 'open:f'\n")
     done = command("gate")
     assert done.returncode == 2 and "a gate does not probe" in done.stdout + done.stderr

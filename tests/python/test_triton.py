@@ -10,10 +10,8 @@ import attnfuzz
 pytestmark = pytest.mark.needs("triton")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "triton" / "paged_attention.py"
-TUNED = """
-@triton.autotune([triton.Config({}, num_warps=4), triton.Config({}, num_warps=8)], key=["D"])
-@triton.jit
-"""
+TUNED = """@triton.autotune([triton.Config({}, num_warps=4), triton.Config({}, num_warps=8)], key=["D"])
+@triton.jit"""
 
 
 def test_the_example_passes_in_both_types():
@@ -24,9 +22,17 @@ def test_the_example_passes_in_both_types():
 
 
 def test_an_offset_in_32_bits_is_found_in_an_autotuned_kernel():
-    source = EXAMPLE.read_text().replace("present, 0).to(tl.int64)", "present, 0)").replace("\n@triton.jit\n", TUNED)
+    source = (
+        EXAMPLE.read_text().replace("present, 0).to(tl.int64)", "present, 0)").replace("@triton.jit", TUNED)
+    )
     Path("narrow.py").write_text(source)
-    contract = {"dtypes": ["bf16"], "head_dims": [64], "page_sizes": [16], "features": [], "without": ["strides"]}
+    contract = {
+        "dtypes": ["bf16"],
+        "head_dims": [64],
+        "page_sizes": [16],
+        "features": [],
+        "without": ["strides"],
+    }
     with pytest.raises(attnfuzz.Failed, match="far offsets"):
         attnfuzz.check("narrow.py:flash_attn_varlen_func", cases=8, jobs=1, contract=contract)
 

@@ -3,22 +3,23 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 import attnfuzz
 
 
 def attend(call: attnfuzz.Call, implementation: Any) -> None:
-    reach = call.max_seqlen_q + call.k.shape[1]
+    # A mask has no columns for spare keys.
+    keys = call.k.shape[1] if call.mask is None else call.max_seqlen_k
+    reach = call.max_seqlen_q + keys
     window = tuple(reach if side < 0 else side for side in (call.window_left, call.window_right))
-    padded = min(call.q_lens) < call.q.shape[1] or min(call.kv_lens) < call.k.shape[1]
-    arrays = {"query": call.q, "key": call.k, "value": call.v}
+    padded = min(call.q_lens) < call.q.shape[1] or min(call.kv_lens) < keys
+    arrays = {"query": call.q, "key": call.k[:, :keys], "value": call.v[:, :keys]}
     if call.mask is not None:
-        keys = [(0, 0)] * (call.mask.ndim - 1) + [(0, 0 if call.mask.shape[-1] < call.max_seqlen_k else reach - call.max_seqlen_q - call.max_seqlen_k)]
-        mask = np.pad(call.mask, keys)
-        arrays["mask" if mask.dtype == bool else "bias"] = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+        arrays["mask" if call.mask.dtype == bool else "bias"] = call.mask[(None,) * (4 - call.mask.ndim)]
     if padded:
-        arrays.update(query_seq_lengths=call.indices(call.q_lens), key_value_seq_lengths=call.indices(call.kv_lens))
+        arrays.update(
+            query_seq_lengths=call.indices(call.q_lens), key_value_seq_lengths=call.indices(call.kv_lens)
+        )
     options = ("scale", "is_causal", "local_window_size", "implementation")
     call.out[...] = jax.jit(jax.nn.dot_product_attention, static_argnames=options)(
         **arrays,
@@ -29,7 +30,8 @@ def attend(call: attnfuzz.Call, implementation: Any) -> None:
     )
 
 
-# Its documentation does not say what a row without keys gives. Every shape is compiled, so a configuration saves nothing.
+# Its documentation does not say what a row without keys gives. Every shape is compiled anew, so runs of
+# one configuration save nothing.
 @attnfuzz.subject(
     layout="bshd",
     arrays="numpy",

@@ -65,7 +65,11 @@ def run_decode(function: Any, call: attnfuzz.Call) -> None:
 
 # It multiplies Q by K, and adds up, in their own type.
 @attnfuzz.subject(
-    **_SERVING, features=[*_FEATURES, "splits"], max_q_len=1, max_splits=16, arithmetic=["scaled_q", "narrow_scores"]
+    **_SERVING,
+    features=[*_FEATURES, "splits"],
+    max_q_len=1,
+    max_splits=16,
+    arithmetic=["scaled_q", "narrow_scores"],
 )
 def decode(call: attnfuzz.Call) -> None:
     """What decode_attention_fwd takes for one query head per KV head."""
@@ -130,7 +134,14 @@ def extend_unified(call: attnfuzz.Call) -> None:
 def prefill(call: attnfuzz.Call) -> None:
     """Self-attention on packed keys."""
     kernels("prefill_attention").context_attention_fwd(
-        call.q, call.k, call.v, call.out, call.cu_seqlens_q[:-1], call.seqused_k, call.max_seqlen_q, call.causal
+        call.q,
+        call.k,
+        call.v,
+        call.out,
+        call.cu_seqlens_q[:-1],
+        call.seqused_k,
+        call.max_seqlen_q,
+        call.causal,
     )
 
 

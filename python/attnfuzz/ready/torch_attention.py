@@ -1,4 +1,4 @@
-"""PyTorch's attention. The contracts follow its documentation, which puts no limit on strides or on the scale."""
+"""PyTorch's attention. The contracts follow its documentation, which limits neither strides nor the scale."""
 
 from typing import Any
 
@@ -44,7 +44,17 @@ def cpu(call: attnfuzz.Call) -> None:
     layout="bhsd",
     dtypes=["fp16", "bf16", "fp32"],
     head_dims=[16, 32, 64, 72, 128, 256],
-    features=["causal", "top_left", "window", "right_window", "scale", "softcap", "alibi", "gqa", "v_head_size"],
+    features=[
+        "causal",
+        "top_left",
+        "window",
+        "right_window",
+        "scale",
+        "softcap",
+        "alibi",
+        "gqa",
+        "v_head_size",
+    ],
     without=["empty_requests"],
     cases_per_configuration=32,
 )

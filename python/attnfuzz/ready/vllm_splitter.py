@@ -19,7 +19,8 @@ def split(batch: attnfuzz.Batch) -> tuple[int, int, int, int]:
         max_query_len=max(batch.scheduled, default=0),
         query_start_loc_cpu=torch.tensor([0, *accumulate(batch.scheduled)], dtype=torch.int32),
         # Padding is no request, and so has no prompt.
-        is_prefilling=(torch.tensor(batch.computed) < torch.tensor(batch.prompt)) & (torch.tensor(batch.scheduled) > 0),
+        is_prefilling=(torch.tensor(batch.computed) < torch.tensor(batch.prompt))
+        & (torch.tensor(batch.scheduled) > 0),
     )
     decodes, prefills, decode_tokens, prefill_tokens = split_decodes_and_prefills(
         metadata,

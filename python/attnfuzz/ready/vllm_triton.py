@@ -21,7 +21,11 @@ def unified(call: attnfuzz.Call) -> None:
     rows, heads, columns = call.q.shape
     scratch = {}
     if call.num_splits:
-        partial = torch.full((rows + len(call.q_lens), heads, 16, 1 << (columns - 1).bit_length()), float("nan"), device=call.q.device)
+        partial = torch.full(
+            (rows + len(call.q_lens), heads, 16, 1 << (columns - 1).bit_length()),
+            float("nan"),
+            device=call.q.device,
+        )
         scratch = {
             "seq_threshold_3D": len(partial),
             "num_par_softmax_segments": 16,
