@@ -6,6 +6,7 @@ option(ATTNFUZZ_TESTS "Build the tests" ON)
 option(ATTNFUZZ_PYTHON "Build the Python extension" OFF)
 option(ATTNFUZZ_SANITIZE "Build host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(ATTNFUZZ_WERROR "Treat compiler warnings as errors" OFF)
+option(ATTNFUZZ_UNITY "Compile several files at a time, which makes a whole build far quicker" ON)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
@@ -16,6 +17,8 @@ endforeach()
 if(ATTNFUZZ_PYTHON)
   add_subdirectory(python)
 endif()
+
+attnfuzz_compile_together(attnfuzz_problem attnfuzz_harness attnfuzz_properties attnfuzz)
 
 include(cmake/Install.cmake)
 

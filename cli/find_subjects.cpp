@@ -16,11 +16,6 @@ namespace fs = std::filesystem;
 
 fs::path own_path() { return fs::read_symlink("/proc/self/exe"); }
 
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 struct Candidate {
   std::string library;
   int index = 0;
@@ -193,6 +188,11 @@ class Finder {
 };
 
 }  // namespace
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
 
 std::string installed_path(const std::string& relative) {
   return own_path().parent_path().parent_path() / relative;

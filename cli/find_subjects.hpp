@@ -5,10 +5,14 @@
 #include <string>
 #include <vector>
 
+#include <filesystem>
 #include "cli/options.hpp"
 #include "harness/worker.hpp"
 
 namespace attnfuzz::cli {
+
+/// False also for a path that cannot be looked at.
+bool is_there(const std::filesystem::path& path);
 
 /// A path below the folder in which this program is installed, or was built.
 std::string installed_path(const std::string& relative);

@@ -14,11 +14,6 @@
 namespace attnfuzz::cli {
 namespace {
 
-bool is_there(const std::string& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
-}
-
 bool is_module_name(const std::string& text) {
   const auto fits = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.' || c >= 0x80; };
   return !text.empty() && text.front() != '.' && !text.ends_with(".so") &&

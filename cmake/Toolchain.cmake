@@ -56,3 +56,9 @@ if(SKBUILD)
     list(APPEND CMAKE_PREFIX_PATH ${PROJECT_BINARY_DIR}/libraries/usr)
   endif()
 endif()
+
+# Most of a file's compile time goes to its headers, so the files of a target are compiled several at a time.
+# Names in unnamed namespaces must therefore differ within a target.
+function(attnfuzz_compile_together)
+  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${ATTNFUZZ_UNITY} UNITY_BUILD_BATCH_SIZE 10)
+endfunction()

@@ -3,7 +3,7 @@
 namespace attnfuzz {
 namespace {
 
-SplitRequest read_request(const Field& field) {
+SplitRequest read_split_request(const Field& field) {
   field.expect_keys({"scheduled", "computed", "prompt"});
   SplitRequest request;
   field.at("scheduled").read(request.scheduled);
@@ -25,7 +25,7 @@ SplitCase read_split(const Field& field) {
   field.read("short_extends_as_decodes", c.short_extends_as_decodes);
   field.read("reorder", c.reorder);
   const Field requests = field.at("requests");
-  for (std::size_t i = 0; i < requests.size(); ++i) c.requests.push_back(read_request(requests.at(i)));
+  for (std::size_t i = 0; i < requests.size(); ++i) c.requests.push_back(read_split_request(requests.at(i)));
   field.read("padding_tokens", c.padding_tokens);
   field.read("cuts", c.cuts);
   validate(c, field.path());

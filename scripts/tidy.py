@@ -48,9 +48,11 @@ def units(builds: list[str]) -> dict[Path, list[str]]:
     found: dict[Path, list[str]] = {}
     # A kernel's source is compiled twice, and is linted as the CPU back end sees it.
     for entry in sorted(entries, key=lambda entry: "nvcc" in entry["command"].split()[0]):
-        path = Path(entry["file"])
-        if path.is_relative_to(ROOT) and not path.is_relative_to(ROOT / "build"):
-            found.setdefault(path, flags_of(entry["command"], Path(entry["directory"])))
+        file = Path(entry["file"])
+        included = re.findall(r'#include "(.+)"', file.read_text()) if file.parent.name == "Unity" else [file]
+        for path in (Path(os.path.normpath(one)) for one in included):
+            if path.is_relative_to(ROOT) and not path.is_relative_to(ROOT / "build"):
+                found.setdefault(path, flags_of(entry["command"], Path(entry["directory"])))
     return found
 
 

@@ -9,7 +9,7 @@
 namespace attnfuzz {
 namespace {
 
-Case draw(Choices& choices, const Contract& contract, Size /*largest*/) {
+Case draw_accuracy(Choices& choices, const Contract& contract, Size /*largest*/) {
   Call call = plain_call(contract);
   call.dtype = choices.pick((contract.dtypes - EnumSet<Dtype>{Dtype::fp32}).members());
   call.heads.qk_size = call.heads.v_size = contract.head_dims.nearest(choices.pick({64, 64, 128}));
@@ -38,7 +38,7 @@ extern const Property kAccuracy{
     "error and bias are near an ideal kernel's, which a truncated output's are not",
     1,
     {},
-    draw,
+    draw_accuracy,
     accuracy_applies,
     /*fuzzed=*/false};
 

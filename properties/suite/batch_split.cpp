@@ -16,7 +16,7 @@ void add_many_decodes(Choices& choices, SplitCase& c) {
   c.requests.insert(c.requests.begin() + before, count, {.scheduled = rows, .computed = 20, .prompt = 12});
 }
 
-Case draw(Choices& choices, const Contract& contract, Size /*largest*/) {
+Case draw_batch_split(Choices& choices, const Contract& contract, Size /*largest*/) {
   Case c{.split = draw_split(choices)};
   if (choices.one_in(5)) {
     SplitCase longer = *c.split;
@@ -33,6 +33,6 @@ extern const Property kBatchSplit{"batch-split",
                                   "a planner's order, decode part and micro-batches keep the rules",
                                   1,
                                   {Feature::planner},
-                                  draw};
+                                  draw_batch_split};
 
 }  // namespace attnfuzz

@@ -44,7 +44,7 @@ void change_one_thing(Choices& choices, const Contract& contract, Size largest, 
   }
 }
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_call_after_call(Choices& choices, const Contract& contract, Size largest) {
   const Call first = draw_small_call(choices, contract, largest);
   for (int attempt = 0; attempt < 8; ++attempt) {
     Call second = first;
@@ -64,6 +64,6 @@ extern const Property kCallAfterCall{
     "right after a call that differs in one thing, which a stale cache is not",
     2,
     {},
-    draw};
+    draw_call_after_call};
 
 }  // namespace attnfuzz

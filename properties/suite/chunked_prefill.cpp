@@ -8,7 +8,7 @@
 namespace attnfuzz {
 namespace {
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_chunked_prefill(Choices& choices, const Contract& contract, Size largest) {
   Case c{{draw_causal_call(choices, contract, largest)}};
   Call& whole = c.calls.front();
   if (!whole.requests.empty())
@@ -24,7 +24,7 @@ Case draw(Choices& choices, const Contract& contract, Size largest) {
 }  // namespace
 
 extern const Property kChunkedPrefill{
-    "chunked-prefill",  "a prefill in chunks equals one prefill", 1, {Feature::causal}, draw,
+    "chunked-prefill",  "a prefill in chunks equals one prefill", 1, {Feature::causal}, draw_chunked_prefill,
     allows_bottom_right};
 
 }  // namespace attnfuzz

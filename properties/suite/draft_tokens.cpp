@@ -7,7 +7,7 @@
 namespace attnfuzz {
 namespace {
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_draft_tokens(Choices& choices, const Contract& contract, Size largest) {
   Case c{{draw_causal_call(choices, contract, largest)}};
   const int tokens = std::min(choices.between(2, 5), contract.max_q_len);
   for (Request& request : c.calls.front().requests) request.q_len = std::min(tokens, request.kv_len);
@@ -22,7 +22,7 @@ extern const Property kDraftTokens{"draft-tokens",
                                    "verifying k draft tokens at once equals k single decodes",
                                    1,
                                    {Feature::causal},
-                                   draw,
+                                   draw_draft_tokens,
                                    allows_bottom_right};
 
 }  // namespace attnfuzz

@@ -7,7 +7,7 @@
 namespace attnfuzz {
 namespace {
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_graph_replay(Choices& choices, const Contract& contract, Size largest) {
   // Strides that are far for one replay's lengths could be past the limit for another's.
   Contract near = contract;
   near.features.set(Feature::far_offsets, false);
@@ -34,6 +34,6 @@ extern const Property kGraphReplay{"graph-replay",
                                    "a captured graph is right after lengths and tables change in place",
                                    2,
                                    {Feature::graph},
-                                   draw};
+                                   draw_graph_replay};
 
 }  // namespace attnfuzz

@@ -28,7 +28,7 @@ std::vector<Contract> loosened(const Contract& contract) {
   return found;
 }
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_just_outside(Choices& choices, const Contract& contract, Size largest) {
   const Contract looser = choices.pick(loosened(contract));
   Case c;
   for (int attempt = 0; attempt < 64 && (c.calls.empty() || !breach(contract, c)); ++attempt) {
@@ -48,7 +48,7 @@ extern const Property kJustOutside{
     "just outside the contract, right or a clean refusal; fails a run only with --strict",
     2,
     {},
-    draw,
+    draw_just_outside,
     [](const Contract& contract) { return !loosened(contract).empty(); },
     /*fuzzed=*/false};
 

@@ -7,7 +7,7 @@
 namespace attnfuzz {
 namespace {
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_micro_batches(Choices& choices, const Contract& contract, Size largest) {
   Case c{{draw_causal_call(choices, contract, largest)}};
   const auto tokens = static_cast<int>(extents_of(c.calls.front()).q_rows);
   for (int begin = 0, cuts = choices.between(1, 2); begin < tokens; --cuts) {
@@ -28,7 +28,7 @@ extern const Property kMicroBatches{"micro-batches",
                                     "a batch cut anywhere, also inside a request, equals the whole",
                                     1,
                                     {Feature::causal},
-                                    draw,
+                                    draw_micro_batches,
                                     allows_bottom_right};
 
 }  // namespace attnfuzz

@@ -5,7 +5,7 @@
 namespace attnfuzz {
 namespace {
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_serving_engine(Choices& choices, const Contract& contract, Size largest) {
   Engine engine(choices, contract);
   const int steps = choices.between(2, largest == Size::tiny ? 3 : 10);
   Case c;
@@ -24,7 +24,7 @@ extern const Property kServingEngine{
     "every step is right as sequences are admitted, drafted, forked and freed",
     1,
     {Feature::causal, Feature::shared_pages},
-    draw,
+    draw_serving_engine,
     [](const Contract& contract) {
       return allows_bottom_right(contract) && contract.form == Form::thd &&
              EnumSet<LengthRule>{LengthRule::q_within_kv, LengthRule::some_request}.has_all(contract.lengths);

@@ -8,7 +8,7 @@
 namespace attnfuzz {
 namespace {
 
-Case draw(Choices& choices, const Contract& contract, Size largest) {
+Case draw_shared_prefix(Choices& choices, const Contract& contract, Size largest) {
   Contract paged = contract;
   paged.features = paged.features - Features{Feature::packed, Feature::far_offsets};
   Call shared = draw_small_call(choices, paged, std::min(largest, Size::small));
@@ -35,6 +35,6 @@ extern const Property kSharedPrefix{
     "requests on the same pages of a prefix equal requests with copies of them",
     1,
     {Feature::shared_pages},
-    draw};
+    draw_shared_prefix};
 
 }  // namespace attnfuzz

@@ -7,7 +7,7 @@
 namespace attnfuzz::kernels::testing {
 namespace {
 
-using Numbers = std::vector<std::int32_t>;
+using TableNumbers = std::vector<std::int32_t>;
 constexpr PagePool kPool = {4, 10};
 
 template <class Table, class Pool>
@@ -16,9 +16,9 @@ std::string reason(const Table& table, Pool pool) {
 }
 
 TEST(DenseTable, ReadsOnlyTheEntriesThatLengthsNeed) {
-  const Numbers entries = {9, 0, -7, 3, INT32_MAX, -7, -1, -1};
-  EXPECT_EQ(reason(DenseTable{entries, Numbers{8, 4, 0}, 2, 1}, kPool), "");
-  const TableFault fault = validate_table(DenseTable{entries, Numbers{8, 5, 0}, 2, 1}, kPool).value();
+  const TableNumbers entries = {9, 0, -7, 3, INT32_MAX, -7, -1, -1};
+  EXPECT_EQ(reason(DenseTable{entries, TableNumbers{8, 4, 0}, 2, 1}, kPool), "");
+  const TableFault fault = validate_table(DenseTable{entries, TableNumbers{8, 5, 0}, 2, 1}, kPool).value();
   EXPECT_EQ(std::tuple(fault.field, fault.index, fault.request),
             std::tuple(TableFault::Field::entries, 4, 1));
   EXPECT_EQ(fault.reason, "entries[4] of request 1 is 2147483647, outside a pool of 10");
@@ -26,7 +26,7 @@ TEST(DenseTable, ReadsOnlyTheEntriesThatLengthsNeed) {
 }
 
 TEST(DenseTable, NamesWhatIsWrong) {
-  const auto of = [](const Numbers& entries, const Numbers& kv_lens, int width, int gap = 0,
+  const auto of = [](const TableNumbers& entries, const Numbers& kv_lens, int width, int gap = 0,
                      PagePool pool = kPool) {
     return reason(DenseTable{entries, kv_lens, width, gap}, pool);
   };
@@ -42,16 +42,17 @@ TEST(DenseTable, NamesWhatIsWrong) {
 }
 
 TEST(CsrTable, ConvertsToDense) {
-  const auto dense = to_dense(CsrTable{Numbers{0, 2, 2, 3}, Numbers{7, 1, 7, -5}, Numbers{1, -9, 4}}, kPool);
+  const auto dense =
+      to_dense(CsrTable{TableNumbers{0, 2, 2, 3}, Numbers{7, 1, 7, -5}, Numbers{1, -9, 4}}, kPool);
   EXPECT_FALSE(dense.fault);
-  EXPECT_EQ(dense.entries, (Numbers{7, 1, -1, -1, 7, -1}));
-  EXPECT_EQ(dense.kv_lens, (Numbers{5, 0, 4}));
+  EXPECT_EQ(dense.entries, (TableNumbers{7, 1, -1, -1, 7, -1}));
+  EXPECT_EQ(dense.kv_lens, (TableNumbers{5, 0, 4}));
   EXPECT_EQ(std::pair(dense.width, dense.page_size), std::pair(2, 4));
 }
 
 TEST(CsrTable, NamesWhatIsWrong) {
-  const auto of = [](const Numbers& indptr, const Numbers& indices, const Numbers& last,
-                     const Numbers& kv_lens = {}, PagePool pool = kPool) {
+  const auto of = [](const TableNumbers& indptr, const Numbers& indices, const Numbers& last,
+                     const TableNumbers& kv_lens = {}, PagePool pool = kPool) {
     return to_dense(CsrTable{indptr, indices, last, kv_lens}, pool).fault.value_or(TableFault{}).reason;
   };
   EXPECT_EQ(of({}, {}, {}), "indptr has size 0, but needs 1");
@@ -69,23 +70,23 @@ TEST(CsrTable, NamesWhatIsWrong) {
 
 TEST(CsrTable, RefusesToGrowHuge) {
   constexpr int kSize = 20'000;
-  Numbers indptr(kSize + 1, kSize);
+  TableNumbers indptr(kSize + 1, kSize);
   indptr[0] = 0;
-  const auto dense = to_dense(CsrTable{indptr, Numbers(kSize), Numbers(kSize, 1)}, kPool);
+  const auto dense = to_dense(CsrTable{indptr, TableNumbers(kSize), Numbers(kSize, 1)}, kPool);
   EXPECT_EQ(dense.fault.value().field, TableFault::Field::width);
 }
 
 TEST(TokenTable, ConvertsToDense) {
-  const Numbers entries = {4, -3, -3, 9, 2, 99};
-  const auto dense = to_dense(TokenTable{entries, Numbers{2, 0, 1}, 3, Numbers{1, -8, 0}}, 10);
-  EXPECT_EQ(dense.entries, (Numbers{9, 2, -1, -1, 4, -1}));
+  const TableNumbers entries = {4, -3, -3, 9, 2, 99};
+  const auto dense = to_dense(TokenTable{entries, TableNumbers{2, 0, 1}, 3, Numbers{1, -8, 0}}, 10);
+  EXPECT_EQ(dense.entries, (TableNumbers{9, 2, -1, -1, 4, -1}));
   EXPECT_EQ(std::pair(dense.width, dense.page_size), std::pair(2, 1));
-  EXPECT_EQ(to_dense(TokenTable{entries, Numbers{1, 2}, 3}, 10).entries, (Numbers{4, -1, 9, 2}));
+  EXPECT_EQ(to_dense(TokenTable{entries, TableNumbers{1, 2}, 3}, 10).entries, (Numbers{4, -1, 9, 2}));
 }
 
 TEST(TokenTable, NamesWhatIsWrong) {
-  const auto of = [](const Numbers& kv_lens, int width, const Numbers& rows = {}) {
-    return reason(TokenTable{Numbers{0, 1, 2, 10}, kv_lens, width, rows}, 10);
+  const auto of = [](const TableNumbers& kv_lens, int width, const Numbers& rows = {}) {
+    return reason(TokenTable{TableNumbers{0, 1, 2, 10}, kv_lens, width, rows}, 10);
   };
   EXPECT_EQ(of({2}, 2, {1}), "entries[3] of request 0 is 10, outside a pool of 10");
   EXPECT_EQ(of({3}, 2), "kv_lens[0] of request 0 is 3, outside 0 to 2, the table's width");
@@ -103,13 +104,13 @@ TEST(AnyTable, IsRefusedOrConvertsToAValidOne) {
     return kValues[random() % std::size(kValues)];
   };
   const auto numbers = [&] {
-    Numbers values(random() % 4);
+    TableNumbers values(random() % 4);
     for (int& value : values) value = number();
     return values;
   };
   int converted = 0;
   for (int i = 0; i < 20'000; ++i) {
-    const Numbers lists[] = {numbers(), numbers(), numbers()};
+    const TableNumbers lists[] = {numbers(), numbers(), numbers()};
     const PagePool pool{number(), number()};
     const DenseTable table{lists[0], lists[1], number(), number()};
     ASSERT_EQ(validate_table(table, pool).has_value(), !reason(table, pool).empty());
