@@ -20,12 +20,6 @@ from torch.nn.functional import scaled_dot_product_attention
 MOST_RATIO = 3
 
 
-def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
-    """Takes and gives [tokens, heads, columns]. With four axes PyTorch uses its fused kernel."""
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, is_causal=causal)[0].transpose(0, 1)
-
-
 def timed(work: Callable[[], object], whose: int) -> tuple[float, float]:
     """Seconds on the clock, and of processor time."""
 
@@ -44,8 +38,13 @@ def compare(arguments: argparse.Namespace, causal: bool, file: Path) -> bool:
     q, k, v = (
         torch.randn(arguments.tokens, arguments.heads, arguments.head_dim).bfloat16() for _ in range(3)
     )
-    wide = [x.double() for x in (q, k, v)]
-    out = attention(wide[0], wide[1], wide[2], causal).bfloat16().contiguous()
+    # Contiguous and with four axes, which is what PyTorch's fused kernel is fastest on.
+    wide = [x.double().transpose(0, 1)[None].contiguous() for x in (q, k, v)]
+
+    def attend() -> torch.Tensor:
+        return scaled_dot_product_attention(wide[0], wide[1], wide[2], is_causal=causal)
+
+    out = attend()[0].transpose(0, 1).bfloat16().contiguous()
     save_file({"q": q, "k": k, "v": v, "out": out}, file, {"causal": str(causal)})
 
     def judge() -> None:
@@ -53,7 +52,7 @@ def compare(arguments: argparse.Namespace, causal: bool, file: Path) -> bool:
 
     theirs, ours = [], []
     for _ in range(arguments.repeats):
-        theirs.append(timed(lambda: attention(wide[0], wide[1], wide[2], causal), resource.RUSAGE_SELF))
+        theirs.append(timed(attend, resource.RUSAGE_SELF))
         ours.append(timed(judge, resource.RUSAGE_CHILDREN))
     ratios = []
     for index, clock in enumerate(["wall", "cpu"]):

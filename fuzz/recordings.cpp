@@ -13,7 +13,6 @@ namespace attnfuzz::fuzz {
 namespace {
 
 using recording::Archive;
-using recording::Array;
 using recording::Shape;
 using recording::Storage;
 using Stored = Storage::Kind;

@@ -47,7 +47,7 @@ Header read_header(const Bytes& start) {
     root.at("fortran_order").read(header.fortran_order);
     root.at("shape").read(header.shape);
     if (root.at("descr").is_array()) return header;
-    std::string type = root.at("descr").as<std::string>();
+    auto type = root.at("descr").as<std::string>();
     header.big_endian = type.starts_with('>');
     type.erase(0, type.find_first_not_of("<>|="));
     if (type.empty()) root.at("descr").refuse("names no type");

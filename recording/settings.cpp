@@ -150,7 +150,7 @@ class Gatherer {
     const auto numbers = numbers_in(given.text);
     if (plain_word(first.text) == plain_word(given.text) || (numbers && numbers == numbers_in(first.text)))
       return;
-    throw Error(fmt::format("{} is \"{}\" but {} is \"{}\"; {} settles it", first.origin, excerpt(first.text),
+    throw Error(fmt::format(R"({} is "{}" but {} is "{}"; {} settles it)", first.origin, excerpt(first.text),
                             given.origin, excerpt(given.text), flag_of(name)));
   }
 
@@ -249,7 +249,9 @@ void read_form(const Gatherer& all, Settings& settings) {
   if (const Given* given = all.find("head_dim")) settings.head_dim = given->whole(1, limits::kHeadSize);
   for (const auto& [name, target] : {std::pair{"q_lens", &settings.q_lens}, {"kv_lens", &settings.kv_lens}}) {
     const Given* given = all.find(name);
-    if (given != nullptr && !(*target = numbers_in(given->text))) given->refuse("a list such as 3,5");
+    if (given == nullptr) continue;
+    *target = numbers_in(given->text);
+    if (!*target) given->refuse("a list such as 3,5");
   }
   if (const Given* given = all.find("mask_true")) settings.mask_true = given->choice<MaskTrue>();
   if (const Given* given = all.find("masked_rows")) settings.masked_rows = given->choice<MaskedRows>();

@@ -1,4 +1,5 @@
 // judge and export, as users run them.
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <sys/resource.h>
 
@@ -263,7 +264,7 @@ TEST_F(Judge, ExportsEveryOptionInEveryFormat) {
     "features": ["causal", "top_left", "right_window", "scale", "softcap", "temperature", "alibi_per_request", "sinks",
     "gqa", "v_head_size", "paged", "graph"], "any_unused_memory": true, "any_table_padding": true, "max_work": 200000})");
   for (const std::string format : {"safetensors", "npz", "npy"}) {
-    expect("attnfuzz export " + format + " --cases 20 --contract contract.json --format " + format, 0);
+    expect(fmt::format("attnfuzz export {0} --cases 20 --contract contract.json --format {0}", format), 0);
     for (const Source& source : cases_in(format)) save_beside(source, answer(source));
     Ran ran = expect("attnfuzz judge --json " + format, 0);
     EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 20);
