@@ -148,17 +148,27 @@ class Diagnosis {
     }
   }
 
-  /// From both ends of the longest request inwards.
+  /// Where the case's own probes are, if it has any, and then from both ends of the longest request inwards.
   void add_probes(std::vector<Trial>& trials) const {
     const int size = call().heads.v_size;
     const int blocks = (extents_of(call()).max_kv_len + size - 1) / size;
     const std::int64_t most = std::clamp(kProbeBudget / (work_of(case_) + 1), kFewestProbes, kMostProbes);
-    for (int n = 0; n < std::min<std::int64_t>(blocks, most); ++n) {
+    std::vector<int> chosen;
+    const auto choose = [&](int block) {
+      const bool is_new = std::find(chosen.begin(), chosen.end(), block) == chosen.end();
+      if (is_new && block >= 0 && block < blocks && std::ssize(chosen) < most) chosen.push_back(block);
+    };
+    for (const int key : call().values.probes) {
+      choose(key / size);
+      choose(key / size + 1);
+    }
+    for (int n = 0; n < most; ++n) choose(n % 2 == 0 ? blocks - 1 - n / 2 : n / 2);
+    for (const int block : chosen) {
       Case c = case_;
       Values& values = c.calls[index_].values;
       values.v = ValuePattern::probe;
       values.v_gain = 1;
-      values.probes = {size * (n % 2 == 0 ? blocks - 1 - n / 2 : n / 2)};
+      values.probes = {size * block};
       if (can_run(c)) trials.push_back({Purpose::probe, std::move(c)});
     }
   }
