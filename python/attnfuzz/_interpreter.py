@@ -25,6 +25,26 @@ def mend_loops(interpreter: Any) -> None:
     interpreter._patch_lang_tensor = mended
 
 
+def mend_annotations(interpreter: Any) -> None:
+    """It ignores `stride: tl.int64`, so offsets overflow that would not on a GPU."""
+    np, tl, launch = interpreter.np, interpreter.tl, interpreter.GridExecutor.__call__
+
+    def mended(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def typed(name: str, value: Any) -> Any:
+            wide = str(self.fn.__annotations__.get(name)).endswith(("int64", "i64"))
+            if type(value) is not int or not wide:
+                return value
+            return tl.core.tensor(interpreter.TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
+
+        return launch(
+            self,
+            *map(typed, self.arg_names, args),
+            **{name: typed(name, one) for name, one in kwargs.items()},
+        )
+
+    interpreter.GridExecutor.__call__ = mended
+
+
 def mend_bf16(interpreter: Any) -> None:
     """It does arithmetic on the bits of a bf16 as on an integer, and cuts where a GPU rounds to nearest."""
     np, tl, handle, builder = (
@@ -117,6 +137,7 @@ class _Mender(importlib.abc.MetaPathFinder):
         def execute_and_mend(module: ModuleType) -> None:
             execute(module)
             mend_loops(module)
+            mend_annotations(module)
             mend_bf16(module)
             speed_up(module)
             skip_tuning(module)

@@ -101,7 +101,12 @@ def _device_lines(arrays: str, on_gpu: bool, bf16: bool) -> list[str]:
         ]
     if not _interpreter.is_interpreting():
         return [f'import torch\n\nDEVICE = "{"cuda" if on_gpu else "cpu"}"']
-    mends = [_interpreter.mend_loops, _interpreter.skip_tuning, *([_interpreter.mend_bf16] if bf16 else [])]
+    mends = [
+        _interpreter.mend_loops,
+        _interpreter.mend_annotations,
+        _interpreter.skip_tuning,
+        *([_interpreter.mend_bf16] if bf16 else []),
+    ]
     return [
         'import torch\n\nDEVICE = "cuda" if torch.cuda.is_available() else "cpu"',
         "# Only for Triton's interpreter, in which this was found. On a GPU these are not called.\n"

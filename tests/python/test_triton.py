@@ -1,6 +1,7 @@
 """Triton kernels, which run in its interpreter where there is no GPU."""
 
 import json
+import linecache
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def test_the_example_passes_in_both_types():
     assert subject["features"]["far_offsets"] > 0
 
 
-def test_an_offset_in_32_bits_is_found_in_an_autotuned_kernel():
+def test_an_offset_in_32_bits_is_found_in_an_autotuned_kernel_unless_its_stride_is_wide():
     source = (
         EXAMPLE.read_text().replace("present, 0).to(tl.int64)", "present, 0)").replace("@triton.jit", TUNED)
     )
@@ -35,6 +36,21 @@ def test_an_offset_in_32_bits_is_found_in_an_autotuned_kernel():
     }
     with pytest.raises(attnfuzz.Failed, match="far offsets"):
         attnfuzz.check("narrow.py:flash_attn_varlen_func", cases=8, jobs=1, contract=contract)
+    Path("wide.py").write_text(
+        source.replace(" k_page,", " k_page: tl.int64,").replace(" v_page,", " v_page: tl.int64,")
+    )
+    report = attnfuzz.check("wide.py:flash_attn_varlen_func", cases=8, jobs=1, contract=contract)
+    assert report.result["subjects"][0]["features"]["far_offsets"] > 0
+
+
+def test_a_kernel_of_a_notebook_is_checked():
+    cell = "<cell 1>"
+    source = EXAMPLE.read_text()
+    linecache.cache[cell] = (len(source), None, source.splitlines(keepends=True), cell)
+    names = {"__name__": "__main__"}
+    exec(compile(source, cell, "exec"), names)
+    contract = {"dtypes": ["fp16"], "head_dims": [32], "page_sizes": [16], "features": ["causal"]}
+    assert "PASS" in attnfuzz.check(names["flash_attn_varlen_func"], cases=2, jobs=1, contract=contract).text
 
 
 def test_what_triton_will_not_compile_is_a_refusal(command):
