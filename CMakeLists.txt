@@ -18,7 +18,8 @@ if(ATTNFUZZ_PYTHON)
   add_subdirectory(python)
 endif()
 
-attnfuzz_compile_together(attnfuzz_problem attnfuzz_harness attnfuzz_properties attnfuzz)
+attnfuzz_compile_together(attnfuzz_problem attnfuzz_oracle attnfuzz_harness attnfuzz_report attnfuzz_properties
+  attnfuzz_recording attnfuzz)
 
 include(cmake/Install.cmake)
 

@@ -230,6 +230,8 @@ int run(int argc, char** argv, Options& options) {
   add_repeatable(replaying, "--subject", "SUBJECT", options.subjects, kSubjectHelp);
   add_judging_flags(replaying, options);
   add_harness_flags(replaying, options);
+  add_flag(replaying, "--out", "DIR", "Where to write the report as a page, and scripts",
+           [&](const std::string& text) { options.out = text; });
 
   CLI::App& gating =
       *app.add_subcommand("gate", "Replay saved cases and run the suites, as a file says; for CI");

@@ -12,7 +12,8 @@ endfunction()
 function(attnfuzz_add_fuzzer name fuzz_target)
   add_executable(${name} EXCLUDE_FROM_ALL)
   target_link_libraries(${name} PRIVATE attnfuzz_fuzz_driver attnfuzz_entry_${fuzz_target} ${ARGN} attnfuzz_fuzz)
-  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  # Code under test is compiled again and linked first. A library's copy may come too, with its neighbours.
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer LINKER:--allow-multiple-definition)
 endfunction()
 
 function(attnfuzz_compile_again name library)

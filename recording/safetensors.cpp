@@ -16,7 +16,7 @@ using Kind = Storage::Kind;
 
 constexpr std::int64_t kLengthBytes = 8;
 /// Parsed JSON takes many times the room of its text.
-constexpr std::uint64_t kMostHeaderBytes = 1 << 22;
+constexpr std::uint64_t kMostJsonBytes = 1 << 22;
 constexpr const char* kMetadata = "__metadata__";
 
 struct Type {
@@ -56,8 +56,8 @@ Archive read_safetensors(const Bytes& file) {
   if (length > static_cast<std::uint64_t>(file.size - kLengthBytes))
     throw Error(
         fmt::format("is cut short: its header takes {} bytes, but the file has {}", length, file.size));
-  if (length > kMostHeaderBytes)
-    throw Error(fmt::format("its header is past the limit of {} MiB", kMostHeaderBytes >> 20U));
+  if (length > kMostJsonBytes)
+    throw Error(fmt::format("its header is past the limit of {} MiB", kMostJsonBytes >> 20U));
   const std::int64_t start = kLengthBytes + static_cast<std::int64_t>(length);
   std::shared_ptr<const nlohmann::json> header;
   try {

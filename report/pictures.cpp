@@ -11,7 +11,7 @@
 namespace attnfuzz::report {
 namespace {
 
-constexpr double kWidth = 900;
+constexpr double kPictureWidth = 900;
 constexpr double kLetterWidth = 6.6;
 constexpr double kAxisHeight = 20;
 constexpr double kWidestCell = 48;
@@ -33,7 +33,7 @@ std::string figure(const std::string& title, const std::string& note, double hei
   return fmt::format(
       "<figure><figcaption><b>{0}</b> {1}</figcaption><div class=\"wide\">"
       "<svg role=\"img\" aria-label=\"{0}\" viewBox=\"0 0 {2} {3:.0f}\">{4}</svg></div></figure>\n",
-      markup_text(title), note, kWidth, height, drawing);
+      markup_text(title), note, kPictureWidth, height, drawing);
 }
 
 std::string swatch(const std::string& kind, const std::string& words) {
@@ -61,7 +61,7 @@ std::string weights_figure(const Weights& weights) {
   }
   top = std::min(round_up(top), 1.0);
   const auto count = static_cast<double>(weights.expected.size());
-  const double step = std::min((kWidth - kLeft - 12) / count, kWidestCell);
+  const double step = std::min((kPictureWidth - kLeft - 12) / count, kWidestCell);
   std::string drawing;
   for (const double share : {0.0, 0.5, 1.0}) {
     const double y = kBase - share * (kBase - kTop);
@@ -102,7 +102,7 @@ std::string map_figure(const ErrorMap& map, const std::string& title) {
       56.0, 10 + kLetterWidth * static_cast<double>(
                                     std::max_element(map.lines.begin(), map.lines.end(), shorter)->size()));
   const auto cells = static_cast<double>(map.cells.size());
-  const double step = std::min((kWidth - left - 12) / cells, kWidestCell);
+  const double step = std::min((kPictureWidth - left - 12) / cells, kWidestCell);
   const double height = map.lines.size() > 8 ? 12 : 18;
   std::string drawing;
   double y = 0;

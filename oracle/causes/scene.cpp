@@ -10,7 +10,7 @@
 namespace attnfuzz::oracle {
 namespace {
 
-constexpr std::size_t kBlockRows = 48;
+constexpr std::size_t kSceneRows = 48;
 constexpr std::int64_t kSampleRows = 32;
 constexpr std::int64_t kWrongSampleRows = 16;
 
@@ -23,7 +23,7 @@ struct HeadJob {
   KeyRange keys;
 };
 
-std::vector<HeadJob> jobs_of(const Rereading& read, std::span<const RowRange> of_request) {
+std::vector<HeadJob> scene_jobs(const Rereading& read, std::span<const RowRange> of_request) {
   const Heads& heads = read.semantics().heads;
   std::vector<HeadJob> jobs(heads.kv);
   for (const RowRange& range : of_request) {
@@ -190,17 +190,17 @@ Residual Scene::recheck(const Reading& reading, std::span<const RowRange> rows, 
     const std::int64_t request = rows.front().request;
     const auto others =
         std::find_if(rows.begin(), rows.end(), [&](const RowRange& r) { return r.request != request; });
-    const std::vector<HeadJob> jobs = jobs_of(read, {rows.begin(), others});
+    const std::vector<HeadJob> jobs = scene_jobs(read, {rows.begin(), others});
     rows = {others, rows.end()};
     for (int kv_head = 0; kv_head < heads().kv; ++kv_head) {
       const HeadJob& job = jobs[kv_head];
       cache.load(heads(), read.request(request), kv_head, job.keys);
-      std::vector<Residual> blocks((job.rows.size() + kBlockRows - 1) / kBlockRows);
+      std::vector<Residual> blocks((job.rows.size() + kSceneRows - 1) / kSceneRows);
       const auto threads =
           std::min<std::int64_t>(threads_, 1 + std::ssize(job.rows) * job.keys.size() / kPairsPerThread);
       parallel_for(std::ssize(blocks), static_cast<int>(threads), [&](int worker, std::int64_t block) {
-        const std::size_t first = block * kBlockRows;
-        const auto ids = std::span(job.rows).subspan(first, std::min(kBlockRows, job.rows.size() - first));
+        const std::size_t first = block * kSceneRows;
+        const auto ids = std::span(job.rows).subspan(first, std::min(kSceneRows, job.rows.size() - first));
         std::vector<RowRule> rules;
         for (const RowId& id : ids) rules.push_back(read.rule(id));
         for (const RowAnswer& answer :

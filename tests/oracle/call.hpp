@@ -89,6 +89,11 @@ class Random {
   std::uint64_t state_;
 };
 
+template <class T>
+T one_of(Random& random, std::initializer_list<T> values) {
+  return values.begin()[random.below(static_cast<int>(values.size()))];
+}
+
 void fill_normal(Request& request, Random& random);
 
 /// Makes column c of V zero but for the key `first + c`, where it is 1.

@@ -18,11 +18,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
-template <class T>
-T one_of(Random& random, std::initializer_list<T> values) {
-  return values.begin()[random.below(static_cast<int>(values.size()))];
-}
-
 /// ATTNFUZZ_TRIALS gives the longer runs that docs/causes.md reports.
 int trials(int usual) {
   const char* given = std::getenv("ATTNFUZZ_TRIALS");

@@ -20,11 +20,6 @@ constexpr auto names(Values) {
   return std::array{"normal", "probes", "constant", "large", "tiny", "first_apart"};
 }
 
-template <class T>
-T one_of(Random& random, std::initializer_list<T> values) {
-  return values.begin()[random.below(static_cast<int>(values.size()))];
-}
-
 template <NamedEnum E>
 E any(Random& random) {
   return kEvery<E>.at(random.below(static_cast<int>(kEvery<E>.size())));
