@@ -70,9 +70,19 @@ Finding* Triage::same_as(const Finding& finding) {
   return found == findings_.end() ? nullptr : &*found;
 }
 
+/// A subject that refuses a whole type would otherwise use up the budget on shrinks that all end alike.
+Finding* Triage::same_complaint(const Failure& failure) {
+  if (failure.fault != Fault::refusal && failure.fault != Fault::error) return nullptr;
+  const auto found = std::find_if(findings_.begin(), findings_.end(), [&](const Finding& earlier) {
+    return earlier.failure.fault == failure.fault && earlier.failure.detail == failure.detail;
+  });
+  return found == findings_.end() ? nullptr : &*found;
+}
+
 void Triage::add(FailingCase failing) {
   charge({failing.failure});
-  Finding* earlier = explain_by_earlier(failing);
+  Finding* earlier = same_complaint(failing.failure);
+  if (earlier == nullptr) earlier = explain_by_earlier(failing);
   Finding finding;
   if (earlier == nullptr) {
     finding = shrunk_finding(worker_, failing, excuse_);

@@ -30,6 +30,7 @@ class Triage {
  private:
   Finding* explain_by_earlier(FailingCase& failing);
   Finding* same_as(const Finding& finding);
+  Finding* same_complaint(const Failure& failure);
   void charge(const Outcome& outcome);
 
   Worker& worker_;
