@@ -69,9 +69,9 @@ bool differ(const RowAnswer& a, const RowAnswer& b) {
   return false;
 }
 
-class Search {
+class FeatureSearch {
  public:
-  explicit Search(const Problem& problem) : problem_(problem), heads_(problem.semantics.heads) {
+  explicit FeatureSearch(const Problem& problem) : problem_(problem), heads_(problem.semantics.heads) {
     std::int64_t rows = 0;
     for (const RowRange& range : problem.rows) rows += (range.end - range.begin) * heads_.q;
     tries_ = std::clamp(rows / kRowsPerTry, kFewestTries, kMostTries);
@@ -210,7 +210,7 @@ class Search {
 }  // namespace
 
 Features exercised(const Problem& problem) {
-  Search search(problem);
+  FeatureSearch search(problem);
   Features found;
   for (const Feature feature : kMathFeatures.members()) found.set(feature, search.finds(feature));
   return found;

@@ -55,7 +55,7 @@ TEST(Refusals, OfEveryKernel) {
 
 TEST(Refusals, OfTensorCoreKernels) {
   const std::vector<Mistake> mistakes = {
-      {"dtype is fp32", [](Arguments& a) { a.dtype = Dtype::fp32; }},
+      {"dtype is fp32", [](Arguments& a) { a.dtype = kernels::Dtype::fp32; }},
       {"qk_size is 136", [](Arguments& a) { a.qk_size = a.v_size = 136; }},
       {"qk_size is not a multiple of 8", [](Arguments& a) { a.qk_size = a.v_size = 60; }},
       {"v_size differs", [](Arguments& a) { a.v_size = 32; }},
@@ -74,7 +74,7 @@ TEST(Refusals, OfDecodesWorkspace) {
 }
 
 TEST(Refusals, OfMerge) {
-  EXPECT_THAT(merge({.partial_dtype = Dtype::fp16}).reason, StartsWith("partial_dtype"));
+  EXPECT_THAT(merge({.partial_dtype = kernels::Dtype::fp16}).reason, StartsWith("partial_dtype"));
   EXPECT_THAT(merge({.tokens = 1, .heads = 1, .v_size = 1}).reason, StartsWith("a.out is null"));
   EXPECT_TRUE(merge({.tokens = 0, .heads = 1, .v_size = 1}).ok());
 }

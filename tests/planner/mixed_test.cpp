@@ -117,7 +117,7 @@ TEST_P(Mixed, RefusesBeforeItLaunches) {
   EXPECT_TRUE(
       reason([](Arguments& a, MixedPlan&) { --a.max_seqlen_k; }).starts_with("plan has lengths past"));
   EXPECT_TRUE(reason([](Arguments& a, MixedPlan&) { a.workspace_bytes = 0; }).starts_with("workspace_bytes"));
-  EXPECT_TRUE(reason([](Arguments& a, MixedPlan&) { a.dtype = Dtype::fp32; }).starts_with("dtype"));
+  EXPECT_TRUE(reason([](Arguments& a, MixedPlan&) { a.dtype = kernels::Dtype::fp32; }).starts_with("dtype"));
   EXPECT_TRUE(
       reason([](Arguments& a, MixedPlan&) { a.batch_invariant = true; }, 1).starts_with("batch_invariant"));
   EXPECT_EQ(batch.bits_of(1), untouched);

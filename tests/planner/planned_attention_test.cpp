@@ -189,7 +189,7 @@ TEST_P(Planned, SharedPrefixAndMerge) {
   const auto out_of = [&](int64_t part) { return Output{results.data() + part * kTokens * kSize, kSize}; };
   const auto lse_of = [&](int64_t part) { return Lse<float>{lses.data() + part * kTokens}; };
 
-  Arguments args{Dtype::fp32, 0, 1, 1, kSize, kSize, {device_q.data(), kSize}};
+  Arguments args{kernels::Dtype::fp32, 0, 1, 1, kSize, kSize, {device_q.data(), kSize}};
   args.k = {device_k.data(), kSize, 0, 1, int64_t{kPage} * kSize};
   args.v = {device_v.data(), kSize, 0, 1, int64_t{kPage} * kSize};
   args.total_q = args.max_seqlen_q = kTokens;
@@ -210,10 +210,11 @@ TEST_P(Planned, SharedPrefixAndMerge) {
   };
   const Partial prefix = attend_part(0, {kTokens}, {kPrefix});
   const Partial rest = attend_part(1, q_lens, rests);
-  ASSERT_EQ(back_end()
-                .merge({Dtype::fp32, Dtype::fp32, kTokens, 1, kSize, prefix, rest, out_of(2), lse_of(2)})
-                .reason,
-            "");
+  ASSERT_EQ(
+      back_end()
+          .merge({kernels::Dtype::fp32, Dtype::fp32, kTokens, 1, kSize, prefix, rest, out_of(2), lse_of(2)})
+          .reason,
+      "");
 
   const std::vector<float> out = results.read(), lse = lses.read();
   const auto view = [](const std::vector<float>& data, int64_t row, int64_t columns) {
