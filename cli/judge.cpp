@@ -95,9 +95,11 @@ class ExportedRun {
       if (!missing.empty()) result.remarks.push_back("exported, but no longer there: " + some_of(missing));
       for (Group& group : kernel.groups) {
         if (group.names.size() > 1)
-          result.remarks.push_back(fmt::format("{} fail alike, and the smallest is shown: {}",
-                                               counted(std::ssize(group.names), "recording"),
-                                               some_of(group.names)));
+          result.remarks.push_back(fmt::format(
+              "{} fail {}, and the smallest is shown: {}", counted(std::ssize(group.names), "recording"),
+              group.finding.explanation->causes.empty() ? "with no known cause, perhaps not the same"
+                                                        : "alike",
+              some_of(group.names)));
         group.finding.failing_cases = std::ssize(group.names);
         result.findings.push_back(std::move(group.finding));
       }
@@ -121,7 +123,8 @@ class ExportedRun {
   static std::string likeness_of(const Finding& finding) {
     const Explanation& why = *finding.explanation;
     std::string key(name_of(finding.failure.fault));
-    if (why.causes.empty()) return key;
+    if (why.causes.empty())
+      return finding.failure.detail.find("nan,") == std::string::npos ? key : key + " nan";
     for (const Departure& departure : why.causes.front().departures) key += " " + departure.name;
     return key;
   }

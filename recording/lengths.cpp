@@ -229,6 +229,11 @@ Lengths find_lengths(const Cast& cast, const Grid& q, const Grid& k, Notes& note
   if (!keys) keys = inferred(k, *rows, false, notes);
   if (q.is_dense() && k.is_dense() && q.token.size == k.token.size && q.token.size > 1 && !q_side.stated() &&
       k_side.stated() && lengths_of(*rows) != lengths_of(*keys) && q.outer.size == k.outer.size) {
+    if (const std::string name = k_side.origin();
+        name.find('k') != std::string::npos || name.find("cache") != std::string::npos) {
+      throw Error(name +
+                  " counts keys, and does not say whether the rows past them are padding; give --q-lens");
+    }
     notes.push_back(k_side.origin() +
                     " is taken to count the rows too, and the padding after them is not judged (--q-lens)");
     rows = keys;

@@ -129,9 +129,14 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
                                    std::vector<Bytes>& kept, Notes& notes) {
   std::vector<TensorView> views(call.lengths.q.size());
   if (call.masks.empty()) return views;
+  // Where Q is saved as raw words, so is an additive mask.
+  const auto is_words = [](const Storage& storage) { return storage.bytes == 2 && storage.is_integer(); };
+  std::vector<Grid> masks = call.masks;
   std::vector<Term> terms;
-  terms.reserve(call.masks.size());
-  for (const Grid& mask : call.masks) {
+  terms.reserve(masks.size());
+  for (Grid& mask : masks) {
+    if (Storage& stored = mask.array.storage; is_words(stored) && is_words(call.q.array.storage))
+      stored.kind = Storage::of(settings.dtype == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16).kind;
     terms.emplace_back(mask, settings, notes);
     if (mask.array.rank() == 2 || mask.array.rank() == 3) {
       const char* axes = mask.layout == "sd"    ? "rows, keys"
@@ -145,8 +150,7 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
   Axes axes = call.masks.front();
   std::optional<Dtype> dtype;
   for (const Dtype type : every<Dtype>()) {
-    if (terms.size() == 1 && !terms.front().chooses() &&
-        call.masks.front().array.storage == Storage::of(type))
+    if (terms.size() == 1 && !terms.front().chooses() && masks.front().array.storage == Storage::of(type))
       dtype = type;
   }
   if (dtype) {
@@ -167,15 +171,17 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
   return views;
 }
 
-bool is_masked_out(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row) {
+int heads_masked_out(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row) {
   const oracle::KeyRange keys = oracle::visible(semantics.options, request, row);
-  if (request.bias.data == nullptr || keys.size() <= 0) return false;
-  for (int head = 0; head < (request.bias.head_stride == 0 ? 1 : semantics.heads.q); ++head) {
+  if (request.bias.data == nullptr || keys.size() <= 0) return 0;
+  const int distinct = request.bias.head_stride == 0 ? 1 : semantics.heads.q;
+  int count = 0;
+  for (int head = 0; head < distinct; ++head) {
     std::int64_t key = keys.begin;
     while (key < keys.end && request.bias.at(row, head, key) <= kHidden) ++key;
-    if (key == keys.end) return true;
+    if (key == keys.end) ++count;
   }
-  return false;
+  return count * (semantics.heads.q / distinct);
 }
 
 }  // namespace attnfuzz::recording

@@ -15,7 +15,7 @@ Grid mask_grid(const Array& mask, const Arrangement& call);
 std::vector<TensorView> bias_views(const Arrangement& call, const Settings& settings,
                                    std::vector<Bytes>& kept, Notes& notes);
 
-/// Whether the request's bias hides, in some head, all the keys that the row would see.
-bool is_masked_out(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row);
+/// In how many heads the request's bias hides all the keys that the row would see.
+int heads_masked_out(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row);
 
 }  // namespace attnfuzz::recording

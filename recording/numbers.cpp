@@ -104,6 +104,19 @@ Types types_that_hold(const Grid& grid, const Places& places) {
   return fitting;
 }
 
+bool varies(const Grid& grid, const Places& places) {
+  std::optional<double> first;
+  bool differs = false;
+  walk(grid, places, [&](const std::byte* element) {
+    const double value = grid.array.storage.read(element);
+    if (!std::isfinite(value)) return true;
+    if (!first) first = value;
+    differs = value != *first;
+    return !differs;
+  });
+  return differs;
+}
+
 InputTypes input_types(const Arrangement& call, const Settings& settings, Notes& notes) {
   const std::array operands{std::pair{&call.q, &call.lengths.q}, std::pair{&call.k, &call.lengths.kv},
                             std::pair{&call.v, &call.lengths.kv}};
@@ -161,11 +174,11 @@ InputTypes input_types(const Arrangement& call, const Settings& settings, Notes&
 Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settings& settings, Notes& notes) {
   const Array& array = out.array;
   check_numeric(array);
-  const auto note_cast = [&](Dtype type) {
-    if (input != Dtype::fp32 || settings.dtype) return;
-    notes.push_back(
+  const auto ask_about_cast = [&](Dtype type) {
+    if (input != Dtype::fp32 || settings.dtype || settings.out_dtype || !varies(out, rows)) return;
+    throw Error(
         fmt::format("the inputs are fp32, but {0} has only values of {1}; if the kernel was given them as "
-                    "{1}, give --dtype {1}",
+                    "{1}, give --dtype {1}, or else --dtype fp32",
                     array.name, name_of(type)));
   };
   if (!is_wide(array.storage)) {
@@ -175,7 +188,7 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
     if (settings.out_dtype.value_or(type) != type)
       throw Error(fmt::format("{} is stored as {}, so its type cannot be {}; --out-dtype settles it",
                               array.name, array.storage.name(), name_of(*settings.out_dtype)));
-    note_cast(type);
+    ask_about_cast(type);
     return type;
   }
   const Types fitting = types_that_hold(out, rows);
@@ -188,7 +201,7 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
                           : fitting.has(Dtype::fp16) ? Dtype::fp16
                                                      : Dtype::fp32;
   if (input == Dtype::fp32) {
-    if (narrowest != Dtype::fp32) note_cast(narrowest);
+    if (narrowest != Dtype::fp32) ask_about_cast(narrowest);
     return Dtype::fp32;
   }
   // An fp16 kernel whose output is only as fine as bf16 has lost bits, unless that is said to be its type.

@@ -21,6 +21,9 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
 /// The types that hold all the values exactly.
 EnumSet<Dtype> types_that_hold(const Grid& grid, const Places& places);
 
+/// Whether there are two different finite values. What was never written has none, and so tells of no type.
+bool varies(const Grid& grid, const Places& places);
+
 /// One for each place. They point into the file where they can, and otherwise into a copy that is rounded to
 /// `dtype`. `kept` gets either.
 std::vector<TensorView> views_of(const Grid& grid, const Places& places, Dtype dtype,

@@ -17,7 +17,9 @@ std::string Pickled::conversion(const std::string& path, bool is_folder, const s
   return fmt::format(
       "python3 -c \"import sys,{}{}numpy as np; a,b=sys.argv[1:]; "
       "f=lambda k,v: f(k,v.item()) if getattr(v,'dtype',0)==object else "
-      "[x for i in v.items() for x in f(*i)] if hasattr(v,'items') else [(k,{})]; "
+      "[x for i in v.items() for x in f(*i)] if hasattr(v,'items') else "
+      "f(k,{{k+str(i):u for i,u in enumerate(v)}}) if k=='array' and type(v) in (list,tuple) else "
+      "[(k,{})] if np.isscalar(v) or type(v)==list or hasattr(v,'__array__') else [(k,str(v))]; "
       "d=dict(f('array',{})); np.savez(open(b,'xb'),**d)\" {} {}",
       has_torch_tensors ? "torch," : "", is_folder ? "pathlib," : "", leaf, source, path, npz);
 }

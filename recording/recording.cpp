@@ -59,7 +59,7 @@ std::optional<EmptyLse> empty_lse_of(const RecordedOutput& output,
       const float lse = output.views[b].lse.at(row, 0, 0);
       if (!std::isinf(lse)) continue;
       if (oracle::visible(output.semantics.options, requests[b], row).size() <= 0 ||
-          is_masked_out(output.semantics, requests[b], row))
+          heads_masked_out(output.semantics, requests[b], row) > 0)
         return lse > 0 ? EmptyLse::plus_infinity : EmptyLse::minus_infinity;
     }
   }
@@ -108,7 +108,15 @@ void Recording::choose_rows(const Settings& settings) {
   std::int64_t skipped = 0;
   for (std::int64_t b = 0; b < std::ssize(requests_); ++b) {
     for (std::int64_t row = 0; row < requests_[b].q_len; ++row) {
-      if (settings.masked_rows == MaskedRows::skip && is_masked_out(semantics_, requests_[b], row)) {
+      const int heads =
+          settings.masked_rows == MaskedRows::zero ? 0 : heads_masked_out(semantics_, requests_[b], row);
+      if (heads > 0 && heads < semantics_.heads.q && !settings.masked_rows) {
+        throw Error(fmt::format(
+            "the mask leaves row {} no key in only some heads. Libraries differ on such rows, so give "
+            "--masked-rows zero, or --masked-rows skip to judge them in no head",
+            row));
+      }
+      if (heads > 0) {
         ++skipped;
       } else {
         add_row(b, row, rows_);
@@ -138,7 +146,7 @@ void Recording::add_output(const OutputGrids& grids, const Settings& settings) {
   const Dtype type = output.semantics.out_dtype;
   const bool widened =
       type != Dtype::fp32 && out.array.storage.bytes > 2 && lse.array.count() >= kTellingCount;
-  if (stored.bytes == 2 || (widened && types_that_hold(lse, rows).has(type))) {
+  if (stored.bytes == 2 || (widened && types_that_hold(lse, rows).has(type) && varies(lse, rows))) {
     return output.notes.push_back(
         lse.array.name + " has only 16 bits, and is not judged: the bound is for an fp32 log-sum-exp");
   }

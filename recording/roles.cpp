@@ -219,6 +219,16 @@ class Casting {
     for (const Entry& entry : archive_.metadata) {
       if (!is_among(plain_word(entry.value), "none null")) add(entry.key);
     }
+    for (const std::string& name : unused) {
+      const std::string word = plain_word(name);
+      const auto has = [&](const char* part) { return word.find(part) != std::string::npos; };
+      if (!word.ends_with("cap") && !has("window") && !has("alibi") && !has("sink") && !has("causal"))
+        continue;
+      throw Error(excerpt(name) +
+                  " sounds like an option, but is no name that attnfuzz knows; give that option's flag, and "
+                  "--ignore " +
+                  excerpt(name));
+    }
     if (unused.empty()) return;
     notes.push_back("not used: " + listed(unused));
     if (!outputs.empty() && flags_.outputs.empty())

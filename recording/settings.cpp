@@ -20,7 +20,9 @@ constexpr SettingInfo kSettings[] = {
     {"window_left", "N", "Keys seen before a row's own; -1 is all", "window_size_left left_window"},
     {"window_right", "N", "Keys seen after it; -1 is all", "window_size_right right_window"},
     {"scale", "X", "Of the scores [1/sqrt(head size)]", "softmax_scale sm_scale scaling scale_value"},
-    {"softcap", "X", "The soft cap", "soft_cap logit_cap logits_soft_cap attn_logit_softcapping"},
+    {"softcap", "X", "The soft cap",
+     "soft_cap logit_cap logits_soft_cap attn_logit_softcapping attn_logits_soft_cap logit_soft_cap "
+     "logits_cap"},
     {"temperature_len", "N", "xAI's temperature", "xai_temperature_len"},
     {"dtype", "fp16|bf16|fp32", "The type that the kernel was given", "q_dtype"},
     {"out_dtype", "fp16|bf16|fp32", "The type that it wrote", "output_dtype"},

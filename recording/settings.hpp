@@ -50,7 +50,7 @@ struct Settings {
   std::optional<std::vector<double>> kv_lens;
 
   std::optional<MaskTrue> mask_true;
-  MaskedRows masked_rows = MaskedRows::skip;
+  std::optional<MaskedRows> masked_rows;
 };
 
 /// Throws an Error for a value that makes no sense, or an option that the oracle does not have.

@@ -199,13 +199,22 @@ TEST(Types, AreWorkedOutAndSaid) {
   // Inputs that were dumped before they were cast.
   const Archive wide = widened(recorded(kPacked), 4);
   const Archive uncast = with_entry(wide, "q", 0, values_of(*wide.find("q"))[0] * (1 + 0x1p-12));
-  EXPECT_THAT(verdict(uncast), is("wrong", "give --dtype bf16"));
+  EXPECT_THAT(verdict(uncast), is("refused", "give --dtype bf16"));
+  EXPECT_THAT(verdict(uncast, {{{"dtype", "fp32"}}}), is("wrong"));
   EXPECT_THAT(verdict(uncast, {{{"dtype", "bf16"}}}), is("right", "rounded to bf16"));
   EXPECT_THAT(verdict(with_entry(widened(wide, 8), "q", 0, 0.1)), is("refused", "--dtype"));
   EXPECT_THAT(verdict(with_entry(wide, "out", 9, 0.1)), is("wrong", "fp32 output"));
   EXPECT_THAT(verdict(with_entry(wide, "out", 9, NAN)), is("wrong"));
   const Array fp8{"k", {Storage::Kind::other, 1}, {141, 2, 64}, copy_of(std::string(18048, 0))};
   EXPECT_THAT(verdict(with(wide, fp8)), is("refused", "FP8"));
+}
+
+TEST(Types, ALogSumExpThatWasNeverWrittenIsNotTakenForOneOf16Bits) {
+  const Archive wide = widened(recorded(kPacked), 4);
+  const Array& lse = *wide.find("lse");
+  for (const double filler : {0.0, -HUGE_VAL})
+    EXPECT_THAT(verdict(with(wide, make("lse", lse.storage, lse.shape, std::vector(lse.count(), filler)))),
+                is("wrong"));
 }
 
 TEST(Metadata, IsReadAsPeopleWriteIt) {
@@ -234,6 +243,11 @@ TEST(Metadata, IsReadAsPeopleWriteIt) {
   EXPECT_THAT(verdict(with(packed, other)), is("refused", "--tensor k=key_cache"));
   EXPECT_THAT(verdict(with(packed, other), {.tensors = {"k=k"}}), is("right"));
   EXPECT_THAT(verdict(with(packed, other), {.tensors = {"k=key_cache"}}), is("wrong"));
+}
+
+TEST(Metadata, AnOptionUnderAnUnknownNameIsNotPassedOver) {
+  EXPECT_THAT(verdict(with(recorded(kPacked), "attn_logits_soft_cap", "1")), is("wrong"));
+  EXPECT_THAT(verdict(with(recorded(kPacked), "tanh_cap", "1")), is("refused", "--ignore tanh_cap"));
 }
 
 TEST(Metadata, SurvivesEditorsAndPythonsOwnSpelling) {
@@ -277,6 +291,12 @@ TEST(Masks, AreTheSameAsTheOptionsThatTheySpell) {
                 is("wrong"))
         << hidden;
   }
+  const std::int64_t heads = archive.find("q")->shape[1];
+  std::vector<double> one_head_hidden(heads, 1);
+  one_head_hidden.back() = 0;
+  EXPECT_THAT(verdict(with(archive, make("mask", kBoolean, {1, heads, 1, 1}, one_head_hidden))),
+              is("refused", "--masked-rows"));
+  EXPECT_THAT(verdict(without(archive, {"q_lens"}), {{{"kv_lens", "9"}}}), is("refused", "--q-lens"));
   const Archive masked = with(archive, causal("mask", kBoolean, 1, 0));
   EXPECT_THAT(verdict(with(masked, causal("bias", kFp32, 2, 9))), is("right"));
   EXPECT_THAT(verdict(with(masked, transposed(causal("bias", kFp32, 2, 0), {1, 0}))), is("wrong"));
