@@ -101,6 +101,7 @@ FuzzProgram::FuzzProgram(const Options& options, const fuzz::TargetInfo& target,
                   {"--opening=" + write("opening", encode(opening)), "--worker=" + worker.command.front(),
                    fmt::format("--device={}", name_of(subject->device)),
                    fmt::format("--hang-seconds={}", worker.hang_seconds)});
+  for (const std::string& word : subject->worker) command_.push_back("--own-worker=" + word);
 }
 
 FuzzProgram::~FuzzProgram() {

@@ -4,6 +4,7 @@
 //   --show=FILE      print what the input stands for, and run nothing
 //   --opening=FILE   run this subject instead, with --worker=PROGRAM, --device=NAME and --hang-seconds=N
 //   --in-process     and load it into this process
+//   --own-worker=W   once for each word of the command that starts its worker, if it has one of its own
 //
 // With the one word `worker`, the program is a worker that can load libraries built with sanitizers.
 #include "fuzz/driver.hpp"
@@ -48,10 +49,13 @@ std::unique_ptr<Target> choose_target(Words words) {
   const auto file = flag(words, "--opening=");
   if (!file) return linked_target();
   const Opening opening = decode_opening(read_file(*file));
-  const Subject subject{.library = opening.library,
-                        .index = opening.index,
-                        .device = from_name<DeviceKind>(flag(words, "--device=").value()).value(),
-                        .contract = parse_contract(opening.contract)};
+  Subject subject{.library = opening.library,
+                  .index = opening.index,
+                  .device = from_name<DeviceKind>(flag(words, "--device=").value()).value(),
+                  .contract = parse_contract(opening.contract)};
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (auto word = flag(words.subspan(i, 1), "--own-worker=")) subject.worker.push_back(*std::move(word));
+  }
   const WorkerSettings settings{{flag(words, "--worker=").value(), "worker"},
                                 opening.method,
                                 std::stod(flag(words, "--hang-seconds=").value())};

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 _MODULE = "triton.runtime.interpreter"
+_modules_with_kernels: set[str] = set()
 
 
 def mend_loops(interpreter: Any) -> None:
@@ -123,6 +124,16 @@ def skip_tuning(_interpreter: Any) -> None:
     Autotuner.do_bench = property(lambda self: lambda call, quantiles: [0.0] * len(quantiles))
 
 
+def _note_kernels(interpreter: Any) -> None:
+    define = interpreter.InterpretedFunction.__init__
+
+    def noted(self: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
+        _modules_with_kernels.add(str(fn.__module__))
+        define(self, fn, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__init__ = noted
+
+
 class _Mender(importlib.abc.MetaPathFinder):
     """Mends the interpreter when, and if, a subject imports it."""
 
@@ -140,6 +151,7 @@ class _Mender(importlib.abc.MetaPathFinder):
             mend_annotations(module)
             mend_bf16(module)
             speed_up(module)
+            _note_kernels(module)
             skip_tuning(module)
 
         spec.loader.exec_module = execute_and_mend  # type: ignore[method-assign]
@@ -153,4 +165,5 @@ def interpret_triton() -> None:
 
 
 def is_interpreting() -> bool:
-    return _MODULE in sys.modules and os.environ.get("TRITON_INTERPRET") == "1"
+    """Whether a kernel has been defined for the interpreter. Triton and PyTorch have some of their own."""
+    return any(module.partition(".")[0] not in ("triton", "torch") for module in _modules_with_kernels)

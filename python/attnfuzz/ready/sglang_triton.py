@@ -16,6 +16,8 @@ _SERVING: dict[str, Any] = {
     "lengths": ["q_within_kv"],
     "without": ["packed", "empty_requests", "rows_without_keys"],
     "min_window": 1,
+    # Without a causal mask, some releases end the window on the right too, and some do not.
+    "only_with": [["window", "causal"]],
 }
 _FEATURES = ["paged", "scale", "softcap", "temperature", "sinks", "v_head_size"]
 

@@ -13,6 +13,9 @@ import attnfuzz
 @attnfuzz.planner(without=["reorder", "micro_batches"])
 def split(batch: attnfuzz.Batch) -> tuple[int, int, int, int]:
     """split_decodes_and_prefills, on the parts of CommonAttentionMetadata that it reads."""
+    if not batch.scheduled:
+        # vLLM splits no batch without requests.
+        return 0, 0, 0, 0
     metadata = SimpleNamespace(
         num_reqs=len(batch.scheduled),
         num_actual_tokens=sum(batch.scheduled) + batch.padding_tokens,
