@@ -210,11 +210,11 @@ TEST_P(Planned, SharedPrefixAndMerge) {
   };
   const Partial prefix = attend_part(0, {kTokens}, {kPrefix});
   const Partial rest = attend_part(1, q_lens, rests);
-  ASSERT_EQ(
-      back_end()
-          .merge({kernels::Dtype::fp32, Dtype::fp32, kTokens, 1, kSize, prefix, rest, out_of(2), lse_of(2)})
-          .reason,
-      "");
+  ASSERT_EQ(back_end()
+                .merge({kernels::Dtype::fp32, kernels::Dtype::fp32, kTokens, 1, kSize, prefix, rest,
+                        out_of(2), lse_of(2)})
+                .reason,
+            "");
 
   const std::vector<float> out = results.read(), lse = lses.read();
   const auto view = [](const std::vector<float>& data, int64_t row, int64_t columns) {
