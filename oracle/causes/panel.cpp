@@ -20,6 +20,11 @@ double least_of(const Reading& reading, std::size_t which) {
   return slip.least - (slip.number == Number::window ? mask_shift_of(reading) : 0);
 }
 
+/// A window without a stated one is a change even at 0.
+bool is_allowed(const Reading& reading, std::size_t which, double value) {
+  return value >= least_of(reading, which) && (value != 0 || reading[which].slip->least == 0);
+}
+
 /// The first and the last, and others in an order that spreads however early it stops.
 std::int64_t spread(std::int64_t n, std::int64_t count) {
   constexpr double kGoldenRatio = 0.6180339887498949;
@@ -93,44 +98,65 @@ double Panel::reach() const {
   return static_cast<double>(most);
 }
 
-std::int64_t Panel::free_weights(const Reading& reading) const {
-  std::int64_t count = 0;
-  for (const Witness& witness : witnesses_) {
-    const std::int64_t seen = witness.scene().under(reading).keys(witness.id()).size();
-    count += std::clamp<std::int64_t>(seen - 1, 0, witness.scene().heads().v_size);
-  }
-  return count;
-}
-
 void Panel::fit(Reading& reading, std::size_t which) {
   switch (reading[which].slip->number) {
     case Number::none: return;
     case Number::edge:
-    case Number::window: return sweep(reading, which);
+    case Number::window:
+      sweep(
+          reading, [&](Reading& moved, double value) { moved[which].value = value; },
+          rising_values(reading, which));
+      return;
     case Number::position:
     case Number::factor: return search(reading, which);
     case Number::offset: return fit_offset(reading, which);
   }
 }
 
-void Panel::sweep(Reading& reading, std::size_t which) {
+void Panel::fit_band(Reading& pair) {
+  const std::size_t window = pair[0].slip->number == Number::window ? 0 : 1;
+  const std::size_t edge = 1 - window;
+  const Options& meant = witnesses_.front().scene().evidence().problem.semantics.options;
+  const double stated = 1 + pair[window].slip->origin + (meant.causal ? 0 : std::max(meant.window_right, 0));
+  double least = kInfinity;
+  for (std::int64_t width = 1; static_cast<double>(width) < reach(); width += (width + 1) / 2) {
+    const auto place = [&](Reading& reading, double value) {
+      reading[edge].value = value;
+      reading[window].value = static_cast<double>(width) - stated - value;
+    };
+    Reading band = pair;
+    std::vector<double> values = rising_values(band, edge);
+    std::erase_if(values, [&](double value) {
+      place(band, value);
+      return !is_allowed(band, window, band[window].value);
+    });
+    const double at_best = sweep(band, place, values);
+    if (at_best < least) std::tie(pair, least) = std::pair(band, at_best);
+  }
+}
+
+std::vector<double> Panel::rising_values(const Reading& reading, std::size_t which) const {
   const Slip& slip = *reading[which].slip;
-  // A window without a stated one is a change even at 0.
-  const bool zero_counts = slip.least == 0;
   const auto low = static_cast<std::int64_t>(std::max(least_of(reading, which), -slip.origin - reach()));
   const auto high = static_cast<std::int64_t>(std::max(reach() - slip.origin, least_of(reading, which) + 1));
   std::vector<double> values(high - low + 1);
   std::iota(values.begin(), values.end(), static_cast<double>(low));
+  std::erase_if(values, [&](double value) { return !is_allowed(reading, which, value); });
   if (slip.number == Number::window) std::reverse(values.begin(), values.end());
+  return values;
+}
+
+double Panel::sweep(Reading& reading, const Witness::Placing& place, std::span<const double> values) {
   std::vector<double> losses(values.size());
-  for (Witness& witness : witnesses_) witness.sweep(reading, which, values, losses);
+  for (Witness& witness : witnesses_) witness.sweep(reading, place, values, losses);
   std::pair best{kInfinity, kInfinity};
   for (std::size_t n = 0; n < values.size(); ++n) {
     const std::pair merit{losses[n], std::abs(values[n])};
-    if ((values[n] == 0 && !zero_counts) || !(merit < best)) continue;
+    if (!(merit < best)) continue;
     best = merit;
-    reading[which].value = values[n];
+    place(reading, values[n]);
   }
+  return best.first;
 }
 
 /// A coarse grid, then golden sections around its best point. A factor is searched by its logarithm.

@@ -20,18 +20,21 @@ class Panel {
   /// Sets one number to its best, other than one that changes nothing.
   void fit(Reading& reading, std::size_t which);
 
+  /// Sets a window and a right edge at once, roughly: bands of several widths slide over the keys.
+  void fit_band(Reading& pair);
+
   /// How far one number can go up or down from one that fits. Infinite if as far as it matters.
   double furthest(Reading reading, std::size_t which, int direction);
 
   std::int64_t rows() const { return std::ssize(witnesses_); }
-  /// How many of the rows' weights can be told from their outputs, and do not follow from the others.
-  std::int64_t free_weights(const Reading& reading) const;
 
   /// What one loss() costs.
   std::int64_t keys() const;
 
  private:
-  void sweep(Reading& reading, std::size_t which);
+  std::vector<double> rising_values(const Reading& reading, std::size_t which) const;
+  /// Places the best of `values`, of equals the smallest, and gives its loss.
+  double sweep(Reading& reading, const Witness::Placing& place, std::span<const double> values);
   void search(Reading& reading, std::size_t which);
   void fit_offset(Reading& reading, std::size_t which);
   /// No edge or position that moves further changes more.

@@ -231,6 +231,15 @@ OwnedAnswer Scene::answer(const Reading& reading, const RowId& id) const {
   return {{row.out.begin(), row.out.end()}, row.lse};
 }
 
+bool Scene::has_free_weights(const Reading& reading, std::int64_t count) const {
+  const Rereading read = under(reading);
+  for (std::int64_t index = 0; index < std::ssize(ratios_) && count > 0; ++index) {
+    if (ratios_[index] == ErrorMap::kNotJudged) continue;
+    count -= std::clamp<std::int64_t>(read.keys(id_at(index)).size() - 1, 0, heads().v_size);
+  }
+  return count <= 0;
+}
+
 bool Scene::has_same_effect(const Reading& a, const Reading& b) const {
   const Rereading one = under(a);
   const Rereading other = under(b);

@@ -71,6 +71,9 @@ class Scene {
   /// A reading that leaves a row without any bound says nothing of it, unless the row is not finite either.
   bool may_be_unbounded(const RowId& id) const;
 
+  /// Whether so many weights can be told from the judged rows' outputs, and do not follow from the others.
+  bool has_free_weights(const Reading& reading, std::int64_t count) const;
+
   bool has_same_effect(const Reading& a, const Reading& b) const;
 
  private:

@@ -112,19 +112,34 @@ void Search::try_pairs() {
   }
 }
 
+/// Each number was fitted with the other one wrong, so take turns for as long as that helps.
+double Search::take_turns(Reading& pair, std::size_t first) {
+  double loss = panel_.loss(pair);
+  for (std::size_t turn = 0; turn < kRefits && !panel_.fits(pair); ++turn) {
+    Reading next = pair;
+    panel_.fit(next, (first + turn) % 2);
+    const double next_loss = panel_.loss(next);
+    if (!(next_loss < loss - 0.01)) break;
+    std::tie(pair, loss) = std::pair(next, next_loss);
+  }
+  return loss;
+}
+
 Reading Search::fitted_pair(const Reading& base, const Slip& slip) {
   Reading pair = with(base, {&slip});
   const std::size_t added = pair[0].slip == &slip ? 0 : 1;
   panel_.fit(pair, added);
   if (!has_number(base.front())) return pair;
-  // Each number was fitted with the other one wrong, so take turns for as long as that helps.
-  double loss = panel_.loss(pair);
-  for (std::size_t turn = 1; turn <= kRefits && !panel_.fits(pair); ++turn) {
-    Reading next = pair;
-    panel_.fit(next, (added + turn) % 2);
-    const double next_loss = panel_.loss(next);
-    if (!(next_loss < loss - 0.01)) break;
-    std::tie(pair, loss) = std::pair(next, next_loss);
+  double loss = take_turns(pair, 1 - added);
+  // Neither edge of a band can be found alone while the other is so far off that other keys drown it.
+  if (slip.number == Number::window && base.front().slip->number == Number::edge && !panel_.fits(pair)) {
+    Reading band = pair;
+    panel_.fit_band(band);
+    for (const std::size_t first : {0, 1}) {
+      Reading next = band;
+      const double next_loss = take_turns(next, first);
+      if (next_loss < loss) std::tie(pair, loss) = std::pair(next, next_loss);
+    }
   }
   // A position and a factor can stand in for each other so well that neither gains by moving alone.
   if (pair[0].slip->number != Number::factor || pair[1].slip->number != Number::position) return pair;
@@ -164,9 +179,11 @@ void Search::settle(Reading reading) {
 
 /// A fitted factor or offset matches a number or two whatever they are.
 bool Search::is_underdetermined(const Reading& reading, std::int64_t weights) const {
+  // The panel may happen to hold only rows of a key or two, but a cause must fit all rows.
+  const auto has_enough = [&](const Scene& scene) { return scene.has_free_weights(reading, weights); };
   return std::any_of(reading.begin(), reading.end(), [&](const Change& change) {
     if (change.slip->number == Number::offset) return panel_.rows() < kFewestNumbers;
-    return change.slip->number == Number::factor && panel_.free_weights(reading) < weights;
+    return change.slip->number == Number::factor && std::none_of(scenes_.begin(), scenes_.end(), has_enough);
   });
 }
 

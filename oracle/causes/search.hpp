@@ -31,6 +31,8 @@ class Search {
 
   void try_singles();
   void try_pairs();
+  /// Gives the loss that is left.
+  double take_turns(Reading& pair, std::size_t first);
   Reading fitted_pair(const Reading& base, const Slip& slip);
   void settle(Reading reading);
   bool is_underdetermined(const Reading& reading, std::int64_t weights) const;

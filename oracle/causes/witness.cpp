@@ -170,7 +170,7 @@ Witness::Testimony Witness::test(const Reading& reading) {
   return testimony;
 }
 
-void Witness::sweep(Reading reading, std::size_t which, std::span<const double> values,
+void Witness::sweep(Reading reading, const Placing& place, std::span<const double> values,
                     std::span<double> losses) {
   // The rule of a row without keys is blank, so the scores come from the reading without its mask.
   const Slip open{.on_edges = [&](const Site& site, Edges& edges) { edges = {0, site.request().kv_len}; }};
@@ -187,7 +187,7 @@ void Witness::sweep(Reading reading, std::size_t which, std::span<const double> 
   std::optional<KeyRange> last;
   double loss = 0;
   for (std::size_t n = 0; n < values.size(); ++n) {
-    reading[which].value = values[n];
+    place(reading, values[n]);
     const KeyRange keys = read.keys(id_);
     if (keys != last) {
       const Part part = sliding.over(keys) + Part(rule.sink, {});

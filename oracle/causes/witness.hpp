@@ -25,9 +25,11 @@ class Witness {
   };
   Testimony test(const Reading& reading);
 
-  /// Adds to losses[n] a loss for the n-th of `values`, as the number of `reading[which]`. They must make the
-  /// mask's edges rise. Each costs a few keys' work, not a row's.
-  void sweep(Reading reading, std::size_t which, std::span<const double> values, std::span<double> losses);
+  /// Puts a value into a reading's numbers.
+  using Placing = std::function<void(Reading&, double)>;
+  /// Adds to losses[n] a loss for the n-th of `values`. They must make the mask's edges rise. Each costs a
+  /// few keys' work, not a row's.
+  void sweep(Reading reading, const Placing& place, std::span<const double> values, std::span<double> losses);
 
   /// One for each key of the request.
   std::vector<float> weights(const Reading& reading);

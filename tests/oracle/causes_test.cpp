@@ -17,6 +17,7 @@ using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
+using ::testing::Key;
 
 /// ATTNFUZZ_TRIALS gives the longer runs that docs/causes.md reports.
 int trials(int usual) {
@@ -158,52 +159,81 @@ bool writes_only_zeros(const Call& call) {
   });
 }
 
+std::string shape_of(const Call& call) {
+  const Options& options = call.semantics.options;
+  std::string text = fmt::format("{}, {} heads, lse {}, causal {}, window {} and {}, cap {}, rows by keys",
+                                 name_of(call.semantics.out_dtype), call.semantics.heads.q, call.has_lse,
+                                 options.causal, options.window_left, options.window_right, options.softcap);
+  for (const Request& request : call.requests) text += fmt::format(" {}x{}", request.q_len, request.kv_len);
+  return text;
+}
+
+struct Planting {
+  Mistakes mistakes;
+  bool first = false;
+  bool renamed = false;
+};
+
+/// Plants what one seed draws and expects it among the causes. Nothing if the draw cannot show it.
+std::optional<Planting> plant_one(std::size_t at_once, std::uint64_t seed) {
+  Random random(2 * seed + at_once);
+  Call call = any_call(random);
+  Call other = call;
+  for (Request& request : other.requests) fill_keys(request, false, random);
+  std::vector<Slip> slips = plantable(call);
+  Mistakes mistakes;
+  while (mistakes.size() < at_once) {
+    const Slip slip = slips[random.below(static_cast<int>(slips.size()))];
+    mistakes[slip.name] = any_number(slip, random);
+    std::erase_if(slips, [&](const Slip& one) { return one.aspect == slip.aspect; });
+  }
+  std::map<RowId, int> seen;
+  int free_weights = 0;
+  misread(call, mistakes, &other, [&](const RowId& id, std::int64_t, double score) {
+    free_weights += score > -kInfinity && seen[id]++ > 0 ? 1 : 0;
+    return score;
+  });
+  // No scale is fitted to so few.
+  if (mistakes.contains("scale") && free_weights < 3) return std::nullopt;
+  const auto hidden = [&](const auto& entry) { return is_hidden(call, other, mistakes, entry.first); };
+  if (!call.verdict().mismatch || writes_only_zeros(call) ||
+      std::any_of(mistakes.begin(), mistakes.end(), hidden))
+    return std::nullopt;
+
+  const Explanation explanation = explain(call, &other);
+  const std::vector<Cause>& causes = explanation.causes;
+  auto found =
+      std::find_if(causes.begin(), causes.end(), [&](const Cause& cause) { return names(cause, mistakes); });
+  const bool named = found != causes.end();
+  if (!named) {
+    found = std::find_if(causes.begin(), causes.end(),
+                         [&](const Cause& cause) { return is_same_function(call, other, cause, mistakes); });
+  }
+  const bool reported = found != causes.end();
+  std::string planted;
+  for (const auto& [name, number] : mistakes) planted += fmt::format(" {} {}", name, number);
+  EXPECT_TRUE(reported) << "ATTNFUZZ_SEED=" << seed << ":" << planted << "\n  in " << shape_of(call)
+                        << text_of(explanation);
+  return Planting{mistakes, reported && found == causes.begin(), reported && !named};
+}
+
+/// ATTNFUZZ_SEED repeats one draw alone.
 void plant(std::size_t at_once, int count) {
+  if (const char* seed = std::getenv("ATTNFUZZ_SEED")) {
+    EXPECT_TRUE(plant_one(at_once, std::stoull(seed))) << "this draw is left out";
+    return;
+  }
   int tried = 0;
   int first = 0;
   int renamed = 0;
   std::set<std::string> kinds;
   for (std::uint64_t seed = 0; tried < count; ++seed) {
-    Random random(2 * seed + at_once);
-    Call call = any_call(random);
-    Call other = call;
-    for (Request& request : other.requests) fill_keys(request, false, random);
-    std::vector<Slip> slips = plantable(call);
-    Mistakes mistakes;
-    while (mistakes.size() < at_once) {
-      const Slip slip = slips[random.below(static_cast<int>(slips.size()))];
-      mistakes[slip.name] = any_number(slip, random);
-      std::erase_if(slips, [&](const Slip& one) { return one.aspect == slip.aspect; });
-    }
-    std::map<RowId, int> seen;
-    int free_weights = 0;
-    misread(call, mistakes, &other, [&](const RowId& id, std::int64_t, double score) {
-      free_weights += score > -kInfinity && seen[id]++ > 0 ? 1 : 0;
-      return score;
-    });
-    // No scale is fitted to so few.
-    if (mistakes.contains("scale") && free_weights < 3) continue;
-    const auto hidden = [&](const auto& entry) { return is_hidden(call, other, mistakes, entry.first); };
-    if (!call.verdict().mismatch || writes_only_zeros(call) ||
-        std::any_of(mistakes.begin(), mistakes.end(), hidden))
-      continue;
-
+    const std::optional<Planting> outcome = plant_one(at_once, seed);
+    if (!outcome) continue;
     ++tried;
-    const Explanation explanation = explain(call, &other);
-    const std::vector<Cause>& causes = explanation.causes;
-    auto found = std::find_if(causes.begin(), causes.end(),
-                              [&](const Cause& cause) { return names(cause, mistakes); });
-    if (found == causes.end()) {
-      found = std::find_if(causes.begin(), causes.end(), [&](const Cause& cause) {
-        return is_same_function(call, other, cause, mistakes);
-      });
-      renamed += found != causes.end() ? 1 : 0;
-    }
-    std::string planted;
-    for (const auto& [name, number] : mistakes)
-      planted += fmt::format(" {} {}", *kinds.insert(name).first, number);
-    EXPECT_NE(found, causes.end()) << "seed " << seed << ":" << planted << text_of(explanation);
-    first += found != causes.end() && found == causes.begin() ? 1 : 0;
+    first += outcome->first ? 1 : 0;
+    renamed += outcome->renamed ? 1 : 0;
+    for (const auto& entry : outcome->mistakes) kinds.insert(entry.first);
   }
   std::cout << fmt::format("{} planted, of {} kinds: {} first, {} under another name\n", tried, kinds.size(),
                            first, renamed);
@@ -213,6 +243,16 @@ void plant(std::size_t at_once, int count) {
 
 TEST(Causes, APlantedReadingIsFound) { plant(1, trials(150)); }
 TEST(Causes, APlantedPairIsFound) { plant(2, trials(100)); }
+
+/// The names make sure that a change to the draws does not quietly test other pairs.
+TEST(Causes, PairsThatAreHardToFitAreFound) {
+  const auto planted = [](std::uint64_t seed) { return plant_one(2, seed).value().mistakes; };
+  // Most of its wrong rows see one key, which says little of a scale.
+  EXPECT_THAT(planted(1643), ElementsAre(Key("scale"), Key("sinks_negated")));
+  // Narrow windows that lie wholly past the row's own key.
+  EXPECT_EQ(planted(2167), (Mistakes{{"mask_shift", 5}, {"window_left", 1}}));
+  EXPECT_EQ(planted(3530), (Mistakes{{"mask_shift", 5}, {"window_left", 2}}));
+}
 
 /// Three ragged causal requests, longer than two tiles of 16.
 Call ragged_call(Random& random, Dtype dtype = Dtype::bf16) {
