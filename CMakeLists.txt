@@ -21,6 +21,13 @@ endif()
 attnfuzz_compile_together(attnfuzz_problem attnfuzz_oracle attnfuzz_harness attnfuzz_report attnfuzz_properties
   attnfuzz_recording attnfuzz)
 
+if(ATTNFUZZ_SANITIZE)
+  # With sanitizers, optimising these takes far longer than it saves.
+  foreach(target attnfuzz_report attnfuzz_recording attnfuzz)
+    target_compile_options(${target} PRIVATE -O0)
+  endforeach()
+endif()
+
 include(cmake/Install.cmake)
 
 if(ATTNFUZZ_TESTS)
