@@ -10,8 +10,8 @@
 #include "problem/case_file.hpp"
 #include "problem/features_used.hpp"
 #include "problem/validate.hpp"
-#include "properties/simpler.hpp"
 #include "properties/outsiders.hpp"
+#include "properties/simpler.hpp"
 
 namespace attnfuzz {
 namespace {

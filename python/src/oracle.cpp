@@ -69,7 +69,8 @@ class Problem {
     } catch (const Error& error) {
       // The path is that of a case file, which these arguments are not.
       const std::string_view why = error.what();
-      throw Error(std::string(why.substr(why.starts_with(".compute.") ? std::string_view(".compute.").size() : 0)));
+      throw Error(
+          std::string(why.substr(why.starts_with(".compute.") ? std::string_view(".compute.").size() : 0)));
     }
     const Contract contract = parse_contract(contract_text);
     semantics_ = {heads, call_.options, contract.conventions, contract.arithmetic, call_.dtype};
@@ -116,7 +117,8 @@ class Problem {
       const nb::gil_scoped_release unlocked;
       verdict = oracle::judge(problem, outputs, {.threads = threads});
       if (const auto& wrong = verdict.mismatch) {
-        Finding finding{.failure = {wrong->output == Output::lse ? Fault::wrong_lse : Fault::wrong_output, 0, describe(*wrong, call_, false)}};
+        Finding finding{.failure = {wrong->output == Output::lse ? Fault::wrong_lse : Fault::wrong_output, 0,
+                                    describe(*wrong, call_, false)}};
         finding.recorded_call = describe(call_);
         finding.explanation = oracle::explain({problem, outputs}, threads);
         report = report::finding_text("", finding, false);
