@@ -20,7 +20,7 @@ struct Entry {
   std::string name;
   std::string summary;
   std::string contract;
-  AttnfuzzSubject subject;
+  AttnfuzzSubject subject{.device = ATTNFUZZ_CPU};
 };
 
 /// The C interface passes no context before `setup`. A worker opens only the subject that it loaded last.
