@@ -11,7 +11,7 @@ option(ATTNFUZZ_UNITY "Compile several files at a time, which makes a whole buil
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(folder problem oracle kernels harness subjects report properties recording fuzz cli bench)
+foreach(folder problem oracle kernels harness subjects report properties recording fuzz cli bench mutation/baselines)
   add_subdirectory(${folder})
 endforeach()
 if(ATTNFUZZ_PYTHON)

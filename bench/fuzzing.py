@@ -20,7 +20,7 @@ PLANTED = {
     "uniform_boundary": "batch-split",
     "reorder_loses_request": "batch-split",
     "tail_cut_keeps_kv_len": "batch-split",
-    "read_past_page_table": "page-table",
+    "next_page_id_prefetched": "page-table",
 }
 
 

@@ -150,6 +150,7 @@ class Gate {
     const GateSubject& entry = entries_.at(subject.label);
     SuiteSettings settings = suite_settings(options_, subject);
     settings.cases = options_.cases.value_or(entry.cases.value_or(file_.cases));
+    settings.cases = std::min(settings.cases, options_.first_cases.value_or(settings.cases));
     settings.jobs = options_.jobs.value_or(file_.jobs);
     settings.strict = settings.strict || file_.strict;
     std::copy_if(
@@ -161,7 +162,8 @@ class Gate {
         run_saved(subject, worker, corpus_, Outsiders::corpus, settings, observer, result);
       if (!saved_.empty()) run_saved(subject, worker, saved_, Outsiders::name, settings, observer, result);
     }
-    if (result.trouble.empty()) run_suite(subject, worker, settings, observer, result);
+    if (result.trouble.empty() && (result.findings.empty() || !settings.fail_fast))
+      run_suite(subject, worker, settings, observer, result);
   }
 
   Options options_;

@@ -67,31 +67,35 @@ class ExportedRun {
   explicit ExportedRun(std::string folder) : folder_(std::move(folder)) {}
 
   void judge(const Options& options, const Source& source) {
-    const std::string name = source.path.filename();
     ++recordings_;
-    try {
-      for (Judged& judged : try_judging(options, source)) add(std::move(judged), name);
-    } catch (const recording::NoOutput&) {
-      waiting_.push_back(name);
-    } catch (const Error& error) {
-      troubles_.push_back(name + ": " + error.what());
+    const recording::Flags& flags = options.recording;
+    for (const std::string& output : flags.outputs) kernel_of(output);
+    if (judge_present(options, source)) return;
+    if (flags.outputs.empty()) kernel_of("").waiting.push_back(source.path.filename());
+    // One kernel's missing output must not deny another its verdict.
+    for (std::size_t i = 0; i < flags.outputs.size(); ++i) {
+      Options one = options;
+      one.recording.outputs = {flags.outputs[i]};
+      if (flags.lses.size() == flags.outputs.size()) one.recording.lses = {flags.lses[i]};
+      if (!judge_present(one, source)) kernel_of(flags.outputs[i]).waiting.push_back(source.path.filename());
     }
   }
 
   std::vector<SubjectResult> finish(const Names& missing) {
     if (kernels_.empty()) kernels_.emplace_back();
-    if (!waiting_.empty()) {
-      troubles_.insert(
-          troubles_.begin(),
-          fmt::format(
-              "no output yet in {} of {}: {}\nAdd them, or delete the cases that the kernel does not take",
-              waiting_.size(), counted(recordings_, "recording"), some_of(waiting_)));
-    }
     std::vector<SubjectResult> results;
     for (Kernel& kernel : kernels_) {
       SubjectResult& result = results.emplace_back(std::move(kernel.result));
       result.subject = kernels_.size() > 1 ? folder_ + ":" + kernel.output : folder_;
-      result.trouble = fmt::format("{}", fmt::join(troubles_, "\n"));
+      Names troubles = troubles_;
+      if (!kernel.waiting.empty()) {
+        troubles.insert(
+            troubles.begin(),
+            fmt::format(
+                "no output yet in {} of {}: {}\nAdd them, or delete the cases that the kernel does not take",
+                kernel.waiting.size(), counted(recordings_, "recording"), some_of(kernel.waiting)));
+      }
+      result.trouble = fmt::format("{}", fmt::join(troubles, "\n"));
       if (!missing.empty()) result.remarks.push_back("exported, but no longer there: " + some_of(missing));
       for (Group& group : kernel.groups) {
         if (group.names.size() > 1)
@@ -118,7 +122,26 @@ class ExportedRun {
     std::string output;
     SubjectResult result;
     std::vector<Group> groups;
+    Names waiting;
   };
+
+  Kernel& kernel_of(const std::string& output) {
+    const auto found = std::ranges::find(kernels_, output, &Kernel::output);
+    return found != kernels_.end() ? *found : kernels_.emplace_back(Kernel{output});
+  }
+
+  /// False if an output is missing.
+  bool judge_present(const Options& options, const Source& source) {
+    const std::string name = source.path.filename();
+    try {
+      for (Judged& judged : try_judging(options, source)) add(std::move(judged), name);
+    } catch (const recording::NoOutput&) {
+      return false;
+    } catch (const Error& error) {
+      troubles_.push_back(name + ": " + error.what());
+    }
+    return true;
+  }
 
   static std::string likeness_of(const Finding& finding) {
     const Explanation& why = *finding.explanation;
@@ -130,8 +153,7 @@ class ExportedRun {
   }
 
   void add(Judged judged, const std::string& name) {
-    auto kernel = std::ranges::find(kernels_, judged.output, &Kernel::output);
-    if (kernel == kernels_.end()) kernel = kernels_.insert(kernel, {judged.output});
+    Kernel* kernel = &kernel_of(judged.output);
     SubjectResult& total = kernel->result;
     SubjectResult& one = judged.result;
     total.passed += one.passed;
@@ -159,7 +181,6 @@ class ExportedRun {
   std::string folder_;
   std::int64_t recordings_ = 0;
   std::vector<Kernel> kernels_;
-  Names waiting_;
   Names troubles_;
 };
 

@@ -84,6 +84,7 @@ void add_generating_flags(CLI::App& command, Options& options, const std::string
   });
   add_flag(command, "--time", "TIME", time,
            [&](const std::string& text) { options.seconds = parse_duration("--time", text); });
+  command.add_flag("--fail-fast", options.fail_fast, "Stop at the first finding");
   add_flag(command, "--shard", "i/n", "Run only the i-th of every n cases, counting from 1",
            [&](const std::string& text) {
              const std::size_t slash = text.find('/');
@@ -238,6 +239,10 @@ int run(int argc, char** argv, Options& options) {
   gating.add_option("SUBJECT", options.subjects, "Only these of the file's subjects")->type_name("");
   add_flag(gating, "--file", "FILE", fmt::format("The gate file [{}]", kDefaultGateFile),
            [&](const std::string& text) { options.gate_file = text; });
+  add_flag(gating, "--first", "N", "No more than the first N generated cases of each subject",
+           [&](const std::string& text) {
+             options.first_cases = whole_number<std::int64_t>("--first", text, 1, kMostCases);
+           });
   add_judging_flags(gating, options, /*with_contract=*/false);
   add_harness_flags(gating, options);
   add_generating_flags(gating, options, "Cases per subject, instead of the file's",

@@ -37,11 +37,13 @@ struct Options {
   double hang_seconds = kDefaultHangSeconds;
   bool json = false;
   bool strict = false;
+  bool fail_fast = false;
   Sanitizer sanitizer = Sanitizer::none;
 
   std::uint64_t seed = 1;
   bool seed_given = false;
   std::optional<std::int64_t> cases;
+  std::optional<std::int64_t> first_cases;
   std::optional<double> seconds;
   int shard = 1;
   int shards = 1;

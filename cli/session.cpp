@@ -177,7 +177,8 @@ SuiteSettings suite_settings(const Options& options, const Subject& subject) {
           .shards = options.shards,
           .jobs = options.jobs.value_or(std::min(usable_cores(), most_workers)),
           .properties = options.properties,
-          .strict = options.strict};
+          .strict = options.strict,
+          .fail_fast = options.fail_fast};
 }
 
 Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
@@ -199,6 +200,7 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
       own.contract_file = file->second;
     result.subjects.push_back(run_subject(own, subject, planned, run));
     say(options, "\n" + report::subject_text(result.subjects.back(), in_colour()));
+    if (options.fail_fast && !result.subjects.back().findings.empty()) break;
   }
   result.seconds = watch.seconds();
   return result;

@@ -1,39 +1,18 @@
-# A mutant is a few text replacements, applied at build time to a copy of kernels/. Its file has lines like
-#
-#   replace(src/scores.hpp "position + right + 1" "position + right + 2")
-#
-# and the build fails unless each old text occurs exactly once.
+# A mutant is a patch, applied at build time to a copy of kernels/. The build fails if it no longer applies.
 
-if(CMAKE_SCRIPT_MODE_FILE)
-  function(replace file old new)
-    file(READ ${TO}/${file} text)
-    string(FIND "${text}" "${old}" first)
-    string(FIND "${text}" "${old}" last REVERSE)
-    if(first EQUAL -1 OR NOT first EQUAL last)
-      message(FATAL_ERROR "${MUTANT}: kernels/${file} must hold this exactly once:\n${old}")
-    endif()
-    string(REPLACE "${old}" "${new}" text "${text}")
-    file(WRITE ${TO}/${file} "${text}")
-  endfunction()
+find_program(ATTNFUZZ_PATCH patch REQUIRED)
 
-  file(REMOVE_RECURSE ${TO})
-  file(COPY ${FROM}/ DESTINATION ${TO})
-  file(GLOB_RECURSE copies ${TO}/*)
-  file(TOUCH ${copies})
-  include(${MUTANT})
-  return()
-endif()
-
-# attnfuzz_mutate(<variable> <mutant file> <source under kernels/>...) sets the variable to the mutated sources, as
-# C++ for the CPU back end. Link them ahead of the libraries that they replace parts of.
+# attnfuzz_mutate(<variable> <patch> <source under kernels/>...) sets the variable to the mutated sources, as C++ for
+# the CPU back end. Link them ahead of the libraries that they replace parts of.
 function(attnfuzz_mutate variable mutant)
   cmake_path(GET mutant STEM name)
   set(copy ${CMAKE_CURRENT_BINARY_DIR}/${name})
-  list(TRANSFORM ARGN PREPEND ${copy}/ OUTPUT_VARIABLE sources)
+  list(TRANSFORM ARGN PREPEND ${copy}/kernels/ OUTPUT_VARIABLE sources)
   file(GLOB_RECURSE originals ${PROJECT_SOURCE_DIR}/kernels/*.cu ${PROJECT_SOURCE_DIR}/kernels/*.?pp)
   add_custom_command(OUTPUT ${sources}
-    COMMAND ${CMAKE_COMMAND} -DFROM=${PROJECT_SOURCE_DIR}/kernels -DTO=${copy} -DMUTANT=${mutant}
-      -P ${CMAKE_CURRENT_FUNCTION_LIST_FILE}
+    COMMAND ${CMAKE_COMMAND} -E rm -rf ${copy}
+    COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/kernels ${copy}/kernels
+    COMMAND ${ATTNFUZZ_PATCH} --quiet --force --fuzz=0 -p1 -d ${copy} -i ${mutant}
     DEPENDS ${mutant} ${originals}
     COMMENT "Planting ${name}"
     VERBATIM)

@@ -96,6 +96,8 @@ class Runner::Session {
   }
 
  private:
+  bool has_other_judge() const { return observer_ != nullptr && observer_->other_judge; }
+
   void run_planner(const SplitCase& batch) {
     witness_(index_);
     const SplitPlan plan = call_planner(subject_, batch, runner_.arena_);
@@ -200,6 +202,8 @@ class Runner::Session {
         {call.heads, call.options, contract.conventions, contract.arithmetic, call.dtype},
         requests,
         sample.rows};
+    if (has_other_judge())
+      return observer_->other_judge({call, problem.semantics, inputs, outputs, sample.rows});
     if (observer_ != nullptr && observer_->call == index_)
       observer_->seen = ObservedCall{call, problem.semantics, inputs, outputs, sample.rows};
     const Verdict verdict = oracle::judge(problem, results, runner_.method_);
@@ -225,7 +229,7 @@ class Runner::Session {
 
   void compare_with_earlier(const Call& call, LogicalOutputs outputs) {
     const EnumSet<Variation> claimed = runner_.contract_.bitwise;
-    if (claimed.empty()) return;
+    if (claimed.empty() || has_other_judge()) return;
     bool compared = false;
     for (std::size_t i = 0; i < earlier_.size(); ++i) {
       const auto ways = variations_between(case_.calls[i], call);

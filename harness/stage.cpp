@@ -240,9 +240,14 @@ void Stage::write_table(const Call& call) {
   table.fill(std::bit_cast<Element>(kBadIndex));
   for (std::int64_t row = 0; row < extents_.batch; ++row) {
     const std::vector<std::int32_t>& pages = call.requests[row].pages;
-    for (std::int64_t i = 0; i < extents_.table_width; ++i) {
-      put_at(table, row * arguments_.block_table.strides[0] + i, i < std::ssize(pages) ? pages[i] : padding);
-    }
+    const std::int64_t expired = expired_pages(call, call.requests[row]);
+    const auto entry = [&](std::int64_t i) {
+      if (i >= expired) return i < std::ssize(pages) ? pages[i] : padding;
+      if (call.placement.paging->expired == Expired::padding) return padding;
+      return pages[expired + i % (std::ssize(pages) - expired)];
+    };
+    for (std::int64_t i = 0; i < extents_.table_width; ++i)
+      put_at(table, row * arguments_.block_table.strides[0] + i, entry(i));
   }
 }
 

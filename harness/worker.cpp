@@ -49,9 +49,9 @@ std::string ask(Process& process, Tag tag, std::string_view body, const std::str
                           last_words(process.take_output())));
 }
 
-/// A right subject is far faster than these rates, in multiply-adds a second.
+/// In hang timeouts. Within the default one, a right subject does far more multiply-adds than these.
 double allowance(const Case& c, DeviceKind device) {
-  return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e9 : 1e7);
+  return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e10 : 1e8);
 }
 
 }  // namespace
@@ -128,7 +128,7 @@ Outcome Worker::run(const Case& c, double patience, const Message& request) {
 }
 
 double Worker::time_limit(const Case& c, double patience) const {
-  double seconds = patience * (settings_.hang_seconds + allowance(c, subject_.device));
+  double seconds = patience * settings_.hang_seconds * (1 + allowance(c, subject_.device));
   if (subject_.contract.compiles()) {
     const double compiling = 2 * *subject_.slowest;
     seconds += patience < 1 ? compiling : std::max(compiling, kCompileShare * settings_.hang_seconds);
@@ -138,7 +138,7 @@ double Worker::time_limit(const Case& c, double patience) const {
 
 Outcome Worker::await_outcome(const Case& c, double patience, const Message& request) {
   const double limit = time_limit(c, patience);
-  const bool small = allowance(c, subject_.device) < 1;
+  const bool small = allowance(c, subject_.device) < 0.1;
   if (!is_sanitized()) process_->take_output();
   process_->send(request.tag, request.body);
   int call = kInHarness;

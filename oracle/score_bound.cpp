@@ -49,6 +49,8 @@ void ScoreBound::add_product(const Semantics& semantics, const RequestInputs& re
   per_rounding_ *= compound;
   per_abs_dot_ = scale_ * operands * compound;
   per_dot_ = scale_ * kScaleRoundings * kEpsilon;
+  // The scale, or its quotient by the cap, may be flushed.
+  per_dot_ += std::min(scale_, std::max(cap_, 1.0) * kFp32Flush);
 
   const double scaled_q_underflow =
       arithmetic.steps.has(Step::scaled_q) ? underflow_error(request.q.dtype, arithmetic) : kFp32Flush;
@@ -99,7 +101,13 @@ void ScoreBound::set_limits(const Semantics& semantics, const RequestInputs& req
   // Half of the range, since two scores are subtracted.
   const double room = range_under(Step::narrow_scores) / 2 - 2 * largest_bias(request, row.slope);
   const bool q_fits = row.q.largest * gain <= range_under(Step::scaled_q);
-  abs_dot_limit_ = q_fits ? room / gain : 0;
+  // No kernel divides by a scale of zero, and the reciprocal of a subnormal one may be infinite.
+  quotient_limit_ = scale_ == 0           ? kInfinity
+                    : scale_ < kFp32Flush ? 0
+                                          : scale_ * largest_finite(Dtype::fp32) / 8;
+  const bool slope_fits = row.slope == 0 || largest_bias(request, row.slope) < quotient_limit_;
+  const bool cap_fits = cap_ == 0 || 8 / cap_ < largest_finite(Dtype::fp32);
+  abs_dot_limit_ = q_fits && slope_fits && cap_fits ? room / gain : 0;
   bias_limit_ = room / 2;
   k_limit_ = largest_finite(Dtype::fp32) / gain;
 }

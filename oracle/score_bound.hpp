@@ -43,11 +43,15 @@ class ScoreBound {
   /// What adding a finite entry of the dense mask to `score` costs.
   double bias_error(double score, double bias) const {
     if (bias == 0) return 0;
-    return bias < bias_limit_ ? std::abs(bias) * per_bias_ + std::abs(score) * per_biased_ + with_bias_
-                              : kInfinity;
+    if (!(bias < std::min(bias_limit_, quotient_limit_))) return kInfinity;
+    return std::abs(bias) * per_bias_ + std::abs(score) * per_biased_ + with_bias_ +
+           (-bias < quotient_limit_ ? 0 : kLostKey);
   }
 
  private:
+  /// A score error that leaves less of a weight than fp64 can tell from none.
+  static constexpr double kLostKey = 40;
+
   void add_product(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
   void add_options(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
   void set_limits(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
@@ -78,6 +82,7 @@ class ScoreBound {
   double per_biased_ = 0;
   double with_bias_ = 0;
   double bias_limit_ = 0;
+  double quotient_limit_ = 0;  ///< A bias this large may overflow when it is divided by the scale.
   double abs_dot_limit_ = 0;
   double k_limit_ = 0;
 };

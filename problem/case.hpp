@@ -42,12 +42,18 @@ struct Request {
 enum class TablePadding { spare_page, minus_one, huge };
 constexpr auto names(TablePadding) { return std::array{"spare_page", "minus_one", "huge"}; }
 
+/// What the table has for pages that lie wholly before every row's window, which an engine frees. `reused` is
+/// a page that comes later in the same row.
+enum class Expired { kept, padding, reused };
+constexpr auto names(Expired) { return std::array{"kept", "padding", "reused"}; }
+
 struct Paging {
   int page_size = 16;
   int pool_pages = 1;
   int spare_columns = 0;  ///< By how much the table is wider than its longest row.
   int table_pad = 0;      ///< Entries between the end of one row of the table and the start of the next.
   TablePadding padding = TablePadding::spare_page;
+  Expired expired = Expired::kept;
 
   bool operator==(const Paging&) const = default;
 };

@@ -140,12 +140,13 @@ void read_table(const Field& table, Call& call) {
 }
 
 void read_paging(const Field& field, Call& call, const std::string& call_path) {
-  field.expect_keys({"page_size", "pool_pages", "table", "spare_columns", "table_pad", "padding"});
+  field.expect_keys({"page_size", "pool_pages", "table", "spare_columns", "table_pad", "padding", "expired"});
   Paging& paging = call.placement.paging.emplace();
   field.at("page_size").read(paging.page_size);
   field.read("spare_columns", paging.spare_columns);
   field.read("table_pad", paging.table_pad);
   field.read("padding", paging.padding);
+  field.read("expired", paging.expired);
   if (const auto table = field.find("table")) {
     read_table(*table, call);
   } else {

@@ -83,6 +83,7 @@ Json paging_json(const Paging& paging, const std::vector<Request>& requests) {
   put(json, "spare_columns", paging.spare_columns);
   put(json, "table_pad", paging.table_pad);
   put(json, "padding", paging.padding);
+  put(json, "expired", paging.expired);
   // A line of a file can stand for millions of pages in order, and spelled out they could not be read back.
   constexpr std::int64_t kMostSpelledOut = 1 << 17;
   if (pages_in_order(requests) > kMostSpelledOut) return json;

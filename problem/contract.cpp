@@ -141,6 +141,8 @@ Features consistent(Features features) {
                                         {fused_kv, strides},
                                         {alibi_per_request, alibi},
                                         {right_window, window},
+                                        {expired_pages, window},
+                                        {expired_pages, permuted_pages},
                                         {empty_batch, empty_requests}}) {
     if (!features.has(needed)) features.set(feature, false);
   }

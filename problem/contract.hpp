@@ -41,8 +41,8 @@ inline constexpr Features kExpectedFeatures{
 
 /// Features that a subject would ignore rather than refuse if it knew nothing of them. They are probed only
 /// if its contract asks for that.
-inline constexpr Features kOptInFeatures{Feature::graph, Feature::bool_mask, Feature::additive_mask,
-                                         Feature::broadcast_mask, Feature::append};
+inline constexpr Features kOptInFeatures{Feature::graph,          Feature::bool_mask, Feature::additive_mask,
+                                         Feature::broadcast_mask, Feature::append,    Feature::expired_pages};
 
 /// What a subject may demand of the lengths in a call.
 enum class LengthRule { same_q, same_kv, q_equals_kv, q_within_kv, some_request };

@@ -72,6 +72,9 @@ void add_placement(const Call& call, Words& words) {
     words.push_back(fmt::format("{}pages of {}", order, paging->page_size));
     if (paging->padding != TablePadding::spare_page)
       words.push_back(fmt::format("{} table padding", name_of(paging->padding)));
+    if (paging->expired != Expired::kept)
+      words.emplace_back(paging->expired == Expired::reused ? "expired pages reused"
+                                                            : "padding for expired pages");
     if (paging->table_pad > 0) words.emplace_back("strided table");
   }
   if (placement.spare_keys > 0) words.push_back(counted(placement.spare_keys, "spare key"));

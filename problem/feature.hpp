@@ -40,6 +40,7 @@ enum class Feature {
   additive_mask,
   broadcast_mask,
   append,
+  expired_pages,
   // These are a batch planner's.
   planner,
   reorder,
@@ -56,7 +57,8 @@ constexpr auto names(Feature) {
                     "paged", "splits", "graph", "several_requests", "empty_requests", "empty_batch",
                     "rows_without_keys", "permuted_pages", "shared_pages", "strides", "fused_kv",
                     "broadcast_kv", "far_offsets", "stream", "bool_mask", "additive_mask", "broadcast_mask",
-                    "append", "planner", "reorder", "uniform", "prompt_phase", "padding", "micro_batches"};
+                    "append", "expired_pages", "planner", "reorder", "uniform", "prompt_phase", "padding",
+                    "micro_batches"};
   // clang-format on
 }
 

@@ -50,6 +50,7 @@ Features request_features(const Call& call) {
     any_row = any_row || request.q_len > 0;
     if (request.q_len == 0 || request.kv_len == 0) used.set(Feature::empty_requests);
     if (has_row_without_keys(call.options, request)) used.set(Feature::rows_without_keys);
+    if (call.placement.paging && expired_pages(call, request) > 0) used.set(Feature::expired_pages);
     if (used.has(Feature::permuted_pages))
       pages.insert(pages.end(), request.pages.begin(), request.pages.end());
   }

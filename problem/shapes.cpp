@@ -196,11 +196,22 @@ std::optional<std::int64_t> pages_in_order(std::span<const Request> requests) {
   return next;
 }
 
+int expired_pages(const Call& call, const Request& request) {
+  const Paging& paging = *call.placement.paging;
+  const Options& options = call.options;
+  if (paging.expired == Expired::kept || options.window_left < 0 || options.alignment == Alignment::top_left)
+    return 0;
+  const std::int64_t first_seen =
+      std::int64_t{request.kv_len} - std::max(request.q_len, 1) - options.window_left;
+  return static_cast<int>(std::max<std::int64_t>(first_seen, 0) / paging.page_size);
+}
+
 std::int64_t work_of(const Call& call) {
   constexpr std::int64_t kTile = 16;
   std::int64_t pairs = 0;
   for (const Request& request : call.requests) {
-    pairs = saturating_sum(pairs, (request.q_len + kTile) * (request.kv_len + kTile));
+    const std::int64_t rows = request.q_len > 0 ? request.q_len + kTile : 1;
+    pairs = saturating_sum(pairs, rows * (request.kv_len + kTile));
   }
   return saturating_product({pairs, call.heads.q, call.heads.qk_size + call.heads.v_size});
 }

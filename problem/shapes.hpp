@@ -57,14 +57,17 @@ std::int64_t page_pitch(const Call& call, Tensor tensor);
 
 int pages_needed(const Request& request, int page_size);
 
+/// How many of the request's first pages the table no longer names. The call must be paged.
+int expired_pages(const Call& call, const Request& request);
+
 /// Gives the requests consecutive pages from 0, in a pool with one page to spare. The call must be paged.
 void assign_pages_in_order(Call& call);
 
 /// Whether the requests have consecutive pages from 0, and if so how many.
 std::optional<std::int64_t> pages_in_order(std::span<const Request> requests);
 
-/// Multiply-adds, as if each request had 16 more rows and keys: a rough cost that allows for partly filled
-/// tiles.
+/// Multiply-adds, as if each request that has rows had 16 more rows and keys: a rough cost that allows for
+/// partly filled tiles.
 std::int64_t work_of(const Call& call);
 std::int64_t work_of(const Case& c);
 

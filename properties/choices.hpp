@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -24,6 +25,12 @@ class Choices {
 
   /// For a subject that compiles: the call whose type, heads, options and layouts the calls drawn keep.
   const Call* model = nullptr;
+  /// For a large call: which count passes a limit, taken modulo their number. Unset, that is drawn too.
+  std::optional<std::int64_t> extreme;
+
+  /// Large calls are too few for chance to cross each with each option. So most take every option that
+  /// depends on a position or a head, and leave the splits to the subject.
+  bool is_crowded() const { return extreme && *extreme % 3 != 0; }
 
   /// Both ends included; `low` if there is nothing above it.
   int between(int low, int high) {

@@ -51,7 +51,11 @@ void move_far(const Contract& contract, Call& call) {
   }
   use_pages(contract, call);
   const std::int64_t pitch = geometry_of(call, extents_of(call), Tensor::k).strides[Axis::page];
-  compact_pages(call, static_cast<int>(std::min<std::int64_t>(ceil_div(kMark, pitch), INT32_MAX - 64)));
+  const auto far = static_cast<int>(std::min<std::int64_t>(ceil_div(kMark, pitch), INT32_MAX / 2 - 64));
+  compact_pages(call, far);
+  // An unsigned product wraps only twice as far out.
+  call.requests.front().pages.back() += far;
+  call.placement.paging->pool_pages += far;
 }
 
 void add_math(const Contract& contract, Feature feature, Call& call) {
@@ -114,6 +118,15 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
                        .broadcast = {Axis::batch, Axis::head}};
       return;
     case Feature::append: call.append = true; return;
+    case Feature::expired_pages: {
+      const int two_pages = 2 * contract.page_sizes.nearest(16);
+      Request& request = call.requests.front();
+      request.kv_len = std::min(request.kv_len + two_pages, contract.max_kv_len);
+      call.options.window_left = 3;
+      use_pages(contract, call);
+      placement.paging->expired = Expired::padding;
+      return;
+    }
     case Feature::rows_without_keys:
       if (contract.has(Feature::bool_mask)) {
         call.mask = Mask{.empty_rows = true};
@@ -161,6 +174,22 @@ Call plain_call(const Contract& contract) {
   if (!contract.has(Feature::packed)) use_pages(contract, call);
   conform(call, contract);
   return call;
+}
+
+Case alignment_sweep(const Contract& contract, std::int64_t lap) {
+  constexpr int kTile = 128;
+  Call call = plain_call(contract);
+  const int size = contract.head_dims.nearest(16);
+  call.heads = {1, 1, size, size};
+  call.options.causal = contract.has(Feature::causal);
+  call.requests.clear();
+  const int rows = lap % 2 == 0 ? 32 : kTile;
+  if (contract.has(Feature::window)) call.options.window_left = kTile + rows - 1;
+  for (int i = 0; i < kTile; ++i) add_request(contract, rows, kTile + rows / 2 + i, call);
+  call.values = {.scores = ScorePattern::flat, .v = ValuePattern::stripes};
+  if (call.placement.paging) use_pages(contract, call);
+  conform(call, contract);
+  return {{call}};
 }
 
 Case directed_case(const Contract& contract, Feature feature) {

@@ -54,7 +54,7 @@ Call draw_afresh(Choices& choices, const Contract& contract, Size size) {
 
   Placement& placement = call.placement;
   if (contract.has(Feature::lse) && !choices.one_in(3)) placement.with_lse = true;
-  if (contract.has(Feature::splits) && choices.one_in(2))
+  if (contract.has(Feature::splits) && !choices.is_crowded() && choices.one_in(2))
     placement.splits = draw_splits(choices, contract, call);
   if (contract.has(Feature::stream) && choices.one_in(4)) placement.launch = Launch::stream;
   if (placement.paging) draw_pages(choices, contract, call);
@@ -66,7 +66,7 @@ Call draw_afresh(Choices& choices, const Contract& contract, Size size) {
 
 Size draw_size(Choices& choices, Size largest) {
   const int lot = choices.between(1, 32);
-  return std::min(largest, lot == 32 ? Size::large : lot > 27 ? Size::medium : Size::small);
+  return std::min(largest, lot > 27 ? Size::medium : Size::small);
 }
 
 int draw_splits(Choices& choices, const Contract& contract, const Call& call) {
@@ -85,7 +85,7 @@ Call draw_call(Choices& choices, const Contract& contract, Size size) {
 }
 
 Call draw_small_call(Choices& choices, const Contract& contract, Size largest) {
-  const Size size = draw_size(choices, std::min(largest, Size::medium));
+  const Size size = draw_size(choices, largest);
   return draw_call(choices, contract, size);
 }
 

@@ -13,13 +13,13 @@ namespace attnfuzz {
 /// `tiny` suits a fuzzer. `large` passes the limits of 8-bit and 16-bit integers and of grids.
 enum class Size { tiny, small, medium, large };
 
-/// Mostly small, sometimes medium, and rarely large; never above `largest`.
+/// Mostly small and sometimes medium; never above `largest`. A run gives large calls turns of their own.
 Size draw_size(Choices& choices, Size largest);
 
 /// A whole call, valid and inside the contract.
 Call draw_call(Choices& choices, const Contract& contract, Size size);
 
-/// For cases of several calls: draws the size too, and never a large one.
+/// For cases of several calls: draws the size too.
 Call draw_small_call(Choices& choices, const Contract& contract, Size largest);
 
 // The steps of draw_call, in its order, for properties that draw one part of a call again.

@@ -154,6 +154,9 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   paging.padding = contract.any_table_padding
                        ? choices.pick({TablePadding::spare_page, TablePadding::minus_one, TablePadding::huge})
                        : TablePadding::spare_page;
+  paging.expired = contract.has(Feature::expired_pages) && call.options.window_left >= 0
+                       ? choices.pick({Expired::kept, Expired::padding, Expired::reused})
+                       : Expired::kept;
 }
 
 void align_mask(const Contract& contract, Call& call) {

@@ -127,9 +127,26 @@ void draw_sharing(Choices& choices, const Contract& contract, Call& call) {
   }
 }
 
-int draw_past_integer(Choices& choices) {
-  const int edge = choices.pick({1 << 15, 1 << 16, 1 << 16});
-  return edge + choices.pick({1, 0, 2, 17, 300, 1000});
+/// In the order in which a run takes them.
+enum class Extreme {
+  keys_past_15_bits,
+  many_tiles,
+  requests_past_8_bits,
+  padding_past_16_bits,
+  grouped_heads_past_16_bits,
+  rows_past_16_bits,
+  keys_past_16_bits,
+  rows_among_padding,
+  requests_past_16_bits,
+  heads_past_16_bits,
+};
+constexpr int kExtremes = static_cast<int>(Extreme::heads_past_16_bits) + 1;
+
+/// Padding costs next to nothing, so even a slow subject gets through a great deal of it.
+void empty_most_requests(Call& call) {
+  for (std::size_t i = 0; i + 8 < call.requests.size(); ++i) {
+    if (i % 1021 != 0) call.requests[i].q_len = call.requests[i].kv_len = 0;
+  }
 }
 
 /// One count is large and all else small, so that the case stays affordable.
@@ -140,52 +157,73 @@ void draw_large(Choices& choices, const Contract& contract, Call& call) {
     for (Request& request : call.requests)
       draw_request(lengths, call, Phase::mixed, 2, {batch, q_len, kv_len}, request);
   };
-  const auto small_heads = [&](int group) {
+  const auto small_heads = [&](int group, int size) {
     set_heads(contract, 1, group, call.heads);
-    call.heads.qk_size = call.heads.v_size = contract.head_dims.nearest(std::min(call.heads.qk_size, 64));
+    call.heads.qk_size = call.heads.v_size = contract.head_dims.nearest(std::min(call.heads.qk_size, size));
+  };
+  const auto small_pages = [&](int size) {
+    auto& paging = call.placement.paging;
+    if (paging) paging->page_size = contract.page_sizes.nearest(std::min(paging->page_size, size));
+    return paging ? paging->page_size : 1;
   };
   const auto set_one = [&](int q_len, int kv_len) {
     Request& request = call.requests[choices.below(call.requests.size())];
     request.q_len = q_len;
     request.kv_len = kv_len;
   };
-  const int many = draw_past_integer(choices);
+  const int past = choices.pick({1, 2, 17, 300, 1000});
   const int few = choices.between(1, 4);
-  switch (choices.between(0, 7)) {
-    case 0:
-    case 1:  // A long history among short ones.
-      small_heads(choices.pick({1, 1, 2, 4}));
+  const auto extreme =
+      static_cast<Extreme>(choices.extreme ? *choices.extreme % kExtremes : choices.below(kExtremes));
+  switch (extreme) {
+    case Extreme::keys_past_15_bits:
+    case Extreme::keys_past_16_bits:  // A long history among short ones.
+      small_heads(choices.pick({1, 1, 2, 4}), 32);
       short_requests(choices.between(1, 8), 8, 100);
-      return set_one(few, many);
-    case 2:
-    case 3: {  // Many tiles of rows and of keys.
+      return set_one(few, (extreme == Extreme::keys_past_15_bits ? 1 << 15 : 1 << 16) + past);
+    case Extreme::many_tiles: {
       set_heads(contract, std::min(call.heads.kv, 2), std::min(call.heads.group(), 4), call.heads);
       short_requests(few, 300, 1100);
       const int rows = draw_length(choices, call, 2100);
       return set_one(rows, rows + draw_length(choices, call, 4200) - 1);
     }
-    case 4:  // More requests than a byte counts.
-      small_heads(choices.pick({1, 2, 4}));
+    case Extreme::requests_past_8_bits:
+      small_heads(choices.pick({1, 2, 4}), 64);
       return short_requests(256 + few, 4, 40);
-    case 5:  // More requests than a grid's y or z.
-      small_heads(1);
-      if (auto& paging = call.placement.paging)
-        paging->page_size = contract.page_sizes.nearest(std::min(paging->page_size, 4));
-      return short_requests(
-          call.placement.paging && call.placement.paging->page_size > 16 ? 1024 + few : 65535 + few, 1, 2);
-    case 6:  // More heads than that.
-      small_heads(1);
-      if (auto& paging = call.placement.paging)
-        paging->page_size = contract.page_sizes.nearest(std::min(paging->page_size, 2));
+    case Extreme::padding_past_16_bits:
+    case Extreme::requests_past_16_bits: {  // More than a grid's y or z.
+      small_heads(1, 64);
+      short_requests(small_pages(4) > 16 ? 1024 + few : 65536 + few, 1, 2);
+      if (extreme == Extreme::requests_past_16_bits || !contract.has(Feature::empty_requests)) return;
+      return empty_most_requests(call);
+    }
+    case Extreme::rows_among_padding:  // The product of the two counts passes 2^31, even in tiles of 8 rows.
+      small_heads(4, 8);
+      if (small_pages(4) > 16 || contract.form != Form::thd || !contract.has(Feature::empty_requests) ||
+          !contract.lengths.empty())
+        return short_requests(few, 8, 100);
+      short_requests(65536 + few, 1, 2);
+      empty_most_requests(call);
+      call.requests.back().q_len = 65536 + past;
+      call.requests.back().kv_len = few;
+      return;
+    case Extreme::grouped_heads_past_16_bits:
+    case Extreme::heads_past_16_bits: {
+      const bool grouped = extreme == Extreme::grouped_heads_past_16_bits && contract.has(Feature::gqa);
+      small_heads(1, grouped ? 8 : 64);
+      const bool large_pages = small_pages(2) > 2;
       set_heads(contract,
-                call.placement.paging && call.placement.paging->page_size > 2 ? 256 + few : 65535 + few, 1,
-                call.heads);
-      if (contract.has(Feature::gqa) && choices.one_in(2)) set_heads(contract, 257, 256, call.heads);
-      return short_requests(1, 1, 2);
-    default:  // More packed rows than that.
-      small_heads(choices.pick({1, 2}));
+                grouped       ? 257
+                : large_pages ? 256 + few
+                              : 65535 + few,
+                grouped ? 256 : 1, call.heads);
+      short_requests(1, 1, 2);
+      return set_one(1, 2);
+    }
+    case Extreme::rows_past_16_bits:
+      small_heads(choices.pick({1, 2}), 16);
       short_requests(few, 8, 100);
-      return set_one(many, draw_length(choices, call, 100));
+      return set_one(65536 + past, draw_length(choices, call, 40));
   }
 }
 
@@ -222,9 +260,13 @@ void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& c
   const Phase phase =
       choices.pick({Phase::mixed, Phase::mixed, Phase::decode, Phase::verify, Phase::prefill, Phase::chunk});
   const int drafts = choices.between(2, 8);
+  // As in a graph that was captured for more requests than are left.
+  const bool mostly_padding = contract.has(Feature::empty_requests) && call.requests.size() > 2 &&
+                              choices.one_in(phase == Phase::decode ? 3 : 16);
   for (Request& request : call.requests) {
     request.prefix.reset();
     draw_request(choices, call, phase, drafts, scale_of(size), request);
+    if (mostly_padding && !choices.one_in(3)) request.q_len = request.kv_len = 0;
   }
   apply_limits(contract, call);
   shorten(contract, 4 * scale_of(size).work, call);

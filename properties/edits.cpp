@@ -120,6 +120,7 @@ void remove_unrepaired(Call& call, Feature feature) {
       call.mask->broadcasting = Broadcasting::size_one;
       return;
     case Feature::append: call.append = false; return;
+    case Feature::expired_pages: placement.paging->expired = Expired::kept; return;
     default: return;
   }
 }

@@ -38,7 +38,8 @@ Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, c
   // A GPU's context takes as long to make as a few hundred small cases.
   const int start_effort = subject.device == DeviceKind::cuda ? 50 : 5;
   const Shrunk shrunk =
-      shrink(failing.c, failing.failure, subject.contract, run, workers == Workers::fresh ? start_effort : 0);
+      shrink(failing.c, failing.failure, subject.contract, run,
+             {workers == Workers::fresh ? start_effort : 0, subject.device == DeviceKind::cpu});
   Finding finding =
       unshrunk({shrunk.smallest, shrunk.failure, failing.property, failing.index}, subject.contract);
   finding.requests_before = unshrunk(failing, subject.contract).requests_before;

@@ -17,6 +17,11 @@ extern const Property kAccuracy, kPageOrder, kOtherLayout, kAloneOrBatched, kAny
 
 namespace {
 
+/// Left to chance, some kinds of large call would miss a run. A prime spreads them over workers and shards.
+constexpr std::int64_t kTurnsPerLargeCall = 47;
+constexpr std::int64_t kTurnsPerSweep = 499;
+constexpr std::int64_t kFirstSweep = 70;
+
 /// Runs of cases share a configuration. They start short, so that a short run crosses many features, and
 /// double four times.
 std::int64_t configuration_number(std::int64_t turn, std::int64_t run) {
@@ -100,6 +105,12 @@ DrawnCase CaseSource::at(std::int64_t index) const {
   if (index < std::ssize(directed_)) return {&kMatchesOracle, directed_case(contract_, directed_[index])};
   RandomChoices choices(random_for(seed_, index));
   const std::int64_t turn = index - std::ssize(directed_);
+  if (properties_.front() == &kMatchesOracle && (turn + 1) % kTurnsPerLargeCall == 0) {
+    choices.extreme = turn / kTurnsPerLargeCall;
+    return {&kMatchesOracle, {{draw_call(choices, contract_, Size::large)}}};
+  }
+  if (properties_.front() == &kMatchesOracle && turn % kTurnsPerSweep == kFirstSweep)
+    return {&kMatchesOracle, alignment_sweep(contract_, turn / kTurnsPerSweep)};
   Call model;
   if (contract_.compiles()) {
     model = draw_model(contract_, seed_, configuration_number(turn, contract_.cases_per_configuration));

@@ -46,7 +46,7 @@ struct DrawnCase {
 };
 
 /// The cases of a run: first one directed case per feature of the contract, then one of each property, then
-/// any.
+/// any, with a large call now and then.
 class CaseSource {
  public:
   /// `only` names the properties wanted, or is empty for all.

@@ -54,9 +54,15 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
     } else if (ledger.record(c, *trial->outcome,
                              property == &kJustOutside ? kMatchesOracle.name : property->name)) {
       observer.progress(result);
+      if (settings.fail_fast) trials.close();
       triage.add(failing_case(*trial, source));
     }
     observer.progress(result);
+    if (settings.fail_fast &&
+        (!result.findings.empty() || (settings.strict && !result.outside_findings.empty()))) {
+      result.remarks.emplace_back("stopped at the first finding");
+      return;
+    }
     if (triage.exhausted()) {
       result.remarks.push_back(fmt::format("stopped after {}: failures were taking too long to sort",
                                            counted(result.passed + result.failed, "case")));

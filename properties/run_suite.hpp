@@ -25,6 +25,7 @@ struct SuiteSettings {
   int jobs = 1;
   std::vector<std::string> properties;  ///< Empty for all.
   bool strict = false;                  ///< Failures just outside the contract are faults too.
+  bool fail_fast = false;               ///< No case is drawn after the first finding.
   std::vector<KnownFailure> known;
 };
 

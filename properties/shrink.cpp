@@ -18,10 +18,12 @@ namespace {
 constexpr std::int64_t kEffort = 6000;
 
 /// Roughly in milliseconds on a GPU, where a new process is dear.
-std::int64_t effort_of(const Case& c, const Outcome& outcome) {
+std::int64_t effort_of(const Case& c, const Outcome& outcome, const ShrinkCosts& costs) {
   const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? 50 : 0;
   const Extents extents = extents_of(c.calls);
-  return 1 + restart + std::min<std::int64_t>(work_of(c) >> 25, 20) + (extents.batch >> 10) +
+  const std::int64_t work = costs.on_cpu ? std::min<std::int64_t>(work_of(c) >> 19, 60)
+                                         : std::min<std::int64_t>(work_of(c) >> 25, 20);
+  return 1 + costs.per_run + restart + work + (extents.batch >> 9) +
          (c.split ? std::ssize(c.split->requests) >> 6 : 0);
 }
 
@@ -67,7 +69,7 @@ class CompileBudget {
 }  // namespace
 
 Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
-              const std::function<Outcome(const Case&)>& run, int extra_effort_per_run) {
+              const std::function<Outcome(const Case&)>& run, const ShrinkCosts& costs) {
   Shrunk result{failing, failure};
   std::int64_t effort = 0;
   // Besides saving runs, this keeps edits that undo each other from going round in circles.
@@ -79,7 +81,7 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     if (!tried.insert(std::hash<std::string>()(case_text(candidate))).second) return false;
     if (effort > kEffort) throw OutOfEffort{};
     const Outcome outcome = run(candidate);
-    effort += effort_of(candidate, outcome) + extra_effort_per_run;
+    effort += effort_of(candidate, outcome, costs);
     ++result.runs;
     if (compiling) compiles.record(result.smallest, candidate, outcome.failed_with(failure.fault));
     if (!outcome.failed_with(failure.fault)) return false;

@@ -9,6 +9,12 @@
 
 namespace attnfuzz {
 
+/// What runs cost, against a fixed budget, so that the result does not depend on timing.
+struct ShrinkCosts {
+  int per_run = 0;      ///< Besides the case's own.
+  bool on_cpu = false;  ///< There a large case takes far longer.
+};
+
 struct Shrunk {
   Case smallest;
   Failure failure;
@@ -20,6 +26,6 @@ struct Shrunk {
 /// inside. Effort is counted in runs and work, not time, so the result is the same on any machine. If `run`
 /// throws Interrupted, returns the simplest so far.
 Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
-              const std::function<Outcome(const Case&)>& run, int extra_effort_per_run = 0);
+              const std::function<Outcome(const Case&)>& run, const ShrinkCosts& costs = {});
 
 }  // namespace attnfuzz

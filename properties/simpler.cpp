@@ -1,6 +1,7 @@
 #include "properties/simpler.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <memory>
 #include <set>
@@ -20,6 +21,8 @@ using Edits = std::vector<CallEdit>;
 
 /// Requests beyond this many are only dropped, not shortened one by one.
 constexpr std::size_t kFewRequests = 16;
+/// With more than these a run is dear, and what is at fault is most likely their count or the last ones.
+constexpr std::size_t kManyRequests = 4096;
 
 /// Values from `low` up to just below `value`: the smallest few, then ever closer.
 std::vector<int> smaller(int value, int low) {
@@ -43,6 +46,13 @@ void drop_requests(const Call& call, Edits& edits) {
   };
   if (count < 2) return;
   for (std::size_t i = 0; i < std::min(count, kFewRequests); ++i) drop(i, i + 1, true);
+  if (count > kManyRequests) {
+    const std::size_t limit = std::bit_floor(count - 1);
+    drop(count - kFewRequests, count, true);
+    for (const std::size_t kept : {limit / 2 + 1, limit, limit + 1}) drop(kept, count, false);
+    drop(0, count / 2, false);
+    return;
+  }
   for (std::size_t run = count / 2; run > 0; run /= 2) {
     drop(count - run, count, false);
     for (std::size_t begin = 0; begin + run < count && begin < 4 * run; begin += run)
@@ -234,6 +244,7 @@ void simpler_pages(const Call& call, const Contract& contract, Edits& edits) {
   add([](Call&, Paging& p) { p.spare_columns = 0; });
   add([](Call&, Paging& p) { p.table_pad = 0; });
   add([](Call&, Paging& p) { p.padding = TablePadding::spare_page; });
+  add([](Call&, Paging& p) { p.expired = Expired::kept; });
 }
 
 void simpler_layouts(const Call& call, const Contract& contract, Edits& edits) {

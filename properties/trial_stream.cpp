@@ -24,14 +24,14 @@ TrialStream::TrialStream(const Subject& subject, const WorkerSettings& settings,
     threads_.emplace_back([this, i] { work(*workers_[i], range_.first + i * range_.step); });
 }
 
-TrialStream::~TrialStream() {
+void TrialStream::close() {
   {
     const std::scoped_lock lock(mutex_);
     closing_ = true;
   }
   changed_.notify_all();
   for (const auto& worker : workers_) worker->cancel();
-  for (std::thread& thread : threads_) thread.join();
+  for (std::thread& thread : std::exchange(threads_, {})) thread.join();
 }
 
 bool TrialStream::await_turn(std::int64_t index) {

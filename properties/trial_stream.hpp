@@ -37,7 +37,10 @@ class TrialStream {
               IndexRange range, int jobs);
   TrialStream(const TrialStream&) = delete;
   TrialStream& operator=(const TrialStream&) = delete;
-  ~TrialStream();
+  ~TrialStream() { close(); }
+
+  /// Stops the workers. There is no next() after this.
+  void close();
 
   /// Nothing after the last. Throws what running that case, or stopping the workers after the last, threw.
   std::optional<Trial> next();

@@ -102,8 +102,11 @@ class Casting {
 
   Array take(const std::string& name, const char* flag) {
     const Array* array = archive_.find(name);
-    if (array == nullptr)
-      throw Error(fmt::format("has no array {} for {}; {}", excerpt(name), flag, contents()));
+    if (array == nullptr) {
+      const std::string lack = fmt::format("has no array {} for {}; {}", excerpt(name), flag, contents());
+      if (std::string_view(flag) == "--output") throw NoOutput(lack);
+      throw Error(lack);
+    }
     used_.insert(name);
     return *array;
   }

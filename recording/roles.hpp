@@ -29,7 +29,7 @@ std::optional<Role> role_named(std::string_view name);
 /// Whether the name is that of an output or a log-sum-exp, or has one as a word, as out_tpu does.
 bool is_result_name(std::string_view name);
 
-/// The recording has inputs, but nothing that could be an output.
+/// The recording has inputs, but not the output that was named, or nothing that could be one.
 class NoOutput : public Error {
  public:
   using Error::Error;

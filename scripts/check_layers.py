@@ -22,6 +22,7 @@ MAY_USE = {
     "fuzz": CORE,
     "cli": FOR_FRONTS,
     "python": FOR_FRONTS,
+    "mutation": CORE,
 }
 INCLUDE_FOLDERS = [".", SUBJECT_INTERFACE, "kernels/include", "kernels/simt/include"]
 # The oracle must not learn where keys lie, or it could share a kernel's mistake.

@@ -57,3 +57,14 @@ print(*(name for name in ("cloudpickle", "numpy", "typing_extensions") if not fi
   build default attnfuzz_python -DATTNFUZZ_PYTHON=ON "-DPython_EXECUTABLE=$python" "-Dnanobind_DIR=$extras/nanobind/cmake"
   export ATTNFUZZ_PYTHON_EXTRAS=$extras
 }
+
+# run_with_mutate WORD... becomes a Python that can import attnfuzz_mutate.
+run_with_mutate() {
+  local tools=$root/build/mutate
+  if [[ ! -f $tools/ready ]]; then
+    install_packages python3-venv
+    { python3 -m venv "$tools" && "$tools/bin/pip" install -q --disable-pip-version-check tree-sitter tree-sitter-cuda &&
+      touch "$tools/ready"; } >&2 || give_up "pip could not install tree-sitter"
+  fi
+  PYTHONPATH=$root/python exec "$tools/bin/python" "$@"
+}

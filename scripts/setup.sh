@@ -57,7 +57,7 @@ install_build_tools() {
   local libraries
   mapfile -t libraries < <(library_packages)
   # bsdutils has script, with which a test gives the program a terminal.
-  install_packages g++ cmake ninja-build "${libraries[@]}" libgtest-dev libgmock-dev bsdutils
+  install_packages g++ cmake ninja-build "${libraries[@]}" libgtest-dev libgmock-dev bsdutils patch
 }
 
 # Sanitizers, libFuzzer and the linters. Older versions cannot read libstdc++ 12's ranges or CUDA 13's headers.

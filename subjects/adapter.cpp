@@ -7,7 +7,7 @@ namespace {
 
 #ifdef ATTNFUZZ_SIMT_CPU
 constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CPU;
-constexpr const char* kWorkLimit = R"(, "max_work": 268435456)";
+constexpr const char* kWorkLimit = R"(, "max_work": 335544320)";
 #else
 constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CUDA;
 constexpr const char* kWorkLimit = "";
@@ -100,7 +100,7 @@ std::string paged_contract(const std::string& features, const std::string& field
 std::string contract(const std::string& more_features, const std::string& fields) {
   constexpr const char* kFeatures = R"(
       "causal", "top_left", "window", "right_window", "scale", "softcap", "temperature", "alibi",
-      "alibi_per_request", "sinks", "gqa", "lse", "packed", "paged", "broadcast_kv", "graph")";
+      "alibi_per_request", "sinks", "gqa", "lse", "packed", "paged", "broadcast_kv", "graph", "expired_pages")";
   return paged_contract(kFeatures + (more_features.empty() ? "" : ", " + more_features), fields);
 }
 

@@ -37,6 +37,7 @@ class Table {
     several_ = call.problem.requests.size() > 1;
     add_alignment();
     add_edges();
+    add_lengths();
     add_scales();
     add_positions();
     add_slopes_and_sinks();
@@ -139,6 +140,26 @@ class Table {
          .aspect = Aspect::alignment,
          .text = "the mask alone is aligned top-left",
          .on_edges = [](const Site& site, Edges& edges) { move_edges(edges, site.id.row - site.own()); }});
+  }
+
+  /// For one request these two are the same, and so is a right window on its only row.
+  void add_lengths() {
+    add(true, {.name = "last_keys_lost",
+               .aspect = Aspect::right_edge,
+               .on_edges =
+                   [](const Site& site, Edges& edges) {
+                     edges.last = std::min(edges.last, site.request().kv_len - 1 + site.steps());
+                   },
+               .number = Number::edge,
+               .describe = [](double lost) { return "every request loses its last " + keys(lost); },
+               .unit = -1});
+    add(true, {.name = "key_limit",
+               .aspect = Aspect::right_edge,
+               .on_edges = [](const Site& site,
+                              Edges& edges) { edges.last = std::min(edges.last, site.steps() - 1); },
+               .number = Number::edge,
+               .describe = [](double kept) { return "no request is read past its first " + keys(kept); },
+               .least = 1});
   }
 
   void add_scales() {

@@ -15,7 +15,7 @@ void change_one_option(Choices& choices, const Contract& contract, Call& call) {
   draw_options(choices, contract, other);
   const Options& from = other.options;
   Options& to = call.options;
-  switch (choices.between(0, 6)) {
+  switch (choices.between(0, 8)) {
     case 0: to.causal = !to.causal; return;
     case 1: to.window_left = from.window_left; return;
     case 2: to.softcap = from.softcap; return;
@@ -29,7 +29,7 @@ void change_one_option(Choices& choices, const Contract& contract, Call& call) {
 }
 
 void change_one_thing(Choices& choices, const Contract& contract, Size largest, Call& call) {
-  switch (choices.between(0, 7)) {
+  switch (choices.between(0, 9)) {
     case 0: ++call.values.seed; return;
     case 1:
       call.dtype = choices.pick(contract.dtypes.members());
@@ -44,17 +44,25 @@ void change_one_thing(Choices& choices, const Contract& contract, Size largest, 
   }
 }
 
-Case draw_call_after_call(Choices& choices, const Contract& contract, Size largest) {
-  const Call first = draw_small_call(choices, contract, largest);
+Call next_call(Choices& choices, const Contract& contract, Size largest, const Call& last) {
   for (int attempt = 0; attempt < 8; ++attempt) {
-    Call second = first;
-    change_one_thing(choices, contract, largest, second);
-    conform(second, contract);
-    if (Case c{{first, second}}; second != first && is_valid(c) && !breach(contract, c)) return c;
+    Call next = last;
+    change_one_thing(choices, contract, largest, next);
+    conform(next, contract);
+    if (const Case c{{last, next}}; next != last && is_valid(c) && !breach(contract, c)) return next;
   }
-  Call second = first;
-  ++second.values.seed;
-  return {{first, second}};
+  Call next = last;
+  ++next.values.seed;
+  return next;
+}
+
+/// There are many things that a cache can forget, so each case tries several, unless each could cost a
+/// compilation.
+Case draw_call_after_call(Choices& choices, const Contract& contract, Size largest) {
+  Case c{{draw_call(choices, contract, std::min(largest, Size::small))}};
+  for (int changes = contract.compiles() ? 1 : choices.between(1, 5); changes > 0; --changes)
+    c.calls.push_back(next_call(choices, contract, largest, c.calls.back()));
+  return c;
 }
 
 }  // namespace

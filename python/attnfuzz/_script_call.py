@@ -129,6 +129,10 @@ def _fill(spec: dict[str, Any], call: Call) -> list[str]:
         f"        call.q[{query}] = {row('q')}",
         f"    for p, h in product(range(kv_len), range({kv_heads})):",
     ]
+    if placement.get("paging", {}).get("expired") and call.window_left >= 0 and not call.top_left:
+        size = call.k.shape[1]
+        lines.append(f"        if p < (kv_len - max(q_len, 1) - {call.window_left}) // {size} * {size}:")
+        lines.append("            continue  # Its page has expired.")
     if any("prefix" in one for one in requests):
         prefixes = [[one.get("prefix", {}).get(key, 0) for one in requests] for key in ("sequence", "len")]
         lines.append(f"        s = {literal(prefixes[0])}[b] if p < {literal(prefixes[1])}[b] else sequence")

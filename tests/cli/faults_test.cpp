@@ -79,18 +79,20 @@ const std::set<Fault> kWrong{Fault::wrong_output};
 
 INSTANTIATE_TEST_SUITE_P(
     Mutant, Faults,
-    ::testing::Values(Planted{"causal_off_by_one.so", "--cases 40", kWrong, "causal", 2, "", "mask_shift",
-                              "row 0, head 0 also sees key 1"},
-                      Planted{"page_table_ignored.so", "--cases 40", kWrong, "paged, permuted_pages", 1, "",
-                              "page_table_ignored"},
-                      Planted{"stride_ignored.so", "--cases 40", kWrong, "strides", 2},
-                      Planted{"wrong_kv_head.so", "--cases 40", kWrong, "gqa", 1, "", "kv_head_modulo"},
-                      Planted{"temperature_position.so", "--cases 40", kWrong, "temperature", 4, "",
-                              "temperature_at_kv_len", "sees the right keys"},
-                      Planted{"alibi_sign.so", "--cases 40", kWrong, "alibi", 2, "", "alibi_negated"},
-                      Planted{"missing_barrier.so", "--cases 40", kWrong, "", 8},
-                      Planted{"page_offset_32_bits.so", "--cases 300", kWrong,
-                              "paged, permuted_pages, far_offsets", 256}),
+    ::testing::Values(
+        Planted{"causal_off_by_one.so", "--cases 40", kWrong, "causal", 2, "", "mask_shift",
+                "row 0, head 0 also sees key 1"},
+        Planted{"page_table_ignored.so", "--cases 40", kWrong, "paged, permuted_pages", 1, "",
+                "page_table_ignored"},
+        Planted{"dense_q_at_head_size_256.so", "--cases 100", kWrong, "strides", 2},
+        Planted{"group_taken_as_power_of_two.so", "--cases 60", kWrong, "gqa", 1, "", "kv_head_first"},
+        Planted{"scale_not_in_cache_key.so", "--cases 60 --property call-after-call", kWrong, "scale", 2, "",
+                "default_scale"},
+        Planted{"temperature_position.so", "--cases 40", kWrong, "temperature", 4, "",
+                "temperature_at_kv_len", "sees the right keys"},
+        Planted{"alibi_sign.so", "--cases 40", kWrong, "alibi", 2, "", "alibi_negated"},
+        Planted{"missing_barrier.so", "--cases 40", kWrong, "", 8},
+        Planted{"page_offset_wraps.so", "--cases 300", kWrong, "paged, permuted_pages, far_offsets", 256}),
     test_name);
 
 INSTANTIATE_TEST_SUITE_P(
@@ -128,9 +130,7 @@ INSTANTIATE_TEST_SUITE_P(
                 {Fault::bits_differ},
                 "lse, paged, permuted_pages",
                 8,
-                "differ only in page_order"},
-        Planted{"faulty_cpu.so:stale_scale", "--cases 60 --property call-after-call", kWrong, "scale", 2, "",
-                "default_scale"}),
+                "differ only in page_order"}),
     test_name);
 
 INSTANTIATE_TEST_SUITE_P(

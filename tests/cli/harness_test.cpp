@@ -22,9 +22,10 @@ class Harness : public ProgramTest {
 
 TEST_F(Harness, ReachesKeysPast16Bits) {
   expect_wrong({.heads = {1, 1, 8, 8},
+                .options = {.causal = true},
                 .requests = {{.q_len = 1, .kv_len = 65537}},
                 .values = {.v = ValuePattern::probe, .probes = {65532}}},
-               "key_in_16_bits.so", "column 4: got 0");
+               "position_in_int16.so", "column 0: got 0");
 }
 
 TEST_F(Harness, ReachesRequestsPastAGridsLimit) {

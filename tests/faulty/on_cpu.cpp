@@ -80,15 +80,6 @@ AttnfuzzStatus small_workspace(const AttnfuzzCapacities* /*most*/, void** /*stat
   return ATTNFUZZ_OK;
 }
 
-/// Caches the first call's scale, as a plan keyed by shapes alone would. A fresh workspace holds NaN.
-AttnfuzzStatus stale_scale(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
-  float& cached = *static_cast<float*>(call->workspace);
-  if (std::isnan(cached)) cached = call->softmax_scale;
-  AttnfuzzCall changed = *call;
-  changed.softmax_scale = cached;
-  return right(state, &changed, reason);
-}
-
 AttnfuzzStatus two_faults(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
   AttnfuzzCall changed = *call;
   changed.causal = 0;
@@ -225,7 +216,6 @@ const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
       named("fails", complain<ATTNFUZZ_FAILED>),
       named("lacks_memory", complain<ATTNFUZZ_OUT_OF_MEMORY>),
       named("page_dependent", page_dependent),
-      with_setup(named("stale_scale", stale_scale)),
       named("two_faults", two_faults),
       named("holds_a_grudge", holds_a_grudge),
       with_setup(

@@ -96,7 +96,7 @@ TEST_F(Fuzz, DrivesAStrangersSubjectThroughAWorker) {
 
 /// The faulty fuzz target beside sound subjects stands for a fault that shows only under sanitizers.
 TEST_F(Fuzz, SavesTheInputIfNoSubjectShowsTheFault) {
-  const std::string faulty = "export ATTNFUZZ_FUZZERS=" + planted("read_past_page_table") + "; ";
+  const std::string faulty = "export ATTNFUZZ_FUZZERS=" + planted("next_page_id_prefetched") + "; ";
   Ran ran = run(faulty + "attnfuzz fuzz page-table --cases 5000 --out \"it's here\" --json");
   ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
   const Field finding = ran.finding();
@@ -130,7 +130,8 @@ TEST_F(Fuzz, RunsNothingOtherThanWhatWasAskedFor) {
 }
 
 TEST_F(Fuzz, LoadsASubjectThatWasBuiltForFuzzing) {
-  const std::string library = planted("read_past_page_table") + "/../lib/attnfuzz/libattnfuzz_bundled_cpu.so";
+  const std::string library =
+      planted("next_page_id_prefetched") + "/../lib/attnfuzz/libattnfuzz_bundled_cpu.so";
   Ran ran = run("attnfuzz fuzz attention --cases 2000 --json --subject " + library + ":plain");
   ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
   EXPECT_THAT(ran.finding().at("detail").as<std::string>(), HasSubstr("locate_key"));
@@ -165,7 +166,7 @@ INSTANTIATE_TEST_SUITE_P(
     ::testing::Values(Planted{"uniform_boundary", "batch-split", Fault::wrong_split, 2},
                       Planted{"reorder_loses_request", "batch-split", Fault::wrong_split, 2},
                       Planted{"tail_cut_keeps_kv_len", "batch-split", Fault::wrong_split, 1},
-                      Planted{"read_past_page_table", "page-table", Fault::crash, 1}),
+                      Planted{"next_page_id_prefetched", "page-table", Fault::crash, 1}),
     [](const auto& fault) { return std::string(fault.param.name); });
 
 #endif

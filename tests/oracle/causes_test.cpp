@@ -7,7 +7,7 @@
 #include <set>
 
 #include "oracle/causes/reading.hpp"
-#include "tests/oracle/flash_model.hpp"
+#include "tests/oracle/hostile.hpp"
 #include "tests/oracle/misread.hpp"
 
 namespace attnfuzz::oracle::test {
@@ -18,12 +18,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::Key;
-
-/// ATTNFUZZ_TRIALS gives the longer runs that docs/causes.md reports.
-int trials(int usual) {
-  const char* given = std::getenv("ATTNFUZZ_TRIALS");
-  return given != nullptr ? std::stoi(given) : usual;
-}
 
 void fill_keys(Request& request, bool stripes, Random& random) {
   request.k.fill([&](std::int64_t, int, int) { return random.normal(); });
@@ -82,6 +76,8 @@ double any_number(const Slip& slip, Random& random) {
   if (slip.number == Number::none) return 0;
   if (slip.number == Number::factor)
     return slip.unit * std::pow(one_of(random, {1.1, 1.3, 1.9, 5.0}), step > 0 ? 1 : -1);
+  if (slip.name == "last_keys_lost") return std::abs(step);
+  if (slip.name == "key_limit") return 16 + step;
   if (slip.name.starts_with("window")) return slip.origin + (slip.origin + step > 0 ? step : std::abs(step));
   return slip.number == Number::offset ? 0.7 * step : step;
 }
@@ -296,11 +292,27 @@ TEST(Causes, OtherFaultsGetNone) {
     if (!call.verdict().mismatch) continue;
     ++failing;
     const Explanation explanation = explain(call);
-    EXPECT_TRUE(explanation.causes.empty()) << "trial " << trial << text_of(explanation);
+    // Last tiles that are lost can all end at one key, or be equally long.
+    for (const Cause& cause : explanation.causes) {
+      EXPECT_TRUE(kind == 2 && is_same_function(call, call, cause, {}))
+          << "trial " << trial << text_of(explanation);
+    }
     EXPECT_FALSE(kind >= 7 && explanation.nearest) << "trial " << trial << text_of(explanation);
   }
   std::cout << failing << " other faults\n";
   EXPECT_GT(failing, 36);
+}
+
+TEST(Causes, ADecodeThatLosesItsLastKeysIsNotCalledTopLeft) {
+  Random random(1);
+  Call call({4, 2, 16, 16}, Dtype::bf16);
+  fill_normal(call.add(1, 35), random);
+  misread(call, {}, nullptr,
+          [](const RowId&, std::int64_t key, double s) { return key >= 32 ? -kInfinity : s; });
+  const Explanation explanation = explain(call);
+  EXPECT_EQ(
+      text_of(explanation),
+      "\n  cause: every request loses its last 3 keys\n  cause: no request is read past its first 32 keys");
 }
 
 TEST(Causes, LooserArithmeticIsOnlyConsistent) {

@@ -40,6 +40,19 @@ TEST(DenseMask, EveryUsualWayToMaskIsAsSharpAsACausalMask) {
   }
 }
 
+TEST(DenseMask, LeavesNoBoundWhereAQuotientCouldOverflow) {
+  const auto bound = [](double masked, float scale, float cap) {
+    Call call = written_out(masked, Dtype::fp32);
+    call.semantics.options = {.scale = scale, .softcap = cap};
+    return call.answers().at({0, 0, 0}).out[0].bound;
+  };
+  EXPECT_LT(bound(20, 1e-30F, 1e-30F), 1);
+  EXPECT_LT(bound(-1e9, 1e-37F, 0), 1);
+  EXPECT_EQ(bound(20, 1e-37F, 0), kInfinity);
+  EXPECT_EQ(bound(-20, 1e-37F, 0), kInfinity);
+  EXPECT_EQ(bound(0, 0, 1e-40F), kInfinity);
+}
+
 TEST(DenseMask, IsAddedAfterTheCapAndTheTemperature) {
   Call call({1, 1, 4, 5}, Dtype::fp32);
   call.semantics.options = {.softcap = 0.5F, .temperature_len = 2};

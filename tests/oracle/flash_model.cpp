@@ -138,9 +138,12 @@ class RowModel {
       if (!sees(key) || mask == -INFINITY) continue;
       for (int c = 0; c < size; ++c) k[c] = operand(request_.k.at(key, head_ / semantics_.heads.group(), c));
       const float dot = add_products(0, q, k);
-      keys_.push_back(key);
       const float score = finish_score(score_kept(early ? dot * kLn2 : score_kept(dot) * scale), key);
-      scores_.push_back(masked(score, mask, scale));
+      const float with_mask = masked(score, mask, scale);
+      // A mask that overflows hides its key, as minus infinity does.
+      if (with_mask == -INFINITY && mask != 0) continue;
+      keys_.push_back(key);
+      scores_.push_back(with_mask);
     }
     if (model_.backwards) {
       std::reverse(keys_.begin(), keys_.end());

@@ -31,6 +31,8 @@ class Row {
   }
 
   bool sees(double key) const {
+    if (key >= number("key_limit", static_cast<double>(request_.kv_len) - number("last_keys_lost", 0)))
+      return false;
     const double at = has("mask_top_left") ? row_ : own_;
     double left = has("windows_swapped") ? options_.window_right : options_.window_left;
     double right = has("windows_swapped") ? options_.window_left : options_.window_right;

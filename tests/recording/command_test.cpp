@@ -259,6 +259,23 @@ TEST_F(Judge, AnExportedFolderGetsOneReport) {
   expect("rm calls/case-002.*; attnfuzz judge calls", 0, {"no longer there: case-002"});
 }
 
+TEST_F(Judge, AMissingOutputDeniesNoOtherItsVerdict) {
+  write("contract.json",
+        R"({"dtypes": ["bf16"], "head_dims": [16], "features": ["causal"], "max_work": 400000})");
+  expect("attnfuzz export calls --cases 3 --contract contract.json", 0);
+  for (const Source& source : cases_in("calls")) {
+    Archive archive = read_recording(source);
+    Array out = answer(source);
+    for (const char* name : {"out_a", "out_b"}) {
+      out.name = name;
+      if (out.name == "out_a" || source.path.stem() != "case-002") put(archive, out);
+    }
+    replace_file(source.path, safetensors_bytes(archive));
+  }
+  const Ran ran = expect("attnfuzz judge calls --output out_a,out_b", 2, {"no output yet in 1 of 3"});
+  EXPECT_THAT(ran.out, HasSubstr("\nright       calls:out_a\nno verdict  calls:out_b\n"));
+}
+
 TEST_F(Judge, ExportsEveryOptionInEveryFormat) {
   write("contract.json", R"({"dtypes": ["fp16", "bf16", "fp32"], "head_dims": [8, 16], "page_sizes": [1, 4],
     "features": ["causal", "top_left", "right_window", "scale", "softcap", "temperature", "alibi_per_request", "sinks",

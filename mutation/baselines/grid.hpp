@@ -1,0 +1,12 @@
+// A fixed grid of usual shapes on normal values, such as kernels' own tests run.
+#pragma once
+
+#include "problem/contract.hpp"
+
+namespace attnfuzz::baselines {
+
+/// One point of the grid, cut down to the contract. The whole product would take days, so the points come in
+/// a fixed random order.
+Case grid_case(const Contract& contract, std::int64_t index);
+
+}  // namespace attnfuzz::baselines

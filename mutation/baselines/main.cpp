@@ -1,0 +1,128 @@
+// Runs the grid, or attnfuzz's own cases, on one library and judges by tolerances. It prints a line for each
+// case:
+//
+//   index  hash of the outputs  allclose rejects  twice eager rejects  processor seconds so far
+//
+// Given those lines for the right kernel, it runs the same cases, prints only where a rule now rejects what
+// it had passed, and stops once both have. A crash of the kernel ends the program.
+#include <fmt/core.h>
+
+#include <ctime>
+#include <fstream>
+#include <iostream>
+
+#include "harness/library.hpp"
+#include "mutation/baselines/grid.hpp"
+#include "mutation/baselines/rules.hpp"
+#include "problem/error.hpp"
+#include "problem/shapes.hpp"
+#include "properties/property.hpp"
+
+namespace attnfuzz::baselines {
+namespace {
+
+struct Line {
+  std::int64_t index = 0;
+  std::size_t hash = 0;
+  Rejections rejected;
+};
+
+double processor_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+void print(const Line& line) {
+  fmt::print("{} {} {:d} {:d} {:.3f}\n", line.index, line.hash, line.rejected.allclose,
+             line.rejected.twice_eager, processor_seconds());
+  std::fflush(stdout);
+}
+
+class Baseline {
+ public:
+  Baseline(const std::string& library, bool grid, std::uint64_t seed)
+      : subject_(load_subjects(library).at(0)),
+        contract_(parse_contract(contract_text_of(*subject_.entry))),
+        runner_(subject_, contract_, *device_, {}),
+        source_(contract_, seed),
+        grid_(grid) {}
+
+  /// Nothing for a case that a gate would skip. Outputs with the hash `known` are not judged again.
+  std::optional<Line> run(std::int64_t index, std::optional<std::size_t> known = {}) {
+    const Case c = grid_ ? grid_case(contract_, index) : source_.at(index).c;
+    validate(c);
+    if (breach(contract_, c) || (!grid_ && work_of(c) > contract_.max_work)) return std::nullopt;
+    std::vector<ObservedCall> calls;
+    Observer observer{.other_judge = [&](const ObservedCall& call) { calls.push_back(call); }};
+    const Outcome outcome = runner_.run(c, [](int) {}, &observer);
+    Line line{index};
+    // Their tests see an exception, but do not look for changed inputs or stray writes.
+    if (outcome.failed_with(Fault::refusal) || outcome.failed_with(Fault::error))
+      line.rejected = {true, true};
+    for (const ObservedCall& call : calls) {
+      for (const auto bytes : {call.outputs.out.bytes(), call.outputs.lse.bytes()}) {
+        const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+        line.hash = mix_bits(line.hash + std::hash<std::string_view>()(text));
+      }
+    }
+    if (line.hash == known) return line;
+    for (const ObservedCall& call : calls) {
+      const Rejections rejected = judge_by_tolerance(call);
+      line.rejected.allclose |= rejected.allclose;
+      line.rejected.twice_eager |= rejected.twice_eager;
+    }
+    return line;
+  }
+
+ private:
+  std::unique_ptr<Device> device_ = open_cpu();
+  LoadedSubject subject_;
+  Contract contract_;
+  Runner runner_;
+  CaseSource source_;
+  bool grid_;
+};
+
+void compare(Baseline& baseline, std::istream& right_lines) {
+  Rejections so_far;
+  Line right;
+  double seconds = 0;
+  while (!(so_far.allclose && so_far.twice_eager) && right_lines >> right.index >> right.hash >>
+                                                         right.rejected.allclose >>
+                                                         right.rejected.twice_eager >> seconds) {
+    const bool can_tell = (!so_far.allclose && !right.rejected.allclose) ||
+                          (!so_far.twice_eager && !right.rejected.twice_eager);
+    if (!can_tell) continue;
+    Line line = baseline.run(right.index, right.hash).value_or(right);
+    line.rejected = {line.rejected.allclose && !right.rejected.allclose,
+                     line.rejected.twice_eager && !right.rejected.twice_eager};
+    so_far = {so_far.allclose || line.rejected.allclose, so_far.twice_eager || line.rejected.twice_eager};
+    if (line.rejected.allclose || line.rejected.twice_eager) print(line);
+  }
+}
+
+void run(const std::vector<std::string>& words) {
+  if (words.size() != 5 || (words[1] != "grid" && words[1] != "own"))
+    throw Error("usage: attnfuzz_baselines LIBRARY grid|own SEED (cases N | seconds S | like FILE)");
+  Baseline baseline(words[0], words[1] == "grid", std::stoull(words[2]));
+  if (words[3] == "like") {
+    std::ifstream right_lines(words[4]);
+    if (!right_lines) throw Error("cannot read " + words[4]);
+    return compare(baseline, right_lines);
+  }
+  const double limit = std::stod(words[4]);
+  for (std::int64_t index = 0;
+       (words[3] == "cases" ? static_cast<double>(index) : processor_seconds()) < limit; ++index) {
+    if (const auto line = baseline.run(index)) print(*line);
+  }
+}
+
+}  // namespace
+}  // namespace attnfuzz::baselines
+
+int main(int argc, char** argv) {
+  try {
+    attnfuzz::baselines::run({argv + 1, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "attnfuzz_baselines: " << error.what() << '\n';
+    return 2;
+  }
+}

@@ -1,0 +1,83 @@
+"""Scores the gate on mutants of the bundled kernels. Start it with mutation/run; docs/mutation.md has the method."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import table
+from measure import KERNELS, PLANNER, ROOT, Bench, mechanical_mutants
+from shipped import all_shipped
+
+from attnfuzz_mutate import Trouble
+
+QUICK_FAULTS = ("infinity_is_50000", "page_id_taken_as_unique", "decodes_told_by_shape")
+
+
+def shortfalls(bench: Bench, timed: bool) -> list[str]:
+    figures, tally = bench.figures, bench.figures.mechanical
+    found = [f"{mutant.name} is listed as equivalent, but was caught" for mutant in tally.contradictions()]
+    for fault, runs in figures.shipped.items():
+        if any(run.status != "caught" or (timed and run.seconds > 60) for run in runs):
+            found.append(f"{fault.name} is not caught on every seed, or not within 60 s")
+    for seed in zip(*figures.shipped.values(), strict=True):
+        if timed and median(run.seconds for run in seed) > 2:
+            found.append("the median time of a seed is above 2 s")
+    if len(tally.group("caught")) < 0.98 * len(tally.group("caught", "missed", "no-verdict")):
+        found.append("under 98% of the mechanical mutants are caught")
+    return found
+
+
+def whole(programs: Path, out: Path, scratch: Path) -> Bench:
+    bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)))
+    bench.right_kernels([*KERNELS, PLANNER])
+    bench.shipped(all_shipped(), (1, 2, 3))
+    bench.mechanical(mechanical_mutants(1), 300)
+    bench.compare()
+    for page in ("README.md", "docs/mutation.md"):
+        table.write_between_marks(ROOT / page, "comparison", table.comparison(bench))
+    table.write_between_marks(ROOT / "docs/mutation.md", "details", table.details(bench.figures))
+    table.write_between_marks(ROOT / "docs/mutation.md", "faults", table.faults(bench.figures))
+    return bench
+
+
+def quick(programs: Path, scratch: Path) -> Bench:
+    """Only the plain kernel and the planner, which compile quickest. Of the other patches, that they apply."""
+    bench = Bench(programs, scratch, scratch, 1, [KERNELS[0], PLANNER], cases=200)
+    workspace = bench.campaign.workspaces[0]
+    for fault in all_shipped():
+        with workspace.restoring(fault.files):
+            fault.plant(workspace.folder)
+    mutants = mechanical_mutants(1)
+    if stale := set(bench.figures.mechanical.reasons) - {mutant.name for mutant in mutants}:
+        raise Trouble(f"equivalent.txt names mutants that no longer exist: {', '.join(sorted(stale))}")
+    bench.right_kernels([KERNELS[0]])
+    bench.shipped([fault for fault in all_shipped() if fault.name in QUICK_FAULTS], (1,))
+    bench.mechanical([mutant for mutant in mutants if mutant.path.endswith("plain.cu")], 3)
+    bench.compare()
+    return bench
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="mutation/run", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a few mutants, and leave the docs alone")
+    parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    out = ROOT / "build/mutation"
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix="attnfuzz-mutation-") as scratch:
+            bench = quick(options.programs, Path(scratch)) if options.quick else whole(options.programs, out, Path(scratch))
+    except Trouble as trouble:
+        print(f"mutation/run: {trouble}", file=sys.stderr)
+        return 2
+    print(table.comparison(bench), table.details(bench.figures), sep="\n\n")
+    short = shortfalls(bench, timed=not options.quick)
+    print("".join(f"\nShort: {line}" for line in short))
+    return 1 if short else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,42 @@
+"""The faults that shipped in public kernels, as patches to the bundled ones."""
+
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from attnfuzz_mutate import Trouble
+from attnfuzz_mutate.campaign import fingerprint
+
+
+@dataclass(frozen=True)
+class Shipped:
+    patch: Path
+    fault: str
+    trigger: str
+    library: str
+    report: str
+    files: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.patch.stem
+
+    @property
+    def key(self) -> str:
+        return f"{self.name} {fingerprint([self.patch])}"
+
+    def plant(self, folder: Path) -> None:
+        command = ["patch", "--quiet", "--force", "--fuzz=0", "--no-backup-if-mismatch", "-p1", "-i", str(self.patch)]
+        if subprocess.run(command, cwd=folder).returncode != 0:
+            raise Trouble(f"{self.patch} no longer applies")
+
+
+def all_shipped() -> list[Shipped]:
+    found = []
+    for patch in sorted((Path(__file__).resolve().parent / "shipped").glob("*.patch")):
+        text = patch.read_text()
+        head = dict(re.findall(r"^(\w+): (.*)", text.partition("\n\n")[0], re.MULTILINE))
+        files = tuple(re.findall(r"^\+\+\+ b/(\S+)", text, re.MULTILINE))
+        found.append(Shipped(patch, head["Fault"], head["Trigger"], f"build/{head['Subject']}.so", head["Report"], files))
+    return found

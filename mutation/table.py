@@ -1,0 +1,103 @@
+"""Writes the figures into the docs and the README."""
+
+import math
+import re
+from pathlib import Path
+from statistics import median
+
+from measure import KERNELS, PLANNER, Bench, Figures
+from tolerances import RULES, SOURCES
+
+NAMES = {
+    "grid allclose": "A grid of usual shapes, `allclose`",
+    "grid twice": "The grid, twice the eager error",
+    "own allclose": "attnfuzz's cases, `allclose`",
+    "own twice": "attnfuzz's cases, twice the eager error",
+}
+
+
+def share(part: int, whole: int) -> str:
+    """Rounded down, so that a miss never reads as 100%."""
+    return f"{part:,} of {whole:,} ({math.floor(1000 * part / max(whole, 1)) / 10:g}%)"
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [head, ["---"] * len(head), *rows])
+
+
+def _groups(figures: Figures) -> tuple[list[str], list[str]]:
+    """The names of the mutants on which all methods are compared."""
+    shipped = [fault.name for fault in figures.shipped if fault.library != PLANNER]
+    return shipped, [mutant.name for mutant in figures.mechanical.group("caught", "missed", "no-verdict")]
+
+
+def _always_caught(figures: Figures) -> set[str]:
+    caught = {fault.name for fault, runs in figures.shipped.items() if all(run.status == "caught" for run in runs)}
+    return caught | {mutant.name for mutant in figures.mechanical.group("caught")}
+
+
+def comparison(bench: Bench) -> str:
+    figures = bench.figures
+    groups, caught = _groups(figures), _always_caught(figures)
+    libraries = [library for library in KERNELS if library in figures.gate_seconds]
+    own_cases = bench.baselines.false_alarms(libraries, "own", RULES[0])[1]
+    # A false alarm of the gate would have ended the measurement.
+    rows = [["**attnfuzz's gate**", *(share(len(caught & set(group)), len(group)) for group in groups), f"0 of {own_cases:,}"]]
+    for source in SOURCES:
+        for rule in RULES:
+            method = f"{source} {rule}"
+            scores = [share(sum(method in figures.baselines[name] for name in group), len(group)) for group in groups]
+            rows.append([NAMES[method], *scores, "{:,} of {:,}".format(*bench.baselines.false_alarms(libraries, source, rule))])
+    return _table(["Method", "Faults that shipped", "Mechanical mutants", "False alarms, in cases"], rows)
+
+
+def details(figures: Figures) -> str:
+    tally = figures.mechanical
+    runs = [run for runs in figures.shipped.values() for run in runs]
+    by_seed = list(zip(*figures.shipped.values(), strict=True))
+    requests = [run.requests for run in runs if run.requests is not None]
+    mechanical = [outcome.requests for outcome in tally.outcomes.values() if outcome.requests is not None]
+    caught = " / ".join(str(sum(run.status == "caught" for run in seed)) for seed in by_seed)
+    kinds = sorted({mutant.kind for mutant in tally.outcomes})
+    scored = tally.group("caught", "missed", "no-verdict")
+
+    def of_kind(kind: str) -> str:
+        return f"{kind} {sum(one.kind == kind for one in tally.group('caught'))} of {sum(one.kind == kind for one in scored)}"
+
+    rows = [
+        ["Faults that shipped, caught on each seed", f"{caught} of {len(figures.shipped)}"],
+        ["Median time, on each seed", " / ".join(f"{median(run.seconds for run in seed):.1f}" for seed in by_seed) + " s"],
+        ["Longest time, on each seed", " / ".join(f"{max(run.seconds for run in seed):.0f}" for seed in by_seed) + " s"],
+        ["Their shrunk cases with one request", f"{share(requests.count(1), len(requests))}; the median has {median(requests):g}"],
+        ["Mechanical mutants that build", f"{len(tally.outcomes) - len(tally.group('no-build'))}; {len(tally.group('no-build'))} more do not"],
+        ["Of those, compiled to the same code", str(len(tally.group("same-code")))],
+        ["Unable to change a result, by reading", str(len(tally.group("equivalent")))],
+        ["Caught, of the rest", share(len(tally.group("caught")), len(scored))],
+        ["By kind", ", ".join(map(of_kind, kinds))],
+        ["Their shrunk cases with one request", f"{share(mechanical.count(1), len(mechanical))}; the median has {median(mechanical):g}"],
+        [
+            "Processor time of a gate that passes",
+            ", ".join(f"`{Path(library).stem}` {seconds:.0f} s" for library, seconds in figures.gate_seconds.items()),
+        ],
+    ]
+    misses = [f"- `{mutant}`" for mutant in tally.group("missed", "no-verdict")]
+    return _table(["Figure", "Value"], rows) + ("\n\nThe gate misses:\n\n" + "\n".join(misses) if misses else "")
+
+
+def faults(figures: Figures) -> str:
+    rows = []
+    for fault, runs in figures.shipped.items():
+        times = " / ".join(f"{run.seconds:.1f}" if run.status == "caught" else "missed" for run in runs)
+        found = figures.baselines.get(fault.name)
+        marks = ["" if found is None else "yes" if method in found else "no" for method in NAMES]
+        rows.append([f"[{fault.name.replace('_', ' ')}]({fault.report})", Path(fault.library).stem, times, *marks])
+    head = ["Fault", "In", "Gate, seconds", "Grid, `allclose`", "Grid, twice", "Own, `allclose`", "Own, twice"]
+    return _table(head, rows)
+
+
+def write_between_marks(path: Path, name: str, text: str) -> None:
+    marked = re.compile(rf"(<!-- mutation: {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    page, count = marked.subn(lambda found: f"{found[1]}{text}\n{found[2]}", path.read_text())
+    if count != 1:
+        raise ValueError(f"{path} must have one place for the table {name}")
+    path.write_text(page)

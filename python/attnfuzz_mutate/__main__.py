@@ -1,0 +1,125 @@
+"""The `attnfuzz-mutate` command."""
+
+import argparse
+import dataclasses
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from attnfuzz_mutate import Trouble
+from attnfuzz_mutate.equivalents import read_equivalents
+from attnfuzz_mutate.workspace import Project, project_files
+
+try:
+    from attnfuzz_mutate.campaign import Campaign, Journal, fingerprint
+    from attnfuzz_mutate.mutants import shuffled
+    from attnfuzz_mutate.tally import Tally
+except ModuleNotFoundError as lack:
+    print(f"attnfuzz-mutate: needs {lack.name}; install attnfuzz with the extra [mutate]", file=sys.stderr)
+    sys.exit(2)
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="attnfuzz-mutate",
+        description="Changes a kernel's source in small ways, in a copy, and tells which changes its gate misses.",
+        epilog="Exit codes: 0 all were caught; 1 some were not; 2 no result.",
+    )
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="the C++ or CUDA files to change")
+    add("--build", metavar="COMMAND", help="builds the library $SUBJECT for the CPU back end, from the root")
+    add("--subject", action="append", default=[], metavar="LIBRARY", help="as the build makes it; may be repeated")
+    add("--root", type=Path, default=Path(), metavar="DIR", help="the folder to copy [this one]")
+    add("--file", metavar="FILE", help="the gate file, inside the root [attnfuzz.toml, if there is one]")
+    add("--cases", type=_positive, metavar="N", help="cases per gate, instead of the file's")
+    add("--count", type=_positive, default=100, metavar="N", help="how many mutants [100]")
+    add("--seed", type=int, default=1, metavar="N", help="chooses the mutants [1]")
+    add("--equivalent", type=Path, metavar="FILE", help="the mutants that cannot change a result, with reasons")
+    add("-j", "--jobs", type=_positive, default=1, metavar="N", help="copies that work at once [1]")
+    add("--out", type=Path, default=Path("attnfuzz-out"), metavar="DIR", help="keeps outcomes [attnfuzz-out]")
+    add("--program", metavar="FILE", help="the attnfuzz program [the one installed with this]")
+    add("--list", action="store_true", help="only print the mutants")
+    add("--json", action="store_true", help="print the outcomes as JSON")
+    return parser
+
+
+def _inside(root: Path, name: str) -> str:
+    path = Path(os.path.abspath(name))
+    path = path.parent.resolve() / path.name
+    if not path.is_relative_to(root):
+        raise Trouble(f"{name} is outside {root}; give --root a folder that holds it")
+    return path.relative_to(root).as_posix()
+
+
+def _program(named: str | None) -> str:
+    installed = Path(__file__).parent.parent / "attnfuzz" / "bin" / "attnfuzz"
+    found = shutil.which(named or (str(installed) if installed.exists() else "attnfuzz"))
+    if found is None:
+        raise Trouble(f"cannot find the program {named or 'attnfuzz'}; give --program")
+    return os.path.abspath(found)
+
+
+def _run(options: argparse.Namespace) -> int:
+    root = options.root.resolve()
+    sources = sorted({_inside(root, name) for name in options.sources})
+    mutants = shuffled(root, sources, options.seed)
+    if options.list:
+        print("\n".join(f"{one.name}  {one}" for one in mutants[: options.count]))
+        return 0
+    if not options.build or not options.subject:
+        raise Trouble("give --build and --subject")
+    flags = [] if options.file is None else ["--file", _inside(root, options.file)]
+    flags += [] if options.cases is None else ["--cases", str(options.cases)]
+    subjects = [_inside(root, name) for name in options.subject]
+    project = Project(root, options.build, subjects, _program(options.program), flags)
+    tally = Tally(read_equivalents(options.equivalent) if options.equivalent else {})
+
+    files = project_files(root, options.out.resolve())
+    if stray := [name for name in sources if Path(name) not in files]:
+        raise Trouble(f"{stray[0]} lies in a folder that is not copied")
+    # Adding a reason, or sending this run's output to a file, is no cause to start again.
+    inputs = [root / file for file in files if file.suffix not in (".txt", ".log", ".md") or file.stem == "CMakeLists"]
+    inputs = [file for file in inputs if options.equivalent is None or file != options.equivalent.resolve()]
+    setting = fingerprint([Path(project.program), *inputs], [project.build, *subjects, *flags])
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="attnfuzz-mutate-") as scratch:
+        journal = Journal(options.out / "mutants.jsonl", setting)
+        campaign = Campaign(project, files, Path(scratch), options.jobs, journal)
+        campaign.check_original()
+        for mutant, outcome in campaign.run(mutants, options.count, tally.reasons):
+            tally.outcomes[mutant] = outcome
+            print(f"{tally.group_of(mutant):<11}{mutant.name}  {mutant}", file=sys.stderr)
+
+    records = [
+        {**dataclasses.asdict(mutant), **dataclasses.asdict(outcome), "status": tally.group_of(mutant)}
+        for mutant, outcome in tally.outcomes.items()
+    ]
+    record = {"format": "attnfuzz-mutants", "version": 1, "mutants": records}
+    print(json.dumps(record, indent=2) if options.json else tally.text())
+    if not tally.group("caught", "missed", "no-verdict", "equivalent"):
+        raise Trouble("no mutant changed a library; does --build compile these sources, by relative paths?")
+    return 1 if tally.group("missed", "no-verdict") or tally.contradictions() else 0
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    try:
+        sys.exit(_run(options))
+    except (Trouble, OSError) as trouble:
+        print(f"attnfuzz-mutate: {trouble}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("attnfuzz-mutate: interrupted; the same command goes on from here", file=sys.stderr)
+    sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""A copy of a project, in which changes are built and gated."""
+
+import contextlib
+import hashlib
+import json
+import os
+import resource
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from attnfuzz_mutate import Trouble
+
+MOST_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    build: str
+    """A shell command, run in the copy with $SUBJECT set to the library that is wanted."""
+    subjects: Sequence[str]
+    program: str = "attnfuzz"
+    gate_flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    """caught, survived, same-code (every library is unchanged), no-build or no-verdict."""
+    subject: str = ""
+    detail: str = ""
+    seconds: float = 0
+    """Of the gate that caught it, from its start to its exit."""
+    case_index: int | None = None
+    requests: int | None = None
+    """In the shrunk case."""
+
+
+def project_files(root: Path, out: Path) -> list[Path]:
+    """All but version control, environments, and CMake's build folders, which name the original's paths."""
+    found, size = [], 0
+    for folder, folders, files in os.walk(root):
+        here = Path(folder)
+        if here != root and (here == out or {"CMakeCache.txt", "pyvenv.cfg"} & set(files)):
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name not in (".git", "attnfuzz-out", "__pycache__")]
+        for path in (here / name for name in [*files, *folders]):
+            if path.is_file() or path.is_symlink():
+                found.append(path.relative_to(root))
+                size += path.lstat().st_size
+        if size > MOST_BYTES:
+            raise Trouble(f"{root} holds over 1 GiB; give --root a folder with less")
+    return sorted(found)
+
+
+def _requests_of(case: dict[str, Any] | None) -> int | None:
+    if case is None:
+        return None
+    parts = [case["split"]] if "split" in case else [call["compute"] for call in case["calls"]]
+    return max(len(part["requests"]) for part in parts)
+
+
+class Workspace:
+    def __init__(self, project: Project, files: Sequence[Path], folder: Path) -> None:
+        """`folder` must not exist."""
+        self.project = project
+        self.folder = folder
+        for file in files:
+            source, target = project.root / file, folder / file
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_symlink() and source.is_dir():
+                if not (source / "CMakeCache.txt").exists():
+                    target.symlink_to(source.resolve())
+            elif source.is_file():
+                # With the time of now, so that a build which was copied too is not taken as up to date.
+                shutil.copy(source, target)
+                target.chmod(target.stat().st_mode | 0o200)
+        self.originals: dict[str, str] = {}
+        for subject in project.subjects:
+            (folder / self.library_of(subject)).unlink(missing_ok=True)
+            if complaint := self.build(subject):
+                raise Trouble(f"the build fails without any change, in a copy of {project.root}:\n{complaint}")
+            self.originals[subject] = self.digest(subject)
+
+    @staticmethod
+    def library_of(subject: str) -> str:
+        return subject.rpartition(".so:")[0] + ".so" if ".so:" in subject else subject
+
+    def digest(self, subject: str) -> str:
+        library = self.folder / self.library_of(subject)
+        if not library.is_file():
+            raise Trouble(f"the build does not make {self.library_of(subject)}")
+        return hashlib.sha256(library.read_bytes()).hexdigest()
+
+    def build(self, subject: str) -> str:
+        """What a build that fails says last, or else nothing."""
+        # With these, ccache serves all copies from one cache.
+        cache = {"CCACHE_BASEDIR": str(self.folder), "CCACHE_NOHASHDIR": "1"}
+        done = subprocess.run(
+            self.project.build,
+            shell=True,
+            cwd=self.folder,
+            env={**os.environ, **cache, "SUBJECT": self.library_of(subject)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        return "" if done.returncode == 0 else done.stdout[-3000:] or f"exit code {done.returncode}"
+
+    @contextlib.contextmanager
+    def restoring(self, paths: Sequence[str]) -> Iterator[None]:
+        before = {path: (self.folder / path).read_bytes() for path in paths}
+        try:
+            yield
+        finally:
+            for path, contents in before.items():
+                if (self.folder / path).read_bytes() != contents:
+                    (self.folder / path).write_bytes(contents)
+
+    def gate(self, subject: str, flags: Sequence[str] = ()) -> Outcome:
+        out = self.folder / "attnfuzz-out"
+        shutil.rmtree(out, ignore_errors=True)
+        command = [self.project.program, "gate", f"./{subject}", "--device", "cpu", "--fail-fast", "--json"]
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        start = time.monotonic()
+        done = subprocess.run(
+            [*command, "--out", out, *self.project.gate_flags, *flags],
+            cwd=self.folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        seconds = round(time.monotonic() - start, 2)
+        if done.returncode == 0:
+            return Outcome("survived", seconds=seconds)
+        result = json.loads(done.stdout) if done.stdout.startswith("{") else {}
+        subjects = result.get("subjects", [])
+        if done.returncode != 1 or not subjects:
+            troubles = [one["trouble"] for one in [result, *subjects] if one.get("trouble")]
+            return Outcome("no-verdict", subject, "; ".join(troubles) or done.stderr.strip())
+        finding = next(finding for one in subjects for finding in one["findings"])
+        return Outcome("caught", subject, finding["fault"], seconds, finding["case_index"], _requests_of(finding["case"]))
+
+    def changed_subjects(self) -> Iterator[str]:
+        """Builds each library only when it is asked for. Raises NoBuild."""
+        for subject in self.project.subjects:
+            if complaint := self.build(subject):
+                raise NoBuild(complaint)
+            if self.digest(subject) != self.originals[subject]:
+                yield subject
+
+    def gate_changes(self, flags: Sequence[str] = ()) -> Outcome:
+        outcome = Outcome("same-code")
+        try:
+            for subject in self.changed_subjects():
+                latest = self.gate(subject, flags)
+                if latest.status == "caught":
+                    return latest
+                if outcome.status != "no-verdict":
+                    outcome = latest
+        except NoBuild:
+            return Outcome("no-build")
+        return outcome
+
+
+class NoBuild(Exception):
+    pass
