@@ -85,6 +85,8 @@ void add_generating_flags(CLI::App& command, Options& options, const std::string
   add_flag(command, "--time", "TIME", time,
            [&](const std::string& text) { options.seconds = parse_duration("--time", text); });
   command.add_flag("--fail-fast", options.fail_fast, "Stop at the first finding");
+  command.add_flag("--no-shrink", options.no_shrink,
+                   "Stop at the first failing case, and neither shrink nor explain it");
   add_flag(command, "--shard", "i/n", "Run only the i-th of every n cases, counting from 1",
            [&](const std::string& text) {
              const std::size_t slash = text.find('/');

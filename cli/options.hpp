@@ -38,6 +38,7 @@ struct Options {
   bool json = false;
   bool strict = false;
   bool fail_fast = false;
+  bool no_shrink = false;
   Sanitizer sanitizer = Sanitizer::none;
 
   std::uint64_t seed = 1;

@@ -110,7 +110,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
       result.remarks.emplace_back(error.what());
     }
     // A fuzzer's target has no library: the finding is of one of the kernels in it.
-    if (subject.library.empty()) return;
+    if (subject.library.empty() || options.no_shrink) return;
     if (auto remark = diagnose(examiner, finding)) result.remarks.push_back(*std::move(remark));
   };
   run(subject, {keep, [&](const SubjectResult& so_far) { progress.update(so_far); }}, result);
@@ -178,7 +178,8 @@ SuiteSettings suite_settings(const Options& options, const Subject& subject) {
           .jobs = options.jobs.value_or(std::min(usable_cores(), most_workers)),
           .properties = options.properties,
           .strict = options.strict,
-          .fail_fast = options.fail_fast};
+          .fail_fast = options.fail_fast || options.no_shrink,
+          .shrink = !options.no_shrink};
 }
 
 Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
@@ -200,7 +201,7 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
       own.contract_file = file->second;
     result.subjects.push_back(run_subject(own, subject, planned, run));
     say(options, "\n" + report::subject_text(result.subjects.back(), in_colour()));
-    if (options.fail_fast && !result.subjects.back().findings.empty()) break;
+    if ((options.fail_fast || options.no_shrink) && !result.subjects.back().findings.empty()) break;
   }
   result.seconds = watch.seconds();
   return result;

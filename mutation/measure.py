@@ -19,7 +19,9 @@ from attnfuzz_mutate.tally import Tally
 from attnfuzz_mutate.workspace import Outcome, Project, Workspace
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNELS = [f"build/{name}.so" for name in ("plain", "prefill", "decode", "cascade", "decode-invariant", "mixed")]
+KERNELS = [
+    f"build/{name}.so" for name in ("plain", "prefill", "decode", "cascade", "decode-invariant", "mixed")
+]
 PLANNER = "build/planner.so"
 BUILD = """
 test -f build/build.ninja || cmake -S mutation/libraries -B build -G Ninja \\
@@ -37,7 +39,10 @@ def mechanical_mutants(seed: int) -> list[Mutant]:
 
 def _copied_files() -> list[Path]:
     folders = ("kernels", "subjects", "harness/include", "mutation/libraries")
-    paths = [ROOT / "mutation/gate.toml", *(path for folder in folders for path in (ROOT / folder).rglob("*"))]
+    paths = [
+        ROOT / "mutation/gate.toml",
+        *(path for folder in folders for path in (ROOT / folder).rglob("*")),
+    ]
     return sorted(path.relative_to(ROOT) for path in paths if path.is_file())
 
 
@@ -49,7 +54,9 @@ def _say(text: str) -> None:
 class Figures:
     shipped: dict[Shipped, list[Outcome]] = field(default_factory=dict)
     """One outcome for each seed."""
-    mechanical: Tally = field(default_factory=lambda: Tally(read_equivalents(ROOT / "mutation/equivalent.txt")))
+    mechanical: Tally = field(
+        default_factory=lambda: Tally(read_equivalents(ROOT / "mutation/equivalent.txt"))
+    )
     baselines: dict[str, list[str]] = field(default_factory=dict)
     """By a mutant's name, those that catch it."""
     gate_seconds: dict[str, float] = field(default_factory=dict)
@@ -57,7 +64,15 @@ class Figures:
 
 
 class Bench:
-    def __init__(self, programs: Path, out: Path, scratch: Path, jobs: int, libraries: Sequence[str] = (*KERNELS, PLANNER), cases: int = GATE_CASES) -> None:
+    def __init__(
+        self,
+        programs: Path,
+        out: Path,
+        scratch: Path,
+        jobs: int,
+        libraries: Sequence[str] = (*KERNELS, PLANNER),
+        cases: int = GATE_CASES,
+    ) -> None:
         self.figures = Figures()
         self._cases = cases
         flags = ["--file", "mutation/gate.toml", *([] if cases == GATE_CASES else ["--cases", str(cases)])]
@@ -69,7 +84,9 @@ class Bench:
             return Journal(out / "outcomes.jsonl", fingerprint(inputs, flags))
 
         self.campaign = Campaign(project, files, scratch, jobs, journal("attnfuzz"))
-        self.baselines = Baselines(programs / "attnfuzz_baselines", journal("attnfuzz", "attnfuzz_baselines"), 1)
+        self.baselines = Baselines(
+            programs / "attnfuzz_baselines", journal("attnfuzz", "attnfuzz_baselines"), 1
+        )
 
     def right_kernels(self, libraries: Iterable[str]) -> None:
         workspace = self.campaign.workspaces[0]
@@ -93,12 +110,20 @@ class Bench:
                 fault.plant(workspace.folder)
                 if complaint := workspace.build(fault.library):
                     raise Trouble(f"{fault.patch} does not build:\n{complaint}")
-                return [dataclasses.asdict(workspace.gate(fault.library, ["--seed", str(seed)])) for seed in seeds]
+                return [
+                    dataclasses.asdict(workspace.gate(fault.library, ["--seed", str(seed)])) for seed in seeds
+                ]
 
         for fault in faults:
             known = self.campaign.journal.recall(f"{fault.key} {list(seeds)}", partial(measure, fault))
             outcomes = self.figures.shipped[fault] = [Outcome(**one) for one in known]
-            _say(f"{fault.name}: " + "; ".join(f"{one.detail or one.status} at case {one.case_index} in {one.seconds} s" for one in outcomes))
+            _say(
+                f"{fault.name}: "
+                + "; ".join(
+                    f"{one.detail or one.status} at case {one.case_index} in {one.seconds} s"
+                    for one in outcomes
+                )
+            )
 
     def mechanical(self, mutants: Sequence[Mutant], count: int) -> None:
         tally = self.figures.mechanical

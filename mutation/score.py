@@ -1,4 +1,4 @@
-"""Scores the gate on mutants of the bundled kernels. Start it with mutation/run; docs/mutation.md has the method."""
+"""Scores the gate on mutants of the bundled kernels. mutation/run starts it."""
 
 import argparse
 import os
@@ -44,7 +44,7 @@ def whole(programs: Path, out: Path, scratch: Path) -> Bench:
 
 
 def quick(programs: Path, scratch: Path) -> Bench:
-    """Only the plain kernel and the planner, which compile quickest. Of the other patches, that they apply."""
+    """Only the plain kernel and the planner, which compile quickest. The other patches need only apply."""
     bench = Bench(programs, scratch, scratch, 1, [KERNELS[0], PLANNER], cases=200)
     workspace = bench.campaign.workspaces[0]
     for fault in all_shipped():
@@ -69,7 +69,11 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="attnfuzz-mutation-") as scratch:
-            bench = quick(options.programs, Path(scratch)) if options.quick else whole(options.programs, out, Path(scratch))
+            bench = (
+                quick(options.programs, Path(scratch))
+                if options.quick
+                else whole(options.programs, out, Path(scratch))
+            )
     except Trouble as trouble:
         print(f"mutation/run: {trouble}", file=sys.stderr)
         return 2

@@ -27,7 +27,16 @@ class Shipped:
         return f"{self.name} {fingerprint([self.patch])}"
 
     def plant(self, folder: Path) -> None:
-        command = ["patch", "--quiet", "--force", "--fuzz=0", "--no-backup-if-mismatch", "-p1", "-i", str(self.patch)]
+        command = [
+            "patch",
+            "--quiet",
+            "--force",
+            "--fuzz=0",
+            "--no-backup-if-mismatch",
+            "-p1",
+            "-i",
+            str(self.patch),
+        ]
         if subprocess.run(command, cwd=folder).returncode != 0:
             raise Trouble(f"{self.patch} no longer applies")
 
@@ -38,5 +47,9 @@ def all_shipped() -> list[Shipped]:
         text = patch.read_text()
         head = dict(re.findall(r"^(\w+): (.*)", text.partition("\n\n")[0], re.MULTILINE))
         files = tuple(re.findall(r"^\+\+\+ b/(\S+)", text, re.MULTILINE))
-        found.append(Shipped(patch, head["Fault"], head["Trigger"], f"build/{head['Subject']}.so", head["Report"], files))
+        found.append(
+            Shipped(
+                patch, head["Fault"], head["Trigger"], f"build/{head['Subject']}.so", head["Report"], files
+            )
+        )
     return found

@@ -32,7 +32,9 @@ def _groups(figures: Figures) -> tuple[list[str], list[str]]:
 
 
 def _always_caught(figures: Figures) -> set[str]:
-    caught = {fault.name for fault, runs in figures.shipped.items() if all(run.status == "caught" for run in runs)}
+    caught = {
+        fault.name for fault, runs in figures.shipped.items() if all(run.status == "caught" for run in runs)
+    }
     return caught | {mutant.name for mutant in figures.mechanical.group("caught")}
 
 
@@ -42,12 +44,27 @@ def comparison(bench: Bench) -> str:
     libraries = [library for library in KERNELS if library in figures.gate_seconds]
     own_cases = bench.baselines.false_alarms(libraries, "own", RULES[0])[1]
     # A false alarm of the gate would have ended the measurement.
-    rows = [["**attnfuzz's gate**", *(share(len(caught & set(group)), len(group)) for group in groups), f"0 of {own_cases:,}"]]
+    rows = [
+        [
+            "**attnfuzz's gate**",
+            *(share(len(caught & set(group)), len(group)) for group in groups),
+            f"0 of {own_cases:,}",
+        ]
+    ]
     for source in SOURCES:
         for rule in RULES:
             method = f"{source} {rule}"
-            scores = [share(sum(method in figures.baselines[name] for name in group), len(group)) for group in groups]
-            rows.append([NAMES[method], *scores, "{:,} of {:,}".format(*bench.baselines.false_alarms(libraries, source, rule))])
+            scores = [
+                share(sum(method in figures.baselines[name] for name in group), len(group))
+                for group in groups
+            ]
+            rows.append(
+                [
+                    NAMES[method],
+                    *scores,
+                    "{:,} of {:,}".format(*bench.baselines.false_alarms(libraries, source, rule)),
+                ]
+            )
     return _table(["Method", "Faults that shipped", "Mechanical mutants", "False alarms, in cases"], rows)
 
 
@@ -61,27 +78,49 @@ def details(figures: Figures) -> str:
     kinds = sorted({mutant.kind for mutant in tally.outcomes})
     scored = tally.group("caught", "missed", "no-verdict")
 
+    unbuilt = len(tally.group("no-build"))
+
     def of_kind(kind: str) -> str:
-        return f"{kind} {sum(one.kind == kind for one in tally.group('caught'))} of {sum(one.kind == kind for one in scored)}"
+        part, whole = (sum(one.kind == kind for one in group) for group in (tally.group("caught"), scored))
+        return f"{kind} {part} of {whole}"
 
     rows = [
         ["Faults that shipped, caught on each seed", f"{caught} of {len(figures.shipped)}"],
-        ["Median time, on each seed", " / ".join(f"{median(run.seconds for run in seed):.1f}" for seed in by_seed) + " s"],
-        ["Longest time, on each seed", " / ".join(f"{max(run.seconds for run in seed):.0f}" for seed in by_seed) + " s"],
-        ["Their shrunk cases with one request", f"{share(requests.count(1), len(requests))}; the median has {median(requests):g}"],
-        ["Mechanical mutants that build", f"{len(tally.outcomes) - len(tally.group('no-build'))}; {len(tally.group('no-build'))} more do not"],
+        [
+            "Median time, on each seed",
+            " / ".join(f"{median(run.seconds for run in seed):.1f}" for seed in by_seed) + " s",
+        ],
+        [
+            "Longest time, on each seed",
+            " / ".join(f"{max(run.seconds for run in seed):.0f}" for seed in by_seed) + " s",
+        ],
+        [
+            "Their shrunk cases with one request",
+            f"{share(requests.count(1), len(requests))}; the median has {median(requests):g}",
+        ],
+        [
+            "Mechanical mutants that build",
+            f"{len(tally.outcomes) - unbuilt}; {unbuilt} more do not",
+        ],
         ["Of those, compiled to the same code", str(len(tally.group("same-code")))],
         ["Unable to change a result, by reading", str(len(tally.group("equivalent")))],
         ["Caught, of the rest", share(len(tally.group("caught")), len(scored))],
         ["By kind", ", ".join(map(of_kind, kinds))],
-        ["Their shrunk cases with one request", f"{share(mechanical.count(1), len(mechanical))}; the median has {median(mechanical):g}"],
+        [
+            "Shrunk to one request, of those caught in 60 cases",
+            f"{share(mechanical.count(1), len(mechanical))}; the median has {median(mechanical):g}",
+        ],
         [
             "Processor time of a gate that passes",
-            ", ".join(f"`{Path(library).stem}` {seconds:.0f} s" for library, seconds in figures.gate_seconds.items()),
+            ", ".join(
+                f"`{Path(library).stem}` {seconds:.0f} s" for library, seconds in figures.gate_seconds.items()
+            ),
         ],
     ]
     misses = [f"- `{mutant}`" for mutant in tally.group("missed", "no-verdict")]
-    return _table(["Figure", "Value"], rows) + ("\n\nThe gate misses:\n\n" + "\n".join(misses) if misses else "")
+    return _table(["Figure", "Value"], rows) + (
+        "\n\nThe gate misses:\n\n" + "\n".join(misses) if misses else ""
+    )
 
 
 def faults(figures: Figures) -> str:
@@ -90,8 +129,18 @@ def faults(figures: Figures) -> str:
         times = " / ".join(f"{run.seconds:.1f}" if run.status == "caught" else "missed" for run in runs)
         found = figures.baselines.get(fault.name)
         marks = ["" if found is None else "yes" if method in found else "no" for method in NAMES]
-        rows.append([f"[{fault.name.replace('_', ' ')}]({fault.report})", Path(fault.library).stem, times, *marks])
-    head = ["Fault", "In", "Gate, seconds", "Grid, `allclose`", "Grid, twice", "Own, `allclose`", "Own, twice"]
+        rows.append(
+            [f"[{fault.name.replace('_', ' ')}]({fault.report})", Path(fault.library).stem, times, *marks]
+        )
+    head = [
+        "Fault",
+        "In",
+        "Gate, seconds",
+        "Grid, `allclose`",
+        "Grid, twice",
+        "Own, `allclose`",
+        "Own, twice",
+    ]
     return _table(head, rows)
 
 

@@ -13,7 +13,7 @@ int longest_length(const Call& call) {
 }
 
 int draw_window(Choices& choices, const Call& call, int longest) {
-  if (choices.one_in(8)) return choices.pick({longest - 1, longest, longest + 1, 1 << 20, INT_MAX});
+  if (choices.one_in(5)) return choices.pick({longest - 1, longest, longest + 1, 1 << 16, 1 << 30, INT_MAX});
   return draw_length(choices, call, longest) - choices.between(0, 1);
 }
 

@@ -16,17 +16,6 @@ constexpr int kReruns = 3;
 
 enum class Workers { reused, fresh };
 
-Finding unshrunk(const FailingCase& failing, const Contract& contract) {
-  return {.property = property_failed(failing.failure, failing.c, failing.property),
-          .failure = failing.failure,
-          .smallest = failing.c,
-          .needs = needs_of(failing.c, contract),
-          .case_index = failing.index,
-          .requests_before =
-              failing.c.split ? std::ssize(failing.c.split->requests) : extents_of(failing.c.calls).batch,
-          .shrink_finished = false};
-}
-
 Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, const Excuse& excuse) {
   const Subject& subject = worker.subject();
   const Stopwatch watch;
@@ -105,6 +94,17 @@ void search_afresh(Worker& worker, const FailingCase& failing, const Excuse& exc
 }
 
 }  // namespace
+
+Finding unshrunk(const FailingCase& failing, const Contract& contract) {
+  return {.property = property_failed(failing.failure, failing.c, failing.property),
+          .failure = failing.failure,
+          .smallest = failing.c,
+          .needs = needs_of(failing.c, contract),
+          .case_index = failing.index,
+          .requests_before =
+              failing.c.split ? std::ssize(failing.c.split->requests) : extents_of(failing.c.calls).batch,
+          .shrink_finished = false};
+}
 
 Finding shrunk_finding(Worker& worker, const FailingCase& failing, const Excuse& excuse) {
   return shrunk_in(Workers::reused, worker, failing, excuse);

@@ -25,6 +25,8 @@ using Excuse = std::function<bool(const Case&, const Failure&)>;
 /// While searching, a short wait is enough: the result is confirmed with the full one.
 inline constexpr double kSearchPatience = 0.1;
 
+Finding unshrunk(const FailingCase& failing, const Contract& contract);
+
 /// If interrupted, returns the simplest case so far.
 Finding shrunk_finding(Worker& worker, const FailingCase& failing, const Excuse& excuse);
 

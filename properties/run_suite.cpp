@@ -39,6 +39,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   Worker spare(subject, worker);
   result.device = spare.device_name();
   Triage triage(spare, result.findings, observer.keep, ledger.excuse());
+  if (!settings.shrink) triage.skip_shrinking();
   OutsideCases outside(subject, worker, result, observer.keep, ledger.excuse());
   while (const auto trial = trials.next()) {
     const auto& [property, c] = trial->drawn;

@@ -26,6 +26,7 @@ struct SuiteSettings {
   std::vector<std::string> properties;  ///< Empty for all.
   bool strict = false;                  ///< Failures just outside the contract are faults too.
   bool fail_fast = false;               ///< No case is drawn after the first finding.
+  bool shrink = true;
   std::vector<KnownFailure> known;
 };
 

@@ -85,7 +85,8 @@ void Triage::add(FailingCase failing) {
   if (earlier == nullptr) earlier = explain_by_earlier(failing);
   Finding finding;
   if (earlier == nullptr) {
-    finding = shrunk_finding(worker_, failing, excuse_);
+    finding =
+        shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
     cost_ += kShrinkCost;
     earlier = same_as(finding);
   }

@@ -24,6 +24,8 @@ class Triage {
   /// Adds a finding, or counts the case with an earlier one. Throws an Error for a hang that does not recur.
   void add(FailingCase failing);
 
+  void skip_shrinking() { shrinks_ = false; }
+
   /// Failures have cost so much that the run should end.
   bool exhausted() const;
 
@@ -38,6 +40,7 @@ class Triage {
   Keep keep_;
   Excuse excuse_;
   int cost_ = 0;
+  bool shrinks_ = true;
 };
 
 }  // namespace attnfuzz

@@ -31,19 +31,30 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="attnfuzz-mutate",
-        description="Changes a kernel's source in small ways, in a copy, and tells which changes its gate misses.",
+        description="Changes a kernel's source in a copy, and tells which changes its gate misses.",
         epilog="Exit codes: 0 all were caught; 1 some were not; 2 no result.",
     )
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="the C++ or CUDA files to change")
     add("--build", metavar="COMMAND", help="builds the library $SUBJECT for the CPU back end, from the root")
-    add("--subject", action="append", default=[], metavar="LIBRARY", help="as the build makes it; may be repeated")
+    add(
+        "--subject",
+        action="append",
+        default=[],
+        metavar="LIBRARY",
+        help="as the build makes it; may be repeated",
+    )
     add("--root", type=Path, default=Path(), metavar="DIR", help="the folder to copy [this one]")
     add("--file", metavar="FILE", help="the gate file, inside the root [attnfuzz.toml, if there is one]")
     add("--cases", type=_positive, metavar="N", help="cases per gate, instead of the file's")
     add("--count", type=_positive, default=100, metavar="N", help="how many mutants [100]")
     add("--seed", type=int, default=1, metavar="N", help="chooses the mutants [1]")
-    add("--equivalent", type=Path, metavar="FILE", help="the mutants that cannot change a result, with reasons")
+    add(
+        "--equivalent",
+        type=Path,
+        metavar="FILE",
+        help="the mutants that cannot change a result, with reasons",
+    )
     add("-j", "--jobs", type=_positive, default=1, metavar="N", help="copies that work at once [1]")
     add("--out", type=Path, default=Path("attnfuzz-out"), metavar="DIR", help="keeps outcomes [attnfuzz-out]")
     add("--program", metavar="FILE", help="the attnfuzz program [the one installed with this]")
@@ -87,7 +98,11 @@ def _run(options: argparse.Namespace) -> int:
     if stray := [name for name in sources if Path(name) not in files]:
         raise Trouble(f"{stray[0]} lies in a folder that is not copied")
     # Adding a reason, or sending this run's output to a file, is no cause to start again.
-    inputs = [root / file for file in files if file.suffix not in (".txt", ".log", ".md") or file.stem == "CMakeLists"]
+    inputs = [
+        root / file
+        for file in files
+        if file.suffix not in (".txt", ".log", ".md") or file.stem == "CMakeLists"
+    ]
     inputs = [file for file in inputs if options.equivalent is None or file != options.equivalent.resolve()]
     setting = fingerprint([Path(project.program), *inputs], [project.build, *subjects, *flags])
     options.out.mkdir(parents=True, exist_ok=True)

@@ -15,8 +15,8 @@ from attnfuzz_mutate import Trouble
 from attnfuzz_mutate.mutants import Mutant
 from attnfuzz_mutate.workspace import Outcome, Project, Workspace
 
-# Every library first gets the start of its gate, where most mutants end. One that is listed as equivalent gets
-# no more than that, as a check on the reason given. An endless loop would otherwise hold up every worker for long.
+# Every library first gets the start of its gate, where most mutants end. One that is listed as equivalent
+# gets no more, as a check on its reason. With the usual flags, an endless loop would hold up four workers.
 SHORT_GATE = ("--first", "60", "--jobs", "1", "--hang-timeout", "2s")
 
 Item = TypeVar("Item")
@@ -107,10 +107,12 @@ class Campaign:
         with workspace.restoring([mutant.path]):
             outcome = self.journal.outcome(f"{mutant.name} short", lambda: measure(SHORT_GATE))
             if outcome.status in ("survived", "no-verdict") and not listed:
-                outcome = self.journal.outcome(mutant.name, lambda: measure(()))
+                outcome = self.journal.outcome(mutant.name, lambda: measure(["--no-shrink"]))
         return outcome
 
-    def run(self, mutants: Sequence[Mutant], count: int, listed: Collection[str]) -> Iterator[tuple[Mutant, Outcome]]:
+    def run(
+        self, mutants: Sequence[Mutant], count: int, listed: Collection[str]
+    ) -> Iterator[tuple[Mutant, Outcome]]:
         """Tries the first `count` that build."""
         while count > 0 and mutants:
             # File by file, since a change to a header costs a second build when it is taken back.

@@ -13,7 +13,9 @@ _ARITHMETIC = {"+": "-", "-": "+", "&&": "||", "||": "&&", "/": "%", "%": "/", "
 _WIDE = re.compile(r"(std::)?(u?int64_t|size_t|ptrdiff_t)|(unsigned )?long( long)?")
 _INTEGER = re.compile(r"(std::)?(u?int\d+_t|size_t|ptrdiff_t)|int|unsigned|long( long)?|auto")
 _STRIDE = re.compile(r"\w*(?:stride|pitch)\w*", re.IGNORECASE)
-_WAITS = re.compile(r"(\w+::)*(__)?(sync|wait|commit|threadfence|cp_async_(wait|commit)|pipeline_(wait|commit))\w*")
+_WAITS = re.compile(
+    r"(\w+::)*(__)?(sync|wait|commit|threadfence|cp_async_(wait|commit)|pipeline_(wait|commit))\w*"
+)
 
 
 def text_of(node: Node | None) -> str:
@@ -65,7 +67,9 @@ def swapped_operands(node: Node, _: str) -> Iterator[str]:
     if sign in ("-", "/", "%", "<", "<=", ">", ">=", "<<", ">>"):
         yield f"(({right}) {sign} ({left}))"
     if node.type == "conditional_expression":
-        test, yes, no = (text_of(node.child_by_field_name(n)) for n in ("condition", "consequence", "alternative"))
+        test, yes, no = (
+            text_of(node.child_by_field_name(n)) for n in ("condition", "consequence", "alternative")
+        )
         yield f"{test} ? ({no}) : ({yes})"
 
 
@@ -99,7 +103,11 @@ def narrowed(node: Node, _: str) -> Iterator[str]:
 
 def dropped_wait(node: Node, _: str) -> Iterator[str]:
     call = node.named_children[0] if node.type == "expression_statement" and node.named_children else None
-    if call and call.type == "call_expression" and _WAITS.match(text_of(call.child_by_field_name("function"))):
+    if (
+        call
+        and call.type == "call_expression"
+        and _WAITS.match(text_of(call.child_by_field_name("function")))
+    ):
         yield ";"
 
 

@@ -30,11 +30,15 @@ class Tally:
             trouble = " ".join(self.outcomes[mutant].detail.split())
             lines += [f"# {mutant}", f"# no verdict: {trouble!r}"][: 2 if trouble else 1] + [mutant.name]
         if lines:
-            lines.insert(0, "Not caught. If one cannot change any result, copy it to the file for --equivalent with a reason.")
+            lines.insert(
+                0,
+                "Not caught. If one cannot change any result, list it with a reason for --equivalent.",
+            )
         lines += [f"Listed as equivalent, but caught: {one.name} {one}" for one in self.contradictions()]
         caught, scored = len(self.group("caught")), len(self.group("caught", "missed", "no-verdict"))
         lines.append(
             f"Caught {caught} of {scored}. Left out: {len(self.group('equivalent'))} listed as equivalent, "
-            f"{len(self.group('same-code'))} that compile to the same code, {len(self.group('no-build'))} that do not build."
+            f"{len(self.group('same-code'))} that compile to the same code, "
+            f"{len(self.group('no-build'))} that do not build."
         )
         return "\n".join(lines)

@@ -85,7 +85,9 @@ class Workspace:
         for subject in project.subjects:
             (folder / self.library_of(subject)).unlink(missing_ok=True)
             if complaint := self.build(subject):
-                raise Trouble(f"the build fails without any change, in a copy of {project.root}:\n{complaint}")
+                raise Trouble(
+                    f"the build fails without any change, in a copy of {project.root}:\n{complaint}"
+                )
             self.originals[subject] = self.digest(subject)
 
     @staticmethod
@@ -148,7 +150,14 @@ class Workspace:
             troubles = [one["trouble"] for one in [result, *subjects] if one.get("trouble")]
             return Outcome("no-verdict", subject, "; ".join(troubles) or done.stderr.strip())
         finding = next(finding for one in subjects for finding in one["findings"])
-        return Outcome("caught", subject, finding["fault"], seconds, finding["case_index"], _requests_of(finding["case"]))
+        return Outcome(
+            "caught",
+            subject,
+            finding["fault"],
+            seconds,
+            finding["case_index"],
+            _requests_of(finding["case"] if finding["shrink"]["runs"] else None),
+        )
 
     def changed_subjects(self) -> Iterator[str]:
         """Builds each library only when it is asked for. Raises NoBuild."""

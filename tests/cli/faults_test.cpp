@@ -166,6 +166,25 @@ TEST_F(Findings, EachFaultIsReportedOnceAndHidesNoOther) {
             ran.subject().at("cases").at("failed").as<int>());
 }
 
+TEST_F(Findings, FailFastStopsAtTheFirst) {
+  Ran ran = sh("attnfuzz check --json --fail-fast subjects/faulty_cpu.so:two_faults plain --cases 150");
+  ASSERT_EQ(ran.code, 1);
+  EXPECT_EQ(ran.json().at("subjects").size(), 1U);
+  EXPECT_EQ(ran.subject().at("findings").size(), 1U);
+  EXPECT_EQ(ran.subject().at("cases").at("failed").as<int>(), 1);
+  EXPECT_GT(ran.finding().at("shrink").at("runs").as<int>(), 0);
+  Ran whole = sh("attnfuzz check --json --no-shrink subjects/faulty_cpu.so:two_faults --cases 150");
+  EXPECT_EQ(whole.finding().at("shrink").at("runs").as<int>(), 0);
+  EXPECT_EQ(sh(whole.finding().at("replay").as<std::string>()).code, 1);
+}
+
+TEST_F(Findings, OneComplaintInTheSameWordsIsOneFinding) {
+  Ran ran = sh("attnfuzz check --json subjects/faulty_cpu.so:refuses --cases 200");
+  EXPECT_EQ(ran.subject().at("findings").size(), 1U);
+  // Shrinking each would have ended the run after twenty.
+  EXPECT_GT(ran.finding().at("failing_cases").as<int>(), 30);
+}
+
 TEST_F(Findings, ProbesGiveTheDifferenceInKeysAndIdleFeaturesAreToldApart) {
   const Call call{.heads = {1, 1, 32, 32},
                   .options = {.causal = true, .softcap = 30},

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 
+#include <numeric>
 #include <set>
 #include "problem/case_file.hpp"
 #include "problem/configuration.hpp"
@@ -40,13 +41,22 @@ Contract draw_contract(Choices& choices) {
   return parse_contract(contract_text(contract));
 }
 
+/// The first cases, the sweep, and one kind of large call.
+std::vector<std::int64_t> some_indices(const Contract& contract, std::int64_t seed) {
+  std::vector<std::int64_t> indices(60);
+  std::iota(indices.begin(), indices.end(), 0);
+  const std::int64_t directed = std::ssize(contract.features.members());
+  indices.insert(indices.end(), {directed + 70, directed + 46 + 47 * (seed % 30)});
+  return indices;
+}
+
 TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
   for (int seed = 0; seed < 150; ++seed) {
     RandomChoices choices(random_for(99, seed));
     const Contract contract = draw_contract(choices);
     ASSERT_TRUE(parse_contract(contract_text(contract)) == contract) << contract_text(contract);
     const CaseSource source(contract, seed);
-    for (int index = 0; index < 70; ++index) {
+    for (const std::int64_t index : some_indices(contract, seed)) {
       const auto [property, c] = source.at(index);
       ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c).substr(0, 3000);
       if (property == &kJustOutside) continue;
@@ -63,6 +73,7 @@ Contract draw_unusual_contract(Choices& choices) {
   for (const Feature feature : {Feature::bool_mask, Feature::additive_mask, Feature::broadcast_mask})
     contract.features.set(feature, contract.form != Form::thd && !choices.one_in(4));
   contract.features.set(Feature::append, choices.one_in(2));
+
   contract.always.set(Feature::append, contract.has(Feature::append) && choices.one_in(3));
   for (const LengthRule rule : every<LengthRule>()) contract.lengths.set(rule, choices.one_in(3));
   contract.mask_dtypes.set(Dtype::fp32, choices.one_in(2));
@@ -81,7 +92,7 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnUnusualContract) {
     const Contract contract = draw_unusual_contract(choices);
     ASSERT_TRUE(parse_contract(contract_text(contract)) == contract) << contract_text(contract);
     const CaseSource source(contract, seed);
-    for (int index = 0; index < 70; ++index) {
+    for (const std::int64_t index : some_indices(contract, seed)) {
       const auto [property, c] = source.at(index);
       ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract)
                                    << case_text(c).substr(0, 3000);
@@ -166,8 +177,27 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
 TEST(Generators, StartWithOneCasePerFeature) {
   const Contract contract = widest_contract();
   const CaseSource source(contract, 1);
-  for (const Feature feature : contract.features.members()) {
-    EXPECT_TRUE(features_used(source.at(static_cast<int>(feature)).c).has(feature)) << name_of(feature);
+  int index = 0;
+  for (const Feature feature : contract.features.members())
+    EXPECT_TRUE(features_used(source.at(index++).c).has(feature)) << name_of(feature);
+}
+
+TEST(Generators, GiveEveryGateEachKindOfLargeCall) {
+  for (const std::uint64_t seed : {1, 2, 3}) {
+    const CaseSource source(widest_contract(), seed);
+    std::set<std::string> reached;
+    for (int index = 0; index < 1000; ++index) {
+      const Call call = source.at(index).c.calls.front();
+      const Extents most = extents_of(call);
+      if (most.max_kv_len > 32768 && call.options.temperature_len > 0)
+        reached.insert("keys with a temperature");
+      if (most.max_kv_len > 65536) reached.insert("keys");
+      if (call.heads.q > 65535) reached.insert("heads");
+      if (most.batch * most.max_q_len > INT32_MAX) reached.insert("requests times rows");
+      if (most.batch == 128 && call.requests.back().kv_len - call.requests.front().kv_len == 127)
+        reached.insert("sweep");
+    }
+    EXPECT_EQ(reached.size(), 5U) << seed << ::testing::PrintToString(reached);
   }
 }
 

@@ -98,7 +98,9 @@ def test_names_and_order_survive_edits_elsewhere(tmp_path):
     before = names(KEYS.encode())
     assert len(set(before)) == len(before) > 5
     assert names(b"\xef\xbb\xbf// \xe9\n" + KEYS.replace("\n", "\r\n").encode()) == before
-    assert [name for name in names(b"int f(int a) { return a - 1; }" + KEYS.encode()) if name in before] == before
+    assert [
+        name for name in names(b"int f(int a) { return a - 1; }" + KEYS.encode()) if name in before
+    ] == before
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
