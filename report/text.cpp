@@ -195,6 +195,7 @@ std::string shell_word(std::string_view text) {
 
 std::string origin_text(const Finding& finding) {
   if (finding.case_index < 0) return "";
+  if (!finding.shrink_finished && finding.shrink_runs == 0) return "  (not shrunk)";
   return fmt::format("  ({} from {} in {:.1f} s)", finding.shrink_finished ? "shrunk" : "partly shrunk",
                      finding.bytes_before < 0 ? counted(finding.requests_before, "request")
                                               : counted(finding.bytes_before, "byte"),
