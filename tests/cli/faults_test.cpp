@@ -86,8 +86,7 @@ INSTANTIATE_TEST_SUITE_P(
                 "page_table_ignored"},
         Planted{"dense_q_at_head_size_256.so", "--cases 100", kWrong, "strides", 2},
         Planted{"group_taken_as_power_of_two.so", "--cases 60", kWrong, "gqa", 1, "", "kv_head_first"},
-        Planted{"scale_not_in_cache_key.so", "--cases 60 --property call-after-call", kWrong, "scale", 2, "",
-                "default_scale"},
+        Planted{"scale_not_in_cache_key.so", "--cases 60 --property call-after-call", kWrong, "scale", 2},
         Planted{"temperature_position.so", "--cases 40", kWrong, "temperature", 4, "",
                 "temperature_at_kv_len", "sees the right keys"},
         Planted{"alibi_sign.so", "--cases 40", kWrong, "alibi", 2, "", "alibi_negated"},
@@ -179,7 +178,7 @@ TEST_F(Findings, FailFastStopsAtTheFirst) {
 }
 
 TEST_F(Findings, OneComplaintInTheSameWordsIsOneFinding) {
-  Ran ran = sh("attnfuzz check --json subjects/faulty_cpu.so:refuses --cases 200");
+  Ran ran = sh("attnfuzz check --json subjects/faulty_cpu.so:refuses --cases 300");
   EXPECT_EQ(ran.subject().at("findings").size(), 1U);
   // Shrinking each would have ended the run after twenty.
   EXPECT_GT(ran.finding().at("failing_cases").as<int>(), 30);

@@ -20,11 +20,11 @@ class Harness : public ProgramTest {
   }
 };
 
-TEST_F(Harness, ReachesKeysPast16Bits) {
+TEST_F(Harness, ReachesPositionsPast15Bits) {
   expect_wrong({.heads = {1, 1, 8, 8},
                 .options = {.causal = true},
-                .requests = {{.q_len = 1, .kv_len = 65537}},
-                .values = {.v = ValuePattern::probe, .probes = {65532}}},
+                .requests = {{.q_len = 1, .kv_len = 32769}},
+                .values = {.v = ValuePattern::probe, .probes = {32760}}},
                "position_in_int16.so", "column 0: got 0");
 }
 

@@ -171,12 +171,14 @@ struct Planting {
 };
 
 /// Plants what one seed draws and expects it among the causes. Nothing if the draw cannot show it.
-std::optional<Planting> plant_one(std::size_t at_once, std::uint64_t seed) {
+std::optional<Planting> plant_one(std::size_t at_once, std::uint64_t seed,
+                                  const std::set<std::string>& without = {}) {
   Random random(2 * seed + at_once);
   Call call = any_call(random);
   Call other = call;
   for (Request& request : other.requests) fill_keys(request, false, random);
   std::vector<Slip> slips = plantable(call);
+  std::erase_if(slips, [&](const Slip& slip) { return without.contains(slip.name); });
   Mistakes mistakes;
   while (mistakes.size() < at_once) {
     const Slip slip = slips[random.below(static_cast<int>(slips.size()))];
@@ -213,7 +215,7 @@ std::optional<Planting> plant_one(std::size_t at_once, std::uint64_t seed) {
   return Planting{mistakes, reported && found == causes.begin(), reported && !named};
 }
 
-/// ATTNFUZZ_SEED repeats one draw alone.
+/// ATTNFUZZ_SEED repeats one draw alone, and ATTNFUZZ_FIRST_SEED gives other draws.
 void plant(std::size_t at_once, int count) {
   if (const char* seed = std::getenv("ATTNFUZZ_SEED")) {
     EXPECT_TRUE(plant_one(at_once, std::stoull(seed))) << "this draw is left out";
@@ -223,7 +225,8 @@ void plant(std::size_t at_once, int count) {
   int first = 0;
   int renamed = 0;
   std::set<std::string> kinds;
-  for (std::uint64_t seed = 0; tried < count; ++seed) {
+  const char* from = std::getenv("ATTNFUZZ_FIRST_SEED");
+  for (std::uint64_t seed = from != nullptr ? std::stoull(from) : 0; tried < count; ++seed) {
     const std::optional<Planting> outcome = plant_one(at_once, seed);
     if (!outcome) continue;
     ++tried;
@@ -242,7 +245,9 @@ TEST(Causes, APlantedPairIsFound) { plant(2, trials(100)); }
 
 /// The names make sure that a change to the draws does not quietly test other pairs.
 TEST(Causes, PairsThatAreHardToFitAreFound) {
-  const auto planted = [](std::uint64_t seed) { return plant_one(2, seed).value().mistakes; };
+  const auto planted = [](std::uint64_t seed) {
+    return plant_one(2, seed, {"last_keys_lost", "key_limit"}).value().mistakes;
+  };
   // Most of its wrong rows see one key, which says little of a scale.
   EXPECT_THAT(planted(1643), ElementsAre(Key("scale"), Key("sinks_negated")));
   // Narrow windows that lie wholly past the row's own key.

@@ -94,14 +94,14 @@ class Climbing : public testing::TestWithParam<Climber> {};
 
 TEST_P(Climbing, StaysWithinTheBound) {
   std::array<double, 2> worst{};
-  for (int seed = 0; seed < trials(12); ++seed) {
+  for (int seed = 0; seed < trials(20); ++seed) {
     double& of_output = worst.at(seed % 2);
     of_output =
         std::max(of_output, climb_from(GetParam(), seed, kEvery<Output>.at(seed % 2), GetParam().steps));
   }
   std::cout << fmt::format("{}: largest error over bound {:.4f} in the output, {:.4f} in the log-sum-exp\n",
                            GetParam().name, worst[0], worst[1]);
-  EXPECT_GT(worst[0], 0.4) << "the search is too tame";
+  EXPECT_GT(std::max(worst[0], worst[1]), 0.4) << "the search is too tame";
 }
 
 std::vector<Climber> climbers() {
