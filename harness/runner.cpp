@@ -156,7 +156,7 @@ class Runner::Session {
         if (device_.was_waited_for()) {
           witness_(kInHarness);
           const Tally before = outcome_.tally;
-          judge(call, inputs, stage.collect(call, inputs));
+          judge(call, inputs, collect(stage, call, inputs));
           outcome_.tally = before;
           witness_(index_);
           execute(stage, arguments, run_step);
@@ -169,10 +169,16 @@ class Runner::Session {
         execute(stage, arguments, [&] { device_.replay(); });
       }
       witness_(kInHarness);
-      LogicalOutputs outputs = stage.collect(call, inputs);
+      LogicalOutputs outputs = collect(stage, call, inputs);
       judge(call, inputs, outputs);
       compare_with_earlier(call, std::move(outputs));
     }
+  }
+
+  LogicalOutputs collect(Stage& stage, const Call& call, const LogicalInputs& inputs) const {
+    LogicalOutputs outputs = stage.collect(call, inputs);
+    if (!has_other_judge()) stage.check_the_rest();
+    return outputs;
   }
 
   void execute(const Stage& stage, const AttnfuzzCall& arguments, const std::function<void()>& work) {

@@ -38,7 +38,7 @@ inline constexpr int kInHarness = -1;
 struct Observer {
   int call = 0;
   std::optional<ObservedCall> seen;
-  /// If set, it gets every call instead, and neither values nor bits are judged.
+  /// If set, it gets every call instead, and nothing else about its tensors is judged.
   std::function<void(const ObservedCall&)> other_judge;
 };
 

@@ -332,6 +332,10 @@ LogicalOutputs Stage::collect(const Call& call, const LogicalInputs& inputs) {
   }
   LogicalOutputs outputs{take_output(call, Tensor::out)};
   if (call.placement.with_lse) outputs.lse = take_output(call, Tensor::lse);
+  return outputs;
+}
+
+void Stage::check_the_rest() const {
   for (const auto& held : buffers_) {
     const auto change = held ? held->first_change() : std::nullopt;
     if (!change) continue;
@@ -340,7 +344,6 @@ LogicalOutputs Stage::collect(const Call& call, const LogicalInputs& inputs) {
                        fmt::format("byte {} of the buffer of {} changed{}", *change, name_of(held->role()),
                                    output ? ", and no element lies there" : "")};
   }
-  return outputs;
 }
 
 }  // namespace attnfuzz

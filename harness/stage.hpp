@@ -34,9 +34,10 @@ class Stage {
   void upload() const;
   void download() const;
 
-  /// After download(): the call's outputs. Throws a SubjectFault if anything else has changed, or a key to
-  /// append is not in its slot.
+  /// After download(): the call's outputs. Throws a SubjectFault if a key to append is not in its slot.
   LogicalOutputs collect(const Call& call, const LogicalInputs& inputs);
+  /// After collect(): throws a SubjectFault if anything else has changed.
+  void check_the_rest() const;
 
  private:
   void add_tensor(Tensor tensor, CallGroup group);

@@ -13,6 +13,8 @@ from shipped import all_shipped
 
 from attnfuzz_mutate import Trouble
 
+# So that 300 are left beside those that cannot change a result.
+MECHANICAL = 380
 QUICK_FAULTS = ("infinity_is_50000", "page_id_taken_as_unique", "decodes_told_by_shape")
 
 
@@ -34,7 +36,7 @@ def whole(programs: Path, out: Path, scratch: Path) -> Bench:
     bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)))
     bench.right_kernels([*KERNELS, PLANNER])
     bench.shipped(all_shipped(), (1, 2, 3))
-    bench.mechanical(mechanical_mutants(1), 300)
+    bench.mechanical(mechanical_mutants(1), MECHANICAL)
     bench.compare()
     for page in ("README.md", "docs/mutation.md"):
         table.write_between_marks(ROOT / page, "comparison", table.comparison(bench))

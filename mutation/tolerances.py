@@ -9,7 +9,7 @@ from pathlib import Path
 
 from attnfuzz_mutate import Trouble
 from attnfuzz_mutate.campaign import Journal
-from attnfuzz_mutate.workspace import Workspace
+from attnfuzz_mutate.workspace import Workspace, refuse_if_killed
 
 SOURCES = ("grid", "own")
 RULES = ("allclose", "twice")
@@ -69,10 +69,9 @@ class Baselines:
             )
         except subprocess.TimeoutExpired:
             return set(RULES)
-        if done.returncode < 0:
-            return set(RULES)
+        refuse_if_killed(done)
         if done.returncode != 0:
-            raise Trouble(done.stderr)
+            return set(RULES)
         found = [line.split() for line in done.stdout.splitlines()]
         return {rule for column, rule in enumerate(RULES, 2) if any(line[column] == "1" for line in found)}
 

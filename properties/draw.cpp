@@ -50,6 +50,7 @@ Call draw_afresh(Choices& choices, const Contract& contract, Size size) {
   draw_mask(choices, contract, call);
   call.append = contract.has(Feature::append) && choices.one_in(2);
   conform(call, contract);
+  drop_a_huge_mask(call);
   draw_values(choices, call);
 
   Placement& placement = call.placement;

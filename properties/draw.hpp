@@ -36,6 +36,7 @@ void draw_per_head(Choices& choices, Call& call);
 /// Whether there is an explicit mask, its type and shape, and then its entries.
 void draw_mask(Choices& choices, const Contract& contract, Call& call);
 void draw_mask_entries(Choices& choices, const Contract& contract, Call& call);
+void drop_a_huge_mask(Call& call);
 void draw_values(Choices& choices, Call& call);
 /// Paged or packed, and the page size, without page ids.
 void draw_paging(Choices& choices, const Contract& contract, Call& call);

@@ -25,12 +25,16 @@ void draw_mask(Choices& choices, const Contract& contract, Call& call) {
   draw_mask_entries(choices, contract, call);
 }
 
-void draw_mask_entries(Choices& choices, const Contract& contract, Call& call) {
-  using enum MaskPattern;
+void drop_a_huge_mask(Call& call) {
   constexpr std::int64_t kMostEntries = 1 << 24;
   const Extents extents = extents_of(call);
   if (saturating_product({extents.batch, call.heads.q, extents.max_q_len, extents.max_kv_len}) > kMostEntries)
     call.mask.reset();
+}
+
+void draw_mask_entries(Choices& choices, const Contract& contract, Call& call) {
+  using enum MaskPattern;
+  drop_a_huge_mask(call);
   if (!call.mask) return;
   Mask& mask = *call.mask;
   mask.seed = static_cast<std::uint32_t>(choices.below(1U << 16U));

@@ -6,6 +6,7 @@
 #include "problem/shapes.hpp"
 #include "problem/validate.hpp"
 #include "properties/draw.hpp"
+#include "properties/edits.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -148,6 +149,10 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
       placement.form != Form::thd && !placement.paging && !contract.lengths.has(LengthRule::same_kv);
   placement.spare_keys = spare ? choices.pick({0, 1, 7, 64}) : 0;
   if (!placement.paging) return;
+  // Pages that were far with another layout can be past the limit with this one.
+  for (const Tensor tensor : {Tensor::k, Tensor::v}) {
+    if (geometry_of(call, extents_of(call), tensor).span > limits::kSpan) compact_pages(call, 0);
+  }
   Paging& paging = *placement.paging;
   paging.spare_columns = choices.pick({0, 0, 1, 3});
   paging.table_pad = strided && contract.strided_table ? choices.pick({0, 0, 1, 5}) : 0;

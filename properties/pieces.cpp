@@ -7,13 +7,17 @@
 
 namespace attnfuzz {
 
-Call draw_causal_call(Choices& choices, const Contract& contract, Size largest) {
+Contract causal_part(const Contract& contract) {
   Contract causal = contract;
   causal.always.set(Feature::causal);
   // A stride that is far for all rows would be an ordinary one for a few.
   causal.features =
       causal.features - Features{Feature::top_left, Feature::rows_without_keys, Feature::far_offsets};
-  return draw_small_call(choices, causal, std::min(largest, Size::small));
+  return causal;
+}
+
+Call draw_causal_call(Choices& choices, const Contract& contract, Size largest) {
+  return draw_small_call(choices, causal_part(contract), std::min(largest, Size::small));
 }
 
 void add_piece(Case& c, const Contract& contract, const std::function<Rows(const Request&)>& rows_of) {

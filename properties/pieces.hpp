@@ -15,7 +15,8 @@ inline bool allows_bottom_right(const Contract& contract) {
   return !contract.always.has(Feature::top_left) && !contract.lengths.has(LengthRule::q_equals_kv);
 }
 
-/// A causal call, aligned bottom-right, in which every row has its own key.
+/// Only causal calls, aligned bottom-right, in which every row has its own key.
+Contract causal_part(const Contract& contract);
 Call draw_causal_call(Choices& choices, const Contract& contract, Size largest);
 
 struct Rows {

@@ -7,11 +7,15 @@
 
 #include "properties/case_gen.hpp"
 #include "properties/conform.hpp"
+#include "properties/edits.hpp"
 
 namespace attnfuzz::baselines {
 namespace {
 
 using Lengths = std::pair<int, int>;
+
+/// Half of vLLM's tests have a pool of this many pages, to overflow an index.
+constexpr int kVllmPool = 32768;
 
 void add_request(int q_len, int kv_len, Call& call) {
   call.requests.push_back(
@@ -78,9 +82,9 @@ void cross_options(Choices& choices, Call& call) {
 }
 
 /// A random table into a pool with pages to spare. Half the requests start with the same pages.
-void shuffle_pages(Choices& choices, Call& call) {
+void shuffle_pages(Choices& choices, int least_pool, Call& call) {
   Paging& paging = *call.placement.paging;
-  paging.pool_pages *= 3;
+  paging.pool_pages = std::max(3 * paging.pool_pages, least_pool);
   std::vector<std::int32_t> ids(paging.pool_pages);
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<std::int32_t>(i);
   choices.shuffle(ids);
@@ -116,9 +120,21 @@ Case grid_case(const Contract& contract, std::int64_t index) {
   placement.with_lse = choices.one_in(2);
   placement.splits = choices.pick({0, 0, 1, 4});
   placement.fused_kv = choices.one_in(3);
-  conform(call, contract);
-  if (placement.paging) shuffle_pages(choices, call);
-  return {{call}};
+  Case c{{call}};
+  // As in FlashInfer's tests: a graph is captured on short requests, and replayed on the real ones.
+  if (index % 3 == 1 && contract.has(Feature::graph) && choices.one_in(4)) {
+    placement.launch = Launch::graph;
+    c.calls = {call, call};
+    for (Request& request : c.calls.front().requests)
+      request.kv_len = std::min(request.kv_len, request.q_len);
+  }
+  const int least_pool = index % 3 == 2 && choices.one_in(2) ? kVllmPool : 0;
+  for (Call& one : c.calls) {
+    conform(one, contract);
+    if (one.placement.paging) shuffle_pages(choices, least_pool, one);
+  }
+  share_pools(c);
+  return c;
 }
 
 }  // namespace attnfuzz::baselines

@@ -101,7 +101,8 @@ def _run(options: argparse.Namespace) -> int:
     inputs = [
         root / file
         for file in files
-        if file.suffix not in (".txt", ".log", ".md") or file.stem == "CMakeLists"
+        if (root / file).is_file()
+        and (file.suffix not in (".txt", ".log", ".md") or file.stem == "CMakeLists")
     ]
     inputs = [file for file in inputs if options.equivalent is None or file != options.equivalent.resolve()]
     setting = fingerprint([Path(project.program), *inputs], [project.build, *subjects, *flags])

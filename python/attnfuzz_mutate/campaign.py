@@ -18,6 +18,8 @@ from attnfuzz_mutate.workspace import Outcome, Project, Workspace
 # Every library first gets the start of its gate, where most mutants end. One that is listed as equivalent
 # gets no more, as a check on its reason. With the usual flags, an endless loop would hold up four workers.
 SHORT_GATE = ("--first", "60", "--jobs", "1", "--hang-timeout", "2s")
+# A hang counts only with the gate's own timeout, since a mutant may just be slow.
+PATIENT_GATE = ("--first", "60", "--jobs", "1", "--no-shrink")
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -48,15 +50,22 @@ class Journal:
     def get(self, key: str) -> Any:
         return self._known.get(key)
 
-    def recall(self, key: str, measure: Callable[[], Any]) -> Any:
+    def recall(self, key: str, measure: Callable[[], Any], keep: Callable[[Any], bool] | None = None) -> Any:
         if key not in self._known:
             value = self._known[key] = measure()
+            if keep is not None and not keep(value):
+                return value
             with self._lock, self._path.open("a") as file:
                 file.write("\n" + json.dumps({"setting": self._setting, "key": key, "value": value}))
         return self._known[key]
 
     def outcome(self, key: str, measure: Callable[[], Outcome]) -> Outcome:
-        return Outcome(**self.recall(key, lambda: dataclasses.asdict(measure())))
+        """A later run tries again what gave no result, which an interrupt or a full disk can cause."""
+
+        def keep(value: dict[str, Any]) -> bool:
+            return value["status"] not in ("no-build", "no-verdict")
+
+        return Outcome(**self.recall(key, lambda: dataclasses.asdict(measure()), keep))
 
 
 class Campaign:
@@ -106,6 +115,8 @@ class Campaign:
         original = (workspace.folder / mutant.path).read_bytes()
         with workspace.restoring([mutant.path]):
             outcome = self.journal.outcome(f"{mutant.name} short", lambda: measure(SHORT_GATE))
+            if outcome.status == "no-verdict" or outcome.detail == "hang":
+                outcome = self.journal.outcome(f"{mutant.name} patient", lambda: measure(PATIENT_GATE))
             if outcome.status in ("survived", "no-verdict") and not listed:
                 outcome = self.journal.outcome(mutant.name, lambda: measure(["--no-shrink"]))
         return outcome

@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -41,22 +42,47 @@ class Outcome:
     """In the shrunk case."""
 
 
+def _is_left_out(folder: Path) -> bool:
+    """Version control, environments, and CMake's build folders, which name the original's paths."""
+    return folder.name in (".git", "attnfuzz-out", "__pycache__") or any(
+        (folder / name).exists() for name in ("CMakeCache.txt", "pyvenv.cfg")
+    )
+
+
+def _links_into(root: Path, path: Path) -> bool:
+    """Whether it is a link to something that the copy has."""
+    if not path.is_symlink() or not path.resolve().is_relative_to(root):
+        return False
+    return not any(_is_left_out(root / parent) for parent in path.resolve().relative_to(root).parents[:-1])
+
+
 def project_files(root: Path, out: Path) -> list[Path]:
-    """All but version control, environments, and CMake's build folders, which name the original's paths."""
+    """Files and folders. A link that would leave the copy is followed, so that no build writes through it."""
     found, size = [], 0
-    for folder, folders, files in os.walk(root):
+    for folder, folders, files in os.walk(root, followlinks=True):
         here = Path(folder)
-        if here != root and (here == out or {"CMakeCache.txt", "pyvenv.cfg"} & set(files)):
+        real = here.resolve()
+        if here != root and (
+            real == out
+            or _is_left_out(real)
+            or _links_into(root, here)
+            or any(real == parent.resolve() for parent in here.parents)
+        ):
             folders.clear()
             continue
-        folders[:] = [name for name in folders if name not in (".git", "attnfuzz-out", "__pycache__")]
-        for path in (here / name for name in [*files, *folders]):
-            if path.is_file() or path.is_symlink():
-                found.append(path.relative_to(root))
-                size += path.lstat().st_size
+        folders[:] = [name for name in folders if name != ".git"]
+        files = [name for name in files if (here / name).is_file()]
+        found += [(here / name).relative_to(root) for name in [*files, *folders]]
+        size += sum((here / name).stat().st_size for name in files)
         if size > MOST_BYTES:
-            raise Trouble(f"{root} holds over 1 GiB; give --root a folder with less")
+            raise Trouble(f"{root} holds over 1 GiB, with what it links to; give --root a folder with less")
     return sorted(found)
+
+
+def refuse_if_killed(done: "subprocess.CompletedProcess[str]") -> None:
+    """Such an end says nothing about a mutant."""
+    if -done.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        raise Trouble("a command was interrupted or killed; the same command goes on from here")
 
 
 def _requests_of(case: dict[str, Any] | None) -> int | None:
@@ -74,10 +100,11 @@ class Workspace:
         for file in files:
             source, target = project.root / file, folder / file
             target.parent.mkdir(parents=True, exist_ok=True)
-            if source.is_symlink() and source.is_dir():
-                if not (source / "CMakeCache.txt").exists():
-                    target.symlink_to(source.resolve())
-            elif source.is_file():
+            if _links_into(project.root, source):
+                target.symlink_to(folder / source.resolve().relative_to(project.root))
+            elif source.is_dir():
+                target.mkdir(exist_ok=True)
+            else:
                 # With the time of now, so that a build which was copied too is not taken as up to date.
                 shutil.copy(source, target)
                 target.chmod(target.stat().st_mode | 0o200)
@@ -115,6 +142,7 @@ class Workspace:
             text=True,
             errors="replace",
         )
+        refuse_if_killed(done)
         return "" if done.returncode == 0 else done.stdout[-3000:] or f"exit code {done.returncode}"
 
     @contextlib.contextmanager
@@ -142,6 +170,7 @@ class Workspace:
             errors="replace",
         )
         seconds = round(time.monotonic() - start, 2)
+        refuse_if_killed(done)
         if done.returncode == 0:
             return Outcome("survived", seconds=seconds)
         result = json.loads(done.stdout) if done.stdout.startswith("{") else {}

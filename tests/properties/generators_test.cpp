@@ -106,6 +106,18 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnUnusualContract) {
   }
 }
 
+/// Far pages under a new layout, and masks over lengths that a rule made larger.
+TEST(Generators, KeepRareDrawsWithinTheLimits) {
+  const auto check = [](int stream, int seed, int index) {
+    RandomChoices choices(random_for(stream, seed));
+    const Contract contract = stream == 99 ? draw_contract(choices) : draw_unusual_contract(choices);
+    EXPECT_NO_THROW(validate(CaseSource(contract, seed).at(index).c)) << seed;
+  };
+  for (const auto& [seed, index] : {std::pair{2146, 57}, {4396, 39}}) check(99, seed, index);
+  for (const auto& [seed, index] : {std::pair{936, 24}, {1164, 54}, {3249, 31}, {2855, 304}, {4275, 775}})
+    check(98, seed, index);
+}
+
 TEST(Generators, DrawFewConfigurationsForASubjectThatCompiles) {
   const auto configurations = [](int cases_per_configuration) {
     Contract contract = widest_contract();

@@ -132,6 +132,31 @@ def test_survivors_are_named_and_can_be_explained(mutate, tmp_path):
     assert "reasons.txt:1: must be" in mutate("--equivalent", reasons).stderr
 
 
+def test_a_build_never_writes_through_a_link(mutate, tmp_path, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("objects")
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real/note").write_text("mine")
+    (outside / "loop").symlink_to(outside)
+    for name, target in {"near": "real", "far": outside, "include": "."}.items():
+        (tmp_path / name).symlink_to(target)
+    (tmp_path / "kernel.cpp").write_text(KERNEL.replace('"keys.hpp"', '"include/keys.hpp"'))
+    ran = mutate("--count", "2", "--json", build=f"echo >near/note && echo >far/made && {BUILD}")
+    assert "caught" in {one["status"] for one in json.loads(ran.stdout)["mutants"]}, ran.stderr
+    assert (tmp_path / "real/note").read_text() == "mine"
+    assert not (outside / "made").exists()
+
+
+@pytest.mark.parametrize("end", ["kill -INT $$", "exit 1"])
+def test_a_build_that_was_cut_short_is_tried_again(mutate, tmp_path, tmp_path_factory, end):
+    flag = tmp_path_factory.mktemp("flags") / "cut"
+    build = f"if test -e '{flag}' && ! cmp -s keys.hpp '{tmp_path}/keys.hpp'; then {end}; fi; {BUILD}"
+    flag.touch()
+    assert mutate("--count", "2", build=build).returncode == 2
+    flag.unlink()
+    ran = mutate("--count", "2", "--json", build=build)
+    assert "caught" in {one["status"] for one in json.loads(ran.stdout)["mutants"]}, ran.stderr
+
+
 def test_no_score_without_a_right_original_that_the_changes_reach(mutate, tmp_path):
     def trouble(ran):
         assert ran.returncode == 2
