@@ -146,7 +146,7 @@ def test_a_copy_of_a_sparse_pool_skips_the_case():
     subject = attnfuzz.check(
         flash_attn_varlen_func, cases=12, jobs=1, device="cpu", contract=contract
     ).result["subjects"][0]
-    assert subject["features"]["far_offsets"] == 0 and subject["features"]["paged"] > 5
+    assert subject["cases"]["too_large"] == 1 and subject["features"]["paged"] > 5
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
