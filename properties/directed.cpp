@@ -183,9 +183,11 @@ Case alignment_sweep(const Contract& contract, std::int64_t lap) {
   call.heads = {1, 1, size, size};
   call.options.causal = contract.has(Feature::causal);
   call.requests.clear();
-  const int rows = lap % 2 == 0 ? 32 : kTile;
-  if (contract.has(Feature::window)) call.options.window_left = kTile + rows - 1;
-  for (int i = 0; i < kTile; ++i) add_request(contract, rows, kTile + rows / 2 + i, call);
+  // A warp's rows; a tile's; and part of a tile, in which the first row's window moves off key 0.
+  const auto [rows, window, keys] =
+      std::array<std::array<int, 3>, 3>{{{32, 159, 144}, {128, 255, 192}, {96, 95, 127}}}.at(lap % 3);
+  if (contract.has(Feature::window)) call.options.window_left = window;
+  for (int i = 0; i < kTile; ++i) add_request(contract, rows, keys + i, call);
   call.values = {.scores = ScorePattern::flat, .v = ValuePattern::stripes};
   if (call.placement.paging) use_pages(contract, call);
   conform(call, contract);

@@ -19,7 +19,7 @@ namespace {
 
 /// Left to chance, some kinds of large call would miss a run. A prime spreads them over workers and shards.
 constexpr std::int64_t kTurnsPerLargeCall = 47;
-constexpr std::int64_t kTurnsPerSweep = 499;
+constexpr std::int64_t kTurnsPerSweep = 331;
 constexpr std::int64_t kFirstSweep = 70;
 
 /// Runs of cases share a configuration. They start short, so that a short run crosses many features, and
