@@ -159,7 +159,13 @@ double Panel::sweep(Reading& reading, const Witness::Placing& place, std::span<c
   return best.first;
 }
 
-/// A coarse grid, then golden sections around its best point. A factor is searched by its logarithm.
+void Panel::fit_finely(Reading& reading, std::size_t which) {
+  constexpr double kStep = 1.0 / 32;
+  std::vector<double> grid;
+  for (int n = -128; n <= 128; ++n) grid.push_back(n * kStep);
+  search_from(reading, which, grid, kStep);
+}
+
 void Panel::search(Reading& reading, std::size_t which) {
   const bool whole = reading[which].slip->is_whole();
   std::vector<double> grid =
@@ -168,6 +174,12 @@ void Panel::search(Reading& reading, std::size_t which) {
     const double x = whole ? std::exp2(n) : n + 1;
     grid.insert(grid.end(), {x, -x});
   }
+  search_from(reading, which, grid, 1);
+}
+
+/// Golden sections around the grid's best point. A factor is searched by its logarithm, `step` apart.
+void Panel::search_from(Reading& reading, std::size_t which, std::span<const double> grid, double step) {
+  const bool whole = reading[which].slip->is_whole();
   const auto loss_at = [&](double x) {
     reading[which].value = whole ? x : std::exp2(x);
     // Any change of scores moves the log-sum-exp as an offset does.
@@ -180,7 +192,7 @@ void Panel::search(Reading& reading, std::size_t which) {
     const double value = loss_at(x);
     if (value < least) std::tie(best, least) = std::pair(x, value);
   }
-  const double span = whole ? std::abs(best) : 1;
+  const double span = whole ? std::abs(best) : step;
   std::array ends{best - span, best + span};
   std::array at_ends{kInfinity, kInfinity};
   const auto is_settled = [&] {
@@ -189,8 +201,8 @@ void Panel::search(Reading& reading, std::size_t which) {
   };
   while (!is_settled()) {
     const std::size_t side = ends[1] - best > best - ends[0] ? 1 : 0;
-    const double step = 0.382 * (ends.at(side) - best);
-    const double x = best + (whole ? std::round(step) : step);
+    const double move = 0.382 * (ends.at(side) - best);
+    const double x = best + (whole ? std::round(move) : move);
     const double value = loss_at(x);
     if (value < least) {
       ends.at(1 - side) = best;

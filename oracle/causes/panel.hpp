@@ -20,6 +20,9 @@ class Panel {
   /// Sets one number to its best, other than one that changes nothing.
   void fit(Reading& reading, std::size_t which);
 
+  /// Sets a factor from 1/16 to 16 on a fine grid, since peaked rows leave several dips close together.
+  void fit_finely(Reading& reading, std::size_t which);
+
   /// Sets a window and a right edge at once, roughly: bands of several widths slide over the keys.
   void fit_band(Reading& pair);
 
@@ -36,6 +39,7 @@ class Panel {
   /// Places the best of `values`, of equals the smallest, and gives its loss.
   double sweep(Reading& reading, const Witness::Placing& place, std::span<const double> values);
   void search(Reading& reading, std::size_t which);
+  void search_from(Reading& reading, std::size_t which, std::span<const double> grid, double step);
   void fit_offset(Reading& reading, std::size_t which);
   /// No edge or position that moves further changes more.
   double reach() const;

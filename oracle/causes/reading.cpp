@@ -35,10 +35,13 @@ RowRule Rereading::rule(const RowId& id) const {
   RowRule rule = rule_of(semantics_, inputs, id);
   rule.keys = keys(id);
   rule.lse_shift = 0;
+  std::int64_t row = id.row;
   for (const Change& change : reading_) {
     if (change.slip->on_rule) change.slip->on_rule(site(id, change), rule);
+    if (change.slip->is_position_shift() && semantics_.conventions.alibi_shift == AlibiShift::position)
+      row += std::llround(change.value);
   }
-  rule.lse_shift += rule.slope * lse_slopes(semantics_, inputs, id.row);
+  rule.lse_shift += (rule.slope + rule.slope_before_cap) * lse_slopes(semantics_, inputs, row);
   if (rule.slope == 0 && rule.slope_before_cap == 0) rule.alibi_position = 0;
   return rule.keys.empty() ? RowRule{.kv_head = rule.kv_head, .sink = rule.sink} : rule;
 }

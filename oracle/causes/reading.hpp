@@ -78,8 +78,10 @@ struct Slip {
   double origin = 0;                            ///< People know it as origin + unit · number.
   double unit = 1;
   double least = -kInfinity;
+  bool is_length = false;  ///< Its edge is the same for all rows of a request.
 
   bool is_mask_shift() const { return aspect == Aspect::mask_position && number == Number::edge; }
+  bool is_position_shift() const { return aspect == Aspect::mask_position && number == Number::position; }
   bool is_whole() const { return number != Number::factor && number != Number::offset; }
 };
 

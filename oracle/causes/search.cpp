@@ -13,6 +13,11 @@ constexpr int kMostSteps = 32;
 /// Numbers are fitted beside as many single slips as this many keys allow, the closest first.
 constexpr std::int64_t kPairBudget = 1 << 18;
 constexpr std::int64_t kFewestBases = 8;
+/// The same for a factor on a fine grid.
+constexpr std::int64_t kFineBudget = 1 << 14;
+/// A number steps as far each way as this many keys allow.
+constexpr std::int64_t kSteppingBudget = 6000;
+constexpr std::int64_t kMostStepsEachWay = 12;
 
 /// Of the numbers that a fitted factor or offset matches. Between the two it must also shrink the errors
 /// tenfold.
@@ -29,7 +34,7 @@ bool is_arithmetic(const Slip& slip) { return slip.aspect == Aspect::arithmetic;
 
 /// A shifted mask with another right edge is a shifted mask with another left window.
 bool can_pair(const Slip& a, const Slip& b) {
-  return a.aspect != b.aspect && !(a.is_mask_shift() && b.number == Number::edge);
+  return a.aspect != b.aspect && !(a.is_mask_shift() && b.number == Number::edge && !b.is_length);
 }
 
 Reading with(Reading reading, const Change& change) {
@@ -71,6 +76,8 @@ Search::Search(std::span<const Scene> scenes, std::span<const Slip> slips)
 std::vector<Found> Search::causes() {
   try_singles();
   try_pairs();
+  if (found_.empty()) refit_factors();
+  if (found_.empty()) step_through_pairs();
   sort_by(found_, [](const Found& found) { return std::pair(complexity(found.reading), found.squares); });
   std::vector<Found> distinct;
   for (const Found& found : found_) {
@@ -108,6 +115,44 @@ void Search::try_pairs() {
       const Reading pair = has_number(other) ? fitted_pair({base}, *other.slip) : with({base}, other);
       settle(pair);
       if (!explained && std::min(i, j) < kShortlist) pairs_.push_back({pair});
+    }
+  }
+}
+
+void Search::refit_factors() {
+  const auto is_factor = [](const Slip& slip) { return slip.number == Number::factor; };
+  const Slip& factor = *std::find_if(slips_.begin(), slips_.end(), is_factor);
+  const auto refit = [&](const Reading& base) {
+    Reading reading = with(base, {&factor});
+    panel_.fit_finely(reading, reading[0].slip == &factor ? 0 : 1);
+    settle(reading);
+  };
+  const std::size_t bases = std::min<std::size_t>(singles_.size(), kFineBudget / panel_.keys());
+  if (bases > 0) refit({});
+  for (const Trial& single : std::span(singles_).first(bases)) {
+    const Change& base = single.reading.front();
+    if (!has_number(base) && can_pair(*base.slip, factor)) refit({base});
+  }
+}
+
+/// Taking turns can end where neither number gains alone. So one steps through its small values, and the
+/// other is fitted at each.
+void Search::step_through_pairs() {
+  const auto most = static_cast<int>(std::min(kMostStepsEachWay, kSteppingBudget / panel_.keys()));
+  for (const Slip& stepped : slips_) {
+    for (const Slip& fitted : slips_) {
+      if (stepped.number == Number::none || !stepped.is_whole() || stepped.is_length) continue;
+      if (fitted.number == Number::none || fitted.number == Number::offset ||
+          fitted.number == Number::position)
+        continue;
+      if (!can_pair(stepped, fitted) || !can_pair(fitted, stepped)) continue;
+      for (int step = 1; step <= 2 * most; ++step) {
+        const int value = step % 2 == 1 ? (step + 1) / 2 : -step / 2;
+        if (value < stepped.least) continue;
+        Reading pair = with({{&stepped, static_cast<double>(value)}}, {&fitted});
+        panel_.fit(pair, pair[0].slip == &fitted ? 0 : 1);
+        settle(pair);
+      }
     }
   }
 }

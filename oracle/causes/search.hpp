@@ -31,6 +31,8 @@ class Search {
 
   void try_singles();
   void try_pairs();
+  void refit_factors();
+  void step_through_pairs();
   /// Gives the loss that is left.
   double take_turns(Reading& pair, std::size_t first);
   Reading fitted_pair(const Reading& base, const Slip& slip);

@@ -37,9 +37,9 @@ class Table {
     several_ = call.problem.requests.size() > 1;
     add_alignment();
     add_edges();
-    add_lengths();
     add_scales();
     add_positions();
+    add_lengths();
     add_slopes_and_sinks();
     add_heads_and_masks();
     add_orders();
@@ -142,7 +142,8 @@ class Table {
          .on_edges = [](const Site& site, Edges& edges) { move_edges(edges, site.id.row - site.own()); }});
   }
 
-  /// For one request these two are the same, and so is a right window on its only row.
+  /// For one request these two are the same, and so is a right window on its only row. They come after
+  /// all that moves a mask, which does not move a length.
   void add_lengths() {
     add(true, {.name = "last_keys_lost",
                .aspect = Aspect::right_edge,
@@ -152,14 +153,16 @@ class Table {
                    },
                .number = Number::edge,
                .describe = [](double lost) { return "every request loses its last " + keys(lost); },
-               .unit = -1});
+               .unit = -1,
+               .is_length = true});
     add(true, {.name = "key_limit",
                .aspect = Aspect::right_edge,
                .on_edges = [](const Site& site,
                               Edges& edges) { edges.last = std::min(edges.last, site.steps() - 1); },
                .number = Number::edge,
                .describe = [](double kept) { return "no request is read past its first " + keys(kept); },
-               .least = 1});
+               .least = 1,
+               .is_length = true});
   }
 
   void add_scales() {

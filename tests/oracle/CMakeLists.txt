@@ -2,7 +2,7 @@ attnfuzz_add_test(oracle_test
   SOURCES
     agreement_test.cpp
     call.cpp
-    causes_test.cpp
+    causes_test.cpp planted_test.cpp
     climb.cpp
     climb_test.cpp
     definition_test.cpp

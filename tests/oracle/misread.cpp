@@ -40,7 +40,7 @@ class Row {
     left = number("window_left", left);
     right = number("window_right", causal() ? 0 : right);
     const double back = at + number("mask_shift", 0) - key;
-    return (left < 0 || back <= left) && (right < 0 || -back <= right);
+    return (left < 0 || back <= left) && ((right < 0 && !has("window_right")) || -back <= right);
   }
 
   double score(double dot, int key) const {
@@ -176,6 +176,22 @@ void write_row(Call& call, const Row& row, const RowId& id, const Request& keys,
   request.lse.set(id.row, id.head, 0, row.lse(top + std::log(sum), has_keys));
 }
 
+bool writes_the_same(const Call& planted, const Call& other, const Mistakes& mistakes) {
+  Call again = planted;
+  misread(again, mistakes, &other);
+  const Heads& heads = planted.semantics.heads;
+  for (std::size_t r = 0; r < again.requests.size(); ++r) {
+    for (int n = 0; n < again.requests[r].q_len * heads.q * heads.v_size; ++n) {
+      const auto at = [&](const Call& call) { return call.requests[r].out.at(0, 0, n); };
+      if (at(again) != at(planted)) return false;
+    }
+    for (int n = 0; n < again.requests[r].q_len * heads.q && planted.has_lse; ++n) {
+      if (again.requests[r].lse.at(0, 0, n) != planted.requests[r].lse.at(0, 0, n)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void misread(Call& call, const Mistakes& mistakes, const Call* other, const Meddling& meddle) {
@@ -195,6 +211,32 @@ Explanation explain(const Call& call, const Call* other) {
   return oracle::explain({{call.semantics, call.inputs(), call.rows},
                           call.outputs(),
                           {&other_keys, other != nullptr ? 1U : 0U}});
+}
+
+bool is_same_function(const Call& planted, const Call& other, const Cause& cause, const Mistakes& truth) {
+  Mistakes mistakes;
+  for (const auto& [name, fit] : cause.departures)
+    mistakes[name] = !fit ? 0
+                     : truth.contains(name) && fit->low <= truth.at(name) && truth.at(name) <= fit->high
+                         ? truth.at(name)
+                         : fit->value;
+  if (writes_the_same(planted, other, mistakes)) return true;
+  // A whole number may be any in its range.
+  for (const auto& [name, fit] : cause.departures) {
+    Mistakes moved = mistakes;
+    for (int n = -64; n <= 64 && fit; ++n) {
+      moved[name] = n;
+      if (fit->low <= n && n <= fit->high && writes_the_same(planted, other, moved)) return true;
+    }
+  }
+  return false;
+}
+
+std::string text_of(const Explanation& explanation) {
+  std::string text;
+  for (const Cause& cause : explanation.causes) text += "\n  cause: " + cause.text;
+  for (const Cause& cause : explanation.consistent_with) text += "\n  consistent with: " + cause.text;
+  return explanation.nearest ? text + "\n  nearest: " + explanation.nearest->text : text;
 }
 
 }  // namespace attnfuzz::oracle::test

@@ -20,4 +20,9 @@ void misread(Call& call, const Mistakes& mistakes, const Call* other = nullptr, 
 
 Explanation explain(const Call& call, const Call* other = nullptr);
 
+/// Whether `cause` has the model write exactly what it wrote: a mask shifted past all keys is no mask.
+bool is_same_function(const Call& planted, const Call& other, const Cause& cause, const Mistakes& truth);
+
+std::string text_of(const Explanation& explanation);
+
 }  // namespace attnfuzz::oracle::test
