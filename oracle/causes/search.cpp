@@ -142,9 +142,7 @@ void Search::step_through_pairs() {
   for (const Slip& stepped : slips_) {
     for (const Slip& fitted : slips_) {
       if (stepped.number == Number::none || !stepped.is_whole() || stepped.is_length) continue;
-      if (fitted.number == Number::none || fitted.number == Number::offset ||
-          fitted.number == Number::position)
-        continue;
+      if (fitted.number == Number::none || fitted.number == Number::offset) continue;
       if (!can_pair(stepped, fitted) || !can_pair(fitted, stepped)) continue;
       for (int step = 1; step <= 2 * most; ++step) {
         const int value = step % 2 == 1 ? (step + 1) / 2 : -step / 2;

@@ -234,7 +234,7 @@ class Table {
            "ALiBi takes a signed distance, which favours later keys",
            [](const Site&, RowRule& rule) { rule.alibi_signed = true; });
     shifted(alibi_, "alibi_shift", Aspect::alibi_position, "ALiBi", false,
-            [](const Site& site, RowRule& rule) { rule.alibi_position += site.steps(); });
+            [](const Site& site, RowRule& rule) { rule.alibi_position = site.own() + site.steps(); });
   }
 
   void add_slopes_and_sinks() {

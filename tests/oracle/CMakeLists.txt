@@ -2,7 +2,7 @@ attnfuzz_add_test(oracle_test
   SOURCES
     agreement_test.cpp
     call.cpp
-    causes_test.cpp planted_test.cpp
+    causes_test.cpp
     climb.cpp
     climb_test.cpp
     definition_test.cpp
@@ -12,6 +12,7 @@ attnfuzz_add_test(oracle_test
     hostile.cpp
     judge_test.cpp
     misread.cpp
+    planted_test.cpp
     product_test.cpp
     recording.cpp
     recordings_test.cpp

@@ -33,7 +33,7 @@ class Row {
   bool sees(double key) const {
     if (key >= number("key_limit", static_cast<double>(request_.kv_len) - number("last_keys_lost", 0)))
       return false;
-    const double at = has("mask_top_left") ? row_ : own_;
+    const double at = has("mask_top_left") ? row_ + number("position_shift", 0) : own_;
     double left = has("windows_swapped") ? options_.window_right : options_.window_left;
     double right = has("windows_swapped") ? options_.window_left : options_.window_right;
     if (has("no_window")) left = right = -1;
@@ -44,7 +44,7 @@ class Row {
   }
 
   double score(double dot, int key) const {
-    const double distance = (has("alibi_at_row") ? row_ : own_) + number("alibi_shift", 0) - key;
+    const double distance = (has("alibi_at_row") ? row_ : position_for("alibi_shift")) - key;
     const double alibi = -slope() * (has("alibi_signed") ? distance : std::abs(distance));
     double s = has("cap_before_scale") ? capped(dot) * scale() : dot * scale();
     if (has("temperature_before_cap")) s *= temperature();
@@ -94,6 +94,10 @@ class Row {
   double number(const char* name, double otherwise) const {
     return has(name) ? mistakes_.find(name)->second : otherwise;
   }
+  /// An option's own shift takes the place of the one that all share.
+  double position_for(const char* shift) const {
+    return has(shift) ? own_ - number("position_shift", 0) + number(shift, 0) : own_;
+  }
   bool causal() const { return has("causal") || (options_.causal && !has("no_causal")); }
   int group_of_head() const { return id_.head / call_.semantics.heads.group(); }
 
@@ -119,7 +123,7 @@ class Row {
   }
 
   double temperature() const {
-    double at = own_ + number("temperature_shift", 0);
+    double at = position_for("temperature_shift");
     if (has("temperature_at_kv_len")) at = static_cast<double>(request_.kv_len);
     if (has("temperature_at_row")) at = row_;
     if (has("temperature_at_packed_row")) at = packed_row_;

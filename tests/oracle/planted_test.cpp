@@ -220,12 +220,15 @@ TEST(Causes, PairsThatAreHardToFitAreFound) {
       {1000657, {{"mask_shift", 11}, {"scale", 2}}},
       {1001485, {{"key_limit", 17}, {"mask_shift", 1}}},
       {1002360, {{"position_shift", 3}, {"window_left", 2}}},
+      {3001844, {{"alibi_shift", 3}, {"temperature_shift", -3}}},
       // Peaked rows.
       {1001087, {{"no_softcap", 0}, {"scale", 2}}},
       {2002709, {{"scale", 2}, {"slopes_reversed", 0}}},
       {2003578, {{"kv_head_first", 0}, {"scale", 2}}},
       // One mistake bears on the other, or must not.
       {1000578, {{"alibi_before_cap", 0}, {"lse_shift_length_difference", 0}}},
+      {3002805, {{"alibi_shift", -22}, {"position_shift", -11}}},
+      {3000353, {{"mask_top_left", 0}, {"position_shift", 3}}},
       {1001055, {{"lse_shift_position", 0}, {"position_shift", 1}}},
       {1002732, {{"last_keys_lost", 2}, {"position_shift", 5}}}};
   for (const auto& [seed, mistakes] : pairs)
