@@ -27,5 +27,5 @@ add_library(attnfuzz_oracle STATIC
 target_link_libraries(attnfuzz_oracle PUBLIC attnfuzz_problem PRIVATE Boost::headers Threads::Threads)
 
 # These loops need unrolling and vectorising. Fused multiply-adds only make the products more accurate.
-set_source_files_properties(key_cache.cpp magnitudes.cpp row_softmax.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(key_cache.cpp magnitudes.cpp row_softmax.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 set_source_files_properties(product.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast;-fno-trapping-math")

@@ -26,21 +26,23 @@ template <class Doubles, std::size_t... kLanes>
   wide = Doubles{narrow[kLanes]...};
 }
 
-/// Adds depths [begin, end) to kRows rows of one panel of the values or the sizes, which stay in registers
-/// meanwhile.
-template <std::int64_t kWidth, std::int64_t kRows, bool kSizes>
+/// Adds depths [begin, end) to kRows rows of kPanels panels of the values or the sizes, which stay in
+/// registers meanwhile.
+template <std::int64_t kWidth, std::int64_t kRows, std::int64_t kPanels, bool kSizes>
 [[gnu::always_inline]] inline void multiply_tile(const Product& p, std::int64_t row, std::int64_t column,
                                                  std::int64_t begin, std::int64_t end) {
   using Doubles = typename Vectors<kWidth>::Doubles;
   using Bits = typename Vectors<kWidth>::Bits;
-  constexpr std::int64_t kVectors = kPanel / kWidth;
+  constexpr std::int64_t kVectors = kPanels * kPanel / kWidth;
   Doubles sums[kRows][kVectors] = {};
   const float* panel = p.right.data + column / kPanel * p.right.panel_stride;
   const double* left = (kSizes ? p.left.sizes : p.left.values) + row * p.left.stride;
   for (std::int64_t k = begin; k < end; ++k) {
     Doubles right[kVectors];
     for (std::int64_t v = 0; v < kVectors; ++v) {
-      widen(panel + k * p.right.depth_stride + v * kWidth, right[v], std::make_index_sequence<kWidth>{});
+      widen(
+          panel + v * kWidth / kPanel * p.right.panel_stride + k * p.right.depth_stride + v * kWidth % kPanel,
+          right[v], std::make_index_sequence<kWidth>{});
       if (kSizes) right[v] = reinterpret_cast<Doubles>(reinterpret_cast<Bits>(right[v]) & INT64_MAX);
     }
     for (std::int64_t r = 0; r < kRows; ++r) {
@@ -49,7 +51,7 @@ template <std::int64_t kWidth, std::int64_t kRows, bool kSizes>
   }
   double* const result = (kSizes ? p.result.sizes : p.result.values) + row * p.result.stride + column;
   const std::int64_t stride = p.result.stride;
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (std::int64_t n = 0; n < kRows * kVectors; ++n) {
     double* target = result + n / kVectors * stride + n % kVectors * kWidth;
     Doubles sum = {};
@@ -60,25 +62,30 @@ template <std::int64_t kWidth, std::int64_t kRows, bool kSizes>
 }
 
 /// Takes the rows from `row` on, kRows at a time and then the rest in smaller tiles.
-template <std::int64_t kWidth, std::int64_t kRows>
+template <std::int64_t kWidth, std::int64_t kRows, std::int64_t kPanels>
 [[gnu::always_inline]] inline void multiply_rows(const Product& p, std::int64_t row, std::int64_t first,
                                                  std::int64_t begin) {
   const std::int64_t end = std::min(begin + kDepthStep, p.depth);
   const std::int64_t last = std::min(first + kColumnStep, p.columns);
   for (; row + kRows <= p.rows; row += kRows) {
-    for (std::int64_t column = first; column < last; column += kPanel) {
-      multiply_tile<kWidth, kRows, false>(p, row, column, begin, end);
-      multiply_tile<kWidth, kRows, true>(p, row, column, begin, end);
+    std::int64_t column = first;
+    for (; column + kPanels * kPanel <= last; column += kPanels * kPanel) {
+      multiply_tile<kWidth, kRows, kPanels, false>(p, row, column, begin, end);
+      multiply_tile<kWidth, kRows, kPanels, true>(p, row, column, begin, end);
+    }
+    for (; kPanels > 1 && column < last; column += kPanel) {
+      multiply_tile<kWidth, kRows, 1, false>(p, row, column, begin, end);
+      multiply_tile<kWidth, kRows, 1, true>(p, row, column, begin, end);
     }
   }
-  if constexpr (kRows > 1) multiply_rows<kWidth, kRows == 6 ? 4 : kRows / 2>(p, row, first, begin);
+  if constexpr (kRows > 1) multiply_rows<kWidth, (kRows > 4 ? 4 : kRows / 2), kPanels>(p, row, first, begin);
 }
 
-template <std::int64_t kWidth, std::int64_t kRows>
+template <std::int64_t kWidth, std::int64_t kRows, std::int64_t kPanels = 1>
 [[gnu::always_inline]] inline void multiply_with(const Product& p) {
   for (std::int64_t begin = 0; begin < p.depth; begin += kDepthStep) {
     for (std::int64_t first = 0; first < p.columns; first += kColumnStep)
-      multiply_rows<kWidth, kRows>(p, 0, first, begin);
+      multiply_rows<kWidth, kRows, kPanels>(p, 0, first, begin);
   }
 }
 
@@ -111,23 +118,11 @@ template <std::int64_t kWidth, std::int64_t kRows>
 }
 
 #if defined(__x86_64__)
-[[gnu::target("avx512f")]] void multiply_avx512(const Product& p) { multiply_with<8, 8>(p); }
+[[gnu::target("avx512f")]] void multiply_avx512(const Product& p) { multiply_with<8, 6, 4>(p); }
 [[gnu::target("avx2,fma")]] void multiply_avx2(const Product& p) { multiply_with<4, 6>(p); }
-[[gnu::target("avx2,fma")]] void exponentiate_avx2(const double* x, double shift, std::span<double> powers) {
-  exponentiate_with(x, shift, powers);
-}
 #endif
 
 }  // namespace
-
-Simd widest_simd() {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return __builtin_cpu_supports("avx512f") ? Simd::avx512 : Simd::avx2;
-  }
-#endif
-  return Simd::baseline;
-}
 
 void multiply(const Product& product, [[maybe_unused]] Simd simd) {
 #if defined(__x86_64__)
@@ -137,11 +132,8 @@ void multiply(const Product& product, [[maybe_unused]] Simd simd) {
   multiply_with<2, 2>(product);
 }
 
-void exponentiate(const double* x, double shift, std::span<double> powers, [[maybe_unused]] Simd simd) {
-#if defined(__x86_64__)
-  if (simd != Simd::baseline) return exponentiate_avx2(x, shift, powers);
-#endif
-  exponentiate_with(x, shift, powers);
+void exponentiate(const double* x, double shift, std::span<double> powers, Simd simd) {
+  vectorised([&] { exponentiate_with(x, shift, powers); }, simd);
 }
 
 }  // namespace attnfuzz::oracle

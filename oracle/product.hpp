@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <span>
 
+#include "oracle/simd.hpp"
+
 namespace attnfuzz::oracle {
 
 /// The right-hand matrix is stored in panels of this many columns.
@@ -33,11 +35,6 @@ struct Product {
   std::int64_t depth = 0;    ///< At least 1.
   std::int64_t columns = 0;  ///< Whole panels.
 };
-
-enum class Simd { baseline, avx2, avx512 };
-
-/// The best that this processor has. It has those before it too.
-Simd widest_simd();
 
 /// result.values = left.values · right and result.sizes = left.sizes · |right|.
 void multiply(const Product& product, Simd simd = widest_simd());

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <numbers>
+#include <numeric>
 
 #include "oracle/key_cache.hpp"
 #include "oracle/score_bound.hpp"
@@ -14,20 +15,41 @@ constexpr double kHidden = -1;
 
 static_assert(kLowestExponent < kNegligibleLogWeight);
 
-/// In four chains, which the processor runs side by side.
+/// In several chains, which the processor runs side by side.
 template <class Combine>
-double reduce(const double* first, const double* last, double start, Combine combine) {
-  std::array<double, 4> parts{start, start, start, start};
-  for (; last - first >= 4; first += 4) {
-    for (std::size_t lane = 0; lane < 4; ++lane) parts[lane] = combine(parts[lane], first[lane]);
+double fold(const double* first, const double* last, double start, Combine combine) {
+  constexpr int kChains = 16;
+  double result = start;
+  if (last - first >= kChains) {
+    std::array<double, kChains> parts;
+    parts.fill(start);
+    for (; last - first >= kChains; first += kChains) {
+#pragma GCC unroll 1
+      for (int lane = 0; lane < kChains; ++lane) parts[lane] = combine(parts[lane], first[lane]);
+    }
+    result = std::accumulate(parts.begin(), parts.end(), start, combine);
   }
-  for (; first < last; ++first) parts[0] = combine(parts[0], *first);
-  return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+  return std::accumulate(first, last, result, combine);
 }
 
 double distance(const RowRule& rule, std::int64_t n) {
   const auto back = static_cast<double>(rule.alibi_position - rule.keys.begin - n);
   return rule.alibi_signed ? back : std::abs(back);
+}
+
+/// Everything comes by value or unaliased, so that the loop vectorises.
+void score_without_cap(const ScoreBound bound, const RowRule rule, double* __restrict values,
+                       double* __restrict sizes, const Magnitudes* k) {
+  const auto first = static_cast<double>(rule.alibi_position - rule.keys.begin);
+  const double behind = rule.alibi_signed ? 1 : -1;
+  const auto count = static_cast<int>(rule.keys.size());
+  for (int n = 0; n < count; ++n) {
+    const Magnitudes key = k[n];
+    const double score = rule.scale * values[n];
+    const double back = first - n;
+    sizes[n] = bound.uncapped_error(values[n], sizes[n], score, key);
+    values[n] = score * rule.temperature - rule.slope * std::max(back, behind * back);
+  }
 }
 
 Element lse_of(const Conventions& conventions, const RowRule& rule, const Softmax& softmax,
@@ -52,9 +74,10 @@ void RowSoftmax::score(const Semantics& semantics, const RequestInputs& request,
       keys.sizes[n] += std::abs(alibi);
     }
   }
-  for (std::int64_t n = 0; n < count; ++n) {
+  if (cap <= 0) vectorised([&] { score_without_cap(bound, rule, keys.values, keys.sizes, keys.k); });
+  for (std::int64_t n = 0; n < count && cap > 0; ++n) {
     const double dot = keys.values[n];
-    const double capped = cap > 0 ? cap * std::tanh(rule.scale * dot / cap) : rule.scale * dot;
+    const double capped = cap * std::tanh(rule.scale * dot / cap);
     keys.sizes[n] = bound.error(dot, keys.sizes[n], capped, keys.k[n]);
     keys.values[n] = capped * rule.temperature - rule.slope * distance(rule, n);
   }
@@ -80,21 +103,36 @@ WeighedRow RowSoftmax::weigh(const Semantics& semantics, const RequestInputs& re
   for (; begin < end && keys.sizes[end - 1] == kHidden; --end) keys.values[end - 1] = keys.sizes[end - 1] = 0;
 
   Softmax softmax{end - begin, rule.sink, 0};
-  softmax.max = reduce(keys.values + begin, keys.values + end, rule.sink,
+  vectorised([&] {
+    softmax.max = fold(keys.values + begin, keys.values + end, rule.sink,
                        [](double a, double b) { return std::max(a, b); });
+  });
   terms_.resize(std::max<std::size_t>(end, terms_.size()));
-  exponentiate(keys.values + begin, softmax.max, std::span(terms_).subspan(begin, end - begin));
+  const std::span terms = std::span(terms_).subspan(begin, end - begin);
+  exponentiate(keys.values + begin, softmax.max, terms);
   const double sink_term = std::exp(rule.sink - softmax.max);
-  const double sum = sink_term + reduce(terms_.data() + begin, terms_.data() + end, 0, std::plus{});
+  double sum = sink_term;
+  vectorised([&] {
+    sum += fold(terms.data(), terms.data() + terms.size(), 0, std::plus{});
+    const double share = 1 / sum;
+    for (double& term : terms) term *= share;
+  });
   softmax.log_sum = std::log(sum);
-  const double share = 1 / sum;
   RowBound bound(semantics, request, rule.slope, softmax);
-  bound.add_sink(sink_term * share, rule.sink);
-  for (std::int64_t n = begin; n < end; ++n) {
-    const double gap = softmax.max - keys.values[n];
-    keys.values[n] = terms_[n] * share;
-    keys.sizes[n] =
-        keys.sizes[n] == kHidden ? 0 : bound.add_key(keys.values[n], gap, keys.sizes[n], keys.v[n]);
+  bound.add_sink(sink_term * (1 / sum), rule.sink);
+  for (std::int64_t first = begin; first < end; first += RowBound::kRun) {
+    bool done = false;
+    if (first + RowBound::kRun <= end) {
+      vectorised([&] {
+        done =
+            bound.add_ordinary_run(&terms_[first], keys.values + first, keys.sizes + first, keys.v + first);
+      });
+    }
+    for (std::int64_t n = first; !done && n < std::min(first + RowBound::kRun, end); ++n) {
+      const double gap = softmax.max - keys.values[n];
+      keys.values[n] = terms_[n];
+      keys.sizes[n] = keys.sizes[n] == kHidden ? 0 : bound.add_key(terms_[n], gap, keys.sizes[n], keys.v[n]);
+    }
   }
   return {bound, begin < end, lse_of(semantics.conventions, rule, softmax, bound)};
 }

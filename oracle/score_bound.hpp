@@ -31,13 +31,14 @@ class ScoreBound {
   /// `abs_dot` is the sum of |q·k| over the columns, and `capped` the score after scale and cap. Infinite if
   /// a right kernel could overflow or an operand is not finite.
   double error(double dot, double abs_dot, double capped, const Magnitudes& k) const {
-    const double k_largest = k.largest;
-    if (!(abs_dot < abs_dot_limit_ && k_largest < k_limit_)) return kInfinity;
-    const double roundings = std::clamp(3.0 * std::min(q_nonzero_, k.nonzero) - 2, 0.0, dense_roundings_);
-    double error = abs_dot * (roundings * per_rounding_ + per_abs_dot_) + std::abs(dot) * per_dot_ +
-                   k_largest * per_k_largest_ + k.subnormal * per_k_subnormal_ + before_cap_;
-    if (cap_ > 0) error = through_cap(dot, capped, error);
-    return error * per_error_ + std::abs(capped) * per_capped_ + after_cap_;
+    if (!(cap_ > 0 && is_in_range(abs_dot, k))) return uncapped_error(dot, abs_dot, capped, k);
+    return finish(through_cap(dot, capped, product_error(dot, abs_dot, k)), capped);
+  }
+
+  /// The same for a call without a cap. It has no branch, so it vectorises.
+  double uncapped_error(double dot, double abs_dot, double score, const Magnitudes& k) const {
+    const double error = finish(product_error(dot, abs_dot, k), score);
+    return is_in_range(abs_dot, k) ? error : kInfinity;
   }
 
   /// What adding a finite entry of the dense mask to `score` costs.
@@ -55,6 +56,23 @@ class ScoreBound {
   void add_product(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
   void add_options(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
   void set_limits(const Semantics& semantics, const RequestInputs& request, const RowFacts& row);
+
+  bool is_in_range(double abs_dot, const Magnitudes& k) const {
+    const bool sum_fits = abs_dot < abs_dot_limit_;
+    const bool key_fits = k.largest < k_limit_;
+    return sum_fits && key_fits;
+  }
+
+  double product_error(double dot, double abs_dot, const Magnitudes& k) const {
+    const double roundings =
+        std::min(std::max(3.0 * std::min(q_nonzero_, k.nonzero) - 2, 0.0), dense_roundings_);
+    return abs_dot * (roundings * per_rounding_ + per_abs_dot_) + std::abs(dot) * per_dot_ +
+           k.largest * per_k_largest_ + k.subnormal * per_k_subnormal_ + before_cap_;
+  }
+
+  double finish(double error, double capped) const {
+    return error * per_error_ + std::abs(capped) * per_capped_ + after_cap_;
+  }
 
   /// tanh moves most when its argument moves towards zero. A small move needs no second tanh, since the slope
   /// grows by at most e^(2·move).
