@@ -1,6 +1,7 @@
 """Writes the figures into the docs and the README."""
 
 import math
+import os
 import re
 from pathlib import Path
 from statistics import median
@@ -66,6 +67,11 @@ def comparison(bench: Bench) -> str:
                 ]
             )
     return _table(["Method", "Faults that shipped", "Mechanical mutants", "False alarms, in cases"], rows)
+
+
+def machine() -> str:
+    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"On {len(os.sched_getaffinity(0))} cores of an {model[1] if model else 'unknown processor'}."
 
 
 def details(figures: Figures) -> str:

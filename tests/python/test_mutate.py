@@ -146,7 +146,7 @@ def test_a_build_never_writes_through_a_link(mutate, tmp_path, tmp_path_factory)
     assert not (outside / "made").exists()
 
 
-@pytest.mark.parametrize("end", ["kill -INT $$", "exit 1"])
+@pytest.mark.parametrize("end", ["kill -TERM $$", "exit 1"])
 def test_a_build_that_was_cut_short_is_tried_again(mutate, tmp_path, tmp_path_factory, end):
     flag = tmp_path_factory.mktemp("flags") / "cut"
     build = f"if test -e '{flag}' && ! cmp -s keys.hpp '{tmp_path}/keys.hpp'; then {end}; fi; {BUILD}"
