@@ -74,12 +74,15 @@ void RowSoftmax::score(const Semantics& semantics, const RequestInputs& request,
       keys.sizes[n] += std::abs(alibi);
     }
   }
-  if (cap <= 0) vectorised([&] { score_without_cap(bound, rule, keys.values, keys.sizes, keys.k); });
-  for (std::int64_t n = 0; n < count && cap > 0; ++n) {
-    const double dot = keys.values[n];
-    const double capped = cap * std::tanh(rule.scale * dot / cap);
-    keys.sizes[n] = bound.error(dot, keys.sizes[n], capped, keys.k[n]);
-    keys.values[n] = capped * rule.temperature - rule.slope * distance(rule, n);
+  if (cap > 0) {
+    for (std::int64_t n = 0; n < count; ++n) {
+      const double dot = keys.values[n];
+      const double capped = cap * std::tanh(rule.scale * dot / cap);
+      keys.sizes[n] = bound.error(dot, keys.sizes[n], capped, keys.k[n]);
+      keys.values[n] = capped * rule.temperature - rule.slope * distance(rule, n);
+    }
+  } else {
+    vectorised([&] { score_without_cap(bound, rule, keys.values, keys.sizes, keys.k); });
   }
   if (rule.bias_gain == 0 || count == 0) return;
 

@@ -31,7 +31,8 @@ class ScoreBound {
   /// `abs_dot` is the sum of |q·k| over the columns, and `capped` the score after scale and cap. Infinite if
   /// a right kernel could overflow or an operand is not finite.
   double error(double dot, double abs_dot, double capped, const Magnitudes& k) const {
-    if (!(cap_ > 0 && is_in_range(abs_dot, k))) return uncapped_error(dot, abs_dot, capped, k);
+    if (cap_ <= 0) return uncapped_error(dot, abs_dot, capped, k);
+    if (!is_in_range(abs_dot, k)) return kInfinity;
     return finish(through_cap(dot, capped, product_error(dot, abs_dot, k)), capped);
   }
 

@@ -14,7 +14,7 @@ namespace {
 
 using Lengths = std::pair<int, int>;
 
-/// Half of vLLM's tests have a pool of this many pages, to overflow an index.
+/// vLLM's tests have a pool of this many pages, to overflow an index.
 constexpr int kVllmPool = 32768;
 
 void add_request(int q_len, int kv_len, Call& call) {

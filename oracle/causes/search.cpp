@@ -43,6 +43,9 @@ Reading with(Reading reading, const Change& change) {
   return reading;
 }
 
+/// In a reading of one or two.
+std::size_t index_of(const Reading& reading, const Slip& slip) { return reading[0].slip == &slip ? 0 : 1; }
+
 /// Equals keep the order of their slips.
 template <class T, class Key>
 void sort_by(std::vector<T>& items, Key key) {
@@ -124,7 +127,7 @@ void Search::refit_factors() {
   const Slip& factor = *std::find_if(slips_.begin(), slips_.end(), is_factor);
   const auto refit = [&](const Reading& base) {
     Reading reading = with(base, {&factor});
-    panel_.fit_finely(reading, reading[0].slip == &factor ? 0 : 1);
+    panel_.fit_finely(reading, index_of(reading, factor));
     settle(reading);
   };
   const std::size_t bases = std::min<std::size_t>(singles_.size(), kFineBudget / panel_.keys());
@@ -148,7 +151,7 @@ void Search::step_through_pairs() {
         const int value = step % 2 == 1 ? (step + 1) / 2 : -step / 2;
         if (value < stepped.least) continue;
         Reading pair = with({{&stepped, static_cast<double>(value)}}, {&fitted});
-        panel_.fit(pair, pair[0].slip == &fitted ? 0 : 1);
+        panel_.fit(pair, index_of(pair, fitted));
         settle(pair);
       }
     }
@@ -170,7 +173,7 @@ double Search::take_turns(Reading& pair, std::size_t first) {
 
 Reading Search::fitted_pair(const Reading& base, const Slip& slip) {
   Reading pair = with(base, {&slip});
-  const std::size_t added = pair[0].slip == &slip ? 0 : 1;
+  const std::size_t added = index_of(pair, slip);
   panel_.fit(pair, added);
   if (!has_number(base.front())) return pair;
   double loss = take_turns(pair, 1 - added);
