@@ -35,6 +35,7 @@ AttnfuzzSubject subject(const char* name, const char* summary, const std::string
 // One for each kernel, in the file of its name.
 const AttnfuzzSubject* plain();
 const AttnfuzzSubject* prefill();
+const AttnfuzzSubject* prefill_portable();
 const AttnfuzzSubject* decode();
 const AttnfuzzSubject* decode_invariant();
 const AttnfuzzSubject* mixed();

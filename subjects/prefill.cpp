@@ -2,11 +2,31 @@
 
 namespace attnfuzz::subjects {
 
-const AttnfuzzSubject* prefill() {
+namespace {
+
+const std::string& prefill_contract() {
   static const std::string text =
       contract("", kTensorCoreFields + std::string(R"("bitwise": ["page_order", "layout", "batch"])"));
-  static const AttnfuzzSubject entry =
-      subject("prefill", "the tensor-core kernel for many rows per request", text, run<kernels::prefill>);
+  return text;
+}
+
+kernels::Status without_hopper(const kernels::Arguments& arguments) {
+  kernels::Arguments portable = arguments;
+  portable.hopper = false;
+  return kernels::prefill(portable);
+}
+
+}  // namespace
+
+const AttnfuzzSubject* prefill() {
+  static const AttnfuzzSubject entry = subject("prefill", "the tensor-core kernel for many rows per request",
+                                               prefill_contract(), run<kernels::prefill>);
+  return &entry;
+}
+
+const AttnfuzzSubject* prefill_portable() {
+  static const AttnfuzzSubject entry = subject("prefill-portable", "prefill's code for sm_80, also on Hopper",
+                                               prefill_contract(), run<without_hopper>);
   return &entry;
 }
 

@@ -16,8 +16,14 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address()), "r"(count) : "memory");
   }
 
-  SIMT_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address()) : "memory");
+  SIMT_DEVICE void arrive() { arrive_if(true); }
+
+  /// Without a branch.
+  SIMT_DEVICE void arrive_if(bool wanted) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}"
+                 :
+                 : "r"(address()), "r"(wanted ? 1 : 0)
+                 : "memory");
   }
 
   SIMT_DEVICE void arrive_announcing(int bytes) {
@@ -44,23 +50,29 @@ class Barrier {
   std::uint64_t state_;
 };
 
-/// Buffers that one side fills and the other empties, by turns that both count from 0.
-template <int kSlots>
+/// True in one lane of a converged warp. Unlike a test of the lane's index, it lets the compiler keep a bulk
+/// copy's operands in uniform registers.
+SIMT_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// Buffers that one warp fills and others empty, by turns that both sides count from 0. Of each warp, kLanes
+/// lanes arrive: all where they read or write a buffer themselves, and one where wgmma reads it.
+template <int kSlots, int kLanes>
 struct Ring {
   Barrier filled[kSlots];
   Barrier emptied[kSlots];
 
-  /// One thread fills a slot, and one thread of each of `readers` warps gives it back.
-  SIMT_DEVICE void set_up(int readers) {
-    for (Barrier& barrier : filled) barrier.expect_arrivals(1);
-    for (Barrier& barrier : emptied) barrier.expect_arrivals(readers);
+  SIMT_DEVICE void set_up(int reading_warps) {
+    for (Barrier& barrier : filled) barrier.expect_arrivals(kLanes);
+    for (Barrier& barrier : emptied) barrier.expect_arrivals(kLanes * reading_warps);
   }
 
   SIMT_DEVICE void wait_for_room(unsigned turn) { emptied[turn % kSlots].wait(turn / kSlots - 1); }
   SIMT_DEVICE void wait_for_contents(unsigned turn) { filled[turn % kSlots].wait(turn / kSlots); }
-  SIMT_DEVICE void give_back(unsigned turn) {
-    if (simt::thread_index() % kWarpSize == 0) emptied[turn % kSlots].arrive();
-  }
+  SIMT_DEVICE void give_back(unsigned turn) { emptied[turn % kSlots].arrive_if(kLanes > 1 || is_elected()); }
 };
 
 /// Makes this thread's ordinary writes to shared memory visible to wgmma and to bulk copies.
@@ -90,14 +102,6 @@ SIMT_DEVICE void copy_box(void* target, const CUtensorMap& map, BoxCorner corner
       : "r"(shared_address(target)), "l"(&map), "r"(corner.column), "r"(corner.token), "r"(corner.head),
         "r"(corner.page), "r"(barrier.address())
       : "memory");
-}
-
-/// True in one lane of a converged warp. Unlike a test of the lane's index, it lets the compiler keep a bulk
-/// copy's operands in uniform registers.
-SIMT_DEVICE bool is_elected() {
-  uint32_t elected;
-  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
-  return elected != 0;
 }
 
 /// A numbered barrier between `threads` threads, some of which wait at it while the others only pass it.

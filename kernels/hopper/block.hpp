@@ -23,8 +23,8 @@ struct Shape {
   static constexpr int kRows = 64 * kWarpgroups;
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
   static constexpr int kStages = 256 / kColumns;
-  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? 56 : 32;
-  static constexpr int kComputeRegisters = kWarpgroups == 2 ? 224 : 160;
+  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kComputeRegisters = kWarpgroups == 2 ? 232 : 160;
 };
 
 struct Source {
@@ -38,15 +38,15 @@ struct Parameters {
   Call call;
   /// Tiles handed out beyond each block's first, or null if blocks take fixed turns.
   unsigned long long* taken;
-  int requests_together;  ///< Whose tiles are interleaved.
-  float exp_gain;         ///< From a dot product to the power of 2 from which the cap's tanh is made.
+  int heads_together;  ///< The KV heads, counted over all requests, whose tiles are interleaved.
+  float exp_gain;      ///< From a dot product to the power of 2 from which the cap's tanh is made.
 };
 
 struct Work {
   Tile tile;  ///< Without rows after the last.
   Span keys;
 
-  /// Steps start at a multiple of kRun, so that runs do not straddle pages.
+  /// Steps start at a multiple of kRun, so that runs do not straddle pages. A tile without keys has one step.
   SIMT_DEVICE int first_key() const { return keys.begin < keys.end ? keys.begin / kRun * kRun : keys.end; }
 };
 
@@ -64,15 +64,15 @@ struct Shared {
   int64_t q_offsets[2][S::kRows];
   int64_t out_offsets[2][S::kRows];
 
-  Ring<2> work_ring;
+  Ring<2, kWarpSize> work_ring;
   Barrier q_loaded[2];
-  Ring<S::kStages> k_ring;
-  Ring<S::kStages> v_ring;
+  Ring<S::kStages, 1> k_ring;
+  Ring<S::kStages, 1> v_ring;
 
   SIMT_DEVICE void set_up() {
     constexpr int kComputeWarps = 4 * S::kWarpgroups;
     work_ring.set_up(kComputeWarps + 3);
-    for (Barrier& barrier : q_loaded) barrier.expect_arrivals(1);
+    for (Barrier& barrier : q_loaded) barrier.expect_arrivals(kWarpSize);
     k_ring.set_up(kComputeWarps);
     v_ring.set_up(kComputeWarps);
     publish_to_async_units();

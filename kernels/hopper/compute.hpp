@@ -14,16 +14,14 @@ class Warpgroup {
 
   SIMT_DEVICE void run() {
     if (group_ == S::kWarpgroups - 1) hand_over_tensor_cores();
+    take_queries(0);
+    shared_.k_ring.wait_for_contents(0);
+    start_scores();
     for (unsigned turn = 0;; ++turn) {
+      finish_scores();
       const Work work = shared_.wait_for_work(turn);
       if (work.tile.rows == 0) return;
-      Queries& q = shared_.q[turn % 2];
-      LaneRows<S> rows(parameters_, shared_.rows[turn % 2] + first_row_, lane_);
-      shared_.q_loaded[turn % 2].wait(turn / 2);
-      if (work.first_key() < work.keys.end)
-        attend(work, q.descriptor() + Queries::step(64 * group_, 0), rows);
-      rows.store(q, shared_.out_offsets[turn % 2], first_row_, work.tile.rows - first_row_);
-      shared_.work_ring.give_back(turn);
+      attend(turn, work);
     }
   }
 
@@ -32,52 +30,56 @@ class Warpgroup {
   using Queries = typename Shared<S>::Queries;
   using Keys = typename Shared<S>::Keys;
 
-  /// A step's scores are started together with the product of the step before and V. ptxas moves the wait for
-  /// that ahead of the softmax; preventing this was no faster, since the other warpgroup fills the gap.
-  SIMT_DEVICE void attend(const Work& work, uint32_t q, LaneRows<S>& rows) {
-    shared_.k_ring.wait_for_contents(step_);
-    start_scores(q, step_, rows);
-    wait_products<0>();
-    pin(rows.scores);
-    shared_.k_ring.give_back(step_);
-    rows.weigh(work.first_key());
-    rows.round_weights();
-#pragma unroll 1
-    for (int first = work.first_key() + kKeys; first < work.keys.end; first += kKeys, ++step_) {
-      shared_.k_ring.wait_for_contents(step_ + 1);
-      wait_for_tensor_cores();
-      start_scores(q, step_ + 1, rows);
-      start_values(rows);
-      hand_over_tensor_cores();
-      wait_products<1>();
-      pin(rows.scores);
-      shared_.k_ring.give_back(step_ + 1);
-      rows.weigh(first);
-      pin(rows.scores);
-      finish_values(rows);
-      pin(rows.scores);
-      rows.round_weights();
-      rows.rescale_out();
-    }
-    start_values(rows);
-    finish_values(rows);
-    ++step_;
+  SIMT_DEVICE void take_queries(unsigned turn) {
+    shared_.q_loaded[turn % 2].wait(turn / 2);
+    q_ = shared_.q[turn % 2].descriptor() + Queries::step(64 * group_, 0);
   }
 
-  SIMT_DEVICE void start_scores(uint32_t q, unsigned step, LaneRows<S>& rows) {
-    const uint32_t k = shared_.k[step % S::kStages].descriptor();
-    pin(rows.scores);
+  /// Takes a tile whose first scores are there, and starts those of the next, so that they are made while
+  /// this one is stored. After the last tile the loaders announce stale Q and K, whose scores nobody reads.
+  SIMT_DEVICE void attend(unsigned turn, const Work& work) {
+    LaneRows<S> rows(parameters_, shared_.rows[turn % 2] + first_row_, lane_);
+#pragma unroll 1
+    for (int first = work.first_key();; first += kKeys) {
+      rows.weigh(scores_, first);
+      const bool is_last = work.keys.end - first <= kKeys;
+      if (is_last) take_queries(turn + 1);
+      shared_.v_ring.wait_for_contents(step_);
+      wait_for_tensor_cores();
+      start_values(rows);
+      shared_.k_ring.wait_for_contents(++step_);
+      start_scores();
+      hand_over_tensor_cores();
+      wait_products<1>();
+      pin(rows.out);
+      pin(rows.weights);
+      shared_.v_ring.give_back(step_ - 1);
+      if (is_last) break;
+      finish_scores();
+    }
+    rows.store(shared_.q[turn % 2], shared_.out_offsets[turn % 2], first_row_, work.tile.rows - first_row_);
+    shared_.work_ring.give_back(turn);
+  }
+
+  SIMT_DEVICE void start_scores() {
+    const uint32_t k = shared_.k[step_ % S::kStages].descriptor();
+    pin(scores_);
     begin_products();
-    multiply_keys<Element, false>(rows.scores, q, k);
+    multiply_keys<Element, false>(scores_, q_, k);
     SIMT_UNROLL
     for (int column = 16; column < S::kColumns; column += 16)
-      multiply_keys<Element, true>(rows.scores, q + Queries::step(0, column), k + Keys::step(0, column));
+      multiply_keys<Element, true>(scores_, q_ + Queries::step(0, column), k + Keys::step(0, column));
     commit_products();
+  }
+
+  SIMT_DEVICE void finish_scores() {
+    wait_products<0>();
+    pin(scores_);
+    shared_.k_ring.give_back(step_);
   }
 
   SIMT_DEVICE void start_values(LaneRows<S>& rows) {
     const uint32_t v = shared_.v[step_ % S::kStages].descriptor();
-    shared_.v_ring.wait_for_contents(step_);
     pin(rows.out);
     pin(rows.weights);
     begin_products();
@@ -85,13 +87,6 @@ class Warpgroup {
     for (int key = 0; key < kKeys; key += 16)
       multiply_values<Element>(rows.out, rows.weights + key / 4, v + Keys::step(key, 0));
     commit_products();
-  }
-
-  SIMT_DEVICE void finish_values(LaneRows<S>& rows) {
-    wait_products<0>();
-    pin(rows.out);
-    pin(rows.weights);
-    shared_.v_ring.give_back(step_);
   }
 
   /// Warpgroups start their products by turns, so that one's softmax falls on another's products. Barrier 0
@@ -106,6 +101,8 @@ class Warpgroup {
   int group_;
   int first_row_;
   int lane_;
+  uint32_t q_ = 0;  ///< The descriptor of the rows whose scores come next.
+  Scores scores_;
   unsigned step_ = 0;  ///< Over all tiles.
 };
 

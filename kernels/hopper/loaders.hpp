@@ -23,7 +23,7 @@ SIMT_DEVICE void load_queries(const Arguments& args, Shared<S>& shared, int lane
   const auto* q = static_cast<const typename S::Element*>(args.q.data) + piece.column;
   for (unsigned turn = 0;; ++turn) {
     const int rows = shared.wait_for_work(turn).tile.rows;
-    if (rows == 0) return;
+    if (rows == 0) return shared.q_loaded[turn % 2].arrive();
 #pragma unroll 8
     for (int i = 0; i < S::kRows; i += piece.kLinesAtOnce) {
       const int line = i + piece.line;
@@ -31,102 +31,117 @@ SIMT_DEVICE void load_queries(const Arguments& args, Shared<S>& shared, int lane
                        line < rows && piece.column < args.qk_size);
     }
     finish_copies();
-    if (lane == 0) shared.q_loaded[turn % 2].arrive();
+    shared.q_loaded[turn % 2].arrive();
     shared.work_ring.give_back(turn);
   }
 }
 
 /// Loads K or V. Whole runs take a bulk copy, and the keys of any other one each. Keys that no row of the
-/// tile sees become zeros, and neither they nor their table entries are read.
+/// tile sees are not read, nor are their table entries. In V they become zeros; in K the mask hides them.
 template <class S>
 class KeyLoader {
  public:
   using Keys = typename Shared<S>::Keys;
 
-  SIMT_DEVICE KeyLoader(const Arguments& args, const Input& tensor, const Source& source, int lane)
-      : args_(args), tensor_(tensor), source_(source), lane_(lane) {}
+  SIMT_DEVICE KeyLoader(const Parameters& parameters, bool of_v, int lane)
+      : args_(parameters.call.args),
+        tensor_(of_v ? args_.v : args_.k),
+        source_(of_v ? parameters.v : parameters.k),
+        of_v_(of_v),
+        lane_(lane) {}
 
-  SIMT_DEVICE void run(Shared<S>& shared, Keys* stages, Ring<S::kStages>& ring) {
+  SIMT_DEVICE void run(Shared<S>& shared) {
+    auto& ring = of_v_ ? shared.v_ring : shared.k_ring;
+    Keys* stages = of_v_ ? shared.v : shared.k;
     unsigned step = 0;
     for (unsigned turn = 0;; ++turn) {
       const Work work = shared.wait_for_work(turn);
-      if (work.tile.rows == 0) return;
+      if (work.tile.rows == 0) break;
       shared.work_ring.give_back(turn);
-      for (int first = work.first_key(); first < work.keys.end; first += kKeys, ++step) {
-        Slot slots[kKeys / kWarpSize];
-        SIMT_UNROLL
-        for (int i = 0; i < kKeys / kWarpSize; ++i) slots[i] = slot_of(work, first + i * kWarpSize + lane_);
+      int first = work.first_key();
+      do {
+        const Slot run = source_.has_map ? slot_of(work, first + lane_ % kRuns * kRun) : Slot{};
         ring.wait_for_room(step);
-        load_step(work, first, slots, stages[step % S::kStages], ring.filled[step % S::kStages]);
-      }
+        load_step(work, first, run, stages[step % S::kStages], ring.filled[step % S::kStages]);
+        ++step;
+        first += kKeys;
+      } while (first < work.keys.end);
     }
+    ring.wait_for_room(step);
+    ring.filled[step % S::kStages].arrive_if(lane_ == 0);
   }
 
  private:
+  static constexpr int kRuns = kKeys / kRun;
+
   struct Slot {
     int page;
     int token;
   };
 
-  SIMT_DEVICE Slot slot_of(const Work& work, int wanted) const {
+  SIMT_DEVICE Slot slot_of(const Work& work, int key) const {
     const BlockTable& table = args_.block_table;
-    const int key = clamped(wanted, work.keys.begin, work.keys.end - 1);
+    if (!work.keys.holds(key)) return {};
     if (table.page_size == 0) return {0, work.tile.first_key + key};
     const int entry = static_cast<unsigned>(key) / static_cast<unsigned>(table.page_size);
     return {table.data[work.tile.request * table.request_stride + entry * table.entry_stride],
             key - entry * table.page_size};
   }
 
-  SIMT_DEVICE void load_step(const Work& work, int first, const Slot (&slots)[kKeys / kWarpSize],
-                             Keys& target, Barrier& filled) const {
-    constexpr int kRunBytes = kRun * S::kColumns * 2;
-    int bytes = 0;
-    SIMT_UNROLL
-    for (int line = 0; line < kKeys; line += kRun) {
-      const int key = first + line;
-      if (key >= work.keys.end) {
-        clear(line, target);
-      } else if (source_.has_map && key >= work.keys.begin && key + kRun <= work.keys.end) {
-        const Slot slot = simt::shuffle(slots[line / kWarpSize], line % kWarpSize);
-        if (is_elected()) {
-          SIMT_UNROLL
-          for (int column = 0; column < S::kColumns; column += Keys::kWidth) {
-            copy_box(target.at(line, column), source_.map, {column, slot.token, work.tile.kv_head, slot.page},
-                     filled);
-          }
-        }
-        bytes += kRunBytes;
-      } else {
-        gather(work, first, line, slots[line / kWarpSize], target);
-      }
+  /// Lane n has the slot of run n.
+  SIMT_DEVICE void load_step(const Work& work, int first, Slot run, Keys& target, Barrier& filled) const {
+    // The lines of whole runs.
+    const int begin = first < work.keys.begin ? kRun : 0;
+    const int end = source_.has_map ? lesser(work.keys.end - first, kKeys) / kRun * kRun : 0;
+    if (begin == 0 && end == kKeys) {
+      SIMT_UNROLL
+      for (int line = 0; line < kKeys; line += kRun) copy_run(work, run, line, target, filled);
+    } else {
+#pragma unroll 1
+      for (int line = begin; line < end; line += kRun) copy_run(work, run, line, target, filled);
+      if (begin > 0 && end > 0) gather(work, first, {0, begin}, target);
+      gather(work, first, {end, kKeys}, target);
+      finish_copies();
     }
-    if (bytes < static_cast<int>(sizeof(Keys))) finish_copies();
-    if (lane_ == 0) filled.arrive_announcing(bytes);
+    if (lane_ == 0) filled.arrive_announcing(greater(end - begin, 0) * S::kColumns * 2);
   }
 
-  /// Not by a bulk copy from outside the tensor, which faults unless the tensor's first page is mapped.
-  SIMT_DEVICE void clear(int first_line, Keys& target) const {
-    const LinePieces<S> piece(lane_);
+  SIMT_DEVICE void copy_run(const Work& work, Slot run, int line, Keys& target, Barrier& filled) const {
+    const Slot slot = simt::shuffle(run, line / kRun);
+    if (!is_elected()) return;
     SIMT_UNROLL
-    for (int i = 0; i < kRun; i += piece.kLinesAtOnce)
-      simt::store_vector(target.at(first_line + i + piece.line, piece.column), uint4{});
+    for (int column = 0; column < S::kColumns; column += Keys::kWidth)
+      copy_box(target.at(line, column), source_.map, {column, slot.token, work.tile.kv_head, slot.page},
+               filled);
   }
 
-  SIMT_DEVICE void gather(const Work& work, int first, int first_line, Slot own, Keys& target) const {
+  /// Zeros do not come by a bulk copy from outside the tensor, which faults unless its first page is mapped.
+  SIMT_DEVICE void gather(const Work& work, int first, Span lines, Keys& target) const {
     const LinePieces<S> piece(lane_);
     const auto* data = static_cast<const typename S::Element*>(tensor_.data) + piece.column;
-    const int64_t offset = own.page * tensor_.page_stride + offset_of(tensor_, own.token, work.tile.kv_head);
-#pragma unroll 4
-    for (int i = 0; i < kRun; i += piece.kLinesAtOnce) {
-      const int line = first_line + i + piece.line;
-      simt::copy_async(target.at(line, piece.column), data + simt::shuffle(offset, line % kWarpSize),
-                       work.keys.holds(first + line) && piece.column < args_.qk_size);
+    int line = lines.begin;
+    Slot own = slot_of(work, first + line + lane_ % kRun);
+#pragma unroll 1
+    for (; line < lesser(lines.end, work.keys.end - first); line += kRun) {
+      const int64_t offset =
+          own.page * tensor_.page_stride + offset_of(tensor_, own.token, work.tile.kv_head);
+      own = slot_of(work, first + line + kRun + lane_ % kRun);
+#pragma unroll 2
+      for (int i = piece.line; i < kRun; i += piece.kLinesAtOnce) {
+        simt::copy_async(target.at(line + i, piece.column), data + simt::shuffle(offset, i),
+                         work.keys.holds(first + line + i) && piece.column < args_.qk_size);
+      }
     }
+    if (!of_v_) return;
+#pragma unroll 4
+    for (line += piece.line; line < lines.end; line += piece.kLinesAtOnce)
+      simt::store_vector(target.at(line, piece.column), uint4{});
   }
 
   const Arguments& args_;
   const Input& tensor_;
   const Source& source_;
+  bool of_v_;
   int lane_;
 };
 

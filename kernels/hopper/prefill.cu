@@ -30,9 +30,7 @@ void prefill_kernel(SIMT_CONSTANT(Parameters) parameters) {
     } else if (warp == 1) {
       load_queries(args, shared, lane);
     } else {
-      const bool of_k = warp == 2;
-      KeyLoader<S>(args, of_k ? args.k : args.v, of_k ? parameters.k : parameters.v, lane)
-          .run(shared, of_k ? shared.k : shared.v, of_k ? shared.k_ring : shared.v_ring);
+      KeyLoader<S>(parameters, warp == 3, lane).run(shared);
     }
   } else {
     grow_to<S::kComputeRegisters>();
@@ -93,8 +91,8 @@ Status launch(const Arguments& args) {
   const int64_t tiles = parameters.call.tiles();
   const auto blocks = lesser<int64_t>(tiles, attribute_of_device(cudaDevAttrMultiProcessorCount));
   if (parameters.call.slots_per_request != 0) {
-    const int64_t request_bytes = 4 * (int64_t{args.max_seqlen_k} + 1) * args.kv_heads * args.qk_size;
-    parameters.requests_together = static_cast<int>(divide_up(kCachedBytes, request_bytes));
+    const int64_t head_bytes = 4 * greater<int64_t>(args.max_seqlen_k, 1) * args.qk_size;
+    parameters.heads_together = static_cast<int>(divide_up(kCachedBytes, head_bytes));
   }
   if (args.softcap > 0)
     parameters.exp_gain = static_cast<float>(2 * kLog2E * args.softmax_scale / args.softcap);

@@ -8,12 +8,13 @@
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 
+using Scores = float[kKeys / 2];
+
 template <class S>
 class LaneRows {
  public:
   using Element = typename S::Element;
 
-  float scores[kKeys / 2];
   uint32_t weights[kKeys / 4];
   float out[S::kColumns / 2] = {};  ///< Not yet normalised.
 
@@ -28,67 +29,50 @@ class LaneRows {
                     __reduce_min_sync(~0U, rows[lane % 16].scoring.keys.end)};
   }
 
-  /// Turns a step's dot products into weights, which stay in `scores` while the last ones are still in use.
-  SIMT_DEVICE void weigh(int first_key) {
-    if (!has_only_gain()) apply_options(first_key);
-    if (first_key < seen_by_all_.begin) mask<&Span::begin>(first_key);
-    if (first_key + kKeys > seen_by_all_.end) mask<&Span::end>(first_key);
-    float top[2];
-    SIMT_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      float chains[2] = {-kInfinity, -kInfinity};
-      each_in_row(scores, r, [&](float x, int column) { chains[column % 2] = fmaxf(chains[column % 2], x); });
-      top[r] = fmaxf(chains[0], chains[1]);
+  /// Turns a step's dot products into weights. It first tries the maximum of earlier steps, which spares the
+  /// search for a new one and the rescaling. Under ALiBi that would often fail.
+  SIMT_DEVICE void weigh(Scores& scores, int first_key) {
+    if (!has_only_gain()) apply_options(scores, first_key);
+    if (first_key < seen_by_all_.begin) mask<&Span::begin>(scores, first_key);
+    if (first_key + kKeys > seen_by_all_.end) mask<&Span::end>(scores, first_key);
+    const bool biased = parameters_.call.scoring.biased;
+    bool lags[2] = {biased || maximum_[0] == -kInfinity, biased || maximum_[1] == -kInfinity};
+    float sums[2];
+#pragma unroll 1
+    for (bool again = false;; again = true) {
+      if (__any_sync(~0U, lags[0] || lags[1])) raise_maximum(scores, lags);
+      exponentiate(scores, sums);
+      for (int r = 0; r < 2; ++r) lags[r] = sums[r] > kLargestSum;
+      if (again || !__any_sync(~0U, lags[0] || lags[1])) break;
     }
-    SIMT_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      top[r] = fmaxf(top[r], simt::shuffle_xor(top[r], 1));
-      top[r] = simt::rounded_product(fmaxf(top[r], simt::shuffle_xor(top[r], 2)), gain_[r]);
-    }
-    SIMT_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const bool moves = top[r] > maximum_[r] + kLag;
-      rescale_[r] = moves ? simt::fast_exp2(maximum_[r] - top[r]) : 1;
-      maximum_[r] = moves ? top[r] : maximum_[r];
-      const float shift = shift_for(maximum_[r]);
-      sum_[r] *= rescale_[r];
-      each_in_row(scores, r, [&](float& x, int) {
-        x = simt::fast_exp2(fmaf(x, gain_[r], -shift));
-        sum_[r] += x;
-      });
-    }
-  }
-
-  /// Two tiles of 8 columns side by side lie in the lanes just as the left operand of the next product must.
-  SIMT_DEVICE void round_weights() {
-    SIMT_UNROLL
-    for (int i = 0; i < kKeys / 2; i += 2) weights[i / 2] = simt::pack<Element>(scores[i], scores[i + 1]);
-  }
-
-  SIMT_DEVICE void rescale_out() {
-    if (!__any_sync(~0U, rescale_[0] != 1 || rescale_[1] != 1)) return;
-    SIMT_UNROLL
-    for (int r = 0; r < 2; ++r) each_in_row(out, r, [&](float& x, int) { x *= rescale_[r]; });
+    for (int r = 0; r < 2; ++r) sum_[r] += sums[r];
   }
 
   /// Going through shared memory turns a lane's scattered pairs into whole lines of 16-byte stores.
   SIMT_DEVICE void store(typename Shared<S>::Queries& lines, const int64_t* offsets, int first_line,
                          int live_rows) {
     const Arguments& args = parameters_.call.args;
+    // Otherwise the addresses below are made once for all tiles, and fill registers.
+    asm volatile("" : "+r"(lane_));
+    float factors[2];
     SIMT_UNROLL
     for (int r = 0; r < 2; ++r) {
       sum_[r] += simt::shuffle_xor(sum_[r], 1);
       sum_[r] += simt::shuffle_xor(sum_[r], 2);
       const Normalizer normalizer =
           normalize(mass_of(maximum_[r], sum_[r]), sink_of(args.sinks, row(r).head));
-      SIMT_UNROLL
-      for (int n = 0; n < S::kColumns / 8; ++n) {
-        const float* pair = &out[4 * n + 2 * r];
-        simt::store_vector(lines.at(first_line + row_index(r), 8 * n) + own_column(),
-                           simt::pack<Element>(pair[0] * normalizer.factor, pair[1] * normalizer.factor));
-      }
+      factors[r] = normalizer.factor;
       if (args.lse.data != nullptr && lane_ % 4 == 0 && row_index(r) < live_rows)
         element_of(args.lse, row(r).token, row(r).head) = normalizer.lse;
+    }
+    SIMT_UNROLL
+    for (int n = 0; n < S::kColumns / 16; ++n) {
+      const auto pair = [&](int i) {
+        return simt::pack<Element>(out[8 * n + 2 * i] * factors[i % 2],
+                                   out[8 * n + 2 * i + 1] * factors[i % 2]);
+      };
+      store_matrices(lines.at(first_line + lane_ % 16, 16 * n + lane_ / 16 * 8),
+                     {pair(0), pair(1), pair(2), pair(3)});
     }
     simt::sync_warp();
     const LinePieces<S> piece(lane_);
@@ -103,8 +87,8 @@ class LaneRows {
   }
 
  private:
-  /// The running maximum may fall this far behind, so that the output seldom needs rescaling.
-  static constexpr float kLag = 4;
+  /// Of a lane's weights in a step, and so of each. The bound lets a maximum lag this far.
+  static constexpr float kLargestSum = 256;
 
   SIMT_DEVICE int row_index(int r) const { return lane_ / 4 + 8 * r; }
   SIMT_DEVICE const Row& row(int r) const { return rows_[row_index(r)]; }
@@ -126,7 +110,7 @@ class LaneRows {
     return !scoring.capped && !scoring.biased && scoring.scale_gain >= FLT_MIN;
   }
 
-  SIMT_DEVICE void apply_options(int first_key) {
+  SIMT_DEVICE void apply_options(Scores& scores, int first_key) {
     const Scoring& scoring = parameters_.call.scoring;
     SIMT_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -149,7 +133,7 @@ class LaneRows {
 
   /// Hides the keys beyond one end of each row's.
   template <int Span::* kEnd>
-  SIMT_DEVICE void mask(int first_key) {
+  SIMT_DEVICE void mask(Scores& scores, int first_key) {
     SIMT_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int edge = row(r).scoring.keys.*kEnd - first_key - own_column();
@@ -157,6 +141,47 @@ class LaneRows {
         x = (column < edge) == (kEnd == &Span::end) ? x : -kInfinity;
       });
     }
+  }
+
+  /// Of the rows in which some lane's `lags`. The others keep their bits, whatever rows share their warp.
+  SIMT_DEVICE void raise_maximum(Scores& scores, const bool (&lags)[2]) {
+    float rescale[2];
+    SIMT_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      float chains[2] = {-kInfinity, -kInfinity};
+      each_in_row(scores, r, [&](float x, int column) { chains[column % 2] = fmaxf(chains[column % 2], x); });
+      float top = fmaxf(chains[0], chains[1]);
+      top = fmaxf(top, simt::shuffle_xor(top, 1));
+      top = simt::rounded_product(fmaxf(top, simt::shuffle_xor(top, 2)), gain_[r]);
+      const bool wanted = (__ballot_sync(~0U, lags[r]) >> (lane_ / 4 * 4) & 0xfU) != 0;
+      const bool moves = wanted && top > maximum_[r];
+      rescale[r] = simt::fast_exp2(moves && maximum_[r] != -kInfinity ? maximum_[r] - top : 0);
+      maximum_[r] = moves ? top : maximum_[r];
+      sum_[r] *= rescale[r];
+    }
+    if (!__any_sync(~0U, rescale[0] != 1 || rescale[1] != 1)) return;
+    SIMT_UNROLL
+    for (int r = 0; r < 2; ++r) each_in_row(out, r, [&](float& x, int) { x *= rescale[r]; });
+  }
+
+  /// Two tiles of 8 columns side by side lie in the lanes just as the left operand of the next product must.
+  SIMT_DEVICE void exponentiate(const Scores& scores, float (&sums)[2]) {
+    SIMT_UNROLL
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const int r = i % 2;
+      const float left = simt::fast_exp2(fmaf(scores[2 * i], gain_[r], -shift_for(maximum_[r])));
+      const float right = simt::fast_exp2(fmaf(scores[2 * i + 1], gain_[r], -shift_for(maximum_[r])));
+      sums[r] = i < 2 ? left + right : sums[r] + (left + right);
+      weights[i] = simt::pack<Element>(left, right);
+    }
+  }
+
+  /// Four matrices of 8 by 8. Each lane names a line of one.
+  static SIMT_DEVICE void store_matrices(void* line, uint4 words) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(shared_address(line)), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
   }
 
   /// Without a branch, behind which each store would wait for its own load.
@@ -179,7 +204,6 @@ class LaneRows {
   float gain_[2];
   float maximum_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {};  ///< Over this lane's keys only, until the end.
-  float rescale_[2];
 };
 
 }  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper

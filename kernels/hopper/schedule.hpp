@@ -13,19 +13,19 @@ SIMT_DEVICE int64_t place_in_queue(const Parameters& parameters, int64_t n, int 
   return blocks + simt::shuffle(lane == 0 ? static_cast<int64_t>(atomicAdd(parameters.taken, 1ULL)) : 0, 0);
 }
 
-/// Interleaves the tiles of as many requests as L2 holds the keys of, so that the queue ends on many short
-/// ones.
+/// Interleaves the tiles of as many KV heads as L2 holds the keys of. The last such group is a whole one, so
+/// that the queue ends on many short tiles.
 SIMT_DEVICE int64_t tile_at(const Parameters& parameters, int64_t place) {
   const Call& call = parameters.call;
-  if (parameters.requests_together <= 1) return place;
-  const int64_t slot = place / call.args.kv_heads;
-  const int64_t first =
-      slot / call.slots_per_request / parameters.requests_together * parameters.requests_together;
-  const auto together =
-      static_cast<int>(lesser<int64_t>(parameters.requests_together, call.args.batch - first));
-  const int64_t within = slot - first * call.slots_per_request;
-  const int64_t moved = (first + within % together) * call.slots_per_request + within / together;
-  return place + (moved - slot) * call.args.kv_heads;
+  if (call.slots_per_request == 0) return place;
+  const int kv_heads = call.args.kv_heads;
+  const int64_t heads = int64_t{call.args.batch} * kv_heads;
+  const int64_t later = heads - 1 - place / call.slots_per_request;
+  const int64_t end = heads - later / parameters.heads_together * parameters.heads_together;
+  const int64_t begin = greater<int64_t>(end - parameters.heads_together, 0);
+  const int64_t within = place - begin * call.slots_per_request;
+  const int64_t head = begin + within % (end - begin);
+  return (head / kv_heads * call.slots_per_request + within / (end - begin)) * kv_heads + head % kv_heads;
 }
 
 template <class S>
@@ -48,8 +48,7 @@ SIMT_DEVICE void schedule(const Parameters& parameters, Shared<S>& shared, int l
       shared.q_offsets[turn % 2][i] = offset_of(call.args.q, row.token, row.head);
       shared.out_offsets[turn % 2][i] = offset_of(call.args.out, row.token, row.head);
     }
-    simt::sync_warp();
-    if (lane == 0) shared.work_ring.filled[turn % 2].arrive();
+    shared.work_ring.filled[turn % 2].arrive();
     if (tile.rows == 0) return;
   }
 }

@@ -15,14 +15,14 @@ class Attention : public OnEachBackEnd {
  protected:
   static Kernel kernel() {
     if (GetParam().ends_with("plain")) return back_end().plain;
-    if (GetParam().ends_with("hopper")) {
+    if (GetParam().ends_with("prefill")) {
       return [](const Arguments& arguments) {
-        Arguments allowed = arguments;
-        allowed.hopper = true;
-        return back_end().prefill(allowed);
+        Arguments portable = arguments;
+        portable.hopper = false;
+        return back_end().prefill(portable);
       };
     }
-    return GetParam().ends_with("prefill") ? back_end().prefill : back_end().decode;
+    return GetParam().ends_with("hopper") ? back_end().prefill : back_end().decode;
   }
 
   static AssertionResult is_right(const Scenario& scenario) {

@@ -91,14 +91,14 @@ struct Arguments {
   /// `plain` and `prefill` are always so.
   bool batch_invariant = false;
 
-  /// For `decode`: 16-byte aligned, with any contents. `prefill` needs none, but with `hopper` 8 bytes of it
+  /// For `decode`: 16-byte aligned, with any contents. `prefill` needs none, but on Hopper 8 bytes of it
   /// let an uneven batch be shared out evenly. Calls that may run at the same time must not have the same.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
   void* stream = nullptr;  ///< A cudaStream_t. The CPU back end ignores it.
 
-  /// Lets `prefill` run its kernel for sm_90, on such a GPU.
-  bool hopper = false;
+  /// Lets `prefill` run its kernel for sm_90, on such a GPU. Without it, all GPUs run the same code.
+  bool hopper = true;
 };
 
 /// Attention over one part of the keys. A row whose LSE is infinite is empty, and its output is not read.
