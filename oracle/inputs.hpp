@@ -35,9 +35,10 @@ struct Problem {
   std::span<const RowRange> rows;
 };
 
-/// Which oracle answers: fp64 on the CPU, multiprecision, or fp64 on the GPU.
-enum class Precision { fp64, exact, gpu };
-constexpr auto names(Precision) { return std::array{"fp64", "exact", "gpu"}; }
+/// Which oracle answers. `cpu` and `gpu` are fp64 on that processor. So is `fp64` on the CPU, unless a caller
+/// that has a GPU at hand finds that it pays. `exact` is multiprecision.
+enum class Precision { fp64, exact, gpu, cpu };
+constexpr auto names(Precision) { return std::array{"fp64", "exact", "gpu", "cpu"}; }
 
 struct Method {
   Precision precision = Precision::fp64;

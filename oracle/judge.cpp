@@ -6,6 +6,7 @@
 
 #include "oracle/evaluate.hpp"
 #include "oracle/exact.hpp"
+#include "oracle/geometry.hpp"
 #include "oracle/gpu/oracle.hpp"
 #include "oracle/gpu/resident.hpp"
 #include "problem/error.hpp"
@@ -82,6 +83,22 @@ Verdict judge(const Problem& problem, std::span<const RequestOutputs> outputs, c
   if (method.precision == Precision::gpu) return judge_on({gpu::cuda_machine()}, problem, outputs);
   return confirmed(problem, outputs,
                    [&](const Rulings& rulings) { return compare_all(problem, outputs, method, rulings); });
+}
+
+bool pays_on_gpu(const Problem& problem, double least) {
+  constexpr double kFewestUses = 2;
+  const Heads& heads = problem.semantics.heads;
+  double pairs = 0;
+  for (const RowRange& range : problem.rows) {
+    for (std::int64_t row = range.begin; row < range.end; ++row) {
+      const KeyRange keys = visible(problem.semantics.options, problem.requests[range.request], row);
+      pairs += static_cast<double>(std::max<std::int64_t>(keys.size(), 0)) * heads.q;
+    }
+  }
+  double keys = 0;
+  for (const RequestInputs& request : problem.requests)
+    keys += static_cast<double>(request.kv_len) * heads.kv;
+  return pairs * (heads.qk_size + heads.v_size) >= least && pairs >= kFewestUses * keys;
 }
 
 Verdict judge_on(const gpu::Oracle& oracle, const Problem& problem, std::span<const RequestOutputs> outputs) {

@@ -17,6 +17,9 @@ struct RequestOutputs {
 /// count.
 Verdict judge(const Problem& problem, std::span<const RequestOutputs> outputs, const Method& method = {});
 
+/// Whether the wanted rows take `least` multiply-adds, and use each key often enough to be worth copying it.
+bool pays_on_gpu(const Problem& problem, double least);
+
 namespace gpu {
 struct Oracle;
 }

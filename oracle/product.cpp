@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "oracle/weighed_row.hpp"
+#include "oracle/exponential.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -186,32 +186,9 @@ template <std::int64_t kBytes, std::int64_t kRows, std::int64_t kVectors>
   }
 }
 
-/// e^x = 2^n · e^r with |r| at most ln(2) / 2, and Taylor's series for e^r. It has no branch, so it
-/// vectorises.
 [[gnu::always_inline]] inline void exponentiate_with(const double* x, double shift,
                                                      std::span<double> powers) {
-  // NOLINTNEXTLINE(modernize-use-std-numbers)
-  constexpr double kLn2High = 0x1.62e42feep-1;  // Its product with n is exact.
-  constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
-  constexpr double kRounder = 0x1.8p52;
-  constexpr auto kSeries = [] {
-    std::array<double, 14> terms{1};
-    double factorial = 1;
-    for (std::size_t i = 1; i < terms.size(); ++i) terms[i] = 1 / (factorial *= static_cast<double>(i));
-    return terms;
-  }();
-  for (std::size_t i = 0; i < powers.size(); ++i) {
-    const bool is_zero = x[i] - shift < kLowestExponent;
-    const double exponent = is_zero ? 0 : x[i] - shift;
-    const double rounded = exponent * std::numbers::log2e + kRounder;
-    const double n = rounded - kRounder;
-    const double r = exponent - n * kLn2High - n * kLn2Low;
-    double sum = kSeries.back();
-#pragma GCC unroll 16
-    for (int term = kSeries.size() - 2; term >= 0; --term) sum = sum * r + kSeries[term];
-    const auto two_to_n = std::bit_cast<double>((std::bit_cast<std::uint64_t>(rounded) + 1023) << 52U);
-    powers[i] = is_zero ? 0 : sum * two_to_n;
-  }
+  for (std::size_t i = 0; i < powers.size(); ++i) powers[i] = exponential(x[i] - shift);
 }
 
 #if defined(__x86_64__)

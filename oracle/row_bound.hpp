@@ -50,26 +50,34 @@ class RowBound {
     return in_numerator(weight, add_weight(weight, gap, score_error));
   }
 
-  /// The same for a run of keys, without branches: scores become `weights`, and their errors what add_key
-  /// returns. It does nothing, and says so, unless each error is small and none is negative.
+  /// Whether a key's error is small, and not negative.
+  ATTNFUZZ_ANYWHERE bool is_ordinary(double score, double score_error) const {
+    const bool is_small = log_error(max_ - score, score_error) < kSmallError;
+    const bool is_negative = score_error < 0;
+    return is_small && !is_negative;
+  }
+
+  /// What add_key does with such a key, without a branch.
+  ATTNFUZZ_ANYWHERE double add_ordinary_key(double weight, double gap, double score_error, float v_largest) {
+    const Drift drift = ordinary_drift(weight, gap, score_error);
+    sums_ += {drift.gained, drift.kept, v_largest};
+    return in_numerator(weight, drift.gained);
+  }
+
+  /// The same for a run of keys: scores become `weights`, and their errors what add_key returns. It does
+  /// nothing, and says so, unless each is ordinary.
   static constexpr int kRun = 64;
   bool add_ordinary_run(const double* __restrict weights, double* __restrict scores,
                         double* __restrict errors, const Magnitudes* v) {
     const RowBound row = *this;
     std::int64_t unusual = 0;
-    for (int n = 0; n < kRun; ++n) {
-      const double d = row.log_error(row.max_ - scores[n], errors[n]);
-      unusual += (errors[n] < 0 ? 1 : 0) + (d < kSmallError ? 0 : 1);
-    }
+    for (int n = 0; n < kRun; ++n) unusual += row.is_ordinary(scores[n], errors[n]) ? 0 : 1;
     if (unusual > 0) return false;
     std::array<std::array<double, kRun>, 3> terms;
     for (int n = 0; n < kRun; ++n) {
-      const double gap = row.max_ - scores[n];
-      const double d = row.log_error(gap, errors[n]);
-      const Drift drift = row.small_drift(weights[n], d);
-      const bool negligible = d - gap - row.log_sum_ < kNegligibleLogWeight;
-      terms[0][n] = negligible ? 0 : drift.gained;
-      terms[1][n] = negligible ? 0 : drift.kept;
+      const Drift drift = row.ordinary_drift(weights[n], row.max_ - scores[n], errors[n]);
+      terms[0][n] = drift.gained;
+      terms[1][n] = drift.kept;
       terms[2][n] = v[n].largest;
       scores[n] = weights[n];
       errors[n] = row.in_numerator(weights[n], terms[0][n]);
@@ -151,6 +159,13 @@ class RowBound {
   /// Above e^d - 1 and below e^-d for d under kSmallError.
   ATTNFUZZ_ANYWHERE Drift small_drift(double weight, double d) const {
     return with_underflow(weight, weight * d * (1 + d * (0.5 + 0.2 * d)), weight * (1 - d));
+  }
+
+  ATTNFUZZ_ANYWHERE Drift ordinary_drift(double weight, double gap, double score_error) const {
+    const double d = log_error(gap, score_error);
+    const Drift drift = small_drift(weight, d);
+    const bool negligible = d - gap - log_sum_ < kNegligibleLogWeight;
+    return {negligible ? 0 : drift.gained, negligible ? 0 : drift.kept};
   }
 
   ATTNFUZZ_ANYWHERE double in_numerator(double weight, double error) const {

@@ -12,7 +12,8 @@ namespace attnfuzz::oracle::gpu {
 
 using Memory = std::unique_ptr<void, std::function<void(void*)>>;
 
-/// Work is done in the order of the calls. Any failure is thrown as an Error.
+/// Work is done in the order of the calls, except between kernels of different queues. Any failure is thrown
+/// as an Error.
 class Machine {
  public:
   virtual ~Machine() = default;

@@ -26,8 +26,10 @@ class Work {
                     send(problem.semantics.options.sinks)};
     round.key_sets = send(plan.key_sets);
     round.blocks = send(plan.blocks);
-    for_each_array(round.scratch, round.tables, plan.most,
-                   [&](auto*& array, std::int64_t length) { allocate(array, length); });
+    for (int queue = 0; queue < std::min<std::int64_t>(kQueues, std::ssize(plan.rounds)); ++queue) {
+      for_each_array(scratch_.emplace_back(), round.tables, plan.most,
+                     [&](auto*& array, std::int64_t length) { allocate(array, length); });
+    }
   }
 
   /// Leaves the array null if it is empty.
@@ -48,13 +50,15 @@ class Work {
   void run(const Counts& counts) {
     round.key_sets += std::exchange(round.key_set_count, counts.key_sets);
     round.blocks += std::exchange(round.block_count, counts.blocks);
-    const std::int64_t warp_per_slot = counts.blocks * kTileRows / kWarps;
-    for (const auto& [kernel, blocks] : {std::pair{Kernel::widen_keys, counts.panels * kTileColumns / kWarps},
-                                         {Kernel::widen_queries, warp_per_slot},
-                                         {Kernel::score, counts.tiles},
-                                         {Kernel::normalise, warp_per_slot},
-                                         {Kernel::weigh, counts.segments * round.tables.slabs()},
-                                         {Kernel::finish, warp_per_slot}}) {
+    round.queue = (round.queue + 1) % static_cast<int>(scratch_.size());
+    round.scratch = scratch_[round.queue];
+    for (const auto& [kernel, blocks] :
+         {std::pair{Kernel::widen_keys, counts.panels * kTileColumns / kLanes},
+          {Kernel::widen_queries, counts.blocks},
+          {Kernel::score, counts.stretches},
+          {Kernel::normalise, counts.blocks},
+          {Kernel::weigh, counts.segments * round.tables.slabs()},
+          {Kernel::finish, counts.blocks * kTileRows * kFinishLanes / kThreads}}) {
       if (blocks > 0) machine_.run(kernel, blocks, round);
     }
   }
@@ -64,6 +68,7 @@ class Work {
 
  private:
   Machine& machine_;
+  std::vector<Scratch> scratch_;  ///< For each queue.
   std::vector<Memory> held_;
 };
 
@@ -80,7 +85,7 @@ void Oracle::evaluate(const Problem& problem, const Consumer& consume) const {
   const Heads& heads = problem.semantics.heads;
   Work work(*this, problem, {});
   const std::int64_t per_row = heads.v_size + 1;
-  work.allocate(work.round.scratch.answers, work.plan.most.blocks * kTileRows * per_row);
+  work.allocate(work.round.answers, work.plan.most.blocks * kTileRows * per_row);
   const KeySet* key_sets = work.plan.key_sets.data();
   const RowBlock* block = work.plan.blocks.data();
   std::vector<Element> elements;
@@ -88,7 +93,7 @@ void Oracle::evaluate(const Problem& problem, const Consumer& consume) const {
   for (const Counts& counts : work.plan.rounds) {
     work.run(counts);
     elements.resize(counts.blocks * kTileRows * per_row);
-    machine.download(elements.data(), work.round.scratch.answers, elements.size() * sizeof(Element));
+    machine.download(elements.data(), work.round.answers, elements.size() * sizeof(Element));
     for (std::int64_t n = 0; n < counts.blocks; ++n, ++block) {
       answers.clear();
       for (int r = 0; r < block->rows; ++r) {
@@ -111,11 +116,11 @@ Count Oracle::count(const Problem& problem, std::span<const RequestOutputs> outp
   for (const RowId& id : left_out) places.push_back(place_of(work.plan.tokens, heads, id));
   work.round.tables.left_out = work.send(places);
   work.round.tables.left_out_count = static_cast<int>(places.size());
-  work.round.scratch.summary = work.send(std::vector<Summary>(1));
+  work.round.summary = work.send(std::vector<Summary>(1));
   for (const Counts& counts : work.plan.rounds) work.run(counts);
 
   Summary summary;
-  machine.download(&summary, work.round.scratch.summary, sizeof summary);
+  machine.download(&summary, work.round.summary, sizeof summary);
   if (summary.first_wrong == kNoPlace) return {summary.tally};
   const Token& token = work.plan.tokens.at(summary.first_wrong / heads);
   return {summary.tally, RowId{token.request, token.row, static_cast<int>(summary.first_wrong % heads)}};

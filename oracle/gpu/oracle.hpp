@@ -17,9 +17,9 @@ struct Count {
 /// Every tensor of a problem, and every output, must lie in the machine's memory. Slopes stay on the host.
 struct Oracle {
   Machine& machine;
-  /// The scratch memory of a round. One block of rows takes 1.6 KiB per key with heads of 128, and may exceed
-  /// it.
-  std::int64_t round_bytes = std::int64_t{768} << 20U;
+  /// The scratch memory of a round, of which kQueues run at once. One block of rows takes 1.6 KiB per key
+  /// with heads of 128, and may exceed it.
+  std::int64_t round_bytes = std::int64_t{384} << 20U;
 
   /// Like oracle::evaluate.
   void evaluate(const Problem& problem, const Consumer& consume) const;

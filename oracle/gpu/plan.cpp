@@ -44,7 +44,7 @@ class Planner {
     set.panels = hull(set.panels, block.panels);
     counts.panels = set.first_panel + set.panels.size();
     block.key_set = counts.key_sets - 1;
-    block.first_tile = std::exchange(counts.tiles, counts.tiles + block.panels.size());
+    block.first_stretch = std::exchange(counts.stretches, counts.stretches + block.stretches());
     block.first_segment = std::exchange(counts.segments, counts.segments + block.segments());
     block.first_pair = std::exchange(counts.pairs, counts.pairs + block.rows * block.keys());
     if (counts.blocks++ > 0 && scratch_bytes(heads_, counts) > round_bytes_) {
@@ -88,7 +88,7 @@ Plan plan_for(const Problem& problem, std::int64_t round_bytes) {
       planner.add_request(std::exchange(begin, end), end);
   }
   for (const Counts& counts : plan.rounds) {
-    for (const auto count : {&Counts::key_sets, &Counts::panels, &Counts::blocks, &Counts::tiles,
+    for (const auto count : {&Counts::key_sets, &Counts::panels, &Counts::blocks, &Counts::stretches,
                              &Counts::segments, &Counts::pairs})
       plan.most.*count = std::max(plan.most.*count, counts.*count);
   }

@@ -12,7 +12,7 @@ struct Counts {
   std::int64_t key_sets = 0;
   std::int64_t panels = 0;
   std::int64_t blocks = 0;
-  std::int64_t tiles = 0;
+  std::int64_t stretches = 0;
   std::int64_t segments = 0;
   std::int64_t pairs = 0;
 };
@@ -24,14 +24,15 @@ void for_each_array(Scratch& scratch, const Tables& tables, const Counts& counts
   const std::int64_t slots = counts.blocks * kTileRows;
   visit(scratch.k, keys * tables.depth());
   visit(scratch.v, keys * tables.width());
-  visit(scratch.k_magnitudes, keys);
-  visit(scratch.v_magnitudes, keys);
+  visit(scratch.k_facts, keys);
+  visit(scratch.v_facts, keys);
   visit(scratch.q, slots * tables.depth());
   visit(scratch.queries, slots);
   visit(scratch.normalised, slots);
   visit(scratch.scores, counts.pairs);
   visit(scratch.parts, counts.segments * kTileRows * tables.width());
-  visit(scratch.part_sums, counts.segments * kTileRows);
+  visit(scratch.part_sums, counts.segments * kThreads);
+  visit(scratch.masses, counts.stretches * kThreads);
 }
 
 std::int64_t scratch_bytes(const Heads& heads, const Counts& counts);

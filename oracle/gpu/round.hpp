@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "oracle/exponential.hpp"
 #include "oracle/judge.hpp"
 #include "oracle/score_bound.hpp"
 #include "oracle/weighed_row.hpp"
@@ -19,10 +20,19 @@ inline constexpr int kThreads = kWarps * kLanes;
 /// Both products are made in tiles of this shape. A panel is the kTileColumns keys of one tile of scores.
 inline constexpr int kTileRows = 32;
 inline constexpr int kTileColumns = kWarps * kLanes;
-inline constexpr int kTileDepth = 32;
+/// The steps of a product that a matrix unit takes at once.
+inline constexpr int kSliceDepth = 8;
+/// So many slices are loaded before they are needed.
+inline constexpr int kSlicesAhead = 4;
+inline constexpr int kTileDepth = kSlicesAhead * kSliceDepth;
 
-/// A long row's second product is cut into segments of so many panels, which run side by side.
+/// A long row's first product is cut into stretches, and its second into segments, which run side by side.
+inline constexpr int kStretchPanels = 4;
 inline constexpr int kSegmentPanels = 16;
+inline constexpr int kSegmentKeys = kSegmentPanels * kTileColumns;
+
+/// So many threads share the end of a row.
+inline constexpr int kFinishLanes = 8;
 
 /// A number, and what the bound needs beside it.
 struct alignas(16) Pair {
@@ -64,19 +74,50 @@ struct RowBlock {
   std::int64_t first_row = 0;
   int rows = 0;
   KeyRange panels;  ///< Those that hold a key that a row sees.
-  std::int64_t first_tile = 0;
+  std::int64_t first_stretch = 0;
   std::int64_t first_segment = 0;
   std::int64_t first_pair = 0;
 
   constexpr std::int64_t first_key() const { return panels.begin * kTileColumns; }
   constexpr std::int64_t keys() const { return panels.size() * kTileColumns; }
+  /// Shorter rows gain little by summing magnitudes in TF32.
+  constexpr bool is_long() const { return panels.size() > 2; }
+  constexpr std::int64_t stretches() const { return ceil_div(panels.size(), kStretchPanels); }
   constexpr std::int64_t segments() const { return ceil_div(panels.size(), kSegmentPanels); }
+};
+
+/// Of one vector of Q, K or V.
+struct alignas(16) Widened {
+  Magnitudes magnitudes;
+  bool fits_tf32 = true;
 };
 
 struct Query {
   RowId id;
   RowRule rule;
   ScoreBound bound;
+  bool fits_tf32;
+};
+
+/// Of some of a row's keys.
+struct Mass {
+  /// From the first visible one to the last, among those of the block.
+  int begin = std::numeric_limits<int>::max();
+  int end = 0;
+  double max = -kInfinity;
+  double sum = 0;  ///< Of e to each score less `max`.
+
+  constexpr void widen(const Mass& other) {
+    begin = std::min(begin, other.begin);
+    end = std::max(end, other.end);
+    max = std::max(max, other.max);
+  }
+
+  /// The same, and rescales the sum.
+  ATTNFUZZ_ANYWHERE void raise(const Mass& other) {
+    if (other.max > max) sum *= exponential(max - other.max);
+    widen(other);
+  }
 };
 
 struct Normalised {
@@ -112,20 +153,22 @@ struct Tables {
 
 /// A slot is a block's index times kTileRows, plus a row of it.
 struct Scratch {
-  float* k = nullptr;  ///< [panel, depth, key]
-  float* v = nullptr;  ///< [panel, key, width]; a vector that is not finite is zeros, as in KeyCache.
-  Magnitudes* k_magnitudes = nullptr;  ///< [panel, key]
-  Magnitudes* v_magnitudes = nullptr;
-  float* q = nullptr;                ///< [slot, depth]
+  float* k = nullptr;          ///< [32 keys, depth, key]
+  float* v = nullptr;          ///< [key, width]; a vector that is not finite is zeros, as in KeyCache.
+  Widened* k_facts = nullptr;  ///< [key]
+  Widened* v_facts = nullptr;
+  float* q = nullptr;                ///< [block, depth, row]
   Query* queries = nullptr;          ///< [slot]
+  Pair* scores = nullptr;            ///< Per block [key, row]: the score and its error.
+  Mass* masses = nullptr;            ///< [stretch, warp, row]
   Normalised* normalised = nullptr;  ///< [slot]
-  Pair* scores = nullptr;            ///< Per block [row, key]: the score and its error.
   Pair* parts = nullptr;             ///< [segment, row, width]: the output and its spread.
-  KeySums* part_sums = nullptr;      ///< [segment, row]
-  // One of these two is null.
-  Element* answers = nullptr;  ///< [slot, v_size + 1], the log-sum-exp last.
-  Summary* summary = nullptr;
+  KeySums* part_sums = nullptr;      ///< [segment, warp, row]
 };
+
+/// Rounds in different queues run side by side, so that the small kernels and the last blocks of one leave no
+/// processor idle.
+inline constexpr int kQueues = 2;
 
 struct Round {
   Tables tables;
@@ -134,6 +177,10 @@ struct Round {
   std::int64_t key_set_count = 0;
   const RowBlock* blocks = nullptr;
   std::int64_t block_count = 0;
+  // One of these two is null.
+  Element* answers = nullptr;  ///< [slot, v_size + 1], the log-sum-exp last.
+  Summary* summary = nullptr;
+  int queue = 0;  ///< Below kQueues.
 };
 
 /// In the order in which they run.

@@ -1,107 +1,103 @@
-// A block's share of a product, in fp64 on the matrix units. Beside each sum of products it makes the sum of
-// sizes times magnitudes.
-//
-// `On` supplies the device's primitives; cuda_machine.cu documents them.
+// A warp's 32 by 32 results of a product on the matrix units: the values in fp64, and the bound's sums of
+// magnitudes in TF32. "The oracle's own error" in docs/bound.md has the reasons for the limits here.
 #pragma once
 
-#include "oracle/gpu/round.hpp"
+#include <bit>
 
-#ifdef __CUDACC__
-#define ORACLE_DEVICE __device__ __forceinline__
-#define ORACLE_UNROLL _Pragma("unroll")
-#define ORACLE_NO_UNROLL _Pragma("unroll 1")
-#else
-#define ORACLE_DEVICE inline
-#define ORACLE_UNROLL
-#define ORACLE_NO_UNROLL
-#endif
+#include "oracle/gpu/threads.hpp"
 
 namespace attnfuzz::oracle::gpu {
 
-/// A step of the left-hand matrix, in shared memory. The padding puts the two rows that a quarter of a warp
-/// reads into different banks.
-struct LeftTile {
-  Pair cells[kTileRows][kTileDepth + 4];
+/// A lane's share of kSliceDepth steps of one operand. Lane 4·g + t has steps t and t + 4 of its four lines,
+/// which those with the same g share.
+template <class T>
+struct alignas(16) Slice {
+  T at[2][4];
 };
 
-struct alignas(16) FourFloats {
-  float at[4];
-};
-
-/// Each warp has all rows and kLanes of the columns, as four by four matrices of 8 by 8. Matrix n takes every
-/// fourth column from n on, so that a lane's share of a right-hand row is one load.
+/// The lines of lanes with the same g are 4·g to 4·g + 3 of those that start at `first`.
 template <class On>
+ORACLE_DEVICE Slice<float> load_slice(const float* first, int step_stride) {
+  struct alignas(16) Four {
+    float at[4];
+  };
+  const int lane = Threads<On>::lane();
+  Slice<float> slice;
+  ORACLE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const Four four =
+        *reinterpret_cast<const Four*>(first + ((lane % 4 + 4 * half) * step_stride + lane / 4 * 4));
+    ORACLE_UNROLL
+    for (int line = 0; line < 4; ++line) slice.at[half][line] = four.at[line];
+  }
+  return slice;
+}
+
+template <class From, class Function>
+ORACLE_DEVICE auto mapped(const Slice<From>& slice, const Function& function) {
+  Slice<decltype(function(From{}))> result;
+  ORACLE_UNROLL
+  for (int i = 0; i < 8; ++i) result.at[i / 4][i % 4] = function(slice.at[i / 4][i % 4]);
+  return result;
+}
+
+ORACLE_DEVICE Slice<double> in_fp64(const Slice<float>& slice, bool magnitudes) {
+  const std::uint32_t kept = magnitudes ? 0x7fffffffU : ~0U;
+  return mapped(
+      slice, [&](float x) -> double { return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & kept); });
+}
+
+/// The magnitude, cut towards zero.
+ORACLE_DEVICE float tf32_magnitude(float x) {
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & 0x7fffe000U);
+}
+
+ORACLE_DEVICE Slice<float> in_tf32(const Slice<float>& slice) {
+  return mapped(slice, [](float x) { return tf32_magnitude(x); });
+}
+
+/// Whether an element of Q, K or V is exact in TF32, and keeps its products within fp32's normal range.
+ORACLE_DEVICE bool fits_tf32(float magnitude) {
+  return magnitude == 0 ||
+         (magnitude >= 0x1p-40F && magnitude <= 0x1p24F && tf32_magnitude(magnitude) == magnitude);
+}
+
+/// The factor that makes a sum of so many products no less than the true one.
+ORACLE_DEVICE double tf32_allowance(std::int64_t terms) {
+  return 1 + static_cast<double>(2 * terms + 32) * kEpsilon;
+}
+
+/// Sums of T: double, or float for operands in TF32.
+template <class On, class T>
 class Tile {
  public:
-  /// The matrices on the right have `columns` columns, a multiple of kLanes.
-  ORACLE_DEVICE Tile(LeftTile& left, int columns)
-      : left_(left), has_columns_(On::thread() / kLanes * kLanes < columns) {}
-
-  /// A thread fills kOwnCells cells of one row of the left tile.
-  static constexpr int kOwnCells = kTileRows * kTileDepth / kThreads;
-  static ORACLE_DEVICE int own_row() { return On::thread() / 4; }
-  static ORACLE_DEVICE int own_depth(int cell) { return On::thread() % 4 + 4 * cell; }
-  ORACLE_DEVICE Pair& own(int cell) { return left_.cells[own_row()][own_depth(cell)]; }
-
-  /// Adds the product of the left tile, which `fill` writes, and kTileDepth rows from `right` on.
-  template <class Fill>
-  ORACLE_DEVICE void step(const float* right, int stride, const Fill& fill) {
-    const int lane = On::thread() % kLanes;
-    FourFloats loaded[kTileDepth / 4] = {};
-    if (has_columns_) {
-      const float* first = right + (lane % 4 * stride + On::thread() / 4 * 4);
-      ORACLE_UNROLL
-      for (int k = 0; k < kTileDepth / 4; ++k)
-        loaded[k] = *reinterpret_cast<const FourFloats*>(first + static_cast<std::ptrdiff_t>(4 * k * stride));
-    }
-    fill();
-    On::sync_block();
-    if (has_columns_) {
-      ORACLE_UNROLL
-      for (int k = 0; k < kTileDepth / 4; ++k) multiply(lane, k, loaded[k]);
-    }
-    On::sync_block();
-  }
-
-  /// Calls `take(row, pair)` for each row below `rows`, with the result in the column of the thread's own
-  /// index.
-  template <class Take>
-  ORACLE_DEVICE void for_each_result(int rows, const Take& take) {
-    if (!has_columns_) return;
-    const int lane = On::thread() % kLanes;
-    const int first = On::thread() / kLanes * 8;
-    ORACLE_UNROLL
-    for (int m = 0; m < 4; ++m) {
-      ORACLE_UNROLL
-      for (int n = 0; n < 8; ++n)
-        left_.cells[first + lane / 4][lane % 4 * 8 + n] = {values_[m][n % 4][n / 4], sizes_[m][n % 4][n / 4]};
-      On::sync_warp();
-      ORACLE_NO_UNROLL
-      for (int row = 8 * m; row < 8 * m + 8 && row < rows; ++row)
-        take(row, left_.cells[first + row % 8][lane]);
-      On::sync_warp();
-    }
-  }
-
- private:
-  ORACLE_DEVICE void multiply(int lane, int k, const FourFloats& right) {
+  ORACLE_DEVICE void add(const Slice<T>& left, const Slice<T>& right) {
     ORACLE_UNROLL
     for (int m = 0; m < 4; m += 2) {
-      const Pair upper = left_.cells[8 * m + lane / 4][4 * k + lane % 4];
-      const Pair lower = left_.cells[8 * m + 8 + lane / 4][4 * k + lane % 4];
       ORACLE_UNROLL
       for (int n = 0; n < 4; ++n) {
-        const double factor = right.at[n];
-        On::mma(values_[m][n], values_[m + 1][n], upper.value, lower.value, factor);
-        On::mma(sizes_[m][n], sizes_[m + 1][n], upper.size, lower.size, std::abs(factor));
+        On::mma(sums_[m / 2][n], {left.at[0][m], left.at[0][m + 1], left.at[1][m], left.at[1][m + 1]},
+                {right.at[0][n], right.at[1][n]});
       }
     }
   }
 
-  LeftTile& left_;
-  bool has_columns_;
-  double values_[4][4][2] = {};
-  double sizes_[4][4][2] = {};
+  /// Of the lane's m-th left line and n-th right one, of which it has eight in a row.
+  ORACLE_DEVICE T sum(int m, int n) const { return sums_[m / 2][n % 4][m % 2 * 2 + n / 4]; }
+
+  /// Calls `take(which of the lane's left lines, the right line among all 32, the sum)`.
+  template <class Take>
+  ORACLE_DEVICE void for_each_sum(const Take& take) const {
+    const int first = Threads<On>::lane() % 4 * 8;
+    ORACLE_UNROLL
+    for (int m = 0; m < 4; ++m) {
+      ORACLE_UNROLL
+      for (int n = 0; n < 8; ++n) take(m, first + n, sum(m, n));
+    }
+  }
+
+ private:
+  T sums_[2][4][4] = {};
 };
 
 }  // namespace attnfuzz::oracle::gpu

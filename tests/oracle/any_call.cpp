@@ -38,8 +38,11 @@ Options any_options(int heads) {
 void add_any_request(Call& call, CallSize call_size, bool alibi, Random& random) {
   const Heads& heads = call.semantics.heads;
   const bool small = call_size == CallSize::small;
-  const int q_len = below(small ? 12 : 40);
-  Request& request = call.add(q_len, below(small ? pick({4, 20, 20, 150}) : pick({40, 140, 300})));
+  const bool is_long = call_size == CallSize::long_rows;
+  const int q_len = below(is_long ? 3 : small ? 12 : 40);
+  const int kv_len =
+      is_long ? 257 + below(400) : below(small ? pick({4, 20, 20, 150}) : pick({40, 140, 300}));
+  Request& request = call.add(q_len, kv_len);
   request.v = Tensor(any<Dtype>(), request.kv_len, heads.kv, heads.v_size);
   fill_normal(request, random);
   for (Tensor* tensor : {&request.q, &request.k, &request.v}) {
@@ -66,7 +69,7 @@ void add_any_request(Call& call, CallSize call_size, bool alibi, Random& random)
 
 Call any_call(CallSize size) {
   const int kv_heads = 1 + below(2);
-  const int columns = size == CallSize::small ? 10 : 150;
+  const int columns = size == CallSize::tiled ? 150 : 10;
   const Heads heads{kv_heads * pick({1, 1, 2, 5}), kv_heads, 1 + below(columns), 1 + below(columns)};
   Call call(heads, any<Dtype>());
   call.semantics.options = any_options(heads.q);
@@ -78,13 +81,14 @@ Call any_call(CallSize size) {
   return call;
 }
 
-void assert_element(const Element& fast, const Element& exact, double excess) {
+void assert_element(const Element& fast, const Element& exact, double excess, double shortfall) {
   const double wider = fast.bound / exact.bound - 1;
-  const bool bounds_agree = fast.bound == exact.bound || (wider >= -1e-7 && wider <= 1e-7 + excess);
+  const bool bounds_agree =
+      fast.bound == exact.bound || (wider >= -1e-7 - shortfall && wider <= 1e-7 + excess);
   const bool values_agree = (std::isnan(exact.value) && exact.bound == kInfinity) ||
                             exact.error(fast.value) <= 0x1p-27 * exact.bound;
-  const bool at_edge =
-      exact.bound < std::abs(exact.value) && std::abs(exact.value) <= exact.bound * (1 + excess);
+  const bool at_edge = exact.bound * (1 - shortfall) < std::abs(exact.value) &&
+                       std::abs(exact.value) <= exact.bound * (1 + excess);
   if (bounds_agree && values_agree && (fast.judged == exact.judged || at_edge)) return;
   RC_FAIL(fmt::format("{} +/- {}, judged {}, against {} +/- {}, judged {}", fast.value, fast.bound,
                       fast.judged, exact.value, exact.bound, exact.judged));
@@ -108,14 +112,14 @@ void for_any_call(int count, CallSize size, const std::function<void(Call&)>& ch
   EXPECT_TRUE(result.is<rc::detail::SuccessResult>()) << message.str();
 }
 
-std::int64_t assert_agree(const Answers& fast, const Answers& exact, double excess) {
+std::int64_t assert_agree(const Answers& fast, const Answers& exact, double excess, double shortfall) {
   RC_ASSERT(fast.size() == exact.size());
   std::int64_t judged = 0;
   for (const auto& [id, answer] : exact) {
     const Answer& other = fast.at(id);
-    assert_element(other.lse, answer.lse, excess);
+    assert_element(other.lse, answer.lse, excess, shortfall);
     for (std::size_t c = 0; c < answer.out.size(); ++c) {
-      assert_element(other.out.at(c), answer.out[c], excess);
+      assert_element(other.out.at(c), answer.out[c], excess, shortfall);
       judged += answer.out[c].judged && answer.out[c].value != 0 ? 1 : 0;
     }
   }

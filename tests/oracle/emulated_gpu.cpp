@@ -22,19 +22,26 @@ struct OnFibers {
     return simt::shuffle_xor(value, mask);
   }
 
-  static void mma(double (&upper)[2], double (&lower)[2], double a_upper, double a_lower, double b) {
-    static double given[gpu::kWarps][3][8][4];
-    auto& [top, bottom, right] = given[thread() / gpu::kLanes];
+  template <class T>
+  static T& shared() {
+    return *simt::shared_memory<T>();
+  }
+
+  /// Sums in fp32 are cut towards zero after every term, as a matrix unit cuts them after every step.
+  template <class T>
+  static void mma(T (&sums)[4], const T (&a)[4], const T (&b)[2]) {
+    static T given[gpu::kWarps][3][8][8];
+    auto& lines = given[thread() / gpu::kLanes];
     const int g = thread() % gpu::kLanes / 4;
     const int t = thread() % 4;
-    top[g][t] = a_upper;
-    bottom[g][t] = a_lower;
-    right[g][t] = b;
+    for (int i = 0; i < 4; ++i) lines[i % 2][g][t + i / 2 * 4] = a[i];
+    for (int i = 0; i < 2; ++i) lines[2][g][t + i * 4] = b[i];
     simt::sync_warp();
-    for (int k = 0; k < 4; ++k) {
-      for (int i = 0; i < 2; ++i) {
-        upper[i] += top[g][k] * right[2 * t + i][k];
-        lower[i] += bottom[g][k] * right[2 * t + i][k];
+    for (int k = 0; k < 8; ++k) {
+      for (int i = 0; i < 4; ++i) {
+        const double sum = sums[i] + double{lines[i / 2][g][k]} * lines[2][2 * t + i % 2][k];
+        sums[i] = static_cast<T>(sum);
+        if (std::abs(sums[i]) > std::abs(sum)) sums[i] = std::nextafter(sums[i], T{0});
       }
     }
     simt::sync_warp();
@@ -46,9 +53,7 @@ struct OnFibers {
   }
 };
 
-void run_on_fibers(gpu::Kernel kernel, const gpu::Round& round) {
-  gpu::Kernels<OnFibers>::run(kernel, round, *simt::shared_memory<gpu::LeftTile>());
-}
+void run_on_fibers(gpu::Kernel kernel, const gpu::Round& round) { gpu::run_thread<OnFibers>(kernel, round); }
 
 class EmulatedGpu final : public gpu::Machine {
  public:
@@ -68,7 +73,8 @@ class EmulatedGpu final : public gpu::Machine {
     // Each launch takes its warps and lanes in another order.
     const std::uint64_t seed = std::exchange(simt::cpu::settings().seed, ++launches_);
     const simt::LaunchResult result = simt::launch(
-        run_on_fibers, {.grid = {blocks}, .threads = gpu::kThreads, .shared_bytes = sizeof(gpu::LeftTile)},
+        run_on_fibers,
+        {.grid = {blocks}, .threads = gpu::kThreads, .shared_bytes = gpu::shared_bytes_of<OnFibers>(kernel)},
         kernel, round);
     simt::cpu::settings().seed = seed;
     if (!result.ok()) throw Error(result.error);

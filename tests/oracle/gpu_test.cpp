@@ -54,9 +54,32 @@ TEST_P(GpuOracle, MatchesTheCpuOverSeveralTilesAndRounds) {
   std::int64_t judged = 0;
   int tried = 0;
   for_any_call(calls(30), CallSize::tiled, [&](Call& call) {
-    judged += assert_agree(call.answers(), answers(call, ++tried % 2 == 0 ? 1 << 28 : 1 << 19), kMostExcess);
+    judged += assert_agree(call.answers(), answers(call, ++tried % 2 == 0 ? 1 << 28 : 1 << 19), kMostExcess,
+                           kMostExcess);
   });
   EXPECT_GT(judged, 10'000);
+}
+
+TEST_P(GpuOracle, MagnitudesInTf32NeverNarrowABound) {
+  std::int64_t judged = 0;
+  for_any_call(calls(24), CallSize::long_rows, [&](Call& call) {
+    judged += assert_agree(answers(call), call.answers({Precision::exact}), kMostExcess);
+  });
+  EXPECT_GT(judged, 100);
+}
+
+/// Each column of V shows one key, whose weight lies between 1 and e^-390.
+TEST_P(GpuOracle, KeepsBoundsAtTheEndsOfTheRangeOfTf32AndBeyond) {
+  for (const double size : {0x1p-100, 0x1p-41, 0x1p-40, 1.0, 0x1p24, 0x1p25, 0x1p100}) {
+    Call call({1, 1, 2, 16}, Dtype::bf16);
+    call.semantics.options.scale = 1;
+    Request& request = call.add(1, 390);
+    request.q.fill([&](std::int64_t, int, int c) { return c == 0 ? 1 : size; });
+    request.k.fill(
+        [&](std::int64_t key, int, int c) { return c == 0 ? -static_cast<double>(key) : 1 / size; });
+    request.v.fill([&](std::int64_t key, int, int c) { return key == std::int64_t{27} * c ? size : 0; });
+    EXPECT_GT(assert_agree(answers(call), call.answers({Precision::exact}), kMostExcess), 0) << size;
+  }
 }
 
 TEST_P(GpuOracle, JoinsTheSegmentsOfALongRow) {
@@ -64,7 +87,7 @@ TEST_P(GpuOracle, JoinsTheSegmentsOfALongRow) {
   call.semantics.options = {.causal = true, .window_left = 2200, .sinks = {1, 9}};
   Random random(3);
   fill_normal(call.add(2, 2500), random);
-  EXPECT_GT(assert_agree(answers(call), call.answers()), 8);
+  EXPECT_GT(assert_agree(answers(call), call.answers({Precision::exact}), kMostExcess), 8);
 }
 
 TEST_P(GpuOracle, WhatIsNotFiniteSpoilsOnlyTheRowsThatSeeIt) {
@@ -144,7 +167,7 @@ TEST(GpuVerdict, MultiprecisionHasTheLastWord) {
   EXPECT_EQ(with_garbled(3).mismatch.value().row, 7);
 }
 
-TEST(GpuPlan, APrefillOf131072TokensTakesEveryRowOnceInUnderAGibibyte) {
+TEST(GpuPlan, APrefillOf131072TokensTakesEveryRowOnceWellWithinTwoGibibytes) {
   constexpr std::int64_t kTokens = 131'072;
   const RequestInputs request{kTokens, kTokens};
   const RowRange rows{0, 0, kTokens};
@@ -154,7 +177,7 @@ TEST(GpuPlan, APrefillOf131072TokensTakesEveryRowOnceInUnderAGibibyte) {
   std::int64_t planned = 0;
   for (const gpu::RowBlock& block : plan.blocks) planned += block.rows;
   EXPECT_EQ(planned, kTokens * 32);
-  EXPECT_LT(gpu::scratch_bytes(semantics.heads, plan.most), 1 << 30);
+  EXPECT_LT(gpu::scratch_bytes(semantics.heads, plan.most) * gpu::kQueues, 5 << 28);
 }
 
 }  // namespace
