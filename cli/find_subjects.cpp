@@ -158,10 +158,10 @@ class Finder {
   }
 
   void add(const std::string& label, const Candidates& candidates, const std::string& name) {
-    add(label, choose_device(label, candidates, name));
-    Subject& added = found_.subjects.back();
-    if (&candidates == &bundled_ && name == "prefill")
-      added.remark = "this does not cover the kernel for Hopper, which a caller must ask for";
+    const Candidate& chosen = choose_device(label, candidates, name);
+    add(label, chosen);
+    if (&candidates == &bundled_ && name == "prefill" && chosen.listing.device == DeviceKind::cpu)
+      found_.subjects.back().remark = "this does not cover the kernel for Hopper, which has no CPU back end";
   }
 
   void add(const std::string& label, const Candidate& chosen) {
@@ -202,8 +202,10 @@ std::string installed_path(const std::string& relative) {
 }
 
 WorkerSettings worker_settings(const Options& options) {
+  // A sanitizer would slow the oracle's kernels as much as the subject's.
+  const bool keep_off_gpu = options.sanitizer != Sanitizer::none && options.oracle == oracle::Precision::fp64;
   return {.command = {options.worker.value_or(own_path().string()), "worker"},
-          .method = {.precision = options.oracle},
+          .method = {.precision = keep_off_gpu ? oracle::Precision::cpu : options.oracle},
           .hang_seconds = options.hang_seconds,
           .sanitizer = options.sanitizer};
 }

@@ -9,6 +9,7 @@
 #include "cli/session.hpp"
 #include "oracle/exercised.hpp"
 #include "problem/describe.hpp"
+#include "problem/error.hpp"
 #include "problem/features_used.hpp"
 #include "problem/stopwatch.hpp"
 #include "recording/recording.hpp"
@@ -115,12 +116,25 @@ void count_features(const Recording& recorded, const oracle::Problem& problem, b
     result.features[feature] = moved.has(feature) ? 1 : 0;
 }
 
+Verdict verdict_of(const Options& options, const oracle::Problem& problem, const RecordedOutput& output,
+                   int threads) {
+  // Less is done on a few cores before CUDA has started.
+  constexpr double kWorthStartingTheGpu = 0x1p34;
+  if (options.oracle == oracle::Precision::fp64 && oracle::pays_on_gpu(problem, kWorthStartingTheGpu)) {
+    try {
+      return oracle::judge(problem, output.views, {oracle::Precision::gpu});
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is no GPU, or no room on it.
+    }
+  }
+  return oracle::judge(problem, output.views, {options.oracle, threads});
+}
+
 SubjectResult judge_output(const Options& options, Recording& recorded, const RecordedOutput& output,
                            const Rows& rows) {
   const Stopwatch watch;
   const oracle::Problem problem{output.semantics, recorded.requests(), rows};
   const int threads = options.jobs.value_or(usable_cores());
-  const Verdict verdict = oracle::judge(problem, output.views, {options.oracle, threads});
+  const Verdict verdict = verdict_of(options, problem, output, threads);
   SubjectResult result{.tally = verdict.tally, .remarks = recorded.notes()};
   result.remarks.insert(result.remarks.end(), output.notes.begin(), output.notes.end());
   count_features(recorded, problem, !verdict.mismatch, result);

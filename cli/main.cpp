@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kNoVerdict = 2;
 constexpr const char* kOracleHelp =
-    "exact judges everything in multiprecision, far more slowly; gpu is experimental";
+    "fp64 takes the GPU where that pays, and cpu or gpu fixes the choice; exact is far slower";
 
 /// In decimal, and with the separators that people write in large numbers.
 template <class T>

@@ -1,8 +1,14 @@
+#include "harness/cuda_values.hpp"
 #include "harness/device.hpp"
 #include "problem/error.hpp"
 
 namespace attnfuzz {
 
 std::unique_ptr<Device> open_cuda() { throw Error("this attnfuzz was built without the CUDA Toolkit"); }
+
+bool generate_on_gpu(const Call& /*call*/, Tensor /*tensor*/, std::span<const RowId> /*tokens*/,
+                     DenseTensor& /*target*/) {
+  return false;
+}
 
 }  // namespace attnfuzz

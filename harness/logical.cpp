@@ -8,13 +8,27 @@
 namespace attnfuzz {
 namespace {
 
-using Fill = void (*)(const Values&, RowId, std::span<float>);
+constexpr std::int64_t kLargeTensor = 1 << 20;
 
-void write_row(Fill fill, const Values& values, RowId id, DenseTensor& tensor, std::byte* target) {
+DenseTensor make_tensor(const Call& call, Tensor tensor, std::span<const RowId> tokens, Generator for_large) {
+  const int heads = tensor == Tensor::q ? call.heads.q : call.heads.kv;
+  const int size = tensor == Tensor::v ? call.heads.v_size : call.heads.qk_size;
+  DenseTensor made(call.dtype, std::ssize(tokens), heads, size);
+  if (for_large != nullptr && std::ssize(tokens) * heads * size >= kLargeTensor &&
+      for_large(call, tensor, tokens, made))
+    return made;
+  const auto fill = tensor == Tensor::q ? fill_q : tensor == Tensor::k ? fill_k : fill_v;
   std::array<float, limits::kHeadSize> scratch;
-  const std::span columns(scratch.data(), tensor.columns());
-  fill(values, id, columns);
-  store_saturating(tensor.dtype(), columns, target);
+  const std::span columns(scratch.data(), size);
+  for (std::int64_t token = 0; token < std::ssize(tokens); ++token) {
+    RowId id = tokens[token];
+    for (int head = 0; head < heads; ++head) {
+      id.head = call.broadcast_kv && tensor != Tensor::q ? 0 : head;
+      fill(call.values, id, columns);
+      store_saturating(call.dtype, columns, made.row(token, head));
+    }
+  }
+  return made;
 }
 
 DenseTensor make_bias(const Call& call, const Extents& extents) {
@@ -40,30 +54,19 @@ DenseTensor make_bias(const Call& call, const Extents& extents) {
 
 }  // namespace
 
-LogicalInputs make_inputs(const Call& call) {
-  const Extents extents = extents_of(call);
-  const Heads& heads = call.heads;
-  LogicalInputs inputs{{call.dtype, extents.q_rows, heads.q, heads.qk_size},
-                       {call.dtype, extents.kv_rows, heads.kv, heads.qk_size},
-                       {call.dtype, extents.kv_rows, heads.kv, heads.v_size}};
-  std::int64_t q_token = 0;
-  std::int64_t kv_token = 0;
+LogicalInputs make_inputs(const Call& call, Generator for_large) {
+  std::vector<RowId> queries;
+  std::vector<RowId> keys;
   for (const Request& request : call.requests) {
-    for (int position = request.kv_len - request.q_len; position < request.kv_len; ++position, ++q_token) {
-      for (int head = 0; head < heads.q; ++head) {
-        write_row(fill_q, call.values, {request.sequence, position, head}, inputs.q,
-                  inputs.q.row(q_token, head));
-      }
-    }
-    for (int position = 0; position < request.kv_len; ++position, ++kv_token) {
-      for (int head = 0; head < heads.kv; ++head) {
-        const RowId id{request.sequence_at(position), position, call.broadcast_kv ? 0 : head};
-        write_row(fill_k, call.values, id, inputs.k, inputs.k.row(kv_token, head));
-        write_row(fill_v, call.values, id, inputs.v, inputs.v.row(kv_token, head));
-      }
-    }
+    for (int position = request.kv_len - request.q_len; position < request.kv_len; ++position)
+      queries.push_back({request.sequence, position});
+    for (int position = 0; position < request.kv_len; ++position)
+      keys.push_back({request.sequence_at(position), position});
   }
-  if (call.mask) inputs.bias = make_bias(call, extents);
+  LogicalInputs inputs{make_tensor(call, Tensor::q, queries, for_large),
+                       make_tensor(call, Tensor::k, keys, for_large),
+                       make_tensor(call, Tensor::v, keys, for_large)};
+  if (call.mask) inputs.bias = make_bias(call, extents_of(call));
   return inputs;
 }
 

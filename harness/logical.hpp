@@ -23,6 +23,7 @@ class DenseTensor {
 
   bool empty() const { return bytes_.empty(); }
   Dtype dtype() const { return dtype_; }
+  int heads() const { return heads_; }
   int columns() const { return columns_; }
   std::span<const std::byte> bytes() const { return bytes_; }
   std::byte* row(std::int64_t token, int head) { return bytes_.data() + offset(token, head); }
@@ -56,8 +57,13 @@ struct LogicalOutputs {
   DenseTensor lse;  ///< One column; empty if the call has none.
 };
 
-/// The call's values, rounded to its type, and cut to the largest that the type holds.
-LogicalInputs make_inputs(const Call& call);
+/// Fills Q, K or V as make_inputs would, or says that it has not. `tokens` are those of head 0.
+using Generator = bool (*)(const Call& call, Tensor tensor, std::span<const RowId> tokens,
+                           DenseTensor& target);
+
+/// The call's values, rounded to its type, and cut to the largest that the type holds. `for_large` is offered
+/// the tensors of a million elements or more.
+LogicalInputs make_inputs(const Call& call, Generator for_large = nullptr);
 
 /// One request's [row, head, key] of LogicalInputs::bias. The call must have a mask, and `extents` are its
 /// own.

@@ -5,8 +5,9 @@
 #include <algorithm>
 
 #include "harness/bitwise.hpp"
+#include "harness/cuda_values.hpp"
 #include "harness/invoke.hpp"
-#include "harness/sampling.hpp"
+#include "harness/judging.hpp"
 #include "harness/split_call.hpp"
 #include "harness/stage.hpp"
 #include "oracle/accuracy.hpp"
@@ -20,14 +21,6 @@
 
 namespace attnfuzz {
 namespace {
-
-/// Multiply-adds that an oracle spends on one call before it samples rows: a few seconds' worth at most.
-std::int64_t budget_of(oracle::Precision precision) {
-  const int bits = precision == oracle::Precision::exact  ? 26
-                   : precision == oracle::Precision::fp64 ? 30
-                                                          : 42;
-  return std::int64_t{1} << bits;
-}
 
 constexpr std::size_t kMaxWorkspace = std::size_t{1} << 36U;
 
@@ -101,6 +94,10 @@ class Runner::Session {
  private:
   bool has_other_judge() const { return observer_ != nullptr && observer_->other_judge; }
 
+  bool may_use_gpu() const {
+    return subject_.device == ATTNFUZZ_CUDA && runner_.method_.precision != oracle::Precision::cpu;
+  }
+
   void run_planner(const SplitCase& batch) {
     witness_(index_);
     const SplitPlan plan = call_planner(subject_, batch, runner_.arena_);
@@ -148,7 +145,7 @@ class Runner::Session {
 
     for (const Call& call : group) {
       index_ = static_cast<int>(&call - case_.calls.data());
-      const LogicalInputs inputs = make_inputs(call);
+      const LogicalInputs inputs = make_inputs(call, may_use_gpu() ? generate_on_gpu : nullptr);
       stage.prepare(call, inputs);
       if (runner_.subject_.seed_schedule != nullptr)
         runner_.subject_.seed_schedule(mix_bits(call.values.seed) + index_);
@@ -202,19 +199,21 @@ class Runner::Session {
   }
 
   void judge(const Call& call, const LogicalInputs& inputs, const LogicalOutputs& outputs) {
-    const RowSample sample = rows_to_judge(call, outputs, budget_of(runner_.method_.precision));
+    const Contract& contract = runner_.contract_;
+    const oracle::Method& method = runner_.method_;
+    const Semantics semantics{call.heads, call.options, contract.conventions, contract.arithmetic,
+                              call.dtype};
+    if (has_other_judge())
+      return observer_->other_judge(
+          {call, semantics, inputs, outputs, rows_for_host(call, outputs, method).rows});
+    const auto [sample, verdict] = judge_call(call, semantics, inputs, outputs, method, may_use_gpu());
+    if (observer_ != nullptr && observer_->call == index_) {
+      observer_->seen = ObservedCall{call, semantics, inputs, outputs,
+                                     rows_to_explain(rows_for_host(call, outputs, method), verdict)};
+    }
     const auto requests = views_of(call, inputs);
     const auto results = views_of(call, outputs);
-    const Contract& contract = runner_.contract_;
-    const oracle::Problem problem{
-        {call.heads, call.options, contract.conventions, contract.arithmetic, call.dtype},
-        requests,
-        sample.rows};
-    if (has_other_judge())
-      return observer_->other_judge({call, problem.semantics, inputs, outputs, sample.rows});
-    if (observer_ != nullptr && observer_->call == index_)
-      observer_->seen = ObservedCall{call, problem.semantics, inputs, outputs, sample.rows};
-    const Verdict verdict = oracle::judge(problem, results, runner_.method_);
+    const oracle::Problem problem{semantics, requests, sample.rows};
     outcome_.tally += verdict.tally;
     outcome_.sampled = outcome_.sampled || !sample.complete;
     if (const auto& wrong = verdict.mismatch) {

@@ -1,30 +1,36 @@
-#include "problem/values.hpp"
+// The formulas behind values.hpp, for the host and the GPU. `Fields` is Values, or has the same members.
+//
+// Every value is an integer times at most two factors, each product rounded once, so all machines agree.
+#pragma once
 
 #include <algorithm>
 
+#include "problem/anywhere.hpp"
+#include "problem/values.hpp"
+#ifndef __CUDACC__
 #include "problem/simd.hpp"
+#endif
 
-// Every value is an integer times at most two factors, each product rounded once, so all machines agree.
-
-namespace attnfuzz {
-namespace {
+namespace attnfuzz::patterns {
 
 enum class Stream { q, k, v };
 
 /// Random bits for the columns of one row.
 class RowBits {
  public:
-  RowBits(const Values& values, Stream stream, RowId row) {
-    for (const std::int64_t part : {std::int64_t{values.seed}, static_cast<std::int64_t>(stream),
+  ATTNFUZZ_ANYWHERE RowBits(std::uint32_t seed, Stream stream, RowId row) {
+    for (const std::int64_t part : {std::int64_t{seed}, static_cast<std::int64_t>(stream),
                                     std::int64_t{row.sequence}, row.position, std::int64_t{row.head}}) {
       key_ = mix_bits(key_ + kStep + static_cast<std::uint64_t>(part));
     }
   }
 
-  std::uint64_t at(std::size_t column) const { return mix_bits(key_ + (column + 1) * kStep); }
+  ATTNFUZZ_ANYWHERE std::uint64_t at(std::size_t column) const {
+    return mix_bits(key_ + (column + 1) * kStep);
+  }
 
   /// Close to a unit normal: the sum of four uniform numbers, so never beyond 3.47.
-  float normal(std::size_t column) const {
+  ATTNFUZZ_ANYWHERE float normal(std::size_t column) const {
     const std::uint64_t bits = at(column);
     const std::uint64_t pairs = (bits & 0x0000ffff0000ffffU) + ((bits >> 16U) & 0x0000ffff0000ffffU);
     const auto sum = static_cast<std::int32_t>((pairs & 0xffffffffU) + (pairs >> 32U));
@@ -32,12 +38,19 @@ class RowBits {
   }
 
   /// In [1, 2), and exact in every type.
-  float mark(std::size_t column) const { return static_cast<float>(128 + (at(column) & 127U)) * 0x1p-7F; }
+  ATTNFUZZ_ANYWHERE float mark(std::size_t column) const {
+    return static_cast<float>(128 + (at(column) & 127U)) * 0x1p-7F;
+  }
 
-  void fill_normal(float gain, std::span<float> columns) const {
-    vectorised([bits = *this, gain, columns] {
+  ATTNFUZZ_ANYWHERE void fill_normal(float gain, std::span<float> columns) const {
+    const auto loop = [bits = *this, gain, columns] {
       for (std::size_t c = 0; c < columns.size(); ++c) columns[c] = bits.normal(c) * gain;
-    });
+    };
+#ifdef __CUDACC__
+    loop();
+#else
+    vectorised(loop);
+#endif
   }
 
  private:
@@ -46,27 +59,26 @@ class RowBits {
 };
 
 /// A ramp spells the key's position in base 64 over two columns, since bf16 holds only 8 bits.
-constexpr int kRampBase = 64;
+inline constexpr int kRampBase = 64;
 
-void set_if_present(std::span<float> columns, std::size_t column, float value) {
+ATTNFUZZ_ANYWHERE void set_if_present(std::span<float> columns, std::size_t column, float value) {
   if (column < columns.size()) columns[column] = value;
 }
 
 /// Zeros, with noise in the last column. Each further term of a large score would widen its bound.
-void fill_sparse(const RowBits& bits, std::span<float> columns) {
+ATTNFUZZ_ANYWHERE void fill_sparse(const RowBits& bits, std::span<float> columns) {
   std::fill(columns.begin(), columns.end(), 0.0F);
   columns.back() = 4 * bits.normal(0);
 }
 
-float spelling(RowId row, std::size_t column) {
+ATTNFUZZ_ANYWHERE float spelling(RowId row, std::size_t column) {
   const std::array<std::int64_t, 4> digits{row.sequence, row.head, row.position, row.position / 256};
   return static_cast<float>(1 + digits[column % 4] % 256);
 }
 
-}  // namespace
-
-void fill_q(const Values& values, RowId row, std::span<float> columns) {
-  const RowBits bits(values, Stream::q, row);
+template <class Fields>
+ATTNFUZZ_ANYWHERE void q(const Fields& values, RowId row, std::span<float> columns) {
+  const RowBits bits(values.seed, Stream::q, row);
   const float gain = values.score_gain;
   switch (values.scores) {
     case ScorePattern::normal: bits.fill_normal(gain, columns); return;
@@ -92,8 +104,9 @@ void fill_q(const Values& values, RowId row, std::span<float> columns) {
   }
 }
 
-void fill_k(const Values& values, RowId row, std::span<float> columns) {
-  const RowBits bits(values, Stream::k, row);
+template <class Fields>
+ATTNFUZZ_ANYWHERE void k(const Fields& values, RowId row, std::span<float> columns) {
+  const RowBits bits(values.seed, Stream::k, row);
   bits.fill_normal(1, columns);
   switch (values.scores) {
     case ScorePattern::normal:
@@ -114,8 +127,9 @@ void fill_k(const Values& values, RowId row, std::span<float> columns) {
   }
 }
 
-void fill_v(const Values& values, RowId row, std::span<float> columns) {
-  const RowBits bits(values, Stream::v, row);
+template <class Fields>
+ATTNFUZZ_ANYWHERE void v(const Fields& values, RowId row, std::span<float> columns) {
+  const RowBits bits(values.seed, Stream::v, row);
   const float gain = values.v_gain;
   const auto size = static_cast<std::int64_t>(columns.size());
   const auto probes = static_cast<std::int64_t>(values.probes.size());
@@ -141,4 +155,4 @@ void fill_v(const Values& values, RowId row, std::span<float> columns) {
   }
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::patterns

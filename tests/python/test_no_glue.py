@@ -167,6 +167,17 @@ def test_a_kernel_on_the_gpu_passes_on_the_callers_stream_and_fails_on_another()
         attnfuzz.check(on(lambda: torch.cuda.default_stream()), cases=100, device="cuda", contract=QUICK)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_an_error_that_a_refused_call_leaves_in_cuda_is_not_blamed_on_the_next():
+    def scaled_dot_product_attention(query, key, value, is_causal=False):
+        if is_causal:
+            assert int(torch.cuda.cudart().cudaHostUnregister(4096)) == 0
+        return torch.nn.functional.scaled_dot_product_attention(query.double(), key.double(), value.double())
+
+    report = attnfuzz.check(scaled_dot_product_attention, cases=20, jobs=1, device="cuda", contract=QUICK)
+    assert "found them refused: causal\n" in report.text
+
+
 def test_a_kernel_that_is_given_out_is_judged_by_it():
     def flash_attn_func(q, k, v, out=None):
         out.fill_(123)
