@@ -9,11 +9,8 @@
 namespace attnfuzz::oracle {
 
 /// e^x for an x of at most 0, and 0 below kLowestExponent. It is 2^n · e^r with |r| at most ln(2) / 2, and
-/// Taylor's series for e^r. It has no branch, so it vectorises, and it takes each step for all x before the
-/// next.
-template <std::size_t kCount>
-[[gnu::always_inline]] ATTNFUZZ_ANYWHERE std::array<double, kCount> exponentials(
-    const std::array<double, kCount>& x) {
+/// Taylor's series for e^r. It has no branch, so it vectorises.
+[[gnu::always_inline]] ATTNFUZZ_ANYWHERE double exponential(double x) {
   // NOLINTNEXTLINE(modernize-use-std-numbers)
   constexpr double kLn2High = 0x1.62e42feep-1;  // Its product with n is exact.
   constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
@@ -24,32 +21,16 @@ template <std::size_t kCount>
     for (std::size_t i = 1; i < terms.size(); ++i) terms[i] = 1 / (factorial *= static_cast<double>(i));
     return terms;
   }();
-  std::array<double, kCount> rounded;
-  std::array<double, kCount> r;
-  std::array<double, kCount> sums;
+  const bool is_zero = x < kLowestExponent;
+  const double exponent = is_zero ? 0 : x;
+  const double rounded = exponent * std::numbers::log2e + kRounder;
+  const double n = rounded - kRounder;
+  const double r = exponent - n * kLn2High - n * kLn2Low;
+  double sum = kSeries.back();
   ATTNFUZZ_UNROLL
-  for (std::size_t i = 0; i < kCount; ++i) {
-    rounded[i] = x[i] * std::numbers::log2e + kRounder;
-    const double n = rounded[i] - kRounder;
-    r[i] = x[i] - n * kLn2High - n * kLn2Low;
-    sums[i] = kSeries.back();
-  }
-  ATTNFUZZ_UNROLL
-  for (int term = kSeries.size() - 2; term >= 0; --term) {
-    ATTNFUZZ_UNROLL
-    for (std::size_t i = 0; i < kCount; ++i) sums[i] = sums[i] * r[i] + kSeries[term];
-  }
-  ATTNFUZZ_UNROLL
-  for (std::size_t i = 0; i < kCount; ++i) {
-    const auto two_to_n = std::bit_cast<double>((std::bit_cast<std::uint64_t>(rounded[i]) + 1023) << 52U);
-    sums[i] = x[i] < kLowestExponent ? 0 : sums[i] * two_to_n;
-  }
-  return sums;
-}
-
-/// An x that is too low does not reach the series, where a processor may be slow on what it leads to.
-[[gnu::always_inline]] ATTNFUZZ_ANYWHERE double exponential(double x) {
-  return exponentials<1>({x < kLowestExponent ? kLowestExponent - 1 : x})[0];
+  for (int term = kSeries.size() - 2; term >= 0; --term) sum = sum * r + kSeries[term];
+  const auto two_to_n = std::bit_cast<double>((std::bit_cast<std::uint64_t>(rounded) + 1023) << 52U);
+  return is_zero ? 0 : sum * two_to_n;
 }
 
 }  // namespace attnfuzz::oracle

@@ -29,23 +29,36 @@ ORACLE_DEVICE Summary finish_row(const Round& round, std::int64_t slot, int part
 
   const int size = tables.heads.v_size;
   Tally tally;
-  const auto give = [&](int place_in_row, const Element& element, const TensorView& got, int column) {
-    if (round.answers != nullptr) {
-      round.answers[slot * (size + 1) + place_in_row] = element;
-    } else if (got.data != nullptr) {
-      count_in(tally, element, got.at(id.row, id.head, column));
-    }
-  };
   const TensorView out = request.outputs.out;
-  for (int c = part; c < size; c += kFinishLanes) {
-    Pair sum{0, 0};
+  constexpr int kAtOnce = kLanes / kFinishLanes;
+  for (int first = part; first < size; first += kLanes) {
+    float got[kAtOnce] = {};
+    if (round.answers == nullptr) load_columns(out, id.row, id.head, first, kFinishLanes, size, got);
+    Pair sums[kAtOnce] = {};
     for (std::int64_t s = block.first_segment; s < block.first_segment + block.segments(); ++s) {
-      const Pair more = scratch.parts[(s * kTileRows + in_block) * tables.width() + c];
-      sum = {sum.value + more.value, sum.size + more.size};
+      ORACLE_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        const Pair more =
+            scratch
+                .parts[(s * kTileRows + in_block) * tables.width() + first + std::int64_t{n} * kFinishLanes];
+        sums[n] = {sums[n].value + more.value, sums[n].size + more.size};
+      }
     }
-    give(c, weighed.output(sum.value, sum.size), out, c);
+    ORACLE_UNROLL
+    for (int n = 0; n < kAtOnce; ++n) {
+      const int column = first + n * kFinishLanes;
+      if (column >= size) continue;
+      const Element element = weighed.output(sums[n].value, sums[n].size);
+      if (round.answers == nullptr) {
+        count_in(tally, element, got[n]);
+      } else {
+        round.answers[slot * (size + 1) + column] = element;
+      }
+    }
   }
-  if (part == 0) give(size, weighed.lse, request.outputs.lse, 0);
+  if (part == 0 && round.answers != nullptr) round.answers[slot * (size + 1) + size] = weighed.lse;
+  if (part == 0 && request.outputs.lse.data != nullptr)
+    count_in(tally, weighed.lse, request.outputs.lse.at(id.row, id.head, 0));
   return {tally, tally.wrong > 0 ? place : kNoPlace};
 }
 

@@ -19,7 +19,7 @@ struct Oracle {
   Machine& machine;
   /// The scratch memory of a round, of which kQueues run at once. One block of rows takes 1.6 KiB per key
   /// with heads of 128, and may exceed it.
-  std::int64_t round_bytes = std::int64_t{384} << 20U;
+  std::int64_t round_bytes = std::int64_t{448} << 20U;
 
   /// Like oracle::evaluate.
   void evaluate(const Problem& problem, const Consumer& consume) const;

@@ -75,6 +75,10 @@ std::int64_t scratch_bytes(const Heads& heads, const Counts& counts) {
 Plan plan_for(const Problem& problem, std::int64_t round_bytes) {
   const Semantics& semantics = problem.semantics;
   Plan plan;
+  std::size_t tokens = 0;
+  for (const RowRange& range : problem.rows) tokens += range.end - range.begin;
+  plan.tokens.reserve(tokens);
+  plan.blocks.reserve(tokens * semantics.heads.q / kTileRows + problem.requests.size() * semantics.heads.kv);
   for (const RowRange& range : problem.rows) {
     const RequestInputs& request = problem.requests[range.request];
     for (std::int64_t row = range.begin; row < range.end; ++row) {

@@ -32,6 +32,8 @@ void for_each_array(Scratch& scratch, const Tables& tables, const Counts& counts
   visit(scratch.scores, counts.pairs);
   visit(scratch.parts, counts.segments * kTileRows * tables.width());
   visit(scratch.part_sums, counts.segments * kThreads);
+  visit(scratch.stretch_owners, counts.stretches);
+  visit(scratch.segment_owners, counts.segments);
   visit(scratch.masses, counts.stretches * kThreads);
 }
 

@@ -27,7 +27,7 @@ inline constexpr int kSlicesAhead = 4;
 inline constexpr int kTileDepth = kSlicesAhead * kSliceDepth;
 
 /// A long row's first product is cut into stretches, and its second into segments, which run side by side.
-inline constexpr int kStretchPanels = 4;
+inline constexpr int kStretchPanels = 8;
 inline constexpr int kSegmentPanels = 16;
 inline constexpr int kSegmentKeys = kSegmentPanels * kTileColumns;
 
@@ -89,7 +89,7 @@ struct RowBlock {
 /// Of one vector of Q, K or V.
 struct alignas(16) Widened {
   Magnitudes magnitudes;
-  bool fits_tf32 = true;
+  int fits_tf32 = 1;  ///< Not a bool, whose padding would be copied byte by byte.
 };
 
 struct Query {
@@ -97,6 +97,7 @@ struct Query {
   RowRule rule;
   ScoreBound bound;
   bool fits_tf32;
+  bool is_plain;  ///< Without a cap or a dense mask.
 };
 
 /// Of some of a row's keys.
@@ -157,9 +158,11 @@ struct Scratch {
   float* v = nullptr;          ///< [key, width]; a vector that is not finite is zeros, as in KeyCache.
   Widened* k_facts = nullptr;  ///< [key]
   Widened* v_facts = nullptr;
-  float* q = nullptr;                ///< [block, depth, row]
-  Query* queries = nullptr;          ///< [slot]
-  Pair* scores = nullptr;            ///< Per block [key, row]: the score and its error.
+  float* q = nullptr;             ///< [block, depth, line]; see row_on_line.
+  Query* queries = nullptr;       ///< [slot]
+  Pair* scores = nullptr;         ///< Per block [key, row]: the score and its error.
+  int* stretch_owners = nullptr;  ///< [stretch]: the index of its block.
+  int* segment_owners = nullptr;
   Mass* masses = nullptr;            ///< [stretch, warp, row]
   Normalised* normalised = nullptr;  ///< [slot]
   Pair* parts = nullptr;             ///< [segment, row, width]: the output and its spread.

@@ -1,7 +1,7 @@
 // The kernels that make the scores with their errors, and each row's largest score and denominator.
 #pragma once
 
-#include "oracle/exponential.hpp"
+#include "oracle/gpu/powers.hpp"
 #include "oracle/gpu/tile.hpp"
 
 namespace attnfuzz::oracle::gpu {
@@ -13,24 +13,27 @@ class Score {
  public:
   struct Shared {
     struct alignas(16) OfWarp {
-      double values[kLanes][kTileRows];
-      float sizes[kLanes][kTileRows];
+      // The padding keeps the keys that a warp writes at once in different banks.
+      double values[kLanes][kTileRows + 2];
+      float sizes[kLanes][kTileRows + 2];
       Widened keys[kLanes];
     } warps[kWarps];
     Query queries[kTileRows];
+    Powers powers;
   };
 
   ORACLE_DEVICE Score(const Round& round, Shared& shared)
       : round_(round),
-        index_(owner(round.blocks, round.block_count, &RowBlock::first_stretch, On::block())),
+        index_(round.scratch.stretch_owners[On::block()]),
         block_(round.blocks[index_]),
+        shared_(shared),
         query_(shared.queries[lane()]),
         own_(shared.warps[Threads<On>::warp()]) {}
 
   ORACLE_DEVICE void run() {
     const Scratch& scratch = round_.scratch;
-    if (Threads<On>::warp() == 0) query_ = scratch.queries[index_ * kTileRows + lane()];
-    On::sync_block();
+    Threads<On>::copy_rows(shared_.queries, scratch.queries + index_ * kTileRows);
+    shared_.powers.fill(On::thread());
     constexpr int kStretchKeys = kStretchPanels * kTileColumns;
     const auto begin = static_cast<int>(On::block() - block_.first_stretch) * kStretchKeys;
     const auto end = static_cast<int>(std::min<std::int64_t>(begin + kStretchKeys, block_.keys()));
@@ -42,17 +45,18 @@ class Score {
     ORACLE_UNROLL
     for (int s = 0; s < kSlicesAhead; ++s) load(ahead, s, k_from(first), q());
     Widened next = scratch.k_facts[widened + first + lane()];
+    On::sync_block();
     Mass mass;
     ORACLE_NO_UNROLL
     for (; first < end; first += kTileColumns) {
       const int following = first + kTileColumns < end ? first + kTileColumns : first;
       Pair* scores = scratch.scores + block_.first_pair + std::int64_t{first} * block_.rows;
       own_.keys[lane()] = next;
-      const bool tf32 = Threads<On>::in_all_lanes(block_.is_long() && query_.fits_tf32 && next.fits_tf32);
+      const bool tf32 =
+          Threads<On>::in_all_lanes(block_.is_long() && query_.fits_tf32 && next.fits_tf32 != 0);
       next = scratch.k_facts[widened + following + lane()];
-      ORACLE_NO_UNROLL
-      for (int pass = tf32 ? 1 : 0; pass < 2; ++pass)
-        multiply(ahead, k_from(first), k_from(pass == 0 ? first : following), pass == 0 ? scores : nullptr);
+      if (!tf32) multiply(ahead, k_from(first), k_from(first), scores, true, false);
+      multiply(ahead, k_from(first), k_from(following), scores, false, tf32);
       On::sync_warp();
       if (lane() < block_.rows) score_row(first, tf32, scores + lane(), mass);
       On::sync_warp();
@@ -81,11 +85,11 @@ class Score {
     ahead.q[slice] = load_slice<On>(q + offset, kTileRows);
   }
 
-  /// Leaves both products in shared memory, and the start of `next_k` in `ahead`. With `sizes_to`, it makes
+  /// Leaves both products in shared memory, and the start of `next_k` in `ahead`. With `magnitudes`, it makes
   /// only the sizes, in fp64, and puts them where the errors will be.
-  ORACLE_DEVICE void multiply(Ahead& ahead, const float* k, const float* next_k, Pair* sizes_to) {
+  ORACLE_DEVICE void multiply(Ahead& ahead, const float* k, const float* next_k, Pair* scores,
+                              bool magnitudes, bool tf32) {
     const int depth = round_.tables.depth();
-    const bool magnitudes = sizes_to != nullptr;
     Tile<On, double> values;
     Tile<On, float> sizes;
     ORACLE_NO_UNROLL
@@ -94,32 +98,27 @@ class Score {
       ORACLE_UNROLL
       for (int s = 0; s < kSlicesAhead; ++s) {
         // The branch also keeps the compiler from putting off all loads until the loop's end.
-        if (!magnitudes) sizes.add(in_tf32(ahead.k[s]), in_tf32(ahead.q[s]));
+        if (tf32) sizes.add(in_tf32(ahead.k[s]), in_tf32(ahead.q[s]));
         values.add(in_fp64(ahead.k[s], magnitudes), in_fp64(ahead.q[s], magnitudes));
         load(ahead, s, (done < depth ? k : next_k) + offset, q() + offset);
       }
     }
-    const int first_key = lane() / 4 * 4;
-    if (magnitudes) {
-      const int rows = block_.rows;
-      return values.for_each_sum([&](int key, int row, double sum) {
-        if (row < rows) sizes_to[(first_key + key) * rows + row].size = sum;
-      });
-    }
-    values.for_each_sum([&](int key, int row, double sum) { own_.values[first_key + key][row] = sum; });
-    sizes.for_each_sum([&](int key, int row, float sum) { own_.sizes[first_key + key][row] = sum; });
+    values.store(own_.values);
+    if (!magnitudes) return sizes.store(own_.sizes);
+    On::sync_warp();
+    for (int n = 0; n < kLanes && lane() < block_.rows; ++n)
+      scores[n * block_.rows + lane()].size = own_.values[n][lane()];
+    On::sync_warp();
   }
 
   /// `first` counts from the block's first key.
   ORACLE_DEVICE void score_row(int first, bool tf32, Pair* scores, Mass& mass) {
-    const RequestEntry& request = round_.tables.requests[query_.id.request];
     const RowRule& rule = query_.rule;
     const std::int64_t first_key = block_.first_key() + first;
     const double allowance = tf32_allowance(round_.tables.depth());
     const std::int64_t rows = block_.rows;
     Mass added;
-    if (tf32 && request.setting.cap <= 0 && rule.bias_gain == 0 && rule.keys.begin <= first_key &&
-        first_key + kLanes <= rule.keys.end) {
+    if (tf32 && query_.is_plain && rule.keys.begin <= first_key && first_key + kLanes <= rule.keys.end) {
       const Query query = query_;
       auto back = static_cast<double>(rule.alibi_position - first_key);
       ORACLE_NO_UNROLL
@@ -146,8 +145,7 @@ class Score {
       ORACLE_NO_UNROLL
       for (int n = 0; n < kLanes; ++n) {
         const double size = tf32 ? own_.sizes[n][lane()] * allowance : scores[n * rows].size;
-        const Pair score =
-            score_of(request, first_key + n, {own_.values[n][lane()], size}, own_.keys[n].magnitudes);
+        const Pair score = score_of(first_key + n, {own_.values[n][lane()], size}, own_.keys[n].magnitudes);
         scores[n * rows] = score;
         own_.values[n][lane()] = score.value;
         if (score.size != kHiddenKey) added.widen({first + n, first + n + 1, score.value});
@@ -155,20 +153,15 @@ class Score {
     }
     mass.raise(added);
     if (mass.max == -kInfinity) return;
-    ORACLE_NO_UNROLL
-    for (int done = 0; done < kLanes; done += kAtOnce) {
-      std::array<double, kAtOnce> terms;
-      ORACLE_UNROLL
-      for (int n = 0; n < kAtOnce; ++n) terms[n] = own_.values[done + n][lane()] - mass.max;
-      terms = exponentials(terms);
-      ORACLE_UNROLL
-      for (const double term : terms) mass.sum += term;
-    }
+    double sums[4] = {};
+    ORACLE_UNROLL
+    for (int n = 0; n < kLanes; ++n) sums[n % 4] += shared_.powers.exp(own_.values[n][lane()] - mass.max);
+    mass.sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
   /// From a dot product and its sum of magnitudes to a score and its error.
-  ORACLE_DEVICE Pair score_of(const RequestEntry& request, std::int64_t key, const Pair& dot,
-                              const Magnitudes& k) const {
+  ORACLE_DEVICE Pair score_of(std::int64_t key, const Pair& dot, const Magnitudes& k) const {
+    const RequestEntry& request = round_.tables.requests[query_.id.request];
     const RowRule& rule = query_.rule;
     if (key < rule.keys.begin || key >= rule.keys.end) return {-kInfinity, kHiddenKey};
     const double bias = rule.bias_gain != 0 ? request.bias.at(query_.id.row, query_.id.head, key) : 0;
@@ -184,7 +177,8 @@ class Score {
   const Round& round_;
   std::int64_t index_;
   RowBlock block_;
-  Query& query_;
+  Shared& shared_;
+  const Query& query_;
   typename Shared::OfWarp& own_;
 };
 

@@ -8,12 +8,10 @@
 #ifdef __CUDACC__
 #define ORACLE_DEVICE __device__ __forceinline__
 #define ORACLE_UNROLL _Pragma("unroll")
-#define ORACLE_UNROLL_4 _Pragma("unroll 4")
 #define ORACLE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define ORACLE_DEVICE inline
 #define ORACLE_UNROLL
-#define ORACLE_UNROLL_4
 #define ORACLE_NO_UNROLL
 #endif
 
@@ -31,21 +29,39 @@ struct Threads {
     return value;
   }
 
+  /// All threads copy a block's kTileRows records, so that neighbours touch neighbouring words.
+  template <class T>
+  static ORACLE_DEVICE void copy_rows(T* target, const T* source) {
+    using Word [[gnu::may_alias]] = std::uint64_t;
+    static_assert(alignof(T) == sizeof(Word));
+    constexpr int kWords = kTileRows * sizeof(T) / sizeof(Word);
+    ORACLE_UNROLL
+    for (int first = 0; first < kWords; first += kThreads) {
+      const int word = first + On::thread();
+      if (word < kWords) reinterpret_cast<Word*>(target)[word] = reinterpret_cast<const Word*>(source)[word];
+    }
+  }
+
   static ORACLE_DEVICE bool in_all_lanes(bool holds) {
     return across(kLanes, holds ? 1 : 0, [](int a, int b) { return std::min(a, b); }) != 0;
   }
 };
 
-/// The last of the entries whose `first` is at most `index`.
-template <class Entry>
-ORACLE_DEVICE std::int64_t owner(const Entry* entries, std::int64_t count, std::int64_t Entry::* first,
-                                 std::int64_t index) {
-  std::int64_t low = 0;
-  while (count - low > 1) {
-    const std::int64_t middle = (low + count) / 2;
-    (entries[middle].*first <= index ? low : count) = middle;
+/// Every `step`-th column from `first` on, with the last of `size` standing in for those beyond it. No branch
+/// lies between the loads, so they wait together.
+template <int kCount>
+ORACLE_DEVICE void load_columns(const TensorView& tensor, std::int64_t token, int head, int first, int step,
+                                int size, float (&elements)[kCount]) {
+  const auto load_as = [&](Dtype dtype) {
+    ORACLE_UNROLL
+    for (int n = 0; n < kCount; ++n)
+      elements[n] = load(dtype, tensor.address(token, head, std::min(first + n * step, size - 1)));
+  };
+  switch (tensor.dtype) {
+    case Dtype::fp16: return load_as(Dtype::fp16);
+    case Dtype::bf16: return load_as(Dtype::bf16);
+    case Dtype::fp32: return load_as(Dtype::fp32);
   }
-  return low;
 }
 
 /// The index among the round's widened keys of a block's first.

@@ -15,6 +15,11 @@ struct alignas(16) Slice {
   T at[2][4];
 };
 
+template <class T>
+struct alignas(2 * sizeof(T)) Two {
+  T at[2];
+};
+
 /// The lines of lanes with the same g are 4·g to 4·g + 3 of those that start at `first`.
 template <class On>
 ORACLE_DEVICE Slice<float> load_slice(const float* first, int step_stride) {
@@ -67,6 +72,10 @@ ORACLE_DEVICE double tf32_allowance(std::int64_t terms) {
   return 1 + static_cast<double>(2 * terms + 32) * kEpsilon;
 }
 
+/// The row to put on a line of the right operand, so that its sums lie in the lanes as Tile::store wants
+/// them.
+constexpr int row_on_line(int line) { return line % 4 * 8 + line / 4; }
+
 /// Sums of T: double, or float for operands in TF32.
 template <class On, class T>
 class Tile {
@@ -88,11 +97,18 @@ class Tile {
   /// Calls `take(which of the lane's left lines, the right line among all 32, the sum)`.
   template <class Take>
   ORACLE_DEVICE void for_each_sum(const Take& take) const {
-    const int first = Threads<On>::lane() % 4 * 8;
     ORACLE_UNROLL
-    for (int m = 0; m < 4; ++m) {
-      ORACLE_UNROLL
-      for (int n = 0; n < 8; ++n) take(m, first + n, sum(m, n));
+    for (int i = 0; i < 32; ++i) take(i / 8, Threads<On>::lane() % 4 * 8 + i % 8, sum(i / 8, i % 8));
+  }
+
+  /// As [left line, right row], where the lines are those of load_slice and row_on_line.
+  template <int kStride>
+  ORACLE_DEVICE void store(T (&cells)[kLanes][kStride]) const {
+    const int lane = Threads<On>::lane();
+    ORACLE_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      *reinterpret_cast<Two<T>*>(&cells[lane / 4 * 4 + i / 4][i % 4 * 8 + lane % 4 * 2]) = {
+          {sum(i / 4, i % 4), sum(i / 4, i % 4 + 4)}};
     }
   }
 

@@ -1,7 +1,7 @@
 // The kernel that turns scores into weights with their errors, and multiplies both by V.
 #pragma once
 
-#include "oracle/exponential.hpp"
+#include "oracle/gpu/powers.hpp"
 #include "oracle/gpu/tile.hpp"
 
 namespace attnfuzz::oracle::gpu {
@@ -19,14 +19,16 @@ class Weigh {
   struct Shared {
     Cells steps[2];
     Normalised rows[kTileRows];
+    Powers powers;
     float v_largest[kSegmentKeys];
+    bool fits[kWarps];  ///< Whether the keys that each warp looked at allow TF32.
   };
 
   ORACLE_DEVICE Weigh(const Round& round, Shared& shared)
       : round_(round),
         shared_(shared),
         segment_(On::block() / round.tables.slabs()),
-        index_(owner(round.blocks, round.block_count, &RowBlock::first_segment, segment_)),
+        index_(round.scratch.segment_owners[segment_]),
         block_(round.blocks[index_]),
         begin_(static_cast<int>(segment_ - block_.first_segment) * kSegmentKeys),
         keys_(static_cast<int>(std::min<std::int64_t>(kSegmentKeys, block_.keys() - begin_))),
@@ -37,19 +39,26 @@ class Weigh {
     const Scratch& scratch = round_.scratch;
     const std::int64_t widened = first_widened(round_, block_) + begin_;
     // Under narrow_partials a weight's error in the numerator has no limit.
-    bool fits =
-        block_.is_long() && !round_.tables.requests[0].setting.arithmetic.steps.has(Step::narrow_partials);
-    for (int key = lane(); key < keys_; key += kLanes) {
-      const Widened v = scratch.v_facts[widened + key];
-      fits = fits && v.fits_tf32;
-      if (warp() == 0) shared_.v_largest[key] = v.magnitudes.largest;
+    int fits =
+        block_.is_long() && !round_.tables.requests[0].setting.arithmetic.steps.has(Step::narrow_partials)
+            ? 1
+            : 0;
+    ORACLE_UNROLL
+    for (int n = 0; n < kSegmentPanels; ++n) {
+      const int key = n * kThreads + On::thread();
+      const Widened v = scratch.v_facts[widened + std::min(key, keys_ - 1)];
+      fits &= v.fits_tf32;
+      shared_.v_largest[key] = v.magnitudes.largest;
     }
-    const bool tf32 = Threads<On>::in_all_lanes(fits);
-    if (warp() == 1) shared_.rows[lane()] = scratch.normalised[index_ * kTileRows + own_row()];
+    const bool warp_fits = Threads<On>::in_all_lanes(fits != 0);
+    if (lane() == 0) shared_.fits[warp()] = warp_fits;
+    Threads<On>::copy_rows(shared_.rows, scratch.normalised + index_ * kTileRows);
+    shared_.powers.fill(On::thread());
     On::sync_block();
-    ORACLE_NO_UNROLL
-    for (int pass = 0; pass < (tf32 ? 1 : 2); ++pass)
-      multiply(scratch.v + widened * round_.tables.width() + first_column_, pass == 1);
+    const bool tf32 = shared_.fits[0] && shared_.fits[1] && shared_.fits[2] && shared_.fits[3];
+    const float* v = scratch.v + widened * round_.tables.width() + first_column_;
+    multiply(v, false);
+    if (!tf32) multiply(v, true);
   }
 
  private:
@@ -117,14 +126,11 @@ class Weigh {
 
   template <class T, int kStride>
   static ORACLE_DEVICE Slice<T> left_slice(const T (&cells)[kLanes][kStride], int first_key) {
-    struct alignas(2 * sizeof(T)) Two {
-      T at[2];
-    };
     Slice<T> slice;
     ORACLE_UNROLL
     for (int i = 0; i < 8; i += 2) {
-      const Two two =
-          *reinterpret_cast<const Two*>(&cells[first_key + lane() % 4 + i / 4 * 4][row_of_line(i % 4)]);
+      const Two<T> two =
+          *reinterpret_cast<const Two<T>*>(&cells[first_key + lane() % 4 + i / 4 * 4][row_of_line(i % 4)]);
       slice.at[i / 4][i % 4] = two.at[0];
       slice.at[i / 4][i % 4 + 1] = two.at[1];
     }
@@ -134,7 +140,7 @@ class Weigh {
   /// Fills this thread's cells of a step.
   ORACLE_DEVICE KeySums weigh_keys(const Pair (&scores)[kOwnKeys], int first, bool errors_only,
                                    Cells& step) const {
-    Normalised row = shared_.rows[lane()];
+    Normalised row = shared_.rows[own_row()];
     const int first_key = warp() * kOwnKeys;
     const float* v_largest = shared_.v_largest + first + first_key;
     const auto put = [&](int n, double weight, double error) {
@@ -146,10 +152,10 @@ class Weigh {
     ORACLE_UNROLL
     for (const Pair& score : scores) unusual |= row.bound.is_ordinary(score.value, score.size) ? 0 : 1;
     if (unusual == 0) {
-      std::array<double, kOwnKeys> weights;
+      double weights[kOwnKeys];
       ORACLE_UNROLL
-      for (int n = 0; n < kOwnKeys; ++n) weights[n] = -(row.softmax.max - scores[n].value);
-      weights = exponentials(weights);
+      for (int n = 0; n < kOwnKeys; ++n)
+        weights[n] = shared_.powers.exp(-(row.softmax.max - scores[n].value));
       ORACLE_UNROLL
       for (int n = 0; n < kOwnKeys; ++n) {
         const double weight = weights[n] * row.share;
@@ -165,7 +171,7 @@ class Weigh {
         for (int i = 0; i < kOwnKeys; ++i) score = i == n ? scores[i] : score;
         const double gap = row.softmax.max - score.value;
         const bool hidden = score.size == kHiddenKey;
-        const double weight = hidden ? 0 : exponential(-gap) * row.share;
+        const double weight = hidden ? 0 : shared_.powers.exp(-gap) * row.share;
         put(n, weight, hidden ? 0 : row.bound.add_key(weight, gap, score.size, {v_largest[n]}));
       }
     }
