@@ -54,7 +54,8 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall
       .workspace = call->workspace,
       .workspace_bytes = static_cast<std::size_t>(call->workspace_bytes),
       .stream = call->stream,
-      .hopper = call->portable == 0,
+      .hopper = true,
+      .portable = call->portable != 0,
   };
   const auto batch = static_cast<std::size_t>(call->batch);
   const auto plan = kernels::plan_mixed({call->host_cu_seqlens_q, batch + 1}, {call->host_seqused_k, batch},

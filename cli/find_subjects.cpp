@@ -65,7 +65,7 @@ class Finder {
   bool has_gpu() {
     if (!why_no_gpu_) {
       try {
-        gpu_name(command_);
+        on_hopper_ = gpu_name(command_).ends_with("(sm_90)");
         why_no_gpu_ = "";
       } catch (const Error& error) {
         why_no_gpu_ = error.what();
@@ -160,8 +160,10 @@ class Finder {
   void add(const std::string& label, const Candidates& candidates, const std::string& name) {
     const Candidate& chosen = choose_device(label, candidates, name);
     add(label, chosen);
-    if (&candidates == &bundled_ && name == "prefill" && chosen.listing.device == DeviceKind::cpu)
-      found_.subjects.back().remark = "this does not cover the kernel for Hopper, which has no CPU back end";
+    const bool prefills =
+        &candidates == &bundled_ && (name == "prefill" || name == "mixed" || name == "cascade");
+    if (prefills && !(chosen.listing.device == DeviceKind::cuda && on_hopper_))
+      found_.subjects.back().remark = "this does not cover the kernel for Hopper, which runs only on sm_90";
   }
 
   void add(const std::string& label, const Candidate& chosen) {
@@ -187,6 +189,7 @@ class Finder {
   std::string contract_file_;
   std::optional<std::string> why_no_gpu_;
   Candidates bundled_;
+  bool on_hopper_ = false;
   FoundSubjects found_;
 };
 

@@ -11,4 +11,6 @@ bool generate_on_gpu(const Call& /*call*/, Tensor /*tensor*/, std::span<const Ro
   return false;
 }
 
+void recover_gpu() {}
+
 }  // namespace attnfuzz

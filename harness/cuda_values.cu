@@ -3,14 +3,16 @@
 #include <memory>
 
 #include "harness/cuda_values.hpp"
+#include "problem/error.hpp"
 #include "problem/patterns.hpp"
 #include "problem/saturating.hpp"
-#include "problem/validate.hpp"
 
 namespace attnfuzz {
 namespace {
 
 constexpr int kGeneratingThreads = 128;
+/// The driver keeps room for a row on the stack of every thread that the GPU can hold.
+constexpr int kMostColumns = 256;
 /// Of values, on the device at a time.
 constexpr std::int64_t kBatchBytes = 32 << 20;
 
@@ -42,7 +44,7 @@ __global__ void generate_rows(const TokenBatch batch) {
   if (row >= std::ssize(batch.tokens) * batch.heads) return;
   RowId id = batch.tokens[row / batch.heads];
   id.head = batch.same_in_all_heads ? 0 : static_cast<int>(row % batch.heads);
-  float scratch[limits::kHeadSize];
+  float scratch[kMostColumns];
   const std::span<float> columns(scratch, batch.columns);
   if (batch.tensor == Tensor::q) {
     patterns::q(batch.values, id, columns);
@@ -108,10 +110,18 @@ bool generate_batches(const Call& call, Tensor tensor, std::span<const RowId> to
 }  // namespace
 
 bool generate_on_gpu(const Call& call, Tensor tensor, std::span<const RowId> tokens, DenseTensor& target) {
+  if (target.columns() > kMostColumns) return false;
   if (generate_batches(call, tensor, tokens, target)) return true;
-  // Otherwise the error could be taken for the subject's.
-  cudaGetLastError();
+  recover_gpu();
   return false;
+}
+
+void recover_gpu() {
+  cudaGetLastError();
+  const cudaError_t status = cudaDeviceSynchronize();
+  if (status != cudaSuccess && status != cudaErrorInsufficientDriver && status != cudaErrorNoDevice)
+    throw Error(std::string("the GPU failed in attnfuzz's own work: ") + cudaGetErrorString(status) +
+                "; try --oracle cpu");
 }
 
 }  // namespace attnfuzz

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/cuda_values.hpp"
 #include "problem/error.hpp"
 
 namespace attnfuzz {
@@ -39,7 +40,9 @@ Judgement judge_call(const Call& call, const Semantics& semantics, const Logical
       oracle::pays_on_gpu(problem, kWorthTheGpu)) {
     try {
       return on_gpu(rows_to_judge(call, outputs, kChosenGpuBudget));
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the subject may hold all of the GPU's memory.
+    } catch (const Error&) {
+      // The subject may hold all of its memory.
+      recover_gpu();
     }
   }
   return {sample, oracle::judge(problem, results, method)};

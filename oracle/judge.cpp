@@ -107,7 +107,7 @@ Verdict judge_on(const gpu::Oracle& oracle, const Problem& problem, std::span<co
   const gpu::Resident resident(oracle.machine, problem, outputs);
   return confirmed(problem, outputs, [&](const Rulings& rulings) {
     if (rulings.size() > kMostOverruled)
-      throw Error("the GPU oracle keeps disagreeing with the multiprecision one; use --oracle fp64");
+      throw Error("the GPU oracle keeps disagreeing with the multiprecision one; use --oracle cpu");
     Verdict verdict;
     std::vector<RowId> ruled;
     for (const auto& [id, ruling] : rulings) {

@@ -25,8 +25,9 @@ AttnfuzzStatus plan(void* state, const AttnfuzzCall* call, const AttnfuzzHostInd
 }
 
 AttnfuzzStatus run_plan(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
-  return status_of(kernels::mixed(arguments_of(*call), *static_cast<const kernels::MixedPlan*>(state)),
-                   reason);
+  kernels::Arguments arguments = arguments_of(*call);
+  arguments.hopper = true;
+  return status_of(kernels::mixed(arguments, *static_cast<const kernels::MixedPlan*>(state)), reason);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ const std::string& prefill_contract() {
 
 kernels::Status without_hopper(const kernels::Arguments& arguments) {
   kernels::Arguments portable = arguments;
-  portable.hopper = false;
+  portable.portable = true;
   return kernels::prefill(portable);
 }
 

@@ -96,7 +96,8 @@ Status launch(const Arguments& args) {
   }
   if (args.softcap > 0)
     parameters.exp_gain = static_cast<float>(2 * kLog2E * args.softmax_scale / args.softcap);
-  if (tiles > blocks && args.workspace != nullptr && args.workspace_bytes >= sizeof *parameters.taken &&
+  if (args.hopper && tiles > blocks && args.workspace != nullptr &&
+      args.workspace_bytes >= sizeof *parameters.taken &&
       reinterpret_cast<std::uintptr_t>(args.workspace) % sizeof *parameters.taken == 0) {
     parameters.taken = static_cast<unsigned long long*>(args.workspace);
     const cudaError_t error = cudaMemsetAsync(parameters.taken, 0, sizeof *parameters.taken,
@@ -111,7 +112,7 @@ Status launch(const Arguments& args) {
 }  // namespace
 
 bool takes(const Arguments& args) {
-  return args.hopper && args.softcap <= kLargestCap &&
+  return !args.portable && args.softcap <= kLargestCap &&
          attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9 &&
          attribute_of_device(cudaDevAttrComputeCapabilityMinor) == 0;
 }

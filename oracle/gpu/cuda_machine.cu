@@ -103,23 +103,28 @@ class CudaMachine final : public Machine {
     int driver = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
       throw Error("the GPU oracle needs a GPU, and no NVIDIA driver is installed");
-    cudaMemPoolProps properties{};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location.type = cudaMemLocationTypeDevice;
-    check(cudaGetDevice(&properties.location.id), "find a GPU");
-    check(cudaMemPoolCreate(&pool_, &properties), "make a memory pool");
-    // Mapping memory takes longer than judging, so this much stays in the pool between calls.
-    std::uint64_t kept = std::uint64_t{1} << 30U;
-    check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept), "make a memory pool");
-    for (cudaStream_t& stream : streams_)
-      check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
+    // First, since it fails on a GPU that they were not built for.
     for (const Kernel kernel : {Kernel::score, Kernel::weigh}) {
       check(
           cudaFuncSetAttribute(kKernels.at(static_cast<std::size_t>(kernel)),
                                cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_of<OnCuda>(kernel)),
           "load its kernels");
     }
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "find a GPU");
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location.type = cudaMemLocationTypeDevice;
+    check(cudaGetDevice(&properties.location.id), "find a GPU");
+    check(cudaMemPoolCreate(&pool_, &properties), "make a memory pool");
+    // Mapping memory takes longer than judging, so this much stays in the pool between calls. Eight workers
+    // leave the subject seven eighths.
+    std::uint64_t kept = std::min<std::uint64_t>(std::uint64_t{1} << 30U, total / 64);
+    check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept), "make a memory pool");
+    for (cudaStream_t& stream : streams_)
+      check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
   }
 
   Memory allocate(std::size_t bytes) override {

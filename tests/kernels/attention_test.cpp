@@ -15,14 +15,12 @@ class Attention : public OnEachBackEnd {
  protected:
   static Kernel kernel() {
     if (GetParam().ends_with("plain")) return back_end().plain;
-    if (GetParam().ends_with("prefill")) {
-      return [](const Arguments& arguments) {
-        Arguments portable = arguments;
-        portable.hopper = false;
-        return back_end().prefill(portable);
-      };
-    }
-    return GetParam().ends_with("hopper") ? back_end().prefill : back_end().decode;
+    if (GetParam().ends_with("decode")) return back_end().decode;
+    return [](const Arguments& arguments) {
+      Arguments chosen = arguments;
+      (GetParam().ends_with("hopper") ? chosen.hopper : chosen.portable) = true;
+      return back_end().prefill(chosen);
+    };
   }
 
   static AssertionResult is_right(const Scenario& scenario) {

@@ -48,7 +48,7 @@ struct AlibiSlopes {
 };
 
 /// The host reads nothing through these pointers, so a captured graph sees lengths and tables that change in
-/// place. Later versions add members only at the end, with defaults that change no result.
+/// place. Later versions add members only at the end, with defaults that keep the function computed.
 struct Arguments {
   Dtype dtype = Dtype::bf16;  ///< Of q, k, v and out.
   int batch = 0;
@@ -91,14 +91,16 @@ struct Arguments {
   /// `plain` and `prefill` are always so.
   bool batch_invariant = false;
 
-  /// For `decode`: 16-byte aligned, with any contents. `prefill` needs none, but on Hopper 8 bytes of it
-  /// let an uneven batch be shared out evenly. Calls that may run at the same time must not have the same.
+  /// For `decode`: 16-byte aligned, with any contents. `prefill` leaves it alone, unless `hopper` is set.
+  /// Calls that may run at the same time must not have the same.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
   void* stream = nullptr;  ///< A cudaStream_t. The CPU back end ignores it.
 
-  /// Lets `prefill` run its kernel for sm_90, on such a GPU. Without it, all GPUs run the same code.
-  bool hopper = true;
+  /// Lets the prefill kernel for sm_90 overwrite 8 bytes of the workspace, to share out tiles evenly.
+  bool hopper = false;
+  /// Keeps `prefill` from that kernel, so that all GPUs run the same code.
+  bool portable = false;
 };
 
 /// Attention over one part of the keys. A row whose LSE is infinite is empty, and its output is not read.
