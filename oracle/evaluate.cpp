@@ -1,5 +1,6 @@
 #include "oracle/evaluate.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "oracle/blocked.hpp"
@@ -100,6 +101,8 @@ class Evaluation {
       for (std::int64_t block = 0; block < blocks_in(range, heads_); ++block)
         blocks.emplace_back(&range, block);
     }
+    // Under a causal mask the longest then come first: no buffer grows twice, and short ones fill the end.
+    std::reverse(blocks.begin(), blocks.end());
     KeyCache& cache = workers_.front().cache;
     load(cache, job, kv_head);
     parallel_for(job.blocks, threads_, [&](int worker, std::int64_t index) {

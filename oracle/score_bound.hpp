@@ -75,9 +75,8 @@ class ScoreBound {
   }
 
   ATTNFUZZ_ANYWHERE double product_error(double dot, double abs_dot, const Magnitudes& k) const {
-    const double roundings =
-        std::min(std::max(3.0 * std::min(q_nonzero_, k.nonzero) - 2, 0.0), dense_roundings_);
-    return abs_dot * (roundings * per_rounding_ + per_abs_dot_) + std::abs(dot) * per_dot_ +
+    const int half_roundings = std::min(std::max(6 * std::min(q_nonzero_, k.nonzero) - 4, 0), dense_halves_);
+    return abs_dot * (half_roundings * per_half_ + per_abs_dot_) + std::abs(dot) * per_dot_ +
            k.largest * per_k_largest_ + k.subnormal * per_k_subnormal_ + before_cap_;
   }
 
@@ -97,8 +96,8 @@ class ScoreBound {
   double scale_;
   double cap_;
   int q_nonzero_;
-  double dense_roundings_;
-  double per_rounding_;
+  int dense_halves_;  ///< Roundings are counted in halves, so that choosing between two counts takes no fp64.
+  double per_half_;
   double per_abs_dot_ = 0;
   double per_dot_ = 0;
   double per_k_largest_ = 0;
@@ -120,8 +119,8 @@ ATTNFUZZ_ANYWHERE ScoreBound::ScoreBound(const Setting& setting, const RowFacts&
     : scale_(std::abs(row.scale)),
       cap_(setting.cap),
       q_nonzero_(row.q.nonzero),
-      dense_roundings_(1.5 * setting.qk_size + 2),
-      per_rounding_(scale_ * kEpsilon) {
+      dense_halves_(3 * setting.qk_size + 4),
+      per_half_(scale_ * kEpsilon / 2) {
   add_product(setting, row);
   add_options(setting, row);
   set_limits(setting, row);
@@ -131,8 +130,8 @@ ATTNFUZZ_ANYWHERE void ScoreBound::add_product(const Setting& setting, const Row
   const Arithmetic& arithmetic = setting.arithmetic;
   const double operands = kOperandRoundings * kEpsilon + scaled_q_error(arithmetic, setting.q) +
                           tf32_error(arithmetic, setting.q) + tf32_error(arithmetic, setting.k);
-  const double compound = compounding(operands + dense_roundings_ * kEpsilon);
-  per_rounding_ *= compound;
+  const double compound = compounding(operands + dense_halves_ * kEpsilon / 2);
+  per_half_ *= compound;
   per_abs_dot_ = scale_ * operands * compound;
   per_dot_ = scale_ * kScaleRoundings * kEpsilon;
   // The scale, or its quotient by the cap, may be flushed.

@@ -22,7 +22,11 @@ class Work {
                          request.kv_len, request.slopes.empty() ? -1 : std::ssize(slopes)});
       slopes.insert(slopes.end(), request.slopes.begin(), request.slopes.end());
     }
-    round.tables = {problem.semantics.heads, send(entries), send(plan.tokens), send(slopes),
+    round.tables = {problem.semantics.heads,
+                    scale_of(problem.semantics),
+                    send(entries),
+                    send(plan.tokens),
+                    send(slopes),
                     send(problem.semantics.options.sinks)};
     round.key_sets = send(plan.key_sets);
     round.blocks = send(plan.blocks);

@@ -22,7 +22,7 @@ class Planner {
       const std::int64_t rows = std::min<std::int64_t>(kTileRows, end * group - row);
       KeyRange keys;
       for (std::int64_t token = row / group; token <= (row + rows - 1) / group; ++token)
-        keys = hull(keys, plan_.tokens[token].rule.keys);
+        keys = hull(keys, plan_.tokens[token].keys);
       blocks.push_back({.first_row = row, .rows = static_cast<int>(rows), .panels = panels_of(keys)});
     }
     for (int kv_head = 0; kv_head < heads_.kv; ++kv_head) {
@@ -82,7 +82,9 @@ Plan plan_for(const Problem& problem, std::int64_t round_bytes) {
   for (const RowRange& range : problem.rows) {
     const RequestInputs& request = problem.requests[range.request];
     for (std::int64_t row = range.begin; row < range.end; ++row) {
-      plan.tokens.push_back({range.request, row, rule_of(semantics, request, {range.request, row, 0}),
+      const std::int64_t own = position(semantics.options, request, row);
+      plan.tokens.push_back({range.request, row, visible(semantics.options, request, row), own,
+                             temperature_factor(semantics.options, own),
                              lse_slopes(semantics, request, row)});
     }
   }

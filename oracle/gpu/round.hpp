@@ -51,11 +51,13 @@ struct RequestEntry {
   std::int64_t first_slope = -1;  ///< In Tables::slopes; negative without ALiBi.
 };
 
-/// A wanted row, in all heads.
+/// A wanted row, in all heads. It holds what of its RowRule the request and the head do not decide.
 struct Token {
   std::int64_t request = 0;
   std::int64_t row = 0;
-  RowRule rule;  ///< Of head 0.
+  KeyRange keys;
+  std::int64_t position = 0;
+  double temperature = 1;
   double lse_slopes = 0;
 };
 
@@ -139,6 +141,7 @@ struct Summary {
 /// What all rounds share.
 struct Tables {
   Heads heads;
+  double scale = 1;
   const RequestEntry* requests = nullptr;
   const Token* tokens = nullptr;
   const float* slopes = nullptr;

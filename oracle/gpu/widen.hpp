@@ -50,7 +50,11 @@ class Widen {
                             round.scratch.q + On::block() * tables.depth() * kTileRows + vector(), kTileRows);
 
     const Token& token = tables.tokens[row / tables.heads.group()];
-    RowRule rule = token.rule;
+    RowRule rule{.keys = token.keys,
+                 .scale = tables.scale,
+                 .temperature = token.temperature,
+                 .alibi_position = token.position,
+                 .bias_gain = request.bias.data != nullptr ? 1.0 : 0.0};
     if (request.first_slope >= 0) rule.slope = tables.slopes[request.first_slope + id.head];
     if (tables.sinks != nullptr) rule.sink = tables.sinks[id.head];
     rule.lse_shift = rule.slope * token.lse_slopes;
