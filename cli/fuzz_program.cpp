@@ -31,10 +31,15 @@ fs::path make_scratch() {
 }
 
 /// The start of a command. `env` would take a program's path with an equals sign in it for a setting.
-Command without_line_names() {
-  return {"sh", "-c",
-          R"(ASAN_OPTIONS=$ASAN_OPTIONS:symbolize=0 UBSAN_OPTIONS=$UBSAN_OPTIONS:symbolize=0 exec "$@")",
-          "sh"};
+Command start_for(CrashReport report) {
+  if (report == CrashReport::whole) return {};
+  const char* symbols = report == CrashReport::bare ? ":symbolize=0" : "";
+  return {
+      "sh", "-c",
+      fmt::format(
+          R"(ASAN_OPTIONS=$ASAN_OPTIONS:malloc_context_size=0{0} UBSAN_OPTIONS=$UBSAN_OPTIONS{0} exec "$@")",
+          symbols),
+      "sh"};
 }
 
 /// Whether the file asks for libFuzzer's counters. The names that a library imports lie near its start.
@@ -138,19 +143,19 @@ std::optional<FailedInput> FuzzProgram::first_failure(std::span<const std::strin
                                                       bool name_lines) const {
   Command arguments;
   for (const std::string& input : inputs) arguments.push_back(write(std::to_string(arguments.size()), input));
-  FuzzJob job(*this, "rerun", arguments, INT64_MAX, name_lines);
+  FuzzJob job(*this, "rerun", arguments, INT64_MAX, name_lines ? CrashReport::whole : CrashReport::bare);
   while (!job.has_ended()) {
   }
   return job.failure();
 }
 
 FuzzJob::FuzzJob(const FuzzProgram& program, const std::string& name, const Command& arguments,
-                 std::int64_t limit, bool name_lines)
+                 std::int64_t limit, CrashReport report)
     : program_(program) {
   const std::string path = program.write(name + ".board", "");
   board_ = fuzz::map_board(path);
   board_->limit = limit;
-  Command command = name_lines ? Command{} : without_line_names();
+  Command command = start_for(report);
   command.insert(command.end(), program.command().begin(), program.command().end());
   command.push_back("--board=" + path);
   command.insert(command.end(), arguments.begin(), arguments.end());

@@ -69,11 +69,15 @@ class FuzzProgram {
   std::filesystem::path scratch_;
 };
 
+/// How much a sanitizer tells. Keeping the stack of every allocation slows a search by a fifth, so that is
+/// left to the rerun of a finding. A bare report names no lines either.
+enum class CrashReport { bare, without_allocations, whole };
+
 /// One process of a program.
 class FuzzJob {
  public:
   FuzzJob(const FuzzProgram& program, const std::string& name, const Command& arguments, std::int64_t limit,
-          bool name_lines = true);
+          CrashReport report = CrashReport::without_allocations);
 
   fuzz::Board& board() const { return *board_; }
 

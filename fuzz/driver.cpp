@@ -24,14 +24,27 @@
 #include "problem/text_file.hpp"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" void __sanitizer_cov_8bit_counters_init(std::uint8_t* begin, std::uint8_t* end);
+extern "C" void __sanitizer_cov_pcs_init(const std::uintptr_t* begin, const std::uintptr_t* end);
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace attnfuzz::fuzz {
 namespace {
 
 constexpr int kNoVerdict = 2;
 
-/// libFuzzer takes these as coverage, and clears them before each input.
-[[gnu::section("__libfuzzer_extra_counters"), gnu::used]] std::array<std::uint8_t, 1 << 14> trait_counters;
+std::array<std::uint8_t, 1 << 14> trait_counters;
+
+/// libFuzzer then takes them as coverage. It clears and scans them for each input, which a target without
+/// traits is spared. It wants an address and flags for each counter.
+void guide_by_traits() {
+  static std::array<std::uintptr_t, 2 * trait_counters.size()> places;
+  for (std::size_t i = 0; i < places.size(); i += 2)
+    places[i] = reinterpret_cast<std::uintptr_t>(guide_by_traits);
+  __sanitizer_cov_8bit_counters_init(trait_counters.data(), trait_counters.data() + trait_counters.size());
+  __sanitizer_cov_pcs_init(places.data(), places.data() + places.size());
+}
 
 Target* target = nullptr;
 Board* board = nullptr;
@@ -48,6 +61,7 @@ std::optional<std::string> flag(Words words, std::string_view start) {
 std::unique_ptr<Target> choose_target(Words words) {
   const auto file = flag(words, "--opening=");
   if (!file) return linked_target();
+  guide_by_traits();
   const Opening opening = decode_opening(read_file(*file));
   Subject subject{.library = opening.library,
                   .index = opening.index,
