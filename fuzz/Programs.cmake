@@ -37,6 +37,13 @@ foreach(name attention batch_split case_file page_table recordings)
   add_library(attnfuzz_entry_${name} OBJECT EXCLUDE_FROM_ALL linked_target.cpp)
   target_include_directories(attnfuzz_entry_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(attnfuzz_entry_${name} PRIVATE ATTNFUZZ_FUZZ_TARGET=${name})
+  # An input frees all that it allocates, so a small quarantine still spans many. A planner's inputs take a few
+  # kilobytes each, and run much faster if freed blocks and frames come round while they are in the cache.
+  set(quarantine quarantine_size_mb=32)
+  if(name STREQUAL batch_split)
+    set(quarantine quarantine_size_mb=1:thread_local_quarantine_size_kb=64:max_uar_stack_size_log=16)
+  endif()
+  target_compile_definitions(attnfuzz_entry_${name} PRIVATE ATTNFUZZ_QUARANTINE="${quarantine}")
 endforeach()
 
 attnfuzz_compile_again(attnfuzz_guiding_kernels attnfuzz_kernels_cpu)

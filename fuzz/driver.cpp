@@ -167,8 +167,6 @@ std::size_t mutate(std::uint8_t* data, std::size_t size, std::size_t max_size, u
 #pragma GCC visibility push(default)
 extern "C" {
 
-/// An input frees all that it allocates, so a small quarantine still spans many. The tests look for leaks.
-const char* __asan_default_options() { return "quarantine_size_mb=32:malloc_context_size=8:detect_leaks=0"; }
 const char* __ubsan_default_options() { return "print_stacktrace=1"; }
 
 int LLVMFuzzerInitialize(const int* argc, char*** argv) {

@@ -3,3 +3,9 @@
 #include "fuzz/target.hpp"
 
 std::unique_ptr<attnfuzz::fuzz::Target> attnfuzz::fuzz::linked_target() { return ATTNFUZZ_FUZZ_TARGET(); }
+
+/// The tests look for leaks.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "malloc_context_size=8:detect_leaks=0:" ATTNFUZZ_QUARANTINE;
+}
