@@ -169,8 +169,9 @@ class LaneRows {
     SIMT_UNROLL
     for (int i = 0; i < kKeys / 4; ++i) {
       const int r = i % 2;
-      const float left = simt::fast_exp2(fmaf(scores[2 * i], gain_[r], -shift_for(maximum_[r])));
-      const float right = simt::fast_exp2(fmaf(scores[2 * i + 1], gain_[r], -shift_for(maximum_[r])));
+      const int first = 2 * i;
+      const float left = simt::fast_exp2(fmaf(scores[first], gain_[r], -shift_for(maximum_[r])));
+      const float right = simt::fast_exp2(fmaf(scores[first + 1], gain_[r], -shift_for(maximum_[r])));
       sums[r] = i < 2 ? left + right : sums[r] + (left + right);
       weights[i] = simt::pack<Element>(left, right);
     }

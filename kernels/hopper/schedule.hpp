@@ -22,7 +22,7 @@ SIMT_DEVICE int64_t tile_at(const Parameters& parameters, int64_t place) {
   const int64_t heads = int64_t{call.args.batch} * kv_heads;
   const int64_t later = heads - 1 - place / call.slots_per_request;
   const int64_t end = heads - later / parameters.heads_together * parameters.heads_together;
-  const int64_t begin = greater<int64_t>(end - parameters.heads_together, 0);
+  const auto begin = greater<int64_t>(end - parameters.heads_together, 0);
   const int64_t within = place - begin * call.slots_per_request;
   const int64_t head = begin + within % (end - begin);
   return (head / kv_heads * call.slots_per_request + within / (end - begin)) * kv_heads + head % kv_heads;

@@ -78,12 +78,13 @@ struct OnCuda {
 };
 
 /// The products use all the registers that a thread can have, to load their operands far ahead.
-template <Kernel kKernel>
-constexpr int kBlocksAtOnce = kKernel == Kernel::score || kKernel == Kernel::weigh ? 2 : 5;
+constexpr int blocks_at_once(Kernel kernel) {
+  return kernel == Kernel::score || kernel == Kernel::weigh ? 2 : 5;
+}
 
 template <Kernel kKernel>
 __global__ __launch_bounds__(kThreads,
-                             kBlocksAtOnce<kKernel>) void run_kernel(const __grid_constant__ Round round) {
+                             blocks_at_once(kKernel)) void run_kernel(const __grid_constant__ Round round) {
   run_thread<OnCuda>(kKernel, round);
 }
 

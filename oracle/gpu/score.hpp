@@ -198,7 +198,7 @@ ORACLE_DEVICE void normalise(const Round& round) {
   };
   Mass mass;
   for (std::int64_t s = 0; s < block.stretches(); ++s)
-    mass = both(mass, round.scratch.masses[(block.first_stretch + s) * kThreads + part * kLanes + row]);
+    mass = both(mass, round.scratch.masses[(block.first_stretch + s) * kThreads + (part * kLanes + row)]);
   mass = Threads<On>::across(kWarps, mass, both);
   if (part != 0) return;
   mass.raise({.max = query.rule.sink});
