@@ -6,6 +6,7 @@
 
 #include "attnfuzz/kernels/attention.hpp"
 #include "attnfuzz/simt.hpp"
+#include "attnfuzz/simt/fp8.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
@@ -36,7 +37,28 @@ SIMT_HOST_DEVICE constexpr T divide_up(T a, T b) {
   return (a + b - 1) / b;
 }
 
-SIMT_HOST_DEVICE constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
+SIMT_HOST_DEVICE constexpr bool is_fp8(Dtype dtype) { return dtype == Dtype::e4m3 || dtype == Dtype::e5m2; }
+
+SIMT_HOST_DEVICE constexpr simt::Fp8 fp8_format(Dtype dtype) {
+  return dtype == Dtype::e4m3 ? simt::Fp8::e4m3 : simt::Fp8::e5m2;
+}
+
+SIMT_HOST_DEVICE constexpr int bytes_of(Dtype dtype) {
+  if (is_fp8(dtype)) return 1;
+  return dtype == Dtype::fp32 ? 4 : 2;
+}
+
+inline Dtype q_dtype_of(const Arguments& args) { return args.q_dtype.value_or(args.dtype); }
+inline Dtype kv_dtype_of(const Arguments& args) { return args.kv_dtype.value_or(args.dtype); }
+
+inline bool has_descales(const Arguments& args) {
+  return args.q_descale.data != nullptr || args.k_descale.data != nullptr || args.v_descale.data != nullptr;
+}
+
+SIMT_DEVICE float factor_of(const Descale& descale, int64_t request, int64_t kv_head) {
+  if (descale.data == nullptr) return 1;
+  return descale.data[request * descale.request_stride + kv_head * descale.head_stride];
+}
 
 template <class Void>
 SIMT_DEVICE int64_t offset_of(const Tensor<Void>& tensor, int64_t token, int64_t head) {
@@ -52,6 +74,12 @@ SIMT_DEVICE float load(Dtype dtype, const void* data, int64_t offset) {
   if (dtype == Dtype::fp16) return simt::to_float(static_cast<const simt::Half*>(data)[offset]);
   if (dtype == Dtype::bf16) return simt::to_float(static_cast<const simt::BFloat16*>(data)[offset]);
   return static_cast<const float*>(data)[offset];
+}
+
+/// Of Q, K or V, which alone may be FP8.
+SIMT_DEVICE float load_input(Dtype dtype, const void* data, int64_t offset) {
+  if (!is_fp8(dtype)) return load(dtype, data, offset);
+  return simt::to_float(fp8_format(dtype), static_cast<const std::uint8_t*>(data)[offset]);
 }
 
 SIMT_DEVICE void store(Dtype dtype, void* data, int64_t offset, float value) {

@@ -21,6 +21,9 @@ Arguments arguments_of(Arguments args, const MixedRun& run, bool lengths_may_cha
   skip(args.seqused_k, first);
   skip(args.block_table.data, first * args.block_table.request_stride);
   skip(args.alibi_slopes.data, first * args.alibi_slopes.request_stride);
+  skip(args.tree_mask.data, first * args.tree_mask.request_stride);
+  for (Descale* descale : {&args.q_descale, &args.k_descale, &args.v_descale})
+    skip(descale->data, first * descale->request_stride);
   if (lengths_may_change) return args;
   args.total_q = run.total_q;
   args.max_seqlen_q = run.max_seqlen_q;

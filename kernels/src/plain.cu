@@ -14,17 +14,29 @@ constexpr int kRows = 8;
 constexpr int kThreads = 32;
 constexpr int kKeys = kThreads;
 
-struct Shared {
-  float q[kMaxHeadSize][kRows];
-  float out[kMaxHeadSize][kRows];  ///< Not yet normalised.
-  float weights[kKeys][kRows];     ///< Scores, until the softmax.
+using Column = float[kRows];
+
+/// The columns of `q` and `out` follow it, so that small heads need little memory.
+struct alignas(sizeof(Column)) Shared {
+  Column* q;
+  Column* out;                  ///< Not yet normalised.
+  float weights[kKeys][kRows];  ///< Scores, until the softmax.
   int64_t v_offsets[kKeys];
   Row rows[kRows];
   float maximum[kRows];
   float sum[kRows];
   float rescale[kRows];  ///< What the latest change of the maximum does to earlier weights.
 };
-static_assert(sizeof(Shared) <= 28'672, "the most that some GPUs give a block");
+
+constexpr std::size_t shared_bytes(int qk_size, int v_size) {
+  return sizeof(Shared) + (qk_size + v_size) * sizeof(Column);
+}
+static_assert(shared_bytes(256, 256) <= 28'672, "the most that some GPUs give a block");
+
+SIMT_DEVICE void place_columns(const Arguments& args, Shared& shared) {
+  shared.q = reinterpret_cast<Column*>(&shared + 1);
+  shared.out = shared.q + args.qk_size;
+}
 
 SIMT_DEVICE void start_row(const Call& call, const Tile& tile, int row, Shared& shared) {
   shared.rows[row] = row_of(call, tile, row);
@@ -32,12 +44,13 @@ SIMT_DEVICE void start_row(const Call& call, const Tile& tile, int row, Shared& 
   shared.sum[row] = 0;
 }
 
-SIMT_DEVICE void load_queries(const Arguments& args, const Tile& tile, int thread, Shared& shared) {
+SIMT_DEVICE void load_queries(const Call& call, const Tile& tile, int thread, Shared& shared) {
+  const Arguments& args = call.args;
   for (int row = 0; row < kRows; ++row) {
     const int64_t offset = offset_of(args.q, shared.rows[row].token, shared.rows[row].head);
     for (int column = thread; column < args.qk_size; column += kThreads) {
       shared.q[column][row] =
-          row < tile.rows ? load(args.dtype, args.q.data, offset + column * args.q.column_stride) : 0;
+          row < tile.rows ? load_input(call.q_dtype, args.q.data, offset + column * args.q.column_stride) : 0;
     }
     for (int column = thread; column < args.v_size; column += kThreads) shared.out[column][row] = 0;
   }
@@ -49,16 +62,24 @@ SIMT_DEVICE void score_key(const Call& call, const Tile& tile, int key, int slot
   shared.v_offsets[slot] = offsets.v;
 
   float dots[kRows] = {};
-  for (int column = 0; column < args.qk_size; ++column) {
-    const float k = load(args.dtype, args.k.data, offsets.k + column * args.k.column_stride);
-    SIMT_UNROLL
-    for (int row = 0; row < kRows; ++row) dots[row] += shared.q[column][row] * k;
+  const int group = args.k_column_group != 0 ? args.k_column_group : args.qk_size;
+  for (int first = 0; first < args.qk_size; first += group) {
+    const int64_t start = offsets.k + first / group * args.k_group_stride;
+    for (int column = first; column < lesser(first + group, args.qk_size); ++column) {
+      const float k = load_input(call.kv_dtype, args.k.data, start + (column - first) * args.k.column_stride);
+      SIMT_UNROLL
+      for (int row = 0; row < kRows; ++row) dots[row] += shared.q[column][row] * k;
+    }
   }
   SIMT_UNROLL
   for (int row = 0; row < kRows; ++row) {
     float score[] = {dots[row]};
     score_keys(call.scoring, shared.rows[row].scoring, score, [=](int) { return key; });
     shared.weights[slot][row] = score[0];
+  }
+  if (args.tree_mask.data == nullptr) return;
+  for (int row = 0; row < kRows; ++row) {
+    if (tree_hides(args.tree_mask, tile, shared.rows[row], key)) shared.weights[slot][row] = -kInfinity;
   }
 }
 
@@ -76,10 +97,12 @@ SIMT_DEVICE void softmax_row(int row, int keys, Shared& shared) {
   shared.maximum[row] = maximum;
 }
 
-SIMT_DEVICE void accumulate_column(const Arguments& args, int column, int keys, Shared& shared) {
+SIMT_DEVICE void accumulate_column(const Call& call, int column, int keys, Shared& shared) {
+  const Input& values = call.args.v;
   float sums[kRows] = {};
   for (int slot = 0; slot < keys; ++slot) {
-    const float v = load(args.dtype, args.v.data, shared.v_offsets[slot] + column * args.v.column_stride);
+    const float v =
+        load_input(call.kv_dtype, values.data, shared.v_offsets[slot] + column * values.column_stride);
     SIMT_UNROLL
     for (int row = 0; row < kRows; ++row) sums[row] += shared.weights[slot][row] * v;
   }
@@ -88,14 +111,15 @@ SIMT_DEVICE void accumulate_column(const Arguments& args, int column, int keys, 
     shared.out[column][row] = shared.out[column][row] * shared.rescale[row] + sums[row];
 }
 
-SIMT_DEVICE void store_row(const Arguments& args, int row, int thread, const Shared& shared) {
+SIMT_DEVICE void store_row(const Arguments& args, float v_descale, int row, int thread,
+                           const Shared& shared) {
   const int token = shared.rows[row].token;
   const int head = shared.rows[row].head;
   const Normalizer normalizer =
       normalize(mass_of(shared.maximum[row], shared.sum[row]), sink_of(args.sinks, head));
   for (int column = thread; column < args.v_size; column += kThreads) {
     store(args.dtype, args.out.data, offset_of(args.out, token, head) + column * args.out.column_stride,
-          shared.out[column][row] * normalizer.factor);
+          shared.out[column][row] * normalizer.factor * v_descale);
   }
   if (thread == 0 && args.lse.data != nullptr) element_of(args.lse, token, head) = normalizer.lse;
 }
@@ -106,9 +130,10 @@ SIMT_KERNEL(kThreads, 1) void plain_kernel(SIMT_CONSTANT(Call) call, int64_t fir
   Shared& shared = *simt::shared_memory<Shared>();
   const int thread = simt::thread_index();
 
+  if (thread == kRows) place_columns(call.args, shared);
   if (thread < kRows) start_row(call, tile, thread, shared);
   simt::sync_block();
-  load_queries(call.args, tile, thread, shared);
+  load_queries(call, tile, thread, shared);
   simt::sync_block();
 
   const Span span = keys_of(call, tile);
@@ -119,10 +144,11 @@ SIMT_KERNEL(kThreads, 1) void plain_kernel(SIMT_CONSTANT(Call) call, int64_t fir
     if (thread < kRows) softmax_row(thread, keys, shared);
     simt::sync_block();
     for (int column = thread; column < call.args.v_size; column += kThreads)
-      accumulate_column(call.args, column, keys, shared);
+      accumulate_column(call, column, keys, shared);
     simt::sync_block();
   }
-  for (int row = 0; row < tile.rows; ++row) store_row(call.args, row, thread, shared);
+  const float v_descale = v_descale_of(call.args, tile);
+  for (int row = 0; row < tile.rows; ++row) store_row(call.args, v_descale, row, thread, shared);
 }
 
 }  // namespace
@@ -132,7 +158,8 @@ Status plain(const Arguments& arguments) {
   using namespace detail;
   if (Status status = check(arguments); !status.ok() || has_no_rows(arguments)) return status;
   const Call call = call_of(arguments, kRows);
-  return launch_blocks(plain_kernel, {call.tiles(), kThreads, sizeof(Shared)}, arguments.stream, call);
+  const Blocks blocks{call.tiles(), kThreads, shared_bytes(arguments.qk_size, arguments.v_size)};
+  return launch_blocks(plain_kernel, blocks, arguments.stream, call);
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END

@@ -34,6 +34,10 @@ class Requirements {
             "is not fp16, bf16 or fp32");
   }
 
+  void known_input(const char* name, Dtype dtype) {
+    require(dtype >= Dtype::fp16 && dtype <= Dtype::e5m2, name, "is not fp16, bf16, fp32, e4m3 or e5m2");
+  }
+
   void aligned(const char* name, const void* pointer, int bytes) {
     if (reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0) return;
     require(false, name, ("is not aligned to " + std::to_string(bytes) + " bytes").c_str());
@@ -50,16 +54,20 @@ class Requirements {
 
 void check_sizes(const Arguments& args, Requirements& needs) {
   needs.known("dtype", args.dtype);
+  needs.known_input("q_dtype", q_dtype_of(args));
+  needs.known_input("kv_dtype", kv_dtype_of(args));
   needs.in_range("batch", args.batch, 0, kMaxLength);
   needs.in_range("q_heads", args.q_heads, 1, kMaxHeads);
   needs.in_range("kv_heads", args.kv_heads, 1, kMaxHeads);
-  needs.in_range("qk_size", args.qk_size, 1, kMaxHeadSize);
-  needs.in_range("v_size", args.v_size, 1, kMaxHeadSize);
+  needs.in_range("qk_size", args.qk_size, 1, kMaxQkSize);
+  needs.in_range("v_size", args.v_size, 1, kMaxVSize);
   needs.in_range("total_q", args.total_q, 0, INT32_MAX);
   needs.in_range("max_seqlen_q", args.max_seqlen_q, 0, INT32_MAX);
   needs.in_range("max_seqlen_k", args.max_seqlen_k, 0, kMaxLength);
   needs.in_range("block_table.page_size", args.block_table.page_size, 0, INT32_MAX);
   needs.in_range("num_splits", args.num_splits, 0, INT32_MAX);
+  needs.in_range("chunk", args.chunk, 0, INT32_MAX);
+  needs.in_range("k_column_group", args.k_column_group, 0, kMaxQkSize);
   if (!needs.met()) return;
   needs.require(args.q_heads % args.kv_heads == 0, "q_heads", "is not a multiple of kv_heads");
   needs.in_range("total_q * q_heads", int64_t{args.total_q} * args.q_heads, 0, kMaxRows);
@@ -84,22 +92,25 @@ void check_options(const Arguments& args, Requirements& needs) {
 }
 
 void check_pointers(const Arguments& args, Requirements& needs) {
-  const int element = bytes_of(args.dtype);
+  const int kv_element = bytes_of(kv_dtype_of(args));
   const bool paged = args.block_table.page_size != 0;
-  needs.given("q", args.q.data, element);
-  needs.given("out", args.out.data, element);
+  needs.given("q", args.q.data, bytes_of(q_dtype_of(args)));
+  needs.given("out", args.out.data, bytes_of(args.dtype));
   needs.given("cu_seqlens_q", args.cu_seqlens_q, 4);
   if (!paged || args.seqused_k == nullptr) needs.given("cu_seqlens_k", args.cu_seqlens_k, 4);
   needs.require(paged || args.block_table.data == nullptr, "block_table", "is given without a page_size");
   if (args.max_seqlen_k > 0) {
-    needs.given("k", args.k.data, element);
-    needs.given("v", args.v.data, element);
+    needs.given("k", args.k.data, kv_element);
+    needs.given("v", args.v.data, kv_element);
     if (paged) needs.given("block_table", args.block_table.data, 4);
   }
   needs.aligned("seqused_k", args.seqused_k, 4);
   needs.aligned("lse", args.lse.data, 4);
   needs.aligned("alibi_slopes", args.alibi_slopes.data, 4);
   needs.aligned("sinks", args.sinks, 4);
+  needs.aligned("q_descale", args.q_descale.data, 4);
+  needs.aligned("k_descale", args.k_descale.data, 4);
+  needs.aligned("v_descale", args.v_descale.data, 4);
 }
 
 /// Tensor-core kernels move 8 elements at a time. A stride along an axis of one is never used.
@@ -128,6 +139,13 @@ Status check(const Arguments& args) { return common_requirements(args).status();
 Status check_for_tensor_cores(const Arguments& args) {
   Requirements needs = common_requirements(args);
   needs.require(args.dtype != Dtype::fp32, "dtype", "is fp32, which only the plain kernel takes");
+  needs.require(q_dtype_of(args) == args.dtype, "q_dtype",
+                "differs from dtype, which only the plain kernel takes");
+  needs.require(args.k_column_group == 0, "k_column_group", "is not 0, which only the plain kernel takes");
+  needs.require(kv_dtype_of(args) == args.dtype, "kv_dtype", "differs from dtype");
+  needs.require(!has_descales(args), "q_descale, k_descale or v_descale", "is given");
+  needs.require(args.tree_mask.data == nullptr, "tree_mask", "is given");
+  needs.require(args.chunk == 0, "chunk", "is not 0");
   needs.in_range("qk_size", args.qk_size, 8, kMaxTensorCoreHeadSize);
   needs.require(args.qk_size % 8 == 0, "qk_size", "is not a multiple of 8");
   needs.require(args.v_size == args.qk_size, "v_size", "differs from qk_size");

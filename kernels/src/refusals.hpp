@@ -5,7 +5,8 @@
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxQkSize = 576;
+constexpr int kMaxVSize = 512;
 constexpr int kMaxTensorCoreHeadSize = 128;
 /// Of tokens times query heads. With the other limits, it keeps counts of blocks and bytes within 63 bits.
 constexpr int64_t kMaxRows = int64_t{1} << 40;

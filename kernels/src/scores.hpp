@@ -27,18 +27,18 @@ struct Scoring {
   bool biased;
   bool scale_only;  ///< Every score is its dot product times `scale_gain`.
   float scale_gain;
-  float tanh_gain;  ///< From a dot product to the argument of the cap's tanh.
-  double gain;      ///< From a dot product, or from its tanh if capped, to a score.
+  double tanh_gain;  ///< From a descaled dot product to the argument of the cap's tanh.
+  double gain;       ///< From a descaled dot product, or from its tanh if capped, to a score.
 };
 
 inline Scoring scoring_of(const Arguments& args) {
   Scoring scoring{};
   scoring.capped = args.softcap > 0;
   scoring.biased = args.alibi_slopes.data != nullptr;
-  scoring.scale_only = !scoring.capped && !scoring.biased && args.temperature_len <= 0;
+  scoring.scale_only = !scoring.capped && !scoring.biased && args.temperature_len <= 0 && !has_descales(args);
   scoring.gain = (scoring.capped ? args.softcap : args.softmax_scale) * kLog2E;
   scoring.scale_gain = static_cast<float>(scoring.gain);
-  scoring.tanh_gain = scoring.capped ? args.softmax_scale / args.softcap : 0;
+  scoring.tanh_gain = scoring.capped ? double{args.softmax_scale} / args.softcap : 0;
   return scoring;
 }
 
@@ -48,19 +48,29 @@ struct RowScoring {
   int position;
   float gain;
   float slope;
+  float tanh_gain;
 };
 
 SIMT_DEVICE int position_of(const Arguments& args, int row, int q_len, int kv_len) {
   return args.top_left ? row : kv_len - q_len + row;
 }
 
-/// Neither end ever falls as the position rises.
-SIMT_DEVICE Span visible_keys(const Arguments& args, int64_t position, int kv_len) {
-  const int right = args.causal ? 0 : args.window_right;
-  const int64_t begin = args.window_left < 0 ? 0 : position - args.window_left;
+/// A negative position lies in a chunk without keys.
+SIMT_DEVICE Span chunk_around(int position, int chunk, int kv_len) {
+  if (chunk == 0) return {0, kv_len};
+  if (position < 0) return {0, 0};
+  const int begin = lesser(position / chunk * chunk, kv_len);
+  return {begin, begin + lesser(chunk, kv_len - begin)};
+}
+
+/// All that a row may see, though a tree mask can hide some. Neither end ever falls as the position rises.
+SIMT_DEVICE Span visible_keys(const Arguments& args, int position, int kv_len) {
+  const int64_t right = args.causal && args.tree_mask.data == nullptr ? 0 : args.window_right;
+  const int64_t begin = args.window_left < 0 ? 0 : int64_t{position} - args.window_left;
   const int64_t end = right < 0 ? kv_len : position + right + 1;
-  return {static_cast<int>(clamped<int64_t>(begin, 0, kv_len)),
-          static_cast<int>(clamped<int64_t>(end, 0, kv_len))};
+  const Span chunk = chunk_around(position, args.chunk, kv_len);
+  return {static_cast<int>(clamped<int64_t>(begin, chunk.begin, chunk.end)),
+          static_cast<int>(clamped<int64_t>(end, chunk.begin, chunk.end))};
 }
 
 /// In fp64, so that a row's gain is rounded only once.
@@ -69,14 +79,16 @@ SIMT_DEVICE double temperature_at(const Arguments& args, int position) {
   return log2(static_cast<double>(position)) / log2(static_cast<double>(args.temperature_len));
 }
 
+/// `descale` is the product of Q's and K's.
 SIMT_DEVICE RowScoring row_scoring(const Arguments& args, const Scoring& scoring, int64_t request,
-                                   int64_t head, int position, int kv_len) {
+                                   int64_t head, int position, int kv_len, double descale) {
   const AlibiSlopes& slopes = args.alibi_slopes;
   const float slope =
       scoring.biased ? slopes.data[request * slopes.request_stride + head * slopes.head_stride] : 0;
+  const double gain = scoring.capped ? scoring.gain : scoring.gain * descale;
   return {visible_keys(args, position, kv_len), position,
-          static_cast<float>(scoring.gain * temperature_at(args, position)),
-          static_cast<float>(slope * kLog2E)};
+          static_cast<float>(gain * temperature_at(args, position)), static_cast<float>(slope * kLog2E),
+          static_cast<float>(scoring.tanh_gain * descale)};
 }
 
 /// Turns one row's dot products with the keys `key_of(i)` into scores: scale, cap, temperature, ALiBi, mask.
@@ -85,7 +97,7 @@ template <int kCount, class KeyOf>
 SIMT_DEVICE void score_keys(const Scoring& scoring, const RowScoring& row, float (&x)[kCount], KeyOf key_of) {
   if (scoring.capped) {
     SIMT_UNROLL
-    for (int i = 0; i < kCount; ++i) x[i] = tanhf(x[i] * scoring.tanh_gain);
+    for (int i = 0; i < kCount; ++i) x[i] = tanhf(x[i] * row.tanh_gain);
   }
   SIMT_UNROLL
   for (int i = 0; i < kCount; ++i) x[i] = simt::rounded_product(x[i], row.gain);

@@ -65,7 +65,7 @@ std::size_t workspace_size(const Arguments& arguments) {
   if (!splits.merged) return 0;
   int64_t partials = rows_of(arguments) * splits.count;
   if (chooses_freely(arguments)) partials = lesser(partials, kMaxChosenPartials);
-  return partials * (clamped(arguments.v_size, 0, kMaxHeadSize) * sizeof(float) + sizeof(Mass));
+  return partials * (clamped(arguments.v_size, 0, kMaxVSize) * sizeof(float) + sizeof(Mass));
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END

@@ -17,6 +17,8 @@ struct Call {
   int64_t slots;
   /// 0 if the batch is so uneven that slots follow cu_seqlens_q instead: see `first_slot_of`.
   int slots_per_request;
+  Dtype q_dtype = q_dtype_of(args);
+  Dtype kv_dtype = kv_dtype_of(args);
 
   int64_t tiles() const { return slots * args.kv_heads; }
 };
@@ -107,8 +109,22 @@ SIMT_DEVICE Row row_of(const Call& call, const Tile& tile, int row) {
   if (row >= tile.rows) return {};
   const int token = tile.first_token + (tile.first_row + row) / call.group;
   const int head = tile.kv_head * call.group + (tile.first_row + row) % call.group;
-  return {row_scoring(call.args, call.scoring, tile.request, head, position_in(call, tile, row), tile.kv_len),
-          token, head};
+  const double descale = double{factor_of(call.args.q_descale, tile.request, tile.kv_head)} *
+                         factor_of(call.args.k_descale, tile.request, tile.kv_head);
+  const int position = position_in(call, tile, row);
+  return {row_scoring(call.args, call.scoring, tile.request, head, position, tile.kv_len, descale), token,
+          head};
+}
+
+/// Reads the tree mask, which there must be, only within the keys that the row may see.
+SIMT_DEVICE bool tree_hides(const TreeMask& mask, const Tile& tile, const Row& row, int key) {
+  if (!row.scoring.keys.holds(key)) return false;
+  const int64_t line = tile.request * mask.request_stride + (row.token - tile.first_token) * mask.row_stride;
+  return mask.data[line + key * mask.key_stride] == 0;
+}
+
+SIMT_DEVICE float v_descale_of(const Arguments& args, const Tile& tile) {
+  return factor_of(args.v_descale, tile.request, tile.kv_head);
 }
 
 /// Of a key's first column, in elements from the start of K and of V.

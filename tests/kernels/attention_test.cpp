@@ -11,6 +11,9 @@ namespace {
 using attnfuzz::Dtype;
 using ::testing::AssertionResult;
 
+constexpr auto kE4m3 = kernels::Dtype::e4m3;
+constexpr auto kE5m2 = kernels::Dtype::e5m2;
+
 class Attention : public OnEachBackEnd {
  protected:
   static Kernel kernel() {
@@ -226,6 +229,32 @@ TEST_P(OneKernel, PlainTakesAnySizesAndStridesInLittleSharedMemory) {
                                               .column_stride = 3}));
     }
   }
+}
+
+TEST_P(OneKernel, PlainTakesFp8AndGroupedColumnsOfK) {
+  for (const Dtype dtype : {Dtype::bf16, Dtype::fp32}) {
+    for (const auto& [q_fp8, kv_fp8] : {std::pair{kE4m3, kE5m2}, {kE5m2, kE4m3}}) {
+      EXPECT_TRUE(is_right(back_end().plain, {.requests = {{3, 37}, {2, 5}},
+                                              .heads = {4, 2, 24, 7},
+                                              .dtype = dtype,
+                                              .page_size = 3,
+                                              .padding = 5,
+                                              .column_stride = 3,
+                                              .kv_fp8 = kv_fp8,
+                                              .q_fp8 = q_fp8,
+                                              .descales = true,
+                                              .k_column_group = 8}));
+    }
+  }
+}
+
+TEST_P(OneKernel, PlainTakesChunksTreesAndWideHeads) {
+  EXPECT_TRUE(
+      is_right(back_end().plain,
+               {.requests = {{20, 70}, {9, 4}}, .options = {.softcap = 2}, .descales = true, .chunk = 6}));
+  EXPECT_TRUE(is_right(back_end().plain,
+                       {.requests = {{20, 70}, {9, 4}}, .options = {.causal = true}, .tree = true}));
+  EXPECT_TRUE(is_right(back_end().plain, {.heads = {2, 1, 576, 512}, .v_in_k = true}));
 }
 
 TEST_P(OneKernel, DecodeTakesAnyNumberOfSplits) {

@@ -32,6 +32,14 @@ struct Scenario {
   int spare_keys = 0;        ///< What max_seqlen_k exceeds the longest request by.
   int num_splits = 0;
   bool batch_invariant = false;
+
+  std::optional<Dtype> kv_fp8;
+  std::optional<Dtype> q_fp8;
+  bool descales = false;  ///< Of Q, K and V, by request and KV head.
+  int chunk = 0;
+  bool tree = false;  ///< A mask that hides a third of the keys, and all from each request's second row.
+  int k_column_group = 0;
+  bool v_in_k = false;  ///< V is the first columns of K, in the same memory.
 };
 
 class Batch {
@@ -54,16 +62,24 @@ class Batch {
   struct Array {
     std::vector<std::byte> bytes;
     TensorView strides;
+    std::optional<Dtype> fp8;  ///< The type on the device, which holds every value exactly.
 
     TensorView from(std::int64_t token) const;
     void set(std::int64_t token, int head, int column, float value);
+    std::vector<std::byte> for_device() const;
+    std::size_t device_element() const;
   };
 
   Array poisoned(std::int64_t tokens, int heads, int columns, int padding) const;
   void fill(Array& array, const std::vector<std::int32_t>& starts, int heads, int columns, int tensor,
             float mean) const;
+  Array k_in_groups() const;
   void place_keys();
   void describe_options();
+  void describe_descales();
+  void describe_tree();
+  Array descaled(const Array& array, int columns, std::initializer_list<int> tensors) const;
+  std::vector<float> dense_mask(int request) const;
   Array read_out() const;
   Array read_lse() const;
 
@@ -75,7 +91,8 @@ class Batch {
   Array q_, k_, v_, out_;  ///< K and V are packed here, even where the kernel gets them paged.
   Buffer<std::byte> device_q_, device_k_, device_v_, device_out_, device_lse_, workspace_;
   Buffer<std::int32_t> device_q_starts_, device_k_starts_, device_kv_lens_, device_table_;
-  Buffer<float> device_slopes_, device_sinks_;
+  Buffer<float> device_slopes_, device_sinks_, device_descales_;
+  Buffer<std::uint8_t> device_tree_;
 };
 
 }  // namespace attnfuzz::kernels::testing

@@ -6,11 +6,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace attnfuzz::kernels {
 
-enum class Dtype { fp16, bf16, fp32 };
+/// The last two are OCP's FP8, for inputs only. e4m3 is the form without infinity, also called e4m3fn.
+enum class Dtype { fp16, bf16, fp32, e4m3, e5m2 };
 
 /// A tensor indexed by [page, token, head, column]. Strides count elements, and an input's may be 0.
 template <class Void>
@@ -47,10 +49,25 @@ struct AlibiSlopes {
   std::int64_t head_stride = 1;
 };
 
+/// KV head h of request b has the factor data[b * request_stride + h * head_stride].
+struct Descale {
+  const float* data = nullptr;  ///< Null is 1.
+  std::int64_t request_stride = 0;
+  std::int64_t head_stride = 0;
+};
+
+/// Row i of request b sees key j unless data[b * request_stride + i * row_stride + j * key_stride] is 0.
+struct TreeMask {
+  const std::uint8_t* data = nullptr;  ///< Null is off.
+  std::int64_t request_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t key_stride = 1;
+};
+
 /// The host reads nothing through these pointers, so a captured graph sees lengths and tables that change in
 /// place. Later versions add members only at the end, with defaults that keep the function computed.
 struct Arguments {
-  Dtype dtype = Dtype::bf16;  ///< Of q, k, v and out.
+  Dtype dtype = Dtype::bf16;  ///< Of out, and by default of q, k and v.
   int batch = 0;
   int q_heads = 0;
   int kv_heads = 0;
@@ -101,6 +118,23 @@ struct Arguments {
   bool hopper = false;
   /// Keeps `prefill` from that kernel, so that all GPUs run the same code.
   bool portable = false;
+
+  std::optional<Dtype> kv_dtype;  ///< Of k and v; unset is `dtype`.
+  std::optional<Dtype> q_dtype;   ///< Unset is `dtype`. Only `plain` takes another.
+  Descale q_descale;              ///< Multiplies the dot products, before the cap.
+  Descale k_descale;              ///< Likewise.
+  Descale v_descale;              ///< Multiplies the output.
+
+  /// A row at position p sees only keys j with floor(j / chunk) == floor(p / chunk). 0 is off.
+  int chunk = 0;
+  /// Takes the place of `causal`, which is then ignored. Windows and chunks still apply. Entries past a
+  /// request's lengths are not read. Keys that it alone hides may be, and must be finite.
+  TreeMask tree_mask;
+
+  /// Unless this is 0, column c of K lies at c / k_column_group * k_group_stride + c % k_column_group *
+  /// k.column_stride, as in a cache of [pages, heads, qk_size / x, page_size, x]. Only `plain` takes it.
+  int k_column_group = 0;
+  std::int64_t k_group_stride = 0;
 };
 
 /// Attention over one part of the keys. A row whose LSE is infinite is empty, and its output is not read.
@@ -141,7 +175,7 @@ inline namespace on_cpu {
 inline namespace on_cuda {
 #endif
 
-/// Any type, head sizes from 1 to 256 and any strides. Written to be read, not to be fast.
+/// Any types and strides, and head sizes up to 576 for QK and 512 for V. Written to be read, not to be fast.
 [[nodiscard]] Status plain(const Arguments& arguments);
 
 /// Tensor cores, for many rows per request. Takes fp16 and bf16, and equal head sizes that are a multiple of
