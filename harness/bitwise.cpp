@@ -12,7 +12,7 @@ namespace {
 
 bool same_rows(const Request& a, const Request& b) {
   return a.sequence == b.sequence && a.q_len == b.q_len && a.kv_len == b.kv_len && a.prefix == b.prefix &&
-         a.slopes == b.slopes;
+         a.slopes == b.slopes && a.path == b.path;
 }
 
 /// The placement without what the other variations cover.
@@ -45,7 +45,8 @@ std::optional<std::string> first_difference(const DenseTensor& a, std::int64_t a
 
 std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& b) {
   if (a.dtype != b.dtype || a.heads != b.heads || a.options != b.options || a.slopes != b.slopes ||
-      a.broadcast_kv != b.broadcast_kv || a.values != b.values || a.mask != b.mask) {
+      a.broadcast_kv != b.broadcast_kv || a.values != b.values || a.mask != b.mask || a.fp8 != b.fp8 ||
+      a.v_in_k != b.v_in_k) {
     return std::nullopt;
   }
   const Placement& pa = a.placement;
@@ -53,7 +54,7 @@ std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& 
   const bool same_batch =
       std::equal(a.requests.begin(), a.requests.end(), b.requests.begin(), b.requests.end(), same_rows);
   // A mask's entries can depend on the longest request.
-  if (a.mask && !same_batch) return std::nullopt;
+  if (a.mask && !a.has_tree() && !same_batch) return std::nullopt;
   EnumSet<Variation> found{Variation::repeat};
   // A graph's upper bounds come from its other replays, much as from other requests.
   found.set(Variation::batch, !same_batch || (pa.launch == Launch::graph) != (pb.launch == Launch::graph));

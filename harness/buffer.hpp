@@ -29,6 +29,9 @@ enum class Role {
   block_table,
   alibi_slopes,
   sinks,
+  q_descale,
+  k_descale,
+  v_descale,
   workspace
 };
 constexpr auto names(Role) {
@@ -46,6 +49,9 @@ constexpr auto names(Role) {
                     "block_table",
                     "alibi_slopes",
                     "sinks",
+                    "q_descale",
+                    "k_descale",
+                    "v_descale",
                     "workspace"};
 }
 

@@ -25,6 +25,7 @@ struct PlainValues {
   ValuePattern v;
   float v_gain;
   std::span<const int> probes;
+  float k_gain;
 };
 
 struct TokenBatch {
@@ -86,7 +87,8 @@ bool generate_batches(const Call& call, Tensor tensor, std::span<const RowId> to
                           values.needle,
                           values.v,
                           values.v_gain,
-                          {probes.get(), values.probes.size()}};
+                          {probes.get(), values.probes.size()},
+                          values.k_gain};
   for (std::int64_t first = 0; first < std::ssize(tokens); first += at_once) {
     const std::int64_t count = std::min(at_once, std::ssize(tokens) - first);
     if (!copied(ids.get(), &tokens[first], count * sizeof(RowId))) return false;

@@ -13,8 +13,8 @@ constexpr std::int64_t kLargeTensor = 1 << 20;
 DenseTensor make_tensor(const Call& call, Tensor tensor, std::span<const RowId> tokens, Generator for_large) {
   const int heads = tensor == Tensor::q ? call.heads.q : call.heads.kv;
   const int size = tensor == Tensor::v ? call.heads.v_size : call.heads.qk_size;
-  DenseTensor made(call.dtype, std::ssize(tokens), heads, size);
-  if (for_large != nullptr && std::ssize(tokens) * heads * size >= kLargeTensor &&
+  DenseTensor made(dtype_of(call, tensor), std::ssize(tokens), heads, size);
+  if (for_large != nullptr && !call.v_in_k && std::ssize(tokens) * heads * size >= kLargeTensor &&
       for_large(call, tensor, tokens, made))
     return made;
   const auto fill = tensor == Tensor::q ? fill_q : tensor == Tensor::k ? fill_k : fill_v;
@@ -24,8 +24,13 @@ DenseTensor make_tensor(const Call& call, Tensor tensor, std::span<const RowId> 
     RowId id = tokens[token];
     for (int head = 0; head < heads; ++head) {
       id.head = call.broadcast_kv && tensor != Tensor::q ? 0 : head;
-      fill(call.values, id, columns);
-      store_saturating(call.dtype, columns, made.row(token, head));
+      if (call.v_in_k && tensor != Tensor::v) {
+        (tensor == Tensor::q ? fill_absorbed_q : fill_absorbed_k)(call.values, id, call.heads.v_size,
+                                                                  columns);
+      } else {
+        fill(call.values, id, columns);
+      }
+      store_saturating(made.dtype(), columns, made.row(token, head));
     }
   }
   return made;
@@ -58,10 +63,12 @@ LogicalInputs make_inputs(const Call& call, Generator for_large) {
   std::vector<RowId> queries;
   std::vector<RowId> keys;
   for (const Request& request : call.requests) {
-    for (int position = request.kv_len - request.q_len; position < request.kv_len; ++position)
-      queries.push_back({request.sequence, position});
-    for (int position = 0; position < request.kv_len; ++position)
+    for (int index = request.kv_len - request.q_len; index < request.kv_len; ++index)
+      queries.push_back({request.sequence, request.position_at(index)});
+    for (int index = 0; index < request.kv_len; ++index) {
+      const std::int64_t position = request.position_at(index);
       keys.push_back({request.sequence_at(position), position});
+    }
   }
   LogicalInputs inputs{make_tensor(call, Tensor::q, queries, for_large),
                        make_tensor(call, Tensor::k, keys, for_large),
@@ -89,6 +96,7 @@ std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInput
     views.push_back({request.q_len, request.kv_len, inputs.q.from(q_token), inputs.k.from(kv_token),
                      inputs.v.from(kv_token), call.slopes_of(request)});
     if (call.mask) views.back().bias = bias_of(call, extents, inputs.bias, std::ssize(views) - 1);
+    if (call.fp8) views.back().descales = {call.fp8->q_descale, call.fp8->k_descale, call.fp8->v_descale};
     q_token += request.q_len;
     kv_token += request.kv_len;
   }

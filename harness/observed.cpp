@@ -25,17 +25,17 @@ LogicalInputs without_table(const ObservedCall& seen, std::int64_t pitch) {
   for (const auto tensor : {&LogicalInputs::k, &LogicalInputs::v}) {
     const DenseTensor& meant = seen.inputs.*tensor;
     const std::size_t elements = std::size_t{1} * call.heads.kv * meant.columns();
-    const float filler = filler_value(call.placement.unused, call.dtype);
+    const Dtype dtype = meant.dtype();
+    const float filler = filler_value(call.placement.unused, dtype);
     token = 0;
     for (std::int64_t r = 0; r < std::ssize(call.requests); ++r) {
       for (int key = 0; key < call.requests[r].kv_len; ++key) {
         std::byte* target = (read.*tensor).row(token++, 0);
         if (const auto source = token_in_slot.find(r * pitch * page_size + key);
             source != token_in_slot.end()) {
-          std::memcpy(target, meant.row(source->second, 0), elements * bytes_of(call.dtype));
+          std::memcpy(target, meant.row(source->second, 0), elements * bytes_of(dtype));
         } else {
-          for (std::size_t n = 0; n < elements; ++n)
-            store(call.dtype, filler, target + n * bytes_of(call.dtype));
+          for (std::size_t n = 0; n < elements; ++n) store(dtype, filler, target + n * bytes_of(dtype));
         }
       }
     }

@@ -85,10 +85,10 @@ void add_used_extents(const Call& call, Tensor tensor, const Geometry& geometry,
   const int element = element_bytes(call, tensor);
   const std::int64_t columns = geometry.sizes[Axis::column];
   const std::int64_t step = geometry.strides[Axis::column] * element;
+  const std::int64_t run = geometry.group > 0 ? geometry.group : step < kChunkBytes ? columns : 1;
   for_each_row(call, tensor, geometry, [&](const Row& row) {
-    const std::int64_t run = step < kChunkBytes ? columns : 1;
     for (std::int64_t column = 0; column < columns; column += run) {
-      const std::int64_t begin = row.offset * element + column * step;
+      const std::int64_t begin = (row.offset + geometry.column_offset(column)) * element;
       const std::int64_t end = begin + (run - 1) * step + element;
       if (used.empty() || begin < used.back().begin || begin > used.back().end + kChunkBytes)
         used.push_back({begin, end});

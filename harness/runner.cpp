@@ -231,7 +231,7 @@ class Runner::Session {
     const Features used = features_used(call);
     outcome_.exercised = outcome_.exercised | (used - kMathFeatures);
     if (!outcome_.exercised.has_all(used))
-      outcome_.exercised = outcome_.exercised | oracle::exercised(problem);
+      outcome_.exercised = outcome_.exercised | oracle::exercised(problem, used - outcome_.exercised);
   }
 
   void compare_with_earlier(const Call& call, LogicalOutputs outputs) {

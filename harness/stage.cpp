@@ -19,6 +19,18 @@ constexpr std::int32_t kBadIndex = 0x7f7f7f7f;
 
 using Element = std::array<std::byte, 4>;
 
+AttnfuzzDtype passed_dtype(const Call& call, Tensor tensor) {
+  static constexpr std::array<std::uint8_t, names(Dtype{}).size()> kCodes{
+      ATTNFUZZ_FLOAT, ATTNFUZZ_BFLOAT, ATTNFUZZ_FLOAT, ATTNFUZZ_E4M3, ATTNFUZZ_E5M2};
+  if (is_boolean(call, tensor)) return {ATTNFUZZ_BOOL, 8, 1};
+  const Dtype dtype = dtype_of(call, tensor);
+  return {kCodes.at(static_cast<std::size_t>(dtype)), static_cast<std::uint8_t>(8 * bytes_of(dtype)), 1};
+}
+
+Role descale_role(std::size_t index) {
+  return static_cast<Role>(static_cast<std::size_t>(Role::q_descale) + index);
+}
+
 /// A NaN with a payload that no arithmetic gives.
 Element unwritten_mark(Dtype dtype) {
   static constexpr std::array<std::uint32_t, 3> marks{0x7dad7dadU, 0x7fad7fadU, 0x7fadadadU};
@@ -62,7 +74,7 @@ std::int32_t spare_page(const Call& call) {
 
 float filler_value(Filler filler, Dtype dtype) {
   switch (filler) {
-    case Filler::loud: return 1000;
+    case Filler::loud: return saturated(dtype, 1000);
     case Filler::nan: return std::numeric_limits<float>::quiet_NaN();
     case Filler::infinity: return std::numeric_limits<float>::infinity();
     case Filler::huge: break;
@@ -96,7 +108,11 @@ Stage::Stage(Arena& arena, const Contract& contract, CallGroup group)
   if (first_.has_request_slopes()) a.alibi_slopes = add_array(Role::alibi_slopes, kFloat32, {batch, heads});
   const Options& options = first_.options;
   if (!options.sinks.empty()) a.sinks = add_array(Role::sinks, kFloat32, {heads});
+  if (first_.fp8) add_descales(*first_.fp8);
 
+  a.chunk = options.chunk;
+  if (const auto& cache = first_.placement.cache)
+    a.cache_layout = names(*cache).at(static_cast<std::size_t>(*cache));
   a.max_seqlen_q = extents_.max_q_len;
   a.max_seqlen_k = extents_.max_kv_len;
   a.softmax_scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(first_.heads.qk_size)));
@@ -111,14 +127,13 @@ Stage::Stage(Arena& arena, const Contract& contract, CallGroup group)
 }
 
 Buffer& Stage::buffer(Tensor tensor) {
-  return buffer(tensor == Tensor::v && first_.placement.fused_kv ? Role::k : static_cast<Role>(tensor));
+  return buffer(tensor == Tensor::v && shares_buffer(first_) ? Role::k : static_cast<Role>(tensor));
 }
 
 void Stage::add_tensor(Tensor tensor, CallGroup group) {
   const Geometry& shape = geometry(tensor);
-  const Dtype dtype = dtype_of(first_, tensor);
   const int element = element_bytes(first_, tensor);
-  const bool fused = first_.placement.fused_kv;
+  const bool fused = shares_buffer(first_);
   if (tensor != Tensor::v || !fused) {
     BufferShape wanted{static_cast<Role>(tensor), shape.span * element, std::max(contract_.alignment, 16),
                        first_.placement.guard};
@@ -132,12 +147,28 @@ void Stage::add_tensor(Tensor tensor, CallGroup group) {
   AttnfuzzTensor& passed = *std::array{&a.q, &a.k, &a.v, &a.out, &a.lse, &a.mask, &a.k_new, &a.v_new}.at(
       static_cast<std::size_t>(tensor));
   passed.data = buffer(tensor).device() + shape.offset * element;
-  const int code = dtype == Dtype::bf16 ? ATTNFUZZ_BFLOAT : ATTNFUZZ_FLOAT;
-  passed.dtype = {static_cast<std::uint8_t>(element == 1 ? ATTNFUZZ_BOOL : code),
-                  static_cast<std::uint8_t>(8 * element), 1};
+  passed.dtype = passed_dtype(first_, tensor);
   for (const Axis axis : shape.axes) {
-    passed.shape[passed.ndim] = shape.sizes[axis];
+    const bool grouped = axis == Axis::column && shape.group > 0;
+    if (grouped) {
+      passed.shape[passed.ndim] = shape.sizes[axis] / shape.group;
+      passed.strides[passed.ndim++] = shape.group_stride;
+    }
+    passed.shape[passed.ndim] = grouped ? shape.group : shape.sizes[axis];
     passed.strides[passed.ndim++] = shape.strides[axis];
+  }
+}
+
+void Stage::add_descales(const Fp8& fp8) {
+  const std::array targets{&arguments_.q_descale, &arguments_.k_descale, &arguments_.v_descale};
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const std::int64_t count = std::ssize(fp8.*kDescales[i]);
+    if (count == 0) continue;
+    *targets[i] = {add_array(descale_role(i), kFloat32, {count}).data,
+                   2,
+                   kFloat32,
+                   {extents_.batch, first_.heads.kv},
+                   {0, count > 1 ? 1 : 0}};
   }
 }
 
@@ -167,7 +198,7 @@ AttnfuzzHostIndices Stage::host_indices() const {
 void Stage::prepare(const Call& call, const LogicalInputs& inputs) {
   for (const Tensor tensor : tensors_of(call)) {
     const Dtype dtype = dtype_of(call, tensor);
-    if (element_bytes(call, tensor) == 1) {
+    if (is_boolean(call, tensor)) {
       buffer(tensor).fill(std::array{std::byte{1}});
     } else if (tensor != Tensor::out && tensor != Tensor::lse) {
       fill_with(buffer(tensor), dtype, filler_value(call.placement.unused, dtype));
@@ -177,7 +208,7 @@ void Stage::prepare(const Call& call, const LogicalInputs& inputs) {
   }
   write_input(call, Tensor::q, inputs.q);
   write_input(call, Tensor::k, inputs.k);
-  write_input(call, Tensor::v, inputs.v);
+  if (!call.v_in_k) write_input(call, Tensor::v, inputs.v);
   if (call.append) {
     write_input(call, Tensor::k_new, inputs.k);
     write_input(call, Tensor::v_new, inputs.v);
@@ -190,12 +221,15 @@ void Stage::prepare(const Call& call, const LogicalInputs& inputs) {
 
 void Stage::write_input(const Call& call, Tensor tensor, const DenseTensor& values) {
   const Geometry& shape = geometry(tensor);
-  const int element = bytes_of(call.dtype);
+  const int element = bytes_of(values.dtype());
+  const std::int64_t run = shape.group > 0 ? shape.group : values.columns();
   std::byte* start = buffer(tensor).before();
   for_each_row(call, tensor, shape, [&](const Row& row) {
     if (row.role != RowRole::used) return;
-    copy_columns(start + row.offset * element, shape.strides[Axis::column], values.row(row.token, row.head),
-                 1, values.columns(), element);
+    for (std::int64_t first = 0; first < values.columns(); first += run) {
+      copy_columns(start + (row.offset + shape.column_offset(first)) * element, shape.strides[Axis::column],
+                   values.row(row.token, row.head) + first * element, 1, run, element);
+    }
   });
 }
 
@@ -262,6 +296,8 @@ void Stage::write_floats(const Call& call) {
     slopes.insert(slopes.end(), request.slopes.begin(), request.slopes.end());
   write(Role::alibi_slopes, slopes);
   write(Role::sinks, call.options.sinks);
+  for (std::size_t i = 0; call.fp8 && i < kDescales.size(); ++i)
+    write(descale_role(i), (*call.fp8).*kDescales[i]);
 }
 
 void Stage::upload() const {
@@ -302,26 +338,26 @@ DenseTensor Stage::take_output(const Call& call, Tensor tensor) {
 /// Like take_output(), puts back what the slots held before.
 void Stage::take_appended(const Call& call, Tensor tensor, const DenseTensor& values) {
   const Geometry& shape = geometry(tensor);
-  const std::int64_t stride = shape.strides[Axis::column];
-  const int element = bytes_of(call.dtype);
+  const Dtype dtype = values.dtype();
+  const int element = bytes_of(dtype);
   const Buffer& held = buffer(tensor);
   for_each_row(call, tensor, shape, [&](const Row& row) {
     if (row.role != RowRole::to_append) return;
     std::byte* written = held.after() + row.offset * element;
     const std::byte* before = held.before() + row.offset * element;
     for (std::int64_t column = 0; column < values.columns(); ++column) {
-      const std::int64_t at = column * stride * element;
-      const float got = load(call.dtype, written + at);
-      const float wanted = load(call.dtype, values.row(row.token, row.head) + column * element);
-      if (got == wanted) continue;
+      const std::int64_t at = shape.column_offset(column) * element;
+      const float got = load(dtype, written + at);
+      const float wanted = load(dtype, values.row(row.token, row.head) + column * element);
       const bool untouched = std::memcmp(written + at, before + at, element) == 0;
+      std::memcpy(written + at, before + at, element);
+      if (got == wanted) continue;
       throw SubjectFault{
           Fault::wrong_cache,
           fmt::format("{} of request {}, position {}, head {}, column {}: {}, and the new value is {}",
                       name_of(tensor), row.request, row.index, row.head, column,
                       untouched ? "never written" : fmt::format("got {}", got), wanted)};
     }
-    copy_columns(written, stride, before, stride, values.columns(), element);
   });
 }
 

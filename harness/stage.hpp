@@ -43,6 +43,7 @@ class Stage {
   void add_tensor(Tensor tensor, CallGroup group);
   AttnfuzzTensor add_array(Role role, AttnfuzzDtype dtype, std::initializer_list<std::int64_t> shape,
                            std::int64_t row_pad = 0);
+  void add_descales(const Fp8& fp8);
   Buffer& buffer(Role role) { return *buffers_.at(static_cast<std::size_t>(role)); }
   Buffer& buffer(Tensor tensor);
   const Geometry& geometry(Tensor tensor) const { return geometries_.at(static_cast<std::size_t>(tensor)); }

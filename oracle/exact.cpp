@@ -42,6 +42,7 @@ std::int64_t position_of(const Options& options, const RequestInputs& request, s
 
 bool sees(const Options& options, std::int64_t p, std::int64_t j) {
   if (options.window_left >= 0 && j < p - options.window_left) return false;
+  if (options.chunk > 0 && (p < 0 || j / options.chunk != p / options.chunk)) return false;
   if (options.causal) return j <= p;
   return options.window_right < 0 || j <= p + options.window_right;
 }
@@ -51,13 +52,14 @@ std::vector<Key> visible_keys(const Semantics& semantics, const RequestInputs& r
   const Options& options = semantics.options;
   const int size = semantics.heads.qk_size;
   const std::int64_t p = position_of(options, request, id.row);
-  const Real scale = options.scale ? Real(*options.scale) : 1 / sqrt(Real(size));
+  const Descale descale = request.descales.of(id.head / semantics.heads.group());
+  const Real scale = (options.scale ? Real(*options.scale) : 1 / sqrt(Real(size))) * descale.q * descale.k;
   const Real cap = options.softcap;
   const bool tempered = options.temperature_len > 0 && p > options.temperature_len;
   const Real temperature = tempered ? log(Real(p)) / log(Real(options.temperature_len)) : Real(1);
   const std::vector<float> q = vector_at(request.q, id.row, id.head, size);
-  const ScoreBound bound(setting_of(semantics, request),
-                         {magnitudes_of(q, request.q.dtype), rounded(scale), rounded(temperature), slope});
+  const ScoreBound bound(setting_of(semantics, request), {magnitudes_of(q, request.q.dtype), rounded(scale),
+                                                          rounded(temperature), slope, descale});
   std::vector<Key> keys;
   for (std::int64_t j = 0; j < request.kv_len; ++j) {
     if (!sees(options, p, j)) continue;
@@ -115,7 +117,8 @@ RowAnswer exact_row(const Problem& problem, const RowId& id, std::vector<Element
   for (const Key& key : keys) sum += terms.emplace_back(decay(key.score - max));
 
   const std::int64_t span = keys.empty() ? 0 : keys.back().index - keys.front().index + 1;
-  RowBound bound(setting_of(semantics, request), slope, {span, rounded(max), rounded(log(sum))});
+  const double descale = request.descales.of(id.head / semantics.heads.group()).v;
+  RowBound bound(setting_of(semantics, request), slope, descale, {span, rounded(max), rounded(log(sum))});
   bound.add_sink(rounded(decay(sink - max) / sum), sink);
   std::vector<Real> value(size);
   std::vector<double> spread(size);
@@ -130,7 +133,7 @@ RowAnswer exact_row(const Problem& problem, const RowId& id, std::vector<Element
     }
   }
   if (!keys.empty()) {
-    for (int c = 0; c < size; ++c) out[c] = bound.output(rounded(value[c]), spread[c]);
+    for (int c = 0; c < size; ++c) out[c] = bound.output(rounded(value[c] * descale), spread[c] * descale);
   }
   const Real lse = in_conventions(max + log(sum), semantics, request, id.row, keys.empty() ? 0 : slope);
   return {id, out, bound.lse(rounded(lse))};

@@ -33,6 +33,8 @@ Semantics without(Feature feature, Semantics semantics) {
     case Feature::softcap: options.softcap = 0; break;
     case Feature::temperature: options.temperature_len = 0; break;
     case Feature::sinks: options.sinks.clear(); break;
+    case Feature::chunk: options.chunk = 0; break;
+    case Feature::tree: options.causal = true; break;
     default: break;
   }
   return semantics;
@@ -41,6 +43,8 @@ Semantics without(Feature feature, Semantics semantics) {
 RequestInputs without(Feature feature, RequestInputs request, const RequestInputs& first) {
   if (feature == Feature::alibi) request.slopes = {};
   if (feature == Feature::alibi_per_request) request.slopes = first.slopes;
+  if (feature == Feature::tree) request.bias = {};
+  if (feature == Feature::descale) request.descales = {};
   return request;
 }
 
@@ -93,6 +97,10 @@ class FeatureSearch {
  private:
   bool in_use(Feature feature, const Options& other) const {
     if (feature == Feature::gqa) return heads_.group() > 1;
+    if (feature == Feature::tree)
+      return !problem_.requests.empty() && problem_.requests.front().bias.data != nullptr;
+    if (feature == Feature::descale)
+      return !problem_.requests.empty() && !problem_.requests.front().descales.empty();
     if (feature == Feature::alibi || feature == Feature::alibi_per_request) {
       return std::any_of(problem_.requests.begin(), problem_.requests.end(),
                          [](const RequestInputs& request) { return !request.slopes.empty(); });
@@ -111,7 +119,10 @@ class FeatureSearch {
     const double changed = mask_change(request, row, keys, visible(other, request, row));
     switch (feature) {
       case Feature::causal:
+      case Feature::chunk:
       case Feature::window: return changed;
+      case Feature::tree:
+        return 1 - count / std::max(static_cast<double>(visible(other, request, row).size()), 1.0);
       case Feature::top_left: {
         const bool positional = !request.slopes.empty() || options.temperature_len > 0;
         return changed + (positional && request.q_len != request.kv_len ? telling : 0);
@@ -124,6 +135,7 @@ class FeatureSearch {
                                                                                                     : telling;
       }
       case Feature::sinks:
+      case Feature::descale:
       case Feature::gqa: return count == 0 ? 0 : 1 / count;
       default: return telling;
     }
@@ -209,10 +221,10 @@ class FeatureSearch {
 
 }  // namespace
 
-Features exercised(const Problem& problem) {
+Features exercised(const Problem& problem, Features wanted) {
   FeatureSearch search(problem);
   Features found;
-  for (const Feature feature : kMathFeatures.members()) found.set(feature, search.finds(feature));
+  for (const Feature feature : (kMathFeatures & wanted).members()) found.set(feature, search.finds(feature));
   return found;
 }
 

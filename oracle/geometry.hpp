@@ -34,8 +34,14 @@ inline std::int64_t position(const Options& options, const RequestInputs& reques
 inline KeyRange visible(const Options& options, const RequestInputs& request, std::int64_t row) {
   const std::int64_t own = position(options, request, row);
   const std::int64_t right = options.causal ? 0 : options.window_right;
-  const std::int64_t begin = options.window_left < 0 ? 0 : own - options.window_left;
-  const std::int64_t end = right < 0 ? request.kv_len : own + right + 1;
+  std::int64_t begin = options.window_left < 0 ? 0 : own - options.window_left;
+  std::int64_t end = right < 0 ? request.kv_len : own + right + 1;
+  if (options.chunk > 0) {
+    if (own < 0) return {};
+    const std::int64_t start = own / options.chunk * options.chunk;
+    begin = std::max(begin, start);
+    end = std::min(end, start + options.chunk);
+  }
   return {std::clamp<std::int64_t>(begin, 0, request.kv_len),
           std::clamp<std::int64_t>(end, 0, request.kv_len)};
 }

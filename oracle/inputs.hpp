@@ -9,6 +9,30 @@
 
 namespace attnfuzz::oracle {
 
+/// What the stored Q, K and V of one KV head are multiplied by.
+struct Descale {
+  float q = 1;
+  float k = 1;
+  float v = 1;
+
+  bool operator==(const Descale&) const = default;
+};
+
+/// Each has no entry, one for all heads, or one per KV head. All are positive.
+struct Descales {
+  std::span<const float> q;
+  std::span<const float> k;
+  std::span<const float> v;
+
+  bool empty() const { return q.empty() && k.empty() && v.empty(); }
+  Descale of(int kv_head) const {
+    const auto entry = [&](std::span<const float> list) {
+      return list.empty() ? 1 : list[list.size() == 1 ? 0 : kv_head];
+    };
+    return {entry(q), entry(k), entry(v)};
+  }
+};
+
 struct RequestInputs {
   std::int64_t q_len = 0;
   std::int64_t kv_len = 0;
@@ -19,6 +43,7 @@ struct RequestInputs {
   /// [q_len, heads.q, kv_len], added to the score after ALiBi; minus infinity hides the key. `data` is null
   /// for none.
   TensorView bias;
+  Descales descales;
 };
 
 /// Rows [begin, end) of one request, in every head.

@@ -92,7 +92,7 @@ bool pays_on_gpu(const Problem& problem, double least) {
   for (const RowRange& range : problem.rows) {
     for (std::int64_t row = range.begin; row < range.end; ++row) {
       const KeyRange keys = visible(problem.semantics.options, problem.requests[range.request], row);
-      pairs += static_cast<double>(std::max<std::int64_t>(keys.size(), 0)) * heads.q;
+      pairs += static_cast<double>(keys.size()) * heads.q;
     }
   }
   double keys = 0;

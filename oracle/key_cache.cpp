@@ -23,6 +23,8 @@ void read_vector(const TensorView& tensor, std::int64_t token, std::int64_t head
     case Dtype::fp16: return read_contiguous<Dtype::fp16>(source, target);
     case Dtype::bf16: return read_contiguous<Dtype::bf16>(source, target);
     case Dtype::fp32: return read_contiguous<Dtype::fp32>(source, target);
+    case Dtype::e4m3: return read_contiguous<Dtype::e4m3>(source, target);
+    case Dtype::e5m2: return read_contiguous<Dtype::e5m2>(source, target);
   }
 }
 

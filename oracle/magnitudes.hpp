@@ -9,7 +9,9 @@
 
 namespace attnfuzz::oracle {
 
-constexpr double smallest_normal(Dtype dtype) { return dtype == Dtype::fp16 ? 0x1p-14 : 0x1p-126; }
+constexpr double smallest_normal(Dtype dtype) {
+  return by_dtype(dtype, 0x1p-14, 0x1p-126, 0x1p-126, 0x1p-6, 0x1p-14);
+}
 
 /// What the bound needs to know of one vector of Q, K or V.
 struct Magnitudes {

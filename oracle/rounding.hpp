@@ -12,15 +12,20 @@ inline constexpr double kEpsilon = unit_roundoff(Dtype::fp32);
 /// The logarithm of the most that cutting an operand to TF32 can shrink it, rounded up.
 inline constexpr double kTf32Cut = 0x1p-10 + 0x1p-20;
 
+/// What takes the place of ε in a matrix unit's sums of FP8 products.
+inline constexpr double kFp8SumEpsilon = 0x1p-13;
+
 /// Below this an fp32 result may be flushed to zero.
 inline constexpr double kFp32Flush = smallest_normal(Dtype::fp32);
 
 /// A kernel may let its running maximum lag until weights reach this.
 inline constexpr double kLargestWeight = 0x1p8;
 
-/// Subnormals of the wider ranges may always be flushed; those of fp16 only if the subject says so.
+/// Subnormals of the wider ranges may always be flushed. Those of fp16, and of e5m2, which widens to them,
+/// only if the subject says so.
 constexpr bool may_flush(Dtype dtype, const Arithmetic& arithmetic) {
-  return dtype != Dtype::fp16 || arithmetic.steps.has(Step::flush_fp16);
+  if (dtype == Dtype::e4m3) return false;
+  return (dtype != Dtype::fp16 && dtype != Dtype::e5m2) || arithmetic.steps.has(Step::flush_fp16);
 }
 
 /// The absolute error of rounding a number below the normal range to `dtype`.
@@ -30,8 +35,8 @@ constexpr double underflow_error(Dtype dtype, const Arithmetic& arithmetic) {
 
 /// What a subnormal operand costs a sum of products, per unit of the other operand. A matrix unit that keeps
 /// it still aligns up to 32 terms as if it were the smallest normal number.
-constexpr double subnormal_operand_error(Dtype dtype, const Arithmetic& arithmetic) {
-  return smallest_normal(dtype) * (may_flush(dtype, arithmetic) ? 1 : 32 * kEpsilon);
+constexpr double subnormal_operand_error(Dtype dtype, const Arithmetic& arithmetic, double sum_epsilon) {
+  return smallest_normal(dtype) * (may_flush(dtype, arithmetic) ? 1 : 32 * sum_epsilon);
 }
 
 /// The relative error of a Q that is scaled and rounded before the product, if it is.

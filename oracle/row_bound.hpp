@@ -41,7 +41,7 @@ struct KeySums {
 /// Give it every visible key and the sink, then ask for the elements.
 class RowBound {
  public:
-  ATTNFUZZ_ANYWHERE RowBound(const Setting& setting, double slope, const Softmax& softmax);
+  ATTNFUZZ_ANYWHERE RowBound(const Setting& setting, double slope, double v_descale, const Softmax& softmax);
 
   /// Takes a key whose score lies `gap` below the maximum. Returns how far its weight can be off in the
   /// numerator.
@@ -100,7 +100,8 @@ class RowBound {
   constexpr const KeySums& sums() const { return sums_; }
   constexpr void add(const KeySums& sums) { sums_ += sums; }
 
-  /// `spread` is the sum over the keys of what add_key returned times |v| in this column.
+  /// `spread` is the sum over the keys of what add_key returned times |v| in this column. Both arguments
+  /// include V's descale.
   ATTNFUZZ_ANYWHERE Element output(double value, double spread) const {
     if (!bounded()) return {value, kInfinity, false};
     if (spread == 0) return {value, kOnlyZero, true};
@@ -121,6 +122,7 @@ class RowBound {
   static constexpr double kGapRoundings = 16;
   static constexpr double kLogSumRoundings = 20;
   static constexpr double kFixedRoundings = 44;
+  static constexpr double kDescaleRoundings = 2;
   static constexpr double kSinkRoundings = 2;
   static constexpr double kRescaleDrift = 1.25;
   static constexpr double kTiledRoundingsPerKey = 1.5 + (1 + kRescaleDrift) / 4;
@@ -185,8 +187,15 @@ class RowBound {
     return drift.gained;
   }
 
+  /// Of the sums of weights times V.
+  static constexpr double sum_epsilon(const Setting& setting) {
+    return setting.takes(Step::fp8_weights, setting.v) && setting.takes(Step::fp8_sums, setting.v)
+               ? kFp8SumEpsilon
+               : kEpsilon;
+  }
+
   ATTNFUZZ_ANYWHERE void count_weight_errors(const Setting& setting, double slope);
-  ATTNFUZZ_ANYWHERE void count_numerator_errors(const Setting& setting);
+  ATTNFUZZ_ANYWHERE void count_numerator_errors(const Setting& setting, double v_descale);
 
   double keys_;
   double max_;
@@ -207,7 +216,8 @@ class RowBound {
   KeySums sums_;
 };
 
-ATTNFUZZ_ANYWHERE RowBound::RowBound(const Setting& setting, double slope, const Softmax& softmax)
+ATTNFUZZ_ANYWHERE RowBound::RowBound(const Setting& setting, double slope, double v_descale,
+                                     const Softmax& softmax)
     : keys_(static_cast<double>(softmax.keys)),
       max_(softmax.max),
       log_sum_(softmax.log_sum),
@@ -216,44 +226,67 @@ ATTNFUZZ_ANYWHERE RowBound::RowBound(const Setting& setting, double slope, const
       out_underflow_(underflow_error(setting.out, setting.arithmetic)),
       out_limit_(largest_finite(setting.out)) {
   count_weight_errors(setting, slope);
-  count_numerator_errors(setting);
+  count_numerator_errors(setting, v_descale);
 }
 
 ATTNFUZZ_ANYWHERE void RowBound::count_weight_errors(const Setting& setting, double slope) {
   const Arithmetic& arithmetic = setting.arithmetic;
-  const double rounded = std::max(
-      {unit_roundoff(setting.q), unit_roundoff(setting.v), arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0});
-  const double sums =
-      std::max(rounded + kTiledRoundingsPerKey * keys_ * kEpsilon, kSerialRoundingsPerKey * keys_ * kEpsilon);
+  const Dtype q_type = setting.working(setting.q);
+  const Dtype v_type = setting.working(setting.v);
+  const bool in_fp8 = setting.takes(Step::fp8_weights, setting.v);
+  const double rounded = std::max({unit_roundoff(q_type), unit_roundoff(in_fp8 ? setting.v : v_type),
+                                   arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0});
+  // A cut by t of a sum is a little more than t of its logarithm.
+  const double coarse = sum_epsilon(setting) > kEpsilon
+                            ? (1.5 * keys_ + 5) * kFp8SumEpsilon * compounding(64 * kFp8SumEpsilon)
+                            : 0;
+  const double sums = std::max(rounded + coarse + kTiledRoundingsPerKey * keys_ * kEpsilon,
+                               kSerialRoundingsPerKey * keys_ * kEpsilon);
   const double softmax = kMaximumRoundings * (std::abs(max_) + setting.largest_bias(slope)) +
                          kLogSumRoundings * std::log(keys_ + 1) + kFixedRoundings;
   per_row_ = (sums + softmax * kEpsilon) * kOwnError;
 
-  const double narrow = arithmetic.steps.has(Step::narrow_scores) ? unit_roundoff(setting.q) : 0;
+  const double narrow = arithmetic.steps.has(Step::narrow_scores) ? unit_roundoff(q_type) : 0;
   per_gap_ = kGapRoundings * kEpsilon + narrow;
   per_sink_ = kSinkRoundings * kEpsilon + narrow;
 
   // A flushed rescaling factor takes weights with it that a lagging maximum had made larger.
-  const bool fp16 = setting.q == Dtype::fp16 || setting.v == Dtype::fp16;
+  const bool fp16 = q_type == Dtype::fp16 || v_type == Dtype::fp16;
   weight_normal_ = fp16 ? smallest_normal(Dtype::fp16) : kLargestWeight * kFp32Flush;
   weight_underflow_ = fp16 ? underflow_error(Dtype::fp16, arithmetic) +
                                  (may_flush(Dtype::fp16, arithmetic) ? 0 : 32 * kEpsilon * weight_normal_)
                            : weight_normal_;
+  if (!in_fp8) return;
+  // What is rounded is no smaller than e to the score less the maximum.
+  const double share = std::exp(-log_sum_);
+  weight_normal_ = std::max(weight_normal_, smallest_normal(setting.v) * share);
+  weight_underflow_ = std::max(
+      weight_underflow_, share * (underflow_error(setting.v, arithmetic) +
+                                  subnormal_operand_error(setting.v, arithmetic, sum_epsilon(setting))));
 }
 
-ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting) {
+ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting, double v_descale) {
   const Arithmetic& arithmetic = setting.arithmetic;
-  double relative = tf32_error(arithmetic, setting.v);
-  floor_ = subnormal_operand_error(setting.v, arithmetic) +
-           (kSerialRoundingsPerKey * keys_ + kFixedRoundings) * kFp32Flush;
-  v_sum_limit_ = largest_finite(Dtype::fp32) / kLargestWeight;
+  const Dtype v_type = setting.working(setting.v);
+  // The descale may come before or after any rounding.
+  const double raised = std::max(v_descale, 1.0);
+  double relative = tf32_error(arithmetic, v_type) + (v_descale != 1 ? kDescaleRoundings * kEpsilon : 0);
+  floor_ = subnormal_operand_error(setting.v, arithmetic, sum_epsilon(setting)) * v_descale +
+           (kSerialRoundingsPerKey * keys_ + kFixedRoundings) * kFp32Flush * raised;
+  v_sum_limit_ = largest_finite(Dtype::fp32) / kLargestWeight / raised;
+  if (setting.takes(Step::descaled_kv, setting.v) && v_descale != 1) {
+    relative += unit_roundoff(v_type);
+    floor_ += underflow_error(v_type, arithmetic) + subnormal_operand_error(v_type, arithmetic, kEpsilon);
+    if (largest_finite(setting.v) * v_descale > largest_finite(v_type))
+      v_sum_limit_ = largest_finite(v_type) / v_descale;
+  }
   if (arithmetic.steps.has(Step::narrow_partials)) {
-    const Dtype dtype = setting.out == Dtype::fp32 ? setting.v : setting.out;
+    const Dtype dtype = setting.out == Dtype::fp32 ? v_type : setting.out;
     // The visible keys need not start where a partial does.
     const double partials = std::ceil((keys_ - 1) / std::max(arithmetic.keys_per_partial, 1)) + 1;
     relative += partials * unit_roundoff(dtype);
-    floor_ += partials * underflow_error(dtype, arithmetic) * std::exp(relative);
-    v_sum_limit_ = std::min(v_sum_limit_, largest_finite(dtype) / std::exp(relative));
+    floor_ += partials * underflow_error(dtype, arithmetic) * std::exp(relative) * raised;
+    v_sum_limit_ = std::min(v_sum_limit_, largest_finite(dtype) / std::exp(relative) / raised);
   }
   numerator_only_ = relative > 0 ? std::expm1(relative) : 0;
 }

@@ -8,8 +8,8 @@ namespace attnfuzz::oracle {
 
 struct RowRule {
   int kv_head = 0;
-  KeyRange keys;  ///< The dense mask may hide more.
-  double scale = 1;
+  KeyRange keys;           ///< The dense mask may hide more.
+  double scale = 1;        ///< With the descales of Q and K.
   double temperature = 1;  ///< The factor on the capped score.
   double slope = 0;
   std::int64_t alibi_position = 0;
@@ -17,6 +17,7 @@ struct RowRule {
   double lse_shift = 0;  ///< In base e, for a row with keys.
   int bias_head = 0;
   double bias_gain = 0;  ///< 0 without a dense mask.
+  Descale descale;
 
   // Only a wrong reading of a call has these.
   double slope_before_cap = 0;
@@ -46,16 +47,19 @@ inline RowRule rule_of(const Semantics& semantics, const RequestInputs& request,
   const Options& options = semantics.options;
   const std::int64_t own = position(options, request, id.row);
   const double slope = request.slopes.empty() ? 0 : request.slopes[id.head];
-  return {.kv_head = id.head / semantics.heads.group(),
+  const int kv_head = id.head / semantics.heads.group();
+  const Descale descale = request.descales.of(kv_head);
+  return {.kv_head = kv_head,
           .keys = visible(options, request, id.row),
-          .scale = scale_of(semantics),
+          .scale = scale_of(semantics) * descale.q * descale.k,
           .temperature = temperature_factor(options, own),
           .slope = slope,
           .alibi_position = own,
           .sink = options.sinks.empty() ? -kInfinity : options.sinks[id.head],
           .lse_shift = slope * lse_slopes(semantics, request, id.row),
           .bias_head = id.head,
-          .bias_gain = request.bias.data != nullptr ? 1.0 : 0.0};
+          .bias_gain = request.bias.data != nullptr ? 1.0 : 0.0,
+          .descale = descale};
 }
 
 }  // namespace attnfuzz::oracle

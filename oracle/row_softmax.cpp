@@ -52,7 +52,8 @@ void RowSoftmax::score(const Semantics& semantics, const RequestInputs& request,
                        const RowRule& rule, const Magnitudes& q, const KeyArrays& keys) {
   const std::int64_t count = rule.keys.size();
   const double cap = semantics.options.softcap;
-  const ScoreBound bound(setting_of(semantics, request), {q, rule.scale, rule.temperature, rule.slope});
+  const ScoreBound bound(setting_of(semantics, request),
+                         {q, rule.scale, rule.temperature, rule.slope, rule.descale});
   if (rule.slope_before_cap != 0 && rule.scale != 0) {
     for (std::int64_t n = 0; n < count; ++n) {
       const double alibi = rule.slope_before_cap * distance(rule, n) / rule.scale;
@@ -108,7 +109,7 @@ WeighedRow RowSoftmax::weigh(const Semantics& semantics, const RequestInputs& re
     for (double& term : terms) term *= share;
   });
   softmax.log_sum = std::log(sum);
-  RowBound bound(setting_of(semantics, request), rule.slope, softmax);
+  RowBound bound(setting_of(semantics, request), rule.slope, rule.descale.v, softmax);
   bound.add_sink(sink_term * (1 / sum), rule.sink);
   for (std::int64_t first = begin; first < end; first += RowBound::kRun) {
     bool done = false;

@@ -15,9 +15,15 @@ namespace attnfuzz::oracle {
 /// What an oracle has worked out about a row before it looks at the keys.
 struct RowFacts {
   Magnitudes q;
-  double scale = 1;
+  double scale = 1;        ///< With the descales of Q and K.
   double temperature = 1;  ///< The factor on the row's scores.
   double slope = 0;
+  Descale descale;
+
+  // A kernel may apply the descales before or after any rounding. These are the most by which those still to
+  // come can raise a number, and lower it.
+  constexpr double raised() const { return std::max<double>(descale.q, 1) * std::max<double>(descale.k, 1); }
+  constexpr double lowered() const { return std::min<double>(descale.q, 1) * std::min<double>(descale.k, 1); }
 };
 
 class ScoreBound {
@@ -50,6 +56,7 @@ class ScoreBound {
  private:
   // Counts of fp32 roundings; docs/bound.md itemises each.
   static constexpr double kOperandRoundings = 2;
+  static constexpr double kDescaleRoundings = 2;
   static constexpr double kScaleRoundings = 4;
   static constexpr double kCapArgumentRoundings = 7;
   static constexpr double kTanhRoundings = 14;
@@ -97,7 +104,7 @@ class ScoreBound {
   double cap_;
   int q_nonzero_;
   int dense_halves_;  ///< Roundings are counted in halves, so that choosing between two counts takes no fp64.
-  double per_half_;
+  double per_half_ = 0;
   double per_abs_dot_ = 0;
   double per_dot_ = 0;
   double per_k_largest_ = 0;
@@ -119,8 +126,7 @@ ATTNFUZZ_ANYWHERE ScoreBound::ScoreBound(const Setting& setting, const RowFacts&
     : scale_(std::abs(row.scale)),
       cap_(setting.cap),
       q_nonzero_(row.q.nonzero),
-      dense_halves_(3 * setting.qk_size + 4),
-      per_half_(scale_ * kEpsilon / 2) {
+      dense_halves_(3 * setting.qk_size + 4) {
   add_product(setting, row);
   add_options(setting, row);
   set_limits(setting, row);
@@ -128,31 +134,52 @@ ATTNFUZZ_ANYWHERE ScoreBound::ScoreBound(const Setting& setting, const RowFacts&
 
 ATTNFUZZ_ANYWHERE void ScoreBound::add_product(const Setting& setting, const RowFacts& row) {
   const Arithmetic& arithmetic = setting.arithmetic;
-  const double operands = kOperandRoundings * kEpsilon + scaled_q_error(arithmetic, setting.q) +
-                          tf32_error(arithmetic, setting.q) + tf32_error(arithmetic, setting.k);
-  const double compound = compounding(operands + dense_halves_ * kEpsilon / 2);
-  per_half_ *= compound;
+  const Dtype q_type = setting.working(setting.q);
+  const bool rounds_q = !is_fp8(setting.q) && setting.takes(Step::fp8_q, setting.k);
+  const bool rounds_k = setting.takes(Step::descaled_kv, setting.k) && row.descale.k != 1;
+  const bool coarse = (rounds_q || is_fp8(setting.q)) && setting.takes(Step::fp8_sums, setting.k);
+  const double epsilon = coarse ? kFp8SumEpsilon : kEpsilon;
+  const bool descaled = row.descale.q != 1 || row.descale.k != 1;
+
+  const double operands = (kOperandRoundings + (descaled ? kDescaleRoundings : 0)) * kEpsilon +
+                          scaled_q_error(arithmetic, q_type) + tf32_error(arithmetic, setting.q) +
+                          tf32_error(arithmetic, setting.working(setting.k)) +
+                          (rounds_q ? unit_roundoff(setting.k) : 0) + (rounds_k ? unit_roundoff(q_type) : 0);
+  const double compound = compounding(operands + dense_halves_ * epsilon / 2);
+  per_half_ = scale_ * epsilon / 2 * compound;
   per_abs_dot_ = scale_ * operands * compound;
   per_dot_ = scale_ * kScaleRoundings * kEpsilon;
   // The scale, or its quotient by the cap, may be flushed.
-  per_dot_ += std::min(scale_, std::max(cap_, 1.0) * kFp32Flush);
+  per_dot_ += std::min(scale_, std::max(cap_, 1.0) * kFp32Flush * row.raised());
 
   const double scaled_q_underflow =
-      arithmetic.steps.has(Step::scaled_q) ? underflow_error(setting.q, arithmetic) : kFp32Flush;
-  per_k_largest_ = scale_ * row.q.subnormal * subnormal_operand_error(setting.q, arithmetic) +
-                   row.q.nonzero * scaled_q_underflow;
-  per_k_subnormal_ = scale_ * row.q.largest * subnormal_operand_error(setting.k, arithmetic);
-  before_cap_ = 2 * kFp32Flush * row.q.nonzero * (1 + scale_ + row.q.largest);
+      arithmetic.steps.has(Step::scaled_q) ? underflow_error(q_type, arithmetic) : kFp32Flush;
+  per_k_largest_ = scale_ * row.q.subnormal * subnormal_operand_error(setting.q, arithmetic, epsilon) +
+                   row.q.nonzero * scaled_q_underflow * row.raised();
+  per_k_subnormal_ = scale_ * row.q.largest * subnormal_operand_error(setting.k, arithmetic, epsilon);
+  before_cap_ = 2 * kFp32Flush * row.q.nonzero * (1 + scale_ / row.lowered() + row.q.largest) * row.raised();
+
+  // Any element can land among the subnormals of the type that it is rounded to.
+  const auto landing = [&](Dtype dtype) {
+    return underflow_error(dtype, arithmetic) + subnormal_operand_error(dtype, arithmetic, epsilon);
+  };
+  if (rounds_q) {
+    const double gain =
+        arithmetic.steps.has(Step::scaled_q) ? std::max(scale_ / row.lowered(), row.raised()) : scale_;
+    per_k_largest_ += gain * row.q.nonzero * landing(setting.k) * compound;
+  }
+  if (rounds_k)
+    before_cap_ += scale_ / row.descale.k * row.q.nonzero * row.q.largest * landing(q_type) * compound;
 }
 
 ATTNFUZZ_ANYWHERE void ScoreBound::add_options(const Setting& setting, const RowFacts& row) {
   const Arithmetic& arithmetic = setting.arithmetic;
   const bool narrow_scores = arithmetic.steps.has(Step::narrow_scores);
-  const double narrow = narrow_scores ? unit_roundoff(setting.q) : 0;
-  const double narrow_underflow = narrow_scores ? underflow_error(setting.q, arithmetic) : 0;
+  const double narrow = narrow_scores ? unit_roundoff(setting.working(setting.q)) : 0;
+  const double narrow_underflow = narrow_scores ? underflow_error(setting.working(setting.q), arithmetic) : 0;
 
   per_dot_ += scale_ * 2 * narrow;
-  before_cap_ += narrow_underflow * (1 + scale_);
+  before_cap_ += narrow_underflow * (row.raised() + scale_ / row.lowered());
   if (cap_ > 0) {
     per_dot_ += scale_ * (kCapArgumentRoundings * kEpsilon + narrow);
     per_capped_ += kCapResultRoundings * kEpsilon + 2 * narrow;
@@ -178,14 +205,17 @@ ATTNFUZZ_ANYWHERE void ScoreBound::add_options(const Setting& setting, const Row
 
 ATTNFUZZ_ANYWHERE void ScoreBound::set_limits(const Setting& setting, const RowFacts& row) {
   const auto range_under = [&](Step step) {
-    return largest_finite(setting.arithmetic.steps.has(step) ? setting.q : Dtype::fp32);
+    return largest_finite(setting.arithmetic.steps.has(step) ? setting.working(setting.q) : Dtype::fp32);
   };
   // The most that a kernel may multiply an operand or a product by, on its way to a score in base 2.
-  const double gain = std::max(
-      1.0, scale_ * row.temperature * std::numbers::log2e * (cap_ > 0 ? std::max(1.0, 2 / cap_) : 1));
+  const double gain = std::max(row.raised(), scale_ / row.lowered() * row.temperature * std::numbers::log2e *
+                                                 (cap_ > 0 ? std::max(1.0, 2 / cap_) : 1));
   // Half of the range, since two scores are subtracted.
   const double room = range_under(Step::narrow_scores) / 2 - 2 * setting.largest_bias(row.slope);
-  const bool q_fits = row.q.largest * gain <= range_under(Step::scaled_q);
+  const bool fits_fp8 =
+      is_fp8(setting.q) || !setting.takes(Step::fp8_q, setting.k) ||
+      row.q.largest * (setting.arithmetic.steps.has(Step::scaled_q) ? gain : 1) <= largest_finite(setting.k);
+  const bool q_fits = fits_fp8 && row.q.largest * gain <= range_under(Step::scaled_q);
   // No kernel divides by a scale of zero, and the reciprocal of a subnormal one may be infinite.
   quotient_limit_ = scale_ == 0           ? kInfinity
                     : scale_ < kFp32Flush ? 0
@@ -195,6 +225,8 @@ ATTNFUZZ_ANYWHERE void ScoreBound::set_limits(const Setting& setting, const RowF
   abs_dot_limit_ = q_fits && slope_fits && cap_fits ? room / gain : 0;
   bias_limit_ = room / 2;
   k_limit_ = largest_finite(Dtype::fp32) / gain;
+  if (setting.takes(Step::descaled_kv, setting.k))
+    k_limit_ = std::min(k_limit_, largest_finite(setting.working(setting.k)) / row.descale.k);
 }
 
 }  // namespace attnfuzz::oracle

@@ -20,6 +20,17 @@ struct Setting {
   double cap = 0;
   double longest = 0;  ///< Of q_len and kv_len.
 
+  /// The type in which a kernel works on a tensor of `stored`: FP8 is widened to Q's type, or else to 16
+  /// bits.
+  constexpr Dtype working(Dtype stored) const {
+    if (!is_fp8(stored)) return stored;
+    return !is_fp8(q) ? q : out == Dtype::fp16 ? out : Dtype::bf16;
+  }
+  /// Whether one of kFp8Steps is declared, and `operand` gives it a meaning.
+  constexpr bool takes(Step step, Dtype operand) const {
+    return is_fp8(operand) && arithmetic.steps.has(step);
+  }
+
   /// The largest ALiBi bias in any of the forms that kernels add.
   ATTNFUZZ_ANYWHERE double largest_bias(double slope) const { return std::abs(slope) * longest; }
 };

@@ -20,10 +20,11 @@ struct WeighedRow {
   RowBound bound;
   bool has_keys = false;
   Element lse;
+  double v_descale = 1;
 
   /// Takes the sums over the keys of weight times v, and of the weight's error times |v|.
   ATTNFUZZ_ANYWHERE Element output(double value, double spread) const {
-    return has_keys ? bound.output(value, spread) : Element{};
+    return has_keys ? bound.output(value * v_descale, spread * v_descale) : Element{};
   }
 };
 
@@ -35,7 +36,8 @@ ATTNFUZZ_ANYWHERE WeighedRow weighed_row(const Conventions& conventions, const R
     return {bound, false, {conventions.empty_lse == EmptyLse::plus_infinity ? kInfinity : -kInfinity}};
   const double natural = softmax.max + softmax.log_sum + (has_keys ? rule.lse_shift : 0);
   return {bound, has_keys,
-          bound.lse(conventions.lse_base == LseBase::two ? natural * std::numbers::log2e : natural)};
+          bound.lse(conventions.lse_base == LseBase::two ? natural * std::numbers::log2e : natural),
+          rule.descale.v};
 }
 
 }  // namespace attnfuzz::oracle

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "problem/cache_layout.hpp"
 #include "problem/layout.hpp"
 #include "problem/mask.hpp"
 #include "problem/semantics.hpp"
@@ -30,6 +31,14 @@ struct Request {
   std::optional<Prefix> prefix;
   std::vector<float> slopes;        ///< ALiBi slopes of its own, one per query head.
   std::vector<std::int32_t> pages;  ///< Its row of the page table, without padding.
+  /// The last tokens take the values of these positions, as if they were a path through a draft tree.
+  std::vector<int> path;
+
+  /// The position whose values the token at `index` has.
+  std::int64_t position_at(std::int64_t index) const {
+    const std::int64_t step = index - (kv_len - std::ssize(path));
+    return step >= 0 && step < std::ssize(path) ? path[step] : index;
+  }
 
   /// The sequence whose K and V the request has at `position`.
   int sequence_at(std::int64_t position) const {
@@ -93,9 +102,24 @@ struct Placement {
   Layout mask;
   Layout k_new;
   Layout v_new;
+  std::optional<CacheLayout> cache;  ///< For a paged K and V, in place of `k`, `v` and `fused_kv`.
 
   bool operator==(const Placement&) const = default;
 };
+
+/// K and V are stored in 8 bits, and mean the stored values times their descales.
+struct Fp8 {
+  Dtype dtype = Dtype::e4m3;
+  bool with_q = false;  ///< Q too. The output keeps the call's type.
+  // None, one for all heads, or one per KV head.
+  std::vector<float> q_descale;
+  std::vector<float> k_descale;
+  std::vector<float> v_descale;
+
+  bool operator==(const Fp8&) const = default;
+};
+inline constexpr std::array kDescales{&Fp8::q_descale, &Fp8::k_descale, &Fp8::v_descale};
+inline constexpr std::array kDescaleNames{"q_descale", "k_descale", "v_descale"};
 
 struct Call {
   Dtype dtype = Dtype::bf16;
@@ -109,7 +133,10 @@ struct Call {
   std::optional<Mask> mask;
   /// Each request's last q_len keys and values are passed apart, and the subject must put them in the cache.
   bool append = false;
+  std::optional<Fp8> fp8;
+  bool v_in_k = false;  ///< V is the first columns of K, in the same memory.
 
+  bool has_tree() const { return mask && mask->pattern == MaskPattern::tree; }
   std::span<const float> slopes_of(const Request& request) const {
     return slopes.empty() ? request.slopes : slopes;
   }

@@ -10,7 +10,8 @@
 namespace attnfuzz {
 
 inline constexpr const char* kCaseFormat = "attnfuzz-case";
-inline constexpr int kCaseVersion = 1;
+/// The newest. A case is written as the oldest version that can hold it.
+inline constexpr int kCaseVersion = 2;
 
 /// Reads and validates. Throws an Error that names the field.
 Case parse_case(std::string_view bytes);

@@ -26,12 +26,13 @@ Heads read_heads(const Field& field) {
 }
 
 Request read_request(const Field& field, int index) {
-  field.expect_keys({"sequence", "q_len", "kv_len", "prefix", "alibi_slopes"});
+  field.expect_keys({"sequence", "q_len", "kv_len", "prefix", "alibi_slopes", "path"});
   Request request{.sequence = index};
   field.read("sequence", request.sequence);
   field.at("q_len").read(request.q_len);
   field.at("kv_len").read(request.kv_len);
   field.read("alibi_slopes", request.slopes);
+  field.read("path", request.path);
   if (const auto prefix = field.find("prefix")) {
     prefix->expect_keys({"sequence", "len"});
     request.prefix = Prefix{prefix->at("sequence").as<int>(), prefix->at("len").as<int>()};
@@ -74,6 +75,8 @@ Mask read_mask(const Field& field) {
   Mask mask;
   field.read("type", mask.type);
   field.read("pattern", mask.pattern);
+  if (mask.pattern == MaskPattern::tree)
+    field.at("pattern").refuse(R"(a tree is given as "tree", not as "mask")");
   field.read("seed", mask.seed);
   field.read("empty_rows", mask.empty_rows);
   field.read("hidden", mask.hidden);
@@ -83,10 +86,33 @@ Mask read_mask(const Field& field) {
   return mask;
 }
 
+Mask read_tree(const Field& field) {
+  field.expect_keys({"seed", "parents"});
+  Mask tree = tree_mask(0);
+  field.read("seed", tree.seed);
+  field.read("parents", tree.parents);
+  return tree;
+}
+
+Fp8 read_fp8(const Field& field) {
+  field.expect_keys({"dtype", "with_q", "q_descale", "k_descale", "v_descale"});
+  Fp8 fp8;
+  field.at("dtype").read(fp8.dtype);
+  field.read("with_q", fp8.with_q);
+  for (std::size_t i = 0; i < kDescales.size(); ++i) {
+    if (const auto descale = field.find(kDescaleNames[i]))
+      fp8.*kDescales[i] =
+          descale->is_array() ? descale->as<std::vector<float>>() : std::vector{descale->as<float>()};
+  }
+  return fp8;
+}
+
 void read_compute(const Field& field, Call& call) {
-  field.expect_keys({"dtype", "heads", "requests", "cu_seqlens_q", "cu_seqlens_k", "causal", "alignment",
-                     "window_left", "window_right", "scale", "softcap", "temperature_len", "alibi_slopes",
-                     "sinks", "broadcast_kv", "mask", "append"});
+  field.expect_keys({"dtype",   "heads",           "requests",     "cu_seqlens_q", "cu_seqlens_k",
+                     "causal",  "alignment",       "window_left",  "window_right", "scale",
+                     "softcap", "temperature_len", "alibi_slopes", "sinks",        "broadcast_kv",
+                     "mask",    "append",          "chunk",        "tree",         "fp8",
+                     "v_in_k"});
   field.at("dtype").read(call.dtype);
   call.heads = read_heads(field.at("heads"));
   call.requests = read_requests(field);
@@ -102,10 +128,18 @@ void read_compute(const Field& field, Call& call) {
   field.read("broadcast_kv", call.broadcast_kv);
   field.read("append", call.append);
   if (const auto mask = field.find("mask")) call.mask = read_mask(*mask);
+  field.read("chunk", call.options.chunk);
+  field.read("v_in_k", call.v_in_k);
+  if (const auto fp8 = field.find("fp8")) call.fp8 = read_fp8(*fp8);
+  if (const auto tree = field.find("tree")) {
+    if (call.mask) tree->refuse("a call has either a mask or a tree, not both");
+    call.mask = read_tree(*tree);
+  }
 }
 
 void read_values(const Field& field, Values& values) {
-  field.expect_keys({"seed", "scores", "score_gain", "needle", "v", "v_gain", "probes"});
+  field.expect_keys({"seed", "scores", "score_gain", "needle", "v", "v_gain", "probes", "k_gain"});
+  field.read("k_gain", values.k_gain);
   field.read("seed", values.seed);
   field.read("scores", values.scores);
   field.read("score_gain", values.score_gain);
@@ -158,7 +192,7 @@ void read_paging(const Field& field, Call& call, const std::string& call_path) {
 
 void read_placement(const Field& field, Call& call, const std::string& call_path) {
   field.expect_keys({"paging", "q", "k", "v", "kv", "out", "lse", "mask", "k_new", "v_new", "form",
-                     "spare_keys", "unused", "guard", "with_lse", "splits", "launch"});
+                     "spare_keys", "unused", "guard", "with_lse", "splits", "launch", "cache"});
   Placement& placement = call.placement;
   for (const Tensor tensor : every<Tensor>()) {
     if (const auto layout = field.find(name_of(tensor))) layout_of(placement, tensor) = read_layout(*layout);
@@ -169,6 +203,7 @@ void read_placement(const Field& field, Call& call, const std::string& call_path
     placement.fused_kv = true;
     placement.k = read_layout(*fused);
   }
+  field.read("cache", placement.cache);
   field.read("form", placement.form);
   field.read("spare_keys", placement.spare_keys);
   field.read("unused", placement.unused);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "problem/case_file.hpp"
 #include "problem/json_writer.hpp"
 #include "problem/shapes.hpp"
@@ -17,6 +19,7 @@ Json request_json(const Request& request, int index) {
   json["kv_len"] = request.kv_len;
   if (request.prefix) json["prefix"] = {{"sequence", request.prefix->sequence}, {"len", request.prefix->len}};
   put(json, "alibi_slopes", request.slopes);
+  put(json, "path", request.path);
   return json;
 }
 
@@ -31,23 +34,45 @@ Json mask_json(const Mask& mask) {
   return json;
 }
 
+Json tree_json(const Mask& tree) {
+  Json json = Json::object();
+  put(json, "seed", tree.seed);
+  put(json, "parents", tree.parents);
+  return json;
+}
+
+Json fp8_json(const Fp8& fp8) {
+  Json json{{"dtype", json_of(fp8.dtype)}};
+  put(json, "with_q", fp8.with_q);
+  for (std::size_t i = 0; i < kDescales.size(); ++i) {
+    const std::vector<float>& descale = fp8.*kDescales[i];
+    if (!descale.empty())
+      json[kDescaleNames[i]] = descale.size() == 1 ? json_of(descale[0]) : json_of(descale);
+  }
+  return json;
+}
+
 Json compute_json(const Call& call) {
   Json json = Json::object();
   json["dtype"] = json_of(call.dtype);
   json["heads"] = {{"q", call.heads.q}, {"kv", call.heads.kv}, {"qk_size", call.heads.qk_size}};
   put(json["heads"], "v_size", call.heads.v_size, call.heads.qk_size);
+  put(json, "v_in_k", call.v_in_k);
+  if (call.fp8) json["fp8"] = fp8_json(*call.fp8);
   const Options& options = call.options;
   put(json, "causal", options.causal);
   put(json, "alignment", options.alignment);
   put(json, "window_left", options.window_left, -1);
   put(json, "window_right", options.window_right, -1);
+  put(json, "chunk", options.chunk);
   if (options.scale) json["scale"] = json_of(*options.scale);
   put(json, "softcap", options.softcap);
   put(json, "temperature_len", options.temperature_len);
   put(json, "alibi_slopes", call.slopes);
   put(json, "sinks", options.sinks);
   put(json, "broadcast_kv", call.broadcast_kv);
-  if (call.mask) json["mask"] = mask_json(*call.mask);
+  if (call.has_tree()) json["tree"] = tree_json(*call.mask);
+  if (call.mask && !call.has_tree()) json["mask"] = mask_json(*call.mask);
   put(json, "append", call.append);
   Json& requests = json["requests"] = Json::array();
   for (const Request& request : call.requests)
@@ -60,6 +85,7 @@ Json values_json(const Values& values) {
   put(json, "seed", values.seed);
   put(json, "scores", values.scores);
   put(json, "score_gain", values.score_gain, 1);
+  put(json, "k_gain", values.k_gain, 1);
   put(json, "needle", values.needle);
   put(json, "v", values.v);
   put(json, "v_gain", values.v_gain, 1);
@@ -98,6 +124,7 @@ Json placement_json(const Call& call) {
   put(json, "form", placement.form);
   put(json, "spare_keys", placement.spare_keys);
   if (placement.paging) json["paging"] = paging_json(*placement.paging, call.requests);
+  if (placement.cache) json["cache"] = json_of(*placement.cache);
   put_object(json, "q", layout_json(placement.q));
   if (placement.fused_kv) {
     json["kv"] = layout_json(placement.k);
@@ -118,10 +145,20 @@ Json placement_json(const Call& call) {
   return json;
 }
 
+bool fits_version_1(const Call& call) {
+  const auto has_path = [](const Request& request) { return !request.path.empty(); };
+  return !call.fp8 && !call.v_in_k && !call.has_tree() && call.options.chunk == 0 && !call.placement.cache &&
+         call.values.k_gain == 1 && std::none_of(call.requests.begin(), call.requests.end(), has_path);
+}
+
+int oldest_version(const Case& c) {
+  return std::all_of(c.calls.begin(), c.calls.end(), fits_version_1) ? 1 : 2;
+}
+
 }  // namespace
 
 std::string case_text(const Case& c) {
-  Json json{{"format", kCaseFormat}, {"version", kCaseVersion}};
+  Json json{{"format", kCaseFormat}, {"version", oldest_version(c)}};
   if (!c.note.empty()) json["note"] = c.note;
   put(json, "accuracy", c.accuracy);
   if (c.split) {

@@ -26,7 +26,12 @@ Configuration configuration_of(const Call& call) {
           number(call.append),
           placement.paging ? placement.paging->page_size : 0,
           number(placement.with_lse),
-          placement.splits};
+          placement.splits,
+          options.chunk,
+          call.fp8 ? number(call.fp8->dtype) : -1,
+          number(call.fp8 && call.fp8->with_q),
+          number(call.v_in_k),
+          placement.cache ? number(*placement.cache) : -1};
 }
 
 }  // namespace attnfuzz

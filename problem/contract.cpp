@@ -17,9 +17,15 @@ using Breach = std::optional<std::string>;
 
 Breach size_breach(const Contract& contract, const Call& call) {
   if (!contract.dtypes.has(call.dtype)) return fmt::format("\"dtypes\" lacks {}", name_of(call.dtype));
+  if (call.fp8 && !contract.fp8_dtypes.has(call.fp8->dtype))
+    return fmt::format("\"fp8_dtypes\" lacks {}", name_of(call.fp8->dtype));
+  const Sizes& sizes = contract.head_dims_for(call);
   for (const int size : {call.heads.qk_size, call.heads.v_size}) {
-    if (!contract.head_dims.has(size)) return fmt::format("\"head_dims\" lacks {}", size);
+    if (!sizes.has(size) && !contract.takes_as_mla(call))
+      return fmt::format("\"{}head_dims\" lacks {}", &sizes == &contract.head_dims ? "" : "fp8_", size);
   }
+  if (call.v_in_k && !contract.takes_as_mla(call))
+    return "\"mla_absorbed\" is for one KV head of 576 and 512";
   const auto& paging = call.placement.paging;
   if (paging && !contract.page_sizes.has(paging->page_size))
     return fmt::format("\"page_sizes\" lacks {}", paging->page_size);
@@ -72,8 +78,10 @@ Breach option_breach(const Contract& contract, const Call& call, Features used) 
 
 Breach layout_breach(const Contract& contract, const Call& call, const Extents& extents) {
   if (!contract.strided_lse && call.placement.lse != Layout{}) return "\"strided_lse\" is false";
+  if (const auto& cache = call.placement.cache; cache && !contract.cache_layouts.has(*cache))
+    return fmt::format("\"cache_layouts\" lacks {}", name_of(*cache));
   for (const Tensor tensor : tensors_of(call)) {
-    if (tensor == Tensor::lse) continue;
+    if (tensor == Tensor::lse || (is_cache(tensor) && call.placement.cache)) continue;
     const auto aligned = [&](std::int64_t elements) {
       return elements * element_bytes(call, tensor) % contract.alignment == 0;
     };
@@ -95,13 +103,18 @@ Breach layout_breach(const Contract& contract, const Call& call, const Extents& 
   return std::nullopt;
 }
 
+Features unclaimed_among(Features used, const Contract& contract, const Call& call) {
+  if (call.v_in_k || contract.takes_as_mla(call)) used.set(Feature::v_head_size, false);
+  return used - contract.features - Features{Feature::mla};
+}
+
 Breach call_breach(const Contract& contract, const Call& call, const Extents& extents) {
   if (call.placement.form != contract.form)
     return fmt::format("\"form\" is {}, and the case has {}", name_of(contract.form),
                        name_of(call.placement.form));
   const Features used = features_used(call);
   if (!used.has_all(contract.always)) return "\"always\" has " + (contract.always - used).text();
-  const Features missing = used - contract.features;
+  const Features missing = unclaimed_among(used, contract, call);
   if (!(missing - kExpectedFeatures).empty())
     return "\"features\" lacks " + (missing - kExpectedFeatures).text();
   if (!missing.empty()) return "\"without\" has " + missing.text();
@@ -132,6 +145,15 @@ int Sizes::nearest(int size) const {
                            [&](int a, int b) { return std::abs(a - size) < std::abs(b - size); });
 }
 
+bool Contract::takes_as_mla(const Call& call) const {
+  if (!call.v_in_k) return has(Feature::mla) && have_same_sizes(call.heads, kMlaHeads);
+  return has(Feature::mla_absorbed) && have_same_sizes(call.heads, kAbsorbedHeads) && call.heads.kv == 1;
+}
+
+Features unclaimed(const Contract& contract, const Call& call) {
+  return unclaimed_among(features_used(call), contract, call);
+}
+
 Features consistent(Features features) {
   using enum Feature;
   if (!features.has(paged)) features.set(packed);
@@ -143,7 +165,11 @@ Features consistent(Features features) {
                                         {right_window, window},
                                         {expired_pages, window},
                                         {expired_pages, permuted_pages},
-                                        {empty_batch, empty_requests}}) {
+                                        {empty_batch, empty_requests},
+                                        {fp8_qkv, fp8_kv},
+                                        {descale, fp8_kv},
+                                        {descale_per_head, descale},
+                                        {cache_layout, paged}}) {
     if (!features.has(needed)) features.set(feature, false);
   }
   if (!features.has(bool_mask) && !features.has(additive_mask)) features.set(broadcast_mask, false);

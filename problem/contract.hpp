@@ -41,8 +41,16 @@ inline constexpr Features kExpectedFeatures{
 
 /// Features that a subject would ignore rather than refuse if it knew nothing of them. They are probed only
 /// if its contract asks for that.
-inline constexpr Features kOptInFeatures{Feature::graph,          Feature::bool_mask, Feature::additive_mask,
-                                         Feature::broadcast_mask, Feature::append,    Feature::expired_pages};
+inline constexpr Features kOptInFeatures{
+    Feature::graph,   Feature::bool_mask,        Feature::additive_mask, Feature::broadcast_mask,
+    Feature::append,  Feature::expired_pages,    Feature::chunk,         Feature::tree,
+    Feature::descale, Feature::descale_per_head, Feature::fp8_kv,        Feature::fp8_qkv,
+    Feature::mla,     Feature::mla_absorbed,     Feature::cache_layout};
+
+/// Those that a contract can list under "always".
+inline constexpr Features kMayBeRequired{Feature::causal, Feature::top_left,     Feature::lse,
+                                         Feature::append, Feature::fp8_kv,       Feature::fp8_qkv,
+                                         Feature::mla,    Feature::mla_absorbed, Feature::cache_layout};
 
 /// What a subject may demand of the lengths in a call.
 enum class LengthRule { same_q, same_kv, q_equals_kv, q_within_kv, some_request };
@@ -59,14 +67,17 @@ struct Contract {
   Sizes head_dims{.max = 256};
   Sizes page_sizes{.max = limits::kPageSize};
   Features features = kExpectedFeatures;
-  Features also_probed;            ///< Of kOptInFeatures, while the features are unstated.
-  Features always;                 ///< Of causal, top_left, lse and append: those that every call must use.
-  std::vector<FeaturePair> apart;  ///< No call uses both.
+  Features also_probed;                ///< Of kOptInFeatures, while the features are unstated.
+  Features always;                     ///< Of kMayBeRequired: those that every call must use.
+  std::vector<FeaturePair> apart;      ///< No call uses both.
   std::vector<FeaturePair> only_with;  ///< A call that uses the first uses the second.
 
   Form form = Form::thd;
   EnumSet<LengthRule> lengths;
   EnumSet<Dtype> mask_dtypes;  ///< Besides Q's own.
+  EnumSet<Dtype> fp8_dtypes = kFp8Dtypes;
+  std::optional<Sizes> fp8_head_dims;  ///< Unset is head_dims.
+  EnumSet<CacheLayout> cache_layouts;
   int min_window = 0;
   /// Above 1 for a subject that compiles at run time: how many cases in a row share a Configuration.
   int cases_per_configuration = 1;
@@ -96,6 +107,11 @@ struct Contract {
 
   bool compiles() const { return cases_per_configuration > 1; }
   bool has(Feature feature) const { return features.has(feature); }
+  const Sizes& head_dims_for(const Call& call) const {
+    return call.fp8 && fp8_head_dims ? *fp8_head_dims : head_dims;
+  }
+  /// Whether the call has a shape of MLA that is claimed, whatever the other head sizes are.
+  bool takes_as_mla(const Call& call) const;
   bool operator==(const Contract&) const = default;
 };
 
@@ -109,6 +125,10 @@ std::string amended_contract(std::string_view base, std::string_view changes);
 
 /// `features` without those that need one it lacks, and with packed K and V if it has no other form.
 Features consistent(Features features);
+
+/// The features that the call uses and the contract lacks. A shape of MLA needs only its own feature, and
+/// 192/128 is also a pair of head sizes like any other.
+Features unclaimed(const Contract& contract, const Call& call);
 
 /// For a valid case outside the contract, the line of the contract that puts it there.
 std::optional<std::string> breach(const Contract& contract, const Case& c);

@@ -60,9 +60,43 @@ Contract read_planner(const Field& root) {
   return {.features = kPlannerFeatures - without};
 }
 
+void read_dtypes(const Field& root, const char* key, EnumSet<Dtype> allowed, EnumSet<Dtype>& dtypes) {
+  root.read(key, dtypes);
+  if (!allowed.has_all(dtypes)) root.at(key).refuse("can only have " + allowed.text());
+}
+
+/// A claim of one feature is also one of those that it refines.
+Features with_implied(Features claimed) {
+  using enum Feature;
+  for (const auto& [feature, implied] : {std::pair{right_window, window},
+                                         {descale_per_head, descale},
+                                         {descale, fp8_kv},
+                                         {fp8_qkv, fp8_kv},
+                                         {cache_layout, paged}}) {
+    if (claimed.has(feature)) claimed.set(implied);
+  }
+  return claimed;
+}
+
+void read_storage(const Field& root, Contract& contract) {
+  read_dtypes(root, "fp8_dtypes", kFp8Dtypes, contract.fp8_dtypes);
+  if (contract.fp8_dtypes.empty()) root.at("fp8_dtypes").refuse("must list at least one type");
+  if (const auto sizes = root.find("fp8_head_dims"))
+    read_sizes(*sizes, limits::kHeadSize, contract.fp8_head_dims.emplace(Sizes{.max = 256}));
+  if (contract.always.has(Feature::fp8_qkv)) contract.always.set(Feature::fp8_kv);
+  if (contract.always.has_all({Feature::mla, Feature::mla_absorbed}))
+    root.at("always").refuse("no call is both mla and mla_absorbed");
+  if (!contract.has(Feature::cache_layout)) {
+    contract.cache_layouts = {};
+  } else if (contract.cache_layouts.empty()) {
+    root.refuse(R"(cache_layout needs a list of "cache_layouts")");
+  }
+  if (contract.always.has(Feature::cache_layout)) contract.features.set(Feature::packed, false);
+}
+
 void read_support(const Field& root, Contract& contract) {
   for (const Probed part : every<Probed>()) contract.unstated.set(part, !root.find(name_of(part)));
-  root.read("dtypes", contract.dtypes);
+  read_dtypes(root, "dtypes", kWideDtypes, contract.dtypes);
   if (root.find("dtypes") && contract.dtypes.empty()) root.at("dtypes").refuse("must list at least one type");
   if (const auto sizes = root.find("head_dims")) read_sizes(*sizes, limits::kHeadSize, contract.head_dims);
   if (const auto sizes = root.find("page_sizes")) read_sizes(*sizes, limits::kPageSize, contract.page_sizes);
@@ -75,11 +109,12 @@ void read_support(const Field& root, Contract& contract) {
   if (const Features stray = (claimed | without) & kPlannerFeatures; !stray.empty()) {
     root.refuse(stray.text() + " can be said only of a subject with the feature planner");
   }
-  constexpr Features kMayBeRequired{Feature::causal, Feature::top_left, Feature::lse, Feature::append};
   if (!kMayBeRequired.has_all(contract.always))
     root.at("always").refuse("can only have " + kMayBeRequired.text());
-  claimed = claimed | contract.always;
-  if (claimed.has(Feature::right_window)) claimed.set(Feature::window);
+  root.read("cache_layouts", contract.cache_layouts);
+  if (!contract.cache_layouts.empty() && !without.has(Feature::cache_layout))
+    claimed.set(Feature::cache_layout);
+  claimed = with_implied(claimed | contract.always);
   if (!(claimed & without).empty())
     root.at("without").refuse("contradicts \"features\" on " + (claimed & without).text());
   if (claimed.has(Feature::alibi_per_request)) claimed.set(Feature::alibi);
@@ -125,7 +160,7 @@ void read_shapes(const Field& root, Contract& contract) {
   root.read("lengths", contract.lengths);
   contract.apart = read_pairs(root, "apart");
   contract.only_with = read_pairs(root, "only_with");
-  root.read("mask_dtypes", contract.mask_dtypes);
+  read_dtypes(root, "mask_dtypes", kWideDtypes, contract.mask_dtypes);
   const Features masks =
       (contract.features | contract.also_probed) & Features{Feature::bool_mask, Feature::additive_mask};
   if (contract.form == Form::thd && !masks.empty()) root.refuse(masks.text() + R"( needs a dense "form")");
@@ -148,7 +183,8 @@ Contract parse_contract(std::string_view bytes) {
                     "index_alignment", "strided_columns", "strided_lse", "strided_table", "nonpositive_scale",
                     "any_unused_memory", "any_table_padding", "zeroed_workspace", "zeroed_output", "bitwise",
                     "lse_base", "empty_lse", "alibi_shift", "arithmetic", "keys_per_partial", "probe", "apart",
-                    "only_with", "form", "lengths", "mask_dtypes", "min_window", "cases_per_configuration"});
+                    "only_with", "form", "lengths", "mask_dtypes", "min_window", "cases_per_configuration",
+                    "fp8_dtypes", "fp8_head_dims", "cache_layouts"});
   // clang-format on
   Contract contract;
   for (const auto& [key, pointer] : kLimits) {
@@ -159,6 +195,7 @@ Contract parse_contract(std::string_view bytes) {
   }
   read_support(root, contract);
   read_shapes(root, contract);
+  read_storage(root, contract);
   if (const auto work = root.find("max_work")) contract.max_work = work->integer(1, INT64_MAX);
   for (const auto& [key, pointer] : kAlignments) {
     const auto bytes_field = root.find(key);
@@ -207,6 +244,9 @@ std::string contract_text(const Contract& contract) {
   put(json, "form", contract.form);
   put(json, "lengths", contract.lengths, usual_lengths(contract.form));
   put(json, "mask_dtypes", contract.mask_dtypes);
+  put(json, "fp8_dtypes", contract.fp8_dtypes, kFp8Dtypes);
+  if (contract.fp8_head_dims) json["fp8_head_dims"] = sizes_json(*contract.fp8_head_dims);
+  put(json, "cache_layouts", contract.cache_layouts);
   put(json, "min_window", contract.min_window);
   put(json, "cases_per_configuration", contract.cases_per_configuration, 1);
   for (const auto& [key, pointer] : kLimits) put(json, key, contract.*pointer, usual.*pointer);

@@ -44,19 +44,41 @@ std::string describe_mask(const Mask& mask, Dtype of_q) {
   return details.empty() ? text : fmt::format("{} ({})", text, fmt::join(details, "; "));
 }
 
+std::string describe_tree(const Call& call) {
+  constexpr int kShown = 12;
+  const auto longest = std::max_element(call.requests.begin(), call.requests.end(),
+                                        [](const Request& a, const Request& b) { return a.q_len < b.q_len; });
+  if (longest == call.requests.end() || longest->q_len == 0) return "tree";
+  Words parents;
+  for (int node = 0; node < std::min(longest->q_len, kShown); ++node)
+    parents.push_back(std::to_string(parent_in_tree(*call.mask, longest->sequence, node)));
+  return fmt::format("tree (parents {}{})", fmt::join(parents, " "), longest->q_len > kShown ? " ..." : "");
+}
+
+void add_storage(const Call& call, Words& words) {
+  if (call.v_in_k) words.emplace_back("V inside K");
+  if (!call.fp8) return;
+  words.push_back(fmt::format("{} {}K and V", name_of(call.fp8->dtype), call.fp8->with_q ? "Q, " : ""));
+  const Features used = features_used(call);
+  if (used.has(Feature::descale))
+    words.emplace_back(used.has(Feature::descale_per_head) ? "descales per head" : "descales");
+}
+
 void add_options(const Call& call, Words& words) {
   const Options& options = call.options;
   if (options.causal) words.emplace_back("causal");
   if (options.alignment == Alignment::top_left) words.emplace_back("top-left");
   if (options.window_left >= 0) words.push_back(fmt::format("window {}", options.window_left));
   if (options.window_right >= 0) words.push_back(fmt::format("right window {}", options.window_right));
+  if (options.chunk > 0) words.push_back(fmt::format("chunks of {}", options.chunk));
   if (options.scale) words.push_back(fmt::format("scale {}", *options.scale));
   if (options.softcap > 0) words.push_back(fmt::format("cap {}", options.softcap));
   if (options.temperature_len > 0) words.push_back(fmt::format("temperature {}", options.temperature_len));
   if (!call.slopes.empty()) words.emplace_back("ALiBi");
   if (call.has_request_slopes()) words.emplace_back("ALiBi per request");
   if (!options.sinks.empty()) words.emplace_back("sinks");
-  if (call.mask) words.push_back(describe_mask(*call.mask, call.dtype));
+  if (call.mask)
+    words.push_back(call.has_tree() ? describe_tree(call) : describe_mask(*call.mask, call.dtype));
   if (call.append) words.emplace_back("appending");
   if (call.values.scores != ScorePattern::normal)
     words.push_back(fmt::format("{} scores", name_of(call.values.scores)));
@@ -79,6 +101,7 @@ void add_placement(const Call& call, Words& words) {
     if (paging->table_pad > 0) words.emplace_back("strided table");
   }
   if (placement.spare_keys > 0) words.push_back(counted(placement.spare_keys, "spare key"));
+  if (placement.cache) words.push_back(fmt::format("cache {}", name_of(*placement.cache)));
   if (placement.fused_kv) words.emplace_back("fused K and V");
   if (call.broadcast_kv) words.emplace_back("broadcast K and V");
   for (const Tensor tensor : tensors_of(call)) {
@@ -113,6 +136,7 @@ std::string describe(const Call& call) {
   }
   words.push_back(describe_heads(call.heads));
   words.emplace_back(name_of(call.dtype));
+  add_storage(call, words);
   add_options(call, words);
   add_placement(call, words);
   return fmt::format("{}", fmt::join(words, ", "));

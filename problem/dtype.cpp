@@ -19,6 +19,8 @@ void store_saturating(Dtype dtype, std::span<const float> values, std::byte* tar
       case Dtype::fp16: return store_all<Dtype::fp16>(values, target);
       case Dtype::bf16: return store_all<Dtype::bf16>(values, target);
       case Dtype::fp32: return store_all<Dtype::fp32>(values, target);
+      case Dtype::e4m3: return store_all<Dtype::e4m3>(values, target);
+      case Dtype::e5m2: return store_all<Dtype::e5m2>(values, target);
     }
   });
 }

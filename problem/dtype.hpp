@@ -13,23 +13,34 @@
 
 namespace attnfuzz {
 
-enum class Dtype { fp16, bf16, fp32 };
-constexpr auto names(Dtype) { return std::array{"fp16", "bf16", "fp32"}; }
+/// The last two are the 8-bit formats of the Open Compute Project. e4m3 has no infinity.
+enum class Dtype { fp16, bf16, fp32, e4m3, e5m2 };
+constexpr auto names(Dtype) { return std::array{"fp16", "bf16", "fp32", "e4m3", "e5m2"}; }
 
-constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
+/// The types of outputs and masks.
+inline constexpr EnumSet<Dtype> kWideDtypes{Dtype::fp16, Dtype::bf16, Dtype::fp32};
+inline constexpr EnumSet<Dtype> kFp8Dtypes{Dtype::e4m3, Dtype::e5m2};
 
-constexpr double by_dtype(Dtype dtype, double fp16, double bf16, double fp32) {
+constexpr bool is_fp8(Dtype dtype) { return dtype > Dtype::fp32; }
+constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : is_fp8(dtype) ? 1 : 2; }
+
+constexpr double by_dtype(Dtype dtype, double fp16, double bf16, double fp32, double e4m3, double e5m2) {
+  if (is_fp8(dtype)) return dtype == Dtype::e4m3 ? e4m3 : e5m2;
   return dtype == Dtype::fp16 ? fp16 : dtype == Dtype::bf16 ? bf16 : fp32;
 }
 
 /// The largest relative error of rounding a normal number to nearest.
-constexpr double unit_roundoff(Dtype dtype) { return by_dtype(dtype, 0x1p-11, 0x1p-8, 0x1p-24); }
+constexpr double unit_roundoff(Dtype dtype) {
+  return by_dtype(dtype, 0x1p-11, 0x1p-8, 0x1p-24, 0x1p-4, 0x1p-3);
+}
 
 /// The smallest positive value, which is the step between subnormal numbers.
-constexpr double smallest_step(Dtype dtype) { return by_dtype(dtype, 0x1p-24, 0x1p-133, 0x1p-149); }
+constexpr double smallest_step(Dtype dtype) {
+  return by_dtype(dtype, 0x1p-24, 0x1p-133, 0x1p-149, 0x1p-9, 0x1p-16);
+}
 
 constexpr double largest_finite(Dtype dtype) {
-  return by_dtype(dtype, 0x1.ffcp15, 0x1.fep127, 0x1.fffffep127);
+  return by_dtype(dtype, 0x1.ffcp15, 0x1.fep127, 0x1.fffffep127, 448, 57344);
 }
 
 constexpr float fp16_to_float(std::uint16_t bits) {
@@ -44,13 +55,20 @@ constexpr float fp16_to_float(std::uint16_t bits) {
 
 constexpr float bf16_to_float(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16U); }
 
+/// e5m2 is the upper half of fp16. So is e4m3, once moved a bit down and scaled, but for its NaN.
+constexpr float fp8_to_float(Dtype dtype, std::uint8_t bits) {
+  if (dtype == Dtype::e5m2) return fp16_to_float(bits << 8U);
+  const unsigned magnitude = bits & 0x7fU;
+  return 0x1p8F * fp16_to_float((bits & 0x80U) << 8U | (magnitude == 0x7fU ? 0x7e00U : magnitude << 7U));
+}
+
 /// `value` / 2^shift, rounded to nearest with ties to even.
 constexpr std::uint32_t shift_to_nearest(std::uint32_t value, std::uint32_t shift) {
   const std::uint32_t odd = (value >> shift) & 1U;
   return (value + (1U << (shift - 1)) - 1 + odd) >> shift;
 }
 
-// These two round to nearest, ties to even.
+// These three round to nearest, ties to even.
 constexpr std::uint16_t float_to_fp16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t sign = (bits >> 16U) & 0x8000U;
@@ -68,6 +86,24 @@ constexpr std::uint16_t float_to_bf16(float value) {
   return shift_to_nearest(bits, 16);
 }
 
+/// What is too large becomes infinity, or in e4m3 NaN.
+constexpr std::uint8_t float_to_fp8(Dtype dtype, float value) {
+  const bool e4m3 = dtype == Dtype::e4m3;
+  const std::uint32_t dropped = e4m3 ? 20 : 21;
+  const std::uint32_t least_exponent = e4m3 ? 127 - 6 : 127 - 14;
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  const std::uint32_t exponent = magnitude >> 23U;
+  const std::uint32_t normal =
+      std::min(shift_to_nearest(magnitude - ((least_exponent - 1) << 23U), dropped), e4m3 ? 0x7fU : 0x7cU);
+  const std::uint32_t subnormal =
+      shift_to_nearest((magnitude & 0x7fffffU) | 0x800000U,
+                       dropped + least_exponent - std::clamp(exponent, least_exponent - 6, least_exponent));
+  return ((bits >> 24U) & 0x80U) | (magnitude > 0x7f800000U      ? 0x7fU
+                                    : exponent >= least_exponent ? normal
+                                                                 : subnormal);
+}
+
 /// Reads one element, which need not be aligned.
 ATTNFUZZ_ANYWHERE float load(Dtype dtype, const std::byte* source) {
   if (dtype == Dtype::fp32) {
@@ -75,6 +111,7 @@ ATTNFUZZ_ANYWHERE float load(Dtype dtype, const std::byte* source) {
     std::memcpy(&value, source, sizeof value);
     return value;
   }
+  if (is_fp8(dtype)) return fp8_to_float(dtype, static_cast<std::uint8_t>(*source));
   std::uint16_t bits = 0;
   std::memcpy(&bits, source, sizeof bits);
   return dtype == Dtype::fp16 ? fp16_to_float(bits) : bf16_to_float(bits);
@@ -84,6 +121,10 @@ ATTNFUZZ_ANYWHERE float load(Dtype dtype, const std::byte* source) {
 ATTNFUZZ_ANYWHERE void store(Dtype dtype, float value, std::byte* target) {
   if (dtype == Dtype::fp32) {
     std::memcpy(target, &value, sizeof value);
+    return;
+  }
+  if (is_fp8(dtype)) {
+    *target = std::byte{float_to_fp8(dtype, value)};
     return;
   }
   const std::uint16_t bits = dtype == Dtype::fp16 ? float_to_fp16(value) : float_to_bf16(value);

@@ -48,6 +48,16 @@ enum class Feature {
   prompt_phase,
   padding,
   micro_batches,
+  // Of these, the first three change the answer. A run takes its directed cases in the order of this list.
+  chunk,
+  tree,
+  descale,
+  descale_per_head,
+  fp8_kv,
+  fp8_qkv,
+  mla,
+  mla_absorbed,
+  cache_layout,
 };
 
 constexpr auto names(Feature) {
@@ -58,17 +68,19 @@ constexpr auto names(Feature) {
                     "rows_without_keys", "permuted_pages", "shared_pages", "strides", "fused_kv",
                     "broadcast_kv", "far_offsets", "stream", "bool_mask", "additive_mask", "broadcast_mask",
                     "append", "expired_pages", "planner", "reorder", "uniform", "prompt_phase", "padding",
-                    "micro_batches"};
+                    "micro_batches", "chunk", "tree", "descale", "descale_per_head", "fp8_kv", "fp8_qkv", "mla",
+                    "mla_absorbed", "cache_layout"};
   // clang-format on
 }
 
 using Features = EnumSet<Feature>;
 
 /// The features whose absence gives another answer.
-inline constexpr Features kMathFeatures{Feature::causal, Feature::top_left,          Feature::window,
-                                        Feature::scale,  Feature::softcap,           Feature::temperature,
-                                        Feature::alibi,  Feature::alibi_per_request, Feature::sinks,
-                                        Feature::gqa};
+inline constexpr Features kMathFeatures{
+    Feature::causal,  Feature::top_left,    Feature::window, Feature::scale,
+    Feature::softcap, Feature::temperature, Feature::alibi,  Feature::alibi_per_request,
+    Feature::sinks,   Feature::gqa,         Feature::chunk,  Feature::tree,
+    Feature::descale};
 
 inline constexpr Features kPlannerFeatures{Feature::planner,      Feature::reorder, Feature::uniform,
                                            Feature::prompt_phase, Feature::padding, Feature::micro_batches};

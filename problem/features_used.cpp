@@ -8,28 +8,23 @@ namespace attnfuzz {
 namespace {
 
 bool has_row_without_keys(const Options& options, const Request& request) {
-  if (request.q_len == 0) return false;
-  if (request.kv_len == 0) return true;
-  const std::int64_t first = options.alignment == Alignment::top_left ? 0 : request.kv_len - request.q_len;
-  const std::int64_t last = first + request.q_len - 1;
-  const int right = options.causal ? 0 : options.window_right;
-  return (right >= 0 && first + right < 0) ||
-         (options.window_left >= 0 && last - options.window_left >= request.kv_len);
+  const auto sees_none = [&](int row) {
+    const KeysSeen keys = keys_seen(options, request, row);
+    return keys.first >= keys.end;
+  };
+  return request.q_len > 0 && (sees_none(0) || sees_none(request.q_len - 1));
 }
 
 bool mask_empties_a_row(const Call& call) {
-  const Options& options = call.options;
+  if (call.has_tree()) {
+    return std::any_of(call.requests.begin(), call.requests.end(),
+                       [](const Request& request) { return request.q_len > request.kv_len; });
+  }
   const Extents extents = extents_of(call);
-  const int right = options.causal ? 0 : options.window_right;
   const int heads = call.mask->broadcast.has(Axis::head) ? 1 : call.heads.q;
   for (const Request& request : call.requests) {
     for (int row = 0; row < request.q_len; ++row) {
-      const std::int64_t position =
-          options.alignment == Alignment::top_left ? row : request.kv_len - request.q_len + row;
-      const std::int64_t first =
-          options.window_left < 0 ? 0 : std::max<std::int64_t>(position - options.window_left, 0);
-      const std::int64_t end =
-          right < 0 ? request.kv_len : std::min<std::int64_t>(position + right + 1, request.kv_len);
+      const auto [first, end] = keys_seen(call.options, request, row);
       for (int head = 0; head < heads; ++head) {
         const MaskRow mask = mask_row(call, extents, request, head, row);
         std::int64_t key = mask.own_key() >= first && mask.own_key() < end ? mask.own_key() : first;
@@ -81,12 +76,23 @@ Features placement_features(const Call& call) {
   used.set(Feature::stream, placement.launch == Launch::stream);
   used.set(Feature::graph, placement.launch == Launch::graph);
   used.set(Feature::fused_kv, placement.fused_kv);
+  used.set(Feature::cache_layout, placement.cache.has_value());
   used.set(Feature::broadcast_kv, call.broadcast_kv);
   if (placement.fused_kv || (placement.paging && placement.paging->table_pad > 0)) used.set(Feature::strides);
   const Extents extents = extents_of(call);
   for (const Tensor tensor : tensors_of(call)) {
     if (layout_of(placement, tensor) != Layout{}) used.set(Feature::strides);
     if (geometry_of(call, extents, tensor).span > std::int64_t{1} << 30) used.set(Feature::far_offsets);
+  }
+  return used;
+}
+
+Features fp8_features(const Fp8& fp8) {
+  Features used{Feature::fp8_kv};
+  used.set(Feature::fp8_qkv, fp8.with_q);
+  for (const auto descale : kDescales) {
+    if (!(fp8.*descale).empty()) used.set(Feature::descale);
+    if ((fp8.*descale).size() > 1) used.set(Feature::descale_per_head);
   }
   return used;
 }
@@ -108,11 +114,16 @@ Features features_used(const Call& call) {
   used.set(Feature::sinks, !options.sinks.empty());
   used.set(Feature::gqa, call.heads.group() > 1);
   used.set(Feature::append, call.append);
-  if (call.mask) {
+  used.set(Feature::chunk, options.chunk > 0);
+  used.set(Feature::tree, call.has_tree());
+  if (call.mask && !call.has_tree()) {
     used.set(call.mask->type == MaskType::boolean ? Feature::bool_mask : Feature::additive_mask);
     used.set(Feature::broadcast_mask, !call.mask->broadcast.empty());
-    if (mask_empties_a_row(call)) used.set(Feature::rows_without_keys);
   }
+  if (call.mask && mask_empties_a_row(call)) used.set(Feature::rows_without_keys);
+  if (call.fp8) used = used | fp8_features(*call.fp8);
+  used.set(Feature::mla, !call.v_in_k && have_same_sizes(call.heads, kMlaHeads));
+  used.set(Feature::mla_absorbed, call.v_in_k);
   used.set(Feature::v_head_size, call.heads.v_size != call.heads.qk_size);
   return used;
 }

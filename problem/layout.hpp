@@ -38,6 +38,15 @@ struct Geometry {
   std::int64_t offset = 0;
   /// From the start of the buffer to just past the last element. Stops growing at kSaturated.
   std::int64_t span = 0;
+  /// Unless 0, the columns lie in groups of so many, which start `group_stride` apart.
+  std::int64_t group = 0;
+  std::int64_t group_stride = 0;
+
+  /// From a row's first element.
+  std::int64_t column_offset(std::int64_t column) const {
+    if (group == 0) return column * strides[Axis::column];
+    return column / group * group_stride + column % group * strides[Axis::column];
+  }
 };
 
 /// `layout.order` must be empty or a permutation of `axes`.

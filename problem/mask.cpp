@@ -16,8 +16,22 @@ std::uint64_t mixed(std::uint64_t bits, std::int64_t part) {
 
 }  // namespace
 
+int parent_in_tree(const Mask& tree, int sequence, int node) {
+  if (node < std::ssize(tree.parents)) return tree.parents[node];
+  if (node == 0 || !tree.parents.empty()) return node - 1;
+  const std::uint64_t request_bits = mixed(tree.seed, sequence);
+  const std::uint64_t bits = mixed(request_bits, node);
+  // Bushy, deep or binary.
+  if (request_bits % 3 == 0) return static_cast<int>(bits % static_cast<unsigned>(node));
+  return request_bits % 3 == 1 ? std::max(node - 1 - static_cast<int>(bits % 3), 0) : (node - 1) / 2;
+}
+
 MaskRow::MaskRow(const Mask& mask, int sequence, int head, int row, std::int64_t position, int kv_len)
-    : mask_(mask), row_(mask.broadcast.has(Axis::token) ? 0 : row) {
+    : mask_(mask), row_(mask.broadcast.has(Axis::token) ? 0 : row), first_node_(position - row) {
+  if (mask.pattern == MaskPattern::tree) {
+    on_path_.resize(row + 1);
+    for (int node = row; node >= 0; node = parent_in_tree(mask, sequence, node)) on_path_[node] = true;
+  }
   const std::uint64_t request_bits = mixed(mask.seed, mask.broadcast.has(Axis::batch) ? 0 : sequence);
   const int keys = std::max(kv_len, 1);
   if (mask.broadcast.has(Axis::token)) position = mask.pattern == MaskPattern::leading ? keys : 0;
@@ -28,10 +42,15 @@ MaskRow::MaskRow(const Mask& mask, int sequence, int head, int row, std::int64_t
 }
 
 bool MaskRow::hides(int key) const {
+  if (mask_.pattern == MaskPattern::tree) {
+    const std::int64_t node = key - first_node_;
+    return node > row_ || (node >= 0 && !on_path_[node]);
+  }
   if (mask_.empty_rows && row_bits_ % 4 == 0) return true;
   if (key == own_key_ || mask_.broadcast.has(Axis::column)) return false;
   switch (mask_.pattern) {
-    case MaskPattern::none: break;
+    case MaskPattern::none:
+    case MaskPattern::tree: break;
     case MaskPattern::random: return mixed(row_bits_, key) % 4 == 0;
     case MaskPattern::sparse: return mixed(row_bits_, key) % 16 != 0;
     case MaskPattern::leading: return key < edge_;

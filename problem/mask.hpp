@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "problem/dtype.hpp"
 #include "problem/layout.hpp"
@@ -16,9 +17,9 @@ constexpr auto names(MaskType) { return std::array{"bool", "same", "fp16", "bf16
 constexpr MaskType mask_type_of(Dtype dtype) { return static_cast<MaskType>(static_cast<int>(dtype) + 2); }
 
 /// Which keys are hidden. docs/case-format.md defines each.
-enum class MaskPattern { none, random, sparse, leading, trailing, blocks };
+enum class MaskPattern { none, random, sparse, leading, trailing, blocks, tree };
 constexpr auto names(MaskPattern) {
-  return std::array{"none", "random", "sparse", "leading", "trailing", "blocks"};
+  return std::array{"none", "random", "sparse", "leading", "trailing", "blocks", "tree"};
 }
 
 /// What an additive mask has for a hidden key.
@@ -40,6 +41,9 @@ struct Mask {
   float bias = 0;           ///< An additive mask has values up to this size for the keys that it shows.
   EnumSet<Axis> broadcast;  ///< The axes along which it does not change.
   Broadcasting broadcasting = Broadcasting::size_one;
+  /// Of a tree's first nodes, in every request; -1 is none. Further nodes follow in a chain. Without any, the
+  /// seed gives each sequence a tree of its own.
+  std::vector<int> parents;
 
   /// For a boolean mask, the type of the additive one that the oracle gets.
   Dtype dtype(Dtype of_q) const {
@@ -47,6 +51,16 @@ struct Mask {
   }
   bool operator==(const Mask&) const = default;
 };
+
+/// A request's rows are the nodes of a draft tree. Each sees the keys before the first, its ancestors' and
+/// its own. No other member of such a mask may change.
+inline Mask tree_mask(std::uint32_t seed, std::vector<int> parents = {}) {
+  return {
+      .pattern = MaskPattern::tree, .seed = seed, .broadcast = {Axis::head}, .parents = std::move(parents)};
+}
+
+/// An earlier node of the sequence's tree, or -1.
+int parent_in_tree(const Mask& tree, int sequence, int node);
 
 /// One row of a mask. Along a broadcast axis, its coordinate is ignored.
 class MaskRow {
@@ -66,6 +80,8 @@ class MaskRow {
   int edge_;
   std::uint64_t head_bits_;
   std::uint64_t row_bits_;
+  std::int64_t first_node_;  ///< Its key.
+  std::vector<bool> on_path_;
 };
 
 }  // namespace attnfuzz

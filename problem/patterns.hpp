@@ -105,7 +105,7 @@ ATTNFUZZ_ANYWHERE void q(const Fields& values, RowId row, std::span<float> colum
 }
 
 template <class Fields>
-ATTNFUZZ_ANYWHERE void k(const Fields& values, RowId row, std::span<float> columns) {
+ATTNFUZZ_ANYWHERE void k_before_gain(const Fields& values, RowId row, std::span<float> columns) {
   const RowBits bits(values.seed, Stream::k, row);
   bits.fill_normal(1, columns);
   switch (values.scores) {
@@ -125,6 +125,13 @@ ATTNFUZZ_ANYWHERE void k(const Fields& values, RowId row, std::span<float> colum
       return;
     case ScorePattern::needle: columns[0] = row.position == values.needle ? 16 : 0; return;
   }
+}
+
+template <class Fields>
+ATTNFUZZ_ANYWHERE void k(const Fields& values, RowId row, std::span<float> columns) {
+  k_before_gain(values, row, columns);
+  if (values.k_gain == 1) return;
+  for (float& column : columns) column *= values.k_gain;
 }
 
 template <class Fields>

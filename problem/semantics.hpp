@@ -20,6 +20,14 @@ struct Heads {
   bool operator==(const Heads&) const = default;
 };
 
+// The two shapes of DeepSeek's multi-head latent attention. In the absorbed one, V is K's first columns.
+inline constexpr Heads kMlaHeads{.qk_size = 192, .v_size = 128};
+inline constexpr Heads kAbsorbedHeads{.qk_size = 576, .v_size = 512};
+
+constexpr bool have_same_sizes(const Heads& a, const Heads& b) {
+  return a.qk_size == b.qk_size && a.v_size == b.v_size;
+}
+
 /// Where row i of a request stands among its keys: at kv_len - q_len + i, or at i. The causal mask, the
 /// window, ALiBi and the temperature all follow from that position.
 enum class Alignment { bottom_right, top_left };
@@ -35,6 +43,7 @@ struct Options {
   float softcap = 0;           ///< 0 is off.
   int temperature_len = 0;     ///< xAI's; 0 is off, and 1 is invalid.
   std::vector<float> sinks;    ///< One logit per query head, or none.
+  int chunk = 0;               ///< A row sees only the keys of its own run of this many positions; 0 is off.
 
   bool operator==(const Options&) const = default;
 };
@@ -69,10 +78,17 @@ enum class Step {
   narrow_partials,  ///< Partial results or the running output are kept in the output's 16-bit type.
   narrow_scores,    ///< Scores are stored in Q's type.
   flush_fp16,       ///< fp16 subnormals are flushed to zero.
+  // These count only in a call whose K and V are FP8.
+  descaled_kv,  ///< K and V are multiplied by their descales, then rounded to Q's 16-bit type.
+  fp8_q,        ///< Q is rounded to K's type.
+  fp8_weights,  ///< Weights are rounded to V's type, before they are normalised.
+  fp8_sums,     ///< A product of two FP8 operands is summed with 13 fraction bits, as on Hopper.
 };
 constexpr auto names(Step) {
-  return std::array{"scaled_q", "approx_tanh", "tf32", "narrow_partials", "narrow_scores", "flush_fp16"};
+  return std::array{"scaled_q",   "approx_tanh", "tf32",  "narrow_partials", "narrow_scores",
+                    "flush_fp16", "descaled_kv", "fp8_q", "fp8_weights",     "fp8_sums"};
 }
+inline constexpr EnumSet<Step> kFp8Steps{Step::descaled_kv, Step::fp8_q, Step::fp8_weights, Step::fp8_sums};
 
 struct Arithmetic {
   EnumSet<Step> steps;

@@ -31,23 +31,36 @@ Geometry mask_geometry(const Call& call, const Extents& extents) {
 }
 
 Geometry cache_geometry(const Call& call, const Extents& extents, Tensor tensor) {
+  if (call.v_in_k && tensor == Tensor::v) {
+    Geometry geometry = cache_geometry(call, extents, Tensor::k);
+    geometry.sizes[Axis::column] = call.heads.v_size;
+    return geometry;
+  }
   const Placement& placement = call.placement;
+  const auto& named = placement.cache;
+  const bool fused = named ? is_fused(*named) : placement.fused_kv;
   const int columns = tensor == Tensor::k ? call.heads.qk_size : call.heads.v_size;
   PerAxis sizes;
-  sizes[Axis::kv] = 2;
+  sizes[Axis::kv] = call.v_in_k ? 1 : 2;
   sizes[Axis::page] = placement.paging ? placement.paging->pool_pages : 1;
   sizes[Axis::batch] = extents.batch;
   sizes[Axis::token] =
       placement.form == Form::thd ? extents.kv_rows : extents.max_kv_len + placement.spare_keys;
   if (placement.paging) sizes[Axis::token] = placement.paging->page_size;
   sizes[Axis::head] = call.broadcast_kv ? 1 : call.heads.kv;
-  sizes[Axis::column] = placement.fused_kv ? std::max(call.heads.qk_size, call.heads.v_size) : columns;
+  sizes[Axis::column] = fused ? std::max(call.heads.qk_size, call.heads.v_size) : columns;
 
-  Geometry geometry = lay_out(layout_of(placement, tensor), axes_of(placement, tensor), sizes);
+  const std::vector<Axis> axes = axes_of(placement, tensor);
+  Geometry geometry = named ? lay_out({order_of(*named, tensor == Tensor::v)}, axes, sizes)
+                            : lay_out(layout_of(placement, tensor), axes, sizes);
+  if (named == CacheLayout::vllm_v0 && tensor == Tensor::k) {
+    geometry.group = geometry.strides[Axis::token] = std::gcd(columns, 16 / element_bytes(call, tensor));
+    geometry.group_stride = geometry.group * sizes[Axis::token];
+  }
   geometry.sizes[Axis::head] = call.heads.kv;
   geometry.sizes[Axis::column] = columns;
   if (call.broadcast_kv) geometry.strides[Axis::head] = 0;
-  if (placement.fused_kv) {
+  if (fused) {
     if (tensor == Tensor::v && geometry.span > geometry.offset) geometry.offset += geometry.strides[Axis::kv];
     std::erase(geometry.axes, Axis::kv);
   }
@@ -122,12 +135,18 @@ Layout& layout_of(Placement& placement, Tensor tensor) {
 
 Dtype dtype_of(const Call& call, Tensor tensor) {
   if (tensor == Tensor::mask && call.mask) return call.mask->dtype(call.dtype);
-  return tensor == Tensor::lse ? Dtype::fp32 : call.dtype;
+  if (tensor == Tensor::lse) return Dtype::fp32;
+  const bool of_keys = is_cache(tensor) || tensor == Tensor::k_new || tensor == Tensor::v_new;
+  return call.fp8 && (of_keys || (tensor == Tensor::q && call.fp8->with_q)) ? call.fp8->dtype : call.dtype;
+}
+
+bool shares_buffer(const Call& call) {
+  const Placement& placement = call.placement;
+  return call.v_in_k || placement.fused_kv || (placement.cache && is_fused(*placement.cache));
 }
 
 int element_bytes(const Call& call, Tensor tensor) {
-  const bool boolean = tensor == Tensor::mask && call.mask && call.mask->type == MaskType::boolean;
-  return boolean ? 1 : bytes_of(dtype_of(call, tensor));
+  return is_boolean(call, tensor) ? 1 : bytes_of(dtype_of(call, tensor));
 }
 
 std::vector<Tensor> tensors_of(const Call& call) {
@@ -155,6 +174,19 @@ Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor) {
   return lay_out(layout_of(call.placement, tensor), axes_of(call.placement, tensor), sizes);
 }
 
+KeysSeen keys_seen(const Options& options, const Request& request, int row) {
+  const std::int64_t position =
+      options.alignment == Alignment::top_left ? row : std::int64_t{request.kv_len} - request.q_len + row;
+  const int right = options.causal ? 0 : options.window_right;
+  KeysSeen keys{0, request.kv_len};
+  if (options.window_left >= 0) keys.first = std::max(keys.first, position - options.window_left);
+  if (right >= 0) keys.end = std::min(keys.end, position + right + 1);
+  if (options.chunk == 0) return keys;
+  if (position < 0) return {0, 0};
+  const std::int64_t start = position - position % options.chunk;
+  return {std::max(keys.first, start), std::min(keys.end, start + options.chunk)};
+}
+
 MaskRow mask_row(const Call& call, const Extents& extents, const Request& request, int head, int row) {
   const bool shared = call.mask->broadcast.has(Axis::batch);
   const int q_len = shared ? extents.max_q_len : request.q_len;
@@ -164,7 +196,10 @@ MaskRow mask_row(const Call& call, const Extents& extents, const Request& reques
 }
 
 std::int64_t page_pitch(const Call& call, Tensor tensor) {
-  Call shape{.heads = call.heads, .broadcast_kv = call.broadcast_kv, .placement = call.placement};
+  Call shape{.heads = call.heads,
+             .broadcast_kv = call.broadcast_kv,
+             .placement = call.placement,
+             .v_in_k = call.v_in_k};
   shape.placement.paging->pool_pages = 1;
   const std::int64_t one = geometry_of(shape, {}, tensor).span;
   shape.placement.paging->pool_pages = 2;
@@ -198,12 +233,9 @@ std::optional<std::int64_t> pages_in_order(std::span<const Request> requests) {
 
 int expired_pages(const Call& call, const Request& request) {
   const Paging& paging = *call.placement.paging;
-  const Options& options = call.options;
-  if (paging.expired == Expired::kept || options.window_left < 0 || options.alignment == Alignment::top_left)
-    return 0;
-  const std::int64_t first_seen =
-      std::int64_t{request.kv_len} - std::max(request.q_len, 1) - options.window_left;
-  return static_cast<int>(std::max<std::int64_t>(first_seen, 0) / paging.page_size);
+  if (paging.expired == Expired::kept || call.options.alignment == Alignment::top_left) return 0;
+  const Request with_a_row{.q_len = std::max(request.q_len, 1), .kv_len = request.kv_len};
+  return static_cast<int>(keys_seen(call.options, with_a_row, 0).first / paging.page_size);
 }
 
 std::int64_t work_of(const Call& call) {

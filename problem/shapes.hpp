@@ -40,14 +40,28 @@ Layout& layout_of(Placement& placement, Tensor tensor);
 
 Dtype dtype_of(const Call& call, Tensor tensor);
 
+inline bool is_boolean(const Call& call, Tensor tensor) {
+  return tensor == Tensor::mask && call.mask && call.mask->type == MaskType::boolean;
+}
+
 /// 1 for a boolean mask, whatever dtype_of() says.
 int element_bytes(const Call& call, Tensor tensor);
+
+/// Whether V lies in K's buffer.
+bool shares_buffer(const Call& call);
 
 /// The tensors that the call passes.
 std::vector<Tensor> tensors_of(const Call& call);
 
 /// Fused K and V get geometries that differ in offset and share a span.
 Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor);
+
+/// The keys [first, end) that the causal mask, the window and the chunk leave to a row.
+struct KeysSeen {
+  std::int64_t first;
+  std::int64_t end;
+};
+KeysSeen keys_seen(const Options& options, const Request& request, int row);
 
 /// A row of the call's mask. `extents` are the call's own.
 MaskRow mask_row(const Call& call, const Extents& extents, const Request& request, int head, int row);

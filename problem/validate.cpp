@@ -51,6 +51,7 @@ void check_options(const Call& call, const std::string& path) {
   const Options& options = call.options;
   check_range(path, ".window_left", options.window_left, -1, INT_MAX);
   check_range(path, ".window_right", options.window_right, -1, INT_MAX);
+  check_range(path, ".chunk", options.chunk, 0, INT_MAX);
   check_finite(path, ".scale", options.scale.value_or(1));
   check_finite(path, ".softcap", options.softcap);
   if (options.softcap < 0) refuse(path + ".softcap", "must be positive, or 0 for none");
@@ -61,6 +62,38 @@ void check_options(const Call& call, const std::string& path) {
   check_per_head(path, ".alibi_slopes", call.slopes, call.heads.q);
 }
 
+void check_types(const Call& call, const std::string& path) {
+  if (is_fp8(call.dtype))
+    refuse(path + ".dtype",
+           R"(is the output's type, and cannot have 8 bits; those of the inputs go under "fp8")");
+  if (!call.fp8) return;
+  const Fp8& fp8 = *call.fp8;
+  if (!is_fp8(fp8.dtype)) refuse(path + ".fp8.dtype", "must be one of " + kFp8Dtypes.text());
+  if (!fp8.with_q && !fp8.q_descale.empty()) refuse(path + ".fp8.q_descale", "needs with_q");
+  for (std::size_t i = 0; i < kDescales.size(); ++i) {
+    const std::vector<float>& descales = fp8.*kDescales[i];
+    const std::string field = path + ".fp8." + kDescaleNames[i];
+    if (descales.size() > 1 && std::ssize(descales) != call.heads.kv)
+      refuse(field, fmt::format("has {} entries, but there are {} KV heads", descales.size(), call.heads.kv));
+    for (const float descale : descales) {
+      if (!(descale >= 1 / limits::kDescale && descale <= limits::kDescale))
+        refuse(field, "must be from 2^-20 to 2^20");
+    }
+  }
+}
+
+void check_cache_form(const Call& call, const std::string& path) {
+  const Placement& placement = call.placement;
+  const bool own_v = placement.fused_kv || placement.v != Layout{};
+  if (placement.cache && (!placement.paging || own_v || placement.k != Layout{}))
+    refuse(path + ".placement.cache", "needs paging, and takes the place of the layouts k, v and kv");
+  if (!call.v_in_k) return;
+  const std::string field = path + ".compute.v_in_k";
+  if (call.heads.v_size >= call.heads.qk_size) refuse(field, "needs a v_size below qk_size");
+  if (own_v || call.append || placement.cache == CacheLayout::vllm_v0)
+    refuse(field, "cannot go with append, the layouts v and kv, or the cache vllm_v0");
+}
+
 void check_request(const Call& call, const Request& request, const std::string& path) {
   check_range(path, ".sequence", request.sequence, 0, INT_MAX);
   check_range(path, ".q_len", request.q_len, 0, limits::kLength);
@@ -69,6 +102,9 @@ void check_request(const Call& call, const Request& request, const std::string& 
     check_range(path, ".prefix.sequence", request.prefix->sequence, 0, INT_MAX);
     check_range(path, ".prefix.len", request.prefix->len, 0, limits::kLength);
   }
+  if (std::ssize(request.path) > request.kv_len)
+    refuse(path + ".path", "has more entries than there are keys");
+  for (const int position : request.path) check_range(path, ".path", position, 0, limits::kLength);
   check_per_head(path, ".alibi_slopes", request.slopes, call.heads.q);
   if (request.slopes.empty() == call.has_request_slopes()) {
     refuse(path + ".alibi_slopes", "either every request has slopes of its own or none has");
@@ -79,8 +115,9 @@ void check_request(const Call& call, const Request& request, const std::string& 
 }
 
 void check_values(const Values& values, const std::string& path) {
-  for (const auto& [field, gain] :
-       {std::pair{".score_gain", values.score_gain}, {".v_gain", values.v_gain}}) {
+  for (const auto& [field, gain] : {std::pair{".score_gain", values.score_gain},
+                                    {".v_gain", values.v_gain},
+                                    {".k_gain", values.k_gain}}) {
     if (!(std::abs(gain) <= limits::kGain))
       refuse(path + field, fmt::format("must be within +/- {}", limits::kGain));
   }
@@ -136,8 +173,9 @@ void check_pages(const Call& call, const std::string& path) {
         return request.sequence_at(position) == other.sequence_at(position);
       };
       const auto prefix_end = [](const Request& of) { return of.prefix ? of.prefix->len : 0; };
-      if (entry->second.index != i || !agree_at(first) || !agree_at(prefix_end(request)) ||
-          !agree_at(prefix_end(other))) {
+      const auto on_path = [&](const Request& of) { return last >= of.kv_len - std::ssize(of.path); };
+      if (entry->second.index != i || on_path(request) || on_path(other) || !agree_at(first) ||
+          !agree_at(prefix_end(request)) || !agree_at(prefix_end(other))) {
         refuse(field(),
                fmt::format(
                    "page {} already holds other keys; requests can share only the pages of a common prefix",
@@ -165,9 +203,21 @@ void check_append(const Call& call, const std::string& path) {
   }
 }
 
+void check_tree(const Call& call, const std::string& path) {
+  const Mask& tree = *call.mask;
+  if (tree != tree_mask(tree.seed, tree.parents)) refuse(path, "has only a seed and parents");
+  if (call.options.alignment == Alignment::top_left) refuse(path, "cannot go with the alignment top_left");
+  for (int node = 0; node < std::ssize(tree.parents); ++node) {
+    if (tree.parents[node] < -1 || tree.parents[node] >= node)
+      refuse(fmt::format("{}.parents[{}]", path, node), "must be an earlier node, or -1 for none");
+  }
+}
+
 void check_mask(const Call& call, const Extents& extents, const std::string& path) {
   const Mask& mask = *call.mask;
-  if (call.placement.form == Form::thd) refuse(path + ".mask", "needs a dense placement.form");
+  if (call.has_tree()) check_tree(call, path + ".tree");
+  if (call.placement.form == Form::thd && !call.has_tree())
+    refuse(path + ".mask", "needs a dense placement.form");
   if (mask.broadcast.has(Axis::kv) || mask.broadcast.has(Axis::page))
     refuse(path + ".mask.broadcast", "a mask's axes are batch, head, token and column");
   if (!(std::abs(mask.bias) <= limits::kBias))
@@ -199,8 +249,10 @@ std::int64_t resident_bytes(const Call& call, const Extents& extents, Tensor ten
       call.placement.form == Form::thd ? extents.q_rows : extents.batch * extents.max_q_len;
   const std::int64_t tokens = is_cache(tensor) ? extents.kv_rows + 2 : rows;
   const std::int64_t columns = geometry.sizes[Axis::column];
-  const std::int64_t row =
-      std::min(saturating_product({columns, geometry.strides[Axis::column], element}), columns * kChunkBytes);
+  const std::int64_t reach = geometry.group > 0
+                                 ? geometry.column_offset(columns)
+                                 : saturating_product({columns, geometry.strides[Axis::column]});
+  const std::int64_t row = std::min(saturating_product({reach, element}), columns * kChunkBytes);
   return std::min(geometry.span * element,
                   saturating_product({tokens, geometry.sizes[Axis::head], row + 2 * kChunkBytes}));
 }
@@ -244,7 +296,9 @@ void check_buffers(const Call& call, const Extents& extents, const std::string& 
 void validate_sizes(const Call& call, const std::string& path) {
   const std::string compute = path + ".compute";
   check_heads(call.heads, compute + ".heads");
+  check_types(call, compute);
   check_options(call, compute);
+  check_cache_form(call, path);
   if (std::ssize(call.requests) > limits::kRequests) {
     refuse(compute + ".requests", fmt::format("has more than the limit of {} requests", limits::kRequests));
   }
@@ -277,7 +331,8 @@ bool shares_graph(const Call& first, const Call& next) {
          first.slopes.size() == next.slopes.size() &&
          first.has_request_slopes() == next.has_request_slopes() && first.broadcast_kv == next.broadcast_kv &&
          first.requests.size() == next.requests.size() && first.placement == next.placement &&
-         first.mask == next.mask && first.append == next.append;
+         first.mask == next.mask && first.append == next.append && first.fp8 == next.fp8 &&
+         first.v_in_k == next.v_in_k;
 }
 
 void validate(const Case& c) {

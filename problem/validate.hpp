@@ -17,6 +17,7 @@ inline constexpr int kPageSize = 1 << 20;
 inline constexpr int kSplits = 1 << 16;
 inline constexpr int kProbes = 1024;
 inline constexpr float kGain = 0x1p20F;
+inline constexpr float kDescale = 0x1p20F;  ///< And its reciprocal is the least.
 inline constexpr float kBias = 0x1p14F;
 inline constexpr std::int64_t kElements = std::int64_t{1} << 30;  ///< Of one tensor, unused ones apart.
 inline constexpr std::int64_t kTableEntries = std::int64_t{1} << 24;

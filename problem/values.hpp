@@ -29,6 +29,7 @@ struct Values {
   ValuePattern v = ValuePattern::normal;
   float v_gain = 1;
   std::vector<int> probes;  ///< With n entries, column c shows the key at probes[c % n] + c / n.
+  float k_gain = 1;         ///< Lets K fill the range of an FP8 type.
 
   bool operator==(const Values&) const = default;
 };
@@ -44,6 +45,14 @@ struct RowId {
 void fill_q(const Values& values, RowId row, std::span<float> columns);
 void fill_k(const Values& values, RowId row, std::span<float> columns);
 void fill_v(const Values& values, RowId row, std::span<float> columns);
+
+// The same where K starts with the `latent` columns of V. Those follow V's pattern, and the rest make the
+// scores, unless both patterns are random.
+void fill_absorbed_q(const Values& values, RowId row, std::size_t latent, std::span<float> columns);
+void fill_absorbed_k(const Values& values, RowId row, std::size_t latent, std::span<float> columns);
+inline bool scores_use_latent(const Values& values) {
+  return values.v == ValuePattern::normal && values.scores <= ScorePattern::peaked;
+}
 
 /// The finaliser of SplitMix64.
 constexpr std::uint64_t mix_bits(std::uint64_t x) {

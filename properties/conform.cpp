@@ -23,7 +23,49 @@ void conform_paged_lengths(Call& call, const Contract& contract) {
     remove_feature(call, Feature::shared_pages);
 }
 
+void add_required_storage(Call& call, const Contract& contract) {
+  const Features always = contract.always;
+  if (always.has(Feature::fp8_kv) && !call.fp8) call.fp8 = Fp8{contract.fp8_dtypes.members().front()};
+  if (always.has(Feature::fp8_qkv)) call.fp8->with_q = true;
+  if (always.has(Feature::mla)) make_mla(call);
+  if (always.has(Feature::mla_absorbed)) make_absorbed(contract, call);
+  if (always.has(Feature::cache_layout) && call.placement.paging && !call.placement.cache) {
+    const std::vector<CacheLayout> layouts = cache_layouts_for(contract, call);
+    if (!layouts.empty()) call.placement.cache = layouts.front();
+  }
+}
+
+/// A call that has gained or lost FP8, or lost a shape of MLA, may have head sizes that only those allowed.
+void conform_head_sizes(Call& call, const Contract& contract) {
+  if ((contract.features & Features{Feature::fp8_kv, Feature::mla, Feature::mla_absorbed}).empty() ||
+      contract.takes_as_mla(call))
+    return;
+  const Heads before = call.heads;
+  for (int* size : {&call.heads.qk_size, &call.heads.v_size})
+    *size = contract.head_dims_for(call).nearest(*size);
+  if (call.heads != before) remove_feature(call, Feature::strides);
+}
+
 }  // namespace
+
+void make_mla(Call& call) {
+  call.heads.qk_size = kMlaHeads.qk_size;
+  call.heads.v_size = kMlaHeads.v_size;
+  call.v_in_k = false;
+}
+
+void make_absorbed(const Contract& contract, Call& call) {
+  const int heads = contract.has(Feature::gqa) ? call.heads.q : 1;
+  call.heads = kAbsorbedHeads;
+  call.heads.q = heads;
+  call.v_in_k = true;
+}
+
+std::vector<CacheLayout> cache_layouts_for(const Contract& contract, const Call& call) {
+  EnumSet<CacheLayout> layouts = contract.cache_layouts;
+  if (call.v_in_k) layouts.set(CacheLayout::vllm_v0, false);
+  return layouts.members();
+}
 
 void conform_lengths(Call& call, const Contract& contract) {
   using enum LengthRule;
@@ -65,8 +107,9 @@ void conform_pairs(Call& call, const Contract& contract) {
           remove_feature(call, feature);
       }
     }
-    if (features_used(call) == before) return;
+    if (features_used(call) == before) break;
   }
+  conform_head_sizes(call, contract);
 }
 
 void conform(Call& call, const Contract& contract) {
@@ -77,12 +120,12 @@ void conform(Call& call, const Contract& contract) {
   if (contract.always.has(Feature::append)) call.append = true;
   if (options.window_left >= 0) options.window_left = std::max(options.window_left, contract.min_window);
   call.placement.form = contract.form;
+  add_required_storage(call, contract);
   repair(call);
   // Removing one feature can bring in another: a request without keys becomes one without rows, say.
   for (int pass = 0; pass < 2; ++pass) {
     conform_paged_lengths(call, contract);
-    for (const Feature feature : (features_used(call) - contract.features).members())
-      remove_feature(call, feature);
+    for (const Feature feature : unclaimed(contract, call).members()) remove_feature(call, feature);
     conform_pairs(call, contract);
   }
   align_mask(contract, call);

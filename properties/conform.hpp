@@ -16,4 +16,11 @@ void conform_lengths(Call& call, const Contract& contract);
 /// Only the rules for pairs of features.
 void conform_pairs(Call& call, const Contract& contract);
 
+// These give a call's heads the two shapes of MLA.
+void make_mla(Call& call);
+void make_absorbed(const Contract& contract, Call& call);
+
+/// Those of the contract that the call can have.
+std::vector<CacheLayout> cache_layouts_for(const Contract& contract, const Call& call);
+
 }  // namespace attnfuzz

@@ -27,12 +27,15 @@ void use_pages(const Contract& contract, Call& call) {
 
 /// Padding that keeps every stride aligned.
 void pad_rows(const Contract& contract, Call& call) {
-  const int unit = std::max(1, contract.alignment / bytes_of(call.dtype));
+  const int unit = std::max(1, contract.alignment / element_bytes(call, Tensor::k));
   int extra = 0;
   for (const Tensor tensor : {Tensor::q, Tensor::k, Tensor::v, Tensor::out}) {
     const std::vector<Axis> axes = axes_of(call.placement, tensor);
+    const bool of_v = contract.takes_as_mla(call) &&
+                      (tensor == Tensor::out || (tensor == Tensor::v && !call.placement.fused_kv));
+    const int size = of_v ? call.heads.v_size : call.heads.qk_size;
     layout_of(call.placement, tensor).pad[axes[axes.size() - 2]] =
-        round_up(call.heads.qk_size, unit) - call.heads.qk_size + (extra += unit);
+        round_up(size, unit) - size + (extra += unit);
   }
 }
 
@@ -78,10 +81,42 @@ void add_math(const Contract& contract, Feature feature, Call& call) {
       call.requests.front().slopes = {0.5F, 0.125F};
       call.requests.back().slopes = {0.0625F, 1};
       return;
+    case Feature::chunk: options.chunk = 7; return;
+    case Feature::tree:
+      options.alignment = Alignment::bottom_right;
+      call.mask = tree_mask(0, {-1, 0, 0, 1, 0});
+      return;
     case Feature::sinks: options.sinks = {3, 4}; return;
     case Feature::gqa:
       call.heads.kv = contract.max_heads >= 4 ? 2 : 1;
       call.heads.q = std::min(2 * call.heads.kv, contract.max_heads);
+      return;
+    default: return;
+  }
+}
+
+void add_storage(const Contract& contract, Feature feature, Call& call) {
+  const auto fp8 = [&]() -> Fp8& {
+    return call.fp8 ? *call.fp8 : call.fp8.emplace(Fp8{contract.fp8_dtypes.members().front()});
+  };
+  switch (feature) {
+    case Feature::fp8_kv: fp8(); return;
+    case Feature::fp8_qkv: fp8().with_q = true; return;
+    case Feature::descale:
+      fp8().k_descale = {1.7F};
+      fp8().v_descale = {0.3F};
+      if (fp8().with_q) fp8().q_descale = {0.8F};
+      return;
+    case Feature::descale_per_head:
+      fp8().k_descale = {1.7F, 0.6F};
+      fp8().v_descale = {0.3F, 2.1F};
+      return;
+    case Feature::mla: return make_mla(call);
+    case Feature::mla_absorbed: return make_absorbed(contract, call);
+    case Feature::cache_layout:
+      use_pages(contract, call);
+      if (const auto layouts = cache_layouts_for(contract, call); !layouts.empty())
+        call.placement.cache = layouts.back();
       return;
     default: return;
   }
@@ -161,6 +196,7 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
 
 void add_feature(const Contract& contract, Feature feature, Call& call) {
   add_math(contract, feature, call);
+  add_storage(contract, feature, call);
   add_placement(contract, feature, call);
 }
 
@@ -181,6 +217,7 @@ Case alignment_sweep(const Contract& contract, std::int64_t lap) {
   Call call = plain_call(contract);
   const int size = contract.head_dims.nearest(16);
   call.heads = {1, 1, size, size};
+  call.v_in_k = false;
   call.options.causal = contract.has(Feature::causal);
   call.requests.clear();
   // A warp's rows; a tile's; and part of a tile, in which the first row's window moves off key 0.

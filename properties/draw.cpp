@@ -54,8 +54,9 @@ Call draw_afresh(Choices& choices, const Contract& contract, Size size) {
 
 void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call) {
   draw_options(choices, contract, call);
+  draw_descales(choices, contract, call);
   draw_mask(choices, contract, call);
-  call.append = contract.has(Feature::append) && choices.one_in(2);
+  call.append = contract.has(Feature::append) && !call.v_in_k && choices.one_in(2);
   conform(call, contract);
   drop_a_huge_mask(call);
   draw_values(choices, call);

@@ -26,15 +26,22 @@ Call draw_small_call(Choices& choices, const Contract& contract, Size largest);
 
 /// Type, heads, page size and requests.
 void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call);
+/// Whether the inputs are FP8, and of which type.
+void draw_fp8(Choices& choices, const Contract& contract, Call& call);
+/// May give the heads one of the shapes of MLA.
+void draw_mla(Choices& choices, const Contract& contract, Call& call);
+/// May trade an absorbed call's rows for as many heads as a model has.
+void draw_many_absorbed_heads(Choices& choices, const Contract& contract, Call& call);
 void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call);
 /// Only the requests, for the heads that the call has. Not for Size::large.
 void draw_requests(Choices& choices, const Contract& contract, Size size, Call& call);
 /// New lengths for the requests that the call has. Not for Size::large.
 void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& call);
 void draw_options(Choices& choices, const Contract& contract, Call& call);
+void draw_descales(Choices& choices, const Contract& contract, Call& call);
 /// New slopes and sinks, where the call has them.
 void draw_per_head(Choices& choices, Call& call);
-/// Whether there is an explicit mask, its type and shape, and then its entries.
+/// Whether there is a tree or an explicit mask, its type and shape, and then its entries.
 void draw_mask(Choices& choices, const Contract& contract, Call& call);
 void draw_mask_entries(Choices& choices, const Contract& contract, Call& call);
 void drop_a_huge_mask(Call& call);
@@ -43,6 +50,7 @@ void draw_values(Choices& choices, Call& call);
 void draw_paging(Choices& choices, const Contract& contract, Call& call);
 /// Page ids and the size of the pool, for a paged call. Pages of a common prefix may be shared.
 void draw_pages(Choices& choices, const Contract& contract, Call& call);
+void draw_cache_layout(Choices& choices, const Contract& contract, Call& call);
 /// The layouts, the table's padding, and what fills and borders the buffers.
 void draw_layouts(Choices& choices, const Contract& contract, Call& call);
 /// Pads a mask that has a layout so that its rows, whose length is a request's, are aligned.

@@ -6,6 +6,10 @@ namespace attnfuzz {
 
 void draw_mask(Choices& choices, const Contract& contract, Call& call) {
   call.mask.reset();
+  if (contract.has(Feature::tree) && call.options.alignment == Alignment::bottom_right && choices.one_in(6)) {
+    call.mask = tree_mask(0);
+    return draw_mask_entries(choices, contract, call);
+  }
   const bool boolean = contract.has(Feature::bool_mask);
   const bool additive = contract.has(Feature::additive_mask);
   if (!(boolean || additive) || !choices.one_in(2)) return;
@@ -38,6 +42,7 @@ void draw_mask_entries(Choices& choices, const Contract& contract, Call& call) {
   if (!call.mask) return;
   Mask& mask = *call.mask;
   mask.seed = static_cast<std::uint32_t>(choices.below(1U << 16U));
+  if (call.has_tree()) return;
   mask.pattern = choices.pick({random, random, sparse, leading, leading, trailing, blocks, none});
   mask.empty_rows = contract.has(Feature::rows_without_keys) && choices.one_in(6);
   if (mask.type == MaskType::boolean) return;

@@ -66,6 +66,7 @@ void draw_options(Choices& choices, const Contract& contract, Call& call) {
   if (with(Feature::window, 3)) options.window_left = draw_window(choices, call, longest);
   if (with(Feature::right_window, options.causal ? 16 : 3))
     options.window_right = draw_window(choices, call, longest);
+  if (with(Feature::chunk, 6)) options.chunk = std::max(draw_window(choices, call, longest), 1);
   if (with(Feature::scale, 3)) options.scale = draw_scale(choices, contract);
   if (with(Feature::softcap, 4))
     options.softcap = choices.pick({1.0F, 0.25F, 2.5F, 5.0F, 30.0F, 50.0F, 500.0F});

@@ -131,11 +131,14 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   placement.fused_kv = false;
   for (const Tensor tensor : every<Tensor>()) layout_of(placement, tensor) = {};
   const bool strided = contract.has(Feature::strides) && !choices.one_in(3);
-  placement.fused_kv = strided && contract.has(Feature::fused_kv) && choices.one_in(4);
+  draw_cache_layout(choices, contract, call);
+  placement.fused_kv =
+      strided && !placement.cache && !call.v_in_k && contract.has(Feature::fused_kv) && choices.one_in(4);
   for (const Tensor tensor : tensors_of(call)) {
     const bool fused = placement.fused_kv && is_cache(tensor);
     if (!strided || (fused && tensor == Tensor::v) || (tensor == Tensor::lse && !contract.strided_lse))
       continue;
+    if ((is_cache(tensor) && placement.cache) || (tensor == Tensor::v && call.v_in_k)) continue;
     if (!fused && choices.between(0, 2) == 0) continue;
     layout_of(placement, tensor) = draw_layout(choices, contract, call, tensor);
     align_rows(contract, call, tensor);
@@ -159,9 +162,10 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   paging.padding = contract.any_table_padding
                        ? choices.pick({TablePadding::spare_page, TablePadding::minus_one, TablePadding::huge})
                        : TablePadding::spare_page;
-  paging.expired = contract.has(Feature::expired_pages) && call.options.window_left >= 0
-                       ? choices.pick({Expired::kept, Expired::padding, Expired::reused})
-                       : Expired::kept;
+  paging.expired =
+      contract.has(Feature::expired_pages) && (call.options.window_left >= 0 || call.options.chunk > 0)
+          ? choices.pick({Expired::kept, Expired::padding, Expired::reused})
+          : Expired::kept;
 }
 
 void align_mask(const Contract& contract, Call& call) {

@@ -19,8 +19,7 @@ Scale scale_of(Size size) {
   return size == Size::small ? Scale{6, 40, 200, 1 << 23} : Scale{12, 300, 1100, 1 << 26};
 }
 
-int draw_head_size(Choices& choices, const Contract& contract) {
-  const Sizes& sizes = contract.head_dims;
+int draw_head_size(Choices& choices, const Sizes& sizes) {
   if (!sizes.listed.empty()) return choices.pick(sizes.listed);
   if (choices.one_in(4)) return sizes.nearest(choices.between(1, sizes.max));
   return sizes.nearest(choices.pick({64, 64, 64, 128, 128, 128, 8, 16, 32, 72, 80, 96, 192, 256, sizes.max}));
@@ -159,7 +158,9 @@ void draw_large(Choices& choices, const Contract& contract, Call& call) {
   };
   const auto small_heads = [&](int group, int size) {
     set_heads(contract, 1, group, call.heads);
-    call.heads.qk_size = call.heads.v_size = contract.head_dims.nearest(std::min(call.heads.qk_size, size));
+    call.heads.qk_size = call.heads.v_size =
+        contract.head_dims_for(call).nearest(std::min(call.heads.qk_size, size));
+    call.v_in_k = false;
   };
   const auto small_pages = [&](int size) {
     auto& paging = call.placement.paging;
@@ -178,7 +179,11 @@ void draw_large(Choices& choices, const Contract& contract, Call& call) {
   switch (extreme) {
     case Extreme::keys_past_15_bits:
     case Extreme::keys_past_16_bits:  // A long history among short ones.
-      small_heads(choices.pick({1, 1, 2, 4}), 32);
+      if (contract.takes_as_mla(call)) {
+        set_heads(contract, 1, std::min(call.heads.group(), 2), call.heads);
+      } else {
+        small_heads(choices.pick({1, 1, 2, 4}), 32);
+      }
       short_requests(choices.between(1, 8), 8, 100);
       return set_one(few, (extreme == Extreme::keys_past_15_bits ? 1 << 15 : 1 << 16) + past);
     case Extreme::many_tiles: {
@@ -275,13 +280,15 @@ void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& c
 void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call) {
   call.placement.form = contract.form;
   call.dtype = choices.pick(contract.dtypes.members());
-  call.heads.qk_size = call.heads.v_size = draw_head_size(choices, contract);
+  draw_fp8(choices, contract, call);
+  call.heads.qk_size = call.heads.v_size = draw_head_size(choices, contract.head_dims_for(call));
   if (contract.has(Feature::v_head_size) && choices.one_in(4))
-    call.heads.v_size = draw_head_size(choices, contract);
+    call.heads.v_size = draw_head_size(choices, contract.head_dims_for(call));
   const int kv_heads = choices.pick({1, 1, 2, 2, 2, 3, 4, 8});
   const int group =
       choices.one_in(6) ? choices.between(2, 16) : choices.pick({1, 1, 1, 2, 2, 3, 4, 4, 5, 6, 8, 12});
   set_heads(contract, kv_heads, group, call.heads);
+  draw_mla(choices, contract, call);
   draw_paging(choices, contract, call);
 
   if (size == Size::large) {
@@ -295,7 +302,8 @@ void draw_shape(Choices& choices, const Contract& contract, Size size, Call& cal
   const Scale scale = scale_of(size);
   set_batch(contract, choices.between(1, scale.batch), call);
   draw_lengths(choices, contract, size, call);
-  fit(choices, contract, scale.work, call);
+  fit(choices, contract, scale.work * (call.v_in_k && size == Size::small ? 2 : 1), call);
+  if (size > Size::tiny) draw_many_absorbed_heads(choices, contract, call);
   draw_sharing(choices, contract, call);
 }
 

@@ -19,10 +19,14 @@ int draw_edge(Choices& choices, const Call& call) {
   const std::int64_t position =
       options.alignment == Alignment::top_left ? row : request.kv_len - request.q_len + row;
   std::int64_t key = 0;
+  const KeysSeen seen = keys_seen(options, request, row);
   switch (choices.between(0, 5)) {
     case 0: key = position; break;
-    case 1: key = options.window_left >= 0 ? position - options.window_left : 0; break;
-    case 2: key = options.window_right >= 0 ? position + options.window_right : request.kv_len; break;
+    case 1: key = seen.first; break;
+    case 2:
+      key = options.window_right >= 0 ? position + options.window_right : request.kv_len;
+      if (options.chunk > 0) key = seen.end - 1;
+      break;
     case 3: {
       const int parts = choices.between(2, 8);
       key = std::int64_t{request.kv_len} * choices.between(1, parts - 1) / parts;
@@ -33,12 +37,27 @@ int draw_edge(Choices& choices, const Call& call) {
   return static_cast<int>(std::clamp<std::int64_t>(key, 0, std::max(request.kv_len - 1, 0)));
 }
 
+/// What the descales of the first head make of a score.
+double descale_of(const Fp8& fp8) {
+  const auto first = [](const std::vector<float>& descales) {
+    return descales.empty() ? 1.0 : descales.front();
+  };
+  return first(fp8.q_descale) * first(fp8.k_descale);
+}
+
+/// Random keys go to the top of the type's range, as a quantiser puts them, or among its subnormals.
+float draw_k_gain(Choices& choices, const Fp8& fp8) {
+  const bool e4m3 = fp8.dtype == Dtype::e4m3;
+  if (descale_of(fp8) < 0x1p-4) return choices.pick({128.0F, 16.0F, e4m3 ? 128.0F : 0x1p14F});
+  return choices.pick({1.0F, 1.0F, 128.0F, 0x1p-6F});
+}
+
 void draw_scores(Choices& choices, Call& call) {
   using enum ScorePattern;
   Values& values = call.values;
   const double root = std::sqrt(call.heads.qk_size);
   const double given = std::abs(call.options.scale.value_or(0));
-  const double scale = given > 0 ? given : 1 / root;
+  const double scale = (given > 0 ? given : 1 / root) * (call.fp8 ? descale_of(*call.fp8) : 1);
   values.scores = choices.pick(
       {normal, normal, normal, normal, peaked, peaked, flat, rising, falling, far_below, far_apart, needle});
   switch (values.scores) {
@@ -46,7 +65,8 @@ void draw_scores(Choices& choices, Call& call) {
     case peaked: {
       // A cap shows only on scores of about its size.
       const double spread = call.options.softcap > 8 && choices.one_in(2) ? 8 : 1;
-      values.score_gain = gain_near(1.4 * spread / (scale * root));
+      if (call.fp8 && !call.v_in_k) values.k_gain = draw_k_gain(choices, *call.fp8);
+      values.score_gain = gain_near(1.4 * spread / (scale * root * values.k_gain));
       return;
     }
     case flat: return;
@@ -102,6 +122,7 @@ void draw_values(Choices& choices, Call& call) {
   if (call.requests.empty()) return;
   draw_scores(choices, call);
   draw_v(choices, call);
+  if (call.v_in_k && scores_use_latent(call.values)) call.values.v_gain = 1;
 }
 
 }  // namespace attnfuzz

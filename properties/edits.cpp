@@ -69,9 +69,48 @@ void remove_strides(Placement& placement) {
 
 void give_every_row_keys(Call& call) {
   for (Request& request : call.requests) request.q_len = std::min(request.q_len, request.kv_len);
-  if (!call.mask) return;
+  if (!call.mask || call.has_tree()) return;
   call.mask->empty_rows = false;
   if (features_used(call).has(Feature::rows_without_keys)) call.mask->pattern = MaskPattern::none;
+}
+
+void remove_storage(Call& call, Feature feature) {
+  switch (feature) {
+    case Feature::fp8_kv: call.fp8.reset(); return;
+    case Feature::fp8_qkv:
+      call.fp8->with_q = false;
+      call.fp8->q_descale.clear();
+      return;
+    case Feature::descale:
+    case Feature::descale_per_head:
+      for (const auto member : kDescales) {
+        std::vector<float>& descales = (*call.fp8).*member;
+        descales.resize(feature == Feature::descale || descales.empty() ? 0 : 1);
+      }
+      return;
+    case Feature::mla:
+    case Feature::mla_absorbed:
+      call.heads.qk_size = call.heads.v_size = kMlaHeads.v_size;
+      call.v_in_k = false;
+      return;
+    case Feature::cache_layout: call.placement.cache.reset(); return;
+    default: return;
+  }
+}
+
+/// What a named layout or a V inside K leaves no room for.
+void repair_cache(Call& call) {
+  Placement& placement = call.placement;
+  if (!placement.paging || (call.v_in_k && placement.cache == CacheLayout::vllm_v0)) placement.cache.reset();
+  if (placement.cache) placement.k = {};
+  if (placement.cache || call.v_in_k) {
+    placement.fused_kv = false;
+    placement.v = {};
+  }
+  if (call.v_in_k) call.append = false;
+  for (const auto member : kDescales) {
+    if (call.fp8 && ((*call.fp8).*member).size() > 1) resize_per_head((*call.fp8).*member, call.heads.kv);
+  }
 }
 
 void remove_unrepaired(Call& call, Feature feature) {
@@ -94,7 +133,11 @@ void remove_unrepaired(Call& call, Feature feature) {
     case Feature::sinks: options.sinks.clear(); return;
     case Feature::gqa: call.heads.q = call.heads.kv; return;
     case Feature::lse: placement.with_lse = false; return;
-    case Feature::v_head_size: call.heads.v_size = call.heads.qk_size; return;
+    case Feature::v_head_size:
+      call.heads.v_size = call.heads.qk_size;
+      call.v_in_k = false;
+      return;
+    case Feature::chunk: options.chunk = 0; return;
 
     case Feature::paged: placement.paging.reset(); return;
     case Feature::splits: placement.splits = 0; return;
@@ -113,6 +156,7 @@ void remove_unrepaired(Call& call, Feature feature) {
       return;
     case Feature::broadcast_kv: call.broadcast_kv = false; return;
     case Feature::far_offsets: return bring_near(call);
+    case Feature::tree:
     case Feature::bool_mask:
     case Feature::additive_mask: call.mask.reset(); return;
     case Feature::broadcast_mask:
@@ -121,7 +165,7 @@ void remove_unrepaired(Call& call, Feature feature) {
       return;
     case Feature::append: call.append = false; return;
     case Feature::expired_pages: placement.paging->expired = Expired::kept; return;
-    default: return;
+    default: return remove_storage(call, feature);
   }
 }
 
@@ -141,10 +185,13 @@ void remove_from_split(SplitCase& c, Feature feature) {
 
 void repair(Call& call) {
   Placement& placement = call.placement;
+  repair_cache(call);
+  if (call.has_tree() && call.options.alignment == Alignment::top_left) call.mask.reset();
   resize_per_head(call.slopes, call.heads.q);
   resize_per_head(call.options.sinks, call.heads.q);
   for (Request& request : call.requests) {
     resize_per_head(request.slopes, call.heads.q);
+    if (std::ssize(request.path) > request.kv_len) request.path.clear();
     const std::size_t needed = placement.paging ? pages_needed(request, placement.paging->page_size) : 0;
     while (request.pages.size() < needed) request.pages.push_back(fresh_page(*placement.paging));
     request.pages.resize(needed);

@@ -11,8 +11,8 @@ Contract causal_part(const Contract& contract) {
   Contract causal = contract;
   causal.always.set(Feature::causal);
   // A stride that is far for all rows would be an ordinary one for a few.
-  causal.features =
-      causal.features - Features{Feature::top_left, Feature::rows_without_keys, Feature::far_offsets};
+  causal.features = causal.features - Features{Feature::top_left, Feature::rows_without_keys,
+                                               Feature::far_offsets, Feature::tree};
   return causal;
 }
 

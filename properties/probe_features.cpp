@@ -14,7 +14,8 @@ constexpr Features kMasks{Feature::bool_mask, Feature::additive_mask};
 /// Those that a kernel may well refuse to combine.
 constexpr Features kCrossed =
     kMathFeatures | kMasks | Features{Feature::right_window, Feature::lse,    Feature::v_head_size,
-                                      Feature::paged,        Feature::splits, Feature::append};
+                                      Feature::paged,        Feature::splits, Feature::append,
+                                      Feature::fp8_kv};
 
 bool takes_every_broadcast(const Accepts& accepts, const Contract& trial) {
   using enum Axis;
@@ -48,7 +49,7 @@ void probe_one(const Accepts& accepts, Feature feature, Contract& found) {
 }
 
 void probe_mask_dtypes(const Accepts& accepts, Contract& found) {
-  for (const Dtype type : every<Dtype>()) {
+  for (const Dtype type : kWideDtypes.members()) {
     const std::vector<Dtype> others = (found.dtypes - EnumSet{type}).members();
     const auto takes = [&](Dtype of_q) {
       Case c = directed_case(found, Feature::additive_mask);
@@ -58,6 +59,14 @@ void probe_mask_dtypes(const Accepts& accepts, Contract& found) {
     };
     found.mask_dtypes.set(type, !others.empty() && std::all_of(others.begin(), others.end(), takes));
   }
+}
+
+/// The first is the one that the feature was found with.
+void probe_fp8_dtypes(const Accepts& accepts, Contract& found) {
+  Contract trial = found;
+  trial.fp8_dtypes = {found.fp8_dtypes.members().back()};
+  if (trial.fp8_dtypes != found.fp8_dtypes && !accepts(directed_case(trial, Feature::fp8_kv)))
+    found.fp8_dtypes = found.fp8_dtypes - trial.fp8_dtypes;
 }
 
 bool takes_together(const Accepts& accepts, const Contract& found, Features features) {
@@ -98,8 +107,12 @@ void probe_pairs(const Accepts& accepts, Contract& found) {
 /// under "without". A graph cannot be refused, so it has to be claimed.
 void probe_features(const Accepts& accepts, Features candidates, Contract& found) {
   const Features settled = kExpectedFeatures | kPlannerFeatures | found.features |
-                           Features{Feature::packed, Feature::paged, Feature::graph};
-  for (const Feature feature : (candidates - settled).members()) probe_one(accepts, feature, found);
+                           Features{Feature::packed, Feature::paged, Feature::graph, Feature::cache_layout};
+  // Descales come before it in the list, and need it.
+  if ((candidates - settled).has(Feature::fp8_kv)) probe_one(accepts, Feature::fp8_kv, found);
+  for (const Feature feature : (candidates - settled - Features{Feature::fp8_kv}).members())
+    probe_one(accepts, feature, found);
+  if (found.has(Feature::fp8_kv) && !settled.has(Feature::fp8_kv)) probe_fp8_dtypes(accepts, found);
   if (found.head_dims.nearest(1) == found.head_dims.nearest(limits::kHeadSize))
     found.features.set(Feature::v_head_size, false);
   found.features = consistent(found.features);

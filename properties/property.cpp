@@ -13,7 +13,7 @@ namespace attnfuzz {
 // Each is defined in a file of its own in suite/.
 extern const Property kAccuracy, kPageOrder, kOtherLayout, kAloneOrBatched, kAnySplitCount, kRepeats,
     kCallAfterCall, kGraphReplay, kDraftTokens, kChunkedPrefill, kMicroBatches, kSharedPrefix, kServingEngine,
-    kBatchSplit;
+    kTreePaths, kBatchSplit;
 
 namespace {
 
@@ -44,10 +44,10 @@ Call draw_model(Contract contract, std::uint64_t seed, std::int64_t number) {
 }  // namespace
 
 std::span<const Property* const> all_properties() {
-  static constexpr std::array kAll{&kMatchesOracle, &kPageOrder,      &kOtherLayout,   &kAloneOrBatched,
-                                   &kAnySplitCount, &kRepeats,        &kCallAfterCall, &kGraphReplay,
-                                   &kDraftTokens,   &kChunkedPrefill, &kMicroBatches,  &kSharedPrefix,
-                                   &kServingEngine, &kAccuracy,       &kJustOutside,   &kBatchSplit};
+  static constexpr std::array kAll{
+      &kMatchesOracle, &kPageOrder,   &kOtherLayout, &kAloneOrBatched, &kAnySplitCount, &kRepeats,
+      &kCallAfterCall, &kGraphReplay, &kDraftTokens, &kChunkedPrefill, &kMicroBatches,  &kSharedPrefix,
+      &kServingEngine, &kTreePaths,   &kAccuracy,    &kJustOutside,    &kBatchSplit};
   return kAll;
 }
 

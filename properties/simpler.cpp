@@ -84,6 +84,12 @@ void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
       --c.heads.kv;
     });
   }
+  if (contract.takes_as_mla(call)) {
+    edits.emplace_back([size = contract.head_dims_for(call).nearest(64)](Call& c) {
+      c.heads.qk_size = c.heads.v_size = size;
+      c.v_in_k = false;
+    });
+  }
   // The usual size is the simplest, and a smaller one is simpler only than an unusual one.
   const int usual = contract.head_dims.nearest(64);
   for (const int wanted : {64, 8, 16, 32, 96, 128}) {
@@ -149,8 +155,10 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
 }
 
 void simpler_options(const Call& call, const Contract& contract, Edits& edits) {
-  for (const auto& [member, low] :
-       {std::pair{&Options::window_left, 0}, {&Options::window_right, 0}, {&Options::temperature_len, 2}}) {
+  for (const auto& [member, low] : {std::pair{&Options::window_left, 0},
+                                    {&Options::window_right, 0},
+                                    {&Options::temperature_len, 2},
+                                    {&Options::chunk, 1}}) {
     const int value = call.options.*member;
     for (const int less : smaller(value, low)) {
       edits.emplace_back([=](Call& c) { c.options.*member = std::min(c.options.*member, less); });
@@ -165,6 +173,25 @@ void simpler_options(const Call& call, const Contract& contract, Edits& edits) {
   if (contract.dtypes.has(Dtype::bf16)) edits.emplace_back([](Call& c) { c.dtype = Dtype::bf16; });
 }
 
+void simpler_fp8(const Call& call, Edits& edits) {
+  if (!call.fp8) return;
+  edits.emplace_back([](Call& c) {
+    if (c.fp8) c.fp8->dtype = Dtype::e4m3;
+  });
+  for (const auto member : kDescales) {
+    for (const bool to_one : {true, false}) {
+      edits.emplace_back([=](Call& c) {
+        if (!c.fp8) return;
+        std::vector<float>& descales = (*c.fp8).*member;
+        const auto is_one = [](float descale) { return descale == 1; };
+        if (std::all_of(descales.begin(), descales.end(), is_one)) return;
+        for (std::size_t head = 0; head < descales.size(); ++head)
+          descales[head] = to_one ? 1 : head % 2 == 0 ? 2 : 0.5F;
+      });
+    }
+  }
+}
+
 void simpler_values(const Call& call, Edits& edits) {
   edits.emplace_back([](Call& c) { c.values = {}; });
   edits.emplace_back([](Call& c) {
@@ -175,6 +202,10 @@ void simpler_values(const Call& call, Edits& edits) {
   edits.emplace_back([](Call& c) { c.values.seed = 0; });
   edits.emplace_back([](Call& c) { c.values.score_gain = 1; });
   edits.emplace_back([](Call& c) { c.values.v_gain = 1; });
+  edits.emplace_back([](Call& c) { c.values.k_gain = 1; });
+  edits.emplace_back([](Call& c) {
+    for (Request& request : c.requests) request.path.clear();
+  });
   for (const int probe : call.values.probes) {
     edits.emplace_back([=](Call& c) {
       c.values.probes = c.values.probes.empty() ? std::vector<int>{} : std::vector{probe};
@@ -192,6 +223,12 @@ void simpler_mask(const Call& call, Edits& edits) {
       if (c.mask) edit(*c.mask);
     });
   };
+  if (call.has_tree()) {
+    // The smallest trees with a fork, and then a chain.
+    add([](Mask& m) { m = m.parents.empty() ? tree_mask(0, {-1, 0, 0}) : m; });
+    add([](Mask& m) { m = m.parents.empty() ? tree_mask(0, {-1, 0, 0, 1}) : m; });
+    return add([](Mask& m) { m = tree_mask(0, {-1}); });
+  }
   add([](Mask& m) { m.type = std::min(m.type, MaskType::same); });
   add([](Mask& m) { m.pattern = MaskPattern::none; });
   add([](Mask& m) { m.pattern = std::min(m.pattern, MaskPattern::random); });
@@ -248,7 +285,7 @@ void simpler_pages(const Call& call, const Contract& contract, Edits& edits) {
 }
 
 void simpler_layouts(const Call& call, const Contract& contract, Edits& edits) {
-  const int unit = std::max(1, contract.alignment / bytes_of(call.dtype));
+  const int unit = std::max(1, contract.alignment / element_bytes(call, Tensor::k));
   for (const Tensor tensor : tensors_of(call)) {
     const Layout& layout = layout_of(call.placement, tensor);
     if (layout == Layout{}) continue;
@@ -300,6 +337,7 @@ Edits call_edits(const Call& call, const Contract& contract) {
   }
   shorter_requests(call, contract, edits);
   simpler_options(call, contract, edits);
+  simpler_fp8(call, edits);
   simpler_values(call, edits);
   simpler_mask(call, edits);
   simpler_pages(call, contract, edits);

@@ -149,7 +149,7 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
   }
   Axes axes = call.masks.front();
   std::optional<Dtype> dtype;
-  for (const Dtype type : every<Dtype>()) {
+  for (const Dtype type : kWideDtypes.members()) {
     if (terms.size() == 1 && !terms.front().chooses() && masks.front().array.storage == Storage::of(type))
       dtype = type;
   }

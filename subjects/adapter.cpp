@@ -13,10 +13,26 @@ constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CUDA;
 constexpr const char* kWorkLimit = "";
 #endif
 
+/// A K whose columns lie in groups has five axes, and the groups' is the fourth.
 template <class Void>
 kernels::Tensor<Void> tensor_of(const AttnfuzzTensor& tensor) {
-  const std::int64_t* strides = tensor.strides + (tensor.ndim - 3);
-  return {tensor.data, strides[0], strides[1], strides[2], tensor.ndim == 4 ? tensor.strides[0] : 0};
+  const bool paged = tensor.ndim > 3;
+  const std::int64_t* strides = tensor.strides + (paged ? 1 : 0);
+  return {tensor.data, strides[0], strides[1], tensor.strides[tensor.ndim - 1],
+          paged ? tensor.strides[0] : 0};
+}
+
+kernels::Dtype kernel_dtype(AttnfuzzDtype type) {
+  switch (type.code) {
+    case ATTNFUZZ_BFLOAT: return kernels::Dtype::bf16;
+    case ATTNFUZZ_E4M3: return kernels::Dtype::e4m3;
+    case ATTNFUZZ_E5M2: return kernels::Dtype::e5m2;
+    default: return type.bits == 16 ? kernels::Dtype::fp16 : kernels::Dtype::fp32;
+  }
+}
+
+kernels::Descale descale_of(const AttnfuzzTensor& tensor) {
+  return {static_cast<const float*>(tensor.data), tensor.strides[0], tensor.strides[1]};
 }
 
 const std::int32_t* indices_of(const AttnfuzzTensor& tensor) {
@@ -27,20 +43,26 @@ const std::int32_t* indices_of(const AttnfuzzTensor& tensor) {
 
 kernels::Arguments arguments_of(const AttnfuzzCall& call) {
   kernels::Arguments a;
-  const AttnfuzzDtype type = call.q.dtype;
-  a.dtype = type.code == ATTNFUZZ_BFLOAT ? kernels::Dtype::bf16
-            : type.bits == 16            ? kernels::Dtype::fp16
-                                         : kernels::Dtype::fp32;
+  a.dtype = kernel_dtype(call.out.dtype);
+  if (const kernels::Dtype type = kernel_dtype(call.q.dtype); type != a.dtype) a.q_dtype = type;
+  if (const kernels::Dtype type = kernel_dtype(call.k.dtype); type != a.dtype) a.kv_dtype = type;
   a.batch = static_cast<int>(call.seqused_k.shape[0]);
   a.total_q = static_cast<int>(call.q.shape[0]);
   a.q_heads = static_cast<int>(call.q.shape[1]);
-  a.kv_heads = static_cast<int>(call.k.shape[call.k.ndim - 2]);
+  a.kv_heads = static_cast<int>(call.v.shape[call.v.ndim - 2]);
   a.qk_size = static_cast<int>(call.q.shape[2]);
   a.v_size = static_cast<int>(call.out.shape[2]);
   a.q = tensor_of<const void>(call.q);
   a.k = tensor_of<const void>(call.k);
   a.v = tensor_of<const void>(call.v);
   a.out = tensor_of<void>(call.out);
+  if (call.k.ndim == 5) {
+    a.k_column_group = static_cast<int>(call.k.shape[4]);
+    a.k_group_stride = call.k.strides[3];
+  }
+  a.q_descale = descale_of(call.q_descale);
+  a.k_descale = descale_of(call.k_descale);
+  a.v_descale = descale_of(call.v_descale);
   a.lse = {static_cast<float*>(call.lse.data), call.lse.strides[0], call.lse.strides[1]};
 
   a.cu_seqlens_q = indices_of(call.cu_seqlens_q);
@@ -59,6 +81,10 @@ kernels::Arguments arguments_of(const AttnfuzzCall& call) {
   a.top_left = call.top_left != 0;
   a.window_left = call.window_left;
   a.window_right = call.window_right;
+  a.chunk = call.chunk;
+  const AttnfuzzTensor& tree = call.mask;
+  a.tree_mask = {static_cast<const std::uint8_t*>(tree.data), tree.strides[0], tree.strides[2],
+                 tree.strides[3]};
   a.softcap = call.softcap;
   a.temperature_len = call.temperature_len;
   const AttnfuzzTensor& slopes = call.alibi_slopes;

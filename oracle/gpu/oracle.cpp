@@ -9,6 +9,17 @@
 namespace attnfuzz::oracle::gpu {
 namespace {
 
+std::vector<Descale> descales_of(const Problem& problem) {
+  std::vector<Descale> descales;
+  const auto has_none = [](const RequestInputs& request) { return request.descales.empty(); };
+  if (std::all_of(problem.requests.begin(), problem.requests.end(), has_none)) return descales;
+  for (const RequestInputs& request : problem.requests) {
+    for (int head = 0; head < problem.semantics.heads.kv; ++head)
+      descales.push_back(request.descales.of(head));
+  }
+  return descales;
+}
+
 /// A planned problem, with its tables and scratch memory on the machine.
 class Work {
  public:
@@ -27,7 +38,8 @@ class Work {
                     send(entries),
                     send(plan.tokens),
                     send(slopes),
-                    send(problem.semantics.options.sinks)};
+                    send(problem.semantics.options.sinks),
+                    send(descales_of(problem))};
     round.key_sets = send(plan.key_sets);
     round.blocks = send(plan.blocks);
     for (int queue = 0; queue < std::min<std::int64_t>(kQueues, std::ssize(plan.rounds)); ++queue) {

@@ -145,7 +145,8 @@ struct Tables {
   const RequestEntry* requests = nullptr;
   const Token* tokens = nullptr;
   const float* slopes = nullptr;
-  const float* sinks = nullptr;  ///< Null for none.
+  const float* sinks = nullptr;       ///< Null for none.
+  const Descale* descales = nullptr;  ///< [request, KV head], or null for none.
   const Place* left_out = nullptr;
   int left_out_count = 0;
 

@@ -205,7 +205,9 @@ ORACLE_DEVICE void normalise(const Round& round) {
   const double sum = mass.sum + std::exp(query.rule.sink - mass.max);
   const Softmax softmax{std::max(mass.end - mass.begin, 0), mass.max, std::log(sum)};
   round.scratch.normalised[slot] = {
-      softmax, 1 / sum, {round.tables.requests[query.id.request].setting, query.rule.slope, softmax}};
+      softmax,
+      1 / sum,
+      {round.tables.requests[query.id.request].setting, query.rule.slope, query.rule.descale.v, softmax}};
 }
 
 }  // namespace attnfuzz::oracle::gpu

@@ -61,6 +61,8 @@ ORACLE_DEVICE void load_columns(const TensorView& tensor, std::int64_t token, in
     case Dtype::fp16: return load_as(Dtype::fp16);
     case Dtype::bf16: return load_as(Dtype::bf16);
     case Dtype::fp32: return load_as(Dtype::fp32);
+    case Dtype::e4m3: return load_as(Dtype::e4m3);
+    case Dtype::e5m2: return load_as(Dtype::e5m2);
   }
 }
 

@@ -44,26 +44,29 @@ class Widen {
     }
     const int slot = row_on_line(vector());
     const std::int64_t row = block.first_row + std::min(slot, block.rows - 1);
-    const RowId id = row_id(tables.heads, tables.tokens, round.key_sets[block.key_set].kv_head, row);
+    const int kv_head = round.key_sets[block.key_set].kv_head;
+    const RowId id = row_id(tables.heads, tables.tokens, kv_head, row);
     const RequestEntry& request = tables.requests[id.request];
     const Widened q = widen(request.q, id.row, id.head, tables.heads.qk_size, tables.depth(),
                             round.scratch.q + On::block() * tables.depth() * kTileRows + vector(), kTileRows);
 
     const Token& token = tables.tokens[row / tables.heads.group()];
     RowRule rule{.keys = token.keys,
-                 .scale = tables.scale,
                  .temperature = token.temperature,
                  .alibi_position = token.position,
                  .bias_gain = request.bias.data != nullptr ? 1.0 : 0.0};
     if (request.first_slope >= 0) rule.slope = tables.slopes[request.first_slope + id.head];
     if (tables.sinks != nullptr) rule.sink = tables.sinks[id.head];
+    if (tables.descales != nullptr) rule.descale = tables.descales[id.request * tables.heads.kv + kv_head];
+    rule.scale = tables.scale * rule.descale.q * rule.descale.k;
     rule.lse_shift = rule.slope * token.lse_slopes;
     if (part() == 0)
-      shared.queries[slot] = {id,
-                              rule,
-                              {request.setting, {q.magnitudes, rule.scale, rule.temperature, rule.slope}},
-                              q.fits_tf32 != 0,
-                              request.setting.cap <= 0 && rule.bias_gain == 0};
+      shared.queries[slot] = {
+          id,
+          rule,
+          {request.setting, {q.magnitudes, rule.scale, rule.temperature, rule.slope, rule.descale}},
+          q.fits_tf32 != 0,
+          request.setting.cap <= 0 && rule.bias_gain == 0};
     On::sync_block();
     Threads<On>::copy_rows(round.scratch.queries + On::block() * kTileRows, shared.queries);
   }

@@ -15,6 +15,12 @@ void change_one_option(Choices& choices, const Contract& contract, Call& call) {
   draw_options(choices, contract, other);
   const Options& from = other.options;
   Options& to = call.options;
+  if (call.fp8 && contract.has(Feature::descale) && choices.one_in(3))
+    return draw_descales(choices, contract, call);
+  if (contract.has(Feature::chunk) && choices.one_in(9)) {
+    to.chunk = to.chunk > 0 ? from.chunk : 5;
+    return;
+  }
   switch (choices.between(0, 8)) {
     case 0: to.causal = !to.causal; return;
     case 1: to.window_left = from.window_left; return;

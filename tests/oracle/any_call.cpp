@@ -32,7 +32,19 @@ Options any_options(int heads) {
                   .temperature_len = pick({0, 0, 2, 7})};
   options.sinks.resize(pick({0, heads}));
   for (float& sink : options.sinks) sink = pick({0.5F, -3.0F, 6.0F, -900.0F, 900.0F});
+  options.chunk = pick({0, 0, 0, 1, 5, 200});
   return options;
+}
+
+void quantise(const Heads& heads, Request& request) {
+  const Dtype dtype = pick({Dtype::e4m3, Dtype::e5m2});
+  request.k = request.k.as(dtype);
+  request.v = request.v.as(dtype);
+  if (below(2) == 1) request.q = request.q.as(dtype);
+  for (std::vector<float>* descales : {&request.q_descale, &request.k_descale, &request.v_descale}) {
+    descales->resize(pick({0, 1, heads.kv}));
+    for (float& descale : *descales) descale = pick({0.3F, 1.7F, 0.002F, 40.0F});
+  }
 }
 
 void add_any_request(Call& call, CallSize call_size, bool alibi, Random& random) {
@@ -51,6 +63,7 @@ void add_any_request(Call& call, CallSize call_size, bool alibi, Random& random)
     tensor->fill(
         [&](std::int64_t, int, int) { return random.uniform() < density ? size * random.normal() : 0; });
   }
+  if (below(4) == 3) quantise(heads, request);
   request.slopes.resize(alibi ? heads.q : 0);
   for (float& slope : request.slopes) slope = pick({0.0F, 0.01F, 0.7F, -0.2F});
   if (below(3) == 0) {
@@ -74,7 +87,7 @@ Call any_call(CallSize size) {
   Call call(heads, any<Dtype>());
   call.semantics.options = any_options(heads.q);
   call.semantics.conventions = {any<LseBase>(), any<EmptyLse>(), any<AlibiShift>()};
-  for (const Step step : kEvery<Step>) call.semantics.arithmetic.steps.set(step, below(5) == 4);
+  for (const Step step : every<Step>()) call.semantics.arithmetic.steps.set(step, below(5) == 4);
   Random random(below(INT_MAX));
   const bool alibi = below(2) == 1;
   for (int count = 1 + below(2); count > 0; --count) add_any_request(call, size, alibi, random);

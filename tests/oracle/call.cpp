@@ -35,6 +35,13 @@ void Tensor::fill(const std::function<double(std::int64_t, int, int)>& value) {
   }
 }
 
+Tensor Tensor::as(Dtype dtype) const {
+  Tensor other(dtype, tokens_, heads_, columns_);
+  other.fill(
+      [&](std::int64_t token, int head, int column) { return saturated(dtype, at(token, head, column)); });
+  return other;
+}
+
 Call::Call(const Heads& heads, Dtype dtype) : semantics{.heads = heads, .out_dtype = dtype} {}
 
 Request& Call::add(std::int64_t q_len, std::int64_t kv_len) {
@@ -59,7 +66,8 @@ std::vector<RequestInputs> Call::inputs() const {
   std::vector<RequestInputs> views;
   views.reserve(requests.size());
   for (const Request& r : requests)
-    views.push_back({r.q_len, r.kv_len, r.q.view(), r.k.view(), r.v.view(), r.slopes, r.bias.view()});
+    views.push_back(
+        {r.q_len, r.kv_len, r.q.view(), r.k.view(), r.v.view(), r.slopes, r.bias.view(), r.descales()});
   return views;
 }
 

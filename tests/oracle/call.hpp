@@ -14,6 +14,12 @@ namespace attnfuzz::oracle::test {
 
 template <NamedEnum E>
 inline constexpr auto kEvery = every<E>();
+// FP8 and its steps have a meaning only together, so tests draw them apart.
+template <>
+inline constexpr auto kEvery<Dtype> = std::array{Dtype::fp16, Dtype::bf16, Dtype::fp32};
+template <>
+inline constexpr auto kEvery<Step> = std::array{Step::scaled_q,        Step::approx_tanh,   Step::tf32,
+                                                Step::narrow_partials, Step::narrow_scores, Step::flush_fp16};
 
 /// [tokens, heads, columns], zeros at first.
 class Tensor {
@@ -24,6 +30,8 @@ class Tensor {
   TensorView view() const;
   float at(std::int64_t token, int head, int column) const { return view().at(token, head, column); }
   void set(std::int64_t token, int head, int column, double value);
+  /// The nearest finite values of another type.
+  Tensor as(Dtype dtype) const;
   void fill(const std::function<double(std::int64_t token, int head, int column)>& value);
 
  private:
@@ -44,6 +52,11 @@ struct Request {
   Tensor lse;
   std::vector<float> slopes;
   Tensor bias;  ///< [q_len, heads.q, kv_len], or empty.
+  std::vector<float> q_descale;
+  std::vector<float> k_descale;
+  std::vector<float> v_descale;
+
+  Descales descales() const { return {q_descale, k_descale, v_descale}; }
 };
 
 struct Answer {

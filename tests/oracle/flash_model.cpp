@@ -34,6 +34,17 @@ float matrix_step(float sum, const float* a, const float* b, std::size_t count) 
   return std::abs(nearest) > std::abs(units * unit) ? std::nextafter(nearest, 0.0F) : nearest;
 }
 
+/// The same for FP8, with 13 fraction bits in the terms and in the sum.
+float fp8_matrix_step(float sum, const float* a, const float* b, std::size_t count) {
+  double largest = std::abs(sum);
+  for (std::size_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(double{a[i]} * b[i]));
+  if (largest == 0 || !std::isfinite(largest)) return static_cast<float>(largest);
+  const double unit = std::ldexp(1.0, std::ilogb(largest) - 13);
+  double units = std::trunc(sum / unit);
+  for (std::size_t i = 0; i < count; ++i) units += std::trunc(double{a[i]} * b[i] / unit);
+  return keep_bits(static_cast<float>(units * unit), 0xfffffc00U);
+}
+
 struct Partial {
   Floats out;
   float lse = -INFINITY;
@@ -50,7 +61,9 @@ class RowModel {
         request_(request),
         dtype_(semantics.out_dtype),
         own_(options_.alignment == Alignment::top_left ? row : request.kv_len - request.q_len + row),
-        head_(head) {
+        head_(head),
+        stored_(request.k.view().dtype),
+        descale_(request.descales().of(head / semantics.heads.group())) {
     score_keys(row);
   }
 
@@ -80,7 +93,14 @@ class RowModel {
   float narrowed(float x) const { return flushed(round_to(dtype_, x)); }
 
  private:
-  bool takes(Step step) const { return semantics_.arithmetic.steps.has(step); }
+  bool takes(Step step) const {
+    return semantics_.arithmetic.steps.has(step) && (is_fp8(stored_) || !kFp8Steps.has(step));
+  }
+  float descaled(float x, float descale) const {
+    return takes(Step::descaled_kv) ? operand(narrowed(x * descale)) : operand(x);
+  }
+  /// What is left to apply after that.
+  float late(float descale) const { return takes(Step::descaled_kv) ? 1 : descale; }
   bool cuts() const { return takes(Step::tf32) && dtype_ == Dtype::fp32; }
   float flushed(float x) const {
     return takes(Step::flush_fp16) && dtype_ == Dtype::fp16 && std::abs(x) < 0x1p-14F ? 0 : x;
@@ -100,7 +120,12 @@ class RowModel {
     return model_.tanh_by_exp ? divide(2, 1 + exp2(std::min(-2 * kLog2e * x, 100.0F))) - 1 : std::tanh(x);
   }
 
-  float add_products(float sum, const Floats& a, const Floats& b) const {
+  float add_products(float sum, const Floats& a, const Floats& b, bool both_fp8) const {
+    if (both_fp8 && takes(Step::fp8_sums)) {
+      for (std::size_t i = 0; i < a.size(); i += kMatrixStep)
+        sum = fp8_matrix_step(sum, &a[i], &b[i], std::min(kMatrixStep, a.size() - i));
+      return sum;
+    }
     // A matrix unit takes only operands whose products it can hold.
     if (model_.truncating && (dtype_ != Dtype::fp32 || cuts()) && model_.tile >= 4) {
       for (std::size_t i = 0; i < a.size(); i += kMatrixStep) {
@@ -125,19 +150,24 @@ class RowModel {
     const int size = semantics_.heads.qk_size;
     float scale = options_.scale.value_or(static_cast<float>(1 / std::sqrt(size)));
     if (model_.fault == Fault::scale_high) scale *= 1.01F;
-    const bool early = takes(Step::scaled_q) || (model_.scale_q_first && !model_.truncating);
+    scale = scale * descale_.q * late(descale_.k);
+    const bool rounds_q = takes(Step::fp8_q) && !is_fp8(request_.q.view().dtype);
+    const bool early = takes(Step::scaled_q) ||
+                       (model_.scale_q_first && !model_.truncating && !rounds_q && !takes(Step::fp8_sums));
     Floats q(size);
     Floats k(size);
     for (int c = 0; c < size; ++c) {
       const float scaled = flushed(request_.q.at(row, head_, c)) * (early ? scale * kLog2e : 1);
       q[c] = takes(Step::scaled_q) ? operand(narrowed(scaled)) : cuts() ? operand(scaled) : scaled;
+      if (rounds_q) q[c] = round_to(stored_, q[c]);
     }
     for (std::int64_t key = 0; key < request_.kv_len; ++key) {
       const float mask =
           request_.bias.view().data != nullptr ? request_.bias.at(row, head_, static_cast<int>(key)) : 0;
       if (!sees(key) || mask == -INFINITY) continue;
-      for (int c = 0; c < size; ++c) k[c] = operand(request_.k.at(key, head_ / semantics_.heads.group(), c));
-      const float dot = add_products(0, q, k);
+      for (int c = 0; c < size; ++c)
+        k[c] = descaled(request_.k.at(key, head_ / semantics_.heads.group(), c), descale_.k);
+      const float dot = add_products(0, q, k, rounds_q || is_fp8(request_.q.view().dtype));
       const float score = finish_score(score_kept(early ? dot * kLn2 : score_kept(dot) * scale), key);
       const float with_mask = masked(score, mask, scale);
       // A mask that overflows hides its key, as minus infinity does.
@@ -175,7 +205,10 @@ class RowModel {
     return options_.causal && semantics_.conventions.alibi_shift == AlibiShift::position;
   }
 
-  float weight_kept(float weight) const { return model_.tile < 4 ? weight : operand(narrowed(weight)); }
+  float weight_kept(float weight) const {
+    if (model_.tile < 4) return weight;
+    return takes(Step::fp8_weights) ? round_to(stored_, weight) : operand(narrowed(weight));
+  }
 
   Partial split(std::size_t begin, std::size_t end) const {
     Floats out(semantics_.heads.v_size);
@@ -201,6 +234,7 @@ class RowModel {
     if (!model_.normalise_first) {
       for (float& element : out) element = divide(element, sum);
     }
+    for (float& element : out) element *= late(descale_.v);
     return {out, (max + log2(sum)) * kLn2};
   }
 
@@ -210,8 +244,9 @@ class RowModel {
     const TensorView values = request_.v.view();
     const int kv_head = head_ / semantics_.heads.group();
     for (int c = 0; c < std::ssize(out); ++c) {
-      for (std::size_t n = 0; n < v.size(); ++n) v[n] = operand(values.at(keys_[first + n], kv_head, c));
-      out[c] = add_products(out[c] * rescale, weights, v);
+      for (std::size_t n = 0; n < v.size(); ++n)
+        v[n] = descaled(values.at(keys_[first + n], kv_head, c), descale_.v);
+      out[c] = add_products(out[c] * rescale, weights, v, takes(Step::fp8_weights) && model_.tile >= 4);
       if (model_.splits == 1 && options_.sinks.empty()) out[c] = partial_kept(out[c]);
     }
   }
@@ -223,6 +258,8 @@ class RowModel {
   Dtype dtype_;
   std::int64_t own_;
   int head_;
+  Dtype stored_;  ///< The type of K and V.
+  Descale descale_;
   std::vector<std::int64_t> keys_;
   Floats scores_;
 };

@@ -94,6 +94,22 @@ void fill_bias(Request& request, Random& random) {
       [&](std::int64_t, int, int) { return random.below(3) == 0 ? masked : level + size * random.normal(); });
 }
 
+void quantise(Request& request, Random& random) {
+  const Dtype dtype = one_of(random, {Dtype::e4m3, Dtype::e5m2});
+  const auto descale = [&] {
+    const double size = one_of(random, {1.0, 1.0, 0.004, 1e-5, 30.0});
+    return std::vector{static_cast<float>(size * (0.5 + random.uniform()))};
+  };
+  request.k = request.k.as(dtype);
+  request.v = request.v.as(dtype);
+  const bool with_q = random.below(2) == 1;
+  if (with_q) request.q = request.q.as(dtype);
+  if (random.below(4) == 0) return;
+  if (with_q) request.q_descale = descale();
+  request.k_descale = descale();
+  request.v_descale = descale();
+}
+
 FlashModel any_model(Random& random) {
   const auto flip = [&] { return random.below(2) == 1; };
   return {.tile = one_of(random, {1, 4, 16, 64, 128}),
@@ -121,7 +137,9 @@ Hostile draw_hostile(Random& random, EnumSet<Step> steps, const HostileShape& sh
   fill_scores(request, scores, random);
   fill_values(request, values, random);
   choose_options(call, random);
-  const FlashModel model = any_model(random);
+  FlashModel model = any_model(random);
+  if (shape.fp8) quantise(request, random);
+  if (steps.has(Step::fp8_weights)) model.normalise_first = false;
   if (shape.dense_mask) fill_bias(request, random);
   call.semantics.arithmetic = {steps, model.splits == 1 ? model.tile : std::max(keys / model.splits, 1)};
   return {std::move(call), model,

@@ -15,6 +15,7 @@ struct HostileShape {
   std::optional<int> keys;  ///< Unset, up to 300.
   bool dense_mask = false;
   bool for_tensor_cores = false;  ///< A 16-bit type, and V as wide as K.
+  bool fp8 = false;               ///< K, V and sometimes Q, mostly with descales.
 };
 
 /// The call declares `steps`, so the model takes them.

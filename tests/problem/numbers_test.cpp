@@ -34,6 +34,28 @@ TEST(Dtype, RoundsEveryValueAndEveryTieToNearestEven) {
   }
 }
 
+TEST(Dtype, RoundsEveryFp8ValueAndEveryTieToNearestEven) {
+  for (const auto& [dtype, largest] : {std::pair{Dtype::e4m3, 0x7e}, {Dtype::e5m2, 0x7b}}) {
+    for (int bits = 0; bits < largest; ++bits) {
+      const float low = fp8_to_float(dtype, bits);
+      const float tie = low + (fp8_to_float(dtype, bits + 1) - low) / 2;
+      ASSERT_EQ(float_to_fp8(dtype, low), bits);
+      ASSERT_EQ(float_to_fp8(dtype, -low), bits + 0x80);
+      ASSERT_EQ(float_to_fp8(dtype, std::nextafter(tie, 0.0F)), bits);
+      ASSERT_EQ(float_to_fp8(dtype, tie), bits + bits % 2);
+      ASSERT_EQ(float_to_fp8(dtype, std::nextafter(tie, INFINITY)), bits + 1);
+    }
+    EXPECT_EQ(fp8_to_float(dtype, largest), largest_finite(dtype));
+    EXPECT_EQ(fp8_to_float(dtype, 1), smallest_step(dtype));
+    EXPECT_EQ(round_to(dtype, 1e-30F), 0);
+    EXPECT_TRUE(std::isnan(round_to(dtype, NAN)));
+  }
+  EXPECT_EQ(fp8_to_float(Dtype::e4m3, 0xb9), -1.125F);
+  EXPECT_EQ(fp8_to_float(Dtype::e5m2, 0x3d), 1.25F);
+  EXPECT_TRUE(std::isnan(round_to(Dtype::e4m3, 465)));
+  EXPECT_EQ(round_to(Dtype::e5m2, 61440), INFINITY);
+}
+
 TEST(Dtype, KnowsItsEdges) {
   EXPECT_EQ(fp16_to_float(0x3c00), 1);
   EXPECT_EQ(fp16_to_float(1), smallest_step(Dtype::fp16));

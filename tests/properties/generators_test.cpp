@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <functional>
 #include <map>
 
@@ -106,6 +107,49 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnUnusualContract) {
   }
 }
 
+/// Adds FP8, MLA, trees, chunks and named caches to either kind.
+Contract draw_serving_contract(Choices& choices) {
+  using enum Feature;
+  Contract contract = choices.one_in(2) ? draw_unusual_contract(choices) : draw_contract(choices);
+  for (const Feature feature :
+       {chunk, tree, descale, descale_per_head, fp8_kv, fp8_qkv, mla, mla_absorbed, cache_layout})
+    contract.features.set(feature, !choices.one_in(4));
+  contract.features = consistent(contract.features);
+  const Feature shape = choices.one_in(2) && !contract.always.has(append) ? mla_absorbed : mla;
+  for (const Feature feature : {fp8_kv, fp8_qkv, shape, cache_layout})
+    contract.always.set(feature, contract.has(feature) && choices.one_in(5));
+  if (contract.always.has(append)) contract.features.set(mla_absorbed, false);
+  if (choices.one_in(2)) contract.fp8_head_dims = Sizes{.multiple_of = 16, .max = 128};
+  if (choices.one_in(2)) contract.fp8_dtypes = {Dtype::e5m2};
+  if (choices.one_in(3)) contract.apart.insert(contract.apart.end(), {{fp8_kv, tree}, {chunk, cache_layout}});
+  if (choices.one_in(3) && !contract.always.has_all({mla, fp8_kv})) contract.apart.push_back({mla, softcap});
+  if (contract.has(cache_layout))
+    contract.cache_layouts = {static_cast<CacheLayout>(choices.between(0, 6)),
+                              static_cast<CacheLayout>(choices.between(5, 7))};
+  return parse_contract(contract_text(contract));
+}
+
+TEST(Generators, KeepEveryCaseValidAndInsideAServingContract) {
+  const char* given = std::getenv("ATTNFUZZ_TRIALS");
+  for (int seed = 0; seed < (given != nullptr ? std::stoi(given) : 60); ++seed) {
+    RandomChoices choices(random_for(97, seed));
+    const Contract contract = draw_serving_contract(choices);
+    ASSERT_TRUE(parse_contract(contract_text(contract)) == contract) << contract_text(contract);
+    const CaseSource source(contract, seed);
+    for (const std::int64_t index : some_indices(contract, seed)) {
+      const auto [property, c] = source.at(index);
+      ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract)
+                                   << case_text(c).substr(0, 3000);
+      if (index % 5 == 0) {
+        ASSERT_TRUE(parse_case(case_text(c)) == c) << case_text(c).substr(0, 3000);
+      }
+      if (property == &kJustOutside) continue;
+      ASSERT_EQ(breach(contract, c).value_or(""), "")
+          << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
+    }
+  }
+}
+
 /// Far pages under a new layout, and masks over lengths that a rule made larger.
 TEST(Generators, KeepRareDrawsWithinTheLimits) {
   const auto check = [](int stream, int seed, int index) {
@@ -145,7 +189,7 @@ TEST(Generators, ReachEveryKindOfMask) {
       reached.emplace(name);
     for (const Axis axis : mask.broadcast.members()) reached.emplace(name_of(axis));
   }
-  EXPECT_EQ(reached.size(), 3 + every<MaskPattern>().size() + every<Hidden>().size() +
+  EXPECT_EQ(reached.size(), 3 + (every<MaskPattern>().size() - 1) + every<Hidden>().size() +
                                 every<Broadcasting>().size() + kMaskAxes.size());
 }
 

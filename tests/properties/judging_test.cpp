@@ -38,7 +38,7 @@ TEST(DeviceValues, AreTheBitsThatTheHostMakes) {
   };
   std::size_t n = 0;
   for (const ScorePattern scores : every<ScorePattern>()) {
-    for (const Dtype dtype : every<Dtype>()) {
+    for (const Dtype dtype : kWideDtypes.members()) {
       // The first takes several batches.
       Call call = call_of_lengths(n == 0 ? 70'000 : 4200, 4000);
       call.requests.push_back({.sequence = 7, .q_len = 3, .kv_len = 4400});

@@ -11,7 +11,7 @@
 #include <stdio.h>
 
 #define ATTNFUZZ_ABI_MAJOR 1
-#define ATTNFUZZ_ABI_MINOR 0
+#define ATTNFUZZ_ABI_MINOR 1
 
 #ifdef __cplusplus
 extern "C" {
@@ -19,10 +19,12 @@ extern "C" {
 
 /* The numbers are DLPack's. */
 typedef enum AttnfuzzDevice { ATTNFUZZ_CPU = 1, ATTNFUZZ_CUDA = 2 } AttnfuzzDevice;
-enum { ATTNFUZZ_INT = 0, ATTNFUZZ_FLOAT = 2, ATTNFUZZ_BFLOAT = 4, ATTNFUZZ_BOOL = 6 };
+enum { ATTNFUZZ_INT = 0, ATTNFUZZ_FLOAT = 2, ATTNFUZZ_BFLOAT = 4, ATTNFUZZ_BOOL = 6,
+ ATTNFUZZ_E4M3 = 10, /* float8_e4m3fn */
+ ATTNFUZZ_E5M2 = 12 };
 
 typedef struct AttnfuzzDtype {
-  uint8_t code; /* ATTNFUZZ_INT, ATTNFUZZ_FLOAT, ATTNFUZZ_BFLOAT or ATTNFUZZ_BOOL */
+  uint8_t code; /* One of those above. */
   uint8_t bits;
   uint16_t lanes; /* 1 */
 } AttnfuzzDtype;
@@ -74,6 +76,16 @@ typedef struct AttnfuzzCall {
   AttnfuzzTensor mask;  /* Broadcasts to [B, Hq, max_seqlen_q, max_seqlen_k]. Added, or true where seen. */
   AttnfuzzTensor k_new; /* [total_q, Hkv, Dqk]: each request's last q_len keys, to be written into k. */
   AttnfuzzTensor v_new; /* [total_q, Hkv, Dv]. The lengths of K and V already count them. */
+
+  /* From version 1.1, and likewise absent or 0 unless claimed. A draft tree comes as a `mask`, of bool
+   * [B, 1, max_seqlen_q, max_seqlen_k]; with mla_absorbed, v.data is k.data. */
+  AttnfuzzTensor q_descale; /* fp32 [B, Hkv], with a stride of 0 where it does not vary. Absent is 1. */
+  AttnfuzzTensor k_descale;
+  AttnfuzzTensor v_descale;
+  int32_t chunk; /* A row sees only keys whose position / chunk is its own; 0 is off. */
+  /* One of the contract's "cache_layouts", or null. k and v keep their order of axes, and their strides tell
+   * the same. Under "vllm_v0", k is [pages, page_size, Hkv, Dqk / x, x]. */
+  const char* cache_layout;
 } AttnfuzzCall;
 
 /* The largest sizes among the calls that follow. */
