@@ -3,7 +3,8 @@ add_library(attnfuzz_simt INTERFACE)
 add_library(attnfuzz::simt ALIAS attnfuzz_simt)
 target_include_directories(attnfuzz_simt INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 
-add_library(attnfuzz_simt_cpu STATIC cpu/runtime.cpp cpu/scheduler.cpp cpu/tensor_core.cpp cpu/warp_moves.cpp)
+add_library(attnfuzz_simt_cpu STATIC cpu/fiber.cpp cpu/runtime.cpp cpu/scheduler.cpp cpu/tensor_core.cpp
+  cpu/warp_moves.cpp)
 add_library(attnfuzz::simt_cpu ALIAS attnfuzz_simt_cpu)
 target_compile_features(attnfuzz_simt_cpu PUBLIC cxx_std_20)
 target_link_libraries(attnfuzz_simt_cpu PUBLIC attnfuzz_simt PRIVATE $<BUILD_INTERFACE:Boost::context>)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <new>
@@ -12,7 +13,7 @@ namespace attnfuzz::simt::cpu {
 /// Whole pages between two ranges that fault when touched.
 class GuardedMemory {
  public:
-  explicit GuardedMemory(std::size_t bytes) : size_((bytes + kGuardBytes - 1) / kGuardBytes * kGuardBytes) {
+  explicit GuardedMemory(std::size_t bytes) : size_(whole_pages(bytes)) {
     void* mapping = mmap(nullptr, size_ + 2 * kGuardBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) throw std::bad_alloc();
     begin_ = static_cast<std::byte*>(mapping) + kGuardBytes;
@@ -32,6 +33,11 @@ class GuardedMemory {
  private:
   /// A multiple of every usual page size.
   static constexpr std::size_t kGuardBytes = std::size_t{64} * 1024;
+
+  static std::size_t whole_pages(std::size_t bytes) {
+    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    return (bytes + page - 1) / page * page;
+  }
 
   void unmap() {
     // The next mapping at this address would inherit the poison.

@@ -9,32 +9,34 @@
 #include "warp_operations.hpp"
 
 namespace attnfuzz::simt::cpu {
-namespace {
 
 /// Kept from one launch to the next, to reuse its stacks and buffers.
-struct Machine {
+struct runtime::Machine {
   Launch shape;
   Scheduler scheduler;
   SharedMemory shared;
   Lanes lanes;  ///< One set serves all warps, since only one is ever between two block barriers.
   CopyQueue copies[kMaxThreads];
 
-  Operands& lane() { return lanes[scheduler.thread() % kWarpSize]; }
+  Operands& lane() { return lanes[scheduler.lane()]; }
   CopyQueue& queue() { return copies[scheduler.thread()]; }
 
   void check_shared(const void* address, const char* instruction) const {
-    if (!shared.holds_16_bytes_at(address)) fail_outside_shared(instruction);
-    if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0) runtime::fail_misaligned(address, 16);
+    if (!shared.holds_16_aligned_bytes_at(address)) fail_in_shared(address, instruction);
   }
 
-  [[noreturn, gnu::cold]] void fail_outside_shared(const char* instruction) const {
+  [[noreturn, gnu::cold, gnu::noinline]] void fail_in_shared(const void* address,
+                                                             const char* instruction) const {
+    if (shared.holds_16_bytes_at(address)) fail_misaligned(address, 16);
     scheduler.fail(std::string(instruction) + " outside the block's " + std::to_string(shape.shared_bytes) +
                    " bytes of shared memory");
   }
 };
 
+namespace {
+
 /// A plain pointer, because every use of a thread_local with a destructor tests whether it is constructed.
-thread_local Machine* machine = nullptr;
+thread_local runtime::Machine* own_machine = nullptr;
 
 std::string text_of(const Dim3& size) {
   return std::to_string(size.x) + " x " + std::to_string(size.y) + " x " + std::to_string(size.z);
@@ -68,70 +70,72 @@ LaunchResult launch(const Launch& shape, void (*kernel)(const void*), const void
   if (std::string reason = reason_against(shape, settings()); !reason.empty()) return {std::move(reason)};
   try {
     thread_local const auto owner = std::make_unique<Machine>();
-    machine = owner.get();
-    machine->scheduler.reserve(shape.threads);
-    machine->shared.resize(shape.shared_bytes);
+    own_machine = owner.get();
+    owner->scheduler.reserve(shape.threads);
+    owner->shared.resize(shape.shared_bytes);
   } catch (const std::bad_alloc&) {
     return {"out of memory"};
   }
-  machine->shape = shape;
+  Machine& here = *own_machine;
+  here.shape = shape;
 
   const Dim3& grid = shape.grid;
   const std::int64_t blocks = grid.x * grid.y * grid.z;
   const std::uint64_t seed = scramble(settings().seed);
   for (std::int64_t i = 0; i < blocks; ++i) {
     const std::int64_t block = seed % 2 == 0 ? i : blocks - 1 - i;
-    machine->shared.start_block();
-    std::for_each_n(machine->copies, shape.threads, [](CopyQueue& queue) { queue.clear(); });
-    machine->scheduler.run_block({block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y},
-                                 shape.threads, seed + block, kernel, closure);
+    here.shared.start_block();
+    std::for_each_n(here.copies, shape.threads, [](CopyQueue& queue) { queue.clear(); });
+    here.scheduler.run_block({block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y},
+                             shape.threads, seed + block, kernel, closure);
   }
   return {};
 }
 
-int thread_index() { return machine->scheduler.thread(); }
-const Launch& shape() { return machine->shape; }
-const Dim3& block_index() { return machine->scheduler.block(); }
-void* shared_memory() { return machine->shared.use(); }
+Machine& machine() { return *own_machine; }
 
-void sync_block(Site site) { machine->scheduler.meet_block(site); }
+int thread_index(Machine& here) { return here.scheduler.thread(); }
+const Launch& shape(Machine& here) { return here.shape; }
+const Dim3& block_index(Machine& here) { return here.scheduler.block(); }
+void* shared_memory(Machine& here) { return here.shared.use(); }
 
-void sync_warp(Site site) {
-  machine->scheduler.meet_warp(site, [] {});
+void sync_block(Site site, Machine& here) { here.scheduler.meet_block(site); }
+
+void sync_warp(Site site, Machine& here) {
+  here.scheduler.meet_warp(site, [] {});
 }
 
-void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
-  Machine& here = *machine;
+void shuffle(void* result, const void* value, int bytes, int lane, Site site, Machine& here) {
   here.lane() = {result, value, nullptr, lane};
   here.scheduler.meet_warp(site, [&] { shuffle_lanes(here.lanes, bytes); });
 }
 
-void load_matrices(std::uint32_t* fragments, const void* const* rows, int count, bool transposed, Site site) {
-  Machine& here = *machine;
+void load_matrices(std::uint32_t* fragments, const void* const* rows, int count, bool transposed, Site site,
+                   Machine& here) {
   for (int i = 0; i < count; ++i) here.check_shared(rows[i], "ldmatrix");
-  here.lane() = {fragments, static_cast<const void*>(rows)};
+  here.lane().result = fragments;
+  here.lane().first = static_cast<const void*>(rows);
   here.scheduler.meet_warp(site, [&] { load_lane_matrices(here.lanes, count, transposed); });
 }
 
-void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site) {
-  Machine& here = *machine;
+void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site,
+         Machine& here) {
   here.lane() = {c, a, b};
   here.scheduler.meet_warp(site, [&] { multiply_lanes(here.lanes, m, n, bf16); });
 }
 
-void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high) {
-  Machine& here = *machine;
+void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high, Machine& here) {
   here.check_shared(shared_target, "cp.async");
   here.queue().start(shared_target, low, high);
 }
 
-void commit_copies() { machine->queue().commit(); }
-void wait_copies(int pending_groups) { machine->queue().wait(pending_groups); }
+void commit_copies(Machine& here) { here.queue().commit(); }
+void wait_copies(int pending_groups, Machine& here) { here.queue().wait(pending_groups); }
 
 void fail_misaligned(const void* address, std::size_t alignment) {
   const std::size_t excess = reinterpret_cast<std::uintptr_t>(address) % alignment;
-  machine->scheduler.fail("misaligned address: " + std::to_string(excess) + " bytes past a multiple of " +
-                          std::to_string(alignment));
+  own_machine->scheduler.fail("misaligned address: " + std::to_string(excess) + " bytes past a multiple of " +
+                              std::to_string(alignment));
 }
 
 }  // namespace runtime

@@ -52,6 +52,13 @@ void Scheduler::run_threads(Fiber& self) {
   }
 }
 
+void Scheduler::suspend_warp() {
+  Fiber& self = *fiber_of_[thread_];
+  advance();
+  Fiber& next = fiber_for_thread();
+  if (&next != &self) self.switch_to(next);
+}
+
 void Scheduler::start_round() {
   for (int i = warps_ - 1; i > 0; --i) {
     random_ = scramble(random_);
@@ -76,7 +83,8 @@ bool Scheduler::next_warp() {
     start_round();
     turn_ = 0;
   }
-  const int lanes = std::min(kWarpSize, threads_ - warp_order_[turn_] * kWarpSize);
+  first_of_warp_ = warp_order_[turn_] * kWarpSize;
+  const int lanes = std::min(kWarpSize, threads_ - first_of_warp_);
   ready_lanes_ = ~0U >> (kWarpSize - lanes);
   return true;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <deque>
 #include <string>
 #include <vector>
@@ -24,6 +25,7 @@ class Scheduler {
                  const void* closure);
 
   int thread() const { return thread_; }
+  unsigned lane() const { return static_cast<unsigned>(thread_) % kWarpSize; }
   const Dim3& block() const { return block_; }
 
   [[gnu::always_inline]] void meet_block(Site site) {
@@ -36,9 +38,9 @@ class Scheduler {
   [[gnu::always_inline]] void meet_warp(Site site, Operation operation) {
     arrive(warp_meeting_, site, "divergent warp operation");
     if (warp_meeting_.arrived < kWarpSize) return suspend();
-    operation();
     warp_meeting_.arrived = 0;
-    ready_lanes_ = ~(1U << (thread_ % kWarpSize));
+    ready_lanes_ = ~(1U << lane());
+    operation();
   }
 
   /// Reports a fault of the running kernel on stderr, and aborts.
@@ -52,29 +54,34 @@ class Scheduler {
     Site site;
   };
 
-  void arrive(Meeting& meeting, Site site, const char* fault) {
+  [[gnu::always_inline]] void arrive(Meeting& meeting, Site site, const char* fault) {
     if (meeting.arrived++ == 0) meeting.site = site;
+    // A site is a pointer, and nearly always the very same one.
+    if (std::bit_cast<const void*>(site) == std::bit_cast<const void*>(meeting.site)) [[likely]]
+      return;
     if (site.line() != meeting.site.line() || site.column() != meeting.site.column()) {
       fail_divergent(fault, site, meeting.site);
     }
   }
 
+  /// Both ways out are tail calls, so a primitive that ends in this needs no frame.
   [[gnu::always_inline]] void suspend() {
+    if (ready_lanes_ == 0) return suspend_warp();
     Fiber& self = *fiber_of_[thread_];
-    advance();
-    Fiber& next = fiber_for_thread();
-    if (&next != &self) self.switch_to(next);
+    take_ready_lane();
+    self.switch_to(fiber_for_thread());
+  }
+
+  void take_ready_lane() {
+    const int next = lanes_descend_ ? 31 - __builtin_clz(ready_lanes_) : __builtin_ctz(ready_lanes_);
+    ready_lanes_ ^= 1U << next;
+    thread_ = first_of_warp_ + next;
   }
 
   /// Picks the next thread to run.
   void advance() {
-    if (ready_lanes_ == 0 && !next_warp()) {
-      thread_ = kNoThread;
-      return;
-    }
-    const int lane = lanes_descend_ ? 31 - __builtin_clz(ready_lanes_) : __builtin_ctz(ready_lanes_);
-    ready_lanes_ &= ~(1U << lane);
-    thread_ = warp_order_[turn_] * kWarpSize + lane;
+    if (ready_lanes_ != 0 || next_warp()) return take_ready_lane();
+    thread_ = kNoThread;
   }
 
   Fiber& fiber_for_thread() {
@@ -86,6 +93,7 @@ class Scheduler {
     return *fiber;
   }
 
+  [[gnu::noinline]] void suspend_warp();
   bool next_warp();
   void start_round();
   void run_threads(Fiber& self);
@@ -105,6 +113,7 @@ class Scheduler {
 
   int warp_order_[kMaxThreads / kWarpSize] = {};
   int turn_ = 0;  ///< The running warp's place in `warp_order_`.
+  int first_of_warp_ = 0;
   bool lanes_descend_ = false;
   std::uint32_t ready_lanes_ = 0;
   int thread_ = kNoThread;

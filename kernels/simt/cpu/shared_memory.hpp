@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -35,12 +36,20 @@ class SharedMemory {
   }
 
   bool holds_16_bytes_at(const void* address) const {
-    const std::uintptr_t offset =
-        reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(begin_);
+    const std::uintptr_t offset = offset_of(address);
     return offset < size_ && size_ - offset >= 16;
   }
 
+  /// The rotation makes any offset that is no multiple of 16 a huge one.
+  bool holds_16_aligned_bytes_at(const void* address) const {
+    return std::rotr(offset_of(address), 4) < size_ / 16;
+  }
+
  private:
+  std::uintptr_t offset_of(const void* address) const {
+    return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(begin_);
+  }
+
   std::optional<GuardedMemory> memory_;
   std::byte* begin_ = nullptr;
   std::size_t size_ = 0;

@@ -5,11 +5,14 @@
 // exponent is the sum of its operands', so its significand may reach 4.
 //
 // The loops over columns are free of branches and have a fixed width, for the compiler to vectorise them.
+// Small cases fill little of a tile, so work is left out wherever that cannot change a bit: for A's rows of
+// zeros, for the zeros that end all its rows, and for columns that repeat.
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 
+#include "quads.hpp"
 #include "warp_operations.hpp"
 
 #if defined(__x86_64__) && defined(__GLIBC__)
@@ -56,48 +59,97 @@ INLINED Number decode(std::uint32_t magnitude, std::uint32_t sign, Format format
           magnitude == 0 ? kExponentOfZero : larger(field, 1) - format.bias};
 }
 
-/// 16 by 16 elements of an operand, indexed by the summed axis and then by A's row or B's column.
+/// 16 by 16 elements of an operand, indexed by the summed axis and then by a line: A's row or B's column.
 struct alignas(64) Operand {
+  std::uint32_t pairs[kDepth / 2][kSide];  ///< Along the summed axis, as the lanes hold them.
   float significand[kDepth][kSide];
   int exponent[kDepth][kSide];
-  int highest_exponent[kSide];
 };
 
-/// Pairs of elements along the summed axis, as the lanes hold them.
-using Words = std::uint32_t[kDepth / 2][kSide];
-
-INLINED void decode(const Words& words, Format format, Operand& operand) {
-  std::fill_n(operand.highest_exponent, kSide, kExponentOfZero);
-  for (int k = 0; k < kDepth; ++k) {
-#pragma GCC unroll 1  // Unrolled first, the loop would not be vectorised.
-    for (int i = 0; i < kSide; ++i) {
-      const std::uint32_t bits = words[k / 2][i] >> (k % 2 * 16);
-      const Number number = decode(bits & 0x7fffU, bits >> 15U & 1U, format);
-      operand.significand[k][i] = number.significand;
-      operand.exponent[k][i] = number.exponent;
-      operand.highest_exponent[i] = larger(operand.highest_exponent[i], number.exponent);
+/// Takes four words from each lane. Those of lane 4 * g + t belong to the lines g and g + 8 and to the pairs
+/// t and t + 4. In A the line changes first, and in B the pair.
+template <class QuadOf>
+INLINED void gather(QuadOf quad_of, bool line_first, Operand& operand) {
+  for (int t = 0; t < 4; ++t) {
+    for (int half = 0; half < 2; ++half) {
+      Quad quads[4];
+      for (int g = 0; g < 4; ++g) quads[g] = quad_of(16 * half + 4 * g + t);
+      transpose(quads);
+      store_quad(operand.pairs[t], half, quads[0]);
+      store_quad(operand.pairs[t], half + 2, quads[line_first ? 1 : 2]);
+      store_quad(operand.pairs[t + 4], half, quads[line_first ? 2 : 1]);
+      store_quad(operand.pairs[t + 4], half + 2, quads[3]);
     }
   }
 }
 
-INLINED void load_a(const Lanes& lanes, std::ptrdiff_t tile, Format format, Operand& a) {
-  alignas(64) Words words;
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    const auto* fragment = static_cast<const std::uint32_t*>(lanes[lane].first) + 4 * tile;
-    for (int i = 0; i < 4; ++i) words[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = fragment[i];
-  }
-  decode(words, format, a);
+INLINED void load_a(const Lanes& lanes, std::ptrdiff_t tile, Operand& a) {
+  gather([&](int lane) { return load_quad(lanes[lane].first, tile); }, true, a);
 }
 
 /// Takes the fragments `tile` and `tile + 1`, or the first twice if there is no `pair`.
-INLINED void load_b(const Lanes& lanes, std::ptrdiff_t tile, bool pair, Format format, Operand& b) {
-  alignas(64) Words words;
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    const auto* fragment = static_cast<const std::uint32_t*>(lanes[lane].second) + 2 * tile;
-    for (int i = 0; i < 4; ++i)
-      words[lane % 4 + i % 2 * 4][lane / 4 + i / 2 * 8] = fragment[pair ? i : i % 2];
+INLINED void load_b(const Lanes& lanes, std::ptrdiff_t tile, bool pair, Operand& b) {
+  if (pair) return gather([&](int lane) { return load_quad(lanes[lane].second, tile / 2); }, false, b);
+  const auto twice = [&](int lane) {
+    const auto* words = static_cast<const std::uint32_t*>(lanes[lane].second) + 2 * tile;
+    return Quad{words[0], words[1], words[0], words[1]};
+  };
+  gather(twice, false, b);
+}
+
+constexpr std::uint32_t kMagnitudes = 0x7fff7fff;  ///< Of both elements of a pair.
+
+/// Adding `carry_from_special` to magnitudes carries into a sign's place from an infinity or a NaN.
+INLINED std::uint32_t carry_from_special(Format format) { return 0x10001U << format.fraction_bits; }
+
+INLINED bool all_finite(const Operand& operand, Format format) {
+  std::uint32_t carries = 0;
+#pragma GCC unroll 1  // Unrolled first, such a loop would not be vectorised.
+  for (int i = 0; i < kSide; ++i) {
+#pragma GCC unroll 8
+    for (const auto& pairs : operand.pairs) carries |= (pairs[i] & kMagnitudes) + carry_from_special(format);
   }
-  decode(words, format, b);
+  return (carries & ~kMagnitudes) == 0;
+}
+
+/// A table, since not every processor shifts a vector's elements by different counts.
+constexpr std::uint32_t kBitOf[kSide] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                         256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+
+/// The part of A outside of which all is zero. Most of a small case's tiles are padding or masked keys.
+struct Extent {
+  std::uint32_t rows = 0;  ///< A bit for each.
+  int depth = 0;           ///< Rounded up to one that `accumulate_line` has code for.
+};
+
+INLINED Extent extent_of(const Operand& a) {
+  std::uint32_t found = 0;  // Rows in the lower half, and pairs in the upper.
+#pragma GCC unroll 1
+  for (int row = 0; row < kSide; ++row) {
+    const std::uint32_t bit = kBitOf[row];
+#pragma GCC unroll 8
+    for (int k = 0; k < kDepth / 2; ++k) {
+      const auto magnitudes = static_cast<int>(a.pairs[k][row] & kMagnitudes);
+      found |= static_cast<std::uint32_t>(-magnitudes >> 31) & (bit | 0x10000U << k);
+    }
+  }
+  constexpr int kDepthForPairs[] = {0, 2, 8, 8, 8, kDepth, kDepth, kDepth, kDepth};
+  return {found & 0xffffU, kDepthForPairs[std::bit_width(found >> 16U)]};
+}
+
+INLINED void decode(Operand& operand, int depth, Format format) {
+  for (std::ptrdiff_t k = 0; k < depth / 2; ++k) {
+#pragma GCC unroll 1
+    for (int i = 0; i < kSide; ++i) {
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const std::uint32_t bits = operand.pairs[k][i] >> (16 * half);
+        const Number number = decode(bits & 0x7fffU, bits >> 15U & 1U, format);
+        operand.significand[2 * k + half][i] = number.significand;
+        operand.exponent[2 * k + half][i] = number.exponent;
+      }
+    }
+  }
 }
 
 /// `units` steps of 2^(alignment - kFractionBits), cut toward zero to fp32.
@@ -109,27 +161,41 @@ INLINED float cut_to_float(double units, int alignment) {
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(nearest) - (too_far ? 1 : 0));
 }
 
-INLINED void accumulate_finite(const Operand& a, int row, const Operand& b, float (&c)[kSide]) {
-  for (int column = 0; column < kSide; ++column) {
-    const auto bits = std::bit_cast<std::uint32_t>(c[column]);
+/// Adds to `c` the first kUsed products of one line of `a` with each line of `b`. Either may be the left
+/// operand.
+template <int kUsed>
+INLINED void accumulate_finite(const Operand& a, int line, const Operand& b, float (&c)[kSide]) {
+#pragma GCC unroll 1
+  for (int i = 0; i < kSide; ++i) {
+    const auto bits = std::bit_cast<std::uint32_t>(c[i]);
     const Number addend = decode(bits & 0x7fffffffU, bits >> 31U, kFp32);
     int alignment = larger(addend.exponent, kLowestAlignment);
+    int exponents[kUsed];
 #pragma GCC unroll 16
-    for (int k = 0; k < kDepth; ++k)
-      alignment = larger(alignment, a.exponent[k][row] + b.exponent[k][column]);
+    for (int k = 0; k < kUsed; ++k) {
+      exponents[k] = a.exponent[k][line] + b.exponent[k][i];
+      alignment = larger(alignment, exponents[k]);
+    }
 
     const int shift = kFractionBits - alignment;
     // Two sums, because 17 terms of up to 2^27 do not fit in one.
     int sums[2] = {static_cast<int>(addend.significand * power_of_two(addend.exponent + shift)), 0};
 #pragma GCC unroll 16
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < kUsed; ++k) {
       // Terms under 2^-8 are cut to nothing either way, and the floor keeps slow subnormals out.
-      const float scale = power_of_two(larger(a.exponent[k][row] + b.exponent[k][column] + shift, -8));
-      sums[k % 2] += static_cast<int>(a.significand[k][row] * b.significand[k][column] * scale);
+      const auto scale = std::bit_cast<float>(larger(exponents[k] + (shift + 127), 127 - 8) << 23);
+      sums[k % 2] += static_cast<int>(a.significand[k][line] * b.significand[k][i] * scale);
     }
     const float sum = cut_to_float(static_cast<double>(sums[0]) + sums[1], alignment);
-    c[column] = addend.exponent > kFp32.bias ? c[column] : sum;
+    c[i] = addend.exponent > kFp32.bias ? c[i] : sum;
   }
+}
+
+FOR_EACH_VECTOR_WIDTH void accumulate_line(const Operand& __restrict a, int line, const Operand& __restrict b,
+                                           int depth, float (&__restrict c)[kSide]) {
+  if (depth == 2) return accumulate_finite<2>(a, line, b, c);
+  if (depth == 8) return accumulate_finite<8>(a, line, b, c);
+  accumulate_finite<kDepth>(a, line, b, c);
 }
 
 /// Keeps all that matters to a sum with an infinity or a NaN in it: finite values become their significands.
@@ -149,47 +215,140 @@ void accumulate_special(const Operand& a, int row, const Operand& b, Format form
   }
 }
 
-/// Adds a times b to the accumulator fragments `tile` and, with `pair`, `tile + 1`.
-INLINED void accumulate(const Lanes& lanes, const Operand& a, const Operand& b, std::ptrdiff_t tile,
-                        bool pair, Format format) {
-  const bool special_b = *std::max_element(b.highest_exponent, b.highest_exponent + kSide) > format.bias;
-  const std::size_t pieces = pair ? 8 : 4;
-  for (int row = 0; row < kSide; ++row) {
-    // Most rows of a small case are padding.
-    if (a.highest_exponent[row] == kExponentOfZero && !special_b) continue;
-    const auto piece = [&](std::size_t i) {
-      return static_cast<float*>(lanes[row % 8 * std::size_t{4} + i % 4].result) + 4 * (tile + i / 4) +
-             std::ptrdiff_t{row} / 8 * 2;
-    };
-    alignas(64) float c[kSide];
-    for (std::size_t i = 0; i < 8; ++i) std::memcpy(&c[2 * i], piece(i & (pieces - 1)), 2 * sizeof(float));
-    if (special_b || a.highest_exponent[row] > format.bias) accumulate_special(a, row, b, format, c);
-    accumulate_finite(a, row, b, c);
-    for (std::size_t i = 0; i < 8; ++i) std::memcpy(piece(i & (pieces - 1)), &c[2 * i], 2 * sizeof(float));
+/// The accumulators of a square. Lane 4 * g + t holds columns 2 * t and the next of rows g and g + 8, in each
+/// of two fragments.
+using Square = float[kSide][kSide];
+
+/// Without a `pair`, the fragment `tile` stands for both.
+INLINED void load_square(const Lanes& lanes, std::ptrdiff_t tile, bool pair, Square& c) {
+  for (int lane = 0; lane < kWarpSize; lane += 2) {
+    for (int side = 0; side < 2; ++side) {
+      const Quad left = load_quad(lanes[lane].result, pair ? tile + side : tile);
+      const Quad right = load_quad(lanes[lane + 1].result, pair ? tile + side : tile);
+      store_quad(c[lane / 4], 2 * side + lane / 2 % 2, low_halves(left, right));
+      store_quad(c[lane / 4 + 8], 2 * side + lane / 2 % 2, high_halves(left, right));
+    }
+  }
+}
+
+INLINED void store_square(const Lanes& lanes, std::ptrdiff_t tile, bool pair, const Square& c) {
+  for (int lane = 0; lane < kWarpSize; lane += 2) {
+    void* const left = lanes[lane].result;
+    void* const right = lanes[lane + 1].result;
+    for (int side = 0; side < 2; ++side) {
+      const Quad upper = load_quad(c[lane / 4], 2 * side + lane / 2 % 2);
+      const Quad lower = load_quad(c[lane / 4 + 8], 2 * side + lane / 2 % 2);
+      store_quad(left, pair ? tile + side : tile, low_halves(upper, lower));
+      store_quad(right, pair ? tile + side : tile, high_halves(upper, lower));
+    }
   }
 }
 
 /// The hardware returns only one NaN, and no negative zero.
-INLINED void canonicalize(const Lanes& lanes, int count) {
-  for (const Operands& lane : lanes) {
-    auto* c = static_cast<float*>(lane.result);
-    for (int i = 0; i < count; ++i) c[i] = std::isnan(c[i]) ? std::bit_cast<float>(0x7fffffff) : c[i] + 0.0F;
+INLINED void canonicalize(Square& c) {
+  for (auto& row : c) {
+#pragma GCC unroll 1
+    for (float& x : row) x = std::isnan(x) ? std::bit_cast<float>(0x7fffffff) : x + 0.0F;
   }
 }
 
-FOR_EACH_VECTOR_WIDTH void multiply(const Lanes& lanes, int m, int n, Format format) {
-  constexpr int kTilesAtOnce = 4;
-  Operand a[kTilesAtOnce];
-  Operand b;
-  for (int first = 0; first < m; first += kTilesAtOnce) {
-    const int count = std::min(kTilesAtOnce, m - first);
-    for (int i = 0; i < count; ++i) load_a(lanes, first + i, format, a[i]);
-    for (int j = 0; j < n; j += 2) {
-      load_b(lanes, j, j + 1 < n, format, b);
-      for (int i = 0; i < count; ++i) accumulate(lanes, a[i], b, (first + i) * n + j, j + 1 < n, format);
+/// How many columns there are before all others repeat the last of them, in B and in the accumulators. A tile
+/// with few keys is filled up with its last.
+INLINED int distinct_columns(const Operand& b, const Square& c) {
+  std::uint32_t differing = 0;
+#pragma GCC unroll 1
+  for (int i = 0; i < kSide; ++i) {
+    std::uint32_t bits = 0;
+#pragma GCC unroll 8
+    for (const auto& pairs : b.pairs) bits |= pairs[i] ^ pairs[kSide - 1];
+#pragma GCC unroll 16
+    for (const auto& row : c)
+      bits |= std::bit_cast<std::uint32_t>(row[i]) ^ std::bit_cast<std::uint32_t>(row[kSide - 1]);
+    differing |= kBitOf[i] & -static_cast<std::uint32_t>(bits != 0);
+  }
+  return static_cast<int>(std::bit_width(differing)) + 1;
+}
+
+/// Works out the first `count` columns, and repeats the last of them.
+INLINED void accumulate_columns(const Operand& a, const Operand& b, int count, int depth, Square& c) {
+  alignas(64) float line[kSide];
+  for (int column = 0; column < count; ++column) {
+    for (int row = 0; row < kSide; ++row) line[row] = c[row][column];
+    accumulate_line(b, column, a, depth, line);
+    if (column == count - 1) break;
+    for (int row = 0; row < kSide; ++row) c[row][column] = line[row];
+  }
+  for (int row = 0; row < kSide; ++row) {
+    const float last = line[row];
+#pragma GCC unroll 1
+    for (int i = 0; i < kSide; ++i) c[row][i] = i < count - 1 ? c[row][i] : last;
+  }
+}
+
+/// Adds to `c` the product of operands that are finite.
+INLINED void accumulate_within(const Extent& extent, const Operand& a, const Operand& b, Square& c) {
+  const int rows = std::popcount(extent.rows);
+  if (rows > 2 && b.pairs[0][kSide - 2] == b.pairs[0][kSide - 1]) {
+    const int columns = distinct_columns(b, c);
+    // A column takes longer than a row, since it has to be picked out.
+    if (3 * columns < 2 * rows) return accumulate_columns(a, b, columns, extent.depth, c);
+  }
+  for (std::uint32_t left = extent.rows; left != 0; left &= left - 1) {
+    const int row = std::countr_zero(left);
+    accumulate_line(a, row, b, extent.depth, c[row]);
+  }
+}
+
+/// With an A of zeros: whether B is finite, and no accumulator from fragment `first` on is a NaN or a
+/// negative zero. An odd `n` is not worth the code.
+INLINED bool changes_nothing(const Lanes& lanes, std::ptrdiff_t first, int n, Format format) {
+  if (n % 2 != 0) return false;
+  using Signed = std::int32_t __attribute__((vector_size(16)));
+  Quad carries = {};
+  Signed uncanonical = {};
+  for (std::ptrdiff_t j = 0; j < n; j += 2) {
+    for (const Operands& lane : lanes) {
+      carries |= (load_quad(lane.second, j / 2) & kMagnitudes) + carry_from_special(format);
+      for (int side = 0; side < 2; ++side) {
+        const Quad c = load_quad(lane.result, first + j + side);
+        uncanonical |= (c == 0x80000000U) | (std::bit_cast<Signed>(c & 0x7fffffffU) > 0x7f800000);
+      }
     }
   }
-  canonicalize(lanes, 4 * m * n);
+  const Quad faults = (carries & ~kMagnitudes) | std::bit_cast<Quad>(uncanonical);
+  return (faults[0] | faults[1] | faults[2] | faults[3]) == 0;
+}
+
+FOR_EACH_VECTOR_WIDTH void multiply(const Lanes& lanes, int m, int n, Format format) {
+  Operand a;
+  Operand b;
+  alignas(64) Square c;
+  for (std::ptrdiff_t i = 0; i < m; ++i) {
+    load_a(lanes, i, a);
+    const Extent extent = extent_of(a);
+    if (extent.rows == 0 && changes_nothing(lanes, i * n, n, format)) continue;
+    const bool finite_a = all_finite(a, format);
+    decode(a, extent.depth, format);
+    for (int j = 0; j < n; j += 2) {
+      const bool pair = j + 1 < n;
+      load_b(lanes, j, pair, b);
+      load_square(lanes, i * n + j, pair, c);
+      if (finite_a && all_finite(b, format)) {
+        decode(b, extent.depth, format);
+        accumulate_within(extent, a, b, c);
+      } else {
+        // Zero times an infinity or a NaN is not zero, so nothing may be left out.
+        decode(a, kDepth, format);
+        decode(b, kDepth, format);
+        for (int row = 0; row < kSide; ++row) {
+          accumulate_special(a, row, b, format, c[row]);
+          accumulate_line(a, row, b, kDepth, c[row]);
+        }
+      }
+      canonicalize(c);
+      store_square(lanes, i * n + j, pair, c);
+    }
+  }
 }
 
 }  // namespace

@@ -10,8 +10,14 @@
 #include "cpu_runtime.hpp"
 
 #define SIMT_BACK_END on_cpu
-/// Precedes a kernel's `void`, with the arguments of __launch_bounds__.
+// SIMT_KERNEL precedes a kernel's `void`, with the arguments of __launch_bounds__. Everything is inlined into
+// a kernel, as on the GPU, because the processor mispredicts each return that follows a fiber switch. With a
+// sanitizer's checks in the way, that would only lengthen the build.
+#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__) && !defined(__clang__)
+#define SIMT_KERNEL(max_threads, min_blocks) __attribute__((flatten))
+#else
 #define SIMT_KERNEL(max_threads, min_blocks)
+#endif
 /// The type of a kernel's parameter that threads read in place instead of copying.
 #define SIMT_CONSTANT(Type) const Type&
 #define SIMT_DEVICE inline

@@ -23,20 +23,28 @@ using Site = std::source_location;
 
 LaunchResult launch(const Launch& shape, void (*kernel)(const void*), const void* closure);
 
-int thread_index();
-const Launch& shape();
-const Dim3& block_index();
-void* shared_memory();
+struct Machine;
 
-void sync_block(Site site);
-void sync_warp(Site site);
-void shuffle(void* result, const void* value, int bytes, int lane, Site site);
-void load_matrices(std::uint32_t* fragments, const void* const* rows, int count, bool transposed, Site site);
-void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site);
+/// The calling thread's, for use inside a kernel. Looking it up in a shared library takes as long as a fiber
+/// switch, so this lets the compiler do it once for a whole kernel.
+[[gnu::const]] Machine& machine();
 
-void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high);
-void commit_copies();
-void wait_copies(int pending_groups);
+int thread_index(Machine& here = machine());
+const Launch& shape(Machine& here = machine());
+const Dim3& block_index(Machine& here = machine());
+void* shared_memory(Machine& here = machine());
+
+void sync_block(Site site, Machine& here = machine());
+void sync_warp(Site site, Machine& here = machine());
+void shuffle(void* result, const void* value, int bytes, int lane, Site site, Machine& here = machine());
+void load_matrices(std::uint32_t* fragments, const void* const* rows, int count, bool transposed, Site site,
+                   Machine& here = machine());
+void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site,
+         Machine& here = machine());
+
+void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high, Machine& here = machine());
+void commit_copies(Machine& here = machine());
+void wait_copies(int pending_groups, Machine& here = machine());
 
 [[noreturn]] void fail_misaligned(const void* address, std::size_t alignment);
 
