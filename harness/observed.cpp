@@ -1,8 +1,13 @@
 #include "harness/observed.hpp"
 
+#include <fmt/core.h>
+
+#include <algorithm>
 #include <cstring>
 #include <deque>
+#include <unordered_map>
 
+#include "harness/rows.hpp"
 #include "harness/stage.hpp"
 #include "oracle/explain.hpp"
 #include "problem/shapes.hpp"
@@ -43,30 +48,92 @@ LogicalInputs without_table(const ObservedCall& seen, std::int64_t pitch) {
   return read;
 }
 
+/// The inputs of a kernel that takes the call's cache to have the geometry that `taken` gives each tensor.
+LogicalInputs in_other_cache(const ObservedCall& seen, const std::function<Geometry(Tensor)>& taken) {
+  const Call& call = seen.call;
+  const auto for_each_element = [&](Tensor tensor, const Geometry& geometry, const auto& visit) {
+    for_each_row(call, tensor, geometry, [&](const Row& row) {
+      for (std::int64_t column = 0; column < geometry.sizes[Axis::column]; ++column)
+        visit(row, column, row.offset + geometry.column_offset(column));
+    });
+  };
+  const auto values_of = [](Tensor tensor) {
+    return tensor == Tensor::k ? &LogicalInputs::k : &LogicalInputs::v;
+  };
+  const Dtype dtype = dtype_of(call, Tensor::k);
+  std::array<std::unordered_map<std::int64_t, float>, 2> buffers;
+  const auto buffer_of = [&](Tensor tensor) -> auto& {
+    return buffers.at(tensor == Tensor::v && !shares_buffer(call) ? 1 : 0);
+  };
+  for (const Tensor tensor : {Tensor::k, Tensor::v}) {
+    const TensorView meant = (seen.inputs.*values_of(tensor)).from(0);
+    for_each_element(tensor, geometry_of(call, extents_of(call), tensor),
+                     [&](const Row& row, std::int64_t column, std::int64_t offset) {
+                       buffer_of(tensor)[offset] = meant.at(row.token, row.head, column);
+                     });
+  }
+  LogicalInputs read = seen.inputs;
+  for (const Tensor tensor : {Tensor::k, Tensor::v}) {
+    for_each_element(tensor, taken(tensor), [&](const Row& row, std::int64_t column, std::int64_t offset) {
+      const auto found = buffer_of(tensor).find(offset);
+      store(dtype,
+            found != buffer_of(tensor).end() ? found->second : filler_value(call.placement.unused, dtype),
+            (read.*values_of(tensor)).row(row.token, row.head) + column * bytes_of(dtype));
+    });
+  }
+  return read;
+}
+
 /// Owns what a piece of evidence points to.
 class Exhibit {
  public:
-  explicit Exhibit(const ObservedCall& seen)
+  Exhibit(const ObservedCall& seen, bool with_other_caches)
       : seen_(seen),
         requests_(views_of(seen.call, seen.inputs)),
         outputs_(views_of(seen.call, seen.outputs)) {
     if (!seen.call.placement.paging) return;
-    add("page_table_ignored", "the page table is ignored, and each request reads pages 0, 1, 2 and so on", 0);
+    if (with_other_caches) add_other_caches(*seen.call.placement.cache);
+    add("page_table_ignored", "the page table is ignored, and each request reads pages 0, 1, 2 and so on",
+        without_table(seen, 0));
     if (seen.call.requests.size() < 2) return;
     add("pages_in_order",
         "the page table is ignored, and each entry is taken to hold its own place in the table",
-        extents_of(seen.call).table_width);
+        without_table(seen, extents_of(seen.call).table_width));
   }
 
   oracle::Evidence evidence() const {
     const auto& paging = seen_.call.placement.paging;
-    return {{seen_.semantics, requests_, seen_.rows}, outputs_, others_, paging ? paging->page_size : 0};
+    return {{seen_.semantics, requests_, seen_.rows},
+            outputs_,
+            others_,
+            paging ? paging->page_size : 0,
+            seen_.call.has_tree()};
   }
 
  private:
-  void add(const char* name, const char* text, std::int64_t pitch) {
-    other_views_.push_back(views_of(seen_.call, other_inputs_.emplace_back(without_table(seen_, pitch))));
-    others_.push_back({name, text, other_views_.back()});
+  void add(std::string name, std::string text, LogicalInputs inputs) {
+    other_views_.push_back(views_of(seen_.call, other_inputs_.emplace_back(std::move(inputs))));
+    others_.push_back({std::move(name), std::move(text), other_views_.back()});
+  }
+
+  void add_other_caches(CacheLayout meant) {
+    const Extents extents = extents_of(seen_.call);
+    Call other = seen_.call;
+    for (const CacheLayout layout : every<CacheLayout>()) {
+      if (layout == meant || is_fused(layout) != is_fused(meant) ||
+          (other.v_in_k && layout == CacheLayout::vllm_v0))
+        continue;
+      other.placement.cache = layout;
+      add(fmt::format("cache_read_as_{}", name_of(layout)),
+          fmt::format("the cache is read as {}, not {}", name_of(layout), name_of(meant)),
+          in_other_cache(seen_, [&](Tensor tensor) { return geometry_of(other, extents, tensor); }));
+    }
+    if (meant != CacheLayout::vllm_v0 || !seen_.call.fp8) return;
+    other.placement.cache = meant;
+    other.fp8.reset();
+    other.dtype = Dtype::fp16;
+    add("k_groups_of_16_bit_cache", "K's columns are read in groups of 8, as in a 16-bit cache",
+        in_other_cache(seen_, [&](Tensor tensor) { return geometry_of(other, extents, tensor); }));
   }
 
   const ObservedCall& seen_;
@@ -80,10 +147,15 @@ class Exhibit {
 }  // namespace
 
 Explanation explain(const Observations& observations, int threads) {
+  // Each other layout takes a copy of K and V, made element by element.
+  constexpr std::size_t kMostCacheBytes = 1 << 21;
+  const bool with_other_caches = std::all_of(observations.begin(), observations.end(), [](const auto& one) {
+    return one.second.call.placement.cache && one.second.inputs.k.bytes().size() <= kMostCacheBytes;
+  });
   std::deque<Exhibit> exhibits;
   std::map<Purpose, std::vector<oracle::Evidence>> evidence;
   for (const auto& [purpose, seen] : observations)
-    evidence[purpose].push_back(exhibits.emplace_back(seen).evidence());
+    evidence[purpose].push_back(exhibits.emplace_back(seen, with_other_caches).evidence());
   if (!evidence.contains(Purpose::failing)) return {};
   return oracle::explain(evidence[Purpose::failing].front(), threads,
                          {evidence[Purpose::alike], evidence[Purpose::probe]});

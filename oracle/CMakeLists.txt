@@ -2,11 +2,14 @@ add_library(attnfuzz_oracle STATIC
   accuracy.cpp
   blocked.cpp
   causes/found.cpp
+  causes/misread_inputs.cpp
   causes/panel.cpp
   causes/reading.cpp
   causes/scene.cpp
   causes/search.cpp
   causes/slips.cpp
+  causes/slips_of_arithmetic.cpp
+  causes/slips_of_chunks_and_trees.cpp
   causes/weights.cpp
   causes/where.cpp
   causes/witness.cpp

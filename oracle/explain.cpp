@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "oracle/causes/misread_inputs.hpp"
 #include "oracle/causes/search.hpp"
 #include "oracle/causes/weights.hpp"
 #include "oracle/causes/where.hpp"
@@ -35,15 +36,17 @@ void explain_without_cause(Search& search, std::span<const Scene> scenes, std::s
 }  // namespace
 
 Explanation explain(const Evidence& call, int threads, const FurtherCalls& further) {
-  std::vector<Scene> scenes{Scene(call, threads)};
+  std::deque<MisreadInputs> misread;
+  std::vector<Scene> scenes{Scene(misread.emplace_back(call).evidence(), threads)};
   if (!scenes.front().residual().first_wrong) return {};
   for (const std::span<const Evidence> calls : {further.alike, further.probes}) {
-    for (const Evidence& evidence : calls) scenes.emplace_back(evidence, threads);
+    for (const Evidence& evidence : calls)
+      scenes.emplace_back(misread.emplace_back(evidence).evidence(), threads);
   }
   const Scene& scene = scenes.front();
   Explanation explanation{.by_head = map_by_head(scene), .by_column = map_by_column(scene)};
 
-  const std::vector<Slip> slips = slips_for(call);
+  const std::vector<Slip> slips = slips_for(scene.evidence());
   Search search(scenes, slips);
   const std::vector<Found> found = search.causes();
   explanation.causes = causes_of(found);

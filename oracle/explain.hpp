@@ -21,7 +21,8 @@ struct Evidence {
   Problem problem;
   std::span<const RequestOutputs> outputs;
   std::span<const OtherInputs> other_inputs;
-  int page_size = 0;  ///< Only to say that errors begin at the edge of a page.
+  int page_size = 0;      ///< Only to say that errors begin at the edge of a page.
+  bool has_tree = false;  ///< The dense mask is a draft tree.
 };
 
 /// More calls of the same kernel, with the same options in use and the same list of other inputs.

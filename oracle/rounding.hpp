@@ -45,8 +45,9 @@ constexpr double scaled_q_error(const Arithmetic& arithmetic, Dtype dtype) {
   return std::max(unit_roundoff(dtype), arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0);
 }
 
+/// FP8 may be widened to fp32, and scaled there.
 constexpr double tf32_error(const Arithmetic& arithmetic, Dtype dtype) {
-  return arithmetic.steps.has(Step::tf32) && dtype == Dtype::fp32 ? kTf32Cut : 0;
+  return arithmetic.steps.has(Step::tf32) && (dtype == Dtype::fp32 || is_fp8(dtype)) ? kTf32Cut : 0;
 }
 
 /// Turns a sum of relative errors, `total` in all, into a bound on their compound effect.

@@ -270,7 +270,7 @@ ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting, 
   const Dtype v_type = setting.working(setting.v);
   // The descale may come before or after any rounding.
   const double raised = std::max(v_descale, 1.0);
-  double relative = tf32_error(arithmetic, v_type) + (v_descale != 1 ? kDescaleRoundings * kEpsilon : 0);
+  double relative = tf32_error(arithmetic, setting.v) + (v_descale != 1 ? kDescaleRoundings * kEpsilon : 0);
   floor_ = subnormal_operand_error(setting.v, arithmetic, sum_epsilon(setting)) * v_descale +
            (kSerialRoundingsPerKey * keys_ + kFixedRoundings) * kFp32Flush * raised;
   v_sum_limit_ = largest_finite(Dtype::fp32) / kLargestWeight / raised;

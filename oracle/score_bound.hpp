@@ -143,8 +143,8 @@ ATTNFUZZ_ANYWHERE void ScoreBound::add_product(const Setting& setting, const Row
 
   const double operands = (kOperandRoundings + (descaled ? kDescaleRoundings : 0)) * kEpsilon +
                           scaled_q_error(arithmetic, q_type) + tf32_error(arithmetic, setting.q) +
-                          tf32_error(arithmetic, setting.working(setting.k)) +
-                          (rounds_q ? unit_roundoff(setting.k) : 0) + (rounds_k ? unit_roundoff(q_type) : 0);
+                          tf32_error(arithmetic, setting.k) + (rounds_q ? unit_roundoff(setting.k) : 0) +
+                          (rounds_k ? unit_roundoff(q_type) : 0);
   const double compound = compounding(operands + dense_halves_ * epsilon / 2);
   per_half_ = scale_ * epsilon / 2 * compound;
   per_abs_dot_ = scale_ * operands * compound;

@@ -182,7 +182,8 @@ std::int64_t Field::integer(std::int64_t low, std::int64_t high) const {
 std::size_t Field::choice(std::span<const char* const> names) const {
   std::string text = value_->is_string() ? lower_case(value_->get<std::string>()) : quoted(*value_);
   text.erase(text.find_last_not_of(' ') + 1).erase(0, text.find_first_not_of(' '));
-  const auto found = std::find(names.begin(), names.end(), text);
+  const auto found =
+      std::find_if(names.begin(), names.end(), [&](const char* name) { return lower_case(name) == text; });
   if (found == names.end())
     refuse(fmt::format("is {}, but must be one of: {}", quoted(*value_), fmt::join(names, ", ")));
   return found - names.begin();

@@ -151,6 +151,8 @@ class Diagnosis {
   /// Where the case's own probes are, if it has any, and then from both ends of the longest request inwards.
   void add_probes(std::vector<Trial>& trials) const {
     const int size = call().heads.v_size;
+    // Where V is inside K, other values of it can mean other weights.
+    if (call().v_in_k && scores_use_latent(call().values)) return;
     const int blocks = (extents_of(call()).max_kv_len + size - 1) / size;
     const std::int64_t most = std::clamp(kProbeBudget / (work_of(case_) + 1), kFewestProbes, kMostProbes);
     std::vector<int> chosen;

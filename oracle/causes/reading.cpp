@@ -23,8 +23,14 @@ KeyRange Rereading::keys(const RowId& id) const {
   const std::int64_t own = position(options, inputs, id.row);
   const std::int64_t right = options.causal ? 0 : options.window_right;
   Edges edges{options.window_left < 0 ? -kOpen : own - options.window_left, right < 0 ? kOpen : own + right};
+  if (options.chunk > 0) edges.in_chunk = own;
   for (const Change& change : reading_) {
     if (change.slip->on_edges) change.slip->on_edges(site(id, change), edges);
+  }
+  if (edges.in_chunk && options.chunk > 0) {
+    if (*edges.in_chunk < 0) return {};
+    const std::int64_t start = *edges.in_chunk / options.chunk * options.chunk;
+    edges = {std::max(edges.first, start), std::min(edges.last, start + options.chunk - 1)};
   }
   const std::int64_t end = std::clamp<std::int64_t>(edges.last + 1, 0, inputs.kv_len);
   return {std::clamp<std::int64_t>(edges.first, 0, end), end};
@@ -40,6 +46,11 @@ RowRule Rereading::rule(const RowId& id) const {
     if (change.slip->on_rule) change.slip->on_rule(site(id, change), rule);
     if (change.slip->is_position_shift() && semantics_.conventions.alibi_shift == AlibiShift::position)
       row += std::llround(change.value);
+  }
+  // A kernel that reads another KV head takes its descales too.
+  if (const Descale taken = inputs.descales.of(rule.kv_head); taken != rule.descale) {
+    rule.scale *= double{taken.q} * taken.k / (double{rule.descale.q} * rule.descale.k);
+    rule.descale = taken;
   }
   rule.lse_shift += (rule.slope + rule.slope_before_cap) * lse_slopes(semantics_, inputs, row);
   if (rule.slope == 0 && rule.slope_before_cap == 0) rule.alibi_position = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct Site {
 struct Edges {
   std::int64_t first = 0;
   std::int64_t last = 0;
+  std::optional<std::int64_t> in_chunk;  ///< It also sees only the chunk of this position.
 };
 
 /// What a slip decides. Two slips that decide the same do not pair.
@@ -36,6 +38,7 @@ enum class Aspect {
   mask_position,
   left_edge,
   right_edge,
+  chunk,
   scale,
   cap,
   temperature,
@@ -87,6 +90,10 @@ struct Slip {
 
 /// Those that could bear on the call, in the order in which they apply.
 std::vector<Slip> slips_for(const Evidence& call);
+
+// Parts of that list.
+std::vector<Slip> slips_of_chunks_and_trees(const Evidence& call);
+std::vector<Slip> slips_of_arithmetic(const Evidence& call);
 
 struct Change {
   const Slip* slip = nullptr;

@@ -13,7 +13,9 @@ namespace {
 std::string keys(double count) { return counted(std::llround(std::abs(count)), "key"); }
 std::string moved(double by) { return fmt::format("{} too {}", keys(by), by > 0 ? "late" : "early"); }
 
-void move_edges(Edges& edges, std::int64_t by) { edges = {edges.first + by, edges.last + by}; }
+void move_edges(Edges& edges, std::int64_t by) {
+  edges = {edges.first + by, edges.last + by, edges.in_chunk};
+}
 void temper_at(const Site& site, RowRule& rule, std::int64_t own) {
   rule.temperature = temperature_factor(site.semantics.options, own);
 }
@@ -31,12 +33,12 @@ class Table {
       : semantics_(call.problem.semantics), options_(semantics_.options), heads_(semantics_.heads) {
     for (const RequestInputs& request : call.problem.requests) {
       alibi_ = alibi_ || !request.slopes.empty();
-      if (request.bias.data != nullptr) dense_mask_ = true;
-      dtypes_ = dtypes_ | EnumSet{request.q.dtype, request.k.dtype, request.v.dtype};
+      if (request.bias.data != nullptr) dense_mask_ = !call.has_tree;
     }
     several_ = call.problem.requests.size() > 1;
     add_alignment();
     add_edges();
+    add_all(slips_of_chunks_and_trees(call));
     add_scales();
     add_positions();
     add_lengths();
@@ -50,7 +52,7 @@ class Table {
       slips.push_back({other.name, Aspect::inputs, other.text});
       slips.back().other_inputs = static_cast<int>(&other - call.other_inputs.data());
     }
-    add_arithmetic();
+    add_all(slips_of_arithmetic(call));
   }
 
   std::vector<Slip> slips;
@@ -59,6 +61,7 @@ class Table {
   void add(bool applies, Slip slip) {
     if (applies) slips.push_back(std::move(slip));
   }
+  void add_all(const std::vector<Slip>& more) { slips.insert(slips.end(), more.begin(), more.end()); }
   void whole(bool applies, const char* name, Aspect aspect, std::string text,
              std::function<void(Semantics&)> change) {
     add(applies, {name, aspect, std::move(text), std::move(change)});
@@ -171,11 +174,16 @@ class Table {
       const double value = scale(given, heads_.qk_size);
       by_row(value != given, name, Aspect::scale, fmt::format("{} ({:.6g}, not {:.6g})", text, value, given),
              [=](const Site& site, RowRule& rule) {
-               rule.scale = scale(rule.scale, site.semantics.heads.qk_size);
+               const double descale = double{rule.descale.q} * rule.descale.k;
+               rule.scale = scale(rule.scale / descale, site.semantics.heads.qk_size) * descale;
              });
     };
     named("default_scale", "the scale is the default one",
           [](double, double size) { return 1 / std::sqrt(size); });
+    if (have_same_sizes(heads_, kMlaHeads) || have_same_sizes(heads_, kAbsorbedHeads)) {
+      named("scale_of_v_size", "the scale is that of V's head size",
+            [](double, double size) { return 1 / std::sqrt(size - (kMlaHeads.qk_size - kMlaHeads.v_size)); });
+    }
     named("no_scale", "the scale is left out", [](double, double) { return 1.0; });
     named("scale_twice", "the scale is applied twice", [](double scale, double) { return scale * scale; });
     named("scale_negated", "the scale is negated", [](double scale, double) { return -scale; });
@@ -200,7 +208,12 @@ class Table {
       add(applies,
           {.name = name,
            .aspect = aspect,
-           .on_edges = [=](const Site& site, Edges& of_row) { move_edges(of_row, edges ? site.steps() : 0); },
+           .on_edges =
+               [=](const Site& site, Edges& of_row) {
+                 if (!edges) return;
+                 move_edges(of_row, site.steps());
+                 if (of_row.in_chunk) *of_row.in_chunk += site.steps();
+               },
            .on_rule = std::move(change),
            .number = Number::position,
            .describe =
@@ -356,27 +369,9 @@ class Table {
                    }});
   }
 
-  /// The most common first.
-  void add_arithmetic() {
-    const auto step = [&](bool applies, Step taken, const char* text) {
-      const std::string name(name_of(taken));
-      whole(applies && !semantics_.arithmetic.steps.has(taken), name.c_str(), Aspect::arithmetic,
-            fmt::format("{} (the step \"{}\")", text, name),
-            [=](Semantics& s) { s.arithmetic.steps.set(taken); });
-    };
-    const bool narrow = dtypes_.has(Dtype::fp16) || dtypes_.has(Dtype::bf16);
-    step(dtypes_.has(Dtype::fp32), Step::tf32, "fp32 operands are cut to TF32");
-    step(narrow, Step::narrow_scores, "scores are stored in Q's type, as in eager attention");
-    step(narrow, Step::scaled_q, "Q is scaled and then rounded to its type");
-    step(capped(), Step::approx_tanh, "the soft cap uses tanh.approx");
-    step(narrow, Step::narrow_partials, "partial results are kept in 16 bits");
-    step(dtypes_.has(Dtype::fp16), Step::flush_fp16, "fp16 subnormals are flushed to zero");
-  }
-
   const Semantics& semantics_;
   const Options& options_;
   const Heads& heads_;
-  EnumSet<Dtype> dtypes_;
   bool alibi_ = false;
   bool dense_mask_ = false;
   bool several_ = false;

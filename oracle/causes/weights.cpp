@@ -79,6 +79,7 @@ std::vector<float> solved(const Scene& scene, const RowId& id) {
     for (std::int64_t earlier = 0; earlier < key; ++earlier)
       weights[earlier] -= triangle[key][earlier] * weights[key];
   }
+  for (double& weight : weights) weight /= request.descales.of(id.head / scene.heads().group()).v;
   return {weights.begin(), weights.end()};
 }
 
@@ -93,6 +94,8 @@ struct ReadRow {
 ReadRow read_row(const Scene& scene, std::span<const Scene> probes, const RowId& id) {
   const std::int64_t kv_len = scene.evidence().problem.requests[id.request].kv_len;
   ReadRow row{std::vector<float>(kv_len, NAN), std::vector(kv_len, Seen::unknown)};
+  const float descale =
+      scene.evidence().problem.requests[id.request].descales.of(id.head / scene.heads().group()).v;
   double sum = 0;
   std::vector<float> v(scene.heads().v_size);
   for (const Scene& probe : probes) {
@@ -104,7 +107,7 @@ ReadRow read_row(const Scene& scene, std::span<const Scene> probes, const RowId&
       const std::size_t c = std::find_if(v.begin(), v.end(), [](float x) { return x != 0; }) - v.begin();
       if (c == v.size()) continue;
       const Element& exact = answer.out[c];
-      row.weights[key] = got[c] / v[c];
+      row.weights[key] = got[c] / (v[c] * descale);
       row.keys[key] = exact.admits(got[c]) ? Seen::right
                       : exact.value == 0   ? Seen::also
                       : got[c] == 0        ? Seen::missed

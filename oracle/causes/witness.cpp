@@ -158,7 +158,9 @@ Witness::Testimony Witness::test(const Reading& reading) {
     const Element element = row.output(out[c], spread[c]);
     testimony.fits = testimony.fits && element.admits(got_[c]);
     if (element.bound < kInfinity || !may_be_unbounded_)
-      testimony.miss += squared_miss(got_[c], out[c], size[c], read.semantics().out_dtype) / kColumns;
+      testimony.miss += squared_miss(got_[c], out[c] * rule.descale.v, size[c] * rule.descale.v,
+                                     read.semantics().out_dtype) /
+                        kColumns;
   }
   if (got_lse_) {
     testimony.fits = testimony.fits && row.lse.admits(*got_lse_);
@@ -191,7 +193,7 @@ void Witness::sweep(Reading reading, const Placing& place, std::span<const doubl
     const KeyRange keys = read.keys(id_);
     if (keys != last) {
       const Part part = sliding.over(keys) + Part(rule.sink, {});
-      const double share = part.sum > 0 ? 1 / part.sum : 0;
+      const double share = part.sum > 0 ? rule.descale.v / part.sum : 0;
       double squares = 0;
       for (std::size_t c = 0; c < columns_.size(); ++c)
         squares += squared_miss(got_[c], part.out[c] * share, part.size[c] * share, semantics.out_dtype);

@@ -9,6 +9,7 @@ function(attnfuzz_add_faulty name source library)
 endfunction()
 
 attnfuzz_add_faulty(faulty_cpu on_cpu.cpp attnfuzz_adapters_cpu)
+attnfuzz_add_faulty(faulty_serving serving.cpp attnfuzz_adapters_cpu)
 attnfuzz_add_faulty(newer_interface newer_interface.c attnfuzz::subject)
 if(ATTNFUZZ_HAVE_CUDA)
   attnfuzz_add_faulty(faulty_cuda on_cuda.cu attnfuzz_adapters_cuda)

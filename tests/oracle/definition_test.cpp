@@ -169,6 +169,39 @@ TEST_P(Definition, HiddenKeysMayHoldAnything) {
   }
 }
 
+TEST_P(Definition, AChunkEndsAtMultiplesOfItsLength) {
+  Call call = scoring({0, 0, 0, 0, 0}, 6);
+  call.semantics.options.chunk = 3;
+  const auto weights = [&](std::int64_t row) {
+    std::vector<double> values;
+    const Answers answers = call.answers({GetParam()});
+    for (const Element& element : answers.at({0, row, 0}).out)
+      values.push_back(std::round(6 * element.value));
+    return values;
+  };
+  EXPECT_THAT(weights(0), testing::ElementsAre(0, 0, 0, 0, 0));
+  EXPECT_THAT(weights(1), testing::ElementsAre(2, 2, 2, 0, 0));
+  EXPECT_THAT(weights(4), testing::ElementsAre(0, 0, 0, 3, 3));
+  call.semantics.options.causal = true;
+  EXPECT_THAT(weights(4), testing::ElementsAre(0, 0, 0, 6, 0));
+}
+
+TEST_P(Definition, DescalesComeBeforeTheCapAndAfterTheWeights) {
+  Call call = scoring({0, 4});
+  Request& request = call.requests.front();
+  request.k = request.k.as(Dtype::e4m3);
+  request.v = request.v.as(Dtype::e5m2);
+  request.q_descale = {0.5F};
+  request.k_descale = {0.25F};
+  request.v_descale = {3};
+  call.semantics.options.softcap = 1;
+  const Answer answer = call.answers({GetParam()}).at({});
+  const double term = std::exp(std::tanh(0.5));
+  EXPECT_NEAR(answer.out[1].value, 3 * term / (1 + term), kClose);
+  EXPECT_NEAR(answer.lse.value, std::log(1 + term), kClose);
+  EXPECT_LT(answer.out[1].bound, 1e-4);
+}
+
 INSTANTIATE_TEST_SUITE_P(Oracles, Definition, testing::ValuesIn(kEvery<Precision>),
                          [](const auto& instance) { return std::string(name_of(instance.param)); });
 

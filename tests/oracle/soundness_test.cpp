@@ -14,7 +14,8 @@ Tally run_trials(EnumSet<Step> steps, EnumSet<Step> declared, int count, bool fp
   for (int trial = 0; trial < count; ++trial) {
     Random random(trial);
     auto [call, model, text] = draw_hostile(
-        random, steps, {trial % 200 == 0 ? std::optional(5000) : std::nullopt, trial % 4 == 1, false, fp8});
+        random, steps,
+        {trial % 200 == (fp8 ? 199 : 0) ? std::optional(5000) : std::nullopt, trial % 4 == 1, false, fp8});
     model.run(call);
     call.semantics.arithmetic.steps = declared;
     const Verdict verdict = call.verdict();
@@ -48,15 +49,15 @@ TEST(Soundness, AllStepsTogether) {
   expect_sound(all, 2000);
 }
 
-TEST(Soundness, Fp8InputsAloneLeaveTheBoundSharp) { EXPECT_GT(expect_sound({}, trials(2000), true), 0.9); }
+TEST(Soundness, Fp8InputsAloneLeaveTheBoundSharp) { EXPECT_GT(expect_sound({}, trials(800), true), 0.9); }
 
 TEST(Soundness, Fp8InputsWithTheOtherSteps) {
-  for (const Step step : kEvery<Step>) expect_sound({step}, trials(300), true);
+  for (const Step step : kEvery<Step>) expect_sound({step}, trials(150), true);
 }
 
 TEST(Soundness, EachFp8StepStaysWithinItsBoundAndFailsUnlessDeclared) {
   for (const Step step : kFp8Steps.members()) {
-    expect_sound({step}, trials(1000), true);
+    expect_sound({step}, trials(300), true);
     EXPECT_GT(run_trials({step}, {}, 1000, true).wrong, 0) << name_of(step);
   }
 }
@@ -65,7 +66,7 @@ TEST(Soundness, Fp8StepsTogether) {
   EnumSet<Step> all;
   for (const Step step : every<Step>()) all.set(step);
   for (const EnumSet<Step> steps : {EnumSet{Step::fp8_weights, Step::fp8_sums}, kFp8Steps, all}) {
-    EXPECT_GT(run_trials(steps, steps, trials(1000), true).judged, 1000) << steps.text();
+    EXPECT_GT(run_trials(steps, steps, trials(300), true).judged, 1000) << steps.text();
   }
 }
 

@@ -34,7 +34,8 @@ void add_answers(const Call& call, Answers& answers) {
   oracle::evaluate(problem, {}, [&](std::span<const oracle::RowAnswer> rows) {
     for (const oracle::RowAnswer& row : rows) {
       const Request& request = call.requests[row.id.request];
-      const std::tuple key{request.sequence, request.kv_len - request.q_len + row.id.row, row.id.head};
+      const std::tuple key{request.sequence, request.position_at(request.kv_len - request.q_len + row.id.row),
+                           row.id.head};
       EXPECT_TRUE(answers.emplace(key, row.out[0].value).second);
     }
   });
@@ -58,6 +59,29 @@ TEST(Pieces, HaveTheExactAnswersOfTheWhole) {
     }
     EXPECT_GE(calls, 24U) << property;
   }
+}
+
+TEST(TreeNodes, HaveTheExactAnswersOfDecodingAlongTheirPaths) {
+  Contract contract = widest_contract();
+  contract.features =
+      contract.features | Features{Feature::tree, Feature::chunk, Feature::fp8_kv, Feature::descale};
+  const std::string property = "tree-paths";
+  const CaseSource source(contract, 2, {&property, 1});
+  int off_the_chain = 0;
+  for (int index = 0; index < 12; ++index) {
+    const Case c = source.at(index).c;
+    Answers tree;
+    Answers paths;
+    for (const Call& call : c.calls) {
+      EXPECT_EQ(call.has_tree(), &call == &c.calls.front());
+      add_answers(call, call.has_tree() ? tree : paths);
+      for (const Request& request : call.requests)
+        off_the_chain += request.position_at(request.kv_len - 1) >= request.kv_len ? 1 : 0;
+    }
+    for (const auto& [key, value] : paths)
+      ASSERT_NEAR(tree.at(key), value, 1e-9 * (1 + std::abs(value))) << case_text(c);
+  }
+  EXPECT_GT(off_the_chain, 20);
 }
 
 struct Served {
