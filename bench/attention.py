@@ -35,7 +35,9 @@ class Contest:
     """The least speed allowed, over the peer's."""
     portable: bool = False
 
-    def peer_on(self, call: Call) -> Run:
+    def peer_on(self, call: Call, library: ctypes.CDLL) -> Run:
+        if self.batch.fp8:
+            return call.bundled(library)
         if self.peer == "FlexAttention":
             return call.flex()
         if self.peer == "`varlen_attn`":
@@ -53,6 +55,11 @@ CONTESTS = [
         for rows in (1, 4)
         for count, keys in CACHES
     ),
+    *(
+        Contest("Decode, FP8", replace(Batch.even(count, rows, keys), fp8=True), "ours on bf16", 1.6)
+        for rows in (1, 4)
+        for count, keys in CACHES
+    ),
     Contest("Mixed", MIXED, "`varlen_attn`", 1.5),
 ]
 
@@ -66,14 +73,13 @@ def kernel_rows(paths: list[Path]) -> Iterator[Row]:
     for contest in CONTESTS:
         batch = contest.batch
         call = Call(batch)
-        peer = contest.peer_on(call)
-        ours = [call.bundled(library, contest.portable) for library in libraries]
+        peer = contest.peer_on(call, libraries[0])
+        ours = [call.bundled(library, contest.portable, batch.fp8) for library in libraries]
         for run in ours:
             if not (difference := call.difference(run(), peer())) <= AGREEMENT:
                 raise RuntimeError(f"{contest.work}, {batch}: the outputs differ by {difference:.1e}")
         theirs, *times = median_seconds([peer, *ours])
         for seconds in times:
             against = f"{contest.peer}: {batch.rate(theirs)}"
-            yield Row.ratio(
-                contest.work, str(batch), batch.rate(seconds), against, theirs / seconds, contest.target
-            )
+            rate = batch.rate(seconds, 1 if batch.fp8 else 2)
+            yield Row.ratio(contest.work, str(batch), rate, against, theirs / seconds, contest.target)

@@ -14,6 +14,7 @@ Q_HEADS = 32
 KV_HEADS = 8
 SOFTCAP = 30.0
 TEMPERATURE_LEN = 512
+DESCALE = 2**-6
 WORKSPACE_BYTES = 64 << 20
 ROUNDS = 15
 CALLS_PER_ROUND = 5
@@ -30,6 +31,8 @@ class Batch:
     options: bool = False
     """ALiBi, a cap and a temperature."""
     page_size: int = 16
+    fp8: bool = False
+    """K and V have values that e4m3 holds, once they are divided by DESCALE."""
 
     @staticmethod
     def even(requests: int, q_len: int, kv_len: int, head_size: int = 128) -> "Batch":
@@ -40,10 +43,10 @@ class Batch:
             return f"{len(self.q_lens)} requests, {sum(self.q_lens):,} rows, {sum(self.kv_lens):,} keys"
         return f"{len(self.q_lens)} x {self.q_lens[0]:,} x {self.kv_lens[0]:,}, {self.head_size}"
 
-    def rate(self, seconds: float) -> str:
+    def rate(self, seconds: float, element_bytes: int = 2) -> str:
         columns = sum(self.kv_lens) * self.head_size / seconds / 1e12
         if max(self.q_lens) <= 4:
-            return f"{2 * 2 * KV_HEADS * columns:.2f} TB/s"  # K and V, at 2 bytes an element
+            return f"{2 * element_bytes * KV_HEADS * columns:.2f} TB/s"  # K and V
         if self.q_lens == self.kv_lens:
             return f"{2 * Q_HEADS * self.q_lens[0] * columns:.0f} TFLOP/s"
         return f"{seconds * 1e3:.2f} ms"
@@ -61,11 +64,16 @@ class BenchCall(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("kv_heads", "head_size", "page_size", "table_width")),
         *((name, ctypes.c_int) for name in ("temperature_len", "portable")),
         ("softcap", ctypes.c_float),
+        ("descale", ctypes.c_void_p),
     )
 
 
 def starts(lengths: tuple[int, ...]) -> torch.Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
+def to_fp8(values: torch.Tensor) -> torch.Tensor:
+    return (values / DESCALE).to(torch.float8_e4m3fn)
 
 
 class Call:
@@ -78,9 +86,11 @@ class Call:
         self.batch = batch
         self.q = normal(sum(batch.q_lens), Q_HEADS)
         self.k, self.v = (normal(sum(batch.kv_lens), KV_HEADS) for _ in range(2))
+        if batch.fp8:
+            self.k, self.v = (to_fp8(one).bfloat16() * DESCALE for one in (self.k, self.v))
         self.slopes = torch.exp2(-8 * torch.arange(1, Q_HEADS + 1, device="cuda") / Q_HEADS)
 
-    def bundled(self, library: ctypes.CDLL, portable: bool = False) -> Run:
+    def bundled(self, library: ctypes.CDLL, portable: bool = False, fp8: bool = False) -> Run:
         """On permuted pages."""
         batch, size = self.batch, self.batch.page_size
         pages = torch.randperm(sum(batch.kv_lens) // size, dtype=torch.int32)
@@ -101,6 +111,9 @@ class Call:
             **{f"host_{name}": tensor for name, tensor in host.items()},
             **({"slopes": self.slopes} if batch.options else {}),
         }
+        if fp8:
+            tensors |= {name: to_fp8(tensors[name]) for name in ("k", "v")}
+            tensors["descale"] = torch.tensor(DESCALE, device="cuda")
         call = BenchCall(
             **{name: tensor.data_ptr() for name, tensor in tensors.items()},
             workspace_bytes=WORKSPACE_BYTES,

@@ -22,6 +22,7 @@ struct BenchCall {
   int batch, total_q, max_q_len, max_kv_len, q_heads, kv_heads, head_size, page_size, table_width;
   int temperature_len, portable;
   float softcap;
+  const float* descale;  ///< If given, K and V are e4m3, and this one number is the descale of both.
 };
 
 /// Goes through the planner, which gives a batch of one kind to one kernel. Returns 0, or prints the reason
@@ -56,6 +57,9 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall
       .stream = call->stream,
       .hopper = true,
       .portable = call->portable != 0,
+      .kv_dtype = call->descale != nullptr ? kernels::Dtype::e4m3 : kernels::Dtype::bf16,
+      .k_descale = {call->descale},
+      .v_descale = {call->descale},
   };
   const auto batch = static_cast<std::size_t>(call->batch);
   const auto plan = kernels::plan_mixed({call->host_cu_seqlens_q, batch + 1}, {call->host_seqused_k, batch},

@@ -112,8 +112,9 @@ Status launch(const Arguments& args) {
 }  // namespace
 
 bool takes(const Arguments& args) {
-  return !args.portable && args.softcap <= kLargestCap &&
-         attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9 &&
+  const bool common_heads = args.qk_size == args.v_size && args.qk_size <= 128 && !is_fp8(kv_dtype_of(args));
+  return !args.portable && common_heads && !has_descales(args) && args.tree_mask.data == nullptr &&
+         args.softcap <= kLargestCap && attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9 &&
          attribute_of_device(cudaDevAttrComputeCapabilityMinor) == 0;
 }
 

@@ -10,12 +10,17 @@ namespace detail {
 namespace {
 
 constexpr int kRows = 16;
-constexpr int kHeadsPerBlock = 4;
+constexpr int kWarpsPerBlock = 4;
 
 /// Each warp works through a tile and a split of its own. About eight fit in a multiprocessor and each always
 /// has a load in flight, which hides the latency of memory with no pipeline to fill and no sum across warps.
-template <class Element, int kColumns>
-using DecodeShape = Shape<Element, kColumns, /*warps*/ 1, kRows, /*keys*/ 32, Limit::memory>;
+/// FP8 takes twice the keys in a step, to have as many bytes in flight.
+template <class Stored, int kColumns>
+using DecodeShape =
+    Shape<Stored, kColumns, kColumns, kRows, kRows, /*keys*/ 64 / sizeof(Stored), Limit::memory>;
+
+/// For MLA. The four warps of a block share one tile.
+using WideShape = Shape<Bits16, kDecodeHeads.qk, kDecodeHeads.v, kRows, kRows, /*keys*/ 32, Limit::memory>;
 
 struct DecodeCall {
   Call call;
@@ -24,33 +29,56 @@ struct DecodeCall {
   Partials partials;
 };
 
-/// The warps of a block differ only in their KV head, so they reach the same barriers. These keep them in
-/// step, and memory is quicker when neighbouring heads of a key are read together.
-int warps_per_block(const Arguments& args) { return std::gcd(args.kv_heads, kHeadsPerBlock); }
+/// The tiles of a block differ only in their KV head, so their warps reach the same barriers. These keep them
+/// in step, and memory is quicker when neighbouring heads of a key are read together.
+template <class S>
+int tiles_per_block(const Arguments& args) {
+  return std::gcd(args.kv_heads, kWarpsPerBlock / S::kWarpsPerRow);
+}
 
 template <class S>
-SIMT_KERNEL(kHeadsPerBlock* kWarpSize, 2)
+SIMT_KERNEL(kWarpsPerBlock* kWarpSize, 2)
 void decode_kernel(SIMT_CONSTANT(DecodeCall) decode, int64_t first_block) {
   const Call& call = decode.call;
   simt::let_next_kernel_start();
-  const int warp_index = simt::thread_index() / kWarpSize;
-  const int lane = simt::thread_index() % kWarpSize;
-  const int64_t work = (first_block + simt::block_index().x) * (simt::block_size() / kWarpSize) + warp_index;
+  const int tile_index = simt::thread_index() / S::kThreads;
+  const int thread = simt::thread_index() % S::kThreads;
+  const int64_t work =
+      (first_block + simt::block_index().x) * (simt::block_size() / S::kThreads) + tile_index;
   const auto split = static_cast<int>(work / decode.tiles);
   const Tile tile = find_tile<kRows>(call, work % decode.tiles);
   if (tile.rows == 0) return;
-  Staging<S>& staging = simt::shared_memory<Staging<S>>()[warp_index];
+  const Span keys = decode.splits.cut(keys_of(call, tile), split);
+  const auto index_of = [&](const Row& row) {
+    return (int64_t{row.token} * call.args.q_heads + row.head) * decode.splits.count + split;
+  };
+  if (decode.splits.merged && keys.begin == keys.end) {
+    if (thread < tile.rows) decode.partials.masses[index_of(row_of(call, tile, thread))] = {-kInfinity, 0};
+    return;
+  }
 
-  WarpRows<S> warp(staging, lane);
-  attend(call, tile, decode.splits.cut(keys_of(call, tile), split), lane, staging, warp);
+  Staging<S>& staging = simt::shared_memory<Staging<S>>()[tile_index];
+  WarpRows<S> warp(staging, thread);
+  attend(call, tile, keys, thread, staging, warp);
   if (decode.splits.merged) {
-    warp.store_partials(
-        decode.partials.masses, decode.partials.values, call.args.v_size, [&](const Row& row) {
-          return (int64_t{row.token} * call.args.q_heads + row.head) * decode.splits.count + split;
-        });
+    warp.store_partials(decode.partials.masses, decode.partials.values, call.args.v_size,
+                        v_descale_of(call.args, tile), index_of);
   } else {
     warp.store(call.args);
   }
+}
+
+template <class S>
+Status launch_decode(const Arguments& args) {
+  const Call call = call_of(args, kRows);
+  const Splits splits = choose_splits(args, call.tiles() * S::kWarpsPerRow);
+  const DecodeCall decode{call, call.tiles(), splits,
+                          splits.merged ? partials_in_workspace(args, splits) : Partials{}};
+  const int tiles = tiles_per_block<S>(args);
+  const Blocks blocks{decode.tiles * splits.count / tiles, tiles * S::kThreads, tiles * sizeof(Staging<S>)};
+  Status status = launch_blocks(decode_kernel<S>, blocks, args.stream, decode);
+  if (!status.ok() || !splits.merged) return status;
+  return merge_splits(args, splits, decode.partials);
 }
 
 }  // namespace
@@ -58,22 +86,12 @@ void decode_kernel(SIMT_CONSTANT(DecodeCall) decode, int64_t first_block) {
 
 Status decode(const Arguments& arguments) {
   using namespace detail;
-  if (Status status = check_for_tensor_cores(arguments); !status.ok() || has_no_rows(arguments))
+  if (Status status = check_for_tensor_cores(arguments, kDecodeHeads); !status.ok() || has_no_rows(arguments))
     return status;
   if (Status status = check_workspace(arguments, workspace_size(arguments)); !status.ok()) return status;
-
-  const Call call = call_of(arguments, kRows);
-  const Splits splits = choose_splits(arguments, call.tiles());
-  const DecodeCall decode{call, call.tiles(), splits,
-                          splits.merged ? partials_in_workspace(arguments, splits) : Partials{}};
-  Status status = with_shape<DecodeShape>(arguments, [&](auto shape) {
-    using S = decltype(shape);
-    const int warps = warps_per_block(arguments);
-    const Blocks blocks{decode.tiles * splits.count / warps, warps * kWarpSize, warps * sizeof(Staging<S>)};
-    return launch_blocks(decode_kernel<S>, blocks, arguments.stream, decode);
-  });
-  if (!status.ok() || !splits.merged) return status;
-  return merge_splits(arguments, splits, decode.partials);
+  return with_shape<DecodeShape<Bits16, 64>, DecodeShape<Bits16, 128>, DecodeShape<Bits8, kFp8Heads.qk>,
+                    WideShape>(arguments,
+                               [&](auto shape) { return launch_decode<decltype(shape)>(arguments); });
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END

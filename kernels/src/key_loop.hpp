@@ -9,19 +9,32 @@ template <class S>
 SIMT_DEVICE void describe_rows(const Call& call, const Tile& tile, Span keys, int thread,
                                Staging<S>& staging) {
   static_assert(S::kRows <= S::kThreads);
-  if (thread == 0) staging.tile = tile;
+  if (thread == 0) {
+    staging.tile = tile;
+    staging.tanh_gain = tanh_gain_of(call, tile);
+  }
   if (thread >= S::kRows) return;
-  Row row = row_of(call, tile, thread);
+  Row row = row_of(call, tile, thread, qk_descale_of(call.args, tile));
   row.scoring.keys = row.scoring.keys.within(keys);
   staging.rows[thread] = row;
 }
 
+/// For a tile of one warp, which may have started two loads.
+SIMT_DEVICE void wait_for_older_load(bool has_newer) {
+  if (!has_newer) simt::commit_copies();
+  simt::wait_copies<1>();
+  simt::sync_warp();
+}
+
 /// V loads while K is multiplied and the next K while V is, so each needs one buffer, and the barrier that
-/// publishes one also frees the other. With kMayIdle, a warp skips the steps in which its rows see no key.
-template <bool kMayIdle, class S>
+/// publishes one also frees the other. A warp skips the steps in which its rows see no key. kLean leaves out
+/// the branches for that and for a tree mask.
+template <class Element, bool kLean, class S>
 SIMT_DEVICE void step_through_keys(const Call& call, Span keys, int thread, Staging<S>& staging,
                                    WarpRows<S>& warp) {
+  static_assert(!S::kLoadsOverlap || S::kThreads == kWarpSize);
   const Arguments& args = call.args;
+  constexpr bool kMayIdle = !kLean && S::kRows > S::kWarpRows;
   const Span seen_by_any = warp.keys_seen_by_any();
   const Span seen_by_all = warp.keys_seen_by_all();
   int turn = 0;
@@ -30,21 +43,35 @@ SIMT_DEVICE void step_through_keys(const Call& call, Span keys, int thread, Stag
     const bool active = !kMayIdle || (first < seen_by_any.end && next > seen_by_any.begin);
     typename WarpRows<S>::Scores scores = {};
 
-    simt::wait_copies();
+    if (!S::kLoadsOverlap) simt::wait_copies();
     simt::sync_block();
     start_loading_keys<S>(staging.addresses[turn].v, args.v_size, thread, staging.v);
     if (next < keys.end) locate_keys(args, staging.tile, next, keys.end, thread, staging.addresses[turn ^ 1]);
-    if (active) warp.multiply_keys(scores);
+    if (S::kLoadsOverlap) wait_for_older_load(true);
+    if (active) warp.template multiply_keys<Element>(call, scores);
 
-    simt::wait_copies();
+    if (!S::kLoadsOverlap) simt::wait_copies();
     simt::sync_block();
     if (next < keys.end)
       start_loading_keys<S>(staging.addresses[turn ^ 1].k, args.qk_size, thread, staging.k);
     if (active) {
+      if constexpr (S::kWide) warp.join_dots(scores);
       warp.score(call.scoring, first, first >= seen_by_all.begin && next <= seen_by_all.end, scores);
+      if (!kLean && args.tree_mask.data != nullptr) warp.mask_by_tree(args.tree_mask, first, scores);
       warp.softmax(scores);
-      warp.accumulate_values(scores);
+      if (S::kLoadsOverlap) wait_for_older_load(next < keys.end);
+      warp.template accumulate_values<Element>(call, scores);
     }
+  }
+}
+
+/// Only the loop has a copy for each type of Q.
+template <bool kLean, class S>
+SIMT_DEVICE void run_loop(const Call& call, Span keys, int thread, Staging<S>& staging, WarpRows<S>& warp) {
+  if (call.args.dtype == Dtype::fp16) {
+    step_through_keys<simt::Half, kLean>(call, keys, thread, staging, warp);
+  } else {
+    step_through_keys<simt::BFloat16, kLean>(call, keys, thread, staging, warp);
   }
 }
 
@@ -59,12 +86,11 @@ SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int threa
   if (!has_keys) return;
   start_loading_queries(call.args, thread, staging);
   start_loading_keys<S>(staging.addresses[0].k, call.args.qk_size, thread, staging.k);
-  // Where every warp has rows, the branches that let one idle would only slow the loop.
-  if (S::kThreads > kWarpSize && tile.rows <= S::kRows - S::kWarpRows) {
-    step_through_keys<true>(call, keys, thread, staging, warp);
-  } else {
-    step_through_keys<false>(call, keys, thread, staging, warp);
+  if constexpr (S::kHasLeanLoop) {
+    if (tile.rows > S::kRows - S::kWarpRows && call.args.tree_mask.data == nullptr)
+      return run_loop<true>(call, keys, thread, staging, warp);
   }
+  run_loop<false>(call, keys, thread, staging, warp);
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

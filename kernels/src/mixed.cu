@@ -52,7 +52,7 @@ Status check_plan(const Arguments& args, const MixedPlan& plan) {
 
 /// Comes before the first launch, so that a refusal leaves the output alone.
 Status check_mixed(const Arguments& args, const MixedPlan& plan) {
-  if (Status status = check_for_tensor_cores(args); !status.ok()) return status;
+  if (Status status = check_for_tensor_cores(args, kPrefillHeads); !status.ok()) return status;
   if (Status status = check_plan(args, plan); !status.ok() || has_no_rows(args)) return status;
   std::size_t bytes = 0;
   for (const MixedRun& run : plan.runs) {

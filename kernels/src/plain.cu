@@ -26,6 +26,7 @@ struct alignas(sizeof(Column)) Shared {
   float maximum[kRows];
   float sum[kRows];
   float rescale[kRows];  ///< What the latest change of the maximum does to earlier weights.
+  float tanh_gain;
 };
 
 constexpr std::size_t shared_bytes(int qk_size, int v_size) {
@@ -33,13 +34,14 @@ constexpr std::size_t shared_bytes(int qk_size, int v_size) {
 }
 static_assert(shared_bytes(256, 256) <= 28'672, "the most that some GPUs give a block");
 
-SIMT_DEVICE void place_columns(const Arguments& args, Shared& shared) {
+SIMT_DEVICE void start_tile(const Call& call, const Tile& tile, Shared& shared) {
   shared.q = reinterpret_cast<Column*>(&shared + 1);
-  shared.out = shared.q + args.qk_size;
+  shared.out = shared.q + call.args.qk_size;
+  shared.tanh_gain = tanh_gain_of(call, tile);
 }
 
 SIMT_DEVICE void start_row(const Call& call, const Tile& tile, int row, Shared& shared) {
-  shared.rows[row] = row_of(call, tile, row);
+  shared.rows[row] = row_of(call, tile, row, qk_descale_of(call.args, tile));
   shared.maximum[row] = -kInfinity;
   shared.sum[row] = 0;
 }
@@ -74,12 +76,13 @@ SIMT_DEVICE void score_key(const Call& call, const Tile& tile, int key, int slot
   SIMT_UNROLL
   for (int row = 0; row < kRows; ++row) {
     float score[] = {dots[row]};
-    score_keys(call.scoring, shared.rows[row].scoring, score, [=](int) { return key; });
+    score_keys(call.scoring, shared.tanh_gain, shared.rows[row].scoring, score, [=](int) { return key; });
     shared.weights[slot][row] = score[0];
   }
   if (args.tree_mask.data == nullptr) return;
   for (int row = 0; row < kRows; ++row) {
-    if (tree_hides(args.tree_mask, tile, shared.rows[row], key)) shared.weights[slot][row] = -kInfinity;
+    if (tree_row_of(args.tree_mask, tile, shared.rows[row]).hides(key))
+      shared.weights[slot][row] = -kInfinity;
   }
 }
 
@@ -130,7 +133,7 @@ SIMT_KERNEL(kThreads, 1) void plain_kernel(SIMT_CONSTANT(Call) call, int64_t fir
   Shared& shared = *simt::shared_memory<Shared>();
   const int thread = simt::thread_index();
 
-  if (thread == kRows) place_columns(call.args, shared);
+  if (thread == kRows) start_tile(call, tile, shared);
   if (thread < kRows) start_row(call, tile, thread, shared);
   simt::sync_block();
   load_queries(call, tile, thread, shared);

@@ -12,9 +12,15 @@ namespace {
 
 /// With 32 rows a warp, each fragment of K and V serves two products. With 16, shared memory could not keep
 /// up.
-template <class Element, int kColumns>
+template <class Stored, int kQkColumns, int kVColumns = kQkColumns>
 using PrefillShape =
-    Shape<Element, kColumns, /*warps*/ 4, /*rows a warp*/ 32, /*keys*/ 64, Limit::arithmetic>;
+    Shape<Stored, kQkColumns, kVColumns, /*rows*/ 128, /*rows a warp*/ 32, /*keys*/ 64, Limit::arithmetic>;
+
+template <class Function>
+Status with_prefill_shape(const Arguments& args, Function function) {
+  return with_shape<PrefillShape<Bits16, 64>, PrefillShape<Bits16, 128>, PrefillShape<Bits8, kFp8Heads.qk>,
+                    PrefillShape<Bits16, kPrefillHeads.qk, kPrefillHeads.v>>(args, function);
+}
 
 /// Two blocks share a multiprocessor, so that one's softmax overlaps the other's products.
 template <class S>
@@ -35,12 +41,13 @@ void prefill_kernel(SIMT_CONSTANT(Call) call, int64_t first_block) {
 
 Status prefill(const Arguments& arguments) {
   using namespace detail;
-  if (Status status = check_for_tensor_cores(arguments); !status.ok() || has_no_rows(arguments))
+  if (Status status = check_for_tensor_cores(arguments, kPrefillHeads);
+      !status.ok() || has_no_rows(arguments))
     return status;
 #ifndef ATTNFUZZ_SIMT_CPU
   if (hopper::takes(arguments)) return hopper::prefill(arguments);
 #endif
-  return with_shape<PrefillShape>(arguments, [&](auto shape) {
+  return with_prefill_shape(arguments, [&](auto shape) {
     using S = decltype(shape);
     const Call call = call_of(arguments, S::kRows);
     return launch_blocks(prefill_kernel<S>, {call.tiles(), S::kThreads, sizeof(Staging<S>)}, arguments.stream,

@@ -29,6 +29,11 @@ class Requirements {
             .c_str());
   }
 
+  void multiple(const char* name, const char* lead, int64_t value, int of) {
+    if (value % of == 0) return;
+    require(false, name, (std::string(lead) + " not a multiple of " + std::to_string(of)).c_str());
+  }
+
   void known(const char* name, Dtype dtype) {
     require(dtype == Dtype::fp16 || dtype == Dtype::bf16 || dtype == Dtype::fp32, name,
             "is not fp16, bf16 or fp32");
@@ -113,15 +118,16 @@ void check_pointers(const Arguments& args, Requirements& needs) {
   needs.aligned("v_descale", args.v_descale.data, 4);
 }
 
-/// Tensor-core kernels move 8 elements at a time. A stride along an axis of one is never used.
+/// Tensor-core kernels move 16 bytes at a time. A stride along an axis of one is never used.
 template <class Void>
-void check_vectors(const char* name, const Tensor<Void>& tensor, int heads, bool paged, Requirements& needs) {
+void check_vectors(const char* name, const Tensor<Void>& tensor, Dtype dtype, int heads, bool paged,
+                   Requirements& needs) {
+  const int piece = 16 / bytes_of(dtype);
   needs.require(tensor.column_stride == 1, name, "has a column_stride other than 1");
   needs.aligned(name, tensor.data, 16);
-  needs.require(tensor.token_stride % 8 == 0, name, "has a token_stride that is not a multiple of 8");
-  needs.require(tensor.head_stride % 8 == 0 || heads == 1, name,
-                "has a head_stride that is not a multiple of 8");
-  needs.require(tensor.page_stride % 8 == 0 || !paged, name, "has a page_stride that is not a multiple of 8");
+  needs.multiple(name, "has a token_stride that is", tensor.token_stride, piece);
+  if (heads != 1) needs.multiple(name, "has a head_stride that is", tensor.head_stride, piece);
+  if (paged) needs.multiple(name, "has a page_stride that is", tensor.page_stride, piece);
 }
 
 Requirements common_requirements(const Arguments& args) {
@@ -136,25 +142,27 @@ Requirements common_requirements(const Arguments& args) {
 
 Status check(const Arguments& args) { return common_requirements(args).status(); }
 
-Status check_for_tensor_cores(const Arguments& args) {
+Status check_for_tensor_cores(const Arguments& args, HeadLimits limits) {
   Requirements needs = common_requirements(args);
   needs.require(args.dtype != Dtype::fp32, "dtype", "is fp32, which only the plain kernel takes");
   needs.require(q_dtype_of(args) == args.dtype, "q_dtype",
                 "differs from dtype, which only the plain kernel takes");
   needs.require(args.k_column_group == 0, "k_column_group", "is not 0, which only the plain kernel takes");
-  needs.require(kv_dtype_of(args) == args.dtype, "kv_dtype", "differs from dtype");
-  needs.require(!has_descales(args), "q_descale, k_descale or v_descale", "is given");
-  needs.require(args.tree_mask.data == nullptr, "tree_mask", "is given");
-  needs.require(args.chunk == 0, "chunk", "is not 0");
-  needs.in_range("qk_size", args.qk_size, 8, kMaxTensorCoreHeadSize);
-  needs.require(args.qk_size % 8 == 0, "qk_size", "is not a multiple of 8");
-  needs.require(args.v_size == args.qk_size, "v_size", "differs from qk_size");
+  const Dtype kv_dtype = kv_dtype_of(args);
+  needs.require(kv_dtype == args.dtype || is_fp8(kv_dtype), "kv_dtype",
+                "is neither dtype nor FP8, which only the plain kernel takes");
+  const int piece = 16 / bytes_of(kv_dtype);
+  if (is_fp8(kv_dtype)) limits = kFp8Heads;
+  needs.in_range("qk_size", args.qk_size, piece, limits.qk);
+  needs.in_range("v_size", args.v_size, piece, limits.v);
+  needs.multiple("qk_size", "is", args.qk_size, piece);
+  needs.multiple("v_size", "is", args.v_size, piece);
   if (has_no_rows(args)) return needs.status();
-  check_vectors("q", args.q, args.q_heads, false, needs);
-  check_vectors("out", args.out, args.q_heads, false, needs);
+  check_vectors("q", args.q, args.dtype, args.q_heads, false, needs);
+  check_vectors("out", args.out, args.dtype, args.q_heads, false, needs);
   if (args.max_seqlen_k > 0) {
-    check_vectors("k", args.k, args.kv_heads, args.block_table.page_size != 0, needs);
-    check_vectors("v", args.v, args.kv_heads, args.block_table.page_size != 0, needs);
+    check_vectors("k", args.k, kv_dtype, args.kv_heads, args.block_table.page_size != 0, needs);
+    check_vectors("v", args.v, kv_dtype, args.kv_heads, args.block_table.page_size != 0, needs);
   }
   return needs.status();
 }

@@ -25,8 +25,7 @@ struct Span {
 struct Scoring {
   bool capped;
   bool biased;
-  bool scale_only;  ///< Every score is its dot product times `scale_gain`.
-  float scale_gain;
+  float scale_gain;  ///< `gain`, rounded.
   double tanh_gain;  ///< From a descaled dot product to the argument of the cap's tanh.
   double gain;       ///< From a descaled dot product, or from its tanh if capped, to a score.
 };
@@ -35,7 +34,6 @@ inline Scoring scoring_of(const Arguments& args) {
   Scoring scoring{};
   scoring.capped = args.softcap > 0;
   scoring.biased = args.alibi_slopes.data != nullptr;
-  scoring.scale_only = !scoring.capped && !scoring.biased && args.temperature_len <= 0 && !has_descales(args);
   scoring.gain = (scoring.capped ? args.softcap : args.softmax_scale) * kLog2E;
   scoring.scale_gain = static_cast<float>(scoring.gain);
   scoring.tanh_gain = scoring.capped ? double{args.softmax_scale} / args.softcap : 0;
@@ -48,7 +46,6 @@ struct RowScoring {
   int position;
   float gain;
   float slope;
-  float tanh_gain;
 };
 
 SIMT_DEVICE int position_of(const Arguments& args, int row, int q_len, int kv_len) {
@@ -87,17 +84,17 @@ SIMT_DEVICE RowScoring row_scoring(const Arguments& args, const Scoring& scoring
       scoring.biased ? slopes.data[request * slopes.request_stride + head * slopes.head_stride] : 0;
   const double gain = scoring.capped ? scoring.gain : scoring.gain * descale;
   return {visible_keys(args, position, kv_len), position,
-          static_cast<float>(gain * temperature_at(args, position)), static_cast<float>(slope * kLog2E),
-          static_cast<float>(scoring.tanh_gain * descale)};
+          static_cast<float>(gain * temperature_at(args, position)), static_cast<float>(slope * kLog2E)};
 }
 
 /// Turns one row's dot products with the keys `key_of(i)` into scores: scale, cap, temperature, ALiBi, mask.
 /// The product is rounded so that the largest score, less the maximum taken from it, is exactly 0.
 template <int kCount, class KeyOf>
-SIMT_DEVICE void score_keys(const Scoring& scoring, const RowScoring& row, float (&x)[kCount], KeyOf key_of) {
+SIMT_DEVICE void score_keys(const Scoring& scoring, float tanh_gain, const RowScoring& row,
+                            float (&x)[kCount], KeyOf key_of) {
   if (scoring.capped) {
     SIMT_UNROLL
-    for (int i = 0; i < kCount; ++i) x[i] = tanhf(x[i] * row.tanh_gain);
+    for (int i = 0; i < kCount; ++i) x[i] = tanhf(x[i] * tanh_gain);
   }
   SIMT_UNROLL
   for (int i = 0; i < kCount; ++i) x[i] = simt::rounded_product(x[i], row.gain);

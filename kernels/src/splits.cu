@@ -13,7 +13,7 @@ constexpr int kMaxChosenParts = 256;
 constexpr int64_t kWarpsWanted = 1024;
 /// No warp should be left to work through more than this while the rest of the GPU stands idle.
 constexpr int kLongSplit = 4096;
-/// Holds the workspace of chosen splits to 33 MiB.
+/// Holds the workspace of chosen splits to 33 MiB for each 128 columns of V.
 constexpr int64_t kMaxChosenPartials = 65536;
 /// A split's fixed cost is about that of this many keys.
 constexpr int kFineGranule = 64;

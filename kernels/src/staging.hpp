@@ -1,6 +1,8 @@
 // The shape of a tensor-core tile, its shared memory, and the copies that fill it.
 #pragma once
 
+#include <type_traits>
+
 #include "tiles.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
@@ -8,34 +10,60 @@ namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 /// What limits a kernel's speed, and so how it is best to stage K and V.
 enum class Limit { arithmetic, memory };
 
-/// The warps that share a tile, each with kWarpRows rows, and take kKeys keys at a time. Heads smaller than
-/// kColumns are padded with zeros.
-template <class ElementType, int kColumnCount, int kWarpCount, int kWarpRowCount, int kKeyCount, Limit kLimit>
+/// An element that is only being moved, whichever type of that width it has.
+using Bits16 = std::uint16_t;
+using Bits8 = std::uint8_t;
+
+/// The elements in 16 bytes.
+template <class T>
+constexpr int kPieceOf = 16 / sizeof(T);
+
+/// A tile takes kKeys keys at a time. Each of its warps has kWarpRows rows and at most 128 columns of V, so a
+/// wider V takes several warps for the same rows. Smaller heads are padded with zeros.
+template <class StoredType, int kQkColumnCount, int kVColumnCount, int kRowCount, int kWarpRowCount,
+          int kKeyCount, Limit kLimit>
 struct Shape {
-  using Element = ElementType;
-  static constexpr int kColumns = kColumnCount;
+  using Stored = StoredType;  ///< Of K and V.
+  static constexpr bool kFp8 = sizeof(Stored) == 1;
+  static constexpr int kQkColumns = kQkColumnCount;
+  static constexpr int kVColumns = kVColumnCount;
+  static constexpr int kRows = kRowCount;
   static constexpr int kWarpRows = kWarpRowCount;
   static constexpr int kKeys = kKeyCount;
-  static constexpr simt::Reuse kKeyReuse = kLimit == Limit::memory ? simt::Reuse::none : simt::Reuse::likely;
+  static constexpr int kWarpColumns = kVColumns < 128 ? kVColumns : 128;
+  static constexpr int kWarpsPerRow = kVColumns / kWarpColumns;
+  static constexpr int kThreads = kRows / kWarpRows * kWarpsPerRow * kWarpSize;
+  /// Such a V is mostly a part of K, and so is read a second time.
+  static constexpr bool kWide = kWarpsPerRow > 1;
+  static constexpr simt::Reuse kKeyReuse =
+      kLimit == Limit::memory && !kWide ? simt::Reuse::none : simt::Reuse::likely;
   static constexpr bool kSwizzled = kLimit == Limit::memory;
-  static constexpr int kRows = kWarpCount * kWarpRows;
-  static constexpr int kThreads = kWarpCount * kWarpSize;
+  static constexpr bool kSpareRegisters = kLimit == Limit::memory;
+  /// Converting FP8 takes nearly as long as loading it. So a buffer is refilled as soon as it is free, even
+  /// if the other is not yet full.
+  static constexpr bool kLoadsOverlap = kLimit == Limit::memory && kFp8;
+  /// A second copy of the main loop is worth its compile time only for the commonest calls.
+  static constexpr bool kHasLeanLoop = kLimit == Limit::arithmetic && !kFp8 && kQkColumns == kVColumns;
+
+  static bool fits(const Arguments& args) {
+    return is_fp8(kv_dtype_of(args)) == kFp8 && args.qk_size <= kQkColumns && args.v_size <= kVColumns;
+  }
 };
 
-/// Calls `function` with a Shape for the type and head size of `args`.
-template <template <class, int> class ShapeFor, class Function>
+/// Calls `function` with the first of the shapes that fits `args`, which have been checked so that one does.
+template <class First, class... Others, class Function>
 Status with_shape(const Arguments& args, Function function) {
-  const bool small = args.qk_size <= 64;
-  if (args.dtype == Dtype::fp16)
-    return small ? function(ShapeFor<simt::Half, 64>{}) : function(ShapeFor<simt::Half, 128>{});
-  return small ? function(ShapeFor<simt::BFloat16, 64>{}) : function(ShapeFor<simt::BFloat16, 128>{});
+  if constexpr (sizeof...(Others) > 0) {
+    if (!First::fits(args)) return with_shape<Others...>(args, function);
+  }
+  return function(First{});
 }
 
 /// Where each key of one step lies. One thread works that out for all, so any page size costs the same.
 template <class S>
 struct alignas(16) KeyAddresses {
-  const typename S::Element* k[S::kKeys];
-  const typename S::Element* v[S::kKeys];
+  const typename S::Stored* k[S::kKeys];
+  const typename S::Stored* v[S::kKeys];
 };
 
 struct Place {
@@ -46,89 +74,131 @@ struct Place {
 /// Rows of Q, K or V, laid out so that the same 16-byte piece of 8 lines, which ldmatrix reads together, lies
 /// in 8 different banks. Padding each line does that with the fewest registers. Swizzling, which permutes a
 /// line's pieces by its index, keeps lines on multiples of 128 bytes, where cp.async fills them faster.
-template <class S, int kLines>
+template <class T, int kLines, int kColumns, bool kSwizzled>
 struct alignas(128) Lines {
-  static constexpr int kPitch = S::kColumns + (S::kSwizzled ? 0 : 8);
-  typename S::Element elements[kLines * kPitch];
+  static constexpr int kPiece = kPieceOf<T>;
+  static constexpr int kPitch = kColumns + (kSwizzled ? 0 : kPiece);
+  T elements[kLines * kPitch];
 
   /// The element at `base`, moved on by some lines and columns. Where those are constants, the compiler needs
   /// few addresses. Adding them must not carry from any bit of the column, nor from the line's lowest three.
-  SIMT_DEVICE typename S::Element* at(Place base, int lines = 0, int columns = 0) {
+  SIMT_DEVICE T* at(Place base, int lines = 0, int columns = 0) {
     const int start = base.line * kPitch + base.column;
-    if constexpr (S::kSwizzled) {
-      const int swizzled = start ^ (base.line & 7) * 8 ^ (columns % 64 ^ lines % 8 * 8);
-      return elements + swizzled + (lines * kPitch + columns / 64 * 64);
+    if constexpr (kSwizzled) {
+      constexpr int kBanks = 8 * kPiece;
+      const int swizzled = start ^ (base.line & 7) * kPiece ^ (columns % kBanks ^ lines % 8 * kPiece);
+      return elements + swizzled + (lines * kPitch + columns / kBanks * kBanks);
     } else {
       return elements + start + (lines * kPitch + columns);
     }
   }
 };
 
+/// One lane's part of a tile of 16 rows by 8 keys.
+struct alignas(16) LaneDots {
+  float of[4];
+};
+
+/// Warps with the same rows each multiply some of the columns of Q and K, and add up their results here.
 template <class S>
-struct Staging {
-  Lines<S, S::kRows> q;  ///< At the end, the output on its way to global memory.
-  Lines<S, S::kKeys> k;
-  Lines<S, S::kKeys> v;
+struct PartialDots {
+  LaneDots dots[S::kWarpsPerRow][S::kKeys / 8][kWarpSize];
+};
+
+struct NoPartialDots {};
+
+template <class S>
+struct Staging : std::conditional_t<S::kWide, PartialDots<S>, NoPartialDots> {
+  /// At the end, the output on its way to global memory.
+  Lines<Bits16, S::kRows, S::kQkColumns, S::kSwizzled> q;
+  Lines<typename S::Stored, S::kKeys, S::kQkColumns, S::kSwizzled> k;
+  Lines<typename S::Stored, S::kKeys, S::kVColumns, S::kSwizzled> v;
   KeyAddresses<S> addresses[2];  ///< Of this step and the next, by turns.
   Row rows[S::kRows];
   Tile tile;  ///< Here rather than in registers, of which the accumulators leave too few.
+  float tanh_gain;
 };
 
 /// How kThreads threads share the 16-byte pieces of kLines lines: each takes the same columns of several.
-template <class S, int kLines, int kThreads>
+/// Lines longer than 256 bytes are cut into panels, which are all shared alike.
+template <class T, int kLines, int kColumns, int kThreads>
 struct Pieces {
-  static constexpr int kPerLine = S::kColumns / 8;
+  static constexpr int kPerLine = kColumns / kPieceOf<T> % 16 == 0 ? 16 : 8;
+  static constexpr int kPanel = kPerLine * kPieceOf<T>;
   static constexpr int kLinesEach = kLines * kPerLine / kThreads;
 
   SIMT_DEVICE explicit Pieces(unsigned thread)
-      : first_line(thread / kPerLine * kLinesEach), column(thread % kPerLine * 8) {}
+      : first_line(thread / kPerLine * kLinesEach), column(thread % kPerLine * kPieceOf<T>) {}
 
   int first_line;
   int column;
 };
+
+/// The wide shape also serves heads a third of its size, so it neither loads nor reads panels of padding
+/// alone.
+template <class S>
+SIMT_DEVICE bool skips_panel(int first_column, int head_size) {
+  return S::kWide && first_column >= head_size;
+}
 
 /// Slots past `end` repeat the last key. The mask gives them no weight, and unlike whatever follows that key
 /// in memory it is sure to be finite.
 template <class S>
 SIMT_DEVICE void locate_keys(const Arguments& args, const Tile& tile, int first, int end, int thread,
                              KeyAddresses<S>& addresses) {
-  using Element = typename S::Element;
-  for (int slot = thread; slot < S::kKeys; slot += S::kThreads) {
+  using Stored = typename S::Stored;
+  SIMT_UNROLL
+  for (int turn = 0; turn < divide_up(S::kKeys, S::kThreads); ++turn) {
+    const int slot = turn * S::kThreads + thread;
+    if (S::kThreads > S::kKeys && slot >= S::kKeys) return;
     const KeyOffsets offsets = locate_key(args, tile, lesser(first + slot, end - 1));
-    addresses.k[slot] = static_cast<const Element*>(args.k.data) + offsets.k;
-    addresses.v[slot] = static_cast<const Element*>(args.v.data) + offsets.v;
+    addresses.k[slot] = static_cast<const Stored*>(args.k.data) + offsets.k;
+    addresses.v[slot] = static_cast<const Stored*>(args.v.data) + offsets.v;
   }
 }
 
-template <class S>
-SIMT_DEVICE void start_loading_keys(const typename S::Element* const* sources, int head_size, int thread,
-                                    Lines<S, S::kKeys>& lines) {
-  using Share = Pieces<S, S::kKeys, S::kThreads>;
+template <class S, class T, int kColumns>
+SIMT_DEVICE void start_loading_keys(const T* const* sources, int head_size, int thread,
+                                    Lines<T, S::kKeys, kColumns, S::kSwizzled>& lines) {
+  using Share = Pieces<T, S::kKeys, kColumns, S::kThreads>;
   const Share share(thread);
+  // A copy holds back later reads of shared memory, so where registers allow all addresses are read first.
+  const T* fetched[Share::kLinesEach];
+  if constexpr (S::kSpareRegisters) {
+    SIMT_UNROLL
+    for (int i = 0; i < Share::kLinesEach; ++i) fetched[i] = sources[share.first_line + i];
+  }
   SIMT_UNROLL
   for (int i = 0; i < Share::kLinesEach; ++i) {
-    const int line = share.first_line + i;
-    simt::copy_async<S::kKeyReuse>(lines.at({share.first_line, share.column}, i),
-                                   sources[line] + share.column, share.column < head_size);
+    const T* source = (S::kSpareRegisters ? fetched[i] : sources[share.first_line + i]) + share.column;
+    SIMT_UNROLL
+    for (int panel = 0; panel < kColumns; panel += Share::kPanel) {
+      if (skips_panel<S>(panel, head_size)) break;
+      simt::copy_async<S::kKeyReuse>(lines.at({share.first_line, share.column}, i, panel), source + panel,
+                                     share.column + panel < head_size);
+    }
   }
   simt::commit_copies();
 }
 
-/// Each warp loads its own rows, so one without any has nothing to do.
+/// Warps load their own rows, so one without any has nothing to do.
 template <class S>
 SIMT_DEVICE void start_loading_queries(const Arguments& args, int thread, Staging<S>& staging) {
-  using Share = Pieces<S, S::kWarpRows, kWarpSize>;
-  const Share share(thread % kWarpSize);
-  const int first_row = thread / kWarpSize * S::kWarpRows;
+  constexpr int kThreads = S::kWarpsPerRow * kWarpSize;
+  using Share = Pieces<Bits16, S::kWarpRows, S::kQkColumns, kThreads>;
+  const Share share(thread % kThreads);
+  const int first_row = thread / kThreads * S::kWarpRows;
   const int rows = staging.tile.rows;
   if (first_row >= rows) return;
   for (int i = 0; i < Share::kLinesEach; ++i) {
     const int line = first_row + share.first_line + i;
-    const int64_t offset =
-        offset_of(args.q, staging.rows[line].token, staging.rows[line].head) + share.column;
-    simt::copy_async(staging.q.at({line, share.column}),
-                     static_cast<const typename S::Element*>(args.q.data) + offset,
-                     line < rows && share.column < args.qk_size);
+    const int64_t offset = offset_of(args.q, staging.rows[line].token, staging.rows[line].head);
+    for (int panel = 0; panel < S::kQkColumns; panel += Share::kPanel) {
+      const int column = panel + share.column;
+      simt::copy_async(staging.q.at({line, column}),
+                       static_cast<const Bits16*>(args.q.data) + offset + column,
+                       line < rows && column < args.qk_size);
+    }
   }
 }
 

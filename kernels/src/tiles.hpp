@@ -104,23 +104,39 @@ struct Row {
   int head;
 };
 
+SIMT_DEVICE double qk_descale_of(const Arguments& args, const Tile& tile) {
+  return double{factor_of(args.q_descale, tile.request, tile.kv_head)} *
+         factor_of(args.k_descale, tile.request, tile.kv_head);
+}
+
+/// From one of the tile's dot products to the argument of the cap's tanh.
+SIMT_DEVICE float tanh_gain_of(const Call& call, const Tile& tile) {
+  return static_cast<float>(call.scoring.tanh_gain * qk_descale_of(call.args, tile));
+}
+
 /// Rows past the tile's last are padding, and see no key.
-SIMT_DEVICE Row row_of(const Call& call, const Tile& tile, int row) {
+SIMT_DEVICE Row row_of(const Call& call, const Tile& tile, int row, double descale = 1) {
   if (row >= tile.rows) return {};
   const int token = tile.first_token + (tile.first_row + row) / call.group;
   const int head = tile.kv_head * call.group + (tile.first_row + row) % call.group;
-  const double descale = double{factor_of(call.args.q_descale, tile.request, tile.kv_head)} *
-                         factor_of(call.args.k_descale, tile.request, tile.kv_head);
   const int position = position_in(call, tile, row);
   return {row_scoring(call.args, call.scoring, tile.request, head, position, tile.kv_len, descale), token,
           head};
 }
 
-/// Reads the tree mask, which there must be, only within the keys that the row may see.
-SIMT_DEVICE bool tree_hides(const TreeMask& mask, const Tile& tile, const Row& row, int key) {
-  if (!row.scoring.keys.holds(key)) return false;
-  const int64_t line = tile.request * mask.request_stride + (row.token - tile.first_token) * mask.row_stride;
-  return mask.data[line + key * mask.key_stride] == 0;
+/// One row of a tree mask. It is read only within the keys that the row may see.
+struct TreeRow {
+  const std::uint8_t* data;
+  int64_t start;
+  int64_t key_stride;
+  Span keys;
+
+  SIMT_DEVICE bool hides(int key) const { return keys.holds(key) && data[start + key * key_stride] == 0; }
+};
+
+SIMT_DEVICE TreeRow tree_row_of(const TreeMask& mask, const Tile& tile, const Row& row) {
+  const int64_t start = tile.request * mask.request_stride + (row.token - tile.first_token) * mask.row_stride;
+  return {mask.data, start, mask.key_stride, row.scoring.keys};
 }
 
 SIMT_DEVICE float v_descale_of(const Arguments& args, const Tile& tile) {

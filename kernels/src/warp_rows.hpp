@@ -4,23 +4,25 @@
 // l / 4 and l / 4 + 8. So a lane has a part of every eighth row, and shares it with three neighbours.
 #pragma once
 
+#include "fragments.hpp"
 #include "softmax.hpp"
-#include "staging.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 template <class S>
 class WarpRows {
  public:
-  using Element = typename S::Element;
   static constexpr int kRowTiles = S::kWarpRows / 16;
   static constexpr int kKeyTiles = S::kKeys / 8;
-  static constexpr int kColumnTiles = S::kColumns / 8;
+  static constexpr int kColumnTiles = S::kWarpColumns / 8;
   static constexpr int kLaneRows = 2 * kRowTiles;
   using Scores = float[kRowTiles][kKeyTiles][4];
 
   SIMT_DEVICE WarpRows(Staging<S>& staging, int thread)
-      : staging_(staging), lane_(thread % kWarpSize), first_row_(thread / kWarpSize * S::kWarpRows) {
+      : staging_(staging),
+        lane_(thread % kWarpSize),
+        first_row_(thread / kWarpSize / S::kWarpsPerRow * S::kWarpRows),
+        part_(thread / kWarpSize % S::kWarpsPerRow) {
     SIMT_UNROLL
     for (float& maximum : maximum_.of) maximum = -kInfinity;
   }
@@ -37,27 +39,44 @@ class WarpRows {
     return {keys_of_row(S::kWarpRows - 1).begin, keys_of_row(0).end};
   }
 
-  SIMT_DEVICE void multiply_keys(Scores& dots) const {
+  /// Warps with the same rows take the columns by turns, and need `join_dots` after a barrier.
+  template <class Element>
+  SIMT_DEVICE void multiply_keys(const Call& call, Scores& dots) const {
+    with_format<S>(call, [&](simt::Fp8 format) {
+      SIMT_UNROLL
+      for (int column = 0; column < S::kQkColumns; column += 16 * S::kWarpsPerRow) {
+        if (skips_panel<S>(column, call.args.qk_size)) break;
+        multiply_columns<Element>(staging_, format, lane_, {first_row_, 16 * part_}, column, dots);
+      }
+    });
+    if constexpr (S::kWide) {
+      SIMT_UNROLL
+      for (int n = 0; n < kKeyTiles; ++n)
+        staging_.dots[part_][n][lane_] = {{dots[0][n][0], dots[0][n][1], dots[0][n][2], dots[0][n][3]}};
+    }
+  }
+
+  /// All warps add in the same order, so they get the same weights.
+  SIMT_DEVICE void join_dots(Scores& dots) const {
+    static_assert(S::kRows == 16);
     SIMT_UNROLL
-    for (int column = 0; column < S::kColumns; column += 16) {
-      uint32_t q_fragments[kRowTiles][4];
-      uint32_t k_fragments[kKeyTiles / 2][4];
-      simt::load_matrices(q_fragments, [&](int m) {
-        return staging_.q.at({first_row_ + lane_ % 16, lane_ / 16 * 8}, 16 * m, column);
-      });
-      simt::load_matrices(k_fragments, [&](int n) {
-        return staging_.k.at({lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2 * 8}, 16 * n, column);
-      });
-      simt::mma<Element>(dots, q_fragments, k_fragments);
+    for (int part = 0; part < S::kWarpsPerRow; ++part) {
+      SIMT_UNROLL
+      for (int n = 0; n < kKeyTiles; ++n) {
+        const LaneDots terms = staging_.dots[part][n][lane_];
+        SIMT_UNROLL
+        for (int i = 0; i < 4; ++i) dots[0][n][i] = part == 0 ? terms.of[i] : dots[0][n][i] + terms.of[i];
+      }
     }
   }
 
   /// Turns dot products into scores. `unmasked` says that every row sees every key of the step.
   SIMT_DEVICE void score(const Scoring& scoring, int first_key, bool unmasked, Scores& scores) const {
-    if (unmasked && scoring.scale_only) {
+    if (unmasked && !scoring.capped && !scoring.biased) {
       SIMT_UNROLL
       for (int r = 0; r < kLaneRows; ++r) {
-        each_in_row(scores, r, [&](float& x, int) { x = simt::rounded_product(x, scoring.scale_gain); });
+        const float gain = staging_.rows[row_index(r)].scoring.gain;
+        each_in_row(scores, r, [&](float& x, int) { x = simt::rounded_product(x, gain); });
       }
       return;
     }
@@ -66,9 +85,27 @@ class WarpRows {
       const RowScoring row = staging_.rows[row_index(r)].scoring;
       float line[2 * kKeyTiles];
       each_in_row(scores, r, [&](float x, int i) { line[i] = x; });
-      score_keys(scoring, row, line, [&](int i) { return first_key + column_index(i); });
+      score_keys(scoring, staging_.tanh_gain, row, line, [&](int i) { return first_key + column_index(i); });
       each_in_row(scores, r, [&](float& x, int i) { x = line[i]; });
     }
+  }
+
+  /// Scores can be indexed only by constants, so a small loop first gathers a bit for each.
+  SIMT_DEVICE void mask_by_tree(const TreeMask& mask, int first_key, Scores& scores) const {
+    std::uint64_t hidden = 0;
+    SIMT_KEEP_LOOP
+    for (int r = 0; r < kLaneRows; ++r) {
+      const TreeRow row = tree_row_of(mask, staging_.tile, staging_.rows[row_index(r)]);
+      uint32_t bits = 0;
+      SIMT_UNROLL
+      for (int i = 0; i < 2 * kKeyTiles; ++i) bits |= row.hides(first_key + column_index(i)) ? 1U << i : 0;
+      hidden |= std::uint64_t{bits} << 2 * kKeyTiles * r;
+    }
+    SIMT_UNROLL
+    for (int r = 0; r < kLaneRows; ++r)
+      each_in_row(scores, r, [&](float& x, int i) {
+        x = (hidden >> (2 * kKeyTiles * r + i) & 1) != 0 ? -kInfinity : x;
+      });
   }
 
   /// Turns scores into weights, and brings what has been summed so far to the new maximum.
@@ -94,30 +131,16 @@ class WarpRows {
     maximum_ = maximum;
   }
 
-  SIMT_DEVICE void accumulate_values(const Scores& weights) {
-    SIMT_UNROLL
-    for (int step = 0; step < S::kKeys / 16; ++step) {
-      // Two accumulator tiles side by side lie in the lanes just as the left operand of the next product
-      // must.
-      uint32_t weight_fragments[kRowTiles][4];
-      SIMT_UNROLL
-      for (int m = 0; m < kRowTiles; ++m) {
-        SIMT_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = &weights[m][2 * step + i / 2][i % 2 * 2];
-          weight_fragments[m][i] = simt::pack<Element>(pair[0], pair[1]);
-        }
-      }
-      uint32_t v_fragments[kColumnTiles / 2][4];
-      simt::load_matrices_transposed(
-          v_fragments, [&](int n) { return staging_.v.at({lane_ % 16, lane_ / 16 * 8}, 16 * step, 16 * n); });
-      simt::mma<Element>(out_, weight_fragments, v_fragments);
-    }
+  template <class Element>
+  SIMT_DEVICE void accumulate_values(const Call& call, const Scores& weights) {
+    if (skips_panel<S>(first_column(), call.args.v_size)) return;
+    with_format<S>(call, [&](simt::Fp8 format) { multiply_values<Element>(format, weights); });
   }
 
   /// Writes the output and the log-sum-exp. Ends the warp's work, as `store_partials` does.
   SIMT_DEVICE void store(const Arguments& args) {
     if (live_rows() == 0) return;
+    const float descale = v_descale_of(args, staging_.tile);
     join_sums();
     SIMT_UNROLL
     for (int r = 0; r < kLaneRows; ++r) {
@@ -126,11 +149,11 @@ class WarpRows {
       const Normalizer normalizer =
           normalize(mass_of(maximum_.of[r], sum_.of[r]), sink_of(args.sinks, row.head));
       each_pair_in_row(r, [&](int column, float low, float high) {
-        simt::store_vector(staging_.q.at({row_index(r), column}),
-                           simt::pack<Element>(low * normalizer.factor, high * normalizer.factor));
+        simt::store_vector(
+            staging_.q.at({row_index(r), column}),
+            pack(args.dtype, low * normalizer.factor * descale, high * normalizer.factor * descale));
       });
-      if (lane_ % 4 == 0 && args.lse.data != nullptr)
-        element_of(args.lse, row.token, row.head) = normalizer.lse;
+      if (leads_row() && args.lse.data != nullptr) element_of(args.lse, row.token, row.head) = normalizer.lse;
     }
     simt::sync_warp();
     copy_out(args);
@@ -138,7 +161,8 @@ class WarpRows {
 
   /// Writes each row's mass, and its weighted sum of V unless it saw no key, at the place `index_of(row)`.
   template <class IndexOf>
-  SIMT_DEVICE void store_partials(Mass* masses, float* values, int head_size, IndexOf index_of) {
+  SIMT_DEVICE void store_partials(Mass* masses, float* values, int head_size, float descale,
+                                  IndexOf index_of) {
     struct alignas(8) Pair {
       float low;
       float high;
@@ -149,10 +173,11 @@ class WarpRows {
       if (row_index(r) >= staging_.tile.rows) continue;
       const int64_t index = index_of(staging_.rows[row_index(r)]);
       const Mass mass = mass_of(maximum_.of[r], sum_.of[r]);
-      if (lane_ % 4 == 0) masses[index] = mass;
+      if (leads_row()) masses[index] = mass;
       if (mass.empty()) continue;
       each_pair_in_row(r, [&](int column, float low, float high) {
-        if (column < head_size) simt::store_vector(values + index * head_size + column, Pair{low, high});
+        if (column < head_size)
+          simt::store_vector(values + index * head_size + column, Pair{low * descale, high * descale});
       });
     }
   }
@@ -165,6 +190,14 @@ class WarpRows {
   /// The tile's row that is this lane's r-th, and the column that is its i-th.
   SIMT_DEVICE int row_index(int r) const { return first_row_ + 8 * r + lane_ / 4; }
   SIMT_DEVICE int column_index(int i) const { return i / 2 * 8 + lane_ % 4 * 2 + i % 2; }
+
+  /// Of the warp's part of V and the output.
+  SIMT_DEVICE int first_column() const { return part_ * S::kWarpColumns; }
+  SIMT_DEVICE bool leads_row() const { return lane_ % 4 == 0 && part_ == 0; }
+
+  static SIMT_DEVICE uint32_t pack(Dtype dtype, float low, float high) {
+    return dtype == Dtype::fp16 ? simt::pack<simt::Half>(low, high) : simt::pack<simt::BFloat16>(low, high);
+  }
 
   SIMT_DEVICE Span keys_of_row(int row) const { return staging_.rows[first_row_ + row].scoring.keys; }
 
@@ -180,8 +213,37 @@ class WarpRows {
   template <class Function>
   SIMT_DEVICE void each_pair_in_row(int r, Function function) const {
     SIMT_UNROLL
-    for (int n = 0; n < kColumnTiles; ++n)
-      function(column_index(2 * n), out_[r / 2][n][r % 2 * 2], out_[r / 2][n][r % 2 * 2 + 1]);
+    for (int n = 0; n < kColumnTiles; ++n) {
+      const auto& tiles = out_[r / 2];
+      if constexpr (S::kFp8) {
+        // See `load_values`.
+        const int i = r % 2 * 2 + n % 2;
+        function(n / 2 * 16 + lane_ % 4 * 4 + n % 2 * 2, tiles[n / 2 * 2][i], tiles[n / 2 * 2 + 1][i]);
+      } else {
+        function(first_column() + column_index(2 * n), tiles[n][r % 2 * 2], tiles[n][r % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  template <class Element>
+  SIMT_DEVICE void multiply_values(simt::Fp8 format, const Scores& weights) {
+    SIMT_UNROLL
+    for (int step = 0; step < S::kKeys / 16; ++step) {
+      // Two accumulator tiles side by side lie in the lanes just as the left operand of the next product
+      // must.
+      uint32_t weight_fragments[kRowTiles][4];
+      SIMT_UNROLL
+      for (int m = 0; m < kRowTiles; ++m) {
+        SIMT_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = &weights[m][2 * step + i / 2][i % 2 * 2];
+          weight_fragments[m][i] = simt::pack<Element>(pair[0], pair[1]);
+        }
+      }
+      uint32_t v_fragments[kColumnTiles / 2][4];
+      load_values<Element>(staging_, format, lane_, first_column(), 16 * step, v_fragments);
+      simt::mma<Element>(out_, weight_fragments, v_fragments);
+    }
   }
 
   template <class Join>
@@ -200,22 +262,24 @@ class WarpRows {
 
   /// Going through shared memory turns a lane's scattered pairs into whole lines of 16-byte stores.
   SIMT_DEVICE void copy_out(const Arguments& args) const {
-    using Share = Pieces<S, S::kWarpRows, kWarpSize>;
+    using Share = Pieces<Bits16, S::kWarpRows, S::kWarpColumns, kWarpSize>;
     const Share share(lane_);
-    if (share.column >= args.v_size) return;
+    const int column = first_column() + share.column;
+    if (column >= args.v_size) return;
     const int first = first_row_ + share.first_line;
     const int end = lesser(first + Share::kLinesEach, staging_.tile.rows);
     for (int line = first; line < end; ++line) {
       const int64_t offset =
-          offset_of(args.out, staging_.rows[line].token, staging_.rows[line].head) + share.column;
-      simt::store_vector(static_cast<Element*>(args.out.data) + offset,
-                         simt::load_vector<simt::Bytes16>(staging_.q.at({line, share.column})));
+          offset_of(args.out, staging_.rows[line].token, staging_.rows[line].head) + column;
+      simt::store_vector(static_cast<Bits16*>(args.out.data) + offset,
+                         simt::load_vector<simt::Bytes16>(staging_.q.at({line, column})));
     }
   }
 
   Staging<S>& staging_;
   int lane_;
   int first_row_;
+  int part_;                                    ///< Among the warps with the same rows.
   float out_[kRowTiles][kColumnTiles][4] = {};  ///< Not yet normalised.
   PerRow maximum_;
   PerRow sum_ = {};  ///< Over this lane's keys only, until the end.

@@ -1,5 +1,6 @@
 attnfuzz_add_test(kernels_test
-  SOURCES attention_test.cpp back_end_cpu.cpp batch.cpp primitives_test.cpp refusals_test.cpp strictness_test.cpp
+  SOURCES attention_test.cpp back_end_cpu.cpp batch.cpp features_test.cpp primitives_test.cpp refusals_test.cpp
+    strictness_test.cpp
   LIBRARIES attnfuzz_kernels_cpu attnfuzz_oracle)
 
 if(ATTNFUZZ_SANITIZE)

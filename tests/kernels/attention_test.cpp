@@ -2,42 +2,13 @@
 #include <climits>
 #include <cmath>
 
-#include "batch.hpp"
-#include "on_each_back_end.hpp"
+#include "attention_fixtures.hpp"
 
 namespace attnfuzz::kernels::testing {
 namespace {
 
 using attnfuzz::Dtype;
-using ::testing::AssertionResult;
 
-constexpr auto kE4m3 = kernels::Dtype::e4m3;
-constexpr auto kE5m2 = kernels::Dtype::e5m2;
-
-class Attention : public OnEachBackEnd {
- protected:
-  static Kernel kernel() {
-    if (GetParam().ends_with("plain")) return back_end().plain;
-    if (GetParam().ends_with("decode")) return back_end().decode;
-    return [](const Arguments& arguments) {
-      Arguments chosen = arguments;
-      (GetParam().ends_with("hopper") ? chosen.hopper : chosen.portable) = true;
-      return back_end().prefill(chosen);
-    };
-  }
-
-  static AssertionResult is_right(const Scenario& scenario) {
-    const Batch batch(back_end(), scenario);
-    const Status status = kernel()(batch.arguments);
-    return status.ok() ? batch.is_right() : ::testing::AssertionFailure() << status.reason;
-  }
-
-  static std::vector<std::uint32_t> first_bits(const Scenario& scenario) {
-    const Batch batch(back_end(), scenario);
-    EXPECT_EQ(kernel()(batch.arguments).reason, "");
-    return batch.bits_of(0);
-  }
-};
 INSTANTIATE_TEST_SUITE_P(, Attention,
                          ::testing::Values("cpu_plain", "cpu_prefill", "cpu_decode", "cuda_plain",
                                            "cuda_prefill", "cuda_hopper", "cuda_decode"),
@@ -207,14 +178,6 @@ TEST_P(Attention, GridsPastTheLimit) {
   EXPECT_TRUE(is_right({.requests = {{1, 2}}, .heads = {count, count, 8, 8}}));
 }
 
-class OneKernel : public OnEachBackEnd {
- protected:
-  static AssertionResult is_right(Kernel kernel, const Scenario& scenario) {
-    const Batch batch(back_end(), scenario);
-    const Status status = kernel(batch.arguments);
-    return status.ok() ? batch.is_right() : ::testing::AssertionFailure() << status.reason;
-  }
-};
 INSTANTIATE_TEST_SUITE_P(, OneKernel, ::testing::Values("cpu", "cuda"), OneKernel::name);
 
 TEST_P(OneKernel, PlainTakesAnySizesAndStridesInLittleSharedMemory) {
@@ -229,32 +192,6 @@ TEST_P(OneKernel, PlainTakesAnySizesAndStridesInLittleSharedMemory) {
                                               .column_stride = 3}));
     }
   }
-}
-
-TEST_P(OneKernel, PlainTakesFp8AndGroupedColumnsOfK) {
-  for (const Dtype dtype : {Dtype::bf16, Dtype::fp32}) {
-    for (const auto& [q_fp8, kv_fp8] : {std::pair{kE4m3, kE5m2}, {kE5m2, kE4m3}}) {
-      EXPECT_TRUE(is_right(back_end().plain, {.requests = {{3, 37}, {2, 5}},
-                                              .heads = {4, 2, 24, 7},
-                                              .dtype = dtype,
-                                              .page_size = 3,
-                                              .padding = 5,
-                                              .column_stride = 3,
-                                              .kv_fp8 = kv_fp8,
-                                              .q_fp8 = q_fp8,
-                                              .descales = true,
-                                              .k_column_group = 8}));
-    }
-  }
-}
-
-TEST_P(OneKernel, PlainTakesChunksTreesAndWideHeads) {
-  EXPECT_TRUE(
-      is_right(back_end().plain,
-               {.requests = {{20, 70}, {9, 4}}, .options = {.softcap = 2}, .descales = true, .chunk = 6}));
-  EXPECT_TRUE(is_right(back_end().plain,
-                       {.requests = {{20, 70}, {9, 4}}, .options = {.causal = true}, .tree = true}));
-  EXPECT_TRUE(is_right(back_end().plain, {.heads = {2, 1, 576, 512}, .v_in_k = true}));
 }
 
 TEST_P(OneKernel, DecodeTakesAnyNumberOfSplits) {

@@ -1,6 +1,7 @@
 // FP8 by its definition, sharing nothing with the kernels' conversions.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "attnfuzz/kernels/attention.hpp"
@@ -22,9 +23,16 @@ inline float fp8_value(Dtype dtype, int code) {
 /// Rounds towards zero.
 inline int fp8_code(Dtype dtype, float value) {
   if (std::isnan(value)) return 0xff;
+  static const auto magnitudes = [] {
+    std::array<float, 256> all{};
+    for (int i = 0; i < 256; ++i) all[i] = fp8_value(i < 128 ? Dtype::e4m3 : Dtype::e5m2, i % 128);
+    return all;
+  }();
+  const float* own = &magnitudes[dtype == Dtype::e4m3 ? 0 : 128];
+  const float magnitude = std::fabs(value);
   int code = 0;
   for (int bit = 64; bit > 0; bit /= 2) {
-    if (fp8_value(dtype, code + bit) <= std::fabs(value)) code += bit;
+    if (own[code + bit] <= magnitude) code += bit;
   }
   return value < 0 ? 128 + code : code;
 }

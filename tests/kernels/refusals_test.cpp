@@ -17,8 +17,8 @@ struct Mistake {
   void (*make)(Arguments&);
 };
 
-void expect_refusals(Kernel kernel, const std::vector<Mistake>& mistakes) {
-  const Batch batch(cpu_back_end(), {.page_size = 16, .num_splits = 2});
+void expect_refusals(Kernel kernel, const std::vector<Mistake>& mistakes, std::optional<Dtype> kv_fp8 = {}) {
+  const Batch batch(cpu_back_end(), {.page_size = 16, .padding = 16, .num_splits = 2, .kv_fp8 = kv_fp8});
   const auto untouched = batch.bits_of(0);
   for (const Mistake& mistake : mistakes) {
     Arguments arguments = batch.arguments;
@@ -32,6 +32,11 @@ void expect_refusals(Kernel kernel, const std::vector<Mistake>& mistakes) {
 
 TEST(Refusals, OfEveryKernel) {
   const std::vector<Mistake> mistakes = {
+      {"dtype is not fp16", [](Arguments& a) { a.dtype = kernels::Dtype::e4m3; }},
+      {"k_descale is not aligned",
+       [](Arguments& a) {
+         a.k_descale.data = reinterpret_cast<const float*>(static_cast<const char*>(a.k.data) + 2);
+       }},
       {"batch is -1", [](Arguments& a) { a.batch = -1; }},
       {"kv_heads is 0", [](Arguments& a) { a.kv_heads = 0; }},
       {"q_heads is not a multiple", [](Arguments& a) { a.kv_heads = 3; }},
@@ -59,9 +64,11 @@ TEST(Refusals, OfEveryKernel) {
 TEST(Refusals, OfTensorCoreKernels) {
   const std::vector<Mistake> mistakes = {
       {"dtype is fp32", [](Arguments& a) { a.dtype = kernels::Dtype::fp32; }},
-      {"qk_size is 136", [](Arguments& a) { a.qk_size = a.v_size = 136; }},
+      {"q_dtype differs", [](Arguments& a) { a.q_dtype = kernels::Dtype::e4m3; }},
+      {"kv_dtype is neither", [](Arguments& a) { a.kv_dtype = kernels::Dtype::fp16; }},
+      {"k_column_group is not 0", [](Arguments& a) { a.k_column_group = 8; }},
       {"qk_size is not a multiple of 8", [](Arguments& a) { a.qk_size = a.v_size = 60; }},
-      {"v_size differs", [](Arguments& a) { a.v_size = 32; }},
+      {"v_size is not a multiple of 8", [](Arguments& a) { a.v_size = 60; }},
       {"q has a column_stride", [](Arguments& a) { a.q.column_stride = 2; }},
       {"q has a token_stride", [](Arguments& a) { a.q.token_stride += 4; }},
       {"k has a head_stride", [](Arguments& a) { a.k.head_stride += 1; }},
@@ -69,6 +76,20 @@ TEST(Refusals, OfTensorCoreKernels) {
       {"out is not aligned to 16", [](Arguments& a) { a.out.data = static_cast<char*>(a.out.data) + 8; }},
   };
   for (const Kernel kernel : {prefill, decode}) expect_refusals(kernel, mistakes);
+}
+
+TEST(Refusals, OfFp8OnTensorCores) {
+  const std::vector<Mistake> mistakes = {
+      {"qk_size is 192", [](Arguments& a) { a.qk_size = 192; }},
+      {"v_size is not a multiple of 16", [](Arguments& a) { a.v_size = 24; }},
+      {"k has a token_stride that is not a multiple of 16", [](Arguments& a) { a.k.token_stride += 8; }},
+  };
+  for (const Kernel kernel : {prefill, decode}) expect_refusals(kernel, mistakes, Dtype::e5m2);
+}
+
+TEST(Refusals, OfPrefillsHeads) {
+  expect_refusals(prefill, {{"qk_size is 200", [](Arguments& a) { a.qk_size = 200; }},
+                            {"v_size is 136", [](Arguments& a) { a.v_size = 136; }}});
 }
 
 TEST(Refusals, OfDecodesWorkspace) {

@@ -178,11 +178,13 @@ inline namespace on_cuda {
 /// Any types and strides, and head sizes up to 576 for QK and 512 for V. Written to be read, not to be fast.
 [[nodiscard]] Status plain(const Arguments& arguments);
 
-/// Tensor cores, for many rows per request. Takes fp16 and bf16, and equal head sizes that are a multiple of
-/// 8 up to 128. Columns must be contiguous, and pointers and other strides multiples of 16 bytes.
+/// Tensor cores, for many rows per request. Takes fp16 and bf16, and head sizes that are multiples of 8, up
+/// to 192 for QK and 128 for V; or FP8 K and V, and multiples of 16 up to 128. Columns must be contiguous,
+/// and pointers and other strides multiples of 16 bytes.
 [[nodiscard]] Status prefill(const Arguments& arguments);
 
-/// Tensor cores, for few rows per request, with the keys split over blocks. Takes what `prefill` takes.
+/// Tensor cores, for few rows per request, with the keys split over blocks. Takes what `prefill` takes, and
+/// without FP8 head sizes up to 576 for QK and 512 for V.
 [[nodiscard]] Status decode(const Arguments& arguments);
 
 /// The workspace that `decode` needs. It depends on total_q, q_heads, v_size, max_seqlen_k, num_splits and

@@ -41,7 +41,8 @@ inline namespace on_cpu {
 inline namespace on_cuda {
 #endif
 
-/// Takes what `decode` takes, and a plan for the same lengths. It only launches, and never waits.
+/// Takes what `prefill` takes, `decode`'s workspace, and a plan for the same lengths. It only launches, and
+/// never waits.
 [[nodiscard]] Status mixed(const Arguments& arguments, const MixedPlan& plan);
 
 /// Serves every plan for every call within `capacities`, of which it reads what `workspace_size` reads.

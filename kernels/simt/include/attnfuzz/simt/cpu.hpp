@@ -24,6 +24,8 @@
 #define SIMT_HOST_DEVICE inline
 /// Precedes a loop that the GPU must unroll to keep its arrays in registers.
 #define SIMT_UNROLL
+/// Precedes one that is not worth the code, or the registers, of unrolling.
+#define SIMT_KEEP_LOOP
 
 namespace attnfuzz::simt::inline on_cpu {
 

@@ -14,6 +14,7 @@
 #define SIMT_DEVICE __device__ __forceinline__
 #define SIMT_HOST_DEVICE __host__ __device__ __forceinline__
 #define SIMT_UNROLL _Pragma("unroll")
+#define SIMT_KEEP_LOOP _Pragma("unroll 1")
 
 // NOLINTNEXTLINE(modernize-concat-nested-namespaces): device code may be compiled as C++17.
 namespace attnfuzz::simt {
