@@ -10,10 +10,10 @@
 #include "cpu_runtime.hpp"
 
 #define SIMT_BACK_END on_cpu
-// SIMT_KERNEL precedes a kernel's `void`, with the arguments of __launch_bounds__. Everything is inlined into
-// a kernel, as on the GPU, because the processor mispredicts each return that follows a fiber switch. With a
-// sanitizer's checks in the way, that would only lengthen the build.
-#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__) && !defined(__clang__)
+// SIMT_KERNEL precedes a kernel's `void`, with the arguments of __launch_bounds__. The processor mispredicts
+// each return that follows a fiber switch, so a kernel runs quicker with everything inlined, as on the GPU.
+// That doubles its compile time, and is of no use with a sanitizer's checks in the way.
+#if defined(ATTNFUZZ_SIMT_FLATTEN) && !defined(__SANITIZE_ADDRESS__) && !defined(__clang__)
 #define SIMT_KERNEL(max_threads, min_blocks) __attribute__((flatten))
 #else
 #define SIMT_KERNEL(max_threads, min_blocks)
