@@ -148,7 +148,7 @@ class Exhibit {
 
 Explanation explain(const Observations& observations, int threads) {
   // Each other layout takes a copy of K and V, made element by element.
-  constexpr std::size_t kMostCacheBytes = 1 << 21;
+  static constexpr std::size_t kMostCacheBytes = 1 << 21;
   const bool with_other_caches = std::all_of(observations.begin(), observations.end(), [](const auto& one) {
     return one.second.call.placement.cache && one.second.inputs.k.bytes().size() <= kMostCacheBytes;
   });
