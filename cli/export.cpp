@@ -68,6 +68,7 @@ Contract contract_for(const Options& options) {
   Contract contract = usual;
   try {
     if (!options.contract_file.empty()) contract = parse_contract(read_file(options.contract_file));
+    if (contract.has(Feature::merge)) throw Error("is for a merge, and only attention calls can be exported");
     if (contract.has(Feature::planner))
       throw Error("is a planner's, and only attention calls can be exported");
   } catch (const Error& error) {

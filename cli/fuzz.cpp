@@ -47,11 +47,14 @@ FoundSubjects subjects_for(const Options& options, const fuzz::TargetInfo& targe
   if (options.subjects.empty()) {
     // By their own contracts, since a --contract would make them all of one kind.
     for (const Subject& subject : find_subjects({.device = options.device}).subjects) {
+      if (subject.contract.has(Feature::merge)) continue;
       if (subject.contract.has(Feature::planner) == for_planners) chosen.subjects.push_back(subject.label);
     }
   }
   FoundSubjects found = find_subjects(chosen);
   for (const Subject& subject : found.subjects) {
+    if (subject.contract.has(Feature::merge))
+      throw Error(subject.label + ": no fuzz target is for a subject that merges; use check");
     if (subject.contract.has(Feature::planner) == for_planners) continue;
     throw Error(subject.label + (for_planners
                                      ? ": batch-split is for planners; for a kernel, fuzz attention"

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cli/judge_merge.hpp"
 #include "cli/session.hpp"
 #include "oracle/exercised.hpp"
 #include "problem/describe.hpp"
@@ -164,6 +165,9 @@ std::vector<Judged> judge_recording(const Options& options, const recording::Sou
   recording::Archive archive = recording::read_recording(source);
   const recording::Flags& flags = options.recording;
   add_output_files(flags, archive);
+  if (recording::is_merge(archive, flags))
+    return judge_merge(options, source, archive,
+                       [&](const auto& output) { return judge_command(options, source, output); });
   Recording recorded = Recording::read(std::move(archive), flags);
   const Rows rows = options.rows ? recorded.some_rows(*options.rows) : recorded.rows();
   const double work = recorded.work(rows);

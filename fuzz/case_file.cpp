@@ -130,6 +130,7 @@ class CaseFile final : public Target {
     if (work_of(*c) < 0) return "the work is negative";
     for (const Call& call : c->calls) describe(call);
     if (c->split) describe(*c->split);
+    if (c->merge) describe(*c->merge);
     const std::string text = case_text(*c);
     return parse_case(text) == *c ? "" : "the case changes when it is written as " + text;
   }

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "harness/merge_call.hpp"
 #include "problem/error.hpp"
 
 namespace attnfuzz {
@@ -56,6 +57,10 @@ void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
   std::memcpy(&device, &subject.device, sizeof device);
   if (device != ATTNFUZZ_CPU && device != ATTNFUZZ_CUDA) {
     throw Error(fmt::format("the device of subject {} must be ATTNFUZZ_CPU or ATTNFUZZ_CUDA", subject.name));
+  }
+  if (merges(subject)) {
+    if (subject.run == nullptr && subject.split == nullptr) return;
+    throw Error(fmt::format("subject {} has a merge function, so it cannot have run or split", subject.name));
   }
   if ((subject.run == nullptr) == (subject.split == nullptr)) {
     throw Error(fmt::format("subject {} must have either a run or a split function", subject.name));

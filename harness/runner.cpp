@@ -68,7 +68,12 @@ class Runner::Session {
 
   Outcome run() {
     try {
-      if (case_.split) {
+      if (case_.merge) {
+        run_merge({subject_, runner_.contract_, runner_.arena_, runner_.method_.precision,
+                   [&](bool entered) { witness_(entered ? index_ : kInHarness); },
+                   observer_ != nullptr ? &observer_->merge : nullptr},
+                  *case_.merge, outcome_);
+      } else if (case_.split) {
         run_planner(*case_.split);
       } else {
         set_up();
@@ -275,15 +280,19 @@ Runner::Runner(LoadedSubject subject, Contract contract, Device& device, oracle:
   if (contract_.has(Feature::planner) != (subject_.entry->split != nullptr)) {
     throw Error("a contract has the feature planner exactly if its subject has a split function");
   }
+  if (contract_.has(Feature::merge) != merges(*subject_.entry))
+    throw Error("a contract has the feature merge exactly if its subject has a merge function");
 }
 
 const char* contract_text_of(const AttnfuzzSubject& subject) {
   if (subject.contract != nullptr) return subject.contract;
+  if (merges(subject)) return R"({"features": ["merge"]})";
   return subject.split != nullptr ? R"({"features": ["planner"]})" : "{}";
 }
 
 Outcome Runner::run(const Case& c, const Witness& witness, Observer* observer) {
-  if (c.split.has_value() != contract_.has(Feature::planner))
+  if (c.split.has_value() != contract_.has(Feature::planner) ||
+      c.merge.has_value() != contract_.has(Feature::merge))
     return {Failure{Fault::refusal, 0, *breach(contract_, c)}};
   bool cold = false;
   for (const Call& call : c.calls) {

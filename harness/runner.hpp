@@ -9,6 +9,7 @@
 #include <string>
 
 #include "harness/buffer.hpp"
+#include "harness/merge_call.hpp"
 #include "harness/observed.hpp"
 #include "oracle/inputs.hpp"
 #include "problem/configuration.hpp"
@@ -40,6 +41,7 @@ struct Observer {
   std::optional<ObservedCall> seen;
   /// If set, it gets every call instead, and nothing else about its tensors is judged.
   std::function<void(const ObservedCall&)> other_judge;
+  std::optional<MergeTensors> merge;  ///< In place of `seen`, for a merge.
 };
 
 class Runner {

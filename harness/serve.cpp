@@ -48,7 +48,9 @@ class Server {
       case Tag::open: return open(decode_opening(request.body));
       case Tag::run: return run(request.body);
       case Tag::observe: return observe(decode_viewing(request.body));
-      case Tag::explain: return encode(explain(std::exchange(observations_, {}), runner_->method().threads));
+      case Tag::explain:
+        if (!merges_.empty()) return encode(explain(std::exchange(merges_, {})));
+        return encode(explain(std::exchange(observations_, {}), runner_->method().threads));
       default: throw Error("the worker got a message that it does not know");
     }
   }
@@ -83,10 +85,14 @@ class Server {
   }
 
   std::string observe(const Viewing& viewing) {
-    if (viewing.purpose == Purpose::failing) observations_.clear();
+    if (viewing.purpose == Purpose::failing) {
+      observations_.clear();
+      merges_.clear();
+    }
     Observer observer{viewing.call};
     std::string outcome = run(viewing.case_text, &observer);
     if (observer.seen) observations_.emplace(viewing.purpose, *std::move(observer.seen));
+    if (observer.merge) merges_.push_back(*std::move(observer.merge));
     return outcome;
   }
 
@@ -95,6 +101,7 @@ class Server {
   std::unique_ptr<Device> device_;
   std::optional<Runner> runner_;
   Observations observations_;
+  std::vector<MergeTensors> merges_;  ///< The failing one first.
 };
 
 /// However the parent ends, and whatever the subject is doing then, the worker's process group goes with it.

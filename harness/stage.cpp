@@ -31,12 +31,6 @@ Role descale_role(std::size_t index) {
   return static_cast<Role>(static_cast<std::size_t>(Role::q_descale) + index);
 }
 
-/// A NaN with a payload that no arithmetic gives.
-Element unwritten_mark(Dtype dtype) {
-  static constexpr std::array<std::uint32_t, 3> marks{0x7dad7dadU, 0x7fad7fadU, 0x7fadadadU};
-  return std::bit_cast<Element>(marks.at(static_cast<std::size_t>(dtype)));
-}
-
 void fill_with(Buffer& buffer, Dtype dtype, float value) {
   Element element{};
   store(dtype, value, element.data());
@@ -71,6 +65,11 @@ std::int32_t spare_page(const Call& call) {
 }
 
 }  // namespace
+
+Element unwritten_mark(Dtype dtype) {
+  static constexpr std::array<std::uint32_t, 3> marks{0x7dad7dadU, 0x7fad7fadU, 0x7fadadadU};
+  return std::bit_cast<Element>(marks.at(static_cast<std::size_t>(dtype)));
+}
 
 float filler_value(Filler filler, Dtype dtype) {
   switch (filler) {

@@ -17,6 +17,9 @@ namespace attnfuzz {
 /// What unused memory of an input holds.
 float filler_value(Filler filler, Dtype dtype);
 
+/// What outputs start as: a NaN with a payload that no arithmetic gives.
+std::array<std::byte, 4> unwritten_mark(Dtype dtype);
+
 /// Whether an element still holds the NaN that outputs start with.
 bool is_unwritten(Dtype dtype, const std::byte* element);
 

@@ -15,6 +15,7 @@ add_library(attnfuzz_oracle STATIC
   causes/witness.cpp
   evaluate.cpp
   exact.cpp
+  merge_exact.cpp # In the same batch as exact.cpp, which compiles Boost's numbers anyway.
   exercised.cpp
   explain.cpp
   gpu/oracle.cpp
@@ -22,6 +23,9 @@ add_library(attnfuzz_oracle STATIC
   gpu/resident.cpp
   judge.cpp
   key_cache.cpp
+  merge_causes.cpp
+  merge_judge.cpp
+  merge_row.cpp
   parallel.cpp
   product.cpp
   row_softmax.cpp

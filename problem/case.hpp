@@ -10,6 +10,7 @@
 #include "problem/cache_layout.hpp"
 #include "problem/layout.hpp"
 #include "problem/mask.hpp"
+#include "problem/merge_case.hpp"
 #include "problem/semantics.hpp"
 #include "problem/split_case.hpp"
 #include "problem/values.hpp"
@@ -144,12 +145,13 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
-/// Either calls for an attention kernel, or a batch for a planner.
+/// Calls for an attention kernel, or a batch for a planner, or two parts to merge.
 struct Case {
   std::vector<Call> calls;
   std::string note;  ///< For people; it changes nothing.
   std::optional<SplitCase> split;
   bool accuracy = false;  ///< The errors of all calls together are held to an ideal kernel's.
+  std::optional<MergeCase> merge;
 
   bool operator==(const Case&) const = default;
 };

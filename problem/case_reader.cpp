@@ -5,6 +5,8 @@
 #include "problem/case_file.hpp"
 #include "problem/error.hpp"
 #include "problem/field.hpp"
+#include "problem/file_parts.hpp"
+#include "problem/merge_file.hpp"
 #include "problem/shapes.hpp"
 #include "problem/split_case_file.hpp"
 #include "problem/text_file.hpp"
@@ -149,18 +151,6 @@ void read_values(const Field& field, Values& values) {
   field.read("probes", values.probes);
 }
 
-Layout read_layout(const Field& field) {
-  field.expect_keys({"order", "pad", "offset"});
-  Layout layout;
-  field.read("order", layout.order);
-  field.read("offset", layout.offset);
-  if (const auto pad = field.find("pad")) {
-    pad->expect_keys({"kv", "batch", "page", "token", "head", "column"});
-    for (const Axis axis : every<Axis>()) pad->read(name_of(axis), layout.pad[axis]);
-  }
-  return layout;
-}
-
 void read_table(const Field& table, Call& call) {
   if (table.size() != call.requests.size()) {
     table.refuse(fmt::format("has {} rows, but there are {} requests", table.size(), call.requests.size()));
@@ -237,14 +227,33 @@ void check_header(const Field& root) {
 
 }  // namespace
 
+Layout read_layout(const Field& field) {
+  field.expect_keys({"order", "pad", "offset"});
+  Layout layout;
+  field.read("order", layout.order);
+  field.read("offset", layout.offset);
+  if (const auto pad = field.find("pad")) {
+    pad->expect_keys({"kv", "batch", "page", "token", "head", "column"});
+    for (const Axis axis : every<Axis>()) pad->read(name_of(axis), layout.pad[axis]);
+  }
+  return layout;
+}
+
 Case parse_case(std::string_view bytes) {
   const auto document = parse_json(bytes);
   const Field root(*document, "");
   check_header(root);
-  root.expect_keys({"format", "version", "note", "calls", "split", "accuracy"});
+  root.expect_keys({"format", "version", "note", "calls", "split", "accuracy", "merge"});
   Case c;
   root.read("note", c.note);
   root.read("accuracy", c.accuracy);
+  if (const auto merge = root.find("merge")) {
+    if (root.find("calls") || root.find("split"))
+      merge->refuse("a case with a merge has neither calls nor a split");
+    c.merge = read_merge(*merge);
+    validate(c);
+    return c;
+  }
   if (const auto split = root.find("split")) {
     if (root.find("calls")) split->refuse("a case has either calls or a split, not both");
     c.split = read_split(*split);

@@ -1,7 +1,9 @@
 #include <algorithm>
 
 #include "problem/case_file.hpp"
+#include "problem/file_parts.hpp"
 #include "problem/json_writer.hpp"
+#include "problem/merge_file.hpp"
 #include "problem/shapes.hpp"
 #include "problem/split_case_file.hpp"
 
@@ -93,17 +95,6 @@ Json values_json(const Values& values) {
   return json;
 }
 
-Json layout_json(const Layout& layout) {
-  Json json = Json::object();
-  put(json, "order", layout.order);
-  Json pad = Json::object();
-  for (const Axis axis : every<Axis>())
-    put(pad, names(axis).at(static_cast<std::size_t>(axis)), layout.pad[axis]);
-  put_object(json, "pad", std::move(pad));
-  put(json, "offset", layout.offset);
-  return json;
-}
-
 Json paging_json(const Paging& paging, const std::vector<Request>& requests) {
   Json json{{"page_size", paging.page_size}, {"pool_pages", paging.pool_pages}};
   put(json, "spare_columns", paging.spare_columns);
@@ -152,15 +143,30 @@ bool fits_version_1(const Call& call) {
 }
 
 int oldest_version(const Case& c) {
-  return std::all_of(c.calls.begin(), c.calls.end(), fits_version_1) ? 1 : 2;
+  return !c.merge && std::all_of(c.calls.begin(), c.calls.end(), fits_version_1) ? 1 : 2;
 }
 
 }  // namespace
+
+Json layout_json(const Layout& layout) {
+  Json json = Json::object();
+  put(json, "order", layout.order);
+  Json pad = Json::object();
+  for (const Axis axis : every<Axis>())
+    put(pad, names(axis).at(static_cast<std::size_t>(axis)), layout.pad[axis]);
+  put_object(json, "pad", std::move(pad));
+  put(json, "offset", layout.offset);
+  return json;
+}
 
 std::string case_text(const Case& c) {
   Json json{{"format", kCaseFormat}, {"version", oldest_version(c)}};
   if (!c.note.empty()) json["note"] = c.note;
   put(json, "accuracy", c.accuracy);
+  if (c.merge) {
+    json["merge"] = merge_json(*c.merge);
+    return pretty(json);
+  }
   if (c.split) {
     json["split"] = split_json(*c.split);
     return pretty(json);

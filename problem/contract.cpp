@@ -8,6 +8,7 @@
 
 #include "problem/accuracy_case.hpp"
 #include "problem/features_used.hpp"
+#include "problem/merge_contract.hpp"
 #include "problem/shapes.hpp"
 
 namespace attnfuzz {
@@ -178,6 +179,7 @@ Features consistent(Features features) {
 }
 
 std::optional<std::string> breach(const Contract& contract, const Case& c) {
+  if (c.merge || contract.has(Feature::merge)) return merge_breach(contract, c);
   if (c.split.has_value() != contract.has(Feature::planner)) {
     return c.split ? "the case is for a planner, and the subject is none"
                    : "the subject is a planner, and the case is for a kernel";

@@ -104,6 +104,7 @@ struct Contract {
   EnumSet<Variation> bitwise;
   Conventions conventions;
   Arithmetic arithmetic;
+  LseLayout lse_layout = LseLayout::ht;  ///< Only for a subject that merges.
 
   bool compiles() const { return cases_per_configuration > 1; }
   bool has(Feature feature) const { return features.has(feature); }

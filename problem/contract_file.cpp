@@ -3,7 +3,9 @@
 
 #include "problem/contract.hpp"
 #include "problem/field.hpp"
+#include "problem/file_parts.hpp"
 #include "problem/json_writer.hpp"
+#include "problem/merge_file.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -28,25 +30,6 @@ constexpr Member<bool> kSwitches[] = {
     {"strided_table", &Contract::strided_table},         {"nonpositive_scale", &Contract::nonpositive_scale},
     {"any_unused_memory", &Contract::any_unused_memory}, {"any_table_padding", &Contract::any_table_padding},
     {"zeroed_workspace", &Contract::zeroed_workspace},   {"zeroed_output", &Contract::zeroed_output}};
-
-void read_sizes(const Field& field, int limit, Sizes& sizes) {
-  if (field.is_object()) {
-    field.expect_keys({"multiple_of", "max"});
-    if (const auto max = field.find("max")) sizes.max = static_cast<int>(max->integer(1, limit));
-    if (const auto step = field.find("multiple_of"))
-      sizes.multiple_of = static_cast<int>(step->integer(1, sizes.max));
-    return;
-  }
-  if (field.size() == 0) field.refuse("must list at least one size");
-  for (std::size_t i = 0; i < field.size(); ++i)
-    sizes.listed.push_back(static_cast<int>(field.at(i).integer(1, limit)));
-  std::sort(sizes.listed.begin(), sizes.listed.end());
-}
-
-Json sizes_json(const Sizes& sizes) {
-  return sizes.listed.empty() ? Json{{"multiple_of", sizes.multiple_of}, {"max", sizes.max}}
-                              : json_of(sizes.listed);
-}
 
 /// A planner has every feature that it does not list under "without".
 Contract read_planner(const Field& root) {
@@ -109,6 +92,8 @@ void read_support(const Field& root, Contract& contract) {
   if (const Features stray = (claimed | without) & kPlannerFeatures; !stray.empty()) {
     root.refuse(stray.text() + " can be said only of a subject with the feature planner");
   }
+  if (const Features stray = (claimed | without) & kOnlyInMerges; !stray.empty())
+    root.refuse(stray.text() + " can be said only of a subject with the feature merge");
   if (!kMayBeRequired.has_all(contract.always))
     root.at("always").refuse("can only have " + kMayBeRequired.text());
   root.read("cache_layouts", contract.cache_layouts);
@@ -172,11 +157,32 @@ void read_shapes(const Field& root, Contract& contract) {
 
 }  // namespace
 
+void read_sizes(const Field& field, int limit, Sizes& sizes) {
+  if (field.is_object()) {
+    field.expect_keys({"multiple_of", "max"});
+    if (const auto max = field.find("max")) sizes.max = static_cast<int>(max->integer(1, limit));
+    if (const auto step = field.find("multiple_of"))
+      sizes.multiple_of = static_cast<int>(step->integer(1, sizes.max));
+    return;
+  }
+  if (field.size() == 0) field.refuse("must list at least one size");
+  for (std::size_t i = 0; i < field.size(); ++i)
+    sizes.listed.push_back(static_cast<int>(field.at(i).integer(1, limit)));
+  std::sort(sizes.listed.begin(), sizes.listed.end());
+}
+
+Json sizes_json(const Sizes& sizes) {
+  return sizes.listed.empty() ? Json{{"multiple_of", sizes.multiple_of}, {"max", sizes.max}}
+                              : json_of(sizes.listed);
+}
+
 Contract parse_contract(std::string_view bytes) {
   const auto document = parse_json(bytes);
   const Field root(*document, "");
   if (const auto features = root.find("features"); features && features->as<Features>().has(Feature::planner))
     return read_planner(root);
+  if (const auto features = root.find("features"); features && features->as<Features>().has(Feature::merge))
+    return read_merge_contract(root);
   // clang-format off
   root.expect_keys({"dtypes", "head_dims", "page_sizes", "features", "without", "always", "max_q_len",
                     "max_kv_len", "max_batch", "max_heads", "max_splits", "max_work", "alignment",
@@ -218,6 +224,7 @@ Contract parse_contract(std::string_view bytes) {
 }
 
 std::string contract_text(const Contract& contract) {
+  if (contract.has(Feature::merge)) return pretty(merge_contract_json(contract));
   const Contract usual;
   const auto stated = [&](Probed part) { return !contract.unstated.has(part); };
   Json json = Json::object();

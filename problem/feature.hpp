@@ -58,6 +58,13 @@ enum class Feature {
   mla,
   mla_absorbed,
   cache_layout,
+  // These are a merge's.
+  merge,
+  one_empty,
+  both_empty,
+  plus_infinity,
+  dirty_empty,
+  fp32_partials,
 };
 
 constexpr auto names(Feature) {
@@ -69,7 +76,8 @@ constexpr auto names(Feature) {
                     "broadcast_kv", "far_offsets", "stream", "bool_mask", "additive_mask", "broadcast_mask",
                     "append", "expired_pages", "planner", "reorder", "uniform", "prompt_phase", "padding",
                     "micro_batches", "chunk", "tree", "descale", "descale_per_head", "fp8_kv", "fp8_qkv", "mla",
-                    "mla_absorbed", "cache_layout"};
+                    "mla_absorbed", "cache_layout",
+                    "merge", "one_empty", "both_empty", "plus_infinity", "dirty_empty", "fp32_partials"};
   // clang-format on
 }
 
@@ -84,5 +92,11 @@ inline constexpr Features kMathFeatures{
 
 inline constexpr Features kPlannerFeatures{Feature::planner,      Feature::reorder, Feature::uniform,
                                            Feature::prompt_phase, Feature::padding, Feature::micro_batches};
+
+/// Those that only a merge has, and all that it can have.
+inline constexpr Features kOnlyInMerges{Feature::merge,         Feature::one_empty,   Feature::both_empty,
+                                        Feature::plus_infinity, Feature::dirty_empty, Feature::fp32_partials};
+inline constexpr Features kMergeFeatures =
+    kOnlyInMerges | Features{Feature::lse, Feature::empty_batch, Feature::strides, Feature::stream};
 
 }  // namespace attnfuzz

@@ -129,6 +129,7 @@ Features features_used(const Call& call) {
 }
 
 Features features_used(const Case& c) {
+  if (c.merge) return features_used(*c.merge);
   Features used = c.split ? split_features(*c.split) : Features{};
   for (const Call& call : c.calls) used = used | features_used(call);
   return used;

@@ -23,6 +23,12 @@ std::optional<std::int64_t> value_of(Quantity quantity, const Call& call, const 
   return call.placement.splits;
 }
 
+std::optional<std::int64_t> value_of(Quantity quantity, const MergeCase& merge) {
+  if (quantity == Quantity::q_len) return merge.tokens;
+  if (quantity == Quantity::q_heads) return merge.heads;
+  return quantity == Quantity::head_dim ? std::optional(merge.head_dim) : std::nullopt;
+}
+
 /// One name, or a list of them.
 template <NamedEnum E>
 EnumSet<E> read_set(const Field& parent, const char* key) {
@@ -85,13 +91,21 @@ bool Condition::holds_for(const Call& call) const {
 }
 
 bool Condition::holds_for(const Case& c) const {
+  if (const auto& merge = c.merge) {
+    const auto holds = [&](const auto& part) {
+      const auto value = value_of(part.first, *merge);
+      return value && part.second.has(*value);
+    };
+    return fits(features_used(c)) && (dtypes.empty() || dtypes.has(merge->dtype)) &&
+           std::all_of(quantities.begin(), quantities.end(), holds);
+  }
   if (c.split) return fits(features_used(c)) && dtypes.empty() && quantities.empty();
   return std::any_of(c.calls.begin(), c.calls.end(), [&](const Call& call) { return holds_for(call); });
 }
 
 bool KnownFailure::excuses(const Case& c, const Failure& failure) const {
   if (!faults.empty() && !faults.has(failure.fault)) return false;
-  if (c.split) return when.holds_for(c);
+  if (c.split || c.merge) return when.holds_for(c);
   // A sanitizer's report does not say which call it is about.
   if (failure.fault != Fault::bits_differ && failure.fault != Fault::sanitizer)
     return when.holds_for(c.calls.at(failure.call));

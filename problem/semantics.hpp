@@ -55,6 +55,10 @@ constexpr auto names(LseBase) { return std::array{"e", "2"}; }
 enum class EmptyLse { minus_infinity, plus_infinity };
 constexpr auto names(EmptyLse) { return std::array{"-inf", "+inf"}; }
 
+/// The axes of a merge's log-sum-exps: [heads, tokens] or [tokens, heads].
+enum class LseLayout { ht, th };
+constexpr auto names(LseLayout) { return std::array{"ht", "th"}; }
+
 /// Under a causal mask some kernels leave a constant of the row out of the ALiBi bias, which raises the
 /// log-sum-exp by the slope times the row's position, kv_len - q_len, or the row's index.
 enum class AlibiShift { none, position, length_difference, row };

@@ -249,7 +249,7 @@ std::int64_t work_of(const Call& call) {
 }
 
 std::int64_t work_of(const Case& c) {
-  std::int64_t work = 0;
+  std::int64_t work = c.merge ? work_of(*c.merge) : 0;
   for (const Call& call : c.calls) work = saturating_sum(work, work_of(call));
   return work;
 }

@@ -336,6 +336,11 @@ bool shares_graph(const Call& first, const Call& next) {
 }
 
 void validate(const Case& c) {
+  if (c.merge) {
+    if (!c.calls.empty() || c.split || c.accuracy)
+      refuse("merge", "a case with a merge has no calls, split or accuracy");
+    return validate(*c.merge, "merge");
+  }
   if (c.split) {
     if (!c.calls.empty() || c.accuracy) refuse("split", "a case with a split has neither calls nor accuracy");
     return validate(*c.split, "split");

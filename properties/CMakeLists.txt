@@ -4,5 +4,6 @@ add_library(attnfuzz_properties STATIC
   suite/alone_or_batched.cpp suite/any_split_count.cpp suite/call_after_call.cpp suite/graph_replay.cpp
   suite/matches_oracle.cpp suite/other_layout.cpp suite/page_order.cpp suite/repeats.cpp
   suite/batch_split.cpp suite/chunked_prefill.cpp suite/draft_tokens.cpp suite/micro_batches.cpp
-  suite/serving_engine.cpp suite/shared_prefix.cpp suite/accuracy.cpp suite/just_outside.cpp suite/tree_paths.cpp)
+  suite/serving_engine.cpp suite/shared_prefix.cpp suite/accuracy.cpp suite/just_outside.cpp suite/tree_paths.cpp
+  draw_merge.cpp simpler_merge.cpp suite/merges_parts.cpp)
 target_link_libraries(attnfuzz_properties PUBLIC attnfuzz_harness rapidcheck Threads::Threads)

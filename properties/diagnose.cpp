@@ -6,6 +6,7 @@
 #include "problem/error.hpp"
 #include "problem/features_used.hpp"
 #include "problem/shapes.hpp"
+#include "properties/draw_merge.hpp"
 #include "properties/edits.hpp"
 
 namespace attnfuzz {
@@ -42,8 +43,14 @@ class Diagnosis {
 
   void explain() {
     std::vector<Trial> trials;
-    add_alike(trials);
-    add_probes(trials);
+    if (case_.merge) {
+      for (MergeCase& like : merges_like(*case_.merge, worker_.subject().contract)) {
+        if (Case c{.merge = std::move(like)}; can_run(c)) trials.push_back({Purpose::alike, std::move(c)});
+      }
+    } else {
+      add_alike(trials);
+      add_probes(trials);
+    }
     for (int tries = kTriesToFail; tries > 0;) {
       const Outcome outcome = worker_.observe(case_, index_, Purpose::failing);
       if (!is_wrong_value(outcome.failure) || outcome.failure->call != index_) {

@@ -6,6 +6,7 @@
 
 #include "problem/features_used.hpp"
 #include "problem/shapes.hpp"
+#include "properties/draw_merge.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -211,6 +212,7 @@ void remove_feature(Call& call, Feature feature) {
 }
 
 void remove_feature(Case& c, Feature feature) {
+  if (c.merge) remove_feature(*c.merge, feature);
   if (c.split) remove_from_split(*c.split, feature);
   for (Call& call : c.calls) remove_feature(call, feature);
   share_pools(c);

@@ -56,7 +56,7 @@ bool fails_after(Worker& worker, std::span<const Case> earlier, const FailingCas
 
 /// The failing case behind the calls of those earlier cases that it needs, if that can be found by halving.
 std::optional<FailingCase> with_earlier_calls(Worker& worker, const FailingCase& failing) {
-  const std::vector<Case> history = failing.c.split ? std::vector<Case>{} : failing.history();
+  const std::vector<Case> history = failing.c.calls.empty() ? std::vector<Case>{} : failing.history();
   std::span<const Case> needed = history;
   if (needed.empty() || !fails_after(worker, needed, failing)) return std::nullopt;
   while (needed.size() > 1) {
@@ -101,8 +101,9 @@ Finding unshrunk(const FailingCase& failing, const Contract& contract) {
           .smallest = failing.c,
           .needs = needs_of(failing.c, contract),
           .case_index = failing.index,
-          .requests_before =
-              failing.c.split ? std::ssize(failing.c.split->requests) : extents_of(failing.c.calls).batch,
+          .requests_before = failing.c.merge   ? failing.c.merge->tokens
+                             : failing.c.split ? std::ssize(failing.c.split->requests)
+                                               : extents_of(failing.c.calls).batch,
           .shrink_finished = false};
 }
 
@@ -126,7 +127,7 @@ bool is_unconfirmed_hang(const Finding& finding) {
 }
 
 Features needs_of(const Case& c, const Contract& contract) {
-  Features given = contract.always | Features{Feature::packed, Feature::planner};
+  Features given = contract.always | Features{Feature::packed, Feature::planner, Feature::merge};
   if (!contract.has(Feature::packed)) given.set(Feature::paged);
   return features_used(c) - given;
 }

@@ -106,7 +106,7 @@ void probe_pairs(const Accepts& accepts, Contract& found) {
 /// What every subject is expected to handle is not probed: refusing it is a fault until the contract lists it
 /// under "without". A graph cannot be refused, so it has to be claimed.
 void probe_features(const Accepts& accepts, Features candidates, Contract& found) {
-  const Features settled = kExpectedFeatures | kPlannerFeatures | found.features |
+  const Features settled = kExpectedFeatures | kPlannerFeatures | kOnlyInMerges | found.features |
                            Features{Feature::packed, Feature::paged, Feature::graph, Feature::cache_layout};
   // Descales come before it in the list, and need it.
   if ((candidates - settled).has(Feature::fp8_kv)) probe_one(accepts, Feature::fp8_kv, found);

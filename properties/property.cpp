@@ -7,13 +7,14 @@
 #include "problem/error.hpp"
 #include "properties/case_gen.hpp"
 #include "properties/directed.hpp"
+#include "properties/draw_merge.hpp"
 
 namespace attnfuzz {
 
 // Each is defined in a file of its own in suite/.
 extern const Property kAccuracy, kPageOrder, kOtherLayout, kAloneOrBatched, kAnySplitCount, kRepeats,
     kCallAfterCall, kGraphReplay, kDraftTokens, kChunkedPrefill, kMicroBatches, kSharedPrefix, kServingEngine,
-    kTreePaths, kBatchSplit;
+    kTreePaths, kBatchSplit, kMergesParts;
 
 namespace {
 
@@ -47,7 +48,7 @@ std::span<const Property* const> all_properties() {
   static constexpr std::array kAll{
       &kMatchesOracle, &kPageOrder,   &kOtherLayout, &kAloneOrBatched, &kAnySplitCount, &kRepeats,
       &kCallAfterCall, &kGraphReplay, &kDraftTokens, &kChunkedPrefill, &kMicroBatches,  &kSharedPrefix,
-      &kServingEngine, &kTreePaths,   &kAccuracy,    &kJustOutside,    &kBatchSplit};
+      &kServingEngine, &kTreePaths,   &kAccuracy,    &kJustOutside,    &kBatchSplit,    &kMergesParts};
   return kAll;
 }
 
@@ -68,20 +69,24 @@ CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const st
   };
   for (const Property* property : all_properties()) {
     const bool wanted =
-        only.empty() || named(property->name) || (property == &kMatchesOracle && named(kMemoryProperty));
+        only.empty() || named(property->name) ||
+        ((property == &kMatchesOracle || property == &kMergesParts) && named(kMemoryProperty));
     const bool applies = contract_.features.has_all(property->needs) &&
                          property->needs.has(Feature::planner) == contract_.has(Feature::planner) &&
+                         property->needs.has(Feature::merge) == contract_.has(Feature::merge) &&
                          property->applies(contract_);
     if (wanted && applies) properties_.push_back(property);
   }
   if (!properties_.empty() && properties_.front() == &kMatchesOracle)
     directed_ = contract_.features.members();
+  if (contract_.has(Feature::merge)) directed_merges_ = directed_merges(contract_);
 }
 
 std::vector<std::string> CaseSource::lacking(std::span<const std::string> names) const {
   std::vector<std::string> found;
   for (const std::string& name : names) {
-    const std::string_view drawn = name == kMemoryProperty ? std::string_view(kMatchesOracle.name) : name;
+    const Property& usual = contract_.has(Feature::merge) ? kMergesParts : kMatchesOracle;
+    const std::string_view drawn = name == kMemoryProperty ? std::string_view(usual.name) : name;
     if (std::none_of(properties_.begin(), properties_.end(),
                      [&](const Property* p) { return p->name == drawn; }))
       found.push_back(name);
@@ -109,6 +114,7 @@ std::optional<std::int64_t> CaseSource::run_of(std::int64_t index) const {
 }
 
 DrawnCase CaseSource::at(std::int64_t index) const {
+  if (index < std::ssize(directed_merges_)) return {&kMergesParts, {.merge = directed_merges_[index]}};
   if (index < std::ssize(directed_)) return {&kMatchesOracle, directed_case(contract_, directed_[index])};
   RandomChoices choices(random_for(seed_, index));
   const std::int64_t turn = index - std::ssize(directed_);

@@ -75,6 +75,7 @@ class CaseSource {
   std::uint64_t seed_;
   std::vector<const Property*> properties_;
   std::vector<Feature> directed_;
+  std::vector<MergeCase> directed_merges_;
 };
 
 }  // namespace attnfuzz

@@ -10,6 +10,7 @@
 #include "problem/saturating.hpp"
 #include "problem/shapes.hpp"
 #include "properties/draw.hpp"
+#include "properties/draw_merge.hpp"
 #include "properties/draw_split.hpp"
 #include "properties/edits.hpp"
 
@@ -370,6 +371,11 @@ std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
   std::vector<CaseEdit> edits;
   // A statistic needs all its calls, and they are plain already.
   if (c.accuracy) return edits;
+  if (c.merge) {
+    for (MergeCase& simpler : simpler_merges(*c.merge, contract))
+      edits.emplace_back([merge = std::move(simpler)](Case& d) { d.merge = merge; });
+    return edits;
+  }
   if (c.split) {
     for (SplitCase& simpler : simpler_splits(*c.split))
       edits.emplace_back([split = std::move(simpler)](Case& d) { d.split = split; });

@@ -1,4 +1,4 @@
 add_library(attnfuzz_recording STATIC
   array.cpp bytes.cpp files.cpp metadata.cpp npy.cpp npz.cpp pickles.cpp safetensors.cpp zip.cpp
-  arrangement.cpp grid.cpp lengths.cpp mask.cpp numbers.cpp recording.cpp rivals.cpp roles.cpp settings.cpp)
+  arrangement.cpp grid.cpp lengths.cpp mask.cpp merge.cpp numbers.cpp recording.cpp rivals.cpp roles.cpp settings.cpp)
 target_link_libraries(attnfuzz_recording PUBLIC attnfuzz_oracle PRIVATE ZLIB::ZLIB)

@@ -8,6 +8,7 @@
 #include "problem/field.hpp"
 #include "problem/text_file.hpp"
 #include "recording/formats.hpp"
+#include "recording/merge.hpp"
 #include "recording/metadata.hpp"
 
 namespace attnfuzz::recording {
@@ -98,7 +99,8 @@ class Listing {
 
   bool is_one_recording() const {
     return std::ranges::any_of(entries_, [](const fs::path& entry) {
-      return ends_in(entry, ".npy") && role_named(entry.stem().string()) == Role::q;
+      return ends_in(entry, ".npy") &&
+             (role_named(entry.stem().string()) == Role::q || is_first_parts_lse(entry.stem().string()));
     });
   }
 

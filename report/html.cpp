@@ -122,7 +122,11 @@ std::vector<Line> feature_lines(const SubjectResult& result) {
   for (const Feature feature : every<Feature>()) {
     const auto entry = result.features.find(feature);
     if (entry == result.features.end()) {
-      unclaimed.set(feature, kPlannerFeatures.has(feature) == result.features.contains(Feature::planner));
+      unclaimed.set(feature,
+                    result.features.contains(Feature::merge)
+                        ? kMergeFeatures.has(feature)
+                        : !kOnlyInMerges.has(feature) &&
+                              kPlannerFeatures.has(feature) == result.features.contains(Feature::planner));
     } else if (entry->second > 0) {
       exercised.push_back(fmt::format("{}\u00a0{}", name_of(feature), with_commas(entry->second)));
     } else {

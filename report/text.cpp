@@ -197,8 +197,9 @@ std::string origin_text(const Finding& finding) {
   if (finding.case_index < 0) return "";
   if (!finding.shrink_finished && finding.shrink_runs == 0) return "  (not shrunk)";
   return fmt::format("  ({} from {} in {:.1f} s)", finding.shrink_finished ? "shrunk" : "partly shrunk",
-                     finding.bytes_before < 0 ? counted(finding.requests_before, "request")
-                                              : counted(finding.bytes_before, "byte"),
+                     finding.bytes_before < 0
+                         ? counted(finding.requests_before, finding.smallest.merge ? "token" : "request")
+                         : counted(finding.bytes_before, "byte"),
                      finding.shrink_seconds);
 }
 
@@ -209,6 +210,7 @@ std::vector<Line> finding_lines(const Finding& finding, bool for_terminal) {
   const bool one_of_a_kind = calls.size() <= 1 || finding.failure.fault == Fault::inaccurate;
   if (!finding.input.empty()) lines.push_back({"input", finding.input});
   if (recorded) lines.push_back({"call", finding.recorded_call});
+  if (finding.smallest.merge) lines.push_back({"case", describe(*finding.smallest.merge)});
   if (finding.smallest.split) lines.push_back({"case", describe(*finding.smallest.split)});
   if (finding.failure.fault == Fault::inaccurate)
     lines.push_back({"case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" +

@@ -41,5 +41,6 @@ const AttnfuzzSubject* decode_invariant();
 const AttnfuzzSubject* mixed();
 const AttnfuzzSubject* cascade();
 const AttnfuzzSubject* planner();
+const AttnfuzzSubject* merge();
 
 }  // namespace attnfuzz::subjects

@@ -5,7 +5,7 @@
 
 const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
   using namespace attnfuzz::subjects;
-  constexpr std::array kSubjects{plain, prefill, decode, decode_invariant, mixed, cascade, planner};
+  constexpr std::array kSubjects{plain, prefill, decode, decode_invariant, mixed, cascade, planner, merge};
   // On the CPU back end, prefill is the portable code already.
   if (index == kSubjects.size() && prefill()->device == ATTNFUZZ_CUDA) return prefill_portable();
   return index < kSubjects.size() ? kSubjects[index]() : nullptr;

@@ -3,6 +3,7 @@
 from attnfuzz._call import Call, Capacities
 from attnfuzz._check import Failed, NoVerdict, Report, check
 from attnfuzz._core import version as __version__
+from attnfuzz._merge import Merge, merger
 from attnfuzz._planner import Batch, Piece, Split
 from attnfuzz._reference import Reference, Tally, assert_attention, reference
 from attnfuzz._subject import planner, subject
@@ -12,6 +13,7 @@ __all__ = [
     "Call",
     "Capacities",
     "Failed",
+    "Merge",
     "NoVerdict",
     "Piece",
     "Reference",
@@ -21,6 +23,7 @@ __all__ = [
     "__version__",
     "assert_attention",
     "check",
+    "merger",
     "planner",
     "reference",
     "subject",

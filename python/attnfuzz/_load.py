@@ -63,6 +63,8 @@ def _import_file(path: Path) -> ModuleType:
 
 def _recognise(name: str, thing: Any) -> Loaded:
     declaration = declaration_of(thing) or Declaration()
+    if declaration.is_merger:
+        return Loaded(name, thing, declaration)
     if declaration.is_planner or (hasattr(thing, "run") and not type(thing).__module__.startswith("triton")):
         return Loaded(name, thing, declaration)
     if type(thing).__module__.startswith("triton"):

@@ -16,6 +16,7 @@ from attnfuzz._call import Call, Capacities
 from attnfuzz._compilers import JIT_MODULES, Watch
 from attnfuzz._interpreter import is_interpreting
 from attnfuzz._load import Loaded
+from attnfuzz._merge import run_merge
 from attnfuzz._planner import Batch, plain_answer
 from attnfuzz._refusals import Status, classify
 
@@ -29,6 +30,9 @@ def contract_of(loaded: Loaded) -> str:
     own = json.dumps(loaded.declaration.contract)
     if loaded.declaration.is_planner:
         return own
+    if loaded.declaration.is_merger:
+        limit = {"max_work": _INTERPRETED_WORK} if is_interpreting() else {}
+        return json.dumps(limit | loaded.declaration.contract)
     implied = loaded.no_glue.contract() if loaded.no_glue else {}
     implied["cases_per_configuration"] = 16 if any(name in sys.modules for name in JIT_MODULES) else 4
     if "triton" in sys.modules and loaded.no_glue:
@@ -67,6 +71,7 @@ class Steps:
         self.contract = contract_of(loaded)
         self.amendable = loaded.no_glue is not None or loaded.is_ready
         self.is_planner = loaded.declaration.is_planner
+        self.is_merger = loaded.declaration.is_merger
         self.on_gpu = on_gpu
         self.has_tuned = watch.has_tuned
         self._watch = watch
@@ -136,3 +141,6 @@ class Steps:
 
     def split(self, *parts: Any) -> Answer:
         return self._answer(lambda: plain_answer(self._run(Batch(*parts)), Batch(*parts)))
+
+    def merge(self, fields: dict[str, Any]) -> Answer:
+        return self._answer(lambda: run_merge(self._run, fields, self._arrays))

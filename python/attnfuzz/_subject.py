@@ -19,6 +19,7 @@ class Declaration:
     arrays: str = "torch"
     device: str | None = None
     is_planner: bool = False
+    is_merger: bool = False
 
 
 def declaration_of(thing: object) -> Declaration | None:

@@ -165,6 +165,21 @@ AttnfuzzStatus split(const AttnfuzzBatch* batch, AttnfuzzSplit* answer, Attnfuzz
       [&](nb::handle given) { take_split(given, *answer); });
 }
 
+AttnfuzzStatus merge(const AttnfuzzMerge* call, AttnfuzzReason* reason) {
+  return ask(reason, [&](nb::handle steps) {
+    nb::dict fields;
+    for (const auto& [name, tensor] : {std::pair{"a", &call->a},
+                                       {"a_lse", &call->a_lse},
+                                       {"b", &call->b},
+                                       {"b_lse", &call->b_lse},
+                                       {"out", &call->out},
+                                       {"lse", &call->lse}})
+      fields[name] = tensor_object(*tensor, entries().back().subject.device);
+    fields["stream"] = reinterpret_cast<std::uintptr_t>(call->stream);
+    return steps.attr("merge")(fields);
+  });
+}
+
 LoadedSubject add_entry(nb::handle steps) {
   const auto text = [&](const char* name) { return nb::cast<std::string>(steps.attr(name)); };
   Entry& entry =
@@ -177,6 +192,8 @@ LoadedSubject add_entry(nb::handle steps) {
                    entry.contract.c_str()};
   if (nb::cast<bool>(steps.attr("is_planner"))) {
     entry.subject.split = split;
+  } else if (nb::cast<bool>(steps.attr("is_merger"))) {
+    entry.subject.merge = merge;
   } else {
     entry.subject.setup = set_up;
     entry.subject.plan = plan;

@@ -10,6 +10,8 @@ endfunction()
 
 attnfuzz_add_faulty(faulty_cpu on_cpu.cpp attnfuzz_adapters_cpu)
 attnfuzz_add_faulty(faulty_serving serving.cpp attnfuzz_adapters_cpu)
+attnfuzz_add_faulty(faulty_merges merges.cpp attnfuzz::subject)
+target_include_directories(faulty_merges PRIVATE ${PROJECT_SOURCE_DIR})
 attnfuzz_add_faulty(newer_interface newer_interface.c attnfuzz::subject)
 if(ATTNFUZZ_HAVE_CUDA)
   attnfuzz_add_faulty(faulty_cuda on_cuda.cu attnfuzz_adapters_cuda)

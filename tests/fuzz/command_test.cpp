@@ -57,6 +57,7 @@ TEST_F(Fuzz, CountsEveryJobAndWritesOnlyToTheWorkingCorpus) {
 TEST_F(Fuzz, GivesNoVerdictOnBadUsage) {
   expect_no_verdict("attnfuzz fuzz page-table --subject plain", "takes no --subject");
   expect_no_verdict("attnfuzz fuzz attention --subject planner", "fuzz batch-split");
+  expect_no_verdict("attnfuzz fuzz attention --subject merge", "a subject that merges");
   expect_no_verdict("ATTNFUZZ_CORPUS=missing attnfuzz fuzz case-file", "is not a folder");
   write("other.txt", "attnfuzz-input attention\nbytes 00\n");
   expect_no_verdict("attnfuzz fuzz case-file --replay other.txt", "is an input of attention");

@@ -19,9 +19,14 @@ extern "C" {
 
 /* The numbers are DLPack's. */
 typedef enum AttnfuzzDevice { ATTNFUZZ_CPU = 1, ATTNFUZZ_CUDA = 2 } AttnfuzzDevice;
-enum { ATTNFUZZ_INT = 0, ATTNFUZZ_FLOAT = 2, ATTNFUZZ_BFLOAT = 4, ATTNFUZZ_BOOL = 6,
- ATTNFUZZ_E4M3 = 10, /* float8_e4m3fn */
- ATTNFUZZ_E5M2 = 12 };
+enum {
+  ATTNFUZZ_INT = 0,
+  ATTNFUZZ_FLOAT = 2,
+  ATTNFUZZ_BFLOAT = 4,
+  ATTNFUZZ_BOOL = 6,
+  ATTNFUZZ_E4M3 = 10, /* float8_e4m3fn */
+  ATTNFUZZ_E5M2 = 12
+};
 
 typedef struct AttnfuzzDtype {
   uint8_t code; /* One of those above. */
@@ -148,6 +153,17 @@ typedef struct AttnfuzzSplit {
   int32_t piece_count;
 } AttnfuzzSplit;
 
+/* Attention over two disjoint sets of keys, to be joined. docs/merge.md defines the function. */
+typedef struct AttnfuzzMerge {
+  AttnfuzzTensor a;     /* [tokens, heads, size], of the type of `out` or fp32 */
+  AttnfuzzTensor a_lse; /* fp32 [heads, tokens], or [tokens, heads] if the contract says so */
+  AttnfuzzTensor b;
+  AttnfuzzTensor b_lse;
+  AttnfuzzTensor out;
+  AttnfuzzTensor lse; /* May be absent. */
+  void* stream;       /* As in a call. */
+} AttnfuzzMerge;
+
 typedef enum AttnfuzzStatus {
   ATTNFUZZ_OK = 0,
   ATTNFUZZ_REFUSED = 1,      /* The arguments are not supported. Inside the contract this is a fault. */
@@ -187,6 +203,9 @@ typedef struct AttnfuzzSubject {
 
   /* A batch planner sets this instead of the four above, and its device is ATTNFUZZ_CPU. */
   AttnfuzzStatus (*split)(const AttnfuzzBatch* batch, AttnfuzzSplit* answer, AttnfuzzReason* reason);
+
+  /* Since version 1.1. A subject that merges sets this instead of all five above. */
+  AttnfuzzStatus (*merge)(const AttnfuzzMerge* merge, AttnfuzzReason* reason);
 } AttnfuzzSubject;
 
 /* The library's subjects for index 0, 1, ..., then null. It must not need a GPU. */

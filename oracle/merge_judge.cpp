@@ -1,0 +1,39 @@
+#include "oracle/merge_row.hpp"
+
+namespace attnfuzz::oracle {
+namespace {
+
+Verdict judge_merged_row(const Merged& merged, std::int64_t token, int head, Precision precision) {
+  const MergeAnswer answer =
+      merge_answer(read_row(merged.a, token, head, merged.size), read_row(merged.b, token, head, merged.size),
+                   merged.conventions, merged.result.out.dtype, precision);
+  Verdict verdict;
+  const auto count = [&](Output output, int column, const Element& element, double got) {
+    if (!count_in(verdict.tally, element, got) && !verdict.mismatch)
+      verdict.mismatch = Mismatch{output, 0, token, head, column, got, element.value, element.bound};
+  };
+  for (int c = 0; c < merged.size; ++c)
+    count(Output::out, c, answer.out[c], merged.result.out.at(token, head, c));
+  if (merged.result.lse.data != nullptr)
+    count(Output::lse, 0, answer.lse, merged.result.lse.at(token, head, 0));
+  return verdict;
+}
+
+}  // namespace
+
+Verdict judge_merge(const Merged& merged, Precision precision) {
+  Verdict verdict;
+  for (std::int64_t token = 0; token < merged.tokens; ++token) {
+    for (int head = 0; head < merged.heads; ++head) {
+      Verdict row = judge_merged_row(merged, token, head, precision);
+      if (row.mismatch && !verdict.mismatch) {
+        row = judge_merged_row(merged, token, head, Precision::exact);
+        verdict.mismatch = row.mismatch;
+      }
+      verdict.tally += row.tally;
+    }
+  }
+  return verdict;
+}
+
+}  // namespace attnfuzz::oracle
