@@ -48,6 +48,9 @@ LogicalInputs without_table(const ObservedCall& seen, std::int64_t pitch) {
   return read;
 }
 
+/// Each other layout takes a copy of K and V, made element by element.
+constexpr std::size_t kMostCacheBytes = 1 << 21;
+
 /// The inputs of a kernel that takes the call's cache to have the geometry that `taken` gives each tensor.
 LogicalInputs in_other_cache(const ObservedCall& seen, const std::function<Geometry(Tensor)>& taken) {
   const Call& call = seen.call;
@@ -147,8 +150,6 @@ class Exhibit {
 }  // namespace
 
 Explanation explain(const Observations& observations, int threads) {
-  // Each other layout takes a copy of K and V, made element by element.
-  static constexpr std::size_t kMostCacheBytes = 1 << 21;
   const bool with_other_caches = std::all_of(observations.begin(), observations.end(), [](const auto& one) {
     return one.second.call.placement.cache && one.second.inputs.k.bytes().size() <= kMostCacheBytes;
   });
