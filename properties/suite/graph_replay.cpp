@@ -13,6 +13,8 @@ Case draw_graph_replay(Choices& choices, const Contract& contract, Size largest)
   near.features.set(Feature::far_offsets, false);
   Case c{{draw_small_call(choices, near, largest)}};
   c.calls.front().placement.launch = Launch::graph;
+  // Padding that aligns a tree's rows for one replay's lengths would not for another's.
+  if (c.calls.front().has_tree()) c.calls.front().placement.mask = {};
   for (int replays = choices.between(1, 3); replays > 0; --replays) {
     Call next = c.calls.front();
     const Size size = draw_size(choices, std::min(largest, Size::medium));
