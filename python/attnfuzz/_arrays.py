@@ -13,11 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnfuzz import _core
+from attnfuzz._caches import raw_cache
 from attnfuzz._call import Array, Call
+
+FP8_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+# NumPy has none of these. On the host they are words, and those of FP8 carry the name of their type.
+_WORDS: dict[str, np.dtype[Any]] = {
+    "bfloat16": np.dtype(np.uint16),
+    **{name: np.dtype([(name, np.uint8)]) for name in FP8_NAMES},
+}
 
 
 class WrongResult(Exception):
     """What a subject returned cannot be its output."""
+
+
+def short_type_name(dtype: object) -> str | None:
+    """What a contract calls a type of torch, NumPy or JAX."""
+    short = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", **FP8_NAMES}
+    return short.get(str(getattr(dtype, "__name__", dtype)).rpartition(".")[2])
 
 
 def is_torch(array: object) -> bool:
@@ -33,17 +47,39 @@ def _as_torch(tensor: _core.Tensor) -> Array:
         return torch.empty_strided(
             tensor.shape, tensor.strides, dtype=getattr(torch, tensor.dtype), device=device
         )
+    if tensor.dtype in FP8_NAMES:
+        # Not every release takes these through DLPack.
+        return torch.from_dlpack(tensor.dlpack_words()).view(getattr(torch, tensor.dtype))
     return torch.from_dlpack(tensor.dlpack())
 
 
 def _as_numpy(tensor: _core.Tensor) -> Array:
-    if tensor.dtype != "bfloat16":
+    if tensor.dtype not in _WORDS:
         return tensor.numpy()
     try:
         import ml_dtypes
     except ImportError:
-        raise NotImplementedError("NumPy has no bf16 unless the package ml_dtypes is installed") from None
-    return tensor.numpy().view(ml_dtypes.bfloat16)
+        name = FP8_NAMES.get(tensor.dtype, "bf16")
+        raise NotImplementedError(f"NumPy has no {name} unless the package ml_dtypes is installed") from None
+    return tensor.numpy().view(getattr(ml_dtypes, tensor.dtype))
+
+
+def as_words(tensor: _core.Tensor) -> NDArray[Any]:
+    """What `to_host` makes of any other array."""
+    host = tensor.numpy()
+    return host.view(_WORDS.get(tensor.dtype, host.dtype))
+
+
+def _share_storage(fields: dict[str, Any], given: dict[str, Any]) -> None:
+    """Makes views of the tensors that start in another. Triton's interpreter needs one storage an address."""
+    k, v = fields["k"], fields["v"]
+    if 0 in k.shape or (not given["cache"] and v.address != k.address):
+        return
+    whole = given["cache"] or (given["k"],)
+    for name, base in (("k", whole[0]), ("v", whole[-1])):
+        tensor = fields[name]
+        offset = (tensor.address - base.data_ptr()) // tensor.itemsize
+        given[name] = base.as_strided(tensor.shape, tensor.strides, offset)
 
 
 def make_call(fields: dict[str, Any], arrays: str) -> Call:
@@ -51,7 +87,7 @@ def make_call(fields: dict[str, Any], arrays: str) -> Call:
         "torch": _as_torch,
         "numpy": _as_numpy,
         "dlpack": _core.Tensor.dlpack,
-        "words": _core.Tensor.numpy,
+        "words": as_words,
     }
     q: _core.Tensor = fields["q"]
     on_gpu = q.on_gpu
@@ -68,6 +104,9 @@ def make_call(fields: dict[str, Any], arrays: str) -> Call:
         for name, value in fields.items()
         if name != "q_starts"
     }
+    given["cache"] = tuple(map(wrap[arrays], raw_cache(fields)))
+    if arrays == "torch":
+        _share_storage(fields, given)
     (usual_scale,) = struct.unpack("f", struct.pack("f", 1 / math.sqrt(q.shape[-1])))
     return Call(
         **given,
@@ -123,20 +162,34 @@ def deliver(result: Array, target: Array, name: str) -> None:
 
 
 def to_host(array: Array) -> NDArray[Any]:
-    """Any library's array in NumPy, with bf16 as 16-bit words."""
+    """Any library's array in NumPy, with bf16 and FP8 as words."""
     if is_torch(array):
         torch = sys.modules["torch"]
         array = array.detach().cpu().resolve_neg()
-        words: NDArray[Any] = (array.view(torch.int16) if array.dtype == torch.bfloat16 else array).numpy()
-        return words.view(np.uint16) if array.dtype == torch.bfloat16 else words
+        kind = _WORDS.get(str(array.dtype).removeprefix("torch."))
+        if kind is not None:
+            array = array.view(torch.int16 if kind.itemsize == 2 else torch.uint8)
+        words: NDArray[Any] = array.numpy()
+        return words if kind is None else words.view(kind)
     # CuPy refuses an implicit copy to the host.
     host = np.asarray(
         array.get() if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get") else array
     )
-    return host.view(np.uint16) if host.dtype.name == "bfloat16" else host
+    return host.view(_WORDS[host.dtype.name]) if host.dtype.name in _WORDS else host
+
+
+def fp8_name(host: NDArray[Any]) -> str | None:
+    return next((short for name, short in FP8_NAMES.items() if host.dtype == _WORDS[name]), None)
 
 
 def as_floats(host: NDArray[Any]) -> NDArray[np.float32]:
     if host.dtype == np.uint16:
         return (host.astype(np.uint32) << 16).view(np.float32)
+    if name := fp8_name(host):
+        # e5m2 is the upper half of fp16. So is e4m3, once moved a bit down and scaled, but for its NaN.
+        bits = host.view(np.uint8).astype(np.uint16)
+        if name == "e5m2":
+            return np.asarray(bits << 8, np.uint16).view(np.float16).astype(np.float32)
+        halves = np.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x80) << 8 | (bits & 0x7F) << 7)
+        return halves.astype(np.uint16).view(np.float16).astype(np.float32) * np.float32(256)
     return host.astype(np.float32)

@@ -31,6 +31,7 @@ class Call:
 
     With layout "thd", q is [total_q, Hq, D]; otherwise it is [B, S, Hq, D] or [B, Hq, S, D]. So are out,
     k_new, v_new, and k and v unless there is a block table, which makes them [pages, page_size, Hkv, D].
+    With `mla_absorbed`, v is a view of the first columns of k.
     """
 
     q: Array
@@ -46,7 +47,10 @@ class Call:
     alibi_slopes: Array | None
     sinks: Array | None
     mask: Array | None
-    """Broadcasts to [B, Hq, Sq, Sk]. It is added to the scores, or is true where a key is seen."""
+    """Broadcasts to [B, Hq, Sq, Sk]. It is added to the scores, or is true where a key is seen.
+
+    A draft tree is a bool [B, 1, max_seqlen_q, max_seqlen_k], also with layout "thd".
+    """
     k_new: Array | None
     """Each request's last q_len keys, which the subject must write into k. The lengths already count them."""
     v_new: Array | None
@@ -77,6 +81,17 @@ class Call:
     indices: Callable[..., Array]
     """Makes an array like the call's others from a list: `indices(values, dtype="int32")`."""
 
+    q_descale: Array | None = None
+    """fp32 [B, Hkv], with a stride of 0 where it does not vary. An FP8 q means its values times this."""
+    k_descale: Array | None = None
+    v_descale: Array | None = None
+    chunk: int = 0
+    """A row sees only the keys whose position // chunk is its own; 0 is off."""
+    cache_layout: str | None = None
+    """One of the contract's `cache_layouts`. Under "vllm_v0", k is [pages, page_size, Hkv, D / x, x]."""
+    cache: tuple[Array, ...] = ()
+    """The memory of k and v with that layout's own axes: one tensor that holds both, or one for each."""
+
     def csr(self) -> tuple[Array, Array, Array]:
         """The block table as FlashInfer takes it: indptr, page ids, and the keys on each last page."""
         size = self.k.shape[1]
@@ -99,3 +114,13 @@ class Call:
             rows.append([pages[key // size] * size + key % size for key in keys])
         indptr = self.indices([0, *accumulate(len(row) for row in rows)])
         return indptr, self.indices([slot for row in rows for slot in row], dtype)
+
+    def flat_mask(self) -> tuple[Array, Array]:
+        """A tree as SGLang and FlashInfer take it: indptr, and each request's [q_len, kv_len] end to end."""
+        assert self.mask is not None, "the call has no tree"
+        sizes = list(zip(self.q_lens, self.kv_lens, strict=True))
+        starts = [0, *accumulate(rows * keys for rows, keys in sizes)]
+        flat = self.indices([False], "bool").repeat(starts[-1])
+        for b, (rows, keys) in enumerate(sizes):
+            flat[starts[b] : starts[b + 1]] = self.mask[b, 0, :rows, :keys].reshape(-1)
+        return self.indices(starts, "int64"), flat

@@ -17,21 +17,30 @@ class Tensor:
     @property
     def dtype(self) -> str: ...
     @property
+    def itemsize(self) -> int: ...
+    @property
     def on_gpu(self) -> bool: ...
     @property
     def address(self) -> int: ...
     def dlpack(self) -> Any: ...
+    def dlpack_words(self) -> Any:
+        """bf16 and FP8 come as unsigned words."""
+
     def numpy(self) -> NDArray[Any]:
-        """bf16 comes as 16-bit words."""
+        """Likewise."""
+
+    def with_axes(self, shape: Sequence[int], strides: Sequence[int], /) -> Tensor:
+        """Another view that starts at the same element."""
 
 _Array = NDArray[Any]
+_Floats = list[float]
 
 class Problem:
-    """Arrays are [token, head, column] in fp16, fp32, or bf16 as 16-bit words."""
+    """Arrays are [token, head, column] in fp16, fp32, or bf16 or FP8 as unsigned words."""
 
     def __init__(
         self,
-        requests: Sequence[tuple[_Array, _Array, _Array, _Array | None, list[float]]],
+        requests: Sequence[tuple[_Array, _Array, _Array, _Array | None, _Floats, _Floats, _Floats, _Floats]],
         options: dict[str, Any],
         contract: str,
         /,

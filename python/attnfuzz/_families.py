@@ -89,7 +89,11 @@ _FLASH_OPTIONS = (
     # FlashAttention-3 brought this parameter together with a V of its own size.
     Argument("qv", "None", "v_head_size", "False"),
     Argument("deterministic", "False", when="False", neutral=(False, True)),
-    Argument("q_descale k_descale v_descale", "None", when="False"),
+    # These are never probed for: a call has them only if the contract asks.
+    Argument("q_descale", "call.q_descale", when="call.q_descale is not None"),
+    Argument("k_descale", "call.k_descale", "descale descale_per_head", "call.k_descale is not None"),
+    Argument("v_descale", "call.v_descale", when="call.v_descale is not None"),
+    Argument("attention_chunk", "call.chunk", "chunk", "call.chunk > 0", (None, 0, -1)),
     Argument("stream", "call.stream", when="call.stream != 0", neutral=(None, 0)),
 )
 _FLASH_ONLY = (

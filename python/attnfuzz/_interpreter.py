@@ -96,6 +96,35 @@ def mend_bf16(interpreter: Any) -> None:
     interpreter.ReduceOps.sum = mended_sum
 
 
+def mend_fp8(interpreter: Any) -> None:
+    """It loses the carry when it rounds to FP8, and knows neither saturation nor NaN."""
+    np, tl, convert = interpreter.np, interpreter.tl, interpreter._convert_float
+    codes = np.arange(256, dtype=np.uint16)
+    e4m3 = np.where(codes & 127 == 127, 0x7E00, (codes & 128) << 8 | (codes & 127) << 7).astype(np.uint16)
+    values = {"fp8e4nv": e4m3.view(np.float16) * 256, "fp8e5": (codes << 8).view(np.float16)}
+
+    def mended(data: Any, source: Any, target: Any, rounding: Any) -> Any:
+        source, target = source.scalar, target.scalar
+        if source.name in values:
+            wide = values[source.name][data].astype(np.float32)
+        elif target.name not in values:
+            return convert(data, source, target, rounding)
+        else:
+            wide = (data.astype(np.uint32) << 16).view(np.float32) if source == tl.bfloat16 else data
+        if target == tl.bfloat16:
+            return (wide.view(np.uint32) >> 16).astype(np.uint16)
+        if target.name not in values:
+            return wide.astype(interpreter._get_np_dtype(target))
+        steps = values[target.name][:128].astype(np.float64)
+        steps = steps[np.isfinite(steps)]
+        edges = steps[1:] if rounding == interpreter._ir.ROUNDING_MODE.RTZ else (steps[:-1] + steps[1:]) / 2
+        below, above = (np.searchsorted(edges, abs(wide), side) for side in ("left", "right"))
+        code = above if rounding == interpreter._ir.ROUNDING_MODE.RTZ else np.where(below % 2, above, below)
+        return np.where(np.isnan(wide), 127, code | np.signbit(wide) << 7).astype(np.uint8)
+
+    interpreter._convert_float = mended
+
+
 def speed_up(interpreter: Any) -> None:
     """Two thirds of its time go to overflow checks whose result it drops, and to patching the language
     again for each function that a kernel calls."""
@@ -150,6 +179,7 @@ class _Mender(importlib.abc.MetaPathFinder):
             mend_loops(module)
             mend_annotations(module)
             mend_bf16(module)
+            mend_fp8(module)
             speed_up(module)
             _note_kernels(module)
             skip_tuning(module)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from attnfuzz import _core
-from attnfuzz._arrays import as_floats, to_host
+from attnfuzz._arrays import as_floats, short_type_name, to_host
 from attnfuzz._call import Array
 from attnfuzz._check import Failed, NoVerdict
 from attnfuzz._requests import Requests, floats, requests_of
@@ -50,6 +50,15 @@ class Options(TypedDict, total=False):
     lse_base: Literal["e", "2"]
     empty_lse: Literal["-inf", "+inf"]
     alibi_shift: Literal["none", "position", "length_difference", "row"]
+    q_descale: Array | float | None
+    """One number, or one for each KV head, or [requests, KV heads]."""
+    k_descale: Array | float | None
+    v_descale: Array | float | None
+    out_dtype: Any
+    """The type that the output is rounded to. It is Q's, or bf16 if that is FP8."""
+    attention_chunk: int | None
+    custom_mask: Array | None
+    """Each request's bool [q_len, kv_len], end to end."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,15 @@ class Tally(NamedTuple):
 
 
 _CONTRACT_KEYS = ("arithmetic", "keys_per_partial", "lse_base", "empty_lse", "alibi_shift")
+
+
+def _out_dtype(given: object, requests: Requests) -> str:
+    if given is None:
+        return {"float16": "fp16", "float32": "fp32"}.get(requests.inputs[0][0].dtype.name, "bf16")
+    name = given if isinstance(given, str) else short_type_name(given)
+    if name not in ("fp16", "bf16", "fp32"):
+        raise ValueError(f"out_dtype must be fp16, bf16 or fp32, not {given!r}")
+    return name
 
 
 def _problem(q: Array, k: Array, v: Array, options: Options) -> tuple[_core.Problem, Requests]:
@@ -100,6 +118,9 @@ def _problem(q: Array, k: Array, v: Array, options: Options) -> tuple[_core.Prob
         "sinks": []
         if given.get("sinks") is None
         else as_floats(to_host(given["sinks"])).reshape(-1).tolist(),
+        "chunk": min(max(int(given.get("attention_chunk") or 0), 0), 2**31 - 1),
+        "fp8_dtype": requests.fp8_dtype or "e4m3",
+        "out_dtype": _out_dtype(given.get("out_dtype"), requests),
     }
     contract = json.dumps({key: given[key] for key in _CONTRACT_KEYS if key in given})
     return _core.Problem(requests.inputs, semantics, contract), requests
@@ -110,11 +131,11 @@ def _threads() -> int:
 
 
 def reference(q: Array, k: Array, v: Array, **options: Unpack[Options]) -> Reference:
-    """The exact result of attention on these fp16, bf16 or fp32 tensors, and how far rounding can move it.
+    """The exact result of attention on these tensors, and how far rounding can move it.
 
-    They may be of torch, NumPy, JAX or CuPy, on any device. They are packed, [total, H, D], with
-    `cu_seqlens_q` and `cu_seqlens_k`; or dense, with `layout` "bshd" or "bhsd". K and V may be pages, with
-    `block_table`.
+    They are fp16, bf16, fp32 or FP8, of torch, NumPy, JAX or CuPy, on any device. They are packed,
+    [total, H, D], with `cu_seqlens_q` and `cu_seqlens_k`; or dense, with `layout` "bshd" or "bhsd". K and V
+    may be pages, with `block_table`.
     """
     problem, requests = _problem(q, k, v, options)
     rows = sum(len(one[0]) for one in requests.inputs)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnfuzz._arrays import as_floats, to_host
+from attnfuzz._arrays import as_floats, fp8_name, to_host
 from attnfuzz._call import Array
 from attnfuzz._check import Failed
 
 Host = NDArray[Any]
+Floats = list[float]
 
 _FLASH_KEYWORDS = {"softmax_scale", "window_size", "softcap", "alibi_slopes", "cache_seqlens", "block_table"}
 _SDPA_KEYWORDS = {"is_causal", "attn_mask", "enable_gqa"}
@@ -25,7 +26,9 @@ class Requests:
     out_shape: tuple[int, ...]
     q_starts: list[int]
     """For the layout "thd"."""
-    inputs: list[tuple[Host, Host, Host, Host | None, list[float]]]
+    inputs: list[tuple[Host, Host, Host, Host | None, Floats, Floats, Floats, Floats]]
+    """Q, K, V, the mask, ALiBi's slopes, and the three descales."""
+    fp8_dtype: str | None
 
     def shaped(self, rows: Host) -> Host:
         """[all rows, H, D] in the shape of the output. Rows that no request has are NaN."""
@@ -58,6 +61,36 @@ def floats(name: str, array: Array) -> Host:
     if host.dtype not in (np.float16, np.float32, np.uint16):
         raise TypeError(f"{name} is of {host.dtype}; give it as the kernel had it, in fp16, bf16 or fp32")
     return host
+
+
+def _tensors(q: Array, k: Array, v: Array) -> tuple[list[Host], list[str | None]]:
+    """With FP8 as plain bytes, and the name of each one's FP8 type."""
+    hosts = [to_host(array) for array in (q, k, v)]
+    names = [fp8_name(host) for host in hosts]
+    if names[1] != names[2] or names[0] not in (None, names[1]):
+        raise TypeError("k and v must be of the same FP8 type, and so must q if it is of any")
+    if hosts[1].dtype == np.uint8:
+        raise TypeError("k is of uint8; view it as the FP8 type that it holds")
+    return [
+        host.view(np.uint8) if fp8 else floats(name, host)
+        for name, host, fp8 in zip("qkv", hosts, names, strict=True)
+    ], names
+
+
+def _descales(name: str, given: Array | None, in_fp8: bool, batch: int, heads: int) -> list[Floats]:
+    if given is None:
+        return [[]] * batch
+    values = as_floats(to_host(given))
+    if values.shape not in ((), (1,), (heads,), (batch, heads)):
+        raise ValueError(f"{name} has shape {list(values.shape)}, not [], [KV heads] or [requests, KV heads]")
+    if not in_fp8:
+        if (values != 1).any():
+            raise ValueError(f"{name} is not 1, but {name[0]} is not of an FP8 type")
+        return [[]] * batch
+    if not ((values >= 2.0**-20) & (values <= 2.0**20)).all():
+        raise ValueError(f"{name} must be from 2^-20 to 2^20")
+    rows: list[Floats] = np.broadcast_to(values, (batch, heads)).tolist()
+    return rows
 
 
 def _cut(array: Host, layout: str, starts: list[int]) -> list[Host]:
@@ -139,16 +172,34 @@ def _keys(cache: Host, layout: str, batch: int, options: dict[str, Any]) -> list
     return [part[:keys] for part, keys in zip(parts, used, strict=True)]
 
 
-def _biases(mask: Array | None, layout: str, qs: list[Host], ks: list[Host]) -> list[Host | None]:
-    if mask is None:
-        return [None] * len(qs)
-    if layout == "thd" and len(qs) > 1:
-        raise ValueError("attn_mask needs dense tensors, or a single request")
+def _as_bias(name: str, mask: Array) -> Host:
     host = to_host(mask)
-    host = (
-        np.where(host, np.float16(0), np.float16("-inf")) if host.dtype == bool else floats("attn_mask", mask)
-    )
-    rows, heads, _ = qs[0].shape
+    return np.where(host, np.float16(0), np.float16("-inf")) if host.dtype == bool else floats(name, host)
+
+
+def _flat_biases(mask: Array, qs: list[Host], ks: list[Host]) -> list[Host | None]:
+    flat = to_host(mask)
+    starts = [0, *accumulate(len(q) * len(k) for q, k in zip(qs, ks, strict=True))]
+    if flat.dtype != bool or flat.shape != (starts[-1],):
+        raise ValueError(f"custom_mask must be {starts[-1]} bools: each request's [q_len, kv_len], end to end")
+    return [
+        np.broadcast_to(part.reshape(len(q), 1, len(k)), (*q.shape[:2], len(k)))
+        for part, q, k in zip(_cut(_as_bias("custom_mask", flat), "thd", starts), qs, ks, strict=True)
+    ]
+
+
+def _biases(options: dict[str, Any], layout: str, qs: list[Host], ks: list[Host]) -> list[Host | None]:
+    mask, flat = options.get("attn_mask"), options.get("custom_mask")
+    if mask is None:
+        return [None] * len(qs) if flat is None else _flat_biases(flat, qs, ks)
+    if flat is not None:
+        raise TypeError("give attn_mask or custom_mask, not both")
+    host = _as_bias("attn_mask", mask)
+    if layout == "thd" and len(qs) > 1 and host.ndim != 4:
+        raise ValueError("for several packed requests, attn_mask needs all of its four axes")
+    rows, heads = max(map(len, qs)), qs[0].shape[1]
+    if layout == "thd" and host.ndim == 4:
+        rows = max(rows, host.shape[2])
     width = max(host.shape[-1] if host.ndim else 1, *(len(one) for one in ks))
     try:
         whole = np.broadcast_to(host, (len(qs), heads, rows, width))
@@ -156,11 +207,11 @@ def _biases(mask: Array | None, layout: str, qs: list[Host], ks: list[Host]) -> 
         raise ValueError(
             f"attn_mask {list(host.shape)} does not broadcast to {[len(qs), heads, rows, width]}"
         ) from None
-    return [one.swapaxes(0, 1)[..., : len(keys)] for one, keys in zip(whole, ks, strict=True)]
+    return [one.swapaxes(0, 1)[: len(q), :, : len(k)] for one, q, k in zip(whole, qs, ks, strict=True)]
 
 
 def requests_of(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Requests:
-    q, k, v = floats("q", q), floats("k", k), floats("v", v)
+    (q, k, v), fp8 = _tensors(q, k, v)
     layout = _layout(q, k, options)
     if layout != "thd" and options.get("cu_seqlens_q") is not None:
         raise ValueError("cu_seqlens_q is for a q of [total_q, H, D]")
@@ -177,7 +228,9 @@ def requests_of(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Reques
         if given.shape not in ((qs[0].shape[1],), (len(qs), qs[0].shape[1])):
             raise ValueError(f"alibi_slopes has shape {list(given.shape)}, not [heads] or [requests, heads]")
         slopes = np.broadcast_to(given, (len(qs), given.shape[-1])).tolist()
-    biases = _biases(options.get("attn_mask"), layout, qs, ks)
-    return Requests(
-        layout, (*q.shape[:-1], v.shape[-1]), starts, list(zip(qs, ks, vs, biases, slopes, strict=True))
+    descales = (
+        _descales(name, options.get(name), dtype is not None, len(qs), ks[0].shape[1])
+        for name, dtype in zip(("q_descale", "k_descale", "v_descale"), fp8, strict=True)
     )
+    inputs: list[Any] = list(zip(qs, ks, vs, _biases(options, layout, qs, ks), slopes, *descales, strict=True))
+    return Requests(layout, (*q.shape[:-1], v.shape[-1]), starts, inputs, fp8[1])

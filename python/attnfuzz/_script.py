@@ -92,11 +92,11 @@ def _run_lines(loaded: Loaded, call: Call) -> list[str]:
     ]
 
 
-def _device_lines(arrays: str, on_gpu: bool, bf16: bool) -> list[str]:
+def _device_lines(arrays: str, on_gpu: bool, bf16: bool, fp8: bool) -> list[str]:
     if arrays != "torch":
         return [
-            "import ml_dtypes  # noqa: F401, for bfloat16\nimport numpy as np"
-            if bf16
+            "import ml_dtypes  # noqa: F401, for the types that NumPy lacks\nimport numpy as np"
+            if bf16 or fp8
             else "import numpy as np"
         ]
     if not _interpreter.is_interpreting():
@@ -106,6 +106,7 @@ def _device_lines(arrays: str, on_gpu: bool, bf16: bool) -> list[str]:
         _interpreter.mend_annotations,
         _interpreter.skip_tuning,
         *([_interpreter.mend_bf16] if bf16 else []),
+        *([_interpreter.mend_fp8] if fp8 else []),
     ]
     return [
         'import torch\n\nDEVICE = "cuda" if torch.cuda.is_available() else "cpu"',
@@ -138,9 +139,8 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
         check = check_for(call, form, contract, arrays, fault, request["detail"])
         text = "\n".join([run, *subject, *check.before, *check.after])
         opaque = loaded.no_glue is None and not loaded.is_ready
-        methods = [
-            name for name in ("csr", "token_table") if f"call.{name}(" in text or (opaque and call.pages)
-        ]
+        useful = {"csr": call.pages, "token_table": call.pages, "flat_mask": "tree" in spec["compute"]}
+        methods = [name for name in useful if f"call.{name}(" in text or (opaque and useful[name])]
         sources = ["    " + source_of(getattr(Call, name)).replace("\n", "\n    ") for name in methods]
         used = _MEMBERS if opaque else re.findall(r"\b(?:call|self)\.(\w+)", "\n".join([text, *sources]))
         kind = (
@@ -153,13 +153,13 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
         shared[kind] = None
 
     _core.rehearse(case_text, request["contract"], visit)
-    bf16 = '"bfloat16"' in "".join(blocks)
+    bf16, fp8, with_view = (word in "".join(blocks) for word in ('"bfloat16"', '"float8_', "= view("))
     memory = [part for part in shared if "SimpleNamespace" not in part]
     return [
-        *_device_lines(arrays, request["on_gpu"], bf16),
+        *_device_lines(arrays, request["on_gpu"], bf16, fp8),
         *subject,
         NOISE,
-        helpers(arrays),
+        helpers(arrays, with_view),
         *memory,
         *blocks,
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from attnfuzz._call import Call
 from attnfuzz._reference import reference
-from attnfuzz._script_call import key_index, row_index
+from attnfuzz._script_call import grouped_like_k, key_index, row_index
 
 _PLACE = re.compile(r"(?:request (\d+), )?row (\d+), head (\d+)(?:, column (\d+))?:")
 _BYTES = {
@@ -48,7 +49,7 @@ def _expected(call: Call, form: str, contract: dict[str, Any], request: int) -> 
     for cache, new in ((call.k, call.k_new), (call.v, call.v_new)):
         paged = call.block_table is not None
         keys = (
-            cache[call.pages[request]].reshape(-1, *cache.shape[2:])[:kv_len]
+            cache[call.pages[request]].reshape(-1, cache.shape[2], math.prod(cache.shape[3:]))[:kv_len]
             if paged
             else _of_request(cache, form, call.kv_lens, request)
         )
@@ -75,6 +76,11 @@ def _expected(call: Call, form: str, contract: dict[str, Any], request: int) -> 
         alibi_slopes=slopes[request] if slopes is not None and slopes.ndim == 2 else slopes,
         sinks=call.sinks,
         attn_mask=mask,
+        attention_chunk=call.chunk,
+        q_descale=None if call.q_descale is None else call.q_descale[request],
+        k_descale=None if call.k_descale is None else call.k_descale[request],
+        v_descale=None if call.v_descale is None else call.v_descale[request],
+        out_dtype={"float16": "fp16", "float32": "fp32"}.get(call.out.dtype.name, "bf16"),
         **{key: contract[key] for key in conventions if key in contract},
     )
 
@@ -114,7 +120,8 @@ def _appended(call: Call, form: str, step: str) -> tuple[str, ...]:
         "for b, (q_len, kv_len) in enumerate(zip(call.q_lens, call.kv_lens)):",
         f"    for p, h in product(range(kv_len - q_len, kv_len), range({heads})):",
         *(
-            f"        {step.format(slot=f'call.{name}[{slot}]', new=f'call.{name}_new[{new}]')}"
+            "        "
+            + step.format(slot=f"call.{name}[{slot}]", new=f"call.{name}_new[{new}]{grouped_like_k(call, name)}")
             for name in "kv"
         ),
     )

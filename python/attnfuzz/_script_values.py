@@ -65,7 +65,27 @@ def _v(values: dict[str, Any], size: int) -> str:
     }[values.get("v", "normal")]
 
 
-def formulas(values: dict[str, Any], qk_size: int, v_size: int) -> dict[str, str]:
-    """For each tensor, an expression in a sequence s, a position p, a head h and a column c."""
-    q, k = _scores(values, qk_size - 1)
-    return {"q": q, "k": k, "v": _v(values, v_size)}
+def rows(compute: dict[str, Any], values: dict[str, Any], largest: dict[str, float]) -> dict[str, str]:
+    """For each tensor, a list of columns in terms of a sequence s, a position p and a head h.
+
+    Those in `largest` saturate there.
+    """
+    qk_size = compute["heads"]["qk_size"]
+    v_size = compute["heads"].get("v_size", qk_size)
+    latent = v_size if compute.get("v_in_k") else 0
+    q, k = _scores(values, qk_size - latent - 1)
+    v = _v(values, v_size)
+    if values.get("k_gain", 1) != 1:
+        k = _times(f"({k})", values["k_gain"])
+    parts = {"q": [(q, qk_size)], "k": [(k, qk_size)], "v": [(v, v_size)]}
+    if latent:
+        parts["k"] = [(v, latent), (k, qk_size - latent)]
+        if values.get("v", "normal") != "normal" or values.get("scores", "normal") not in ("normal", "peaked"):
+            parts["q"] = [("0", latent), (q, qk_size - latent)]
+
+    def columns(name: str, formula: str, size: int) -> str:
+        if name in largest:
+            formula = f"max(-{largest[name]:g}, min({largest[name]:g}, {formula}))"
+        return f"[{formula} for c in range({size})]"
+
+    return {name: " + ".join(columns(name, *part) for part in parts[name]) for name in parts}

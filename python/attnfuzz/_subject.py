@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from attnfuzz import _core
+from attnfuzz._arrays import short_type_name
 
 T = TypeVar("T")
 MARK = "__attnfuzz__"
@@ -29,15 +30,13 @@ def declaration_of(thing: object) -> Declaration | None:
 
 def contract_text(contract: dict[str, Any]) -> str:
     """Lists may be any iterable, and types those of torch or NumPy."""
-    short = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 
     def plain(value: Any) -> Any:
         if isinstance(value, set | frozenset | range):
             return sorted(value, key=lambda one: one if isinstance(one, int) else str(one))
-        name = str(getattr(value, "__name__", value)).rpartition(".")[2]
-        if name not in short:
+        if (name := short_type_name(value)) is None:
             raise TypeError(f"a contract cannot hold {value!r}")
-        return short[name]
+        return name
 
     return json.dumps(contract, default=plain)
 

@@ -21,26 +21,20 @@
 namespace attnfuzz::python {
 namespace {
 
-/// [token, head, column], of fp16, fp32, or bf16 as 16-bit words.
+/// [token, head, column], of fp16, fp32, or bf16 or FP8 as words.
 using Array = nb::ndarray<nb::ro, nb::device::cpu, nb::ndim<3>>;
 using Results = nb::ndarray<double, nb::device::cpu, nb::ndim<3>, nb::c_contig>;
-using Inputs = std::tuple<Array, Array, Array, std::optional<Array>, std::vector<float>>;
+using Floats = std::vector<float>;
+/// Q, K, V, the mask, ALiBi's slopes, and the three descales.
+using Inputs = std::tuple<Array, Array, Array, std::optional<Array>, Floats, Floats, Floats, Floats>;
 using Outputs = std::tuple<Array, std::optional<Array>>;
 
-Dtype dtype_of(const Array& array) {
-  if (array.dtype() == nb::dtype<float>()) return Dtype::fp32;
-  if (array.dtype() == nb::dtype<std::uint16_t>()) return Dtype::bf16;
-  if (array.dtype().code == ATTNFUZZ_FLOAT && array.dtype().bits == 16) return Dtype::fp16;
-  throw Error("a tensor must be fp16, bf16 or fp32");
-}
-
-TensorView view_of(const char* name, const Array& array, std::int64_t tokens, std::int64_t heads,
-                   std::int64_t columns) {
-  const std::int64_t* shape = array.shape_ptr();
-  if (shape[0] != tokens || shape[1] != heads || shape[2] != columns)
-    throw Error(std::string(name) + " does not have the shape that the other tensors give it");
-  return {static_cast<const std::byte*>(array.data()), dtype_of(array), array.stride(0), array.stride(1),
-          array.stride(2)};
+Dtype dtype_named(nb::handle name) {
+  const auto text = nb::cast<std::string>(name);
+  for (const Dtype dtype : every<Dtype>()) {
+    if (name_of(dtype) == text) return dtype;
+  }
+  throw Error("there is no type named " + text);
 }
 
 class Problem {
@@ -48,21 +42,26 @@ class Problem {
   Problem(std::vector<Inputs> inputs, const nb::dict& options, const std::string& contract_text)
       : inputs_(std::move(inputs)) {
     if (inputs_.empty()) throw Error("there are no requests");
-    const auto& [q0, k0, v0, bias0, slopes0] = inputs_.front();
+    const auto& [q0, k0, v0, bias0, slopes0, q_descale0, k_descale0, v_descale0] = inputs_.front();
     const auto size = [](const Array& array, int axis) { return static_cast<int>(array.shape(axis)); };
-    call_.dtype = dtype_of(q0);
-    const Heads heads = call_.heads = {size(q0, 1), size(k0, 1), size(q0, 2), size(v0, 2)};
     read_options(options);
-    for (const auto& [q, k, v, bias, slopes] : inputs_) {
+    const Heads heads = call_.heads = {size(q0, 1), size(k0, 1), size(q0, 2), size(v0, 2)};
+    if (is_fp8(dtype_of(k0)))
+      call_.fp8 = Fp8{fp8_dtype_, is_fp8(dtype_of(q0)), q_descale0, k_descale0, v_descale0};
+    for (const auto& [q, k, v, bias, slopes, q_descale, k_descale, v_descale] : inputs_) {
       const int rows = size(q, 0);
       const int keys = size(k, 0);
       if (rows > 0) rows_.push_back({std::ssize(requests_), 0, rows});
       starts_.push_back(starts_.back() + rows);
       call_.requests.push_back({.q_len = rows, .kv_len = keys, .slopes = slopes});
-      requests_.push_back({rows, keys, view_of("q", q, rows, heads.q, heads.qk_size),
+      requests_.push_back({rows,
+                           keys,
+                           view_of("q", q, rows, heads.q, heads.qk_size),
                            view_of("k", k, keys, heads.kv, heads.qk_size),
-                           view_of("v", v, keys, heads.kv, heads.v_size), slopes,
-                           bias ? view_of("the mask", *bias, rows, heads.q, keys) : TensorView{}});
+                           view_of("v", v, keys, heads.kv, heads.v_size),
+                           slopes,
+                           bias ? view_of("the mask", *bias, rows, heads.q, keys) : TensorView{},
+                           {q_descale, k_descale, v_descale}});
     }
     try {
       validate_sizes(call_, "");
@@ -130,7 +129,26 @@ class Problem {
   }
 
  private:
+  Dtype dtype_of(const Array& array) const {
+    if (array.dtype() == nb::dtype<float>()) return Dtype::fp32;
+    if (array.dtype() == nb::dtype<std::uint16_t>()) return Dtype::bf16;
+    if (array.dtype() == nb::dtype<std::uint8_t>()) return fp8_dtype_;
+    if (array.dtype().code == ATTNFUZZ_FLOAT && array.dtype().bits == 16) return Dtype::fp16;
+    throw Error("a tensor must be fp16, bf16, fp32 or FP8");
+  }
+
+  TensorView view_of(const char* name, const Array& array, std::int64_t tokens, std::int64_t heads,
+                     std::int64_t columns) const {
+    const std::int64_t* shape = array.shape_ptr();
+    if (shape[0] != tokens || shape[1] != heads || shape[2] != columns)
+      throw Error(std::string(name) + " does not have the shape that the other tensors give it");
+    return {static_cast<const std::byte*>(array.data()), dtype_of(array), array.stride(0), array.stride(1),
+            array.stride(2)};
+  }
+
   void read_options(const nb::dict& given) {
+    fp8_dtype_ = dtype_named(given["fp8_dtype"]);
+    call_.dtype = dtype_named(given["out_dtype"]);
     Options& options = call_.options;
     options.causal = nb::cast<bool>(given["causal"]);
     options.alignment = nb::cast<bool>(given["top_left"]) ? Alignment::top_left : Alignment::bottom_right;
@@ -140,9 +158,11 @@ class Problem {
     options.softcap = nb::cast<float>(given["softcap"]);
     options.temperature_len = nb::cast<int>(given["temperature_len"]);
     options.sinks = nb::cast<std::vector<float>>(given["sinks"]);
+    options.chunk = nb::cast<int>(given["chunk"]);
   }
 
   std::vector<Inputs> inputs_;
+  Dtype fp8_dtype_ = Dtype::e4m3;  ///< What 8-bit words hold.
   Call call_;
   Semantics semantics_;
   std::vector<oracle::RequestInputs> requests_;

@@ -66,7 +66,10 @@ nb::dict call_fields(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, 
                                      {"sinks", &C::sinks},
                                      {"mask", &C::mask},
                                      {"k_new", &C::k_new},
-                                     {"v_new", &C::v_new}}) {
+                                     {"v_new", &C::v_new},
+                                     {"q_descale", &C::q_descale},
+                                     {"k_descale", &C::k_descale},
+                                     {"v_descale", &C::v_descale}}) {
     fields[name] = tensor_object(call.*member, device);
   }
   const AttnfuzzTensor workspace{call.workspace,
@@ -84,6 +87,8 @@ nb::dict call_fields(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, 
   fields["window_left"] = call.window_left;
   fields["window_right"] = call.window_right;
   fields["temperature_len"] = call.temperature_len;
+  fields["chunk"] = call.chunk;
+  fields["cache_layout"] = call.cache_layout == nullptr ? nb::none() : nb::cast(call.cache_layout);
   fields["num_splits"] = call.num_splits;
   fields["in_graph"] = call.in_graph != 0;
   fields["stream"] = reinterpret_cast<std::uintptr_t>(call.stream);

@@ -2,6 +2,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "python/src/bindings.hpp"
@@ -20,9 +21,28 @@ struct Tensor {
     switch (view.dtype.code) {
       case ATTNFUZZ_BOOL: return "bool";
       case ATTNFUZZ_BFLOAT: return "bfloat16";
+      case ATTNFUZZ_E4M3: return "float8_e4m3fn";
+      case ATTNFUZZ_E5M2: return "float8_e5m2";
       case ATTNFUZZ_FLOAT: return view.dtype.bits == 16 ? "float16" : "float32";
       default: return view.dtype.bits == 8 ? "int8" : "int32";
     }
+  }
+
+  /// For libraries that lack the type.
+  std::uint8_t word_code() const {
+    const std::uint8_t code = view.dtype.code;
+    const bool is_rare = code == ATTNFUZZ_BFLOAT || code == ATTNFUZZ_E4M3 || code == ATTNFUZZ_E5M2;
+    return is_rare ? static_cast<std::uint8_t>(nb::dlpack::dtype_code::UInt) : code;
+  }
+
+  Tensor with_axes(const std::vector<std::int64_t>& sizes, const std::vector<std::int64_t>& steps) const {
+    if (sizes.size() != steps.size() || sizes.size() > std::size(view.shape))
+      throw nb::value_error("a view needs a stride for each of its axes, of which there are at most six");
+    Tensor other = *this;
+    other.view.ndim = static_cast<std::int32_t>(sizes.size());
+    std::copy(sizes.begin(), sizes.end(), other.view.shape);
+    std::copy(steps.begin(), steps.end(), other.view.strides);
+    return other;
   }
 
   template <class Framework>
@@ -45,13 +65,13 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("shape", &Tensor::shape)
       .def_prop_ro("strides", &Tensor::strides)
       .def_prop_ro("dtype", &Tensor::dtype)
+      .def_prop_ro("itemsize", [](const Tensor& t) { return t.view.dtype.bits / 8; })
       .def_prop_ro("on_gpu", [](const Tensor& t) { return t.device == ATTNFUZZ_CUDA; })
       .def_prop_ro("address", [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.view.data); })
       .def("dlpack", [](const Tensor& t) { return t.as<nb::array_api>(t.view.dtype.code); })
-      .def("numpy", [](const Tensor& t) {
-        constexpr auto kUnsigned = static_cast<std::uint8_t>(nb::dlpack::dtype_code::UInt);
-        return t.as<nb::numpy>(t.view.dtype.code == ATTNFUZZ_BFLOAT ? kUnsigned : t.view.dtype.code);
-      });
+      .def("dlpack_words", [](const Tensor& t) { return t.as<nb::array_api>(t.word_code()); })
+      .def("numpy", [](const Tensor& t) { return t.as<nb::numpy>(t.word_code()); })
+      .def("with_axes", &Tensor::with_axes);
 }
 
 }  // namespace attnfuzz::python

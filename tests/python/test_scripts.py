@@ -56,7 +56,36 @@ def test_every_pattern_and_form(number, arrays):
         },
         "placement": placement,
     }
-    compared = []
+    assert {"q", "k", "v"} < compare_with_script(spec, arrays)
+
+
+FP8 = {"dtype": "e4m3", "with_q": True, "q_descale": 0.3, "k_descale": [0.1, 0.7], "v_descale": 2}
+WITH_PATH = [REQUESTS[0], {**REQUESTS[1], "path": [3, 11, 12]}]
+PAGED = {"paging": {"page_size": 4}}
+STORAGE = [
+    ({"fp8": FP8, "requests": WITH_PATH}, {"k_gain": 256}, {}),
+    ({"fp8": {"dtype": "e5m2"}, "tree": {"seed": 3}}, {"k_gain": 0.5, "scores": "needle"}, {"unused": "huge"}),
+    ({"fp8": FP8, "append": True}, {"v_gain": 512}, {**PAGED, "cache": "vllm_v0", "unused": "infinity"}),
+    ({"append": True}, {}, {**PAGED, "cache": "vllm_v0"}),
+    ({"v_in_k": True, "chunk": 4}, {}, {"k": {"offset": 3}}),
+    ({"v_in_k": True}, {"scores": "rising", "v": "stripes"}, {**PAGED, "cache": "P2HSD"}),
+    *(({}, {}, {**PAGED, "cache": name}) for name in ("PHSD", "2PSHD", "PHS2D")),
+]
+
+
+@pytest.mark.parametrize("arrays", ["torch", "numpy"])
+@pytest.mark.parametrize(("compute", "values", "placement"), STORAGE)
+def test_every_kind_of_storage(compute, values, placement, arrays):
+    heads = {"q": 2, "kv": 2, "qk_size": 16, "v_size": 6}
+    compute = {"dtype": "bf16", "heads": heads, "requests": REQUESTS[1:], **compute}
+    compared = compare_with_script({"compute": compute, "values": values, "placement": placement}, arrays)
+    assert ("cache" in compared) == ("cache" in placement)
+    assert ("k_descale" in compared) == (compute.get("fp8") == FP8)
+
+
+def compare_with_script(spec, arrays):
+    """The names of the members that were compared."""
+    compared = set()
 
     def visit(fields):
         call = make_call(fields, "words")
@@ -69,21 +98,19 @@ def test_every_pattern_and_form(number, arrays):
             "nan": math.nan,
             "inf": math.inf,
         }
-        exec(
-            "\n".join(
-                ["import base64, zlib", NOISE, helpers(arrays), *call_lines(spec, fields, call, _MEMBERS)]
-            ),
-            names,
-        )
-        for name, tensor in fields.items():
-            if isinstance(tensor, _core.Tensor):
-                built = to_host(getattr(names["call"], name))
-                np.testing.assert_array_equal(as_floats(built), as_floats(tensor.numpy()), name)
-                assert [stride // built.itemsize for stride in built.strides] == tensor.strides
-                compared.append(name)
+        lines = [NOISE, helpers(arrays, with_view=True), *call_lines(spec, fields, call, _MEMBERS)]
+        exec("\n".join(["import base64, zlib", *lines]), names)
+        script = names["call"]
+        tensors = [name for name, value in fields.items() if isinstance(value, _core.Tensor)]
+        pairs = [(name, getattr(script, name), getattr(call, name)) for name in tensors]
+        pairs += [("cache", *pair) for pair in zip(script.cache, call.cache, strict=True)]
+        for name, built, given in pairs:
+            np.testing.assert_array_equal(as_floats(to_host(built)), as_floats(given), name)
+            assert (to_host(built).dtype, to_host(built).strides) == (given.dtype, given.strides)
+            compared.add(name)
 
-    _core.rehearse(json.dumps({"format": "attnfuzz-case", "version": 1, "calls": [spec]}), "{}", visit)
-    assert {"q", "k", "v"} < set(compared)
+    _core.rehearse(json.dumps({"format": "attnfuzz-case", "version": 2, "calls": [spec]}), "{}", visit)
+    return compared
 
 
 def test_a_subjects_words_stay_a_comment():

@@ -3,10 +3,13 @@
 import json
 import linecache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import attnfuzz
+from attnfuzz._interpreter import mend_fp8
 
 pytestmark = pytest.mark.needs("triton")
 
@@ -58,3 +61,18 @@ def test_what_triton_will_not_compile_is_a_refusal(command):
     Path("contract.json").write_text('{"dtypes": ["fp16"], "page_sizes": [16], "features": []}')
     done = command("contract", "unchecked.py:flash_attn_varlen_func", "--contract", "contract.json")
     assert json.loads(done.stdout)["head_dims"][-4:] == [32, 64, 128, 256]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float8e4nv", torch.float8_e4m3fn), ("float8e5", torch.float8_e5m2)])
+def test_the_interpreter_converts_fp8_as_a_gpu_does(name, dtype):
+    from triton.runtime import interpreter
+
+    mended = SimpleNamespace(**vars(interpreter))
+    mend_fp8(mended)
+    tl, nearest = interpreter.tl, interpreter._ir.ROUNDING_MODE.RTNE
+    every_fp16 = torch.arange(1 << 16).short().view(torch.float16)
+    numbers = every_fp16[~every_fp16.isnan()]
+    right = numbers.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    codes = mended._convert_float(numbers.numpy(), tl.float16, getattr(tl, name), nearest)
+    assert (codes == right.view(torch.uint8).numpy()).all()
+    assert (mended._convert_float(codes, getattr(tl, name), tl.float32, None) == right.float().numpy()).all()

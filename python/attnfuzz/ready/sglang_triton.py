@@ -20,6 +20,8 @@ _SERVING: dict[str, Any] = {
     "only_with": [["window", "causal"]],
 }
 _FEATURES = ["paged", "scale", "softcap", "temperature", "sinks", "v_head_size"]
+_MLA_FEATURES = ["paged", "scale", "softcap", "gqa"]
+_PLAIN_FEATURES = [*_MLA_FEATURES, "temperature", "sinks"]
 
 
 def kernels(name: str) -> Any:
@@ -84,27 +86,84 @@ def decode_grouped(call: attnfuzz.Call) -> None:
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
 
 
-@attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
-def extend(call: attnfuzz.Call) -> None:
-    """The prefix comes from the cache, and the new keys come apart."""
+@attnfuzz.subject(
+    **_SERVING, features=[*_MLA_FEATURES, "splits"], always=["mla_absorbed"], max_q_len=1, max_splits=16
+)
+def decode_absorbed(call: attnfuzz.Call) -> None:
+    """The same for DeepSeek's latent cache."""
+    run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
+
+
+@attnfuzz.subject(
+    **_SERVING,
+    features=[*_PLAIN_FEATURES, "splits", "mla_absorbed"],
+    always=["fp8_kv"],
+    max_q_len=1,
+    max_splits=16,
+    arithmetic=["fp8_weights", "fp8_sums"],
+)
+def decode_fp8(call: attnfuzz.Call) -> None:
+    """The same over an FP8 cache. It widens K to Q's type, but rounds the weights to V's."""
+    run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
+
+
+def run_extend(call: attnfuzz.Call, mask_indptr: Any = None, custom_mask: Any = None, **more: Any) -> None:
     kv_indptr, kv_indices = call.token_table("prefix")
     _, new = call.token_table("new")
     launch(
         kernels("extend_attention").extend_attention_fwd,
         call,
         q_extend=call.q,
-        k_extend=call.k[new, 0],
-        v_extend=call.v[new, 0],
+        k_extend=call.k[new, 0].to(call.q.dtype),
+        v_extend=call.v[new, 0].to(call.q.dtype),
         o_extend=call.out,
         qo_indptr=call.cu_seqlens_q.long(),
         kv_indptr=kv_indptr,
         kv_indices=kv_indices,
-        custom_mask=None,
-        mask_indptr=None,
+        custom_mask=custom_mask,
+        mask_indptr=mask_indptr,
         is_causal=call.causal,
         max_len_extend=call.max_seqlen_q,
         sliding_window_size=call.window_left,
+        **more,
     )
+
+
+@attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
+def extend(call: attnfuzz.Call) -> None:
+    """The prefix comes from the cache, and the new keys come apart."""
+    run_extend(call)
+
+
+@attnfuzz.subject(**_SERVING, features=[*_PLAIN_FEATURES, "causal", "window", "tree"])
+def extend_tree(call: attnfuzz.Call) -> None:
+    """The same with a draft tree as its custom mask, which covers every key, also under a window."""
+    if call.mask is None:
+        return run_extend(call)
+    run_extend(call, *call.flat_mask(), window_kv_offsets=call.indices([0] * len(call.q_lens)))
+
+
+@attnfuzz.subject(**_SERVING, features=[*_MLA_FEATURES, "causal"], always=["mla"])
+def extend_mla(call: attnfuzz.Call) -> None:
+    """The same with heads of 192 and a V of 128."""
+    run_extend(call)
+
+
+@attnfuzz.subject(**_SERVING, features=[*_MLA_FEATURES, "causal"], always=["mla_absorbed"])
+def extend_absorbed(call: attnfuzz.Call) -> None:
+    """The same for DeepSeek's latent cache."""
+    run_extend(call)
+
+
+@attnfuzz.subject(
+    **_SERVING,
+    features=[*_PLAIN_FEATURES, "causal", "window"],
+    always=["fp8_kv"],
+    arithmetic=["fp8_q", "fp8_weights", "fp8_sums"],
+)
+def extend_fp8(call: attnfuzz.Call) -> None:
+    """The same over an FP8 cache, to whose type it rounds Q and the weights."""
+    run_extend(call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])

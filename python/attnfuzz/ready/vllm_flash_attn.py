@@ -1,39 +1,26 @@
 """The build of FlashAttention-3 that comes with vLLM."""
 
+from typing import Any
+
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
 import attnfuzz
 
+_COMMON: dict[str, Any] = {
+    "device": "cuda",
+    "page_sizes": {"multiple_of": 1},
+    "lengths": ["some_request"],
+    "cases_per_configuration": 1,
+}
+_MLA_FEATURES = ["packed", "paged", "causal", "scale", "gqa", "lse"]
+_FEATURES = [*_MLA_FEATURES, "window", "right_window", "softcap"]
 
-# It takes sinks for no more than 64 heads.
-@attnfuzz.subject(
-    device="cuda",
-    dtypes=["fp16", "bf16"],
-    head_dims={"multiple_of": 8, "max": 256},
-    page_sizes={"multiple_of": 1},
-    features=[
-        "packed",
-        "paged",
-        "causal",
-        "window",
-        "right_window",
-        "scale",
-        "softcap",
-        "sinks",
-        "gqa",
-        "lse",
-    ],
-    lengths=["some_request"],
-    max_heads=64,
-    arithmetic=["approx_tanh"],
-    cases_per_configuration=1,
-)
-def third(call: attnfuzz.Call) -> None:
-    """It chooses its own splits."""
+
+def launch(call: attnfuzz.Call, q: Any, k: Any, **more: Any) -> None:
     paged = call.block_table is not None
     _, lse = flash_attn_varlen_func(
-        call.q,
-        call.k,
+        q,
+        k,
         call.v,
         out=call.out,
         max_seqlen_q=call.max_seqlen_q,
@@ -49,7 +36,53 @@ def third(call: attnfuzz.Call) -> None:
         s_aux=None if call.sinks is None else call.sinks.bfloat16(),
         return_softmax_lse=True,
         fa_version=3,
+        **more,
     )
     if call.lse is not None:
         # Its kernels mark a row without keys by either infinity.
         call.lse[...] = lse.where(lse != float("inf"), -float("inf"))
+
+
+# It takes sinks for no more than 64 heads.
+@attnfuzz.subject(
+    **_COMMON,
+    dtypes=["fp16", "bf16"],
+    head_dims={"multiple_of": 8, "max": 256},
+    features=[*_FEATURES, "sinks"],
+    max_heads=64,
+    arithmetic=["approx_tanh"],
+)
+def third(call: attnfuzz.Call) -> None:
+    """It chooses its own splits."""
+    launch(call, call.q, call.k)
+
+
+@attnfuzz.subject(
+    **_COMMON,
+    dtypes=["bf16"],
+    head_dims={"multiple_of": 16, "max": 256},
+    fp8_dtypes=["e4m3"],
+    features=[*_FEATURES, "sinks", "descale_per_head"],
+    always=["fp8_qkv"],
+    cache_layouts=["PSHD", "PHSD", "2PSHD", "P2SHD", "P2HSD", "PSH2D", "PHS2D"],
+    max_heads=64,
+    arithmetic=["approx_tanh", "fp8_weights", "fp8_sums"],
+)
+def fp8(call: attnfuzz.Call) -> None:
+    """Q, K and V in e4m3, and the output in bf16."""
+    launch(call, call.q, call.k, q_descale=call.q_descale, k_descale=call.k_descale, v_descale=call.v_descale)
+
+
+@attnfuzz.subject(**_COMMON, dtypes=["fp16", "bf16"], head_dims=[192], features=_MLA_FEATURES, always=["mla"])
+def mla(call: attnfuzz.Call) -> None:
+    """Heads of 192 and a V of 128."""
+    launch(call, call.q, call.k)
+
+
+@attnfuzz.subject(
+    **_COMMON, dtypes=["fp16", "bf16"], head_dims=[64], features=_MLA_FEATURES, always=["mla_absorbed"]
+)
+def absorbed(call: attnfuzz.Call) -> None:
+    """The columns of Q that meet V go apart, as q_v."""
+    latent = call.v.shape[-1]
+    launch(call, call.q[..., latent:], call.k[..., latent:], q_v=call.q[..., :latent])
