@@ -181,7 +181,9 @@ def _flat_biases(mask: Array, qs: list[Host], ks: list[Host]) -> list[Host | Non
     flat = to_host(mask)
     starts = [0, *accumulate(len(q) * len(k) for q, k in zip(qs, ks, strict=True))]
     if flat.dtype != bool or flat.shape != (starts[-1],):
-        raise ValueError(f"custom_mask must be {starts[-1]} bools: each request's [q_len, kv_len], end to end")
+        raise ValueError(
+            f"custom_mask must be {starts[-1]} bools: each request's [q_len, kv_len], end to end"
+        )
     return [
         np.broadcast_to(part.reshape(len(q), 1, len(k)), (*q.shape[:2], len(k)))
         for part, q, k in zip(_cut(_as_bias("custom_mask", flat), "thd", starts), qs, ks, strict=True)
@@ -232,5 +234,7 @@ def requests_of(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Reques
         _descales(name, options.get(name), dtype is not None, len(qs), ks[0].shape[1])
         for name, dtype in zip(("q_descale", "k_descale", "v_descale"), fp8, strict=True)
     )
-    inputs: list[Any] = list(zip(qs, ks, vs, _biases(options, layout, qs, ks), slopes, *descales, strict=True))
+    inputs: list[Any] = list(
+        zip(qs, ks, vs, _biases(options, layout, qs, ks), slopes, *descales, strict=True)
+    )
     return Requests(layout, (*q.shape[:-1], v.shape[-1]), starts, inputs, fp8[1])

@@ -39,7 +39,8 @@ def tensor(shape, dtype, fill, strides=None, offset=0):
         return np.full(shape, fill, dtype)
     size = offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides))
     memory = np.full(size, fill, dtype) if size < 2**28 else np.zeros(size, dtype)
-    return np.ndarray(shape, dtype, memory, offset * memory.itemsize, [n * memory.itemsize for n in strides])"""
+    step = memory.itemsize
+    return np.ndarray(shape, dtype, memory, offset * step, [n * step for n in strides])"""
 
 # Another view of the memory of x, from `offset` elements after its first.
 _TORCH_VIEW = """def view(x, shape, strides, offset=0):

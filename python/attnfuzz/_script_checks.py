@@ -121,7 +121,9 @@ def _appended(call: Call, form: str, step: str) -> tuple[str, ...]:
         f"    for p, h in product(range(kv_len - q_len, kv_len), range({heads})):",
         *(
             "        "
-            + step.format(slot=f"call.{name}[{slot}]", new=f"call.{name}_new[{new}]{grouped_like_k(call, name)}")
+            + step.format(
+                slot=f"call.{name}[{slot}]", new=f"call.{name}_new[{new}]{grouped_like_k(call, name)}"
+            )
             for name in "kv"
         ),
     )

@@ -80,7 +80,10 @@ def rows(compute: dict[str, Any], values: dict[str, Any], largest: dict[str, flo
     parts = {"q": [(q, qk_size)], "k": [(k, qk_size)], "v": [(v, v_size)]}
     if latent:
         parts["k"] = [(v, latent), (k, qk_size - latent)]
-        if values.get("v", "normal") != "normal" or values.get("scores", "normal") not in ("normal", "peaked"):
+        if values.get("v", "normal") != "normal" or values.get("scores", "normal") not in (
+            "normal",
+            "peaked",
+        ):
             parts["q"] = [("0", latent), (q, qk_size - latent)]
 
     def columns(name: str, formula: str, size: int) -> str:

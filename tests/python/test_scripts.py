@@ -64,7 +64,11 @@ WITH_PATH = [REQUESTS[0], {**REQUESTS[1], "path": [3, 11, 12]}]
 PAGED = {"paging": {"page_size": 4}}
 STORAGE = [
     ({"fp8": FP8, "requests": WITH_PATH}, {"k_gain": 256}, {}),
-    ({"fp8": {"dtype": "e5m2"}, "tree": {"seed": 3}}, {"k_gain": 0.5, "scores": "needle"}, {"unused": "huge"}),
+    (
+        {"fp8": {"dtype": "e5m2"}, "tree": {"seed": 3}},
+        {"k_gain": 0.5, "scores": "needle"},
+        {"unused": "huge"},
+    ),
     ({"fp8": FP8, "append": True}, {"v_gain": 512}, {**PAGED, "cache": "vllm_v0", "unused": "infinity"}),
     ({"append": True}, {}, {**PAGED, "cache": "vllm_v0"}),
     ({"v_in_k": True, "chunk": 4}, {}, {"k": {"offset": 3}}),

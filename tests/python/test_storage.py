@@ -84,14 +84,19 @@ def test_a_named_cache_is_dense_and_holds_k_and_v(name):
         np.testing.assert_array_equal(v[..., :8], call.v)
         return call.cache_layout
 
-    compute = {"heads": {"q": 3, "kv": 3, "qk_size": 16, "v_size": 8}, "requests": [{"q_len": 1, "kv_len": 9}]}
+    compute = {
+        "heads": {"q": 3, "kv": 3, "qk_size": 16, "v_size": 8},
+        "requests": [{"q_len": 1, "kv_len": 9}],
+    }
     assert rehearse(compute, {"paging": {"page_size": 5}, "cache": name}, "numpy", visit) == name
 
 
 @pytest.mark.parametrize("placement", [{}, {"paging": {"page_size": 5}, "cache": "P2HSD"}])
 def test_an_absorbed_v_is_a_view_of_k(placement):
     def visit(call):
-        return {x.untyped_storage().nbytes() for x in (call.k, call.v, *call.cache)}, call.v == call.k[..., :8]
+        return {x.untyped_storage().nbytes() for x in (call.k, call.v, *call.cache)}, call.v == call.k[
+            ..., :8
+        ]
 
     heads = {"q": 1, "kv": 1, "qk_size": 16, "v_size": 8}
     compute = {"heads": heads, "v_in_k": True, "requests": [{"q_len": 1, "kv_len": 9}]}

@@ -63,7 +63,9 @@ def test_what_triton_will_not_compile_is_a_refusal(command):
     assert json.loads(done.stdout)["head_dims"][-4:] == [32, 64, 128, 256]
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("float8e4nv", torch.float8_e4m3fn), ("float8e5", torch.float8_e5m2)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float8e4nv", torch.float8_e4m3fn), ("float8e5", torch.float8_e5m2)]
+)
 def test_the_interpreter_converts_fp8_as_a_gpu_does(name, dtype):
     from triton.runtime import interpreter
 
