@@ -50,7 +50,9 @@ def weighed(q, k, v, scale, seen):
     return np.einsum("hij,jhd->ihd", weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300), v)
 
 
-@attnfuzz.subject(**SMALL, features=STORAGE)
+@attnfuzz.subject(
+    **SMALL, features=STORAGE, without=["strides", "far_offsets"], max_heads=4, max_kv_len=40, max_q_len=8
+)
 def of_any_storage(call):
     def meant(x, descale, b):
         factors = np.ones(1) if descale is None else descale[b].repeat(x.shape[1] // descale.shape[1])

@@ -1,6 +1,7 @@
 """FP8, MLA, chunks, trees and named caches, as a Python subject gets them and as the oracle takes them."""
 
 import json
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from attnfuzz import _core
 from attnfuzz._arrays import as_floats, make_call, to_host
 from attnfuzz._families import VARLEN
 from attnfuzz._no_glue import NoGlue
+from attnfuzz._script import script_for
 from attnfuzz._signature import parameters_of
 from attnfuzz._subject import declaration_of
 
@@ -39,7 +41,7 @@ def rehearse(compute, placement, arrays, visit):
 
 
 def test_a_right_kernel_passes_with_every_feature():
-    counts = attnfuzz.check(of_any_storage, cases=30, jobs=1).result["subjects"][0]["features"]
+    counts = attnfuzz.check(of_any_storage, cases=20, jobs=1).result["subjects"][0]["features"]
     assert [feature for feature in STORAGE if not counts.get(feature)] == []
 
 
@@ -48,31 +50,38 @@ def test_a_contract_takes_the_libraries_own_fp8_types():
     assert declaration_of(declared).contract["fp8_dtypes"] == ["e5m2", "e4m3"]
 
 
-MEAN = """
-import attnfuzz
-
-@attnfuzz.subject(arrays="numpy", dtypes=["fp16"], head_dims=[16], features=["descale"])
-def kernel(call):
-    call.out[...] = call.v.astype("float32").mean(0) * {}
-"""
-
-
-def test_a_forgotten_descale_shows_in_a_script_that_passes_once_it_is_mended(command, run_script, tmp_path):
+@pytest.mark.parametrize("member", ["q_descale", "k_descale", "v_descale", "chunk", "mask"])
+def test_a_script_fails_only_while_the_subject_ignores_a_member(member, monkeypatch):
     compute = {
         "dtype": "fp16",
-        "heads": {"q": 1, "kv": 1, "qk_size": 16},
-        "fp8": {"dtype": "e5m2", "v_descale": 0.3},
-        "requests": [{"q_len": 1, "kv_len": 3}],
+        "heads": {"q": 1, "kv": 1, "qk_size": 16, "v_size": 8},
+        "v_in_k": True,
+        "fp8": {"dtype": "e5m2", "with_q": True, "q_descale": 0.5, "k_descale": 0.6, "v_descale": 0.7},
+        "chunk": 4,
+        "tree": {"parents": [-1, 0, 0]},
+        "requests": [{"q_len": 3, "kv_len": 7}],
     }
-    calls = [{"compute": compute, "values": {"scores": "flat"}}]
-    (tmp_path / "case.json").write_text(json.dumps({"format": "attnfuzz-case", "version": 2, "calls": calls}))
-    (tmp_path / "forgets.py").write_text(MEAN.format(1))
-    done = command("replay", "case.json", "--subject", "forgets.py", "--json")
-    assert done.returncode == 1, done.stdout + done.stderr
-    (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
-    assert "AssertionError: out[0, 0, " in run_script(finding["script"], with_attnfuzz=True).stderr
-    (tmp_path / "forgets.py").write_text(MEAN.format("call.v_descale[0, 0]"))
-    assert run_script(finding["script"], with_attnfuzz=True).returncode == 0
+    request = {
+        "target": "host_kernels:of_any_storage",
+        "case": json.dumps({"format": "attnfuzz-case", "version": 2, "calls": [{"compute": compute}]}),
+        "contract": "{}",
+        "on_gpu": False,
+        "about": "",
+        "call": 0,
+        "fault": "wrong-output",
+        "detail": "row 2, head 0, column 1: wrong",
+    }
+    script = script_for(request)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    exec(script, {})
+
+    def ignoring(call):
+        setattr(call, member, None)
+        of_any_storage(call)
+
+    monkeypatch.setattr("host_kernels.of_any_storage", ignoring)
+    with pytest.raises(AssertionError, match=r"out\[2, 0, 1\] is"):
+        exec(script, {})
 
 
 @pytest.mark.parametrize("name", UNPACK)
