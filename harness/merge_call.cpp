@@ -143,8 +143,8 @@ void judge_merge_tensors(const MergeTensors& tensors, oracle::Precision precisio
 
 }  // namespace
 
-MergeTensors::MergeTensors(const MergeCase& merge, const Contract& contract)
-    : c(merge), conventions(contract.conventions), lse_layout(contract.lse_layout) {
+MergeTensors::MergeTensors(MergeCase merge, const Contract& contract)
+    : c(std::move(merge)), conventions(contract.conventions), lse_layout(contract.lse_layout) {
   const Dtype dtype = c.dtype_of(MergeTensor::a);
   const float of_empty = c.values.empty_output ? filler_value(*c.values.empty_output, dtype) : 0;
   std::vector<float> columns(c.head_dim);

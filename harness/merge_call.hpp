@@ -23,7 +23,7 @@ inline bool merges(const AttnfuzzSubject& subject) {
 /// A merge's tensors in logical order, with no strides.
 struct MergeTensors {
   /// Makes the parts. The result is empty.
-  MergeTensors(const MergeCase& merge, const Contract& contract);
+  MergeTensors(MergeCase merge, const Contract& contract);
 
   DenseTensor& operator[](MergeTensor tensor) { return all.at(static_cast<std::size_t>(tensor)); }
   const DenseTensor& operator[](MergeTensor tensor) const { return all.at(static_cast<std::size_t>(tensor)); }

@@ -23,16 +23,17 @@ class Merges : public ProgramTest {
   /// `names` are those of a, its log-sum-exp, b, its, and the result's two.
   void dump(const std::string& file, const std::array<const char*, 6>& names, faulty::MergeModel model,
             LseLayout layout, int tokens = 5) const {
-    constexpr int kHeads = 3;
-    constexpr int kSize = 4;
+    constexpr int kDumpHeads = 3;
+    constexpr int kDumpSize = 4;
     std::array<std::vector<float>, 6> all;
-    for (int i = 0; i < 6; ++i) all.at(i).resize(std::size_t{1} * tokens * kHeads * (i % 2 == 0 ? kSize : 1));
-    for (int row = 0; row < tokens * kHeads; ++row) {
-      const int place = layout == LseLayout::th ? row : row % kHeads * tokens + row / kHeads;
+    for (int i = 0; i < 6; ++i)
+      all.at(i).resize(std::size_t{1} * tokens * kDumpHeads * (i % 2 == 0 ? kDumpSize : 1));
+    for (int row = 0; row < tokens * kDumpHeads; ++row) {
+      const int place = layout == LseLayout::th ? row : row % kDumpHeads * tokens + row / kDumpHeads;
       all[1][place] = row % 4 == 3 ? INFINITY : 3 * std::sin(row * 1.7F);
       all[3][place] = row % 7 == 3 ? -INFINITY : 3 * std::cos(row * 0.9F);
       all[5][place] = model.weigh(all[1][place], all[3][place]);
-      for (int i = row * kSize; i < (row + 1) * kSize; ++i) {
+      for (int i = row * kDumpSize; i < (row + 1) * kDumpSize; ++i) {
         all[0][i] = std::sin(i * 2.3F);
         all[2][i] = std::cos(i * 0.7F);
         all[4][i] = model.value(all[0][i], all[2][i]);
@@ -41,9 +42,9 @@ class Merges : public ProgramTest {
     recording::Archive archive;
     for (int i = 0; i < 6; ++i) {
       using recording::Shape;
-      const Shape of_lse = layout == LseLayout::th ? Shape{tokens, kHeads} : Shape{kHeads, tokens};
+      const Shape of_lse = layout == LseLayout::th ? Shape{tokens, kDumpHeads} : Shape{kDumpHeads, tokens};
       archive.arrays.emplace_back(names.at(i), recording::Storage::of(Dtype::fp32),
-                                  i % 2 == 0 ? Shape{tokens, kHeads, kSize} : of_lse,
+                                  i % 2 == 0 ? Shape{tokens, kDumpHeads, kDumpSize} : of_lse,
                                   recording::copy_of({reinterpret_cast<const char*>(all.at(i).data()),
                                                       all.at(i).size() * sizeof(float)}));
     }

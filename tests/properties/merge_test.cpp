@@ -106,8 +106,9 @@ TEST(MergeCases, AreOnlyForSubjectsThatMerge) {
   EXPECT_EQ(breach(parse_contract(kMergeContracts[0]), c), "\"features\" lacks plus_infinity");
   EXPECT_THAT(breach(parse_contract("{}"), c).value(), ::testing::HasSubstr("does not merge"));
   // What lies past the end of an older library's structure is no function.
-  AttnfuzzSubject older{.abi_minor = 0,
-                        .merge = [](const AttnfuzzMerge*, AttnfuzzReason*) { return ATTNFUZZ_OK; }};
+  const AttnfuzzSubject older{.abi_minor = 0,
+                              .device = ATTNFUZZ_CPU,
+                              .merge = [](const AttnfuzzMerge*, AttnfuzzReason*) { return ATTNFUZZ_OK; }};
   EXPECT_FALSE(merges(older));
 }
 
