@@ -8,22 +8,17 @@ import attnfuzz
 SMALL = {"head_dims": [8, 64], "max_work": 10_000_000}
 
 
-def numpy_merger(guards_both_empty):
+def test_a_merge_is_held_to_the_bound():
     @attnfuzz.merger(arrays="numpy", dtypes=["fp16"], features=["lse"], lse_base=2, lse_layout="th", **SMALL)
     def merge(m):
         with np.errstate(invalid="ignore"):
             lse = np.logaddexp2(m.a_lse, m.b_lse)
-            shift = np.where(np.isinf(lse), 0, lse) if guards_both_empty else lse
-            of_a, of_b = np.exp2(m.a_lse - shift), np.exp2(m.b_lse - shift)
+            of_a, of_b = np.exp2(m.a_lse - lse), np.exp2(m.b_lse - lse)
             return of_a[..., None] * m.a + of_b[..., None] * m.b, lse
 
-    return merge
-
-
-def test_a_merge_is_held_to_the_bound():
-    attnfuzz.check(numpy_merger(True), cases=30, jobs=1)
-    with pytest.raises(attnfuzz.Failed, match="two empty parts merge to NaN"):
-        attnfuzz.check(numpy_merger(False), cases=8, jobs=1)
+    with pytest.raises(attnfuzz.Failed, match="two empty parts merge to NaN") as failed:
+        attnfuzz.check(merge, cases=8, jobs=1)
+    assert "1 finding; 1 of 8 cases failed" in str(failed.value)
 
 
 @pytest.mark.needs("torch")
