@@ -10,6 +10,7 @@
 #include "problem/shapes.hpp"
 #include "problem/text_file.hpp"
 #include "properties/case_gen.hpp"
+#include "properties/conform.hpp"
 #include "properties/directed.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
@@ -63,6 +64,34 @@ The output must have the type of `q`, but may be saved widened to fp32. NumPy ha
 pairs of bytes: `.view(ml_dtypes.bfloat16)` restores them.
 )";
 
+/// Further instructions, for a contract that has the feature.
+constexpr std::pair<Feature, const char*> kFeatureInstructions[] = {{Feature::chunk, R"(
+With `attention_chunk` C, a row at position p sees only keys j with `j // C == p // C`.
+)"},
+                                                                    {Feature::tree, R"(
+A `custom_mask` is flat, as in SGLang and FlashInfer: request b has [its rows, its keys] from `mask_indptr[b]`. True
+keeps a key, and the mask replaces the causal test.
+)"},
+                                                                    {Feature::fp8_kv, R"(
+With `kv_dtype`, `k` and `v` are FP8: `e4m3` is `float8_e4m3fn`, and `e5m2` is `float8_e5m2`. So is `q` if there is a
+`q_descale`, and the output then has the type in `dtype`. Each means its stored values times `q_descale`, `k_descale` or
+`v_descale`, which have one number or one for each KV head. NumPy loads FP8 as single bytes, and `.view` restores it.
+)"},
+                                                                    {Feature::mla_absorbed, R"(
+A case without `v` or `kv` is absorbed MLA: V is the first `head_dim_v` columns of `k`. Without `softmax_scale` its scale
+is 1 / sqrt(576), not a model's.
+)"},
+                                                                    {Feature::cache_layout, R"(
+`kv_layout` spells a cache's axes: pages, slots, heads and depth. With a 2 in it, `kv` holds K and then V along that
+axis; in `PSH2D` and `PHS2D` they lie end to end in the last. `vllm_v0` has K as [P, H, D / x, S, x] and V as [P, H, D, S].
+)"}};
+
+std::string instructions_for(const Contract& contract) {
+  std::string text = kInstructions;
+  for (const auto& [feature, words] : kFeatureInstructions) text += contract.has(feature) ? words : "";
+  return text;
+}
+
 Contract contract_for(const Options& options) {
   const Contract usual = parse_contract(kUsualContract);
   Contract contract = usual;
@@ -78,22 +107,40 @@ Contract contract_for(const Options& options) {
   if (contract.unstated.has(Probed::dtypes)) contract.dtypes = usual.dtypes;
   if (contract.unstated.has(Probed::head_dims)) contract.head_dims = usual.head_dims;
   if (contract.unstated.has(Probed::page_sizes)) contract.page_sizes.listed = {16};
-  if (contract.unstated.has(Probed::features))
-    contract.features =
-        ((usual.features - contract.not_probed) - (kExpectedFeatures - contract.features)) | contract.always;
+  if (contract.unstated.has(Probed::features)) {
+    const Features implied =
+        contract.has(Feature::cache_layout) ? Features{Feature::cache_layout, Feature::paged} : Features{};
+    contract.features = ((usual.features - contract.not_probed) - (kExpectedFeatures - contract.features)) |
+                        contract.always | implied;
+  }
   contract.unstated = {};
   contract.always = contract.always - kOfMemory;
   contract.features = consistent(contract.features - kOfMemory);
   return contract;
 }
 
-/// Every second case has probes. The others are first a plain case for each option, then any.
-Call draw_exported(const Contract& contract, std::uint64_t seed, std::int64_t index) {
-  constexpr Features kMasks{Feature::bool_mask, Feature::additive_mask, Feature::broadcast_mask};
-  const std::vector<Feature> directed = (contract.features & (kMathFeatures | kMasks)).members();
+/// One for each option, form of storage and layout of the cache.
+std::vector<Call> plain_calls(const Contract& contract) {
+  using enum Feature;
+  constexpr Features kOthers{bool_mask, additive_mask, broadcast_mask, descale_per_head, fp8_kv,
+                             fp8_qkv,   mla,           mla_absorbed};
+  std::vector<Call> calls;
+  for (const Feature feature : (contract.features & (kMathFeatures | kOthers)).members())
+    calls.push_back(directed_case(contract, feature).calls.front());
+  if (!contract.has(cache_layout)) return calls;
+  Call call = directed_case(contract, cache_layout).calls.front();
+  for (const CacheLayout layout : cache_layouts_for(contract, call)) {
+    if (call.placement.cache) call.placement.cache = layout;
+    calls.push_back(call);
+  }
+  return calls;
+}
+
+/// Every second case has probes. The others are first the plain ones, then any.
+Call draw_exported(const Contract& contract, std::span<const Call> plain, std::uint64_t seed,
+                   std::int64_t index) {
   const bool probes = index % 2 == 0;
-  if (!probes && index / 2 < std::ssize(directed))
-    return directed_case(contract, directed[index / 2]).calls.front();
+  if (!probes && index / 2 < std::ssize(plain)) return plain[index / 2];
   RandomChoices choices(random_for(seed, index));
   constexpr int kTries = 1000;
   for (int attempt = 0; attempt < kTries; ++attempt) {
@@ -135,10 +182,11 @@ int export_cases(const Options& options) {
   if (!fs::is_empty(folder))
     throw Error(folder.string() + " is not empty; name a new folder, so that nothing is overwritten");
 
+  const std::vector<Call> plain = plain_calls(contract);
   Json cases = Json::array();
   const std::size_t digits = std::max<std::size_t>(std::to_string(count).size(), 3);
   for (std::int64_t index = 0; index < count && !interrupted(); ++index) {
-    Call call = draw_exported(contract, options.seed, index);
+    Call call = draw_exported(contract, plain, options.seed, index);
     if (call.placement.paging) compact_pages(call, 1);
     const std::string name = fmt::format("case-{:0{}}", index + 1, digits);
     const Archive archive = exported_inputs(call, contract);
@@ -155,7 +203,7 @@ int export_cases(const Options& options) {
                                        {"contract", Json::parse(contract_text(contract))},
                                        {"cases", cases}});
   write_new_file(folder / recording::kManifestName, manifest);
-  write_new_file(folder / "README.md", kInstructions);
+  write_new_file(folder / "README.md", instructions_for(contract));
   if (interrupted()) throw Interrupted();
   if (options.json) fmt::print("{}", manifest);
   say(options,

@@ -11,7 +11,6 @@
 #include "oracle/exercised.hpp"
 #include "problem/describe.hpp"
 #include "problem/error.hpp"
-#include "problem/features_used.hpp"
 #include "problem/stopwatch.hpp"
 #include "recording/recording.hpp"
 #include "report/text.hpp"
@@ -113,7 +112,7 @@ void suggest_convention(const Explanation& explanation, std::vector<std::string>
 void count_features(const Recording& recorded, const oracle::Problem& problem, bool passed,
                     SubjectResult& result) {
   const Features moved = passed ? oracle::exercised(problem) : Features();
-  for (const Feature feature : (features_used(recorded.outline()) & kMathFeatures).members())
+  for (const Feature feature : recorded.math_features().members())
     result.features[feature] = moved.has(feature) ? 1 : 0;
 }
 

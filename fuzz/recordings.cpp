@@ -39,6 +39,12 @@ class Sketch {
                                       {Stored::floating, 8},
                                       {Stored::unsigned_integer, 2}});
     indices_ = {Stored::signed_integer, random_.pick({4, 4, 8})};
+    keys_as_ = numbers_;
+    if (random_.one_in(5))
+      keys_as_ = random_.pick<Storage>(
+          {Storage::of(Dtype::e4m3), Storage::of(Dtype::e5m2), {Stored::unsigned_integer, 1}});
+    absorbed_ = random_.one_in(8);
+    if (absorbed_) kv_heads_ = 1;
     const std::string layout = random_.pick({"thd", "thd", "bshd", "bhsd"});
     add_queries(layout);
     if (random_.one_in(2)) {
@@ -47,6 +53,8 @@ class Sketch {
       add_keys(layout);
     }
     add_options(layout);
+    if (keys_as_ != numbers_) add_descales();
+    if (random_.one_in(8)) add_tree();
     return std::move(archive_);
   }
 
@@ -56,7 +64,7 @@ class Sketch {
   }
 
   /// Without `values`, it holds small random numbers.
-  void add(const char* name, Storage storage, Shape shape, const Shape& values = {}) {
+  void add(const std::string& name, Storage storage, Shape shape, const Shape& values = {}) {
     std::int64_t count = 1;
     for (std::int64_t& size : shape) count *= size = std::max<std::int64_t>(nearly(size), 0);
     if (random_.one_in(64))
@@ -70,6 +78,8 @@ class Sketch {
         bits = std::bit_cast<std::uint64_t>(static_cast<double>(number));
       } else if (storage == Storage::of(Dtype::fp32)) {
         bits = std::bit_cast<std::uint32_t>(number);
+      } else if (const auto fp8 = storage.fp8()) {
+        bits = float_to_fp8(*fp8, number);
       } else if (storage.bytes == 2) {
         bits = storage.kind == Stored::floating ? float_to_fp16(number) : float_to_bf16(number);
       }
@@ -86,8 +96,18 @@ class Sketch {
     add(name, indices_, {batch_ + 1}, {0, step, 2 * step, 3 * step});
   }
 
+  /// In absorbed MLA it has a further column, perhaps in an array of its own.
+  void add_operand(const std::string& name, Storage storage, Shape shape) {
+    const bool in_parts = absorbed_ && random_.one_in(2);
+    if (absorbed_ && !in_parts) ++shape.back();
+    add(in_parts ? name.substr(0, 1) + "_nope" : name, storage, shape);
+    shape.back() = 1;
+    if (in_parts) add(name.substr(0, 1) + "_pe", storage, shape);
+  }
+
   void add_queries(const std::string& layout) {
-    add(random_.pick({"q", "query"}), numbers_, shaped(layout, rows_, heads_));
+    add_operand(random_.pick({"q", "query"}), random_.one_in(4) ? keys_as_ : numbers_,
+                shaped(layout, rows_, heads_));
     const bool flat = layout == "bshd" && random_.one_in(4);
     add(random_.pick({"out", "o"}), numbers_,
         flat ? Shape{batch_, rows_, heads_ * kColumns} : shaped(layout, rows_, heads_));
@@ -99,8 +119,8 @@ class Sketch {
   }
 
   void add_keys(const std::string& layout) {
-    add("k", numbers_, shaped(layout, keys_, kv_heads_));
-    add("v", numbers_, shaped(layout, keys_, kv_heads_));
+    add_operand("k", keys_as_, shaped(layout, keys_, kv_heads_));
+    if (!absorbed_) add("v", keys_as_, shaped(layout, keys_, kv_heads_));
     if (layout == "thd") add_offsets(random_.pick({"cu_seqlens_k", "kv_indptr"}), keys_);
     if (random_.one_in(4)) add("seq_lens", indices_, {batch_}, {keys_, 1, 0});
   }
@@ -109,25 +129,59 @@ class Sketch {
     constexpr std::int64_t kPool = 3;
     const std::int64_t page = random_.between(1, 3);
     const std::int64_t width = (keys_ + page - 1) / page;
-    if (random_.one_in(4)) {
-      add("kv_cache", numbers_,
+    if (absorbed_) {
+      add_operand("k_cache", keys_as_,
+                  random_.pick<Shape>({{kPool, page, kColumns}, {kPool, page, 1, kColumns}}));
+    } else if (random_.one_in(8)) {
+      add("key_cache", keys_as_, {kPool, kv_heads_, kColumns, page, 1});
+      add("value_cache", keys_as_, {kPool, kv_heads_, kColumns, page});
+    } else if (random_.one_in(4)) {
+      add("kv_cache", keys_as_,
           random_.pick<Shape>({{kPool, 2, page, kv_heads_, kColumns},
+                               {kPool, page, kv_heads_, 2, kColumns},
                                {kPool, page, 2 * kv_heads_, kColumns},
                                {kPool, page, kv_heads_, 2 * kColumns}}));
     } else {
       const Shape shape = random_.one_in(4) ? Shape{kPool, kv_heads_, page, kColumns}
                                             : Shape{kPool, page, kv_heads_, kColumns};
-      add("key_cache", numbers_, shape);
-      add("value_cache", numbers_, shape);
+      add("key_cache", keys_as_, shape);
+      add("value_cache", keys_as_, shape);
     }
     if (random_.one_in(4)) {
       add_offsets("kv_indptr", width);
       add("kv_indices", indices_, {batch_ * width}, {2, 0, 1});
       add("kv_last_page_len", indices_, {batch_}, {keys_ - (width - 1) * page});
+      if (random_.one_in(4)) {
+        for (const char* name : {"k_extend", "v_extend"})
+          add(name, keys_as_, shaped("thd", rows_, kv_heads_));
+      }
+    } else if (random_.one_in(8)) {
+      add("page_indices", indices_, {batch_ * width}, {2, 0, 1});
+      add_offsets("cu_kv_lens", width * page);
+      add("kv_lens", indices_, {batch_}, {keys_, 1, 0});
     } else {
       add("block_table", indices_, {batch_, width}, {2, 0, 1, 1});
       add("seqused_k", indices_, {batch_}, {keys_, 1, 0});
     }
+  }
+
+  void add_descales() {
+    if (keys_as_.is_integer())
+      archive_.metadata.push_back({"kv_cache_dtype", random_.pick({"fp8", "fp8_e5m2"})});
+    for (const char* name : {"k_descale", "v_scale"}) {
+      if (random_.one_in(2))
+        add(name, Storage::of(Dtype::fp32), random_.pick<Shape>({{1}, {kv_heads_}, {batch_, kv_heads_}}),
+            {2, 3, 1});
+    }
+  }
+
+  void add_tree() {
+    if (random_.one_in(4)) return add("qq_bias", Storage::of(Dtype::fp32), {rows_, rows_});
+    if (random_.one_in(4))
+      return add("packed_custom_mask", {Stored::unsigned_integer, 1}, {batch_ * ((rows_ * keys_ + 7) / 8)});
+    add("custom_mask", {Stored::boolean, 1},
+        random_.pick<Shape>({{batch_ * rows_ * keys_}, {batch_, rows_, keys_}, {rows_, rows_}}));
+    if (random_.one_in(2)) add_offsets("mask_indptr", rows_ * keys_);
   }
 
   void add_options(const std::string& layout) {
@@ -137,6 +191,7 @@ class Sketch {
                                                 {"sliding_window", "2"},
                                                 {"softmax_scale", "0.25"},
                                                 {"softcap", "2"},
+                                                {"attention_chunk", "2"},
                                                 {"xai_temperature_len", "2"},
                                                 {"dtype", "torch.bfloat16"},
                                                 {"layout", layout},
@@ -171,7 +226,9 @@ class Sketch {
   Choices& random_;
   Archive archive_;
   Storage numbers_;
+  Storage keys_as_;
   Storage indices_;
+  bool absorbed_ = false;
   std::int64_t batch_ = 0;
   std::int64_t rows_ = 0;
   std::int64_t keys_ = 0;

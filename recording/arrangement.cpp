@@ -9,6 +9,7 @@
 #include "problem/describe.hpp"
 #include "problem/saturating.hpp"
 #include "problem/validate.hpp"
+#include "recording/extend.hpp"
 #include "recording/mask.hpp"
 
 namespace attnfuzz::recording {
@@ -38,7 +39,9 @@ Operands unflattened(const Cast& cast, const Settings& settings, Notes& notes) {
     if (array.rank() < 4 && array.shape.back() > size && array.shape.back() % size == 0)
       array = array.with_last_axis(size);
   };
-  if (all.q.rank() < all.k.rank()) cut(all.q, all.k.shape.back());
+  if (cast.further_columns.contains(Role::q)) return all;
+  if (all.q.rank() < all.k.rank()) cut(all.q, cast.columns_of(Role::k));
+  if (cast.v_in_k || !cast.further_columns.empty()) return all;
   if (settings.head_dim) {
     const int rank = all.k.rank();
     for (Array* array : {&all.q, &all.k}) cut(*array, *settings.head_dim);
@@ -58,6 +61,7 @@ Layouts usual_layouts(const Array& array, const Cast& cast) {
 }
 
 Layouts kv_layouts(const Array& k, const std::string& q_layout, const Cast& cast, const Settings& settings) {
+  if (!cast.kv_layout.empty()) return {cast.kv_layout};
   if (!settings.kv_layout.empty()) {
     std::string letters = layout_letters("kv_layout", settings.kv_layout, k.rank());
     // A cache of single tokens has pages of one.
@@ -69,6 +73,9 @@ Layouts kv_layouts(const Array& k, const std::string& q_layout, const Cast& cast
     }
     return {letters};
   }
+  // A latent cache has one head, and often no axis for it.
+  if (cast.v_in_k && k.rank() == 3 && (cast.is_paged() || (q_layout.size() == 4 && k.shape[1] > 1)))
+    return {cast.is_paged() ? "psd" : "bsd"};
   if (cast.is_paged())
     return k.rank() == 4 ? Layouts{"pshd", "phsd", "hpsd"} : Layouts{k.rank() == 3 ? "phd" : "pd"};
   return k.rank() == std::ssize(q_layout) ? Layouts{q_layout} : usual_layouts(k, cast);
@@ -159,13 +166,33 @@ std::vector<float> per_head(const Array* array, std::int64_t heads, std::int64_t
   return numbers;
 }
 
+/// Those of tensors that may be FP8, which only their values can settle.
+void add_descales(const Settings& settings, Arrangement& one) {
+  const std::array operands{&one.q, &one.k, &one.v};
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const std::optional<Given>& given = settings.descales.at(i);
+    const bool stated = settings.q_fp8 || (i > 0 && settings.kv_fp8);
+    if (given && (stated || operands.at(i)->array.storage.may_be_fp8()))
+      one.descales.at(i) = descale_table(*given, std::ssize(one.lengths.q), one.k.head.size);
+  }
+}
+
 Arrangement arrange(const Cast& cast, const Settings& settings, const Operands& operands,
                     const std::string& layout, const std::string& kv_layout) {
   Arrangement one{grid_of(operands.q, layout), grid_of(operands.k, kv_layout),
                   grid_of(operands.v, kv_layout)};
+  for (const auto& [role, arrays] : cast.further_columns) {
+    for (const Array& array : arrays) add_columns(role == Role::q ? one.q : one.k, array);
+  }
   check_heads(one.q, one.k, one.v);
+  one.v_in_k = cast.v_in_k;
+  if (one.v_in_k && one.k.head.size != 1) {
+    throw Error(fmt::format("has no v, and {} has {}, where absorbed MLA has one; give --tensor v=NAME",
+                            one.k.array.title(), counted(one.k.head.size, "head")));
+  }
   one.paged = cast.is_paged();
   one.lengths = find_lengths(cast, one.q, one.k, one.notes);
+  add_new_keys(cast, one);
   for (const auto& [out, lse] : cast.outputs)
     one.outputs.push_back({out_grids(out, one.q, one.v, settings),
                            lse ? lse_grids(*lse, one.q, settings) : std::vector<Grid>()});
@@ -174,6 +201,14 @@ Arrangement arrange(const Cast& cast, const Settings& settings, const Operands& 
   for (const Role role : {Role::mask, Role::bias}) {
     if (const Array* mask = cast.find(role)) one.masks.push_back(mask_grid(*mask, one));
   }
+  if (const Array* tree = cast.find(Role::tree_mask)) {
+    if (!one.masks.empty()) {
+      throw Error(fmt::format("has both {} and {}; give --ignore for the one that the kernel did not take",
+                              tree->name, one.masks.front().array.name));
+    }
+    one.tree = find_tree(*tree, cast.find(Role::mask_indptr), one.lengths, settings);
+  }
+  add_descales(settings, one);
   return one;
 }
 
@@ -182,6 +217,9 @@ int likelihood(const Arrangement& one) {
   if (!one.q.is_dense() && !one.k.is_dense()) return 0;
   if (one.q.layout == "sbhd" || one.k.layout == "sbhd") return -1;
   const std::int64_t rows = one.q.is_dense() ? one.q.token.size : 0;
+  // MLA has many heads, and few rows.
+  if (one.paged && (one.v_in_k || !one.q.further_columns.empty()))
+    return (one.k.layout == "pshd" ? 4 : 0) + (one.q.layout == "bshd" ? 1 : 0);
   if (one.paged) return (one.k.layout == "pshd" ? 4 : 0) + (rows == 1 ? 2 : rows > one.q.head.size ? 1 : 0);
   return (rows <= one.k.token.size ? 2 : 0) + (one.k.token.size > one.q.head.size ? 1 : 0);
 }
@@ -203,11 +241,18 @@ void rank_by_likelihood(std::vector<Arrangement>& all) {
   }
 }
 
-void note_layouts(const Settings& settings, Arrangement& one) {
+void note_layouts(const Settings& settings, bool kv_settled, std::vector<Arrangement>& all) {
+  Arrangement& one = all.front();
+  const auto other =
+      std::ranges::find_if(all, [&](const Arrangement& rival) { return rival.k.layout != one.k.layout; });
+  if (one.k.layout == "pshd" && other != all.end()) {
+    one.notes.push_back(fmt::format("{} is read as [P, S, H, D], but {} would fit too (--kv-layout)",
+                                    one.k.array.title(), layout_text(other->k.layout)));
+  }
   if (settings.layout.empty() && !is_among(one.q.layout, "thd td"))
     one.notes.push_back(
         fmt::format("{} is read as {} (--layout)", one.q.array.title(), layout_text(one.q.layout)));
-  if (settings.kv_layout.empty() && one.k.layout != one.q.layout && !is_among(one.k.layout, "thd td pshd"))
+  if (!kv_settled && one.k.layout != one.q.layout && !is_among(one.k.layout, "thd td pshd"))
     one.notes.push_back(
         fmt::format("{} is read as {} (--kv-layout)", one.k.array.title(), layout_text(one.k.layout)));
 }
@@ -248,11 +293,12 @@ std::vector<Arrangement> arrangements(const Cast& cast, const Settings& settings
     throw Error(reasons.size() == 1 ? reasons.front()
                                     : "its shapes fit no usual layout (--layout, --kv-layout):" + complaints);
   rank_by_likelihood(all);
+  const bool kv_settled = !settings.kv_layout.empty() || !cast.kv_layout.empty();
   const auto is_rare = [](const Grid& grid) { return is_among(grid.layout, "htd sbhd phsd hpsd"); };
   if (!reasons.empty() && ((settings.layout.empty() && is_rare(all.front().q)) ||
-                           (settings.kv_layout.empty() && all.front().paged && is_rare(all.front().k))))
+                           (!kv_settled && all.front().paged && is_rare(all.front().k))))
     all.front().why_not_usual = reasons.front();
-  note_layouts(settings, all.front());
+  note_layouts(settings, kv_settled, all);
   all.front().notes.insert(all.front().notes.begin(), notes.begin(), notes.end());
   return all;
 }

@@ -4,9 +4,11 @@
 #include <optional>
 #include <vector>
 
+#include "recording/descales.hpp"
 #include "recording/grid.hpp"
 #include "recording/lengths.hpp"
 #include "recording/roles.hpp"
+#include "recording/tree.hpp"
 
 namespace attnfuzz::recording {
 
@@ -22,11 +24,14 @@ struct Arrangement {
   Grid v;
   Lengths lengths;
   bool paged = false;
+  bool v_in_k = false;
   std::vector<OutputGrids> outputs;
   std::vector<float> slopes;  ///< For each query head, or for each request and query head; or none.
   std::vector<float> sinks;
   /// With the batch as `outer`, rows as `token` and keys as `column`. Axes of size 1 hold for all.
   std::vector<Grid> masks;
+  std::optional<Tree> tree;
+  std::array<DescaleTable, 3> descales;  ///< Of Q, K and V.
   Notes notes;
   /// For a rare layout that is left only because the usual one is impossible: why that is.
   std::string why_not_usual;

@@ -18,9 +18,14 @@ std::string Storage::name() const {
     case Kind::floating: return fmt::format("fp{}", 8 * bytes);
     case Kind::brain_floating: return "bf16";
     case Kind::opaque: return "raw 16-bit words";
+    case Kind::opaque_byte: return "an 8-bit type such as FP8";
+    case Kind::e4m3: return "e4m3";
+    case Kind::e5m2: return "e5m2";
+    case Kind::e4m3fnuz: return "e4m3fnuz";
+    case Kind::e5m2fnuz: return "e5m2fnuz";
     case Kind::other: break;
   }
-  return bytes == 1 ? "an 8-bit type such as FP8" : "a type that attnfuzz does not read";
+  return "a type that attnfuzz does not read";
 }
 
 double Storage::read(const std::byte* element) const {
@@ -34,6 +39,8 @@ double Storage::read(const std::byte* element) const {
       return bytes == 4 ? std::bit_cast<float>(static_cast<std::uint32_t>(bits)) : fp16_to_float(bits);
     case Kind::brain_floating:
     case Kind::opaque: return bf16_to_float(bits);
+    case Kind::e4m3: return fp8_to_float(Dtype::e4m3, bits);
+    case Kind::e5m2: return fp8_to_float(Dtype::e5m2, bits);
     default: return static_cast<double>(bits);
   }
 }
@@ -86,7 +93,7 @@ Bytes Array::bytes() const {
 }
 
 std::vector<double> Array::values(std::int64_t most) const {
-  if (storage.kind == Storage::Kind::other) throw Error(title() + " is of " + storage.name());
+  if (!storage.is_plain() && !storage.fp8()) throw Error(title() + " is of " + storage.name());
   if (count() > most) throw Error(fmt::format("{} has more than {}", title(), counted(most, "number")));
   const Bytes stored = bytes();
   std::vector<double> all(count());
@@ -116,6 +123,28 @@ Array Array::with_last_axis(std::int64_t size) const {
   cut.shape.push_back(size);
   cut.strides.push_back(strides.back());
   return cut;
+}
+
+Array Array::with_new_axis(int axis) const {
+  Array more = *this;
+  more.shape.insert(more.shape.begin() + axis, 1);
+  more.strides.insert(more.strides.begin() + axis, 0);
+  return more;
+}
+
+Array Array::sliced(int axis, std::int64_t first, std::int64_t size, std::int64_t step) const {
+  Array part = *this;
+  part.offset += first * strides[axis];
+  part.shape[axis] = size;
+  part.strides[axis] *= step;
+  return part;
+}
+
+Array Array::at(int axis, std::int64_t index) const {
+  Array one = sliced(axis, index, 1);
+  one.shape.erase(one.shape.begin() + axis);
+  one.strides.erase(one.strides.begin() + axis);
+  return one;
 }
 
 const Array* Archive::find(std::string_view name) const {

@@ -14,22 +14,46 @@ namespace attnfuzz::recording {
 
 using Shape = std::vector<std::int64_t>;
 
-/// How elements are stored. NumPy has no bf16, so it saves that type as `opaque` pairs of bytes.
+/// How elements are stored. NumPy has no bf16, so it saves that type as `opaque` pairs of bytes, and
+/// most 8-bit types as an `opaque_byte`.
 struct Storage {
-  enum class Kind { boolean, signed_integer, unsigned_integer, floating, brain_floating, opaque, other };
+  enum class Kind {
+    boolean,
+    signed_integer,
+    unsigned_integer,
+    floating,
+    brain_floating,
+    opaque,
+    other,
+    opaque_byte,
+    e4m3,
+    e5m2,
+    e4m3fnuz,
+    e5m2fnuz
+  };
 
   Kind kind = Kind::other;
   int bytes = 1;
   bool big_endian = false;
 
   static Storage of(Dtype dtype) {
+    if (is_fp8(dtype)) return {dtype == Dtype::e4m3 ? Kind::e4m3 : Kind::e5m2};
     return {dtype == Dtype::bf16 ? Kind::brain_floating : Kind::floating, bytes_of(dtype)};
   }
   bool is_integer() const { return kind == Kind::signed_integer || kind == Kind::unsigned_integer; }
+  /// Of 16 bits or more.
   bool is_floating() const { return kind == Kind::floating || kind == Kind::brain_floating; }
+  /// A truth value, an integer, or a floating type of 16 bits or more.
+  bool is_plain() const { return kind < Kind::other; }
+  bool may_be_fp8() const { return kind > Kind::other || (is_integer() && bytes == 1); }
+  /// Set for the two that the oracle has.
+  std::optional<Dtype> fp8() const {
+    if (kind != Kind::e4m3 && kind != Kind::e5m2) return std::nullopt;
+    return kind == Kind::e4m3 ? Dtype::e4m3 : Dtype::e5m2;
+  }
   /// Such as "int32" or "bf16".
   std::string name() const;
-  /// Opaque bytes read as bf16. Integers past 2^53 are rounded.
+  /// Opaque pairs of bytes read as bf16. Integers past 2^53 are rounded.
   double read(const std::byte* element) const;
 
   bool operator==(const Storage&) const = default;
@@ -68,6 +92,12 @@ class Array {
   Array squeezed() const;
   /// With the last axis cut into runs of `size`, which must divide it.
   Array with_last_axis(std::int64_t size) const;
+  /// With an axis of size 1 before `axis`.
+  Array with_new_axis(int axis) const;
+  /// Every `step`-th entry of an axis, `size` of them from `first`.
+  Array sliced(int axis, std::int64_t first, std::int64_t size, std::int64_t step = 1) const;
+  /// One entry of an axis, without that axis.
+  Array at(int axis, std::int64_t index) const;
 
  private:
   struct Source {

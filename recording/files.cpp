@@ -100,7 +100,7 @@ class Listing {
   bool is_one_recording() const {
     return std::ranges::any_of(entries_, [](const fs::path& entry) {
       return ends_in(entry, ".npy") &&
-             (role_named(entry.stem().string()) == Role::q || is_first_parts_lse(entry.stem().string()));
+             (is_query_name(entry.stem().string()) || is_first_parts_lse(entry.stem().string()));
     });
   }
 

@@ -54,7 +54,7 @@ void add_npy(const std::string& name, const Bytes& start, std::int64_t size,
 
 std::string safetensors_bytes(const Archive& archive);
 std::string npz_bytes(const Archive& archive, bool compressed);
-/// bf16 is written as ml_dtypes does.
+/// bf16 and FP8 are written as opaque bytes. So does ml_dtypes, but for e5m2, which NumPy then cannot load.
 std::string npy_bytes(const Array& array);
 /// One string of ASCII.
 std::string npy_bytes(std::string_view text);

@@ -22,29 +22,6 @@ Extent Axes::* axis_of(char letter) {
   }
 }
 
-/// Every `step`-th entry of an axis, `count` of them from `first`.
-Array slice(Array array, int axis, std::int64_t first, std::int64_t count, std::int64_t step) {
-  array.offset += first * array.strides[axis];
-  array.shape[axis] = count;
-  array.strides[axis] *= step;
-  return array;
-}
-
-/// The only way to part the array that its shape allows.
-std::string fused_form(const Array& both, const Array& q, bool paged) {
-  std::vector<std::string> forms;
-  if (both.rank() == 5 || (both.rank() == 4 && !paged)) {
-    for (int axis = 0; axis < both.rank() - 2; ++axis) {
-      if (both.shape[axis] == 2) forms.push_back(std::to_string(axis));
-    }
-  }
-  if (forms.empty() && both.rank() >= 3 && q.rank() > 0)
-    forms.emplace_back(both.shape.back() == 2 * q.shape.back() ? "columns" : "heads");
-  if (forms.size() == 1) return forms.front();
-  throw Error(fmt::format("cannot tell what parts K from V in {}; give --fused-kv {}", both.title(),
-                          forms.empty() ? "AXIS" : fmt::format("{}", fmt::join(forms, " or --fused-kv "))));
-}
-
 }  // namespace
 
 std::string layout_letters(std::string_view setting, const std::string& text, int rank) {
@@ -96,34 +73,13 @@ std::optional<Grid> fitted(const Array& array, const std::string& layout, const 
   return grid;
 }
 
-std::pair<Array, Array> part_fused(const Array& both, const Array& q, bool paged, std::string how,
-                                   Notes& notes) {
-  const bool stated = !how.empty();
-  if (!stated) how = fused_form(both, q, paged);
-  const bool own_axis = how.size() == 1 && std::isdigit(static_cast<unsigned char>(how[0])) != 0;
-  if (!own_axis && how != "heads" && how != "columns")
-    throw Error(
-        fmt::format("--fused-kv must be the number of an axis, heads or columns, not \"{}\"", excerpt(how)));
-  const int axis = own_axis ? how[0] - '0' : both.rank() - (how == "heads" ? 2 : 1);
-  if (axis < 0 || axis >= both.rank() || both.shape[axis] % 2 != 0 || (own_axis && both.shape[axis] != 2))
-    throw Error(fmt::format("{} cannot be parted into K and V by --fused-kv {}", both.title(), how));
-  if (!stated) {
-    notes.push_back(fmt::format("{} is taken to hold {} (--fused-kv)", both.name,
-                                own_axis         ? "K and V along axis " + how
-                                : how == "heads" ? "K and V in alternating heads"
-                                                 : "V after K in its last axis"));
-  }
-  const std::int64_t half = both.shape[axis] / 2;
-  const auto part = [&](int index, const char* name) {
-    Array one = how == "heads" ? slice(both, axis, index, half, 2) : slice(both, axis, index * half, half, 1);
-    one.name = name + both.name;
-    if (own_axis) {
-      one.shape.erase(one.shape.begin() + axis);
-      one.strides.erase(one.strides.begin() + axis);
-    }
-    return one;
-  };
-  return {part(0, "K of "), part(1, "V of ")};
+void add_columns(Grid& grid, const Array& array) {
+  const Grid more = grid_of(array, grid.layout);
+  if (more.outer.size != grid.outer.size || more.token.size != grid.token.size ||
+      (more.head.size != grid.head.size && more.head.size != 1))
+    throw Error(fmt::format("{} and {} may differ only in head size", grid.array.title(), array.title()));
+  grid.column.size += more.column.size;
+  grid.further_columns.push_back({static_cast<const Axes&>(more), array});
 }
 
 }  // namespace attnfuzz::recording

@@ -32,9 +32,17 @@ struct Axes {
   bool operator==(const Axes&) const = default;
 };
 
+/// A part of a grid that lies in another array, of the same storage.
+struct Piece {
+  Axes axes;
+  Array array;
+};
+
 struct Grid : Axes {
   Array array;
   std::string layout;
+  std::vector<Piece> further_columns;  ///< After the array's own. `column.size` counts them too.
+  std::optional<Piece> new_tokens;     ///< Packed; see Place.
 
   bool is_dense() const { return layout.find('b') != std::string::npos; }
 };
@@ -45,6 +53,9 @@ struct Place {
   std::int64_t outer = 0;
   std::int64_t start = 0;
   std::vector<std::int32_t> pages;
+  /// So many of its last tokens lie in the grid's `new_tokens` instead, from `new_start`.
+  std::int64_t new_len = 0;
+  std::int64_t new_start = 0;
 
   /// In elements from the grid's first.
   std::int64_t offset(const Axes& axes, std::int64_t token) const {
@@ -66,8 +77,8 @@ Grid grid_of(const Array& array, const std::string& layout);
 /// Unset unless the array has the sizes of `wanted` in this order, axes of size 1 apart.
 std::optional<Grid> fitted(const Array& array, const std::string& layout, const Axes& wanted);
 
-/// K and V of an array that holds both. `how` is the setting fused_kv.
-std::pair<Array, Array> part_fused(const Array& both, const Array& q, bool paged, std::string how,
-                                   Notes& notes);
+/// Puts the array's columns after the grid's. Throws an Error unless it has the same tokens, and the same
+/// heads or one for all.
+void add_columns(Grid& grid, const Array& array);
 
 }  // namespace attnfuzz::recording

@@ -122,14 +122,46 @@ void take_pages(const Array& table, std::int64_t first, std::int64_t step, std::
   }
 }
 
-Places dense_table_places(const Array& table, Places places, const std::string& origin, const Grid& k) {
+/// All requests' pages in one list, as on TPUs. sglang-jax finds a request's first by its offset in keys.
+Places flat_table_places(const Array& table, Places places, const Side& side, Notes& notes) {
+  const std::int64_t page_size = side.grid.token.size;
+  const std::int64_t batch = std::ssize(places);
+  Counts starts{0};
+  for (const Place& place : places)
+    starts.push_back(saturating_sum(starts.back(), ceil_div(place.len, page_size)));
+  if (side.offsets != nullptr) {
+    starts = counts_of(*side.offsets);
+    for (std::int64_t& start : starts) start = ceil_div(start, page_size);
+    notes.push_back(fmt::format("{} is taken to say where each request starts in {}, as in sglang-jax",
+                                side.offsets->name, table.name));
+  } else if (starts.back() != table.count()) {
+    throw Error(fmt::format(
+        "{} does not say where each of the {} starts; save it as [requests, width], or add cu_kv_lens with "
+        "their offsets in keys",
+        table.title(), counted(batch, "request")));
+  }
+  for (std::size_t b = 0; b < places.size(); ++b) {
+    const std::int64_t width = std::max<std::int64_t>(std::min(starts[b + 1], table.count()) - starts[b], 0);
+    take_pages(table, starts[b], 1, width, side.grid, b, places[b]);
+  }
+  return places;
+}
+
+/// `chosen` says which row each request has, if they are not simply in order.
+Places dense_table_places(const Array& table, const Array* chosen, Places places, const Side& side) {
   if (table.rank() != 2 && !(table.rank() == 1 && places.size() == 1))
     throw Error(table.title() + " must have a row for each request");
-  const bool rows = table.rank() == 2;
-  check_batch(rows ? table.shape[0] : 1, table.title(), std::ssize(places), origin);
-  for (std::size_t b = 0; b < places.size(); ++b)
-    take_pages(table, static_cast<std::int64_t>(b) * table.strides[0], table.strides.back(),
-               table.shape.back(), k, b, places[b]);
+  const std::int64_t height = table.rank() == 2 ? table.shape[0] : 1;
+  const Counts rows = chosen != nullptr ? counts_of(*chosen) : Counts();
+  check_batch(chosen != nullptr ? std::ssize(rows) : height, (chosen != nullptr ? *chosen : table).title(),
+              std::ssize(places), side.origin());
+  for (std::size_t b = 0; b < places.size(); ++b) {
+    const std::int64_t row = rows.empty() ? static_cast<std::int64_t>(b) : rows[b];
+    if (row >= height)
+      throw Error(fmt::format("request {} has row {}, which {} lacks", b, row, table.title()));
+    take_pages(table, row * table.strides[0], table.strides.back(), table.shape.back(), side.grid, b,
+               places[b]);
+  }
   return places;
 }
 
@@ -159,19 +191,23 @@ Places csr_places(const Cast& cast, const Array& indices, const Side& side) {
   return *std::move(places);
 }
 
-Places paged_places(const Cast& cast, const Side& side) {
+Places paged_places(const Cast& cast, const Side& side, Notes& notes) {
   const Array* table = cast.find(Role::block_table);
   const Array& entries = table != nullptr ? *table : cast.inputs.at(Role::kv_indices);
   if (entries.count() > 16 * limits::kTableEntries)
     throw Error(fmt::format("{} is past the limit of {} entries", entries.title(),
                             with_commas(16 * limits::kTableEntries)));
   if (side.grid.token.size == 0) throw Error(side.grid.array.title() + " has pages without slots");
-  if (table == nullptr) return csr_places(cast, entries, side);
+  // SGLang's lengths count the new keys too, and its slots do not.
+  const bool by_slots = cast.find(Role::k_extend) != nullptr && side.grid.token.size == 1;
+  if (table == nullptr) return csr_places(cast, entries, by_slots ? Side{side.grid} : side);
   std::optional<Places> places = side.stated();
   if (!places)
     throw Error(
         fmt::format("has {} but no seqused_k with the keys of each request; give --kv-lens", table->name));
-  return dense_table_places(*table, *std::move(places), side.origin(), side.grid);
+  if (table->rank() == 1 && places->size() > 1)
+    return flat_table_places(*table, *std::move(places), side, notes);
+  return dense_table_places(*table, cast.find(Role::table_rows), *std::move(places), side);
 }
 
 std::int64_t total(const Places& places) {
@@ -221,7 +257,7 @@ Lengths find_lengths(const Cast& cast, const Grid& q, const Grid& k, Notes& note
     throw Error(fmt::format("has more than the limit of {} requests", with_commas(limits::kRequests)));
 
   std::optional<Places> rows = q_side.places();
-  std::optional<Places> keys = cast.is_paged() ? paged_places(cast, k_side) : k_side.places();
+  std::optional<Places> keys = cast.is_paged() ? paged_places(cast, k_side, notes) : k_side.places();
   if (!rows && !keys) keys = Places{{.len = k.token.size}};
   if (!q_side.stated() && !k_side.stated() && !cast.is_paged() && (keys ? keys : rows)->size() == 1)
     notes.emplace_back("no lengths, so this is taken to be one request (--q-lens, --kv-lens)");

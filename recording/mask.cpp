@@ -12,9 +12,6 @@
 namespace attnfuzz::recording {
 namespace {
 
-/// Models hide keys with -10,000, -1e9 or a type's lowest number as often as with minus infinity.
-constexpr float kHidden = -9984;
-
 bool is_boolean(const Array& mask) {
   return !mask.storage.is_floating() && mask.storage.kind != Storage::Kind::opaque;
 }
@@ -99,7 +96,7 @@ Bytes summed(const std::vector<Term>& terms, const Axes& axes, Dtype dtype) {
 }  // namespace
 
 Grid mask_grid(const Array& mask, const Arrangement& call) {
-  if (mask.storage.kind == Storage::Kind::other) throw Error(mask.title() + " is of " + mask.storage.name());
+  if (!mask.storage.is_plain()) throw Error(mask.title() + " is of " + mask.storage.name());
   const std::int64_t batch = std::ssize(call.lengths.q);
   std::int64_t keys = call.paged ? 0 : call.k.token.size;
   for (const Place& place : call.lengths.kv) keys = std::max(keys, place.len);
@@ -121,8 +118,12 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
   for (const std::string& layout : layouts) {
     if (Grid grid = grid_of(mask, layout); fits(grid)) return grid;
   }
-  throw Error(fmt::format("{} does not broadcast to [batch, heads, rows, keys], which is {}", mask.title(),
-                          shape_text({batch, call.q.head.size, call.q.token.size, keys})));
+  throw Error(fmt::format(
+      "{} does not broadcast to [batch, heads, rows, keys], which is {}{}", mask.title(),
+      shape_text({batch, call.q.head.size, call.q.token.size, keys}),
+      call.q.is_dense()
+          ? ""
+          : "; if it has rows by keys for each request, give --tensor tree_mask=" + excerpt(mask.name)));
 }
 
 std::vector<TensorView> bias_views(const Arrangement& call, const Settings& settings,

@@ -8,6 +8,9 @@
 
 namespace attnfuzz::recording {
 
+/// Models hide keys with -10,000, -1e9 or a type's lowest number as often as with minus infinity.
+inline constexpr float kHidden = -9984;
+
 /// Throws an Error unless the array broadcasts to [batch, heads, rows, keys].
 Grid mask_grid(const Array& mask, const Arrangement& call);
 

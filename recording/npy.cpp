@@ -59,7 +59,7 @@ Header read_header(const Bytes& start) {
   return header;
 }
 
-/// Elements of another kind get no size, unless it is that of FP8.
+/// Elements of another kind get no size. Of ml_dtypes' 8-bit types, only e5m2 has the code f.
 Storage storage_of(const Header& header) {
   const int size = header.size;
   const auto with = [&](Kind kind) { return Storage{kind, size, header.big_endian && size > 1}; };
@@ -69,7 +69,8 @@ Storage storage_of(const Header& header) {
     if (header.code == 'u') return with(Kind::unsigned_integer);
     if (header.code == 'f' && size > 1) return with(Kind::floating);
     if (header.code == 'V' && size == 2) return with(Kind::opaque);
-    if (size == 1 && (header.code == 'V' || header.code == 'f')) return with(Kind::other);
+    if (header.code == 'V' && size == 1) return with(Kind::opaque_byte);
+    if (header.code == 'f') return with(Kind::e5m2);
   }
   return {Kind::other, 0};
 }
@@ -133,7 +134,8 @@ void add_npy(const std::string& name, const Bytes& start, std::int64_t size,
 
 std::string npy_bytes(const Array& array) {
   const Storage& storage = array.storage;
-  const char code = std::string_view("biufVVV").at(static_cast<std::size_t>(storage.kind));
+  const auto kind = static_cast<std::size_t>(storage.kind);
+  const char code = storage.kind < Kind::brain_floating ? std::string_view("biuf").at(kind) : 'V';
   return header_bytes(fmt::format("{}{}{}", storage.bytes == 1 ? '|' : '<', code, storage.bytes), array.shape)
       .append(array.bytes().text());
 }

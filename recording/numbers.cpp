@@ -6,6 +6,8 @@
 #include <cmath>
 
 #include "problem/saturating.hpp"
+#include "recording/fp8.hpp"
+#include "recording/walk.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -32,23 +34,6 @@ std::optional<Dtype> narrow_type(const Storage& storage) {
 
 float narrowed(double value) {
   return std::abs(value) > largest_finite(Dtype::fp32) ? std::copysign(INFINITY, value) : value;
-}
-
-/// Visits elements by request, token, head and column, for as long as `visit` returns true.
-template <class Visit>
-void walk(const Grid& grid, const Places& places, Visit visit) {
-  const Bytes bytes = grid.array.bytes();
-  const int width = grid.array.storage.bytes;
-  for (const Place& place : places) {
-    for (std::int64_t token = 0; token < place.len; ++token) {
-      for (std::int64_t head = 0; head < grid.head.size; ++head) {
-        const std::byte* first = bytes.data() + (place.offset(grid, token) + head * grid.head.stride) * width;
-        for (std::int64_t column = 0; column < grid.column.size; ++column) {
-          if (!visit(first + column * grid.column.stride * width)) return;
-        }
-      }
-    }
-  }
 }
 
 /// fp16 has three more bits of fraction where bf16 has exponent. So read as bf16, the middle half of its
@@ -86,6 +71,18 @@ Dtype widened_from(Types fitting, std::optional<Dtype> sibling, const Arrangemen
   return fitting.has(Dtype::bf16) ? Dtype::bf16 : fitting.has(Dtype::fp16) ? Dtype::fp16 : Dtype::fp32;
 }
 
+/// The type that the kernel would have had for Q without FP8, as far as the output tells. No kernel's output
+/// is as coarse as an FP8 Q.
+Dtype type_beside_fp8(const Grid& out, const Places& rows, const Settings& settings) {
+  if (settings.dtype) return *settings.dtype;
+  if (out.array.storage.is_integer() && !settings.out_dtype && words_look_like_fp16(out, rows)) {
+    throw Error(
+        out.array.name +
+        " holds raw 16-bit words that do not look like bf16; give --out-dtype fp16 or --out-dtype bf16");
+  }
+  return Dtype::bf16;
+}
+
 }  // namespace
 
 Types types_that_hold(const Grid& grid, const Places& places) {
@@ -118,8 +115,11 @@ bool varies(const Grid& grid, const Places& places) {
 }
 
 InputTypes input_types(const Arrangement& call, const Settings& settings, Notes& notes) {
-  const std::array operands{std::pair{&call.q, &call.lengths.q}, std::pair{&call.k, &call.lengths.kv},
-                            std::pair{&call.v, &call.lengths.kv}};
+  const auto in_fp8 = fp8_types(call, settings, notes);
+  std::vector<std::pair<const Grid*, const Places*>> operands;
+  if (!in_fp8[0]) operands.emplace_back(&call.q, &call.lengths.q);
+  if (!in_fp8[1]) operands.emplace_back(&call.k, &call.lengths.kv);
+  if (!in_fp8[2]) operands.emplace_back(&call.v, &call.lengths.kv);
   std::optional<Dtype> sibling;
   for (const auto& [grid, places] : operands) {
     check_numeric(grid->array);
@@ -168,12 +168,18 @@ InputTypes input_types(const Arrangement& call, const Settings& settings, Notes&
     const Storage& stored = grid.array.storage;
     return is_wide(stored) ? of_wide : narrow_type(stored).value_or(of_words);
   };
-  return {type(call.q), type(call.k), type(call.v)};
+  return {in_fp8[0].value_or(type(call.q)), in_fp8[1].value_or(type(call.k)),
+          in_fp8[2].value_or(type(call.v))};
 }
 
 Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settings& settings, Notes& notes) {
   const Array& array = out.array;
+  if (array.storage.may_be_fp8()) {
+    throw Error(fmt::format("{} is of {}, but the bound is only for outputs of 16 bits or more", array.name,
+                            array.storage.name()));
+  }
   check_numeric(array);
+  if (is_fp8(input)) input = type_beside_fp8(out, rows, settings);
   const auto ask_about_cast = [&](Dtype type) {
     if (input != Dtype::fp32 || settings.dtype || settings.out_dtype || !varies(out, rows)) return;
     throw Error(
@@ -219,11 +225,12 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
 std::vector<TensorView> views_of(const Grid& grid, const Places& places, Dtype dtype,
                                  std::vector<Bytes>& kept) {
   const Storage& storage = grid.array.storage;
+  const bool raw = is_words(storage) || storage.may_be_fp8();
   const bool same_bits =
-      is_words(storage) ? dtype != Dtype::fp32 : Storage{storage.kind, storage.bytes} == Storage::of(dtype);
+      raw ? storage.bytes == bytes_of(dtype) : Storage{storage.kind, storage.bytes} == Storage::of(dtype);
   std::vector<TensorView> views;
   views.reserve(places.size());
-  if (same_bits && !storage.big_endian &&
+  if (same_bits && !storage.big_endian && grid.further_columns.empty() && !grid.new_tokens &&
       std::ranges::all_of(places, [](const Place& place) { return place.pages.size() <= 1; })) {
     const std::byte* data = kept.emplace_back(grid.array.bytes()).data();
     for (const Place& place : places) {

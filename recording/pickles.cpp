@@ -9,10 +9,12 @@ std::string Pickled::conversion(const std::string& path, bool is_folder, const s
                        : is_folder
                            ? "{p.stem:np.load(p,allow_pickle=True) for p in pathlib.Path(a).glob('*.npy')}"
                            : "np.load(a,allow_pickle=True)";
-  // NumPy cannot take PyTorch's bf16, and the judge finds the type of widened values again.
+  // NumPy cannot take PyTorch's bf16 or FP8. The judge finds bf16 again in widened values, and is told of
+  // FP8.
   const char* leaf =
       has_torch_tensors
-          ? "(v.float() if v.dtype==torch.bfloat16 else v).detach().cpu() if torch.is_tensor(v) else v"
+          ? "(v.float() if v.dtype==torch.bfloat16 or 'float8' in str(v.dtype) else v).detach().cpu() "
+            "if torch.is_tensor(v) else v"
           : "v";
   return fmt::format(
       "python3 -c \"import sys,{}{}numpy as np; a,b=sys.argv[1:]; "

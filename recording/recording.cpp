@@ -8,6 +8,8 @@
 
 #include "oracle/geometry.hpp"
 #include "problem/describe.hpp"
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
 #include "recording/mask.hpp"
 #include "recording/rivals.hpp"
 
@@ -35,9 +37,9 @@ Alignment choose_alignment(const Settings& settings, Arrangement& call) {
   const Options& options = settings.options;
   if (settings.alignment_stated) return options.alignment;
   const bool dense = call.q.is_dense() && call.k.is_dense();
-  const bool top_left = dense && !settings.top_left_key.empty();
+  const bool top_left = dense && !settings.top_left_key.empty() && !call.tree;
   const bool positions_matter = options.causal || options.window_left >= 0 || options.window_right >= 0 ||
-                                options.temperature_len > 0 || !call.slopes.empty();
+                                options.temperature_len > 0 || options.chunk > 0 || !call.slopes.empty();
   const bool square = std::ranges::equal(call.lengths.q, call.lengths.kv, {}, &Place::len, &Place::len);
   if (positions_matter && !square && top_left) {
     call.notes.push_back(
@@ -66,6 +68,28 @@ std::optional<EmptyLse> empty_lse_of(const RecordedOutput& output,
   return std::nullopt;
 }
 
+/// A model with MLA scales by the head size that it was trained with, whatever its kernel is given.
+void note_default_scale(const Heads& heads, Arrangement& call) {
+  const bool absorbed = call.v_in_k || have_same_sizes(heads, kAbsorbedHeads);
+  if (!absorbed && !have_same_sizes(heads, kMlaHeads) && call.q.further_columns.empty()) return;
+  call.notes.push_back(fmt::format(
+      "nothing gives the scale, so it is taken as 1/sqrt({}); DeepSeek's models pass 1/sqrt(192){}, times a "
+      "factor for YaRN (--scale)",
+      heads.qk_size, absorbed ? " also when absorbed" : ""));
+}
+
+/// What the fused cache would give if it held alternating heads. Unset if the shapes rule that out.
+std::optional<Arrangement> with_alternating_heads(const Archive& archive, const Flags& flags,
+                                                  Settings settings) {
+  settings.fused_kv = "heads";
+  Notes unheard;
+  try {
+    return arrangements(cast_roles(archive, flags, settings, unheard), settings).front();
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 Recording Recording::read(Archive archive, const Flags& flags) {
@@ -76,6 +100,10 @@ Recording Recording::read(Archive archive, const Flags& flags) {
   const Settings settings = read_settings(archive, flags, notes);
   const Cast cast = cast_roles(archive, flags, settings, notes);
   std::vector<Arrangement> all = arrangements(cast, settings);
+  if (!cast.doubtful_parting.empty()) {
+    if (const auto rival = with_alternating_heads(archive, flags, settings))
+      rule_out_parting(all.front(), *rival, cast.doubtful_parting, settings);
+  }
   rule_out_rivals(all, settings);
   all.front().notes.insert(all.front().notes.end(), notes.begin(), notes.end());
   return {std::move(all.front()), settings};
@@ -87,21 +115,56 @@ Recording::Recording(Arrangement call, const Settings& settings) : call_(std::mo
   semantics_ = {heads, settings.options, settings.conventions, settings.arithmetic};
   semantics_.options.sinks = call_.sinks;
   semantics_.options.alignment = choose_alignment(settings, call_);
-  if (!settings.causal_stated && call_.masks.empty())
+  if (!settings.causal_stated && call_.masks.empty() && !call_.tree)
     call_.notes.emplace_back("nothing says whether the call is causal, so it is taken not to be (--causal)");
+  if (!settings.options.scale) note_default_scale(heads, call_);
 
   types_ = input_types(call_, settings, call_.notes);
+  settle_descales(settings);
+  if (is_fp8(types_.q) && (settings.arithmetic.steps & kFp8Steps).empty()) {
+    call_.notes.emplace_back(
+        "the kernel is taken to widen FP8 before it multiplies; for one that multiplies in FP8, as "
+        "FlashAttention-3 does, give --arithmetic fp8_weights,fp8_sums");
+  }
   const auto q = views_of(call_.q, call_.lengths.q, types_.q, kept_);
   const auto k = views_of(call_.k, call_.lengths.kv, types_.k, kept_);
-  const auto v = views_of(call_.v, call_.lengths.kv, types_.v, kept_);
-  const auto bias = bias_views(call_, settings, kept_, call_.notes);
+  const auto v = call_.v_in_k ? k : views_of(call_.v, call_.lengths.kv, types_.v, kept_);
+  const auto bias = call_.tree ? tree_views(*call_.tree, call_.lengths, settings, semantics_.options.causal,
+                                            kept_, call_.notes)
+                               : bias_views(call_, settings, kept_, call_.notes);
+  const auto& [q_descale, k_descale, v_descale] = call_.descales;
   for (std::size_t b = 0; b < q.size(); ++b) {
     std::span<const float> slopes = call_.slopes;
     if (std::ssize(slopes) > heads.q) slopes = slopes.subspan(b * heads.q, heads.q);
-    requests_.push_back({call_.lengths.q[b].len, call_.lengths.kv[b].len, q[b], k[b], v[b], slopes, bias[b]});
+    requests_.push_back({call_.lengths.q[b].len,
+                         call_.lengths.kv[b].len,
+                         q[b],
+                         k[b],
+                         v[b],
+                         slopes,
+                         bias[b],
+                         {q_descale.of(b), k_descale.of(b), v_descale.of(b)}});
   }
   choose_rows(settings);
   for (const OutputGrids& grids : call_.outputs) add_output(grids, settings);
+}
+
+void Recording::settle_descales(const Settings& settings) {
+  const std::array operands{std::pair{&call_.q, types_.q}, std::pair{&call_.k, types_.k},
+                            std::pair{&call_.v, types_.v}};
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const auto& [grid, type] = operands.at(i);
+    const std::optional<Given>& given = settings.descales.at(i);
+    if (!given || is_fp8(type)) continue;
+    dismiss_descale(*given, grid->array.name, i == 0 ? "--dtype" : "--kv-dtype", call_.notes);
+    call_.descales.at(i) = {};
+  }
+  if (is_fp8(types_.k) && !settings.descales[1])
+    call_.notes.emplace_back("nothing gives K's descale, so it is taken as 1 (--k-descale)");
+  if (!is_fp8(types_.v) || settings.descales[2]) return;
+  if (call_.v_in_k) call_.descales[2] = call_.descales[1];
+  call_.notes.push_back(fmt::format("nothing gives V's descale, so it is taken as {} (--v-descale)",
+                                    call_.v_in_k ? "K's" : "1"));
 }
 
 void Recording::choose_rows(const Settings& settings) {
@@ -188,6 +251,15 @@ double Recording::work(const std::vector<RowRange>& rows) const {
 
 Call Recording::outline() const {
   Call call{.dtype = types_.q, .heads = semantics_.heads, .options = semantics_.options};
+  call.v_in_k = call_.v_in_k;
+  if (is_fp8(types_.q)) call.dtype = outputs_.front().semantics.out_dtype;
+  if (is_fp8(types_.k) && types_.v == types_.k) {
+    Fp8& fp8 = call.fp8.emplace(Fp8{types_.k, types_.q == types_.k});
+    for (std::size_t i = 0; i < kDescales.size() && !requests_.empty(); ++i) {
+      const std::span<const float> first = call_.descales.at(i).of(0);
+      (fp8.*kDescales.at(i)).assign(first.begin(), first.end());
+    }
+  }
   const bool own_slopes = std::ssize(call_.slopes) > semantics_.heads.q;
   if (!own_slopes) call.slopes = call_.slopes;
   for (const oracle::RequestInputs& request : requests_) {
@@ -199,12 +271,21 @@ Call Recording::outline() const {
   return call;
 }
 
+Features Recording::math_features() const {
+  Features used = features_used(outline()) & kMathFeatures;
+  used.set(Feature::tree, call_.tree.has_value());
+  return used;
+}
+
 std::string Recording::describe(const RecordedOutput& output) const {
-  std::string text = attnfuzz::describe(outline());
-  if (types_.k != types_.q || types_.v != types_.q)
+  const Call call = outline();
+  std::string text = attnfuzz::describe(call);
+  if (types_.q != dtype_of(call, Tensor::q)) text += fmt::format(", {} Q", name_of(types_.q));
+  if (types_.k != dtype_of(call, Tensor::k) || types_.v != dtype_of(call, Tensor::v))
     text += fmt::format(", {} K, {} V", name_of(types_.k), name_of(types_.v));
-  if (output.semantics.out_dtype != types_.q)
+  if (output.semantics.out_dtype != call.dtype)
     text += fmt::format(", {} output", name_of(output.semantics.out_dtype));
+  if (call_.tree) text += ", tree mask";
   if (!call_.masks.empty()) text += ", explicit mask";
   if (call_.paged) text += fmt::format(", pages of {}", call_.k.token.size);
   return output.has_lse ? text + ", with LSE" : text;
@@ -232,7 +313,7 @@ const std::vector<oracle::OtherInputs>& Recording::other_inputs() {
     if (same(call_.lengths.kv) || same(earlier)) return;
     earlier = places;
     const auto k = views_of(call_.k, places, types_.k, kept_);
-    const auto v = views_of(call_.v, places, types_.v, kept_);
+    const auto v = call_.v_in_k ? k : views_of(call_.v, places, types_.v, kept_);
     std::vector<oracle::RequestInputs>& requests = other_requests_.emplace_back(requests_);
     for (std::size_t b = 0; b < requests.size(); ++b) {
       requests[b].k = k[b];

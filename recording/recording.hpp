@@ -7,6 +7,7 @@
 
 #include "oracle/explain.hpp"
 #include "problem/case.hpp"
+#include "problem/feature.hpp"
 #include "recording/arrangement.hpp"
 #include "recording/numbers.hpp"
 
@@ -42,6 +43,8 @@ class Recording {
 
   /// The lengths, heads and options as a case would have them, without values or placement.
   Call outline() const;
+  /// Those that change the answer.
+  Features math_features() const;
   /// One line, as for a case.
   std::string describe(const RecordedOutput& output) const;
 
@@ -51,6 +54,7 @@ class Recording {
   const std::vector<oracle::OtherInputs>& other_inputs();
 
  private:
+  void settle_descales(const Settings& settings);
   void add_output(const OutputGrids& grids, const Settings& settings);
   void choose_rows(const Settings& settings);
 

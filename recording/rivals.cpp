@@ -118,4 +118,16 @@ void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settin
   }
 }
 
+void rule_out_parting(const Arrangement& chosen, const Arrangement& rival, const std::string& axis,
+                      const Settings& settings) {
+  const std::vector<Misfits> own = misfits(chosen, settings);
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (own[i].out.value() <= kClose || !suits_better(misfits(rival, settings)[i].out, own[i].out)) continue;
+    throw Error(fmt::format(
+        "K and V would usually lie along axis {0}, but the values of {1} suit alternating heads better; give "
+        "--fused-kv {0} or --fused-kv heads for what the caller meant",
+        axis, excerpt(chosen.outputs[i].out.front().array.name)));
+  }
+}
+
 }  // namespace attnfuzz::recording

@@ -12,4 +12,8 @@ namespace attnfuzz::recording {
 /// first.
 void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settings);
 
+/// The same for a fused cache that was parted along `axis`, and in the rival by alternating heads.
+void rule_out_parting(const Arrangement& chosen, const Arrangement& rival, const std::string& axis,
+                      const Settings& settings);
+
 }  // namespace attnfuzz::recording

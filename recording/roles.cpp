@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
-#include "recording/grid.hpp"
 #include "recording/metadata.hpp"
+#include "recording/operands.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -35,7 +35,22 @@ constexpr std::pair<Role, std::string_view> kOtherNames[] = {
     {Role::alibi_slopes, "alibi slopes"},
     {Role::sinks, "sink s_aux learnable_sink attention_sink attention_sinks"},
     {Role::mask, "attn_mask attention_mask atten_mask key_padding_mask causal_mask"},
-    {Role::bias, "attn_bias attention_bias"}};
+    {Role::bias, "attn_bias attention_bias"},
+    {Role::tree_mask, "custom_mask qq_bias"},
+    {Role::mask_indptr, ""},
+    {Role::q_nope, "ql_nope"},
+    {Role::q_pe, "q_rope"},
+    {Role::k_nope, "ckv ckv_cache kv_c kv_c_cache compressed_kv"},
+    {Role::k_pe, "kpe kpe_cache k_pe_cache k_rope"},
+    {Role::qv, "q_v"},
+    {Role::k_extend, ""},
+    {Role::v_extend, ""},
+    {Role::table_rows, "req_pool_indices b_req_idx"}};
+
+// Names that count only where no array has one of those above.
+constexpr std::string_view kSpareQ = "q_extend";
+constexpr std::string_view kSpareCache = "kv_buffer kv_cache_fused kv_c_and_k_pe_cache blocked_k";
+constexpr std::string_view kSlotTables = "req_to_token req_to_tokens";
 
 /// What callers pass and files carry, and the answer does not depend on.
 constexpr std::string_view kHarmless =
@@ -68,7 +83,8 @@ class Casting {
   Casting(const Archive& archive, const Flags& flags) : archive_(archive), flags_(flags) {
     // Short lists, such as lengths, often lie among the options.
     for (const Entry& entry : archive.metadata) {
-      if (role_named(entry.key) < Role::cu_seqlens || is_among(plain_word(entry.value), "none null"))
+      const auto role = role_named(entry.key);
+      if (role < Role::cu_seqlens || role >= Role::q_nope || is_among(plain_word(entry.value), "none null"))
         continue;
       const auto numbers = numbers_in(entry.value);
       if (!numbers || archive.find(entry.key) != nullptr || archive_.find(entry.key) != nullptr) continue;
@@ -83,11 +99,12 @@ class Casting {
     for (const Array& array : archive_.arrays) take_by_name(array);
     if (settings.q_lens) replace(Role::q_lens, *settings.q_lens);
     if (settings.kv_lens) replace(Role::kv_lens, *settings.kv_lens);
-    require(Role::q);
-    if (const Array* both = cast_.find(Role::kv)) part(*both, settings, notes);
-    require(Role::k);
-    require(Role::v);
+    take_operands();
+    take_tables();
     if (cast_.outputs.empty()) cast_.outputs.push_back({only_output()});
+    assemble_operands(cast_, settings, notes);
+    require(Role::v);
+    if (cast_.v_in_k) rule_out_other_uses();
     for (std::size_t i = 0; i < cast_.outputs.size(); ++i) cast_.outputs[i].lse = lse_of(i);
     note_unused(notes);
     return std::move(cast_);
@@ -133,14 +150,72 @@ class Casting {
 
   void take_by_name(const Array& array) {
     const auto role = role_named(array.name);
-    if (!role || role == Role::out || role == Role::lse || assigned_.contains(*role) ||
-        used_.contains(array.name))
+    if (!role || role == Role::out || role == Role::lse || role >= Role::q_nope ||
+        assigned_.contains(*role) || used_.contains(array.name))
       return;
     const auto [first, fresh] = cast_.inputs.try_emplace(*role, array);
     used_.insert(array.name);
     if (fresh) return;
     throw Error(fmt::format("both {0} and {1} could be {2}; give --tensor {2}={0} or --tensor {2}={1}",
                             first->second.name, array.name, name_of(*role)));
+  }
+
+  bool has(Role role) const { return cast_.find(role) != nullptr; }
+
+  /// Fills a vacant role with an array that has one of its names, or else one of the `spare` names.
+  bool fill(Role role, std::string_view spare = "") {
+    for (const Array& array : archive_.arrays) {
+      if (has(role) || used_.contains(array.name)) continue;
+      if (role_named(array.name) == role || is_among(plain_word(array.name), spare))
+        cast_.inputs.emplace(role, take(array.name, "--tensor"));
+    }
+    return has(role);
+  }
+
+  /// Until the parts are joined, the first stands for the whole.
+  void fill_from_parts(Role whole, Role first, Role second) {
+    if (has(whole) || !fill(first)) return;
+    fill(second);
+    require(second);
+    cast_.inputs.emplace(whole, cast_.inputs.at(first));
+  }
+
+  void take_operands() {
+    fill(Role::q, kSpareQ);
+    fill_from_parts(Role::q, Role::q_nope, Role::q_pe);
+    require(Role::q);
+    if (!has(Role::k) && fill(Role::kv, kSpareCache)) return;
+    fill_from_parts(Role::k, Role::k_nope, Role::k_pe);
+    require(Role::k);
+    if (has(Role::v)) fill(Role::qv);
+  }
+
+  void take_tables() {
+    const std::string cache = plain_word(cast_.inputs.at(has(Role::k) ? Role::k : Role::kv).name);
+    if (!cast_.is_paged() && (cache.ends_with("buffer") || cache.ends_with("cache")))
+      fill(Role::block_table, kSlotTables);
+    if (const Array* table = cast_.find(Role::block_table)) {
+      if (is_among(plain_word(table->name), kSlotTables)) fill(Role::table_rows);
+    } else if (cast_.is_paged()) {
+      if (!has(Role::kv_last_page_len)) fill(Role::kv_lens, "kv_len_arr");
+      if (fill(Role::k_extend)) fill(Role::v_extend);
+    }
+    fill(Role::tree_mask, "packed_custom_mask tree_attn_bias");
+  }
+
+  /// V was not found, and an absorbed call is only one reason for that.
+  void rule_out_other_uses() const {
+    for (const Array& array : archive_.arrays) {
+      if (used_.contains(array.name)) continue;
+      if (plain_word(array.name) == "indices")
+        throw Error(
+            "has indices, as sparse MLA does, which the oracle does not model; if they had no effect, give "
+            "--ignore indices");
+      if (array.shape != cast_.inputs.at(Role::v).shape || is_result_name(array.name)) continue;
+      throw Error(fmt::format(
+          "has no v; give --tensor v={0} if that is it, or --ignore {0} if V is the first columns of K",
+          excerpt(array.name)));
+    }
   }
 
   void replace(Role lengths, const std::vector<double>& values) {
@@ -151,18 +226,6 @@ class Casting {
     if (cast_.find(role) != nullptr) return;
     throw Error(fmt::format("has no {0}; {1}. If one of them is it, give --tensor {0}=NAME", name_of(role),
                             contents()));
-  }
-
-  void part(const Array& both, const Settings& settings, Notes& notes) {
-    for (const Role role : {Role::k, Role::v}) {
-      if (const Array* own = cast_.find(role)) {
-        throw Error(fmt::format("has both {0} and {1}; give --ignore for what the kernel did not attend to",
-                                own->name, both.name));
-      }
-    }
-    auto [k, v] = part_fused(both, cast_.inputs.at(Role::q), cast_.is_paged(), settings.fused_kv, notes);
-    cast_.inputs.emplace(Role::k, std::move(k));
-    cast_.inputs.emplace(Role::v, std::move(v));
   }
 
   /// Unused arrays that are as large as Q, but for the head size.
@@ -188,6 +251,7 @@ class Casting {
     }
     if (named.size() == 1) return take(named.front(), "--output");
     if (named.empty()) named = could_be_outputs();
+    if (std::ranges::count(named, "o_extend") > 0) return take("o_extend", "--output");
     if (named.empty()) throw NoOutput("has no output; " + contents());
     std::string list = listed(named);
     std::erase(list, ' ');
@@ -211,6 +275,18 @@ class Casting {
     return std::nullopt;
   }
 
+  bool sounds_like_option(const std::string& name) const {
+    const std::string word = plain_word(name);
+    const auto says = [&](const char* part) { return word.find(part) != std::string::npos; };
+    if (word.ends_with("cap") || says("window") || says("alibi") || says("sink") || says("causal"))
+      return true;
+    // FP8 has more factors than the oracle's three, such as one for the output.
+    if (!says("scale") || !cast_.inputs.at(Role::k).storage.may_be_fp8()) return false;
+    if (const Array* array = archive_.find(name))
+      return array->count() != 1 || array->values(1) != std::vector{1.0};
+    return numbers_in(std::ranges::find(archive_.metadata, name, &Entry::key)->value) != std::vector{1.0};
+  }
+
   void note_unused(Notes& notes) const {
     const Words outputs = could_be_outputs();
     Words unused;
@@ -223,10 +299,9 @@ class Casting {
       if (!is_among(plain_word(entry.value), "none null")) add(entry.key);
     }
     for (const std::string& name : unused) {
-      const std::string word = plain_word(name);
-      const auto has = [&](const char* part) { return word.find(part) != std::string::npos; };
-      if (!word.ends_with("cap") && !has("window") && !has("alibi") && !has("sink") && !has("causal"))
-        continue;
+      if (role_named(name) == Role::tree_mask)
+        throw Error(excerpt(name) + " is text that cannot be read as a mask; save it as an array");
+      if (!sounds_like_option(name)) continue;
       throw Error(excerpt(name) +
                   " sounds like an option, but is no name that attnfuzz knows; give that option's flag, and "
                   "--ignore " +
@@ -255,6 +330,20 @@ std::optional<Role> role_named(std::string_view name) {
     if (word == name_of(role) || is_among(word, others)) return role;
   }
   return std::nullopt;
+}
+
+bool is_query_name(std::string_view name) {
+  const auto role = role_named(name);
+  return role == Role::q || role == Role::q_nope || is_among(plain_word(name), kSpareQ);
+}
+
+std::int64_t Cast::columns_of(Role role) const {
+  const auto last = [](const Array& array) { return array.rank() == 0 ? 0 : array.shape.back(); };
+  std::int64_t columns = last(inputs.at(role));
+  if (const auto more = further_columns.find(role); more != further_columns.end()) {
+    for (const Array& array : more->second) columns += last(array);
+  }
+  return columns;
 }
 
 bool is_result_name(std::string_view name) { return tag_of(name, Role::out) || tag_of(name, Role::lse); }

@@ -15,16 +15,22 @@ namespace attnfuzz::recording {
 // clang-format off
 enum class Role {
   q, k, v, kv, out, lse, cu_seqlens, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, block_table, kv_indptr,
-  kv_indices, kv_last_page_len, alibi_slopes, sinks, mask, bias
+  kv_indices, kv_last_page_len, alibi_slopes, sinks, mask, bias, tree_mask, mask_indptr,
+  // The rest are looked for only where a call needs them, since a file may hold them as spares.
+  q_nope, q_pe, k_nope, k_pe, qv, k_extend, v_extend, table_rows
 };
 constexpr auto names(Role) {
   return std::array{"q", "k", "v", "kv", "out", "lse", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "q_lens",
                     "kv_lens", "block_table", "kv_indptr", "kv_indices", "kv_last_page_len", "alibi_slopes",
-                    "sinks", "mask", "bias"};
+                    "sinks", "mask", "bias", "tree_mask", "mask_indptr", "q_nope", "q_pe", "k_nope", "k_pe",
+                    "qv", "k_extend", "v_extend", "table_rows"};
 }
 // clang-format on
 
 std::optional<Role> role_named(std::string_view name);
+
+/// Whether it is a name for Q, or for its first part.
+bool is_query_name(std::string_view name);
 
 /// Whether the name is that of an output or a log-sum-exp, or has one as a word, as out_tpu does.
 bool is_result_name(std::string_view name);
@@ -43,11 +49,19 @@ struct OutputArrays {
 struct Cast {
   std::map<Role, Array> inputs;  ///< With Q, and with K and V even where the file has them in one array.
   std::vector<OutputArrays> outputs;
+  /// Of Q or K: the arrays whose columns follow those of its entry in `inputs`.
+  std::map<Role, std::vector<Array>> further_columns;
+  bool v_in_k = false;
+  std::string kv_layout;  ///< Empty unless the form of the cache leaves only one.
+  /// The axis by which a fused cache was parted, if it could also hold alternating heads. Else empty.
+  std::string doubtful_parting;
 
   const Array* find(Role role) const {
     const auto found = inputs.find(role);
     return found == inputs.end() ? nullptr : &found->second;
   }
+  /// The size of the last axis, with further columns.
+  std::int64_t columns_of(Role role) const;
   bool is_paged() const { return inputs.contains(Role::block_table) || inputs.contains(Role::kv_indices); }
 };
 

@@ -23,14 +23,15 @@ struct Type {
   std::string_view name;
   Storage storage;
 };
-constexpr Type kTypes[] = {{"BOOL", {Kind::boolean, 1}},        {"U8", {Kind::unsigned_integer, 1}},
-                           {"I8", {Kind::signed_integer, 1}},   {"U16", {Kind::unsigned_integer, 2}},
-                           {"I16", {Kind::signed_integer, 2}},  {"U32", {Kind::unsigned_integer, 4}},
-                           {"I32", {Kind::signed_integer, 4}},  {"U64", {Kind::unsigned_integer, 8}},
-                           {"I64", {Kind::signed_integer, 8}},  {"F16", {Kind::floating, 2}},
-                           {"BF16", {Kind::brain_floating, 2}}, {"F32", {Kind::floating, 4}},
-                           {"F64", {Kind::floating, 8}},        {"F8_E4M3", {Kind::other, 1}},
-                           {"F8_E5M2", {Kind::other, 1}},       {"C64", {Kind::other, 8}}};
+constexpr Type kTypes[] = {{"BOOL", {Kind::boolean, 1}},         {"U8", {Kind::unsigned_integer, 1}},
+                           {"I8", {Kind::signed_integer, 1}},    {"U16", {Kind::unsigned_integer, 2}},
+                           {"I16", {Kind::signed_integer, 2}},   {"U32", {Kind::unsigned_integer, 4}},
+                           {"I32", {Kind::signed_integer, 4}},   {"U64", {Kind::unsigned_integer, 8}},
+                           {"I64", {Kind::signed_integer, 8}},   {"F16", {Kind::floating, 2}},
+                           {"BF16", {Kind::brain_floating, 2}},  {"F32", {Kind::floating, 4}},
+                           {"F64", {Kind::floating, 8}},         {"F8_E4M3", {Kind::e4m3, 1}},
+                           {"F8_E5M2", {Kind::e5m2, 1}},         {"F8_E4M3FNUZ", {Kind::e4m3fnuz, 1}},
+                           {"F8_E5M2FNUZ", {Kind::e5m2fnuz, 1}}, {"C64", {Kind::other, 8}}};
 
 Array read_tensor(const std::string& name, const Field& field, const Bytes& data) {
   const auto type_name = field.at("dtype").as<std::string>();

@@ -3,12 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cfloat>
-#include <climits>
-#include <cmath>
 
 #include "problem/error.hpp"
 #include "problem/validate.hpp"
+#include "recording/descales.hpp"
 #include "recording/metadata.hpp"
 
 namespace attnfuzz::recording {
@@ -24,18 +22,25 @@ constexpr SettingInfo kSettings[] = {
      "soft_cap logit_cap logits_soft_cap attn_logit_softcapping attn_logits_soft_cap logit_soft_cap "
      "logits_cap"},
     {"temperature_len", "N", "xAI's temperature", "xai_temperature_len"},
-    {"dtype", "fp16|bf16|fp32", "The type that the kernel was given", "q_dtype"},
+    {"chunk", "N", "A row sees only its own run of so many keys", "attention_chunk attention_chunk_size"},
+    {"dtype", "fp16|bf16|fp32|e4m3|e5m2", "The type that the kernel was given", "q_dtype"},
     {"out_dtype", "fp16|bf16|fp32", "The type that it wrote", "output_dtype"},
+    {"kv_dtype", "e4m3|e5m2", "The FP8 type of K and V", "kv_cache_dtype kv_data_type"},
+    {"q_descale", "X,X", "What an FP8 Q is multiplied by: one, or one per KV head", "q_scale descale_q"},
+    {"k_descale", "X,X", "The same for K", "k_scale descale_k"},
+    {"v_descale", "X,X", "The same for V", "v_scale descale_v"},
     {"layout", "AXES", "Of Q, such as thd, bshd or bhsd", "q_layout input_layout"},
-    {"kv_layout", "AXES", "Of K and V, such as those or, for pages, pshd or phsd"},
+    {"kv_layout", "AXES", "Of K and V, such as those or, for pages, pshd, phsd or p2hsd"},
     {"out_layout", "AXES", "Of the output"},
     {"lse_layout", "AXES", "Of the log-sum-exp, such as ht, th, bhs or bsh"},
     {"fused_kv", "AXIS|heads|columns", "What parts K from V in a tensor that holds both"},
     {"head_dim", "N", "The head size, where heads and columns are one axis", "head_size"},
+    {"head_dim_v", "N", "V's head size, where V lies in one tensor with K [the output's]"},
     {"q_lens", "N,N", "The rows of each request"},
     {"kv_lens", "N,N", "The keys of each request"},
     {"mask_true", "keeps|hides", "What true does to a key in a boolean mask"},
     {"masked_rows", "skip|zero", "Rows that a mask leaves no key are not judged, or must be zero [skip]"},
+    {"tree_keys", "all|draft", "The keys for which a tree's mask has entries"},
     {"lse_base", "e|2", "Of the log-sum-exp [e]"},
     {"empty_lse", "-inf|+inf", "The log-sum-exp of a row without keys [either]"},
     {"alibi_shift", "NAME", "By what ALiBi shifts the log-sum-exp, as in a contract [none]"},
@@ -45,12 +50,13 @@ constexpr SettingInfo kSettings[] = {
 constexpr std::string_view kWindows =
     "window window_size sliding_window sliding_window_size local_window_size";
 
+constexpr std::string_view kBothDescales = "kv_scale";
+
 /// Options that change the answer in a way that the oracle does not model, unless they have a neutral value.
-constexpr std::string_view kOffAtZero =
-    "dropout dropout_p attention_chunk attention_chunk_size cache_leftpad leftpad_k";
-constexpr std::string_view kOffAtOne = "q_scale k_scale v_scale q_descale k_descale v_descale keep_prob";
+constexpr std::string_view kOffAtZero = "dropout dropout_p cache_leftpad leftpad_k";
+constexpr std::string_view kOffAtOne = "keep_prob";
 constexpr std::string_view kNeverOff =
-    "rotary_cos rotary_sin cache_batch_idx segment_ids q_segment_ids kv_segment_ids custom_mask tree_mask";
+    "rotary_cos rotary_sin cache_batch_idx segment_ids q_segment_ids kv_segment_ids";
 
 bool is_unmodelled(std::string_view key) {
   return is_among(key, kOffAtZero) || is_among(key, kOffAtOne) || is_among(key, kNeverOff);
@@ -63,57 +69,6 @@ const SettingInfo* setting_named(std::string_view key) {
   });
   return found == std::end(kSettings) || key.ends_with("_lens") ? nullptr : found;
 }
-
-struct Given {
-  std::string origin;  ///< The flag, or the key in the file.
-  std::string text;
-
-  [[noreturn]] void refuse(const std::string& wanted) const {
-    throw Error(fmt::format("{} must be {}, not \"{}\"", excerpt(origin), wanted, excerpt(text)));
-  }
-  bool is_none() const { return plain_word(text).empty() || is_among(plain_word(text), "none null"); }
-
-  double number(const char* wanted = "a number") const {
-    const auto numbers = numbers_in(text);
-    if (!numbers || numbers->size() != 1 || !(std::abs(numbers->front()) <= FLT_MAX)) refuse(wanted);
-    return numbers->front();
-  }
-  /// Anything larger than an int holds is as good as the largest.
-  int whole() const {
-    const double value = number("a whole number");
-    if (value != std::floor(value)) refuse("a whole number");
-    return static_cast<int>(std::clamp<double>(value, INT_MIN, INT_MAX));
-  }
-  int whole(int low, int high) const {
-    if (whole() < low || whole() > high) refuse(fmt::format("from {} to {}", low, high));
-    return whole();
-  }
-  bool truth() const {
-    if (is_among(plain_word(text), "yes on no off")) return is_among(plain_word(text), "yes on");
-    const double value = number("true or false");
-    if (value != 0 && value != 1) refuse("true or false");
-    return value == 1;
-  }
-  template <NamedEnum E>
-  E choice(const std::string& word) const {
-    for (const E value : every<E>()) {
-      if (plain_word(name_of(value)) == word) return value;
-    }
-    refuse(fmt::format("one of {}", fmt::join(names(E{}), ", ")));
-  }
-  template <NamedEnum E>
-  E choice() const {
-    return choice<E>(plain_word(text));
-  }
-  /// Also as str() of a PyTorch or NumPy type has it.
-  Dtype dtype() const {
-    std::string word = plain_word(text);
-    word.erase(0, word.rfind('.') + 1);
-    if (word == "bfloat16") return Dtype::bf16;
-    if (is_among(word, "float16 half f16")) return Dtype::fp16;
-    return is_among(word, "float32 float f32") ? Dtype::fp32 : choice<Dtype>(word);
-  }
-};
 
 /// The one value of each setting.
 class Gatherer {
@@ -128,7 +83,19 @@ class Gatherer {
     if (key == "local_window_size" ||
         (key == "is_causal" && plain_word(given.text) != "false" && given.text != "0"))
       top_left_key = key;
-    if (const SettingInfo* setting = setting_named(key)) put(setting->name, given);
+    // A file may give the model's type beside that of an FP8 Q.
+    if (is_among(key, "dtype q_dtype q_data_type") && given.fp8()) {
+      if (!flags_.settings.contains("dtype")) q_fp8 = given;
+      return;
+    }
+    const SettingInfo* setting = setting_named(key);
+    // Of a cache's type only FP8 is news, and not vLLM's "auto", say.
+    if (setting != nullptr && (setting != setting_named("kv_dtype") || given.fp8()))
+      put(setting->name, given);
+    if (key == kBothDescales) {
+      put("k_descale", given);
+      put("v_descale", given);
+    }
     if (is_among(key, kWindows)) add_window(key, given);
     if (!is_unmodelled(key)) return;
     const auto numbers = numbers_in(given.text);
@@ -144,6 +111,7 @@ class Gatherer {
   }
 
   std::string top_left_key;
+  std::optional<Given> q_fp8;
 
  private:
   void put(const std::string& name, const Given& given) {
@@ -151,6 +119,9 @@ class Gatherer {
     const Given& first = values_.try_emplace(name, given).first->second;
     const auto numbers = numbers_in(given.text);
     if (plain_word(first.text) == plain_word(given.text) || (numbers && numbers == numbers_in(first.text)))
+      return;
+    if (name.ends_with("descale") ? are_same_descales(first, given)
+                                  : given.fp8() && given.fp8() == first.fp8())
       return;
     throw Error(fmt::format(R"({} is "{}" but {} is "{}"; {} settles it)", first.origin, excerpt(first.text),
                             given.origin, excerpt(given.text), flag_of(name)));
@@ -205,6 +176,7 @@ void read_options(const Gatherer& all, Settings& settings) {
   if (const Given* given = all.find("alignment")) options.alignment = given->choice<Alignment>();
   if (const Given* given = all.find("window_left")) options.window_left = std::max(given->whole(), -1);
   if (const Given* given = all.find("window_right")) options.window_right = std::max(given->whole(), -1);
+  if (const Given* given = all.find("chunk")) options.chunk = std::max(given->whole(), 0);
   if (const Given* given = all.find("scale")) options.scale = static_cast<float>(given->number());
   if (const Given* given = all.find("softcap")) {
     options.softcap = static_cast<float>(given->number());
@@ -238,9 +210,36 @@ void read_conventions(const Gatherer& all, Settings& settings) {
   }
 }
 
-void read_form(const Gatherer& all, Settings& settings) {
-  if (const Given* given = all.find("dtype")) settings.dtype = given->dtype();
+void read_types(const Gatherer& all, Settings& settings) {
+  settings.q_fp8 = all.q_fp8;
+  if (const Given* given = all.find("dtype")) {
+    if (given->fp8()) {
+      settings.q_fp8 = *given;
+    } else {
+      settings.dtype = given->dtype();
+    }
+  }
   if (const Given* given = all.find("out_dtype")) settings.out_dtype = given->dtype();
+  if (const Given* given = all.find("kv_dtype")) {
+    if (!given->fp8()) given->refuse("one of " + kFp8Dtypes.text());
+    settings.kv_fp8 = *given;
+  }
+  for (std::size_t i = 0; i < kDescaleNames.size(); ++i) {
+    if (const Given* given = all.find(kDescaleNames.at(i))) settings.descales.at(i) = *given;
+  }
+}
+
+/// In a layout such as P2HSD or PSH2D, the 2 says what parts K from V.
+void take_parting_from_layout(Settings& settings) {
+  std::string& layout = settings.kv_layout;
+  std::erase_if(layout, [](char c) { return std::string_view("[], ").find(c) != std::string_view::npos; });
+  const std::size_t two = layout.find('2');
+  if (two == std::string::npos) return;
+  if (settings.fused_kv.empty()) settings.fused_kv = layout.ends_with("2d") ? "columns" : std::to_string(two);
+  layout.erase(two, 1);
+}
+
+void read_form(const Gatherer& all, Settings& settings) {
   for (const auto& [name, target] : {std::pair{"layout", &settings.layout},
                                      {"kv_layout", &settings.kv_layout},
                                      {"out_layout", &settings.out_layout},
@@ -248,7 +247,9 @@ void read_form(const Gatherer& all, Settings& settings) {
                                      {"fused_kv", &settings.fused_kv}}) {
     if (const Given* given = all.find(name)) *target = plain_word(given->text);
   }
+  take_parting_from_layout(settings);
   if (const Given* given = all.find("head_dim")) settings.head_dim = given->whole(1, limits::kHeadSize);
+  if (const Given* given = all.find("head_dim_v")) settings.head_dim_v = given->whole(1, limits::kHeadSize);
   for (const auto& [name, target] : {std::pair{"q_lens", &settings.q_lens}, {"kv_lens", &settings.kv_lens}}) {
     const Given* given = all.find(name);
     if (given == nullptr) continue;
@@ -257,6 +258,7 @@ void read_form(const Gatherer& all, Settings& settings) {
   }
   if (const Given* given = all.find("mask_true")) settings.mask_true = given->choice<MaskTrue>();
   if (const Given* given = all.find("masked_rows")) settings.masked_rows = given->choice<MaskedRows>();
+  if (const Given* given = all.find("tree_keys")) settings.tree_keys = given->choice<TreeKeys>();
 }
 
 }  // namespace
@@ -269,18 +271,10 @@ std::string flag_of(std::string_view name) {
   return flag;
 }
 
-bool is_among(std::string_view word, std::string_view words) {
-  for (std::size_t at = 0; at < words.size();) {
-    const std::size_t end = std::min(words.find(' ', at), words.size());
-    if (words.substr(at, end - at) == word) return true;
-    at = end + 1;
-  }
-  return false;
-}
-
 bool is_setting(std::string_view name) {
   const std::string key = plain_word(name);
-  return setting_named(key) != nullptr || is_among(key, kWindows) || is_unmodelled(key);
+  return setting_named(key) != nullptr || is_among(key, kWindows) || is_unmodelled(key) ||
+         key == kBothDescales;
 }
 
 Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes) {
@@ -289,13 +283,16 @@ Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes)
   for (const Entry& entry : archive.metadata) all.add({entry.key, entry.value});
   for (const Array& array : archive.arrays) {
     if (!is_setting(array.name)) continue;
-    const bool readable = array.count() <= kMostNumbers && array.storage.kind != Storage::Kind::other;
-    all.add({array.name, readable ? fmt::format("{}", fmt::join(array.values(kMostNumbers), ", "))
-                                  : "an array " + shape_text(array.shape)});
+    const bool readable = array.count() <= kMostNumbers && array.storage.is_plain();
+    all.add({array.name,
+             readable ? fmt::format("{}", fmt::join(array.values(kMostNumbers), ", "))
+                      : "an array " + shape_text(array.shape),
+             array});
   }
   Settings settings{.top_left_key = all.top_left_key};
   read_options(all, settings);
   read_conventions(all, settings);
+  read_types(all, settings);
   read_form(all, settings);
   return settings;
 }
@@ -315,6 +312,7 @@ std::vector<Entry> metadata_of(const Semantics& semantics) {
   put(options.scale.has_value(), "softmax_scale", static_cast<double>(options.scale.value_or(0)));
   put(options.softcap > 0, "softcap", static_cast<double>(options.softcap));
   put(options.temperature_len > 0, "xai_temperature_len", options.temperature_len);
+  put(options.chunk > 0, "attention_chunk", options.chunk);
   put(conventions.lse_base != LseBase::e, "lse_base", name_of(conventions.lse_base));
   put(conventions.empty_lse != EmptyLse::minus_infinity, "empty_lse", name_of(conventions.empty_lse));
   put(conventions.alibi_shift != AlibiShift::none, "alibi_shift", name_of(conventions.alibi_shift));

@@ -9,14 +9,12 @@
 #include "problem/semantics.hpp"
 #include "recording/array.hpp"
 #include "recording/flags.hpp"
+#include "recording/given.hpp"
 
 namespace attnfuzz::recording {
 
 /// What was assumed, in words for the user.
 using Notes = std::vector<std::string>;
-
-/// Whether `word` is among the `words`, which spaces separate.
-bool is_among(std::string_view word, std::string_view words);
 
 /// Whether read_settings() takes care of metadata or an array of this name.
 bool is_setting(std::string_view name);
@@ -26,6 +24,10 @@ constexpr auto names(MaskTrue) { return std::array{"keeps", "hides"}; }
 
 enum class MaskedRows { skip, zero };
 constexpr auto names(MaskedRows) { return std::array{"skip", "zero"}; }
+
+/// The keys for which a tree's mask has entries: all of a request's, or as many of the last as it has rows.
+enum class TreeKeys { all, draft };
+constexpr auto names(TreeKeys) { return std::array{"all", "draft"}; }
 
 struct Settings {
   Options options;
@@ -37,8 +39,12 @@ struct Settings {
   /// A key that PyTorch or JAX uses for dense calls, which they align top-left. Empty for none.
   std::string top_left_key;
 
-  std::optional<Dtype> dtype;
+  std::optional<Dtype> dtype;  ///< Never FP8, and nor is the next.
   std::optional<Dtype> out_dtype;
+  // Each is set only if it names an FP8 type.
+  std::optional<Given> q_fp8;
+  std::optional<Given> kv_fp8;
+  std::array<std::optional<Given>, 3> descales;  ///< Of Q, K and V.
   // Each is empty if unstated.
   std::string layout;
   std::string kv_layout;
@@ -46,11 +52,13 @@ struct Settings {
   std::string lse_layout;
   std::string fused_kv;
   std::optional<int> head_dim;
+  std::optional<int> head_dim_v;
   std::optional<std::vector<double>> q_lens;  ///< Only from a flag.
   std::optional<std::vector<double>> kv_lens;
 
   std::optional<MaskTrue> mask_true;
   std::optional<MaskedRows> masked_rows;
+  std::optional<TreeKeys> tree_keys;
 };
 
 /// Throws an Error for a value that makes no sense, or an option that the oracle does not have.

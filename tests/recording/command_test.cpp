@@ -38,13 +38,18 @@ class Judge : public attnfuzz::testing::ProgramTest {
   /// The output of a kernel that is exact, but for what `slip` does to the call.
   static Array answer(const Source& source, void (*slip)(Options&) = [](Options&) {}) {
     Archive archive = read_recording(source);
+    const auto option = [&](const char* key) {
+      const auto found = std::ranges::find(archive.metadata, key, &Entry::key);
+      return found == archive.metadata.end() ? "" : found->value;
+    };
     Array out = *archive.find("q");
-    out.name = "out";
-    out.shape.back() = archive.find("v")->shape.back();
+    if (!option("head_dim_v").empty()) {
+      out.shape.back() = std::stoi(option("head_dim_v"));
+    } else if (const Array* v = archive.find("v")) {
+      out.shape.back() = v->shape[v->rank() - (option("kv_layout") == "vllm_v0" ? 2 : 1)];
+    }
     std::vector<double> values(out.count());
-    const Storage storage = out.storage.bytes == 2 && out.storage.kind != Storage::Kind::floating
-                                ? Storage::of(Dtype::bf16)
-                                : out.storage;
+    const Storage storage = Storage::of(from_name<Dtype>(option("dtype")).value_or(Dtype::bf16));
     put(archive, make("out", storage, out.shape, values));
     const Recording recording = Recording::read(archive, {});
     const RecordedOutput& output = recording.outputs().front();
@@ -153,6 +158,15 @@ TEST_F(Judge, TakesWhatPyTorchAndJaxSave) {
   expect("attnfuzz judge samples/square.safetensors", 2, {"--layout bshd or --layout bhsd"});
   expect("attnfuzz judge samples/square.safetensors --layout bhsd", 0, {"with LSE"});
   expect("attnfuzz judge samples/square.safetensors --layout bshd", 1);
+}
+
+TEST_F(Judge, TakesTheFlagsOfServingKernels) {
+  const std::string command = "attnfuzz judge samples/vllm-v0.safetensors --ignore kv_cache_dtype,k_scale ";
+  expect(command, 2, {"--kv-dtype e4m3 or --kv-dtype e5m2"});
+  expect(command + "--kv-cache-dtype fp8 --k-scale 0.37", 0, {"e4m3 K and V"});
+  Ran ran = expect(command + "--kv-dtype e4m3 --k-descale 0.37,0.5 --json", 1);
+  expect(ran.finding().at("replay").as<std::string>(), 1, {"descales per head"});
+  expect("attnfuzz judge samples/flashinfer-mla", 0, {"V inside K"});
 }
 
 TEST_F(Judge, FlagsWinAndTheReplayLineWorks) {
@@ -279,15 +293,50 @@ TEST_F(Judge, AMissingOutputDeniesNoOtherItsVerdict) {
 TEST_F(Judge, ExportsEveryOptionInEveryFormat) {
   write("contract.json", R"({"dtypes": ["fp16", "bf16", "fp32"], "head_dims": [8, 16], "page_sizes": [1, 4],
     "features": ["causal", "top_left", "right_window", "scale", "softcap", "temperature", "alibi_per_request", "sinks",
-    "gqa", "v_head_size", "paged", "graph"], "any_unused_memory": true, "any_table_padding": true, "max_work": 200000})");
+    "gqa", "v_head_size", "paged", "graph", "chunk"], "any_unused_memory": true, "any_table_padding": true, "max_work": 200000})");
   for (const std::string format : {"safetensors", "npz", "npy"}) {
-    expect(fmt::format("attnfuzz export {0} --cases 20 --contract contract.json --format {0}", format), 0);
+    expect(fmt::format("attnfuzz export {0} --cases 22 --contract contract.json --format {0}", format), 0);
     for (const Source& source : cases_in(format)) save_beside(source, answer(source));
     Ran ran = expect("attnfuzz judge --json " + format, 0);
-    EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 20);
-    for (const Feature feature : kMathFeatures.members())
+    EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 22);
+    for (const Feature feature : (kMathFeatures - Features{Feature::tree, Feature::descale}).members())
       EXPECT_GT(ran.subject().at("features").at(name_of(feature)).as<int>(), 0) << name_of(feature);
   }
+}
+
+TEST_F(Judge, ExportsFp8MlaAndTrees) {
+  write("contract.json", R"({"dtypes": ["fp16", "bf16"], "head_dims": [16], "max_work": 900000,
+    "features": ["gqa", "tree", "fp8_qkv", "descale_per_head", "mla", "mla_absorbed", "paged"], "page_sizes": [4]})");
+  for (const std::string format : {"safetensors", "npz"}) {
+    expect(fmt::format("attnfuzz export {0} --cases 16 --contract contract.json --format {0}", format), 0);
+    const std::vector<Source> cases = cases_in(format);
+    for (const Source& source : cases) save_beside(source, answer(source));
+    Ran ran = expect("attnfuzz judge --json " + format, 0);
+    EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 16);
+    for (const char* feature : {"tree", "descale"})
+      EXPECT_GT(ran.subject().at("features").at(feature).as<int>(), 0) << feature;
+  }
+  EXPECT_THAT(read_file(folder_ / "npz/README.md"), HasSubstr("mask_indptr"));
+  // The plain cases are every second one, in the order of the features.
+  expect("attnfuzz judge npz/case-004.npz --ignore custom_mask --causal", 1);
+  expect("attnfuzz judge npz/case-006.npz --ignore v_descale", 1);
+  expect("attnfuzz judge npz/case-008.npz", 0, {"descales per head"});
+  expect("attnfuzz judge npz/case-012.npz", 0, {"e4m3 Q, K and V"});
+  expect("attnfuzz judge npz/case-014.npz", 0, {"192 (V 128)"});
+  expect("attnfuzz judge npz/case-016.npz", 0, {"576 (V 512)", "V inside K"});
+}
+
+TEST_F(Judge, ExportsTheSameCallInEveryCacheLayout) {
+  write("contract.json",
+        R"({"dtypes": ["bf16"], "head_dims": [16], "page_sizes": [4], "max_work": 100000, "features": [],
+    "cache_layouts": ["PSHD", "PHSD", "2PSHD", "P2SHD", "P2HSD", "PSH2D", "PHS2D", "vllm_v0"]})");
+  expect("attnfuzz export calls --cases 16 --contract contract.json", 0);
+  const std::vector<Source> cases = cases_in("calls");
+  const Array plain = answer(cases.at(1));
+  for (std::size_t i = 0; i < cases.size(); ++i) save_beside(cases[i], i % 2 == 1 ? plain : answer(cases[i]));
+  expect("attnfuzz judge calls", 0, {"16 cases"});
+  EXPECT_EQ(read_recording(cases.at(9)).find("kv")->rank(), 5);
+  EXPECT_EQ(read_recording(cases.at(15)).find("k")->shape.back(), 8);
 }
 
 TEST_F(Judge, ExportsTheSameCallsInADenseFormWithTheirMasks) {

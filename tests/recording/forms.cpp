@@ -42,9 +42,11 @@ Array make(const std::string& name, Storage storage, const Shape& shape, const s
   std::string bytes;
   for (const double value : values) {
     const auto single = static_cast<float>(value);
-    const std::uint64_t bits = !storage.is_floating() ? static_cast<std::int64_t>(value)
-                               : storage.bytes == 8   ? std::bit_cast<std::uint64_t>(value)
-                               : storage.bytes == 4   ? std::bit_cast<std::uint32_t>(single)
+    const auto fp8 = storage.fp8();
+    const std::uint64_t bits = fp8                      ? float_to_fp8(*fp8, single)
+                               : !storage.is_floating() ? static_cast<std::int64_t>(value)
+                               : storage.bytes == 8     ? std::bit_cast<std::uint64_t>(value)
+                               : storage.bytes == 4     ? std::bit_cast<std::uint32_t>(single)
                                : storage.kind == Storage::Kind::floating ? float_to_fp16(single)
                                                                          : float_to_bf16(single);
     bytes.append(reinterpret_cast<const char*>(&bits), storage.bytes);

@@ -1,5 +1,7 @@
 """Writes samples/: small calls of PyTorch and JAX on the CPU, saved as people save them.
 
+Those named for a serving kernel have its arguments, and PyTorch's answer in fp64.
+
 The tests need none of those libraries, only the files. Run this again to add one.
 """
 
@@ -11,6 +13,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import torch
 from safetensors.torch import save_file
@@ -110,12 +113,148 @@ def from_jax():
     (SAMPLES / "plain.pkl").write_bytes(pickle.dumps(dump))
 
 
+def attend(q, k, v, keep=None, scale=None):
+    """One request of [tokens, heads, columns], causal unless `keep` is given."""
+    if keep is None:
+        keep = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+    heads_first = (x.double().transpose(0, 1) for x in (q, k, v))
+    return sdpa(*heads_first, attn_mask=keep, scale=scale, enable_gqa=True).transpose(0, 1).bfloat16()
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to(dtype)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def save(name, tensors, **options):
+    tensors = {key: x.contiguous() for key, x in tensors.items()}
+    save_file(tensors, SAMPLES / f"{name}.safetensors", {key: str(x) for key, x in options.items()})
+
+
+def as_numpy(tensor):
+    name = str(tensor.dtype).removeprefix("torch.")
+    if not hasattr(ml_dtypes, name):
+        return tensor.numpy()
+    return tensor.float().numpy().astype(getattr(ml_dtypes, name))
+
+
+# Two requests, of 3 rows each, and of 7 and 5 keys in pages of 4.
+TABLE = ints([3, 1], [0, 2])
+LENGTHS = ints(7, 5)
+
+
+def attend_in_pages(q, k, v, keep=(None, None), scale=None):
+    """`k` and `v` are [pages, slots, heads, columns]."""
+    outs = []
+    for b, length in enumerate(LENGTHS):
+        keys, values = (x.double()[TABLE[b]].flatten(0, 1)[:length] for x in (k, v))
+        outs.append(attend(q[3 * b : 3 * b + 3], keys, values, keep[b], scale))
+    return torch.cat(outs)
+
+
+def with_fp8():
+    q, k, v = (normal(*shape, 8, dtype=torch.float8_e4m3fn) for shape in [(6, 4), (12, 2), (12, 2)])
+    descales = {f"{name}_descale": torch.rand(2, 2) + 0.4 for name in "qkv"}
+    outs = []
+    for b, keys in enumerate([slice(0, 7), slice(7, 12)]):
+        of_q, of_k, of_v = (x[b, :, None].double() for x in descales.values())
+        rows = q[3 * b : 3 * b + 3].double() * of_q.repeat_interleave(2, 0)
+        outs.append(attend(rows, k[keys].double() * of_k, v[keys].double() * of_v))
+    tensors = {"q": q, "k": k, "v": v, "out": torch.cat(outs), **descales}
+    tensors |= {"cu_seqlens_q": ints(0, 3, 6), "cu_seqlens_k": ints(0, 7, 12)}
+    save("fa3-fp8", tensors, causal=True, attention_chunk=0)
+    save("fnuz", tensors | {"k": k.float().to(torch.float8_e4m3fnuz)}, causal=True)
+
+    for name, dtype in {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}.items():
+        q, k, v = normal(3, 2, 8), normal(5, 1, 8, dtype=dtype), normal(5, 1, 8, dtype=dtype)
+        tensors = {"q": q, "k": k, "v": v, "out": attend(q, k.double() * 0.75, v.double() * 3)}
+        arrays = {key: as_numpy(x) for key, x in tensors.items()}
+        np.savez_compressed(SAMPLES / f"{name}.npz", **arrays, causal=True, k_scale=0.75, v_scale=3.0)
+
+    q, (k, v) = normal(6, 2, 32), normal(2, 4, 4, 2, 32, dtype=torch.float8_e4m3fn)
+    tensors = {
+        "query": q,
+        "key_cache": k.view(torch.uint8).reshape(4, 4, 2, 2, 16).permute(0, 2, 3, 1, 4),
+        "value_cache": v.view(torch.uint8).permute(0, 2, 3, 1),
+        "out": attend_in_pages(q, k.double() * np.float32(0.37), v.double() * 1.5),
+        "block_tables": TABLE,
+        "seq_lens": LENGTHS,
+        "query_start_loc": ints(0, 3, 6),
+        "k_scale": torch.tensor(0.37),
+        "v_scale": torch.tensor(1.5),
+    }
+    save("vllm-v0", tensors, causal=True, kv_cache_dtype="fp8")
+
+
+def with_mla():
+    q, cache = normal(6, 4, 12), normal(4, 4, 1, 12)
+    out = attend_in_pages(q, cache, cache[..., :8], scale=0.5)
+    tensors = {"q": q.view(2, 3, 4, 12), "k_cache": cache, "out": out.view(2, 3, 4, 8)}
+    tensors |= {"block_table": TABLE, "cache_seqlens": LENGTHS}
+    save("flashmla", tensors, causal=True, head_dim_v=8, softmax_scale=0.5)
+
+    tensors = {"q_nope": q[..., :8], "q_pe": q[..., 8:], "out": out}
+    tensors |= {"ckv_cache": cache[:, :, 0, :8], "kpe_cache": cache[:, :, 0, 8:], "kv_len_arr": LENGTHS}
+    tensors |= {"qo_indptr": ints(0, 3, 6), "kv_indptr": ints(0, 2, 4), "kv_indices": TABLE.flatten()}
+    folder = SAMPLES / "flashinfer-mla"
+    folder.mkdir()
+    for name, tensor in tensors.items():
+        np.save(folder / name, as_numpy(tensor))
+    (folder / "plan.json").write_text(json.dumps({"causal": True, "sm_scale": 0.5}))
+
+
+def with_trees_and_chunks():
+    q, (k, v) = normal(6, 2, 8), normal(2, 4, 4, 2, 8)
+    draft = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool)
+    keep = [torch.cat([torch.ones(3, n - 3, dtype=torch.bool), draft], 1) for n in LENGTHS]
+    out = attend_in_pages(q, k, v, keep)
+    starts = ints(0, 3, 6)
+
+    tensors = {"q": q, "k": k, "v": v, "out": out, "qq_bias": draft.float().log()}
+    tensors |= {"block_table": TABLE, "seqused_k": LENGTHS, "cu_seqlens_q": starts}
+    save("vllm-tree", tensors, causal=True)
+
+    bits = np.concatenate([np.packbits(x.flatten().numpy(), bitorder="little") for x in keep])
+    tensors = {"q": q, "paged_kv_cache": torch.stack([k, v], 1).transpose(2, 3), "out": out}
+    tensors |= {"packed_custom_mask": torch.from_numpy(bits), "qo_indptr": starts}
+    tensors |= {"paged_kv_indptr": ints(0, 2, 4), "paged_kv_indices": TABLE.flatten()}
+    save("flashinfer-tree", tensors | {"paged_kv_last_page_len": ints(3, 1)}, kv_layout="HND")
+
+    slots = [(4 * TABLE[b, :, None] + torch.arange(4)).flatten()[:n] for b, n in enumerate(LENGTHS)]
+    new = torch.cat([x[-3:] for x in slots])
+    tensors = {"q_extend": q, "o_extend": out, "qo_indptr": starts, "kv_indptr": ints(0, 4, 6)}
+    for name, cache in {"k": k.flatten(0, 1), "v": v.flatten(0, 1)}.items():
+        tensors |= {f"{name}_extend": cache[new], f"{name}_buffer": cache.index_fill(0, new, 0)}
+    tensors |= {"kv_indices": torch.cat([x[:-3] for x in slots]), "mask_indptr": ints(0, 21, 36)}
+    save("sglang-tree", tensors | {"custom_mask": torch.cat([x.flatten() for x in keep])}, is_causal=True)
+
+    keep = []
+    for n in LENGTHS:
+        keys = torch.arange(n)
+        keep.append((keys // 3 == keys[-3:, None] // 3) & (keys <= keys[-3:, None]))
+    tensors = {"queries": q, "kv_cache_fused": torch.stack([k, v], 3).flatten(2, 3)}
+    tensors |= {"out": attend_in_pages(q, k, v, keep), "kv_lens": LENGTHS, "cu_q_lens": starts}
+    tensors |= {"page_indices": ints(3, 1, 0, 2, 0, 0), "cu_kv_lens": ints(0, 8, 16)}
+    save("sglang-jax-chunks", tensors, causal=1, attention_chunk_size=3)
+
+
+def from_serving():
+    torch.manual_seed(1)
+    with_fp8()
+    with_mla()
+    with_trees_and_chunks()
+
+
 def main():
     torch.manual_seed(0)
     shutil.rmtree(SAMPLES, ignore_errors=True)
     SAMPLES.mkdir()
     from_pytorch()
     from_jax()
+    from_serving()
 
 
 if __name__ == "__main__":

@@ -6,70 +6,16 @@
 #include "problem/text_file.hpp"
 #include "recording/formats.hpp"
 #include "recording/metadata.hpp"
-#include "recording/recording.hpp"
-#include "tests/recording/forms.hpp"
+#include "tests/recording/verdicts.hpp"
 
 namespace attnfuzz::recording::test {
 namespace {
 
-using ::testing::AllOf;
-using ::testing::HasSubstr;
-using ::testing::StartsWith;
-
 constexpr const char* kPacked = "right-fa2-causal-ragged";
 constexpr const char* kPaged = "right-sglang-extend-temperature";
 
-/// "right" or "wrong" with the call and the notes, or else why it is refused.
-std::string verdict(const std::function<Archive()>& read, const Flags& flags = {}) {
-  try {
-    const Recording recording = Recording::read(read(), flags);
-    const RecordedOutput& output = recording.outputs().front();
-    const Tally tally =
-        oracle::judge({output.semantics, recording.requests(), recording.rows()}, output.views).tally;
-    std::string text = (tally.wrong > 0    ? "wrong: "
-                        : tally.judged > 0 ? "right: "
-                                           : "nothing: ") +
-                       recording.describe(output);
-    for (const Notes* notes : {&recording.notes(), &output.notes}) {
-      for (const std::string& note : *notes) text += "\n" + note;
-    }
-    return text;
-  } catch (const Error& error) {
-    return std::string("refused: ") + error.what();
-  }
-}
-std::string verdict(const Archive& archive, const Flags& flags = {}) {
-  return verdict([&] { return archive; }, flags);
-}
 std::string verdict_on_file(const std::string& bytes) {
   return verdict([&] { return read_any(copy_of(bytes), "q"); });
-}
-
-auto is(const std::string& word, const std::string& words = "") {
-  return AllOf(StartsWith(word), HasSubstr(words));
-}
-
-Archive with(Archive archive, const Array& array) {
-  put(archive, array);
-  return archive;
-}
-Archive with(Archive archive, const std::string& key, const std::string& value) {
-  remove(archive, key);
-  archive.metadata.push_back({key, value});
-  return archive;
-}
-Archive without(Archive archive, std::initializer_list<const char*> names) {
-  for (const char* name : names) remove(archive, name);
-  return archive;
-}
-Archive with_entry(const Archive& archive, const char* name, std::size_t index, double value) {
-  const Array& array = *archive.find(name);
-  std::vector<double> values = values_of(array);
-  values.at(index) = value;
-  return with(archive, make(name, array.storage, array.shape, values));
-}
-Archive reshaped(const Archive& archive, const char* name, const Shape& shape) {
-  return with(archive, {name, archive.find(name)->storage, shape, archive.find(name)->bytes()});
 }
 
 TEST(Files, EveryTruncationIsRefused) {
@@ -205,8 +151,8 @@ TEST(Types, AreWorkedOutAndSaid) {
   EXPECT_THAT(verdict(with_entry(widened(wide, 8), "q", 0, 0.1)), is("refused", "--dtype"));
   EXPECT_THAT(verdict(with_entry(wide, "out", 9, 0.1)), is("wrong", "fp32 output"));
   EXPECT_THAT(verdict(with_entry(wide, "out", 9, NAN)), is("wrong"));
-  const Array fp8{"k", {Storage::Kind::other, 1}, {141, 2, 64}, copy_of(std::string(18048, 0))};
-  EXPECT_THAT(verdict(with(wide, fp8)), is("refused", "FP8"));
+  const Array bytes{"k", {Storage::Kind::unsigned_integer, 1}, {141, 2, 64}, copy_of(std::string(18048, 0))};
+  EXPECT_THAT(verdict(with(wide, bytes)), is("refused", "FP8"));
 }
 
 TEST(Types, ALogSumExpThatWasNeverWrittenIsNotTakenForOneOf16Bits) {
