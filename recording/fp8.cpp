@@ -76,11 +76,13 @@ bool is_held_by(Dtype type, const TypedOperand& operand) {
 std::optional<Dtype> type_of_widened(const TypedOperand& operand, const std::optional<Given>& said,
                                      Notes& notes) {
   const Array& array = operand.grid.array;
-  const std::optional<Dtype> type = said ? said->fp8().value_or(Storage{}).fp8() : std::nullopt;
-  if (!type || !array.storage.is_floating()) return std::nullopt;
-  if (is_held_by(*type, operand)) return type;
+  if (!said || !array.storage.is_floating()) return std::nullopt;
   // An engine's type for its cache says nothing of keys that have not been through the cache.
-  if (operand.own && (said->is_flag() || is_among(plain_word(said->origin), "dtype q_dtype"))) {
+  const bool binding = operand.own && (said->is_flag() || is_among(plain_word(said->origin), "dtype q_dtype"));
+  const Storage named = said->fp8().value_or(Storage{});
+  const std::optional<Dtype> type = binding ? modelled(named, array) : named.fp8();
+  if (!type || is_held_by(*type, operand)) return type;
+  if (binding) {
     throw Error(
         fmt::format("{} is \"{}\", but {} has values that {} does not hold; save it as the kernel had it, "
                     "before any descale",

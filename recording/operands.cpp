@@ -82,13 +82,15 @@ bool find_v_in_k(Cast& cast, const Settings& settings, Notes& notes) {
 }
 
 /// The only way to part the array that its shape allows. `both_sizes` are K's and V's together.
-std::string fused_form(const Array& both, const Array& q, bool paged, std::int64_t both_sizes) {
+std::string fused_form(const Array& both, const Array& q, bool paged, std::int64_t both_sizes, const Settings& settings) {
   std::vector<std::string> forms;
   if (both.rank() == 5 || (both.rank() == 4 && !paged)) {
     for (int axis = 0; axis < both.rank() - 2; ++axis) {
       if (both.shape[axis] == 2) forms.push_back(std::to_string(axis));
     }
   }
+  // FlashInfer's names are for the last three axes.
+  if (forms.size() > 1 && is_among(settings.kv_layout, "nhd hnd")) std::erase(forms, "2");
   if (forms.empty() && both.rank() >= 3 && q.rank() > 0) {
     const bool wide = both.shape.back() == 2 * q.shape.back() || both.shape.back() == both_sizes;
     forms.emplace_back(wide ? "columns" : "heads");
@@ -130,7 +132,7 @@ void part_fused(Cast& cast, const Settings& settings, Notes& notes) {
   const std::int64_t v_size = v_size_of(cast, settings);
   const std::int64_t both_sizes = v_size > 0 ? k_size + v_size : -1;
   std::string how = settings.fused_kv;
-  if (how.empty()) how = fused_form(both, cast.inputs.at(Role::q), cast.is_paged(), both_sizes);
+  if (how.empty()) how = fused_form(both, cast.inputs.at(Role::q), cast.is_paged(), both_sizes, settings);
   // [P, S, H, 2, D] is the same memory as [P, S, H, 2D].
   if (how == "columns" && both.rank() == 5 && both.shape[3] == 2) how = "3";
   // A layout such as [P, S, 2H, D].

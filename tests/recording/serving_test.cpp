@@ -15,7 +15,8 @@ Archive tensors(const std::string& name) { return sample(name + ".safetensors");
 
 /// A copy, whatever the view's strides.
 Array named(const std::string& name, const Array& view) {
-  return make(name, view.storage, view.shape, values_of(view));
+  const bool words = view.storage.kind == Storage::Kind::opaque;
+  return make(name, words ? Storage::of(Dtype::bf16) : view.storage, view.shape, values_of(view));
 }
 Archive renamed(const Archive& archive, const char* from, const char* to) {
   return with(without(archive, {from}), named(to, *archive.find(from)));
@@ -86,6 +87,7 @@ TEST(EightBits, ItsTypeIsSaidAndNeverFoundFromValues) {
   EXPECT_THAT(verdict(wide), is("refused", "k is not FP8"));
   EXPECT_THAT(verdict(without(wide, {"k_scale", "v_scale"})), ::testing::Not(::testing::HasSubstr("e5m2")));
   EXPECT_THAT(verdict(wide, flag("kv_dtype", "e5m2")), is("right", "e5m2 K and V"));
+  EXPECT_THAT(verdict(wide, flag("kv_dtype", "fp8_e4m3fnuz")), is("refused", "is of e4m3fnuz"));
   EXPECT_THAT(verdict(with_entry(wide, "k", 0, 1.125), flag("kv_dtype", "e5m2")),
               is("refused", "does not hold"));
 
