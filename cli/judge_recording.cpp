@@ -111,9 +111,9 @@ void suggest_convention(const Explanation& explanation, std::vector<std::string>
 
 void count_features(const Recording& recorded, const oracle::Problem& problem, bool passed,
                     SubjectResult& result) {
-  const Features moved = passed ? oracle::exercised(problem) : Features();
-  for (const Feature feature : recorded.math_features().members())
-    result.features[feature] = moved.has(feature) ? 1 : 0;
+  const Features used = recorded.math_features();
+  const Features moved = passed ? oracle::exercised(problem, used) : Features();
+  for (const Feature feature : used.members()) result.features[feature] = moved.has(feature) ? 1 : 0;
 }
 
 Verdict verdict_of(const Options& options, const oracle::Problem& problem, const RecordedOutput& output,
@@ -144,8 +144,8 @@ SubjectResult judge_output(const Options& options, Recording& recorded, const Re
         Finding{.property = "matches-oracle",
                 .failure = {fault, 0, describe(*verdict.mismatch, recorded.outline(), false)}});
     finding.recorded_call = recorded.describe(output);
-    finding.explanation =
-        oracle::explain({problem, output.views, recorded.other_inputs(), recorded.page_size()}, threads);
+    finding.explanation = oracle::explain(
+        {problem, output.views, recorded.other_inputs(), recorded.page_size(), recorded.has_tree()}, threads);
     suggest_convention(*finding.explanation, result.remarks);
   } else if (verdict.tally.judged == 0) {
     result.trouble = verdict.tally.not_judged == 0 ? "it has no row to judge"

@@ -78,7 +78,8 @@ std::optional<Dtype> type_of_widened(const TypedOperand& operand, const std::opt
   const Array& array = operand.grid.array;
   if (!said || !array.storage.is_floating()) return std::nullopt;
   // An engine's type for its cache says nothing of keys that have not been through the cache.
-  const bool binding = operand.own && (said->is_flag() || is_among(plain_word(said->origin), "dtype q_dtype"));
+  const bool binding =
+      operand.own && (said->is_flag() || is_among(plain_word(said->origin), "dtype q_dtype"));
   const Storage named = said->fp8().value_or(Storage{});
   const std::optional<Dtype> type = binding ? modelled(named, array) : named.fp8();
   if (!type || is_held_by(*type, operand)) return type;

@@ -82,7 +82,8 @@ bool find_v_in_k(Cast& cast, const Settings& settings, Notes& notes) {
 }
 
 /// The only way to part the array that its shape allows. `both_sizes` are K's and V's together.
-std::string fused_form(const Array& both, const Array& q, bool paged, std::int64_t both_sizes, const Settings& settings) {
+std::string fused_form(const Array& both, const Array& q, bool paged, std::int64_t both_sizes,
+                       const Settings& settings) {
   std::vector<std::string> forms;
   if (both.rank() == 5 || (both.rank() == 4 && !paged)) {
     for (int axis = 0; axis < both.rank() - 2; ++axis) {

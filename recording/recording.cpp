@@ -273,7 +273,7 @@ Call Recording::outline() const {
 
 Features Recording::math_features() const {
   Features used = features_used(outline()) & kMathFeatures;
-  used.set(Feature::tree, call_.tree.has_value());
+  used.set(Feature::tree, has_tree());
   return used;
 }
 

@@ -48,6 +48,7 @@ class Recording {
   /// One line, as for a case.
   std::string describe(const RecordedOutput& output) const;
 
+  bool has_tree() const { return call_.tree.has_value(); }
   /// 0 without pages.
   int page_size() const;
   /// What a kernel would read that ignored the page table. Made when first asked for.

@@ -167,6 +167,16 @@ TEST_F(Judge, TakesTheFlagsOfServingKernels) {
   Ran ran = expect(command + "--kv-dtype e4m3 --k-descale 0.37,0.5 --json", 1);
   expect(ran.finding().at("replay").as<std::string>(), 1, {"descales per head"});
   expect("attnfuzz judge samples/flashinfer-mla", 0, {"V inside K"});
+
+  Archive chain = read_recording({kSamples + "vllm-tree.safetensors"});
+  const Array tree = *chain.find("qq_bias");
+  remove(chain, "qq_bias");
+  write("chain.safetensors", safetensors_bytes(chain));
+  put(chain, answer({folder_ / "chain.safetensors"}));
+  put(chain, tree);
+  write("chain.safetensors", safetensors_bytes(chain));
+  Ran untreed = expect("attnfuzz judge chain.safetensors --json", 1);
+  EXPECT_EQ(first_departure(untreed.finding().at("explanation").at("causes").at(0)), "no_tree");
 }
 
 TEST_F(Judge, FlagsWinAndTheReplayLineWorks) {
