@@ -17,7 +17,8 @@ std::vector<float> descales_in(const Given& given) {
   if (!numbers) given.refuse("one number, or one for each KV head, or for each request and KV head");
   std::vector<float> values;
   for (const double number : *numbers)
-    values.push_back(std::abs(number) <= FLT_MAX ? static_cast<float>(number) : NAN);
+    values.push_back(
+        static_cast<float>(std::abs(number) > FLT_MAX ? std::copysign(INFINITY, number) : number));
   return values;
 }
 

@@ -200,6 +200,9 @@ class Casting {
       if (!has(Role::kv_last_page_len)) fill(Role::kv_lens, "kv_len_arr");
       if (fill(Role::k_extend)) fill(Role::v_extend);
     }
+    // Beside its cache sglang-jax takes the new keys, which must not pass for one of single slots.
+    if (cast_.is_paged() && has(Role::k) && cast_.inputs.at(Role::k).rank() == 3)
+      fill(Role::kv, "kv_cache_fused");
     fill(Role::tree_mask, "packed_custom_mask tree_attn_bias");
   }
 

@@ -265,6 +265,8 @@ TEST(Caches, TablesMayBeFlatOrListSlots) {
   const Archive jax = tensors("sglang-jax-chunks");
   EXPECT_THAT(verdict(jax), is("right", "as in sglang-jax"));
   EXPECT_THAT(verdict(with_entry(jax, "cu_kv_lens", 1, 4)), is("refused", "lists 1"));
+  EXPECT_THAT(verdict(with(jax, named("keys", *jax.find("queries")))),
+              is("refused", "both keys and kv_cache_fused"));
   const Archive no_offsets = without(jax, {"cu_kv_lens"});
   EXPECT_THAT(verdict(no_offsets), is("refused", "[requests, width]"));
   EXPECT_THAT(verdict(with(no_offsets, make("page_indices", kInt32, {4}, {3, 1, 0, 2}))), is("right"));
