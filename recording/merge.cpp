@@ -40,10 +40,7 @@ class MergeReader {
                    std::ranges::any_of(considered.metadata, [](const Entry& entry) {
                      return plain_word(entry.key) == "lse_base";
                    });
-    for (const auto& dtype : {settings_.dtype, settings_.out_dtype}) {
-      if (dtype && !kWideDtypes.has(*dtype))
-        throw Error("the types of a merge are among " + kWideDtypes.text());
-    }
+    if (settings_.q_fp8) throw Error("the types of a merge are among " + kWideDtypes.text());
     if (!settings_.arithmetic.steps.empty()) throw Error("--arithmetic has no step that a merge could take");
   }
 
