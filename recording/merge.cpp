@@ -284,7 +284,7 @@ bool is_merge(const Archive& archive, const Flags& flags) {
                                [&](const std::string& pair) { return pair.starts_with(start); });
   };
   if (assigns("a_lse=")) return true;
-  const auto is_q = [](const Array& array) { return role_named(array.name) == Role::q; };
+  const auto is_q = [](const Array& array) { return is_query_name(array.name); };
   return !assigns("q=") && std::ranges::none_of(archive.arrays, is_q) &&
          std::ranges::any_of(archive.arrays, is_first_parts_lse, &Array::name);
 }
