@@ -48,6 +48,11 @@ void conform_head_sizes(Call& call, const Contract& contract) {
 
 }  // namespace
 
+void remove_feature(Case& c, Feature feature, const Contract& contract) {
+  remove_feature(c, feature);
+  for (Call& call : c.calls) conform_head_sizes(call, contract);
+}
+
 void make_mla(Call& call) {
   call.heads.qk_size = kMlaHeads.qk_size;
   call.heads.v_size = kMlaHeads.v_size;

@@ -16,6 +16,9 @@ void conform_lengths(Call& call, const Contract& contract);
 /// Only the rules for pairs of features.
 void conform_pairs(Call& call, const Contract& contract);
 
+/// Also brings head sizes that only the feature allowed back into the contract.
+void remove_feature(Case& c, Feature feature, const Contract& contract);
+
 // These give a call's heads the two shapes of MLA.
 void make_mla(Call& call);
 void make_absorbed(const Contract& contract, Call& call);

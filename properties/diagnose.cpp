@@ -6,6 +6,7 @@
 #include "problem/error.hpp"
 #include "problem/features_used.hpp"
 #include "problem/shapes.hpp"
+#include "properties/conform.hpp"
 #include "properties/draw_merge.hpp"
 #include "properties/edits.hpp"
 
@@ -76,7 +77,7 @@ class Diagnosis {
   void find_needs() {
     for (const Feature feature : finding_.needs.members()) {
       Case without = case_;
-      remove_feature(without, feature);
+      remove_feature(without, feature, worker_.subject().contract);
       if (!can_run(without) || features_used(without).has(feature)) continue;
       const Outcome outcome = worker_.run(without);
       const bool same = outcome.failed_with(finding_.failure.fault) ||

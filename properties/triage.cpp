@@ -6,7 +6,7 @@
 
 #include "problem/error.hpp"
 #include "problem/features_used.hpp"
-#include "properties/edits.hpp"
+#include "properties/conform.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -60,7 +60,7 @@ Finding* Triage::explain_by_earlier(FailingCase& failing) {
     bool explained = true;
     for (const Feature feature : finding.needs.members()) {
       Case without = failing.c;
-      remove_feature(without, feature);
+      remove_feature(without, feature, contract);
       if (!is_valid(without) || breach(contract, without) || features_used(without).has(feature)) continue;
       tried = true;
       const Outcome outcome = worker_.run(without, kSearchPatience);

@@ -130,6 +130,16 @@ std::string contract(const std::string& more_features, const std::string& fields
   return paged_contract(kFeatures + (more_features.empty() ? "" : ", " + more_features), fields);
 }
 
+std::string tensor_core_contract(const std::string& more_features, const std::string& fields) {
+  constexpr const char* kServing = R"(
+      "cache_layouts": ["PSHD", "PHSD", "2PSHD", "P2SHD", "P2HSD", "PSH2D", "PHS2D"],
+      "fp8_head_dims": {"multiple_of": 16, "max": 128},
+      "apart": [["fp8_kv", "mla"], ["fp8_kv", "mla_absorbed"]], )";
+  const std::string features = R"("v_head_size", "chunk", "tree", "descale_per_head", "mla")";
+  return contract(features + (more_features.empty() ? "" : ", " + more_features),
+                  std::string(kTensorCoreFields) + kServing + fields);
+}
+
 AttnfuzzSubject subject(const char* name, const char* summary, const std::string& contract,
                         decltype(AttnfuzzSubject::run) run) {
   return {.abi_major = ATTNFUZZ_ABI_MAJOR,

@@ -28,6 +28,9 @@ std::string contract(const std::string& more_features, const std::string& fields
 inline constexpr const char* kTensorCoreFields =
     R"("dtypes": ["fp16", "bf16"], "head_dims": {"multiple_of": 8, "max": 128}, )";
 
+/// The same for `prefill`, `decode` and what is made of them.
+std::string tensor_core_contract(const std::string& more_features, const std::string& fields);
+
 /// A subject on this build's device. The strings must outlive it.
 AttnfuzzSubject subject(const char* name, const char* summary, const std::string& contract,
                         decltype(AttnfuzzSubject::run) run);

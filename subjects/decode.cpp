@@ -28,7 +28,7 @@ AttnfuzzSubject with_workspace(AttnfuzzSubject subject) {
 
 const AttnfuzzSubject* decode() {
   static const std::string text =
-      contract(R"("splits")", kTensorCoreFields + std::string(R"("bitwise": ["page_order", "layout"])"));
+      tensor_core_contract(R"("splits", "mla_absorbed")", R"("bitwise": ["page_order", "layout"])");
   static const AttnfuzzSubject entry = with_workspace<kernels::workspace_size>(subject(
       "decode", "the split-KV kernel for few rows per request, with its merge", text, run<kernels::decode>));
   return &entry;
@@ -36,7 +36,7 @@ const AttnfuzzSubject* decode() {
 
 const AttnfuzzSubject* decode_invariant() {
   static const std::string text =
-      contract("", kTensorCoreFields + std::string(R"("bitwise": ["page_order", "layout", "batch"])"));
+      tensor_core_contract(R"("mla_absorbed")", R"("bitwise": ["page_order", "layout", "batch"])");
   static const AttnfuzzSubject entry = with_workspace<invariant_workspace>(
       subject("decode-invariant", "decode, with the same bits for a request in any batch", text,
               run<invariant_decode>));

@@ -5,8 +5,7 @@ namespace attnfuzz::subjects {
 namespace {
 
 const std::string& prefill_contract() {
-  static const std::string text =
-      contract("", kTensorCoreFields + std::string(R"("bitwise": ["page_order", "layout", "batch"])"));
+  static const std::string text = tensor_core_contract("", R"("bitwise": ["page_order", "layout", "batch"])");
   return text;
 }
 
