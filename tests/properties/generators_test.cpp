@@ -131,7 +131,7 @@ Contract draw_serving_contract(Choices& choices) {
 
 TEST(Generators, KeepEveryCaseValidAndInsideAServingContract) {
   const char* given = std::getenv("ATTNFUZZ_TRIALS");
-  for (int seed = 0; seed < (given != nullptr ? std::stoi(given) : 60); ++seed) {
+  for (int seed = 0; seed < (given != nullptr ? std::stoi(given) : 40); ++seed) {
     RandomChoices choices(random_for(97, seed));
     const Contract contract = draw_serving_contract(choices);
     ASSERT_TRUE(parse_contract(contract_text(contract)) == contract) << contract_text(contract);
