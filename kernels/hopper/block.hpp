@@ -60,9 +60,10 @@ struct Shared {
   Keys k[S::kStages];
   Keys v[S::kStages];
   Work work[2];
-  Row rows[2][S::kRows];
-  int64_t q_offsets[2][S::kRows];
-  int64_t out_offsets[2][S::kRows];
+  // Also of the tile after those, so that its Q can be loaded as soon as there is room.
+  Row rows[3][S::kRows];
+  int64_t q_offsets[3][S::kRows];
+  int64_t out_offsets[3][S::kRows];
 
   Ring<2, kWarpSize> work_ring;
   Barrier q_loaded[2];

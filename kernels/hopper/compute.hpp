@@ -38,7 +38,7 @@ class Warpgroup {
   /// Takes a tile whose first scores are there, and starts those of the next, so that they are made while
   /// this one is stored. After the last tile the loaders announce stale Q and K, whose scores nobody reads.
   SIMT_DEVICE void attend(unsigned turn, const Work& work) {
-    LaneRows<S> rows(parameters_, shared_.rows[turn % 2] + first_row_, lane_);
+    LaneRows<S> rows(parameters_, shared_.rows[turn % 3] + first_row_, lane_);
 #pragma unroll 1
     for (int first = work.first_key();; first += kKeys) {
       rows.weigh(scores_, first);
@@ -57,7 +57,7 @@ class Warpgroup {
       if (is_last) break;
       finish_scores();
     }
-    rows.store(shared_.q[turn % 2], shared_.out_offsets[turn % 2], first_row_, work.tile.rows - first_row_);
+    rows.store(shared_.q[turn % 2], shared_.out_offsets[turn % 3], first_row_, work.tile.rows - first_row_);
     shared_.work_ring.give_back(turn);
   }
 

@@ -27,7 +27,7 @@ SIMT_DEVICE void load_queries(const Arguments& args, Shared<S>& shared, int lane
 #pragma unroll 8
     for (int i = 0; i < S::kRows; i += piece.kLinesAtOnce) {
       const int line = i + piece.line;
-      simt::copy_async(shared.q[turn % 2].at(line, piece.column), q + shared.q_offsets[turn % 2][line],
+      simt::copy_async(shared.q[turn % 2].at(line, piece.column), q + shared.q_offsets[turn % 3][line],
                        line < rows && piece.column < args.qk_size);
     }
     finish_copies();

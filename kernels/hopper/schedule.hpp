@@ -39,15 +39,17 @@ SIMT_DEVICE void schedule(const Parameters& parameters, Shared<S>& shared, int l
       if (place >= call.slots * call.args.kv_heads) break;
       tile = find_tile<S::kRows>(call, tile_at(parameters, place));
     }
-    shared.work_ring.wait_for_room(turn);
-    if (lane == 0) shared.work[turn % 2] = {tile, tile.rows == 0 ? Span{} : keys_of(call, tile)};
+    // The last turn's wait has shown that these are free.
 #pragma unroll 1
     for (int i = lane; i < S::kRows; i += kWarpSize) {
       const Row row = row_of(call, tile, i);
-      shared.rows[turn % 2][i] = row;
-      shared.q_offsets[turn % 2][i] = offset_of(call.args.q, row.token, row.head);
-      shared.out_offsets[turn % 2][i] = offset_of(call.args.out, row.token, row.head);
+      shared.rows[turn % 3][i] = row;
+      shared.q_offsets[turn % 3][i] = offset_of(call.args.q, row.token, row.head);
+      shared.out_offsets[turn % 3][i] = offset_of(call.args.out, row.token, row.head);
     }
+    const Span keys = tile.rows == 0 ? Span{} : keys_of(call, tile);
+    shared.work_ring.wait_for_room(turn);
+    if (lane == 0) shared.work[turn % 2] = {tile, keys};
     shared.work_ring.filled[turn % 2].arrive();
     if (tile.rows == 0) return;
   }

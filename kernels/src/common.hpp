@@ -76,9 +76,10 @@ SIMT_DEVICE float load(Dtype dtype, const void* data, int64_t offset) {
   return static_cast<const float*>(data)[offset];
 }
 
-/// Of Q, K or V, which alone may be FP8.
+/// Of Q, K or V, which alone may be FP8. Loops over K and V are quicker if they know whether it is.
+template <bool kMayBeFp8 = true>
 SIMT_DEVICE float load_input(Dtype dtype, const void* data, int64_t offset) {
-  if (!is_fp8(dtype)) return load(dtype, data, offset);
+  if (!kMayBeFp8 || !is_fp8(dtype)) return load(dtype, data, offset);
   return simt::to_float(fp8_format(dtype), static_cast<const std::uint8_t*>(data)[offset]);
 }
 

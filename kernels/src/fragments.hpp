@@ -1,23 +1,23 @@
 // From shared memory to the operands of mma, which are of Q's type whatever K and V are stored as.
 //
 // ldmatrix moves 16 bits at a time, so it gives a lane FP8 columns other than those that mma expects. They
-// stay where they are: the columns of Q are taken in the same order as K's, and the output's come in that of
-// V's.
+// stay where they are: Q is staged in the same order as K's, and the output's columns come in that of V's.
 #pragma once
 
 #include "staging.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-/// Calls `stage` with the format of K and V, if they are FP8, as a constant. Its conversions then need no
-/// branch, and the GPU can overlap them with products.
+/// Calls `stage` with the format of K and V, if they are FP8. The GPU gets a copy of it for each, where
+/// conversions need no branch and so can overlap with products.
 template <class S, class Stage>
 SIMT_DEVICE void with_format(const Call& call, Stage stage) {
-  if (S::kFp8 && call.kv_dtype == Dtype::e5m2) {
-    stage(simt::Fp8::e5m2);
-  } else {
-    stage(simt::Fp8::e4m3);
-  }
+#ifdef ATTNFUZZ_SIMT_CPU
+  stage(fp8_format(call.kv_dtype));
+#else
+  if (S::kFp8 && call.kv_dtype == Dtype::e5m2) return stage(simt::Fp8::e5m2);
+  stage(simt::Fp8::e4m3);
+#endif
 }
 
 /// Adds to `dots` the products of 16 columns, from `first.column + column` on, of the warp's rows and all
@@ -26,17 +26,10 @@ template <class Element, class S, class Dots>
 SIMT_DEVICE void multiply_columns(Staging<S>& staging, simt::Fp8 format, int lane, Place first, int column,
                                   Dots& dots) {
   uint32_t q_fragments[S::kWarpRows / 16][4];
+  simt::load_matrices(q_fragments, [&](int m) {
+    return staging.q.at({first.line + lane % 16, first.column + lane / 16 * 8}, 16 * m, column);
+  });
   if constexpr (S::kFp8) {
-    struct alignas(8) Words {
-      uint32_t of[2];
-    };
-    SIMT_UNROLL
-    for (int i = 0; i < S::kWarpRows / 8; ++i) {
-      const auto words =
-          simt::load_vector<Words>(staging.q.at({first.line + lane / 4, lane % 4 * 4}, 8 * i, column));
-      q_fragments[i / 2][i % 2] = words.of[0];
-      q_fragments[i / 2][i % 2 + 2] = words.of[1];
-    }
     uint32_t packed[S::kKeys / 32][4];
     uint32_t k_fragments[S::kKeys / 8][2];
     simt::load_matrices(packed, [&](int n) { return staging.k.at({lane, 0}, 32 * n, column); });
@@ -44,9 +37,6 @@ SIMT_DEVICE void multiply_columns(Staging<S>& staging, simt::Fp8 format, int lan
     simt::mma<Element>(dots, q_fragments, k_fragments);
   } else {
     uint32_t k_fragments[S::kKeys / 16][4];
-    simt::load_matrices(q_fragments, [&](int m) {
-      return staging.q.at({first.line + lane % 16, first.column + lane / 16 * 8}, 16 * m, column);
-    });
     simt::load_matrices(k_fragments, [&](int n) {
       return staging.k.at({lane / 16 * 8 + lane % 8, first.column + lane / 8 % 2 * 8}, 16 * n, column);
     });

@@ -19,20 +19,13 @@ SIMT_DEVICE void describe_rows(const Call& call, const Tile& tile, Span keys, in
   staging.rows[thread] = row;
 }
 
-/// For a tile of one warp, which may have started two loads.
-SIMT_DEVICE void wait_for_older_load(bool has_newer) {
-  if (!has_newer) simt::commit_copies();
-  simt::wait_copies<1>();
-  simt::sync_warp();
-}
-
 /// V loads while K is multiplied and the next K while V is, so each needs one buffer, and the barrier that
 /// publishes one also frees the other. A warp skips the steps in which its rows see no key. kLean leaves out
 /// the branches for that and for a tree mask.
 template <class Element, bool kLean, class S>
-SIMT_DEVICE void step_through_keys(const Call& call, Span keys, int thread, Staging<S>& staging,
-                                   WarpRows<S>& warp) {
-  static_assert(!S::kLoadsOverlap || S::kThreads == kWarpSize);
+SIMT_STAGE void step_through_keys(const Call& call, Span keys, int thread, Staging<S>& staging,
+                                  WarpRows<S>& warp) {
+  static_assert(!S::kHurried || S::kThreads == kWarpSize);
   const Arguments& args = call.args;
   constexpr bool kMayIdle = !kLean && S::kRows > S::kWarpRows;
   const Span seen_by_any = warp.keys_seen_by_any();
@@ -43,15 +36,17 @@ SIMT_DEVICE void step_through_keys(const Call& call, Span keys, int thread, Stag
     const bool active = !kMayIdle || (first < seen_by_any.end && next > seen_by_any.begin);
     typename WarpRows<S>::Scores scores = {};
 
-    if (!S::kLoadsOverlap) simt::wait_copies();
-    simt::sync_block();
+    simt::wait_copies();
+    S::kHurried ? simt::sync_warp() : simt::sync_block();
     start_loading_keys<S>(staging.addresses[turn].v, args.v_size, thread, staging.v);
-    if (next < keys.end) locate_keys(args, staging.tile, next, keys.end, thread, staging.addresses[turn ^ 1]);
-    if (S::kLoadsOverlap) wait_for_older_load(true);
+    KeyFinder<S> finder(thread);
+    if (next < keys.end) finder.look_up(args, staging.tile, next, keys.end);
+    if (!S::kHurried && next < keys.end) finder.publish(args, staging.tile, staging.addresses[turn ^ 1]);
     if (active) warp.template multiply_keys<Element>(call, scores);
+    if (S::kHurried && next < keys.end) finder.publish(args, staging.tile, staging.addresses[turn ^ 1]);
 
-    if (!S::kLoadsOverlap) simt::wait_copies();
-    simt::sync_block();
+    simt::wait_copies();
+    S::kHurried ? simt::sync_warp() : simt::sync_block();
     if (next < keys.end)
       start_loading_keys<S>(staging.addresses[turn ^ 1].k, args.qk_size, thread, staging.k);
     if (active) {
@@ -59,7 +54,6 @@ SIMT_DEVICE void step_through_keys(const Call& call, Span keys, int thread, Stag
       warp.score(call.scoring, first, first >= seen_by_all.begin && next <= seen_by_all.end, scores);
       if (!kLean && args.tree_mask.data != nullptr) warp.mask_by_tree(args.tree_mask, first, scores);
       warp.softmax(scores);
-      if (S::kLoadsOverlap) wait_for_older_load(next < keys.end);
       warp.template accumulate_values<Element>(call, scores);
     }
   }
@@ -84,8 +78,9 @@ SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int threa
   if (has_keys) locate_keys(call.args, tile, keys.begin, keys.end, thread, staging.addresses[0]);
   simt::sync_block();
   if (!has_keys) return;
-  start_loading_queries(call.args, thread, staging);
+  if constexpr (!S::kFp8) start_loading_queries(call.args, thread, staging);
   start_loading_keys<S>(staging.addresses[0].k, call.args.qk_size, thread, staging.k);
+  if constexpr (S::kFp8) load_queries_for_fp8(call.args, thread, staging);
   if constexpr (S::kHasLeanLoop) {
     if (tile.rows > S::kRows - S::kWarpRows && call.args.tree_mask.data == nullptr)
       return run_loop<true>(call, keys, thread, staging, warp);

@@ -91,7 +91,8 @@ SIMT_DEVICE Sums add_up(int first, int end, int step, Part part) {
     for (const Sums& term : terms) total.mass.top = simt::larger(total.mass.top, term.mass.top);
     SIMT_UNROLL
     for (const Sums& term : terms) {
-      const float weight = term.mass.empty() ? 0 : expf(term.mass.top - total.mass.top);
+      if (term.mass.empty()) continue;
+      const float weight = expf(term.mass.top - total.mass.top);
       total.mass.sum += weight * term.mass.sum;
       SIMT_UNROLL
       for (int i = 0; i < kLaneColumns; ++i) total.values[i] += weight * term.values[i];

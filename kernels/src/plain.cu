@@ -58,6 +58,7 @@ SIMT_DEVICE void load_queries(const Call& call, const Tile& tile, int thread, Sh
   }
 }
 
+template <bool kFp8>
 SIMT_DEVICE void score_key(const Call& call, const Tile& tile, int key, int slot, Shared& shared) {
   const Arguments& args = call.args;
   const KeyOffsets offsets = locate_key(args, tile, key);
@@ -68,7 +69,8 @@ SIMT_DEVICE void score_key(const Call& call, const Tile& tile, int key, int slot
   for (int first = 0; first < args.qk_size; first += group) {
     const int64_t start = offsets.k + first / group * args.k_group_stride;
     for (int column = first; column < lesser(first + group, args.qk_size); ++column) {
-      const float k = load_input(call.kv_dtype, args.k.data, start + (column - first) * args.k.column_stride);
+      const float k =
+          load_input<kFp8>(call.kv_dtype, args.k.data, start + (column - first) * args.k.column_stride);
       SIMT_UNROLL
       for (int row = 0; row < kRows; ++row) dots[row] += shared.q[column][row] * k;
     }
@@ -100,12 +102,13 @@ SIMT_DEVICE void softmax_row(int row, int keys, Shared& shared) {
   shared.maximum[row] = maximum;
 }
 
+template <bool kFp8>
 SIMT_DEVICE void accumulate_column(const Call& call, int column, int keys, Shared& shared) {
   const Input& values = call.args.v;
   float sums[kRows] = {};
   for (int slot = 0; slot < keys; ++slot) {
     const float v =
-        load_input(call.kv_dtype, values.data, shared.v_offsets[slot] + column * values.column_stride);
+        load_input<kFp8>(call.kv_dtype, values.data, shared.v_offsets[slot] + column * values.column_stride);
     SIMT_UNROLL
     for (int row = 0; row < kRows; ++row) sums[row] += shared.weights[slot][row] * v;
   }
@@ -127,7 +130,9 @@ SIMT_DEVICE void store_row(const Arguments& args, float v_descale, int row, int 
   if (thread == 0 && args.lse.data != nullptr) element_of(args.lse, token, head) = normalizer.lse;
 }
 
-SIMT_KERNEL(kThreads, 1) void plain_kernel(SIMT_CONSTANT(Call) call, int64_t first_block) {
+template <bool kFp8>
+SIMT_KERNEL(kThreads, 1)
+void plain_kernel(SIMT_CONSTANT(Call) call, int64_t first_block) {
   const Tile tile = find_tile<kRows>(call, first_block + simt::block_index().x);
   if (tile.rows == 0) return;
   Shared& shared = *simt::shared_memory<Shared>();
@@ -142,12 +147,12 @@ SIMT_KERNEL(kThreads, 1) void plain_kernel(SIMT_CONSTANT(Call) call, int64_t fir
   const Span span = keys_of(call, tile);
   for (int first = span.begin; first < span.end; first += kKeys) {
     const int keys = lesser(kKeys, span.end - first);
-    if (thread < keys) score_key(call, tile, first + thread, thread, shared);
+    if (thread < keys) score_key<kFp8>(call, tile, first + thread, thread, shared);
     simt::sync_block();
     if (thread < kRows) softmax_row(thread, keys, shared);
     simt::sync_block();
     for (int column = thread; column < call.args.v_size; column += kThreads)
-      accumulate_column(call, column, keys, shared);
+      accumulate_column<kFp8>(call, column, keys, shared);
     simt::sync_block();
   }
   const float v_descale = v_descale_of(call.args, tile);
@@ -162,7 +167,8 @@ Status plain(const Arguments& arguments) {
   if (Status status = check(arguments); !status.ok() || has_no_rows(arguments)) return status;
   const Call call = call_of(arguments, kRows);
   const Blocks blocks{call.tiles(), kThreads, shared_bytes(arguments.qk_size, arguments.v_size)};
-  return launch_blocks(plain_kernel, blocks, arguments.stream, call);
+  return launch_blocks(is_fp8(call.kv_dtype) ? plain_kernel<true> : plain_kernel<false>, blocks,
+                       arguments.stream, call);
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END

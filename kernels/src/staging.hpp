@@ -39,9 +39,9 @@ struct Shape {
       kLimit == Limit::memory && !kWide ? simt::Reuse::none : simt::Reuse::likely;
   static constexpr bool kSwizzled = kLimit == Limit::memory;
   static constexpr bool kSpareRegisters = kLimit == Limit::memory;
-  /// Converting FP8 takes nearly as long as loading it. So a buffer is refilled as soon as it is free, even
-  /// if the other is not yet full.
-  static constexpr bool kLoadsOverlap = kLimit == Limit::memory && kFp8;
+  /// Converting FP8 takes about as long as loading it, so such a warp has no time to wait for the table or
+  /// for others.
+  static constexpr bool kHurried = kLimit == Limit::memory && kFp8;
   /// A second copy of the main loop is worth its compile time only for the commonest calls.
   static constexpr bool kHasLeanLoop = kLimit == Limit::arithmetic && !kFp8 && kQkColumns == kVColumns;
 
@@ -141,20 +141,48 @@ SIMT_DEVICE bool skips_panel(int first_column, int head_size) {
   return S::kWide && first_column >= head_size;
 }
 
-/// Slots past `end` repeat the last key. The mask gives them no weight, and unlike whatever follows that key
-/// in memory it is sure to be finite.
+/// The keys of a step that one thread locates. The table's answers are not needed until `publish`.
+template <class S>
+class KeyFinder {
+ public:
+  SIMT_DEVICE explicit KeyFinder(int thread) : thread_(thread) {}
+
+  /// Lines past `end` repeat the last key. The mask gives them no weight, and unlike whatever follows that
+  /// key in memory it is sure to be finite.
+  SIMT_STAGE void look_up(const Arguments& args, const Tile& tile, int first, int end) {
+    if (thread_ >= S::kKeys) return;
+    SIMT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      slots_[i] = look_up_key(args, tile, lesser(first + line(i), end - 1));
+    }
+  }
+
+  SIMT_STAGE void publish(const Arguments& args, const Tile& tile, KeyAddresses<S>& addresses) const {
+    using Stored = typename S::Stored;
+    if (thread_ >= S::kKeys) return;
+    SIMT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const KeyOffsets offsets = offsets_of(args, tile, slots_[i]);
+      addresses.k[line(i)] = static_cast<const Stored*>(args.k.data) + offsets.k;
+      addresses.v[line(i)] = static_cast<const Stored*>(args.v.data) + offsets.v;
+    }
+  }
+
+ private:
+  static constexpr int kCount = divide_up(S::kKeys, S::kThreads);
+
+  SIMT_DEVICE int line(int i) const { return i * S::kThreads + thread_; }
+
+  int thread_;
+  KeySlot slots_[kCount] = {};
+};
+
 template <class S>
 SIMT_DEVICE void locate_keys(const Arguments& args, const Tile& tile, int first, int end, int thread,
                              KeyAddresses<S>& addresses) {
-  using Stored = typename S::Stored;
-  SIMT_UNROLL
-  for (int turn = 0; turn < divide_up(S::kKeys, S::kThreads); ++turn) {
-    const int slot = turn * S::kThreads + thread;
-    if (S::kThreads > S::kKeys && slot >= S::kKeys) return;
-    const KeyOffsets offsets = locate_key(args, tile, lesser(first + slot, end - 1));
-    addresses.k[slot] = static_cast<const Stored*>(args.k.data) + offsets.k;
-    addresses.v[slot] = static_cast<const Stored*>(args.v.data) + offsets.v;
-  }
+  KeyFinder<S> finder(thread);
+  finder.look_up(args, tile, first, end);
+  finder.publish(args, tile, addresses);
 }
 
 template <class S, class T, int kColumns>
@@ -198,6 +226,33 @@ SIMT_DEVICE void start_loading_queries(const Arguments& args, int thread, Stagin
       simt::copy_async(staging.q.at({line, column}),
                        static_cast<const Bits16*>(args.q.data) + offset + column,
                        line < rows && column < args.qk_size);
+    }
+  }
+}
+
+/// ldmatrix gives a lane the FP8 columns 4i to 4i + 3 of K, where mma expects 2i, 2i + 1, 2i + 8 and 2i + 9.
+/// A dot product has no order, so Q's columns are moved to match.
+template <class S>
+SIMT_DEVICE void load_queries_for_fp8(const Arguments& args, int thread, Staging<S>& staging) {
+  constexpr int kPerLine = S::kQkColumns / 16;
+  const int column = thread % kPerLine * 16;
+  const int first_line = thread / kPerLine;
+  SIMT_UNROLL
+  for (int lines = 0; lines < S::kRows; lines += S::kThreads / kPerLine) {
+    const int line = first_line + lines;
+    simt::Bytes16 low{};
+    simt::Bytes16 high{};
+    if (line < staging.tile.rows && column < args.qk_size) {
+      const Row& row = staging.rows[line];
+      const Bits16* source =
+          static_cast<const Bits16*>(args.q.data) + offset_of(args.q, row.token, row.head) + column;
+      low = simt::load_vector<simt::Bytes16>(source);
+      high = simt::load_vector<simt::Bytes16>(source + 8);
+    }
+    SIMT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      simt::store_vector(staging.q.at({line, column + 8 * i}),
+                         simt::Bytes16{{low.words[i], low.words[i + 2], high.words[i], high.words[i + 2]}});
     }
   }
 }

@@ -149,16 +149,28 @@ struct KeyOffsets {
   int64_t v;
 };
 
-SIMT_DEVICE KeyOffsets locate_key(const Arguments& args, const Tile& tile, int key) {
+/// Packed keys all lie on page 0.
+struct KeySlot {
+  int page;
+  int token;
+};
+
+SIMT_DEVICE KeySlot look_up_key(const Arguments& args, const Tile& tile, int key) {
   const BlockTable& table = args.block_table;
-  int64_t page = 0;
-  int64_t token = int64_t{tile.first_key} + key;
-  if (table.page_size != 0) {
-    page = table.data[tile.request * table.request_stride + key / table.page_size * table.entry_stride];
-    token = key % table.page_size;
-  }
-  return {page * args.k.page_stride + offset_of(args.k, token, tile.kv_head),
-          page * args.v.page_stride + offset_of(args.v, token, tile.kv_head)};
+  if (table.page_size == 0) return {0, tile.first_key + key};
+  const int page =
+      table.data[tile.request * table.request_stride + key / table.page_size * table.entry_stride];
+  return {page, key % table.page_size};
+}
+
+SIMT_DEVICE KeyOffsets offsets_of(const Arguments& args, const Tile& tile, KeySlot slot) {
+  const int64_t page = slot.page;
+  return {page * args.k.page_stride + offset_of(args.k, slot.token, tile.kv_head),
+          page * args.v.page_stride + offset_of(args.v, slot.token, tile.kv_head)};
+}
+
+SIMT_DEVICE KeyOffsets locate_key(const Arguments& args, const Tile& tile, int key) {
+  return offsets_of(args, tile, look_up_key(args, tile, key));
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -57,7 +57,7 @@ class WarpRows {
   }
 
   /// All warps add in the same order, so they get the same weights.
-  SIMT_DEVICE void join_dots(Scores& dots) const {
+  SIMT_STAGE void join_dots(Scores& dots) const {
     static_assert(S::kRows == 16);
     SIMT_UNROLL
     for (int part = 0; part < S::kWarpsPerRow; ++part) {
@@ -71,7 +71,7 @@ class WarpRows {
   }
 
   /// Turns dot products into scores. `unmasked` says that every row sees every key of the step.
-  SIMT_DEVICE void score(const Scoring& scoring, int first_key, bool unmasked, Scores& scores) const {
+  SIMT_STAGE void score(const Scoring& scoring, int first_key, bool unmasked, Scores& scores) const {
     if (unmasked && !scoring.capped && !scoring.biased) {
       SIMT_UNROLL
       for (int r = 0; r < kLaneRows; ++r) {
@@ -91,7 +91,7 @@ class WarpRows {
   }
 
   /// Scores can be indexed only by constants, so a small loop first gathers a bit for each.
-  SIMT_DEVICE void mask_by_tree(const TreeMask& mask, int first_key, Scores& scores) const {
+  SIMT_STAGE void mask_by_tree(const TreeMask& mask, int first_key, Scores& scores) const {
     std::uint64_t hidden = 0;
     SIMT_KEEP_LOOP
     for (int r = 0; r < kLaneRows; ++r) {

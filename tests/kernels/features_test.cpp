@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "attention_fixtures.hpp"
+#include "attnfuzz/kernels/mixed.hpp"
 #include "fp8_codes.hpp"
 
 namespace attnfuzz::kernels::testing {
@@ -165,6 +166,19 @@ TEST_P(OneKernel, PlainTakesFp8AndGroupedColumnsOfK) {
                                               .k_column_group = 8}));
     }
   }
+}
+
+TEST(Mixed, GivesEachRunItsOwnDescalesAndTreeMasks) {
+  const Batch batch(cpu_back_end(), {.requests = {{1, 30}, {6, 20}, {1, 9}},
+                                     .heads = {4, 2, 16, 16},
+                                     .padding = 0,
+                                     .kv_fp8 = kE4m3,
+                                     .descales = true,
+                                     .tree = true});
+  const auto plan = plan_mixed(std::array{0, 1, 7, 8}, std::array{30, 20, 9});
+  ASSERT_EQ(plan.value.runs.size(), 3);
+  ASSERT_EQ(mixed(batch.arguments, plan.value).reason, "");
+  EXPECT_TRUE(batch.is_right());
 }
 
 }  // namespace

@@ -26,6 +26,8 @@
 #define SIMT_UNROLL
 /// Precedes one that is not worth the code, or the registers, of unrolling.
 #define SIMT_KEEP_LOOP
+/// In place of SIMT_DEVICE, for a large function with several callers. The CPU compiles it only once.
+#define SIMT_STAGE __attribute__((noinline, flatten)) inline
 
 namespace attnfuzz::simt::inline on_cpu {
 

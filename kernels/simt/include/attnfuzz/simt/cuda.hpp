@@ -15,6 +15,7 @@
 #define SIMT_HOST_DEVICE __host__ __device__ __forceinline__
 #define SIMT_UNROLL _Pragma("unroll")
 #define SIMT_KEEP_LOOP _Pragma("unroll 1")
+#define SIMT_STAGE SIMT_DEVICE
 
 // NOLINTNEXTLINE(modernize-concat-nested-namespaces): device code may be compiled as C++17.
 namespace attnfuzz::simt {

@@ -43,7 +43,8 @@ const std::array<T, 256>& widened_codes(Fp8 format) {
 
 /// Turns each word of four FP8 values, as `load_matrices` gives them, into two words of two T.
 template <class T, Pairs kPairs, int kCount>
-void widen(std::uint32_t (&wide)[4 * kCount][2], const std::uint32_t (&packed)[kCount][4], Fp8 format) {
+SIMT_STAGE void widen(std::uint32_t (&wide)[4 * kCount][2], const std::uint32_t (&packed)[kCount][4],
+                      Fp8 format) {
   const std::array<T, 256>& codes = detail::widened_codes<T>(format);
   for (int i = 0; i < 4 * kCount; ++i) {
     const auto byte = [&](unsigned n) -> std::uint32_t {
