@@ -218,10 +218,10 @@ void Batch::describe_options() {
 }
 
 void Batch::describe_descales() {
-  std::vector<float> descales;
   const int heads = arguments.kv_heads;
-  for (int i = 0; i < arguments.batch * heads * 3; ++i)
-    descales.push_back(descale_of(i % 3, i / 3 / heads, i / 3 % heads));
+  const int count = arguments.batch * heads * 3;
+  std::vector<float> descales(count);
+  for (int i = 0; i < count; ++i) descales[i] = descale_of(i % 3, i / 3 / heads, i / 3 % heads);
   device_descales_ = {back_end_, descales};
   const float* data = device_descales_.data();
   for (Descale* descale : {&arguments.q_descale, &arguments.k_descale, &arguments.v_descale})
