@@ -33,8 +33,8 @@ struct Scenario {
   int num_splits = 0;
   bool batch_invariant = false;
 
-  std::optional<Dtype> kv_fp8;
-  std::optional<Dtype> q_fp8;
+  std::optional<kernels::Dtype> kv_fp8;
+  std::optional<kernels::Dtype> q_fp8;
   bool descales = false;  ///< Of Q, K and V, by request and KV head.
   int chunk = 0;
   bool tree = false;  ///< A mask that hides a third of the keys, and all from each request's second row.
@@ -62,7 +62,7 @@ class Batch {
   struct Array {
     std::vector<std::byte> bytes;
     TensorView strides;
-    std::optional<Dtype> fp8;  ///< The type on the device, which holds every value exactly.
+    std::optional<kernels::Dtype> fp8;  ///< The type on the device, which holds every value exactly.
 
     TensorView from(std::int64_t token) const;
     void set(std::int64_t token, int head, int column, float value);

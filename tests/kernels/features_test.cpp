@@ -9,8 +9,8 @@
 namespace attnfuzz::kernels::testing {
 namespace {
 
-constexpr auto kE4m3 = Dtype::e4m3;
-constexpr auto kE5m2 = Dtype::e5m2;
+constexpr auto kE4m3 = kernels::Dtype::e4m3;
+constexpr auto kE5m2 = kernels::Dtype::e5m2;
 constexpr std::array kHalfTypes{attnfuzz::Dtype::fp16, attnfuzz::Dtype::bf16};
 
 TEST_P(Attention, Chunks) {
@@ -58,7 +58,7 @@ TEST_P(Attention, Descales) {
 
 TEST_P(Attention, Fp8Caches) {
   for (const attnfuzz::Dtype dtype : kHalfTypes) {
-    for (const Dtype fp8 : {kE4m3, kE5m2}) {
+    for (const kernels::Dtype fp8 : {kE4m3, kE5m2}) {
       EXPECT_TRUE(is_right({.requests = {{19, 140}},
                             .heads = {2, 1, 128, 128},
                             .dtype = dtype,
@@ -79,7 +79,7 @@ TEST_P(Attention, Fp8Caches) {
 /// Each request has one key, whose V holds codes and so is its output.
 TEST_P(Attention, EveryFp8CodeIsConvertedExactly) {
   for (const attnfuzz::Dtype dtype : kHalfTypes) {
-    for (const Dtype fp8 : {kE4m3, kE5m2}) {
+    for (const kernels::Dtype fp8 : {kE4m3, kE5m2}) {
       const Batch batch(back_end(), {.requests = {{1, 1}, {1, 1}},
                                      .heads = {1, 1, 16, 128},
                                      .dtype = dtype,

@@ -8,8 +8,8 @@
 
 namespace attnfuzz::kernels::testing {
 
-inline float fp8_value(Dtype dtype, int code) {
-  const bool e4m3 = dtype == Dtype::e4m3;
+inline float fp8_value(kernels::Dtype dtype, int code) {
+  const bool e4m3 = dtype == kernels::Dtype::e4m3;
   const int steps = e4m3 ? 8 : 4;
   const int exponent = code % 128 / steps;
   const int fraction = code % steps;
@@ -21,14 +21,15 @@ inline float fp8_value(Dtype dtype, int code) {
 }
 
 /// Rounds towards zero.
-inline int fp8_code(Dtype dtype, float value) {
+inline int fp8_code(kernels::Dtype dtype, float value) {
   if (std::isnan(value)) return 0xff;
   static const auto magnitudes = [] {
     std::array<float, 256> all{};
-    for (int i = 0; i < 256; ++i) all[i] = fp8_value(i < 128 ? Dtype::e4m3 : Dtype::e5m2, i % 128);
+    for (int i = 0; i < 256; ++i)
+      all[i] = fp8_value(i < 128 ? kernels::Dtype::e4m3 : kernels::Dtype::e5m2, i % 128);
     return all;
   }();
-  const float* own = &magnitudes[dtype == Dtype::e4m3 ? 0 : 128];
+  const float* own = &magnitudes[dtype == kernels::Dtype::e4m3 ? 0 : 128];
   const float magnitude = std::fabs(value);
   int code = 0;
   for (int bit = 64; bit > 0; bit /= 2) {

@@ -17,7 +17,8 @@ struct Mistake {
   void (*make)(Arguments&);
 };
 
-void expect_refusals(Kernel kernel, const std::vector<Mistake>& mistakes, std::optional<Dtype> kv_fp8 = {}) {
+void expect_refusals(Kernel kernel, const std::vector<Mistake>& mistakes,
+                     std::optional<kernels::Dtype> kv_fp8 = {}) {
   const Batch batch(cpu_back_end(), {.page_size = 16, .padding = 16, .num_splits = 2, .kv_fp8 = kv_fp8});
   const auto untouched = batch.bits_of(0);
   for (const Mistake& mistake : mistakes) {
@@ -84,7 +85,7 @@ TEST(Refusals, OfFp8OnTensorCores) {
       {"v_size is not a multiple of 16", [](Arguments& a) { a.v_size = 24; }},
       {"k has a token_stride that is not a multiple of 16", [](Arguments& a) { a.k.token_stride += 8; }},
   };
-  for (const Kernel kernel : {prefill, decode}) expect_refusals(kernel, mistakes, Dtype::e5m2);
+  for (const Kernel kernel : {prefill, decode}) expect_refusals(kernel, mistakes, kernels::Dtype::e5m2);
 }
 
 TEST(Refusals, OfPrefillsHeads) {
