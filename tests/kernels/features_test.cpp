@@ -168,7 +168,7 @@ TEST_P(OneKernel, PlainTakesFp8AndGroupedColumnsOfK) {
   }
 }
 
-TEST(Mixed, GivesEachRunItsOwnDescalesAndTreeMasks) {
+TEST(MixedRuns, GetTheirOwnDescalesAndTreeMasks) {
   const Batch batch(cpu_back_end(), {.requests = {{1, 30}, {6, 20}, {1, 9}},
                                      .heads = {4, 2, 16, 16},
                                      .padding = 0,
