@@ -49,6 +49,7 @@ inline constexpr std::array kReadySubjects{
     ReadySubject{"vllm-triton-tree", "attnfuzz.ready.vllm_triton:tree", "The same with draft trees"},
     ReadySubject{"vllm-triton-fp8", "attnfuzz.ready.vllm_triton_fp8:cache", "The same over an FP8 cache, with chunks"},
     ReadySubject{"vllm-triton-fp8-q", "attnfuzz.ready.vllm_triton_fp8:with_q", "The same with Q in FP8 too"},
+    ReadySubject{"vllm-merge", "attnfuzz.ready.vllm_merge:in_triton", "vLLM's Triton merge of two partial results"},
     ReadySubject{"vllm-splitter", "attnfuzz.ready.vllm_splitter:split", "vLLM's split of a batch into decodes and prefills"},
     ReadySubject{"flashinfer-prefill", "attnfuzz.ready.flashinfer_paged:Prefill", "FlashInfer's paged prefill"},
     ReadySubject{"flashinfer-decode", "attnfuzz.ready.flashinfer_paged:Decode", "FlashInfer's paged decode"},

@@ -34,16 +34,17 @@ def kernels(name: str) -> Any:
 
 
 def launch(function: Any, call: attnfuzz.Call, **arguments: Any) -> None:
-    """Later releases also want the scales of an FP8 cache."""
+    """Later releases also want the scales of an FP8 cache, and to know whether V lies in K."""
     names = inspect.signature(function).parameters
-    scales = {"sm_scale": call.scale, "sm_scale_withk": call.scale, "k_scale": 1.0, "v_scale": 1.0}
+    offered = {"sm_scale": call.scale, "sm_scale_withk": call.scale, "k_scale": 1.0, "v_scale": 1.0}
+    offered["has_mla"] = call.v.data_ptr() == call.k.data_ptr()
     function(
         k_buffer=call.k[:, 0],
         v_buffer=call.v[:, 0],
         logit_cap=call.softcap,
         sinks=call.sinks,
         xai_temperature_len=call.temperature_len or -1,
-        **{name: value for name, value in scales.items() if name in names},
+        **{name: value for name, value in offered.items() if name in names},
         **arguments,
     )
 
@@ -94,16 +95,20 @@ def decode_absorbed(call: attnfuzz.Call) -> None:
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
 
 
+# Earlier releases widen K to Q's type, and later ones round Q to K's.
+_DECODE_ROUNDS_Q = "q.to(K_Buffer.dtype" in inspect.getsource(kernels("decode_attention"))
+
+
 @attnfuzz.subject(
     **_SERVING,
     features=[*_PLAIN_FEATURES, "splits", "mla_absorbed"],
     always=["fp8_kv"],
     max_q_len=1,
     max_splits=16,
-    arithmetic=["fp8_weights", "fp8_sums"],
+    arithmetic=["fp8_weights", "fp8_sums", *(["fp8_q"] if _DECODE_ROUNDS_Q else [])],
 )
 def decode_fp8(call: attnfuzz.Call) -> None:
-    """The same over an FP8 cache. It widens K to Q's type, but rounds the weights to V's."""
+    """The same over an FP8 cache, to whose type it rounds the weights."""
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
 
 
