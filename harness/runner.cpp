@@ -233,7 +233,8 @@ class Runner::Session {
       accuracy_.resize(index_ + 1);
       accuracy_.back() = oracle::measure_accuracy(problem, results);
     }
-    const Features used = features_used(call);
+    // To a subject that does not claim mla, 192 and 128 are head sizes like any others.
+    const Features used = features_used(call) - (Features{Feature::mla} - contract.features);
     outcome_.exercised = outcome_.exercised | (used - kMathFeatures);
     if (!outcome_.exercised.has_all(used))
       outcome_.exercised = outcome_.exercised | oracle::exercised(problem, used - outcome_.exercised);

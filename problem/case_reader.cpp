@@ -76,9 +76,11 @@ Mask read_mask(const Field& field) {
   field.expect_keys({"type", "pattern", "seed", "empty_rows", "hidden", "bias", "broadcast", "broadcasting"});
   Mask mask;
   field.read("type", mask.type);
-  field.read("pattern", mask.pattern);
-  if (mask.pattern == MaskPattern::tree)
-    field.at("pattern").refuse(R"(a tree is given as "tree", not as "mask")");
+  // The last pattern, a tree, has a key of its own.
+  constexpr auto kPatterns = names(MaskPattern{});
+  if (const auto pattern = field.find("pattern"))
+    mask.pattern =
+        static_cast<MaskPattern>(pattern->choice(std::span(kPatterns).first(kPatterns.size() - 1)));
   field.read("seed", mask.seed);
   field.read("empty_rows", mask.empty_rows);
   field.read("hidden", mask.hidden);
@@ -99,7 +101,7 @@ Mask read_tree(const Field& field) {
 Fp8 read_fp8(const Field& field) {
   field.expect_keys({"dtype", "with_q", "q_descale", "k_descale", "v_descale"});
   Fp8 fp8;
-  field.at("dtype").read(fp8.dtype);
+  fp8.dtype = field.at("dtype").choice(std::array{"e4m3", "e5m2"}) == 0 ? Dtype::e4m3 : Dtype::e5m2;
   field.read("with_q", fp8.with_q);
   for (std::size_t i = 0; i < kDescales.size(); ++i) {
     if (const auto descale = field.find(kDescaleNames[i]))

@@ -164,7 +164,6 @@ Features consistent(Features features) {
                                         {fused_kv, strides},
                                         {alibi_per_request, alibi},
                                         {right_window, window},
-                                        {expired_pages, window},
                                         {expired_pages, permuted_pages},
                                         {empty_batch, empty_requests},
                                         {fp8_qkv, fp8_kv},
@@ -173,6 +172,7 @@ Features consistent(Features features) {
                                         {cache_layout, paged}}) {
     if (!features.has(needed)) features.set(feature, false);
   }
+  if (!features.has(window) && !features.has(chunk)) features.set(expired_pages, false);
   if (!features.has(bool_mask) && !features.has(additive_mask)) features.set(broadcast_mask, false);
   if (!features.has(permuted_pages) && !features.has(strides)) features.set(far_offsets, false);
   return features;
@@ -188,7 +188,9 @@ std::optional<std::string> breach(const Contract& contract, const Case& c) {
       !missing.empty()) {
     return "\"without\" has " + missing.text();
   }
-  if (c.accuracy && !accuracy_applies(contract))
+  const bool coarse_fp8 =
+      c.accuracy && !(contract.arithmetic.steps & kFp8Steps).empty() && features_used(c).has(Feature::fp8_kv);
+  if (coarse_fp8 || (c.accuracy && !accuracy_applies(contract)))
     return "\"arithmetic\" has steps that an ideal kernel does not take";
   for (const CallGroup group : call_groups(c)) {
     const Extents extents = extents_of(group);

@@ -67,8 +67,19 @@ void read_storage(const Field& root, Contract& contract) {
   if (const auto sizes = root.find("fp8_head_dims"))
     read_sizes(*sizes, limits::kHeadSize, contract.fp8_head_dims.emplace(Sizes{.max = 256}));
   if (contract.always.has(Feature::fp8_qkv)) contract.always.set(Feature::fp8_kv);
-  if (contract.always.has_all({Feature::mla, Feature::mla_absorbed}))
-    root.at("always").refuse("no call is both mla and mla_absorbed");
+  for (const auto& [required, other] : {FeaturePair{Feature::mla, Feature::mla_absorbed},
+                                        {Feature::mla_absorbed, Feature::mla},
+                                        {Feature::append, Feature::mla_absorbed},
+                                        {Feature::mla_absorbed, Feature::append},
+                                        {Feature::top_left, Feature::tree}}) {
+    if (contract.always.has(required) && contract.has(other))
+      root.at("always").refuse(std::string("has ")
+                                   .append(name_of(required))
+                                   .append(", which no call can combine with ")
+                                   .append(name_of(other)));
+  }
+  if (contract.always.has(Feature::mla_absorbed) && contract.cache_layouts == EnumSet{CacheLayout::vllm_v0})
+    root.at("cache_layouts").refuse("has only vllm_v0, which cannot hold V inside K");
   if (!contract.has(Feature::cache_layout)) {
     contract.cache_layouts = {};
   } else if (contract.cache_layouts.empty()) {
@@ -108,6 +119,9 @@ void read_support(const Field& root, Contract& contract) {
   if (contract.unstated.has(Probed::features)) {
     contract.not_probed = without - kExpectedFeatures;
     root.read("probe", contract.also_probed);
+    if (contract.also_probed.has(Feature::cache_layout))
+      root.at("probe").refuse(R"(cannot find cache_layout: list them under "cache_layouts")");
+    contract.also_probed = contract.also_probed | (with_implied(contract.also_probed) & kOptInFeatures);
     return;
   }
   contract.features = consistent(contract.features);

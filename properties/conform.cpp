@@ -26,7 +26,7 @@ void conform_paged_lengths(Call& call, const Contract& contract) {
 void add_required_storage(Call& call, const Contract& contract) {
   const Features always = contract.always;
   if (always.has(Feature::fp8_kv) && !call.fp8) call.fp8 = Fp8{contract.fp8_dtypes.members().front()};
-  if (always.has(Feature::fp8_qkv)) call.fp8->with_q = true;
+  if (call.fp8 && needs_fp8_q(contract)) call.fp8->with_q = true;
   if (always.has(Feature::mla)) make_mla(call);
   if (always.has(Feature::mla_absorbed)) make_absorbed(contract, call);
   if (always.has(Feature::cache_layout) && call.placement.paging && !call.placement.cache) {
@@ -51,6 +51,14 @@ void conform_head_sizes(Call& call, const Contract& contract) {
 void remove_feature(Case& c, Feature feature, const Contract& contract) {
   remove_feature(c, feature);
   for (Call& call : c.calls) conform_head_sizes(call, contract);
+}
+
+bool needs_fp8_q(const Contract& contract) {
+  const auto& pairs = contract.only_with;
+  return contract.always.has(Feature::fp8_qkv) ||
+         (contract.has(Feature::fp8_qkv) &&
+          std::find(pairs.begin(), pairs.end(), FeaturePair{Feature::fp8_kv, Feature::fp8_qkv}) !=
+              pairs.end());
 }
 
 void make_mla(Call& call) {

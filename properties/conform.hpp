@@ -19,6 +19,9 @@ void conform_pairs(Call& call, const Contract& contract);
 /// Also brings head sizes that only the feature allowed back into the contract.
 void remove_feature(Case& c, Feature feature, const Contract& contract);
 
+/// Whether the subject takes FP8 K and V only with an FP8 Q.
+bool needs_fp8_q(const Contract& contract);
+
 // These give a call's heads the two shapes of MLA.
 void make_mla(Call& call);
 void make_absorbed(const Contract& contract, Call& call);

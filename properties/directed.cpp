@@ -157,7 +157,8 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
       const int two_pages = 2 * contract.page_sizes.nearest(16);
       Request& request = call.requests.front();
       request.kv_len = std::min(request.kv_len + two_pages, contract.max_kv_len);
-      call.options.window_left = 3;
+      if (contract.has(Feature::window)) call.options.window_left = 3;
+      if (!contract.has(Feature::window)) call.options.chunk = 7;
       use_pages(contract, call);
       placement.paging->expired = Expired::padding;
       return;

@@ -29,7 +29,7 @@ void draw_fp8(Choices& choices, const Contract& contract, Call& call) {
   if (!uses(choices, contract, Feature::fp8_kv, 4)) return;
   Fp8& fp8 = call.fp8.emplace();
   fp8.dtype = choices.pick(contract.fp8_dtypes.members());
-  fp8.with_q = uses(choices, contract, Feature::fp8_qkv, 3);
+  fp8.with_q = needs_fp8_q(contract) || uses(choices, contract, Feature::fp8_qkv, 3);
 }
 
 void draw_mla(Choices& choices, const Contract& contract, Call& call) {

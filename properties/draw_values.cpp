@@ -52,6 +52,8 @@ float draw_k_gain(Choices& choices, const Fp8& fp8) {
   return choices.pick({1.0F, 1.0F, 128.0F, 0x1p-6F});
 }
 
+float gain_limit(Dtype fp8) { return fp8 == Dtype::e4m3 ? 0x1p7F : 0x1p14F; }
+
 void draw_scores(Choices& choices, Call& call) {
   using enum ScorePattern;
   Values& values = call.values;
@@ -122,6 +124,8 @@ void draw_values(Choices& choices, Call& call) {
   if (call.requests.empty()) return;
   draw_scores(choices, call);
   draw_v(choices, call);
+  // A V that is all cut to the type's largest number would hide its weights.
+  if (call.fp8) call.values.v_gain = std::min(call.values.v_gain, gain_limit(call.fp8->dtype));
   if (call.v_in_k && scores_use_latent(call.values)) call.values.v_gain = 1;
 }
 

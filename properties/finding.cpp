@@ -129,6 +129,7 @@ bool is_unconfirmed_hang(const Finding& finding) {
 Features needs_of(const Case& c, const Contract& contract) {
   Features given = contract.always | Features{Feature::packed, Feature::planner, Feature::merge};
   if (!contract.has(Feature::packed)) given.set(Feature::paged);
+  if (!contract.has(Feature::mla)) given.set(Feature::mla);
   return features_used(c) - given;
 }
 

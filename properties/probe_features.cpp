@@ -1,6 +1,8 @@
 #include "properties/probe_features.hpp"
 
 #include <algorithm>
+#include <iterator>
+#include <set>
 
 #include "problem/features_used.hpp"
 #include "properties/conform.hpp"
@@ -61,12 +63,37 @@ void probe_mask_dtypes(const Accepts& accepts, Contract& found) {
   }
 }
 
-/// The first is the one that the feature was found with.
-void probe_fp8_dtypes(const Accepts& accepts, Contract& found) {
+/// Its types, whether Q must have them too, and its head sizes.
+void probe_fp8(const Accepts& accepts, Features candidates, Contract& found) {
   Contract trial = found;
-  trial.fp8_dtypes = {found.fp8_dtypes.members().back()};
-  if (trial.fp8_dtypes != found.fp8_dtypes && !accepts(directed_case(trial, Feature::fp8_kv)))
-    found.fp8_dtypes = found.fp8_dtypes - trial.fp8_dtypes;
+  trial.features.set(Feature::fp8_kv);
+  const auto takes = [&](Dtype dtype, int size) {
+    Contract one = trial;
+    one.fp8_dtypes = {dtype};
+    one.fp8_head_dims = Sizes{.listed = {size}};
+    return accepts(directed_case(one, Feature::fp8_kv));
+  };
+  const Sizes& sizes = found.fp8_head_dims ? *found.fp8_head_dims : found.head_dims;
+  std::set<int> usual(sizes.listed.begin(), sizes.listed.end());
+  for (const int size : {8, 16, 32, 64, 72, 80, 96, 128, 192, 256}) usual.insert(sizes.nearest(size));
+  const auto types_taken = [&] {
+    EnumSet<Dtype> types;
+    for (const Dtype type : found.fp8_dtypes.members())
+      types.set(type, takes(type, sizes.nearest(64)) || takes(type, sizes.nearest(128)));
+    return types;
+  };
+  trial.fp8_dtypes = types_taken();
+  if (trial.fp8_dtypes.empty() && candidates.has(Feature::fp8_qkv)) {
+    trial.features.set(Feature::fp8_qkv);
+    trial.only_with.push_back({Feature::fp8_kv, Feature::fp8_qkv});
+    trial.fp8_dtypes = types_taken();
+  }
+  if (trial.fp8_dtypes.empty()) return;
+  Sizes taken{.max = sizes.max};
+  std::copy_if(usual.begin(), usual.end(), std::back_inserter(taken.listed),
+               [&](int size) { return takes(trial.fp8_dtypes.members().front(), size); });
+  if (!taken.listed.empty() && taken.listed.size() < usual.size()) trial.fp8_head_dims = taken;
+  found = trial;
 }
 
 bool takes_together(const Accepts& accepts, const Contract& found, Features features) {
@@ -101,6 +128,17 @@ void probe_pairs(const Accepts& accepts, Contract& found) {
   }
 }
 
+/// A shape of MLA takes the place of any other head sizes, so it is crossed with the rest by itself.
+void probe_pairs_with(const Accepts& accepts, Feature shape, Contract& found) {
+  if (!found.has(shape) || found.always.has(shape)) return;
+  const Features others = (found.features & kCrossed) - found.always - Features{Feature::v_head_size};
+  if (takes_together(accepts, found, others | Features{shape})) return;
+  for (const Feature other : others.members()) {
+    if (other != Feature::descale && !takes_together(accepts, found, {other, shape}))
+      found.apart.push_back({other, shape});
+  }
+}
+
 }  // namespace
 
 /// What every subject is expected to handle is not probed: refusing it is a fault until the contract lists it
@@ -108,16 +146,15 @@ void probe_pairs(const Accepts& accepts, Contract& found) {
 void probe_features(const Accepts& accepts, Features candidates, Contract& found) {
   const Features settled = kExpectedFeatures | kPlannerFeatures | kOnlyInMerges | found.features |
                            Features{Feature::packed, Feature::paged, Feature::graph, Feature::cache_layout};
-  // Descales come before it in the list, and need it.
-  if ((candidates - settled).has(Feature::fp8_kv)) probe_one(accepts, Feature::fp8_kv, found);
-  for (const Feature feature : (candidates - settled - Features{Feature::fp8_kv}).members())
+  if ((candidates - settled).has(Feature::fp8_kv)) probe_fp8(accepts, candidates, found);
+  for (const Feature feature : (candidates - settled - found.features - Features{Feature::fp8_kv}).members())
     probe_one(accepts, feature, found);
-  if (found.has(Feature::fp8_kv) && !settled.has(Feature::fp8_kv)) probe_fp8_dtypes(accepts, found);
   if (found.head_dims.nearest(1) == found.head_dims.nearest(limits::kHeadSize))
     found.features.set(Feature::v_head_size, false);
   found.features = consistent(found.features);
   if (found.has(Feature::additive_mask) && found.mask_dtypes.empty()) probe_mask_dtypes(accepts, found);
   probe_pairs(accepts, found);
+  for (const Feature shape : {Feature::mla, Feature::mla_absorbed}) probe_pairs_with(accepts, shape, found);
 }
 
 }  // namespace attnfuzz

@@ -12,6 +12,7 @@ namespace {
 Case draw_accuracy(Choices& choices, const Contract& contract, Size /*largest*/) {
   Call call = plain_call(contract);
   call.dtype = choices.pick((contract.dtypes - EnumSet<Dtype>{Dtype::fp32}).members());
+  if ((contract.arithmetic.steps & kFp8Steps).empty()) draw_fp8(choices, contract, call);
   call.heads.qk_size = call.heads.v_size = contract.head_dims.nearest(choices.pick({64, 64, 128}));
   call.options.causal = contract.has(Feature::causal) && choices.one_in(2);
   Request& request = call.requests.front();

@@ -1,7 +1,7 @@
 // Faults in FP8, MLA, trees, chunks and cache layouts are caught, shrunk and explained.
 #include <gtest/gtest.h>
 
-#include "problem/feature.hpp"
+#include "problem/contract.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -29,6 +29,27 @@ TEST_P(ServingFaults, AreCaughtWithTheirCause) {
   EXPECT_EQ(causes.size() == 0 ? "" : causes.at(0).at("departures").at(0).at("name").as<std::string>(),
             fault.cause);
   EXPECT_EQ(sh("attnfuzz replay " + finding.at("file").as<std::string>() + " --subject plain").code, 0);
+}
+
+class ServingContracts : public ProgramTest {};
+
+TEST_F(ServingContracts, ProbingFindsWhereFp8Stops) {
+  write(
+      "probed.json",
+      R"({"dtypes": ["bf16"], "head_dims": [8, 64], "page_sizes": [16], "probe": ["descale_per_head", "mla"]})");
+  Ran ran = sh("attnfuzz contract decode --device cpu --contract probed.json");
+  ASSERT_EQ(ran.code, 0) << ran.err;
+  const Contract found = parse_contract(ran.out);
+  EXPECT_TRUE(found.features.has_all({Feature::fp8_kv, Feature::descale_per_head, Feature::mla})) << ran.out;
+  EXPECT_EQ(found.fp8_head_dims.value_or(Sizes{}).listed, std::vector{64});
+  EXPECT_TRUE((found.apart == std::vector{FeaturePair{Feature::fp8_kv, Feature::mla}})) << ran.out;
+}
+
+TEST_F(ServingContracts, ThatNoCallCanMeetAreRefused) {
+  write("tree.json", R"({"features": ["tree"], "always": ["top_left"]})");
+  expect_no_verdict("attnfuzz check plain --contract tree.json", "no call can combine with tree");
+  write("cache.json", R"({"always": ["mla_absorbed"], "cache_layouts": ["vllm_v0"]})");
+  expect_no_verdict("attnfuzz check plain --contract cache.json", "cannot hold V inside K");
 }
 
 INSTANTIATE_TEST_SUITE_P(Planted, ServingFaults,

@@ -115,10 +115,13 @@ Contract draw_serving_contract(Choices& choices) {
        {chunk, tree, descale, descale_per_head, fp8_kv, fp8_qkv, mla, mla_absorbed, cache_layout})
     contract.features.set(feature, !choices.one_in(4));
   contract.features = consistent(contract.features);
-  const Feature shape = choices.one_in(2) && !contract.always.has(append) ? mla_absorbed : mla;
-  for (const Feature feature : {fp8_kv, fp8_qkv, shape, cache_layout})
-    contract.always.set(feature, contract.has(feature) && choices.one_in(5));
   if (contract.always.has(append)) contract.features.set(mla_absorbed, false);
+  if (contract.always.has(top_left)) contract.features.set(tree, false);
+  for (const Feature feature : {fp8_kv, fp8_qkv, choices.pick({mla, mla_absorbed}), cache_layout})
+    contract.always.set(feature, contract.has(feature) && choices.one_in(5));
+  if (contract.always.has(mla)) contract.features.set(mla_absorbed, false);
+  if (contract.always.has(mla_absorbed)) contract.features = contract.features - Features{mla, append};
+  if (contract.has(fp8_qkv) && choices.one_in(4)) contract.only_with.push_back({fp8_kv, fp8_qkv});
   if (choices.one_in(2)) contract.fp8_head_dims = Sizes{.multiple_of = 16, .max = 128};
   if (choices.one_in(2)) contract.fp8_dtypes = {Dtype::e5m2};
   if (choices.one_in(3)) contract.apart.insert(contract.apart.end(), {{fp8_kv, tree}, {chunk, cache_layout}});
