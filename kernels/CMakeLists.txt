@@ -11,6 +11,7 @@ add_library(attnfuzz_kernels_cpu STATIC ${ATTNFUZZ_KERNEL_SOURCES})
 add_library(attnfuzz::kernels_cpu ALIAS attnfuzz_kernels_cpu)
 target_include_directories(attnfuzz_kernels_cpu PUBLIC $<BUILD_INTERFACE:${ATTNFUZZ_KERNEL_INCLUDE_DIR}>)
 target_compile_definitions(attnfuzz_kernels_cpu PUBLIC $<$<COMPILE_LANGUAGE:CXX>:ATTNFUZZ_SIMT_CPU>)
+target_compile_definitions(attnfuzz_kernels_cpu PRIVATE ATTNFUZZ_SIMT_FLATTEN)
 target_link_libraries(attnfuzz_kernels_cpu PUBLIC attnfuzz_planner attnfuzz_simt_cpu)
 
 if(ATTNFUZZ_HAVE_CUDA)
