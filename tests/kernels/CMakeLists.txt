@@ -1,6 +1,7 @@
 attnfuzz_add_test(kernels_test
   SOURCES attention_test.cpp back_end_cpu.cpp batch.cpp features_test.cpp primitives_test.cpp refusals_test.cpp
     strictness_test.cpp
+    mma_shortcuts_test.cpp
   LIBRARIES attnfuzz_kernels_cpu attnfuzz_oracle)
 
 if(ATTNFUZZ_SANITIZE)
