@@ -42,6 +42,18 @@ class WarpRows {
   /// Warps with the same rows take the columns by turns, and need `join_dots` after a barrier.
   template <class Element>
   SIMT_DEVICE void multiply_keys(const Call& call, Scores& dots) const {
+    if constexpr (!S::kFp8 && !S::kWide) {
+      simt::mma_from_shared<Element, S::kQkColumns / 16>(
+          dots,
+          [&](int step, int m) {
+            return staging_.q.at({first_row_ + lane_ % 16, 16 * part_ + lane_ / 16 * 8}, 16 * m, 16 * step);
+          },
+          [&](int step, int n) {
+            return staging_.k.at({lane_ / 16 * 8 + lane_ % 8, 16 * part_ + lane_ / 8 % 2 * 8}, 16 * n,
+                                 16 * step);
+          });
+      return;
+    }
     with_format<S>(call, [&](simt::Fp8 format) {
       SIMT_UNROLL
       for (int column = 0; column < S::kQkColumns; column += 16 * S::kWarpsPerRow) {

@@ -17,6 +17,7 @@ struct runtime::Machine {
   SharedMemory shared;
   Lanes lanes;  ///< One set serves all warps, since only one is ever between two block barriers.
   CopyQueue copies[kMaxThreads];
+  std::vector<std::uint32_t> fragments;  ///< Of one step of `mma_from_shared`.
 
   Operands& lane() { return lanes[scheduler.lane()]; }
   CopyQueue& queue() { return copies[scheduler.thread()]; }
@@ -37,6 +38,24 @@ namespace {
 
 /// A plain pointer, because every use of a thread_local with a destructor tests whether it is constructed.
 thread_local runtime::Machine* own_machine = nullptr;
+
+[[gnu::noinline]] void load_and_multiply(runtime::Machine& here, int steps, int m, int n, bool bf16) {
+  const int count = m + n / 2;
+  here.fragments.resize(std::max(here.fragments.size(), std::size_t{4} * kWarpSize * count));
+  Lanes loads;
+  Lanes products;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    std::uint32_t* a = &here.fragments[std::size_t{4} * lane * count];
+    loads[lane] = {a, here.lanes[lane].first};
+    products[lane] = {here.lanes[lane].result, a, a + std::ptrdiff_t{4} * m};
+  }
+  for (int step = 0; step < steps; ++step) {
+    load_lane_matrices(loads, count, false);
+    multiply_lanes(products, m, n, bf16);
+    for (Operands& lane : loads)
+      lane.first = static_cast<const void*>(static_cast<const void* const*>(lane.first) + count);
+  }
+}
 
 std::string text_of(const Dim3& size) {
   return std::to_string(size.x) + " x " + std::to_string(size.y) + " x " + std::to_string(size.z);
@@ -122,6 +141,15 @@ void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n,
          Machine& here) {
   here.lane() = {c, a, b};
   here.scheduler.meet_warp(site, [&] { multiply_lanes(here.lanes, m, n, bf16); });
+}
+
+void mma_from_shared(float* c, const void* const* rows, int steps, int m, int n, bool bf16, Site site,
+                     Machine& here) {
+  const int count = steps * (m + n / 2);
+  for (int i = 0; i < count; ++i) here.check_shared(rows[i], "ldmatrix");
+  here.lane().result = c;
+  here.lane().first = static_cast<const void*>(rows);
+  here.scheduler.meet_warp(site, [&] { load_and_multiply(here, steps, m, n, bf16); });
 }
 
 void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high, Machine& here) {

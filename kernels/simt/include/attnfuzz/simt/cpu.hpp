@@ -126,6 +126,21 @@ void mma(float (&c)[kM][kN][4], const std::uint32_t (&a)[kM][4], const std::uint
   cpu::runtime::mma(c[0][0], a[0], b[0], kM, kN, std::is_same_v<T, BFloat16>, site);
 }
 
+/// For each of kSteps: `load_matrices` of A with `a_row_of(step, m)` and of B with `b_row_of(step, n)`, and
+/// then `mma`. It is one warp operation here, where those would be three a step.
+template <class T, int kSteps, int kM, int kN, class RowOfA, class RowOfB>
+void mma_from_shared(float (&c)[kM][kN][4], RowOfA a_row_of, RowOfB b_row_of,
+                     detail::Site site = detail::Site::current()) {
+  static_assert((std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>) && kN % 2 == 0);
+  const void* rows[kSteps * (kM + kN / 2)];
+  const void** row = rows;
+  for (int step = 0; step < kSteps; ++step) {
+    for (int m = 0; m < kM; ++m) *row++ = a_row_of(step, m);
+    for (int n = 0; n < kN / 2; ++n) *row++ = b_row_of(step, n);
+  }
+  cpu::runtime::mma_from_shared(c[0][0], rows, kSteps, kM, kN, std::is_same_v<T, BFloat16>, site);
+}
+
 // Moving data
 
 /// One access, whose address must be a multiple of the vector's alignment.

@@ -41,6 +41,8 @@ void load_matrices(std::uint32_t* fragments, const void* const* rows, int count,
                    Machine& here = machine());
 void mma(float* c, const std::uint32_t* a, const std::uint32_t* b, int m, int n, bool bf16, Site site,
          Machine& here = machine());
+void mma_from_shared(float* c, const void* const* rows, int steps, int m, int n, bool bf16, Site site,
+                     Machine& here = machine());
 
 void copy_async(void* shared_target, std::uint64_t low, std::uint64_t high, Machine& here = machine());
 void commit_copies(Machine& here = machine());

@@ -182,6 +182,18 @@ SIMT_DEVICE void mma(float (&c)[kM][kN][4], const std::uint32_t (&a)[kM][4],
   }
 }
 
+template <class T, int kSteps, int kM, int kN, class RowOfA, class RowOfB>
+SIMT_DEVICE void mma_from_shared(float (&c)[kM][kN][4], RowOfA a_row_of, RowOfB b_row_of) {
+  SIMT_UNROLL
+  for (int step = 0; step < kSteps; ++step) {
+    std::uint32_t a[kM][4];
+    std::uint32_t b[kN / 2][4];
+    load_matrices(a, [&](int m) { return a_row_of(step, m); });
+    load_matrices(b, [&](int n) { return b_row_of(step, n); });
+    mma<T>(c, a, b);
+  }
+}
+
 // Moving data
 
 template <class Vector>
