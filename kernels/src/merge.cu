@@ -106,7 +106,7 @@ SIMT_DEVICE Sums load_part(const Merge<Parts>& merge, RowIndex row, int part, in
   Sums sums{merge.parts.mass(row, part)};
   SIMT_UNROLL
   for (int i = 0; i < kLaneColumns; ++i) {
-    const int column = first_column + i * kWarpSize;
+    const int column = first_column + i;
     if (!sums.mass.empty() && column < merge.v_size) sums.values[i] = merge.parts.value(row, part, column);
   }
   return sums;
@@ -137,13 +137,15 @@ void merge_kernel(SIMT_CONSTANT(Merge<Parts>) merge, int64_t first_block) {
   const int warps = simt::block_size() / kWarpSize;
 
   for (int base = 0; base < merge.v_size; base += kWarpColumns) {
-    const auto part = [&](int index) { return load_part(merge, row, index, base + lane); };
-    const Sums sums = join_warps(add_up(thread / kWarpSize, merge.parts.count, warps, part), thread, warps);
+    const int first_column = base + lane * kLaneColumns;
+    const int parts = first_column < merge.v_size ? merge.parts.count : 0;
+    const auto part = [&](int index) { return load_part(merge, row, index, first_column); };
+    const Sums sums = join_warps(add_up(thread / kWarpSize, parts, warps, part), thread, warps);
     if (thread >= kWarpSize) continue;
     const Normalizer normalizer = normalize(sums.mass, sink_of(merge.sinks, row.head));
     SIMT_UNROLL
     for (int i = 0; i < kLaneColumns; ++i) {
-      const int column = base + lane + i * kWarpSize;
+      const int column = first_column + i;
       const int64_t offset = offset_of(merge.out, row.token, row.head) + column * merge.out.column_stride;
       if (column < merge.v_size)
         store(merge.dtype, merge.out.data, offset, sums.values[i] * normalizer.factor);
