@@ -19,6 +19,9 @@ template <class Stored, int kColumns>
 using DecodeShape =
     Shape<Stored, kColumns, kColumns, kRows, kRows, /*keys*/ 64 / sizeof(Stored), Limit::memory>;
 
+/// For forced splits so short that half of the usual tile would only repeat their last key.
+using ShortShape = Shape<Bits16, 64, 64, kRows, kRows, /*keys*/ 16, Limit::memory>;
+
 /// For MLA. The four warps of a block share one tile.
 using WideShape = Shape<Bits16, kDecodeHeads.qk, kDecodeHeads.v, kRows, kRows, /*keys*/ 32, Limit::memory>;
 
@@ -89,6 +92,9 @@ Status decode(const Arguments& arguments) {
   if (Status status = check_for_tensor_cores(arguments, kDecodeHeads); !status.ok() || has_no_rows(arguments))
     return status;
   if (Status status = check_workspace(arguments, workspace_size(arguments)); !status.ok()) return status;
+  if (arguments.num_splits > 0 && ShortShape::fits(arguments) &&
+      arguments.max_seqlen_k <= int64_t{arguments.num_splits} * ShortShape::kKeys)
+    return launch_decode<ShortShape>(arguments);
   return with_shape<DecodeShape<Bits16, 64>, DecodeShape<Bits16, 128>, DecodeShape<Bits8, kFp8Heads.qk>,
                     WideShape>(arguments,
                                [&](auto shape) { return launch_decode<decltype(shape)>(arguments); });
