@@ -11,3 +11,7 @@ target_link_libraries(attnfuzz_simt_cpu PUBLIC attnfuzz_simt PRIVATE $<BUILD_INT
 # The back end stands in for hardware: sanitizers and coverage belong on the kernels, and would slow it tenfold.
 # Without -fno-trapping-math, GCC does not vectorise the choices in the tensor core's model.
 target_compile_options(attnfuzz_simt_cpu PRIVATE -O3 -fno-sanitize=all -fno-trapping-math)
+# The fiber switch keeps no shadow stack, so the library must not be marked as fit for one.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(attnfuzz_simt_cpu PRIVATE -fcf-protection=none)
+endif()

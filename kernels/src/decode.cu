@@ -71,6 +71,12 @@ void decode_kernel(SIMT_CONSTANT(DecodeCall) decode, int64_t first_block) {
   }
 }
 
+/// The longest request decides, so a call whose bits must not depend on its batch keeps the usual shape.
+bool takes_short_shape(const Arguments& args) {
+  return args.num_splits > 0 && !args.batch_invariant && ShortShape::fits(args) &&
+         args.max_seqlen_k <= int64_t{choose_splits(args, 1).parts} * ShortShape::kKeys;
+}
+
 template <class S>
 Status launch_decode(const Arguments& args) {
   const Call call = call_of(args, kRows);
@@ -92,9 +98,7 @@ Status decode(const Arguments& arguments) {
   if (Status status = check_for_tensor_cores(arguments, kDecodeHeads); !status.ok() || has_no_rows(arguments))
     return status;
   if (Status status = check_workspace(arguments, workspace_size(arguments)); !status.ok()) return status;
-  if (arguments.num_splits > 0 && ShortShape::fits(arguments) &&
-      arguments.max_seqlen_k <= int64_t{arguments.num_splits} * ShortShape::kKeys)
-    return launch_decode<ShortShape>(arguments);
+  if (takes_short_shape(arguments)) return launch_decode<ShortShape>(arguments);
   return with_shape<DecodeShape<Bits16, 64>, DecodeShape<Bits16, 128>, DecodeShape<Bits8, kFp8Heads.qk>,
                     WideShape>(arguments,
                                [&](auto shape) { return launch_decode<decltype(shape)>(arguments); });

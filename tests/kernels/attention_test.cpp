@@ -144,7 +144,7 @@ TEST_P(Attention, BitsDoNotDependOnLayoutOrWarpOrder) {
 }
 
 TEST_P(Attention, BatchInvariance) {
-  for (const auto& [kv_len, splits] : {std::pair{129, 0}, {1100, 0}, {100, 20}}) {
+  for (const auto& [kv_len, splits] : {std::pair{129, 0}, {1100, 0}, {100, 20}, {24'000, 2048}}) {
     Scenario scenario{
         .requests = {{2, kv_len}}, .heads = {2, 1, 16, 16}, .num_splits = splits, .batch_invariant = true};
     EXPECT_TRUE(is_right(scenario));
