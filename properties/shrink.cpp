@@ -3,9 +3,9 @@
 #include <rapidcheck/seq/Transform.h>
 #include <rapidcheck/shrinkable/Operations.h>
 
+#include <set>
 #include <unordered_set>
 
-#include <set>
 #include "harness/interrupt.hpp"
 #include "problem/case_file.hpp"
 #include "problem/configuration.hpp"

@@ -1,11 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <functional>
 #include <map>
-
 #include <numeric>
 #include <set>
+
 #include "problem/case_file.hpp"
 #include "problem/configuration.hpp"
 #include "problem/features_used.hpp"
@@ -257,6 +258,27 @@ TEST(Generators, GiveEveryGateEachKindOfLargeCall) {
         reached.insert("sweep");
     }
     EXPECT_EQ(reached.size(), 5U) << seed << ::testing::PrintToString(reached);
+  }
+}
+
+TEST(Generators, PutADecodeBesideAPromptWhereBitsMustNotDependOnTheBatch) {
+  Contract contract = widest_contract();
+  contract.bitwise = {Variation::batch};
+  const auto is_prompt = [](const Request& request) { return request.q_len > 64; };
+  for (const std::uint64_t seed : {1, 2, 3}) {
+    const CaseSource source(contract, seed);
+    int pairs = 0;
+    for (int index = 0; index < 1000; ++index) {
+      const auto [property, c] = source.at(index);
+      if (std::string_view(property->name) != "alone-or-batched") continue;
+      ASSERT_TRUE(is_valid(c) && !breach(contract, c)) << case_text(c);
+      const std::vector<Request>& alone = c.calls.back().requests;
+      pairs += alone.size() == 1 && alone.front().q_len <= 4 && alone.front().kv_len > 128 &&
+                       std::ranges::any_of(c.calls.front().requests, is_prompt)
+                   ? 1
+                   : 0;
+    }
+    EXPECT_GE(pairs, 5) << seed;
   }
 }
 

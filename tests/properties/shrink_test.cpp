@@ -65,6 +65,12 @@ TEST(Shrink, KeepsOnlyTheFeaturesNeeded) {
                     });
 }
 
+TEST(Shrink, BlamesSharedKeysOnlyIfAKvHeadForEachQueryHeadPasses) {
+  expect_shrinks_to(
+      "1 request, q_len 1, kv_len 1, 2 heads of 64, bf16",
+      [](const Call& call, const Request& r) { return r.q_len > 0 && r.kv_len > 0 && call.heads.q > 1; });
+}
+
 TEST(Shrink, ShortensEachOfTwoCallsThatAreBothNeeded) {
   const Case start{
       {Call{.requests = {{.q_len = 1, .kv_len = 300}}}, Call{.requests = {{.q_len = 40, .kv_len = 2}}}}};
