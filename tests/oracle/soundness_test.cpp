@@ -49,7 +49,7 @@ TEST(Soundness, AllStepsTogether) {
   expect_sound(all, 2000);
 }
 
-TEST(Soundness, Fp8InputsAloneLeaveTheBoundSharp) { EXPECT_GT(expect_sound({}, trials(800), true), 0.9); }
+TEST(Soundness, Fp8InputsAloneLeaveTheBoundSharp) { EXPECT_GT(expect_sound({}, trials(4000), true), 0.9); }
 
 TEST(Soundness, Fp8InputsWithTheOtherSteps) {
   for (const Step step : kEvery<Step>) expect_sound({step}, trials(150), true);
