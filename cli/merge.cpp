@@ -50,6 +50,7 @@ void add_shard(Shards& shards, const fs::path& path, Builds builds) {
   }
   const int index = shard.record.shard;
   if (const auto twin = shards.find(index); twin != shards.end()) {
+    if (fs::equivalent(twin->second.path, path)) return;
     throw Error(fmt::format("shard {}/{} is given twice: as {} and as {}", index, shard.record.shards,
                             twin->second.path, shard.path));
   }

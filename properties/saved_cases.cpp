@@ -25,6 +25,11 @@ bool may_be_case(const fs::path& path) {
          start.find_first_not_of(" \t\r\n") == start.find_first_of("{/");
 }
 
+bool is_dump(const fs::path& path) {
+  const fs::path extension = path.extension();
+  return (extension == ".safetensors" || extension == ".npz" || extension == ".npy") && !may_be_case(path);
+}
+
 /// People keep a run's result beside its cases.
 bool is_result(const fs::path& path) {
   try {
@@ -56,6 +61,7 @@ std::vector<SavedCase> load_cases(std::span<const std::string> paths, EmptyFolde
   std::vector<SavedCase> cases;
   for (const std::string& path : paths) {
     if (std::error_code ignored; !fs::is_directory(path, ignored)) {
+      if (is_dump(path)) throw Error(path + ": is no saved case; dumped tensors go to `attnfuzz judge`");
       cases.push_back({path, load_case(path)});
       continue;
     }

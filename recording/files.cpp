@@ -190,7 +190,7 @@ Archive read_any(const Bytes& file, const std::string& name) {
                   text.substr(0, kNpyStartBytes));
   }
   if (text.starts_with("version https://git-lfs")) throw Error("is a pointer of Git LFS; run git lfs pull");
-  throw Error("is not a safetensors, .npz or .npy file");
+  throw Error("is not a safetensors, .npz or .npy file; a saved case goes to `attnfuzz replay`");
 }
 
 void add_result_file(const std::string& path, Role role, Archive& archive) {

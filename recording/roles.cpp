@@ -306,8 +306,8 @@ class Casting {
         throw Error(excerpt(name) + " is text that cannot be read as a mask; save it as an array");
       if (!sounds_like_option(name)) continue;
       throw Error(excerpt(name) +
-                  " sounds like an option, but is no name that attnfuzz knows; give that option's flag, and "
-                  "--ignore " +
+                  " sounds like an option, but is no name that attnfuzz knows; if it changes nothing, or "
+                  "you give that option by a flag, add --ignore " +
                   excerpt(name));
     }
     if (unused.empty()) return;

@@ -94,6 +94,11 @@ TEST_F(Campaign, MergeNamesMissingShardsAndStillShowsFindings) {
   expect_no_verdict("mkdir none; attnfuzz merge none", "no shard's record in none");
 }
 
+TEST_F(Campaign, MergeReadsOnceARecordThatTwoPathsReach) {
+  ASSERT_EQ(sh(check("right --cases 2 --shard 1/1 --out parts/1")).code, 0);
+  EXPECT_EQ(sh("attnfuzz merge parts ./parts/1").code, 0);
+}
+
 TEST_F(Campaign, MergeRefusesWhatIsNotOneRun) {
   write("other.json", R"({"dtypes": ["bf16"], "head_dims": [32], "features": []})");
   ASSERT_EQ(sh(check("right --cases 2 --shard 1/2 --out a")).code, 0);

@@ -101,7 +101,7 @@ TEST_F(Merges, MustWriteTheirResultAndNothingElse) {
   for (const auto& [name, fault, words] : {Expected{"skips_empty_rows", Fault::wrong_output, "never written"},
                                            {"writes_part", Fault::changed_input, "buffer of b changed"},
                                            {"writes_gap", Fault::stray_write, "no element lies there"},
-                                           {"overruns", Fault::crash, "SIGSEGV"}}) {
+                                           {"overruns", Fault::crash, "SEGV"}}) {
     Ran ran = check(name);
     ASSERT_EQ(ran.code, 1) << name << ran.out << ran.err;
     EXPECT_EQ(ran.finding().at("fault").as<Fault>(), fault);

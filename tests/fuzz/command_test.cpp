@@ -135,7 +135,7 @@ TEST_F(Fuzz, LoadsASubjectThatWasBuiltForFuzzing) {
       planted("next_page_id_prefetched") + "/../lib/attnfuzz/libattnfuzz_bundled_cpu.so";
   Ran ran = run("attnfuzz fuzz attention --cases 2000 --json --subject " + library + ":plain");
   ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
-  EXPECT_THAT(ran.finding().at("detail").as<std::string>(), HasSubstr("locate_key"));
+  EXPECT_THAT(ran.finding().at("detail").as<std::string>(), HasSubstr("look_up_key"));
   EXPECT_EQ(run(ran.finding().at("replay").as<std::string>()).code, 1);
 }
 

@@ -220,6 +220,7 @@ TEST_F(Judge, GivesNoVerdictOnWhatIsNoRecording) {
   expect("mkdir empty; attnfuzz judge empty --json", 2, {"holds no .safetensors", "\"no-verdict\""});
   expect("mkfifo pipe; attnfuzz judge pipe", 2, {"not an ordinary file"});
   expect("echo some other text > a.npz; attnfuzz judge a.npz", 2, {"a.npz: is not a safetensors"});
+  expect("attnfuzz replay a.npz", 2, {"dumped tensors go to `attnfuzz judge`"});
   expect(
       "mkdir two; cp recordings/right-fa2-window.safetensors two; head -c 9000 two/* > cut; mv cut "
       "two/cut.safetensors; attnfuzz judge two",
