@@ -45,8 +45,6 @@ def listed(path):
 @pytest.mark.parametrize("path", [listed(path) for path in sorted(FAULTS.glob("*/*.json"))])
 def test_a_listed_fault_shows_and_its_script_agrees(path, command, run_script):
     """With the versions that docs/public-kernels.md names. A later one may have mended it."""
-    if path.stem == "heads-of-192-on-gpu":
-        pytest.importorskip("sglang.kernels", reason="it was seen only in SGLang 1.0.1")
     done = command("replay", path, "--subject", path.parent.name, "--strict", "--json")
     assert done.returncode == 1, done.stdout + done.stderr
     (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
