@@ -13,8 +13,10 @@ namespace {
 /// to change their bits beside a prompt. Random lengths seldom make that pair.
 std::optional<Case> draw_decode_beside_prompt(Choices& choices, const Contract& contract) {
   constexpr std::int64_t kMostWork = 1 << 25;
+  // Some of these would hide most of the history.
   Contract plain = contract;
-  plain.features = consistent(plain.features - Features{Feature::far_offsets, Feature::shared_pages});
+  plain.features = consistent(plain.features - Features{Feature::far_offsets, Feature::shared_pages,
+                                                        Feature::window, Feature::chunk, Feature::top_left});
   Call batch = draw_call(choices, plain, Size::tiny);
   if (batch.requests.size() < 2) return std::nullopt;
   batch.requests.resize(2);
@@ -25,7 +27,8 @@ std::optional<Case> draw_decode_beside_prompt(Choices& choices, const Contract& 
   prompt.q_len = prompt.kv_len = choices.pick({32, 64, 128}) + draw_length(choices, batch, 8);
   conform(batch, plain);
   if (work_of(batch) > kMostWork) return std::nullopt;
-  draw_values(choices, batch);
+  // With plain values every key has some weight, so any change in the order of the sums shows.
+  batch.values = {.seed = batch.values.seed};
   if (batch.placement.paging) draw_pages(choices, plain, batch);
 
   Call alone = batch;
@@ -38,7 +41,9 @@ std::optional<Case> draw_decode_beside_prompt(Choices& choices, const Contract& 
 
 Case draw_alone_or_batched(Choices& choices, const Contract& contract, Size largest) {
   if (contract.bitwise.has(Variation::batch) && largest > Size::small && choices.one_in(2)) {
-    if (std::optional<Case> pair = draw_decode_beside_prompt(choices, contract)) return std::move(*pair);
+    for (int tries = 0; tries < 8; ++tries) {
+      if (std::optional<Case> pair = draw_decode_beside_prompt(choices, contract)) return std::move(*pair);
+    }
   }
   const Call batch = draw_small_call(choices, contract, largest);
   Call other = batch;

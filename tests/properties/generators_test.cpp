@@ -278,7 +278,7 @@ TEST(Generators, PutADecodeBesideAPromptWhereBitsMustNotDependOnTheBatch) {
                    ? 1
                    : 0;
     }
-    EXPECT_GE(pairs, 5) << seed;
+    EXPECT_GE(pairs, 12) << seed;
   }
 }
 
