@@ -4,6 +4,7 @@ always has the latest record, and no file system need be shared."""
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -44,12 +45,21 @@ def slots_in(nodes: list[dict[str, float]], device: str, jobs: int | None) -> Sl
     return Slots(0, jobs or 1, count)
 
 
+def _working_folder() -> dict[str, Any]:
+    """Ray reads all that it does not exclude, and would wait for ever at a named pipe."""
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk(".") for name in names)
+    # Exclusions are patterns as in .gitignore, where a leading slash stands for the folder itself.
+    special = (path[1:].replace("\\", "\\\\") for path in paths if not os.path.isfile(path))
+    excludes = [re.sub(r"[*?\[\s]", r"[\g<0>]", path) for path in special]
+    return {"working_dir": os.getcwd(), "excludes": excludes}
+
+
 def connect(address: str, upload: bool) -> list[dict[str, float]]:
     """Returns the resources of each live node."""
     try:
         ray.init(
             address=address,
-            runtime_env={"working_dir": os.getcwd()} if upload else None,
+            runtime_env=_working_folder() if upload else None,
             log_to_driver=False,
             logging_level="error",
         )

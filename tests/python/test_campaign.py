@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -152,6 +153,21 @@ def test_a_pass_is_not_carried_over_to_another_run(cluster, command):
         done = command(*words, wrong)
         assert done.returncode == 2
         assert why in done.stderr
+
+
+@pytest.mark.needs("ray")
+def test_an_upload_leaves_out_what_is_no_file(cluster):
+    Path("deep").mkdir()
+    Path("deep/kernel.py").write_text(Path(HERE, "host_kernels.py").read_text())
+    # As patterns, the first three would match the subject too.
+    for name in ["kernel.py", "deep/*", "deep/[k]erne?.py", "!a\\b", "# c ", "d\n"]:
+        os.mkfifo(name)
+    os.mknod("socket", stat.S_IFSOCK | 0o600)
+    Path("link").symlink_to("kernel.py")
+    Path("dangling").symlink_to("gone")
+    words = ["campaign", "--ray", cluster.address, "deep/kernel.py:right", "--cases", "4", "--upload"]
+    done = subprocess.run([sys.executable, "-m", "attnfuzz", *words], capture_output=True, timeout=120)
+    assert done.returncode == 0, done.stderr
 
 
 def test_bad_usage_is_no_verdict(command):
