@@ -14,9 +14,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def command():
-    def run(*words):
+    def run(*words, timeout=None):
         return subprocess.run(
-            [sys.executable, "-m", "attnfuzz", *map(str, words)], capture_output=True, text=True
+            [sys.executable, "-m", "attnfuzz", *map(str, words)],
+            capture_output=True,
+            text=True,
+            timeout=timeout,
         )
 
     return run

@@ -156,7 +156,7 @@ def test_a_pass_is_not_carried_over_to_another_run(cluster, command):
 
 
 @pytest.mark.needs("ray")
-def test_an_upload_leaves_out_what_is_no_file(cluster):
+def test_an_upload_leaves_out_what_is_no_file(cluster, command):
     Path("deep").mkdir()
     Path("deep/kernel.py").write_text(Path(HERE, "host_kernels.py").read_text())
     # As patterns, the first three would match the subject too.
@@ -166,7 +166,7 @@ def test_an_upload_leaves_out_what_is_no_file(cluster):
     Path("link").symlink_to("kernel.py")
     Path("dangling").symlink_to("gone")
     words = ["campaign", "--ray", cluster.address, "deep/kernel.py:right", "--cases", "4", "--upload"]
-    done = subprocess.run([sys.executable, "-m", "attnfuzz", *words], capture_output=True, timeout=120)
+    done = command(*words, timeout=120)
     assert done.returncode == 0, done.stderr
 
 
