@@ -181,7 +181,8 @@ class Finder {
       throw Error(fmt::format("--sanitizer is for kernels on a GPU, and {} would run on the CPU", label));
     }
     found_.subjects.push_back({label, chosen.listing.summary, chosen.library, chosen.index,
-                               chosen.listing.device, contract, chosen.worker, chosen.listing.amendable});
+                               chosen.listing.device, contract, chosen.worker, chosen.listing.amendable,
+                               chosen.listing.untested});
   }
 
   const Options& options_;

@@ -139,10 +139,9 @@ SubjectResult judge_output(const Options& options, Recording& recorded, const Re
   result.remarks.insert(result.remarks.end(), output.notes.begin(), output.notes.end());
   count_features(recorded, problem, !verdict.mismatch, result);
   if (verdict.mismatch) {
-    const Fault fault = verdict.mismatch->output == Output::out ? Fault::wrong_output : Fault::wrong_lse;
-    Finding& finding = result.findings.emplace_back(
-        Finding{.property = "matches-oracle",
-                .failure = {fault, 0, describe(*verdict.mismatch, recorded.outline(), false)}});
+    Finding& finding = result.findings.emplace_back(Finding{
+        .property = "matches-oracle",
+        .failure = {fault_of(*verdict.mismatch), 0, describe(*verdict.mismatch, recorded.outline(), false)}});
     finding.recorded_call = recorded.describe(output);
     finding.explanation = oracle::explain(
         {problem, output.views, recorded.other_inputs(), recorded.page_size(), recorded.has_tree()}, threads);

@@ -134,12 +134,12 @@ class MemberStream {
   }
 
   void pass(Tally& tally) {
-    auto& [judged, not_judged, wrong, worst_ratio] = tally;
+    auto& [judged, not_judged, wrong, worst_ratio, lse_judged, lse_not_judged] = tally;
     (*this)(judged, not_judged, wrong, worst_ratio);
   }
 
   void pass(Outcome& outcome) {
-    auto& [failure, tally, exercised, compared_calls, sampled, unlike_vllm, skipped] = outcome;
+    auto& [failure, tally, exercised, compared_calls, sampled, unjudged, unlike_vllm, skipped] = outcome;
     (*this)(failure, tally, exercised, compared_calls, sampled, unlike_vllm, skipped);
   }
 
@@ -166,8 +166,8 @@ class MemberStream {
   /// A suite leaves `fuzzing` unset.
   void pass(SubjectResult& result) {
     auto& [subject, device, contract, probed, passed, failed, too_large, sampled, outside, unlike_vllm,
-           properties, features, tally, findings, fuzzing, just_outside, outside_findings, excused, known,
-           remarks, trouble, seconds] = result;
+           properties, features, tally, findings, fuzzing, scope, just_outside, outside_findings, excused,
+           known, remarks, trouble, seconds] = result;
     auto& [right, refused, failed_outside] = just_outside;
     (*this)(subject, device, contract, probed, passed, failed, too_large, sampled, outside, unlike_vllm,
             properties, features, tally, findings, right, refused, failed_outside, outside_findings, excused,

@@ -50,13 +50,15 @@ ErrorMap map_of(const json& one) { return {one[0], one[1], one[2], one[3]}; }
 std::string encode(const std::vector<Listing>& listings) {
   json list = json::array();
   for (const Listing& one : listings)
-    list.push_back(json::array({one.name, one.summary, one.device, one.contract, one.amendable}));
+    list.push_back(json::array({one.name, one.summary, one.device, one.contract, one.amendable,
+                                one.untested.parameters, one.untested.gradients}));
   return packed(list);
 }
 
 std::vector<Listing> decode_listings(std::string_view bytes) {
   std::vector<Listing> listings;
-  for (const json& one : unpacked(bytes)) listings.push_back({one[0], one[1], one[2], one[3], one[4]});
+  for (const json& one : unpacked(bytes))
+    listings.push_back({one[0], one[1], one[2], one[3], one[4], {one[5], one[6]}});
   return listings;
 }
 
@@ -72,7 +74,9 @@ Opening decode_opening(std::string_view bytes) {
 
 std::string encode(const Outcome& outcome) {
   const Tally& tally = outcome.tally;
-  json all{{"tally", json::array({tally.judged, tally.not_judged, tally.wrong, tally.worst_ratio})},
+  json all{{"tally", json::array({tally.judged, tally.not_judged, tally.wrong, tally.worst_ratio,
+                                  tally.lse_judged, tally.lse_not_judged})},
+           {"unjudged", outcome.unjudged},
            {"exercised", outcome.exercised.members()},
            {"compared_calls", outcome.compared_calls},
            {"sampled", outcome.sampled},
@@ -86,9 +90,10 @@ std::string encode(const Outcome& outcome) {
 Outcome decode_outcome(std::string_view bytes) {
   const json all = unpacked(bytes);
   const json& tally = all["tally"];
-  Outcome outcome{.tally = {tally[0], tally[1], tally[2], tally[3]},
+  Outcome outcome{.tally = {tally[0], tally[1], tally[2], tally[3], tally[4], tally[5]},
                   .compared_calls = all["compared_calls"],
                   .sampled = all["sampled"],
+                  .unjudged = all["unjudged"],
                   .unlike_vllm = all["unlike_vllm"]};
   outcome.skipped = all["skipped"];
   for (const json& feature : all["exercised"]) outcome.exercised.set(feature);

@@ -9,6 +9,7 @@
 #include "problem/cause.hpp"
 #include "problem/enums.hpp"
 #include "problem/outcome.hpp"
+#include "problem/scope.hpp"
 
 namespace attnfuzz {
 
@@ -22,6 +23,7 @@ struct Listing {
   DeviceKind device = DeviceKind::cpu;
   std::string contract;    ///< As the subject wrote it.
   bool amendable = false;  ///< The contract is attnfuzz's idea of the subject, so a file only amends it.
+  Untested untested;
 };
 
 struct Opening {

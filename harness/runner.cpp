@@ -225,8 +225,9 @@ class Runner::Session {
       const bool in_lse = wrong->output == Output::lse;
       const TensorView& view = in_lse ? results[wrong->request].lse : results[wrong->request].out;
       const bool unwritten = is_unwritten(view.dtype, view.address(wrong->row, wrong->head, wrong->column));
-      throw SubjectFault{in_lse ? Fault::wrong_lse : Fault::wrong_output, describe(*wrong, call, unwritten)};
+      throw SubjectFault{fault_of(*wrong), describe(*wrong, call, unwritten)};
     }
+    if (verdict.unjudged && outcome_.unjudged.empty()) outcome_.unjudged = describe(*verdict.unjudged, call);
     // An infinite bound admits any value, but not none.
     if (verdict.tally.not_judged > 0) check_written(outputs);
     if (case_.accuracy) {

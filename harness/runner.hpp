@@ -15,6 +15,7 @@
 #include "problem/configuration.hpp"
 #include "problem/contract.hpp"
 #include "problem/outcome.hpp"
+#include "problem/scope.hpp"
 
 namespace attnfuzz {
 
@@ -25,6 +26,7 @@ struct LoadedSubject {
   bool (*has_tuned)() = nullptr;
   std::string device_name;  ///< Where the work is really done, if the subject knows better than the harness.
   bool amendable = false;   ///< As in Listing.
+  Untested untested;
 };
 
 /// The subject's own contract, or the one that leaves all unstated.

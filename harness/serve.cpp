@@ -61,7 +61,7 @@ class Server {
       const AttnfuzzSubject& entry = *subject.entry;
       listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
                           entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
-                          contract_text_of(entry), subject.amendable});
+                          contract_text_of(entry), subject.amendable, subject.untested});
     }
     return encode(listings);
   }

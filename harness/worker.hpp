@@ -26,7 +26,8 @@ struct Subject {
   Contract contract;
   Command worker;          ///< Starts a process that can load it, if WorkerSettings::command cannot.
   bool amendable = false;  ///< As in Listing.
-  std::string remark;      ///< What every report on it must say.
+  Untested untested;
+  std::string remark;  ///< What every report on it must say.
   /// In seconds: its slowest call that came to an end, in any worker. That is how long its compiler can take.
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
 };

@@ -84,9 +84,14 @@ std::vector<Key> visible_keys(const Semantics& semantics, const RequestInputs& r
 
 Real in_conventions(Real lse, const Semantics& semantics, const RequestInputs& request, std::int64_t row,
                     double slope) {
-  if (semantics.options.causal) {
+  const Options& options = semantics.options;
+  if (semantics.conventions.alibi_shift == AlibiShift::position_without_window) {
+    if (options.window_left < 0 && (options.causal || options.window_right == 0))
+      lse += Real(slope) * position_of(options, request, row);
+  } else if (options.causal) {
     switch (semantics.conventions.alibi_shift) {
-      case AlibiShift::none: break;
+      case AlibiShift::none:
+      case AlibiShift::position_without_window: break;
       case AlibiShift::position: lse += Real(slope) * position_of(semantics.options, request, row); break;
       case AlibiShift::length_difference: lse += Real(slope) * (request.kv_len - request.q_len); break;
       case AlibiShift::row: lse += Real(slope) * row; break;

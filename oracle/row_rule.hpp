@@ -33,10 +33,14 @@ inline double scale_of(const Semantics& semantics) {
 
 /// How many slopes the conventions add to the log-sum-exp.
 inline double lse_slopes(const Semantics& semantics, const RequestInputs& request, std::int64_t row) {
-  if (!semantics.options.causal) return 0;
-  switch (semantics.conventions.alibi_shift) {
+  const Options& options = semantics.options;
+  const bool is_plain_causal = options.window_left < 0 && (options.causal || options.window_right == 0);
+  const AlibiShift shift = semantics.conventions.alibi_shift;
+  if (!(shift == AlibiShift::position_without_window ? is_plain_causal : options.causal)) return 0;
+  switch (shift) {
     case AlibiShift::none: break;
-    case AlibiShift::position: return static_cast<double>(position(semantics.options, request, row));
+    case AlibiShift::position:
+    case AlibiShift::position_without_window: return static_cast<double>(position(options, request, row));
     case AlibiShift::length_difference: return static_cast<double>(request.kv_len - request.q_len);
     case AlibiShift::row: return static_cast<double>(row);
   }

@@ -145,6 +145,11 @@ std::string describe(const Call& call) {
 std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten) {
   std::string place = call.requests.size() > 1 ? fmt::format("request {}, ", mismatch.request) : "";
   place += fmt::format("row {}, head {}", mismatch.row, mismatch.head);
+  if (const auto& excess = mismatch.excess) {
+    return fmt::format(
+        "{}: the row's RMS error is {:.2g}, where right rounding gives about {:.2g} and at most {:.2g}",
+        place, excess->error, excess->typical, excess->limit);
+  }
   if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);
   // Enough digits that the two values differ in print.
   const double relative = std::abs(mismatch.got - mismatch.exact) / std::abs(mismatch.exact);
@@ -152,6 +157,16 @@ std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten)
       relative > 0 && relative < 1 ? std::clamp(3 - static_cast<int>(std::log10(relative)), 4, 10) : 4;
   const std::string got = unwritten ? "never written" : fmt::format("got {:.{}g}", mismatch.got, digits);
   return fmt::format("{}: {}, exact {:.{}g} +/- {:.2g}", place, got, mismatch.exact, digits, mismatch.bound);
+}
+
+std::string describe(const UnjudgedRequest& unjudged, const Call& call) {
+  const char* reason =
+      2 * unjudged.unbounded > unjudged.not_judged
+          ? "its rows read a NaN or an infinity, or numbers so large that a right kernel could overflow"
+          : "right rounding in this arithmetic can move it by more than its own size, so zeros would pass";
+  return fmt::format("{}% of the output{} could not be judged, because {}",
+                     100 * unjudged.not_judged / unjudged.elements,
+                     call.requests.size() > 1 ? fmt::format(" of request {}", unjudged.request) : "", reason);
 }
 
 }  // namespace attnfuzz

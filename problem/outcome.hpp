@@ -20,15 +20,26 @@ enum class Fault {
   error,          ///< It reported an error, such as a failed launch.
   crash,          ///< An illegal address, an abort or an exit.
   hang,
-  wrong_split,  ///< A planner's answer breaks a rule.
-  inaccurate,   ///< Within the bound, but far less accurate than an ideal kernel, or biased.
-  sanitizer,    ///< compute-sanitizer reported it.
-  wrong_cache,  ///< A key or value to append is not in its slot afterwards.
+  wrong_split,   ///< A planner's answer breaks a rule.
+  inaccurate,    ///< Within the bound, but far less accurate than an ideal kernel, or biased.
+  sanitizer,     ///< compute-sanitizer reported it.
+  wrong_cache,   ///< A key or value to append is not in its slot afterwards.
+  excess_error,  ///< A row is within its bounds, but its error is far larger than right rounding gives.
 };
 constexpr auto names(Fault) {
   return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ",
                     "refusal",      "error",     "crash",         "hang",        "wrong-split",
-                    "inaccurate",   "sanitizer", "wrong-cache"};
+                    "inaccurate",   "sanitizer", "wrong-cache",   "excess-error"};
+}
+
+constexpr Fault fault_of(const Mismatch& mismatch) {
+  if (mismatch.excess) return Fault::excess_error;
+  return mismatch.output == Output::lse ? Fault::wrong_lse : Fault::wrong_output;
+}
+
+/// Whether the fault lies in the numbers that the subject computed, so that the oracle can explain it.
+constexpr bool is_numerical(Fault fault) {
+  return fault == Fault::wrong_output || fault == Fault::wrong_lse || fault == Fault::excess_error;
 }
 
 struct Failure {
@@ -44,6 +55,8 @@ struct Outcome {
   Features exercised;
   int compared_calls = 0;  ///< Calls whose bits were compared with an earlier call's.
   bool sampled = false;    ///< Some call was too large for all its rows to be judged.
+  /// Why most of some request's output could not be judged. Empty if that happened to no request.
+  std::string unjudged;
 
   bool unlike_vllm = false;  ///< A planner's right answer is not the one that vLLM gives.
   bool skipped =

@@ -10,6 +10,7 @@
 #include "problem/case.hpp"
 #include "problem/cause.hpp"
 #include "problem/outcome.hpp"
+#include "problem/scope.hpp"
 
 namespace attnfuzz {
 
@@ -95,6 +96,7 @@ struct SubjectResult {
   Tally tally;
   std::vector<Finding> findings;
   std::optional<Fuzzing> fuzzing;
+  Scope scope;
 
   // None of these bears on the verdict.
   OutsideCounts just_outside;

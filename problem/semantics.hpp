@@ -60,9 +60,12 @@ enum class LseLayout { ht, th };
 constexpr auto names(LseLayout) { return std::array{"ht", "th"}; }
 
 /// Under a causal mask some kernels leave a constant of the row out of the ALiBi bias, which raises the
-/// log-sum-exp by the slope times the row's position, kv_len - q_len, or the row's index.
-enum class AlibiShift { none, position, length_difference, row };
-constexpr auto names(AlibiShift) { return std::array{"none", "position", "length_difference", "row"}; }
+/// log-sum-exp by the slope times the row's position, kv_len - q_len, or the row's index. FlashAttention-2
+/// uses the position, but only when the mask is open to the left and ends at the row's own key.
+enum class AlibiShift { none, position, length_difference, row, position_without_window };
+constexpr auto names(AlibiShift) {
+  return std::array{"none", "position", "length_difference", "row", "position_without_window"};
+}
 
 /// How a library reports the log-sum-exp.
 struct Conventions {
@@ -82,6 +85,8 @@ enum class Step {
   narrow_partials,  ///< Partial results or the running output are kept in the output's 16-bit type.
   narrow_scores,    ///< Scores are stored in Q's type.
   flush_fp16,       ///< fp16 subnormals are flushed to zero.
+  truncation,       ///< Weights and the output are rounded towards zero, as by AMD's default kernels.
+  bf16_operands,    ///< fp32 operands of both products are rounded to bf16, as on a TPU.
   // These count only in a call whose K and V are FP8.
   descaled_kv,  ///< K and V are multiplied by their descales, then rounded to Q's 16-bit type.
   fp8_q,        ///< Q is rounded to K's type.
@@ -89,8 +94,9 @@ enum class Step {
   fp8_sums,     ///< A product of two FP8 operands is summed with 13 fraction bits, as on Hopper.
 };
 constexpr auto names(Step) {
-  return std::array{"scaled_q",   "approx_tanh", "tf32",  "narrow_partials", "narrow_scores",
-                    "flush_fp16", "descaled_kv", "fp8_q", "fp8_weights",     "fp8_sums"};
+  return std::array{"scaled_q",      "approx_tanh", "tf32",        "narrow_partials",
+                    "narrow_scores", "flush_fp16",  "truncation",  "bf16_operands",
+                    "descaled_kv",   "fp8_q",       "fp8_weights", "fp8_sums"};
 }
 inline constexpr EnumSet<Step> kFp8Steps{Step::descaled_kv, Step::fp8_q, Step::fp8_weights, Step::fp8_sums};
 

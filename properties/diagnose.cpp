@@ -24,9 +24,7 @@ constexpr std::int64_t kMostAlikeWork = std::int64_t{1} << 28;
 
 constexpr int kTriesToFail = 3;
 
-bool is_wrong_value(const std::optional<Failure>& failure) {
-  return failure && (failure->fault == Fault::wrong_output || failure->fault == Fault::wrong_lse);
-}
+bool is_wrong_value(const std::optional<Failure>& failure) { return failure && is_numerical(failure->fault); }
 
 struct Trial {
   Purpose purpose;

@@ -18,10 +18,7 @@ constexpr int kShrinkCost = 12;
 constexpr int kHangCost = 60;
 constexpr int kCrashCost = 1;
 
-bool same_symptom(Fault a, Fault b) {
-  const auto wrong = [](Fault fault) { return fault == Fault::wrong_output || fault == Fault::wrong_lse; };
-  return a == b || (wrong(a) && wrong(b));
-}
+bool same_symptom(Fault a, Fault b) { return a == b || (is_numerical(a) && is_numerical(b)); }
 
 bool is_complaint(Fault fault) { return fault == Fault::refusal || fault == Fault::error; }
 

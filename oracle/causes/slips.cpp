@@ -352,8 +352,13 @@ class Table {
           fmt::format("the log-sum-exp of a row without keys is {}", name_of(empty)),
           [=](Semantics& s) { s.conventions.empty_lse = empty; });
     for (const AlibiShift shift : every<AlibiShift>()) {
-      constexpr std::array kTimes{"0", "the position", "kv_len - q_len", "the row's index"};
-      whole(alibi_ && options_.causal && shift != given.alibi_shift,
+      constexpr std::array kTimes{"0", "the position", "kv_len - q_len", "the row's index",
+                                  "the position, unless there is a left window"};
+      // Without a left window, this convention is the same as `position` under a causal mask.
+      const bool applies = shift == AlibiShift::position_without_window
+                               ? !options_.causal && options_.window_right == 0
+                               : options_.causal;
+      whole(alibi_ && applies && shift != given.alibi_shift,
             fmt::format("lse_shift_{}", name_of(shift)).c_str(), Aspect::lse_shift,
             fmt::format("the log-sum-exp is shifted by the ALiBi slope times {}",
                         kTimes.at(static_cast<std::size_t>(shift))),

@@ -70,6 +70,8 @@ class Steps:
         self.summary = (inspect.getdoc(thing) or "").partition("\n")[0]
         self.contract = contract_of(loaded)
         self.amendable = loaded.no_glue is not None or loaded.is_ready
+        self.default_parameters: list[str] = []
+        self.has_gradients = False
         self.is_planner = loaded.declaration.is_planner
         self.is_merger = loaded.declaration.is_merger
         self.on_gpu = on_gpu

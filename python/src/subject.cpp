@@ -1,5 +1,6 @@
 // A Python object as a subject, behind the same C interface as any other.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <deque>
 #include <string>
@@ -208,7 +209,9 @@ LoadedSubject add_entry(nb::handle steps) {
   return {.entry = &entry.subject,
           .has_tuned = has_tuned,
           .device_name = text("device_name"),
-          .amendable = nb::cast<bool>(steps.attr("amendable"))};
+          .amendable = nb::cast<bool>(steps.attr("amendable")),
+          .untested = {nb::cast<std::vector<std::string>>(steps.attr("default_parameters")),
+                       nb::cast<bool>(steps.attr("has_gradients"))}};
 }
 
 int serve_python(nb::handle load) {
