@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "cli/python_subjects.hpp"
+#include "harness/machine_trouble.hpp"
 #include "problem/error.hpp"
 #include "problem/text_file.hpp"
 
@@ -65,10 +66,12 @@ class Finder {
   bool has_gpu() {
     if (!why_no_gpu_) {
       try {
-        on_hopper_ = gpu_name(command_).ends_with("(sm_90)");
+        gpu_ = gpu_name(command_);
         why_no_gpu_ = "";
       } catch (const Error& error) {
-        why_no_gpu_ = error.what();
+        // A GPU that is only taken must not quietly turn a check of GPU code into one on the CPU. A subject
+        // that needs it gets no verdict when its worker starts.
+        why_no_gpu_ = tells_of_busy_gpu(error.what()) ? "" : error.what();
       }
     }
     return why_no_gpu_->empty();
@@ -85,10 +88,11 @@ class Finder {
     const fs::path folder = installed_path("lib/attnfuzz");
     load(folder / "libattnfuzz_bundled_cpu.so", bundled_);
     if (options_.device == DeviceChoice::cpu) return bundled_;
-    if (has_gpu()) {
-      load(folder / "libattnfuzz_bundled_cuda.so", bundled_);
+    if (const auto why_not = has_gpu() ? too_old_for_bundled_kernels(gpu_) : why_no_gpu_) {
+      if (options_.device == DeviceChoice::cuda) throw Error("--device cuda: " + *why_not);
+      found_.why_no_gpu = *why_not;
     } else {
-      found_.why_no_gpu = *why_no_gpu_;
+      load(folder / "libattnfuzz_bundled_cuda.so", bundled_);
     }
     return bundled_;
   }
@@ -162,14 +166,14 @@ class Finder {
     add(label, chosen);
     const bool prefills =
         &candidates == &bundled_ && (name == "prefill" || name == "mixed" || name == "cascade");
-    if (prefills && !(chosen.listing.device == DeviceKind::cuda && on_hopper_))
+    if (prefills && !(chosen.listing.device == DeviceKind::cuda && gpu_.ends_with("(sm_90)")))
       found_.subjects.back().remark = "this does not cover the kernel for Hopper, which runs only on sm_90";
   }
 
   void add(const std::string& label, const Candidate& chosen) {
     Contract contract = read_contract(chosen.listing.contract, "the contract of " + label);
+    const std::int64_t own_limit = contract.max_work;
     if (!contract_file_.empty()) {
-      const std::int64_t own_limit = contract.max_work;
       contract = read_contract(read_file(contract_file_), contract_file_,
                                chosen.listing.amendable ? chosen.listing.contract : "");
       // One file serves both devices, and a subject must not get out of cases by lowering its own limit.
@@ -182,7 +186,8 @@ class Finder {
     }
     found_.subjects.push_back({label, chosen.listing.summary, chosen.library, chosen.index,
                                chosen.listing.device, contract, chosen.worker, chosen.listing.amendable,
-                               chosen.listing.untested});
+                               chosen.listing.untested,
+                               chosen.listing.has_default_budget && contract.max_work == own_limit});
   }
 
   const Options& options_;
@@ -190,7 +195,7 @@ class Finder {
   std::string contract_file_;
   std::optional<std::string> why_no_gpu_;
   Candidates bundled_;
-  bool on_hopper_ = false;
+  std::string gpu_;
   FoundSubjects found_;
 };
 

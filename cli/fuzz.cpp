@@ -178,6 +178,11 @@ void search(const Options& options, const FuzzProgram& program, const Subject* s
   campaign.finish(result);
   if (result.fuzzing->executions == 0 && result.trouble.empty())
     result.trouble = "the time was up before anything was executed";
+  // A fuzzer has no directed cases, but after this many it has had its chance at every feature.
+  constexpr std::int64_t kEnoughExecutions = 1000;
+  const std::int64_t wanted = std::min(options.cases.value_or(kEnoughExecutions), kEnoughExecutions);
+  if (subject != nullptr && seconds && result.fuzzing->executions < wanted)
+    result.cut_off = subject->contract.features & kMathFeatures;
   if (!failed) return;
   guarded(result, [&] { count_failure(program, *failed, result); });
   add_finding(options, program, subject, *failed, observer, result);

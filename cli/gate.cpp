@@ -32,7 +32,7 @@ class Gate {
     load_saved();
     find();
     std::string banner = fmt::format("{}, seed {}, generator version {}", report::printable(source_),
-                                     file_.seed, kGeneratorVersion);
+                                     file_.seed, file_.generator_version.value_or(kGeneratorVersion));
     if (options_.shards > 1) banner += fmt::format(", shard {}/{}", options_.shard, options_.shards);
     gpus_ = gpus_for(options_, found_, options_.jobs.value_or(file_.jobs));
     banner += gpus_text(gpus_);
@@ -80,6 +80,7 @@ class Gate {
                               source_, *file_.generator_version, kGeneratorVersion));
     }
     if (file_.subjects.empty() && options_.subjects.empty()) throw Error(source_ + ": names no [[subject]]");
+    options_.generator_version = file_.generator_version;
     options_.seed = file_.seed = options_.seed_given ? options_.seed : file_.seed;
     file_.watchdog_seconds = options_.seconds.value_or(file_.watchdog_seconds);
   }

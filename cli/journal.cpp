@@ -6,6 +6,7 @@
 #include <set>
 
 #include "cli/finding_files.hpp"
+#include "cli/record_members.hpp"
 #include "problem/describe.hpp"
 #include "problem/error.hpp"
 #include "problem/text_file.hpp"
@@ -53,11 +54,18 @@ std::vector<Setting> shared_settings(const Options& options, const FoundSubjects
   return settings;
 }
 
+fs::path record_path(const Options& options) {
+  return fs::path(options.out.value_or(kDefaultOut)) / record_name(options.shard, options.shards);
+}
+
 }  // namespace
 
-Journal::Journal(Options options)
-    : options_(std::move(options)),
-      path_(fs::path(options_.out.value_or(kDefaultOut)) / record_name(options_.shard, options_.shards)) {}
+Journal::Journal(Options options) : options_(std::move(options)), path_(record_path(options_)) {}
+
+std::optional<std::uint64_t> Journal::seed_to_resume(const Options& options) {
+  const fs::path path = record_path(options);
+  return options.resume && is_there(path) ? std::optional(load_record(path).seed) : std::nullopt;
+}
 
 std::unique_ptr<Journal> Journal::open(const Options& options) {
   if (!options.shard_given && !options.resume) return nullptr;
@@ -81,13 +89,14 @@ std::unique_ptr<Journal> Journal::open(const Options& options) {
 void Journal::begin(const Options& options, const std::string& command, const FoundSubjects& found,
                     const std::vector<Setting>& own) {
   record_ = {ATTNFUZZ_VERSION,
-             kGeneratorVersion,
+             options.generator_version.value_or(kGeneratorVersion),
              command,
              options.seed,
              std::string(name_of(options.oracle)),
              options.shard,
              options.shards,
              shared_settings(options, found)};
+  record_.version = kRecordVersion;
   record_.settings.insert(record_.settings.end(), own.begin(), own.end());
   for (const Subject& subject : found.subjects) {
     const std::string file = code_file_of(subject);
@@ -100,7 +109,18 @@ void Journal::begin(const Options& options, const std::string& command, const Fo
 
 void Journal::resume() {
   ShardRecord earlier = load_record(path_);
-  const auto what = earlier.shard != record_.shard ? "the shard" : difference(earlier, record_, Builds::same);
+  note_files_read();
+  const auto is_new = [&](const auto& file) { return !earlier.files.contains(file.first); };
+  const auto added = std::ranges::find_if(record_.files, is_new);
+  const std::string added_path = added == record_.files.end() ? "" : added->first;
+  // Some files are loaded only once a case runs. One that is gone may have been a compiler's scratch file.
+  for (const auto& [path, checksum] : earlier.files) {
+    if (record_.files.contains(path)) continue;
+    const std::string now = checksum_of_file(path);
+    record_.files[path] = now.empty() ? checksum : now;
+  }
+  auto what = earlier.shard != record_.shard ? "the shard" : difference(earlier, record_, Builds::same);
+  if (!what && !added_path.empty()) what = added_path + ", which a subject did not load before";
   if (what) {
     throw Error(
         fmt::format("cannot resume: {} and this run differ in {}; choose another --out to start afresh",
@@ -168,7 +188,16 @@ void Journal::end(Result& result) {
   result.seconds += earlier_seconds_;
 }
 
+void Journal::note_files_read() {
+  for (const std::string& path : files_read_.take()) {
+    std::error_code ignored;
+    if (!record_.files.contains(path) && fs::is_regular_file(path, ignored))
+      record_.files[path] = checksum_of_file(path);
+  }
+}
+
 void Journal::store() {
+  note_files_read();
   record_.seconds = earlier_seconds_ + watch_.seconds();
   store_record(path_, record_);
 }

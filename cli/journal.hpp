@@ -7,6 +7,7 @@
 #include "cli/find_subjects.hpp"
 #include "cli/options.hpp"
 #include "cli/shard_record.hpp"
+#include "harness/files_read.hpp"
 #include "problem/stopwatch.hpp"
 
 namespace attnfuzz::cli {
@@ -16,6 +17,9 @@ class Journal {
   /// Null unless the run is a shard or is to be resumable. Without --resume, it sets an earlier record aside,
   /// which must not stand for a run that then fails to start.
   static std::unique_ptr<Journal> open(const Options& options);
+
+  /// The seed of the record that a run with these options would resume, if there is one.
+  static std::optional<std::uint64_t> seed_to_resume(const Options& options);
 
   explicit Journal(Options options);
 
@@ -40,11 +44,13 @@ class Journal {
 
  private:
   void resume();
+  void note_files_read();
   void store();
 
   Options options_;
   std::filesystem::path path_;
   ShardRecord record_;
+  FilesRead files_read_;
   std::string greeting_;
   std::size_t current_ = 0;
   double earlier_seconds_ = 0;

@@ -1,11 +1,16 @@
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <cstdlib>
+#include <random>
 
 #include "cli/fuzz_program.hpp"
+#include "cli/journal.hpp"
 #include "cli/options.hpp"
+#include "cli/report_files.hpp"
 #include "harness/interrupt.hpp"
 #include "harness/serve.hpp"
 #include "problem/duration.hpp"
@@ -48,6 +53,19 @@ void add_choice(CLI::App& command, const char* flag, E& target, const char* help
   });
 }
 
+void add_seed_flag(CLI::App& command, Options& options, const char* help) {
+  add_flag(command, "--seed", "N|random", help, [&](const std::string& text) {
+    options.seed_given = true;
+    options.seed_is_random = text == "random";
+    options.seed = options.seed_is_random ? std::random_device()() >> 1U
+                                          : whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
+  });
+}
+
+void add_verbose_flag(CLI::App& command, Options& options) {
+  command.add_flag("-v,--verbose", options.verbose, "Also print the counts for each property and feature");
+}
+
 void add_subject_flags(CLI::App& command, Options& options, bool with_contract = true) {
   add_choice(command, "--device", options.device, "Where to run; auto takes a GPU if there is one");
   if (with_contract)
@@ -61,6 +79,7 @@ void add_subject_flags(CLI::App& command, Options& options, bool with_contract =
 
 void add_judging_flags(CLI::App& command, Options& options, bool with_contract = true) {
   add_subject_flags(command, options, with_contract);
+  add_verbose_flag(command, options);
   add_choice(command, "--oracle", options.oracle, kOracleHelp);
   add_flag(command, "--hang-timeout", "TIME",
            fmt::format("A small call that takes longer hangs [{}s]", kDefaultHangSeconds),
@@ -76,10 +95,7 @@ void add_harness_flags(CLI::App& command, Options& options) {
 /// `cases` and `time` are the help for those flags.
 void add_generating_flags(CLI::App& command, Options& options, const std::string& cases,
                           const std::string& time) {
-  add_flag(command, "--seed", "N", "Chooses the cases [1]", [&](const std::string& text) {
-    options.seed = whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
-    options.seed_given = true;
-  });
+  add_seed_flag(command, options, "Chooses the cases [1]");
   add_flag(command, "--cases", "N", cases, [&](const std::string& text) {
     options.cases = whole_number<std::int64_t>("--cases", text, 1, kMostCases);
   });
@@ -121,9 +137,7 @@ void add_fuzzing_flags(CLI::App& command, Options& options) {
   });
   add_flag(command, "-j,--jobs", "N", "Fuzzing processes, which share what they find [1]",
            [&](const std::string& text) { options.jobs = whole_number("--jobs", text, 1, 256); });
-  add_flag(command, "--seed", "N", "Chooses the mutations [1]", [&](const std::string& text) {
-    options.seed = whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
-  });
+  add_seed_flag(command, options, "Chooses the mutations [1]");
   add_flag(command, "--out", "DIR", fmt::format("Where to save a finding [{}]", kDefaultOut),
            [&](const std::string& text) { options.out = text; });
   add_flag(command, "--corpus", "DIR", "Keep new inputs here, and go on from those it has [a scratch folder]",
@@ -139,8 +153,9 @@ void add_fuzzing_flags(CLI::App& command, Options& options) {
 void add_recording_flags(CLI::App& command, Options& options) {
   recording::Flags& flags = options.recording;
   command
-      .add_option("RECORDING", options.paths,
-                  "A safetensors or .npz file, a folder of .npy files, or a folder of those")
+      .add_option(
+          "RECORDING", options.paths,
+          "A safetensors, .npz, torch.save or pickle file, a folder of .npy files, or a folder of recordings")
       ->type_name("")
       ->required();
   const auto add_list = [&](const char* flag, std::vector<std::string>& target, const char* help) {
@@ -149,7 +164,7 @@ void add_recording_flags(CLI::App& command, Options& options) {
   add_list("--output", flags.outputs, "The outputs to judge: arrays of the recording, or files");
   add_list("--lse", flags.lses, "Their log-sum-exps, or none");
   add_repeatable(command, "--tensor", "ROLE=NAME", flags.tensors,
-                 "The array that is q, k, v, block_table and so on");
+                 "The array or key that is q, block_table, scale and so on");
   add_list("--ignore", flags.ignored, "Arrays or metadata to leave out");
   add_flag(command, "--rows", "N", "Judge only so many rows, spread evenly", [&](const std::string& text) {
     options.rows = whole_number<std::int64_t>("--rows", text, 1, kMostCases);
@@ -160,6 +175,7 @@ void add_recording_flags(CLI::App& command, Options& options) {
   add_flag(command, "--out", "DIR", "Where to write the report as a page",
            [&](const std::string& text) { options.out = text; });
   command.add_flag("--json", options.json, "Print the result as JSON");
+  add_verbose_flag(command, options);
 
   constexpr const char* kGroup = "The call; these win over the file";
   for (const recording::SettingInfo& setting : recording::all_settings()) {
@@ -186,9 +202,7 @@ void add_exporting_flags(CLI::App& command, Options& options) {
            [&](const std::string& text) {
              options.cases = whole_number<std::int64_t>("--cases", text, 1, kMostCases);
            });
-  add_flag(command, "--seed", "N", "Chooses the cases [1]", [&](const std::string& text) {
-    options.seed = whole_number<std::uint64_t>("--seed", text, 0, UINT64_MAX);
-  });
+  add_seed_flag(command, options, "Chooses the cases [1]");
   command
       .add_option("--contract", options.contract_file,
                   "What the kernel takes [bf16, heads of 64 and 128, causal, window, scale, gqa]")
@@ -206,6 +220,7 @@ void add_merging_flags(CLI::App& command, Options& options) {
            [&](const std::string& text) { options.out = text; });
   command.add_flag("--mixed-builds", options.mixed_builds,
                    "Accept shards whose files of a subject differ, as when each built its own");
+  add_verbose_flag(command, options);
   command.add_flag("--json", options.json, "Print the result as JSON");
 }
 
@@ -222,6 +237,16 @@ std::vector<std::string> words_of(int argc, char** argv) {
     }
   }
   return {words.rbegin(), words.rend()};
+}
+
+void settle_random_seed(Options& options) {
+  if (options.shards > 1) {
+    throw Error(
+        fmt::format("all shards need the same seed, so --seed random cannot go with --shard; give each "
+                    "of them one number, such as --seed {}",
+                    options.seed));
+  }
+  options.seed = Journal::seed_to_resume(options).value_or(options.seed);
 }
 
 int run(int argc, char** argv, Options& options) {
@@ -302,6 +327,7 @@ int run(int argc, char** argv, Options& options) {
   }
   if (spreading.parsed())
     throw Error("campaign is a command of the Python package; in the checkout, run: pip install '.[ray]'");
+  if (options.seed_is_random) settle_random_seed(options);
   if (judging.parsed()) return judge(options);
   if (merging.parsed()) return merge(options);
   catch_interrupts();
@@ -317,9 +343,22 @@ int run(int argc, char** argv, Options& options) {
   return kNoVerdict;
 }
 
-int give_up(const Options& options, const std::string& why) {
-  fmt::print(stderr, "attnfuzz: {}\n", report::printable(why));
-  if (options.json) fmt::print("{}", report::result_json({.trouble = why}));
+/// Output that did not arrive must not pass for a result.
+int run_and_deliver(int argc, char** argv, Options& options) {
+  if (fcntl(STDOUT_FILENO, F_GETFD) < 0) throw Error("cannot write to standard output, which is closed");
+  const int code = run(argc, argv, options);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw Error("cannot write to standard output");
+  return code;
+}
+
+int give_up(const Options& options, std::span<char*> words, const std::string& why) {
+  std::fputs(("attnfuzz: " + report::printable(why) + "\n").c_str(), stderr);
+  if (options.json) std::fputs(report::result_json({.trouble = why}).c_str(), stdout);
+  try {
+    withdraw_reports({words.begin() + 1, words.end()}, why);
+  } catch (const std::exception& error) {
+    std::fputs(("attnfuzz: " + report::printable(error.what()) + "\n").c_str(), stderr);
+  }
   return kNoVerdict;
 }
 
@@ -332,14 +371,15 @@ int main(int argc, char** argv) {
   // A wrapper such as ./run says how it was called, so that printed commands work when pasted.
   const char* wrapper = std::getenv("ATTNFUZZ_COMMAND");
   cli::Options options{.program = report::shell_word(wrapper != nullptr ? wrapper : argv[0])};
+  const std::span words(argv, argc);
   try {
     if (argc == 2 && std::string_view(argv[1]) == "worker") return serve();
-    return cli::run(argc, argv, options);
+    return cli::run_and_deliver(argc, argv, options);
   } catch (const Interrupted&) {
-    return cli::give_up(options, "interrupted");
+    return cli::give_up(options, words, "interrupted");
   } catch (const std::bad_alloc&) {
-    return cli::give_up(options, "out of memory");
+    return cli::give_up(options, words, "out of memory");
   } catch (const std::exception& error) {
-    return cli::give_up(options, error.what());
+    return cli::give_up(options, words, error.what());
   }
 }

@@ -99,7 +99,7 @@ std::optional<SubjectResult> merged_subject(const Options& options, const Shards
   bool whole = std::ssize(shards) == shards.begin()->second.record.shards;
   for (const auto& [index, shard] : shards) {
     const SubjectRecord& subject = shard.record.subjects[which];
-    mixed = mixed || subject.build != first.build;
+    mixed = mixed || difference(shards.begin()->second.record, shard.record, Builds::same);
     whole = whole && (shard.record.finished || (subject.result && !subject.position));
     if (!subject.result) continue;
     if (parts.empty()) source = shard.path;
@@ -157,7 +157,7 @@ Result merged(const Options& options) {
                            with_commas(result.merged_shards), counted(first.shards, "shard"), first.command,
                            first.seed, first.oracle));
   for (const SubjectResult& subject : result.subjects)
-    say(options, "\n" + report::subject_text(subject, in_colour()));
+    say(options, "\n" + report::subject_text(subject, in_colour(), options.verbose));
   return result;
 }
 

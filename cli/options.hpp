@@ -36,6 +36,7 @@ struct Options {
   oracle::Precision oracle = oracle::Precision::fp64;
   double hang_seconds = kDefaultHangSeconds;
   bool json = false;
+  bool verbose = false;
   bool strict = false;
   bool fail_fast = false;
   bool no_shrink = false;
@@ -43,6 +44,8 @@ struct Options {
 
   std::uint64_t seed = 1;
   bool seed_given = false;
+  bool seed_is_random = false;
+  std::optional<int> generator_version;  ///< Set if a gate's file pins it.
   std::optional<std::int64_t> cases;
   std::optional<std::int64_t> first_cases;
   std::optional<double> seconds;

@@ -14,7 +14,7 @@ namespace {
 class MemberStream {
  public:
   MemberStream() = default;
-  explicit MemberStream(std::string_view bytes) : reading_(true), unread_(bytes) {}
+  MemberStream(std::string_view bytes, int version) : reading_(true), version_(version), unread_(bytes) {}
 
   const std::string& written() const { return written_; }
 
@@ -79,10 +79,29 @@ class MemberStream {
     if (present) pass(reading_ ? value.emplace(T{}) : *value);
   }
 
-  void pass(Features& features) {
-    std::vector<Feature> members = features.members();
+  template <class E>
+  void pass(EnumSet<E>& set) {
+    std::vector<E> members = set.members();
     pass(members);
-    for (const Feature feature : members) features.set(feature);
+    for (const E member : members) set.set(member);
+  }
+
+  template <class A, class B>
+  void pass(std::pair<A, B>& pair) {
+    (*this)(pair.first, pair.second);
+  }
+
+  template <class T>
+  void pass(std::set<T>& set) {
+    std::vector<T> members(set.begin(), set.end());
+    pass(members);
+    set.insert(members.begin(), members.end());
+  }
+
+  void pass(FileChecksums& files) {
+    std::vector<std::pair<std::string, std::string>> members(files.begin(), files.end());
+    pass(members);
+    files.insert(members.begin(), members.end());
   }
 
   void pass(std::map<Feature, std::int64_t>& counts) {
@@ -136,11 +155,14 @@ class MemberStream {
   void pass(Tally& tally) {
     auto& [judged, not_judged, wrong, worst_ratio, lse_judged, lse_not_judged] = tally;
     (*this)(judged, not_judged, wrong, worst_ratio);
+    if (version_ >= 2) (*this)(lse_judged, lse_not_judged);
   }
 
   void pass(Outcome& outcome) {
-    auto& [failure, tally, exercised, compared_calls, sampled, unjudged, unlike_vllm, skipped] = outcome;
+    auto& [failure, tally, exercised, compared_calls, sampled, unjudged, unlike_vllm, skipped, warm_ups] =
+        outcome;
     (*this)(failure, tally, exercised, compared_calls, sampled, unlike_vllm, skipped);
+    if (version_ >= 2) (*this)(unjudged, warm_ups);
   }
 
   void pass(Finding& finding) {
@@ -163,15 +185,32 @@ class MemberStream {
     (*this)(reason, matched, failed);
   }
 
+  void pass(LeftOut& left) {
+    auto& [dtypes, head_sizes, page_sizes, features] = left;
+    (*this)(dtypes, head_sizes, page_sizes, features);
+  }
+
+  void pass(Scope& scope) {
+    auto& [tested, untested, excluded] = scope;
+    auto& [dtypes, head_sizes, longest_q, longest_kv, largest_batch] = tested;
+    auto& [parameters, gradients] = untested;
+    auto& [refused, unclaimed, limits] = excluded;
+    (*this)(dtypes, head_sizes, longest_q, longest_kv, largest_batch, parameters, gradients, refused,
+            unclaimed, limits);
+  }
+
   /// A suite leaves `fuzzing` unset.
   void pass(SubjectResult& result) {
     auto& [subject, device, contract, probed, passed, failed, too_large, sampled, outside, unlike_vllm,
-           properties, features, tally, findings, fuzzing, scope, just_outside, outside_findings, excused,
-           known, remarks, trouble, seconds] = result;
+           properties, features, tally, findings, fuzzing, scope, unjudged, why_unjudged, meant_for_others,
+           thinned, warm_ups, cut_off, just_outside, outside_findings, excused, excusable, known, remarks,
+           trouble, seconds] = result;
     auto& [right, refused, failed_outside] = just_outside;
     (*this)(subject, device, contract, probed, passed, failed, too_large, sampled, outside, unlike_vllm,
             properties, features, tally, findings, right, refused, failed_outside, outside_findings, excused,
             known, remarks, trouble, seconds);
+    if (version_ >= 2)
+      (*this)(scope, unjudged, why_unjudged, meant_for_others, thinned, warm_ups, cut_off, excusable);
   }
 
   void pass(SuitePosition& position) {
@@ -188,15 +227,26 @@ class MemberStream {
 
   void pass(ShardRecord& record) {
     auto& [release, generator_version, command, seed, oracle, shard, shards, settings, subjects, seconds,
-           trouble, finished] = record;
+           trouble, finished, files, version] = record;
     (*this)(release, generator_version, command, seed, oracle, shard, shards, settings, subjects, seconds,
             trouble, finished);
+    if (version_ >= 2) (*this)(files);
+    version = version_;
   }
 
   bool reading_ = false;
+  int version_ = kRecordVersion;
   std::string_view unread_;
   std::string written_;
 };
+
+/// Version 1 counted the corpus's cases for other subjects together with a gate's own skipped ones.
+void migrate_from_version_1(ShardRecord& record) {
+  for (SubjectRecord& subject : record.subjects) {
+    if (subject.result && record.command == "gate")
+      subject.result->meant_for_others = subject.result->outside;
+  }
+}
 
 }  // namespace
 
@@ -206,10 +256,11 @@ std::string members_of(ShardRecord record) {
   return stream.written();
 }
 
-ShardRecord record_with(std::string_view members) {
+ShardRecord record_with(std::string_view members, int version) {
   ShardRecord record;
-  MemberStream stream(members);
+  MemberStream stream(members, version);
   stream(record);
+  if (version == 1) migrate_from_version_1(record);
   return record;
 }
 

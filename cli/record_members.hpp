@@ -10,11 +10,11 @@
 namespace attnfuzz::cli {
 
 /// Raised by any change to the members. Older versions must still open: tests/cli/records has one of each.
-inline constexpr int kRecordVersion = 1;
+inline constexpr int kRecordVersion = 2;
 
 std::string members_of(ShardRecord record);
 
 /// Throws if they are not those of a record.
-ShardRecord record_with(std::string_view members);
+ShardRecord record_with(std::string_view members, int version);
 
 }  // namespace attnfuzz::cli

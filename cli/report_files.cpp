@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cli/session.hpp"
+#include "cli/shard_record.hpp"
 #include "harness/interrupt.hpp"
 #include "problem/error.hpp"
 #include "problem/text_file.hpp"
@@ -12,6 +13,7 @@
 #include "report/json.hpp"
 #include "report/junit.hpp"
 #include "report/markdown.hpp"
+#include "report/text.hpp"
 
 namespace attnfuzz::cli {
 namespace {
@@ -30,35 +32,76 @@ constexpr std::array kReports{
                {"## attnfuzz gate\n", "## attnfuzz check\n", "## attnfuzz merge\n"},
                report::result_markdown}};
 
-/// CI needs fixed names, so earlier reports are replaced. Any other file of such a name is the user's.
-void check_report_names(const fs::path& folder) {
+/// It holds the checksums of the reports as they were last written.
+constexpr const char* kChecksumFile = ".attnfuzz-reports";
+
+bool starts_as_report(const fs::path& path, const ReportFile& file) {
   constexpr std::size_t kStart = 128;
+  const std::string start = read_start(path, kStart);
+  return std::any_of(file.marks.begin(), file.marks.end(), [&](const char* mark) {
+    return mark != nullptr && start.find(mark) != std::string::npos;
+  });
+}
+
+enum class Missing { create, leave };
+
+/// CI needs fixed names, so earlier reports are replaced, and a copy is kept of one that has been edited. Any
+/// other file of such a name is the user's, and is left alone. Returns the first of those.
+std::optional<fs::path> write_reports(const fs::path& folder, const Result& result,
+                                      Missing missing = Missing::create) {
+  const std::string written = is_there(folder / kChecksumFile) ? read_file(folder / kChecksumFile) : "";
+  std::optional<fs::path> foreign;
+  std::string checksums;
   for (const ReportFile& file : kReports) {
-    if (!fs::exists(folder / file.name)) continue;
-    const std::string start = read_start(folder / file.name, kStart);
-    if (std::any_of(file.marks.begin(), file.marks.end(), [&](const char* mark) {
-          return mark != nullptr && start.find(mark) != std::string::npos;
-        }))
+    const fs::path path = folder / file.name;
+    if (!is_there(path)) {
+      if (missing == Missing::leave) continue;
+    } else if (!starts_as_report(path, file)) {
+      foreign = foreign.value_or(path);
       continue;
-    throw Error(fmt::format(
-        "{} is not a report of attnfuzz, and will not be overwritten; move it, or choose another --out",
-        (folder / file.name).string()));
+    } else if (written.find(checksum_of_file(path)) == std::string::npos) {
+      const fs::path kept = write_new_file(path.string() + ".old", read_file(path));
+      fmt::print(stderr, "attnfuzz: {} may have been edited, so it is kept as {}\n",
+                 report::printable(path.string()), report::printable(kept.string()));
+    }
+    const std::string text = file.render(result);
+    replace_file(path, text);
+    checksums += fmt::format("{} {}\n", file.name, checksum_of(text));
   }
+  if (!checksums.empty()) replace_file(folder / kChecksumFile, checksums);
+  return foreign;
 }
 
 }  // namespace
+
+void withdraw_reports(const std::vector<std::string>& words, const std::string& why) {
+  constexpr std::string_view kJoined = "--out=";
+  const std::string command = words.empty() ? "" : words.front();
+  std::optional<std::string> out;
+  for (std::size_t i = 1; i < words.size(); ++i) {
+    if (words[i - 1] == "--out") out = words[i];
+    if (words[i].starts_with(kJoined)) out = words[i].substr(kJoined.size());
+  }
+  const bool writes_all = command == "gate" || command == "merge";
+  const bool writes_page =
+      command == "check" || command == "replay" || command == "fuzz" || command == "judge";
+  const fs::path folder = out.value_or(kDefaultOut);
+  const Result result{.command = command, .trouble = why};
+  if (writes_all) write_reports(folder, result, Missing::leave);
+  if (writes_all || (writes_page && out)) report::replace_page(folder, result);
+}
 
 int with_report_files(const Options& options, const std::string& command,
                       const std::function<Result()>& work) {
   const fs::path out = options.out.value_or(kDefaultOut);
   prepare_folder(out);
-  check_report_names(out);
   // Reports of an earlier pass must not outlive a run that is killed, or cannot start.
-  const auto write_reports = [&](const Result& result) {
-    for (const ReportFile& file : kReports) replace_file(out / file.name, file.render(result));
-  };
   Result result{.command = command, .trouble = fmt::format("the {} did not finish", command)};
-  write_reports(result);
+  if (const auto foreign = write_reports(out, result)) {
+    throw Error(fmt::format(
+        "{} is not a report of attnfuzz, and will not be overwritten; move it, or choose another --out",
+        foreign->string()));
+  }
   report::write_page(out, result);
   try {
     result = work();
@@ -68,7 +111,7 @@ int with_report_files(const Options& options, const std::string& command,
     result.trouble = error.what();
   }
   result.must_finish = true;
-  write_reports(result);
+  write_reports(out, result);
   Options with_out = options;
   with_out.out = out.string();
   return conclude(with_out, result);

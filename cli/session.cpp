@@ -13,6 +13,7 @@
 #include "harness/interrupt.hpp"
 #include "problem/describe.hpp"
 #include "problem/error.hpp"
+#include "problem/exclusions.hpp"
 #include "problem/stopwatch.hpp"
 #include "problem/text_file.hpp"
 #include "properties/diagnose.hpp"
@@ -78,8 +79,14 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
                     "right.\nTo see it: {} contract {}",
                     stated.unstated.text(), options.program, path_word(subject.label)));
   }
-  if (const Features refused = refused_in_probing(stated, subject.contract); !refused.empty())
-    result.remarks.push_back("not checked, since probing found them refused: " + refused.text());
+  // Descales are parameters with defaults until a contract claims them.
+  if (subject.contract.has(Feature::descale))
+    std::erase_if(result.scope.untested.parameters,
+                  [](const auto& name) { return name.ends_with("_descale"); });
+  // A fuzzer's own target has no contract.
+  if (!subject.library.empty())
+    result.scope.excluded =
+        exclusions_of(stated, subject.contract, refused_in_probing(stated, subject.contract));
   if (journal != nullptr) journal->restore(result);
   Progress progress(planned);
   // It starts with the first finding, and leaves the state of the other workers alone.
@@ -162,15 +169,20 @@ SuiteSettings suite_settings(const Options& options, const Subject& subject, con
           .strict = options.strict,
           .fail_fast = options.fail_fast || options.no_shrink,
           .shrink = !options.no_shrink,
-          .gpus = on_gpu ? gpus.used : std::vector<std::string>{}};
+          .gpus = on_gpu ? gpus.used : std::vector<std::string>{},
+          .generator_version = options.generator_version};
 }
 
 Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
                     const std::string& banner, std::int64_t planned, const SubjectRun& run,
                     Journal* journal) {
   const Stopwatch watch;
-  Result result{command,       options.seed,  kGeneratorVersion, std::string(name_of(options.oracle)),
-                options.shard, options.shards};
+  Result result{command,
+                options.seed,
+                options.generator_version.value_or(kGeneratorVersion),
+                std::string(name_of(options.oracle)),
+                options.shard,
+                options.shards};
   say(options,
       fmt::format("attnfuzz {} {}: {}, {} oracle\n", ATTNFUZZ_VERSION, command, banner, result.oracle));
   if (!found.why_no_gpu.empty())
@@ -185,7 +197,7 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
       return run_subject(options_for(options, found, subject), subject, planned, run, journal);
     };
     result.subjects.push_back(journal != nullptr ? journal->next_subject(work) : work());
-    say(options, "\n" + report::subject_text(result.subjects.back(), in_colour()));
+    say(options, "\n" + report::subject_text(result.subjects.back(), in_colour(), options.verbose));
     if ((options.fail_fast || options.no_shrink) && !result.subjects.back().findings.empty()) break;
   }
   result.seconds = watch.seconds();
@@ -196,12 +208,12 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
 int conclude(const Options& options, const Result& result) {
   const std::string page = write_page(options, result);
   const std::string text =
-      options.json ? report::result_json(result) : page + "\n" + report::verdict_text(result, in_colour());
+      options.json ? report::result_json(result)
+                   : page + "\n" + report::scope_text(result) + report::verdict_text(result, in_colour());
   // The Python package wants both the text and the record of one run.
   if (const char* file = std::getenv("ATTNFUZZ_RESULT_FILE"))
     write_new_file(file, report::result_json(result));
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
-    throw Error("cannot write the report");
+  std::fputs(text.c_str(), stdout);
   return static_cast<int>(status_of(result));
 }
 

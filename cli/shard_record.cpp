@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kRecordMark = "attnfuzz-shard ";
 
-std::string version_text() { return fmt::format("version {}", kRecordVersion); }
+std::string version_text(int version = kRecordVersion) { return fmt::format("version {}", version); }
 
 uLong crc_with(uLong crc, std::string_view bytes) {
   return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
@@ -60,13 +60,16 @@ ShardRecord load_record(const fs::path& path) {
   if (!body.starts_with(kRecordMark) || !bytes.ends_with(last_line_for(body)))
     throw damaged("it was cut short, or changed as text");
   const std::string_view line = body.substr(0, body.find('\n'));
-  if (const std::string_view version = line.substr(line.find(": ") + 2); version != version_text()) {
+  const std::string_view stated = line.substr(line.find(": ") + 2);
+  int version = kRecordVersion;
+  while (version > 0 && stated != version_text(version)) --version;
+  if (version == 0) {
     throw Error(fmt::format("{} is a record of {}, and this attnfuzz reads up to {}; use a later release",
-                            path.string(), version, version_text()));
+                            path.string(), stated, version_text()));
   }
   ShardRecord record;
   try {
-    record = record_with(body.substr(line.size() + 1));
+    record = record_with(body.substr(line.size() + 1), version);
   } catch (const std::exception& error) {
     throw damaged(error.what());
   }
@@ -86,6 +89,8 @@ void store_record(const fs::path& path, const ShardRecord& record) {
 
 std::optional<std::string> difference(const ShardRecord& a, const ShardRecord& b, Builds builds) {
   if (a.release != b.release) return both("the release of attnfuzz", a.release, b.release);
+  if (a.version != b.version)
+    return both("the version of the record", std::to_string(a.version), std::to_string(b.version));
   if (a.generator_version != b.generator_version)
     return both("the generator's version", std::to_string(a.generator_version),
                 std::to_string(b.generator_version));
@@ -102,6 +107,11 @@ std::optional<std::string> difference(const ShardRecord& a, const ShardRecord& b
   for (std::size_t i = 0; i < a.subjects.size() && builds == Builds::same; ++i) {
     if (a.subjects[i].build != b.subjects[i].build)
       return both("the build of " + a.subjects[i].label, a.subjects[i].build, b.subjects[i].build);
+  }
+  for (const auto& [path, checksum] : a.files) {
+    if (const auto other = b.files.find(path);
+        builds == Builds::same && other != b.files.end() && other->second != checksum)
+      return both(path + ", which a subject loads", checksum, other->second);
   }
   return std::nullopt;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,6 +29,9 @@ struct SubjectRecord {
   std::optional<SuitePosition> position;  ///< Set while there is more to run.
 };
 
+/// By path. A path below the working folder is relative.
+using FileChecksums = std::map<std::string, std::string>;
+
 struct ShardRecord {
   std::string release;
   int generator_version = 0;
@@ -41,6 +45,8 @@ struct ShardRecord {
   double seconds = 0;
   std::string trouble;  ///< Why it last stopped early, if it had the time to say.
   bool finished = false;
+  FileChecksums files;  ///< The modules, libraries and data files that workers loaded with the subjects.
+  int version = 0;      ///< Of the record's format.
 };
 
 inline constexpr const char* kRecordExtension = ".record";

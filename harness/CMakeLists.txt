@@ -5,7 +5,7 @@ target_include_directories(attnfuzz_subject INTERFACE $<BUILD_INTERFACE:${CMAKE_
 add_library(attnfuzz_harness STATIC
   bitwise.cpp buffer.cpp channel.cpp cpu_device.cpp interrupt.cpp invoke.cpp judging.cpp library.cpp
   logical.cpp merge_call.cpp observed.cpp process.cpp protocol.cpp rows.cpp runner.cpp sampling.cpp sanitizer.cpp
-  serve.cpp split_call.cpp stage.cpp worker.cpp)
+  serve.cpp split_call.cpp stage.cpp worker.cpp files_read.cpp gpu_code.cpp machine_trouble.cpp outside_signals.cpp)
 target_link_libraries(attnfuzz_harness
   PUBLIC attnfuzz_subject attnfuzz_problem attnfuzz_oracle
   PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

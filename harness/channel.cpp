@@ -25,11 +25,15 @@ bool receive_exactly(int socket, char* target, std::size_t bytes) {
 
 }  // namespace
 
-bool send_message(int socket, Tag tag, std::string_view body) {
+std::string framed(Tag tag, std::string_view body) {
   Header header{static_cast<char>(tag)};
   const auto size = static_cast<std::uint32_t>(body.size());
   std::memcpy(&header[1], &size, sizeof size);
-  const std::string frame = std::string(header.begin(), header.end()).append(body);
+  return std::string(header.begin(), header.end()).append(body);
+}
+
+bool send_message(int socket, Tag tag, std::string_view body) {
+  const std::string frame = framed(tag, body);
   for (std::size_t sent = 0; sent < frame.size();) {
     const ssize_t count = send(socket, frame.data() + sent, frame.size() - sent, MSG_NOSIGNAL);
     if (count < 0 && errno == EINTR) continue;

@@ -27,6 +27,9 @@ struct Message {
   std::string body;
 };
 
+/// The bytes that send_message() sends.
+std::string framed(Tag tag, std::string_view body);
+
 /// False if the other end is gone.
 bool send_message(int socket, Tag tag, std::string_view body);
 

@@ -1,5 +1,6 @@
 #include "harness/cuda_values.hpp"
 #include "harness/device.hpp"
+#include "harness/gpu_code.hpp"
 #include "problem/error.hpp"
 
 namespace attnfuzz {
@@ -12,5 +13,7 @@ bool generate_on_gpu(const Call& /*call*/, Tensor /*tensor*/, std::span<const Ro
 }
 
 void recover_gpu() {}
+
+void check_gpu_loads_any(const std::vector<std::string>& /*fat_binaries*/) {}
 
 }  // namespace attnfuzz

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "harness/gpu_code.hpp"
 #include "problem/error.hpp"
 #include "problem/saturating.hpp"
 
@@ -36,6 +37,20 @@ constexpr std::array<std::int64_t, 3> kFillerBytes{64 * kGranule, 8 * kGranule, 
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
 #define ATTNFUZZ_DRIVER_CALL(name) decltype(::name)* name = entry_point<decltype(::name)>(#name)
+
+void check_gpu_loads_any(const std::vector<std::string>& fat_binaries) {
+  CUresult result = CUDA_SUCCESS;
+  for (const std::string& image : fat_binaries) {
+    CUmodule loaded = nullptr;
+    result = entry_point<decltype(cuModuleLoadData)>("cuModuleLoadData")(&loaded, image.data());
+    if (result == CUDA_SUCCESS) entry_point<decltype(cuModuleUnload)>("cuModuleUnload")(loaded);
+    if (result != CUDA_ERROR_NO_BINARY_FOR_GPU && result != CUDA_ERROR_UNSUPPORTED_PTX_VERSION) return;
+  }
+  if (result == CUDA_SUCCESS) return;
+  const char* text = "unknown error";
+  entry_point<decltype(cuGetErrorString)>("cuGetErrorString")(result, &text);
+  throw Error(fmt::format("cannot load the library's device code: {}", text));
+}
 
 struct CudaMemory::Driver {
   ATTNFUZZ_DRIVER_CALL(cuGetErrorString);

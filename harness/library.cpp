@@ -78,6 +78,7 @@ std::vector<LoadedSubject> load(const std::string& path) {
     throw Error("does not export attnfuzz_subject(), which <attnfuzz/subject.h> declares");
   auto* const seed =
       reinterpret_cast<decltype(&attnfuzz_seed_schedule)>(dlsym(library, "attnfuzz_seed_schedule"));
+  auto* const tuned = reinterpret_cast<decltype(&attnfuzz_has_tuned)>(dlsym(library, "attnfuzz_has_tuned"));
 
   constexpr std::size_t kMost = 4096;
   std::vector<LoadedSubject> subjects;
@@ -85,6 +86,7 @@ std::vector<LoadedSubject> load(const std::string& path) {
     if (subjects.size() == kMost) throw Error("attnfuzz_subject() must return null after the last subject");
     check_subject(*subject, subjects.size());
     subjects.push_back({subject, subject->device == ATTNFUZZ_CPU ? seed : nullptr});
+    if (tuned != nullptr) subjects.back().has_tuned = [tuned] { return tuned() != 0; };
   }
   if (subjects.empty()) throw Error("holds no subjects: attnfuzz_subject(0) is null");
   return subjects;

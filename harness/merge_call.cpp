@@ -128,6 +128,9 @@ void judge_merge_tensors(const MergeTensors& tensors, oracle::Precision precisio
   const oracle::Merged merged = tensors.view();
   const Verdict verdict = oracle::judge_merge(merged, precision);
   outcome.tally = verdict.tally;
+  if (verdict.tally.output_not_judged() > verdict.tally.output_judged())
+    outcome.unjudged =
+        "most of the merged output could not be judged, because a right kernel could give any value there";
   if (const auto& wrong = verdict.mismatch) {
     const bool in_lse = wrong->output == Output::lse;
     const TensorView& view = in_lse ? merged.result.lse : merged.result.out;

@@ -113,8 +113,7 @@ void Process::reap() {
 
 /// A batch scheduler signals every process of a job, in any order. That must not pass for a crash.
 Process::Reply Process::after_death() const {
-  const int number = WIFSIGNALED(*status_) ? WTERMSIG(*status_) : 0;
-  if (number != SIGTERM && number != SIGINT && number != SIGHUP) return {};
+  if (!was_told_to_end()) return {};
   for (int tick = 0; tick < kTicksForOwnSignal && !interrupted(); ++tick)
     std::this_thread::sleep_for(std::chrono::milliseconds(kTickMilliseconds));
   if (interrupted()) throw Interrupted{};
@@ -161,6 +160,11 @@ std::string Process::ending() const {
 }
 
 bool Process::was_killed() const { return status_ && WIFSIGNALED(*status_) && WTERMSIG(*status_) == SIGKILL; }
+
+bool Process::was_told_to_end() const {
+  const int number = status_ && WIFSIGNALED(*status_) ? WTERMSIG(*status_) : 0;
+  return number == SIGTERM || number == SIGINT || number == SIGHUP;
+}
 
 std::string Process::take_output() const {
   std::string text(std::min(size_of(output_), kMostOutput), 0);

@@ -48,6 +48,8 @@ class Process {
   std::string ending() const;
   /// Once it has died: whether of SIGKILL, which is how the system reclaims memory.
   bool was_killed() const;
+  /// Once it has died: whether of a signal that asks a process to end, such as SIGTERM.
+  bool was_told_to_end() const;
 
   /// What it printed since the last call.
   std::string take_output() const;

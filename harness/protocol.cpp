@@ -51,14 +51,14 @@ std::string encode(const std::vector<Listing>& listings) {
   json list = json::array();
   for (const Listing& one : listings)
     list.push_back(json::array({one.name, one.summary, one.device, one.contract, one.amendable,
-                                one.untested.parameters, one.untested.gradients}));
+                                one.untested.parameters, one.untested.gradients, one.has_default_budget}));
   return packed(list);
 }
 
 std::vector<Listing> decode_listings(std::string_view bytes) {
   std::vector<Listing> listings;
   for (const json& one : unpacked(bytes))
-    listings.push_back({one[0], one[1], one[2], one[3], one[4], {one[5], one[6]}});
+    listings.push_back({one[0], one[1], one[2], one[3], one[4], {one[5], one[6]}, one[7]});
   return listings;
 }
 
@@ -81,6 +81,7 @@ std::string encode(const Outcome& outcome) {
            {"compared_calls", outcome.compared_calls},
            {"sampled", outcome.sampled},
            {"skipped", outcome.skipped},
+           {"warm_ups", outcome.warm_ups},
            {"unlike_vllm", outcome.unlike_vllm}};
   if (const auto& failure = outcome.failure)
     all["failure"] = json::array({failure->fault, failure->call, failure->detail});
@@ -96,6 +97,7 @@ Outcome decode_outcome(std::string_view bytes) {
                   .unjudged = all["unjudged"],
                   .unlike_vllm = all["unlike_vllm"]};
   outcome.skipped = all["skipped"];
+  outcome.warm_ups = all["warm_ups"];
   for (const json& feature : all["exercised"]) outcome.exercised.set(feature);
   if (const auto failure = all.find("failure"); failure != all.end())
     outcome.failure = Failure{(*failure)[0], (*failure)[1], (*failure)[2]};

@@ -24,6 +24,8 @@ struct Listing {
   std::string contract;    ///< As the subject wrote it.
   bool amendable = false;  ///< The contract is attnfuzz's idea of the subject, so a file only amends it.
   Untested untested;
+  /// The contract's max_work is attnfuzz's own guess for a slow device, and no limit of the subject's.
+  bool has_default_budget = false;
 };
 
 struct Opening {

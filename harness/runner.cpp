@@ -88,6 +88,7 @@ class Runner::Session {
       if (!features_used(case_).has(Feature::far_offsets)) throw;
       outcome_ = {.skipped = true};
     }
+    note_tuning();
     if (is_set_up_ && subject_.teardown != nullptr && !outcome_.failed_with(Fault::crash)) {
       witness_(index_);
       subject_.teardown(state_);
@@ -96,7 +97,17 @@ class Runner::Session {
     return outcome_;
   }
 
+  /// After run(): whether a compiler or an autotuner ran in a call whose results the failure is about.
+  bool tuned_during(const Failure& failure) const {
+    const bool compares_calls = failure.fault == Fault::bits_differ || failure.fault == Fault::inaccurate;
+    return last_tuned_ && (compares_calls || *last_tuned_ == failure.call);
+  }
+
  private:
+  void note_tuning() {
+    if (runner_.subject_.has_tuned && runner_.subject_.has_tuned()) last_tuned_ = index_;
+  }
+
   bool has_other_judge() const { return observer_ != nullptr && observer_->other_judge; }
 
   bool may_use_gpu() const {
@@ -177,6 +188,7 @@ class Runner::Session {
       LogicalOutputs outputs = collect(stage, call, inputs);
       judge(call, inputs, outputs);
       compare_with_earlier(call, std::move(outputs));
+      note_tuning();
     }
   }
 
@@ -272,6 +284,7 @@ class Runner::Session {
   std::byte* workspace_ = nullptr;
   std::size_t workspace_bytes_ = 0;
   int index_ = 0;
+  std::optional<int> last_tuned_;  ///< The index of a call.
   std::vector<LogicalOutputs> earlier_;
   std::vector<oracle::Accuracy> accuracy_;
   Outcome outcome_;
@@ -296,20 +309,20 @@ Outcome Runner::run(const Case& c, const Witness& witness, Observer* observer) {
   if (c.split.has_value() != contract_.has(Feature::planner) ||
       c.merge.has_value() != contract_.has(Feature::merge))
     return {Failure{Fault::refusal, 0, *breach(contract_, c)}};
-  bool cold = false;
   for (const Call& call : c.calls) {
     if (call.placement.form != contract_.form)
       return {Failure{Fault::refusal, 0, *breach(contract_, {{call}})}};
-    if (contract_.compiles() && warm_.insert(configuration_of(call)).second) cold = true;
   }
   // An autotuner's trial runs can leave anything in the buffers, so such a run was only the warm-up. A
   // session ends at its first failure, so each call may need one of its own.
-  for (int warmed = -1;;) {
-    Outcome outcome = Session(*this, c, witness, observer).run();
-    cold = (subject_.has_tuned != nullptr && subject_.has_tuned()) || cold;
+  for (int warm_ups = 0, warmed = -1;; ++warm_ups) {
+    Session session(*this, c, witness, observer);
+    Outcome outcome = session.run();
+    outcome.warm_ups = warm_ups;
     const bool spoiled = outcome.failure && !outcome.ends_worker() && !outcome.failed_with(Fault::refusal) &&
                          !outcome.failed_with(Fault::error);
-    if (!spoiled || !cold || outcome.failure->call <= warmed) return outcome;
+    if (!spoiled || !session.tuned_during(*outcome.failure) || outcome.failure->call <= warmed)
+      return outcome;
     warmed = outcome.failure->call;
   }
 }

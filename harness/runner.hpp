@@ -5,14 +5,12 @@
 #include <attnfuzz/subject.h>
 
 #include <functional>
-#include <set>
 #include <string>
 
 #include "harness/buffer.hpp"
 #include "harness/merge_call.hpp"
 #include "harness/observed.hpp"
 #include "oracle/inputs.hpp"
-#include "problem/configuration.hpp"
 #include "problem/contract.hpp"
 #include "problem/outcome.hpp"
 #include "problem/scope.hpp"
@@ -22,11 +20,12 @@ namespace attnfuzz {
 struct LoadedSubject {
   const AttnfuzzSubject* entry = nullptr;
   void (*seed_schedule)(std::uint64_t) = nullptr;  ///< Set for kernels on the CPU back end.
-  /// Optional: whether the subject has tuned itself since it was last asked, by trial runs on the buffers.
-  bool (*has_tuned)() = nullptr;
+  /// Optional: whether the subject has run a compiler or an autotuner since it was last asked.
+  std::function<bool()> has_tuned;
   std::string device_name;  ///< Where the work is really done, if the subject knows better than the harness.
   bool amendable = false;   ///< As in Listing.
   Untested untested;
+  bool has_default_budget = false;  ///< As in Listing.
 };
 
 /// The subject's own contract, or the one that leaves all unstated.
@@ -62,7 +61,6 @@ class Runner {
   Contract contract_;
   Arena arena_;
   oracle::Method method_;
-  std::set<Configuration> warm_;
 };
 
 }  // namespace attnfuzz

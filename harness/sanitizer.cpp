@@ -21,6 +21,23 @@ std::string find_program() {
   throw Error("--sanitizer needs the CUDA Toolkit's compute-sanitizer, which is not on the PATH");
 }
 
+/// The tool adds these lines after the subject's own crash, which is reported as a crash.
+bool is_about_the_exit(std::string_view line) {
+  return line.starts_with("Error: process didn't terminate successfully") ||
+         line.starts_with("Target application returned an error") ||
+         line.starts_with("The application may have hit an error");
+}
+
+/// Of the reports on a kernel, only those of racecheck start with a severity as the tool's own messages do.
+bool is_about_the_tool(std::string_view line) {
+  const bool has_severity =
+      line.starts_with("Error") || line.starts_with("Warning") || line.starts_with("Fatal:");
+  const bool is_race =
+      line.find("Race reported") != std::string_view::npos || line.find("hazard") != std::string_view::npos;
+  return (has_severity && !is_race) || line.starts_with("Internal Sanitizer Error") ||
+         line.starts_with("Unable to find injection library");
+}
+
 }  // namespace
 
 Command under_sanitizer(Sanitizer tool, const Command& command) {
@@ -54,7 +71,16 @@ std::optional<std::string> sanitizer_report(std::string_view output) {
     std::string text = line.substr(start);
     // A template's name can be long, and the place in the kernel follows it.
     if (text.size() > kLineBytes) text.replace(kLineBytes / 2, text.size() - kLineBytes, "...");
-    if (text == "COMPUTE-SANITIZER" || text.find("SUMMARY: 0 ") != std::string::npos) continue;
+    if (text == "COMPUTE-SANITIZER" || text.find("SUMMARY: 0 ") != std::string::npos ||
+        is_about_the_exit(text))
+      continue;
+    if (count == 0 && is_about_the_tool(text)) {
+      throw Error(
+          "compute-sanitizer could not do its work. Use the one of a Toolkit that supports this GPU and "
+          "driver, "
+          "or run without --sanitizer\nThe error was: " +
+          text);
+    }
     report += (count++ > 0 ? "\n" : "") + text;
   }
   return count > 0 ? std::optional(report) : std::nullopt;

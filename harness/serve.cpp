@@ -15,7 +15,10 @@
 #include <utility>
 
 #include "harness/channel.hpp"
+#include "harness/files_read.hpp"
+#include "harness/gpu_code.hpp"
 #include "harness/library.hpp"
+#include "harness/outside_signals.hpp"
 #include "harness/protocol.hpp"
 #include "problem/case_file.hpp"
 #include "problem/error.hpp"
@@ -25,18 +28,27 @@ namespace {
 
 std::atomic<int> socket_to_parent = -1;
 std::atomic<int> current_call = kInHarness;
+std::atomic<pid_t> serving_process = 0;
+
+/// A child that the subject forked can find its way back here, and must not answer in the worker's place.
+void tell_parent(Tag tag, std::string_view body) {
+  if (serving_process != 0 && getpid() != serving_process) _exit(0);
+  send_message(socket_to_parent, tag, body);
+}
 
 class Server {
  public:
-  Server(int socket, Loader load) : socket_(socket), load_(std::move(load)) {}
+  explicit Server(Loader load) : load_(std::move(load)) {}
 
   void answer(const Message& request) {
     try {
-      send_message(socket_, Tag::answer, answer_to(request));
+      const std::string body = answer_to(request);
+      libraries_.report();
+      tell_parent(Tag::answer, body);
     } catch (const Error& error) {
-      send_message(socket_, Tag::error, error.what());
+      tell_parent(Tag::error, error.what());
     } catch (const std::bad_alloc&) {
-      send_message(socket_, Tag::error, "out of memory");
+      tell_parent(Tag::error, "out of memory");
     }
   }
 
@@ -61,7 +73,8 @@ class Server {
       const AttnfuzzSubject& entry = *subject.entry;
       listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
                           entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
-                          contract_text_of(entry), subject.amendable, subject.untested});
+                          contract_text_of(entry), subject.amendable, subject.untested,
+                          subject.has_default_budget});
     }
     return encode(listings);
   }
@@ -72,6 +85,8 @@ class Server {
     const LoadedSubject& subject = subjects[opening.index];
     device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
     runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
+    if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = opening.library;
+    report_outside_signals(socket_to_parent);
     if (!subject.device_name.empty()) return subject.device_name;
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
   }
@@ -81,7 +96,11 @@ class Server {
       current_call = call;
       report_progress();
     };
-    return encode(runner_->run(parse_case(text), witness, observer));
+    const Outcome outcome = runner_->run(parse_case(text), witness, observer);
+    // If a subject does not look at CUDA's errors, a launch that failed shows only as a wrong output.
+    if (outcome.failed_with(Fault::wrong_output) && !unchecked_library_.empty())
+      check_gpu_loads_any(fat_binaries_in(std::exchange(unchecked_library_, {})));
+    return encode(outcome);
   }
 
   std::string observe(const Viewing& viewing) {
@@ -96,8 +115,9 @@ class Server {
     return outcome;
   }
 
-  int socket_;
   Loader load_;
+  LibraryWatch libraries_;
+  std::string unchecked_library_;  ///< Set until its device code is known to load on this GPU.
   std::unique_ptr<Device> device_;
   std::optional<Runner> runner_;
   Observations observations_;
@@ -116,7 +136,7 @@ void die_with_parent(int socket) {
 
 }  // namespace
 
-void report_progress() { send_message(socket_to_parent, Tag::position, std::to_string(current_call)); }
+void report_progress() { tell_parent(Tag::position, std::to_string(current_call)); }
 
 int serve(const Loader& load) {
   struct stat input{};
@@ -135,7 +155,8 @@ int serve(const Loader& load) {
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
 
   socket_to_parent = socket;
-  Server server(socket, load);
+  serving_process = getpid();
+  Server server(load);
   while (const auto request = receive_message(socket)) {
     if (request->tag == Tag::quit) break;
     server.answer(*request);

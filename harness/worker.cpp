@@ -6,9 +6,11 @@
 #include <limits>
 #include <thread>
 
+#include "harness/machine_trouble.hpp"
 #include "harness/runner.hpp"
 #include "problem/case_file.hpp"
 #include "problem/error.hpp"
+#include "problem/saturating.hpp"
 #include "problem/shapes.hpp"
 #include "problem/stopwatch.hpp"
 
@@ -38,15 +40,21 @@ std::string last_words(std::string output) {
   return "\n" + output.substr(start);
 }
 
+Error with_advice(const std::string& message) { return Error(machine_trouble(message).value_or(message)); }
+
+bool is_thin(const Case& c) {
+  return c.calls.size() == 1 && c.calls.front().requests.size() == 1 && c.calls.front().heads.q <= 2;
+}
+
 /// For requests that run none of the subject's steps, so that a death gives no verdict.
 std::string answer_of(Process& process, const std::string& doing) {
   const Process::Reply reply = process.receive(kStartSeconds);
   if (reply.message && reply.message->tag == Tag::answer) return reply.message->body;
-  if (reply.message) throw Error(reply.message->body);
+  if (reply.message) throw with_advice(reply.message->body);
   if (reply.silence == Process::Silence::timed_out)
     throw Error(fmt::format("{} took more than {} s", doing, kStartSeconds));
-  throw Error(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
-                          last_words(process.take_output())));
+  throw with_advice(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
+                                last_words(process.take_output())));
 }
 
 std::string ask(Process& process, Tag tag, std::string_view body, const std::string& doing) {
@@ -99,7 +107,9 @@ void Worker::stop() {
 }
 
 bool Worker::affords(const Case& c) const {
-  return work_of(c) <= std::min(subject_.contract.max_work, is_sanitized() ? kMostSanitizedWork : INT64_MAX);
+  const std::int64_t budget = saturating_product(
+      {subject_.contract.max_work, subject_.has_default_budget && is_thin(c) ? kThinAllowance : 1});
+  return work_of(c) <= std::min(budget, is_sanitized() ? kMostSanitizedWork : INT64_MAX);
 }
 
 const std::string& Worker::device_name() {
@@ -127,19 +137,28 @@ Outcome Worker::run(const Case& c, double patience, const Message& request) {
   start();
   try {
     Outcome outcome = await_outcome(c, patience, request);
-    if (is_sanitized()) {
-      // Its reports come from another process, a moment later.
-      std::this_thread::sleep_for(std::chrono::milliseconds(outcome.failure ? 200 : 10));
-      if (auto report = sanitizer_report(process_->take_output())) {
-        outcome.failure =
-            Failure{Fault::sanitizer, outcome.failure ? outcome.failure->call : 0, *std::move(report)};
-      }
-    }
+    examine_output(outcome);
     if (outcome.ends_worker()) process_.reset();
     return outcome;
   } catch (...) {
     process_.reset();
     throw;
+  }
+}
+
+/// What the process printed may show that a failure is the machine's, or hold a sanitizer's report.
+void Worker::examine_output(Outcome& outcome) {
+  std::optional<Failure>& failure = outcome.failure;
+  if (!failure && !is_sanitized()) return;
+  // A sanitizer's reports come from another process, a moment later.
+  if (is_sanitized()) std::this_thread::sleep_for(std::chrono::milliseconds(failure ? 200 : 10));
+  const std::string output = process_->take_output();
+  if (const auto trouble = failure ? machine_trouble(failure->detail + '\n' + output) : std::nullopt)
+    throw Error(*trouble);
+  if (auto report = is_sanitized() ? sanitizer_report(output) : std::nullopt) {
+    failure = Failure{Fault::sanitizer, failure ? failure->call : 0, *std::move(report)};
+  } else if (outcome.failed_with(Fault::crash)) {
+    failure->detail += last_words(output);
   }
 }
 
@@ -165,7 +184,7 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
     if (reply.message && small && call != kInHarness)
       *subject_.slowest = std::max<double>(*subject_.slowest, watch.seconds());
     if (reply.message && reply.message->tag == Tag::answer) return decode_outcome(reply.message->body);
-    if (reply.message && reply.message->tag == Tag::error) throw Error(reply.message->body);
+    if (reply.message && reply.message->tag == Tag::error) throw with_advice(reply.message->body);
     if (reply.message) {
       call = std::stoi(reply.message->body);
       last_call = std::max(last_call, call);
@@ -175,12 +194,15 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
       return {Failure{Fault::hang, call, fmt::format("no answer within {:.3g} s", limit)}};
     }
     if (process_->was_killed())
-      throw Error("the worker was killed, most likely because the machine ran out of memory");
-    const std::string how = process_->ending() + last_words(process_->take_output());
+      throw Error("the worker was killed from outside, most likely because the machine ran out of memory");
+    // The process here is compute-sanitizer itself, which the subject does not signal.
+    if (is_sanitized() && process_->was_told_to_end())
+      throw Error("compute-sanitizer was sent " + process_->ending() + " from outside; run it again");
+    const std::string how = process_->ending();
     if (call == kInHarness) {
       throw Error(fmt::format("the worker died outside the subject's code{}, with {}",
                               last_call == kInHarness ? "" : " (whose stray writes could be the reason)",
-                              how));
+                              how + last_words(process_->take_output())));
     }
     return {Failure{Fault::crash, call, how}};
   }

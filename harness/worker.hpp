@@ -27,10 +27,15 @@ struct Subject {
   Command worker;          ///< Starts a process that can load it, if WorkerSettings::command cannot.
   bool amendable = false;  ///< As in Listing.
   Untested untested;
-  std::string remark;  ///< What every report on it must say.
+  bool has_default_budget = false;  ///< As in Listing.
+  std::string remark;               ///< What every report on it must say.
   /// In seconds: its slowest call that came to an end, in any worker. That is how long its compiler can take.
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
 };
+
+/// Under a default budget, a call of one request and at most two heads may take this many times max_work.
+/// Otherwise a subject that takes only as many queries as keys would never see a long sequence.
+inline constexpr std::int64_t kThinAllowance = 8;
 
 struct WorkerSettings {
   Command command;  ///< Starts a process that calls serve().
@@ -82,6 +87,7 @@ class Worker {
   }
   double time_limit(const Case& c, double patience) const;
   Outcome run(const Case& c, double patience, const Message& request);
+  void examine_output(Outcome& outcome);
   Outcome await_outcome(const Case& c, double patience, const Message& request);
 
   Subject subject_;

@@ -277,7 +277,10 @@ std::string contract_text(const Contract& contract) {
   put(json, "bitwise", contract.bitwise);
   put(json, "lse_base", contract.conventions.lse_base);
   put(json, "empty_lse", contract.conventions.empty_lse);
-  put(json, "alibi_shift", contract.conventions.alibi_shift);
+  // Where the text amends what a signature implies, leaving the key out would bring that shift back.
+  if (contract.conventions.alibi_shift != AlibiShift::none ||
+      contract.features.has_all({Feature::alibi, Feature::lse}))
+    json["alibi_shift"] = json_of(contract.conventions.alibi_shift);
   put(json, "arithmetic", contract.arithmetic.steps);
   put(json, "keys_per_partial", contract.arithmetic.keys_per_partial, usual.arithmetic.keys_per_partial);
   return pretty(json);

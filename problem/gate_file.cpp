@@ -75,7 +75,11 @@ GateFile read_gate(const Field& root) {
   root.expect_keys({"version", "seed", "cases", "jobs", "generator_version", "strict", "corpus", "watchdog",
                     "saved", "subject", "known"});
   GateFile gate;
-  if (const auto seed = root.find("seed")) gate.seed = seed->integer(0, INT64_MAX);
+  if (const auto seed = root.find("seed")) {
+    if (seed->text() == "\"random\"")
+      seed->refuse("must be a number, so that the file fixes the cases; `gate --seed random` draws one");
+    gate.seed = seed->integer(0, INT64_MAX);
+  }
   if (const auto cases = root.find("cases")) gate.cases = cases->integer(1, kMostCases);
   if (const auto version = root.find("generator_version"))
     gate.generator_version = version->integer(1, INT_MAX);

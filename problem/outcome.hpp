@@ -61,8 +61,14 @@ struct Outcome {
   bool unlike_vllm = false;  ///< A planner's right answer is not the one that vLLM gives.
   bool skipped =
       false;  ///< The subject ran out of memory on a sparse buffer, which it must have copied whole.
+  /// Wrong results that were set aside and run again, because a compiler or an autotuner ran during the call.
+  int warm_ups = 0;
 
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
+  /// Whether this is the same kind of failure. An excess error that grows past the bound still is.
+  bool shows(Fault fault) const {
+    return failed_with(fault) || (fault == Fault::excess_error && failed_with(Fault::wrong_output));
+  }
   /// After these the worker's process is replaced.
   bool ends_worker() const {
     return failed_with(Fault::crash) || failed_with(Fault::hang) || failed_with(Fault::sanitizer);

@@ -98,10 +98,21 @@ struct SubjectResult {
   std::optional<Fuzzing> fuzzing;
   Scope scope;
 
-  // None of these bears on the verdict.
+  /// Cases without a fault that are no evidence either, since most of some request's output was not judged.
+  std::int64_t unjudged = 0;
+  std::string why_unjudged;  ///< The reason in one such case.
+  /// Those of `too_large` and `outside` that were offered to all subjects alike, as the corpus is.
+  std::int64_t meant_for_others = 0;
+  std::int64_t thinned = 0;   ///< Cases too large for a slow device, in whose place a thin one ran.
+  std::int64_t warm_ups = 0;  ///< As in Outcome.
+  /// Claimed features whose turn had not come when a time limit ended the run.
+  Features cut_off;
+
   OutsideCounts just_outside;
   std::vector<Finding> outside_findings;
   std::int64_t excused = 0;  ///< Cases that failed in a known way.
+  /// Cases that meet the condition of some known failure, whether or not they failed.
+  std::int64_t excusable = 0;
   std::vector<KnownCount> known;
 
   std::vector<std::string> remarks;
@@ -112,9 +123,24 @@ struct SubjectResult {
 
 inline std::int64_t cases_done(const SubjectResult& result) {
   const OutsideCounts& apart = result.just_outside;
-  return result.passed + result.failed + result.excused + result.too_large + result.outside + apart.right +
-         apart.refused + apart.failed;
+  return result.passed + result.failed + result.excused + result.unjudged + result.too_large +
+         result.outside + apart.right + apart.refused + apart.failed;
 }
+
+inline std::int64_t cases_run(const SubjectResult& result) {
+  return result.passed + result.failed + result.excused + result.unjudged;
+}
+
+inline std::int64_t cases_skipped(const SubjectResult& result) {
+  return result.too_large + result.outside - result.meant_for_others;
+}
+
+/// The claimed features that no passing case exercised.
+Features unreached_features(const SubjectResult& result);
+
+/// Why the counts are too little evidence for a pass, or nothing if they are enough. It looks only at what
+/// shards add up, so their joined result gets the verdict of a single run.
+std::string lack_of_evidence(const SubjectResult& result);
 
 /// The numbers are the program's exit codes.
 enum class Status { pass, fail, no_verdict };
@@ -122,8 +148,7 @@ constexpr auto names(Status) { return std::array{"pass", "fail", "no-verdict"}; 
 
 inline Status status_of(const SubjectResult& result) {
   if (!result.findings.empty()) return Status::fail;
-  const bool judged = result.tally.judged > 0 || (result.fuzzing && result.fuzzing->reached > 0);
-  return result.trouble.empty() && judged ? Status::pass : Status::no_verdict;
+  return result.trouble.empty() && lack_of_evidence(result).empty() ? Status::pass : Status::no_verdict;
 }
 
 struct Result {
@@ -142,8 +167,7 @@ struct Result {
 
 /// Why the subject has no verdict, or its findings may not be all. Empty if nothing is amiss.
 inline std::string trouble_of(const SubjectResult& result) {
-  return result.trouble.empty() && status_of(result) == Status::no_verdict ? "nothing was judged"
-                                                                           : result.trouble;
+  return result.trouble.empty() && result.findings.empty() ? lack_of_evidence(result) : result.trouble;
 }
 
 inline Status status_of(const Result& result) {

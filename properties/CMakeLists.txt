@@ -5,5 +5,5 @@ add_library(attnfuzz_properties STATIC
   suite/matches_oracle.cpp suite/other_layout.cpp suite/page_order.cpp suite/repeats.cpp
   suite/batch_split.cpp suite/chunked_prefill.cpp suite/draft_tokens.cpp suite/micro_batches.cpp
   suite/serving_engine.cpp suite/shared_prefix.cpp suite/accuracy.cpp suite/just_outside.cpp suite/tree_paths.cpp
-  draw_merge.cpp simpler_merge.cpp suite/merges_parts.cpp)
+  draw_merge.cpp simpler_merge.cpp suite/merges_parts.cpp draw_thin.cpp)
 target_link_libraries(attnfuzz_properties PUBLIC attnfuzz_harness rapidcheck Threads::Threads)

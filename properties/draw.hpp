@@ -22,6 +22,10 @@ Call draw_call(Choices& choices, const Contract& contract, Size size);
 /// For cases of several calls: draws the size too.
 Call draw_small_call(Choices& choices, const Contract& contract, Size largest);
 
+/// For a slow device: one request and one or two heads, so that the contract's max_work goes into length. Now
+/// and then the call takes up to kThinAllowance times that much.
+Call draw_thin_call(Choices& choices, const Contract& contract);
+
 // The steps of draw_call, in its order, for properties that draw one part of a call again.
 
 /// Type, heads, page size and requests.

@@ -43,15 +43,14 @@ void rerun(Worker& worker, Finding& finding) {
     worker.stop();
     const Outcome outcome = worker.run(finding.smallest);
     ++finding.reruns;
-    if (outcome.failed_with(finding.failure.fault) && finding.reproduced++ == 0)
-      finding.failure = *outcome.failure;
+    if (outcome.shows(finding.failure.fault) && finding.reproduced++ == 0) finding.failure = *outcome.failure;
   }
 }
 
 bool fails_after(Worker& worker, std::span<const Case> earlier, const FailingCase& failing) {
   worker.stop();
   for (const Case& c : earlier) worker.run(c, kSearchPatience);
-  return worker.run(failing.c, kSearchPatience).failed_with(failing.failure.fault);
+  return worker.run(failing.c, kSearchPatience).shows(failing.failure.fault);
 }
 
 /// The failing case behind the calls of those earlier cases that it needs, if that can be found by halving.
@@ -112,18 +111,13 @@ Finding shrunk_finding(Worker& worker, const FailingCase& failing, const Excuse&
 }
 
 void confirm(Worker& worker, const FailingCase& failing, const Excuse& excuse, Finding& finding) {
-  try {
-    rerun(worker, finding);
-    if (finding.reproduced == 0) search_afresh(worker, failing, excuse, finding);
-  } catch (const Interrupted&) {
-    // The finding is kept as it stands, and the caller stops next.
-    finding.shrink_finished = finding.shrink_finished && finding.reproduced == finding.reruns;
-  }
+  rerun(worker, finding);
+  if (finding.reproduced == 0) search_afresh(worker, failing, excuse, finding);
   finding.contract_hint = contract_hint(finding, worker.subject().contract);
 }
 
 bool is_unconfirmed_hang(const Finding& finding) {
-  return finding.failure.fault == Fault::hang && finding.reproduced == 0 && finding.reruns > 0;
+  return finding.failure.fault == Fault::hang && finding.reproduced == 0;
 }
 
 Features needs_of(const Case& c, const Contract& contract) {

@@ -32,7 +32,7 @@ Finding shrunk_finding(Worker& worker, const FailingCase& failing, const Excuse&
 
 /// Reruns the finding in fresh workers. If it does not show there, it owed something to what earlier calls
 /// left in the process, or to chance, and is replaced by one that is shrunk in fresh workers, with the
-/// earlier calls it needs.
+/// earlier calls it needs. If this throws, the finding is as far as the search had come.
 void confirm(Worker& worker, const FailingCase& failing, const Excuse& excuse, Finding& finding);
 
 /// The machine may have been at fault.

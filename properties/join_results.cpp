@@ -56,7 +56,9 @@ std::vector<Finding> each_fault_once(std::span<const SubjectResult> parts,
 void add_counts(SubjectResult& sum, const SubjectResult& part) {
   for (const auto count :
        {&SubjectResult::passed, &SubjectResult::failed, &SubjectResult::too_large, &SubjectResult::sampled,
-        &SubjectResult::outside, &SubjectResult::unlike_vllm, &SubjectResult::excused})
+        &SubjectResult::outside, &SubjectResult::unlike_vllm, &SubjectResult::excused,
+        &SubjectResult::excusable, &SubjectResult::unjudged, &SubjectResult::meant_for_others,
+        &SubjectResult::thinned, &SubjectResult::warm_ups})
     sum.*count += part.*count;
   for (const auto count : {&OutsideCounts::right, &OutsideCounts::refused, &OutsideCounts::failed})
     sum.just_outside.*count += part.just_outside.*count;
@@ -74,6 +76,9 @@ void add_counts(SubjectResult& sum, const SubjectResult& part) {
     sum.known[i].failed += part.known[i].failed;
   }
   sum.tally += part.tally;
+  sum.scope.tested.add(part.scope.tested);
+  sum.cut_off = sum.cut_off | part.cut_off;
+  keep_reason_for_unjudged(sum, part.why_unjudged);
   sum.seconds += part.seconds;
 }
 
@@ -91,7 +96,8 @@ void add_device(SubjectResult& result, const std::string& device) {
 
 SubjectResult join_results(std::span<const SubjectResult> parts) {
   const SubjectResult& first = parts.front();
-  SubjectResult sum{.subject = first.subject, .contract = first.contract, .probed = first.probed};
+  SubjectResult sum{
+      .subject = first.subject, .contract = first.contract, .probed = first.probed, .scope = first.scope};
   for (const SubjectResult& part : parts) {
     add_device(sum, part.device);
     add_counts(sum, part);

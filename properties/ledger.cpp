@@ -27,13 +27,20 @@ bool Ledger::record(const Case& c, const Outcome& outcome, const std::string& pr
     ++result_.too_large;
     return false;
   }
+  result_.warm_ups += outcome.warm_ups;
   bool excused = false;
+  bool excusable = false;
   for (std::size_t i = 0; i < known_.size(); ++i) {
     const bool excuses = outcome.failure && known_[i].excuses(c, *outcome.failure);
-    result_.known[i].matched += known_[i].when.holds_for(c) ? 1 : 0;
+    const bool matches = known_[i].when.holds_for(c);
+    result_.known[i].matched += matches ? 1 : 0;
     result_.known[i].failed += excuses ? 1 : 0;
     excused = excused || excuses;
+    // One that names other kinds of fault still leaves the case's numbers to be judged.
+    excusable =
+        excusable || (matches && (known_[i].faults.empty() || known_[i].faults.has(Fault::wrong_output)));
   }
+  result_.excusable += excusable ? 1 : 0;
   if (excused) {
     ++result_.excused;
     return false;
@@ -50,13 +57,19 @@ bool Ledger::record(const Case& c, const Outcome& outcome, const std::string& pr
     memory.failed += memory_fault ? 1 : 0;
   }
 
-  ++(outcome.failure ? result_.failed : result_.passed);
   result_.sampled += outcome.sampled ? 1 : 0;
   result_.unlike_vllm += outcome.unlike_vllm ? 1 : 0;
   Tally tally = outcome.tally;
   // Among wrong values some fall just inside their bounds, which says nothing about rounding.
   if (outcome.failure) tally.worst_ratio = 0;
   result_.tally += tally;
+  if (!outcome.failure && !outcome.unjudged.empty()) {
+    ++result_.unjudged;
+    keep_reason_for_unjudged(result_, outcome.unjudged);
+    return false;
+  }
+  ++(outcome.failure ? result_.failed : result_.passed);
+  if (outcome.tally.output_judged() > 0) result_.scope.tested.add(c);
   if (outcome.failure) return true;
   for (const Feature feature : outcome.exercised.members()) ++result_.features[feature];
   return false;
@@ -67,6 +80,11 @@ Excuse Ledger::excuse() const {
     return std::any_of(known.begin(), known.end(),
                        [&](const KnownFailure& one) { return one.excuses(c, failure); });
   };
+}
+
+void keep_reason_for_unjudged(SubjectResult& result, const std::string& reason) {
+  if (!reason.empty() && (result.why_unjudged.empty() || reason < result.why_unjudged))
+    result.why_unjudged = reason;
 }
 
 void guarded(SubjectResult& result, const std::function<void()>& body) {

@@ -28,6 +28,9 @@ class Ledger {
   std::span<const KnownFailure> known_;
 };
 
+/// Keeps the reason that sorts first, so that the choice does not depend on how cases are spread over shards.
+void keep_reason_for_unjudged(SubjectResult& result, const std::string& reason);
+
 /// Runs `body`, and turns whatever ends it early into the result's trouble.
 void guarded(SubjectResult& result, const std::function<void()>& body);
 

@@ -5,6 +5,8 @@
 
 #include "problem/configuration.hpp"
 #include "problem/error.hpp"
+#include "problem/features_used.hpp"
+#include "problem/shapes.hpp"
 #include "properties/case_gen.hpp"
 #include "properties/directed.hpp"
 #include "properties/draw_merge.hpp"
@@ -113,7 +115,28 @@ std::optional<std::int64_t> CaseSource::run_of(std::int64_t index) const {
   return directed + configuration_number(index - directed, contract_.cases_per_configuration);
 }
 
+Features CaseSource::awaited(std::int64_t first, std::int64_t step) const {
+  // A planner has no directed cases, and neither has a run of a few chosen properties. Such a run needs at
+  // least as many cases as the directed ones would have been.
+  if (directed_.empty() && directed_merges_.empty()) {
+    const bool waits = contract_.has(Feature::planner) || first < std::ssize(contract_.features.members());
+    return waits ? contract_.features : Features{};
+  }
+  Features features;
+  for (std::int64_t i = first; i < std::ssize(directed_); i += step) features.set(directed_[i]);
+  for (std::int64_t i = first; i < std::ssize(directed_merges_); i += step)
+    features = features | features_used(directed_merges_[i]);
+  return features;
+}
+
 DrawnCase CaseSource::at(std::int64_t index) const {
+  DrawnCase drawn = at_full_size(index);
+  if (!thins_ || directed_.empty() || work_of(drawn.c) <= contract_.max_work) return drawn;
+  RandomChoices choices(rc::Random({seed_, static_cast<std::uint64_t>(index), 1, 0}));
+  return {&kMatchesOracle, {{draw_thin_call(choices, contract_)}}, true};
+}
+
+DrawnCase CaseSource::at_full_size(std::int64_t index) const {
   if (index < std::ssize(directed_merges_)) return {&kMergesParts, {.merge = directed_merges_[index]}};
   if (index < std::ssize(directed_)) return {&kMatchesOracle, directed_case(contract_, directed_[index])};
   RandomChoices choices(random_for(seed_, index));

@@ -15,8 +15,9 @@
 
 namespace attnfuzz {
 
-/// Raised by any change that gives another case n of some seed.
-inline constexpr int kGeneratorVersion = 1;
+/// Raised by any change that gives another case n of some seed. Version 2 added thin cases.
+inline constexpr int kGeneratorVersion = 2;
+inline constexpr int kFirstVersionWithThinCases = 2;
 
 struct Property {
   const char* name;
@@ -44,6 +45,7 @@ void check_property_names(std::span<const std::string> names);
 struct DrawnCase {
   const Property* property;
   Case c;
+  bool thinned = false;  ///< It stands in for a case that was too large.
 };
 
 /// The cases of a run: first one directed case per feature of the contract, then one of each property, then
@@ -52,6 +54,9 @@ class CaseSource {
  public:
   /// `only` names the properties wanted, or is empty for all.
   CaseSource(Contract contract, std::uint64_t seed, std::span<const std::string> only = {});
+
+  /// From now on, a case past the contract's max_work is replaced by a long, thin one.
+  void thin_large_cases() { thins_ = true; }
 
   /// Those wanted that the contract gives a meaning.
   const std::vector<const Property*>& properties() const { return properties_; }
@@ -62,6 +67,10 @@ class CaseSource {
   /// Depends on nothing but the contract, the seed, the properties and the index. There must be a property.
   DrawnCase at(std::int64_t index) const;
 
+  /// The claimed features that still await their turn if a run ends before the cases `first`, `first + step`
+  /// and so on.
+  Features awaited(std::int64_t first, std::int64_t step) const;
+
   /// For a subject that compiles: a number that neighbouring cases of one configuration share.
   std::optional<std::int64_t> run_of(std::int64_t index) const;
 
@@ -69,6 +78,7 @@ class CaseSource {
   DrawnCase draw(Choices& choices, Size largest) const;
 
  private:
+  DrawnCase at_full_size(std::int64_t index) const;
   const Property* pick(Choices& choices, bool fuzzing) const;
 
   Contract contract_;
@@ -76,6 +86,7 @@ class CaseSource {
   std::vector<const Property*> properties_;
   std::vector<Feature> directed_;
   std::vector<MergeCase> directed_merges_;
+  bool thins_ = false;
 };
 
 }  // namespace attnfuzz

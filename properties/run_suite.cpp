@@ -89,7 +89,10 @@ class Checkpoints {
 
 void run_generated(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
                    const SuiteObserver& observer, SubjectResult& result) {
-  const CaseSource source(subject.contract, settings.seed, settings.properties);
+  CaseSource source(subject.contract, settings.seed, settings.properties);
+  if (subject.has_default_budget &&
+      settings.generator_version.value_or(kGeneratorVersion) >= kFirstVersionWithThinCases)
+    source.thin_large_cases();
   if (source.properties().empty()) throw Error("the contract lacks what the chosen properties need");
   Ledger ledger(result, settings.known);
   for (const Property* property : source.properties()) {
@@ -109,8 +112,28 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   OutsideCases outside(subject, searching, result, observer.keep, ledger.excuse());
   const std::string stopped =
       settings.shards > 1 ? fmt::format("shard {}/{} stopped", settings.shard, settings.shards) : "stopped";
-  while (const auto trial = checkpoints.next_of(trials)) {
-    const auto& [property, c] = trial->drawn;
+  const auto is_new_failure = [&](const Trial& trial) {
+    const Property* property = trial.drawn.property == &kJustOutside ? &kMatchesOracle : trial.drawn.property;
+    result.thinned += trial.drawn.thinned ? 1 : 0;
+    return ledger.record(trial.drawn.c, *trial.outcome, property->name);
+  };
+  // Workers run ahead, so a run that ends early without a finding may have seen a failure all the same.
+  const auto keep_failure_ahead = [&] {
+    for (const Trial& trial : trials.failures_ahead()) {
+      if (result.findings.empty() && is_new_failure(trial)) triage.add(failing_case(trial, source));
+    }
+  };
+  const auto next_trial = [&] {
+    try {
+      return checkpoints.next_of(trials);
+    } catch (const Interrupted&) {
+      keep_failure_ahead();
+      throw;
+    }
+  };
+  while (const auto trial = next_trial()) {
+    const Property* property = trial->drawn.property;
+    const Case& c = trial->drawn.c;
     if (!trial->outcome && !spare.affords(c)) {
       ++result.too_large;
     } else if (!trial->outcome && property != &kJustOutside) {
@@ -120,8 +143,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
       if (const auto inside = outside.run(c, property->name, trial->index)) {
         if (ledger.record(inside->c, {inside->failure}, kMatchesOracle.name)) triage.add(*inside);
       }
-    } else if (ledger.record(c, *trial->outcome,
-                             property == &kJustOutside ? kMatchesOracle.name : property->name)) {
+    } else if (is_new_failure(*trial)) {
       observer.progress(result);
       if (settings.fail_fast) trials.close();
       triage.add(failing_case(*trial, source));
@@ -138,22 +160,24 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
       return;
     }
     // An interrupt may have cut the shrinking of this case short, so a later run must take it up again.
-    if (interrupted()) return;
-    checkpoints.advance(trial->index + settings.shards, triage.cost());
-    if (settings.seconds && checkpoints.seconds() >= *settings.seconds) return;
+    if (interrupted()) return keep_failure_ahead();
+    const std::int64_t next_case = trial->index + settings.shards;
+    checkpoints.advance(next_case, triage.cost());
+    if (settings.seconds && checkpoints.seconds() >= *settings.seconds && next_case < settings.cases) {
+      result.cut_off = source.awaited(next_case, settings.shards);
+      return keep_failure_ahead();
+    }
   }
 }
 
-void run_one_saved(Worker& worker, const SavedCase& saved, const SuiteObserver& observer, Ledger& ledger,
-                   SubjectResult& result) {
+void run_one_saved(Worker& worker, const SavedCase& saved, bool own, const SuiteObserver& observer,
+                   Ledger& ledger, SubjectResult& result) {
   const Contract& contract = worker.subject().contract;
   const auto line = breach(contract, saved.c);
   const Outcome outcome = worker.run(saved.c);
   if (line) worker.stop();
-  if (!outcome.failure && outcome.tally.judged == 0 && outcome.tally.not_judged > 0) {
-    result.trouble = saved.file + ": nothing was judged, since every bound is too wide";
-    return;
-  }
+  if (own && !outcome.failure && !outcome.unjudged.empty())
+    result.trouble = saved.file + ": " + outcome.unjudged;
   if (line && outcome.failure) {
     ++result.outside;
   } else if (!ledger.record(saved.c, outcome, kSavedCases)) {
@@ -189,6 +213,7 @@ void timed(SubjectResult& result, bool strict, const std::function<void()>& body
 
 SubjectResult empty_result(const Subject& subject) {
   SubjectResult result{.subject = subject.label, .contract = contract_text(subject.contract)};
+  result.scope.untested = subject.untested;
   for (const Feature feature : subject.contract.features.members()) result.features[feature] = 0;
   return result;
 }
@@ -211,16 +236,18 @@ void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<c
       const bool own = outsiders != Outsiders::corpus;
       if (line && !(own && settings.strict && is_at_most_just_outside(subject.contract, saved.c))) {
         ++result.outside;
+        result.meant_for_others += outsiders == Outsiders::name ? 0 : 1;
         if (outsiders == Outsiders::name)
           result.remarks.push_back(fmt::format("{} was skipped: {}", saved.file, *line));
       } else if (!runner.affords(saved.c)) {
         ++result.too_large;
+        result.meant_for_others += own ? 0 : 1;
         if (own)
           result.trouble =
               saved.file +
               ": was not run, for more work than the contract's \"max_work\" or a sanitizer allows";
       } else {
-        run_one_saved(runner, saved, observer, ledger, result);
+        run_one_saved(runner, saved, own, observer, ledger, result);
       }
       observer.progress(result);
     }

@@ -83,8 +83,9 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     const Outcome outcome = run(candidate);
     effort += effort_of(candidate, outcome, costs);
     ++result.runs;
-    if (compiling) compiles.record(result.smallest, candidate, outcome.failed_with(failure.fault));
-    if (!outcome.failed_with(failure.fault)) return false;
+    const bool fails = outcome.shows(result.failure.fault);
+    if (compiling) compiles.record(result.smallest, candidate, fails);
+    if (!fails) return false;
     result.smallest = candidate;
     result.failure = *outcome.failure;
     return true;

@@ -89,32 +89,40 @@ Finding* Triage::same_complaint(const Failure& failure) {
   return found == findings_.end() ? nullptr : &*found;
 }
 
+/// Returns the earlier finding that accounts for the case. If there is none, `finding` is the new one.
+Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding) {
+  if (Finding* earlier = same_complaint(failing.failure)) return earlier;
+  if (Finding* earlier = explain_by_earlier(failing)) return earlier;
+  finding =
+      shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
+  cost_ += kShrinkCost;
+  if (Finding* earlier = same_as(*finding)) return earlier;
+  confirm(worker_, failing, excuse_, *finding);
+  return same_as(*finding);
+}
+
 void Triage::add(FailingCase failing) {
   charge({failing.failure});
-  Finding* earlier = same_complaint(failing.failure);
-  if (earlier == nullptr) earlier = explain_by_earlier(failing);
-  Finding finding;
-  if (earlier == nullptr) {
-    finding =
-        shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
-    cost_ += kShrinkCost;
-    earlier = same_as(finding);
+  std::optional<Finding> finding;
+  try {
+    if (Finding* earlier = classify(failing, finding)) {
+      ++earlier->failing_cases;
+      return;
+    }
+  } catch (...) {
+    // A smaller case that no fresh worker has confirmed may fail only because of what ran before it.
+    if (!finding || finding->reproduced == 0) finding = unshrunk(failing, worker_.subject().contract);
+    keep_(*finding);
+    if (!is_unconfirmed_hang(*finding)) findings_.push_back(*std::move(finding));
+    throw;
   }
-  if (earlier == nullptr) {
-    confirm(worker_, failing, excuse_, finding);
-    earlier = same_as(finding);
-  }
-  if (earlier != nullptr) {
-    ++earlier->failing_cases;
-    return;
-  }
-  keep_(finding);
-  if (is_unconfirmed_hang(finding)) {
+  keep_(*finding);
+  if (is_unconfirmed_hang(*finding)) {
     throw Error(
         fmt::format("a case gave {} once, but not again, so the machine may be at fault. To try it: {}",
-                    finding.failure.detail, finding.replay));
+                    finding->failure.detail, finding->replay));
   }
-  findings_.push_back(std::move(finding));
+  findings_.push_back(*std::move(finding));
 }
 
 }  // namespace attnfuzz

@@ -31,6 +31,7 @@ class Triage {
       : worker_(worker), findings_(findings), keep_(std::move(keep)), excuse_(std::move(excuse)) {}
 
   /// Adds a finding, or counts the case with an earlier one. Throws an Error for a hang that does not recur.
+  /// If an interrupt or other trouble cuts the work short, the case is kept before that is thrown on.
   void add(FailingCase failing);
 
   void skip_shrinking() { shrinks_ = false; }
@@ -43,6 +44,7 @@ class Triage {
   void add_cost(int cost) { cost_ += cost; }
 
  private:
+  Finding* classify(FailingCase& failing, std::optional<Finding>& finding);
   Finding* explain_by_earlier(FailingCase& failing);
   Finding* same_as(const Finding& finding);
   Finding* same_complaint(const Failure& failure);

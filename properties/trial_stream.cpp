@@ -37,6 +37,15 @@ void TrialStream::close() {
   for (std::thread& thread : std::exchange(threads_, {})) thread.join();
 }
 
+std::vector<Trial> TrialStream::failures_ahead() {
+  close();
+  std::vector<Trial> failed;
+  for (auto& [index, slot] : std::exchange(done_, {})) {
+    if (slot.trial.outcome && slot.trial.outcome->failure) failed.push_back(std::move(slot.trial));
+  }
+  return failed;
+}
+
 bool TrialStream::await_turn(std::int64_t index) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return closing_ || index - next_to_hand_back_ < kLookahead * range_.step; });

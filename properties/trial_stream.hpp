@@ -44,6 +44,9 @@ class TrialStream {
   /// Stops the workers. There is no next() after this.
   void close();
 
+  /// Closes the stream, and returns the trials that workers had seen fail ahead of their turn, in order.
+  std::vector<Trial> failures_ahead();
+
   /// Nothing after the last. Throws what running that case, or stopping the workers after the last, threw.
   std::optional<Trial> next();
 

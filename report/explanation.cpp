@@ -15,11 +15,11 @@ constexpr std::size_t kMapLines = 8;
 void add_causes(const Explanation& explanation, std::vector<Line>& lines) {
   for (const Cause& cause : explanation.causes) {
     const bool first = &cause == &explanation.causes.front();
-    lines.push_back(
-        {first ? "cause" : "or", cause.text + (first ? "; read so, every element is within its bound" : "")});
+    lines.push_back({first ? "cause" : "or",
+                     cause.text + (first ? ". If that is assumed, the whole output matches." : "")});
   }
   if (!explanation.causes.empty()) return;
-  lines.push_back({"unknown", "no other reading of the call brings every element within its bound"});
+  lines.push_back({"unknown", "No known mistake explains this output."});
   for (const Cause& cause : explanation.consistent_with) {
     const bool first = &cause == &explanation.consistent_with.front();
     lines.push_back(

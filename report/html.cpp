@@ -6,6 +6,7 @@
 #include "problem/error.hpp"
 #include "problem/text_file.hpp"
 #include "report/pictures.hpp"
+#include "report/scope.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::report {
@@ -118,17 +119,9 @@ std::string findings_html(const Result& result) {
 std::vector<Line> feature_lines(const SubjectResult& result) {
   std::vector<std::string> exercised;
   std::vector<std::string> missed;
-  Features unclaimed;
-  for (const Feature feature : every<Feature>()) {
-    const auto entry = result.features.find(feature);
-    if (entry == result.features.end()) {
-      unclaimed.set(feature,
-                    result.features.contains(Feature::merge)
-                        ? kMergeFeatures.has(feature)
-                        : !kOnlyInMerges.has(feature) &&
-                              kPlannerFeatures.has(feature) == result.features.contains(Feature::planner));
-    } else if (entry->second > 0) {
-      exercised.push_back(fmt::format("{}\u00a0{}", name_of(feature), with_commas(entry->second)));
+  for (const auto& [feature, count] : result.features) {
+    if (count > 0) {
+      exercised.push_back(fmt::format("{}\u00a0{}", name_of(feature), with_commas(count)));
     } else {
       missed.emplace_back(name_of(feature));
     }
@@ -137,8 +130,6 @@ std::vector<Line> feature_lines(const SubjectResult& result) {
   if (!exercised.empty()) lines.push_back({"covered", fmt::format("{}", fmt::join(exercised, ", "))});
   if (!missed.empty())
     lines.push_back({"missed", fmt::format("no passing case exercised {}", fmt::join(missed, ", "))});
-  if (!result.contract.empty() && !result.features.empty() && !unclaimed.empty())
-    lines.push_back({"untested", "not in the contract: " + unclaimed.text()});
   return lines;
 }
 
@@ -161,7 +152,7 @@ std::string subject_html(const SubjectResult& result) {
     html += "</table>\n";
   }
   std::vector<Line> lines = feature_lines(result);
-  for (Line& line : summary_lines(result)) lines.push_back(std::move(line));
+  for (Line& line : summary_lines(result, true)) lines.push_back(std::move(line));
   return html + list_of(lines) + "</article>\n";
 }
 
@@ -180,6 +171,15 @@ bool is_own_page(const fs::path& path) {
            page.ends_with(seal_of(std::string_view(page).substr(0, page.size() - seal)));
   } catch (const Error&) {
     return false;
+  }
+}
+
+/// The first name that is free, or has an unedited page.
+fs::path place_for_page(const fs::path& folder) {
+  for (int n = 1;; ++n) {
+    fs::path path = folder / (n == 1 ? "report.html" : fmt::format("report-{}.html", n));
+    if (std::error_code ignored; !fs::exists(fs::symlink_status(path, ignored)) || is_own_page(path))
+      return path;
   }
 }
 
@@ -203,22 +203,24 @@ std::string result_html(const Result& result) {
       markup_text(verdict.substr(gap)), markup_text(run));
   if (!result.trouble.empty()) html += "<article>" + list_of({{"stopped", result.trouble}}) + "</article>\n";
   html += findings_html(result);
-  if (!result.subjects.empty()) html += "<h2>What was exercised, and what was not</h2>\n";
+  for (const auto& [title, lines] : scope_blocks(result))
+    html += "<h2>Scope of " + markup_text(title) + "</h2>\n<article>\n" + list_of(lines) + "</article>\n";
+  if (!result.subjects.empty()) html += "<h2>Properties and features</h2>\n";
   for (const SubjectResult& subject : result.subjects) html += subject_html(subject);
   html += "</body>\n</html>\n";
   return html + seal_of(html);
 }
 
 fs::path write_page(const fs::path& folder, const Result& result) {
-  const std::string page = result_html(result);
-  for (int n = 1;; ++n) {
-    fs::path path = folder / (n == 1 ? "report.html" : fmt::format("report-{}.html", n));
-    if (std::error_code ignored; !fs::exists(fs::symlink_status(path, ignored)))
-      return write_new_file(path, page);
-    if (!is_own_page(path)) continue;
-    replace_file(path, page);
-    return path;
-  }
+  const fs::path path = place_for_page(folder);
+  if (!is_own_page(path)) return write_new_file(path, result_html(result));
+  replace_file(path, result_html(result));
+  return path;
+}
+
+void replace_page(const fs::path& folder, const Result& result) {
+  if (const fs::path path = place_for_page(folder); is_own_page(path))
+    replace_file(path, result_html(result));
 }
 
 }  // namespace attnfuzz::report

@@ -14,4 +14,7 @@ std::string result_html(const Result& result);
 /// written; beside any other file of that name it takes the next free one. Throws an Error.
 std::filesystem::path write_page(const std::filesystem::path& folder, const Result& result);
 
+/// Replaces the page that write_page() would replace, and does nothing if there is none.
+void replace_page(const std::filesystem::path& folder, const Result& result);
+
 }  // namespace attnfuzz::report

@@ -5,6 +5,7 @@
 #include "problem/case_file.hpp"
 #include "problem/json_writer.hpp"
 #include "report/explanation.hpp"
+#include "report/scope.hpp"
 
 namespace attnfuzz::report {
 namespace {
@@ -120,11 +121,15 @@ Json subject_json(const SubjectResult& result) {
   return {{"subject", result.subject},
           {"device", result.device},
           {"status", json_of(status_of(result))},
-          {"trouble", text_or_null(result.trouble)},
+          {"trouble", text_or_null(trouble_of(result))},
+          {"scope", scope_json(result)},
           {"cases",
            {{"passed", result.passed},
             {"failed", result.failed},
             {"known_failures", result.excused},
+            {"not_judged", result.unjudged},
+            {"thinned", result.thinned},
+            {"warm_ups", result.warm_ups},
             {"too_large", result.too_large},
             {"outside_contract", result.outside},
             {"sampled", result.sampled},
@@ -132,6 +137,8 @@ Json subject_json(const SubjectResult& result) {
           {"elements",
            {{"judged", tally.judged},
             {"not_judged", tally.not_judged},
+            {"lse_judged", tally.lse_judged},
+            {"lse_not_judged", tally.lse_not_judged},
             {"wrong", tally.wrong},
             {"worst_ratio", tally.worst_ratio}}},
           {"properties", properties},

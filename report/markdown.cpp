@@ -62,6 +62,7 @@ std::string result_markdown(const Result& result) {
       notes += fmt::format("- {}: {}\n", inline_text(subject.subject), inline_text(words));
     };
     if (const std::string why = trouble_of(subject); !why.empty()) note(why);
+    if (subject.warm_ups > 0) note(warm_up_text(subject));
     for (const std::string& remark : subject.remarks) note(remark);
     for (const KnownCount& known : subject.known)
       note(fmt::format("known failure \"{}\" {}", known.reason, known_text(known)));
@@ -72,6 +73,8 @@ std::string result_markdown(const Result& result) {
     text += findings_section(subject, subject.findings, "Fault");
   for (const SubjectResult& subject : result.subjects)
     text += findings_section(subject, subject.outside_findings, "Outside the contract");
+  if (const std::string scope = scope_text(result); !scope.empty())
+    text += "### Scope\n\n" + block(scope, "text");
   return text;
 }
 

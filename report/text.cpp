@@ -9,12 +9,14 @@
 
 #include "problem/case_file.hpp"
 #include "problem/describe.hpp"
+#include "report/scope.hpp"
 
 namespace attnfuzz::report {
 namespace {
 
 constexpr std::size_t kWidth = 110;
 constexpr std::size_t kIndent = 10;
+constexpr std::size_t kScopeIndent = 14;
 
 /// The bytes of the first character, or 0 if it is not UTF-8, or is a control character other than a line
 /// break, or one that XML forbids.
@@ -41,11 +43,11 @@ std::string painted(std::string_view word, Status status, bool colour) {
 }
 
 /// A labelled line. Further lines of `text` are indented, so none can pass for a line of the report.
-std::string row(std::string_view label, std::string_view text) {
-  std::string line = fmt::format("  {:<{}}", label, kIndent - 2);
+std::string row(std::string_view label, std::string_view text, std::size_t indent = kIndent) {
+  std::string line = fmt::format("  {:<{}}", label, indent - 2);
   for (const char c : printable(text)) {
     line += c;
-    if (c == '\n') line.append(kIndent, ' ');
+    if (c == '\n') line.append(indent, ' ');
   }
   return line + '\n';
 }
@@ -72,7 +74,9 @@ std::string folded(std::string text) {
 std::vector<Line> explained(const Finding& finding) {
   std::vector<Line> lines = explanation_lines(finding);
   for (Line& line : lines) line.text = folded(line.text);
-  if (const std::string map = finding.explanation ? small_map(*finding.explanation) : ""; !map.empty())
+  // The map shows errors against the bound, which an excess error stays within.
+  const bool has_map = finding.explanation && finding.failure.fault != Fault::excess_error;
+  if (const std::string map = has_map ? small_map(*finding.explanation) : ""; !map.empty())
     lines.push_back({"map", map});
   return lines;
 }
@@ -91,7 +95,7 @@ std::string wrapped(const std::vector<std::string>& items) {
 
 const char* label_of(Fault fault) {
   return std::array{"output", "lse",  "input", "memory", "bits",   "refused", "error",
-                    "crash",  "hang", "plan",  "error",  "report", "cache"}
+                    "crash",  "hang", "plan",  "error",  "report", "cache",   "excess"}
       .at(static_cast<std::size_t>(fault));
 }
 
@@ -112,6 +116,15 @@ std::string property_lines(const SubjectResult& result, bool colour) {
   return text;
 }
 
+std::string count_line(const SubjectResult& result, bool colour) {
+  const Status status = status_of(result);
+  if (status == Status::fail) {
+    return fmt::format("  {}{} of {}\n", painted("FAILED  ", status, colour), with_commas(result.failed),
+                       counted(result.passed + result.failed, "case"));
+  }
+  return fmt::format("  {}{}\n", painted("passed  ", status, colour), counted(result.passed, "case"));
+}
+
 std::string coverage_lines(const SubjectResult& result) {
   std::vector<std::string> exercised;
   std::vector<std::string> missed;
@@ -126,7 +139,7 @@ std::string coverage_lines(const SubjectResult& result) {
   return text;
 }
 
-void add_tally(const SubjectResult& result, std::vector<Line>& lines) {
+void add_tally(const SubjectResult& result, bool verbose, std::vector<Line>& lines) {
   const Tally& tally = result.tally;
   const bool plans = result.features.contains(Feature::planner);
   std::string judged = counted(tally.judged, plans ? "plan" : "element");
@@ -135,11 +148,10 @@ void add_tally(const SubjectResult& result, std::vector<Line>& lines) {
                           with_commas(result.unlike_vllm));
   if (!plans && tally.judged > 0 && tally.wrong == 0)
     judged += fmt::format(", the worst at {:.3f} of its bound", std::floor(tally.worst_ratio * 1000) / 1000);
-  if (tally.not_judged > 0)
+  if (verbose && tally.not_judged > 0)
     judged += fmt::format("; {} more had too wide a bound", with_commas(tally.not_judged));
-  if (result.sampled > 0)
-    judged += fmt::format("\n{} on a sample of rows", counted(result.sampled, "large case"));
   if (tally.judged > 0 || !result.fuzzing) lines.push_back({"judged", judged});
+  if (!verbose) return;
   if (result.too_large > 0)
     lines.push_back({"skipped", fmt::format("{} too large for {} (\"max_work\")",
                                             counted(result.too_large, "case"), result.device)});
@@ -228,6 +240,10 @@ std::vector<Line> finding_lines(const Finding& finding, bool for_terminal) {
     lines.push_back({"seen", fmt::format("in {}, first case {}; again in {} of {}",
                                          counted(finding.failing_cases, "case"), finding.case_index,
                                          finding.reproduced, counted(finding.reruns, "fresh worker"))});
+  } else if (finding.case_index >= 0) {
+    lines.push_back(
+        {"seen", fmt::format("in {}, first case {}; the run ended before fresh workers had confirmed it",
+                             counted(finding.failing_cases, "case"), finding.case_index)});
   } else if (finding.failing_cases > 1) {
     lines.push_back({"seen", "in " + counted(finding.failing_cases, "case")});
   }
@@ -269,31 +285,49 @@ std::string known_text(const KnownCount& known) {
   return fmt::format("still fails, in {} of {}", with_commas(known.failed), counted(known.matched, "case"));
 }
 
-std::vector<Line> summary_lines(const SubjectResult& result) {
+std::string warm_up_text(const SubjectResult& result) {
+  return counted(result.warm_ups, "wrong result") +
+         " came while a compiler or an autotuner ran, and each such case was run again";
+}
+
+std::vector<Line> summary_lines(const SubjectResult& result, bool verbose) {
   std::vector<Line> lines;
-  if (cases_done(result) > 0) add_tally(result, lines);
+  if (cases_done(result) > 0) add_tally(result, verbose, lines);
   if (result.fuzzing && result.fuzzing->jobs > 0 && result.fuzzing->executions > 0)
     lines.push_back({"fuzzed", fuzzing_text(*result.fuzzing)});
-  if (const auto& [right, refused, failed] = result.just_outside; right + refused + failed > 0) {
+  if (const auto& [right, refused, failed] = result.just_outside;
+      failed > 0 || (verbose && right + refused > 0)) {
     lines.push_back({"outside", fmt::format("{} just outside the contract: {} right, {} refused, {} failed",
                                             counted(right + refused + failed, "case"), with_commas(right),
                                             with_commas(refused), with_commas(failed))});
   }
+  if (result.warm_ups > 0) lines.push_back({"warm-up", warm_up_text(result)});
   for (const KnownCount& known : result.known)
     lines.push_back({"known", fmt::format("\"{}\" {}", known.reason, known_text(known))});
   for (const std::string& remark : result.remarks) lines.push_back({"note", remark});
-  if (!result.trouble.empty()) lines.push_back({"stopped", result.trouble});
+  if (const std::string why = trouble_of(result); !why.empty())
+    lines.push_back({result.trouble.empty() ? "unsure" : "stopped", why});
   return lines;
 }
 
-std::string subject_text(const SubjectResult& result, bool colour) {
+std::string subject_text(const SubjectResult& result, bool colour, bool verbose) {
   std::string text =
       printable(result.subject) + (result.device.empty() ? "" : " on " + printable(result.device)) + '\n';
-  if (cases_done(result) > 0) text += property_lines(result, colour) + coverage_lines(result);
-  text += rows(summary_lines(result));
+  if (cases_done(result) > 0)
+    text += verbose ? property_lines(result, colour) + coverage_lines(result) : count_line(result, colour);
+  text += rows(summary_lines(result, verbose));
   for (const Finding& finding : result.findings) text += '\n' + finding_text(result.subject, finding, colour);
   for (const Finding& finding : result.outside_findings)
     text += '\n' + finding_text(result.subject, finding, colour, true);
+  return text;
+}
+
+std::string scope_text(const Result& result) {
+  std::string text;
+  for (const auto& [title, lines] : scope_blocks(result)) {
+    text += "Scope of " + printable(title) + '\n';
+    for (const Line& line : lines) text += row(line.label, folded(line.text), kScopeIndent);
+  }
   return text;
 }
 

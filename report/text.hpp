@@ -9,7 +9,11 @@
 
 namespace attnfuzz::report {
 
-std::string subject_text(const SubjectResult& result, bool colour);
+/// `verbose` adds the tables of properties and features.
+std::string subject_text(const SubjectResult& result, bool colour, bool verbose = false);
+
+/// What was and was not tested, for just above the closing line.
+std::string scope_text(const Result& result);
 
 std::string finding_text(const std::string& subject, const Finding& finding, bool colour,
                          bool outside = false);
@@ -18,7 +22,7 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
 std::string explanation_text(const Explanation& explanation);
 
 // The parts of a subject and a finding that the page shows as well.
-std::vector<Line> summary_lines(const SubjectResult& result);
+std::vector<Line> summary_lines(const SubjectResult& result, bool verbose);
 std::vector<Line> finding_lines(const Finding& finding, bool for_terminal);
 std::string origin_text(const Finding& finding);
 
@@ -27,6 +31,8 @@ std::string case_excerpt(const Finding& finding);
 
 /// How the known failure fared, as words that follow its name.
 std::string known_text(const KnownCount& known);
+
+std::string warm_up_text(const SubjectResult& result);
 
 /// The closing line.
 std::string verdict_text(const Result& result, bool colour);

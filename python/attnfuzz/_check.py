@@ -31,6 +31,11 @@ class Report:
     result: dict[str, Any]
     """As `attnfuzz check --json` prints it."""
 
+    @property
+    def scope(self) -> dict[str, Any]:
+        """What the verdict covers, under "tested", and what it does not, under "not_tested"."""
+        return dict(self.result["subjects"][0]["scope"])
+
     def __repr__(self) -> str:
         return self.text
 
@@ -44,7 +49,11 @@ class Failed(AssertionError):
 
 
 class NoVerdict(RuntimeError):
-    """Nothing can be said of the kernel, such as for want of a device or because nothing was judged."""
+    """Nothing can be said of the kernel, such as for want of a device or because too little was judged."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 def _keep(folder: Path, name: str, suffix: str, content: bytes, made: list[Path]) -> str:
@@ -81,11 +90,12 @@ def check(
     *,
     cases: int | None = None,
     time: float | str | None = None,
-    seed: int | None = None,
+    seed: int | Literal["random"] | None = None,
     device: Literal["auto", "cpu", "cuda"] | None = None,
     contract: dict[str, Any] | str | os.PathLike[str] | None = None,
     properties: Sequence[str] = (),
     strict: bool = False,
+    verbose: bool = False,
     jobs: int | None = None,
     hang_timeout: float | str | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -117,7 +127,7 @@ def check(
         if isinstance(flags[key], int | float):
             flags[key] = f"{flags[key]:f}s"
     words = [f"--{key}={value}" for key, value in flags.items() if value is not None]
-    words += [f"--property={one}" for one in properties] + ["--strict"] * strict
+    words += [f"--property={one}" for one in properties] + ["--strict"] * strict + ["--verbose"] * verbose
 
     code, report = _run([*words, "--", word])
     if code == 1:
@@ -127,7 +137,7 @@ def check(
     if not had_folder and folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()
     if code != 0:
-        raise NoVerdict(report.text)
+        raise NoVerdict(report.text, report)
     return report
 
 

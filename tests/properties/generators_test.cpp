@@ -230,7 +230,7 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
       hash = mix_bits(hash + static_cast<unsigned char>(letter));
   }
   // After a deliberate change to the generators, raise the version together with the hash.
-  EXPECT_EQ(kGeneratorVersion, 1);
+  EXPECT_EQ(kGeneratorVersion, 2);
   EXPECT_EQ(hash, 16539119448252116928U);
 }
 

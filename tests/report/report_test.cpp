@@ -60,7 +60,7 @@ TEST(Report, TheTerminalShowsTheCauseAndAMap) {
   EXPECT_THAT(
       text,
       HasSubstr(
-          "\n  cause   the window is too wide; read so, every element is within its bound\n  or      "));
+          "\n  cause   the window is too wide. If that is assumed, the whole output matches.\n  or      "));
   EXPECT_THAT(text, HasSubstr("\n  keys    row 2, head 1 also sees key 0\n  where   in head 1\n"
                               "  needs   window: the case passes without it\n"
                               "  map     rows 0 to 4\n          head 0  ...?.\n          head 1  ..x##\n"));

@@ -215,6 +215,11 @@ __attribute__((visibility("default"))) const AttnfuzzSubject* attnfuzz_subject(u
  * with the seed for the order of warps. */
 __attribute__((visibility("default"))) void attnfuzz_seed_schedule(uint64_t seed);
 
+/* Optional, for a library that autotunes by trial runs on the caller's buffers. Returns nonzero if it has
+ * tuned since this was last called. A wrong result of the call that tuned is then a warm-up, and the case
+ * runs again. */
+__attribute__((visibility("default"))) int attnfuzz_has_tuned(void);
+
 #ifdef __cplusplus
 }
 #endif
