@@ -1,12 +1,19 @@
 #pragma once
 
+#include <string_view>
+
 #include "harness/worker.hpp"
 #include "problem/contract.hpp"
 
 namespace attnfuzz {
 
+/// Ends the detail of an error that could be either a refusal or a mistake of the subject's.
+inline constexpr std::string_view kMayBeRefusal = "; this may be meant as a refusal";
+
 /// The subject's contract with nothing left unstated: small calls show what it refuses. Whatever it does not
-/// refuse counts as supported, even if the answer is wrong. Throws an Error if it refuses everything.
+/// refuse counts as supported, even if the answer is wrong. Throws an Error if the subject refuses
+/// everything, refuses a call only sometimes, gives an error that may be a refusal, or takes its axes in
+/// another order than its signature suggests.
 Contract probe_contract(const Subject& subject, const WorkerSettings& settings);
 
 /// The masks, score options and other usual features that were tried and refused. A slip in a kernel can pass

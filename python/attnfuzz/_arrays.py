@@ -34,6 +34,11 @@ def short_type_name(dtype: object) -> str | None:
     return short.get(str(getattr(dtype, "__name__", dtype)).rpartition(".")[2])
 
 
+def type_name(array: Array) -> str:
+    """Such as "bfloat16", for an array of any library."""
+    return str(getattr(array, "dtype", "")).rpartition(".")[2]
+
+
 def is_torch(array: object) -> bool:
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
@@ -53,15 +58,17 @@ def _as_torch(tensor: _core.Tensor) -> Array:
     return torch.from_dlpack(tensor.dlpack())
 
 
-def _as_numpy(tensor: _core.Tensor) -> Array:
-    if tensor.dtype not in _WORDS:
-        return tensor.numpy()
+def _rare_type(dtype: str) -> Any:
     try:
         import ml_dtypes
     except ImportError:
-        name = FP8_NAMES.get(tensor.dtype, "bf16")
+        name = FP8_NAMES.get(dtype, "bf16")
         raise NotImplementedError(f"NumPy has no {name} unless the package ml_dtypes is installed") from None
-    return tensor.numpy().view(getattr(ml_dtypes, tensor.dtype))
+    return getattr(ml_dtypes, dtype)
+
+
+def _as_numpy(tensor: _core.Tensor) -> Array:
+    return tensor.numpy().view(_rare_type(tensor.dtype)) if tensor.dtype in _WORDS else tensor.numpy()
 
 
 def as_words(tensor: _core.Tensor) -> NDArray[Any]:
@@ -82,6 +89,14 @@ def _share_storage(fields: dict[str, Any], given: dict[str, Any]) -> None:
         given[name] = base.as_strided(tensor.shape, tensor.strides, offset)
 
 
+def from_host(values: Any, dtype: str, arrays: str, on_gpu: bool) -> Array:
+    if arrays != "torch":
+        return np.array(values, dtype=_rare_type(dtype) if dtype in _WORDS else dtype)
+    import torch
+
+    return torch.tensor(values, dtype=getattr(torch, dtype), device="cuda" if on_gpu else "cpu")
+
+
 def make_call(fields: dict[str, Any], arrays: str) -> Call:
     wrap = {
         "torch": _as_torch,
@@ -93,11 +108,7 @@ def make_call(fields: dict[str, Any], arrays: str) -> Call:
     on_gpu = q.on_gpu
 
     def indices(values: list[int], dtype: str = "int32") -> Array:
-        if arrays != "torch":
-            return np.array(values, dtype=dtype)
-        import torch
-
-        return torch.tensor(values, dtype=getattr(torch, dtype), device="cuda" if on_gpu else "cpu")
+        return from_host(values, dtype, arrays, on_gpu)
 
     given = {
         name: wrap[arrays](value) if isinstance(value, _core.Tensor) else value
@@ -113,6 +124,7 @@ def make_call(fields: dict[str, Any], arrays: str) -> Call:
         default_scale=fields["scale"] == usual_scale,
         q_lens=[end - start for start, end in pairwise(fields["q_starts"])],
         indices=indices,
+        page_size=0 if fields["block_table"] is None else fields["k"].shape[1],
     )
 
 
@@ -144,12 +156,22 @@ def release_large_cache() -> None:
         torch.cuda.empty_cache()
 
 
-def deliver(result: Array, target: Array, name: str) -> None:
-    """Copies what a subject returned to where the harness reads it."""
+def deliver(result: Any, out: Array, lse: Array | None) -> None:
+    """Copies what a subject returned, if anything, to where the harness reads it."""
+    first, second, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)
+    if first is not None:
+        _copy(first, out, "an output", type_name(out))
+    if second is not None and lse is not None:
+        _copy(second, lse, "a log-sum-exp", type_name(lse), "float64")
+
+
+def _copy(result: Array, target: Array, name: str, *types: str) -> None:
     if not hasattr(result, "shape"):
         raise WrongResult(f"returned a {type(result).__name__} for {name}")
     if tuple(result.shape) != tuple(target.shape):
         raise WrongResult(f"returned {name} of shape {list(result.shape)}, not {list(target.shape)}")
+    if type_name(result) not in types:
+        raise WrongResult(f"returned {name} of type {type_name(result)}, not {types[0]}")
     if not is_torch(target):
         target[...] = as_floats(to_host(result)) if is_torch(result) else np.asarray(result)
         return

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 Array = Any
 
 
@@ -79,7 +81,10 @@ class Call:
     pages: list[list[int]]
     """Each request's row of the block table, without padding."""
     indices: Callable[..., Array]
-    """Makes an array like the call's others from a list: `indices(values, dtype="int32")`."""
+    """Makes an array like the call's others from a list: `indices(values, dtype="int32")`.
+
+    With arrays="dlpack" it is a NumPy array in host memory.
+    """
 
     q_descale: Array | None = None
     """fp32 [B, Hkv], with a stride of 0 where it does not vary. An FP8 q means its values times this."""
@@ -91,10 +96,12 @@ class Call:
     """One of the contract's `cache_layouts`. Under "vllm_v0", k is [pages, page_size, Hkv, D / x, x]."""
     cache: tuple[Array, ...] = ()
     """The memory of k and v with that layout's own axes: one tensor that holds both, or one for each."""
+    page_size: int = 0
+    """The keys on each page, or 0 without a block table."""
 
     def csr(self) -> tuple[Array, Array, Array]:
         """The block table as FlashInfer takes it: indptr, page ids, and the keys on each last page."""
-        size = self.k.shape[1]
+        size = self.page_size
         return (
             self.indices([0, *accumulate(len(row) for row in self.pages)]),
             self.indices([page for row in self.pages for page in row]),
@@ -106,7 +113,7 @@ class Call:
 
         `part` is "all", "prefix" for the keys before each request's rows, or "new" for the others.
         """
-        size = self.k.shape[1]
+        size = self.page_size
         rows = []
         for pages, q_len, kv_len in zip(self.pages, self.q_lens, self.kv_lens, strict=True):
             split = max(kv_len - q_len, 0)
@@ -118,9 +125,11 @@ class Call:
     def flat_mask(self) -> tuple[Array, Array]:
         """A tree as SGLang and FlashInfer take it: indptr, and each request's [q_len, kv_len] end to end."""
         assert self.mask is not None, "the call has no tree"
+        # An array of arrays="dlpack" cannot be indexed.
+        mask = self.mask if hasattr(self.mask, "shape") else np.from_dlpack(self.mask)
         sizes = list(zip(self.q_lens, self.kv_lens, strict=True))
         starts = [0, *accumulate(rows * keys for rows, keys in sizes)]
         flat = self.indices([False], "bool").repeat(starts[-1])
         for b, (rows, keys) in enumerate(sizes):
-            flat[starts[b] : starts[b + 1]] = self.mask[b, 0, :rows, :keys].reshape(-1)
+            flat[starts[b] : starts[b + 1]] = mask[b, 0, :rows, :keys].reshape(-1)
         return self.indices(starts, "int64"), flat

@@ -7,15 +7,17 @@ import importlib.util
 import json
 import os
 import re
+import secrets
 import signal
+import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from attnfuzz._check import NoVerdict
-from attnfuzz._program import become_program, command_name
+from attnfuzz._program import become_program, command_name, native_program
 from attnfuzz._shard import RECORD_SUFFIX, tell
 
 _NO_VERDICT = 2
@@ -48,6 +50,8 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--resume", action="store_true", help="Go on with the campaign in that folder, if there is one")
     add("--mixed-builds", action="store_true", help="Accept nodes whose files of a subject differ")
     add("--json", action="store_true", help="Print the result as JSON")
+    add("--verbose", action="store_true", help="Print the tables of properties and features too")
+    add("--seed", help=argparse.SUPPRESS)
     add("--shard", help=argparse.SUPPRESS)
     options, rest = parser.parse_known_args(words)
     if options.shard is not None:
@@ -71,8 +75,28 @@ def _earlier_shards(options: argparse.Namespace, root: Path) -> int | None:
     return int(named[1])
 
 
+def _seed_words(seed: str | None, resumes: bool) -> list[str]:
+    """All shards need the same seed, so a random one is drawn here."""
+    if seed == "random":
+        if resumes:
+            raise NoVerdict("cannot resume with --seed random; give the number that the campaign printed")
+        seed = str(secrets.randbelow(2**31))
+        tell(f"seed: {seed}")
+    return [] if seed is None else [f"--seed={seed}"]
+
+
+def _withdraw_old_result(words: list[str]) -> None:
+    """A `merge` without records cannot start, and so turns an earlier result in its folder into no verdict."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", default="attnfuzz-out")
+    with suppress(NoVerdict, OSError):
+        out = parser.parse_known_args(words)[0].out
+        subprocess.run([native_program(), "merge", f"--out={out}"], capture_output=True)
+
+
 def _spread(options: argparse.Namespace, rest: list[str], root: Path) -> None:
     earlier = _earlier_shards(options, root)
+    rest = _seed_words(options.seed, resumes=earlier is not None) + rest
     if importlib.util.find_spec("ray") is None:
         raise NoVerdict(f"{sys.executable} has no Ray; install it, or attnfuzz with its extra [ray]")
     from attnfuzz import _cluster
@@ -121,6 +145,7 @@ def campaign(words: list[str]) -> int:
         with _output_as_errors():
             _spread(options, rest, root)
         flags = ["--json"] * options.json + ["--mixed-builds"] * options.mixed_builds
+        flags += ["--verbose"] * options.verbose
         become_program(["merge", f"--out={options.out}", *flags, "--", str(root)])
     except KeyboardInterrupt:
         why = "interrupted"
@@ -128,6 +153,7 @@ def campaign(words: list[str]) -> int:
     except Exception as error:
         why = str(error) if isinstance(error, NoVerdict | OSError) else f"{type(error).__name__}: {error}"
     tell(why)
+    _withdraw_old_result(words)
     if "--json" in words:
         head = {"format": "attnfuzz-result", "version": 1, "command": "campaign"}
         print(json.dumps({**head, "status": "no-verdict", "trouble": why, "subjects": []}))

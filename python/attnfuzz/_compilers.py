@@ -1,16 +1,20 @@
-"""Tells a subject that is compiling or tuning from one that hangs."""
+"""Notices when a subject compiles or tunes, which is no hang and may spoil one result."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from attnfuzz import _core
+from attnfuzz._imports import after_import
 
 JIT_MODULES = (
     "triton",
@@ -24,6 +28,24 @@ JIT_MODULES = (
     "helion",
 )
 
+# The functions that run only when a kernel is really compiled or tuned. Releases differ in which they have.
+_COMPILER_FUNCTIONS = {
+    "triton.compiler.compiler": "ASTSource.make_ir",
+    "triton.runtime.autotuner": "Autotuner._bench",
+    "torch._dynamo.convert_frame": "_compile",
+    "torch._inductor.runtime.triton_heuristics": "CachingAutotuner.bench",
+    "torch.utils.cpp_extension": "_run_ninja_build",
+    "jax._src.compiler": "backend_compile backend_compile_and_load",
+    "flashinfer.jit.cpp_ext": "run_ninja",
+    "flashinfer.autotuner": "AutoTuner._profile_single_kernel",
+    "cutlass.base_dsl.compiler": "Compiler.compile",
+    "tilelang.engine.lower": "lower lower_with_context",
+    "tilelang.autotuner.tuner": "AutoTuner.run",
+    "cupy.cuda.compiler": "_NVRTCProgram.compile compile_using_nvcc",
+    "numba.core.compiler": "CompilerBase._compile_core",
+}
+
+# Time that is spent in these is no hang.
 _COMPILER_FILES = (
     "/triton/compiler/",
     "/triton/runtime/build.py",
@@ -48,19 +70,20 @@ _TICK = 0.2
 
 class Watch:
     """While a step runs, a thread looks at its stack, and tells the parent whenever that is in a compiler,
-    or an interpreter has moved on to another program or launch."""
+    or an interpreter has moved on to another program or launch. Compilers themselves note that they ran."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._since: float | None = None
         self._tuned = False
-        self._hooked = False
+        self._process = os.getpid()
         self._main = threading.get_ident()
+        for module, functions in _COMPILER_FUNCTIONS.items():
+            after_import(module, functools.partial(self._hook, functions.split()))
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        self._hook_autotuner()
         self._since = time.monotonic()
         try:
             yield
@@ -69,22 +92,26 @@ class Watch:
                 self._since = None
 
     def has_tuned(self) -> bool:
+        """Whether a compiler or an autotuner has run within a step since this was last asked."""
         tuned, self._tuned = self._tuned, False
         return tuned
 
-    def _hook_autotuner(self) -> None:
-        tuner = getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None)
-        if self._hooked or tuner is None or not hasattr(tuner, "_bench"):
-            return
-        self._hooked = True
-        bench = tuner._bench
+    def _hook(self, functions: list[str], module: ModuleType) -> None:
+        for function in functions:
+            kind, _, name = function.rpartition(".")
+            owner = getattr(module, kind, None) if kind else module
+            if hasattr(owner, name):
+                setattr(owner, name, self._noting(getattr(owner, name)))
 
+    def _noting(self, function: Any) -> Any:
+        @functools.wraps(function)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            self._tuned = True
-            self._report()
-            return bench(*args, **kwargs)
+            if self._since is not None and os.getpid() == self._process:
+                self._tuned = True
+                self._report()
+            return function(*args, **kwargs)
 
-        tuner._bench = noted
+        return noted
 
     def _report(self) -> None:
         with self._lock:

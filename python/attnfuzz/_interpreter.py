@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.abc
-import importlib.machinery
 import os
-import sys
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-_MODULE = "triton.runtime.interpreter"
+from attnfuzz._imports import after_import
+
 _modules_with_kernels: set[str] = set()
 
 
@@ -150,7 +147,7 @@ def skip_tuning(_interpreter: Any) -> None:
     """An autotuner cannot time anything without a GPU, so it takes its first configuration."""
     from triton.runtime.autotuner import Autotuner
 
-    Autotuner.do_bench = property(lambda self: lambda call, quantiles: [0.0] * len(quantiles))
+    Autotuner._bench = lambda self, *args, **kwargs: [0.0] * 3
 
 
 def _note_kernels(interpreter: Any) -> None:
@@ -163,35 +160,15 @@ def _note_kernels(interpreter: Any) -> None:
     interpreter.InterpretedFunction.__init__ = noted
 
 
-class _Mender(importlib.abc.MetaPathFinder):
-    """Mends the interpreter when, and if, a subject imports it."""
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(fullname, path) if fullname == _MODULE else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_mend(module: ModuleType) -> None:
-            execute(module)
-            mend_loops(module)
-            mend_annotations(module)
-            mend_bf16(module)
-            mend_fp8(module)
-            speed_up(module)
-            _note_kernels(module)
-            skip_tuning(module)
-
-        spec.loader.exec_module = execute_and_mend  # type: ignore[method-assign]
-        return spec
+def _mend(interpreter: ModuleType) -> None:
+    for change in (mend_loops, mend_annotations, mend_bf16, mend_fp8, speed_up, _note_kernels, skip_tuning):
+        change(interpreter)
 
 
 def interpret_triton() -> None:
     """Must come before any kernel is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
-    sys.meta_path.insert(0, _Mender())
+    after_import("triton.runtime.interpreter", _mend)
 
 
 def is_interpreting() -> bool:

@@ -61,6 +61,12 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+def _takes_jax_arrays(function: Any) -> bool:
+    homes = (getattr(function, "__module__", ""), type(function).__module__)
+    in_jax = any(str(home).partition(".")[0] in ("jax", "jaxlib", "flax") for home in homes)
+    return in_jax or ("jax" in sys.modules and "torch" not in sys.modules)
+
+
 def _recognise(name: str, thing: Any) -> Loaded:
     declaration = declaration_of(thing) or Declaration()
     if declaration.is_merger:
@@ -74,8 +80,14 @@ def _recognise(name: str, thing: Any) -> Loaded:
     parameters = parameters_of(thing)
     family = _families.family_of(name, parameters)
     if family is not None and not inspect.isclass(thing):
+        if declaration.arrays == "torch" and _takes_jax_arrays(thing):
+            raise LoadError(
+                "it takes JAX arrays, and a function without glue gets torch tensors. The ready subjects "
+                "jax-xla and jax-cudnn check jax.nn.dot_product_attention. To check a function of your own, "
+                'wrap it under @attnfuzz.subject(arrays="numpy", device="host", layout=...)'
+            )
         try:
-            return Loaded(name, thing, declaration, NoGlue(thing, parameters, family))
+            return Loaded(name, thing, declaration, NoGlue(thing, parameters, family, declaration))
         except TypeError as error:
             raise LoadError(f"{error}; wrap it in a function under @attnfuzz.subject") from None
     required = [one for one, parameter in parameters.items() if parameter.default is REQUIRED]

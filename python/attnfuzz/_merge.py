@@ -62,10 +62,5 @@ def run_merge(function: Callable[[Merge], Any], fields: dict[str, Any], arrays: 
     merge = Merge(**given)
     with _arrays.on_stream(fields, arrays):
         result = function(merge)
-        if arrays == "dlpack":
-            return
-        out, lse, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)
-        if out is not None:
-            _arrays.deliver(out, merge.out, "an output")
-        if lse is not None and merge.lse is not None:
-            _arrays.deliver(lse, merge.lse, "a log-sum-exp")
+        if arrays != "dlpack":
+            _arrays.deliver(result, merge.out, merge.lse)

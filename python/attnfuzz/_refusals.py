@@ -1,92 +1,194 @@
-"""What an exception from a subject means."""
+"""What an exception from a subject means.
+
+Only a check of the call's arguments is a refusal. Where an exception arose decides whether it can be one. Its
+type and its words can then make it less than a refusal, but never turn an error in arithmetic into one.
+"""
 
 from __future__ import annotations
 
+import ast
+import linecache
 import re
-import traceback
 from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
+from types import TracebackType
+from typing import Any, NamedTuple
 
-from attnfuzz._arrays import WrongResult
+from attnfuzz import _core
+from attnfuzz._arrays import WrongResult, type_name
+from attnfuzz._origins import Origin, condition_of, is_subject, module_of, origin_of, steps_of, value_of
 
 
 class Status(IntEnum):
-    """As in subject.h."""
+    """The first four are those of subject.h."""
 
     OK = 0
     REFUSED = 1
     FAILED = 2
     OUT_OF_MEMORY = 3
+    UNCLEAR = 4
+    """It may be a refusal or a mistake. Inside a contract either is a fault, but probing cannot go on."""
 
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc", re.IGNORECASE
-)
+class Given(NamedTuple):
+    """The ways in which a call's own arguments differ from each other, to which a kernel may object."""
+
+    types: frozenset[str] = frozenset()
+    mixed_types: bool = False
+    mixed_shapes: bool = False
+    mask_and_causal: bool = False
+
+
+def given_in(fields: dict[str, Any]) -> Given:
+    types = {
+        name: one.dtype
+        for name, one in fields.items()
+        if isinstance(one, _core.Tensor) and "float" in one.dtype
+    }
+    if "q" not in fields:
+        return Given(frozenset(types.values()), len(set(types.values())) > 1)
+    q, k, v, mask = (fields[name] for name in ("q", "k", "v", "mask"))
+    # In any layout, one of the axes between the first and the last holds the heads.
+    grouped = not set(q.shape[1:-1]) & set(k.shape[1:-1])
+    return Given(
+        frozenset(types.values()),
+        mixed_types=len({types[name] for name in ("q", "k", "v", "mask") if name in types}) > 1,
+        mixed_shapes=grouped or v.shape[-1] != k.shape[-1] or mask is not None,
+        mask_and_causal=mask is not None and fields["causal"],
+    )
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text, re.IGNORECASE)
+
+
+_OUT_OF_MEMORY = _pattern(r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc")
 _DEVICE_FAULT = re.compile(
     r"CUDA error|Error \[CUDA\]|illegal (memory|instruction)|INTERNAL ASSERT|EXECUTION_FAILED"
 )
-# C++ argument checks arrive as plain RuntimeErrors. This is how they are worded.
-_ARGUMENT_CHECK = re.compile(
-    r"\b(must|should|expected|expects?|requires?|required|only|unsupported|invalid argument|check failed"
-    r"|assertion|incompatible|cannot be used)\b|(not|n't)( \w+){0,2} (support|implement)"
-    r"|no (available|viable) (kernel|backend)",
-    re.IGNORECASE,
+# A RuntimeError can report anything, from a failed check to a failed launch. Checks are worded like this.
+_ARGUMENT_CHECK = _pattern(
+    r"\b(must|should|expected|expects?|requires?|required|needs?|only|invalid|check failed|assertion"
+    r"|incompatible|cannot be used|too (large|small|many|long))\b|unsupported"
+    r"|(not|n't)( \w+){0,2} ?(support|implement|allow)|no (available |viable )?(kernel|backend)"
 )
-# So are these, but they come of a slip in the subject's own tensor arithmetic.
-_SLIP = re.compile(
+# These come from PyTorch's arithmetic, even when a compiled function did it.
+_TENSOR_MISMATCH = re.compile(
     r"The (expanded )?size of (the )?tensor|Sizes of tensors must match|Expected reduction dim"
-    r"|Expected size for first two dim|expected m1 and m2 to have|operands could not be broadcast"
+    r"|Expected size for first two dim|expected m1 and m2 to have"
 )
-_TRITON_REFUSALS = {"CompilationError", "OutOfResources"}
+_TYPES_DISAGREE = _pattern(r"same (data |scalar )?d?type|to match \w+ dtype|dtype should be|type mismatch")
+_SHAPES_DISAGREE = _pattern(r"same (shape|size|number|length)|must have shape|shape should be")
+_MASKS_DISAGREE = _pattern(r"attn_mask should not be set")
+_TRITON_LIMIT = _pattern(
+    r"power of 2|Input shapes should have|exceeds triton maximum|not supported in this architecture"
+)
+
+_METADATA = re.compile(r"shape|ndim|dim|size|numel|dtype|device|strides?|flags|data_ptr|is_\w+")
+_READS_VALUES = re.compile(r"is(nan|inf|finite|close)|allclose|equal|any|all|a?max|a?min|sum|mean|norm|item")
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """Triton's interpreter and torch.compile wrap what a kernel raises."""
+    """Triton and torch.compile wrap what a kernel raises."""
     yield error
     inner = getattr(error, "inner_exception", None) or error.__cause__
     if inner is not None and type(error).__module__.partition(".")[0] in ("triton", "torch"):
         yield from _chain(inner)
 
 
-def _status(error: BaseException) -> Status:
-    text = str(error)
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)):
-        return Status.OUT_OF_MEMORY
-    if _DEVICE_FAULT.search(text) or _SLIP.search(text):
+def _checks_own_work(step: TracebackType, given: Given) -> bool:
+    """Whether the failed condition reads a floating-point array's values, or a type that the call lacks."""
+    condition = condition_of(step)
+    nodes = [] if condition is None else list(ast.walk(condition))
+    uses: dict[ast.AST, str] = {node.value: node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    words = {*uses.values(), *(node.id for node in nodes if isinstance(node, ast.Name))}
+    for node in nodes:
+        array = value_of(node, step.tb_frame)
+        if not hasattr(array, "shape") or "float" not in type_name(array):
+            continue
+        if uses.get(node) == "dtype" and type_name(array) not in given.types:
+            return True
+        if not _METADATA.fullmatch(uses.get(node, "")) and any(map(_READS_VALUES.fullmatch, words)):
+            return True
+    return False
+
+
+def _objects_to_own_work(words: str, given: Given) -> bool:
+    """Whether a kernel says that its arguments disagree in a way in which the call's own do not."""
+    if _TYPES_DISAGREE.search(words):
+        return not given.mixed_types
+    if _MASKS_DISAGREE.search(words):
+        return not given.mask_and_causal
+    return bool(_SHAPES_DISAGREE.search(words)) and not given.mixed_shapes
+
+
+def _status_of_check(error: BaseException) -> Status:
+    if isinstance(error, NotImplementedError | ValueError | AssertionError | TypeError):
+        return Status.REFUSED
+    if isinstance(error, LookupError | ArithmeticError | OSError) or not isinstance(error, Exception):
         return Status.FAILED
-    if isinstance(error, NotImplementedError | ValueError | AssertionError):
+    return Status.REFUSED if _ARGUMENT_CHECK.search(f"{type(error).__name__} {error}") else Status.UNCLEAR
+
+
+def _status_in_triton(chain: list[BaseException]) -> Status | None:
+    """A static assertion, or a limit of Triton or of the GPU, is a refusal. The other errors of its language
+    include mistakes such as a product of two types."""
+    kinds = {type(one).__name__ for one in chain if type(one).__module__.startswith("triton")}
+    frames = [step.tb_frame for step in steps_of(chain[-1])[-1:]]
+    places = "".join(f"{module_of(frame)}.{frame.f_code.co_name}" for frame in frames)
+    if kinds & {"CompileTimeAssertionFailure", "OutOfResources"} or places.endswith("static_assert"):
         return Status.REFUSED
-    if any(
-        kind.__name__ in _TRITON_REFUSALS and kind.__module__.startswith("triton")
-        for kind in type(error).__mro__
-    ):
-        return Status.REFUSED
-    if isinstance(error, RuntimeError | TypeError) and _ARGUMENT_CHECK.search(text):
-        return Status.REFUSED
-    return Status.FAILED
+    if "CompilationError" in kinds or places.startswith(("triton.language.", "triton._utils.")):
+        # A CompilationError also quotes the kernel's source, which is not part of the reason.
+        reason = str(getattr(chain[-1], "error_message", chain[-1]))
+        return Status.REFUSED if _TRITON_LIMIT.search(reason) else Status.UNCLEAR
+    return None
+
+
+def _status(chain: list[BaseException], given: Given) -> Status:
+    error = chain[-1]
+    words = str(error)
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(words)):
+        return Status.OUT_OF_MEMORY
+    if isinstance(error, WrongResult) or _DEVICE_FAULT.search(words) or _TENSOR_MISMATCH.search(words):
+        return Status.FAILED
+    if (status := _status_in_triton(chain)) is not None:
+        return status
+    origin, step = origin_of(error)
+    status = Status.FAILED if origin is Origin.ARITHMETIC else _status_of_check(error)
+    if status is not Status.REFUSED:
+        return status
+    if origin is Origin.CHECK and step is not None:
+        caught = error.__cause__ or error.__context__
+        # A size that is missing from a table of kernels is a limit, whereas a failed product is not.
+        rewords_error = isinstance(caught, RuntimeError | ValueError | TypeError) and (
+            classify(caught, given)[0] is not Status.REFUSED
+        )
+        return Status.UNCLEAR if rewords_error or _checks_own_work(step, given) else status
+    # From a binding, a TypeError says only that some argument is not what the function takes.
+    unclear = origin is Origin.UNKNOWN or isinstance(error, TypeError) or _objects_to_own_work(words, given)
+    return Status.UNCLEAR if unclear else status
 
 
 def describe(error: BaseException) -> str:
-    """Its type and words, and the last line outside this package that it passed."""
+    """Its type and words, and the last line of the subject, or else of a library, that it passed."""
     if isinstance(error, WrongResult):
         return str(error)
-    words = str(error).strip()
-    if len(words) > 600:
-        words = f"{words[:200]} ... {words[-380:]}"
-    own = str(Path(__file__).parent / "_")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((own, "<frozen", "<string>"))
+    steps = [step for step in steps_of(error) if not step.tb_frame.f_code.co_filename.startswith("<frozen")]
+    steps = [step for step in steps if is_subject(step.tb_frame)] or [
+        step for step in steps if not module_of(step.tb_frame).startswith("attnfuzz._")
     ]
-    if frames and not words:
-        words = frames[-1].line or ""
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    words, place = str(error).strip(), ""
+    if steps:
+        file, line = steps[-1].tb_frame.f_code.co_filename, steps[-1].tb_lineno
+        words, place = words or linecache.getline(file, line).strip(), f" ({Path(file).name}, line {line})"
+    # The text travels as a C string of limited length.
+    raw = words.replace("\0", "\\0").encode(errors="backslashreplace")
+    words = (raw if len(raw) <= 600 else raw[:200] + b" ... " + raw[-380:]).decode(errors="ignore")
     return f"{type(error).__name__}: {words}{place}".encode(errors="backslashreplace").decode()
 
 
-def classify(error: BaseException) -> tuple[Status, str]:
+def classify(error: BaseException, given: Given) -> tuple[Status, str]:
     chain = list(_chain(error))
-    status = next((one for one in map(_status, reversed(chain)) if one is not Status.FAILED), Status.FAILED)
-    return status, describe(chain[-1])
+    return _status(chain, given), describe(chain[-1])

@@ -2,28 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from attnfuzz import _core, _interpreter
 from attnfuzz._arrays import make_call
-from attnfuzz._call import Call
+from attnfuzz._call import Call, Capacities
 from attnfuzz._load import Loaded, import_root, load, split_target
 from attnfuzz._planner import Batch
 from attnfuzz._script_call import call_lines, helpers, literal
 from attnfuzz._script_checks import check_for
 from attnfuzz._script_values import NOISE
 from attnfuzz._source import source_of, with_needs
+from attnfuzz._subject import declaration_of
 
 _MEMBERS = [field.name for field in dataclasses.fields(Call)]
 _DELIVER = """result = result if isinstance(result, (tuple, list)) else [result]
 for got, target in zip(result, [call.out, getattr(call, "lse", None)]):
-    if target is not None and getattr(got, "shape", None) == target.shape:
+    if got is not None and target is not None:
+        assert tuple(getattr(got, "shape", ())) == tuple(target.shape), "a result is of another shape"
+        kind, right = (str(x.dtype).rpartition(".")[2] for x in (got, target))
+        assert kind == right or (target is not call.out and kind == "float64"), f"got {kind}, not {right}"
         target[...] = got"""
+# A function that has the parameter `out` is judged by that, whatever it returns in its place.
+_KEEP_OUT = """result = result if isinstance(result, (tuple, list)) else [result]
+result = [call.out, *result[getattr(result[0], "shape", None) == call.out.shape :]]"""
+_EITHER_INFINITY = "call.lse[call.lse == inf] = -inf  # Either infinity marks a row without keys."
+
+
+def _data_class(loaded: Loaded, kind: type, members: list[str], methods: Sequence[str] = ()) -> str:
+    """Defines a class like one of attnfuzz's. A subject whose file imports attnfuzz gets the class itself."""
+    if loaded.no_glue is None and not loaded.is_ready and declaration_of(loaded.thing):
+        return f"from attnfuzz import {kind.__name__}"
+    names = " ".join(members)
+    made = f'make_dataclass("{kind.__name__}", [(name, object, None) for name in "{names}".split()])'
+    return (
+        f"class {kind.__name__}({made}):\n" + "\n\n".join(methods) if methods else f"{kind.__name__} = {made}"
+    )
 
 
 def _comment(text: str) -> list[str]:
@@ -66,7 +87,9 @@ def _run_lines(loaded: Loaded, call: Call) -> list[str]:
         arguments = [
             f"    {name + '=' if name else ''}{text}," for name, text in loaded.no_glue.expressions(call)
         ]
-        return ["result = subject(", *arguments, ")", _DELIVER]
+        keep = [_KEEP_OUT] if loaded.no_glue.writes_out else []
+        signs = [_EITHER_INFINITY] if call.lse is not None else []
+        return ["result = subject(", *arguments, ")", *keep, _DELIVER, *signs]
     if not hasattr(loaded.thing, "run"):
         return ["result = subject(call)", *([] if loaded.is_ready else [_DELIVER])]
     lines = ["steps = subject()" if inspect.isclass(loaded.thing) else "steps = subject"]
@@ -83,7 +106,10 @@ def _run_lines(loaded: Loaded, call: Call) -> list[str]:
             num_splits=call.num_splits,
         )
         setup = ", ".join(f"{name}={value}" for name, value in sizes.items())
-        lines.append(f'call.workspace = tensor([steps.setup(SimpleNamespace({setup})) or 0], "int8", -1)')
+        lines.append(_data_class(loaded, Capacities, list(sizes)))
+        lines.append(
+            f'vars(call).update(workspace=tensor([steps.setup(Capacities({setup})) or 0], "int8", -1))'
+        )
     return [
         *lines,
         *(["steps.plan(call)"] if hasattr(loaded.thing, "plan") else []),
@@ -122,6 +148,7 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
     specs, contract = json.loads(case_text)["calls"], json.loads(request["contract"])
     arrays = loaded.declaration.arrays
     blocks: list[str] = []
+    kinds: list[str] = []
     shared: dict[str, None] = {}
 
     def visit(fields: dict[str, Any]) -> None:
@@ -129,6 +156,10 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
         if index > request["call"]:
             return
         spec, call = specs[index], make_call(fields, "words")
+        if loaded.no_glue is not None:
+            # If that fails, so does the call itself, which is what the script is to show.
+            with contextlib.suppress(Exception):
+                loaded.no_glue.settle_window(fields, request["on_gpu"])
         form, heads = spec.get("placement", {}).get("form", "thd"), spec["compute"]["heads"]
         run = (
             "\n".join(_run_lines(loaded, call))
@@ -143,24 +174,23 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
         methods = [name for name in useful if f"call.{name}(" in text or (opaque and useful[name])]
         sources = ["    " + source_of(getattr(Call, name)).replace("\n", "\n    ") for name in methods]
         used = _MEMBERS if opaque else re.findall(r"\b(?:call|self)\.(\w+)", "\n".join([text, *sources]))
-        kind = (
-            "class Call(SimpleNamespace):\n" + "\n\n".join(sources) if methods else "Call = SimpleNamespace"
-        )
+        built = call_lines(spec, fields, call, used)
+        members = [name for name in _MEMBERS if any(line.startswith(f"    {name}=") for line in built)]
+        kind = _data_class(loaded, Call, _MEMBERS if opaque else members, sources)
         wait = ["torch.cuda.synchronize()"] if request["on_gpu"] and arrays == "torch" else []
-        lines = [*call_lines(spec, fields, call, used), "", *check.before, run, *wait, *check.after]
+        lines = [*built, "", *check.before, run, *wait, *check.after]
         shared.update(dict.fromkeys(filter(None, [check.helper])))
-        blocks.append(("" if kind in shared else kind + "\n\n") + "\n".join(lines))
-        shared[kind] = None
+        blocks.append(("" if [kind] == kinds[-1:] else kind + "\n\n") + "\n".join(lines))
+        kinds.append(kind)
 
     _core.rehearse(case_text, request["contract"], visit)
     bf16, fp8, with_view = (word in "".join(blocks) for word in ('"bfloat16"', '"float8_', "= view("))
-    memory = [part for part in shared if "SimpleNamespace" not in part]
     return [
         *_device_lines(arrays, request["on_gpu"], bf16, fp8),
         *subject,
         NOISE,
         helpers(arrays, with_view),
-        *memory,
+        *shared,
         *blocks,
     ]
 
@@ -168,7 +198,8 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
 def _planner_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subject: list[str]) -> list[str]:
     batch = Batch(*_core.batch_of(case_text))
     fields = "".join(f"    {name}={literal(value)},\n" for name, value in dataclasses.asdict(batch).items())
-    lines = [f"batch = SimpleNamespace(\n{fields})", "answer = subject(batch)", "print(answer)"]
+    kind = _data_class(loaded, Batch, list(vars(batch)))
+    lines = [kind, f"batch = Batch(\n{fields})", "answer = subject(batch)", "print(answer)"]
     if request["fault"] == "wrong-split":
         answer = loaded.thing(batch)
         parts = list(vars(answer)) if dataclasses.is_dataclass(answer) else []
@@ -195,6 +226,7 @@ def script_for(request: dict[str, Any]) -> str:
         "accumulate(": "from itertools import accumulate",
         "product(": "from itertools import product",
         "nan": "from math import inf, nan",
+        "make_dataclass(": "from dataclasses import make_dataclass",
         "Path(": "from pathlib import Path",
         "SimpleNamespace": "from types import SimpleNamespace",
     }

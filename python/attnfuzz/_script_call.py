@@ -209,7 +209,7 @@ def call_lines(spec: dict[str, Any], fields: dict[str, Any], call: Call, used: S
     needed |= {"pages"} if call.block_table is not None else set()
     shared = _shared_memory(spec, fields)
     needed -= shared.keys()
-    lines, later = ["call = Call("], [f"call.{name} = {text}" for name, text in shared.items()]
+    lines, later = ["call = Call("], [f"vars(call).update({name}={text})" for name, text in shared.items()]
     for name in (field.name for field in dataclasses.fields(Call) if field.name in needed):
         tensor = fields.get(name)
         if name == "indices":

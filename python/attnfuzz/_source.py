@@ -39,9 +39,9 @@ def source_of(function: Any) -> str:
     return "\n".join([plain.partition("\n")[0], *source.splitlines()[tree.body[0].lineno - 1 :]])
 
 
-def _names(code: CodeType) -> list[str]:
+def names_in(code: CodeType) -> list[str]:
     inner = (
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)
+        name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant)
     )
     return [*code.co_names, *inner]
 
@@ -52,7 +52,7 @@ def with_needs(subject: FunctionType | type) -> tuple[list[str], list[str]]:
     sources: dict[FunctionType, str] = {}
 
     def add(one: FunctionType) -> None:
-        for name in _names(one.__code__):
+        for name in names_in(one.__code__):
             thing = one.__globals__.get(name)
             home = getattr(thing, "__module__", None) or ""
             if isinstance(thing, ModuleType):

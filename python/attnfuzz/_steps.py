@@ -14,11 +14,13 @@ from typing import Any
 from attnfuzz import _arrays, _core
 from attnfuzz._call import Call, Capacities
 from attnfuzz._compilers import JIT_MODULES, Watch
+from attnfuzz._forks import ending_forked_children
 from attnfuzz._interpreter import is_interpreting
 from attnfuzz._load import Loaded
 from attnfuzz._merge import run_merge
 from attnfuzz._planner import Batch, plain_answer
-from attnfuzz._refusals import Status, classify
+from attnfuzz._refusals import Status, classify, given_in
+from attnfuzz._untested import default_parameters, has_gradients
 
 Answer = tuple[int, str, Any]
 
@@ -70,8 +72,9 @@ class Steps:
         self.summary = (inspect.getdoc(thing) or "").partition("\n")[0]
         self.contract = contract_of(loaded)
         self.amendable = loaded.no_glue is not None or loaded.is_ready
-        self.default_parameters: list[str] = []
-        self.has_gradients = False
+        # Such a limit is attnfuzz's allowance for a slow device, and says nothing about the subject.
+        states_limit = "max_work" in loaded.declaration.contract
+        self.has_default_budget = loaded.is_ready if states_limit else is_interpreting()
         self.is_planner = loaded.declaration.is_planner
         self.is_merger = loaded.declaration.is_merger
         self.on_gpu = on_gpu
@@ -82,6 +85,11 @@ class Steps:
         self._run: Callable[[Any], Any] = (
             loaded.no_glue.run if loaded.no_glue else getattr(self._object, "run", self._object)
         )
+        self._no_glue = loaded.no_glue
+        self.default_parameters = (
+            loaded.no_glue.default_parameters() if loaded.no_glue else default_parameters(thing, self._run)
+        )
+        self.has_gradients = not self.is_planner and has_gradients(thing, self._arrays)
         self._fields: dict[str, Any] = {}
         self._call: Call | None = None
         self.device_name = (
@@ -92,12 +100,12 @@ class Steps:
 
     def _answer(self, step: Callable[[], Any]) -> Answer:
         try:
-            with self._watch.step():
+            with self._watch.step(), ending_forked_children():
                 return Status.OK, "", step()
         except BaseException as error:
             if self.on_gpu and self._arrays == "torch":
                 _arrays.forget_launch_error()
-            return *classify(error), None
+            return *classify(error, given_in(self._fields)), None
 
     def _optional(self, name: str, *arguments: object) -> Any:
         step = getattr(self._object, name, None)
@@ -123,12 +131,11 @@ class Steps:
                 _arrays.on_stream(self._fields, self._arrays),
                 _without_copies_of_sparse_buffers(self._fields),
             ):
+                if self._no_glue is not None:
+                    self._no_glue.settle_window(self._fields, self.on_gpu)
                 result = self._run(call)
-                out, lse, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)
-                if out is not None and self._arrays != "dlpack":
-                    _arrays.deliver(out, call.out, "an output")
-                if lse is not None and call.lse is not None:
-                    _arrays.deliver(lse, call.lse, "a log-sum-exp")
+                if self._arrays != "dlpack":
+                    _arrays.deliver(result, call.out, call.lse)
 
         return self._answer(step)
 
@@ -138,11 +145,12 @@ class Steps:
             if self.on_gpu and self._arrays == "torch":
                 _arrays.release_large_cache()
 
-        self._call = None
+        self._call, self._fields = None, {}
         return self._answer(step)
 
     def split(self, *parts: Any) -> Answer:
         return self._answer(lambda: plain_answer(self._run(Batch(*parts)), Batch(*parts)))
 
     def merge(self, fields: dict[str, Any]) -> Answer:
+        self._fields = fields
         return self._answer(lambda: run_merge(self._run, fields, self._arrays))

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from attnfuzz import _core
 from attnfuzz._compilers import Watch
+from attnfuzz._files_read import report_files_read
+from attnfuzz._forks import ending_forked_children
 from attnfuzz._interpreter import interpret_triton
 from attnfuzz._load import Loaded, LoadError, load
 from attnfuzz._refusals import describe
@@ -36,6 +38,8 @@ def prepare(device: str) -> bool:
         "OMP_WAIT_POLICY": "passive",
         "OPENBLAS_NUM_THREADS": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        # Where an exception arose tells whether it is a refusal.
+        "JAX_TRACEBACK_FILTERING": "off",
     }.items():
         os.environ.setdefault(name, value)
     if device == "cpu":
@@ -74,7 +78,8 @@ def _load_steps(device: str, watch: Watch, word: bytes) -> list[Steps] | str:
     shown = word.decode(errors="backslashreplace")
     try:
         with_gpu = prepare(device)
-        return [Steps(loaded, _on_gpu(loaded, device, with_gpu), watch) for loaded in load(target)]
+        with ending_forked_children():
+            return [Steps(loaded, _on_gpu(loaded, device, with_gpu), watch) for loaded in load(target)]
     except LoadError as error:
         return f"{shown}: {error}"
     except ModuleNotFoundError as error:
@@ -94,8 +99,9 @@ def main(arguments: list[str]) -> None:
         from attnfuzz._script import script_for
 
         prepare(arguments[0])
-        _core.answer_once(lambda request: script_for(json.loads(request)))
+        _core.answer_once(ending_forked_children()(lambda request: script_for(json.loads(request))))
     else:
+        report_files_read()
         _core.serve(functools.partial(_load_steps, arguments[0], Watch()))
     sys.stdout.flush()
     # Tearing down a library that has seen a fault can take long, or crash.

@@ -11,6 +11,7 @@
 #include "harness/stage.hpp"
 #include "problem/case_file.hpp"
 #include "problem/error.hpp"
+#include "properties/probe.hpp"
 #include "python/src/bindings.hpp"
 
 namespace attnfuzz::python {
@@ -30,15 +31,21 @@ std::deque<Entry>& entries() {
   return all;
 }
 
+/// `Status.UNCLEAR` of the Python package.
+constexpr int kUnclear = 4;
+
 /// A step raises nothing: it answers with a status, a reason and a value.
 template <class Step>
 AttnfuzzStatus ask(AttnfuzzReason* reason, Step step, const std::function<void(nb::handle)>& take = nullptr) {
   const nb::gil_scoped_acquire lock;
   try {
     const auto answer = nb::cast<nb::tuple>(step(entries().back().steps));
-    const auto status = static_cast<AttnfuzzStatus>(nb::cast<int>(answer[0]));
+    const int status = nb::cast<int>(answer[0]);
+    auto words = nb::cast<std::string>(answer[1]);
+    if (status == kUnclear)
+      return attnfuzz_because(reason, ATTNFUZZ_FAILED, words.append(kMayBeRefusal).c_str());
     if (status == ATTNFUZZ_OK && take) take(answer[2]);
-    return attnfuzz_because(reason, status, nb::cast<std::string>(answer[1]).c_str());
+    return attnfuzz_because(reason, static_cast<AttnfuzzStatus>(status), words.c_str());
   } catch (const nb::python_error& error) {
     return attnfuzz_because(reason, ATTNFUZZ_FAILED, error.what());
   }
@@ -211,7 +218,8 @@ LoadedSubject add_entry(nb::handle steps) {
           .device_name = text("device_name"),
           .amendable = nb::cast<bool>(steps.attr("amendable")),
           .untested = {nb::cast<std::vector<std::string>>(steps.attr("default_parameters")),
-                       nb::cast<bool>(steps.attr("has_gradients"))}};
+                       nb::cast<bool>(steps.attr("has_gradients"))},
+          .has_default_budget = nb::cast<bool>(steps.attr("has_default_budget"))};
 }
 
 int serve_python(nb::handle load) {

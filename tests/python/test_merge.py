@@ -14,7 +14,7 @@ def test_a_merge_is_held_to_the_bound():
         with np.errstate(invalid="ignore"):
             lse = np.logaddexp2(m.a_lse, m.b_lse)
             of_a, of_b = np.exp2(m.a_lse - lse), np.exp2(m.b_lse - lse)
-            return of_a[..., None] * m.a + of_b[..., None] * m.b, lse
+            return (of_a[..., None] * m.a + of_b[..., None] * m.b).astype(m.out.dtype), lse
 
     with pytest.raises(attnfuzz.Failed, match="two empty parts merge to NaN") as failed:
         attnfuzz.check(merge, cases=8, jobs=1)

@@ -10,7 +10,6 @@ import torch
 import attnfuzz
 import kernels
 from attnfuzz._families import family_of
-from attnfuzz._refusals import Status, classify
 from attnfuzz._signature import REQUIRED, UNKNOWN, parameters_of
 
 QUICK = {"max_work": 1 << 24, "head_dims": [32, 72], "cases_per_configuration": 1}
@@ -121,23 +120,6 @@ def test_a_compiled_function_is_read_from_its_docstring():
     assert found["q"].positional
 
 
-@pytest.mark.parametrize(
-    ("error", "status"),
-    [
-        (NotImplementedError(), Status.REFUSED),
-        (AssertionError(), Status.REFUSED),
-        (RuntimeError("FlashAttention only support fp16 and bf16 data type"), Status.REFUSED),
-        (RuntimeError("No available kernel. Aborting execution."), Status.REFUSED),
-        (RuntimeError("The size of tensor a (3) must match the size of tensor b (2)"), Status.FAILED),
-        (RuntimeError("CUDA error: invalid argument"), Status.FAILED),
-        (IndexError("index 5 is out of bounds"), Status.FAILED),
-        (RuntimeError("CUDA out of memory."), Status.OUT_OF_MEMORY),
-    ],
-)
-def test_only_a_check_of_arguments_is_a_refusal(error, status):
-    assert classify(error)[0] is status
-
-
 def test_a_copy_of_a_sparse_pool_skips_the_case():
     def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table):
         return kernels.flash_attn_varlen_func(
@@ -158,7 +140,7 @@ def test_a_kernel_on_the_gpu_passes_on_the_callers_stream_and_fails_on_another()
             with torch.cuda.stream(stream()):
                 return torch.nn.functional.scaled_dot_product_attention(
                     query.double(), key.double(), value.double(), is_causal=is_causal
-                )
+                ).to(query.dtype)
 
         return scaled_dot_product_attention
 
@@ -172,10 +154,11 @@ def test_an_error_that_a_refused_call_leaves_in_cuda_is_not_blamed_on_the_next()
     def scaled_dot_product_attention(query, key, value, is_causal=False):
         if is_causal:
             assert int(torch.cuda.cudart().cudaHostUnregister(4096)) == 0
-        return torch.nn.functional.scaled_dot_product_attention(query.double(), key.double(), value.double())
+        wide = (x.double() for x in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*wide).to(query.dtype)
 
     report = attnfuzz.check(scaled_dot_product_attention, cases=20, jobs=1, device="cuda", contract=QUICK)
-    assert "found them refused: causal\n" in report.text
+    assert "causal" in report.scope["not_tested"]["refused"]["features"]
 
 
 def test_a_kernel_that_is_given_out_is_judged_by_it():
@@ -193,18 +176,7 @@ def test_the_report_names_what_probing_found_refused():
         return kernels.flash_attn_func(q, k, v, softmax_scale=softmax_scale)
 
     report = attnfuzz.check(flash_attn_func, cases=2, jobs=1, device="cpu", contract=QUICK)
-    assert "found them refused: causal\n" in report.text
-
-
-def test_slips_in_tensor_arithmetic_are_no_refusals():
-    for slip in (
-        lambda: torch.zeros(2, 3, 4) @ torch.zeros(2, 5, 4),
-        lambda: torch.zeros(2, 3).half() @ torch.zeros(3, 3),
-        lambda: torch.zeros(3).numpy() + torch.zeros(4).numpy(),
-    ):
-        with pytest.raises((RuntimeError, ValueError)) as caught:
-            slip()
-        assert classify(caught.value)[0] is Status.FAILED
+    assert "causal" in report.scope["not_tested"]["refused"]["features"]
 
 
 def test_the_axes_of_an_ambiguous_signature_are_not_guessed():

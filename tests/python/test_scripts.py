@@ -3,14 +3,13 @@
 import itertools
 import json
 import math
-from types import SimpleNamespace
 
 import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
 import torch
 
-from attnfuzz import _core
+from attnfuzz import Call, _core
 from attnfuzz._arrays import as_floats, make_call, to_host
 from attnfuzz._script import _MEMBERS, _comment
 from attnfuzz._script_call import call_lines, helpers
@@ -97,7 +96,7 @@ def compare_with_script(spec, arrays):
             "torch": torch,
             "np": np,
             "DEVICE": "cpu",
-            "Call": SimpleNamespace,
+            "Call": Call,
             "product": itertools.product,
             "nan": math.nan,
             "inf": math.inf,

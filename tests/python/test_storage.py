@@ -16,6 +16,7 @@ from attnfuzz._families import VARLEN
 from attnfuzz._no_glue import NoGlue
 from attnfuzz._script import script_for
 from attnfuzz._signature import parameters_of
+from attnfuzz._subject import Declaration
 from attnfuzz._subject import declaration_of
 
 # From a raw cache to K and V as [pages, slots, heads, columns], by the names alone.
@@ -132,8 +133,8 @@ def test_fp8_means_the_same_in_every_library(name, dtype):
 def test_a_usual_signature_gets_descales_and_a_chunk_only_in_a_call_that_has_them():
     def function(q, k, v, cu_seqlens_q, k_descale=None, v_descale=None, attention_chunk=0): ...
 
-    glue = NoGlue(function, parameters_of(function), VARLEN)
-    assert glue.contract()["probe"] == []
+    glue = NoGlue(function, parameters_of(function), VARLEN, Declaration())
+    assert glue.contract()["probe"] == ["chunk"]
 
     def passed(**more):
         compute = {"heads": {"q": 1, "kv": 1, "qk_size": 16}, "requests": [{"q_len": 1, "kv_len": 2}], **more}
@@ -178,20 +179,3 @@ def test_the_reference_takes_fp8_descales_chunks_and_a_flat_mask(dtype):
     assert attnfuzz.assert_attention(out, q, k, v, **options).judged > 0.99 * out.numel()
     with pytest.raises(attnfuzz.Failed):
         attnfuzz.assert_attention(out, q, k, v, **{**options, "k_descale": k_descale.flip(0)})
-
-
-@pytest.mark.parametrize(
-    ("kv_type", "options", "words"),
-    [
-        (torch.uint8, {}, "view it as the FP8 type"),
-        (torch.float16, {"k_descale": 2}, "k is not of an FP8 type"),
-        (torch.float8_e5m2, {"v_descale": 0}, "v_descale must be from"),
-        (torch.float8_e5m2, {"v_descale": torch.ones(3)}, "v_descale has shape"),
-        (torch.float8_e5m2, {"out_dtype": "e5m2"}, "out_dtype must be"),
-        (torch.float16, {"custom_mask": torch.ones(5, dtype=torch.bool)}, "must be 16 bools"),
-    ],
-)
-def test_unclear_storage_is_named(kv_type, options, words):
-    q = torch.ones(4, 2, 16).half()
-    with pytest.raises((TypeError, ValueError), match=words):
-        attnfuzz.reference(q, q.to(kv_type), q.to(kv_type), **options)

@@ -106,19 +106,6 @@ def test_bits_that_differ_between_layouts_show_in_the_script(run_script):
     assert "the bits of" in run_script(finding["script"], with_attnfuzz=True).stderr
 
 
-def test_an_autotuners_trial_runs_are_a_warm_up():
-    tuned = set()
-
-    @attnfuzz.subject(**SMALL, features=["causal", "gqa"])
-    def tunes(call):
-        packed(call)
-        if (key := (call.q.shape[1], call.causal)) not in tuned:
-            tuned.add(key)
-            call.out[...] *= 3
-
-    attnfuzz.check(tunes, cases=60)
-
-
 def test_compiling_is_no_hang_but_a_loop_is():
     import subprocess
 

@@ -6,6 +6,7 @@ import flashinfer
 import torch
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 # A last page holds at least one key, and a causal request has its rows among its keys.
 _PAGED: dict[str, Any] = {
@@ -23,6 +24,10 @@ _FEATURES = ["paged", "window", "scale", "softcap", "gqa", "lse"]
 
 def workspace() -> Any:
     return torch.zeros(1 << 28, dtype=torch.uint8, device="cuda")
+
+
+def steps_of(wrapper: Any) -> list[Any]:
+    return [wrapper.plan, wrapper.run]
 
 
 def plan_with(wrapper: Any, call: attnfuzz.Call, *rows: Any, **options: Any) -> None:
@@ -54,6 +59,7 @@ def run_with(wrapper: Any, call: attnfuzz.Call) -> None:
 
 
 @attnfuzz.subject(**_PAGED, features=[*_FEATURES, "causal"])
+@adapts(lambda: steps_of(flashinfer.BatchPrefillWithPagedKVCacheWrapper))
 class Prefill:
     """BatchPrefillWithPagedKVCacheWrapper, on the back end that it chooses."""
 
@@ -72,6 +78,7 @@ class Prefill:
 
 
 @attnfuzz.subject(**_PAGED, features=_FEATURES, max_q_len=1)
+@adapts(lambda: steps_of(flashinfer.BatchDecodeWithPagedKVCacheWrapper))
 class Decode:
     """BatchDecodeWithPagedKVCacheWrapper, on tensor cores for the groups that it has no other kernel for."""
 

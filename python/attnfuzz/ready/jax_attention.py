@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 
 def attend(call: attnfuzz.Call, implementation: Any) -> None:
@@ -23,7 +24,7 @@ def attend(call: attnfuzz.Call, implementation: Any) -> None:
         if implementation == "cudnn":
             # It broadcasts only over requests and heads.
             mask = np.broadcast_to(mask, (*mask.shape[:2], call.q.shape[1], keys))
-        arrays["mask" if mask.dtype == bool else "bias"] = mask
+        arrays.update({"mask": mask} if mask.dtype == bool else {"bias": mask})
     if padded:
         arrays.update(
             query_seq_lengths=call.indices(call.q_lens), key_value_seq_lengths=call.indices(call.kv_lens)
@@ -62,6 +63,7 @@ _FEATURES = ["causal", "scale", "gqa", "bool_mask", "additive_mask", "broadcast_
     mask_dtypes=["fp16", "bf16", "fp32"],
     arithmetic=["tf32"] if jax.default_backend() == "gpu" else [],
 )
+@adapts(lambda: [jax.nn.dot_product_attention])
 def xla(call: attnfuzz.Call) -> None:
     """Padded requests pass their lengths."""
     attend(call, "xla")
@@ -74,6 +76,7 @@ def xla(call: attnfuzz.Call) -> None:
     features=[*_FEATURES, "window"],
     only_with=[["window", "causal"]],
 )
+@adapts(lambda: [jax.nn.dot_product_attention])
 def cudnn(call: attnfuzz.Call) -> None:
     """It takes no window that reaches past its row."""
     attend(call, "cudnn")

@@ -17,6 +17,7 @@ import sgl_jax.srt.kernels.ragged_paged_attention.ragged_paged_attention as v2
 import sgl_jax.srt.kernels.ragged_paged_attention.ragged_paged_attention_v3 as v3
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 
 def locate(places: Any, dtype: Any, transforms: Any) -> tuple[Any, Any]:
@@ -144,6 +145,7 @@ _FEATURES = ["paged", "append", "causal", "window", "scale", "softcap", "tempera
 
 
 @attnfuzz.subject(**_SERVING, features=_FEATURES, always=["append", "causal"])
+@adapts(lambda: [v2.ragged_paged_attention])
 def ragged_paged(call: attnfuzz.Call) -> None:
     """The second version. Only a TPU has tuned block sizes; these are small, so that cases span several."""
     _, page_size, heads, _ = call.k.shape
@@ -159,6 +161,7 @@ def ragged_paged(call: attnfuzz.Call) -> None:
     only_with=[["window", "causal"]],
     arithmetic=["narrow_partials"],
 )
+@adapts(lambda: [v3.ragged_paged_attention])
 def ragged_paged_v3(call: attnfuzz.Call) -> None:
     """The third version, which the server calls. Positions are int32 here, and int16 from TPU v6 on."""
     _, page_size, heads, _ = call.k.shape

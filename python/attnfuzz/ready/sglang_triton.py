@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 # Its window of 0 is no window. Every request of a serving step has a new token, which is among its keys.
 _SERVING: dict[str, Any] = {
@@ -76,12 +77,14 @@ def run_decode(function: Any, call: attnfuzz.Call) -> None:
     max_splits=16,
     arithmetic=["scaled_q", "narrow_scores"],
 )
+@adapts(lambda: [kernels("decode_attention").decode_attention_fwd_normal])
 def decode(call: attnfuzz.Call) -> None:
     """What decode_attention_fwd takes for one query head per KV head."""
     run_decode(kernels("decode_attention").decode_attention_fwd_normal, call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_FEATURES, "splits", "gqa"], max_q_len=1, max_splits=16)
+@adapts(lambda: [kernels("decode_attention").decode_attention_fwd_grouped])
 def decode_grouped(call: attnfuzz.Call) -> None:
     """What decode_attention_fwd takes for groups of query heads."""
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
@@ -90,6 +93,7 @@ def decode_grouped(call: attnfuzz.Call) -> None:
 @attnfuzz.subject(
     **_SERVING, features=[*_MLA_FEATURES, "splits"], always=["mla_absorbed"], max_q_len=1, max_splits=16
 )
+@adapts(lambda: [kernels("decode_attention").decode_attention_fwd_grouped])
 def decode_absorbed(call: attnfuzz.Call) -> None:
     """The same for DeepSeek's latent cache."""
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
@@ -107,6 +111,7 @@ _DECODE_ROUNDS_Q = "q.to(K_Buffer.dtype" in inspect.getsource(kernels("decode_at
     max_splits=16,
     arithmetic=["fp8_weights", "fp8_sums", *(["fp8_q"] if _DECODE_ROUNDS_Q else [])],
 )
+@adapts(lambda: [kernels("decode_attention").decode_attention_fwd_grouped])
 def decode_fp8(call: attnfuzz.Call) -> None:
     """The same over an FP8 cache, to whose type it rounds the weights."""
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
@@ -135,12 +140,14 @@ def run_extend(call: attnfuzz.Call, mask_indptr: Any = None, custom_mask: Any = 
 
 
 @attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
+@adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend(call: attnfuzz.Call) -> None:
     """The prefix comes from the cache, and the new keys come apart."""
     run_extend(call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_PLAIN_FEATURES, "causal", "window", "tree"])
+@adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_tree(call: attnfuzz.Call) -> None:
     """The same with a draft tree as its custom mask, which covers every key, also under a window."""
     if call.mask is None:
@@ -149,12 +156,14 @@ def extend_tree(call: attnfuzz.Call) -> None:
 
 
 @attnfuzz.subject(**_SERVING, features=[*_MLA_FEATURES, "causal"], always=["mla"])
+@adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_mla(call: attnfuzz.Call) -> None:
     """The same with heads of 192 and a V of 128."""
     run_extend(call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_MLA_FEATURES, "causal"], always=["mla_absorbed"])
+@adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_absorbed(call: attnfuzz.Call) -> None:
     """The same for DeepSeek's latent cache."""
     run_extend(call)
@@ -166,12 +175,14 @@ def extend_absorbed(call: attnfuzz.Call) -> None:
     always=["fp8_kv"],
     arithmetic=["fp8_q", "fp8_weights", "fp8_sums"],
 )
+@adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_fp8(call: attnfuzz.Call) -> None:
     """The same over an FP8 cache, to whose type it rounds Q and the weights."""
     run_extend(call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
+@adapts(lambda: [kernels("extend_attention").extend_attention_fwd_unified])
 def extend_unified(call: attnfuzz.Call) -> None:
     """All keys come from the cache, in one loop."""
     kv_indptr, kv_indices = call.token_table()
@@ -197,6 +208,7 @@ def extend_unified(call: attnfuzz.Call) -> None:
     lengths=["q_equals_kv"],
     without=["empty_requests"],
 )
+@adapts(lambda: [kernels("prefill_attention").context_attention_fwd])
 def prefill(call: attnfuzz.Call) -> None:
     """Self-attention on packed keys."""
     kernels("prefill_attention").context_attention_fwd(
@@ -207,7 +219,7 @@ def prefill(call: attnfuzz.Call) -> None:
         call.cu_seqlens_q[:-1],
         call.seqused_k,
         call.max_seqlen_q,
-        call.causal,
+        is_causal=call.causal,
     )
 
 

@@ -3,12 +3,15 @@
 On a GPU they ask for aligned tensors all the same, so that the crashes on others hide no further fault.
 """
 
+import inspect
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 _ANY_VALUES: dict[str, Any] = {
     "any_unused_memory": True,
@@ -60,6 +63,7 @@ def attend_with(backend: SDPBackend, call: attnfuzz.Call) -> None:
     alignment=1,
     strided_columns=True,
 )
+@adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def cpu(call: attnfuzz.Call) -> None:
     """The fused kernel, or the plain one wherever PyTorch chooses that."""
     attend(call)
@@ -73,6 +77,7 @@ def cpu(call: attnfuzz.Call) -> None:
     head_dims={"max": 256},
     features=["causal", "top_left", "scale", "gqa", "broadcast_kv"],
 )
+@adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def flash(call: attnfuzz.Call) -> None:
     """A bottom-right diagonal is given as causal_lower_right."""
     attend_with(SDPBackend.FLASH_ATTENTION, call)
@@ -89,6 +94,7 @@ def flash(call: attnfuzz.Call) -> None:
     apart=_MASK_OR_CAUSAL,
     mask_dtypes=["fp32"],
 )
+@adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def cudnn(call: attnfuzz.Call) -> None:
     """It builds a plan for every new shape."""
     attend_with(SDPBackend.CUDNN_ATTENTION, call)
@@ -104,13 +110,15 @@ def cudnn(call: attnfuzz.Call) -> None:
     always=["top_left"],
     apart=_MASK_OR_CAUSAL,
 )
+@adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def efficient(call: attnfuzz.Call) -> None:
     """It has no GQA, other than K and V expanded over the heads."""
     attend_with(SDPBackend.EFFICIENT_ATTENTION, call)
 
 
+# Release 2.16 refuses a scale that is not positive.
 @attnfuzz.subject(
-    **_ANY_VALUES,
+    **_ANY_VALUES | {"nonpositive_scale": torch.__version__ < "2.12"},
     device="cuda",
     dtypes=["fp16", "bf16"],
     head_dims={"multiple_of": 8, "max": 256},
@@ -118,10 +126,13 @@ def efficient(call: attnfuzz.Call) -> None:
     lengths=["some_request"],
     empty_lse="+inf",
 )
+@adapts(lambda: [resolve_name("torch.nn.attention.varlen:varlen_attn")])
 def varlen(call: attnfuzz.Call) -> None:
     """Packed requests, with a causal mask given as a window that ends at each row."""
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
+    # Later releases take fewer KV heads only with this flag, which earlier ones lack.
+    asks = "enable_gqa" in inspect.signature(varlen_attn).parameters
     call.out[...], lse = varlen_attn(
         call.q,
         call.k,
@@ -133,9 +144,11 @@ def varlen(call: attnfuzz.Call) -> None:
         return_aux=AuxRequest(lse=True),
         scale=None if call.default_scale else call.scale,
         window_size=(call.window_left, 0 if call.causal else call.window_right),
+        **({"enable_gqa": call.q.shape[1] != call.k.shape[1]} if asks else {}),
     )
     if call.lse is not None:
-        call.lse[...] = lse
+        # Later releases may choose cuDNN, and PyTorch does not say which infinity marks a row without keys.
+        call.lse[...] = lse.where(lse != -float("inf"), float("inf"))
 
 
 @attnfuzz.subject(
@@ -156,6 +169,7 @@ def varlen(call: attnfuzz.Call) -> None:
     without=["empty_requests"],
     cases_per_configuration=32,
 )
+@adapts(lambda: [resolve_name("torch.nn.attention.flex_attention:flex_attention")])
 def flex(call: attnfuzz.Call) -> None:
     """Masks go into a block mask, and score options into a score_mod."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention

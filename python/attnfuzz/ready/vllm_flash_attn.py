@@ -5,6 +5,7 @@ from typing import Any
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 _COMMON: dict[str, Any] = {
     "device": "cuda",
@@ -52,6 +53,7 @@ def launch(call: attnfuzz.Call, q: Any, k: Any, **more: Any) -> None:
     max_heads=64,
     arithmetic=["approx_tanh"],
 )
+@adapts(lambda: [flash_attn_varlen_func])
 def third(call: attnfuzz.Call) -> None:
     """It chooses its own splits."""
     launch(call, call.q, call.k)
@@ -68,12 +70,14 @@ def third(call: attnfuzz.Call) -> None:
     max_heads=64,
     arithmetic=["approx_tanh", "fp8_weights", "fp8_sums"],
 )
+@adapts(lambda: [flash_attn_varlen_func])
 def fp8(call: attnfuzz.Call) -> None:
     """Q, K and V in e4m3, and the output in bf16."""
     launch(call, call.q, call.k, q_descale=call.q_descale, k_descale=call.k_descale, v_descale=call.v_descale)
 
 
 @attnfuzz.subject(**_COMMON, dtypes=["fp16", "bf16"], head_dims=[192], features=_MLA_FEATURES, always=["mla"])
+@adapts(lambda: [flash_attn_varlen_func])
 def mla(call: attnfuzz.Call) -> None:
     """Heads of 192 and a V of 128."""
     launch(call, call.q, call.k)
@@ -82,6 +86,7 @@ def mla(call: attnfuzz.Call) -> None:
 @attnfuzz.subject(
     **_COMMON, dtypes=["fp16", "bf16"], head_dims=[64], features=_MLA_FEATURES, always=["mla_absorbed"]
 )
+@adapts(lambda: [flash_attn_varlen_func])
 def absorbed(call: attnfuzz.Call) -> None:
     """The columns of Q that meet V go apart, as q_v."""
     latent = call.v.shape[-1]

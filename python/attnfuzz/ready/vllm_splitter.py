@@ -7,10 +7,12 @@ import torch
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 
 # Its reordering lives in its model runners, apart from the split, and its micro-batches need a device.
 @attnfuzz.planner(without=["reorder", "micro_batches"])
+@adapts(lambda: [split_decodes_and_prefills])
 def split(batch: attnfuzz.Batch) -> tuple[int, int, int, int]:
     """split_decodes_and_prefills, on the parts of CommonAttentionMetadata that it reads."""
     if not batch.scheduled:

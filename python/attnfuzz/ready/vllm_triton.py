@@ -6,6 +6,7 @@ import torch
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
 import attnfuzz
+from attnfuzz._untested import adapts
 
 SERVING: dict[str, Any] = {
     "dtypes": ["fp16", "bf16"],
@@ -58,6 +59,7 @@ def launch(call: attnfuzz.Call, **changes: Any) -> None:
 
 
 @attnfuzz.subject(**SERVING, features=[*FEATURES, "alibi"], always=["causal"])
+@adapts(lambda: [unified_attention])
 def unified(call: attnfuzz.Call) -> None:
     """With and without segments."""
     launch(call)
@@ -65,6 +67,7 @@ def unified(call: attnfuzz.Call) -> None:
 
 # The kernel joins two masks with `and`, of which Triton's interpreter keeps only the second.
 @attnfuzz.subject(**SERVING, features=[*FEATURES, "tree"], always=["causal"], device="cuda")
+@adapts(lambda: [unified_attention])
 def tree(call: attnfuzz.Call) -> None:
     """Its qq_bias is one tree for a whole batch, so here each request has a launch of its own."""
     if call.mask is None or call.block_table is None:

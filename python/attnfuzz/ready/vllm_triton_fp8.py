@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 import attnfuzz
+from attnfuzz._untested import adapts
 from attnfuzz.ready.vllm_triton import FEATURES, SERVING, launch
 
 _FP8: dict[str, Any] = {
@@ -30,6 +32,7 @@ def launch_fp8(call: attnfuzz.Call) -> None:
 
 
 @attnfuzz.subject(**_FP8, always=["causal", "fp8_kv"], arithmetic=["descaled_kv"])
+@adapts(lambda: [unified_attention])
 def cache(call: attnfuzz.Call) -> None:
     """K and V are descaled and rounded to Q's type."""
     launch_fp8(call)
@@ -38,6 +41,7 @@ def cache(call: attnfuzz.Call) -> None:
 @attnfuzz.subject(
     **_FP8, always=["causal", "fp8_qkv"], fp8_dtypes=["e4m3"], arithmetic=["fp8_weights", "fp8_sums"]
 )
+@adapts(lambda: [unified_attention])
 def with_q(call: attnfuzz.Call) -> None:
     """Both products are in FP8. vLLM quantises Q only to e4m3."""
     launch_fp8(call)
