@@ -86,7 +86,7 @@ def _seed_words(seed: str | None, resumes: bool) -> list[str]:
 
 
 def _withdraw_old_result(words: list[str]) -> None:
-    """A `merge` without records cannot start, and so turns an earlier result in its folder into no verdict."""
+    """A `merge` without records cannot start, which turns an earlier result there into no verdict."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--out", default="attnfuzz-out")
     with suppress(NoVerdict, OSError):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import math
 import re
 from collections.abc import Iterator
 from enum import IntEnum
@@ -32,22 +33,25 @@ class Status(IntEnum):
 
 
 class Given(NamedTuple):
-    """The ways in which a call's own arguments differ from each other, to which a kernel may object."""
+    """What is unusual about a call's own arguments, so that a kernel may well object to it."""
 
     types: frozenset[str] = frozenset()
     mixed_types: bool = False
     mixed_shapes: bool = False
+    additive_mask: bool = False
     mask_and_causal: bool = False
+    strided: bool = False
 
 
 def given_in(fields: dict[str, Any]) -> Given:
-    types = {
-        name: one.dtype
-        for name, one in fields.items()
-        if isinstance(one, _core.Tensor) and "float" in one.dtype
-    }
+    tensors = {name: one for name, one in fields.items() if isinstance(one, _core.Tensor)}
+    types = {name: one.dtype for name, one in tensors.items() if "float" in one.dtype}
+    strided = any(
+        one.strides != [math.prod(one.shape[axis + 1 :]) for axis in range(len(one.shape))]
+        for one in tensors.values()
+    )
     if "q" not in fields:
-        return Given(frozenset(types.values()), len(set(types.values())) > 1)
+        return Given(frozenset(types.values()), mixed_types=len(set(types.values())) > 1, strided=strided)
     q, k, v, mask = (fields[name] for name in ("q", "k", "v", "mask"))
     # In any layout, one of the axes between the first and the last holds the heads.
     grouped = not set(q.shape[1:-1]) & set(k.shape[1:-1])
@@ -55,7 +59,9 @@ def given_in(fields: dict[str, Any]) -> Given:
         frozenset(types.values()),
         mixed_types=len({types[name] for name in ("q", "k", "v", "mask") if name in types}) > 1,
         mixed_shapes=grouped or v.shape[-1] != k.shape[-1] or mask is not None,
+        additive_mask="mask" in types,
         mask_and_causal=mask is not None and fields["causal"],
+        strided=strided,
     )
 
 
@@ -78,9 +84,6 @@ _TENSOR_MISMATCH = re.compile(
     r"The (expanded )?size of (the )?tensor|Sizes of tensors must match|Expected reduction dim"
     r"|Expected size for first two dim|expected m1 and m2 to have"
 )
-_TYPES_DISAGREE = _pattern(r"same (data |scalar )?d?type|to match \w+ dtype|dtype should be|type mismatch")
-_SHAPES_DISAGREE = _pattern(r"same (shape|size|number|length)|must have shape|shape should be")
-_MASKS_DISAGREE = _pattern(r"attn_mask should not be set")
 _TRITON_LIMIT = _pattern(
     r"power of 2|Input shapes should have|exceeds triton maximum|not supported in this architecture"
 )
@@ -115,12 +118,16 @@ def _checks_own_work(step: TracebackType, given: Given) -> bool:
 
 
 def _objects_to_own_work(words: str, given: Given) -> bool:
-    """Whether a kernel says that its arguments disagree in a way in which the call's own do not."""
-    if _TYPES_DISAGREE.search(words):
-        return not given.mixed_types
-    if _MASKS_DISAGREE.search(words):
-        return not given.mask_and_causal
-    return bool(_SHAPES_DISAGREE.search(words)) and not given.mixed_shapes
+    """Whether a kernel objects to something that the call's own arguments do not have."""
+    objections = (
+        (r"(must|should) (be|have)[\w .]* (torch\.)?bool", given.additive_mask),
+        (r"(must|should) (be|have)[\w .]* (torch\.)?int32|must be on CUDA", False),
+        (r"same (data |scalar )?d?type|to match \w+ dtype|dtype should be|type mismatch", given.mixed_types),
+        (r"same (shape|size|number|length)|must have shape|shape should be", given.mixed_shapes),
+        (r"attn_mask should not be set", given.mask_and_causal),
+        (r"contiguous", given.strided),
+    )
+    return next((not in_call for text, in_call in objections if _pattern(text).search(words)), False)
 
 
 def _status_of_check(error: BaseException) -> Status:
@@ -156,6 +163,9 @@ def _status(chain: list[BaseException], given: Given) -> Status:
     if (status := _status_in_triton(chain)) is not None:
         return status
     origin, step = origin_of(error)
+    if step is not None and type(error).__module__.startswith("torch._dynamo"):
+        # While it traces, torch.compile reports a failed check and a failed operation in the same way.
+        return Status.UNCLEAR
     status = Status.FAILED if origin is Origin.ARITHMETIC else _status_of_check(error)
     if status is not Status.REFUSED:
         return status

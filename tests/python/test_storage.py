@@ -16,8 +16,7 @@ from attnfuzz._families import VARLEN
 from attnfuzz._no_glue import NoGlue
 from attnfuzz._script import script_for
 from attnfuzz._signature import parameters_of
-from attnfuzz._subject import Declaration
-from attnfuzz._subject import declaration_of
+from attnfuzz._subject import Declaration, declaration_of
 
 # From a raw cache to K and V as [pages, slots, heads, columns], by the names alone.
 UNPACK = {
