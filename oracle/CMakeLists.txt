@@ -1,7 +1,9 @@
 add_library(attnfuzz_oracle STATIC
   accuracy.cpp
   blocked.cpp
+  causes/excess.cpp
   causes/found.cpp
+  causes/lost_keys.cpp
   causes/misread_inputs.cpp
   causes/panel.cpp
   causes/reading.cpp
@@ -26,11 +28,17 @@ add_library(attnfuzz_oracle STATIC
   merge_causes.cpp
   merge_judge.cpp
   merge_row.cpp
+  open_window.cpp
   parallel.cpp
   product.cpp
   row_softmax.cpp
   split_model.cpp
-  split_vllm.cpp)
+  split_vllm.cpp
+  statistical/allowance.cpp
+  statistical/key_errors.cpp
+  statistical/review.cpp
+  statistical/row_test.cpp
+  statistical/running_sums.cpp)
 target_link_libraries(attnfuzz_oracle PUBLIC attnfuzz_problem PRIVATE Boost::headers Threads::Threads)
 
 if(ATTNFUZZ_HAVE_CUDA)
@@ -46,5 +54,7 @@ else()
 endif()
 
 # These loops need unrolling and vectorising. Fused multiply-adds only make the products more accurate.
-set_source_files_properties(key_cache.cpp row_softmax.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(key_cache.cpp row_softmax.cpp
+  statistical/allowance.cpp statistical/row_test.cpp statistical/running_sums.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 set_source_files_properties(product.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast;-fno-trapping-math")

@@ -103,8 +103,10 @@ std::optional<std::string> judge_accuracy(std::span<const Accuracy> calls) {
       all([](Accuracy call) { return call.bias > kBiasLimit; })) {
     const double bias = median(calls, &Accuracy::bias);
     return fmt::format(
-        "in all {} calls the output is biased {} zero, typically by {:.2f} of an ideal kernel's error",
-        calls.size(), bias < 0 ? "towards" : "away from", std::abs(bias));
+        "in all {} calls the output is biased {} zero, typically by {:.2f} of an ideal kernel's error{}",
+        calls.size(), bias < 0 ? "towards" : "away from", std::abs(bias),
+        bias < 0 ? "; a kernel that is meant to truncate instead of rounding declares the step \"truncation\""
+                 : "");
   }
   if (all([](Accuracy call) { return call.error > kErrorLimit; })) {
     return fmt::format("in all {} calls the error is over {} times an ideal kernel's, typically {:.2f} times",

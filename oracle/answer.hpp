@@ -49,6 +49,12 @@ ATTNFUZZ_ANYWHERE bool count_in(Tally& tally, const Element& element, double got
   return true;
 }
 
+/// The same for a log-sum-exp, which is also counted by itself.
+ATTNFUZZ_ANYWHERE bool count_lse_in(Tally& tally, const Element& element, double got) {
+  ++(element.judged ? tally.lse_judged : tally.lse_not_judged);
+  return count_in(tally, element, got);
+}
+
 struct RowAnswer {
   RowId id;
   std::span<const Element> out;  ///< [heads.v_size]

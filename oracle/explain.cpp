@@ -2,10 +2,12 @@
 
 #include <fmt/core.h>
 
+#include "oracle/causes/excess.hpp"
 #include "oracle/causes/misread_inputs.hpp"
 #include "oracle/causes/search.hpp"
 #include "oracle/causes/weights.hpp"
 #include "oracle/causes/where.hpp"
+#include "oracle/open_window.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -37,11 +39,14 @@ void explain_without_cause(Search& search, std::span<const Scene> scenes, std::s
 
 Explanation explain(const Evidence& call, int threads, const FurtherCalls& further) {
   std::deque<MisreadInputs> misread;
-  std::vector<Scene> scenes{Scene(misread.emplace_back(call).evidence(), threads)};
-  if (!scenes.front().residual().first_wrong) return {};
+  const auto scene_of = [&](Evidence evidence) {
+    evidence.problem = with_settled_window(evidence.problem, evidence.outputs);
+    return Scene(misread.emplace_back(evidence).evidence(), threads);
+  };
+  std::vector<Scene> scenes{scene_of(call)};
+  if (!scenes.front().residual().first_wrong) return explain_excess(scenes.front(), threads);
   for (const std::span<const Evidence> calls : {further.alike, further.probes}) {
-    for (const Evidence& evidence : calls)
-      scenes.emplace_back(misread.emplace_back(evidence).evidence(), threads);
+    for (const Evidence& evidence : calls) scenes.push_back(scene_of(evidence));
   }
   const Scene& scene = scenes.front();
   Explanation explanation{.by_head = map_by_head(scene), .by_column = map_by_column(scene)};

@@ -9,13 +9,27 @@
 #include "oracle/geometry.hpp"
 #include "oracle/gpu/oracle.hpp"
 #include "oracle/gpu/resident.hpp"
+#include "oracle/open_window.hpp"
+#include "oracle/row_index.hpp"
+#include "oracle/statistical/review.hpp"
 #include "problem/error.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
 
+struct RowVerdict {
+  Verdict verdict;
+  RowNote note;
+};
+
 /// Verdicts on single rows by the multiprecision oracle, which overrule the fp64 one.
-using Rulings = std::map<RowId, Verdict>;
+using Rulings = std::map<RowId, RowVerdict>;
+
+/// What the bound says of all wanted rows.
+struct BoundVerdict {
+  Verdict verdict;
+  std::vector<RowNote> notes;  ///< In the order of RowIndex.
+};
 
 RowId row_of(const Mismatch& mismatch) { return {mismatch.request, mismatch.row, mismatch.head}; }
 
@@ -26,63 +40,83 @@ void merge(Verdict& total, const Verdict& part) {
   }
 }
 
-Verdict compare(const RowAnswer& answer, const RequestOutputs& outputs) {
+RowVerdict compare(const RowAnswer& answer, const Problem& problem, std::span<const RequestOutputs> all) {
   const RowId& id = answer.id;
+  const RequestOutputs& outputs = all[id.request];
   Tally tally;
+  RowErrors errors;
   std::optional<Mismatch> mismatch;
-  const auto check = [&](Output output, int column, double got, const Element& element) {
-    if (!count_in(tally, element, got) && !mismatch)
+  const auto blame = [&](Output output, int column, double got, const Element& element) {
+    if (!mismatch)
       mismatch = {output, id.request, id.row, id.head, column, got, element.value, element.bound};
   };
   for (int c = 0; c < std::ssize(answer.out); ++c) {
-    check(Output::out, c, outputs.out.at(id.row, id.head, c), answer.out[c]);
+    const double got = outputs.out.at(id.row, id.head, c);
+    errors.add(answer.out[c], got);
+    if (!count_in(tally, answer.out[c], got)) blame(Output::out, c, got, answer.out[c]);
   }
-  if (outputs.lse.data != nullptr) check(Output::lse, 0, outputs.lse.at(id.row, id.head, 0), answer.lse);
-  return {tally, mismatch};
+  if (outputs.lse.data != nullptr) {
+    const double got = outputs.lse.at(id.row, id.head, 0);
+    if (!count_lse_in(tally, answer.lse, got)) blame(Output::lse, 0, got, answer.lse);
+  }
+  return {{tally, mismatch},
+          errors.note(screen_share(setting_of(problem.semantics, problem.requests[id.request])))};
 }
 
-Verdict compare_all(const Problem& problem, std::span<const RequestOutputs> outputs, const Method& method,
-                    const Rulings& rulings) {
-  Verdict total;
+BoundVerdict compare_all(const Problem& problem, std::span<const RequestOutputs> outputs,
+                         const Method& method, const Rulings& rulings) {
+  const RowIndex index(problem);
+  BoundVerdict total{.notes = std::vector<RowNote>(index.size())};
   std::mutex mutex;
   evaluate(problem, method, [&](std::span<const RowAnswer> answers) {
     Verdict block;
     for (const RowAnswer& answer : answers) {
       const auto ruling = rulings.find(answer.id);
-      merge(block, ruling != rulings.end() ? ruling->second : compare(answer, outputs[answer.id.request]));
+      const RowVerdict row = ruling != rulings.end() ? ruling->second : compare(answer, problem, outputs);
+      merge(block, row.verdict);
+      total.notes[index.of(answer.id)] = row.note;
     }
     const std::scoped_lock lock(mutex);
-    merge(total, block);
+    merge(total.verdict, block);
   });
   return total;
 }
 
 /// Repeats `count` until the multiprecision oracle confirms its first wrong row, or it finds none. A second
 /// round takes an error so close to its bound that the two oracles disagree about it.
-Verdict confirmed(const Problem& problem, std::span<const RequestOutputs> outputs,
-                  const std::function<Verdict(const Rulings&)>& count) {
+BoundVerdict confirmed(const Problem& problem, std::span<const RequestOutputs> outputs,
+                       const std::function<BoundVerdict(const Rulings&)>& count) {
   Rulings rulings;
   while (true) {
-    Verdict verdict = count(rulings);
-    if (!verdict.mismatch) return verdict;
-    const RowId id = row_of(*verdict.mismatch);
+    BoundVerdict found = count(rulings);
+    if (!found.verdict.mismatch) return found;
+    const RowId id = row_of(*found.verdict.mismatch);
     std::vector<Element> out;
-    const Verdict ruling = compare(exact_row(problem, id, out), outputs[id.request]);
-    if (ruling.mismatch) {
-      verdict.mismatch = ruling.mismatch;
-      return verdict;
+    const RowVerdict ruling = compare(exact_row(problem, id, out), problem, outputs);
+    if (ruling.verdict.mismatch) {
+      found.verdict.mismatch = ruling.verdict.mismatch;
+      return found;
     }
     rulings.emplace(id, ruling);
   }
 }
 
+Verdict with_statistics(const Problem& problem, std::span<const RequestOutputs> outputs, BoundVerdict found,
+                        int threads) {
+  if (!found.verdict.mismatch) review_rows(problem, outputs, found.notes, threads, found.verdict);
+  return found.verdict;
+}
+
 }  // namespace
 
-Verdict judge(const Problem& problem, std::span<const RequestOutputs> outputs, const Method& method) {
-  if (method.precision == Precision::exact) return compare_all(problem, outputs, method, {});
-  if (method.precision == Precision::gpu) return judge_on({gpu::cuda_machine()}, problem, outputs);
-  return confirmed(problem, outputs,
-                   [&](const Rulings& rulings) { return compare_all(problem, outputs, method, rulings); });
+Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, const Method& method) {
+  if (method.precision == Precision::gpu)
+    return judge_on({gpu::cuda_machine()}, stated, outputs, method.threads);
+  const Problem problem = with_settled_window(stated, outputs);
+  const auto count = [&](const Rulings& rulings) { return compare_all(problem, outputs, method, rulings); };
+  return with_statistics(
+      problem, outputs, method.precision == Precision::exact ? count({}) : confirmed(problem, outputs, count),
+      method.threads);
 }
 
 bool pays_on_gpu(const Problem& problem, double least) {
@@ -101,24 +135,27 @@ bool pays_on_gpu(const Problem& problem, double least) {
   return pairs * (heads.qk_size + heads.v_size) >= least && pairs >= kFewestUses * keys;
 }
 
-Verdict judge_on(const gpu::Oracle& oracle, const Problem& problem, std::span<const RequestOutputs> outputs) {
+Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
+                 int threads) {
   // Chance does not put so many errors within a billionth of their bounds.
   constexpr std::size_t kMostOverruled = 16;
+  const Problem problem = with_settled_window(stated, outputs);
   const gpu::Resident resident(oracle.machine, problem, outputs);
-  return confirmed(problem, outputs, [&](const Rulings& rulings) {
+  const auto count = [&](const Rulings& rulings) {
     if (rulings.size() > kMostOverruled)
       throw Error("the GPU oracle keeps disagreeing with the multiprecision one; use --oracle cpu");
-    Verdict verdict;
     std::vector<RowId> ruled;
+    for (const auto& ruling : rulings) ruled.push_back(ruling.first);
+    auto [tally, notes, wrong] = oracle.count(resident.problem(), resident.outputs(), ruled);
+    BoundVerdict found{{tally}, std::move(notes)};
+    if (wrong) found.verdict.mismatch = {.request = wrong->request, .row = wrong->row, .head = wrong->head};
     for (const auto& [id, ruling] : rulings) {
-      ruled.push_back(id);
-      verdict.tally += ruling.tally;
+      found.verdict.tally += ruling.verdict.tally;
+      found.notes[RowIndex(problem).of(id)] = ruling.note;
     }
-    const auto [tally, wrong] = oracle.count(resident.problem(), resident.outputs(), ruled);
-    verdict.tally += tally;
-    if (wrong) verdict.mismatch = {.request = wrong->request, .row = wrong->row, .head = wrong->head};
-    return verdict;
-  });
+    return found;
+  };
+  return with_statistics(problem, outputs, confirmed(problem, outputs, count), threads);
 }
 
 }  // namespace attnfuzz::oracle

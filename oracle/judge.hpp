@@ -12,10 +12,10 @@ struct RequestOutputs {
   TensorView lse;  ///< [q_len, heads.q, 1]; `data` is null if the subject gives none.
 };
 
-/// Compares the wanted rows of `outputs`, one per request, with the exact answer and its bound. A mismatch is
-/// reported only after the multiprecision oracle has confirmed it. The result does not depend on the thread
-/// count.
-Verdict judge(const Problem& problem, std::span<const RequestOutputs> outputs, const Method& method = {});
+/// Compares the wanted rows of `outputs`, one per request, with the exact answer and its bound. An element
+/// outside its bound is reported only after the multiprecision oracle has confirmed it. If there is none, the
+/// rows take the statistical test. The result does not depend on the thread count.
+Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, const Method& method = {});
 
 /// Whether the wanted rows take `least` multiply-adds, and use each key often enough to be worth copying it.
 bool pays_on_gpu(const Problem& problem, double least);
@@ -25,6 +25,7 @@ struct Oracle;
 }
 
 /// What judge() does for Precision::gpu, on any machine. The tensors lie on the host.
-Verdict judge_on(const gpu::Oracle& oracle, const Problem& problem, std::span<const RequestOutputs> outputs);
+Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
+                 int threads = 1);
 
 }  // namespace attnfuzz::oracle

@@ -3,13 +3,18 @@
 namespace attnfuzz::oracle {
 namespace {
 
-Verdict judge_merged_row(const Merged& merged, std::int64_t token, int head, Precision precision) {
+struct MergedRowVerdict : Verdict {
+  std::int64_t unbounded = 0;  ///< Elements of the output without a finite bound.
+};
+
+MergedRowVerdict judge_merged_row(const Merged& merged, std::int64_t token, int head, Precision precision) {
   const MergeAnswer answer =
       merge_answer(read_row(merged.a, token, head, merged.size), read_row(merged.b, token, head, merged.size),
                    merged.conventions, merged.result.out.dtype, precision);
-  Verdict verdict;
+  MergedRowVerdict verdict;
+  verdict.unbounded = std::ranges::count(answer.out, kInfinity, &Element::bound);
   const auto count = [&](Output output, int column, const Element& element, double got) {
-    if (!count_in(verdict.tally, element, got) && !verdict.mismatch)
+    if (!(output == Output::lse ? count_lse_in : count_in)(verdict.tally, element, got) && !verdict.mismatch)
       verdict.mismatch = Mismatch{output, 0, token, head, column, got, element.value, element.bound};
   };
   for (int c = 0; c < merged.size; ++c)
@@ -23,16 +28,21 @@ Verdict judge_merged_row(const Merged& merged, std::int64_t token, int head, Pre
 
 Verdict judge_merge(const Merged& merged, Precision precision) {
   Verdict verdict;
+  std::int64_t unbounded = 0;
   for (std::int64_t token = 0; token < merged.tokens; ++token) {
     for (int head = 0; head < merged.heads; ++head) {
-      Verdict row = judge_merged_row(merged, token, head, precision);
+      MergedRowVerdict row = judge_merged_row(merged, token, head, precision);
       if (row.mismatch && !verdict.mismatch) {
         row = judge_merged_row(merged, token, head, Precision::exact);
         verdict.mismatch = row.mismatch;
       }
       verdict.tally += row.tally;
+      unbounded += row.unbounded;
     }
   }
+  const std::int64_t not_judged = verdict.tally.output_not_judged();
+  if (not_judged > verdict.tally.output_judged())
+    verdict.unjudged = {0, not_judged + verdict.tally.output_judged(), not_judged, unbounded};
   return verdict;
 }
 

@@ -1,8 +1,8 @@
-// What single roundings cost, as both halves of the bound count them.
+// What single roundings cost, as the bound and the statistical test count them.
 #pragma once
 
 #include "oracle/magnitudes.hpp"
-#include "problem/semantics.hpp"
+#include "oracle/setting.hpp"
 
 namespace attnfuzz::oracle {
 
@@ -14,6 +14,10 @@ inline constexpr double kTf32Cut = 0x1p-10 + 0x1p-20;
 
 /// What takes the place of ε in a matrix unit's sums of FP8 products.
 inline constexpr double kFp8SumEpsilon = 0x1p-13;
+
+/// The relative error of a cubic polynomial for the exponential. PyTorch's is off by 1.1e-4 at most, and
+/// FlashAttention-4's by 8.8e-5.
+inline constexpr double kCubicExpError = 0x1p-13;
 
 /// Below this an fp32 result may be flushed to zero.
 inline constexpr double kFp32Flush = smallest_normal(Dtype::fp32);
@@ -28,9 +32,19 @@ constexpr bool may_flush(Dtype dtype, const Arithmetic& arithmetic) {
   return (dtype != Dtype::fp16 && dtype != Dtype::e5m2) || arithmetic.steps.has(Step::flush_fp16);
 }
 
+constexpr bool truncates(Dtype dtype, const Arithmetic& arithmetic) {
+  return bytes_of(dtype) == 2 && arithmetic.steps.has(Step::truncation);
+}
+
+/// The relative error of converting a normal fp32 number to `dtype`.
+constexpr double roundoff(Dtype dtype, const Arithmetic& arithmetic) {
+  return unit_roundoff(dtype) * (truncates(dtype, arithmetic) ? 2 : 1);
+}
+
 /// The absolute error of rounding a number below the normal range to `dtype`.
 constexpr double underflow_error(Dtype dtype, const Arithmetic& arithmetic) {
-  return may_flush(dtype, arithmetic) ? smallest_normal(dtype) : smallest_step(dtype) / 2;
+  if (may_flush(dtype, arithmetic)) return smallest_normal(dtype);
+  return smallest_step(dtype) / (truncates(dtype, arithmetic) ? 1 : 2);
 }
 
 /// What a subnormal operand costs a sum of products, per unit of the other operand. A matrix unit that keeps
@@ -39,15 +53,75 @@ constexpr double subnormal_operand_error(Dtype dtype, const Arithmetic& arithmet
   return smallest_normal(dtype) * (may_flush(dtype, arithmetic) ? 1 : 32 * sum_epsilon);
 }
 
-/// The relative error of a Q that is scaled and rounded before the product, if it is.
-constexpr double scaled_q_error(const Arithmetic& arithmetic, Dtype dtype) {
-  if (!arithmetic.steps.has(Step::scaled_q)) return 0;
-  return std::max(unit_roundoff(dtype), arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0);
+/// Whether a step for fp32 operands is declared and applies to a tensor. FP8 may be widened to fp32, and
+/// scaled there.
+constexpr bool takes_fp32_step(const Setting& setting, Step step, Dtype stored) {
+  return setting.arithmetic.steps.has(step) && (stored == Dtype::fp32 || is_fp8(stored));
 }
 
-/// FP8 may be widened to fp32, and scaled there.
-constexpr double tf32_error(const Arithmetic& arithmetic, Dtype dtype) {
-  return arithmetic.steps.has(Step::tf32) && (dtype == Dtype::fp32 || is_fp8(dtype)) ? kTf32Cut : 0;
+/// The relative error with which a matrix unit takes an fp32 operand.
+constexpr double operand_error(const Setting& setting, Dtype stored) {
+  return (takes_fp32_step(setting, Step::tf32, stored) ? kTf32Cut : 0) +
+         (takes_fp32_step(setting, Step::bf16_operands, stored) ? roundoff(Dtype::bf16, setting.arithmetic)
+                                                                : 0);
+}
+
+constexpr bool rounds_q_to_fp8(const Setting& setting) {
+  return !is_fp8(setting.q) && setting.takes(Step::fp8_q, setting.k);
+}
+
+/// The relative error that the declared steps give an element of Q before the product.
+constexpr double q_error(const Setting& setting) {
+  const Arithmetic& arithmetic = setting.arithmetic;
+  const double scaled = std::max(roundoff(setting.working(setting.q), arithmetic),
+                                 arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0);
+  return (arithmetic.steps.has(Step::scaled_q) ? scaled : 0) + operand_error(setting, setting.q) +
+         (rounds_q_to_fp8(setting) ? unit_roundoff(setting.k) : 0);
+}
+
+constexpr bool rounds_after_descale(const Setting& setting, Dtype stored, double descale) {
+  return setting.takes(Step::descaled_kv, stored) && descale != 1;
+}
+
+/// The same for an element of K or V.
+constexpr double kv_error(const Setting& setting, Dtype stored, double descale) {
+  return operand_error(setting, stored) + (rounds_after_descale(setting, stored, descale)
+                                               ? roundoff(setting.working(stored), setting.arithmetic)
+                                               : 0);
+}
+
+/// What takes the place of ε in the sums of Q times K.
+constexpr double dot_epsilon(const Setting& setting) {
+  const bool is_q_fp8 = is_fp8(setting.q) || rounds_q_to_fp8(setting);
+  return is_q_fp8 && setting.takes(Step::fp8_sums, setting.k) ? kFp8SumEpsilon : kEpsilon;
+}
+
+/// The same in the sums of weights times V.
+constexpr double sum_epsilon(const Setting& setting) {
+  const bool is_coarse =
+      setting.takes(Step::fp8_weights, setting.v) && setting.takes(Step::fp8_sums, setting.v);
+  return is_coarse ? kFp8SumEpsilon : kEpsilon;
+}
+
+/// The relative error of rounding a weight before it multiplies V.
+constexpr double weight_roundoff(const Setting& setting) {
+  const Arithmetic& arithmetic = setting.arithmetic;
+  const Dtype v_type = setting.takes(Step::fp8_weights, setting.v) ? setting.v : setting.working(setting.v);
+  const double cut = arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0;
+  const bool narrows = takes_fp32_step(setting, Step::bf16_operands, setting.q) ||
+                       takes_fp32_step(setting, Step::bf16_operands, setting.v);
+  return std::max({roundoff(setting.working(setting.q), arithmetic), roundoff(v_type, arithmetic),
+                   cut + (narrows ? roundoff(Dtype::bf16, arithmetic) : 0)});
+}
+
+/// A kernel whose weights may be rounded to less than fp32 may also take its exponential from a cubic.
+constexpr double exponential_error(const Setting& setting) {
+  return weight_roundoff(setting) > kEpsilon ? kCubicExpError : 0;
+}
+
+/// The type in which partial outputs are kept under narrow_partials.
+constexpr Dtype partials_type(const Setting& setting) {
+  return setting.out == Dtype::fp32 ? setting.working(setting.v) : setting.out;
 }
 
 /// Turns a sum of relative errors, `total` in all, into a bound on their compound effect.

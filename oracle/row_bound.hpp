@@ -116,6 +116,19 @@ class RowBound {
   /// `value` is in the subject's conventions already.
   ATTNFUZZ_ANYWHERE Element lse(double value) const;
 
+  // The statistical test shares these terms of the bound.
+  /// What maxima, logarithms and divisions in fp32 cost the logarithm of each weight.
+  ATTNFUZZ_ANYWHERE double softmax_error(const Setting& setting, double slope) const {
+    return kEpsilon * (kMaximumRoundings * (std::abs(max_) + setting.largest_bias(slope)) +
+                       kLogSumRoundings * std::log(keys_ + 1) + kFixedRoundings);
+  }
+  /// What it costs in addition, for each unit by which a score lies below the maximum.
+  constexpr double error_per_gap() const { return per_gap_; }
+  constexpr double sink_error(double sink) const { return per_sink_ * (sink < 0 ? -sink : sink); }
+  /// The absolute error of a weight that underflows, and what underflow costs the output.
+  constexpr double weight_underflow() const { return weight_underflow_; }
+  constexpr double output_underflow() const { return floor_ + out_underflow_; }
+
  private:
   // Counts of fp32 roundings; docs/bound.md itemises each.
   static constexpr double kMaximumRoundings = 8;
@@ -187,13 +200,6 @@ class RowBound {
     return drift.gained;
   }
 
-  /// Of the sums of weights times V.
-  static constexpr double sum_epsilon(const Setting& setting) {
-    return setting.takes(Step::fp8_weights, setting.v) && setting.takes(Step::fp8_sums, setting.v)
-               ? kFp8SumEpsilon
-               : kEpsilon;
-  }
-
   ATTNFUZZ_ANYWHERE void count_weight_errors(const Setting& setting, double slope);
   ATTNFUZZ_ANYWHERE void count_numerator_errors(const Setting& setting, double v_descale);
 
@@ -222,7 +228,7 @@ ATTNFUZZ_ANYWHERE RowBound::RowBound(const Setting& setting, double slope, doubl
       max_(softmax.max),
       log_sum_(softmax.log_sum),
       lse_unit_(setting.conventions.lse_base == LseBase::two ? std::numbers::log2e : 1),
-      out_roundoff_(unit_roundoff(setting.out)),
+      out_roundoff_(roundoff(setting.out, setting.arithmetic)),
       out_underflow_(underflow_error(setting.out, setting.arithmetic)),
       out_limit_(largest_finite(setting.out)) {
   count_weight_errors(setting, slope);
@@ -234,19 +240,16 @@ ATTNFUZZ_ANYWHERE void RowBound::count_weight_errors(const Setting& setting, dou
   const Dtype q_type = setting.working(setting.q);
   const Dtype v_type = setting.working(setting.v);
   const bool in_fp8 = setting.takes(Step::fp8_weights, setting.v);
-  const double rounded = std::max({unit_roundoff(q_type), unit_roundoff(in_fp8 ? setting.v : v_type),
-                                   arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0});
-  // A cut by t of a sum is a little more than t of its logarithm.
-  const double coarse = sum_epsilon(setting) > kEpsilon
-                            ? (1.5 * keys_ + 5) * kFp8SumEpsilon * compounding(64 * kFp8SumEpsilon)
-                            : 0;
-  const double sums = std::max(rounded + coarse + kTiledRoundingsPerKey * keys_ * kEpsilon,
+  // Cutting loses at most a share t of the sum that is left, so it shrinks a sum by at most 1 + t.
+  const double coarse =
+      sum_epsilon(setting) > kEpsilon
+          ? std::log1p((1.5 * keys_ + 5) * kFp8SumEpsilon * compounding(64 * kFp8SumEpsilon))
+          : 0;
+  const double sums = std::max(weight_roundoff(setting) + coarse + kTiledRoundingsPerKey * keys_ * kEpsilon,
                                kSerialRoundingsPerKey * keys_ * kEpsilon);
-  const double softmax = kMaximumRoundings * (std::abs(max_) + setting.largest_bias(slope)) +
-                         kLogSumRoundings * std::log(keys_ + 1) + kFixedRoundings;
-  per_row_ = (sums + softmax * kEpsilon) * kOwnError;
+  per_row_ = (sums + exponential_error(setting) + softmax_error(setting, slope)) * kOwnError;
 
-  const double narrow = arithmetic.steps.has(Step::narrow_scores) ? unit_roundoff(q_type) : 0;
+  const double narrow = arithmetic.steps.has(Step::narrow_scores) ? roundoff(q_type, arithmetic) : 0;
   per_gap_ = kGapRoundings * kEpsilon + narrow;
   per_sink_ = kSinkRoundings * kEpsilon + narrow;
 
@@ -270,21 +273,21 @@ ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting, 
   const Dtype v_type = setting.working(setting.v);
   // The descale may come before or after any rounding.
   const double raised = std::max(v_descale, 1.0);
-  double relative = tf32_error(arithmetic, setting.v) + (v_descale != 1 ? kDescaleRoundings * kEpsilon : 0);
+  double relative =
+      kv_error(setting, setting.v, v_descale) + (v_descale != 1 ? kDescaleRoundings * kEpsilon : 0);
   floor_ = subnormal_operand_error(setting.v, arithmetic, sum_epsilon(setting)) * v_descale +
            (kSerialRoundingsPerKey * keys_ + kFixedRoundings) * kFp32Flush * raised;
   v_sum_limit_ = largest_finite(Dtype::fp32) / kLargestWeight / raised;
-  if (setting.takes(Step::descaled_kv, setting.v) && v_descale != 1) {
-    relative += unit_roundoff(v_type);
+  if (rounds_after_descale(setting, setting.v, v_descale)) {
     floor_ += underflow_error(v_type, arithmetic) + subnormal_operand_error(v_type, arithmetic, kEpsilon);
     if (largest_finite(setting.v) * v_descale > largest_finite(v_type))
       v_sum_limit_ = largest_finite(v_type) / v_descale;
   }
   if (arithmetic.steps.has(Step::narrow_partials)) {
-    const Dtype dtype = setting.out == Dtype::fp32 ? v_type : setting.out;
+    const Dtype dtype = partials_type(setting);
     // The visible keys need not start where a partial does.
     const double partials = std::ceil((keys_ - 1) / std::max(arithmetic.keys_per_partial, 1)) + 1;
-    relative += partials * unit_roundoff(dtype);
+    relative += partials * roundoff(dtype, arithmetic);
     floor_ += partials * underflow_error(dtype, arithmetic) * std::exp(relative) * raised;
     v_sum_limit_ = std::min(v_sum_limit_, largest_finite(dtype) / std::exp(relative) / raised);
   }
@@ -292,7 +295,7 @@ ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting, 
 }
 
 ATTNFUZZ_ANYWHERE void RowBound::add_sink(double weight, double sink) {
-  if (sink != -kInfinity) add_weight(weight, max_ - sink, per_sink_ * std::abs(sink));
+  if (sink != -kInfinity) add_weight(weight, max_ - sink, sink_error(sink));
 }
 
 ATTNFUZZ_ANYWHERE Element RowBound::lse(double value) const {

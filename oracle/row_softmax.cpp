@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "oracle/key_cache.hpp"
-#include "oracle/score_bound.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -50,10 +49,15 @@ void score_without_cap(const ScoreBound bound, const RowRule rule, double* __res
 
 void RowSoftmax::score(const Semantics& semantics, const RequestInputs& request, std::int64_t row,
                        const RowRule& rule, const Magnitudes& q, const KeyArrays& keys) {
-  const std::int64_t count = rule.keys.size();
-  const double cap = semantics.options.softcap;
   const ScoreBound bound(setting_of(semantics, request),
                          {q, rule.scale, rule.temperature, rule.slope, rule.descale});
+  score(bound, semantics, request, row, rule, keys);
+}
+
+void RowSoftmax::score(const ScoreBound& bound, const Semantics& semantics, const RequestInputs& request,
+                       std::int64_t row, const RowRule& rule, const KeyArrays& keys) {
+  const std::int64_t count = rule.keys.size();
+  const double cap = semantics.options.softcap;
   if (rule.slope_before_cap != 0 && rule.scale != 0) {
     for (std::int64_t n = 0; n < count; ++n) {
       const double alibi = rule.slope_before_cap * distance(rule, n) / rule.scale;

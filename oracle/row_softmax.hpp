@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "oracle/score_bound.hpp"
 #include "oracle/weighed_row.hpp"
 
 namespace attnfuzz::oracle {
@@ -21,6 +22,10 @@ class RowSoftmax {
   /// Dot products and sums of |q·k| become scores and their errors. A hidden key's score is minus infinity.
   void score(const Semantics& semantics, const RequestInputs& request, std::int64_t row, const RowRule& rule,
              const Magnitudes& q, const KeyArrays& keys);
+
+  /// The same, with the errors that `bound` gives.
+  void score(const ScoreBound& bound, const Semantics& semantics, const RequestInputs& request,
+             std::int64_t row, const RowRule& rule, const KeyArrays& keys);
 
   /// After score(): scores and their errors become weights and theirs.
   WeighedRow weigh(const Semantics& semantics, const RequestInputs& request, const RowRule& rule,

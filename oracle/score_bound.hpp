@@ -53,6 +53,13 @@ class ScoreBound {
            (-bias < quotient_limit_ ? 0 : kLostKey);
   }
 
+  /// Leaves out the relative errors that declared steps add to the products and their sum, which the
+  /// statistical test models itself.
+  void assume_fp32_products(const RowFacts& row) {
+    per_half_ = scale_ * kEpsilon / 2;
+    per_abs_dot_ = scale_ * scaling_error(row);
+  }
+
  private:
   // Counts of fp32 roundings; docs/bound.md itemises each.
   static constexpr double kOperandRoundings = 2;
@@ -70,6 +77,11 @@ class ScoreBound {
 
   /// A score error that leaves less of a weight than fp64 can tell from none.
   static constexpr double kLostKey = 40;
+
+  static constexpr double scaling_error(const RowFacts& row) {
+    const bool descaled = row.descale.q != 1 || row.descale.k != 1;
+    return (kOperandRoundings + (descaled ? kDescaleRoundings : 0)) * kEpsilon;
+  }
 
   ATTNFUZZ_ANYWHERE void add_product(const Setting& setting, const RowFacts& row);
   ATTNFUZZ_ANYWHERE void add_options(const Setting& setting, const RowFacts& row);
@@ -135,16 +147,10 @@ ATTNFUZZ_ANYWHERE ScoreBound::ScoreBound(const Setting& setting, const RowFacts&
 ATTNFUZZ_ANYWHERE void ScoreBound::add_product(const Setting& setting, const RowFacts& row) {
   const Arithmetic& arithmetic = setting.arithmetic;
   const Dtype q_type = setting.working(setting.q);
-  const bool rounds_q = !is_fp8(setting.q) && setting.takes(Step::fp8_q, setting.k);
-  const bool rounds_k = setting.takes(Step::descaled_kv, setting.k) && row.descale.k != 1;
-  const bool coarse = (rounds_q || is_fp8(setting.q)) && setting.takes(Step::fp8_sums, setting.k);
-  const double epsilon = coarse ? kFp8SumEpsilon : kEpsilon;
-  const bool descaled = row.descale.q != 1 || row.descale.k != 1;
-
-  const double operands = (kOperandRoundings + (descaled ? kDescaleRoundings : 0)) * kEpsilon +
-                          scaled_q_error(arithmetic, q_type) + tf32_error(arithmetic, setting.q) +
-                          tf32_error(arithmetic, setting.k) + (rounds_q ? unit_roundoff(setting.k) : 0) +
-                          (rounds_k ? unit_roundoff(q_type) : 0);
+  const bool rounds_q = rounds_q_to_fp8(setting);
+  const bool rounds_k = rounds_after_descale(setting, setting.k, row.descale.k);
+  const double epsilon = dot_epsilon(setting);
+  const double operands = scaling_error(row) + q_error(setting) + kv_error(setting, setting.k, row.descale.k);
   const double compound = compounding(operands + dense_halves_ * epsilon / 2);
   per_half_ = scale_ * epsilon / 2 * compound;
   per_abs_dot_ = scale_ * operands * compound;
@@ -175,7 +181,7 @@ ATTNFUZZ_ANYWHERE void ScoreBound::add_product(const Setting& setting, const Row
 ATTNFUZZ_ANYWHERE void ScoreBound::add_options(const Setting& setting, const RowFacts& row) {
   const Arithmetic& arithmetic = setting.arithmetic;
   const bool narrow_scores = arithmetic.steps.has(Step::narrow_scores);
-  const double narrow = narrow_scores ? unit_roundoff(setting.working(setting.q)) : 0;
+  const double narrow = narrow_scores ? roundoff(setting.working(setting.q), arithmetic) : 0;
   const double narrow_underflow = narrow_scores ? underflow_error(setting.working(setting.q), arithmetic) : 0;
 
   per_dot_ += scale_ * 2 * narrow;
@@ -204,8 +210,11 @@ ATTNFUZZ_ANYWHERE void ScoreBound::add_options(const Setting& setting, const Row
 }
 
 ATTNFUZZ_ANYWHERE void ScoreBound::set_limits(const Setting& setting, const RowFacts& row) {
+  const double range =
+      largest_finite(setting.arithmetic.steps.has(Step::bf16_operands) ? Dtype::bf16 : Dtype::fp32);
   const auto range_under = [&](Step step) {
-    return largest_finite(setting.arithmetic.steps.has(step) ? setting.working(setting.q) : Dtype::fp32);
+    return std::min(
+        range, largest_finite(setting.arithmetic.steps.has(step) ? setting.working(setting.q) : Dtype::fp32));
   };
   // The most that a kernel may multiply an operand or a product by, on its way to a score in base 2.
   const double gain = std::max(row.raised(), scale_ / row.lowered() * row.temperature * std::numbers::log2e *
@@ -224,7 +233,7 @@ ATTNFUZZ_ANYWHERE void ScoreBound::set_limits(const Setting& setting, const RowF
   const bool cap_fits = cap_ == 0 || 8 / cap_ < largest_finite(Dtype::fp32);
   abs_dot_limit_ = q_fits && slope_fits && cap_fits ? room / gain : 0;
   bias_limit_ = room / 2;
-  k_limit_ = largest_finite(Dtype::fp32) / gain;
+  k_limit_ = range / gain;
   if (setting.takes(Step::descaled_kv, setting.k))
     k_limit_ = std::min(k_limit_, largest_finite(setting.working(setting.k)) / row.descale.k);
 }

@@ -35,7 +35,7 @@ void validate_accuracy(const Case& c) {
 }
 
 bool accuracy_applies(const Contract& contract) {
-  const EnumSet<Step> harmless = EnumSet{Step::approx_tanh, Step::tf32} |
+  const EnumSet<Step> harmless = EnumSet{Step::approx_tanh, Step::tf32, Step::bf16_operands} |
                                  (contract.always.has(Feature::fp8_kv) ? EnumSet<Step>{} : kFp8Steps);
   return harmless.has_all(contract.arithmetic.steps) && contract.max_kv_len >= kFewestAccuracyKeys &&
          (!contract.lengths.has(LengthRule::q_equals_kv) || contract.max_q_len >= kFewestAccuracyKeys) &&

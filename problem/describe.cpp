@@ -147,7 +147,7 @@ std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten)
   place += fmt::format("row {}, head {}", mismatch.row, mismatch.head);
   if (const auto& excess = mismatch.excess) {
     return fmt::format(
-        "{}: the row's RMS error is {:.2g}, where right rounding gives about {:.2g} and at most {:.2g}",
+        "{}: the row's RMS error is {:.3g}, where right rounding gives about {:.2g} and at most {:.3g}",
         place, excess->error, excess->typical, excess->limit);
   }
   if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);

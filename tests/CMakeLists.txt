@@ -2,7 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
 # Optimising GoogleTest's macros takes longer than running them. Models that do real arithmetic are named.
-set(ATTNFUZZ_OPTIMISED_TEST_SOURCES "flash_model|emulated_gpu|hostile|^climb[.]|misread|^call[.]|^batch[.]|back_end_cpu|primitives|strictness")
+set(ATTNFUZZ_OPTIMISED_TEST_SOURCES "flash_model|long_rows|emulated_gpu|hostile|^climb[.]|misread|^call[.]|^batch[.]|back_end_cpu|primitives|strictness")
 
 # attnfuzz_add_test(<name> SOURCES <file>... LIBRARIES <target>...) makes one GoogleTest program.
 function(attnfuzz_add_test name)

@@ -42,9 +42,11 @@ RowRule Rereading::rule(const RowId& id) const {
   rule.keys = keys(id);
   rule.lse_shift = 0;
   std::int64_t row = id.row;
+  const AlibiShift shift = semantics_.conventions.alibi_shift;
   for (const Change& change : reading_) {
     if (change.slip->on_rule) change.slip->on_rule(site(id, change), rule);
-    if (change.slip->is_position_shift() && semantics_.conventions.alibi_shift == AlibiShift::position)
+    if (change.slip->is_position_shift() &&
+        (shift == AlibiShift::position || shift == AlibiShift::position_without_window))
       row += std::llround(change.value);
   }
   // A kernel that reads another KV head takes its descales too.

@@ -6,6 +6,7 @@
 #include "oracle/blocked.hpp"
 #include "oracle/evaluate.hpp"
 #include "oracle/parallel.hpp"
+#include "oracle/statistical/screen.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -72,13 +73,12 @@ Scene::Scene(const Evidence& evidence, int threads)
     : evidence_(evidence),
       threads_(std::max(threads, 1)),
       first_rows_{0},
-      rows_before_{0},
+      index_(evidence.problem),
       wrong_columns_(heads().v_size) {
   for (const RequestInputs& request : evidence.problem.requests)
     first_rows_.push_back(first_rows_.back() + request.q_len);
-  for (const RowRange& range : evidence.problem.rows)
-    rows_before_.push_back(rows_before_.back() + range.end - range.begin);
-  ratios_.resize(rows_before_.back() * heads().q);
+  ratios_.resize(index_.size());
+  suspicions_.resize(index_.size());
   std::mutex mutex;
   evaluate(evidence.problem, {.threads = threads_}, [&](std::span<const RowAnswer> answers) {
     Residual block;
@@ -88,21 +88,6 @@ Scene::Scene(const Evidence& evidence, int threads)
     for (const RowAnswer& answer : answers) survey(answer);
   });
   choose_sample();
-}
-
-RowId Scene::id_at(std::int64_t index) const {
-  const std::int64_t row = index / heads().q;
-  const auto before = std::upper_bound(rows_before_.begin(), rows_before_.end(), row) - 1;
-  const RowRange& range = evidence_.problem.rows[before - rows_before_.begin()];
-  return {range.request, range.begin + row - *before, static_cast<int>(index % heads().q)};
-}
-
-std::int64_t Scene::index_of(const RowId& id) const {
-  const std::span<const RowRange> rows = evidence_.problem.rows;
-  const auto range = std::partition_point(rows.begin(), rows.end(), [&](const RowRange& one) {
-    return std::pair(one.request, one.end) <= std::pair(id.request, id.row);
-  });
-  return (rows_before_[range - rows.begin()] + id.row - range->begin) * heads().q + id.head;
 }
 
 Residual Scene::compare(const RowAnswer& answer) const {
@@ -136,14 +121,17 @@ void Scene::survey(const RowAnswer& answer) {
   const RequestOutputs& outputs = evidence_.outputs[id.request];
   double worst = ErrorMap::kNotJudged;
   bool wrong = false;
+  RowErrors errors;
   for (int c = 0; c < std::ssize(answer.out); ++c) {
     const double got = outputs.out.at(id.row, id.head, c);
+    errors.add(answer.out[c], got);
     worst = std::max(worst, error_over_bound(answer.out[c], got));
     if (answer.out[c].admits(got)) continue;
     wrong = true;
     wrong_columns_[c] = true;
     symptoms_.not_finite += std::isfinite(got) ? 0 : 1;
     symptoms_.zero += got == 0 ? 1 : 0;
+    symptoms_.too_small += std::abs(got) < std::abs(answer.out[c].value) ? 1 : 0;
   }
   if (outputs.lse.data != nullptr) {
     const double got = outputs.lse.at(id.row, id.head, 0);
@@ -151,11 +139,21 @@ void Scene::survey(const RowAnswer& answer) {
     symptoms_.lse += answer.lse.admits(got) ? 0 : 1;
     wrong = wrong || !answer.lse.admits(got);
   }
-  ratios_[index_of(id)] = narrowed_ratio(worst, wrong);
+  ratios_[index_.of(id)] = narrowed_ratio(worst, wrong);
+  const Problem& problem = evidence_.problem;
+  suspicions_[index_.of(id)] =
+      errors.note(screen_share(setting_of(problem.semantics, problem.requests[id.request]))).suspicion;
+}
+
+void Scene::blame_rows_like(const RowId& id, double ratio) {
+  const double limit = std::max(suspicions_[index_.of(id)] / ratio, 1.0);
+  for (std::int64_t index = 0; index < index_.size(); ++index) {
+    if (suspicions_[index] >= limit) ratios_[index] = narrowed_ratio(suspicions_[index] / limit, true);
+  }
 }
 
 void Scene::choose_sample() {
-  const std::int64_t rows = rows_before_.back();
+  const std::int64_t rows = index_.size() / heads().q;
   std::vector<std::int64_t> wrong;
   for (std::int64_t index = 0; index < std::ssize(ratios_); ++index) {
     const std::int64_t row = index / heads().q;
@@ -173,7 +171,7 @@ void Scene::choose_sample() {
 }
 
 bool Scene::may_be_unbounded(const RowId& id) const {
-  if (ratios_[index_of(id)] == ErrorMap::kNotJudged) return true;
+  if (ratios_[index_.of(id)] == ErrorMap::kNotJudged) return true;
   for (int c = 0; c < heads().v_size; ++c) {
     if (!std::isfinite(evidence_.outputs[id.request].out.at(id.row, id.head, c))) return true;
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "oracle/causes/reading.hpp"
+#include "oracle/row_index.hpp"
 
 namespace attnfuzz::oracle {
 
@@ -52,12 +53,16 @@ class Scene {
   const Residual& residual() const { return residual_; }
   /// The largest error over bound of each wanted row in each head, in order.
   std::span<const float> ratios() const { return ratios_; }
-  RowId id_at(std::int64_t index) const;
+  RowId id_at(std::int64_t index) const { return index_.at(index); }
+  /// For a row whose error is `ratio` times the statistical test's limit: counts it as wrong, with every row
+  /// whose error would pass the same limit relative to its own size.
+  void blame_rows_like(const RowId& id, double ratio);
   const std::vector<bool>& wrong_columns() const { return wrong_columns_; }
   struct Symptoms {
-    std::int64_t lse = 0;  ///< Wrong log-sum-exps. The other two count wrong elements of the output.
+    std::int64_t lse = 0;  ///< Wrong log-sum-exps. The others count wrong elements of the output.
     std::int64_t not_finite = 0;
     std::int64_t zero = 0;
+    std::int64_t too_small = 0;  ///< In magnitude.
   };
   const Symptoms& symptoms() const { return symptoms_; }
 
@@ -77,7 +82,6 @@ class Scene {
   bool has_same_effect(const Reading& a, const Reading& b) const;
 
  private:
-  std::int64_t index_of(const RowId& id) const;
   Residual compare(const RowAnswer& answer) const;
   void survey(const RowAnswer& answer);
   void choose_sample();
@@ -85,8 +89,9 @@ class Scene {
   Evidence evidence_;
   int threads_;
   std::vector<std::int64_t> first_rows_;
-  std::vector<std::int64_t> rows_before_;  ///< Wanted rows before each range, and in all.
+  RowIndex index_;
   std::vector<float> ratios_;
+  std::vector<float> suspicions_;  ///< As in RowNote.
   std::vector<bool> wrong_columns_;
   Symptoms symptoms_;
   Residual residual_;

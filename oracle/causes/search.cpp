@@ -362,6 +362,13 @@ std::vector<Found> Search::looser() {
   for (std::size_t i = 0; i < steps.size() && !by_one; ++i) {
     for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
   }
+  // Truncation is the likeliest step if nearly all errors point towards zero.
+  const Scene& scene = scenes_.front();
+  if (10 * scene.symptoms().too_small >= 9 * (scene.residual().wrong - scene.symptoms().lse)) {
+    std::ranges::stable_partition(excusing, [](const Found& found) {
+      return found.reading.back().slip->name == name_of(Step::truncation);
+    });
+  }
   return excusing;
 }
 

@@ -354,10 +354,11 @@ class Table {
     for (const AlibiShift shift : every<AlibiShift>()) {
       constexpr std::array kTimes{"0", "the position", "kv_len - q_len", "the row's index",
                                   "the position, unless there is a left window"};
-      // Without a left window, this convention is the same as `position` under a causal mask.
-      const bool applies = shift == AlibiShift::position_without_window
-                               ? !options_.causal && options_.window_right == 0
-                               : options_.causal;
+      // FlashAttention-2's convention is named only where it differs from `position`.
+      const bool differs = options_.causal
+                               ? options_.window_left >= 0 && given.alibi_shift == AlibiShift::position
+                               : options_.window_left < 0 && options_.window_right == 0;
+      const bool applies = shift == AlibiShift::position_without_window ? differs : options_.causal;
       whole(alibi_ && applies && shift != given.alibi_shift,
             fmt::format("lse_shift_{}", name_of(shift)).c_str(), Aspect::lse_shift,
             fmt::format("the log-sum-exp is shifted by the ALiBi slope times {}",

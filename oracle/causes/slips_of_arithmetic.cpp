@@ -29,11 +29,14 @@ std::vector<Slip> slips_of_arithmetic(const Evidence& call) {
   step(fp8, Step::fp8_q, "Q is rounded to FP8");
   step(fp8, Step::fp8_sums, "FP8 products are summed with 13 fraction bits");
   step(dtypes.has(Dtype::fp32), Step::tf32, "fp32 operands are cut to TF32");
+  step(dtypes.has(Dtype::fp32), Step::bf16_operands, "fp32 operands are rounded to bf16, as on a TPU");
   step(narrow, Step::narrow_scores, "scores are stored in Q's type, as in eager attention");
   step(narrow, Step::scaled_q, "Q is scaled and then rounded to its type");
   step(semantics.options.softcap > 0, Step::approx_tanh, "the soft cap uses tanh.approx");
   step(narrow, Step::narrow_partials, "partial results are kept in 16 bits");
   step(dtypes.has(Dtype::fp16), Step::flush_fp16, "fp16 subnormals are flushed to zero");
+  step(narrow, Step::truncation,
+       "numbers are truncated to 16 bits instead of rounded, as in AMD's default kernels");
   return slips;
 }
 

@@ -31,6 +31,11 @@ std::string rows_text(const Scene& scene, std::int64_t first_row, std::int64_t l
 std::string amount(const Scene& scene) {
   const Scene::Symptoms& symptoms = scene.symptoms();
   const std::int64_t rows = std::ssize(scene.ratios());
+  if (scene.residual().wrong == 0) {
+    const auto excessive = std::ranges::count_if(scene.ratios(), [](float ratio) { return ratio > 1; });
+    return fmt::format("every element is within its worst-case bound, but about {} of {} err too much",
+                       with_commas(excessive), counted(rows, "row"));
+  }
   const std::int64_t wrong = scene.residual().wrong - symptoms.lse;
   const std::string lse = fmt::format("{} of {}", with_commas(symptoms.lse), counted(rows, "log-sum-exp"));
   if (wrong == 0) return fmt::format("the output is right; wrong: {}", lse);

@@ -70,6 +70,8 @@ struct OnCuda {
     const auto word = [](auto& number) { return reinterpret_cast<unsigned long long*>(&number); };
     atomicAdd(word(total.tally.judged), part.tally.judged);
     if (part.tally.not_judged > 0) atomicAdd(word(total.tally.not_judged), part.tally.not_judged);
+    if (part.tally.lse_judged > 0) atomicAdd(word(total.tally.lse_judged), part.tally.lse_judged);
+    if (part.tally.lse_not_judged > 0) atomicAdd(word(total.tally.lse_not_judged), part.tally.lse_not_judged);
     atomicMax(word(total.tally.worst_ratio), __double_as_longlong(part.tally.worst_ratio));
     if (part.tally.wrong == 0) return;
     atomicAdd(word(total.tally.wrong), part.tally.wrong);

@@ -5,9 +5,17 @@
 
 namespace attnfuzz::oracle::gpu {
 
+/// One thread's share of a row.
+struct RowPart {
+  Tally tally;
+  RowErrors errors;
+  Place place = kNoPlace;  ///< It stays so for a slot without a row, and for a row that is left out.
+  const Setting* setting = nullptr;
+};
+
 /// One of kFinishLanes threads for a row.
 template <class On>
-ORACLE_DEVICE Summary finish_row(const Round& round, std::int64_t slot, int part) {
+ORACLE_DEVICE RowPart finish_row(const Round& round, std::int64_t slot, int part) {
   const Tables& tables = round.tables;
   const Scratch& scratch = round.scratch;
   const RowBlock block = round.blocks[slot / kTileRows];
@@ -29,6 +37,7 @@ ORACLE_DEVICE Summary finish_row(const Round& round, std::int64_t slot, int part
 
   const int size = tables.heads.v_size;
   Tally tally;
+  RowErrors errors;
   const TensorView out = request.outputs.out;
   constexpr int kAtOnce = kLanes / kFinishLanes;
   for (int first = part; first < size; first += kLanes) {
@@ -51,6 +60,7 @@ ORACLE_DEVICE Summary finish_row(const Round& round, std::int64_t slot, int part
       const Element element = weighed.output(sums[n].value, sums[n].size);
       if (round.answers == nullptr) {
         count_in(tally, element, got[n]);
+        errors.add(element, got[n]);
       } else {
         round.answers[slot * (size + 1) + column] = element;
       }
@@ -58,14 +68,20 @@ ORACLE_DEVICE Summary finish_row(const Round& round, std::int64_t slot, int part
   }
   if (part == 0 && round.answers != nullptr) round.answers[slot * (size + 1) + size] = weighed.lse;
   if (part == 0 && request.outputs.lse.data != nullptr)
-    count_in(tally, weighed.lse, request.outputs.lse.at(id.row, id.head, 0));
-  return {tally, tally.wrong > 0 ? place : kNoPlace};
+    count_lse_in(tally, weighed.lse, request.outputs.lse.at(id.row, id.head, 0));
+  return {tally, errors, place, &request.setting};
 }
 
 template <class On>
 ORACLE_DEVICE void finish(const Round& round) {
   const std::int64_t thread = On::block() * kThreads + On::thread();
-  const Summary own = finish_row<On>(round, thread / kFinishLanes, On::thread() % kFinishLanes);
+  const int part = On::thread() % kFinishLanes;
+  const RowPart row = finish_row<On>(round, thread / kFinishLanes, part);
+  const RowErrors errors =
+      Threads<On>::across(kFinishLanes, row.errors, [](RowErrors a, const RowErrors& b) { return a += b; });
+  if (part == 0 && row.place != kNoPlace && round.notes != nullptr)
+    round.notes[row.place] = errors.note(screen_share(*row.setting));
+  const Summary own{row.tally, row.tally.wrong > 0 ? row.place : kNoPlace};
   const Summary summary = Threads<On>::across(kLanes, own, [](Summary a, const Summary& b) {
     return Summary{a.tally += b.tally, std::min(a.first_wrong, b.first_wrong)};
   });

@@ -133,13 +133,17 @@ Count Oracle::count(const Problem& problem, std::span<const RequestOutputs> outp
   work.round.tables.left_out = work.send(places);
   work.round.tables.left_out_count = static_cast<int>(places.size());
   work.round.summary = work.send(std::vector<Summary>(1));
+  std::vector<RowNote> notes(work.plan.tokens.size() * heads);
+  work.allocate(work.round.notes, std::ssize(notes));
   for (const Counts& counts : work.plan.rounds) work.run(counts);
 
   Summary summary;
   machine.download(&summary, work.round.summary, sizeof summary);
-  if (summary.first_wrong == kNoPlace) return {summary.tally};
+  if (!notes.empty()) machine.download(notes.data(), work.round.notes, notes.size() * sizeof(RowNote));
+  if (summary.first_wrong == kNoPlace) return {summary.tally, std::move(notes)};
   const Token& token = work.plan.tokens.at(summary.first_wrong / heads);
-  return {summary.tally, RowId{token.request, token.row, static_cast<int>(summary.first_wrong % heads)}};
+  return {summary.tally, std::move(notes),
+          RowId{token.request, token.row, static_cast<int>(summary.first_wrong % heads)}};
 }
 
 }  // namespace attnfuzz::oracle::gpu

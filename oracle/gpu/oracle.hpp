@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "oracle/evaluate.hpp"
 #include "oracle/gpu/machine.hpp"
@@ -11,6 +12,7 @@ namespace attnfuzz::oracle::gpu {
 /// The verdict before any row is rechecked.
 struct Count {
   Tally tally;
+  std::vector<RowNote> notes;  ///< In the order of RowIndex. Those of rows that are left out mean nothing.
   std::optional<RowId> first_wrong;
 };
 
@@ -24,7 +26,8 @@ struct Oracle {
   /// Like oracle::evaluate.
   void evaluate(const Problem& problem, const Consumer& consume) const;
 
-  /// Compares on the device, and brings back only the counts. Leaves out some of the wanted rows.
+  /// Compares on the device, and brings back only the counts and a note on each row. Leaves out some of the
+  /// wanted rows.
   Count count(const Problem& problem, std::span<const RequestOutputs> outputs,
               std::span<const RowId> left_out = {}) const;
 };

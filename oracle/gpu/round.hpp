@@ -8,6 +8,7 @@
 #include "oracle/exponential.hpp"
 #include "oracle/judge.hpp"
 #include "oracle/score_bound.hpp"
+#include "oracle/statistical/screen.hpp"
 #include "oracle/weighed_row.hpp"
 #include "problem/saturating.hpp"
 
@@ -184,10 +185,11 @@ struct Round {
   std::int64_t key_set_count = 0;
   const RowBlock* blocks = nullptr;
   std::int64_t block_count = 0;
-  // One of these two is null.
+  // Either the first of these is null, or the other two are.
   Element* answers = nullptr;  ///< [slot, v_size + 1], the log-sum-exp last.
   Summary* summary = nullptr;
-  int queue = 0;  ///< Below kQueues.
+  RowNote* notes = nullptr;  ///< [place]
+  int queue = 0;             ///< Below kQueues.
 };
 
 /// In the order in which they run.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import textwrap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from attnfuzz._reference import reference
 from attnfuzz._script_call import grouped_like_k, key_index, row_index
 
 _PLACE = re.compile(r"(?:request (\d+), )?row (\d+), head (\d+)(?:, column (\d+))?:")
+_EXCESS = re.compile(
+    r"(?:request (\d+), )?row (\d+), head (\d+): .* is (?P<error>[^ ,]+),.* at most (?P<limit>[\d.e+-]+)"
+)
 _BYTES = {
     "torch": """def memory(x):
     return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).clone()""",
@@ -111,6 +115,28 @@ def _value_check(call: Call, form: str, contract: dict[str, Any], fault: str, de
     )
 
 
+def _row_check(call: Call, form: str, contract: dict[str, Any], detail: str) -> Check:
+    """For a row that failed the statistical test."""
+    found = _EXCESS.search(detail)
+    assert found is not None
+    request, row, head = (int(part or 0) for part in found.groups()[:3])
+    # The report rounds both figures, and the script must still fail if they round to the same number.
+    limit = min(float(found["limit"]), 0.99 * float(found["error"]))
+    exact = ", ".join(f"{value:.9g}" for value in _expected(call, form, contract, request).out[row, head])
+    index = row_index(form, request, row, head, sum(call.q_lens[:request]))
+    return Check(
+        after=(
+            "# The row's exact values. Right rounding stays well below the limit on their RMS error.",
+            "exact = [",
+            *textwrap.wrap(exact, 100, initial_indent="    ", subsequent_indent="    "),
+            "]",
+            f"errors = [float(got) - value for got, value in zip(call.out[{index}], exact)]",
+            "error = (sum(one * one for one in errors) / len(errors)) ** 0.5",
+            f'assert error <= {limit:.4g}, f"out[{index}] has an RMS error of {{error}}, over {limit:.4g}"',
+        )
+    )
+
+
 def _appended(call: Call, form: str, step: str) -> tuple[str, ...]:
     """A loop over the slots to append to, with `step` for K and for V."""
     slot = key_index(form, call.k.shape[1] if call.block_table is not None else None)
@@ -147,6 +173,8 @@ def _same_bits(form: str, name: str) -> Check:
 def check_for(call: Call, form: str, contract: dict[str, Any], arrays: str, fault: str, detail: str) -> Check:
     if fault in ("wrong-output", "wrong-lse"):
         return _value_check(call, form, contract, fault, detail)
+    if fault == "excess-error":
+        return _row_check(call, form, contract, detail)
     if fault == "wrong-cache":
         return Check(
             after=_appended(

@@ -14,6 +14,7 @@ attnfuzz_add_test(oracle_test
     gpu_test.cpp
     hostile.cpp
     judge_test.cpp
+    long_rows.cpp
     misread.cpp
     planted_test.cpp
     product_test.cpp
@@ -22,4 +23,5 @@ attnfuzz_add_test(oracle_test
     sharpness_test.cpp
     soundness_test.cpp
     split_model_test.cpp
+    statistical_test.cpp
   LIBRARIES attnfuzz_kernels_cpu attnfuzz_oracle attnfuzz_recording rapidcheck)

@@ -18,8 +18,9 @@ inline constexpr auto kEvery = every<E>();
 template <>
 inline constexpr auto kEvery<Dtype> = std::array{Dtype::fp16, Dtype::bf16, Dtype::fp32};
 template <>
-inline constexpr auto kEvery<Step> = std::array{Step::scaled_q,        Step::approx_tanh,   Step::tf32,
-                                                Step::narrow_partials, Step::narrow_scores, Step::flush_fp16};
+inline constexpr auto kEvery<Step> =
+    std::array{Step::scaled_q,      Step::approx_tanh, Step::tf32,       Step::narrow_partials,
+               Step::narrow_scores, Step::flush_fp16,  Step::truncation, Step::bf16_operands};
 
 /// [tokens, heads, columns], zeros at first.
 class Tensor {

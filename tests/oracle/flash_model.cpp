@@ -90,22 +90,32 @@ class RowModel {
     return merged;
   }
 
-  float narrowed(float x) const { return flushed(round_to(dtype_, x)); }
+  float narrowed(float x) const { return flushed(converted(dtype_, x)); }
 
  private:
   bool takes(Step step) const {
     return semantics_.arithmetic.steps.has(step) && (is_fp8(stored_) || !kFp8Steps.has(step));
+  }
+  float converted(Dtype dtype, float x) const {
+    const float nearest = round_to(dtype, x);
+    if (!takes(Step::truncation) || dtype == Dtype::fp32 || !(std::abs(nearest) > std::abs(x)))
+      return nearest;
+    if (dtype == Dtype::bf16) return keep_bits(x, 0xffff0000U);
+    return fp16_to_float(float_to_fp16(x) - 1);
   }
   float descaled(float x, float descale) const {
     return takes(Step::descaled_kv) ? operand(narrowed(x * descale)) : operand(x);
   }
   /// What is left to apply after that.
   float late(float descale) const { return takes(Step::descaled_kv) ? 1 : descale; }
-  bool cuts() const { return takes(Step::tf32) && dtype_ == Dtype::fp32; }
+  bool cuts() const { return (takes(Step::tf32) || takes(Step::bf16_operands)) && dtype_ == Dtype::fp32; }
   float flushed(float x) const {
     return takes(Step::flush_fp16) && dtype_ == Dtype::fp16 && std::abs(x) < 0x1p-14F ? 0 : x;
   }
-  float operand(float x) const { return cuts() ? keep_bits(x, 0xffffe000U) : flushed(x); }
+  float operand(float x) const {
+    if (!cuts()) return flushed(x);
+    return takes(Step::bf16_operands) ? converted(Dtype::bf16, x) : keep_bits(x, 0xffffe000U);
+  }
   float score_kept(float x) const { return takes(Step::narrow_scores) ? narrowed(x) : x; }
   float partial_kept(float x) const { return takes(Step::narrow_partials) ? narrowed(x) : x; }
 
@@ -113,6 +123,15 @@ class RowModel {
     return model_.bias == 0 ? x : std::nextafter(x, static_cast<float>(direction * model_.bias) * INFINITY);
   }
   float exp2(float x) const { return x == 0 ? 1 : x < -126 ? 0 : pushed(std::exp2(x), 1); }
+  /// A cubic that is off by up to 1.1e-4, even at 0. Only weights that are rounded to 16 bits may use it.
+  float weight_exp2(float x) const {
+    if (!model_.cubic_exp || dtype_ == Dtype::fp32 || x < -126) return exp2(x);
+    const double part = x - std::floor(x);
+    const double correction = ((-0.07920424 * part - 0.22433836) * part + 0.30354261) * part + 1.0703435e-4;
+    const double value = part - correction;
+    return static_cast<float>(
+        std::ldexp(value < 0 ? 1 + value / 2 : 1 + value, static_cast<int>(std::floor(x))));
+  }
   float log2(float x) const { return pushed(std::log2(x), 1); }
   float divide(float a, float b) const { return a * pushed(1 / b, -1); }
   float tanh(float x) const {
@@ -216,7 +235,7 @@ class RowModel {
     float sum = 0;
     if (model_.normalise_first) {
       for (std::size_t n = begin; n < end; ++n) max = std::max(max, scores_[n]);
-      for (std::size_t n = begin; n < end; ++n) sum += exp2(scores_[n] - max);
+      for (std::size_t n = begin; n < end; ++n) sum += weight_exp2(scores_[n] - max);
     }
     for (std::size_t first = begin; first < end; first += model_.tile) {
       Floats weights(scores_.data() + first, scores_.data() + std::min(first + model_.tile, end));
@@ -225,7 +244,7 @@ class RowModel {
       const float rescale = exp2(old_max - max);
       sum *= rescale;
       for (float& weight : weights) {
-        const float term = exp2(weight - max);
+        const float term = weight_exp2(weight - max);
         weight = weight_kept(model_.normalise_first ? divide(term, sum) : term);
         if (!model_.normalise_first) sum += model_.rounded_denominator ? weight : term;
       }
@@ -269,9 +288,9 @@ class RowModel {
 std::string FlashModel::text() const {
   return fmt::format(
       "tile {}, splits {}, backwards {}, normalise_first {}, rounded_denominator {}, truncating {}, "
-      "scale_q_first {}, tanh_by_exp {}, bias {}",
+      "scale_q_first {}, tanh_by_exp {}, bias {}, cubic_exp {}",
       tile, splits, backwards, normalise_first, rounded_denominator, truncating, scale_q_first, tanh_by_exp,
-      bias);
+      bias, cubic_exp);
 }
 
 void FlashModel::run(Call& call) const {

@@ -24,6 +24,7 @@ struct FlashModel {
   bool tanh_by_exp = false;
   int bias = 0;  ///< -1 or 1 pushes every approximate function a whole step that way.
   Fault fault = Fault::none;
+  bool cubic_exp = false;
 
   std::string text() const;
 

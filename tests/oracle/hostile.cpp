@@ -110,6 +110,8 @@ void quantise(Request& request, Random& random) {
   request.v_descale = descale();
 }
 
+}  // namespace
+
 FlashModel any_model(Random& random) {
   const auto flip = [&] { return random.below(2) == 1; };
   return {.tile = one_of(random, {1, 4, 16, 64, 128}),
@@ -122,8 +124,6 @@ FlashModel any_model(Random& random) {
           .tanh_by_exp = flip(),
           .bias = random.below(3) - 1};
 }
-
-}  // namespace
 
 Hostile draw_hostile(Random& random, EnumSet<Step> steps, const HostileShape& shape) {
   const int size = one_of(random, {16, 16, 64});
@@ -141,6 +141,7 @@ Hostile draw_hostile(Random& random, EnumSet<Step> steps, const HostileShape& sh
   if (shape.fp8) quantise(request, random);
   if (steps.has(Step::fp8_weights)) model.normalise_first = false;
   if (shape.dense_mask) fill_bias(request, random);
+  model.cubic_exp = random.below(3) == 0;
   call.semantics.arithmetic = {steps, model.splits == 1 ? model.tile : std::max(keys / model.splits, 1)};
   return {std::move(call), model,
           fmt::format("{}, {} keys, {} scores, {} values, {}", name_of(dtype), keys, name_of(scores),

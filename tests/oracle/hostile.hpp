@@ -24,4 +24,7 @@ Hostile draw_hostile(Random& random, EnumSet<Step> steps, const HostileShape& sh
 /// `usual`, or ATTNFUZZ_TRIALS for the longer runs that the docs report.
 int trials(int usual);
 
+/// Draws the choices in which right kernels differ.
+FlashModel any_model(Random& random);
+
 }  // namespace attnfuzz::oracle::test

@@ -24,7 +24,8 @@ Tally run_trials(EnumSet<Step> steps, EnumSet<Step> declared, int count, bool fp
     if (steps != declared) break;
     const Mismatch& wrong = *verdict.mismatch;
     ADD_FAILURE() << "trial " << trial << ", " << text << ": " << name_of(wrong.output) << " is " << wrong.got
-                  << ", not " << wrong.exact << " +/- " << wrong.bound;
+                  << ", not " << wrong.exact << " +/- " << wrong.bound
+                  << (wrong.excess ? ", by the statistical test" : "");
   }
   return total;
 }

@@ -1,0 +1,78 @@
+// The first stage of the statistical test, which every oracle applies to every row while it checks the bound.
+// It clears a row whose error is no more than a few roundings of the output itself. See
+// docs/statistical-test.md.
+#pragma once
+
+#include "oracle/answer.hpp"
+#include "oracle/rounding.hpp"
+
+namespace attnfuzz::oracle {
+
+/// A row is cleared if its RMS error is at most this share of its RMS value.
+constexpr double screen_share(const Setting& setting) {
+  const Arithmetic& arithmetic = setting.arithmetic;
+  const double scores =
+      arithmetic.steps.has(Step::narrow_scores) ? roundoff(setting.working(setting.q), arithmetic) : 0;
+  return roundoff(setting.out, arithmetic) + weight_roundoff(setting) + q_error(setting) + scores +
+         64 * kEpsilon;
+}
+
+/// What the later stages need to know of one row in one head.
+struct RowNote {
+  /// The row's error as a multiple of what the screen allows. It is 0 for a row with an infinite bound.
+  float suspicion = 0;
+  std::uint16_t not_judged = 0;  ///< Elements of the output that the bound did not judge.
+  std::uint16_t unbounded = 0;   ///< Those of them whose bound is infinite.
+  /// Whether the row's size comes from many of its elements, so that a test of the row speaks for them all.
+  bool is_even = false;
+};
+
+/// Sums over the elements of a row. Each is measured in units of its own bound, so that a large column does
+/// not hide the errors of a small one.
+struct RowErrors {
+  /// A single element's error may be this many times the RMS error that the screen allows.
+  static constexpr double kPeak = 3;
+
+  double squared_errors = 0;
+  double largest_error = 0;
+  double values = 0;
+  double squared_values = 0;
+  int columns = 0;
+  int not_judged = 0;
+  int unbounded = 0;
+
+  ATTNFUZZ_ANYWHERE void add(const Element& element, double got) {
+    not_judged += element.judged ? 0 : 1;
+    unbounded += element.bound == kInfinity ? 1 : 0;
+    // An element that must be exactly zero says nothing about rounding.
+    if (element.bound == kInfinity || (element.judged && element.value == 0)) return;
+    const double unit = 1 / element.bound;
+    const double error = element.error(got) * unit;
+    const double value = std::abs(element.value) * unit;
+    *this += {error * error, error, value, value * value, 1};
+  }
+
+  ATTNFUZZ_ANYWHERE RowErrors& operator+=(const RowErrors& other) {
+    squared_errors += other.squared_errors;
+    largest_error = std::max(largest_error, other.largest_error);
+    values += other.values;
+    squared_values += other.squared_values;
+    columns += other.columns;
+    not_judged += other.not_judged;
+    unbounded += other.unbounded;
+    return *this;
+  }
+
+  ATTNFUZZ_ANYWHERE RowNote note(double share) const {
+    RowNote note{0, static_cast<std::uint16_t>(not_judged), static_cast<std::uint16_t>(unbounded)};
+    if (unbounded > 0 || squared_errors + squared_values == 0) return note;
+    const double squares =
+        std::max(squared_errors, largest_error * largest_error * columns / (kPeak * kPeak));
+    note.suspicion = static_cast<float>(std::min(std::sqrt(squares / squared_values) / share, 1e30));
+    // Normal values give 0.64 in place of the quarter, and one large element gives 1 / columns.
+    note.is_even = squared_values > 0 && values * values >= squared_values * columns / 4;
+    return note;
+  }
+};
+
+}  // namespace attnfuzz::oracle
