@@ -14,7 +14,7 @@
 #include "properties/directed.hpp"
 #include "properties/edits.hpp"
 #include "properties/property.hpp"
-#include "recording/files.hpp"
+#include "recording/folders.hpp"
 #include "recording/formats.hpp"
 #include "recording/metadata.hpp"
 #include "report/text.hpp"

@@ -133,6 +133,9 @@ class Campaign {
     result.fuzzing->executions += board.executions;
     result.fuzzing->reached += board.reached;
     result.tally += board.tally;
+    result.scope.tested.add(board.tested.get());
+    result.unjudged += board.unjudged;
+    if (board.unjudged > 0) result.why_unjudged = board.why_unjudged.get();
     result.too_large += board.too_large;
     result.unlike_vllm += board.unlike_vllm;
     for (std::size_t i = 0; i < board.kinds.size() && !board.kinds[i].name.get().empty(); ++i) {

@@ -9,12 +9,13 @@
 #include "problem/describe.hpp"
 #include "problem/stopwatch.hpp"
 #include "problem/text_file.hpp"
-#include "recording/formats.hpp"
+#include "recording/folders.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::cli {
 namespace {
 
+using recording::Judged;
 using recording::Source;
 using Names = std::vector<std::string>;
 
@@ -37,28 +38,6 @@ std::string some_of(const Names& names) {
   const std::string shown =
       fmt::format("{}", fmt::join(std::span(names).first(std::min(names.size(), kShown)), ", "));
   return names.size() > kShown ? fmt::format("{} and {} more", shown, names.size() - kShown) : shown;
-}
-
-std::string pickle_message(const Source& source, const recording::Pickled& pickled) {
-  const bool is_folder = std::filesystem::is_directory(source.path);
-  const std::string stem =
-      (is_folder ? std::filesystem::canonical(source.path) : source.path.parent_path() / source.path.stem())
-          .string();
-  std::string target = stem + ".npz";
-  for (int n = 2; std::filesystem::exists(target); ++n) target = fmt::format("{}-{}.npz", stem, n);
-  return fmt::format(
-      "{}. Loading a pickle can run any code, so attnfuzz does not. If you trust it, this saves its arrays "
-      "as {}:\n{}",
-      pickled.what(), target, pickled.conversion(path_word(source.path), is_folder, path_word(target)));
-}
-
-/// One result for each output. Throws an Error that does not name the path.
-std::vector<Judged> try_judging(const Options& options, const Source& source) {
-  try {
-    return judge_recording(options, source);
-  } catch (const recording::Pickled& pickled) {
-    throw Error(pickle_message(source, pickled));
-  }
 }
 
 /// The recordings of an exported folder are cases of one kernel, so failures with one cause are one finding.
@@ -95,14 +74,20 @@ class ExportedRun {
                 "no output yet in {} of {}: {}\nAdd them, or delete the cases that the kernel does not take",
                 kernel.waiting.size(), counted(recordings_, "recording"), some_of(kernel.waiting)));
       }
+      // Some generated values are so extreme that no bound is of use. Such cases are not the user's to mend,
+      // so they deny the folder its verdict only if they are most of it, as in `check`.
+      if (!kernel.unjudged.empty()) {
+        result.remarks.push_back("too little of the output could be judged in " + some_of(kernel.unjudged));
+      }
       result.trouble = fmt::format("{}", fmt::join(troubles, "\n"));
       if (!missing.empty()) result.remarks.push_back("exported, but no longer there: " + some_of(missing));
       for (Group& group : kernel.groups) {
         if (group.names.size() > 1)
           result.remarks.push_back(fmt::format(
               "{} fail {}, and the smallest is shown: {}", counted(std::ssize(group.names), "recording"),
-              group.finding.explanation->causes.empty() ? "with no known cause, perhaps not the same"
-                                                        : "alike",
+              group.finding.explanation && group.finding.explanation->causes.empty()
+                  ? "with no known cause, perhaps not the same"
+                  : "alike",
               some_of(group.names)));
         group.finding.failing_cases = std::ssize(group.names);
         result.findings.push_back(std::move(group.finding));
@@ -123,6 +108,7 @@ class ExportedRun {
     SubjectResult result;
     std::vector<Group> groups;
     Names waiting;
+    Names unjudged;
   };
 
   Kernel& kernel_of(const std::string& output) {
@@ -134,7 +120,7 @@ class ExportedRun {
   bool judge_present(const Options& options, const Source& source) {
     const std::string name = source.path.filename();
     try {
-      for (Judged& judged : try_judging(options, source)) add(std::move(judged), name);
+      for (Judged& judged : judge_recording(options, source)) add(std::move(judged), name);
     } catch (const recording::NoOutput&) {
       return false;
     } catch (const Error& error) {
@@ -144,6 +130,7 @@ class ExportedRun {
   }
 
   static std::string likeness_of(const Finding& finding) {
+    if (!finding.explanation) return finding.failure.detail;
     const Explanation& why = *finding.explanation;
     std::string key(name_of(finding.failure.fault));
     if (why.causes.empty())
@@ -161,12 +148,18 @@ class ExportedRun {
     total.sampled += one.sampled;
     total.tally += one.tally;
     total.seconds += one.seconds;
+    total.scope.tested.add(one.scope.tested);
+    total.unjudged += one.unjudged;
     for (const auto& [feature, count] : one.features) total.features[feature] += count;
     for (const std::string& remark : one.remarks) {
       if (std::ranges::count(total.remarks, remark) == 0) total.remarks.push_back(remark);
     }
-    // Some generated values are so extreme that no bound is of use. That is not for the user to mend.
-    if (!one.trouble.empty()) total.remarks.push_back("nothing could be judged in " + name);
+    if (one.unjudged > 0) {
+      total.why_unjudged = one.why_unjudged;
+      kernel->unjudged.push_back(name);
+    } else if (!one.trouble.empty()) {
+      troubles_.push_back(name + ": " + one.trouble);
+    }
     if (one.findings.empty()) return;
     const std::string likeness = likeness_of(one.findings.front());
     auto group = std::ranges::find(kernel->groups, likeness, &Group::likeness);
@@ -199,16 +192,20 @@ std::string comparison(std::span<const SubjectResult> results) {
 int judge(const Options& options) {
   leave_on_signals();
   const Stopwatch watch;
-  const recording::Sources sources = recording::find_recordings(options.paths);
+  const recording::Sources sources = recording::find_recordings(options.paths, options.recording);
   const bool alone = sources.found.size() == 1 && !sources.found.front().from_exported_folder;
   if (options.out) prepare_folder(*options.out);
   Result result{.command = "judge", .oracle = std::string(name_of(options.oracle))};
   const auto add = [&](SubjectResult subject) {
     if (result.subjects.empty()) {
+      if (!sources.passed_over.empty())
+        subject.remarks.push_back("these files were not read, since they hold no tensors: " +
+                                  some_of(sources.passed_over));
       say(options, fmt::format("attnfuzz {} judge: {}, {} oracle\n", ATTNFUZZ_VERSION,
                                counted(std::ssize(sources.found), "recording"), result.oracle));
     }
-    say(options, "\n" + report::subject_text(result.subjects.emplace_back(std::move(subject)), in_colour()));
+    say(options, "\n" + report::subject_text(result.subjects.emplace_back(std::move(subject)), in_colour(),
+                                             options.verbose));
   };
 
   std::map<std::string, ExportedRun> exported;
@@ -219,7 +216,7 @@ int judge(const Options& options) {
       continue;
     }
     try {
-      for (Judged& judged : try_judging(options, source)) add(std::move(judged.result));
+      for (Judged& judged : judge_recording(options, source)) add(std::move(judged.result));
     } catch (const Error& error) {
       if (alone) throw Error(source.path.string() + ": " + error.what());
       add({.subject = source.path, .trouble = error.what()});

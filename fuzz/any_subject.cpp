@@ -93,6 +93,7 @@ class AnySubject final : public Target {
     if (work_of(c) > max_work_) return {.kind = input.kind, .reached = false, .too_large = true};
     Trial trial{input.kind, run_(c)};
     trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
+    trial.tested.add(c);
     trial.traits =
         pairs_of(c.split ? traits_of(*c.split) : traits_of(c.calls.back(), trial.outcome.exercised));
     return trial;

@@ -27,7 +27,11 @@ class Attention final : public Target {
     const Input input = decode(bytes);
     Trial trial{input.kind, subjects_[input.subject].run(input.c)};
     trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
-    if (input.kind != input.subject && trial.outcome.failed_with(Fault::refusal)) trial.outcome = {};
+    if (input.kind != input.subject && trial.outcome.failed_with(Fault::refusal)) {
+      trial.outcome = {};
+    } else {
+      trial.tested.add(input.c);
+    }
     return trial;
   }
 

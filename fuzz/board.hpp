@@ -12,11 +12,13 @@
 #include <cerrno>
 #include <cstring>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "problem/error.hpp"
 #include "problem/outcome.hpp"
+#include "problem/scope.hpp"
 
 namespace attnfuzz::fuzz {
 
@@ -30,6 +32,33 @@ class FixedText {
  private:
   std::size_t size_;
   std::array<char, kCapacity> letters_;
+};
+
+/// What Tested holds, without the pointers that one process could not share with another.
+class FixedTested {
+ public:
+  void add(const Tested& more) {
+    dtypes_ = dtypes_ | more.dtypes;
+    for (const auto& [qk, v] : more.head_sizes) {
+      const auto known = std::span(head_sizes_).first(count_);
+      if (count_ < head_sizes_.size() && std::ranges::count(known, std::array{qk, v}) == 0)
+        head_sizes_[count_++] = {qk, v};
+    }
+    longest_ = {std::max(longest_[0], more.longest_q), std::max(longest_[1], more.longest_kv),
+                std::max(longest_[2], more.largest_batch)};
+  }
+  Tested get() const {
+    Tested tested{dtypes_, {}, longest_[0], longest_[1], longest_[2]};
+    for (std::size_t i = 0; i < std::min(count_, head_sizes_.size()); ++i)
+      tested.head_sizes.emplace(head_sizes_[i][0], head_sizes_[i][1]);
+    return tested;
+  }
+
+ private:
+  EnumSet<Dtype> dtypes_;
+  std::size_t count_;
+  std::array<std::array<int, 2>, 4096> head_sizes_;
+  std::array<std::int64_t, 3> longest_;
 };
 
 /// Starts as zeros. While the process lives, the command touches only the atomic members.
@@ -58,6 +87,9 @@ struct Board {
   std::array<Kind, kMaxKinds> kinds;
   std::array<std::int64_t, names(Feature{}).size()> features;
   Tally tally;
+  FixedTested tested;
+  std::int64_t unjudged;
+  FixedText<512> why_unjudged;
   std::int64_t too_large;
   std::int64_t unlike_vllm;
 };

@@ -23,7 +23,7 @@ inline constexpr std::array kTargets{
                false},
     TargetInfo{"page-table", "attnfuzz_fuzz_page_table", "dense, CSR and per-token tables, valid and invalid",
                256, false, false},
-    TargetInfo{"recordings", "attnfuzz_fuzz_recordings", "the readers of safetensors, .npz and .npy files",
-               4096, true, false}};
+    TargetInfo{"recordings", "attnfuzz_fuzz_recordings", "the readers of tensor files and pickles", 4096,
+               true, false}};
 
 }  // namespace attnfuzz::fuzz

@@ -127,7 +127,16 @@ void count(const Trial& trial) {
   board->tally += trial.outcome.tally;
   if (trial.outcome.failure) return;
   board->state = Board::State::idle;
-  ++(trial.too_large ? board->too_large : board->kinds.at(trial.kind).passed);
+  if (trial.too_large || trial.outcome.skipped) {
+    ++board->too_large;
+    return;
+  }
+  if (!trial.outcome.unjudged.empty()) {
+    ++board->unjudged;
+    return board->why_unjudged.set(trial.outcome.unjudged);
+  }
+  ++board->kinds.at(trial.kind).passed;
+  board->tested.add(trial.tested);
   board->unlike_vllm += trial.outcome.unlike_vllm ? 1 : 0;
   for (const Feature feature : trial.outcome.exercised.members())
     ++board->features.at(static_cast<std::size_t>(feature));

@@ -7,7 +7,11 @@
 #include "fuzz/json_mutator.hpp"
 #include "fuzz/target.hpp"
 #include "problem/error.hpp"
+#include "recording/calls.hpp"
+#include "recording/doubts.hpp"
 #include "recording/formats.hpp"
+#include "recording/merge.hpp"
+#include "recording/pickle.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {
@@ -21,6 +25,7 @@ enum class Kind { file_refused, call_refused, judged };
 constexpr auto names(Kind) { return std::array{"file-refused", "call-refused", "judged"}; }
 
 constexpr double kMostWork = 1 << 16;
+constexpr std::int64_t kMostElements = 1 << 16;
 
 /// Draws a small recording in one of the forms that people save. Now and then a size or an entry is off.
 class Sketch {
@@ -203,6 +208,8 @@ class Sketch {
                                                 {"empty_lse", "+inf"},
                                                 {"dropout_p", "0.0"},
                                                 {"sinks", "[1, 2]"},
+                                                {"kv_len", "2"},
+                                                {"useAlibi", "False"},
                                                 {"out_dtype", "float32"},
                                                 {"arithmetic", "scaled_q, tf32"},
                                                 {"meta", "{'lse_base': 2, 'out_layout': 'bnsd'}"}};
@@ -278,7 +285,9 @@ class Recordings final : public Target {
   }
 
   bool mutate(std::string& bytes, std::size_t max_bytes, Choices& random) const override {
-    if (random.one_in(3)) return false;
+    // Sketch draws no pickles, so those among the seeds are mostly left to the fuzzer's own changes.
+    const bool is_pickled = recording::is_pickle(bytes) || bytes.find("data.pkl") != std::string::npos;
+    if (is_pickled ? !random.one_in(16) : random.one_in(3)) return false;
     const Archive archive = Sketch(random).draw();
     std::string fresh = recording::safetensors_bytes(archive);
     if (random.one_in(12) && mutate_header(bytes, fresh, random) && bytes.size() <= max_bytes) return true;
@@ -297,8 +306,26 @@ class Recordings final : public Target {
   static std::string read(std::string_view bytes, Kind& kind) {
     Archive archive = recording::read_any(recording::copy_of(bytes), "q");
     kind = Kind::call_refused;
-    recording::Recording recorded = recording::Recording::read(std::move(archive), {});
+    // A few bytes can hold a huge expanded tensor, and walking it would only waste the fuzzer's time.
+    const auto is_huge = [](const recording::Array& array) { return array.count() > kMostElements; };
+    if (std::ranges::any_of(archive.arrays, is_huge)) return "";
+    const recording::RecordedCall call = recording::calls_in(std::move(archive), {}).back();
+    if (recording::is_merge(call.archive, call.flags)) {
+      recording::read_merges(call.archive, call.flags);
+      return "";
+    }
+    recording::Recording recorded = recording::Recording::read(call.archive, call.flags);
     kind = Kind::judged;
+    const recording::RecordedOutput& output = recorded.outputs().front();
+    std::string complaint = judge_some_rows(recorded);
+    for (const recording::Doubt& doubt : recording::doubts_about(recorded, output)) {
+      recording::Recording other(doubt.call, doubt.settings);
+      if (complaint.empty()) complaint = judge_some_rows(other);
+    }
+    return complaint;
+  }
+
+  static std::string judge_some_rows(recording::Recording& recorded) {
     const recording::RecordedOutput& output = recorded.outputs().front();
     recorded.describe(output);
     const std::vector<oracle::RowRange> rows = recorded.some_rows(6);

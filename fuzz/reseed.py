@@ -54,7 +54,7 @@ def reseed(target: str, arguments: argparse.Namespace, scratch: Path) -> None:
 
     edges = edges_of_inputs(programs / f"attnfuzz_fuzz_{target.replace('-', '_')}", folders, scratch)
     chosen, covered = choose(edges, MOST_SEEDS[target])
-    # Files with other names are inputs that once failed, and stay.
+    # Files with other names stay. They are pickles, which are not drawn, or inputs that once failed.
     for old in seeds.glob("[0-9a-f]" * 12):
         old.unlink()
     for data in chosen:

@@ -11,6 +11,7 @@
 
 #include "problem/case.hpp"
 #include "problem/outcome.hpp"
+#include "problem/scope.hpp"
 #include "properties/choices.hpp"
 
 namespace attnfuzz {
@@ -46,6 +47,7 @@ struct Trial {
   bool too_large = false;  ///< Not run, because of the contract's max_work.
   /// Hashes of what is notable about the input, to guide the search where there is no code coverage.
   std::vector<std::uint64_t> traits;
+  Tested tested;
 };
 
 /// What an input stands for.

@@ -7,7 +7,7 @@ find_package(nanobind 2.10 CONFIG REQUIRED)
 
 nanobind_add_module(attnfuzz_python NB_SUPPRESS_WARNINGS NOMINSIZE
   src/module.cpp src/oracle.cpp src/subject.cpp src/tensor.cpp)
-target_link_libraries(attnfuzz_python PRIVATE attnfuzz_harness attnfuzz_report)
+target_link_libraries(attnfuzz_python PRIVATE attnfuzz_harness attnfuzz_recording attnfuzz_report)
 target_compile_options(nanobind-static PRIVATE -w)
 # The process also holds the CUDA runtimes of PyTorch and JAX, which must not take this one's symbols for theirs.
 target_link_options(attnfuzz_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -201,6 +201,7 @@ Arrangement arrange(const Cast& cast, const Settings& settings, const Operands& 
   for (const Role role : {Role::mask, Role::bias}) {
     if (const Array* mask = cast.find(role)) one.masks.push_back(mask_grid(*mask, one));
   }
+  one.first_is_mask = cast.find(Role::mask) != nullptr;
   if (const Array* tree = cast.find(Role::tree_mask)) {
     if (!one.masks.empty()) {
       throw Error(fmt::format("has both {} and {}; give --ignore for the one that the kernel did not take",
@@ -213,18 +214,29 @@ Arrangement arrange(const Cast& cast, const Settings& settings, const Operands& 
 }
 
 /// Higher is likelier. Packed and paged tensors have a usual layout; dense ones have two.
-int likelihood(const Arrangement& one) {
+int likelihood_of_shapes(const Arrangement& one, bool has_few_rows) {
   if (!one.q.is_dense() && !one.k.is_dense()) return 0;
   if (one.q.layout == "sbhd" || one.k.layout == "sbhd") return -1;
   const std::int64_t rows = one.q.is_dense() ? one.q.token.size : 0;
   // MLA has many heads, and few rows.
   if (one.paged && (one.v_in_k || !one.q.further_columns.empty()))
     return (one.k.layout == "pshd" ? 4 : 0) + (one.q.layout == "bshd" ? 1 : 0);
-  if (one.paged) return (one.k.layout == "pshd" ? 4 : 0) + (rows == 1 ? 2 : rows > one.q.head.size ? 1 : 0);
+  if (one.paged)
+    return (one.k.layout == "pshd" ? 4 : 0) + (rows == 1                                 ? 2
+                                               : !has_few_rows && rows > one.q.head.size ? 1
+                                                                                         : 0);
   return (rows <= one.k.token.size ? 2 : 0) + (one.k.token.size > one.q.head.size ? 1 : 0);
 }
 
-void rank_by_likelihood(std::vector<Arrangement>& all) {
+/// The names of the options and tensors only break a tie between dense layouts.
+void rank_by_likelihood(const Cast& cast, const Settings& settings, std::vector<Arrangement>& all) {
+  // The function with this argument is for decoding.
+  const Array* lengths = cast.find(Role::kv_lens);
+  const bool has_few_rows = lengths != nullptr && plain_word(lengths->name) == "cache_seqlens";
+  const auto likelihood = [&](const Arrangement& one) {
+    const bool suits_names = one.q.is_dense() && settings.names_put_heads_first == (one.q.layout == "bhsd");
+    return 2 * likelihood_of_shapes(one, has_few_rows) + (suits_names ? 1 : 0);
+  };
   const auto unlikely = [](const Arrangement& one) { return one.q.head.size > kLikelyHeads; };
   if (!std::ranges::all_of(all, unlikely)) std::erase_if(all, unlikely);
   std::ranges::iter_swap(all.begin(), std::ranges::max_element(all, {}, likelihood));
@@ -292,7 +304,7 @@ std::vector<Arrangement> arrangements(const Cast& cast, const Settings& settings
   if (all.empty())
     throw Error(reasons.size() == 1 ? reasons.front()
                                     : "its shapes fit no usual layout (--layout, --kv-layout):" + complaints);
-  rank_by_likelihood(all);
+  rank_by_likelihood(cast, settings, all);
   const bool kv_settled = !settings.kv_layout.empty() || !cast.kv_layout.empty();
   const auto is_rare = [](const Grid& grid) { return is_among(grid.layout, "htd sbhd phsd hpsd"); };
   if (!reasons.empty() && ((settings.layout.empty() && is_rare(all.front().q)) ||

@@ -30,6 +30,7 @@ struct Arrangement {
   std::vector<float> sinks;
   /// With the batch as `outer`, rows as `token` and keys as `column`. Axes of size 1 hold for all.
   std::vector<Grid> masks;
+  bool first_is_mask = false;  ///< The first of `masks` has the role of a mask, and not that of a bias.
   std::optional<Tree> tree;
   std::array<DescaleTable, 3> descales;  ///< Of Q, K and V.
   Notes notes;

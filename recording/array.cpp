@@ -28,6 +28,29 @@ std::string Storage::name() const {
   return "a type that attnfuzz does not read";
 }
 
+Storage Storage::named(std::string_view name) {
+  constexpr std::pair<std::string_view, Storage> kNamed[] = {{"bool", {Kind::boolean}},
+                                                             {"bfloat16", {Kind::brain_floating, 2}},
+                                                             {"float16", {Kind::floating, 2}},
+                                                             {"float32", {Kind::floating, 4}},
+                                                             {"float64", {Kind::floating, 8}},
+                                                             {"float8_e4m3fn", {Kind::e4m3}},
+                                                             {"float8_e5m2", {Kind::e5m2}},
+                                                             {"float8_e4m3fnuz", {Kind::e4m3fnuz}},
+                                                             {"float8_e5m2fnuz", {Kind::e5m2fnuz}},
+                                                             {"void8", {Kind::opaque_byte}},
+                                                             {"void16", {Kind::opaque, 2}}};
+  for (const auto& [known, storage] : kNamed) {
+    if (name == known) return storage;
+  }
+  for (const Kind integer : {Kind::signed_integer, Kind::unsigned_integer}) {
+    for (const int width : {1, 2, 4, 8}) {
+      if (const Storage storage{integer, width}; name == storage.name()) return storage;
+    }
+  }
+  return {Kind::other, 0};
+}
+
 double Storage::read(const std::byte* element) const {
   const std::uint64_t bits = read_unsigned(element, bytes, big_endian);
   const int spare = 64 - 8 * bytes;
@@ -97,13 +120,53 @@ std::vector<double> Array::values(std::int64_t most) const {
   if (count() > most) throw Error(fmt::format("{} has more than {}", title(), counted(most, "number")));
   const Bytes stored = bytes();
   std::vector<double> all(count());
-  for (std::int64_t i = 0; i < std::ssize(all); ++i) {
-    std::int64_t element = 0;
-    for (std::int64_t axis = rank(), rest = i; axis-- > 0; rest /= shape[axis])
-      element += rest % shape[axis] * strides[axis];
-    all[i] = storage.read(stored.data() + element * storage.bytes);
-  }
+  for (std::int64_t i = 0; i < std::ssize(all); ++i)
+    all[i] = storage.read(stored.data() + place_of(i) * storage.bytes);
   return all;
+}
+
+std::int64_t Array::place_of(std::int64_t index) const {
+  std::int64_t element = 0;
+  for (int axis = rank(); axis-- > 0; index /= shape[axis]) element += index % shape[axis] * strides[axis];
+  return element;
+}
+
+Array Array::viewed(Storage stored, Shape sizes, Shape steps, std::int64_t first) const {
+  // An array of elements without a size checks the shape, and needs no memory.
+  Array view("a tensor", {Storage::Kind::other, 0}, std::move(sizes), Bytes());
+  const auto is_impossible = [](std::int64_t step) { return step < 0 || step > kSaturated >> 10; };
+  if (steps.size() != view.shape.size() || is_impossible(first) || std::ranges::any_of(steps, is_impossible))
+    throw Error(view.title() + " has impossible strides");
+  view.storage = stored;
+  if (view.count() == 0 || stored.bytes == 0) return view;
+  std::int64_t span = 1;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    view.strides[axis] = view.shape[axis] == 1 ? 1 : steps[axis];
+    span = saturating_sum(span, saturating_product({view.shape[axis] - 1, steps[axis]}));
+  }
+  if (saturating_product({saturating_sum(first, span), stored.bytes}) > count())
+    throw Error(fmt::format("is cut short: {} reaches past the end of its data", view.title()));
+  if (view.count() > std::max(span, kMostRepeated)) {
+    throw Error(
+        fmt::format("{} repeats its data past the limit of {} elements; save it before it is expanded",
+                    view.title(), with_commas(kMostRepeated)));
+  }
+  view.offset = first;
+  view.source_ = source_;
+  return view;
+}
+
+Array Array::packed() const {
+  const std::int64_t size = count() * storage.bytes;
+  Array copy(name, storage, shape, false, size, [whole = *this, size] {
+    const Scratch target(size);
+    const Bytes stored = whole.bytes();
+    const int width = whole.storage.bytes;
+    for (std::int64_t i = 0; i * width < size; ++i)
+      std::memcpy(target.data() + i * width, stored.data() + whole.place_of(i) * width, width);
+    return target.bytes();
+  });
+  return copy.squeezed().strides == squeezed().strides ? *this : copy;
 }
 
 Array Array::squeezed() const {
@@ -151,6 +214,12 @@ const Array* Archive::find(std::string_view name) const {
   const auto found = std::ranges::find(arrays, name, &Array::name);
   return found == arrays.end() ? nullptr : &*found;
 }
+
+std::string path_to(const std::string& parent, const std::string& key) {
+  return parent.empty() ? key : parent + "/" + key;
+}
+
+std::string leaf_of(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
 std::string shape_text(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 

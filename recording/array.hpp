@@ -40,6 +40,9 @@ struct Storage {
     if (is_fp8(dtype)) return {dtype == Dtype::e4m3 ? Kind::e4m3 : Kind::e5m2};
     return {dtype == Dtype::bf16 ? Kind::brain_floating : Kind::floating, bytes_of(dtype)};
   }
+  /// The type that NumPy, PyTorch and ml_dtypes call so, such as "bfloat16". An unknown one has no size.
+  static Storage named(std::string_view name);
+
   bool is_integer() const { return kind == Kind::signed_integer || kind == Kind::unsigned_integer; }
   /// Of 16 bits or more.
   bool is_floating() const { return kind == Kind::floating || kind == Kind::brain_floating; }
@@ -63,6 +66,8 @@ struct Storage {
 class Array {
  public:
   static constexpr std::size_t kMostAxes = 32;
+  /// The limit for an array that repeats its memory, as an expanded tensor does.
+  static constexpr std::int64_t kMostRepeated = std::int64_t{1} << 32;
 
   Array() = default;
   /// Throws an Error unless the shape takes exactly `size` bytes, which is what `load` must give.
@@ -88,6 +93,11 @@ class Array {
   /// number.
   std::vector<double> values(std::int64_t most) const;
 
+  /// Another array over the memory of this one, which must be a plain list of bytes. Steps and `first` count
+  /// elements of `stored`. Throws an Error unless every element lies within the memory.
+  Array viewed(Storage stored, Shape sizes, Shape steps, std::int64_t first) const;
+  /// The same elements end to end, with the last axis fastest. It copies them only if they do not lie so.
+  Array packed() const;
   /// The same without its axes of size 1.
   Array squeezed() const;
   /// With the last axis cut into runs of `size`, which must divide it.
@@ -104,12 +114,17 @@ class Array {
     std::function<Bytes()> load;
     std::optional<Bytes> loaded;
   };
+
+  /// Where the element with this index lies, counted from the first element.
+  std::int64_t place_of(std::int64_t index) const;
+
   std::shared_ptr<Source> source_;
 };
 
 struct Entry {
   std::string key;
   std::string value;
+  bool unread = false;  ///< The file has an object here that only its own code could build.
 };
 
 struct Archive {
@@ -120,6 +135,10 @@ struct Archive {
 
   const Array* find(std::string_view name) const;
 };
+
+// What lies in a nested dict, or in a folder of a zip file, is named by its path, such as "inputs/q".
+std::string path_to(const std::string& parent, const std::string& key);
+std::string leaf_of(const std::string& path);
 
 /// Such as "[28, 4, 64]".
 std::string shape_text(const Shape& shape);

@@ -1,8 +1,7 @@
-// Finding recordings on disk, and reading all the files of one.
+// Reading all the files of one recording.
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -11,30 +10,24 @@
 
 namespace attnfuzz::recording {
 
-/// What `attnfuzz export` leaves beside its recordings: their names and options.
-inline constexpr const char* kManifestName = "attnfuzz-export.json";
-inline constexpr const char* kManifestFormat = "attnfuzz-export";
-inline constexpr int kManifestVersion = 1;
-
 struct Source {
-  std::filesystem::path path;  ///< A file, or a folder of .npy files.
-  /// Files such as x.out.npy beside x.safetensors, or the .npy files that were named with this one.
+  std::filesystem::path path;  ///< A file, or a folder whose files hold an array each.
+  /// The folder's own files; files such as x.out.npy beside x.safetensors; or the other files of one array
+  /// that were named with this one.
   std::vector<std::filesystem::path> companions;
   bool from_exported_folder = false;  ///< Found in one, not named by itself.
   /// The manifest's options, for a file that lost its own when an output was added.
   std::vector<Entry> exported_metadata;
+  bool is_loose = false;  ///< The command line named each of its files.
 };
 
-struct Sources {
-  std::vector<Source> found;
-  /// By folder: what its manifest lists, but is no longer there.
-  std::map<std::string, std::vector<std::string>> missing;
-};
+/// The file's extension in lower case, with its dot.
+std::string extension_of(const std::filesystem::path& path);
 
-/// Each path is a recording, or a folder of recordings. All that are .npy files make up one recording.
-Sources find_recordings(const std::vector<std::string>& paths);
+/// "out" for x.out.npy, and nothing for a name with any other word than an output's in that place.
+std::string companion_word(const std::filesystem::path& path);
 
-/// Throws an Error, or Pickled, that does not name `source.path`.
+/// Throws an Error that does not name `source.path`.
 Archive read_recording(const Source& source);
 
 /// Adds, under the name `path`, the file's only array or the one that has the role. An output brings the

@@ -15,6 +15,7 @@ struct Flags {
   std::vector<std::string> outputs;
   std::vector<std::string> lses;
   std::vector<std::string> ignored;
+  bool inputs_only = false;  ///< The caller wants the exact answer, and has no output.
 };
 
 struct SettingInfo {

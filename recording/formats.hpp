@@ -7,50 +7,43 @@
 
 #include "problem/error.hpp"
 #include "recording/array.hpp"
+#include "recording/zip.hpp"
 
 namespace attnfuzz::recording {
 
-/// The file holds Python's pickles, which can run any code and so are never loaded.
-class Pickled : public Error {
- public:
-  enum class Maker { numpy, torch_save };
+/// Whether the first bytes of a file are those of a format that read_any() takes.
+bool looks_like_recording(std::string_view start);
 
-  /// `start` is searched for signs of PyTorch's tensors.
-  Pickled(const std::string& what, Maker made_by, std::string_view start)
-      : Error(what),
-        maker(made_by),
-        has_torch_tensors(made_by == Maker::torch_save ||
-                          start.find("torch._utils") != std::string_view::npos) {}
-
-  /// The same, said of a member of a file or folder.
-  Pickled within(const std::string& member) const {
-    Pickled named(member + " " + what(), maker, "");
-    named.has_torch_tensors = has_torch_tensors;
-    return named;
-  }
-
-  /// A line for a shell that saves the contents of `path` as plain arrays in the new file `npz`. Both are
-  /// words for a shell.
-  std::string conversion(const std::string& path, bool is_folder, const std::string& npz) const;
-
-  Maker maker;
-  bool has_torch_tensors;
-};
-
-/// Goes by the first bytes, whatever the file is called. A lone .npy array gets `name`.
+/// Goes by the first bytes, whatever the file is called. A lone array gets `name`.
 Archive read_any(const Bytes& file, const std::string& name);
 
 Archive read_safetensors(const Bytes& file);
-Archive read_npz(const Bytes& file);
+/// Reads an .npz file or a torch.save file.
+Archive read_zip(const Bytes& file, const std::string& name);
+/// `pickle` is the member named data.pkl.
+Archive read_torch_zip(const std::vector<ZipMember>& members, const ZipMember& pickle,
+                       const std::string& name);
+
+/// Adds the data in a run of pickles, or in torch.save's older format. A lone value gets `name`. For a member
+/// of a larger file, the name also starts every path.
+void add_pickles(const Bytes& bytes, const std::string& name, bool as_member, Archive& archive);
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
-/// Enough of an .npy file for its header, and for all of one that holds text.
+/// Enough of an .npy file for its header.
 inline constexpr std::int64_t kNpyStartBytes = 1 << 16;
 
 /// Adds an .npy file of `size` bytes, of which `start` has the first kNpyStartBytes or more and `load` gives
-/// all. Text becomes metadata, and None is left out.
-void add_npy(const std::string& name, const Bytes& start, std::int64_t size,
+/// all. Text becomes metadata, and Python objects are read as by add_pickles().
+void add_npy(const std::string& name, bool as_member, const Bytes& start, std::int64_t size,
              const std::function<Bytes()>& load, Archive& archive);
+
+// Each takes the code of a NumPy type, such as "<f4".
+/// Elements of a kind that attnfuzz does not read get no size.
+Storage numpy_storage(std::string_view code);
+/// Whether an array of this type and shape is a single short string.
+bool is_numpy_text(std::string_view code, const Shape& shape);
+/// Characters that are not ASCII cannot be part of an option, and become question marks.
+std::string numpy_text(std::string_view code, const Bytes& data);
 
 std::string safetensors_bytes(const Archive& archive);
 std::string npz_bytes(const Archive& archive, bool compressed);

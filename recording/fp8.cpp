@@ -96,6 +96,20 @@ std::optional<Dtype> type_of_widened(const TypedOperand& operand, const std::opt
 
 }  // namespace
 
+bool is_unnamed_fp8(const Array& array, const Settings& settings) {
+  const Storage& stored = array.storage;
+  const auto is_vague = [](const std::optional<Given>& said) {
+    return !said || is_among(plain_word(said->text), "fp8 float8");
+  };
+  return stored.may_be_fp8() && (stored.is_integer() || stored.kind == Storage::Kind::opaque_byte) &&
+         is_vague(settings.q_fp8) && is_vague(settings.kv_fp8);
+}
+
+bool has_unnamed_fp8(const Arrangement& call, const Settings& settings) {
+  return std::ranges::any_of(std::array{&call.q, &call.k, &call.v},
+                             [&](const Grid* grid) { return is_unnamed_fp8(grid->array, settings); });
+}
+
 std::array<std::optional<Dtype>, 3> fp8_types(const Arrangement& call, const Settings& settings,
                                               Notes& notes) {
   const std::array<TypedOperand, 3> operands{
@@ -107,6 +121,8 @@ std::array<std::optional<Dtype>, 3> fp8_types(const Arrangement& call, const Set
     const TypedOperand& operand = operands.at(i);
     if (i == 2 && call.v_in_k) {
       types[2] = types[1];
+    } else if (settings.fnuz && is_unnamed_fp8(operand.grid.array, settings)) {
+      types.at(i) = settings.fnuz;
     } else if (operand.grid.array.storage.may_be_fp8()) {
       types.at(i) = type_of_bytes(operand, notes);
     } else {

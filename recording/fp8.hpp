@@ -13,4 +13,8 @@ namespace attnfuzz::recording {
 std::array<std::optional<Dtype>, 3> fp8_types(const Arrangement& call, const Settings& settings,
                                               Notes& notes);
 
+/// Whether the array holds bytes of which nothing says more than that they are FP8. They are read as e4m3.
+bool is_unnamed_fp8(const Array& array, const Settings& settings);
+bool has_unnamed_fp8(const Arrangement& call, const Settings& settings);
+
 }  // namespace attnfuzz::recording

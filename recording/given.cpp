@@ -31,6 +31,13 @@ bool is_among(std::string_view word, std::string_view words) {
   return false;
 }
 
+std::vector<std::string_view> words_of_list(std::string_view words) {
+  std::vector<std::string_view> all;
+  for (std::size_t at = 0; at < words.size(); at += all.back().size() + 1)
+    all.push_back(words.substr(at, words.find(' ', at) - at));
+  return all;
+}
+
 void Given::refuse(const std::string& wanted) const {
   throw Error(fmt::format("{} must be {}, not \"{}\"", excerpt(origin), wanted, excerpt(text)));
 }

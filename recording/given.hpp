@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "problem/dtype.hpp"
 #include "recording/array.hpp"
@@ -12,6 +13,7 @@ namespace attnfuzz::recording {
 
 /// Whether `word` is among the `words`, which spaces separate.
 bool is_among(std::string_view word, std::string_view words);
+std::vector<std::string_view> words_of_list(std::string_view words);
 
 /// A reader throws an Error that names the origin if the text is not what it wants.
 struct Given {

@@ -24,6 +24,12 @@ Extent Axes::* axis_of(char letter) {
 
 }  // namespace
 
+std::int64_t longest_of(const Places& places) {
+  std::int64_t most = 0;
+  for (const Place& place : places) most = std::max(most, place.len);
+  return most;
+}
+
 std::string layout_letters(std::string_view setting, const std::string& text, int rank) {
   std::string letters = text;
   std::erase_if(letters, [](char c) { return std::string_view("[], ").find(c) != std::string_view::npos; });

@@ -43,6 +43,8 @@ struct Grid : Axes {
   std::string layout;
   std::vector<Piece> further_columns;  ///< After the array's own. `column.size` counts them too.
   std::optional<Piece> new_tokens;     ///< Packed; see Place.
+  /// For a mask over packed tensors: it counts rows and keys within each request, and not end to end.
+  bool by_request = false;
 
   bool is_dense() const { return layout.find('b') != std::string::npos; }
 };
@@ -64,6 +66,9 @@ struct Place {
   }
 };
 using Places = std::vector<Place>;
+
+/// The largest of their lengths, or 0.
+std::int64_t longest_of(const Places& places);
 
 /// The letters for what a flag or file says, which may be another library's name such as NHD or BNSD.
 std::string layout_letters(std::string_view setting, const std::string& text, int rank);

@@ -14,6 +14,10 @@ namespace {
 
 using Counts = std::vector<std::int64_t>;
 
+/// FlashAttention's names for the keys' lengths. They never count rows, and one number holds for every
+/// request.
+constexpr std::string_view kFlashLengths = "cache_seqlens seqused_k";
+
 /// Lengths or offsets, one for each request.
 Counts counts_of(const Array& array) {
   if (array.squeezed().rank() > 1) throw Error(array.title() + " must be a list");
@@ -200,13 +204,13 @@ Places paged_places(const Cast& cast, const Side& side, Notes& notes) {
   if (side.grid.token.size == 0) throw Error(side.grid.array.title() + " has pages without slots");
   // SGLang's lengths count the new keys too, and its slots do not.
   const bool by_slots = cast.find(Role::k_extend) != nullptr && side.grid.token.size == 1;
-  if (table == nullptr) return csr_places(cast, entries, by_slots ? Side{side.grid} : side);
+  if (table == nullptr) return csr_places(cast, entries.packed(), by_slots ? Side{side.grid} : side);
   std::optional<Places> places = side.stated();
   if (!places)
     throw Error(
         fmt::format("has {} but no seqused_k with the keys of each request; give --kv-lens", table->name));
   if (table->rank() == 1 && places->size() > 1)
-    return flat_table_places(*table, *std::move(places), side, notes);
+    return flat_table_places(table->packed(), *std::move(places), side, notes);
   return dense_table_places(*table, cast.find(Role::table_rows), *std::move(places), side);
 }
 
@@ -251,20 +255,32 @@ Lengths find_lengths(const Cast& cast, const Grid& q, const Grid& k, Notes& note
   };
   const Side q_side{q, first_of({Role::cu_seqlens_q, Role::cu_seqlens}, Role::q_lens),
                     cast.find(Role::q_lens)};
-  const Side k_side{k, first_of({Role::cu_seqlens_k, Role::kv_indptr, Role::cu_seqlens}, Role::kv_lens),
-                    cast.find(Role::kv_lens)};
+  Side k_side{k, first_of({Role::cu_seqlens_k, Role::kv_indptr, Role::cu_seqlens}, Role::kv_lens),
+              cast.find(Role::kv_lens)};
   if (std::max(q.outer.size, k.is_dense() ? k.outer.size : 0) > limits::kRequests)
     throw Error(fmt::format("has more than the limit of {} requests", with_commas(limits::kRequests)));
 
   std::optional<Places> rows = q_side.places();
+  const bool as_in_flash =
+      k_side.lengths != nullptr && is_among(plain_word(k_side.lengths->name), kFlashLengths);
+  Array for_each;
+  if (as_in_flash && rows && k_side.lengths->count() == 1) {
+    for_each = Array::of(k_side.lengths->name, std::vector(rows->size(), k_side.lengths->values(1).front()));
+    k_side.lengths = &for_each;
+  }
   std::optional<Places> keys = cast.is_paged() ? paged_places(cast, k_side, notes) : k_side.places();
+  // PyTorch lets a batch share one K and V.
+  if (q.is_dense() && q.outer.size > 1 && k.is_dense() && k.outer.size == 1 && !k_side.stated())
+    keys = Places(q.outer.size, keys->front());
   if (!rows && !keys) keys = Places{{.len = k.token.size}};
   if (!q_side.stated() && !k_side.stated() && !cast.is_paged() && (keys ? keys : rows)->size() == 1)
     notes.emplace_back("no lengths, so this is taken to be one request (--q-lens, --kv-lens)");
   if (!rows) rows = inferred(q, *keys, true, notes);
   if (!keys) keys = inferred(k, *rows, false, notes);
-  if (q.is_dense() && k.is_dense() && q.token.size == k.token.size && q.token.size > 1 && !q_side.stated() &&
-      k_side.stated() && lengths_of(*rows) != lengths_of(*keys) && q.outer.size == k.outer.size) {
+  const bool may_count_rows = q.is_dense() && k.is_dense() && q.token.size == k.token.size &&
+                              q.token.size > 1 && !q_side.stated() && k_side.stated() &&
+                              lengths_of(*rows) != lengths_of(*keys) && q.outer.size == k.outer.size;
+  if (may_count_rows && !as_in_flash) {
     if (const std::string name = k_side.origin();
         name.find('k') != std::string::npos || name.find("cache") != std::string::npos) {
       throw Error(name +
@@ -282,7 +298,7 @@ Lengths find_lengths(const Cast& cast, const Grid& q, const Grid& k, Notes& note
     if (std::ranges::any_of(*places, [](const Place& place) { return place.len > limits::kLength; }))
       throw Error(fmt::format("has a request past the limit of {} tokens", with_commas(limits::kLength)));
   }
-  return {*std::move(rows), *std::move(keys)};
+  return {*std::move(rows), *std::move(keys), may_count_rows && as_in_flash};
 }
 
 }  // namespace attnfuzz::recording

@@ -8,6 +8,7 @@
 #include "oracle/geometry.hpp"
 #include "problem/saturating.hpp"
 #include "recording/metadata.hpp"
+#include "recording/walk.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -16,28 +17,61 @@ bool is_boolean(const Array& mask) {
   return !mask.storage.is_floating() && mask.storage.kind != Storage::Kind::opaque;
 }
 
+struct Truths {
+  bool ones = false;
+  bool zeros = false;
+};
+
+/// Both are false if the mask has any other number.
+Truths truths_in(const Grid& mask) {
+  Truths found;
+  Places entries;
+  for (std::int64_t b = 0; b < mask.outer.size; ++b) entries.push_back({.len = mask.token.size, .outer = b});
+  walk(mask, entries, [&](const std::byte* element) {
+    const double value = mask.array.storage.read(element);
+    const bool is_truth = value == 0 || value == 1;
+    found = is_truth ? Truths{found.ones || value == 1, found.zeros || value == 0} : Truths{};
+    return is_truth;
+  });
+  return found;
+}
+
+/// What true or 1 does in a mask. It is unset for one that is added to the scores.
+std::optional<MaskTrue> truth_of(const Grid& grid, bool is_mask, const Settings& settings, Notes& notes) {
+  const std::string& name = grid.array.name;
+  const std::string word = plain_word(name);
+  if (!is_boolean(grid.array)) {
+    if (!is_mask || settings.mask_true == MaskTrue::adds) return std::nullopt;
+    if (settings.mask_true) return settings.mask_true;
+    // PyTorch says that it adds a floating attn_mask, whatever it holds.
+    if (const Truths found = truths_in(grid); found.ones && found.zeros && word != "attn_mask") {
+      throw Error(name +
+                  " is floating, but has only ones and zeros; give --mask-true keeps if a one keeps a key, "
+                  "--mask-true hides if it hides one, or --mask-true adds if it is added to the score");
+    }
+    notes.push_back(name + " is added to the scores");
+    return std::nullopt;
+  }
+  if (settings.mask_true == MaskTrue::adds)
+    throw Error(
+        fmt::format("{} is of {}, but only a floating mask can be added", name, grid.array.storage.name()));
+  if (settings.mask_true) return settings.mask_true;
+  if (word == "key_padding_mask") {
+    throw Error(name +
+                " hides the keys marked true in PyTorch, but keeps them in FlashAttention; give "
+                "--mask-true hides or --mask-true keeps");
+  }
+  // Ascend's libraries spell it so, and mark what is hidden.
+  const MaskTrue truth = word == "atten_mask" ? MaskTrue::hides : MaskTrue::keeps;
+  notes.push_back(fmt::format("true in {} {} a key (--mask-true)", name, name_of(truth)));
+  return truth;
+}
+
 /// One mask, as a term of the score.
 class Term {
  public:
-  Term(const Grid& grid, const Settings& settings, Notes& notes) : grid_(grid), bytes_(grid.array.bytes()) {
-    const std::string& name = grid.array.name;
-    if (!is_boolean(grid.array) && !settings.mask_true) {
-      if (plain_word(name).ends_with("mask"))
-        notes.push_back(
-            name + " is added to the scores; if it holds ones and zeros that choose keys, give --mask-true");
-      return;
-    }
-    if (!is_boolean(grid.array) && !plain_word(name).ends_with("mask")) return;
-    if (!settings.mask_true && plain_word(name) == "key_padding_mask")
-      throw Error(name +
-                  " hides the keys marked true in PyTorch, but keeps them in FlashAttention; give "
-                  "--mask-true hides or --mask-true keeps");
-    // Ascend's libraries spell it so, and mark what is hidden.
-    truth_ =
-        settings.mask_true.value_or(plain_word(name) == "atten_mask" ? MaskTrue::hides : MaskTrue::keeps);
-    if (!settings.mask_true)
-      notes.push_back(fmt::format("true in {} {} a key (--mask-true)", name, name_of(*truth_)));
-  }
+  Term(const Grid& grid, std::optional<MaskTrue> truth)
+      : grid_(grid), bytes_(grid.array.bytes()), truth_(truth) {}
 
   bool chooses() const { return truth_.has_value(); }
 
@@ -100,13 +134,14 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
   const std::int64_t batch = std::ssize(call.lengths.q);
   std::int64_t keys = call.paged ? 0 : call.k.token.size;
   for (const Place& place : call.lengths.kv) keys = std::max(keys, place.len);
+  const auto holds = [](const Extent& extent, std::int64_t size, bool or_more = false) {
+    return extent.size == 1 || extent.size == size || (or_more && extent.size > size);
+  };
+  // Hugging Face's models cut a longer mask down to the keys that there are, but PyTorch refuses one.
+  const bool may_be_longer = plain_word(mask.name) != "attn_mask" || call.paged || call.k.layout == "thd";
   const auto fits = [&](const Grid& grid) {
-    const auto holds = [](const Extent& extent, std::int64_t size) {
-      return extent.size == 1 || extent.size == size;
-    };
-    // Hugging Face's models cut a longer mask down to the keys that there are.
     return holds(grid.outer, batch) && holds(grid.head, call.q.head.size) &&
-           holds(grid.token, call.q.token.size) && (grid.column.size == 1 || grid.column.size >= keys);
+           holds(grid.token, call.q.token.size) && holds(grid.column, keys, may_be_longer);
   };
   std::vector<std::string> layouts;
   if (mask.rank() >= 1 && mask.rank() <= 4) layouts.push_back(std::string("bhsd").substr(4 - mask.rank()));
@@ -118,12 +153,24 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
   for (const std::string& layout : layouts) {
     if (Grid grid = grid_of(mask, layout); fits(grid)) return grid;
   }
+  if (mask.rank() == 4 && !call.q.is_dense()) {
+    Grid grid = grid_of(mask, "bhsd");
+    grid.by_request = true;
+    if (holds(grid.outer, batch) && holds(grid.head, call.q.head.size) &&
+        holds(grid.token, longest_of(call.lengths.q), true) &&
+        holds(grid.column, longest_of(call.lengths.kv), true))
+      return grid;
+  }
   throw Error(fmt::format(
       "{} does not broadcast to [batch, heads, rows, keys], which is {}{}", mask.title(),
       shape_text({batch, call.q.head.size, call.q.token.size, keys}),
       call.q.is_dense()
           ? ""
           : "; if it has rows by keys for each request, give --tensor tree_mask=" + excerpt(mask.name)));
+}
+
+bool may_choose_keys(const Arrangement& call) {
+  return call.first_is_mask && !is_boolean(call.masks.front().array) && truths_in(call.masks.front()).ones;
 }
 
 std::vector<TensorView> bias_views(const Arrangement& call, const Settings& settings,
@@ -138,7 +185,9 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
   for (Grid& mask : masks) {
     if (Storage& stored = mask.array.storage; is_words(stored) && is_words(call.q.array.storage))
       stored.kind = Storage::of(settings.dtype == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16).kind;
-    terms.emplace_back(mask, settings, notes);
+    if (mask.by_request != masks.front().by_request)
+      throw Error("one of the mask and the bias has rows for each request, and the other for all end to end");
+    terms.emplace_back(mask, truth_of(mask, call.first_is_mask && terms.empty(), settings, notes));
     if (mask.array.rank() == 2 || mask.array.rank() == 3) {
       const char* axes = mask.layout == "sd"    ? "rows, keys"
                          : mask.layout == "bd"  ? "batch, keys"
@@ -163,9 +212,9 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
   }
   for (std::size_t b = 0; b < views.size(); ++b) {
     if (call.lengths.q[b].len == 0 || call.lengths.kv[b].len == 0) continue;
-    const std::int64_t first = static_cast<std::int64_t>(b) * axes.outer.stride +
-                               call.lengths.q[b].start * axes.token.stride +
-                               call.lengths.kv[b].start * axes.column.stride;
+    std::int64_t first = static_cast<std::int64_t>(b) * axes.outer.stride;
+    if (!masks.front().by_request)
+      first += call.lengths.q[b].start * axes.token.stride + call.lengths.kv[b].start * axes.column.stride;
     views[b] = {kept.back().data() + first * bytes_of(*dtype), *dtype, axes.token.stride, axes.head.stride,
                 axes.column.stride};
   }

@@ -14,6 +14,9 @@ inline constexpr float kHidden = -9984;
 /// Throws an Error unless the array broadcasts to [batch, heads, rows, keys].
 Grid mask_grid(const Array& mask, const Arrangement& call);
 
+/// Whether the call's mask is floating, but has ones and perhaps zeros and nothing else.
+bool may_choose_keys(const Arrangement& call);
+
 /// The sum of the call's masks, for each request. `kept` gets what the views point into.
 std::vector<TensorView> bias_views(const Arrangement& call, const Settings& settings,
                                    std::vector<Bytes>& kept, Notes& notes);

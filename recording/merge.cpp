@@ -9,6 +9,7 @@
 #include "recording/metadata.hpp"
 #include "recording/numbers.hpp"
 #include "recording/roles.hpp"
+#include "recording/unknown.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -30,16 +31,14 @@ class MergeReader {
  public:
   MergeReader(const Archive& archive, const Flags& flags) : archive_(archive), flags_(flags) {
     for (const std::string& pair : flags.tensors) assign(pair);
-    Archive considered = archive;
-    std::erase_if(considered.arrays, [&](const Array& array) { return is_ignored(array.name); });
-    std::erase_if(considered.metadata, [&](const Entry& entry) { return is_ignored(entry.key); });
-    refuse_unmodelled(considered);
+    refuse_unmodelled(archive);
     Notes about_attention;
-    settings_ = read_settings(considered, flags, about_attention);
-    states_base_ = flags.settings.contains("lse_base") || considered.find("lse_base") != nullptr ||
-                   std::ranges::any_of(considered.metadata, [](const Entry& entry) {
+    settings_ = read_settings(archive, flags, about_attention);
+    states_base_ = flags.settings.contains("lse_base") || archive.find("lse_base") != nullptr ||
+                   std::ranges::any_of(archive.metadata, [](const Entry& entry) {
                      return plain_word(entry.key) == "lse_base";
                    });
+    rule_out_unknown(unused(), nullptr);
     if (settings_.q_fp8) throw Error("the types of a merge are among " + kWideDtypes.text());
     if (!settings_.arithmetic.steps.empty()) throw Error("--arithmetic has no step that a merge could take");
   }
@@ -65,7 +64,16 @@ class MergeReader {
   }
 
  private:
-  bool is_ignored(const std::string& name) const { return std::ranges::count(flags_.ignored, name) > 0; }
+  Archive unused() const {
+    Archive rest = archive_;
+    std::erase_if(rest.arrays, [&](const Array& array) {
+      const auto is_it = [&](const auto& assigned) { return assigned.second->name == array.name; };
+      return is_known_name(array.name) || std::ranges::any_of(assigned_, is_it) ||
+             std::ranges::count(flags_.outputs, array.name) + std::ranges::count(flags_.lses, array.name) > 0;
+    });
+    std::erase_if(rest.metadata, [](const Entry& entry) { return is_known_name(entry.key); });
+    return rest;
+  }
 
   /// vLLM's options for an FP8 output, and for tokens whose first part is not read.
   static void refuse_unmodelled(const Archive& archive) {
@@ -101,7 +109,7 @@ class MergeReader {
     for (const Array& array : archive_.arrays) {
       const bool taken =
           std::ranges::any_of(assigned_, [&](const auto& one) { return one.second == &array; });
-      if (taken || is_ignored(array.name) || !is_named_as(tensor, array.name)) continue;
+      if (taken || !is_named_as(tensor, array.name)) continue;
       if (found != nullptr) {
         throw Error(fmt::format("both {0} and {1} could be the merge's {2}; give --tensor {2}=NAME",
                                 excerpt(found->name), excerpt(array.name), name_of(tensor)));
@@ -277,6 +285,11 @@ class MergeReader {
 }  // namespace
 
 bool is_first_parts_lse(std::string_view name) { return is_named_as(MergeTensor::a_lse, name); }
+
+bool is_merge_name(std::string_view name) {
+  return std::ranges::any_of(every<MergeTensor>(),
+                             [&](MergeTensor tensor) { return is_named_as(tensor, name); });
+}
 
 bool is_merge(const Archive& archive, const Flags& flags) {
   const auto assigns = [&](std::string_view start) {

@@ -13,7 +13,10 @@ namespace attnfuzz::recording {
 /// Whether libraries call the log-sum-exp of a merge's first part so.
 bool is_first_parts_lse(std::string_view name);
 
-/// Whether there is such an array, and no Q.
+/// Whether libraries call any tensor of a merge so.
+bool is_merge_name(std::string_view name);
+
+/// Whether there is a first part's log-sum-exp, and no Q.
 bool is_merge(const Archive& archive, const Flags& flags);
 
 struct RecordedMerge {

@@ -16,12 +16,13 @@ bool is_word_letter(char c) {
   return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '.' || c == '-' || c == '+';
 }
 
-void add_members(const nlohmann::json& object, std::vector<Entry>& entries) {
+void add_members(const nlohmann::json& object, const std::string& parent, std::vector<Entry>& entries) {
   for (auto member = object.begin(); member != object.end(); ++member) {
+    const std::string key = path_to(parent, member.key());
     if (member->is_object()) {
-      add_members(*member, entries);
+      add_members(*member, excerpt(key), entries);
     } else {
-      entries.push_back({member.key(), member->is_string() ? member->get<std::string>() : member->dump()});
+      entries.push_back({key, member->is_string() ? member->get<std::string>() : member->dump()});
     }
   }
 }
@@ -81,7 +82,7 @@ std::vector<Entry> parse_metadata(std::string_view bytes) {
   }
   if (!document->is_object()) throw Error("must be an object, such as {\"causal\": true}");
   std::vector<Entry> entries;
-  add_members(*document, entries);
+  add_members(*document, "", entries);
   return entries;
 }
 
@@ -94,7 +95,8 @@ std::string metadata_text(const std::vector<Entry>& entries) {
 void add_entry(Entry entry, std::vector<Entry>& entries) {
   if (!plain_word(entry.value).starts_with('{')) return entries.push_back(std::move(entry));
   try {
-    std::ranges::move(parse_metadata(entry.value), std::back_inserter(entries));
+    for (const Entry& member : parse_metadata(entry.value))
+      entries.push_back({path_to(excerpt(entry.key), member.key), member.value});
   } catch (const Error& error) {
     // It may well hold the options, so the call cannot be known without it.
     throw Error(excerpt(entry.key) + " looks like a dict of options, but: " + error.what());

@@ -10,7 +10,8 @@
 
 namespace attnfuzz::recording {
 
-/// The members of a JSON object or a Python dict, and of those nested in it. Throws an Error.
+/// The members of a JSON object or a Python dict, and of those nested in it under their paths. Throws an
+/// Error.
 std::vector<Entry> parse_metadata(std::string_view bytes);
 std::string metadata_text(const std::vector<Entry>& entries);
 

@@ -18,10 +18,23 @@ using Kind = Storage::Kind;
 /// NumPy itself refuses one of more than 10,000.
 constexpr std::uint64_t kMostHeaderBytes = 1 << 15;
 
-struct Header {
-  char code = 0;  ///< Of the kind of element, such as f.
-  int size = 0;   ///< The number that follows it.
+struct NumpyType {
+  char letter = 0;  ///< The kind of element, such as f.
+  int size = 0;     ///< The number that follows the letter.
   bool big_endian = false;
+};
+
+NumpyType numpy_type(std::string_view code) {
+  NumpyType type{.big_endian = code.starts_with('>')};
+  code.remove_prefix(std::min(code.find_first_not_of("<>|="), code.size()));
+  if (code.empty()) return type;
+  type.letter = code.front();
+  std::from_chars(code.data() + 1, code.data() + code.size(), type.size);
+  return type;
+}
+
+struct Header {
+  std::string code;  ///< Empty for a structured array.
   bool fortran_order = false;
   Shape shape;
   std::int64_t end = 0;
@@ -47,56 +60,12 @@ Header read_header(const Bytes& start) {
     root.at("fortran_order").read(header.fortran_order);
     root.at("shape").read(header.shape);
     if (root.at("descr").is_array()) return header;
-    auto type = root.at("descr").as<std::string>();
-    header.big_endian = type.starts_with('>');
-    type.erase(0, type.find_first_not_of("<>|="));
-    if (type.empty()) root.at("descr").refuse("names no type");
-    header.code = type.front();
-    std::from_chars(type.data() + 1, type.data() + type.size(), header.size);
+    root.at("descr").read(header.code);
+    if (numpy_type(header.code).letter == 0) root.at("descr").refuse("names no type");
   } catch (const Error& error) {
     throw Error(std::string("its header is damaged: ") + error.what());
   }
   return header;
-}
-
-/// Elements of another kind get no size. Of ml_dtypes' 8-bit types, only e5m2 has the code f.
-Storage storage_of(const Header& header) {
-  const int size = header.size;
-  const auto with = [&](Kind kind) { return Storage{kind, size, header.big_endian && size > 1}; };
-  if (size >= 1 && size <= 8 && std::has_single_bit(static_cast<unsigned>(size))) {
-    if (header.code == 'b' && size == 1) return with(Kind::boolean);
-    if (header.code == 'i') return with(Kind::signed_integer);
-    if (header.code == 'u') return with(Kind::unsigned_integer);
-    if (header.code == 'f' && size > 1) return with(Kind::floating);
-    if (header.code == 'V' && size == 2) return with(Kind::opaque);
-    if (header.code == 'V' && size == 1) return with(Kind::opaque_byte);
-    if (header.code == 'f') return with(Kind::e5m2);
-  }
-  return {Kind::other, 0};
-}
-
-/// Of a single string. What is not ASCII cannot be part of an option.
-std::string text_of(const Header& header, const Bytes& data) {
-  const int width = header.code == 'U' ? 4 : 1;
-  if (header.size < 0 || data.size < std::int64_t{header.size} * width) throw Error("is cut short");
-  std::string text;
-  for (std::int64_t i = 0; i < header.size; ++i) {
-    const std::uint64_t code = read_unsigned(data.data() + i * width, width, header.big_endian);
-    if (code != 0) text += code < 0x80 ? static_cast<char>(code) : '?';
-  }
-  return text;
-}
-
-/// np.savez(scale=None) pickles an array that holds just None. Such a pickle ends with a list of that one
-/// element, which protocols 3 and 4 spell in these ways.
-bool is_pickled_none(std::string_view pickle) {
-  constexpr std::size_t kMostBytes = 200;
-  if (pickle.size() > kMostBytes || pickle.size() < 12) return false;
-  if (pickle.ends_with("b\x89]\x94Nat\x94"
-                       "b."))
-    return true;
-  const std::string_view end = pickle.substr(pickle.size() - 12);
-  return end.starts_with("b\x89]q") && end.substr(5, 4) == "Natq" && end.ends_with("b.");
 }
 
 std::string header_bytes(const std::string& type, const Shape& shape) {
@@ -112,21 +81,47 @@ std::string header_bytes(const std::string& type, const Shape& shape) {
 
 }  // namespace
 
-void add_npy(const std::string& name, const Bytes& start, std::int64_t size,
+Storage numpy_storage(std::string_view code) {
+  const auto [letter, size, big_endian] = numpy_type(code);
+  Storage storage{Kind::other, size, big_endian && size > 1};
+  if (letter == 'b' && size == 1) storage.kind = Kind::boolean;
+  if (letter == 'i') storage.kind = Kind::signed_integer;
+  if (letter == 'u') storage.kind = Kind::unsigned_integer;
+  // Of ml_dtypes' 8-bit types, only e5m2 has the letter f.
+  if (letter == 'f') storage.kind = size > 1 ? Kind::floating : Kind::e5m2;
+  if (letter == 'V' && size <= 2) storage.kind = size == 2 ? Kind::opaque : Kind::opaque_byte;
+  const bool has_usual_size = size >= 1 && size <= 8 && std::has_single_bit(static_cast<unsigned>(size));
+  return has_usual_size && storage.kind != Kind::other ? storage : Storage{Kind::other, 0};
+}
+
+bool is_numpy_text(std::string_view code, const Shape& shape) {
+  constexpr int kMostCharacters = 16'000;
+  const NumpyType type = numpy_type(code);
+  return (type.letter == 'U' || type.letter == 'S') && type.size <= kMostCharacters &&
+         std::ranges::all_of(shape, [](std::int64_t count) { return count == 1; });
+}
+
+std::string numpy_text(std::string_view code, const Bytes& data) {
+  const NumpyType type = numpy_type(code);
+  const int width = type.letter == 'U' ? 4 : 1;
+  if (type.size < 0 || data.size < std::int64_t{type.size} * width) throw Error("is cut short");
+  std::string text;
+  for (std::int64_t i = 0; i < type.size; ++i) {
+    const std::uint64_t letter = read_unsigned(data.data() + i * width, width, type.big_endian);
+    if (letter != 0) text += letter < 0x80 ? static_cast<char>(letter) : '?';
+  }
+  return text;
+}
+
+void add_npy(const std::string& name, bool as_member, const Bytes& start, std::int64_t size,
              const std::function<Bytes()>& load, Archive& archive) {
   const Header header = read_header(start);
-  const bool single = std::ranges::all_of(header.shape, [](std::int64_t count) { return count == 1; });
-  const std::string_view first = start.text().substr(header.end, kNpyStartBytes);
-  if (header.code == 'O') {
-    if (!single) throw Error("is a pickled array of Python objects; save it as an array of numbers");
-    if (is_pickled_none(first)) return;
-    throw Pickled("holds a pickled Python object, such as a dict", Pickled::Maker::numpy, first);
-  }
-  if (header.code == 0) throw Error("is a structured array; save each field as an array of its own");
-  if ((header.code == 'U' || header.code == 'S') && single && size <= kNpyStartBytes)
-    return add_entry({name, text_of(header, start.part(header.end, start.size - header.end))},
-                     archive.metadata);
-  const Storage storage = storage_of(header);
+  const auto data = [&] { return load().part(header.end, size - header.end); };
+  if (header.code.empty()) throw Error("is a structured array; save each field as an array of its own");
+  if (numpy_type(header.code).letter == 'O') return add_pickles(data(), name, as_member, archive);
+  if (is_numpy_text(header.code, header.shape))
+    return add_entry({name, numpy_text(header.code, data())}, archive.metadata);
+  const Storage storage = numpy_storage(header.code);
   const std::int64_t used = storage.bytes == 0 ? 0 : size - header.end;
   archive.arrays.emplace_back(name, storage, header.shape, header.fortran_order, used,
                               [load, used, end = header.end] { return load().part(end, used); });

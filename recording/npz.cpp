@@ -8,26 +8,24 @@
 namespace attnfuzz::recording {
 namespace {
 
+/// macOS adds files whose names start so when it zips a folder.
+bool is_resource_fork(const ZipMember& member) { return leaf_of(member.name).starts_with("._"); }
+
 void add_member(const ZipMember& member, Archive& archive) {
-  const std::filesystem::path path = member.name;
-  // What macOS adds when it zips a folder.
-  if (path.filename().string().starts_with("._")) return;
-  if (path.filename() == "data.pkl")
-    throw Pickled("was written by torch.save, which pickles", Pickled::Maker::torch_save, "");
-  const auto load = [member] {
-    try {
-      return member.read(member.size);
-    } catch (const Error& error) {
-      throw Error(excerpt(member.name) + ": " + error.what());
-    }
-  };
-  const auto start = [&] { return member.read(std::min(member.size, kNpyStartBytes)); };
+  std::filesystem::path path = member.name;
+  const std::string extension = path.extension();
   try {
-    if (path.extension() == ".npy") add_npy(path.stem(), start(), member.size, load, archive);
-    if (path.extension() == ".json")
-      std::ranges::move(parse_metadata(start().text()), std::back_inserter(archive.metadata));
-  } catch (const Pickled& pickled) {
-    throw pickled.within(excerpt(member.name));
+    const Bytes start = member.read(std::min(member.size, kNpyStartBytes));
+    if (extension == ".npy") {
+      add_npy(
+          path.replace_extension(), true, start, member.size, [member] { return member.read_whole(); },
+          archive);
+    } else if (extension == ".json") {
+      for (const Entry& entry : parse_metadata(start.text()))
+        archive.metadata.push_back({path_to(path.parent_path(), entry.key), entry.value});
+    } else if (looks_like_recording(start.text())) {
+      throw Error("may be a recording of its own; unzip the file, and judge the folder");
+    }
   } catch (const Error& error) {
     throw Error(excerpt(member.name) + ": " + error.what());
   }
@@ -35,9 +33,21 @@ void add_member(const ZipMember& member, Archive& archive) {
 
 }  // namespace
 
-Archive read_npz(const Bytes& file) {
+Archive read_zip(const Bytes& file, const std::string& name) {
+  std::vector<ZipMember> members = zip_members(file, Archive::kMostArrays);
+  std::erase_if(members, is_resource_fork);
+  // torch.save puts everything in one folder, with a version beside the pickle.
+  const auto pickle =
+      std::ranges::find(members, "data.pkl", [](const auto& one) { return leaf_of(one.name); });
+  if (pickle != members.end()) {
+    const std::string folder = pickle->name.substr(0, pickle->name.rfind('/') + 1);
+    const auto is_inside = [&](const ZipMember& one) { return one.name.starts_with(folder); };
+    if (std::ranges::all_of(members, is_inside) &&
+        std::ranges::count(members, folder + "version", &ZipMember::name) > 0)
+      return read_torch_zip(members, *pickle, name);
+  }
   Archive archive;
-  for (const ZipMember& member : zip_members(file, Archive::kMostArrays)) add_member(member, archive);
+  for (const ZipMember& member : members) add_member(member, archive);
   return archive;
 }
 

@@ -57,18 +57,24 @@ std::string names_of(const std::vector<std::string>& names) {
   return fmt::format("{} {}", fmt::join(names, ", "), names.size() == 1 ? "is" : "are");
 }
 
-/// For inputs that are stored wider than a kernel may have had them.
+Dtype narrowest_of(Types types) {
+  return types.has(Dtype::bf16) ? Dtype::bf16 : types.has(Dtype::fp16) ? Dtype::fp16 : Dtype::fp32;
+}
+
+/// For inputs that are stored wider than a kernel may have had them. That their values fit a 16-bit type is
+/// not enough, since tests often round the inputs of an fp32 kernel. Another input or an output must bear it
+/// out.
 Dtype widened_from(Types fitting, std::optional<Dtype> sibling, const Arrangement& call) {
   if (sibling && fitting.has(*sibling)) return *sibling;
-  // Coarse values such as small integers fit both, but a kernel's outputs seldom do.
-  const Grid& out = call.outputs.front().out.front();
-  if (fitting == kAllTypes) {
+  for (const OutputGrids& grids : call.outputs) {
+    const Grid& out = grids.out.front();
     const Storage& stored = out.array.storage;
-    const Types written = is_wide(stored) ? types_that_hold(out, call.lengths.q)
-                                          : Types{narrow_type(stored).value_or(Dtype::bf16)};
-    if (!written.has(Dtype::bf16) && written.has(Dtype::fp16)) return Dtype::fp16;
+    const Dtype written = is_wide(stored) ? narrowest_of(types_that_hold(out, call.lengths.q))
+                                          : narrow_type(stored).value_or(Dtype::bf16);
+    // Coarse values such as small integers fit both 16-bit types, but a kernel's outputs seldom do.
+    if (written != Dtype::fp32) return fitting.has(written) ? written : narrowest_of(fitting);
   }
-  return fitting.has(Dtype::bf16) ? Dtype::bf16 : fitting.has(Dtype::fp16) ? Dtype::fp16 : Dtype::fp32;
+  return Dtype::fp32;
 }
 
 /// The type that the kernel would have had for Q without FP8, as far as the output tells. No kernel's output
@@ -168,8 +174,11 @@ InputTypes input_types(const Arrangement& call, const Settings& settings, Notes&
     const Storage& stored = grid.array.storage;
     return is_wide(stored) ? of_wide : narrow_type(stored).value_or(of_words);
   };
-  return {in_fp8[0].value_or(type(call.q)), in_fp8[1].value_or(type(call.k)),
-          in_fp8[2].value_or(type(call.v))};
+  InputTypes types{in_fp8[0].value_or(type(call.q)), in_fp8[1].value_or(type(call.k)),
+                   in_fp8[2].value_or(type(call.v))};
+  if (!wide.empty() && of_wide == Dtype::fp32 && narrowest_of(fitting) != Dtype::fp32)
+    types.also_fits = narrowest_of(fitting);
+  return types;
 }
 
 Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settings& settings, Notes& notes) {
@@ -184,7 +193,7 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
     if (input != Dtype::fp32 || settings.dtype || settings.out_dtype || !varies(out, rows)) return;
     throw Error(
         fmt::format("the inputs are fp32, but {0} has only values of {1}; if the kernel was given them as "
-                    "{1}, give --dtype {1}, or else --dtype fp32",
+                    "{1}, as under autocast, give --dtype {1}, or else --dtype fp32",
                     array.name, name_of(type)));
   };
   if (!is_wide(array.storage)) {
@@ -192,20 +201,19 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
     const Dtype likely = settings.out_dtype.value_or(usual) == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16;
     const Dtype type = narrow_type(array.storage).value_or(likely);
     if (settings.out_dtype.value_or(type) != type)
-      throw Error(fmt::format("{} is stored as {}, so its type cannot be {}; --out-dtype settles it",
-                              array.name, array.storage.name(), name_of(*settings.out_dtype)));
+      throw WrongType(fmt::format("{} is of {}, but its type is said to be {} (--out-dtype)", array.name,
+                                  array.storage.name(), name_of(*settings.out_dtype)));
     ask_about_cast(type);
     return type;
   }
   const Types fitting = types_that_hold(out, rows);
   if (settings.out_dtype) {
     if (fitting.has(*settings.out_dtype) || settings.out_dtype == Dtype::fp32) return *settings.out_dtype;
-    throw Error(fmt::format("{} has values that {} does not hold; --out-dtype settles it", array.name,
-                            name_of(*settings.out_dtype)));
+    throw WrongType(
+        fmt::format("{} has values that {} does not hold, but that is said to be its type (--out-dtype)",
+                    array.name, name_of(*settings.out_dtype)));
   }
-  const Dtype narrowest = fitting.has(Dtype::bf16)   ? Dtype::bf16
-                          : fitting.has(Dtype::fp16) ? Dtype::fp16
-                                                     : Dtype::fp32;
+  const Dtype narrowest = narrowest_of(fitting);
   if (input == Dtype::fp32) {
     if (narrowest != Dtype::fp32) ask_about_cast(narrowest);
     return Dtype::fp32;

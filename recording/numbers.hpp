@@ -1,6 +1,7 @@
 // From the numbers as a file stores them to the numbers that the kernel had. The bound depends on their type.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "problem/tensor_view.hpp"
@@ -12,6 +13,14 @@ struct InputTypes {
   Dtype q = Dtype::fp32;
   Dtype k = Dtype::fp32;
   Dtype v = Dtype::fp32;
+  /// For inputs that are taken as fp32 although a 16-bit type holds all their values: that type.
+  std::optional<Dtype> also_fits;
+};
+
+/// An output is not of the type that it was said to have.
+class WrongType : public Error {
+ public:
+  using Error::Error;
 };
 
 /// Looks only at elements that belong to a request.

@@ -44,6 +44,7 @@ void join_parts(Cast& cast, Notes& notes) {
 /// V's head size, from the setting or else the output. 0 if neither tells.
 std::int64_t v_size_of(const Cast& cast, const Settings& settings) {
   if (settings.head_dim_v) return *settings.head_dim_v;
+  if (cast.outputs.empty()) return 0;
   const Array& q = cast.inputs.at(Role::q);
   const std::int64_t rows = q.count() == 0 || q.rank() == 0 ? 0 : q.count() / q.shape.back();
   const std::int64_t count = cast.outputs.front().out.count();

@@ -10,8 +10,10 @@
 #include "problem/describe.hpp"
 #include "problem/features_used.hpp"
 #include "problem/shapes.hpp"
+#include "recording/fp8.hpp"
 #include "recording/mask.hpp"
 #include "recording/rivals.hpp"
+#include "recording/unknown.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -36,7 +38,8 @@ std::int64_t count_of(const std::vector<RowRange>& rows) {
 Alignment choose_alignment(const Settings& settings, Arrangement& call) {
   const Options& options = settings.options;
   if (settings.alignment_stated) return options.alignment;
-  const bool dense = call.q.is_dense() && call.k.is_dense();
+  // PyTorch also takes three axes, with the heads first.
+  const bool dense = (call.q.is_dense() && call.k.is_dense()) || call.q.layout == "htd";
   const bool top_left = dense && !settings.top_left_key.empty() && !call.tree;
   const bool positions_matter = options.causal || options.window_left >= 0 || options.window_right >= 0 ||
                                 options.temperature_len > 0 || options.chunk > 0 || !call.slopes.empty();
@@ -92,24 +95,27 @@ std::optional<Arrangement> with_alternating_heads(const Archive& archive, const 
 
 }  // namespace
 
-Recording Recording::read(Archive archive, const Flags& flags) {
-  const auto ignored = [&](const std::string& name) { return std::ranges::count(flags.ignored, name) > 0; };
-  std::erase_if(archive.arrays, [&](const Array& array) { return ignored(array.name); });
-  std::erase_if(archive.metadata, [&](const Entry& entry) { return ignored(entry.key); });
+Recording Recording::read(const Archive& archive, const Flags& flags) {
   Notes notes;
   const Settings settings = read_settings(archive, flags, notes);
   const Cast cast = cast_roles(archive, flags, settings, notes);
   std::vector<Arrangement> all = arrangements(cast, settings);
+  rule_out_unknown(cast.unused, &all.front());
   if (!cast.doubtful_parting.empty()) {
     if (const auto rival = with_alternating_heads(archive, flags, settings))
       rule_out_parting(all.front(), *rival, cast.doubtful_parting, settings);
   }
-  rule_out_rivals(all, settings);
+  if (flags.inputs_only) {
+    rule_out_guess(all, settings);
+  } else {
+    rule_out_rivals(all, settings);
+  }
   all.front().notes.insert(all.front().notes.end(), notes.begin(), notes.end());
   return {std::move(all.front()), settings};
 }
 
-Recording::Recording(Arrangement call, const Settings& settings) : call_(std::move(call)) {
+Recording::Recording(Arrangement call, Settings given) : call_(std::move(call)), settings_(std::move(given)) {
+  const Settings& settings = settings_;
   const auto size = [](const Extent& extent) { return static_cast<int>(extent.size); };
   const Heads heads{size(call_.q.head), size(call_.k.head), size(call_.q.column), size(call_.v.column)};
   semantics_ = {heads, settings.options, settings.conventions, settings.arithmetic};
@@ -119,8 +125,10 @@ Recording::Recording(Arrangement call, const Settings& settings) : call_(std::mo
     call_.notes.emplace_back("nothing says whether the call is causal, so it is taken not to be (--causal)");
   if (!settings.options.scale) note_default_scale(heads, call_);
 
-  types_ = input_types(call_, settings, call_.notes);
-  settle_descales(settings);
+  types_ = recording::input_types(call_, settings, call_.notes);
+  semantics_.out_dtype =
+      settings.out_dtype.value_or(is_fp8(types_.q) ? settings.dtype.value_or(Dtype::bf16) : types_.q);
+  settle_descales();
   if (is_fp8(types_.q) && (settings.arithmetic.steps & kFp8Steps).empty()) {
     call_.notes.emplace_back(
         "the kernel is taken to widen FP8 before it multiplies; for one that multiplies in FP8, as "
@@ -145,58 +153,76 @@ Recording::Recording(Arrangement call, const Settings& settings) : call_(std::mo
                          bias[b],
                          {q_descale.of(b), k_descale.of(b), v_descale.of(b)}});
   }
-  choose_rows(settings);
-  for (const OutputGrids& grids : call_.outputs) add_output(grids, settings);
+  choose_rows(settings.masked_rows == MaskedRows::zero || call_.outputs.empty());
+  for (const OutputGrids& grids : call_.outputs) add_output(grids);
 }
 
-void Recording::settle_descales(const Settings& settings) {
+void Recording::settle_descales() {
   const std::array operands{std::pair{&call_.q, types_.q}, std::pair{&call_.k, types_.k},
                             std::pair{&call_.v, types_.v}};
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const auto& [grid, type] = operands.at(i);
-    const std::optional<Given>& given = settings.descales.at(i);
+    const std::optional<Given>& given = settings_.descales.at(i);
     if (!given || is_fp8(type)) continue;
     dismiss_descale(*given, grid->array.name, i == 0 ? "--dtype" : "--kv-dtype", call_.notes);
     call_.descales.at(i) = {};
   }
-  if (is_fp8(types_.k) && !settings.descales[1])
+  if (is_fp8(types_.k) && !settings_.descales[1])
     call_.notes.emplace_back("nothing gives K's descale, so it is taken as 1 (--k-descale)");
-  if (!is_fp8(types_.v) || settings.descales[2]) return;
-  if (call_.v_in_k) call_.descales[2] = call_.descales[1];
-  call_.notes.push_back(fmt::format("nothing gives V's descale, so it is taken as {} (--v-descale)",
-                                    call_.v_in_k ? "K's" : "1"));
+  if (is_fp8(types_.v) && !settings_.descales[2]) {
+    if (call_.v_in_k) call_.descales[2] = call_.descales[1];
+    call_.notes.push_back(fmt::format("nothing gives V's descale, so it is taken as {} (--v-descale)",
+                                      call_.v_in_k ? "K's" : "1"));
+  }
+  // An fnuz type's exponent has a bias that is larger by one, so the same bits mean half as much.
+  for (std::size_t i = 0; settings_.fnuz && i < operands.size(); ++i) {
+    if (!is_unnamed_fp8(operands.at(i).first->array, settings_)) continue;
+    std::vector<float>& values = call_.descales.at(i).values;
+    if (values.empty()) values = {1};
+    for (float& value : values) value /= 2;
+  }
 }
 
-void Recording::choose_rows(const Settings& settings) {
-  std::int64_t skipped = 0;
+void Recording::choose_rows(bool judges_all) {
+  rows_.clear();
+  masked_rows_ = 0;
   for (std::int64_t b = 0; b < std::ssize(requests_); ++b) {
     for (std::int64_t row = 0; row < requests_[b].q_len; ++row) {
-      const int heads =
-          settings.masked_rows == MaskedRows::zero ? 0 : heads_masked_out(semantics_, requests_[b], row);
-      if (heads > 0 && heads < semantics_.heads.q && !settings.masked_rows) {
-        throw Error(fmt::format(
-            "the mask leaves row {} no key in only some heads. Libraries differ on such rows, so give "
-            "--masked-rows zero, or --masked-rows skip to judge them in no head",
-            row));
-      }
-      if (heads > 0) {
-        ++skipped;
+      const int heads = judges_all ? 0 : heads_masked_out(semantics_, requests_[b], row);
+      const bool partly = heads > 0 && heads < semantics_.heads.q && !settings_.masked_rows;
+      judges_masked_rows_ = judges_masked_rows_ || partly;
+      if (heads > 0 && !partly) {
+        ++masked_rows_;
       } else {
         add_row(b, row, rows_);
       }
     }
   }
-  if (skipped == 0) return;
+  if (masked_rows_ == 0) return;
+  if (masked_rows_ > count_of(rows_) && !settings_.masked_rows) {
+    judges_masked_rows_ = true;
+    return choose_rows(true);
+  }
   call_.notes.push_back(
       fmt::format("the mask leaves {} no key; libraries differ there, so they are not judged (--masked-rows)",
-                  counted(skipped, "row")));
+                  counted(masked_rows_, "row")));
 }
 
-void Recording::add_output(const OutputGrids& grids, const Settings& settings) {
+void Recording::add_output(const OutputGrids& grids) {
   const Grid& out = grids.out.front();
   const Places& rows = call_.lengths.q;
   RecordedOutput& output = outputs_.emplace_back(RecordedOutput{out.array.name, semantics_});
-  output.semantics.out_dtype = output_type(out, rows, types_.q, settings, output.notes);
+  try {
+    output.semantics.out_dtype = output_type(out, rows, types_.q, settings_, output.notes);
+  } catch (const WrongType& wrong) {
+    // Among several outputs, the stated type may be meant for only some.
+    if (call_.outputs.size() > 1) throw;
+    output.wrong_type = wrong.what();
+    output.semantics.out_dtype = Dtype::fp32;
+    if (out.array.storage.bytes == 2)
+      output.semantics.out_dtype =
+          out.array.storage.kind == Storage::Kind::floating ? Dtype::fp16 : Dtype::bf16;
+  }
   for (const TensorView& view : views_of(out, rows, output.semantics.out_dtype, kept_))
     output.views.push_back({view});
   if (grids.lse.empty()) return;
@@ -216,7 +242,7 @@ void Recording::add_output(const OutputGrids& grids, const Settings& settings) {
   const std::vector<TensorView> views = views_of(lse, rows, Dtype::fp32, kept_);
   for (std::size_t b = 0; b < views.size(); ++b) output.views[b].lse = views[b];
   output.has_lse = true;
-  if (settings.empty_lse_stated) return;
+  if (settings_.empty_lse_stated) return;
   if (const auto sign = empty_lse_of(output, requests_)) {
     output.semantics.conventions.empty_lse = *sign;
     output.notes.push_back(
@@ -252,7 +278,7 @@ double Recording::work(const std::vector<RowRange>& rows) const {
 Call Recording::outline() const {
   Call call{.dtype = types_.q, .heads = semantics_.heads, .options = semantics_.options};
   call.v_in_k = call_.v_in_k;
-  if (is_fp8(types_.q)) call.dtype = outputs_.front().semantics.out_dtype;
+  if (is_fp8(types_.q)) call.dtype = (outputs_.empty() ? semantics_ : outputs_.front().semantics).out_dtype;
   if (is_fp8(types_.k) && types_.v == types_.k) {
     Fp8& fp8 = call.fp8.emplace(Fp8{types_.k, types_.q == types_.k});
     for (std::size_t i = 0; i < kDescales.size() && !requests_.empty(); ++i) {

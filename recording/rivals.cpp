@@ -83,7 +83,27 @@ bool suits_far_better(const Misfit& rival, const Misfit& chosen) {
                   layout_text(rival.layout), flag_of(setting), chosen.layout, rival.layout));
 }
 
+[[noreturn]] void refuse_rare(const Arrangement& chosen) {
+  throw Error(fmt::format("{}; if the tensors are in another layout, give --layout {} --kv-layout {}",
+                          chosen.why_not_usual, chosen.q.layout, chosen.k.layout));
+}
+
 }  // namespace
+
+void rule_out_guess(const std::vector<Arrangement>& all, const Settings& settings) {
+  const Arrangement& chosen = all.front();
+  const bool heads_first = is_among(chosen.q.layout, "bhsd htd");
+  const std::optional<bool> named = settings.names_put_heads_first;
+  // Packed tensors have a usual layout, and dense ones have two.
+  const bool suits_names = named ? *named == heads_first : !chosen.q.is_dense() && !heads_first;
+  if (!chosen.why_not_usual.empty() && !(suits_names && chosen.q.layout == "htd")) refuse_rare(chosen);
+  for (const Arrangement& rival : all) {
+    if (suits_names || rival.q.layout == chosen.q.layout || rival.q.layout == "sbhd") continue;
+    throw Error(fmt::format("{} can be {} or {}; give --layout {} or --layout {}", chosen.q.array.title(),
+                            layout_text(chosen.q.layout), layout_text(rival.q.layout), chosen.q.layout,
+                            rival.q.layout));
+  }
+}
 
 void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settings) {
   const Arrangement& chosen = all.front();
@@ -94,10 +114,7 @@ void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settin
     return;
   const std::vector<Misfits> own = misfits(chosen, settings);
   const auto bears_out = [](const Misfits& output) { return output.out.value() < kAlike; };
-  if (!chosen.why_not_usual.empty() && std::ranges::none_of(own, bears_out)) {
-    throw Error(fmt::format("{}; if the tensors are in another layout, give --layout {} --kv-layout {}",
-                            chosen.why_not_usual, chosen.q.layout, chosen.k.layout));
-  }
+  if (!chosen.why_not_usual.empty() && std::ranges::none_of(own, bears_out)) refuse_rare(chosen);
   for (std::size_t i = 0; i < own.size(); ++i) {
     const OutputGrids& grids = chosen.outputs[i];
     const std::string& name = grids.out.front().array.name;
@@ -120,6 +137,8 @@ void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settin
 
 void rule_out_parting(const Arrangement& chosen, const Arrangement& rival, const std::string& axis,
                       const Settings& settings) {
+  if (chosen.outputs.empty())
+    throw Error(fmt::format("cannot tell what parts K from V; give --fused-kv {} or --fused-kv heads", axis));
   const std::vector<Misfits> own = misfits(chosen, settings);
   for (std::size_t i = 0; i < own.size(); ++i) {
     if (own[i].out.value() <= kClose || !suits_better(misfits(rival, settings)[i].out, own[i].out)) continue;

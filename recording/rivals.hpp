@@ -12,7 +12,12 @@ namespace attnfuzz::recording {
 /// first.
 void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settings);
 
-/// The same for a fused cache that was parted along `axis`, and in the rival by alternating heads.
+/// Without an output nothing can veto the first reading. So this throws an Error that names the flag unless
+/// that reading is the only usual one, or the names agree with the shapes.
+void rule_out_guess(const std::vector<Arrangement>& all, const Settings& settings);
+
+/// What rule_out_rivals() does, for a fused cache that was parted along `axis`, and in the rival by
+/// alternating heads.
 void rule_out_parting(const Arrangement& chosen, const Arrangement& rival, const std::string& axis,
                       const Settings& settings);
 

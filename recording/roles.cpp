@@ -7,6 +7,7 @@
 
 #include "recording/metadata.hpp"
 #include "recording/operands.hpp"
+#include "recording/unknown.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -51,11 +52,8 @@ constexpr std::pair<Role, std::string_view> kOtherNames[] = {
 constexpr std::string_view kSpareQ = "q_extend";
 constexpr std::string_view kSpareCache = "kv_buffer kv_cache_fused kv_c_and_k_pe_cache blocked_k";
 constexpr std::string_view kSlotTables = "req_to_token req_to_tokens";
-
-/// What callers pass and files carry, and the answer does not depend on.
-constexpr std::string_view kHarmless =
-    "format max_seqlen_q max_seqlen_k max_seq_len max_query_len enable_gqa deterministic return_attn_probs "
-    "return_lse return_softmax_lse num_splits num_heads num_kv_heads page_size block_size device seed note";
+constexpr std::string_view kSpareLengths = "kv_len_arr";
+constexpr std::string_view kSpareTrees = "packed_custom_mask tree_attn_bias";
 
 std::string listed(const Words& words) {
   constexpr std::size_t kShown = 12;
@@ -68,10 +66,10 @@ std::string listed(const Words& words) {
 /// The name without its word for an output or a log-sum-exp: "_tpu" for out_tpu. Unset if it has no such
 /// word.
 std::optional<std::string> tag_of(std::string_view name, Role role) {
-  if (role_named(name) == role) return "";
   const std::string word = plain_word(name);
+  if (role_named(leaf_of(word)) == role) return word.substr(0, word.rfind('/') + 1);
   for (std::size_t at = 0; at < word.size();) {
-    const std::size_t end = std::min(word.find_first_of("_.", at), word.size());
+    const std::size_t end = std::min(word.find_first_of("_./", at), word.size());
     if (role_named(word.substr(at, end - at)) == role) return word.substr(0, at) + word.substr(end);
     at = end + 1;
   }
@@ -87,7 +85,10 @@ class Casting {
       if (role < Role::cu_seqlens || role >= Role::q_nope || is_among(plain_word(entry.value), "none null"))
         continue;
       const auto numbers = numbers_in(entry.value);
-      if (!numbers || archive.find(entry.key) != nullptr || archive_.find(entry.key) != nullptr) continue;
+      if (!numbers || archive_.find(entry.key) != nullptr) continue;
+      // Such as causal_mask=True, which says that there is a mask but does not give it.
+      if (is_among(plain_word(entry.value), "true false") || (role >= Role::mask && numbers->size() == 1))
+        continue;
       archive_.arrays.push_back(Array::of(entry.key, *numbers));
     }
   }
@@ -101,12 +102,12 @@ class Casting {
     if (settings.kv_lens) replace(Role::kv_lens, *settings.kv_lens);
     take_operands();
     take_tables();
-    if (cast_.outputs.empty()) cast_.outputs.push_back({only_output()});
+    if (cast_.outputs.empty() && !flags_.inputs_only) cast_.outputs.push_back({only_output()});
     assemble_operands(cast_, settings, notes);
     require(Role::v);
     if (cast_.v_in_k) rule_out_other_uses();
     for (std::size_t i = 0; i < cast_.outputs.size(); ++i) cast_.outputs[i].lse = lse_of(i);
-    note_unused(notes);
+    gather_unused(notes);
     return std::move(cast_);
   }
 
@@ -197,13 +198,13 @@ class Casting {
     if (const Array* table = cast_.find(Role::block_table)) {
       if (is_among(plain_word(table->name), kSlotTables)) fill(Role::table_rows);
     } else if (cast_.is_paged()) {
-      if (!has(Role::kv_last_page_len)) fill(Role::kv_lens, "kv_len_arr");
+      if (!has(Role::kv_last_page_len)) fill(Role::kv_lens, kSpareLengths);
       if (fill(Role::k_extend)) fill(Role::v_extend);
     }
     // Beside its cache sglang-jax takes the new keys, which must not pass for one of single slots.
     if (cast_.is_paged() && has(Role::k) && cast_.inputs.at(Role::k).rank() == 3)
       fill(Role::kv, "kv_cache_fused");
-    fill(Role::tree_mask, "packed_custom_mask tree_attn_bias");
+    fill(Role::tree_mask, kSpareTrees);
   }
 
   /// V was not found, and an absorbed call is only one reason for that.
@@ -278,43 +279,27 @@ class Casting {
     return std::nullopt;
   }
 
-  bool sounds_like_option(const std::string& name) const {
-    const std::string word = plain_word(name);
-    const auto says = [&](const char* part) { return word.find(part) != std::string::npos; };
-    if (word.ends_with("cap") || says("window") || says("alibi") || says("sink") || says("causal"))
-      return true;
-    // FP8 has more factors than the oracle's three, such as one for the output.
-    if (!says("scale") || !cast_.inputs.at(Role::k).storage.may_be_fp8()) return false;
-    if (const Array* array = archive_.find(name))
-      return array->count() != 1 || array->values(1) != std::vector{1.0};
-    return numbers_in(std::ranges::find(archive_.metadata, name, &Entry::key)->value) != std::vector{1.0};
-  }
-
-  void note_unused(Notes& notes) const {
-    const Words outputs = could_be_outputs();
-    Words unused;
-    const auto add = [&](const std::string& name) {
-      if (!used_.contains(name) && !is_setting(name) && !is_among(plain_word(name), kHarmless))
-        unused.push_back(name);
+  void gather_unused(Notes& notes) {
+    Words names;
+    const auto is_unused = [&](const std::string& name) {
+      return !used_.contains(name) && !is_setting(name) && !is_harmless(name);
     };
-    for (const Array& array : archive_.arrays) add(array.name);
+    for (const Array& array : archive_.arrays) {
+      if (!is_unused(array.name)) continue;
+      cast_.unused.arrays.push_back(array);
+      names.push_back(array.name);
+    }
     for (const Entry& entry : archive_.metadata) {
-      if (!is_among(plain_word(entry.value), "none null")) add(entry.key);
+      if (!is_unused(entry.key) || is_among(plain_word(entry.value), "none null")) continue;
+      cast_.unused.metadata.push_back(entry);
+      names.push_back(entry.key);
     }
-    for (const std::string& name : unused) {
-      if (role_named(name) == Role::tree_mask)
-        throw Error(excerpt(name) + " is text that cannot be read as a mask; save it as an array");
-      if (!sounds_like_option(name)) continue;
-      throw Error(excerpt(name) +
-                  " sounds like an option, but is no name that attnfuzz knows; if it changes nothing, or "
-                  "you give that option by a flag, add --ignore " +
-                  excerpt(name));
-    }
-    if (unused.empty()) return;
-    notes.push_back("not used: " + listed(unused));
-    if (!outputs.empty() && flags_.outputs.empty())
+    if (names.empty()) return;
+    notes.push_back("not used: " + listed(names));
+    if (const Words others = could_be_outputs();
+        !others.empty() && flags_.outputs.empty() && !flags_.inputs_only)
       notes.back() += fmt::format("; to compare outputs, give --output {},{}", cast_.outputs.front().out.name,
-                                  excerpt(outputs.front()));
+                                  excerpt(others.front()));
   }
 
   Archive archive_;
@@ -333,6 +318,22 @@ std::optional<Role> role_named(std::string_view name) {
     if (word == name_of(role) || is_among(word, others)) return role;
   }
   return std::nullopt;
+}
+
+bool is_tensor_name(std::string_view name) {
+  const auto lists = {kSpareQ, kSpareCache, kSlotTables, kSpareLengths, kSpareTrees};
+  return role_named(name) ||
+         std::ranges::any_of(lists, [&](std::string_view list) { return is_among(plain_word(name), list); });
+}
+
+std::vector<std::string_view> optional_tensor_names() {
+  std::vector<std::string_view> all;
+  for (const auto& [role, others] : kOtherNames) {
+    if (role <= Role::lse || role >= Role::q_nope) continue;
+    all.push_back(name_of(role));
+    std::ranges::copy(words_of_list(others), std::back_inserter(all));
+  }
+  return all;
 }
 
 bool is_query_name(std::string_view name) {

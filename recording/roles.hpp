@@ -29,6 +29,12 @@ constexpr auto names(Role) {
 
 std::optional<Role> role_named(std::string_view name);
 
+/// Whether the reader takes an array of this name for some role, if a call needs that role.
+bool is_tensor_name(std::string_view name);
+
+/// Every name for the lengths, tables, masks and other tensors that a call can do without.
+std::vector<std::string_view> optional_tensor_names();
+
 /// Whether it is a name for Q, or for its first part.
 bool is_query_name(std::string_view name);
 
@@ -47,14 +53,16 @@ struct OutputArrays {
 };
 
 struct Cast {
-  std::map<Role, Array> inputs;  ///< With Q, and with K and V even where the file has them in one array.
-  std::vector<OutputArrays> outputs;
+  std::map<Role, Array> inputs;       ///< With Q, and with K and V even where the file has them in one array.
+  std::vector<OutputArrays> outputs;  ///< Empty only if the flags ask for the inputs alone.
   /// Of Q or K: the arrays whose columns follow those of its entry in `inputs`.
   std::map<Role, std::vector<Array>> further_columns;
   bool v_in_k = false;
   std::string kv_layout;  ///< Empty unless the form of the cache leaves only one.
   /// The axis by which a fused cache was parted, if it could also hold alternating heads. Else empty.
   std::string doubtful_parting;
+  Archive
+      unused;  ///< The arrays and keys that have no role, and are neither options nor known to be harmless.
 
   const Array* find(Role role) const {
     const auto found = inputs.find(role);

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "problem/describe.hpp"
@@ -50,6 +51,27 @@ Array read_tensor(const std::string& name, const Field& field, const Bytes& data
   return {name, type->storage, shape, bytes};
 }
 
+/// The format gives each byte to one tensor. An output that shared an input's bytes would be no kernel's
+/// work.
+void rule_out_overlaps(const std::vector<Array>& arrays) {
+  std::map<const std::byte*, const Array*> by_start;
+  const auto size_of = [](const Array& array) { return array.count() * array.storage.bytes; };
+  const auto refuse = [](const Array& one, const Array& other) {
+    throw Error(
+        fmt::format("is damaged: the bytes of {} and {} overlap", excerpt(one.name), excerpt(other.name)));
+  };
+  for (const Array& array : arrays) {
+    if (size_of(array) == 0) continue;
+    const auto [place, fresh] = by_start.emplace(array.bytes().data(), &array);
+    if (!fresh) refuse(*place->second, array);
+  }
+  const Array* before = nullptr;
+  for (const auto& [start, array] : by_start) {
+    if (before != nullptr && start < before->bytes().data() + size_of(*before)) refuse(*before, *array);
+    before = array;
+  }
+}
+
 }  // namespace
 
 Archive read_safetensors(const Bytes& file) {
@@ -78,6 +100,7 @@ Archive read_safetensors(const Bytes& file) {
       throw Error("its metadata is not a JSON object");
     }
   }
+  rule_out_overlaps(archive.arrays);
   return archive;
 }
 

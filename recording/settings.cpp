@@ -38,12 +38,14 @@ constexpr SettingInfo kSettings[] = {
     {"head_dim_v", "N", "V's head size, where V lies in one tensor with K [the output's]"},
     {"q_lens", "N,N", "The rows of each request"},
     {"kv_lens", "N,N", "The keys of each request"},
-    {"mask_true", "keeps|hides", "What true does to a key in a boolean mask"},
+    {"mask_true", "keeps|hides|adds", "What true or 1 in a mask does to a key; adds is for a floating one"},
     {"masked_rows", "skip|zero", "Rows that a mask leaves no key are not judged, or must be zero [skip]"},
     {"tree_keys", "all|draft", "The keys for which a tree's mask has entries"},
     {"lse_base", "e|2", "Of the log-sum-exp [e]"},
     {"empty_lse", "-inf|+inf", "The log-sum-exp of a row without keys [either]"},
-    {"alibi_shift", "NAME", "By what ALiBi shifts the log-sum-exp, as in a contract [none]"},
+    {"alibi_shift", "NAME",
+     "What ALiBi shifts the log-sum-exp by: position, position_without_window, length_difference or row "
+     "[none]"},
     {"arithmetic", "STEP,STEP", "Coarser steps that the kernel takes, as in a contract"},
     {"keys_per_partial", "N", "With narrow_partials, as in a contract"}};
 
@@ -51,6 +53,13 @@ constexpr std::string_view kWindows =
     "window window_size sliding_window sliding_window_size local_window_size";
 
 constexpr std::string_view kBothDescales = "kv_scale";
+/// A truth value that stands for the alignment.
+constexpr std::string_view kTopLeft = "top_left";
+
+// Only libraries of one dense layout have these names.
+constexpr std::string_view kHeadsFirstNames = "is_causal attn_mask enable_gqa";
+constexpr std::string_view kTokensFirstNames =
+    "softmax_scale window_size softcap alibi_slopes cache_seqlens block_table local_window_size";
 
 /// Options that change the answer in a way that the oracle does not model, unless they have a neutral value.
 constexpr std::string_view kOffAtZero = "dropout dropout_p cache_leftpad leftpad_k";
@@ -80,9 +89,8 @@ class Gatherer {
   void add(const Given& given) {
     const std::string key = plain_word(given.origin);
     if (given.is_none()) return;
-    if (key == "local_window_size" ||
-        (key == "is_causal" && plain_word(given.text) != "false" && given.text != "0"))
-      top_left_key = key;
+    if (key == "local_window_size" || (key == "is_causal" && given.truth())) top_left_key = key;
+    if (key == kTopLeft) put("alignment", {given.origin, given.truth() ? "top_left" : "bottom_right"});
     // A file may give the model's type beside that of an FP8 Q.
     if (is_among(key, "dtype q_dtype q_data_type") && given.fp8()) {
       if (!flags_.settings.contains("dtype")) q_fp8 = given;
@@ -120,6 +128,7 @@ class Gatherer {
     const auto numbers = numbers_in(given.text);
     if (plain_word(first.text) == plain_word(given.text) || (numbers && numbers == numbers_in(first.text)))
       return;
+    if (name == "causal" && first.truth() == given.truth()) return;
     if (name.ends_with("descale") ? are_same_descales(first, given)
                                   : given.fp8() && given.fp8() == first.fp8())
       return;
@@ -143,7 +152,13 @@ class Gatherer {
     }
     const double size = sides->front();
     if (size < 0 || flags_.settings.contains("window_left")) return;
-    if (key != "sliding_window" || size == 0) {
+    if (size == 0) {
+      throw Error(given.origin +
+                  " is 0, which libraries read differently; give --window-left 0 if a row sees no key before "
+                  "its own, "
+                  "or --window-left -1 if there is no window");
+    }
+    if (key != "sliding_window") {
       throw Error(
           fmt::format("{0} is {1}, which libraries read differently; give --window-left {1} if a row sees "
                       "that many keys before its own, or --window-left {2} if the count includes its own",
@@ -168,14 +183,33 @@ class Gatherer {
   std::map<std::string, Given> values_;
 };
 
+int window_side(const Given& given) {
+  if (given.whole() >= -1) return given.whole();
+  throw Error(
+      fmt::format("{} has the side {}, which FlashAttention-2 takes for no limit and FlashAttention-4 for an "
+                  "offset; write -1 "
+                  "for no limit, and give an offset as a mask",
+                  given.origin, given.whole()));
+}
+
+std::optional<bool> names_put_heads_first(const Archive& archive) {
+  const auto has_any = [&](std::string_view list) {
+    const auto is_listed = [&](const std::string& name) { return is_among(plain_word(name), list); };
+    return std::ranges::any_of(archive.arrays, is_listed, &Array::name) ||
+           std::ranges::any_of(archive.metadata, is_listed, &Entry::key);
+  };
+  const bool heads_first = has_any(kHeadsFirstNames);
+  return heads_first != has_any(kTokensFirstNames) ? std::optional(heads_first) : std::nullopt;
+}
+
 void read_options(const Gatherer& all, Settings& settings) {
   Options& options = settings.options;
   settings.causal_stated = all.find("causal") != nullptr;
   settings.alignment_stated = all.find("alignment") != nullptr;
   if (const Given* given = all.find("causal")) options.causal = given->truth();
   if (const Given* given = all.find("alignment")) options.alignment = given->choice<Alignment>();
-  if (const Given* given = all.find("window_left")) options.window_left = std::max(given->whole(), -1);
-  if (const Given* given = all.find("window_right")) options.window_right = std::max(given->whole(), -1);
+  if (const Given* given = all.find("window_left")) options.window_left = window_side(*given);
+  if (const Given* given = all.find("window_right")) options.window_right = window_side(*given);
   if (const Given* given = all.find("chunk")) options.chunk = std::max(given->whole(), 0);
   if (const Given* given = all.find("scale")) options.scale = static_cast<float>(given->number());
   if (const Given* given = all.find("softcap")) {
@@ -274,7 +308,20 @@ std::string flag_of(std::string_view name) {
 bool is_setting(std::string_view name) {
   const std::string key = plain_word(name);
   return setting_named(key) != nullptr || is_among(key, kWindows) || is_unmodelled(key) ||
-         key == kBothDescales;
+         key == kBothDescales || key == kTopLeft || key == "q_data_type";
+}
+
+std::vector<std::string_view> setting_names() {
+  std::vector<std::string_view> all{kBothDescales, kTopLeft};
+  const auto add = [&](std::string_view list) {
+    std::ranges::copy(words_of_list(list), std::back_inserter(all));
+  };
+  for (const SettingInfo& info : kSettings) {
+    add(info.name);
+    add(info.other_names);
+  }
+  for (const std::string_view list : {kWindows, kOffAtZero, kOffAtOne, kNeverOff}) add(list);
+  return all;
 }
 
 Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes) {
@@ -289,7 +336,8 @@ Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes)
                       : "an array " + shape_text(array.shape),
              array});
   }
-  Settings settings{.top_left_key = all.top_left_key};
+  Settings settings{.top_left_key = all.top_left_key,
+                    .names_put_heads_first = names_put_heads_first(archive)};
   read_options(all, settings);
   read_conventions(all, settings);
   read_types(all, settings);

@@ -19,8 +19,12 @@ using Notes = std::vector<std::string>;
 /// Whether read_settings() takes care of metadata or an array of this name.
 bool is_setting(std::string_view name);
 
-enum class MaskTrue { keeps, hides };
-constexpr auto names(MaskTrue) { return std::array{"keeps", "hides"}; }
+/// Every name under which an option is known.
+std::vector<std::string_view> setting_names();
+
+/// What true, or a one, does in a mask.
+enum class MaskTrue { keeps, hides, adds };
+constexpr auto names(MaskTrue) { return std::array{"keeps", "hides", "adds"}; }
 
 enum class MaskedRows { skip, zero };
 constexpr auto names(MaskedRows) { return std::array{"skip", "zero"}; }
@@ -38,12 +42,16 @@ struct Settings {
   bool empty_lse_stated = false;
   /// A key that PyTorch or JAX uses for dense calls, which they align top-left. Empty for none.
   std::string top_left_key;
+  /// Set if the names are those of one library: true for PyTorch's, whose heads come before its tokens.
+  std::optional<bool> names_put_heads_first;
 
   std::optional<Dtype> dtype;  ///< Never FP8, and nor is the next.
   std::optional<Dtype> out_dtype;
   // Each is set only if it names an FP8 type.
   std::optional<Given> q_fp8;
   std::optional<Given> kv_fp8;
+  /// No file or flag sets this. It reads bytes of an unnamed type as the fnuz kind of this type.
+  std::optional<Dtype> fnuz;
   std::array<std::optional<Given>, 3> descales;  ///< Of Q, K and V.
   // Each is empty if unstated.
   std::string layout;

@@ -20,12 +20,6 @@ std::int64_t width_of(TreeKeys keys, const Lengths& lengths, std::size_t request
   return (keys == TreeKeys::all ? lengths.kv : lengths.q)[request].len;
 }
 
-std::int64_t longest_of(const Places& places) {
-  std::int64_t most = 0;
-  for (const Place& place : places) most = std::max(most, place.len);
-  return most;
-}
-
 /// Lays the requests' masks end to end, and returns how many elements they take.
 std::int64_t lay_flat(Tree& tree, const Lengths& lengths) {
   tree.blocks.clear();
@@ -112,7 +106,8 @@ class TreeTerms {
       : tree_(tree),
         bytes_(tree.array.bytes()),
         keeps_(settings.mask_true != MaskTrue::hides),
-        chooses_(!tree.array.storage.is_floating() || (!is_vllm_bias(tree.array) && has_only_truths())) {}
+        chooses_(!tree.array.storage.is_floating() ||
+                 (!is_vllm_bias(tree.array) && settings.mask_true != MaskTrue::adds && has_only_truths())) {}
 
   bool chooses() const { return chooses_; }
 
@@ -158,7 +153,7 @@ class TreeTerms {
 }  // namespace
 
 Tree find_tree(const Array& mask, const Array* offsets, const Lengths& lengths, const Settings& settings) {
-  Tree tree{.array = mask, .in_bits = plain_word(mask.name).starts_with("packed")};
+  Tree tree{.array = mask.packed(), .in_bits = plain_word(mask.name).starts_with("packed")};
   const Storage& stored = mask.storage;
   if (tree.in_bits && (stored.bytes != 1 || !stored.is_integer()))
     throw Error(fmt::format("{} must be of uint8, not {}", mask.name, stored.name()));

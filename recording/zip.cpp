@@ -164,6 +164,14 @@ Bytes ZipMember::read(std::int64_t count) const {
   return bytes;
 }
 
+Bytes ZipMember::read_whole() const {
+  try {
+    return read(size);
+  } catch (const Error& error) {
+    throw Error(excerpt(name) + ": " + error.what());
+  }
+}
+
 std::vector<ZipMember> zip_members(const Bytes& file, std::size_t most) {
   const auto [entries, start] = find_index(file);
   if (entries > most) throw Error(fmt::format("has more than the limit of {} members", most));

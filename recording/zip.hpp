@@ -1,5 +1,5 @@
-// As much of PKWARE's zip format as .npz files use, with the 64-bit sizes that NumPy needs past 2 GiB. Debian
-// 12's minizip misreads those.
+// As much of PKWARE's zip format as .npz and torch.save files use, with the 64-bit sizes that NumPy needs
+// past 2 GiB. Debian 12's minizip misreads those.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +20,8 @@ struct ZipMember {
 
   /// The first `count` bytes, of at most `size`. Those of a member that is not deflated stay where they lie.
   Bytes read(std::int64_t count) const;
+  /// All of the bytes. An Error from this names the member.
+  Bytes read_whole() const;
 };
 
 /// Throws an Error for a damaged index, or more than `most` members.

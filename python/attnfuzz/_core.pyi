@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 version: str
@@ -32,26 +33,22 @@ class Tensor:
     def with_axes(self, shape: Sequence[int], strides: Sequence[int], /) -> Tensor:
         """Another view that starts at the same element."""
 
-_Array = NDArray[Any]
-_Floats = list[float]
+_Arrays = Sequence[tuple[str, str, NDArray[Any]]]
+_Texts = Sequence[tuple[str, str]]
+_Answers = NDArray[np.float64]
 
-class Problem:
-    """Arrays are [token, head, column] in fp16, fp32, or bf16 or FP8 as unsigned words."""
+def judge(arrays: _Arrays, texts: _Texts, rows: int | None, threads: int, /) -> tuple[str, str, str]:
+    """The result as JSON, the lines of its finding, and those of its scope.
 
-    def __init__(
-        self,
-        requests: Sequence[tuple[_Array, _Array, _Array, _Array | None, _Floats, _Floats, _Floats, _Floats]],
-        options: dict[str, Any],
-        contract: str,
-        /,
-    ) -> None: ...
-    def evaluate(
-        self, out: _Array, out_bound: _Array, lse: _Array, lse_bound: _Array, threads: int, /
-    ) -> None: ...
-    def judge(
-        self, outputs: Sequence[tuple[_Array, _Array | None]], threads: int, /
-    ) -> tuple[int, int, int, float, str]: ...
+    Each array comes as its name, the name of its type, and its elements as unsigned words.
+    """
 
+def evaluate(
+    arrays: _Arrays, texts: _Texts, allocate: Callable[[tuple[int, ...]], _Answers], threads: int, /
+) -> tuple[str, _Answers, _Answers]:
+    """Q's layout, the output and the log-sum-exp. Both are [value or bound, batch, token, head, column]."""
+
+def is_known_name(name: str, /) -> bool: ...
 def serve(load: Callable[[bytes], Sequence[object] | str], /) -> int:
     """The life of a worker. `load` gives a target's subjects, or says why it cannot."""
 

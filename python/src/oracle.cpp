@@ -1,182 +1,116 @@
-// The oracle, for arrays that a Python program has in hand.
+// Verdicts and exact answers for arrays that a Python program has in hand. The arrays and keywords are read
+// as a recording is, where they lie.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <optional>
 #include <tuple>
 #include <vector>
 
 #include "oracle/evaluate.hpp"
-#include "oracle/explain.hpp"
-#include "oracle/judge.hpp"
-#include "problem/contract.hpp"
-#include "problem/describe.hpp"
-#include "problem/error.hpp"
 #include "python/src/bindings.hpp"
+#include "recording/judge.hpp"
+#include "recording/recording.hpp"
+#include "recording/unknown.hpp"
+#include "report/json.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::python {
 namespace {
 
-/// [token, head, column], of fp16, fp32, or bf16 or FP8 as words.
-using Array = nb::ndarray<nb::ro, nb::device::cpu, nb::ndim<3>>;
-using Results = nb::ndarray<double, nb::device::cpu, nb::ndim<3>, nb::c_contig>;
-using Floats = std::vector<float>;
-/// Q, K, V, the mask, ALiBi's slopes, and the three descales.
-using Inputs = std::tuple<Array, Array, Array, std::optional<Array>, Floats, Floats, Floats, Floats>;
-using Outputs = std::tuple<Array, std::optional<Array>>;
+/// The keyword, the name of the array's type, and its elements as unsigned words without negative strides.
+using NamedArray = std::tuple<std::string, std::string, nb::ndarray<nb::ro, nb::device::cpu>>;
+using Arrays = std::vector<NamedArray>;
+using Keywords = std::vector<std::pair<std::string, std::string>>;
+/// [value or bound, batch, token, head, column]
+using Answers = nb::ndarray<double, nb::device::cpu, nb::ndim<5>>;
 
-Dtype dtype_named(nb::handle name) {
-  const auto text = nb::cast<std::string>(name);
-  for (const Dtype dtype : every<Dtype>()) {
-    if (name_of(dtype) == text) return dtype;
-  }
-  throw Error("there is no type named " + text);
+recording::Array array_of(const NamedArray& named) {
+  const auto& [name, type, words] = named;
+  const recording::Shape shape(words.shape_ptr(), words.shape_ptr() + words.ndim());
+  const recording::Shape strides(words.stride_ptr(), words.stride_ptr() + words.ndim());
+  std::int64_t span = 1;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) span += (shape[axis] - 1) * strides[axis];
+  const auto size = static_cast<std::int64_t>(words.size() == 0 ? 0 : span * words.itemsize());
+  // The caller keeps the array alive, so the pointer owns nothing.
+  const recording::Bytes memory{{std::shared_ptr<void>(), static_cast<const std::byte*>(words.data())}, size};
+  recording::Array array = recording::Array(name, recording::Storage::named("uint8"), {size}, memory)
+                               .viewed(recording::Storage::named(type), shape, strides, 0);
+  array.name = name;
+  return array;
 }
 
-class Problem {
- public:
-  Problem(std::vector<Inputs> inputs, const nb::dict& options, const std::string& contract_text)
-      : inputs_(std::move(inputs)) {
-    if (inputs_.empty()) throw Error("there are no requests");
-    const auto& [q0, k0, v0, bias0, slopes0, q_descale0, k_descale0, v_descale0] = inputs_.front();
-    const auto size = [](const Array& array, int axis) { return static_cast<int>(array.shape(axis)); };
-    read_options(options);
-    const Heads heads = call_.heads = {size(q0, 1), size(k0, 1), size(q0, 2), size(v0, 2)};
-    if (is_fp8(dtype_of(k0)))
-      call_.fp8 = Fp8{fp8_dtype_, is_fp8(dtype_of(q0)), q_descale0, k_descale0, v_descale0};
-    for (const auto& [q, k, v, bias, slopes, q_descale, k_descale, v_descale] : inputs_) {
-      const int rows = size(q, 0);
-      const int keys = size(k, 0);
-      if (rows > 0) rows_.push_back({std::ssize(requests_), 0, rows});
-      starts_.push_back(starts_.back() + rows);
-      call_.requests.push_back({.q_len = rows, .kv_len = keys, .slopes = slopes});
-      requests_.push_back({rows,
-                           keys,
-                           view_of("q", q, rows, heads.q, heads.qk_size),
-                           view_of("k", k, keys, heads.kv, heads.qk_size),
-                           view_of("v", v, keys, heads.kv, heads.v_size),
-                           slopes,
-                           bias ? view_of("the mask", *bias, rows, heads.q, keys) : TensorView{},
-                           {q_descale, k_descale, v_descale}});
-    }
-    try {
-      validate_sizes(call_, "");
-    } catch (const Error& error) {
-      // The path is that of a case file, which these arguments are not.
-      const std::string_view why = error.what();
-      throw Error(
-          std::string(why.substr(why.starts_with(".compute.") ? std::string_view(".compute.").size() : 0)));
-    }
-    const Contract contract = parse_contract(contract_text);
-    semantics_ = {heads, call_.options, contract.conventions, contract.arithmetic, call_.dtype};
-  }
+recording::RecordedCall call_of(const Arrays& arrays, const Keywords& keywords,
+                                const recording::Flags& flags) {
+  recording::Archive archive;
+  for (const NamedArray& named : arrays) archive.arrays.push_back(array_of(named));
+  for (const auto& [key, value] : keywords) archive.metadata.push_back({key, value});
+  return recording::calls_in(std::move(archive), flags).front();
+}
 
-  /// Each array is [all rows, heads, columns], with one column for the log-sum-exp.
-  void evaluate(const Results& out, const Results& out_bound, const Results& lse, const Results& lse_bound,
-                int threads) const {
-    const auto count = static_cast<std::size_t>(starts_.back() * call_.heads.q);
-    const auto columns = static_cast<std::size_t>(call_.heads.v_size);
-    if (out.size() != count * columns || out_bound.size() != count * columns || lse.size() != count ||
-        lse_bound.size() != count)
-      throw Error("an array for results has the wrong size");
+/// Returns the result as JSON, the lines of its finding if it has one, and the lines of its scope.
+std::tuple<std::string, std::string, std::string> judge(const Arrays& arrays, const Keywords& keywords,
+                                                        std::optional<std::int64_t> rows, int threads) {
+  if (rows && *rows < 1) throw Error("--rows must be 1 or more");
+  const nb::gil_scoped_release unlocked;
+  const recording::Judging judging{{.threads = threads}, rows};
+  SubjectResult subject = recording::judge_call(call_of(arrays, keywords, {}), judging).front().result;
+  subject.subject = "out";
+  std::string finding =
+      subject.findings.empty() ? "" : report::finding_text("", subject.findings.front(), false);
+  finding.erase(0, finding.find('\n') + 1);
+  const Result result{.command = "judge",
+                      .oracle = std::string(name_of(judging.method.precision)),
+                      .subjects = {subject},
+                      .seconds = subject.seconds};
+  return {report::result_json(result), finding, report::scope_text(result)};
+}
+
+/// Fills one array from `allocate` with the output and one with the log-sum-exp. Returns them after Q's
+/// layout.
+nb::tuple evaluate(const Arrays& arrays, const Keywords& keywords, const nb::callable& allocate,
+                   int threads) {
+  const recording::RecordedCall call = call_of(arrays, keywords, {.inputs_only = true});
+  const auto recorded = recording::Recording::read(call.archive, call.flags);
+  const recording::Arrangement& arranged = recorded.arrangement();
+  const auto answers = [&](std::int64_t columns) {
+    const recording::Grid& q = arranged.q;
+    return allocate(nb::make_tuple(2, q.outer.size, q.token.size, q.head.size, columns));
+  };
+  const nb::object out = answers(arranged.v.column.size);
+  const nb::object lse = answers(1);
+  const auto out_array = nb::cast<Answers>(out, false);
+  const auto lse_array = nb::cast<Answers>(lse, false);
+  const auto store = [&](const Answers& target, const oracle::RowId& id, std::size_t column,
+                         const oracle::Element& element) {
+    const recording::Place& place = arranged.lengths.q[id.request];
+    target(0, place.outer, place.start + id.row, id.head, column) = element.value;
+    target(1, place.outer, place.start + id.row, id.head, column) = element.bound;
+  };
+  {
     const nb::gil_scoped_release unlocked;
-    oracle::evaluate({semantics_, requests_, rows_}, {.threads = threads},
-                     [&](std::span<const oracle::RowAnswer> answers) {
-                       for (const oracle::RowAnswer& answer : answers) {
-                         const std::size_t row =
-                             (starts_[answer.id.request] + answer.id.row) * call_.heads.q + answer.id.head;
-                         for (std::size_t column = 0; column < columns; ++column) {
-                           out.data()[row * columns + column] = answer.out[column].value;
-                           out_bound.data()[row * columns + column] = answer.out[column].bound;
-                         }
-                         lse.data()[row] = answer.lse.value;
-                         lse_bound.data()[row] = answer.lse.bound;
+    oracle::evaluate({recorded.semantics(), recorded.requests(), recorded.rows()}, {.threads = threads},
+                     [&](std::span<const oracle::RowAnswer> block) {
+                       for (const oracle::RowAnswer& answer : block) {
+                         for (std::size_t c = 0; c < answer.out.size(); ++c)
+                           store(out_array, answer.id, c, answer.out[c]);
+                         store(lse_array, answer.id, 0, answer.lse);
                        }
                      });
   }
-
-  /// The counts, and for wrong outputs the lines of a report.
-  nb::tuple judge(const std::vector<Outputs>& given, int threads) const {
-    if (given.size() != requests_.size()) throw Error("there must be an output for each request");
-    std::vector<oracle::RequestOutputs> outputs;
-    for (const auto& [out, lse] : given) {
-      const std::int64_t rows = requests_[outputs.size()].q_len;
-      outputs.push_back({view_of("out", out, rows, call_.heads.q, call_.heads.v_size),
-                         lse ? view_of("lse", *lse, rows, call_.heads.q, 1) : TensorView{}});
-    }
-    oracle::Problem problem{semantics_, requests_, rows_};
-    problem.semantics.out_dtype = outputs.front().out.dtype;
-    Verdict verdict;
-    std::string report;
-    {
-      const nb::gil_scoped_release unlocked;
-      verdict = oracle::judge(problem, outputs, {.threads = threads});
-      if (const auto& wrong = verdict.mismatch) {
-        Finding finding{.failure = {wrong->output == Output::lse ? Fault::wrong_lse : Fault::wrong_output, 0,
-                                    describe(*wrong, call_, false)}};
-        finding.recorded_call = describe(call_);
-        finding.explanation = oracle::explain({problem, outputs}, threads);
-        report = report::finding_text("", finding, false);
-        report.erase(0, report.find('\n') + 1);
-      }
-    }
-    const Tally& tally = verdict.tally;
-    return nb::make_tuple(tally.judged, tally.not_judged, tally.wrong, tally.worst_ratio, report);
-  }
-
- private:
-  Dtype dtype_of(const Array& array) const {
-    if (array.dtype() == nb::dtype<float>()) return Dtype::fp32;
-    if (array.dtype() == nb::dtype<std::uint16_t>()) return Dtype::bf16;
-    if (array.dtype() == nb::dtype<std::uint8_t>()) return fp8_dtype_;
-    if (array.dtype().code == ATTNFUZZ_FLOAT && array.dtype().bits == 16) return Dtype::fp16;
-    throw Error("a tensor must be fp16, bf16, fp32 or FP8");
-  }
-
-  TensorView view_of(const char* name, const Array& array, std::int64_t tokens, std::int64_t heads,
-                     std::int64_t columns) const {
-    const std::int64_t* shape = array.shape_ptr();
-    if (shape[0] != tokens || shape[1] != heads || shape[2] != columns)
-      throw Error(std::string(name) + " does not have the shape that the other tensors give it");
-    return {static_cast<const std::byte*>(array.data()), dtype_of(array), array.stride(0), array.stride(1),
-            array.stride(2)};
-  }
-
-  void read_options(const nb::dict& given) {
-    fp8_dtype_ = dtype_named(given["fp8_dtype"]);
-    call_.dtype = dtype_named(given["out_dtype"]);
-    Options& options = call_.options;
-    options.causal = nb::cast<bool>(given["causal"]);
-    options.alignment = nb::cast<bool>(given["top_left"]) ? Alignment::top_left : Alignment::bottom_right;
-    options.window_left = nb::cast<int>(given["window_left"]);
-    options.window_right = nb::cast<int>(given["window_right"]);
-    options.scale = nb::cast<std::optional<float>>(given["scale"]);
-    options.softcap = nb::cast<float>(given["softcap"]);
-    options.temperature_len = nb::cast<int>(given["temperature_len"]);
-    options.sinks = nb::cast<std::vector<float>>(given["sinks"]);
-    options.chunk = nb::cast<int>(given["chunk"]);
-  }
-
-  std::vector<Inputs> inputs_;
-  Dtype fp8_dtype_ = Dtype::e4m3;  ///< What 8-bit words hold.
-  Call call_;
-  Semantics semantics_;
-  std::vector<oracle::RequestInputs> requests_;
-  std::vector<oracle::RowRange> rows_;
-  std::vector<std::int64_t> starts_{0};
-};
+  return nb::make_tuple(arranged.q.layout, out, lse);
+}
 
 }  // namespace
 
 void bind_oracle(nb::module_& module) {
-  nb::class_<Problem>(module, "Problem")
-      .def(nb::init<std::vector<Inputs>, const nb::dict&, const std::string&>())
-      .def("evaluate", &Problem::evaluate)
-      .def("judge", &Problem::judge);
+  module.def("judge", &judge, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("evaluate", &evaluate);
+  module.def("is_known_name", &recording::is_known_name);
 }
 
 }  // namespace attnfuzz::python

@@ -1,12 +1,18 @@
 """`assert_attention` and `reference`, on tensors in hand."""
 
+import json
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnfuzz
 import kernels
+from attnfuzz._program import native_program
 
 
 def normal(*shapes, dtype=torch.bfloat16):
@@ -72,29 +78,134 @@ def test_the_reference_has_the_shape_of_the_output_and_the_value_of_fp64(layout)
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({}, ValueError, 'say layout="bshd" or layout="bhsd"'),
-        ({"layout": "bhsd", "atol": 1e-2}, TypeError, "no tolerance"),
-        ({"layout": "bhsd", "dropout_p": 0.1}, ValueError, "dropout"),
-        ({"layout": "bhsd", "xai_temperature_len": 1}, ValueError, "^temperature_len: must be 2 or more"),
+        ({"layout": None}, ValueError, 'give layout="bshd" or layout="bhsd"'),
+        ({"atol": 1e-2}, TypeError, "no tolerance"),
+        ({"casual": True}, TypeError, "unknown keyword casual"),
+        ({"causal": True, "is_causal": True}, TypeError, "not both"),
+        ({"causal": True, "is_causal": False}, ValueError, 'causal is "True" but is_causal is "False"$'),
+        ({"scale": 0.125, "softmax_scale": 9.0}, ValueError, "but softmax_scale is"),
+        ({"dropout_p": 0.1}, ValueError, "dropout_p, which the oracle does not model.*leave out dropout_p"),
+        ({"xai_temperature_len": 1}, ValueError, "^xai_temperature_len must be 2 or more"),
+        ({"softcap": -30.0}, ValueError, "softcap must be positive"),
+        ({"softcap": float("nan")}, ValueError, "softcap must be a number"),
+        ({"window_size": 4}, ValueError, "give window_left=4 if"),
+        ({"window_size": (-1, -1, 0)}, ValueError, "must be a pair"),
+        ({"window_size": (8, -2)}, ValueError, "FlashAttention-4 for an offset"),
         ({"attn_mask": torch.ones(3, 3, dtype=torch.bool)}, ValueError, "does not broadcast"),
-        ({"block_table": ints([[7]]), "cache_seqlens": 2}, ValueError, "row 0 of block_table"),
+        ({"attn_mask": torch.ones(4, 5, dtype=torch.bool)}, ValueError, "does not broadcast"),
+        ({"attn_mask": object()}, ValueError, "cannot be read as a tensor"),
+        ({"block_table": ints([[7]]), "cache_seqlens": 2}, ValueError, "block_table has 7"),
     ],
 )
 def test_unclear_arguments_are_named(options, error, words):
     (q,) = normal((1, 4, 4, 16))
     with pytest.raises(error, match=words):
-        attnfuzz.assert_attention(q, q, q, q, **options)
+        attnfuzz.assert_attention(q, q, q, q, **{"layout": "bhsd", **options})
+
+
+@pytest.mark.parametrize(
+    ("kv_type", "options", "words"),
+    [
+        (torch.uint8, {}, 'give kv_dtype="e4m3" or kv_dtype="e5m2"'),
+        (torch.float8_e4m3fnuz, {}, "k is of e4m3fnuz"),
+        (torch.float16, {"k_descale": 2}, "k is not FP8"),
+        (torch.float8_e5m2, {"v_descale": 0}, "a descale must be from"),
+        (torch.float8_e5m2, {"v_descale": torch.rand(3)}, "one for each KV head"),
+        (torch.float8_e5m2, {"out_dtype": "e5m2"}, "out_dtype must be"),
+        (torch.float16, {"custom_mask": torch.ones(5, dtype=torch.bool)}, "takes 16 elements"),
+    ],
+)
+def test_unclear_storage_is_named(kv_type, options, words):
+    q = torch.ones(4, 2, 16).half()
+    with pytest.raises(ValueError, match=words):
+        attnfuzz.reference(q, q.to(kv_type), q.to(kv_type), **options)
 
 
 def test_nothing_judged_is_no_pass():
     (q,) = normal((4, 1, 16))
-    with pytest.raises(attnfuzz.NoVerdict):
+    with pytest.raises(attnfuzz.NoVerdict, match="could not be judged"):
         attnfuzz.assert_attention(q, q, q, q * float("inf"))
+    with pytest.raises(attnfuzz.NoVerdict, match="no row to judge"):
+        attnfuzz.assert_attention(q, q, q, q, cu_seqlens_q=[0, 0], cu_seqlens_k=[0, 0])
 
 
-def test_a_right_output_is_not_blamed_for_a_layout_that_keywords_only_suggest():
-    q, k, v = (torch.randn(2, 4, 16, 32).half() for _ in range(3))
-    with pytest.raises(ValueError, match='say layout="bhsd"'):
-        attnfuzz.assert_attention(sdpa(q, k, v), q, k, v, softcap=0.0)
-    with pytest.raises(attnfuzz.Failed, match="taken to be bshd"):
-        attnfuzz.assert_attention(2 * sdpa(q, k, v), q, k, v, softcap=0.0)
+def test_a_pass_states_its_scope_and_takes_keywords_that_change_nothing():
+    q, k, v = normal((2, 4, 16, 32), (1, 4, 20, 32), (1, 4, 20, 32))
+    harmless = {"num_splits": 1, "deterministic": True, "page_table": None, "anything": None, "layer": 3}
+    tally = attnfuzz.assert_attention(sdpa(q, k, v), q, k, v, **harmless)
+    judged, not_judged, _ = tally
+    assert judged + not_judged == q.numel()
+    assert tally.scope["tested"]["longest_kv"] == 20
+    assert "[B, H, S, D] (layout=)" in tally.report.text
+
+
+def test_a_doubtful_layout_is_asked_for_and_never_guessed():
+    q, k, v = normal(*[(1, 16, 2, 32)] * 3)
+    with pytest.raises(attnfuzz.NoVerdict, match='layout="bshd" or layout="bhsd"'):
+        attnfuzz.assert_attention(sdpa(q, k, v), q, k, v)
+    for options in ({}, {"is_causal": True}):
+        with pytest.raises(ValueError, match='layout="bshd" or layout="bhsd"'):
+            attnfuzz.reference(q, k, v, **options)
+    q, k, v = normal(*[(4, 16, 32)] * 3)
+    out = sdpa(q, k, v, is_causal=True)
+    with pytest.raises(ValueError, match='layout="htd"'):
+        attnfuzz.assert_attention(out, q, k, v, is_causal=True)
+    attnfuzz.assert_attention(out, q, k, v, is_causal=True, layout="htd")
+    right = attnfuzz.reference(q, k, v, is_causal=True, layout="htd")
+    assert (abs(out.double().numpy() - right.out) <= right.bound).all()
+
+
+def test_pytorchs_causal_masks_are_understood():
+    q, k, v = normal((1, 2, 8, 32), (1, 2, 16, 32), (1, 2, 16, 32))
+    masks = causal_lower_right(8, 16), causal_upper_left(8, 16)
+    for mask, other in (masks, masks[::-1]):
+        attnfuzz.assert_attention(sdpa(q, k, v, attn_mask=mask), q, k, v, attn_mask=mask)
+        with pytest.raises(attnfuzz.Failed):
+            attnfuzz.assert_attention(sdpa(q, k, v, attn_mask=other), q, k, v, attn_mask=mask)
+
+
+def test_a_packed_batch_takes_a_mask_for_each_request():
+    q, k, v, bias = normal((5, 2, 16), (9, 2, 16), (9, 2, 16), (2, 1, 3, 5))
+    rows, keys = [0, 2, 5], [0, 5, 9]
+    parts = []
+    for b in range(2):
+        own = (
+            x[starts[b] : starts[b + 1]].transpose(0, 1) for x, starts in ((q, rows), (k, keys), (v, keys))
+        )
+        parts.append(sdpa(*own, attn_mask=bias[b, :, : 2 + b, : 5 - b]).transpose(0, 1))
+    lengths = {"cu_seqlens_q": rows, "cu_seqlens_k": keys}
+    attnfuzz.assert_attention(torch.cat(parts), q, k, v, attn_mask=bias, **lengths)
+    with pytest.raises(attnfuzz.Failed):
+        attnfuzz.assert_attention(torch.cat(parts), q, k, v, attn_mask=bias.flip(0), **lengths)
+
+
+def test_python_and_the_command_agree(tmp_path):
+    q, k, v = normal((1, 2, 4, 32), (1, 2, 32, 32), (1, 2, 32, 32))
+    plain = {"q": q, "k": k, "v": v, "out": sdpa(q, k, v)}
+    wide = {name: plain[name].float() for name in "qkv"}
+    windowed = sdpa(q, k, v, attn_mask=torch.ones(4, 32, dtype=torch.bool).triu(20))
+    lse = (q.double() @ k.double().mT / 32**0.5).logsumexp(-1)
+    with torch.autocast("cpu", torch.bfloat16):
+        cast = {**wide, "q": wide["q"] * 1.001, "out": sdpa(wide["q"] * 1.001, wide["k"], wide["v"])}
+    calls = {
+        "window": ("pass", {**plain, "out": windowed, "window_size": (8, -1), "is_causal": False}),
+        "narrow-lse": ("pass", {**plain, "lse": lse.bfloat16()}),
+        "widened": ("pass", {name: x.float() for name, x in plain.items()}),
+        "wrong-lse": ("fail", {**plain, "lse": lse.float() + 1}),
+        "wrong-type": ("fail", {**plain, "out_dtype": torch.float32}),
+        "autocast": ("no-verdict", cast),
+        "fits-bf16": ("no-verdict", {**wide, "out": sdpa(*wide.values()) * 1.001}),
+    }
+    for name, (_, call) in calls.items():
+        torch.save(call, tmp_path / f"{name}.pt")
+    ran = subprocess.run([native_program(), "judge", tmp_path, "--json"], capture_output=True, check=False)
+    by_command = {Path(one["subject"]).stem: one["status"] for one in json.loads(ran.stdout)["subjects"]}
+    for name, (expected, call) in calls.items():
+        try:
+            attnfuzz.assert_attention(**call)
+            status = "pass"
+        except attnfuzz.Failed:
+            status = "fail"
+        except attnfuzz.NoVerdict:
+            status = "no-verdict"
+        assert status == by_command[name] == expected, name

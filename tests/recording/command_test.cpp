@@ -8,7 +8,7 @@
 #include "oracle/evaluate.hpp"
 #include "problem/feature.hpp"
 #include "problem/text_file.hpp"
-#include "recording/files.hpp"
+#include "recording/folders.hpp"
 #include "recording/formats.hpp"
 #include "recording/recording.hpp"
 #include "tests/recording/forms.hpp"
@@ -190,7 +190,7 @@ TEST_F(Judge, FlagsWinAndTheReplayLineWorks) {
          {"--alignment top_left"});
   EXPECT_THAT(read_file(folder_ / "page/report.html"), HasSubstr("wrong-top-left-causal"));
   expect("attnfuzz judge recordings/wrong-lse-base-2.safetensors --lse none --rows 3 --oracle exact", 0,
-         {"sample of rows"});
+         {"sample of the rows"});
 }
 
 TEST_F(Judge, SaysWhichOutputIsRight) {
@@ -206,13 +206,36 @@ TEST_F(Judge, SaysWhichOutputIsRight) {
   expect(command + " --output out_tpu", 2, {"has no array out_tpu"});
 }
 
-TEST_F(Judge, NeverLoadsAPickleButSaysHowToConvertIt) {
-  for (const char* name : {"pickled-dict.npy", "pickled-options.npz", "plain.pkl"})
-    expect(std::string("attnfuzz judge samples/") + name, 2,
-           {"\npython3 -c \"", "np.load(a,allow_pickle=True)"});
-  expect("attnfuzz judge samples/torch-save.pt", 2, {"torch.load", "samples/torch-save.npz"});
-  expect("attnfuzz judge samples/pickled-options.npz", 2,
-         {"meta.npy holds a pickled", "pickled-options-2.npz"});
+TEST_F(Judge, TakesAFolderWhole) {
+  expect(
+      "mkdir -p all/rank1/deep; cp samples/words.npz samples/plain.pkl all; echo done > all/run.log; "
+      "ln -s .. all/rank1/loop; cp samples/older.pt all/rank1/deep/.no-extension; attnfuzz judge all",
+      0, {"3 recordings", "all/run.log"});
+  for (const std::string name : {"rank1/deep/bad.safetensors", "bad.bin", ".bad"}) {
+    expect(fmt::format("cp recordings/wrong-lse-base-2.safetensors all/{}; attnfuzz judge all", name), 1,
+           {name.c_str()});
+    fs::remove(folder_ / "all" / name);
+  }
+  for (const std::string name : {"q.bin", "dump.h5", "cut.pt", "words_out.npy"}) {
+    expect(fmt::format("cp {} all/{}; attnfuzz judge all",
+                       name.ends_with("npy") ? "samples/jax/out.npy" : "all/run.log", name),
+           2);
+    fs::remove(folder_ / "all" / name);
+  }
+  // A folder that is a recording can hold further ones.
+  expect("cp -r samples/jax one; cp recordings/wrong-lse-base-2.safetensors one; attnfuzz judge one", 1,
+         {"2 recordings"});
+  expect("rm one/wrong*; mkdir one/mine; mv one/out.npy one/mine; attnfuzz judge one", 2, {"one/mine"});
+  expect("attnfuzz judge one --output one/mine/out.npy", 0);
+}
+
+TEST_F(Judge, JudgesEveryCallAndOutputOfANestedFile) {
+  expect("attnfuzz judge samples/nested.pt", 1,
+         {"wrong       samples/nested.pt:mine/out", "right       samples/nested.pt:reference/out"});
+  expect("attnfuzz judge samples/nested.pt --output reference/out", 0);
+  expect("attnfuzz judge samples/layers.pkl", 1,
+         {"right       samples/layers.pkl:0", "wrong       samples/layers.pkl:1"});
+  expect("attnfuzz judge samples/one-each && attnfuzz judge samples/one-each/*", 0, {"1 recording"});
 }
 
 TEST_F(Judge, GivesNoVerdictOnWhatIsNoRecording) {

@@ -2,9 +2,12 @@
 
 Those named for a serving kernel have its arguments, and PyTorch's answer in fp64.
 
-The tests need none of those libraries, only the files. Run this again to add one.
+The tests need none of those libraries, only the files. Run this again to add one. It also writes the
+pickles among the fuzzer's seeds.
 """
 
+import collections
+import dataclasses
 import json
 import pickle
 import shutil
@@ -20,6 +23,7 @@ from safetensors.torch import save_file
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 SAMPLES = Path(__file__).parent / "samples"
+SEEDS = Path(__file__).parents[2] / "corpus/fuzz/recordings"
 
 
 def inputs(batch, heads, kv_heads, rows, keys, dtype=torch.bfloat16):
@@ -248,6 +252,57 @@ def from_serving():
     with_trees_and_chunks()
 
 
+@dataclasses.dataclass
+class Options:
+    is_causal: bool
+    local_window_size: tuple
+    device: torch.device
+
+
+def save_seed(name, sample):
+    """The fuzzer can change a zip file only if it has no checksums."""
+    torch.serialization.set_crc32_options(False)
+    torch.save(sample, SEEDS / name)
+    torch.serialization.set_crc32_options(True)
+
+
+def from_pickles():
+    torch.manual_seed(2)
+    # Q, K and V are views of one storage, with strides and offsets.
+    q, k, v = normal(1, 5, 3, 2, 4).permute(2, 0, 3, 1, 4)
+    keep = torch.tensor([True, True, False, True, True]).expand(1, 2, 5, 5)
+    right = sdpa(q, k, v, attn_mask=keep, scale=0.25)
+    call = {"q": torch.nn.Parameter(q), "k": k, "v": v, "attn_mask": keep, "scale": torch.tensor(0.25)}
+    results = {"mine": {"out": right.flip(2)}, "reference": {"out": right}}
+    with mock.patch("torch.serialization.location_tag", return_value="cuda:0"):
+        nested = {"inputs": collections.OrderedDict(call), **results, "dtype": q.dtype, "shape": q.shape}
+        torch.save(nested, SAMPLES / "nested.pt")
+        save_seed("torch-zip", nested)
+    torch.save(call | {"out": right}, SAMPLES / "older.pt", _use_new_zipfile_serialization=False)
+    (SAMPLES / "tensors.pkl").write_bytes(pickle.dumps(call | {"out": right}))
+    (SAMPLES / "one-each").mkdir()
+    for name, tensor in (call | {"out": right}).items():
+        torch.save(tensor, SAMPLES / "one-each" / f"{name}.pt")
+
+    arrays = {name: as_numpy(x) for name, x in {"q": q, "k": k, "v": v}.items()}
+    near = torch.ones(5, 5, dtype=torch.bool).tril().triu(-1)
+    options = Options(True, (np.int64(1), 0), torch.device("cpu"))
+    with (SAMPLES / "layers.pkl").open("wb") as file:
+        for protocol, mask in ((2, near), (5, None)):
+            out = as_numpy(sdpa(q, k, v, attn_mask=mask))
+            pickle.dump({**arrays, "out": out, "options": options, "layer": protocol}, file, protocol)
+
+    q, (k, v) = normal(6, 2, 8), normal(2, 4, 4, 1, 8, dtype=torch.float8_e4m3fn)
+    # The lengths and the table are lists, and the offsets are every second entry of a tensor.
+    paged = {"q": jnp.asarray(as_numpy(q)), "k": k, "v": v, "block_table": TABLE.tolist(), "seq_lens": [7, 5]}
+    out = attend_in_pages(q, k, v).float().numpy().transpose(1, 0, 2).copy().transpose(1, 0, 2)
+    paged |= {"out": out, "cu_seqlens_q": ints(0, 9, 3, 9, 6)[::2], "causal": np.True_}
+    torch.save(paged, SAMPLES / "fp8.pt", pickle_protocol=5)
+    save_seed("torch-zip-paged", paged)
+    for name in ("older.pt", "tensors.pkl", "layers.pkl", "pickled-dict.npy"):
+        shutil.copy(SAMPLES / name, SEEDS / name.replace(".", "-"))
+
+
 def main():
     torch.manual_seed(0)
     shutil.rmtree(SAMPLES, ignore_errors=True)
@@ -255,6 +310,7 @@ def main():
     from_pytorch()
     from_jax()
     from_serving()
+    from_pickles()
 
 
 if __name__ == "__main__":

@@ -149,7 +149,7 @@ TEST(Types, AreWorkedOutAndSaid) {
   EXPECT_THAT(verdict(uncast, {{{"dtype", "fp32"}}}), is("wrong"));
   EXPECT_THAT(verdict(uncast, {{{"dtype", "bf16"}}}), is("right", "rounded to bf16"));
   EXPECT_THAT(verdict(with_entry(widened(wide, 8), "q", 0, 0.1)), is("refused", "--dtype"));
-  EXPECT_THAT(verdict(with_entry(wide, "out", 9, 0.1)), is("wrong", "fp32 output"));
+  EXPECT_THAT(verdict(with_entry(wide, "out", 9, 0.1)), is("wrong", "fp32"));
   EXPECT_THAT(verdict(with_entry(wide, "out", 9, NAN)), is("wrong"));
   const Array bytes{"k", {Storage::Kind::unsigned_integer, 1}, {141, 2, 64}, copy_of(std::string(18048, 0))};
   EXPECT_THAT(verdict(with(wide, bytes)), is("refused", "FP8"));
@@ -173,7 +173,7 @@ TEST(Metadata, IsReadAsPeopleWriteIt) {
   EXPECT_THAT(verdict(with(bare, "window_size", "7")), is("refused", "--window-left 7"));
   EXPECT_THAT(verdict(with(bare, "window_size", "7"), {{{"window_left", "7"}, {"window_right", "2"}}}),
               is("right"));
-  EXPECT_THAT(verdict(with(bare, "windw_size", "(7, 2)")), is("wrong", "not used: windw_size"));
+  EXPECT_THAT(verdict(with(bare, "windw_size", "(7, 2)")), is("refused", "close to window_size"));
 
   const Archive packed = recorded(kPacked);
   EXPECT_THAT(verdict(with(packed, "softmax_scale", "None")), is("right"));
@@ -229,7 +229,7 @@ TEST(Masks, AreTheSameAsTheOptionsThatTheySpell) {
   EXPECT_THAT(verdict(with(archive, causal("attn_mask", kBoolean, 1, 1))), is("wrong"));
   EXPECT_THAT(verdict(with(archive, causal("atten_mask", kBoolean, 0, 1))), is("right", "hides a key"));
   EXPECT_THAT(verdict(with(archive, causal("mask", kInt32, 0, -10000))), is("refused", "no boolean mask"));
-  EXPECT_THAT(verdict(with(archive, causal("mask", kFp32, 1, 0))), is("wrong", "--mask-true"));
+  EXPECT_THAT(verdict(with(archive, causal("mask", kFp32, 1, 0))), is("refused", "--mask-true keeps"));
   EXPECT_THAT(verdict(with(archive, causal("mask", kFp32, 1, 0)), {{{"mask_true", "keeps"}}}), is("right"));
   for (const double hidden : {-1e4, -1e9, -largest_finite(Dtype::fp32), -HUGE_VAL}) {
     EXPECT_THAT(verdict(with(archive, causal("attn_mask", kFp32, 0, hidden))), is("right")) << hidden;

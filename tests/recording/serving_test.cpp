@@ -1,7 +1,7 @@
 // FP8, MLA, trees, chunks and the caches of serving stacks. The samples' outputs are PyTorch's.
 #include <cmath>
 
-#include "recording/files.hpp"
+#include "recording/folders.hpp"
 #include "tests/recording/verdicts.hpp"
 
 namespace attnfuzz::recording::test {
@@ -10,7 +10,9 @@ namespace {
 constexpr Storage kBytes{Storage::Kind::unsigned_integer, 1};
 constexpr Storage kTruths{Storage::Kind::boolean, 1};
 
-Archive sample(const std::string& name) { return read_recording({kSamples + name}); }
+Archive sample(const std::string& name) {
+  return read_recording(find_recordings({kSamples + name}).found.front());
+}
 Archive tensors(const std::string& name) { return sample(name + ".safetensors"); }
 
 /// A copy, whatever the view's strides.

@@ -3,28 +3,31 @@
 
 #include <gmock/gmock.h>
 
-#include "recording/recording.hpp"
+#include "problem/error.hpp"
+#include "recording/judge.hpp"
 #include "tests/recording/forms.hpp"
 
 namespace attnfuzz::recording::test {
 
-/// "right" or "wrong" with the call and the notes, or else why it is refused.
+/// For each output of each call: "right" or "wrong" with the call and the notes, or "refused" with the reason
+/// why there is no verdict.
 inline std::string verdict(const std::function<Archive()>& read, const Flags& flags = {}) {
+  std::string text;
   try {
-    const Recording recording = Recording::read(read(), flags);
-    const RecordedOutput& output = recording.outputs().front();
-    const Tally tally =
-        oracle::judge({output.semantics, recording.requests(), recording.rows()}, output.views).tally;
-    std::string text = (tally.wrong > 0    ? "wrong: "
-                        : tally.judged > 0 ? "right: "
-                                           : "nothing: ") +
-                       recording.describe(output);
-    for (const Notes* notes : {&recording.notes(), &output.notes}) {
-      for (const std::string& note : *notes) text += "\n" + note;
+    for (const RecordedCall& call : calls_in(read(), flags)) {
+      for (const Judged& judged : judge_call(call, {})) {
+        const SubjectResult& result = judged.result;
+        text += std::array{"right: ", "wrong: ", "refused: "}.at(static_cast<std::size_t>(status_of(result)));
+        text += call.place + " " + judged.output + " " + result.trouble;
+        for (const Finding& finding : result.findings)
+          text += finding.recorded_call + "\n" + finding.failure.detail;
+        for (const std::string& note : result.remarks) text += "\n" + note;
+        text += "\n";
+      }
     }
     return text;
   } catch (const Error& error) {
-    return std::string("refused: ") + error.what();
+    return text + "refused: " + error.what();
   }
 }
 inline std::string verdict(const Archive& archive, const Flags& flags = {}) {

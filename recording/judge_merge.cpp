@@ -1,11 +1,12 @@
-#include "cli/judge_merge.hpp"
+#include "recording/judge_merge.hpp"
 
 #include <fmt/core.h>
 
 #include "problem/describe.hpp"
 #include "problem/stopwatch.hpp"
+#include "recording/merge.hpp"
 
-namespace attnfuzz::cli {
+namespace attnfuzz::recording {
 namespace {
 
 std::string outline_of_merge(const oracle::Merged& merged) {
@@ -21,8 +22,7 @@ std::string outline_of_merge(const oracle::Merged& merged) {
 Finding finding_in_merge(const oracle::Merged& merged, const Mismatch& mismatch,
                          std::vector<std::string>& remarks) {
   Finding finding{.property = "merges-parts",
-                  .failure = {mismatch.output == Output::out ? Fault::wrong_output : Fault::wrong_lse, 0,
-                              describe_merged(mismatch, false)}};
+                  .failure = {fault_of(mismatch), 0, describe_merged(mismatch, false)}};
   finding.recorded_call = outline_of_merge(merged);
   finding.explanation = oracle::explain_merge({&merged, 1});
   for (const Cause& cause : finding.explanation->causes) {
@@ -33,10 +33,22 @@ Finding finding_in_merge(const oracle::Merged& merged, const Mismatch& mismatch,
   return finding;
 }
 
+/// Why the lack of a mismatch is no pass. The result is empty if it is one.
+std::string why_no_pass_for_merge(const Verdict& verdict) {
+  if (const auto& unjudged = verdict.unjudged) {
+    return fmt::format(
+        "{}% of the output could not be judged, because the parts hold NaN or infinity, or a right kernel "
+        "could "
+        "give any answer there",
+        100 * unjudged->not_judged / unjudged->elements);
+  }
+  return verdict.tally.output_judged() > 0 ? "" : "there is no row to judge";
+}
+
 /// Under the first reading with the fewest wrong elements.
-SubjectResult judge_best_reading(const recording::RecordedMerge& recorded, oracle::Precision precision) {
+SubjectResult judge_best_reading(const RecordedMerge& recorded, oracle::Precision precision) {
   const Stopwatch watch;
-  const recording::RecordedMerge::Reading* best = &recorded.readings.front();
+  const RecordedMerge::Reading* best = &recorded.readings.front();
   Verdict verdict = oracle::judge_merge(best->merged, precision);
   for (const auto& reading : std::span(recorded.readings).subspan(1)) {
     if (!verdict.mismatch) break;
@@ -50,14 +62,13 @@ SubjectResult judge_best_reading(const recording::RecordedMerge& recorded, oracl
     result.findings.push_back(finding_in_merge(best->merged, *verdict.mismatch, result.remarks));
   } else {
     result.remarks.insert(result.remarks.begin(), "read as " + outline_of_merge(best->merged));
-    if (verdict.tally.judged == 0) {
-      result.trouble = verdict.tally.not_judged == 0 ? "it has no row to judge"
-                                                     : "nothing could be judged: the inputs hold NaN, or a "
-                                                       "right kernel could give any answer";
-    }
+    result.trouble = result.why_unjudged = why_no_pass_for_merge(verdict);
+    result.unjudged = result.trouble.empty() ? 0 : 1;
   }
-  if (verdict.tally.judged > 0 && verdict.tally.not_judged > verdict.tally.judged)
-    result.remarks.emplace_back("most elements could not be judged; the inputs may hold NaN or infinity");
+  const oracle::Merged& merged = best->merged;
+  result.scope.tested = {.dtypes = {merged.a.out.dtype, merged.result.out.dtype},
+                         .head_sizes = {{merged.size, merged.size}},
+                         .longest_q = merged.tokens};
   result.failed = verdict.mismatch ? 1 : 0;
   result.passed = status_of(result) == Status::pass ? 1 : 0;
   result.seconds = watch.seconds();
@@ -66,22 +77,14 @@ SubjectResult judge_best_reading(const recording::RecordedMerge& recorded, oracl
 
 }  // namespace
 
-std::vector<Judged> judge_merge(const Options& options, const recording::Source& source,
-                                const recording::Archive& archive,
-                                const std::function<std::string(const std::string&)>& command_for) {
-  const bool named = !options.recording.outputs.empty();
+std::vector<Judged> judge_merges(const RecordedCall& call, const Judging& judging) {
   std::vector<Judged> all;
-  for (const recording::RecordedMerge& recorded : recording::read_merges(archive, options.recording)) {
-    SubjectResult result = judge_best_reading(recorded, options.oracle);
-    result.subject = source.path.string() + (named ? ":" + recorded.output : "");
-    if (options.rows) result.remarks.emplace_back("a merge is quick to judge, so --rows was not needed");
-    for (Finding& finding : result.findings) {
-      finding.file = source.path;
-      finding.replay = command_for(recorded.output);
-    }
-    all.push_back({named ? recorded.output : "", std::move(result)});
+  for (const RecordedMerge& recorded : read_merges(call.archive, call.flags)) {
+    SubjectResult result = judge_best_reading(recorded, judging.method.precision);
+    if (judging.rows) result.remarks.emplace_back("a merge is quick to judge, so --rows was not needed");
+    all.push_back({call.flags.outputs.empty() ? "" : recorded.output, std::move(result)});
   }
   return all;
 }
 
-}  // namespace attnfuzz::cli
+}  // namespace attnfuzz::recording

@@ -1,0 +1,248 @@
+#include "recording/calls.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "problem/describe.hpp"
+#include "recording/merge.hpp"
+#include "recording/metadata.hpp"
+#include "recording/roles.hpp"
+#include "recording/unknown.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+/// Every call gets a copy of the names that all share.
+constexpr std::size_t kMostCopiedNames = 1 << 20;
+
+std::string& path_of(Array& array) { return array.name; }
+std::string& path_of(Entry& entry) { return entry.key; }
+
+/// Calls `visit` with the archive's list of arrays, and then with its list of entries.
+template <class Visit>
+void for_both_lists(Archive& archive, Visit visit) {
+  visit(archive.arrays);
+  visit(archive.metadata);
+}
+
+/// "a/b/" for "a/b/c" and for "a/b/c/". It is empty at the top.
+std::string parent_of(std::string_view path) {
+  if (path.ends_with('/')) path.remove_suffix(1);
+  return std::string(path.substr(0, path.rfind('/') + 1));
+}
+
+/// A name can be ignored by its path, by its last part, or with a whole dict that it lies in.
+void drop_ignored(Archive& archive, const Flags& flags) {
+  for (const std::string& name : flags.ignored) {
+    for_both_lists(archive, [&](auto& list) {
+      const auto gone = std::ranges::remove_if(list, [&](auto& item) {
+        return ("/" + path_of(item) + "/").find("/" + name + "/") != std::string::npos;
+      });
+      list.erase(gone.begin(), gone.end());
+    });
+  }
+}
+
+/// The places that hold a Q. Each is widened to the largest dict that holds no other Q.
+std::set<std::string> places_of_calls(const Archive& archive, const Flags& flags) {
+  const auto named =
+      std::ranges::find_if(flags.tensors, [](const auto& pair) { return pair.starts_with("q="); });
+  std::set<std::string> narrowest;
+  for (const Array& array : archive.arrays) {
+    if (named == flags.tensors.end() ? starts_call(array.name) : leaf_of(array.name) == named->substr(2))
+      narrowest.insert(parent_of(array.name));
+  }
+  std::map<std::string, int> calls_within;
+  for (std::string place : narrowest) {
+    for (++calls_within[place]; !place.empty();) ++calls_within[place = parent_of(place)];
+  }
+  std::set<std::string> places;
+  for (std::string place : narrowest) {
+    while (!place.empty() && calls_within[parent_of(place)] == 1) place = parent_of(place);
+    places.insert(place);
+  }
+  return places;
+}
+
+/// The items of a file by the dict that they lie in, where a call's place counts as one dict.
+std::map<std::string, Archive> sorted_by_place(Archive archive, const std::set<std::string>& places) {
+  std::set<std::string> holders;
+  for (std::string place : places) {
+    for (holders.insert(place); !place.empty();) holders.insert(place = parent_of(place));
+  }
+  std::map<std::string, Archive> sorted;
+  const auto home_of = [&](const std::string& path) {
+    std::string home = parent_of(path);
+    while (!holders.contains(home)) home = parent_of(home);
+    return home;
+  };
+  for (Array& array : archive.arrays) {
+    const std::string home = home_of(array.name);
+    if (!places.contains(home) && is_result_name(array.name.substr(home.size()))) {
+      throw Error(
+          fmt::format("has {0}, and does not say to which of them {1} belongs; save it beside its Q, or give "
+                      "--ignore for "
+                      "what is no call",
+                      counted(std::ssize(places), "call"), excerpt(array.name)));
+    }
+    array.name.erase(0, home.size());
+    sorted[home].arrays.push_back(std::move(array));
+  }
+  for (Entry& entry : archive.metadata) {
+    const std::string home = home_of(entry.key);
+    entry.key.erase(0, home.size());
+    sorted[home].metadata.push_back(std::move(entry));
+  }
+  return sorted;
+}
+
+/// Adds what an enclosing dict holds for all its calls, unless the call has its own.
+void inherit(Archive outer, Archive& call) {
+  std::set<std::string> own;
+  for_both_lists(call, [&](auto& list) {
+    for (auto& item : list) own.insert(leaf_of(path_of(item)));
+  });
+  for (Array& array : outer.arrays) {
+    if (!own.contains(leaf_of(array.name)) && !is_result_name(array.name))
+      call.arrays.push_back(std::move(array));
+  }
+  for (Entry& entry : outer.metadata) {
+    if (!own.contains(leaf_of(entry.key))) call.metadata.push_back(std::move(entry));
+  }
+}
+
+/// Gives each item of one call the name under which the rest of the reader looks for it.
+class Namer {
+ public:
+  explicit Namer(RecordedCall& call) : call_(call) {
+    const Flags& flags = call.flags;
+    chosen_.insert(flags.outputs.begin(), flags.outputs.end());
+    chosen_.insert(flags.lses.begin(), flags.lses.end());
+    for (const std::string& pair : flags.tensors) chosen_.insert(pair.substr(pair.find('=') + 1));
+  }
+
+  void name_all() {
+    map_options();
+    name_arrays();
+    std::map<std::string, Entry> by_role;
+    for (Entry& entry : call_.archive.metadata) {
+      if (!loses_path(entry.key)) continue;
+      const Entry& first = by_role.try_emplace(leaf_of(entry.key), entry).first->second;
+      if (role_named(leaf_of(entry.key)) > Role::lse && first.value != entry.value)
+        refuse_pair(first.key, entry.key);
+      entry.key = leaf_of(entry.key);
+    }
+  }
+
+ private:
+  [[noreturn]] static void refuse_pair(const std::string& one, const std::string& other) {
+    if (one == other) throw Error("has two different values named " + excerpt(one));
+    throw Error(fmt::format("has both {} and {}; give --ignore for the one that the kernel did not take",
+                            excerpt(one), excerpt(other)));
+  }
+
+  bool loses_path(const std::string& path) const {
+    const std::string leaf = leaf_of(path);
+    return leaf == path || (!chosen_.contains(path) &&
+                            (chosen_.contains(leaf) || is_known_name(leaf) || is_result_name(leaf)));
+  }
+
+  /// --tensor scale=alpha renames a key, so that it is read as that option.
+  void map_options() {
+    std::erase_if(call_.flags.tensors, [&](const std::string& pair) {
+      const std::size_t equals = pair.find('=');
+      if (equals == std::string::npos) return false;
+      const std::string target = pair.substr(0, equals);
+      const std::string source = pair.substr(equals + 1);
+      const auto is_source = [&](const std::string& path) {
+        return path == source || leaf_of(path) == source;
+      };
+      // Lengths are often among the keys, where they are found under their role's name.
+      const bool is_list = role_named(target) > Role::lse &&
+                           std::ranges::none_of(call_.archive.arrays, is_source, &Array::name);
+      if (!is_setting(target) && !is_list) return false;
+      bool found = false;
+      for_both_lists(call_.archive, [&](auto& list) {
+        for (auto& item : list) {
+          if (!is_source(path_of(item))) continue;
+          path_of(item) = target;
+          found = true;
+        }
+      });
+      if (!found && !is_list) throw Error(fmt::format("has no key {} for --tensor", excerpt(source)));
+      return found;
+    });
+  }
+
+  void name_arrays() {
+    std::vector<Array>& arrays = call_.archive.arrays;
+    std::vector<std::string> outputs;
+    std::set<std::string> homes_of_outputs;
+    std::map<std::string, std::vector<std::string>> by_leaf;
+    for (const Array& array : arrays) {
+      const std::string leaf = leaf_of(array.name);
+      if (loses_path(array.name)) by_leaf[leaf].push_back(array.name);
+      if (role_named(leaf) != Role::out) continue;
+      outputs.push_back(array.name);
+      homes_of_outputs.insert(parent_of(array.name));
+    }
+    const bool has_rival_outputs = homes_of_outputs.size() > 1;
+    const auto assigns_output = [](const std::string& pair) { return pair.starts_with("out="); };
+    if (has_rival_outputs && call_.flags.outputs.empty() &&
+        std::ranges::none_of(call_.flags.tensors, assigns_output))
+      call_.flags.outputs = outputs;
+    std::set<std::string> names;
+    for (Array& array : arrays) {
+      const std::string leaf = leaf_of(array.name);
+      if (is_setting(leaf) && loses_path(array.name)) {
+        array.name = leaf;  // Options that disagree are refused when they are read.
+        continue;
+      }
+      const std::vector<std::string>& namesakes = by_leaf[leaf];
+      if (namesakes.size() > 1 && !is_result_name(leaf) && role_named(leaf))
+        refuse_pair(namesakes[0], namesakes[1]);
+      if (namesakes.size() == 1 && loses_path(array.name) && !(has_rival_outputs && is_result_name(leaf)))
+        array.name = leaf;
+      if (!names.insert(array.name).second) refuse_pair(array.name, array.name);
+    }
+  }
+
+  RecordedCall& call_;
+  std::set<std::string> chosen_;  ///< The names that flags give.
+};
+
+}  // namespace
+
+bool starts_call(const std::string& path) {
+  return is_query_name(leaf_of(path)) || is_first_parts_lse(leaf_of(path));
+}
+
+std::vector<RecordedCall> calls_in(Archive archive, const Flags& flags) {
+  drop_ignored(archive, flags);
+  const std::set<std::string> places = places_of_calls(archive, flags);
+  std::vector<RecordedCall> calls;
+  if (places.size() <= 1) {
+    calls.push_back({"", std::move(archive), flags});
+  } else {
+    std::map<std::string, Archive> sorted = sorted_by_place(std::move(archive), places);
+    std::size_t copied = 0;
+    for (const std::string& place : places) {
+      Archive own = sorted[place];
+      for (std::string outer = place; !outer.empty();) {
+        const Archive& shared = sorted[outer = parent_of(outer)];
+        if ((copied += shared.arrays.size() + shared.metadata.size()) > kMostCopiedNames)
+          throw Error(
+              fmt::format("its calls share more than the limit of {} names", with_commas(kMostCopiedNames)));
+        inherit(shared, own);
+      }
+      calls.push_back({place.empty() ? "top" : place.substr(0, place.size() - 1), std::move(own), flags});
+    }
+  }
+  for (RecordedCall& call : calls) Namer(call).name_all();
+  return calls;
+}
+
+}  // namespace attnfuzz::recording
