@@ -35,10 +35,8 @@ if(ATTNFUZZ_CUDA)
   check_language(CUDA)
 endif()
 if(ATTNFUZZ_CUDA AND CMAKE_CUDA_COMPILER)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    # Machine code for Ampere and Hopper; later GPUs compile the PTX.
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
-  endif()
+  include(${CMAKE_CURRENT_LIST_DIR}/package/CudaArchitectures.cmake)
+  attnfuzz_choose_cuda_architectures()
   enable_language(CUDA)
   find_package(CUDAToolkit 12 REQUIRED)
   # Earlier versions do not know how to ask nvcc for C++20.

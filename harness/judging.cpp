@@ -29,7 +29,8 @@ Judgement judge_call(const Call& call, const Semantics& semantics, const Logical
   const auto requests = views_of(call, inputs);
   const auto results = views_of(call, outputs);
   const auto on_gpu = [&](const RowSample& sample) -> Judgement {
-    return {sample, oracle::judge({semantics, requests, sample.rows}, results, {oracle::Precision::gpu})};
+    return {sample, oracle::judge({semantics, requests, sample.rows}, results,
+                                  {oracle::Precision::gpu, method.threads})};
   };
   if (method.precision == oracle::Precision::gpu)
     return on_gpu(rows_to_judge(call, outputs, kForcedGpuBudget));

@@ -59,6 +59,12 @@ constexpr std::array kTroubles{
          "cuda_error_compat_not_supported_on_device"},
         {35, 36, 803, 804}},
     kBusyGpu,
+    Trouble{"this machine lacks a library or a GPU that the subject needs. Install it, or run on a machine "
+            "that has it",
+            {"cudnn is not detected", "this pytorch has no ", "no cuda-capable device is detected",
+             "cudaerrornodevice", "cuda_error_no_device", "found no nvidia driver",
+             "cuda driver is a stub library"},
+            {34, 100}},
     Trouble{"the GPU reported a hardware fault. Run on another GPU, and have this one checked",
             {"uncorrectable ecc error", "cudaerroreccuncorrectable", "cuda_error_ecc_uncorrectable",
              "uncorrectable nvlink error", "cudaerrornvlinkuncorrectable", "cuda_error_nvlink_uncorrectable"},

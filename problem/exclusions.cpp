@@ -18,7 +18,8 @@ std::vector<int> lacking_in(const Sizes& sizes, std::vector<int> common) {
 }
 
 std::vector<std::string> limits_of(const Contract& contract) {
-  const Contract usual;
+  const Contract usual =
+      contract.has(Feature::merge) ? parse_contract(R"({"features": ["merge"]})") : Contract{};
   std::vector<std::string> limits;
   for (const auto& [key, member] : {std::pair{"max_q_len", &Contract::max_q_len},
                                     {"max_kv_len", &Contract::max_kv_len},
@@ -47,6 +48,8 @@ std::vector<std::string> limits_of(const Contract& contract) {
 }  // namespace
 
 Exclusions exclusions_of(const Contract& stated, const Contract& found, Features refused) {
+  if (stated.unstated.has(Probed::features))
+    refused = refused | (kMainOptions - kOptInFeatures - stated.not_probed - found.features);
   Exclusions excluded{.refused = {.features = refused}, .limits = limits_of(found)};
   if (found.has(Feature::planner)) return excluded;
   const auto side_for = [&](Probed part) -> LeftOut& {

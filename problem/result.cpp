@@ -15,7 +15,7 @@ std::string mostly_skipped(const SubjectResult& result) {
   const std::int64_t skipped = cases_skipped(result);
   const std::int64_t all = skipped + cases_run(result);
   if (2 * skipped <= all) return "";
-  return fmt::format("most cases were skipped: {} were {}", part_of(skipped, all),
+  return fmt::format("most cases were skipped: {} of {} were {}", with_commas(skipped), with_commas(all),
                      2 * result.too_large > skipped
                          ? "too large to run; raise \"max_work\" in the contract, or lower its limits on "
                            "lengths, heads and batches"

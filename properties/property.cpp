@@ -129,11 +129,14 @@ Features CaseSource::awaited(std::int64_t first, std::int64_t step) const {
   return features;
 }
 
+bool CaseSource::is_thinned(std::int64_t index) const {
+  return thins_ && !directed_.empty() && work_of(at_full_size(index).c) > contract_.max_work;
+}
+
 DrawnCase CaseSource::at(std::int64_t index) const {
-  DrawnCase drawn = at_full_size(index);
-  if (!thins_ || directed_.empty() || work_of(drawn.c) <= contract_.max_work) return drawn;
+  if (!is_thinned(index)) return at_full_size(index);
   RandomChoices choices(rc::Random({seed_, static_cast<std::uint64_t>(index), 1, 0}));
-  return {&kMatchesOracle, {{draw_thin_call(choices, contract_)}}, true};
+  return {&kMatchesOracle, {{draw_thin_call(choices, contract_)}}};
 }
 
 DrawnCase CaseSource::at_full_size(std::int64_t index) const {

@@ -45,7 +45,6 @@ void check_property_names(std::span<const std::string> names);
 struct DrawnCase {
   const Property* property;
   Case c;
-  bool thinned = false;  ///< It stands in for a case that was too large.
 };
 
 /// The cases of a run: first one directed case per feature of the contract, then one of each property, then
@@ -57,6 +56,7 @@ class CaseSource {
 
   /// From now on, a case past the contract's max_work is replaced by a long, thin one.
   void thin_large_cases() { thins_ = true; }
+  bool is_thinned(std::int64_t index) const;
 
   /// Those wanted that the contract gives a meaning.
   const std::vector<const Property*>& properties() const { return properties_; }

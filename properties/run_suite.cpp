@@ -114,7 +114,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
       settings.shards > 1 ? fmt::format("shard {}/{} stopped", settings.shard, settings.shards) : "stopped";
   const auto is_new_failure = [&](const Trial& trial) {
     const Property* property = trial.drawn.property == &kJustOutside ? &kMatchesOracle : trial.drawn.property;
-    result.thinned += trial.drawn.thinned ? 1 : 0;
+    result.thinned += source.is_thinned(trial.index) ? 1 : 0;
     return ledger.record(trial.drawn.c, *trial.outcome, property->name);
   };
   // Workers run ahead, so a run that ends early without a finding may have seen a failure all the same.
@@ -132,8 +132,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
     }
   };
   while (const auto trial = next_trial()) {
-    const Property* property = trial->drawn.property;
-    const Case& c = trial->drawn.c;
+    const auto& [property, c] = trial->drawn;
     if (!trial->outcome && !spare.affords(c)) {
       ++result.too_large;
     } else if (!trial->outcome && property != &kJustOutside) {

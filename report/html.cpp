@@ -68,6 +68,8 @@ std::string list_of(const std::vector<Line>& lines) {
 
 std::string figures_of(const Explanation& explanation) {
   std::string html = explanation.weights ? weights_figure(*explanation.weights) : "";
+  // An excess error has no maps, since they show errors against the bound.
+  if (explanation.by_head.ratios.empty() && explanation.by_column.ratios.empty()) return html;
   html += map_figure(explanation.by_head, "Error over bound by row and head");
   return html + map_figure(explanation.by_column, "By column") + map_legend();
 }

@@ -59,11 +59,11 @@ std::string rows(const std::vector<Line>& lines) {
 }
 
 /// Breaks long lines at spaces.
-std::string folded(std::string text) {
+std::string folded(std::string text, std::size_t indent = kIndent) {
   std::size_t start = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
     if (text[at] == '\n') start = at + 1;
-    const std::size_t space = at >= start + kWidth - kIndent ? text.rfind(' ', at) : std::string::npos;
+    const std::size_t space = at >= start + kWidth - indent ? text.rfind(' ', at) : std::string::npos;
     if (space == std::string::npos || space <= start) continue;
     text[space] = '\n';
     start = space + 1;
@@ -74,9 +74,7 @@ std::string folded(std::string text) {
 std::vector<Line> explained(const Finding& finding) {
   std::vector<Line> lines = explanation_lines(finding);
   for (Line& line : lines) line.text = folded(line.text);
-  // The map shows errors against the bound, which an excess error stays within.
-  const bool has_map = finding.explanation && finding.failure.fault != Fault::excess_error;
-  if (const std::string map = has_map ? small_map(*finding.explanation) : ""; !map.empty())
+  if (const std::string map = finding.explanation ? small_map(*finding.explanation) : ""; !map.empty())
     lines.push_back({"map", map});
   return lines;
 }
@@ -149,7 +147,7 @@ void add_tally(const SubjectResult& result, bool verbose, std::vector<Line>& lin
   if (!plans && tally.judged > 0 && tally.wrong == 0)
     judged += fmt::format(", the worst at {:.3f} of its bound", std::floor(tally.worst_ratio * 1000) / 1000);
   if (verbose && tally.not_judged > 0)
-    judged += fmt::format("; {} more had too wide a bound", with_commas(tally.not_judged));
+    judged += fmt::format("; {} more could not be judged", with_commas(tally.not_judged));
   if (tally.judged > 0 || !result.fuzzing) lines.push_back({"judged", judged});
   if (!verbose) return;
   if (result.too_large > 0)
@@ -326,7 +324,7 @@ std::string scope_text(const Result& result) {
   std::string text;
   for (const auto& [title, lines] : scope_blocks(result)) {
     text += "Scope of " + printable(title) + '\n';
-    for (const Line& line : lines) text += row(line.label, folded(line.text), kScopeIndent);
+    for (const Line& line : lines) text += row(line.label, folded(line.text, kScopeIndent), kScopeIndent);
   }
   return text;
 }

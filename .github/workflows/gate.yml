@@ -23,7 +23,10 @@ jobs:
           name: attnfuzz-cpu
           path: attnfuzz-out
 
-  # Needs a runner with a GPU and the CUDA Toolkit. Code from forks is kept off it.
+  # This job needs a runner with a GPU and the CUDA Toolkit. Its condition skips pull requests from forks, but
+  # such a pull request can edit the condition, so it does not protect the runner. A repository setting does:
+  # under Settings > Actions > General > "Approval for running fork pull request workflows from contributors",
+  # choose "Require approval for all external contributors".
   gpu:
     if: ${{ vars.GPU_RUNNER != '' && !github.event.pull_request.head.repo.fork }}
     runs-on: ${{ vars.GPU_RUNNER }}

@@ -9,6 +9,7 @@ cmake_policy(VERSION 3.22...3.25)
 
 include("${CMAKE_CURRENT_LIST_DIR}/attnfuzzTargets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/AddSubject.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake")
 get_filename_component(attnfuzz_CORPUS_DIR "${CMAKE_CURRENT_LIST_DIR}/../../../share/attnfuzz/corpus" ABSOLUTE)
 
 # Not required: only a project that links attnfuzz::kernels_cuda misses it.

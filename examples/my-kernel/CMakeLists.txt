@@ -1,15 +1,16 @@
 cmake_minimum_required(VERSION 3.22)
 project(my_kernel LANGUAGES CXX)
 
+find_package(attnfuzz 0.1 REQUIRED)
+
 # The GPU build is optional. The primitives need sm_80 or later.
-set(CMAKE_CUDA_ARCHITECTURES 80 CACHE STRING "GPUs to build for")
 include(CheckLanguage)
 check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
+  attnfuzz_choose_cuda_architectures()
   enable_language(CUDA)
 endif()
 
-find_package(attnfuzz 0.1 REQUIRED)
 attnfuzz_add_subject(mine SOURCES kernel.cu adapter.cpp SIMT FUZZ)
 
 enable_testing()

@@ -6,7 +6,6 @@ import hashlib
 import inspect
 import json
 import os
-import pickle
 import re
 import subprocess
 import sys
@@ -16,8 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from attnfuzz import _shipping
+from attnfuzz._live_state import is_importable
 from attnfuzz._program import command_name, native_program
+from attnfuzz._shipping import CannotShip, Shipment, import_path
 from attnfuzz._subject import contract_text
 
 overrides: dict[str, Any] = {}
@@ -71,12 +71,7 @@ def _word_for(thing: object) -> str | None:
     """What names the function on a command line, if another process can import it."""
     module = sys.modules.get(getattr(thing, "__module__", None) or "")
     name = getattr(thing, "__name__", "")
-    if (
-        module is None
-        or getattr(module, name, None) is not thing
-        or not _shipping.is_importable(module.__name__)
-        or _shipping.has_changed_constants(module)
-    ):
+    if module is None or getattr(module, name, None) is not thing or not is_importable(module.__name__):
         return None
     file = inspect.getsourcefile(module) if hasattr(module, "__file__") else None
     if file is None or "site-packages" in file or module.__name__.startswith("attnfuzz."):
@@ -114,11 +109,14 @@ def check(
     had_folder = folder.exists()
     made: list[Path] = []
     name = str(getattr(subject, "__name__", type(subject).__name__))
-    word = os.fspath(subject) if isinstance(subject, str | os.PathLike) else _word_for(subject)
-    if word is None:
+    if isinstance(subject, str | os.PathLike):
+        word = os.fspath(subject)
+    else:
         try:
-            word = _keep(folder, name, ".pkl", _shipping.pack(subject), made)
-        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            shipment = Shipment(subject)
+            importable = None if shipment.changed else _word_for(subject)
+            word = importable or _keep(folder, name, ".pkl", shipment.pack(), made)
+        except CannotShip as error:
             raise NoVerdict(f"{name} cannot be sent to a worker process: {error}") from error
     if isinstance(contract, dict):
         contract = _keep(folder, "contract", ".contract", contract_text(contract).encode(), made)
@@ -146,7 +144,7 @@ def _run(words: list[str]) -> tuple[int, Report]:
         **os.environ,
         "ATTNFUZZ_PYTHON": sys.executable,
         "ATTNFUZZ_COMMAND": command_name(),
-        "PYTHONPATH": os.pathsep.join(folder for folder in sys.path if folder),
+        "PYTHONPATH": import_path(),
     }
     with tempfile.TemporaryDirectory() as scratch:
         record = Path(scratch) / "result.json"

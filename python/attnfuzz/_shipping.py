@@ -1,20 +1,30 @@
-"""Takes a closure, or a function of a notebook, to a worker process."""
+"""Takes a subject to a worker process as this process has it: a closure, a function of a notebook, or one
+whose globals have been changed."""
 
 from __future__ import annotations
 
-import ast
+import contextlib
 import io
 import linecache
 import marshal
+import operator
 import os
 import pickle
+import subprocess
 import sys
-from importlib.machinery import PathFinder
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 import cloudpickle
+
+from attnfuzz._live_state import Slot, Survey, digest_of
+
+
+class CannotShip(Exception):
+    """A worker would not run the code that this process has."""
 
 
 def _jit(function: Any) -> Any:
@@ -35,55 +45,106 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(thing)
 
 
-def pack(thing: object) -> bytes:
-    """With the import path, and the source of notebook cells, which Triton and tracebacks read."""
-    cells = {
-        name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)
-    }
-    packed = io.BytesIO()
-    pickle.dump(([os.path.abspath(folder) for folder in sys.path], cells), packed)
-    module = sys.modules.get(getattr(thing, "__module__", None) or "")
-    # The module of a test can have a name that only the test runner can import.
-    by_value = (
-        module is not None
-        and not module.__name__.startswith("attnfuzz")
-        and (not is_importable(module.__name__) or has_changed_constants(module))
+class _WhenLoaded:
+    """Unpickling it calls the function, and gives the result."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _set_all(changes: dict[Slot, Any]) -> None:
+    for slot, value in changes.items():
+        slot.set(value)
+
+
+def import_path() -> str:
+    """For PYTHONPATH, so that another process finds the modules that this one does."""
+    return os.pathsep.join(folder for folder in sys.path if folder)
+
+
+def write_digests() -> None:
+    """In a fresh process: answers the request in the file that the command line names, in the same file."""
+    exchange = Path(sys.argv.pop())
+    slots, rewritten, packed = pickle.loads(exchange.read_bytes())
+    if packed is not None:
+        exchange.write_bytes(packed)
+        unpack(exchange)
+    digests = {}
+    for slot in slots:
+        with contextlib.suppress(KeyError, AttributeError):
+            digests[slot] = digest_of(slot.get(), rewritten)
+    exchange.write_bytes(pickle.dumps(digests))
+    os._exit(0)
+
+
+class Shipment:
+    """Its constructor and `pack` raise CannotShip."""
+
+    def __init__(self, subject: object) -> None:
+        self._subject = subject
+        self._survey = Survey(subject)
+        self._rewritten = frozenset(
+            name
+            for name, module in sys.modules.copy().items()
+            if "@pytest_ar" in getattr(module, "__dict__", ())
+        )
+        self.changed = self._unlike_a_fresh_process(None)
+        """The globals that are not what importing their modules would give."""
+
+    def _unlike_a_fresh_process(self, packed: bytes | None) -> list[Slot]:
+        slots = self._survey.slots
+        if not slots:
+            return []
+        with tempfile.TemporaryDirectory() as scratch:
+            exchange = Path(scratch) / "digests"
+            exchange.write_bytes(pickle.dumps((list(slots), self._rewritten, packed)))
+            done = subprocess.run(
+                [sys.executable, "-c", f"import {__name__}; {__name__}.write_digests()", exchange],
+                env={**os.environ, "PYTHONPATH": import_path()},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                check=False,
+            )
+            if done.returncode != 0:
+                last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                raise CannotShip(f"a fresh process cannot load it: {last_words}")
+            fresh = pickle.loads(exchange.read_bytes())
+        return sorted(slot for slot in slots if fresh.get(slot) != digest_of(slots[slot], self._rewritten))
+
+    def pack(self) -> bytes:
+        """With the import path, the changed globals, and the source of notebook cells, which Triton reads."""
+        cells = {
+            name: entry
+            for name, entry in linecache.cache.items()
+            if len(entry) == 4 and not os.path.exists(name)
+        }
+        packed = io.BytesIO()
+        pickle.dump(([os.path.abspath(folder) for folder in sys.path], cells), packed)
+        changes = _WhenLoaded(_set_all, {slot: self._survey.slots[slot] for slot in self.changed})
+        with contextlib.ExitStack() as stack:
+            # The module of a test can have a name that only the test runner can import.
+            for name in self._survey.unimportable & sys.modules.keys():
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+            try:
+                _Pickler(packed).dump(_WhenLoaded(operator.getitem, (changes, self._subject), 1))
+            except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+                raise CannotShip(f"{error}{_advice_on(self.changed)}") from error
+        if self.changed and (still := self._unlike_a_fresh_process(packed.getvalue())):
+            raise CannotShip(f"a worker would run other code than this process has{_advice_on(still)}")
+        return packed.getvalue()
+
+
+def _advice_on(changed: list[Slot]) -> str:
+    if not changed:
+        return ""
+    return (
+        f". These are not what a fresh import gives: {', '.join(map(str, changed))}. If their file was "
+        'edited, reload the module; to check the file as it is on disk, pass "file.py:function"'
     )
-    if by_value:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        _Pickler(packed).dump(thing)
-    finally:
-        if by_value:
-            cloudpickle.unregister_pickle_by_value(module)
-    return packed.getvalue()
-
-
-def has_changed_constants(module: ModuleType) -> bool:
-    """Whether a number, a flag or a text of the user's module is no longer what importing it would give."""
-    file = getattr(module, "__file__", None) or ""
-    if not file.endswith(".py") or "site-packages" in file or not os.path.isfile(file):
-        return False
-    given: dict[str, object] = {}
-    for node in ast.parse(Path(file).read_bytes()).body:
-        if isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                if isinstance(target, ast.Name):
-                    given[target.id] = node.value.value if isinstance(node.value, ast.Constant) else None
-    now = vars(module)
-    return any(
-        value is not None and isinstance(now.get(name), int | float | str) and now[name] != value
-        for name, value in given.items()
-    )
-
-
-def is_importable(module: str) -> bool:
-    top = module.partition(".")[0]
-    spec = None if top == "__main__" else PathFinder.find_spec(top)
-    loaded = getattr(sys.modules.get(top), "__spec__", None)
-    if loaded is not None and "site-packages" in str(loaded.origin):
-        return True
-    return spec is not None and loaded is not None and spec.origin == loaded.origin
 
 
 def unpack(path: Path) -> Any:

@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <nlohmann/json.hpp>
+
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -141,7 +143,30 @@ TEST_F(Campaign, ARecordOfEachVersionOpens) {
   for (const char* words : {"2 findings; 3 of 12 cases failed", "the causal mask is missing",
                             "row 0, head 0  #.########x###", "got 1.133, exact 0.4849 +/- 0.0057"})
     EXPECT_THAT(ran.out, HasSubstr(words));
+  EXPECT_THAT(ran.out, HasSubstr("9 cases, whose types and sizes are not known"));
   EXPECT_EQ(sh("attnfuzz replay attnfuzz-out --subject subjects/faulty_cpu.so:two_faults").code, 1);
+
+  Ran second = sh("attnfuzz merge --json '" ATTNFUZZ_SOURCE_DIR "/tests/cli/records/version-2'");
+  EXPECT_EQ(second.code, 1) << second.err;
+  EXPECT_EQ(second.subject().at("scope").at("tested").at("head_sizes").text(), "[[32,32]]");
+}
+
+TEST_F(Campaign, AResultOfTheFirstReleaseIsStillKnownAsOne) {
+  ASSERT_EQ(sh("mkdir attnfuzz-out; cp '" ATTNFUZZ_SOURCE_DIR
+               "/tests/cli/records/result-1.json' attnfuzz-out/result.json")
+                .code,
+            0);
+  EXPECT_EQ(
+      sh("cp attnfuzz-out/result.json first; attnfuzz gate subjects/faulty_cpu.so:two_faults --cases 1").code,
+      1);
+  EXPECT_EQ(sh("cmp first attnfuzz-out/result.json.old && cp first attnfuzz-out/first.json").code, 0);
+  EXPECT_EQ(sh("attnfuzz replay attnfuzz-out --subject subjects/faulty_cpu.so:right").code, 0);
+  // Programs that read a result find every key that it had.
+  const auto first = nlohmann::json::parse(sh("cat first").out).flatten();
+  const auto now =
+      nlohmann::json::parse(sh("attnfuzz gate subjects/faulty_cpu.so:right --cases 2 --json").out).flatten();
+  for (const auto& entry : first.items()) EXPECT_TRUE(now.contains(entry.key())) << entry.key();
+  EXPECT_EQ(now["/version"], first["/version"]);
 }
 
 TEST_F(Campaign, AChangedKernelIsNotTakenForTheOldOne) {

@@ -78,7 +78,7 @@ TEST_F(Commands, ShardsPartitionTheCases) {
 }
 
 TEST_F(Commands, ATimeLimitEndsARunThatHasNoCount) {
-  EXPECT_EQ(sh("attnfuzz check plain --time 300ms").code, 0);
+  EXPECT_EQ(sh("attnfuzz check subjects/faulty_cpu.so:right --time 3s").code, 0);
 }
 
 TEST_F(Commands, ProbingFindsWhatAContractLeavesOut) {

@@ -95,7 +95,7 @@ TEST_F(Harness, NeverPassesACaseThatItCouldNotJudge) {
   write("easy.json", case_text({{call}}));
   const Ran ran = sh("attnfuzz replay easy.json case.json --subject plain");
   EXPECT_EQ(ran.code, 2);
-  EXPECT_THAT(ran.out, HasSubstr("case.json: nothing was judged"));
+  EXPECT_THAT(ran.out, HasSubstr("case.json: 100% of the output could not be judged"));
 }
 
 TEST_F(Harness, TakesARefusalOutsideTheContractEvenIfStrict) {

@@ -10,6 +10,7 @@ endfunction()
 
 attnfuzz_add_faulty(faulty_cpu on_cpu.cpp attnfuzz_adapters_cpu)
 attnfuzz_add_faulty(faulty_serving serving.cpp attnfuzz_adapters_cpu)
+attnfuzz_add_faulty(troubled troubled.cpp attnfuzz_adapters_cpu)
 attnfuzz_add_faulty(faulty_merges merges.cpp attnfuzz::subject)
 target_include_directories(faulty_merges PRIVATE ${PROJECT_SOURCE_DIR})
 attnfuzz_add_faulty(newer_interface newer_interface.c attnfuzz::subject)

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "harness/worker.hpp"
 #include "problem/case_file.hpp"
 #include "problem/configuration.hpp"
 #include "problem/features_used.hpp"
@@ -131,6 +132,39 @@ Contract draw_serving_contract(Choices& choices) {
     contract.cache_layouts = {static_cast<CacheLayout>(choices.between(0, 6)),
                               static_cast<CacheLayout>(choices.between(5, 7))};
   return parse_contract(contract_text(contract));
+}
+
+TEST(Generators, KeepThinCasesValidAndInsideAnyContract) {
+  for (int seed = 0; seed < 3000; ++seed) {
+    RandomChoices choices(random_for(55, seed));
+    Contract contract = seed % 2 == 0 ? draw_serving_contract(choices) : draw_unusual_contract(choices);
+    contract.max_work = 1 << 24;
+    const Case c{{draw_thin_call(choices, contract)}};
+    ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c);
+    ASSERT_EQ(breach(contract, c).value_or(""), "") << contract_text(contract) << case_text(c);
+    ASSERT_LE(work_of(c), kThinAllowance * contract.max_work) << contract_text(contract) << case_text(c);
+  }
+}
+
+TEST(Generators, GiveASlowDeviceLongSequencesInPlaceOfWhatItCannotAfford) {
+  for (const auto& [lengths, longest] : {std::pair{R"(["q_equals_kv"])", 512}, {"[]", 2048}}) {
+    const Contract contract = parse_contract(
+        std::string(
+            R"({"dtypes": ["fp16"], "head_dims": [128], "features": [], "max_work": 16777216, "lengths": )") +
+        lengths + "}");
+    for (const std::uint64_t seed : {1, 2, 3}) {
+      const CaseSource usual(contract, seed);
+      CaseSource thinning = usual;
+      thinning.thin_large_cases();
+      int most_keys = 0;
+      for (int index = 0; index < 400; ++index) {
+        const Case c = thinning.at(index).c;
+        EXPECT_EQ(c != usual.at(index).c, work_of(usual.at(index).c) > contract.max_work);
+        if (thinning.is_thinned(index)) most_keys = std::max(most_keys, extents_of(c.calls).max_kv_len);
+      }
+      EXPECT_GT(most_keys, longest) << lengths << seed;
+    }
+  }
 }
 
 TEST(Generators, KeepEveryCaseValidAndInsideAServingContract) {

@@ -44,6 +44,18 @@ void expect_shrinks_to(const std::string& smallest, const Trigger& trigger) {
   }
 }
 
+TEST(Shrink, FollowsAnExcessErrorIntoAWrongOutputButNotBack) {
+  const Case start{{{.heads = {1, 1, 64, 64}, .requests = {{.q_len = 1, .kv_len = 4000}}}}};
+  const Shrunk shrunk = shrink(start, {Fault::excess_error}, widest_contract(), [](const Case& c) -> Outcome {
+    const int keys = extents_of(c.calls).max_kv_len;
+    if (keys < 40) return {};
+    return {Failure{keys > 3000 ? Fault::excess_error : Fault::wrong_output}};
+  });
+  EXPECT_EQ(shrunk.failure.fault, Fault::wrong_output);
+  EXPECT_EQ(extents_of(shrunk.smallest.calls).max_kv_len, 40);
+  EXPECT_FALSE(Outcome{Failure{Fault::excess_error}}.shows(Fault::wrong_output));
+}
+
 TEST(Shrink, FindsTheEdgeOfALength) {
   expect_shrinks_to("1 request, q_len 3, kv_len 34, 1 head of 64, bf16, causal",
                     [](const Call& call, const Request& r) {

@@ -94,6 +94,19 @@ TEST(Report, EveryFormHasTheCauseAndKeepsWordsAsText) {
   EXPECT_EQ(json["weights"]["actual"].dump(), "[0.25,1.0,null]");
 }
 
+TEST(Report, EveryFormShowsAnExcessErrorWithoutMaps) {
+  const Finding finding{.property = "matches-oracle",
+                        .failure = {Fault::excess_error, 0, "row 0, head 0: the RMS error is large"},
+                        .recorded_call = "1 request",
+                        .explanation = Explanation{.where = {"in row 0"}}};
+  const Result result{.command = "judge", .subjects = {{.subject = "x", .failed = 1, .findings = {finding}}}};
+  EXPECT_THAT(subject_text(result.subjects[0], false), HasSubstr("\n  excess  row 0, head 0"));
+  for (const auto render : {result_junit, result_markdown, result_html, result_json}) {
+    EXPECT_THAT(render(result), HasSubstr("the RMS error is large"));
+    EXPECT_THAT(render(result), Not(HasSubstr("over 10")));
+  }
+}
+
 class Page : public ::testing::Test {
  protected:
   Page() { prepare_folder(folder_); }
