@@ -184,7 +184,7 @@ def _kernel_parts(loaded: Loaded, case_text: str, request: dict[str, Any], subje
         kinds.append(kind)
 
     _core.rehearse(case_text, request["contract"], visit)
-    bf16, fp8, with_view = (word in "".join(blocks) for word in ('"bfloat16"', '"float8_', "= view("))
+    bf16, fp8, with_view = (word in "".join(blocks) for word in ('"bfloat16"', '"float8_', "=view("))
     return [
         *_device_lines(arrays, request["on_gpu"], bf16, fp8),
         *subject,

@@ -208,13 +208,13 @@ def call_lines(spec: dict[str, Any], fields: dict[str, Any], call: Call, used: S
     needed |= {name for name in ("lse", "k_new", "v_new") if fields[name] is not None}
     needed |= {"pages"} if call.block_table is not None else set()
     shared = _shared_memory(spec, fields)
-    needed -= shared.keys()
+    needed |= shared.keys()
     lines, later = ["call = Call("], [f"vars(call).update({name}={text})" for name, text in shared.items()]
     for name in (field.name for field in dataclasses.fields(Call) if field.name in needed):
         tensor = fields.get(name)
         if name == "indices":
             text = "array"
-        elif name == "workspace":
+        elif name == "workspace" or name in shared:
             text = "None"
         elif not isinstance(tensor, _core.Tensor):
             text = literal(getattr(call, name))

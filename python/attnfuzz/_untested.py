@@ -16,7 +16,7 @@ from attnfuzz._source import names_in, with_needs
 
 T = TypeVar("T")
 
-_KERNELS = "__attnfuzz_kernels__"
+_kernels_by_id: dict[int, Callable[[], list[Any]]] = {}
 _DIFFERENTIABLE_ATTENTION = re.compile(r"(scaled_)?dot_product_attention|flex_attention|varlen_attn")
 _MOST_VISITS = 2000
 
@@ -25,7 +25,7 @@ def adapts(kernels: Callable[[], list[Any]]) -> Callable[[T], T]:
     """Tells which library functions a ready subject calls. It must pass their optional arguments by name."""
 
     def mark(thing: T) -> T:
-        setattr(thing, _KERNELS, kernels)
+        _kernels_by_id[id(thing)] = kernels
         return thing
 
     return mark
@@ -48,11 +48,11 @@ def _keywords_in(source: str) -> Iterator[str]:
 
 def default_parameters(thing: Any, run: Callable[..., Any]) -> list[str]:
     """For a subject that takes a `Call`: its own optional parameters, or those of the kernels it adapts."""
-    if not hasattr(thing, _KERNELS):
+    if id(thing) not in _kernels_by_id:
         first = next(iter(parameters_of(run)), None)
         return [name for name in _optional_parameters(run) if name != first]
     passed = set(_keywords_in("\n".join(with_needs(thing)[1])))
-    optional = (name for kernel in getattr(thing, _KERNELS)() for name in _optional_parameters(kernel))
+    optional = (name for kernel in _kernels_by_id[id(thing)]() for name in _optional_parameters(kernel))
     return [name for name in dict.fromkeys(optional) if name not in passed]
 
 

@@ -77,6 +77,21 @@ def test_an_option_that_is_ignored_or_garbled_is_a_fault(ignored, feature):
     assert feature in caught.value.report.result["subjects"][0]["findings"][0]["needs"]
 
 
+def test_a_cache_function_with_an_optional_cu_seqlens_q_is_given_dense_tensors():
+    @no_glue
+    def flash_attn_with_kvcache(
+        q, k_cache, v_cache, cache_seqlens=None, cu_seqlens_q=None, max_seqlen_q=None, causal=False,
+        attention_chunk=0,
+    ):  # fmt: skip
+        requests = zip(q[:, None], k_cache[:, None], v_cache[:, None], cache_seqlens, strict=True)
+        outs = [dense(q, k[:, :n], v[:, :n], causal, chunk=attention_chunk)[0] for q, k, v, n in requests]
+        return np.concatenate(outs)
+
+    report = attnfuzz.check(flash_attn_with_kvcache, **QUICK)
+    assert report.result["subjects"][0]["features"]["chunk"] > 0
+    assert report.scope["not_tested"]["default_parameters"] == ["cu_seqlens_q", "max_seqlen_q"]
+
+
 def test_a_script_counts_the_window_as_the_worker_did():
     @no_glue
     def flash_attn_func(q, k, v, causal=False, window_size=None):

@@ -1,5 +1,6 @@
 """FP8, MLA, chunks, trees and named caches, as a Python subject gets them and as the oracle takes them."""
 
+import dataclasses
 import json
 import sys
 
@@ -76,8 +77,7 @@ def test_a_script_fails_only_while_the_subject_ignores_a_member(member, monkeypa
     exec(script, {})
 
     def ignoring(call):
-        setattr(call, member, None)
-        of_any_storage(call)
+        of_any_storage(dataclasses.replace(call, **{member: None}))
 
     monkeypatch.setattr("host_kernels.of_any_storage", ignoring)
     with pytest.raises(AssertionError, match=r"out\[2, 0, 1\] is"):

@@ -1,0 +1,74 @@
+"""Kernels that round as real hardware does, through `attnfuzz.check`."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import attnfuzz
+
+BF16 = ml_dtypes.bfloat16
+QUICK = {"cases": 30, "jobs": 1}
+
+
+def to_nearest(x):
+    return x.astype(BF16)
+
+
+def towards_zero(x):
+    return (x.view(np.uint32) & 0xFFFF0000).view(np.float32).astype(BF16)
+
+
+def ties_away(x):
+    return towards_zero((x.view(np.uint32) + 0x8000).view(np.float32))
+
+
+def kernel(dtype, narrow, operand=lambda x: x, exp=np.exp):
+    """It narrows its weights and its output with `narrow`, and each operand of a product with `operand`."""
+
+    @attnfuzz.subject(
+        layout="bhsd",
+        arrays="numpy",
+        dtypes=[dtype],
+        head_dims=[32],
+        features=[],
+        without=["empty_requests", "far_offsets"],
+        max_work=1 << 24,
+    )
+    def attention(call):
+        q, k, v = (operand(x).astype(np.float32) for x in (call.q, call.k, call.v))
+        scores = q @ k.swapaxes(2, 3) * np.float32(call.scale)
+        weights = exp(scores - scores.max(-1, keepdims=True))
+        return narrow(operand(narrow(weights)).astype(np.float32) @ v / weights.sum(-1, keepdims=True))
+
+    return attention
+
+
+def cubic_exp(x):
+    """Its relative error is about 1e-4, like that of the exponentials in some fast kernels."""
+    fractions = np.linspace(0, 1, 1000)
+    cubic = np.polynomial.Chebyshev.fit(fractions, 2**fractions, 3, w=2**-fractions)
+    power = np.maximum(x.astype(np.float64) * np.log2(np.e), -140)
+    return (cubic(power - np.floor(power)) * 2 ** np.floor(power)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [kernel("bf16", ties_away), kernel("fp16", lambda x: x.astype(np.float16), exp=cubic_exp)],
+    ids=["ties away from zero", "cubic exponential"],
+)
+def test_it_passes_without_a_declared_step(subject):
+    assert attnfuzz.check(subject, **QUICK).result["status"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("step", "subject"),
+    [
+        ("truncation", kernel("bf16", towards_zero)),
+        ("bf16_operands", kernel("fp32", lambda x: x, to_nearest)),
+    ],
+)
+def test_the_report_names_the_step_with_which_it_passes(step, subject):
+    with pytest.raises(attnfuzz.Failed, match=step):
+        attnfuzz.check(subject, **QUICK)
+    contract = {**subject.__attnfuzz__.contract, "arithmetic": [step]}
+    assert attnfuzz.check(subject, contract=contract, **QUICK).result["status"] == "pass"
