@@ -59,6 +59,7 @@ struct RowAnswer {
   RowId id;
   std::span<const Element> out;  ///< [heads.v_size]
   Element lse;                   ///< In the conventions of the problem's semantics.
+  double largest_weight = 1;
 };
 
 }  // namespace attnfuzz::oracle

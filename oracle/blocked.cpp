@@ -68,8 +68,9 @@ std::span<const RowAnswer> BlockSolver::solve(const Semantics& semantics, const 
   answers_.clear();
 
   if (!keys.empty()) {
-    multiply({queries, cache.k_from(keys.begin), weights, count, semantics.heads.qk_size,
-              whole_panels(keys.size())});
+    Panels k = cache.k_from(keys.begin);
+    k.tame = k.tame && !has_coarse_products(setting_of(semantics, request));
+    multiply({queries, k, weights, count, semantics.heads.qk_size, whole_panels(keys.size())});
   }
   for (std::int64_t r = 0; r < count; ++r) {
     const KeyRange& own = rules[r].keys;
@@ -84,7 +85,8 @@ std::span<const RowAnswer> BlockSolver::solve(const Semantics& semantics, const 
     weighed_.push_back(softmax_.weigh(semantics, request, rules[r], arrays));
     zero_outside(seen, keys.size(), values);
     zero_outside(seen, keys.size(), sizes);
-    answers_.push_back({rows[r], std::span(elements_).subspan(r * v_size, v_size), weighed_.back().lse});
+    answers_.push_back({rows[r], std::span(elements_).subspan(r * v_size, v_size), weighed_.back().lse,
+                        weighed_.back().bound.largest_weight()});
   }
   if (!keys.empty()) {
     multiply({weights, cache.v_from(keys.begin), outputs, count, keys.size(), whole_panels(v_size)});

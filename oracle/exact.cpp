@@ -141,7 +141,7 @@ RowAnswer exact_row(const Problem& problem, const RowId& id, std::vector<Element
     for (int c = 0; c < size; ++c) out[c] = bound.output(rounded(value[c] * descale), spread[c] * descale);
   }
   const Real lse = in_conventions(max + log(sum), semantics, request, id.row, keys.empty() ? 0 : slope);
-  return {id, out, bound.lse(rounded(lse))};
+  return {id, out, bound.lse(rounded(lse)), bound.largest_weight()};
 }
 
 }  // namespace attnfuzz::oracle

@@ -43,6 +43,8 @@ void merge(Verdict& total, const Verdict& part) {
 RowVerdict compare(const RowAnswer& answer, const Problem& problem, std::span<const RequestOutputs> all) {
   const RowId& id = answer.id;
   const RequestOutputs& outputs = all[id.request];
+  const Setting setting = setting_of(problem.semantics, problem.requests[id.request]);
+  const double out_roundoff = roundoff(setting.out, setting.arithmetic);
   Tally tally;
   RowErrors errors;
   std::optional<Mismatch> mismatch;
@@ -52,15 +54,14 @@ RowVerdict compare(const RowAnswer& answer, const Problem& problem, std::span<co
   };
   for (int c = 0; c < std::ssize(answer.out); ++c) {
     const double got = outputs.out.at(id.row, id.head, c);
-    errors.add(answer.out[c], got);
+    errors.add(answer.out[c], got, out_roundoff);
     if (!count_in(tally, answer.out[c], got)) blame(Output::out, c, got, answer.out[c]);
   }
   if (outputs.lse.data != nullptr) {
     const double got = outputs.lse.at(id.row, id.head, 0);
     if (!count_lse_in(tally, answer.lse, got)) blame(Output::lse, 0, got, answer.lse);
   }
-  return {{tally, mismatch},
-          errors.note(screen_share(setting_of(problem.semantics, problem.requests[id.request])))};
+  return {{tally, mismatch}, errors.note(setting, answer.largest_weight)};
 }
 
 BoundVerdict compare_all(const Problem& problem, std::span<const RequestOutputs> outputs,

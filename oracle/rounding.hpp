@@ -96,7 +96,14 @@ constexpr double dot_epsilon(const Setting& setting) {
   return is_q_fp8 && setting.takes(Step::fp8_sums, setting.k) ? kFp8SumEpsilon : kEpsilon;
 }
 
-/// The same in the sums of weights times V.
+/// Whether a score's error is a sizeable share of the sum of |q·k|. The bound holds e to that error, so it
+/// would magnify any excess in the sum, and the fp64 oracles do not make that sum in less than fp64.
+constexpr bool has_coarse_products(const Setting& setting) {
+  return q_error(setting) > 0 || operand_error(setting, setting.k) > 0 ||
+         setting.takes(Step::descaled_kv, setting.k) || dot_epsilon(setting) > kEpsilon;
+}
+
+/// What takes the place of ε in the sums of weights times V.
 constexpr double sum_epsilon(const Setting& setting) {
   const bool is_coarse =
       setting.takes(Step::fp8_weights, setting.v) && setting.takes(Step::fp8_sums, setting.v);

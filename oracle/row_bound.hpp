@@ -116,6 +116,8 @@ class RowBound {
   /// `value` is in the subject's conventions already.
   ATTNFUZZ_ANYWHERE Element lse(double value) const;
 
+  ATTNFUZZ_ANYWHERE double largest_weight() const { return std::exp(-log_sum_); }
+
   // The statistical test shares these terms of the bound.
   /// What maxima, logarithms and divisions in fp32 cost the logarithm of each weight.
   ATTNFUZZ_ANYWHERE double softmax_error(const Setting& setting, double slope) const {

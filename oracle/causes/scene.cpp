@@ -121,10 +121,11 @@ void Scene::survey(const RowAnswer& answer) {
   const RequestOutputs& outputs = evidence_.outputs[id.request];
   double worst = ErrorMap::kNotJudged;
   bool wrong = false;
+  const Setting setting = setting_of(evidence_.problem.semantics, evidence_.problem.requests[id.request]);
   RowErrors errors;
   for (int c = 0; c < std::ssize(answer.out); ++c) {
     const double got = outputs.out.at(id.row, id.head, c);
-    errors.add(answer.out[c], got);
+    errors.add(answer.out[c], got, roundoff(setting.out, setting.arithmetic));
     worst = std::max(worst, error_over_bound(answer.out[c], got));
     if (answer.out[c].admits(got)) continue;
     wrong = true;
@@ -140,9 +141,7 @@ void Scene::survey(const RowAnswer& answer) {
     wrong = wrong || !answer.lse.admits(got);
   }
   ratios_[index_.of(id)] = narrowed_ratio(worst, wrong);
-  const Problem& problem = evidence_.problem;
-  suspicions_[index_.of(id)] =
-      errors.note(screen_share(setting_of(problem.semantics, problem.requests[id.request]))).suspicion;
+  suspicions_[index_.of(id)] = errors.note(setting, answer.largest_weight).suspicion;
 }
 
 void Scene::blame_rows_like(const RowId& id, double ratio) {

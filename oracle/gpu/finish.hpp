@@ -11,6 +11,7 @@ struct RowPart {
   RowErrors errors;
   Place place = kNoPlace;  ///< It stays so for a slot without a row, and for a row that is left out.
   const Setting* setting = nullptr;
+  double largest_weight = 1;
 };
 
 /// One of kFinishLanes threads for a row.
@@ -38,6 +39,7 @@ ORACLE_DEVICE RowPart finish_row(const Round& round, std::int64_t slot, int part
   const int size = tables.heads.v_size;
   Tally tally;
   RowErrors errors;
+  const double out_roundoff = roundoff(request.setting.out, request.setting.arithmetic);
   const TensorView out = request.outputs.out;
   constexpr int kAtOnce = kLanes / kFinishLanes;
   for (int first = part; first < size; first += kLanes) {
@@ -60,7 +62,7 @@ ORACLE_DEVICE RowPart finish_row(const Round& round, std::int64_t slot, int part
       const Element element = weighed.output(sums[n].value, sums[n].size);
       if (round.answers == nullptr) {
         count_in(tally, element, got[n]);
-        errors.add(element, got[n]);
+        errors.add(element, got[n], out_roundoff);
       } else {
         round.answers[slot * (size + 1) + column] = element;
       }
@@ -69,7 +71,7 @@ ORACLE_DEVICE RowPart finish_row(const Round& round, std::int64_t slot, int part
   if (part == 0 && round.answers != nullptr) round.answers[slot * (size + 1) + size] = weighed.lse;
   if (part == 0 && request.outputs.lse.data != nullptr)
     count_lse_in(tally, weighed.lse, request.outputs.lse.at(id.row, id.head, 0));
-  return {tally, errors, place, &request.setting};
+  return {tally, errors, place, &request.setting, row.bound.largest_weight()};
 }
 
 template <class On>
@@ -80,7 +82,7 @@ ORACLE_DEVICE void finish(const Round& round) {
   const RowErrors errors =
       Threads<On>::across(kFinishLanes, row.errors, [](RowErrors a, const RowErrors& b) { return a += b; });
   if (part == 0 && row.place != kNoPlace && round.notes != nullptr)
-    round.notes[row.place] = errors.note(screen_share(*row.setting));
+    round.notes[row.place] = errors.note(*row.setting, row.largest_weight);
   const Summary own{row.tally, row.tally.wrong > 0 ? row.place : kNoPlace};
   const Summary summary = Threads<On>::across(kLanes, own, [](Summary a, const Summary& b) {
     return Summary{a.tally += b.tally, std::min(a.first_wrong, b.first_wrong)};

@@ -65,7 +65,7 @@ class Widen {
           id,
           rule,
           {request.setting, {q.magnitudes, rule.scale, rule.temperature, rule.slope, rule.descale}},
-          q.fits_tf32 != 0,
+          q.fits_tf32 != 0 && !has_coarse_products(request.setting),
           request.setting.cap <= 0 && rule.bias_gain == 0};
     On::sync_block();
     Threads<On>::copy_rows(round.scratch.queries + On::block() * kTileRows, shared.queries);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "oracle/rounding.hpp"
+#include "oracle/statistical/screen.hpp"
 #include "problem/simd.hpp"
 
 namespace attnfuzz::oracle {
@@ -84,8 +84,7 @@ void Allowance::finish(double gain) {
 }
 
 double Allowance::fixed_limit(std::size_t column, double got) const {
-  // The output's own rounding is known to half a unit in its last place.
-  return fixed_[column] + (got == 0 ? 0 : std::ldexp(out_roundoff_, std::ilogb(got)));
+  return fixed_[column] + last_rounding(got, out_roundoff_);
 }
 
 double Allowance::element_limit(std::size_t column, double got) const {

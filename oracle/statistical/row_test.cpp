@@ -189,9 +189,7 @@ class AllowanceBuilder {
     // dense mask those four may hold a single visible key. An FP8 unit cuts only when the sum gains a digit.
     const double spread =
         static_cast<double>(row_.rule.keys.size()) / static_cast<double>(model_.keys.size());
-    const double cuts = epsilon > kEpsilon                            ? 1.0 / 64
-                        : setting_.working(setting_.v) == Dtype::fp32 ? 0.75
-                                                                      : 0.25;
+    const double cuts = epsilon > kEpsilon ? 0 : setting_.working(setting_.v) == Dtype::fp32 ? 0.75 : 0.25;
     return {epsilon, epsilon * (1 + alike) / 2, epsilon * cuts * (1 + alike) * std::clamp(spread, 1.0, 4.0)};
   }
 

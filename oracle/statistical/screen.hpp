@@ -1,20 +1,27 @@
 // The first stage of the statistical test, which every oracle applies to every row while it checks the bound.
-// It clears a row whose error is no more than a few roundings of the output itself. See
+// It clears a row whose error is no more than one rounding of its weights and one of its output. See
 // docs/statistical-test.md.
 #pragma once
+
+#include <bit>
 
 #include "oracle/answer.hpp"
 #include "oracle/rounding.hpp"
 
 namespace attnfuzz::oracle {
 
-/// A row is cleared if its RMS error is at most this share of its RMS value.
+/// The share of a row's RMS value by which the roundings before the last one are expected to move it.
 constexpr double screen_share(const Setting& setting) {
   const Arithmetic& arithmetic = setting.arithmetic;
   const double scores =
       arithmetic.steps.has(Step::narrow_scores) ? roundoff(setting.working(setting.q), arithmetic) : 0;
-  return roundoff(setting.out, arithmetic) + weight_roundoff(setting) + q_error(setting) + scores +
-         64 * kEpsilon;
+  return weight_roundoff(setting) + q_error(setting) + scores + 64 * kEpsilon;
+}
+
+/// The most that the last rounding can have moved a number that it turned into `got`, if that is normal.
+ATTNFUZZ_ANYWHERE double last_rounding(double got, double roundoff) {
+  constexpr std::uint64_t kExponent = 0x7ffULL << 52U;
+  return roundoff * std::bit_cast<double>(std::bit_cast<std::uint64_t>(got) & kExponent);
 }
 
 /// What the later stages need to know of one row in one head.
@@ -28,7 +35,7 @@ struct RowNote {
 };
 
 /// Sums over the elements of a row. Each is measured in units of its own bound, so that a large column does
-/// not hide the errors of a small one.
+/// not hide the errors of a small one. An error counts only beyond what the output's last rounding explains.
 struct RowErrors {
   /// A single element's error may be this many times the RMS error that the screen allows.
   static constexpr double kPeak = 3;
@@ -41,13 +48,13 @@ struct RowErrors {
   int not_judged = 0;
   int unbounded = 0;
 
-  ATTNFUZZ_ANYWHERE void add(const Element& element, double got) {
+  ATTNFUZZ_ANYWHERE void add(const Element& element, double got, double out_roundoff) {
     not_judged += element.judged ? 0 : 1;
     unbounded += element.bound == kInfinity ? 1 : 0;
     // An element that must be exactly zero says nothing about rounding.
     if (element.bound == kInfinity || (element.judged && element.value == 0)) return;
     const double unit = 1 / element.bound;
-    const double error = element.error(got) * unit;
+    const double error = std::max(element.error(got) - last_rounding(got, out_roundoff), 0.0) * unit;
     const double value = std::abs(element.value) * unit;
     *this += {error * error, error, value, value * value, 1};
   }
@@ -63,12 +70,15 @@ struct RowErrors {
     return *this;
   }
 
-  ATTNFUZZ_ANYWHERE RowNote note(double share) const {
+  ATTNFUZZ_ANYWHERE RowNote note(const Setting& setting, double largest_weight) const {
     RowNote note{0, static_cast<std::uint16_t>(not_judged), static_cast<std::uint16_t>(unbounded)};
     if (unbounded > 0 || squared_errors + squared_values == 0) return note;
     const double squares =
         std::max(squared_errors, largest_error * largest_error * columns / (kPeak * kPeak));
-    note.suspicion = static_cast<float>(std::min(std::sqrt(squares / squared_values) / share, 1e30));
+    // The roundings of many small weights average out, which leaves at most this share of the worst case.
+    const double averaged = largest_weight * columns;
+    const double allowed = std::min(screen_share(setting) * screen_share(setting) * squared_values, averaged);
+    note.suspicion = squares > 0 ? static_cast<float>(std::min(std::sqrt(squares / allowed), 1e30)) : 0;
     // Normal values give 0.64 in place of the quarter, and one large element gives 1 / columns.
     note.is_even = squared_values > 0 && values * values >= squared_values * columns / 4;
     return note;

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnfuzz._arrays import as_floats
 from attnfuzz._call import Call
 from attnfuzz._reference import reference
 from attnfuzz._script_call import grouped_like_k, key_index, row_index
@@ -71,15 +72,17 @@ def _expected(call: Call, form: str, contract: dict[str, Any], request: int) -> 
     return reference(
         q,
         *caches,
+        layout="thd",
+        dtype="bf16" if q.dtype == np.uint16 else None,
         causal=call.causal,
         top_left=call.top_left,
         scale=None if call.default_scale else call.scale,
-        window_size=(call.window_left, call.window_right),
+        window_size=(max(call.window_left, -1), max(call.window_right, -1)),
         softcap=call.softcap,
         xai_temperature_len=call.temperature_len,
         alibi_slopes=slopes[request] if slopes is not None and slopes.ndim == 2 else slopes,
         sinks=call.sinks,
-        attn_mask=mask,
+        attn_mask=as_floats(mask) if mask is not None and mask.dtype == np.uint16 else mask,
         attention_chunk=call.chunk,
         q_descale=None if call.q_descale is None else call.q_descale[request],
         k_descale=None if call.k_descale is None else call.k_descale[request],

@@ -94,16 +94,8 @@ Call any_call(CallSize size) {
   return call;
 }
 
-/// A sum that is too large by the share x raises a key's error d by x · d, and a bound that holds e^d by the
-/// factor e^(x · d). That stays within kMostExcess up to d = 32, and a wider bound judges nothing.
-constexpr double kUnjudgedExcess = 16;
-
 void assert_element(const Element& fast, const Element& exact, double excess, double shortfall) {
   const double wider = fast.bound / exact.bound - 1;
-  if (!exact.judged) {
-    excess *= kUnjudgedExcess;
-    shortfall *= kUnjudgedExcess;
-  }
   const bool bounds_agree =
       fast.bound == exact.bound || (wider >= -1e-7 - shortfall && wider <= 1e-7 + excess);
   const bool values_agree = (std::isnan(exact.value) && exact.bound == kInfinity) ||
