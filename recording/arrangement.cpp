@@ -228,14 +228,17 @@ int likelihood_of_shapes(const Arrangement& one, bool has_few_rows) {
   return (rows <= one.k.token.size ? 2 : 0) + (one.k.token.size > one.q.head.size ? 1 : 0);
 }
 
-/// The names of the options and tensors only break a tie between dense layouts.
+/// The names of the options and tensors break a tie between dense layouts. They also speak for one that is
+/// unlikely only in having more rows than keys, as cross-attention has.
 void rank_by_likelihood(const Cast& cast, const Settings& settings, std::vector<Arrangement>& all) {
   // The function with this argument is for decoding.
   const Array* lengths = cast.find(Role::kv_lens);
   const bool has_few_rows = lengths != nullptr && plain_word(lengths->name) == "cache_seqlens";
   const auto likelihood = [&](const Arrangement& one) {
-    const bool suits_names = one.q.is_dense() && settings.names_put_heads_first == (one.q.layout == "bhsd");
-    return 2 * likelihood_of_shapes(one, has_few_rows) + (suits_names ? 1 : 0);
+    const std::optional<bool>& heads_first = settings.names_put_heads_first;
+    const bool suits_names = heads_first && one.q.layout == (*heads_first ? "bhsd" : "bshd");
+    const bool has_few_heads = !one.paged && one.k.token.size > one.q.head.size;
+    return 2 * likelihood_of_shapes(one, has_few_rows) + (!suits_names ? 0 : has_few_heads ? 3 : 1);
   };
   const auto unlikely = [](const Arrangement& one) { return one.q.head.size > kLikelyHeads; };
   if (!std::ranges::all_of(all, unlikely)) std::erase_if(all, unlikely);

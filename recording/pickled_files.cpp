@@ -207,7 +207,8 @@ Archive read_torch_zip(const std::vector<ZipMember>& members, const ZipMember& p
                                                     : member.read_whole();
   };
   for (const ZipMember& member : members) {
-    if (member.name == folder + "byteorder") memory.big_endian = whole(member).text() == "big";
+    if (member.name == folder + "byteorder")
+      memory.big_endian = member.size == 3 && whole(member).text() == "big";
     if (!member.name.starts_with(folder + "data/")) continue;
     memory.by_key.emplace(member.name.substr(folder.size() + std::string_view("data/").size()),
                           Array("", Storage::named("uint8"), {member.size}, false, member.size,

@@ -155,6 +155,13 @@ def test_a_doubtful_layout_is_asked_for_and_never_guessed():
     assert (abs(out.double().numpy() - right.out) <= right.bound).all()
 
 
+def test_pytorchs_keywords_settle_square_shapes_and_cross_attention():
+    for rows, keys in ((4, 4), (32, 16)):
+        q, k, v = normal((1, 4, rows, 16), (1, 4, keys, 16), (1, 4, keys, 16))
+        attnfuzz.assert_attention(sdpa(q, k, v, is_causal=True), q, k, v, is_causal=True)
+        assert attnfuzz.reference(q, k, v, is_causal=True).lse.shape == (1, 4, rows)
+
+
 def test_pytorchs_causal_masks_are_understood():
     q, k, v = normal((1, 2, 8, 32), (1, 2, 16, 32), (1, 2, 16, 32))
     masks = causal_lower_right(8, 16), causal_upper_left(8, 16)
