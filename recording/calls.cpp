@@ -46,6 +46,21 @@ void drop_ignored(Archive& archive, const Flags& flags) {
   }
 }
 
+/// Names such as layer0.q are paths too, as in a PyTorch state dict.
+void take_dots_for_slashes(Archive& archive) {
+  std::set<std::string> starts;
+  const auto start_of = [](const std::string& name) { return name.substr(0, name.rfind('.') + 1); };
+  for (const Array& array : archive.arrays) {
+    const std::string start = start_of(array.name);
+    if (!start.empty() && is_query_name(array.name.substr(start.size()))) starts.insert(start);
+  }
+  for_both_lists(archive, [&](auto& list) {
+    for (auto& item : list) {
+      if (std::string& path = path_of(item); starts.contains(start_of(path))) path[path.rfind('.')] = '/';
+    }
+  });
+}
+
 /// The places that hold a Q. Each is widened to the largest dict that holds no other Q.
 std::set<std::string> places_of_calls(const Archive& archive, const Flags& flags) {
   const auto named =
@@ -177,6 +192,24 @@ class Namer {
     });
   }
 
+  /// An array like the output in another dict may be the very one that the user wants judged.
+  void rule_out_other_outputs(const std::vector<std::string>& outputs) const {
+    const Shape& shape = call_.archive.find(outputs.front())->shape;
+    for (const Array& array : call_.archive.arrays) {
+      const std::string leaf = leaf_of(array.name);
+      const auto is_beside = [&](const std::string& path) {
+        return parent_of(path) == parent_of(array.name);
+      };
+      if (array.shape != shape || is_tensor_name(leaf) || is_merge_name(leaf) ||
+          is_spare_result(array.name) || chosen_.contains(array.name) || chosen_.contains(leaf) ||
+          std::ranges::any_of(outputs, is_beside))
+        continue;
+      throw Error(fmt::format(
+          "{0} has the shape of {1}, and may be an output too; give --output {1},{0} or --ignore {0}",
+          excerpt(array.name), excerpt(outputs.front())));
+    }
+  }
+
   void name_arrays() {
     std::vector<Array>& arrays = call_.archive.arrays;
     std::vector<std::string> outputs;
@@ -191,9 +224,11 @@ class Namer {
     }
     const bool has_rival_outputs = homes_of_outputs.size() > 1;
     const auto assigns_output = [](const std::string& pair) { return pair.starts_with("out="); };
-    if (has_rival_outputs && call_.flags.outputs.empty() &&
-        std::ranges::none_of(call_.flags.tensors, assigns_output))
-      call_.flags.outputs = outputs;
+    if (!outputs.empty() && call_.flags.outputs.empty() &&
+        std::ranges::none_of(call_.flags.tensors, assigns_output)) {
+      rule_out_other_outputs(outputs);
+      if (has_rival_outputs) call_.flags.outputs = outputs;
+    }
     std::set<std::string> names;
     for (Array& array : arrays) {
       const std::string leaf = leaf_of(array.name);
@@ -222,6 +257,11 @@ bool starts_call(const std::string& path) {
 
 std::vector<RecordedCall> calls_in(Archive archive, const Flags& flags) {
   drop_ignored(archive, flags);
+  // Flags that choose arrays spell them as the file does.
+  if (flags.tensors.empty() && flags.outputs.empty()) {
+    take_dots_for_slashes(archive);
+    drop_ignored(archive, flags);
+  }
   const std::set<std::string> places = places_of_calls(archive, flags);
   std::vector<RecordedCall> calls;
   if (places.size() <= 1) {

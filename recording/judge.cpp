@@ -124,15 +124,15 @@ std::string why_no_pass(const Recording& recorded, const Verdict& verdict) {
              : "there is no row to judge, because the mask leaves no row a key (--mask-true, --masked-rows)";
 }
 
-/// Losing one of N keys with ordinary values moves a row by about 1 / sqrt(N) of its size. That is lost among
-/// the roundings once it is below a few times the unit roundoff.
+/// Losing one of N keys with ordinary values moves a row by about 1 / sqrt(N) of its size. In long rows that
+/// is no more than rounding to 16 bits does, so the statistical test cannot be relied on to see it.
 bool hides_one_lost_key(const oracle::Problem& problem) {
-  constexpr double kRoundings = 4;
-  const double noise = kRoundings * unit_roundoff(problem.semantics.out_dtype);
+  constexpr std::int64_t kLongRow = 8192;
+  if (problem.semantics.out_dtype == Dtype::fp32) return false;
   return std::ranges::any_of(problem.rows, [&](const oracle::RowRange& range) {
     const auto keys =
         oracle::visible(problem.semantics.options, problem.requests[range.request], range.end - 1);
-    return static_cast<double>(keys.size()) * noise * noise > 1;
+    return keys.size() > kLongRow;
   });
 }
 

@@ -158,6 +158,8 @@ class Unpacker {
   /// An instance of a class, such as a dataclass, is read as the dict of its attributes. Its class may also
   /// mean something, as xFormers' masks do, so it stays as an entry.
   void add_object(const Pickled& value, const std::string& path, int depth) {
+    if (value.kind == bytes || value.name() == "_codecs.encode")
+      return archive_.metadata.push_back({path.empty() ? name_ : path, "a string of bytes"});
     const bool is_mapping = is_among(value.name(), kMappingClasses);
     const bool has_attributes = value.state != nullptr && value.state->kind == dict;
     const bool has_arguments =
@@ -165,8 +167,9 @@ class Unpacker {
     const bool unread = has_arguments || value.has_appended_items ||
                         (value.state != nullptr && !has_attributes) || (!is_mapping && !has_attributes);
     if (unread || (!is_mapping && !path.empty())) {
-      const std::string what = value.name().empty() ? "raw data" : "an object from " + value.name();
-      archive_.metadata.push_back({path.empty() ? name_ : path, what, unread && value.kind != bytes});
+      const std::string what =
+          value.name().empty() ? "an object without a class" : "an object from " + value.name();
+      archive_.metadata.push_back({path.empty() ? name_ : path, what, unread});
     }
     add_members(value, path, depth);
     if (has_attributes) add_members(*value.state, path, depth);

@@ -115,7 +115,10 @@ class Casting {
   std::string contents() const {
     Words names;
     for (const Array& array : archive_.arrays) names.push_back(array.name);
-    return "its arrays are: " + listed(names);
+    const auto unread = std::ranges::find_if(archive_.metadata, &Entry::unread);
+    if (unread == archive_.metadata.end()) return "its arrays are: " + listed(names);
+    return fmt::format("its arrays are: {}; and {} is {}, which attnfuzz does not read", listed(names),
+                       excerpt(unread->key), unread->value);
   }
 
   Array take(const std::string& name, const char* flag) {

@@ -29,11 +29,12 @@ constexpr std::string_view kHarmless =
 constexpr std::string_view kOptionStems =
     "mask scale scaling bias window causal sink spars alibi slope softcap capping temperature dropout "
     "sliding "
-    "segment bidirection diagonal rotary topk top_k score_mod pos_enc rel_pos relpos chunk_size chunk_len "
+    "segment bidirection diagonal rotary topk top_k qk_norm score_mod pos_enc rel_pos relpos chunk_size "
+    "chunk_len "
     "prefix_len pre_token next_token page_table block_table k_new v_new new_k new_v lookback lookahead";
 /// It also does if one of its words is among these.
 constexpr std::string_view kOptionWords =
-    "cap swa local band banded chunked dilation rope align aligned alignment clip clamp tanh gate norm pad "
+    "cap swa local band banded chunked dilation rope align aligned alignment clip clamp tanh gate "
     "padding leftpad tril triu offset offsets indptr cu cumulative";
 /// A name with one of these words gives lengths, and is harmless only if they are the call's.
 constexpr std::string_view kLengthWords = "len lens length lengths seqlen seqlens seqused";
@@ -42,7 +43,8 @@ constexpr std::string_view kOptionValues =
     "causal causal_bottom_right padding_causal sliding sliding_window sliding_attention chunked_attention "
     "alibi top_left bottom_right lower_right upper_left";
 /// An array with one of these words is another result of the call or of its backward pass.
-constexpr std::string_view kResultWords = "ref reference expected golden gold baseline grad dq dk dv do dout";
+constexpr std::string_view kResultWords =
+    "ref reference expected golden gold baseline grad grads gradients dq dk dv do dout";
 
 std::vector<std::string> words_in(std::string_view name) {
   std::vector<std::string> words(1);
@@ -176,7 +178,7 @@ std::string doubt_about_name(const Unused& item, const Arrangement* call) {
 
 /// The same for the shape of an array.
 std::string doubt_about_shape(const Array& array, const Arrangement& call) {
-  if (array.rank() == 0 || has_word(array.name, kResultWords)) return "";
+  if (array.rank() == 0 || is_spare_result(array.name)) return "";
   const auto sizes = [](const Grid& grid, const Places& places) {
     const std::int64_t longest = longest_of(places);
     return std::set{longest, grid.layout.starts_with('p') ? longest : grid.token.size};
@@ -207,9 +209,27 @@ void refuse_unknown(const std::string& name, const std::string& why) {
                   excerpt(name), why));
 }
 
+/// Such as q_1, k_1, v_1 and out_1 beside q, k, v and out.
+void rule_out_further_call(const std::vector<Array>& unused) {
+  const auto named = [&](std::string_view words) {
+    return std::ranges::find_if(unused, [&](const Array& array) {
+      return array.rank() >= 2 && has_word(array.name, words) && !is_spare_result(array.name);
+    });
+  };
+  const auto q = named("q query queries");
+  const auto out = named("o out output");
+  if (q == unused.end() || out == unused.end() || named("k key keys kv") == unused.end()) return;
+  throw Error(
+      fmt::format("{0} and {1} may belong to a further call; save each call in a file or a dict of its own, "
+                  "or give --ignore {1}",
+                  excerpt(q->name), excerpt(out->name)));
+}
+
 }  // namespace
 
 bool is_harmless(std::string_view name) { return is_among(plain_word(name), kHarmless); }
+
+bool is_spare_result(std::string_view name) { return has_word(name, kResultWords); }
 
 bool is_known_name(std::string_view name) {
   return is_tensor_name(name) || is_setting(name) || is_harmless(name) || is_merge_name(name);
@@ -235,6 +255,7 @@ void rule_out_unknown(const Archive& unused, const Arrangement* call) {
     }
     refuse_unknown(entry.key, doubt_about_name(item, call));
   }
+  if (call != nullptr) rule_out_further_call(unused.arrays);
   for (const Array& array : unused.arrays) {
     // A file may hold other outputs, and spares such as the parts from which Q was joined.
     if (is_tensor_name(array.name) || (is_result_name(array.name) && array.rank() >= 2)) continue;

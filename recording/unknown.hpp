@@ -11,6 +11,9 @@ namespace attnfuzz::recording {
 /// Whether callers pass or save something under this name on which the answer does not depend.
 bool is_harmless(std::string_view name);
 
+/// Whether the name is that of a reference's output or of a gradient.
+bool is_spare_result(std::string_view name);
+
 /// Whether the name is that of a tensor, of an option, or of something harmless.
 bool is_known_name(std::string_view name);
 

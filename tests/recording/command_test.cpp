@@ -294,7 +294,9 @@ TEST_F(Judge, AnExportedFolderGetsOneReport) {
   replace_file(cases.front().path, safetensors_bytes(first));
   Ran ran = expect("attnfuzz judge calls --json", 0);
   EXPECT_EQ(ran.json().at("subjects").size(), 1U);
-  EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 8);
+  // In one case a request's values leave nothing to judge, so it does not count as passed.
+  EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 7);
+  EXPECT_EQ(ran.subject().at("cases").at("not_judged").as<int>(), 1);
   EXPECT_GT(ran.subject().at("features").at("window").as<int>(), 0);
 
   for (const Source& source : cases_in("again"))
@@ -305,6 +307,7 @@ TEST_F(Judge, AnExportedFolderGetsOneReport) {
   EXPECT_EQ(first_departure(wrong.finding().at("explanation").at("causes").at(0)), "window_left");
   expect(wrong.finding().at("replay").as<std::string>(), 1, {"cause"});
   expect("rm calls/case-002.*; attnfuzz judge calls", 0, {"no longer there: case-002"});
+  expect("rm calls/case-00[134678].*; attnfuzz judge calls", 2, {"not judged in 1 of 1 case"});
 }
 
 TEST_F(Judge, AMissingOutputDeniesNoOtherItsVerdict) {
@@ -332,7 +335,8 @@ TEST_F(Judge, ExportsEveryOptionInEveryFormat) {
     expect(fmt::format("attnfuzz export {0} --cases 22 --contract contract.json --format {0}", format), 0);
     for (const Source& source : cases_in(format)) save_beside(source, answer(source));
     Ran ran = expect("attnfuzz judge --json " + format, 0);
-    EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 22);
+    EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 21);
+    EXPECT_EQ(ran.subject().at("cases").at("not_judged").as<int>(), 1);
     for (const Feature feature : (kMathFeatures - Features{Feature::tree, Feature::descale}).members())
       EXPECT_GT(ran.subject().at("features").at(name_of(feature)).as<int>(), 0) << name_of(feature);
   }

@@ -77,6 +77,18 @@ TEST(NestedNames, EveryOutputIsJudged) {
               is("refused", "both k and other/k"));
 }
 
+TEST(NestedNames, AnOutputOrACallUnderOtherNamesIsNotPassedOver) {
+  const Archive call = plain_call();
+  const Shape shape = call.find("out")->shape;
+  EXPECT_THAT(verdict(with(under("ref/", call), zeros("mine/triton", shape))),
+              is("refused", "--output ref/out,mine/triton"));
+  EXPECT_THAT(verdict(with(call, zeros("grads/x", shape))), is("right"));
+  EXPECT_THAT(verdict(joined(call, under("layer1.", with_entry(call, "out", 5, 9)))),
+              is("right: top", "wrong: layer1"));
+  EXPECT_THAT(verdict(joined(call, {{zeros("q2", shape), zeros("k2", shape), zeros("out2", shape)}})),
+              is("refused", "a further call"));
+}
+
 TEST(NestedNames, EveryCallIsJudgedWithTheOptionsAroundIt) {
   const Archive call = without(plain_call(), {"causal"});
   const Archive layers = joined(under("layers/0/", call), under("layers/1/", with(call, "causal", "False")));
