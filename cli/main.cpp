@@ -347,8 +347,9 @@ int run(int argc, char** argv, Options& options) {
 int run_and_deliver(int argc, char** argv, Options& options) {
   if (fcntl(STDOUT_FILENO, F_GETFD) < 0) throw Error("cannot write to standard output, which is closed");
   const int code = run(argc, argv, options);
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw Error("cannot write to standard output");
-  return code;
+  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return code;
+  std::fputs("attnfuzz: cannot write to standard output\n", stderr);
+  return kNoVerdict;
 }
 
 int give_up(const Options& options, std::span<char*> words, const std::string& why) {

@@ -99,6 +99,9 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
         finding.script = save_script(options, finding, *script);
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
+    } catch (const Interrupted&) {
+      // The finding stands without its script, and the run stops next.
+      return;
     }
     // A fuzzer's target has no library: the finding is of one of the kernels in it.
     if (subject.library.empty() || options.no_shrink) return;

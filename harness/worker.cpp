@@ -153,8 +153,13 @@ void Worker::examine_output(Outcome& outcome) {
   // A sanitizer's reports come from another process, a moment later.
   if (is_sanitized()) std::this_thread::sleep_for(std::chrono::milliseconds(failure ? 200 : 10));
   const std::string output = process_->take_output();
-  if (const auto trouble = failure ? machine_trouble(failure->detail + '\n' + output) : std::nullopt)
-    throw Error(*trouble);
+  if (failure) {
+    // Libraries also print such errors as mere warnings, so the output counts only if the call had no effect.
+    const bool no_effect =
+        failure->fault == Fault::crash || failure->detail.find("never written") != std::string::npos;
+    if (const auto trouble = machine_trouble(failure->detail + '\n' + (no_effect ? output : "")))
+      throw Error(*trouble);
+  }
   if (auto report = is_sanitized() ? sanitizer_report(output) : std::nullopt) {
     failure = Failure{Fault::sanitizer, failure ? failure->call : 0, *std::move(report)};
   } else if (outcome.failed_with(Fault::crash)) {

@@ -214,7 +214,7 @@ std::string result_html(const Result& result) {
 }
 
 fs::path write_page(const fs::path& folder, const Result& result) {
-  const fs::path path = place_for_page(folder);
+  fs::path path = place_for_page(folder);
   if (!is_own_page(path)) return write_new_file(path, result_html(result));
   replace_file(path, result_html(result));
   return path;

@@ -200,7 +200,7 @@ TEST_F(Findings, ProbesGiveTheDifferenceInKeysAndIdleFeaturesAreToldApart) {
                   .requests = {{.q_len = 64, .kv_len = 128}}};
   write("case.json", case_text({{call}}));
   const Ran ran = sh("attnfuzz replay case.json --subject subjects/faulty_cpu.so:two_faults");
-  EXPECT_THAT(ran.out, HasSubstr("\n  cause   the causal mask is missing;"));
+  EXPECT_THAT(ran.out, HasSubstr("\n  cause   the causal mask is missing."));
   EXPECT_THAT(ran.out, HasSubstr("\n  keys    row 0, head 0 also sees keys 65 to 127\n          row 62, head "
                                  "0 also sees key 127\n"));
   EXPECT_THAT(ran.out,

@@ -86,6 +86,7 @@ TEST_F(Troubles, NoCodeForTheGpuIsNoVerdictHoweverItIsTold) {
         "WORDS='no kernel image is available for execution on the device' " + check(subject) + " -j 1",
         "Build it for this GPU's architecture");
   }
+  EXPECT_EQ(sh("WORDS='warning: CUDA_ERROR_NO_DEVICE' " + check("warns_and_fails --no-shrink -j 1")).code, 1);
   Ran ran = sh("WORDS='an illegal instruction' " + check("aborts --json --no-shrink -j 1"));
   EXPECT_EQ(ran.code, 1);
   EXPECT_THAT(ran.finding().at("detail").as<std::string>(),

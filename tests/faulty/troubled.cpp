@@ -32,6 +32,11 @@ AttnfuzzStatus prints_and_aborts(void* state, const AttnfuzzCall* call, Attnfuzz
   std::abort();
 }
 
+AttnfuzzStatus warns_and_fails(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+  prints(state, call, reason);
+  return attnfuzz_because(reason, ATTNFUZZ_FAILED, "the tile is too large");
+}
+
 /// In each process, the first call writes nothing.
 template <bool kTunes>
 AttnfuzzStatus cold_at_first(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
@@ -101,6 +106,7 @@ const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
                                                 named("terminates_itself", terminates_itself),
                                                 named("waits", waits),
                                                 named("forks", forks),
+                                                named("warns_and_fails", warns_and_fails),
                                                 with_contract(kSlow, named("slow", right)),
                                                 named("fails_then_waits", fails_then_waits),
                                                 named("fails_ahead", fails_ahead)};
