@@ -81,6 +81,8 @@ class Prober {
     return found;
   }
 
+  const std::vector<Case>& failed() const { return failed_; }
+
  private:
   const std::string& label() const { return worker_.subject().label; }
   bool open(Probed part) const { return stated_.unstated.has(part); }
@@ -108,7 +110,10 @@ class Prober {
 
   bool accepts(const Case& c) {
     const Outcome outcome = try_case(c);
-    if (!outcome.failed_with(Fault::refusal) && !is_unclear(outcome)) return true;
+    if (!outcome.failed_with(Fault::refusal) && !is_unclear(outcome)) {
+      if (outcome.failure) failed_.push_back(c);
+      return true;
+    }
     const std::string& detail = outcome.failure->detail;
     const std::string call = describe(c.calls.front());
     if (first_refusal_.empty()) first_refusal_ = detail;
@@ -257,6 +262,7 @@ class Prober {
   double patience_ = 1;
   std::string first_refusal_;
   std::string first_unclear_;
+  std::vector<Case> failed_;
 };
 
 }  // namespace
@@ -268,8 +274,15 @@ Features refused_in_probing(const Contract& stated, const Contract& found) {
   return tried - found.features;
 }
 
-Contract probe_contract(const Subject& subject, const WorkerSettings& settings) {
-  return subject.contract.unstated.empty() ? subject.contract : Prober(subject, settings).run();
+Contract probe_contract(const Subject& subject, const WorkerSettings& settings, std::vector<Case>* failed) {
+  if (subject.contract.unstated.empty()) return subject.contract;
+  Prober prober(subject, settings);
+  Contract found = prober.run();
+  if (failed != nullptr) {
+    *failed = prober.failed();
+    std::erase_if(*failed, [&](const Case& c) { return breach(found, c).has_value(); });
+  }
+  return found;
 }
 
 }  // namespace attnfuzz

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "harness/worker.hpp"
 #include "problem/contract.hpp"
@@ -14,7 +15,11 @@ inline constexpr std::string_view kMayBeRefusal = "; this may be meant as a refu
 /// refuse counts as supported, even if the answer is wrong. Throws an Error if the subject refuses
 /// everything, refuses a call only sometimes, gives an error that may be a refusal, or takes its axes in
 /// another order than its signature suggests.
-Contract probe_contract(const Subject& subject, const WorkerSettings& settings);
+///
+/// `failed` receives the calls within that contract that the subject took and failed. A short run may never
+/// draw their like, and must not pass over them.
+Contract probe_contract(const Subject& subject, const WorkerSettings& settings,
+                        std::vector<Case>* failed = nullptr);
 
 /// The masks, score options and other usual features that were tried and refused. A slip in a kernel can pass
 /// for a refusal, so a report names them.

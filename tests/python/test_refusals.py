@@ -150,7 +150,8 @@ def test_a_mistake_in_one_type_is_a_fault_and_not_a_narrower_contract():
             call.out[...] += np.zeros(3)
 
     with pytest.raises(attnfuzz.Failed, match="could not be broadcast"):
-        attnfuzz.check(slips, cases=12, jobs=1)
+        # The run's own first case is in bf16, so only probing meets the mistake.
+        attnfuzz.check(slips, cases=1, jobs=1)
 
 
 def test_an_unclear_error_gives_no_verdict_until_a_contract_leaves_the_call_out():

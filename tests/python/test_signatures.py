@@ -71,9 +71,8 @@ def test_options_are_passed_under_other_names_and_the_rest_are_named(own_key):
     [("left", "window"), ("cap", "softcap"), ("chunk", "chunk"), ("gqa", "gqa"), ("lse", "lse")],
 )
 def test_an_option_that_is_ignored_or_garbled_is_a_fault(ignored, feature):
-    only = {"features": ["causal", feature]}
     with pytest.raises(attnfuzz.Failed) as caught:
-        attnfuzz.check(with_options(ignored), cases=3, jobs=1, contract=only)
+        attnfuzz.check(with_options(ignored), cases=1, jobs=1)
     assert feature in caught.value.report.result["subjects"][0]["findings"][0]["needs"]
 
 
