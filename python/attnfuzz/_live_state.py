@@ -178,7 +178,8 @@ class Survey:
                     self._add(name, attribute, vars(module)[attribute])
 
     def _add(self, module: str, path: str, value: object) -> None:
-        if module.startswith("attnfuzz") or (path.startswith("__") and path.endswith("__")):
+        # pytest adds globals whose names start with @ to the modules whose assertions it rewrites.
+        if module.partition(".")[0] == "attnfuzz" or path[:1] == "@" or path[:2] == path[-2:] == "__":
             return
         # Of a library, only a setting counts, or a function that the user has put in the place of its own.
         is_setting = path.isupper() and isinstance(value, int | float | str | dict | list)

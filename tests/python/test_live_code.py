@@ -71,6 +71,14 @@ def test_what_a_test_changes_reaches_the_worker(modules, monkeypatch):
         attnfuzz.check(kernel.kernel, cases=1, jobs=1)
 
 
+def asserts(call):
+    assert call is not HELPER
+
+
+def test_assertions_that_pytest_has_rewritten_are_no_change():
+    assert changed(asserts) == []
+
+
 def test_a_patched_library_is_noticed(modules, monkeypatch):
     kernel, helper = modules
     monkeypatch.setattr(helper.np, "exp", lambda x: 2**x)
