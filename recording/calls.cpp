@@ -273,7 +273,8 @@ std::vector<RecordedCall> calls_in(Archive archive, const Flags& flags) {
       Archive own = sorted[place];
       for (std::string outer = place; !outer.empty();) {
         const Archive& shared = sorted[outer = parent_of(outer)];
-        if ((copied += shared.arrays.size() + shared.metadata.size()) > kMostCopiedNames)
+        copied += shared.arrays.size() + shared.metadata.size();
+        if (copied > kMostCopiedNames)
           throw Error(
               fmt::format("its calls share more than the limit of {} names", with_commas(kMostCopiedNames)));
         inherit(shared, own);

@@ -199,7 +199,7 @@ std::optional<Array> PickledArrays::numpy_array(const Pickled& value) {
   const std::optional<NumpyParts> parts = numpy_parts(value);
   if (!parts || objects(value) != nullptr) return std::nullopt;
   const Storage storage = storage_of_type(parts->type);
-  const Bytes bytes = storage.bytes == 0 ? Bytes() : bytes_in(parts->data);
+  Bytes bytes = storage.bytes == 0 ? Bytes() : bytes_in(parts->data);
   const Array array("an array", storage, parts->shape, parts->fortran_order, bytes.size,
                     [bytes] { return bytes; });
   return parts->axis_order.empty() ? array : transposed_by(array, parts->axis_order);

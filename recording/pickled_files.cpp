@@ -71,7 +71,8 @@ class Unpacker {
   }
 
   std::string counted_text(std::string_view words) {
-    if ((text_bytes_ += std::ssize(words)) > kMostPickledText)
+    text_bytes_ += std::ssize(words);
+    if (text_bytes_ > kMostPickledText)
       throw Error(fmt::format("unpacks to more than the limit of {} MiB of text", kMostPickledText >> 20));
     return std::string(words);
   }

@@ -27,6 +27,13 @@ constexpr auto names(Role) {
 }
 // clang-format on
 
+// These names count only where no array has a usual name for the role.
+inline constexpr std::string_view kSpareQ = "q_extend";
+inline constexpr std::string_view kSpareCache = "kv_buffer kv_cache_fused kv_c_and_k_pe_cache blocked_k";
+inline constexpr std::string_view kSlotTables = "req_to_token req_to_tokens";
+inline constexpr std::string_view kSpareLengths = "kv_len_arr";
+inline constexpr std::string_view kSpareTrees = "packed_custom_mask tree_attn_bias";
+
 std::optional<Role> role_named(std::string_view name);
 
 /// Whether the reader takes an array of this name for some role, if a call needs that role.
@@ -37,6 +44,10 @@ std::vector<std::string_view> optional_tensor_names();
 
 /// Whether it is a name for Q, or for its first part.
 bool is_query_name(std::string_view name);
+
+/// The name without its word for an output or a log-sum-exp: "_tpu" for out_tpu. Unset if it has no such
+/// word.
+std::optional<std::string> tag_of(std::string_view name, Role role);
 
 /// Whether the name is that of an output or a log-sum-exp, or has one as a word, as out_tpu does.
 bool is_result_name(std::string_view name);

@@ -1,5 +1,6 @@
 // There is no pass on too little evidence, and no fault that only one of two honest readings shows.
 #include <cmath>
+#include <numbers>
 
 #include "tests/recording/verdicts.hpp"
 
@@ -42,7 +43,7 @@ TEST(Evidence, MostOfAMergeMustBeJudged) {
     return Archive{{make("a", kBf16, {3, 1, 1}, {1, part, part}), make("b", kBf16, {3, 1, 1}, {3, 3, 3}),
                     make("out", kBf16, {3, 1, 1}, {2, 2, 2}), make("a_lse", kFp32, {1, 3}, {0, 0, 0}),
                     make("b_lse", kFp32, {1, 3}, {0, 0, 0}),
-                    make("lse", kFp32, {1, 3}, std::vector(3, std::log(2)))}};
+                    make("lse", kFp32, {1, 3}, std::vector(3, std::numbers::ln2))}};
   };
   EXPECT_THAT(verdict(merge(1)), is("right"));
   EXPECT_THAT(verdict(merge(NAN)), is("refused", "could not be judged"));
@@ -62,7 +63,7 @@ TEST(Doubts, AFloatingMaskOfOnesAndZerosMayChooseKeys) {
   const auto masked = [](const char* name, double out) {
     return with(means(kBf16, {out, out, out}), make(name, kFp32, {1, 1, 1, 3}, {1, 1, 0}));
   };
-  const double added = (3 * M_E + 7) / (2 * M_E + 1);
+  const double added = (3 * std::numbers::e + 7) / (2 * std::numbers::e + 1);
   for (const double out : {1.5, added})
     EXPECT_THAT(verdict(masked("attention_mask", out)), is("refused", "--mask-true keeps"));
   EXPECT_THAT(verdict(masked("attention_mask", 1.5), stating("mask_true", "keeps")), is("right"));
@@ -77,7 +78,7 @@ TEST(Doubts, NamelessBytesMayBeOfAnFnuzType) {
   // These bits are 1, 2 and 4 in e4m3, and half of that in e4m3fnuz.
   const auto in_bytes = [](double out) {
     const auto bytes = [](const char* name) {
-      return Array(name, {Storage::Kind::opaque_byte}, {1, 3, 1, 1}, copy_of("\x38\x40\x48"));
+      return Array(name, {Storage::Kind::opaque_byte}, {1, 3, 1, 1}, copy_of(std::string{0x38, 0x40, 0x48}));
     };
     return with(with(means(kBf16, {out, out, out}), bytes("k")), bytes("v"));
   };
