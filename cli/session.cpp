@@ -60,11 +60,23 @@ class Progress {
   double next_ = 0;
 };
 
+/// Probing takes a call that fails for one that the subject supports, and a short run may draw none like it.
+void run_failed_probes(const Options& options, const Subject& subject, const std::vector<Case>& probes,
+                       const SuiteObserver& observer, SubjectResult& result) {
+  for (const Case& c : probes) {
+    if (!result.findings.empty() || !result.trouble.empty()) return;
+    run_saved(subject, worker_settings(options), std::array{SavedCase{"", c}}, Outsiders::corpus,
+              suite_settings(options, subject), observer, result);
+    for (Finding& finding : result.findings) finding.property = "probing";
+  }
+}
+
 SubjectResult run_subject(const Options& options, Subject subject, std::int64_t planned,
-                          const SubjectRun& run, Journal* journal) {
+                          const SubjectRun& run, Journal* journal, bool with_probes) {
   const Contract stated = subject.contract;
+  std::vector<Case> failed_probes;
   try {
-    subject.contract = probe_contract(subject, worker_settings(options));
+    subject.contract = probe_contract(subject, worker_settings(options), &failed_probes);
   } catch (const Error& error) {
     return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = error.what()};
   } catch (const Interrupted&) {
@@ -110,6 +122,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
   if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
   run(subject, observer, result);
+  if (with_probes) run_failed_probes(options, subject, failed_probes, observer, result);
   return result;
 }
 
@@ -191,13 +204,15 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
   if (!found.why_no_gpu.empty())
     say(options, fmt::format("Not on a GPU: {}.\n", report::printable(found.why_no_gpu)));
   if (journal != nullptr) say(options, journal->greeting());
+  // Other commands, and a choice of properties, ask about certain cases only.
+  const bool with_probes = command == "check" && options.properties.empty() && options.shard == 1;
   for (const Subject& subject : found.subjects) {
     if (interrupted()) {
       result.trouble = interrupt_reason();
       break;
     }
     const auto work = [&] {
-      return run_subject(options_for(options, found, subject), subject, planned, run, journal);
+      return run_subject(options_for(options, found, subject), subject, planned, run, journal, with_probes);
     };
     result.subjects.push_back(journal != nullptr ? journal->next_subject(work) : work());
     say(options, "\n" + report::subject_text(result.subjects.back(), in_colour(), options.verbose));

@@ -150,7 +150,7 @@ def _advice_on(changed: list[Slot]) -> str:
 def unpack(path: Path) -> Any:
     with path.open("rb") as file:
         folders, cells = pickle.load(file)
-        sys.path.extend(folder for folder in folders if folder not in sys.path)
+        sys.path[:] = [*folders, *(folder for folder in sys.path if folder not in folders)]
         linecache.cache.update(
             {name: (size, None, lines, full) for name, (size, _, lines, full) in cells.items()}
         )
