@@ -1,7 +1,9 @@
 """Functions with the usual signatures."""
 
+import dataclasses
 import importlib
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 import attnfuzz
 import kernels
 from attnfuzz._families import family_of
+from attnfuzz._script import script_for
 from attnfuzz._signature import REQUIRED, UNKNOWN, parameters_of
 
 QUICK = {"max_work": 1 << 24, "head_dims": [32, 72], "cases_per_configuration": 1}
@@ -204,3 +207,38 @@ def test_the_script_for_a_wrong_shape_fails(run_script):
         attnfuzz.check(flash_attn_func, cases=1, jobs=1, device="cpu", contract=QUICK)
     (script,) = Path("attnfuzz-out").glob("*-script.py")
     assert "of another shape" in run_script(script, with_attnfuzz=True).stderr
+
+
+def script_of(name, placement, **compute):
+    heads = {"q": 2, "kv": 1, "qk_size": 16}
+    compute = {"dtype": "bf16", "heads": heads, "requests": [{"q_len": 2, "kv_len": 9}], **compute}
+    case = {"format": "attnfuzz-case", "version": 2, "calls": [{"compute": compute, "placement": placement}]}
+    failure = {"call": 0, "fault": "wrong-output", "detail": "row 1, head 0, column 1: wrong"}
+    subject = {"target": f"{__name__}:{name}", "contract": "{}", "on_gpu": False, "about": ""}
+    return script_for({**subject, **failure, "case": json.dumps(case)})
+
+
+def counts_its_own_key(
+    q, k, v, out, cu_seqlens_q, cu_seqlens_k, block_table, causal=False, window=None, return_lse=False
+):
+    sides = (-1 if window is None else window - 1, -1)
+    options = {"causal": causal, "window_size": sides, "block_table": block_table, "return_attn_probs": True}
+    out[...], lse, _ = kernels.flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, 0, 0, **options)
+    # A subject that is given `out` is judged by that, so these zeros must not reach it.
+    return torch.zeros_like(out), lse
+
+
+def undeclared(call):
+    call = dataclasses.replace(call, scale=None)
+    _, slots = call.token_table()
+    return kernels.attend(call.q, call.k.flatten(0, 1)[slots], call.v.flatten(0, 1)[slots], call.scale)[0]
+
+
+def test_the_script_of_a_right_subject_passes_with_pages_out_and_a_replaced_call(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    paged = {"paging": {"page_size": 4}}
+    windowed = script_of("counts_its_own_key", {**paged, "with_lse": True}, causal=True, window_left=3)
+    assert "window=min(call.window_left + 1" in windowed
+    for script in (windowed, script_of("undeclared", paged)):
+        assert "import attnfuzz" not in script and "from attnfuzz" not in script
+        exec(script, {})
