@@ -1,6 +1,7 @@
 #include "recording/roles.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "recording/metadata.hpp"
 
@@ -44,11 +45,16 @@ constexpr std::pair<Role, std::string_view> kOtherNames[] = {
 }  // namespace
 
 std::optional<Role> role_named(std::string_view name) {
-  const std::string word = plain_word(name);
-  for (const auto& [role, others] : kOtherNames) {
-    if (word == name_of(role) || is_among(word, others)) return role;
-  }
-  return std::nullopt;
+  static const auto kRoles = [] {
+    std::unordered_map<std::string_view, Role> roles;
+    for (const auto& [role, others] : kOtherNames) {
+      roles.emplace(name_of(role), role);
+      for (const std::string_view other : words_of_list(others)) roles.emplace(other, role);
+    }
+    return roles;
+  }();
+  const auto found = kRoles.find(plain_word(name));
+  return found == kRoles.end() ? std::nullopt : std::optional(found->second);
 }
 
 bool is_tensor_name(std::string_view name) {
