@@ -71,7 +71,8 @@ struct UnjudgedRequest {
 struct Verdict {
   Tally tally;
   /// Set exactly when `tally.wrong` is not 0: the first wrong element by request, row and head, with a row's
-  /// output before its log-sum-exp.
+  /// output before its log-sum-exp. If no element is wrong, it is the worst row that fails the statistical
+  /// test.
   std::optional<Mismatch> mismatch;
   /// The first such request. If there is one, the lack of a mismatch is too little evidence for a pass.
   std::optional<UnjudgedRequest> unjudged;

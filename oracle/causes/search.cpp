@@ -239,6 +239,10 @@ bool Search::is_convincing(const Reading& reading, const Residual& left) const {
   // Errors that barely pass their bounds can be nudged inside them by a reading that has nothing to do with
   // them.
   if (is_underdetermined(reading, kEnoughNumbers) && as_meant_.squares < 100 * left.squares) return false;
+  // A free factor can also hide the few wrong elements of a kernel that merely rounds coarsely. A scale that
+  // is really wrong accounts for much of the error in all elements.
+  const auto is_factor = [](const Change& change) { return change.slip->number == Number::factor; };
+  if (std::ranges::any_of(reading, is_factor) && 4 * left.squares > 3 * as_meant_.squares) return false;
   return as_meant_.squares - left.squares >= as_meant_.wrong_squares / 2;
 }
 

@@ -81,9 +81,10 @@ TEST(Causes, ADecodeThatLosesItsLastKeysIsNotCalledTopLeft) {
 }
 
 TEST(Causes, LooserArithmeticIsOnlyConsistent) {
-  for (const Step step : {Step::scaled_q, Step::tf32, Step::narrow_scores}) {
+  for (const Step step : {Step::scaled_q, Step::tf32, Step::narrow_scores, Step::bf16_operands}) {
     Random random(1);
-    Call call = ragged_call(random, step == Step::tf32 ? Dtype::fp32 : Dtype::bf16);
+    Call call =
+        ragged_call(random, step == Step::tf32 || step == Step::bf16_operands ? Dtype::fp32 : Dtype::bf16);
     for (Request& request : call.requests)
       request.q.fill([&](std::int64_t, int, int) { return 12 * random.normal(); });
     call.semantics.arithmetic.steps = {step};
@@ -94,6 +95,28 @@ TEST(Causes, LooserArithmeticIsOnlyConsistent) {
     EXPECT_THAT(explanation.causes, IsEmpty()) << text_of(explanation);
     EXPECT_THAT(text_of(explanation), HasSubstr(fmt::format("the step \"{}\"", name_of(step))));
   }
+}
+
+TEST(Causes, TruncationIsNamedFirstAndIsNotTakenForAnotherScale) {
+  int failures = 0;
+  for (int seed = 0; seed < 200; ++seed) {
+    Random random(seed);
+    Call call({1, 1, 16, 64}, Dtype::bf16);
+    call.has_lse = false;
+    Request& request = call.add(1, 4);
+    fill_normal(request, random);
+    request.v.fill([&](std::int64_t key, int, int c) { return c % 4 == key ? 1 + random.uniform() : 0; });
+    call.semantics.arithmetic.steps = {Step::truncation};
+    FlashModel{}.run(call);
+    call.semantics.arithmetic.steps = {};
+    if (!call.verdict().mismatch) continue;
+    ++failures;
+    const Explanation explanation = explain(call);
+    EXPECT_THAT(explanation.causes, IsEmpty()) << seed << text_of(explanation);
+    ASSERT_THAT(explanation.consistent_with, testing::Not(IsEmpty())) << seed;
+    EXPECT_EQ(explanation.consistent_with[0].departures.at(0).name, "truncation") << seed;
+  }
+  EXPECT_GT(failures, 20);
 }
 
 TEST(Causes, AFittedScaleIsAnIntervalAndNeedsEnoughRows) {

@@ -138,5 +138,31 @@ TEST(Evaluate, AnExceptionOnAnyThreadReachesTheCaller) {
   EXPECT_THROW(parallel_for(100, 3, task), std::runtime_error);
 }
 
+TEST(Judge, FlashAttention2ShiftsItsLseOnlyWithoutALeftWindow) {
+  const auto passes = [](bool causal, int left, int right, bool shifted) {
+    Call call({1, 1, 8, 8}, Dtype::bf16);
+    call.semantics.options = {.causal = true, .window_left = left};
+    call.semantics.conventions.alibi_shift = shifted ? AlibiShift::position : AlibiShift::none;
+    Random random(1);
+    for (const int keys : {6, 9}) {
+      Request& request = call.add(3, keys);
+      fill_normal(request, random);
+      request.slopes = {0.5F};
+    }
+    call.answer_rightly();
+    call.semantics.options = {.causal = causal, .window_left = left, .window_right = right};
+    call.semantics.conventions.alibi_shift = AlibiShift::position_without_window;
+    EXPECT_EQ(call.verdict().tally.wrong, call.verdict({Precision::exact}).tally.wrong);
+    return !call.verdict().mismatch;
+  };
+  for (const bool shifted : {false, true}) {
+    EXPECT_EQ(passes(true, -1, -1, shifted), shifted);
+    EXPECT_EQ(passes(false, -1, 0, shifted), shifted);
+    EXPECT_EQ(passes(true, 8, -1, shifted), !shifted);
+    // The kernel drops this window or keeps it, depending on the size of its cache.
+    EXPECT_TRUE(passes(true, 9, -1, shifted));
+  }
+}
+
 }  // namespace
 }  // namespace attnfuzz::oracle::test
