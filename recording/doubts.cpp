@@ -41,6 +41,16 @@ std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput
         "give --masked-rows zero or --masked-rows skip")
         .settings.masked_rows = MaskedRows::skip;
   }
+  if (!settings.alignment_stated && settings.top_left_key == "is_causal" && call.q.layout == "thd") {
+    const bool is_top_left = output.semantics.options.alignment == Alignment::top_left;
+    Settings& other =
+        add(fmt::format(
+                "is_causal aligns packed rows {}; give --alignment top_left or --alignment bottom_right",
+                is_top_left ? "bottom-right, as in SGLang" : "top-left, as in PyTorch"))
+            .settings;
+    other.alignment_stated = true;
+    other.options.alignment = is_top_left ? Alignment::bottom_right : Alignment::top_left;
+  }
   if (call.lengths.may_count_rows) {
     add("the keys' lengths also count the rows, and the rows after them are padding; give --q-lens")
         .call.lengths.q = call.lengths.kv;

@@ -16,6 +16,9 @@ struct Flags {
   std::vector<std::string> lses;
   std::vector<std::string> ignored;
   bool inputs_only = false;  ///< The caller wants the exact answer, and has no output.
+  /// is_causal is PyTorch's for packed tensors too, as a keyword of assert_attention is. Otherwise it is
+  /// SGLang's for those.
+  bool prefers_top_left = false;
 };
 
 struct SettingInfo {

@@ -40,7 +40,7 @@ Alignment choose_alignment(const Settings& settings, Arrangement& call) {
   if (settings.alignment_stated) return options.alignment;
   // PyTorch also takes three axes, with the heads first.
   const bool dense = (call.q.is_dense() && call.k.is_dense()) || call.q.layout == "htd";
-  const bool top_left = dense && !settings.top_left_key.empty() && !call.tree;
+  const bool top_left = (dense || settings.prefers_top_left) && !settings.top_left_key.empty() && !call.tree;
   const bool positions_matter = options.causal || options.window_left >= 0 || options.window_right >= 0 ||
                                 options.temperature_len > 0 || options.chunk > 0 || !call.slopes.empty();
   const bool square = std::ranges::equal(call.lengths.q, call.lengths.kv, {}, &Place::len, &Place::len);
@@ -97,7 +97,7 @@ std::optional<Arrangement> with_alternating_heads(const Archive& archive, const 
 
 Recording Recording::read(const Archive& archive, const Flags& flags) {
   Notes notes;
-  const Settings settings = read_settings(archive, flags, notes);
+  Settings settings = read_settings(archive, flags, notes);
   const Cast cast = cast_roles(archive, flags, settings, notes);
   std::vector<Arrangement> all = arrangements(cast, settings);
   rule_out_unknown(cast.unused, &all.front());
@@ -108,6 +108,12 @@ Recording Recording::read(const Archive& archive, const Flags& flags) {
   if (flags.inputs_only) {
     rule_out_guess(all, settings);
   } else {
+    if (const std::string named = layout_by_names_and_values(all, settings); !named.empty()) {
+      settings.layout = named;
+      all = arrangements(cast, settings);
+      notes.push_back(fmt::format("the names and the output's values both give the layout {} (--layout)",
+                                  layout_text(named)));
+    }
     rule_out_rivals(all, settings);
   }
   all.front().notes.insert(all.front().notes.end(), notes.begin(), notes.end());

@@ -90,6 +90,17 @@ bool suits_far_better(const Misfit& rival, const Misfit& chosen) {
 
 }  // namespace
 
+std::string layout_by_names_and_values(const std::vector<Arrangement>& all, const Settings& settings) {
+  if (!settings.names_put_heads_first) return "";
+  const std::string named = *settings.names_put_heads_first ? "bhsd" : "bshd";
+  const auto rival = std::ranges::find_if(all, [&](const Arrangement& one) { return one.q.layout == named; });
+  if (rival == all.begin() || rival == all.end()) return "";
+  const auto suits = [](const Misfits& other, const Misfits& own) {
+    return suits_better(other.out, own.out);
+  };
+  return std::ranges::equal(misfits(*rival, settings), misfits(all.front(), settings), suits) ? named : "";
+}
+
 void rule_out_guess(const std::vector<Arrangement>& all, const Settings& settings) {
   const Arrangement& chosen = all.front();
   const bool heads_first = is_among(chosen.q.layout, "bhsd htd");

@@ -1,5 +1,6 @@
-// A check on the choice of layout. Judged under the wrong one, a right kernel would fail. Under whichever one
-// its output suits, a kernel that mistook the layout would pass. So shapes choose, and values can only veto.
+// Checks the choice of layout. A right kernel would fail under the wrong layout, and a kernel that mistook
+// the layout would pass under whichever one its output suits. So the layout is inferred from shapes and names
+// only. If the output fits another layout much better, the user is asked.
 #pragma once
 
 #include <vector>
@@ -7,6 +8,10 @@
 #include "recording/arrangement.hpp"
 
 namespace attnfuzz::recording {
+
+/// The dense layout that the names of one library imply, if the shapes chose another but every output suits
+/// this one much better. Empty otherwise.
+std::string layout_by_names_and_values(const std::vector<Arrangement>& all, const Settings& settings);
 
 /// Throws an Error that names the flag if an output is much nearer the answer under any reading but the
 /// first.

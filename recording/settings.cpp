@@ -337,6 +337,7 @@ Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes)
              array});
   }
   Settings settings{.top_left_key = all.top_left_key,
+                    .prefers_top_left = flags.prefers_top_left,
                     .names_put_heads_first = names_put_heads_first(archive)};
   read_options(all, settings);
   read_conventions(all, settings);

@@ -42,6 +42,7 @@ struct Settings {
   bool empty_lse_stated = false;
   /// A key that PyTorch or JAX uses for dense calls, which they align top-left. Empty for none.
   std::string top_left_key;
+  bool prefers_top_left = false;  ///< As in Flags.
   /// Set if the names are those of one library: true for PyTorch's, whose heads come before its tokens.
   std::optional<bool> names_put_heads_first;
 

@@ -95,9 +95,6 @@ def as_recording(arguments: dict[str, Any]) -> tuple[list[NamedArray], list[tupl
         raise TypeError(f"unknown keyword {', '.join(sorted(unknown))}{hint}")
     arrays = [_named_array(name, value) for name, value in arguments.items() if _is_array(value)]
     texts = [(name, _text(value)) for name, value in arguments.items() if not _is_array(value)]
-    # As a keyword, is_causal is PyTorch's for packed tensors too. In a dump of those it is SGLang's.
-    if any(arguments.get(name) is not None for name in ("alignment", "top_left")):
-        return arrays, texts
     if arguments.get("is_causal") and arguments.get("causal"):
         raise TypeError("give causal (bottom-right) or is_causal (top-left), not both")
-    return arrays, texts + ([("alignment", "top_left")] if arguments.get("is_causal") else [])
+    return arrays, texts

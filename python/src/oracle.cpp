@@ -58,7 +58,8 @@ std::tuple<std::string, std::string, std::string> judge(const Arrays& arrays, co
   if (rows && *rows < 1) throw Error("--rows must be 1 or more");
   const nb::gil_scoped_release unlocked;
   const recording::Judging judging{{.threads = threads}, rows};
-  SubjectResult subject = recording::judge_call(call_of(arrays, keywords, {}), judging).front().result;
+  SubjectResult subject =
+      recording::judge_call(call_of(arrays, keywords, {.prefers_top_left = true}), judging).front().result;
   subject.subject = "out";
   std::string finding =
       subject.findings.empty() ? "" : report::finding_text("", subject.findings.front(), false);
@@ -74,7 +75,8 @@ std::tuple<std::string, std::string, std::string> judge(const Arrays& arrays, co
 /// layout.
 nb::tuple evaluate(const Arrays& arrays, const Keywords& keywords, const nb::callable& allocate,
                    int threads) {
-  const recording::RecordedCall call = call_of(arrays, keywords, {.inputs_only = true});
+  const recording::RecordedCall call =
+      call_of(arrays, keywords, {.inputs_only = true, .prefers_top_left = true});
   const auto recorded = recording::Recording::read(call.archive, call.flags);
   const recording::Arrangement& arranged = recorded.arrangement();
   const auto answers = [&](std::int64_t columns) {

@@ -139,6 +139,27 @@ def test_a_pass_states_its_scope_and_takes_keywords_that_change_nothing():
     assert "[B, H, S, D] (layout=)" in tally.report.text
 
 
+def test_a_librarys_keywords_settle_a_layout_with_more_heads_than_tokens():
+    q, k, v = normal(*[(1, 16, 2, 32)] * 3)
+    attnfuzz.assert_attention(sdpa(q, k, v, is_causal=True), q, k, v, is_causal=True)
+    with pytest.raises(attnfuzz.Failed):
+        attnfuzz.assert_attention(sdpa(q, k, v, is_causal=True) * 1.1, q, k, v, is_causal=True)
+
+
+def test_is_causal_on_packed_tensors_is_blamed_by_neither_reader(command):
+    q, k, v = (x.half() for x in normal((3, 2, 32), (9, 2, 32), (9, 2, 32)))
+    lengths = {"cu_seqlens_q": torch.tensor([0, 3]), "cu_seqlens_k": torch.tensor([0, 9])}
+    for top_left in (True, False):
+        out = torch.tensor(attnfuzz.reference(q, k, v, causal=True, top_left=top_left, **lengths).out).half()
+        torch.save({"q": q, "k": k, "v": v, "out": out, "is_causal": True, **lengths}, "call.pt")
+        assert command("judge", "call.pt").returncode == (2 if top_left else 0)
+        if top_left:
+            attnfuzz.assert_attention(out, q, k, v, is_causal=True, **lengths)
+        else:
+            with pytest.raises(attnfuzz.NoVerdict, match="as in SGLang"):
+                attnfuzz.assert_attention(out, q, k, v, is_causal=True, **lengths)
+
+
 def test_a_doubtful_layout_is_asked_for_and_never_guessed():
     q, k, v = normal(*[(1, 16, 2, 32)] * 3)
     with pytest.raises(attnfuzz.NoVerdict, match='layout="bshd" or layout="bhsd"'):
