@@ -10,6 +10,7 @@ import functools
 import importlib.util
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -200,13 +201,13 @@ def main() -> None:
     parser.add_argument(
         "--types", nargs="+", default=[name for name in TYPES if name != "fp32"], choices=TYPES
     )
-    parser.add_argument("--text", type=argparse.FileType(), default="docs/bound.md")
+    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "docs" / "bound.md")
     options = parser.parse_args()
     torch.manual_seed(0)
     if options.what == "alarms":
         count_alarms(drawn_calls(options.keys or [1, 2, 17, 64, 256, 1024, 4096, 32_768, 131_072]))
     elif options.what == "model":
-        count_alarms(model_calls(activations(options.name, options.text.read())))
+        count_alarms(model_calls(activations(options.name, options.text.read_text())))
     else:
         print("| Type | Values | Keys | % too small: ours | the 2x rule | Keys lost: ours | the 2x rule |")
         for name in options.types:

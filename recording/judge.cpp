@@ -13,6 +13,7 @@
 #include "recording/doubts.hpp"
 #include "recording/judge_merge.hpp"
 #include "recording/merge.hpp"
+#include "recording/unknown.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -112,12 +113,11 @@ std::string excuse_for(const Recording& recorded, std::size_t index, const Judgi
 
 /// Why the lack of a mismatch is no pass. The result is empty if it is one.
 std::string why_no_pass(const Recording& recorded, const Verdict& verdict) {
-  if (verdict.unjudged) {
-    return describe(*verdict.unjudged, recorded.outline()) +
-           (recorded.judges_masked_rows()
-                ? "; to leave out the rows that the mask leaves no key, give --masked-rows skip"
-                : "");
+  if (verdict.unjudged && recorded.judges_masked_rows()) {
+    return "the mask leaves many rows no key, and most of a request could not be judged; to leave those rows "
+           "out, give --masked-rows skip";
   }
+  if (verdict.unjudged) return describe(*verdict.unjudged, recorded.outline());
   if (verdict.tally.output_judged() > 0) return "";
   return longest_of(recorded.arrangement().lengths.q) == 0
              ? "there is no row to judge, because every request's length is 0"
@@ -185,6 +185,33 @@ Judged judge_output(Recording& recorded, std::size_t index, const Rows& rows, co
   return judged;
 }
 
+/// A pass on `out` must not hide a wrong out_triton beside it. Such an array may also be something else, so
+/// it is no fault. The result is empty if every such array is right too.
+std::string doubt_about_other_outputs(const RecordedCall& call, const std::string& judged,
+                                      const Judging& judging) {
+  const Array* out = call.archive.find(judged);
+  for (const Array& array : call.archive.arrays) {
+    if (out == nullptr || &array == out || array.shape != out->shape || !may_name_output(array.name))
+      continue;
+    Flags flags = call.flags;
+    flags.outputs = {array.name};
+    flags.lses = {"none"};
+    std::string reason = "it is wrong";
+    try {
+      const Recording other = Recording::read(call.archive, flags);
+      const RecordedOutput& output = other.outputs().front();
+      const Rows rows = rows_to_judge(other, judging);
+      if (!verdict_of({output.semantics, other.requests(), rows}, output, judging.method).mismatch) continue;
+    } catch (const Error&) {
+      reason = "it cannot be judged as one";
+    }
+    return fmt::format(
+        "{0} is right, but {1} may be an output too, and {2}; give --output {0},{1} or --ignore {1}", judged,
+        array.name, reason);
+  }
+  return "";
+}
+
 }  // namespace
 
 std::vector<Judged> judge_call(const RecordedCall& call, const Judging& judging) {
@@ -200,6 +227,10 @@ std::vector<Judged> judge_call(const RecordedCall& call, const Judging& judging)
   for (std::size_t i = 0; i < recorded.outputs().size(); ++i) {
     Judged& judged = all.emplace_back(judge_output(recorded, i, rows, judging));
     if (!call.flags.outputs.empty()) judged.output = recorded.outputs()[i].name;
+    if (call.flags.outputs.empty() && call.flags.tensors.empty() && judged.result.passed > 0) {
+      judged.result.trouble = doubt_about_other_outputs(call, recorded.outputs()[i].name, judging);
+      judged.result.passed = judged.result.trouble.empty() ? 1 : 0;
+    }
     judged.work = work;
     judged.result.sampled = work < recorded.work(recorded.rows()) ? 1 : 0;
   }

@@ -145,7 +145,16 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
   };
   std::vector<std::string> layouts;
   if (mask.rank() >= 1 && mask.rank() <= 4) layouts.push_back(std::string("bhsd").substr(4 - mask.rank()));
-  if (mask.rank() == 3) layouts.emplace_back("bsd");
+  if (mask.rank() == 3) {
+    layouts.emplace_back("bsd");
+    // PyTorch broadcasts an attn_mask from its last axis, but models give one mask for each request.
+    if (batch > 1 && plain_word(mask.name) != "attn_mask" && mask.shape[0] == batch &&
+        batch == call.q.head.size) {
+      throw Error(mask.title() +
+                  " can have an entry for each request or for each head; give it four axes, as [batch, 1, "
+                  "rows, keys] or [1, heads, rows, keys]");
+    }
+  }
   if (mask.rank() == 2) {
     const bool pads = is_among(plain_word(mask.name), "attention_mask key_padding_mask");
     layouts.insert(pads ? layouts.begin() : layouts.end(), "bd");
@@ -170,7 +179,7 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
 }
 
 bool may_choose_keys(const Arrangement& call) {
-  return call.first_is_mask && !is_boolean(call.masks.front().array) && truths_in(call.masks.front()).ones;
+  return !call.masks.empty() && !is_boolean(call.masks.front().array) && truths_in(call.masks.front()).ones;
 }
 
 std::vector<TensorView> bias_views(const Arrangement& call, const Settings& settings,
@@ -232,6 +241,12 @@ int heads_masked_out(const Semantics& semantics, const oracle::RequestInputs& re
     if (key == keys.end) ++count;
   }
   return count * (semantics.heads.q / distinct);
+}
+
+bool is_padding(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row) {
+  const std::int64_t own = oracle::position(semantics.options, request, row);
+  return request.bias.data != nullptr && own >= 0 && own < request.kv_len &&
+         request.bias.at(row, 0, own) <= kHidden;
 }
 
 }  // namespace attnfuzz::recording

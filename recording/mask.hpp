@@ -24,4 +24,7 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
 /// In how many heads the request's bias hides all the keys that the row would see.
 int heads_masked_out(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row);
 
+/// Whether the mask hides the row's own key.
+bool is_padding(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row);
+
 }  // namespace attnfuzz::recording

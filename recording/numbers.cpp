@@ -181,14 +181,14 @@ InputTypes input_types(const Arrangement& call, const Settings& settings, Notes&
   return types;
 }
 
-Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settings& settings, Notes& notes) {
+Dtype output_type(const Grid& out, const Places& rows, Dtype given, const Settings& settings, Notes& notes) {
   const Array& array = out.array;
   if (array.storage.may_be_fp8()) {
     throw Error(fmt::format("{} is of {}, but the bound is only for outputs of 16 bits or more", array.name,
                             array.storage.name()));
   }
   check_numeric(array);
-  if (is_fp8(input)) input = type_beside_fp8(out, rows, settings);
+  const Dtype input = is_fp8(given) ? type_beside_fp8(out, rows, settings) : given;
   const auto ask_about_cast = [&](Dtype type) {
     if (input != Dtype::fp32 || settings.dtype || settings.out_dtype || !varies(out, rows)) return;
     throw Error(
@@ -203,6 +203,12 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settin
     if (settings.out_dtype.value_or(type) != type)
       throw WrongType(fmt::format("{} is of {}, but its type is said to be {} (--out-dtype)", array.name,
                                   array.storage.name(), name_of(*settings.out_dtype)));
+    if (!settings.out_dtype && !is_fp8(given) && input != Dtype::fp32 && type != input) {
+      throw Error(
+          fmt::format("{0} is of {1}, but the inputs are {2}; give --out-dtype {1} if the kernel is meant to "
+                      "write that, or else --out-dtype {2}",
+                      array.name, name_of(type), name_of(input)));
+    }
     ask_about_cast(type);
     return type;
   }

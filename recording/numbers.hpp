@@ -25,7 +25,7 @@ class WrongType : public Error {
 
 /// Looks only at elements that belong to a request.
 InputTypes input_types(const Arrangement& call, const Settings& settings, Notes& notes);
-Dtype output_type(const Grid& out, const Places& rows, Dtype input, const Settings& settings, Notes& notes);
+Dtype output_type(const Grid& out, const Places& rows, Dtype given, const Settings& settings, Notes& notes);
 
 /// The types that hold all the values exactly.
 EnumSet<Dtype> types_that_hold(const Grid& grid, const Places& places);

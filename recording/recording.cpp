@@ -197,7 +197,9 @@ void Recording::choose_rows(bool judges_all) {
       const int heads = judges_all ? 0 : heads_masked_out(semantics_, requests_[b], row);
       const bool partly = heads > 0 && heads < semantics_.heads.q && !settings_.masked_rows;
       judges_masked_rows_ = judges_masked_rows_ || partly;
-      if (heads > 0 && !partly) {
+      const bool pads = settings_.masked_rows == MaskedRows::padding && !judges_all &&
+                        is_padding(semantics_, requests_[b], row);
+      if ((heads > 0 && !partly) || pads) {
         ++masked_rows_;
       } else {
         add_row(b, row, rows_);
@@ -209,9 +211,10 @@ void Recording::choose_rows(bool judges_all) {
     judges_masked_rows_ = true;
     return choose_rows(true);
   }
-  call_.notes.push_back(
-      fmt::format("the mask leaves {} no key; libraries differ there, so they are not judged (--masked-rows)",
-                  counted(masked_rows_, "row")));
+  call_.notes.push_back(fmt::format(
+      "the mask leaves {} no key{}; libraries differ there, so they are not judged (--masked-rows)",
+      counted(masked_rows_, "row"),
+      settings_.masked_rows == MaskedRows::padding ? ", or makes them padding" : ""));
 }
 
 void Recording::add_output(const OutputGrids& grids) {

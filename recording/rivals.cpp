@@ -91,14 +91,21 @@ bool suits_far_better(const Misfit& rival, const Misfit& chosen) {
 }  // namespace
 
 std::string layout_by_names_and_values(const std::vector<Arrangement>& all, const Settings& settings) {
-  if (!settings.names_put_heads_first) return "";
-  const std::string named = *settings.names_put_heads_first ? "bhsd" : "bshd";
+  if (!settings.names_put_heads_first || !all.front().q.is_dense()) return "";
+  std::string named = *settings.names_put_heads_first ? "bhsd" : "bshd";
   const auto rival = std::ranges::find_if(all, [&](const Arrangement& one) { return one.q.layout == named; });
   if (rival == all.begin() || rival == all.end()) return "";
   const auto suits = [](const Misfits& other, const Misfits& own) {
     return suits_better(other.out, own.out);
   };
-  return std::ranges::equal(misfits(*rival, settings), misfits(all.front(), settings), suits) ? named : "";
+  if (std::ranges::equal(misfits(*rival, settings), misfits(all.front(), settings), suits)) return named;
+  // A paged call is tied to no library by its names, and one row for each request leaves little doubt.
+  if (!settings.names_are_telling || rival->paged || all.front().q.token.size == 1) return "";
+  const Grid& chosen = all.front().q;
+  throw Error(fmt::format(
+      "the shape of {0} suggests {1}, but the names of the options imply {2}; give --layout {3} or --layout "
+      "{4}",
+      chosen.array.title(), layout_text(chosen.layout), layout_text(named), chosen.layout, named));
 }
 
 void rule_out_guess(const std::vector<Arrangement>& all, const Settings& settings) {

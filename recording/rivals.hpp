@@ -10,7 +10,8 @@
 namespace attnfuzz::recording {
 
 /// The dense layout that the names of one library imply, if the shapes chose another but every output suits
-/// this one much better. Empty otherwise.
+/// this one much better. If the outputs do not, and the names rule out the shapes' choice, it throws an Error
+/// that names the flag. Otherwise the result is empty.
 std::string layout_by_names_and_values(const std::vector<Arrangement>& all, const Settings& settings);
 
 /// Throws an Error that names the flag if an output is much nearer the answer under any reading but the

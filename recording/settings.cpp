@@ -39,7 +39,9 @@ constexpr SettingInfo kSettings[] = {
     {"q_lens", "N,N", "The rows of each request"},
     {"kv_lens", "N,N", "The keys of each request"},
     {"mask_true", "keeps|hides|adds", "What true or 1 in a mask does to a key; adds is for a floating one"},
-    {"masked_rows", "skip|zero", "Rows that a mask leaves no key are not judged, or must be zero [skip]"},
+    {"masked_rows", "skip|zero|padding",
+     "Rows that a mask leaves no key are not judged, or must be zero; padding also skips rows whose own key "
+     "it hides [skip]"},
     {"tree_keys", "all|draft", "The keys for which a tree's mask has entries"},
     {"lse_base", "e|2", "Of the log-sum-exp [e]"},
     {"empty_lse", "-inf|+inf", "The log-sum-exp of a row without keys [either]"},
@@ -57,7 +59,7 @@ constexpr std::string_view kBothDescales = "kv_scale";
 constexpr std::string_view kTopLeft = "top_left";
 
 // Only libraries of one dense layout have these names.
-constexpr std::string_view kHeadsFirstNames = "is_causal attn_mask enable_gqa";
+constexpr std::string_view kHeadsFirstNames = "attn_mask enable_gqa";
 constexpr std::string_view kTokensFirstNames =
     "softmax_scale window_size softcap alibi_slopes cache_seqlens block_table local_window_size";
 
@@ -119,6 +121,7 @@ class Gatherer {
   }
 
   std::string top_left_key;
+  bool window_is_one_number = false;
   std::optional<Given> q_fp8;
 
  private:
@@ -165,6 +168,7 @@ class Gatherer {
                       given.origin, size, size - 1));
     }
     side("window_left", size - 1);
+    window_is_one_number = true;
     notes_.push_back(
         fmt::format("{} {} is taken to count the row's own key, as in Hugging Face and vLLM; if it "
                     "does not, give --window-left {}",
@@ -192,20 +196,28 @@ int window_side(const Given& given) {
                   given.origin, given.whole()));
 }
 
-std::optional<bool> names_put_heads_first(const Archive& archive) {
+void read_library_names(const Archive& archive, Settings& settings) {
   const auto has_any = [&](std::string_view list) {
     const auto is_listed = [&](const std::string& name) { return is_among(plain_word(name), list); };
     return std::ranges::any_of(archive.arrays, is_listed, &Array::name) ||
            std::ranges::any_of(archive.metadata, is_listed, &Entry::key);
   };
-  const bool heads_first = has_any(kHeadsFirstNames);
-  return heads_first != has_any(kTokensFirstNames) ? std::optional(heads_first) : std::nullopt;
+  const bool heads_first = has_any(kHeadsFirstNames) || has_any("is_causal");
+  if (heads_first == has_any(kTokensFirstNames)) return;
+  settings.names_put_heads_first = heads_first;
+  settings.names_are_telling = !heads_first || has_any(kHeadsFirstNames) || settings.prefers_top_left;
+}
+
+/// Hugging Face's configurations give a window's size also when the model does not use it.
+bool turns_window_off(const Entry& entry) {
+  return plain_word(entry.key) == "use_sliding_window" && is_among(plain_word(entry.value), "false 0");
 }
 
 void read_options(const Gatherer& all, Settings& settings) {
   Options& options = settings.options;
   settings.causal_stated = all.find("causal") != nullptr;
   settings.alignment_stated = all.find("alignment") != nullptr;
+  settings.window_right_stated = all.find("window_right") != nullptr;
   if (const Given* given = all.find("causal")) options.causal = given->truth();
   if (const Given* given = all.find("alignment")) options.alignment = given->choice<Alignment>();
   if (const Given* given = all.find("window_left")) options.window_left = window_side(*given);
@@ -327,7 +339,10 @@ std::vector<std::string_view> setting_names() {
 Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes) {
   constexpr std::int64_t kMostNumbers = 1 << 16;
   Gatherer all(flags, notes);
-  for (const Entry& entry : archive.metadata) all.add({entry.key, entry.value});
+  const bool has_no_window = std::ranges::any_of(archive.metadata, turns_window_off);
+  for (const Entry& entry : archive.metadata) {
+    if (!has_no_window || plain_word(entry.key) != "sliding_window") all.add({entry.key, entry.value});
+  }
   for (const Array& array : archive.arrays) {
     if (!is_setting(array.name)) continue;
     const bool readable = array.count() <= kMostNumbers && array.storage.is_plain();
@@ -338,7 +353,8 @@ Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes)
   }
   Settings settings{.top_left_key = all.top_left_key,
                     .prefers_top_left = flags.prefers_top_left,
-                    .names_put_heads_first = names_put_heads_first(archive)};
+                    .window_is_one_number = all.window_is_one_number};
+  read_library_names(archive, settings);
   read_options(all, settings);
   read_conventions(all, settings);
   read_types(all, settings);

@@ -26,8 +26,8 @@ std::vector<std::string_view> setting_names();
 enum class MaskTrue { keeps, hides, adds };
 constexpr auto names(MaskTrue) { return std::array{"keeps", "hides", "adds"}; }
 
-enum class MaskedRows { skip, zero };
-constexpr auto names(MaskedRows) { return std::array{"skip", "zero"}; }
+enum class MaskedRows { skip, zero, padding };
+constexpr auto names(MaskedRows) { return std::array{"skip", "zero", "padding"}; }
 
 /// The keys for which a tree's mask has entries: all of a request's, or as many of the last as it has rows.
 enum class TreeKeys { all, draft };
@@ -39,12 +39,16 @@ struct Settings {
   Arithmetic arithmetic;
   bool causal_stated = false;
   bool alignment_stated = false;
+  bool window_right_stated = false;
   bool empty_lse_stated = false;
   /// A key that PyTorch or JAX uses for dense calls, which they align top-left. Empty for none.
   std::string top_left_key;
   bool prefers_top_left = false;  ///< As in Flags.
   /// Set if the names are those of one library: true for PyTorch's, whose heads come before its tokens.
   std::optional<bool> names_put_heads_first;
+  /// Whether those names rule out the other dense layout. is_causal alone does not, since JAX has it too.
+  bool names_are_telling = false;
+  bool window_is_one_number = false;
 
   std::optional<Dtype> dtype;  ///< Never FP8, and nor is the next.
   std::optional<Dtype> out_dtype;

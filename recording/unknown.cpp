@@ -21,30 +21,37 @@ constexpr std::string_view kHarmless =
     "return_lse return_softmax_lse return_residual num_splits pack_gqa sm_margin scheduler_metadata "
     "fa_version "
     "implementation backend stream num_heads num_kv_heads page_size block_size rotary_interleaved rope_theta "
-    "position_ids positions cache_position slot_mapping max_position_embeddings "
+    "position_ids positions slot_mapping max_position_embeddings max_window_layers rope_scaling padding_side "
+    "mask_token_id "
     "device seed note comment name label tag layer layer_idx layer_id layer_name step iteration epoch rank "
     "local_rank world_size model model_name timestamp version commit loss_scale";
 
 /// A name sounds like an option if it contains one of these anywhere.
 constexpr std::string_view kOptionStems =
-    "mask scale scaling bias window causal sink spars alibi slope softcap capping temperature dropout "
+    "mask scale scalar scaling multiplier norm_factor left_context right_context kv_start k_start q_start "
+    "bias window causal sink spars alibi slope softcap capping temperature dropout "
     "sliding "
     "segment bidirection diagonal rotary topk top_k qk_norm score_mod pos_enc rel_pos relpos chunk_size "
     "chunk_len "
     "prefix_len pre_token next_token page_table block_table k_new v_new new_k new_v lookback lookahead";
 /// It also does if one of its words is among these.
 constexpr std::string_view kOptionWords =
-    "cap swa local band banded chunked dilation rope align aligned alignment clip clamp tanh gate "
+    "cap temp tau alpha drop doc docs document documents swa local band banded chunked dilation rope align "
+    "aligned alignment clip clamp tanh gate "
     "padding leftpad tril triu offset offsets indptr cu cumulative";
 /// A name with one of these words gives lengths, and is harmless only if they are the call's.
-constexpr std::string_view kLengthWords = "len lens length lengths seqlen seqlens seqused";
+constexpr std::string_view kLengthWords = "len lens length lengths seqlen seqlens seqused valid";
 /// A key with one of these values sounds like an option, whatever its name.
 constexpr std::string_view kOptionValues =
     "causal causal_bottom_right padding_causal sliding sliding_window sliding_attention chunked_attention "
-    "alibi top_left bottom_right lower_right upper_left";
+    "local banded sparse block_sparse sigmoid relu linear alibi top_left bottom_right lower_right upper_left";
 /// An array with one of these words is another result of the call or of its backward pass.
 constexpr std::string_view kResultWords =
-    "ref reference expected golden gold baseline grad grads gradients dq dk dv do dout";
+    "ref reference expected golden gold baseline eager naive grad grads gradients dq dk dv do dout";
+
+/// An array with one of these words, and the output's shape, may be another kernel's output.
+constexpr std::string_view kOutputWords =
+    "o out outs output outputs result res actual got mine ours kernel test";
 
 std::vector<std::string> words_in(std::string_view name) {
   std::vector<std::string> words(1);
@@ -160,6 +167,12 @@ bool repeats_lengths(const Unused& item, const Arrangement& call) {
 
 /// Why the name or the value is suspect, as words that follow the name. Empty if neither is.
 std::string doubt_about_name(const Unused& item, const Arrangement* call) {
+  if (plain_word(item.name) == "cache_position") {
+    // A static cache has more slots than keys, and this is all that says how many are in use.
+    const bool is_full = call == nullptr || !call->masks.empty() || !item.numbers || item.numbers->empty() ||
+                         item.numbers->back() + 1 >= static_cast<double>(longest_of(call->lengths.kv));
+    return is_full ? "" : "says that only some of K's slots hold keys (--kv-lens)";
+  }
   const bool gives_lengths = has_word(item.name, kLengthWords);
   if (gives_lengths && !has_stem(item.name, kOptionStems)) {
     if (call == nullptr || has_word(item.name, "max") || repeats_lengths(item, *call)) return "";
@@ -231,8 +244,11 @@ bool is_harmless(std::string_view name) { return is_among(plain_word(name), kHar
 
 bool is_spare_result(std::string_view name) { return has_word(name, kResultWords); }
 
+bool may_name_output(std::string_view name) { return has_word(name, kOutputWords) && !is_spare_result(name); }
+
 bool is_known_name(std::string_view name) {
-  return is_tensor_name(name) || is_setting(name) || is_harmless(name) || is_merge_name(name);
+  return plain_word(name) == "cache_position" || is_tensor_name(name) || is_setting(name) ||
+         is_harmless(name) || is_merge_name(name);
 }
 
 void rule_out_unknown(const Archive& unused, const Arrangement* call) {
@@ -264,7 +280,7 @@ void rule_out_unknown(const Archive& unused, const Arrangement* call) {
       item.numbers = array.values(kMostNumbers);
     if (array.storage.kind == Storage::Kind::boolean && array.count() == 1 && item.is_all(0))
       item.text = "false";
-    if (array.count() <= 2 && is_off(item)) continue;
+    if (array.count() <= 2 && is_off(item) && plain_word(array.name) != "cache_position") continue;
     refuse_unknown(array.name, doubt_about_name(item, call));
     if (call != nullptr) refuse_unknown(array.name, doubt_about_shape(array, *call));
   }

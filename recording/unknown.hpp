@@ -14,6 +14,9 @@ bool is_harmless(std::string_view name);
 /// Whether the name is that of a reference's output or of a gradient.
 bool is_spare_result(std::string_view name);
 
+/// Whether the name sounds like that of some kernel's output, and not of a reference's.
+bool may_name_output(std::string_view name);
+
 /// Whether the name is that of a tensor, of an option, or of something harmless.
 bool is_known_name(std::string_view name);
 

@@ -90,6 +90,7 @@ _TRITON_LIMIT = _pattern(
 
 _METADATA = re.compile(r"shape|ndim|dim|size|numel|dtype|device|strides?|flags|data_ptr|is_\w+")
 _READS_VALUES = re.compile(r"is(nan|inf|finite|close)|allclose|equal|any|all|a?max|a?min|sum|mean|norm|item")
+_RESULT = re.compile(r"(\w+_)?(o|y|out|output|res|result|acc|lse|scores?|probs?|weights?|logits)(_\w+)?")
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -101,15 +102,20 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _checks_own_work(step: TracebackType, given: Given) -> bool:
-    """Whether the failed condition reads a floating-point array's values, or a type that the call lacks."""
+    """Whether the failed condition reads a floating-point array's values, a type that the call lacks, or a
+    result that the subject has made."""
     condition = condition_of(step)
     nodes = [] if condition is None else list(ast.walk(condition))
     uses: dict[ast.AST, str] = {node.value: node.attr for node in nodes if isinstance(node, ast.Attribute)}
     words = {*uses.values(), *(node.id for node in nodes if isinstance(node, ast.Name))}
+    code = step.tb_frame.f_code
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     for node in nodes:
         array = value_of(node, step.tb_frame)
         if not hasattr(array, "shape") or "float" not in type_name(array):
             continue
+        if isinstance(node, ast.Name) and _RESULT.fullmatch(node.id) and node.id not in parameters:
+            return True
         if uses.get(node) == "dtype" and type_name(array) not in given.types:
             return True
         if not _METADATA.fullmatch(uses.get(node, "")) and any(map(_READS_VALUES.fullmatch, words)):

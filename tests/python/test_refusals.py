@@ -72,6 +72,18 @@ def test_a_check_in_the_subject_or_in_the_kernel_that_it_wraps_is_a_refusal():
         assert status_of(function) is Status.REFUSED, function
 
 
+def test_a_subjects_check_of_its_own_result_is_no_refusal():
+    def cuts_its_heads(q):
+        out = q[..., :8]
+        assert out.shape == q.shape, "bad output shape"
+
+    def checks_a_buffer(q, out=HALF):
+        assert out.shape[-1] == 64
+
+    assert status_of(cuts_its_heads) is Status.UNCLEAR
+    assert status_of(checks_a_buffer) is Status.REFUSED
+
+
 def test_an_error_in_arithmetic_is_no_refusal_whatever_its_type_and_words():
     for function in (
         lambda q: q.masked_fill(torch.ones(16), 0),

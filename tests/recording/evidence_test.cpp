@@ -71,7 +71,9 @@ TEST(Doubts, AFloatingMaskOfOnesAndZerosMayChooseKeys) {
   EXPECT_THAT(verdict(masked("attn_mask", added)), is("right"));
   EXPECT_THAT(verdict(masked("attn_mask", 1.5)), is("refused", "--mask-true keeps"));
   EXPECT_THAT(verdict(masked("attn_mask", 5)), is("wrong"));
-  EXPECT_THAT(verdict(masked("bias", 1.5)), is("wrong"));
+  EXPECT_THAT(verdict(masked("bias", added)), is("right"));
+  EXPECT_THAT(verdict(masked("bias", 1.5)), is("refused", "--tensor mask=bias"));
+  EXPECT_THAT(verdict(masked("bias", 1.5), stating("mask_true", "adds")), is("wrong"));
 }
 
 TEST(Doubts, NamelessBytesMayBeOfAnFnuzType) {
