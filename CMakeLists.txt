@@ -11,19 +11,17 @@ option(ATTNFUZZ_UNITY "Compile several files at a time, which makes a whole buil
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(folder problem oracle kernels harness subjects report properties recording fuzz cli bench mutation/baselines)
+foreach(folder support problem oracle kernels harness subjects report properties recording fuzz driver cli bench
+    mutation/baselines)
   add_subdirectory(${folder})
 endforeach()
 if(ATTNFUZZ_PYTHON)
   add_subdirectory(python)
 endif()
 
-attnfuzz_compile_together(attnfuzz_problem attnfuzz_oracle attnfuzz_harness attnfuzz_report attnfuzz_properties
-  attnfuzz_recording attnfuzz)
-
 if(ATTNFUZZ_SANITIZE)
   # With sanitizers, optimising these takes far longer than it saves.
-  foreach(target attnfuzz_report attnfuzz_recording attnfuzz)
+  foreach(target attnfuzz_report attnfuzz_recording attnfuzz_driver attnfuzz)
     target_compile_options(${target} PRIVATE -O0)
   endforeach()
 endif()

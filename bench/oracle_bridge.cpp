@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "oracle/gpu/oracle.hpp"
-#include "oracle/judge.hpp"
+#include "oracle/attention/gpu/oracle.hpp"
+#include "oracle/attention/judge.hpp"
 
 /// One causal bf16 request. Each tensor is contiguous, as [tokens, heads, head_size].
 struct OracleCall {

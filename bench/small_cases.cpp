@@ -5,13 +5,13 @@
 #include <filesystem>
 #include <future>
 
-#include "harness/worker.hpp"
-#include "problem/error.hpp"
-#include "problem/shapes.hpp"
-#include "problem/stopwatch.hpp"
-#include "problem/validate.hpp"
+#include "harness/worker/worker.hpp"
+#include "problem/attention/shapes.hpp"
+#include "problem/attention/validate.hpp"
+#include "properties/attention/generate/draw.hpp"
 #include "properties/case_gen.hpp"
-#include "properties/draw.hpp"
+#include "support/error.hpp"
+#include "support/stopwatch.hpp"
 
 namespace attnfuzz {
 namespace {

@@ -1,7 +1,6 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(attnfuzz ${sources})
-target_link_libraries(attnfuzz PRIVATE attnfuzz_json_edits attnfuzz_properties attnfuzz_recording attnfuzz_report CLI11::CLI11
-  ZLIB::ZLIB)
+add_executable(attnfuzz command_line.cpp main.cpp)
+target_link_libraries(attnfuzz PRIVATE attnfuzz_driver CLI11::CLI11)
+attnfuzz_compile_together(attnfuzz)
 
 add_dependencies(attnfuzz attnfuzz_bundled_cpu)
 if(ATTNFUZZ_HAVE_CUDA)

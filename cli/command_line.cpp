@@ -7,15 +7,15 @@
 #include <charconv>
 #include <random>
 
-#include "cli/fuzz_program.hpp"
-#include "cli/journal.hpp"
-#include "cli/options.hpp"
-#include "harness/interrupt.hpp"
-#include "problem/duration.hpp"
-#include "problem/error.hpp"
-#include "problem/gate_file.hpp"
+#include "driver/fuzz/program.hpp"
+#include "driver/options.hpp"
+#include "driver/shards/journal.hpp"
+#include "harness/worker/interrupt.hpp"
+#include "problem/gate/gate_file.hpp"
+#include "support/duration.hpp"
+#include "support/error.hpp"
 
-namespace attnfuzz::cli {
+namespace attnfuzz::driver {
 namespace {
 
 constexpr const char* kOracleHelp =
@@ -340,4 +340,4 @@ int run_command_line(int argc, char** argv, Options& options) {
   return kNoVerdict;
 }
 
-}  // namespace attnfuzz::cli
+}  // namespace attnfuzz::driver

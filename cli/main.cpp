@@ -6,14 +6,14 @@
 #include <span>
 
 #include "cli/command_line.hpp"
-#include "cli/report_files.hpp"
-#include "harness/interrupt.hpp"
-#include "harness/serve.hpp"
-#include "problem/error.hpp"
+#include "driver/output/report_files.hpp"
+#include "harness/worker/interrupt.hpp"
+#include "harness/worker/serve.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"
+#include "support/error.hpp"
 
-namespace attnfuzz::cli {
+namespace attnfuzz::driver {
 namespace {
 
 /// Output that did not arrive must not pass for a result.
@@ -37,23 +37,23 @@ int give_up(const Options& options, std::span<char*> words, const std::string& w
 }
 
 }  // namespace
-}  // namespace attnfuzz::cli
+}  // namespace attnfuzz::driver
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only printing the last message can throw.
 int main(int argc, char** argv) {
   using namespace attnfuzz;
   // A wrapper such as ./run says how it was called, so that printed commands work when pasted.
   const char* wrapper = std::getenv("ATTNFUZZ_COMMAND");
-  cli::Options options{.program = report::shell_word(wrapper != nullptr ? wrapper : argv[0])};
+  driver::Options options{.program = report::shell_word(wrapper != nullptr ? wrapper : argv[0])};
   const std::span words(argv, argc);
   try {
     if (argc == 2 && std::string_view(argv[1]) == "worker") return serve();
-    return cli::run_and_deliver(argc, argv, options);
+    return driver::run_and_deliver(argc, argv, options);
   } catch (const Interrupted&) {
-    return cli::give_up(options, words, "interrupted");
+    return driver::give_up(options, words, "interrupted");
   } catch (const std::bad_alloc&) {
-    return cli::give_up(options, words, "out of memory");
+    return driver::give_up(options, words, "out of memory");
   } catch (const std::exception& error) {
-    return cli::give_up(options, words, error.what());
+    return driver::give_up(options, words, error.what());
   }
 }

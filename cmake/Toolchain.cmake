@@ -17,8 +17,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/attnfuzz)
 
 # Without -ffp-contract=off, generated values would depend on whether the processor has a fused multiply-add.
+# A switch that leaves out a number format or another enumerator is always an error.
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers;-ffp-contract=off>")
+  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Werror=switch;-Wextra;-Wshadow;-Wno-missing-field-initializers;-ffp-contract=off>")
 if(ATTNFUZZ_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-Werror>)
 endif()
@@ -63,5 +64,31 @@ endif()
 # Most of a file's compile time goes to its headers, so the files of a target are compiled several at a time.
 # Names in unnamed namespaces must therefore differ within a target.
 function(attnfuzz_compile_together)
-  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${ATTNFUZZ_UNITY} UNITY_BUILD_BATCH_SIZE 10)
+  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${ATTNFUZZ_UNITY} UNITY_BUILD_BATCH_SIZE 12)
+endfunction()
+
+# attnfuzz_add_layer(<name> <library>...) builds all sources below the current folder as attnfuzz_<name>. Files
+# named cuda_* need the CUDA Toolkit, and those named cuda_absent.cpp take their place without it.
+function(attnfuzz_add_layer name)
+  set(target attnfuzz_${name})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+  if(ATTNFUZZ_HAVE_CUDA)
+    list(FILTER sources EXCLUDE REGEX "/cuda_absent[.]cpp$")
+  else()
+    list(FILTER sources EXCLUDE REGEX "/cuda_[a-z_]*[.](cu|cpp)$")
+    file(GLOB_RECURSE stand_ins cuda_absent.cpp)
+    list(APPEND sources ${stand_ins})
+  endif()
+  add_library(${target} STATIC ${sources})
+  target_link_libraries(${target} PUBLIC ${ARGN})
+  attnfuzz_compile_together(${target})
+
+  list(FILTER sources INCLUDE REGEX "[.]cu$")
+  if(sources)
+    # Code that is shared with the host calls std::min and other constexpr functions.
+    set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+      COMPILE_OPTIONS "--expt-relaxed-constexpr;$<$<BOOL:${ATTNFUZZ_WERROR}>:--Werror=all-warnings>")
+    set_target_properties(${target} PROPERTIES CUDA_STANDARD 20)
+    target_link_libraries(${target} PRIVATE CUDA::cudart_static)
+  endif()
 endfunction()

@@ -49,8 +49,8 @@ endforeach()
 attnfuzz_compile_again(attnfuzz_guiding_kernels attnfuzz_kernels_cpu)
 attnfuzz_compile_again(attnfuzz_guiding_planner attnfuzz_planner)
 attnfuzz_compile_again(attnfuzz_guiding_readers attnfuzz_problem
-  case_reader.cpp contract_file.cpp field.cpp known_failure.cpp
-  split_case.cpp split_case_file.cpp text_file.cpp validate.cpp)
+  attention/case_reader.cpp attention/contract_file.cpp attention/validate.cpp gate/known_failure.cpp
+  planner/case.cpp planner/case_file.cpp ../support/field.cpp ../support/text_file.cpp)
 foreach(part kernels planner readers)
   attnfuzz_guide_by(attnfuzz_guiding_${part})
 endforeach()

@@ -4,8 +4,8 @@
 
 #include "fuzz/target.hpp"
 #include "harness/library.hpp"
-#include "harness/worker.hpp"
-#include "problem/shapes.hpp"
+#include "harness/worker/worker.hpp"
+#include "problem/attention/shapes.hpp"
 #include "properties/property.hpp"
 
 namespace attnfuzz::fuzz {
@@ -87,11 +87,11 @@ class AnySubject final : public Target {
     return kinds;
   }
 
-  Trial run(std::string_view bytes) override {
+  Execution run(std::string_view bytes) override {
     const Shown input = show(bytes);
     const Case& c = *input.c;
     if (work_of(c) > max_work_) return {.kind = input.kind, .reached = false, .too_large = true};
-    Trial trial{input.kind, run_(c)};
+    Execution trial{input.kind, run_(c)};
     trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
     trial.tested.add(c);
     trial.traits =

@@ -23,9 +23,9 @@ class Attention final : public Target {
     return kinds;
   }
 
-  Trial run(std::string_view bytes) override {
+  Execution run(std::string_view bytes) override {
     const Input input = decode(bytes);
-    Trial trial{input.kind, subjects_[input.subject].run(input.c)};
+    Execution trial{input.kind, subjects_[input.subject].run(input.c)};
     trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
     if (input.kind != input.subject && trial.outcome.failed_with(Fault::refusal)) {
       trial.outcome = {};
@@ -55,7 +55,7 @@ class Attention final : public Target {
     const std::size_t subject = choices.below(subjects_.size());
     const bool borrowed = choices.one_in(16);
     Case c = sources_[borrowed ? 0 : subject].draw(choices, Size::tiny).c;
-    const bool outside = borrowed && breach(subjects_[subject].contract(), c);
+    const bool outside = borrowed && violation(subjects_[subject].contract(), c);
     return {subject, outside ? subjects_.size() : subject, std::move(c)};
   }
 

@@ -2,7 +2,7 @@
 #include "fuzz/linked_subject.hpp"
 #include "fuzz/planner_calls.hpp"
 #include "fuzz/target.hpp"
-#include "properties/draw_split.hpp"
+#include "properties/planner/draw.hpp"
 #include "subjects/adapter.hpp"
 
 namespace attnfuzz::fuzz {
@@ -21,7 +21,7 @@ class BatchSplit final : public Target {
     return kinds;
   }
 
-  Trial run(std::string_view bytes) override {
+  Execution run(std::string_view bytes) override {
     ByteChoices choices(bytes);
     const std::size_t kind = draw_kind(choices);
     if (kind == 0) return {kind, planner_.run({.split = draw_split(choices)})};

@@ -4,13 +4,13 @@
 
 #include "fuzz/json_mutator.hpp"
 #include "fuzz/target.hpp"
-#include "problem/describe.hpp"
-#include "problem/error.hpp"
-#include "problem/field.hpp"
-#include "problem/gate_file.hpp"
-#include "problem/shapes.hpp"
-#include "properties/draw.hpp"
-#include "properties/draw_split.hpp"
+#include "problem/attention/describe.hpp"
+#include "problem/attention/shapes.hpp"
+#include "problem/gate/gate_file.hpp"
+#include "properties/attention/generate/draw.hpp"
+#include "properties/planner/draw.hpp"
+#include "support/error.hpp"
+#include "support/field.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {
@@ -65,7 +65,7 @@ class CaseFile final : public Target {
     return {kNames.begin(), kNames.end()};
   }
 
-  Trial run(std::string_view bytes) override {
+  Execution run(std::string_view bytes) override {
     Kind kind = Kind::not_json;
     Outcome outcome;
     try {
@@ -117,7 +117,7 @@ class CaseFile final : public Target {
       const auto contract = unless_refused([&] { return parse_contract(bytes); });
       if (!contract) return "";
       kind = Kind::contract_read;
-      breach(*contract, sample_);
+      violation(*contract, sample_);
       const std::string text = contract_text(*contract);
       return parse_contract(text) == *contract ? "" : "the contract changes when it is written as " + text;
     }
@@ -125,8 +125,8 @@ class CaseFile final : public Target {
     const auto c = unless_refused([&] { return parse_case(bytes); });
     if (!c) return "";
     kind = c->split ? Kind::split_read : Kind::case_read;
-    breach(narrow_, *c);
-    breach(wide_, *c);
+    violation(narrow_, *c);
+    violation(wide_, *c);
     if (work_of(*c) < 0) return "the work is negative";
     for (const Call& call : c->calls) describe(call);
     if (c->split) describe(*c->split);

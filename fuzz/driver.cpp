@@ -1,6 +1,6 @@
 // libFuzzer's entry points. It leaves flags with two dashes alone, and `attnfuzz fuzz` passes these:
 //
-//   --board=FILE     count, and leave the last input and its failure, in this Board
+//   --board=FILE     count, and leave the last input and its failure, in this SharedFuzzState
 //   --show=FILE      print what the input stands for, and run nothing
 //   --opening=FILE   run this subject instead, with --worker=PROGRAM, --device=NAME and --hang-seconds=N
 //   --in-process     and load it into this process
@@ -16,12 +16,12 @@
 #include <cstdlib>
 #include <span>
 
-#include "fuzz/board.hpp"
+#include "fuzz/shared_state.hpp"
 #include "fuzz/target.hpp"
-#include "harness/serve.hpp"
-#include "harness/worker.hpp"
+#include "harness/worker/serve.hpp"
+#include "harness/worker/worker.hpp"
 #include "problem/case_file.hpp"
-#include "problem/text_file.hpp"
+#include "support/text_file.hpp"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -47,7 +47,7 @@ void guide_by_traits() {
 }
 
 Target* target = nullptr;
-Board* board = nullptr;
+SharedFuzzState* board = nullptr;
 
 using Words = std::span<char* const>;
 
@@ -86,7 +86,7 @@ void print_shown(const Shown& shown) {
 }
 
 /// Without running handlers, since libFuzzer takes an exit during an input for a crash.
-[[noreturn]] void leave(Board::State state, int code) {
+[[noreturn]] void leave(SharedFuzzState::State state, int code) {
   if (board != nullptr) board->state = state;
   std::_Exit(code);
 }
@@ -94,7 +94,7 @@ void print_shown(const Shown& shown) {
 [[noreturn]] void give_up(const char* why) {
   std::fprintf(stderr, "attnfuzz: %s\n", why);
   if (board != nullptr) board->detail.set(why);
-  leave(Board::State::in_trouble, kNoVerdict);
+  leave(SharedFuzzState::State::in_trouble, kNoVerdict);
 }
 
 [[noreturn]] void fail(const Failure& failure) {
@@ -104,7 +104,7 @@ void print_shown(const Shown& shown) {
   board->fault = failure.fault;
   board->call = failure.call;
   board->detail.set(failure.detail);
-  leave(Board::State::failed, 1);
+  leave(SharedFuzzState::State::failed, 1);
 }
 
 void start(Words words) {
@@ -116,17 +116,17 @@ void start(Words words) {
   target = choose_target(words).release();
   if (const auto path = flag(words, "--show=")) {
     print_shown(target->show(read_file(*path)));
-    leave(Board::State::stopped, 0);
+    leave(SharedFuzzState::State::stopped, 0);
   }
   const std::vector<std::string> kinds = target->kinds();
   for (std::size_t i = 0; board != nullptr && i < kinds.size(); ++i) board->kinds.at(i).name.set(kinds[i]);
 }
 
-void count(const Trial& trial) {
+void count(const Execution& trial) {
   board->reached += trial.reached ? 1 : 0;
   board->tally += trial.outcome.tally;
   if (trial.outcome.failure) return;
-  board->state = Board::State::idle;
+  board->state = SharedFuzzState::State::idle;
   if (trial.too_large || trial.outcome.skipped) {
     ++board->too_large;
     return;
@@ -144,12 +144,12 @@ void count(const Trial& trial) {
 
 void execute(std::string_view bytes) {
   if (board != nullptr) {
-    if (board->executions >= board->limit) leave(Board::State::stopped, 0);
+    if (board->executions >= board->limit) leave(SharedFuzzState::State::stopped, 0);
     board->input.set(bytes);
-    board->state = Board::State::running;
+    board->state = SharedFuzzState::State::running;
     ++board->executions;
   }
-  const Trial trial = target->run(bytes);
+  const Execution trial = target->run(bytes);
   if (board != nullptr) count(trial);
   if (trial.outcome.failure) fail(*trial.outcome.failure);
   for (const std::uint64_t trait : trial.traits) trait_counters[trait % trait_counters.size()] = 1;

@@ -8,7 +8,7 @@
 #include "fuzz/linked_subject.hpp"
 #include "fuzz/table_model.hpp"
 #include "fuzz/target.hpp"
-#include "properties/draw.hpp"
+#include "properties/attention/generate/draw.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {
@@ -111,7 +111,7 @@ class PageTable final : public Target {
     return kinds;
   }
 
-  Trial run(std::string_view bytes) override {
+  Execution run(std::string_view bytes) override {
     const Input input = decode(bytes);
     // A copy's arrays have no spare room, so AddressSanitizer sees a read just past one.
     ConvertedTable result = through_library(Table(input.table));
@@ -120,7 +120,7 @@ class PageTable final : public Target {
                                             : judge_conversion(input.table, input.meaning, result));
     if (outcome.failure || input.fate != Fate::judged) return {input.kind(), outcome};
     substitution = {entries_[input.subject], &result};
-    Trial trial{input.kind(), subjects_[input.subject].run({{input.call}})};
+    Execution trial{input.kind(), subjects_[input.subject].run({{input.call}})};
     substitution = {};
     return trial;
   }

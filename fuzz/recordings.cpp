@@ -1,17 +1,17 @@
 // The readers of recordings. A reader may refuse only with an Error, and the oracle must be able to judge
 // what it accepts without reading outside the file.
-#include "recording/recording.hpp"
+#include "recording/attention/recording.hpp"
 
 #include <fmt/core.h>
 
 #include "fuzz/json_mutator.hpp"
 #include "fuzz/target.hpp"
-#include "problem/error.hpp"
+#include "recording/attention/doubts.hpp"
 #include "recording/calls.hpp"
-#include "recording/doubts.hpp"
-#include "recording/formats.hpp"
-#include "recording/merge.hpp"
-#include "recording/pickle.hpp"
+#include "recording/io/formats.hpp"
+#include "recording/io/pickle.hpp"
+#include "recording/merge/reader.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {
@@ -263,7 +263,7 @@ class Recordings final : public Target {
     return {kNames.begin(), kNames.end()};
   }
 
-  Trial run(std::string_view bytes) override {
+  Execution run(std::string_view bytes) override {
     Kind kind = Kind::file_refused;
     Outcome outcome;
     try {

@@ -6,7 +6,7 @@
 #include <climits>
 #include <numeric>
 
-#include "problem/shapes.hpp"
+#include "problem/attention/shapes.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "problem/case.hpp"
-#include "problem/outcome.hpp"
-#include "problem/scope.hpp"
+#include "problem/result/outcome.hpp"
+#include "problem/result/scope.hpp"
 #include "properties/choices.hpp"
 
 namespace attnfuzz {
@@ -40,7 +40,7 @@ class ByteChoices final : public Choices {
 };
 
 /// What came of one input.
-struct Trial {
+struct Execution {
   std::size_t kind = 0;  ///< An index into Target::kinds().
   Outcome outcome;
   bool reached = true;     ///< Whether the code under test had work to do.
@@ -66,7 +66,7 @@ class Target {
   virtual std::vector<std::string> kinds() const = 0;
 
   /// Throws an Error for trouble that is not the fault of the code under test.
-  virtual Trial run(std::string_view bytes) = 0;
+  virtual Execution run(std::string_view bytes) = 0;
 
   /// Runs none of the code under test.
   virtual Shown show(std::string_view bytes) const = 0;

@@ -4,8 +4,8 @@
 
 #include <new>
 
-#include "harness/device.hpp"
-#include "problem/error.hpp"
+#include "harness/device/device.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 

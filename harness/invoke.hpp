@@ -3,7 +3,7 @@
 #include <attnfuzz/subject.h>
 
 #include <functional>
-#include "problem/error.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 

@@ -9,8 +9,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "harness/merge_call.hpp"
-#include "problem/error.hpp"
+#include "harness/merge/run.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 namespace {

@@ -4,20 +4,20 @@
 
 #include <algorithm>
 
-#include "harness/bitwise.hpp"
-#include "harness/cuda_values.hpp"
+#include "harness/attention/bitwise.hpp"
+#include "harness/attention/call_buffers.hpp"
+#include "harness/attention/cuda_values.hpp"
+#include "harness/attention/judging.hpp"
 #include "harness/invoke.hpp"
-#include "harness/judging.hpp"
-#include "harness/split_call.hpp"
-#include "harness/stage.hpp"
-#include "oracle/accuracy.hpp"
-#include "oracle/exercised.hpp"
-#include "oracle/judge.hpp"
-#include "oracle/split_model.hpp"
-#include "problem/describe.hpp"
-#include "problem/error.hpp"
-#include "problem/features_used.hpp"
-#include "problem/saturating.hpp"
+#include "harness/planner/run.hpp"
+#include "oracle/attention/accuracy.hpp"
+#include "oracle/attention/exercised.hpp"
+#include "oracle/attention/judge.hpp"
+#include "oracle/planner/rules.hpp"
+#include "problem/attention/describe.hpp"
+#include "problem/attention/features_used.hpp"
+#include "support/error.hpp"
+#include "support/saturating.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -58,7 +58,7 @@ AttnfuzzCapacities capacities_of(const Case& c) {
 /// One case, from the subject's setup to its teardown.
 class Runner::Session {
  public:
-  Session(Runner& runner, const Case& c, const Witness& witness, Observer* observer)
+  Session(Runner& runner, const Case& c, const OnSubjectEntry& witness, Observer* observer)
       : runner_(runner),
         subject_(*runner.subject_.entry),
         device_(runner.arena_.device()),
@@ -149,7 +149,7 @@ class Runner::Session {
   }
 
   void run_group(CallGroup group) {
-    Stage stage(runner_.arena_, runner_.contract_, group);
+    CallBuffers stage(runner_.arena_, runner_.contract_, group);
     const Launch launch = group.front().placement.launch;
     AttnfuzzCall arguments = stage.arguments();
     arguments.workspace = workspace_;
@@ -192,13 +192,13 @@ class Runner::Session {
     }
   }
 
-  LogicalOutputs collect(Stage& stage, const Call& call, const LogicalInputs& inputs) const {
+  LogicalOutputs collect(CallBuffers& stage, const Call& call, const LogicalInputs& inputs) const {
     LogicalOutputs outputs = stage.collect(call, inputs);
     if (!has_other_judge()) stage.check_the_rest();
     return outputs;
   }
 
-  void execute(const Stage& stage, const AttnfuzzCall& arguments, const std::function<void()>& work) {
+  void execute(const CallBuffers& stage, const AttnfuzzCall& arguments, const std::function<void()>& work) {
     if (runner_.contract_.zeroed_workspace && workspace_ != nullptr)
       device_.fill(workspace_, std::byte{0}, workspace_bytes_);
     stage.upload();
@@ -276,7 +276,7 @@ class Runner::Session {
   const AttnfuzzSubject& subject_;
   Device& device_;
   const Case& case_;
-  const Witness& witness_;
+  const OnSubjectEntry& witness_;
   Observer* observer_;
 
   bool is_set_up_ = false;
@@ -305,13 +305,13 @@ const char* contract_text_of(const AttnfuzzSubject& subject) {
   return subject.split != nullptr ? R"({"features": ["planner"]})" : "{}";
 }
 
-Outcome Runner::run(const Case& c, const Witness& witness, Observer* observer) {
+Outcome Runner::run(const Case& c, const OnSubjectEntry& witness, Observer* observer) {
   if (c.split.has_value() != contract_.has(Feature::planner) ||
       c.merge.has_value() != contract_.has(Feature::merge))
-    return {Failure{Fault::refusal, 0, *breach(contract_, c)}};
+    return {Failure{Fault::refusal, 0, *violation(contract_, c)}};
   for (const Call& call : c.calls) {
     if (call.placement.form != contract_.form)
-      return {Failure{Fault::refusal, 0, *breach(contract_, {{call}})}};
+      return {Failure{Fault::refusal, 0, *violation(contract_, {{call}})}};
   }
   // An autotuner's trial runs can leave anything in the buffers, so such a run was only the warm-up. A
   // session ends at its first failure, so each call may need one of its own.

@@ -7,13 +7,13 @@
 #include <functional>
 #include <string>
 
-#include "harness/buffer.hpp"
-#include "harness/merge_call.hpp"
-#include "harness/observed.hpp"
-#include "oracle/inputs.hpp"
+#include "harness/attention/observed.hpp"
+#include "harness/memory/buffer.hpp"
+#include "harness/merge/run.hpp"
+#include "oracle/attention/inputs.hpp"
 #include "problem/contract.hpp"
-#include "problem/outcome.hpp"
-#include "problem/scope.hpp"
+#include "problem/result/outcome.hpp"
+#include "problem/result/scope.hpp"
 
 namespace attnfuzz {
 
@@ -33,7 +33,7 @@ const char* contract_text_of(const AttnfuzzSubject& subject);
 
 /// Told the index of a call when control passes to the subject, and kInHarness when it is back and its work
 /// done.
-using Witness = std::function<void(int)>;
+using OnSubjectEntry = std::function<void(int)>;
 inline constexpr int kInHarness = -1;
 
 /// Asks for the tensors of one call. `seen` stays empty if the case ends before that call is judged.
@@ -50,7 +50,7 @@ class Runner {
   Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method);
 
   /// The case must be valid. After an outcome with Fault::crash the device is unusable.
-  Outcome run(const Case& c, const Witness& witness = [](int) {}, Observer* observer = nullptr);
+  Outcome run(const Case& c, const OnSubjectEntry& witness = [](int) {}, Observer* observer = nullptr);
 
   const oracle::Method& method() const { return method_; }
 

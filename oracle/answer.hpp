@@ -8,8 +8,8 @@
 #include <limits>
 #include <span>
 
-#include "problem/anywhere.hpp"
-#include "problem/verdict.hpp"
+#include "problem/result/verdict.hpp"
+#include "support/anywhere.hpp"
 
 namespace attnfuzz::oracle {
 

@@ -1,8 +1,8 @@
 // What single roundings cost, as the bound and the statistical test count them.
 #pragma once
 
-#include "oracle/magnitudes.hpp"
-#include "oracle/setting.hpp"
+#include "oracle/attention/bound/magnitudes.hpp"
+#include "oracle/attention/setting.hpp"
 
 namespace attnfuzz::oracle {
 

@@ -7,13 +7,13 @@
 #include <string>
 #include <vector>
 
-#include "problem/cache_layout.hpp"
-#include "problem/layout.hpp"
-#include "problem/mask.hpp"
-#include "problem/merge_case.hpp"
-#include "problem/semantics.hpp"
-#include "problem/split_case.hpp"
-#include "problem/values.hpp"
+#include "problem/attention/cache_layout.hpp"
+#include "problem/attention/mask.hpp"
+#include "problem/attention/semantics.hpp"
+#include "problem/attention/values.hpp"
+#include "problem/merge/case.hpp"
+#include "problem/planner/case.hpp"
+#include "problem/tensor/layout.hpp"
 
 namespace attnfuzz {
 

@@ -6,17 +6,17 @@
 #include <cstdlib>
 #include <tuple>
 
-#include "problem/accuracy_case.hpp"
-#include "problem/features_used.hpp"
-#include "problem/merge_contract.hpp"
-#include "problem/shapes.hpp"
+#include "problem/attention/accuracy_case.hpp"
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
+#include "problem/merge/contract.hpp"
 
 namespace attnfuzz {
 namespace {
 
-using Breach = std::optional<std::string>;
+using Violation = std::optional<std::string>;
 
-Breach size_breach(const Contract& contract, const Call& call) {
+Violation size_violation(const Contract& contract, const Call& call) {
   if (!contract.dtypes.has(call.dtype)) return fmt::format("\"dtypes\" lacks {}", name_of(call.dtype));
   if (call.fp8 && !contract.fp8_dtypes.has(call.fp8->dtype))
     return fmt::format("\"fp8_dtypes\" lacks {}", name_of(call.fp8->dtype));
@@ -43,7 +43,7 @@ Breach size_breach(const Contract& contract, const Call& call) {
 }
 
 /// `extents` are those of the call's graph, to which a dense tensor is padded.
-Breach length_breach(const Contract& contract, const Call& call, const Extents& extents) {
+Violation length_violation(const Contract& contract, const Call& call, const Extents& extents) {
   const Extents own = call.placement.form == Form::thd ? extents_of(call) : extents;
   EnumSet<LengthRule> broken;
   broken.set(LengthRule::same_kv, call.placement.spare_keys > 0);
@@ -55,10 +55,10 @@ Breach length_breach(const Contract& contract, const Call& call, const Extents& 
     if (request.q_len > request.kv_len) broken.set(LengthRule::q_within_kv);
   }
   broken = broken & contract.lengths;
-  return broken.empty() ? Breach{} : "\"lengths\" has " + broken.text();
+  return broken.empty() ? Violation{} : "\"lengths\" has " + broken.text();
 }
 
-Breach option_breach(const Contract& contract, const Call& call, Features used) {
+Violation option_violation(const Contract& contract, const Call& call, Features used) {
   for (const auto& [one, other] : contract.apart) {
     if (used.has_all({one, other}))
       return fmt::format("\"apart\" has {} and {}", name_of(one), name_of(other));
@@ -77,7 +77,7 @@ Breach option_breach(const Contract& contract, const Call& call, Features used) 
   return std::nullopt;
 }
 
-Breach layout_breach(const Contract& contract, const Call& call, const Extents& extents) {
+Violation layout_violation(const Contract& contract, const Call& call, const Extents& extents) {
   if (!contract.strided_lse && call.placement.lse != Layout{}) return "\"strided_lse\" is false";
   if (const auto& cache = call.placement.cache; cache && !contract.cache_layouts.has(*cache))
     return fmt::format("\"cache_layouts\" lacks {}", name_of(*cache));
@@ -109,7 +109,7 @@ Features unclaimed_among(Features used, const Contract& contract, const Call& ca
   return used - contract.features - Features{Feature::mla};
 }
 
-Breach call_breach(const Contract& contract, const Call& call, const Extents& extents) {
+Violation call_violation(const Contract& contract, const Call& call, const Extents& extents) {
   if (call.placement.form != contract.form)
     return fmt::format("\"form\" is {}, and the case has {}", name_of(contract.form),
                        name_of(call.placement.form));
@@ -119,9 +119,9 @@ Breach call_breach(const Contract& contract, const Call& call, const Extents& ex
   if (!(missing - kExpectedFeatures).empty())
     return "\"features\" lacks " + (missing - kExpectedFeatures).text();
   if (!missing.empty()) return "\"without\" has " + missing.text();
-  if (Breach found = size_breach(contract, call)) return found;
-  if (Breach found = length_breach(contract, call, extents)) return found;
-  if (Breach found = option_breach(contract, call, used)) return found;
+  if (Violation found = size_violation(contract, call)) return found;
+  if (Violation found = length_violation(contract, call, extents)) return found;
+  if (Violation found = option_violation(contract, call, used)) return found;
   if (!contract.any_unused_memory && call.placement.unused != Filler::loud)
     return "\"any_unused_memory\" is false";
   if (const auto& paging = call.placement.paging) {
@@ -129,7 +129,7 @@ Breach call_breach(const Contract& contract, const Call& call, const Extents& ex
       return "\"any_table_padding\" is false";
     if (!contract.strided_table && paging->table_pad > 0) return "\"strided_table\" is false";
   }
-  return layout_breach(contract, call, extents);
+  return layout_violation(contract, call, extents);
 }
 
 }  // namespace
@@ -178,8 +178,8 @@ Features consistent(Features features) {
   return features;
 }
 
-std::optional<std::string> breach(const Contract& contract, const Case& c) {
-  if (c.merge || contract.has(Feature::merge)) return merge_breach(contract, c);
+std::optional<std::string> violation(const Contract& contract, const Case& c) {
+  if (c.merge || contract.has(Feature::merge)) return merge_violation(contract, c);
   if (c.split.has_value() != contract.has(Feature::planner)) {
     return c.split ? "the case is for a planner, and the subject is none"
                    : "the subject is a planner, and the case is for a kernel";
@@ -195,7 +195,7 @@ std::optional<std::string> breach(const Contract& contract, const Case& c) {
   for (const CallGroup group : call_groups(c)) {
     const Extents extents = extents_of(group);
     for (const Call& call : group) {
-      if (Breach found = call_breach(contract, call, extents)) return found;
+      if (Violation found = call_violation(contract, call, extents)) return found;
     }
   }
   return std::nullopt;

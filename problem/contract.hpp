@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
+#include "problem/attention/validate.hpp"
 #include "problem/case.hpp"
 #include "problem/feature.hpp"
-#include "problem/validate.hpp"
 
 namespace attnfuzz {
 
@@ -132,6 +132,6 @@ Features consistent(Features features);
 Features unclaimed(const Contract& contract, const Call& call);
 
 /// For a valid case outside the contract, the line of the contract that puts it there.
-std::optional<std::string> breach(const Contract& contract, const Case& c);
+std::optional<std::string> violation(const Contract& contract, const Case& c);
 
 }  // namespace attnfuzz

@@ -1,7 +1,7 @@
 // The features that a call can use, a contract can claim and a run counts. docs/contract.md describes each.
 #pragma once
 
-#include "problem/enums.hpp"
+#include "support/enums.hpp"
 
 namespace attnfuzz {
 

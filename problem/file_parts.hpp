@@ -2,8 +2,8 @@
 #pragma once
 
 #include "problem/contract.hpp"
-#include "problem/field.hpp"
-#include "problem/json_writer.hpp"
+#include "support/field.hpp"
+#include "support/json_writer.hpp"
 
 namespace attnfuzz {
 

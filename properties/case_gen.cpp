@@ -7,18 +7,18 @@
 
 #include <memory>
 
+#include "driver/suite/out_of_contract.hpp"
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/validate.hpp"
 #include "problem/case_file.hpp"
-#include "problem/features_used.hpp"
-#include "problem/validate.hpp"
-#include "properties/outsiders.hpp"
-#include "properties/simpler.hpp"
+#include "properties/attention/shrink/simpler.hpp"
 
 namespace attnfuzz {
 namespace {
 
 rc::Seq<Case> simpler_cases(const Case& c, const Contract& contract) {
   const auto original = std::make_shared<const Case>(c);
-  const bool inside = !breach(contract, c);
+  const bool inside = !violation(contract, c);
   const bool near = inside || is_at_most_just_outside(contract, c);
   // Fewer keys than rows is shorter, but no simpler.
   const bool keyless = features_used(c).has(Feature::rows_without_keys);
@@ -26,7 +26,7 @@ rc::Seq<Case> simpler_cases(const Case& c, const Contract& contract) {
       rc::seq::fromContainer(simplifications(c, contract)), [=](const CaseEdit& edit) -> rc::Maybe<Case> {
         Case edited = *original;
         edit(edited);
-        if (edited == *original || !is_valid(edited) || (inside && breach(contract, edited)))
+        if (edited == *original || !is_valid(edited) || (inside && violation(contract, edited)))
           return rc::Nothing;
         if (near && !inside && !is_at_most_just_outside(contract, edited)) return rc::Nothing;
         if (!keyless && features_used(edited).has(Feature::rows_without_keys)) return rc::Nothing;

@@ -1,6 +1,6 @@
 #include "properties/choices.hpp"
 
-#include "problem/values.hpp"
+#include "problem/attention/values.hpp"
 
 namespace attnfuzz {
 

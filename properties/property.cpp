@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 
-#include "problem/configuration.hpp"
-#include "problem/error.hpp"
-#include "problem/features_used.hpp"
-#include "problem/shapes.hpp"
+#include "problem/attention/configuration.hpp"
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
+#include "properties/attention/generate/directed.hpp"
 #include "properties/case_gen.hpp"
-#include "properties/directed.hpp"
-#include "properties/draw_merge.hpp"
+#include "properties/merge/draw.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 

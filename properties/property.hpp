@@ -10,8 +10,8 @@
 
 #include "problem/case.hpp"
 #include "problem/contract.hpp"
+#include "properties/attention/generate/draw.hpp"
 #include "properties/choices.hpp"
-#include "properties/draw.hpp"
 
 namespace attnfuzz {
 

@@ -6,10 +6,10 @@
 #include <set>
 #include <unordered_set>
 
-#include "harness/interrupt.hpp"
+#include "harness/worker/interrupt.hpp"
+#include "problem/attention/configuration.hpp"
+#include "problem/attention/shapes.hpp"
 #include "problem/case_file.hpp"
-#include "problem/configuration.hpp"
-#include "problem/shapes.hpp"
 #include "properties/case_gen.hpp"
 
 namespace attnfuzz {

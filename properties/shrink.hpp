@@ -5,7 +5,7 @@
 
 #include "problem/case.hpp"
 #include "problem/contract.hpp"
-#include "problem/outcome.hpp"
+#include "problem/result/outcome.hpp"
 
 namespace attnfuzz {
 

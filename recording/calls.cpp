@@ -6,9 +6,9 @@
 #include <map>
 #include <set>
 
-#include "problem/describe.hpp"
-#include "recording/merge.hpp"
-#include "recording/metadata.hpp"
+#include "problem/attention/describe.hpp"
+#include "recording/io/metadata.hpp"
+#include "recording/merge/reader.hpp"
 #include "recording/roles.hpp"
 #include "recording/unknown.hpp"
 

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "recording/array.hpp"
 #include "recording/flags.hpp"
+#include "recording/io/array.hpp"
 
 namespace attnfuzz::recording {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "problem/text_file.hpp"
-#include "recording/formats.hpp"
-#include "recording/metadata.hpp"
+#include "recording/io/formats.hpp"
+#include "recording/io/metadata.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "recording/array.hpp"
+#include "recording/io/array.hpp"
 #include "recording/roles.hpp"
 
 namespace attnfuzz::recording {

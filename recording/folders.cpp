@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <set>
 
-#include "problem/field.hpp"
-#include "problem/text_file.hpp"
 #include "recording/calls.hpp"
-#include "recording/formats.hpp"
-#include "recording/metadata.hpp"
+#include "recording/io/formats.hpp"
+#include "recording/io/metadata.hpp"
+#include "support/field.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::recording {
 namespace {

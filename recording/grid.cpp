@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "problem/error.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "recording/array.hpp"
+#include "recording/io/array.hpp"
 #include "recording/settings.hpp"
 
 namespace attnfuzz::recording {

@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <cmath>
 
-#include "oracle/exercised.hpp"
-#include "oracle/geometry.hpp"
-#include "problem/describe.hpp"
-#include "problem/error.hpp"
-#include "problem/stopwatch.hpp"
-#include "recording/doubts.hpp"
-#include "recording/judge_merge.hpp"
-#include "recording/merge.hpp"
+#include "oracle/attention/exercised.hpp"
+#include "oracle/attention/geometry.hpp"
+#include "problem/attention/describe.hpp"
+#include "recording/attention/doubts.hpp"
+#include "recording/merge/judge.hpp"
+#include "recording/merge/reader.hpp"
 #include "recording/unknown.hpp"
+#include "support/error.hpp"
+#include "support/stopwatch.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "oracle/inputs.hpp"
-#include "problem/result.hpp"
+#include "oracle/attention/inputs.hpp"
+#include "problem/result/result.hpp"
 #include "recording/calls.hpp"
 
 namespace attnfuzz::recording {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "problem/saturating.hpp"
-#include "recording/fp8.hpp"
+#include "recording/attention/fp8.hpp"
 #include "recording/walk.hpp"
+#include "support/saturating.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "problem/tensor_view.hpp"
-#include "recording/arrangement.hpp"
+#include "problem/tensor/view.hpp"
+#include "recording/attention/arrangement.hpp"
 
 namespace attnfuzz::recording {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "recording/metadata.hpp"
+#include "recording/io/metadata.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "problem/error.hpp"
-#include "recording/array.hpp"
+#include "recording/io/array.hpp"
 #include "recording/settings.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::recording {
 
@@ -63,7 +63,7 @@ struct OutputArrays {
   std::optional<Array> lse;
 };
 
-struct Cast {
+struct TensorsByRole {
   std::map<Role, Array> inputs;       ///< With Q, and with K and V even where the file has them in one array.
   std::vector<OutputArrays> outputs;  ///< Empty only if the flags ask for the inputs alone.
   /// Of Q or K: the arrays whose columns follow those of its entry in `inputs`.
@@ -85,6 +85,6 @@ struct Cast {
 };
 
 /// Throws an Error that names the flag with which to settle a role that is missing or taken twice.
-Cast cast_roles(const Archive& archive, const Flags& flags, const Settings& settings, Notes& notes);
+TensorsByRole cast_roles(const Archive& archive, const Flags& flags, const Settings& settings, Notes& notes);
 
 }  // namespace attnfuzz::recording

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "problem/error.hpp"
-#include "problem/validate.hpp"
-#include "recording/descales.hpp"
-#include "recording/metadata.hpp"
+#include "problem/attention/validate.hpp"
+#include "recording/attention/descales.hpp"
+#include "recording/io/metadata.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -88,7 +88,7 @@ class Gatherer {
     for (const auto& [name, text] : flags.settings) values_[name] = {flag_of(name), text};
   }
 
-  void add(const Given& given) {
+  void add(const OptionValue& given) {
     const std::string key = plain_word(given.origin);
     if (given.is_none()) return;
     if (key == "local_window_size" || (key == "is_causal" && given.truth())) top_left_key = key;
@@ -115,19 +115,19 @@ class Gatherer {
         "has {0}, which the oracle does not model; if it had no effect, give --ignore {0}", given.origin));
   }
 
-  const Given* find(const char* name) const {
+  const OptionValue* find(const char* name) const {
     const auto found = values_.find(name);
     return found == values_.end() || found->second.is_none() ? nullptr : &found->second;
   }
 
   std::string top_left_key;
   bool window_is_one_number = false;
-  std::optional<Given> q_fp8;
+  std::optional<OptionValue> q_fp8;
 
  private:
-  void put(const std::string& name, const Given& given) {
+  void put(const std::string& name, const OptionValue& given) {
     if (flags_.settings.contains(name)) return;
-    const Given& first = values_.try_emplace(name, given).first->second;
+    const OptionValue& first = values_.try_emplace(name, given).first->second;
     const auto numbers = numbers_in(given.text);
     if (plain_word(first.text) == plain_word(given.text) || (numbers && numbers == numbers_in(first.text)))
       return;
@@ -140,7 +140,7 @@ class Gatherer {
   }
 
   /// Libraries agree on a pair. A single number counts the row's own key in some of them.
-  void add_window(const std::string& key, const Given& given) {
+  void add_window(const std::string& key, const OptionValue& given) {
     const auto sides = numbers_in(open_sides(given.text));
     if (!sides || sides->empty() || sides->size() > 2) {
       if (flags_.settings.contains("window_left")) return;
@@ -184,10 +184,10 @@ class Gatherer {
 
   const Flags& flags_;
   Notes& notes_;
-  std::map<std::string, Given> values_;
+  std::map<std::string, OptionValue> values_;
 };
 
-int window_side(const Given& given) {
+int window_side(const OptionValue& given) {
   if (given.whole() >= -1) return given.whole();
   throw Error(
       fmt::format("{} has the side {}, which FlashAttention-2 takes for no limit and FlashAttention-4 for an "
@@ -218,17 +218,17 @@ void read_options(const Gatherer& all, Settings& settings) {
   settings.causal_stated = all.find("causal") != nullptr;
   settings.alignment_stated = all.find("alignment") != nullptr;
   settings.window_right_stated = all.find("window_right") != nullptr;
-  if (const Given* given = all.find("causal")) options.causal = given->truth();
-  if (const Given* given = all.find("alignment")) options.alignment = given->choice<Alignment>();
-  if (const Given* given = all.find("window_left")) options.window_left = window_side(*given);
-  if (const Given* given = all.find("window_right")) options.window_right = window_side(*given);
-  if (const Given* given = all.find("chunk")) options.chunk = std::max(given->whole(), 0);
-  if (const Given* given = all.find("scale")) options.scale = static_cast<float>(given->number());
-  if (const Given* given = all.find("softcap")) {
+  if (const OptionValue* given = all.find("causal")) options.causal = given->truth();
+  if (const OptionValue* given = all.find("alignment")) options.alignment = given->choice<Alignment>();
+  if (const OptionValue* given = all.find("window_left")) options.window_left = window_side(*given);
+  if (const OptionValue* given = all.find("window_right")) options.window_right = window_side(*given);
+  if (const OptionValue* given = all.find("chunk")) options.chunk = std::max(given->whole(), 0);
+  if (const OptionValue* given = all.find("scale")) options.scale = static_cast<float>(given->number());
+  if (const OptionValue* given = all.find("softcap")) {
     options.softcap = static_cast<float>(given->number());
     if (options.softcap < 0) given->refuse("positive, or 0 for none");
   }
-  if (const Given* given = all.find("temperature_len")) {
+  if (const OptionValue* given = all.find("temperature_len")) {
     options.temperature_len = std::max(given->whole(), 0);
     if (options.temperature_len == 1) given->refuse("2 or more, or 0 for none");
   }
@@ -236,16 +236,17 @@ void read_options(const Gatherer& all, Settings& settings) {
 
 void read_conventions(const Gatherer& all, Settings& settings) {
   Conventions& conventions = settings.conventions;
-  if (const Given* given = all.find("lse_base")) conventions.lse_base = given->choice<LseBase>();
-  if (const Given* given = all.find("alibi_shift")) conventions.alibi_shift = given->choice<AlibiShift>();
-  if (const Given* given = all.find("empty_lse")) {
+  if (const OptionValue* given = all.find("lse_base")) conventions.lse_base = given->choice<LseBase>();
+  if (const OptionValue* given = all.find("alibi_shift"))
+    conventions.alibi_shift = given->choice<AlibiShift>();
+  if (const OptionValue* given = all.find("empty_lse")) {
     conventions.empty_lse =
         plain_word(given->text) == "inf" ? EmptyLse::plus_infinity : given->choice<EmptyLse>();
     settings.empty_lse_stated = true;
   }
-  if (const Given* given = all.find("keys_per_partial"))
+  if (const OptionValue* given = all.find("keys_per_partial"))
     settings.arithmetic.keys_per_partial = given->whole(1, limits::kLength);
-  const Given* steps = all.find("arithmetic");
+  const OptionValue* steps = all.find("arithmetic");
   if (steps == nullptr) return;
   constexpr std::string_view kBetween = "[]()'\", ";
   const std::string list = plain_word(steps->text);
@@ -258,20 +259,20 @@ void read_conventions(const Gatherer& all, Settings& settings) {
 
 void read_types(const Gatherer& all, Settings& settings) {
   settings.q_fp8 = all.q_fp8;
-  if (const Given* given = all.find("dtype")) {
+  if (const OptionValue* given = all.find("dtype")) {
     if (given->fp8()) {
       settings.q_fp8 = *given;
     } else {
       settings.dtype = given->dtype();
     }
   }
-  if (const Given* given = all.find("out_dtype")) settings.out_dtype = given->dtype();
-  if (const Given* given = all.find("kv_dtype")) {
+  if (const OptionValue* given = all.find("out_dtype")) settings.out_dtype = given->dtype();
+  if (const OptionValue* given = all.find("kv_dtype")) {
     if (!given->fp8()) given->refuse("one of " + kFp8Dtypes.text());
     settings.kv_fp8 = *given;
   }
   for (std::size_t i = 0; i < kDescaleNames.size(); ++i) {
-    if (const Given* given = all.find(kDescaleNames.at(i))) settings.descales.at(i) = *given;
+    if (const OptionValue* given = all.find(kDescaleNames.at(i))) settings.descales.at(i) = *given;
   }
 }
 
@@ -291,20 +292,21 @@ void read_form(const Gatherer& all, Settings& settings) {
                                      {"out_layout", &settings.out_layout},
                                      {"lse_layout", &settings.lse_layout},
                                      {"fused_kv", &settings.fused_kv}}) {
-    if (const Given* given = all.find(name)) *target = plain_word(given->text);
+    if (const OptionValue* given = all.find(name)) *target = plain_word(given->text);
   }
   take_parting_from_layout(settings);
-  if (const Given* given = all.find("head_dim")) settings.head_dim = given->whole(1, limits::kHeadSize);
-  if (const Given* given = all.find("head_dim_v")) settings.head_dim_v = given->whole(1, limits::kHeadSize);
+  if (const OptionValue* given = all.find("head_dim")) settings.head_dim = given->whole(1, limits::kHeadSize);
+  if (const OptionValue* given = all.find("head_dim_v"))
+    settings.head_dim_v = given->whole(1, limits::kHeadSize);
   for (const auto& [name, target] : {std::pair{"q_lens", &settings.q_lens}, {"kv_lens", &settings.kv_lens}}) {
-    const Given* given = all.find(name);
+    const OptionValue* given = all.find(name);
     if (given == nullptr) continue;
     *target = numbers_in(given->text);
     if (!*target) given->refuse("a list such as 3,5");
   }
-  if (const Given* given = all.find("mask_true")) settings.mask_true = given->choice<MaskTrue>();
-  if (const Given* given = all.find("masked_rows")) settings.masked_rows = given->choice<MaskedRows>();
-  if (const Given* given = all.find("tree_keys")) settings.tree_keys = given->choice<TreeKeys>();
+  if (const OptionValue* given = all.find("mask_true")) settings.mask_true = given->choice<MaskTrue>();
+  if (const OptionValue* given = all.find("masked_rows")) settings.masked_rows = given->choice<MaskedRows>();
+  if (const OptionValue* given = all.find("tree_keys")) settings.tree_keys = given->choice<TreeKeys>();
 }
 
 }  // namespace

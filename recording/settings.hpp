@@ -6,10 +6,10 @@
 #include <string_view>
 #include <vector>
 
-#include "problem/semantics.hpp"
-#include "recording/array.hpp"
+#include "problem/attention/semantics.hpp"
 #include "recording/flags.hpp"
-#include "recording/given.hpp"
+#include "recording/io/array.hpp"
+#include "recording/option_value.hpp"
 
 namespace attnfuzz::recording {
 
@@ -53,11 +53,11 @@ struct Settings {
   std::optional<Dtype> dtype;  ///< Never FP8, and nor is the next.
   std::optional<Dtype> out_dtype;
   // Each is set only if it names an FP8 type.
-  std::optional<Given> q_fp8;
-  std::optional<Given> kv_fp8;
+  std::optional<OptionValue> q_fp8;
+  std::optional<OptionValue> kv_fp8;
   /// No file or flag sets this. It reads bytes of an unnamed type as the fnuz kind of this type.
   std::optional<Dtype> fnuz;
-  std::array<std::optional<Given>, 3> descales;  ///< Of Q, K and V.
+  std::array<std::optional<OptionValue>, 3> descales;  ///< Of Q, K and V.
   // Each is empty if unstated.
   std::string layout;
   std::string kv_layout;

@@ -6,9 +6,9 @@
 #include <cctype>
 #include <set>
 
-#include "recording/mask.hpp"
-#include "recording/merge.hpp"
-#include "recording/metadata.hpp"
+#include "recording/attention/mask.hpp"
+#include "recording/io/metadata.hpp"
+#include "recording/merge/reader.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "recording/arrangement.hpp"
+#include "recording/attention/arrangement.hpp"
 
 namespace attnfuzz::recording {
 

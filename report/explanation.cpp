@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "problem/describe.hpp"
+#include "problem/attention/describe.hpp"
 
 namespace attnfuzz::report {
 namespace {

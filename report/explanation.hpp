@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "problem/result.hpp"
+#include "problem/result/result.hpp"
 
 namespace attnfuzz::report {
 

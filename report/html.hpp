@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "problem/result.hpp"
+#include "problem/result/result.hpp"
 
 namespace attnfuzz::report {
 

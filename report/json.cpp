@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "problem/case_file.hpp"
-#include "problem/json_writer.hpp"
 #include "report/explanation.hpp"
 #include "report/scope.hpp"
+#include "support/json_writer.hpp"
 
 namespace attnfuzz::report {
 namespace {

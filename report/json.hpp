@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "problem/result.hpp"
+#include "problem/result/result.hpp"
 
 namespace attnfuzz::report {
 

@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "problem/attention/describe.hpp"
 #include "problem/case_file.hpp"
-#include "problem/describe.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::report {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "problem/describe.hpp"
+#include "problem/attention/describe.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::report {

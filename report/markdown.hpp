@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "problem/result.hpp"
+#include "problem/result/result.hpp"
 
 namespace attnfuzz::report {
 

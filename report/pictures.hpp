@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "problem/cause.hpp"
+#include "problem/result/cause.hpp"
 
 namespace attnfuzz::report {
 

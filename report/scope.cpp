@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "problem/describe.hpp"
+#include "problem/attention/describe.hpp"
 
 namespace attnfuzz::report {
 namespace {

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "problem/json_writer.hpp"
-#include "problem/result.hpp"
+#include "problem/result/result.hpp"
 #include "report/explanation.hpp"
+#include "support/json_writer.hpp"
 
 namespace attnfuzz::report {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "problem/attention/describe.hpp"
 #include "problem/case_file.hpp"
-#include "problem/describe.hpp"
 #include "report/scope.hpp"
 
 namespace attnfuzz::report {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "problem/result.hpp"
+#include "problem/result/result.hpp"
 #include "report/explanation.hpp"
 
 namespace attnfuzz::report {

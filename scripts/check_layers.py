@@ -26,7 +26,7 @@ MAY_USE = {
 }
 INCLUDE_FOLDERS = [".", SUBJECT_INTERFACE, "kernels/include", "kernels/simt/include"]
 # The oracle must not learn where keys lie, or it could share a kernel's mistake.
-HIDDEN_FROM_ORACLE = ["problem/case.hpp", "problem/layout.hpp", "problem/shapes.hpp"]
+HIDDEN_FROM_ORACLE = ["problem/case.hpp", "problem/tensor/layout.hpp", "problem/attention/shapes.hpp"]
 SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 

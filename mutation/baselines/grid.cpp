@@ -5,9 +5,9 @@
 
 #include <cmath>
 
+#include "properties/attention/generate/conform.hpp"
+#include "properties/attention/shrink/edits.hpp"
 #include "properties/case_gen.hpp"
-#include "properties/conform.hpp"
-#include "properties/edits.hpp"
 
 namespace attnfuzz::baselines {
 namespace {

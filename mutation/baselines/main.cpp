@@ -14,9 +14,9 @@
 #include "harness/library.hpp"
 #include "mutation/baselines/grid.hpp"
 #include "mutation/baselines/rules.hpp"
-#include "problem/error.hpp"
-#include "problem/shapes.hpp"
+#include "problem/attention/shapes.hpp"
 #include "properties/property.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::baselines {
 namespace {
@@ -48,7 +48,7 @@ class Baseline {
   std::optional<Line> run(std::int64_t index, std::optional<std::size_t> known = {}) {
     const Case c = grid_ ? grid_case(contract_, index) : source_.at(index).c;
     validate(c);
-    if (breach(contract_, c) || (!grid_ && work_of(c) > contract_.max_work)) return std::nullopt;
+    if (violation(contract_, c) || (!grid_ && work_of(c) > contract_.max_work)) return std::nullopt;
     std::vector<ObservedCall> calls;
     Observer observer{.other_judge = [&](const ObservedCall& call) { calls.push_back(call); }};
     const Outcome outcome = runner_.run(c, [](int) {}, &observer);

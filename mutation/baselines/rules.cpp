@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 
-#include "oracle/evaluate.hpp"
-#include "oracle/row_rule.hpp"
+#include "oracle/attention/cpu/row_rule.hpp"
+#include "oracle/attention/evaluate.hpp"
 
 namespace attnfuzz::baselines {
 namespace {

@@ -1,7 +1,7 @@
 // The verdicts that kernels' own tests give.
 #pragma once
 
-#include "harness/observed.hpp"
+#include "harness/attention/observed.hpp"
 
 namespace attnfuzz::baselines {
 

@@ -1,5 +1,5 @@
-#include "problem/error.hpp"
 #include "python/src/bindings.hpp"
+#include "support/error.hpp"
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the macro declares the parameter.
 NB_MODULE(_core, module) {

@@ -11,10 +11,10 @@
 #include <tuple>
 #include <vector>
 
-#include "oracle/evaluate.hpp"
+#include "oracle/attention/evaluate.hpp"
 #include "python/src/bindings.hpp"
+#include "recording/attention/recording.hpp"
 #include "recording/judge.hpp"
-#include "recording/recording.hpp"
 #include "recording/unknown.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"

@@ -6,13 +6,13 @@
 #include <string>
 
 #include <unistd.h>
-#include "harness/channel.hpp"
-#include "harness/serve.hpp"
-#include "harness/stage.hpp"
+#include "harness/attention/call_buffers.hpp"
+#include "harness/worker/channel.hpp"
+#include "harness/worker/serve.hpp"
 #include "problem/case_file.hpp"
-#include "problem/error.hpp"
-#include "properties/probe.hpp"
+#include "properties/attention/probe/probe.hpp"
 #include "python/src/bindings.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::python {
 namespace {
@@ -267,7 +267,7 @@ void rehearse(const std::string& case_file, const std::string& contract_file, nb
   const std::unique_ptr<Device> device = open_cpu();
   Arena arena(*device);
   for (const CallGroup group : call_groups(c)) {
-    Stage stage(arena, contract, group);
+    CallBuffers stage(arena, contract, group);
     for (const Call& call : group) {
       stage.prepare(call, make_inputs(call));
       stage.upload();

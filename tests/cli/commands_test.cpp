@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "problem/outcome.hpp"
+#include "problem/result/outcome.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "problem/case_file.hpp"
-#include "problem/outcome.hpp"
+#include "problem/result/outcome.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "problem/case_file.hpp"
-#include "problem/outcome.hpp"
+#include "problem/result/outcome.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {

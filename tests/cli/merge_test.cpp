@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "problem/case_file.hpp"
-#include "problem/outcome.hpp"
-#include "recording/formats.hpp"
+#include "problem/result/outcome.hpp"
+#include "recording/io/formats.hpp"
 #include "tests/faulty/merge_models.hpp"
 #include "tests/support/program.hpp"
 

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "problem/case_file.hpp"
-#include "problem/result.hpp"
+#include "problem/result/result.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {

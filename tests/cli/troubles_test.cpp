@@ -1,11 +1,11 @@
 // The machine's troubles give no verdict, and no trouble makes a run drop a failure that it has seen.
 #include <gmock/gmock.h>
 
-#include "harness/gpu_code.hpp"
-#include "harness/machine_trouble.hpp"
-#include "harness/sanitizer.hpp"
+#include "harness/device/gpu_code.hpp"
+#include "harness/worker/machine_trouble.hpp"
+#include "harness/worker/sanitizer.hpp"
 #include "problem/case_file.hpp"
-#include "problem/error.hpp"
+#include "support/error.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {

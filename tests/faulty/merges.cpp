@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "problem/dtype.hpp"
+#include "problem/tensor/dtype.hpp"
 #include "tests/faulty/merge_models.hpp"
 
 namespace attnfuzz::faulty {

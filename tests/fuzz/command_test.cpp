@@ -2,9 +2,9 @@
 #include <gmock/gmock.h>
 
 #include "problem/case_file.hpp"
-#include "problem/outcome.hpp"
-#include "problem/text_file.hpp"
+#include "problem/result/outcome.hpp"
 #include "report/text.hpp"
+#include "support/text_file.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {

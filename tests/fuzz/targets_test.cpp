@@ -8,9 +8,9 @@
 #include "fuzz/table_model.hpp"
 #include "fuzz/target.hpp"
 #include "problem/case_file.hpp"
-#include "problem/error.hpp"
-#include "problem/field.hpp"
-#include "problem/text_file.hpp"
+#include "support/error.hpp"
+#include "support/field.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {
@@ -36,7 +36,7 @@ TEST_P(Targets, PassTheirWholeCorpus) {
   int reached = 0;
   const auto folder = std::filesystem::path(ATTNFUZZ_SOURCE_DIR) / "corpus/fuzz" / GetParam().name;
   for (const auto& file : std::filesystem::directory_iterator(folder)) {
-    const Trial trial = target->run(read_file(file.path()));
+    const Execution trial = target->run(read_file(file.path()));
     EXPECT_FALSE(trial.outcome.failure) << file.path() << ": " << trial.outcome.failure->detail;
     reached += trial.reached ? 1 : 0;
   }
@@ -52,7 +52,7 @@ TEST_P(Targets, MutateInputsSoThatNearlyAllReachTheCode) {
   for (int i = 0; i < GetParam().random_inputs; ++i) {
     while (!target->mutate(bytes, 2048, random)) {
     }
-    const Trial trial = target->run(bytes);
+    const Execution trial = target->run(bytes);
     ASSERT_FALSE(trial.outcome.failure) << target->show(bytes).text << "\n" << trial.outcome.failure->detail;
     reached += trial.reached ? 1 : 0;
     kinds.insert(trial.kind);

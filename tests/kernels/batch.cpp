@@ -6,7 +6,7 @@
 #include <random>
 
 #include "fp8_codes.hpp"
-#include "oracle/judge.hpp"
+#include "oracle/attention/judge.hpp"
 
 namespace attnfuzz::kernels::testing {
 namespace {

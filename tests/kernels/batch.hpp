@@ -4,8 +4,8 @@
 #include <gtest/gtest.h>
 
 #include "back_end.hpp"
-#include "problem/semantics.hpp"
-#include "problem/tensor_view.hpp"
+#include "problem/attention/semantics.hpp"
+#include "problem/tensor/view.hpp"
 
 namespace attnfuzz::kernels::testing {
 

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "on_each_back_end.hpp"
-#include "problem/dtype.hpp"
+#include "problem/tensor/dtype.hpp"
 
 namespace attnfuzz::kernels::testing {
 namespace {

@@ -3,10 +3,10 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "oracle/evaluate.hpp"
-#include "oracle/exercised.hpp"
-#include "oracle/gpu/oracle.hpp"
-#include "oracle/gpu/resident.hpp"
+#include "oracle/attention/evaluate.hpp"
+#include "oracle/attention/exercised.hpp"
+#include "oracle/attention/gpu/oracle.hpp"
+#include "oracle/attention/gpu/resident.hpp"
 #include "tests/oracle/emulated_gpu.hpp"
 
 namespace attnfuzz::oracle::test {

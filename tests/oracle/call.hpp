@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "oracle/answer.hpp"
-#include "oracle/judge.hpp"
+#include "oracle/attention/judge.hpp"
 #include "problem/feature.hpp"
 
 namespace attnfuzz::oracle::test {

@@ -1,5 +1,5 @@
 #include "tests/oracle/climb.hpp"
-#include "oracle/magnitudes.hpp"
+#include "oracle/attention/bound/magnitudes.hpp"
 
 #include <fmt/format.h>
 

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <utility>
 
-#include "oracle/gpu/kernels.hpp"
-#include "problem/error.hpp"
+#include "oracle/attention/gpu/kernels.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::oracle::test {
 namespace {

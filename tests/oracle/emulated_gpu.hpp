@@ -1,6 +1,6 @@
 #pragma once
 
-#include "oracle/gpu/machine.hpp"
+#include "oracle/attention/gpu/machine.hpp"
 
 namespace attnfuzz::oracle::test {
 

@@ -1,9 +1,9 @@
 // The GPU oracle against the other two: its kernels on the CPU back end, and on a GPU if there is one.
 #include <gtest/gtest.h>
 
-#include "oracle/gpu/oracle.hpp"
-#include "oracle/gpu/plan.hpp"
-#include "problem/error.hpp"
+#include "oracle/attention/gpu/oracle.hpp"
+#include "oracle/attention/gpu/plan.hpp"
+#include "support/error.hpp"
 #include "tests/oracle/any_call.hpp"
 #include "tests/oracle/emulated_gpu.hpp"
 #include "tests/oracle/hostile.hpp"

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <stdexcept>
 
-#include "oracle/evaluate.hpp"
+#include "oracle/attention/evaluate.hpp"
 #include "oracle/parallel.hpp"
 #include "tests/oracle/call.hpp"
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "oracle/explain.hpp"
+#include "oracle/attention/explain.hpp"
 #include "tests/oracle/call.hpp"
 
 namespace attnfuzz::oracle::test {

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <set>
 
-#include "oracle/causes/reading.hpp"
+#include "oracle/attention/causes/hypothesis.hpp"
 #include "tests/oracle/hostile.hpp"
 #include "tests/oracle/misread.hpp"
 
@@ -54,18 +54,18 @@ Call any_call(Random& random) {
 }
 
 /// Only the names of what could be planted come from the oracle.
-std::vector<Slip> plantable(const Call& call) {
+std::vector<FaultModel> plantable(const Call& call) {
   const OtherInputs other{"other_keys"};
-  std::vector<Slip> slips =
+  std::vector<FaultModel> slips =
       slips_for({{call.semantics, call.inputs(), call.rows}, call.outputs(), {&other, 1}});
-  std::erase_if(slips, [](const Slip& slip) { return slip.aspect == Aspect::arithmetic; });
+  std::erase_if(slips, [](const FaultModel& slip) { return slip.aspect == Aspect::arithmetic; });
   // Any wrong log-sum-exp of a row or two is some offset away.
   if (call.requests.size() * call.semantics.heads.q < 3 && call.requests[0].q_len < 3)
-    std::erase_if(slips, [](const Slip& slip) { return slip.number == Number::offset; });
+    std::erase_if(slips, [](const FaultModel& slip) { return slip.number == Number::offset; });
   return slips;
 }
 
-double any_number(const Slip& slip, Random& random) {
+double any_number(const FaultModel& slip, Random& random) {
   const int step = one_of(random, {1, 1, 2, 3, 5, 11}) * one_of(random, {-1, 1});
   if (slip.number == Number::none) return 0;
   if (slip.number == Number::factor)
@@ -140,11 +140,11 @@ std::optional<Planting> plant_one(std::size_t at_once, std::uint64_t seed, Mista
   Call call = any_call(random);
   Call other = call;
   for (Request& request : other.requests) fill_keys(request, false, random);
-  std::vector<Slip> slips = plantable(call);
+  std::vector<FaultModel> slips = plantable(call);
   while (mistakes.size() < at_once) {
-    const Slip slip = slips[random.below(static_cast<int>(slips.size()))];
+    const FaultModel slip = slips[random.below(static_cast<int>(slips.size()))];
     mistakes[slip.name] = any_number(slip, random);
-    std::erase_if(slips, [&](const Slip& one) { return one.aspect == slip.aspect; });
+    std::erase_if(slips, [&](const FaultModel& one) { return one.aspect == slip.aspect; });
   }
   std::map<RowId, int> seen;
   int free_weights = 0;

@@ -1,4 +1,4 @@
-#include "oracle/product.hpp"
+#include "oracle/attention/cpu/product.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 #include "tests/oracle/recording.hpp"
 
+#include "recording/attention/recording.hpp"
 #include "recording/files.hpp"
-#include "recording/recording.hpp"
 
 namespace attnfuzz::oracle::test {
 

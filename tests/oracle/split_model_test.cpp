@@ -1,5 +1,5 @@
 // Each rule of the model fails a plan that breaks it alone, and planners unlike vLLM's pass.
-#include "oracle/split_model.hpp"
+#include "oracle/planner/rules.hpp"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,7 @@
 
 #include <iostream>
 
-#include "oracle/statistical/row_test.hpp"
+#include "oracle/attention/statistical/row_test.hpp"
 #include "tests/oracle/long_rows.hpp"
 #include "tests/oracle/misread.hpp"
 

@@ -1,10 +1,10 @@
 // The planner, the model and the model of vLLM, against the figures in vllm_figures.json.
 #include <gtest/gtest.h>
 
-#include "oracle/split_model.hpp"
+#include "oracle/planner/rules.hpp"
 #include "planned.hpp"
-#include "problem/field.hpp"
-#include "problem/text_file.hpp"
+#include "support/field.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::kernels::testing {
 namespace {

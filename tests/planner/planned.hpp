@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attnfuzz/kernels/planner.hpp"
-#include "problem/error.hpp"
-#include "problem/split_case.hpp"
+#include "problem/planner/case.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz::kernels::testing {
 

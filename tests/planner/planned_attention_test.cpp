@@ -3,7 +3,7 @@
 #include <random>
 
 #include "attnfuzz/kernels/planner.hpp"
-#include "oracle/judge.hpp"
+#include "oracle/attention/judge.hpp"
 #include "tests/kernels/batch.hpp"
 #include "tests/kernels/on_each_back_end.hpp"
 

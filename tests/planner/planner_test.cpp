@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "attnfuzz/kernels/mixed.hpp"
-#include "oracle/split_model.hpp"
+#include "oracle/planner/rules.hpp"
 #include "planned.hpp"
 
 namespace attnfuzz::kernels::testing {

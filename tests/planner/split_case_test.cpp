@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "oracle/split_model.hpp"
+#include "oracle/planner/rules.hpp"
 #include "planned.hpp"
-#include "problem/split_case_file.hpp"
-#include "properties/draw_split.hpp"
+#include "problem/planner/case_file.hpp"
+#include "properties/planner/draw.hpp"
 
 namespace attnfuzz {
 namespace {

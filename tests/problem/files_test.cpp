@@ -3,7 +3,7 @@
 
 #include "problem/case_file.hpp"
 #include "problem/contract.hpp"
-#include "problem/error.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -133,7 +133,7 @@ TEST(Contract, NamesTheLineThatACaseBreaks) {
   const std::string whole =
       R"({"dtypes": ["bf16"], "head_dims": [64], "page_sizes": [16], "features": ["causal", "softcap", "gqa", "paged"]})";
   const auto line = [&](const std::string& from, const std::string& to, const std::string& c = kCase) {
-    return breach(parse_contract(edited(from, to, whole)), parse_case(c)).value_or("none");
+    return violation(parse_contract(edited(from, to, whole)), parse_case(c)).value_or("none");
   };
   EXPECT_EQ(line("bf16", "bf16"), "none");
   EXPECT_EQ(line("bf16", "fp16"), "\"dtypes\" lacks bf16");

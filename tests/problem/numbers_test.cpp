@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "problem/dtype.hpp"
-#include "problem/shapes.hpp"
-#include "problem/values.hpp"
+#include "problem/attention/shapes.hpp"
+#include "problem/attention/values.hpp"
+#include "problem/tensor/dtype.hpp"
 
 namespace attnfuzz {
 namespace {

@@ -7,13 +7,13 @@
 #include <numeric>
 #include <set>
 
-#include "harness/worker.hpp"
+#include "harness/worker/worker.hpp"
+#include "problem/attention/configuration.hpp"
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
 #include "problem/case_file.hpp"
-#include "problem/configuration.hpp"
-#include "problem/features_used.hpp"
-#include "problem/shapes.hpp"
+#include "properties/attention/generate/directed.hpp"
 #include "properties/case_gen.hpp"
-#include "properties/directed.hpp"
 #include "properties/property.hpp"
 #include "tests/properties/contracts.hpp"
 
@@ -63,7 +63,7 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
       const auto [property, c] = source.at(index);
       ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c).substr(0, 3000);
       if (property == &kJustOutside) continue;
-      ASSERT_EQ(breach(contract, c).value_or(""), "")
+      ASSERT_EQ(violation(contract, c).value_or(""), "")
           << contract_text(contract) << case_text(c).substr(0, 3000);
     }
   }
@@ -103,7 +103,7 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnUnusualContract) {
         ASSERT_TRUE(parse_case(case_text(c)) == c) << case_text(c).substr(0, 3000);
       }
       if (property == &kJustOutside) continue;
-      ASSERT_EQ(breach(contract, c).value_or(""), "")
+      ASSERT_EQ(violation(contract, c).value_or(""), "")
           << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
     }
   }
@@ -141,7 +141,7 @@ TEST(Generators, KeepThinCasesValidAndInsideAnyContract) {
     contract.max_work = 1 << 24;
     const Case c{{draw_thin_call(choices, contract)}};
     ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c);
-    ASSERT_EQ(breach(contract, c).value_or(""), "") << contract_text(contract) << case_text(c);
+    ASSERT_EQ(violation(contract, c).value_or(""), "") << contract_text(contract) << case_text(c);
     ASSERT_LE(work_of(c), kThinAllowance * contract.max_work) << contract_text(contract) << case_text(c);
   }
 }
@@ -182,7 +182,7 @@ TEST(Generators, KeepEveryCaseValidAndInsideAServingContract) {
         ASSERT_TRUE(parse_case(case_text(c)) == c) << case_text(c).substr(0, 3000);
       }
       if (property == &kJustOutside) continue;
-      ASSERT_EQ(breach(contract, c).value_or(""), "")
+      ASSERT_EQ(violation(contract, c).value_or(""), "")
           << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
     }
   }
@@ -305,7 +305,7 @@ TEST(Generators, PutADecodeBesideAPromptWhereBitsMustNotDependOnTheBatch) {
     for (int index = 0; index < 1000; ++index) {
       const auto [property, c] = source.at(index);
       if (std::string_view(property->name) != "alone-or-batched") continue;
-      ASSERT_TRUE(is_valid(c) && !breach(contract, c)) << case_text(c);
+      ASSERT_TRUE(is_valid(c) && !violation(contract, c)) << case_text(c);
       const std::vector<Request>& alone = c.calls.back().requests;
       pairs += alone.size() == 1 && alone.front().q_len <= 4 && alone.front().kv_len > 128 &&
                        std::ranges::any_of(c.calls.front().requests, is_prompt)

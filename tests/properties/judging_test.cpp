@@ -1,14 +1,14 @@
 // What the harness leaves to a GPU: large inputs, and the verdict on large calls.
-#include "harness/judging.hpp"
+#include "harness/attention/judging.hpp"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 
-#include "harness/cuda_values.hpp"
-#include "harness/device.hpp"
-#include "oracle/evaluate.hpp"
-#include "problem/error.hpp"
+#include "harness/attention/cuda_values.hpp"
+#include "harness/device/device.hpp"
+#include "oracle/attention/evaluate.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 namespace {

@@ -4,12 +4,12 @@
 #include <iostream>
 #include <random>
 
-#include "harness/merge_call.hpp"
-#include "oracle/merge_row.hpp"
+#include "harness/merge/run.hpp"
+#include "oracle/merge/row.hpp"
+#include "problem/attention/features_used.hpp"
 #include "problem/case_file.hpp"
-#include "problem/error.hpp"
-#include "problem/features_used.hpp"
 #include "properties/property.hpp"
+#include "support/error.hpp"
 #include "tests/faulty/merge_models.hpp"
 
 namespace attnfuzz {
@@ -46,7 +46,7 @@ TEST(MergeCases, StayInsideTheirContractsCoverThemAndSurviveTheirFiles) {
     for (int i = 0; i < 250; ++i) {
       const Case c = source.at(i).c;
       ASSERT_EQ(parse_case(case_text(c)), c);
-      ASSERT_EQ(breach(contract, c), std::nullopt) << case_text(c);
+      ASSERT_EQ(violation(contract, c), std::nullopt) << case_text(c);
       if (i < std::ssize(contract.features.members())) directed = directed | features_used(c);
     }
     EXPECT_EQ(directed.text(), contract.features.text());
@@ -103,8 +103,8 @@ TEST(MergeCases, NameTheFieldThatTheyRefuse) {
 TEST(MergeCases, AreOnlyForSubjectsThatMerge) {
   const Case c = merge_case(R"("tokens": 3, "heads": 2, "values": {"empty": ["b"], "empty_lse": ["+inf"]})");
   EXPECT_EQ(describe(*c.merge), "a merge of 3 tokens, 2 heads of 64, bf16, b empty (LSE +inf, output zeros)");
-  EXPECT_EQ(breach(parse_contract(kMergeContracts[0]), c), "\"features\" lacks plus_infinity");
-  EXPECT_THAT(breach(parse_contract("{}"), c).value(), ::testing::HasSubstr("does not merge"));
+  EXPECT_EQ(violation(parse_contract(kMergeContracts[0]), c), "\"features\" lacks plus_infinity");
+  EXPECT_THAT(violation(parse_contract("{}"), c).value(), ::testing::HasSubstr("does not merge"));
   // What lies past the end of an older library's structure is no function.
   const AttnfuzzSubject older{.abi_minor = 0,
                               .device = ATTNFUZZ_CPU,

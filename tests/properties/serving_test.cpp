@@ -8,14 +8,14 @@
 #include <map>
 #include <set>
 
-#include "harness/logical.hpp"
-#include "harness/sampling.hpp"
-#include "harness/worker.hpp"
-#include "oracle/evaluate.hpp"
+#include "harness/attention/logical.hpp"
+#include "harness/attention/sampling.hpp"
+#include "harness/worker/worker.hpp"
+#include "oracle/attention/evaluate.hpp"
+#include "problem/attention/features_used.hpp"
 #include "problem/case_file.hpp"
-#include "problem/features_used.hpp"
+#include "properties/attention/generate/engine.hpp"
 #include "properties/case_gen.hpp"
-#include "properties/engine.hpp"
 #include "properties/property.hpp"
 #include "tests/properties/contracts.hpp"
 

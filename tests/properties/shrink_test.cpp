@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "harness/interrupt.hpp"
+#include "harness/worker/interrupt.hpp"
+#include "problem/attention/describe.hpp"
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
 #include "problem/case_file.hpp"
-#include "problem/describe.hpp"
-#include "problem/features_used.hpp"
-#include "problem/shapes.hpp"
 #include "properties/property.hpp"
 #include "tests/properties/contracts.hpp"
 
@@ -34,7 +34,7 @@ void expect_shrinks_to(const std::string& smallest, const Trigger& trigger) {
     const Case c = source.at(index).c;
     if (!outcome_of(c, trigger).failure) continue;
     const Shrunk result = shrink(c, {Fault::wrong_output}, contract, [&](const Case& candidate) {
-      EXPECT_TRUE(is_valid(candidate) && !breach(contract, candidate));
+      EXPECT_TRUE(is_valid(candidate) && !violation(contract, candidate));
       return outcome_of(candidate, trigger);
     });
     ASSERT_EQ(result.smallest.calls.size(), 1U);

@@ -4,11 +4,11 @@
 
 #include <filesystem>
 
-#include "problem/error.hpp"
-#include "problem/text_file.hpp"
-#include "properties/gpus.hpp"
-#include "properties/join_results.hpp"
-#include "properties/run_suite.hpp"
+#include "driver/shards/join_results.hpp"
+#include "driver/suite/gpus.hpp"
+#include "driver/suite/run_suite.hpp"
+#include "support/error.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz {
 namespace {

@@ -4,9 +4,9 @@
 #include <functional>
 #include <map>
 
-#include "harness/stage.hpp"
+#include "harness/attention/call_buffers.hpp"
 #include "problem/case_file.hpp"
-#include "problem/error.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -31,7 +31,7 @@ struct Placed {
   Contract contract;
   Case c;
   LogicalInputs inputs;
-  Stage stage;
+  CallBuffers stage;
 };
 
 /// Elements from K's first, or from V's in a buffer of its own.

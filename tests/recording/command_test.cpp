@@ -5,12 +5,12 @@
 
 #include <fstream>
 
-#include "oracle/evaluate.hpp"
+#include "oracle/attention/evaluate.hpp"
 #include "problem/feature.hpp"
-#include "problem/text_file.hpp"
+#include "recording/attention/recording.hpp"
 #include "recording/folders.hpp"
-#include "recording/formats.hpp"
-#include "recording/recording.hpp"
+#include "recording/io/formats.hpp"
+#include "support/text_file.hpp"
 #include "tests/recording/forms.hpp"
 #include "tests/support/program.hpp"
 

@@ -5,9 +5,9 @@
 #include <map>
 #include <numeric>
 
-#include "problem/text_file.hpp"
-#include "recording/formats.hpp"
-#include "recording/metadata.hpp"
+#include "recording/io/formats.hpp"
+#include "recording/io/metadata.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::recording::test {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "recording/array.hpp"
+#include "recording/io/array.hpp"
 
 namespace attnfuzz::recording::test {
 

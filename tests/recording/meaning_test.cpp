@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "problem/text_file.hpp"
-#include "recording/formats.hpp"
-#include "recording/metadata.hpp"
+#include "recording/io/formats.hpp"
+#include "recording/io/metadata.hpp"
+#include "support/text_file.hpp"
 #include "tests/recording/verdicts.hpp"
 
 namespace attnfuzz::recording::test {

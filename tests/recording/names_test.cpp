@@ -1,5 +1,5 @@
 // Names that the reader does not know, and names that lie in nested dicts.
-#include "recording/metadata.hpp"
+#include "recording/io/metadata.hpp"
 #include "tests/recording/verdicts.hpp"
 
 namespace attnfuzz::recording::test {

@@ -1,8 +1,8 @@
 // Files of torch.save and pickle are read as data, within limits.
 #include <filesystem>
 
-#include "problem/text_file.hpp"
-#include "recording/formats.hpp"
+#include "recording/io/formats.hpp"
+#include "support/text_file.hpp"
 #include "tests/recording/verdicts.hpp"
 
 namespace attnfuzz::recording::test {

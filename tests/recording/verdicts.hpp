@@ -3,8 +3,8 @@
 
 #include <gmock/gmock.h>
 
-#include "problem/error.hpp"
 #include "recording/judge.hpp"
+#include "support/error.hpp"
 #include "tests/recording/forms.hpp"
 
 namespace attnfuzz::recording::test {

@@ -7,12 +7,12 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
-#include "problem/text_file.hpp"
 #include "report/html.hpp"
 #include "report/json.hpp"
 #include "report/junit.hpp"
 #include "report/markdown.hpp"
 #include "report/text.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::report {
 namespace {

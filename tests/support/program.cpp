@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "problem/text_file.hpp"
 #include "report/text.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::testing {
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "problem/field.hpp"
+#include "support/field.hpp"
 
 namespace attnfuzz::testing {
 

@@ -1,0 +1,1 @@
+attnfuzz_add_layer(driver attnfuzz_json_edits attnfuzz_properties attnfuzz_recording attnfuzz_report)

@@ -1,0 +1,228 @@
+#include <fmt/format.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <climits>
+#include <deque>
+
+#include "driver/fuzz/finding.hpp"
+#include "driver/session.hpp"
+#include "driver/suite/result_counter.hpp"
+#include "harness/worker/interrupt.hpp"
+#include "problem/attention/describe.hpp"
+#include "support/stopwatch.hpp"
+#include "support/text_file.hpp"
+
+namespace attnfuzz::driver {
+namespace {
+
+namespace fs = std::filesystem;
+
+const fuzz::TargetInfo& target_named(const std::string& name) {
+  std::vector<const char*> names;
+  for (const fuzz::TargetInfo& target : fuzz::kTargets) {
+    if (target.name == name) return target;
+    names.push_back(target.name);
+  }
+  throw Error(fmt::format("there is no fuzz target named {}, only: {}", name, fmt::join(names, ", ")));
+}
+
+bool needs_worker(const Options& options) {
+  return !options.subjects.empty() || options.device == DeviceChoice::cuda ||
+         !options.contract_file.empty() || options.oracle != oracle::Precision::fp64;
+}
+
+FoundSubjects subjects_for(const Options& options, const fuzz::TargetInfo& target) {
+  if (!needs_worker(options)) return {{{.label = target.name, .contract = {.features = {}}}}};
+  if (!target.takes_subject || options.input) {
+    throw Error(
+        fmt::format("{} runs only the code that is built into the fuzz target, so it takes no --subject, "
+                    "--device cuda, --contract or --oracle",
+                    options.input ? "--replay" : target.name));
+  }
+  const bool for_planners = target.name == std::string_view("batch-split");
+  if (for_planners && options.device == DeviceChoice::cuda)
+    throw Error("planners run on the host, not on a GPU");
+  Options chosen = options;
+  if (options.subjects.empty()) {
+    // By their own contracts, since a --contract would make them all of one kind.
+    for (const Subject& subject : find_subjects({.device = options.device}).subjects) {
+      if (subject.contract.has(Feature::merge)) continue;
+      if (subject.contract.has(Feature::planner) == for_planners) chosen.subjects.push_back(subject.label);
+    }
+  }
+  FoundSubjects found = find_subjects(chosen);
+  for (const Subject& subject : found.subjects) {
+    if (subject.contract.has(Feature::merge))
+      throw Error(subject.label + ": no fuzz target is for a subject that merges; use check");
+    if (subject.contract.has(Feature::planner) == for_planners) continue;
+    throw Error(subject.label + (for_planners
+                                     ? ": batch-split is for planners; for a kernel, fuzz attention"
+                                     : ": attention is for kernels; for a planner, fuzz batch-split"));
+  }
+  return found;
+}
+
+/// Of the processes that have ended.
+double children_cpu_seconds() {
+  rusage usage{};
+  getrusage(RUSAGE_CHILDREN, &usage);
+  const auto seconds = [](timeval time) { return static_cast<double>(time.tv_sec) + 1e-6 * time.tv_usec; };
+  return seconds(usage.ru_utime) + seconds(usage.ru_stime);
+}
+
+std::int64_t files_in(const fs::path& folder) {
+  std::error_code ignored;
+  return std::distance(fs::directory_iterator(folder, ignored), fs::directory_iterator());
+}
+
+/// The jobs of one run, which share what they find through the corpus folder.
+class Campaign {
+ public:
+  Campaign(const Options& options, const FuzzProgram& program, const std::optional<fs::path>& seeds)
+      : corpus_(fs::absolute(options.corpus ? fs::path(*options.corpus) : program.scratch() / "corpus")) {
+    prepare_folder(corpus_);
+    const std::int64_t cases = options.cases.value_or(INT64_MAX / 2);
+    const auto jobs = static_cast<int>(std::min<std::int64_t>(options.jobs.value_or(1), cases));
+    for (int i = 0; i < jobs; ++i) {
+      // libFuzzer takes a seed of 0 from the clock.
+      Command arguments{fmt::format("-seed={}", 1 + mix_bits(mix_bits(options.seed) + i) % (INT_MAX - 1)),
+                        fmt::format("-max_len={}", program.target().max_bytes),
+                        fmt::format("-reload={}", jobs > 1 ? 5 : 0), corpus_.string()};
+      if (seeds) arguments.push_back(seeds->string());
+      jobs_.emplace_back(program, std::to_string(i), arguments, (cases + i) / jobs);
+    }
+  }
+
+  /// When the time is up, each job still finishes its input, so that a hang cannot pass unseen.
+  std::optional<FailedInput> run(std::optional<double> seconds,
+                                 const std::function<void(std::int64_t)>& tell) {
+    for (bool running = true; running;) {
+      running = false;
+      const bool time_is_up = seconds && watch_.seconds() >= *seconds;
+      std::int64_t executions = 0;
+      for (FuzzJob& job : jobs_) {
+        if (time_is_up) job.board().limit = 0;
+        executions += job.board().executions;
+      }
+      tell(executions);
+      for (FuzzJob& job : jobs_) {
+        if (!job.has_ended()) {
+          running = true;
+        } else if (auto failed = job.failure()) {
+          return failed;
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// Ends the jobs that are left, and adds up their boards.
+  void finish(SubjectResult& result) {
+    for (FuzzJob& job : jobs_) job.kill();
+    *result.fuzzing = {.jobs = static_cast<int>(jobs_.size()),
+                       .seconds = watch_.seconds(),
+                       .cpu_seconds = children_cpu_seconds() - cpu_before_,
+                       .kept = files_in(corpus_)};
+    result.passed = 0;
+    for (const FuzzJob& job : jobs_) add(job.board(), result);
+  }
+
+ private:
+  static void add(const fuzz::SharedFuzzState& board, SubjectResult& result) {
+    result.fuzzing->executions += board.executions;
+    result.fuzzing->reached += board.reached;
+    result.tally += board.tally;
+    result.scope.tested.add(board.tested.get());
+    result.unjudged += board.unjudged;
+    if (board.unjudged > 0) result.why_unjudged = board.why_unjudged.get();
+    result.too_large += board.too_large;
+    result.unlike_vllm += board.unlike_vllm;
+    for (std::size_t i = 0; i < board.kinds.size() && !board.kinds[i].name.get().empty(); ++i) {
+      if (i == result.properties.size()) result.properties.push_back({board.kinds[i].name.get()});
+      result.properties[i].cases += board.kinds[i].passed;
+      result.passed += board.kinds[i].passed;
+    }
+    for (const Feature feature : every<Feature>()) {
+      const std::int64_t count = board.features[static_cast<std::size_t>(feature)];
+      if (count > 0) result.features[feature] += count;
+    }
+  }
+
+  fs::path corpus_;
+  Stopwatch watch_;
+  double cpu_before_ = children_cpu_seconds();
+  std::deque<FuzzJob> jobs_;
+};
+
+void count_failure(const FuzzProgram& program, const FailedInput& failed, SubjectResult& result) {
+  ++result.failed;
+  const std::string kind = program.show(failed.bytes).kind;
+  auto count = std::ranges::find(result.properties, kind, &PropertyCount::name);
+  if (count == result.properties.end()) count = result.properties.insert(count, {kind});
+  ++count->cases;
+  ++count->failed;
+}
+
+void search(const Options& options, const FuzzProgram& program, const Subject* subject,
+            std::optional<double> seconds, const SuiteObserver& observer, SubjectResult& result) {
+  const auto seeds = options.no_seeds ? std::nullopt : find_seeds(program.target());
+  if (!seeds && !options.no_seeds)
+    result.remarks.emplace_back("started without seeds; ATTNFUZZ_CORPUS can name a checkout's corpus/fuzz");
+  if (subject != nullptr) result.device = Worker(*subject, worker_settings(options)).device_name();
+  Campaign campaign(options, program, seeds);
+  std::optional<FailedInput> failed;
+  guarded(result, [&] {
+    failed = campaign.run(seconds, [&](std::int64_t executions) {
+      result.passed = executions;
+      observer.progress(result);
+    });
+  });
+  campaign.finish(result);
+  if (result.fuzzing->executions == 0 && result.trouble.empty())
+    result.trouble = "the time was up before anything was executed";
+  // A fuzzer has no directed cases, but after this many it has had its chance at every feature.
+  constexpr std::int64_t kEnoughExecutions = 1000;
+  const std::int64_t wanted = std::min(options.cases.value_or(kEnoughExecutions), kEnoughExecutions);
+  if (subject != nullptr && seconds && result.fuzzing->executions < wanted)
+    result.cut_off = subject->contract.features & kMathFeatures;
+  if (!failed) return;
+  guarded(result, [&] { count_failure(program, *failed, result); });
+  add_finding(options, program, subject, *failed, observer, result);
+}
+
+}  // namespace
+
+int fuzz(const Options& options) {
+  const fuzz::TargetInfo& target = target_named(options.target);
+  find_fuzz_program(target);
+  if (options.out) prepare_folder(*options.out);
+  const FoundSubjects found = subjects_for(options, target);
+
+  std::optional<double> seconds =
+      options.cases ? options.seconds : options.seconds.value_or(kDefaultFuzzSeconds);
+  std::string banner =
+      fmt::format("{}, seed {}, {}", target.name, options.seed, counted(options.jobs.value_or(1), "job"));
+  if (options.cases) banner += ", " + counted(*options.cases, "execution");
+  if (seconds) {
+    banner += fmt::format(", {:g} s in all", *seconds);
+    *seconds /= static_cast<double>(found.subjects.size());
+  }
+  if (options.input) banner = fmt::format("{}, one input", target.name);
+
+  const auto run = [&](const Subject& subject, const SuiteObserver& observer, SubjectResult& result) {
+    const Stopwatch watch;
+    const Subject* driven = needs_worker(options) ? &subject : nullptr;
+    result.fuzzing.emplace();
+    if (driven == nullptr) result.device = "the CPU, under sanitizers";
+    guarded(result, [&] {
+      const FuzzProgram program(options, target, driven);
+      if (options.input) return replay_input(options, program, result);
+      search(options, program, driven, seconds, observer, result);
+    });
+    result.seconds = watch.seconds();
+  };
+  return conclude(options, run_subjects(options, found, "fuzz", banner, options.cases.value_or(0), run));
+}
+
+}  // namespace attnfuzz::driver

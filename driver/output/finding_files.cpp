@@ -1,0 +1,71 @@
+#include "driver/output/finding_files.hpp"
+
+#include <fmt/core.h>
+
+#include "driver/session.hpp"
+#include "problem/case_file.hpp"
+#include "support/text_file.hpp"
+
+namespace attnfuzz::driver {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string save_as(const Options& options, const std::string& name, const std::string& text) {
+  return write_new_file(fs::path(options.out.value_or(kDefaultOut)) / name, text).string();
+}
+
+}  // namespace
+
+/// Named for what the case needs and a hash of it, so that one case found twice is saved once.
+std::string save_case(const Options& options, const Finding& finding) {
+  Case c = finding.smallest;
+  c.note = fmt::format("{}: {}", finding.property, name_of(finding.failure.fault));
+  const std::string text = case_text(c);
+  std::uint64_t hash = 0;
+  for (const char letter : text) hash = mix_bits(hash + static_cast<unsigned char>(letter));
+  const std::vector<Feature> needs = finding.needs.members();
+  const std::string_view about = needs.empty() ? name_of(finding.failure.fault) : name_of(needs.back());
+  return save_as(options, fmt::format("{}-{:04x}.json", about, hash & 0xffffU), text);
+}
+
+std::string save_script(const Options& options, const Finding& finding, const std::string& script) {
+  // A dash keeps the script from being imported in place of a module that it needs.
+  return save_as(options, fs::path(finding.file).stem().string() + "-script.py", script);
+}
+
+std::string replay_flags(const Options& options, const Subject& subject) {
+  std::string flags = " --subject " + path_word(subject.label);
+  if (options.device != DeviceChoice::automatic)
+    flags += fmt::format(" --device {}", name_of(options.device));
+  if (!options.contract_file.empty()) flags += " --contract " + path_word(options.contract_file);
+  if (!options.python.empty()) flags += " --python " + path_word(options.python);
+  if (options.sanitizer != Sanitizer::none)
+    flags += fmt::format(" --sanitizer {}", name_of(options.sanitizer));
+  if (options.hang_seconds != kDefaultHangSeconds)
+    flags += fmt::format(" --hang-timeout {}s", options.hang_seconds);
+  return flags;
+}
+
+std::string replay_line(const Options& options, const std::string& file, const std::string& flags) {
+  return fmt::format("{} replay {}{}", options.program, path_word(file), flags);
+}
+
+void set_replay_line(const Options& options, const Contract& contract, const std::string& flags,
+                     Finding& finding) {
+  finding.replay =
+      replay_line(options, finding.file, flags) + (violation(contract, finding.smallest) ? " --strict" : "");
+}
+
+void adopt_findings(const Options& options, SubjectResult& result, const std::string& flags) {
+  for (std::vector<Finding>* findings : {&result.findings, &result.outside_findings}) {
+    for (Finding& finding : *findings) {
+      finding.file = save_case(options, finding);
+      set_replay_line(options, parse_contract(result.contract), flags, finding);
+      finding.script =
+          is_there(finding.script) ? save_script(options, finding, read_file(finding.script)) : "";
+    }
+  }
+}
+
+}  // namespace attnfuzz::driver

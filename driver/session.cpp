@@ -1,0 +1,238 @@
+#include "driver/session.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include "driver/output/finding_files.hpp"
+#include "driver/subjects/python_subjects.hpp"
+#include "driver/triage/diagnose.hpp"
+#include "harness/worker/interrupt.hpp"
+#include "problem/attention/describe.hpp"
+#include "problem/attention/exclusions.hpp"
+#include "properties/attention/probe/probe.hpp"
+#include "properties/property.hpp"
+#include "report/html.hpp"
+#include "report/json.hpp"
+#include "report/text.hpp"
+#include "support/error.hpp"
+#include "support/stopwatch.hpp"
+#include "support/text_file.hpp"
+
+namespace attnfuzz::driver {
+namespace {
+
+bool is_terminal(int file) {
+  const char* kind = std::getenv("TERM");
+  return isatty(file) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+/// One line on a terminal's standard error, rewritten in place.
+class Progress {
+ public:
+  explicit Progress(std::int64_t planned) : planned_(planned) {}
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress() { show(""); }
+
+  void update(const SubjectResult& result) {
+    if (!on_ || (watch_.seconds() < next_ && result.failed == failed_)) return;
+    next_ = watch_.seconds() + 0.1;
+    failed_ = result.failed;
+    const std::string done = with_commas(cases_done(result));
+    show(fmt::format("{:.40}: {}{} cases, {} failed", report::printable(result.subject), done,
+                     planned_ > 0 ? " of " + with_commas(planned_) : "", with_commas(failed_)));
+  }
+
+ private:
+  void show(const std::string& line) const {
+    if (on_) std::fprintf(stderr, "\r\x1b[K%s", line.c_str());
+  }
+
+  bool on_ = is_terminal(STDERR_FILENO);
+  std::int64_t planned_;
+  std::int64_t failed_ = 0;
+  Stopwatch watch_;
+  double next_ = 0;
+};
+
+/// Probing takes a call that fails for one that the subject supports, and a short run may draw none like it.
+void run_failed_probes(const Options& options, const Subject& subject, const std::vector<Case>& probes,
+                       const SuiteObserver& observer, SubjectResult& result) {
+  for (const Case& c : probes) {
+    if (!result.findings.empty() || !result.trouble.empty()) return;
+    run_saved(subject, worker_settings(options), std::array{SavedCase{"", c}}, OutOfContract::corpus,
+              suite_settings(options, subject), observer, result);
+    for (Finding& finding : result.findings) finding.property = "probing";
+  }
+}
+
+SubjectResult run_subject(const Options& options, Subject subject, std::int64_t planned,
+                          const SubjectRun& run, Journal* journal, bool with_probes) {
+  const Contract stated = subject.contract;
+  std::vector<Case> failed_probes;
+  try {
+    subject.contract = probe_contract(subject, worker_settings(options), &failed_probes);
+  } catch (const Error& error) {
+    return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = error.what()};
+  } catch (const Interrupted&) {
+    return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = "interrupted"};
+  }
+  SubjectResult result = empty_result(subject);
+  result.probed = !stated.unstated.empty();
+  if (!subject.remark.empty()) result.remarks.push_back(subject.remark);
+  if (result.probed) {
+    result.remarks.push_back(
+        fmt::format("probing filled in the contract's {}: what the subject does not refuse must be "
+                    "right.\nTo see it: {} contract {}",
+                    stated.unstated.text(), options.program, path_word(subject.label)));
+  }
+  // Descales are parameters with defaults until a contract claims them.
+  if (subject.contract.has(Feature::descale))
+    std::erase_if(result.scope.untested.parameters,
+                  [](const auto& name) { return name.ends_with("_descale"); });
+  // A fuzzer's own target has no contract.
+  if (!subject.library.empty())
+    result.scope.excluded =
+        exclusions_of(stated, subject.contract, refused_in_probing(stated, subject.contract));
+  if (journal != nullptr) journal->restore(result);
+  Progress progress(planned);
+  // It starts with the first finding, and leaves the state of the other workers alone.
+  Worker examiner(subject, worker_settings(options));
+  const auto keep = [&](Finding& finding) {
+    try {
+      if (finding.file.empty()) finding.file = save_case(options, finding);
+      set_replay_line(options, subject.contract, replay_flags(options, subject), finding);
+      if (const auto script = standalone_script(subject, finding))
+        finding.script = save_script(options, finding, *script);
+    } catch (const Error& error) {
+      result.remarks.emplace_back(error.what());
+    } catch (const Interrupted&) {
+      // The finding stands without its script, and the run stops next.
+      return;
+    }
+    // A fuzzer's target has no library: the finding is of one of the kernels in it.
+    if (subject.library.empty() || options.no_shrink) return;
+    if (auto remark = diagnose(examiner, finding)) result.remarks.push_back(*std::move(remark));
+  };
+  SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
+  if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
+  run(subject, observer, result);
+  if (with_probes) run_failed_probes(options, subject, failed_probes, observer, result);
+  return result;
+}
+
+/// A line that says where the page is, if there is one. The verdict stands either way.
+std::string write_page(const Options& options, const Result& result) {
+  const auto saved_here = [](const Finding& finding) {
+    return finding.case_index >= 0 && !finding.file.empty();
+  };
+  const bool saved =
+      std::any_of(result.subjects.begin(), result.subjects.end(), [&](const SubjectResult& subject) {
+        return std::any_of(subject.findings.begin(), subject.findings.end(), saved_here);
+      });
+  if (!options.out && !saved) return "";
+  try {
+    return "\nReport: " +
+           report::printable(report::write_page(options.out.value_or(kDefaultOut), result).string());
+  } catch (const Error& error) {
+    std::fprintf(stderr, "attnfuzz: no page was written: %s\n", report::printable(error.what()).c_str());
+    return "";
+  }
+}
+
+}  // namespace
+
+bool in_colour() { return is_terminal(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr; }
+
+void say(const Options& options, const std::string& text) {
+  if (options.json) return;
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
+
+std::string path_word(const std::string& path) {
+  return report::shell_word(path.starts_with('-') ? "./" + path : path);
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+Gpus gpus_for(const Options& options, const FoundSubjects& found, std::optional<int> jobs) {
+  if (std::none_of(found.subjects.begin(), found.subjects.end(),
+                   [](const Subject& subject) { return subject.device == DeviceKind::cuda; }))
+    return {};
+  const Command command = worker_settings(options).command;
+  return find_gpus(std::getenv(kGpuVariable), jobs.value_or(usable_cores()),
+                   [&](const std::string& gpu) { return gpu_name(command, gpu); });
+}
+
+SuiteSettings suite_settings(const Options& options, const Subject& subject, const Gpus& gpus) {
+  const bool on_gpu = subject.device == DeviceKind::cuda;
+  // Each worker on a GPU has a context of some hundred megabytes, and they take turns.
+  const int most_workers = on_gpu ? 8 * std::max(static_cast<int>(gpus.used.size()), 1) : 64;
+  return {.seed = options.seed,
+          .shard = options.shard,
+          .shards = options.shards,
+          .jobs = options.jobs.value_or(std::min(usable_cores(), most_workers)),
+          .properties = options.properties,
+          .strict = options.strict,
+          .fail_fast = options.fail_fast || options.no_shrink,
+          .shrink = !options.no_shrink,
+          .gpus = on_gpu ? gpus.used : std::vector<std::string>{},
+          .generator_version = options.generator_version};
+}
+
+Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
+                    const std::string& banner, std::int64_t planned, const SubjectRun& run,
+                    Journal* journal) {
+  const Stopwatch watch;
+  Result result{command,
+                options.seed,
+                options.generator_version.value_or(kGeneratorVersion),
+                std::string(name_of(options.oracle)),
+                options.shard,
+                options.shards};
+  say(options,
+      fmt::format("attnfuzz {} {}: {}, {} oracle\n", ATTNFUZZ_VERSION, command, banner, result.oracle));
+  if (!found.why_no_gpu.empty())
+    say(options, fmt::format("Not on a GPU: {}.\n", report::printable(found.why_no_gpu)));
+  if (journal != nullptr) say(options, journal->greeting());
+  // Other commands, and a choice of properties, ask about certain cases only.
+  const bool with_probes = command == "check" && options.properties.empty() && options.shard == 1;
+  for (const Subject& subject : found.subjects) {
+    if (interrupted()) {
+      result.trouble = interrupt_reason();
+      break;
+    }
+    const auto work = [&] {
+      return run_subject(options_for(options, found, subject), subject, planned, run, journal, with_probes);
+    };
+    result.subjects.push_back(journal != nullptr ? journal->next_subject(work) : work());
+    say(options, "\n" + report::subject_text(result.subjects.back(), in_colour(), options.verbose));
+    if ((options.fail_fast || options.no_shrink) && !result.subjects.back().findings.empty()) break;
+  }
+  result.seconds = watch.seconds();
+  if (journal != nullptr) journal->end(result);
+  return result;
+}
+
+int conclude(const Options& options, const Result& result) {
+  const std::string page = write_page(options, result);
+  const std::string text =
+      options.json ? report::result_json(result)
+                   : page + "\n" + report::scope_text(result) + report::verdict_text(result, in_colour());
+  // The Python package wants both the text and the record of one run.
+  if (const char* file = std::getenv("ATTNFUZZ_RESULT_FILE"))
+    write_new_file(file, report::result_json(result));
+  std::fputs(text.c_str(), stdout);
+  return static_cast<int>(status_of(result));
+}
+
+}  // namespace attnfuzz::driver

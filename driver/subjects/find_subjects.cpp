@@ -1,0 +1,239 @@
+#include "driver/subjects/find_subjects.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "driver/subjects/python_subjects.hpp"
+#include "harness/worker/machine_trouble.hpp"
+#include "support/error.hpp"
+#include "support/text_file.hpp"
+
+namespace attnfuzz::driver {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path own_path() { return fs::read_symlink("/proc/self/exe"); }
+
+struct Candidate {
+  std::string library;
+  int index = 0;
+  Listing listing;
+  Command worker;
+};
+using Candidates = std::vector<Candidate>;
+
+std::vector<std::string> names_in(const Candidates& candidates) {
+  std::vector<std::string> names;
+  for (const Candidate& candidate : candidates) {
+    if (std::find(names.begin(), names.end(), candidate.listing.name) == names.end())
+      names.push_back(candidate.listing.name);
+  }
+  return names;
+}
+
+Contract read_contract(const std::string& text, const std::string& source, const std::string& amends = "") {
+  try {
+    return parse_contract(amends.empty() ? text : amended_contract(amends, text));
+  } catch (const Error& error) {
+    throw Error(fmt::format("{}: {}", source, error.what()));
+  }
+}
+
+class Finder {
+ public:
+  explicit Finder(const Options& options) : options_(options), command_(worker_settings(options).command) {}
+
+  FoundSubjects find(const std::vector<SubjectWord>& words) {
+    if (options_.device == DeviceChoice::cuda && !has_gpu()) throw Error("--device cuda: " + *why_no_gpu_);
+    if (options_.sanitizer != Sanitizer::none && !has_gpu())
+      throw Error("--sanitizer needs a GPU, but " + *why_no_gpu_);
+    contract_file_ = options_.contract_file;
+    if (words.empty()) {
+      for (const std::string& name : names_in(bundled())) add(name, bundled(), name);
+    }
+    for (std::size_t i = 0; i < words.size(); ++i) {
+      contract_file_ = words[i].contract_file;
+      add_word(words[i].word);
+      found_.word_of_subject.resize(found_.subjects.size(), i);
+    }
+    return std::move(found_);
+  }
+
+ private:
+  bool has_gpu() {
+    if (!why_no_gpu_) {
+      try {
+        gpu_ = gpu_name(command_);
+        why_no_gpu_ = "";
+      } catch (const Error& error) {
+        // A GPU that is only taken must not quietly turn a check of GPU code into one on the CPU. A subject
+        // that needs it gets no verdict when its worker starts.
+        why_no_gpu_ = tells_of_busy_gpu(error.what()) ? "" : error.what();
+      }
+    }
+    return why_no_gpu_->empty();
+  }
+
+  void load(const std::string& library, Candidates& candidates) const {
+    int index = 0;
+    for (Listing& listing : list_library(command_, library))
+      candidates.push_back({library, index++, std::move(listing)});
+  }
+
+  const Candidates& bundled() {
+    if (!bundled_.empty()) return bundled_;
+    const fs::path folder = installed_path("lib/attnfuzz");
+    load(folder / "libattnfuzz_bundled_cpu.so", bundled_);
+    if (options_.device == DeviceChoice::cpu) return bundled_;
+    if (const auto why_not = has_gpu() ? too_old_for_bundled_kernels(gpu_) : why_no_gpu_) {
+      if (options_.device == DeviceChoice::cuda) throw Error("--device cuda: " + *why_not);
+      found_.why_no_gpu = *why_not;
+    } else {
+      load(folder / "libattnfuzz_bundled_cuda.so", bundled_);
+    }
+    return bundled_;
+  }
+
+  /// Triton's interpreter must be chosen before a kernel is imported, so each device takes a worker of its
+  /// own.
+  void add_python(const std::string& word, const std::string& target) {
+    const bool wants_gpu = options_.device != DeviceChoice::cpu && has_gpu();
+    if (options_.device == DeviceChoice::automatic && !wants_gpu) found_.why_no_gpu = *why_no_gpu_;
+    const Command worker = python_worker(options_, wants_gpu);
+    const std::vector<Listing> listings = list_library(worker, target);
+    for (const Listing& listing : listings) {
+      const std::string suffix = listings.size() == 1 ? "" : ":" + listing.name;
+      add(word + suffix, {target + suffix, 0, listing, worker});
+    }
+  }
+
+  void add_word(const std::string& word) {
+    if (const auto target = python_target(word)) return add_python(word, *target);
+    if (word.find_first_of("/.:") == std::string::npos) {
+      const std::vector<std::string> names = names_in(bundled());
+      if (std::find(names.begin(), names.end(), word) != names.end()) return add(word, bundled(), word);
+      if (!is_there(word))
+        throw Error(
+            fmt::format("{} is neither a file nor a bundled subject ({}), nor a ready one that `list` shows",
+                        word, fmt::join(names, ", ")));
+    }
+    const std::size_t colon = is_there(word) ? std::string::npos : word.rfind(':');
+    const std::string library = word.substr(0, colon);
+    Candidates candidates;
+    load(library, candidates);
+    const std::vector<std::string> names = names_in(candidates);
+    if (colon == std::string::npos) {
+      for (const std::string& name : names)
+        add(names.size() == 1 ? word : fmt::format("{}:{}", word, name), candidates, name);
+      return;
+    }
+    const std::string name = word.substr(colon + 1);
+    if (std::find(names.begin(), names.end(), name) == names.end()) {
+      throw Error(fmt::format("{} has no subject named {}, only: {}", library, name, fmt::join(names, ", ")));
+    }
+    add(word, candidates, name);
+  }
+
+  const Candidate& choose_device(const std::string& label, const Candidates& candidates,
+                                 const std::string& name) {
+    const auto on = [&](DeviceKind device) {
+      const auto found = std::find_if(candidates.begin(), candidates.end(), [&](const Candidate& c) {
+        return c.listing.name == name && c.listing.device == device;
+      });
+      return found == candidates.end() ? nullptr : &*found;
+    };
+    const Candidate* gpu = on(DeviceKind::cuda);
+    const Candidate* cpu = on(DeviceKind::cpu);
+    if (options_.device != DeviceChoice::automatic) {
+      // The bundled planner is host code, whatever device the kernels run on.
+      const bool host_only = &candidates == &bundled_ && gpu == nullptr;
+      const Candidate* chosen = options_.device == DeviceChoice::cuda && !host_only ? gpu : cpu;
+      if (chosen == nullptr)
+        throw Error(fmt::format("{} has no build for --device {}", label, name_of(options_.device)));
+      return *chosen;
+    }
+    if (gpu != nullptr && has_gpu()) return *gpu;
+    if (cpu == nullptr) throw Error(fmt::format("{} needs a GPU, but {}", label, *why_no_gpu_));
+    if (gpu != nullptr) found_.why_no_gpu = *why_no_gpu_;
+    return *cpu;
+  }
+
+  void add(const std::string& label, const Candidates& candidates, const std::string& name) {
+    const Candidate& chosen = choose_device(label, candidates, name);
+    add(label, chosen);
+    const bool prefills =
+        &candidates == &bundled_ && (name == "prefill" || name == "mixed" || name == "cascade");
+    if (prefills && !(chosen.listing.device == DeviceKind::cuda && gpu_.ends_with("(sm_90)")))
+      found_.subjects.back().remark = "this does not cover the kernel for Hopper, which runs only on sm_90";
+  }
+
+  void add(const std::string& label, const Candidate& chosen) {
+    Contract contract = read_contract(chosen.listing.contract, "the contract of " + label);
+    const std::int64_t own_limit = contract.max_work;
+    if (!contract_file_.empty()) {
+      contract = read_contract(read_file(contract_file_), contract_file_,
+                               chosen.listing.amendable ? chosen.listing.contract : "");
+      // One file serves both devices, and a subject must not get out of cases by lowering its own limit.
+      contract.max_work = std::max(contract.max_work, own_limit);
+      found_.contract_files[label] = contract_file_;
+    }
+    if (options_.sanitizer != Sanitizer::none && chosen.listing.device == DeviceKind::cpu &&
+        !contract.has(Feature::planner)) {
+      throw Error(fmt::format("--sanitizer is for kernels on a GPU, and {} would run on the CPU", label));
+    }
+    found_.subjects.push_back({label, chosen.listing.summary, chosen.library, chosen.index,
+                               chosen.listing.device, contract, chosen.worker, chosen.listing.amendable,
+                               chosen.listing.untested,
+                               chosen.listing.has_default_budget && contract.max_work == own_limit});
+  }
+
+  const Options& options_;
+  Command command_;
+  std::string contract_file_;
+  std::optional<std::string> why_no_gpu_;
+  Candidates bundled_;
+  std::string gpu_;
+  FoundSubjects found_;
+};
+
+}  // namespace
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+std::string installed_path(const std::string& relative) {
+  return own_path().parent_path().parent_path() / relative;
+}
+
+WorkerSettings worker_settings(const Options& options) {
+  // A sanitizer would slow the oracle's kernels as much as the subject's.
+  const bool keep_off_gpu = options.sanitizer != Sanitizer::none && options.oracle == oracle::Precision::fp64;
+  return {.command = {options.worker.value_or(own_path().string()), "worker"},
+          .method = {.precision = keep_off_gpu ? oracle::Precision::cpu : options.oracle},
+          .hang_seconds = options.hang_seconds,
+          .sanitizer = options.sanitizer};
+}
+
+Options options_for(Options options, const FoundSubjects& found, const Subject& subject) {
+  if (const auto file = found.contract_files.find(subject.label); file != found.contract_files.end())
+    options.contract_file = file->second;
+  return options;
+}
+
+FoundSubjects find_subjects(const Options& options, const std::vector<SubjectWord>& words) {
+  return Finder(options).find(words);
+}
+
+FoundSubjects find_subjects(const Options& options) {
+  std::vector<SubjectWord> words;
+  words.reserve(options.subjects.size());
+  for (const std::string& word : options.subjects) words.push_back({word, options.contract_file});
+  return find_subjects(options, words);
+}
+
+}  // namespace attnfuzz::driver

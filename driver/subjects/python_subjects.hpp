@@ -1,0 +1,70 @@
+// Subjects that a Python interpreter runs.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "driver/options.hpp"
+#include "harness/worker/worker.hpp"
+#include "problem/result/result.hpp"
+
+namespace attnfuzz::driver {
+
+/// An adapter in the Python package for a public kernel.
+struct ReadySubject {
+  const char* name;
+  const char* target;
+  const char* summary;
+};
+
+// clang-format off
+inline constexpr std::array kReadySubjects{
+    ReadySubject{"torch-cpu", "attnfuzz.ready.torch_attention:cpu", "PyTorch's scaled_dot_product_attention on the CPU"},
+    ReadySubject{"torch-flash", "attnfuzz.ready.torch_attention:flash", "PyTorch's FlashAttention-2"},
+    ReadySubject{"torch-cudnn", "attnfuzz.ready.torch_attention:cudnn", "PyTorch's cuDNN attention"},
+    ReadySubject{"torch-efficient", "attnfuzz.ready.torch_attention:efficient", "PyTorch's memory-efficient attention"},
+    ReadySubject{"torch-varlen", "attnfuzz.ready.torch_attention:varlen", "PyTorch's varlen_attn"},
+    ReadySubject{"torch-flex", "attnfuzz.ready.torch_attention:flex", "PyTorch's FlexAttention, compiled"},
+    ReadySubject{"jax-xla", "attnfuzz.ready.jax_attention:xla", "JAX's dot_product_attention through XLA"},
+    ReadySubject{"jax-cudnn", "attnfuzz.ready.jax_attention:cudnn", "JAX's dot_product_attention through cuDNN"},
+    ReadySubject{"sglang-decode", "attnfuzz.ready.sglang_triton:decode", "SGLang's Triton decode for one query head per KV head"},
+    ReadySubject{"sglang-decode-grouped", "attnfuzz.ready.sglang_triton:decode_grouped", "SGLang's Triton decode for GQA and MQA"},
+    ReadySubject{"sglang-decode-absorbed", "attnfuzz.ready.sglang_triton:decode_absorbed", "The same for absorbed MLA, 576/512"},
+    ReadySubject{"sglang-decode-fp8", "attnfuzz.ready.sglang_triton:decode_fp8", "The same over an FP8 cache"},
+    ReadySubject{"sglang-extend", "attnfuzz.ready.sglang_triton:extend", "SGLang's Triton extend: a cached prefix, and new keys apart"},
+    ReadySubject{"sglang-extend-tree", "attnfuzz.ready.sglang_triton:extend_tree", "The same with draft trees"},
+    ReadySubject{"sglang-extend-mla", "attnfuzz.ready.sglang_triton:extend_mla", "The same for MLA, 192/128"},
+    ReadySubject{"sglang-extend-absorbed", "attnfuzz.ready.sglang_triton:extend_absorbed", "The same for absorbed MLA, 576/512"},
+    ReadySubject{"sglang-extend-fp8", "attnfuzz.ready.sglang_triton:extend_fp8", "The same over an FP8 cache"},
+    ReadySubject{"sglang-extend-unified", "attnfuzz.ready.sglang_triton:extend_unified", "SGLang's Triton extend for deterministic inference"},
+    ReadySubject{"sglang-prefill", "attnfuzz.ready.sglang_triton:prefill", "SGLang's Triton prefill without a cache"},
+    ReadySubject{"sglang-jax", "attnfuzz.ready.sglang_jax:ragged_paged", "sglang-jax's ragged paged attention, in Pallas's interpreter"},
+    ReadySubject{"sglang-jax-v3", "attnfuzz.ready.sglang_jax:ragged_paged_v3", "Its third version, which the server calls"},
+    ReadySubject{"vllm-flash-attn", "attnfuzz.ready.vllm_flash_attn:third", "vLLM's build of FlashAttention-3"},
+    ReadySubject{"vllm-flash-attn-fp8", "attnfuzz.ready.vllm_flash_attn:fp8", "The same with Q, K and V in FP8"},
+    ReadySubject{"vllm-flash-attn-mla", "attnfuzz.ready.vllm_flash_attn:mla", "The same for MLA, 192/128"},
+    ReadySubject{"vllm-flash-attn-absorbed", "attnfuzz.ready.vllm_flash_attn:absorbed", "The same for absorbed MLA, 576/512"},
+    ReadySubject{"vllm-triton", "attnfuzz.ready.vllm_triton:unified", "vLLM's Triton unified attention"},
+    ReadySubject{"vllm-triton-tree", "attnfuzz.ready.vllm_triton:tree", "The same with draft trees"},
+    ReadySubject{"vllm-triton-fp8", "attnfuzz.ready.vllm_triton_fp8:cache", "The same over an FP8 cache, with chunks"},
+    ReadySubject{"vllm-triton-fp8-q", "attnfuzz.ready.vllm_triton_fp8:with_q", "The same with Q in FP8 too"},
+    ReadySubject{"vllm-merge", "attnfuzz.ready.vllm_merge:in_triton", "vLLM's Triton merge of two partial results"},
+    ReadySubject{"vllm-splitter", "attnfuzz.ready.vllm_splitter:split", "vLLM's split of a batch into decodes and prefills"},
+    ReadySubject{"flashinfer-prefill", "attnfuzz.ready.flashinfer_paged:Prefill", "FlashInfer's paged prefill"},
+    ReadySubject{"flashinfer-decode", "attnfuzz.ready.flashinfer_paged:Decode", "FlashInfer's paged decode"},
+};
+// clang-format on
+
+/// What a Python worker is to load for a word: a ready name, FILE.py[:NAME], MODULE:NAME or FILE.pkl.
+std::optional<std::string> python_target(const std::string& word);
+
+/// Starts a worker. `has_gpu` settles a choice that was left open. Throws an Error if this build has no
+/// Python package.
+Command python_worker(const Options& options, bool has_gpu);
+
+/// For a Python subject: a script that shows the finding and needs only the subject's own library. Nothing
+/// for a loss of accuracy, which no one element shows. Throws an Error.
+std::optional<std::string> standalone_script(const Subject& subject, const Finding& finding);
+
+}  // namespace attnfuzz::driver

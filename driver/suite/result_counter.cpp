@@ -1,0 +1,110 @@
+#include "driver/suite/result_counter.hpp"
+
+#include <algorithm>
+
+#include "harness/worker/interrupt.hpp"
+#include "properties/property.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz {
+
+ResultCounter::ResultCounter(SubjectResult& result, std::span<const KnownFailure> known)
+    : result_(result), known_(known) {
+  for (std::size_t i = result.known.size(); i < known.size(); ++i) result.known.push_back({known[i].reason});
+}
+
+PropertyCount& ResultCounter::count_of(const std::string& property) {
+  std::vector<PropertyCount>& counts = result_.properties;
+  const auto found = std::find_if(counts.begin(), counts.end(),
+                                  [&](const PropertyCount& count) { return count.name == property; });
+  if (found != counts.end()) return *found;
+  // The property that every case checks stays last.
+  const bool before_last = !counts.empty() && counts.back().name == kMemoryProperty;
+  return *counts.insert(counts.end() - (before_last ? 1 : 0), {property});
+}
+
+bool ResultCounter::record(const Case& c, const Outcome& outcome, const std::string& property) {
+  if (outcome.skipped) {
+    ++result_.too_large;
+    return false;
+  }
+  result_.warm_ups += outcome.warm_ups;
+  bool excused = false;
+  bool excusable = false;
+  for (std::size_t i = 0; i < known_.size(); ++i) {
+    const bool excuses = outcome.failure && known_[i].excuses(c, *outcome.failure);
+    const bool matches = known_[i].when.holds_for(c);
+    result_.known[i].matched += matches ? 1 : 0;
+    result_.known[i].failed += excuses ? 1 : 0;
+    excused = excused || excuses;
+    // One that names other kinds of fault still leaves the case's numbers to be judged.
+    excusable =
+        excusable || (matches && (known_[i].faults.empty() || known_[i].faults.has(Fault::wrong_output)));
+  }
+  result_.excusable += excusable ? 1 : 0;
+  if (excused) {
+    ++result_.excused;
+    return false;
+  }
+  PropertyCount& own = count_of(property);
+  ++own.cases;
+  own.failed += outcome.failure ? 1 : 0;
+  own.compared_bitwise += outcome.compared_calls > 0 ? 1 : 0;
+  const bool memory_fault =
+      outcome.failed_with(Fault::changed_input) || outcome.failed_with(Fault::stray_write);
+  if (memory_fault || !outcome.failure || outcome.tally.judged + outcome.tally.not_judged > 0) {
+    PropertyCount& memory = count_of(kMemoryProperty);
+    ++memory.cases;
+    memory.failed += memory_fault ? 1 : 0;
+  }
+
+  result_.sampled += outcome.sampled ? 1 : 0;
+  result_.unlike_vllm += outcome.unlike_vllm ? 1 : 0;
+  Tally tally = outcome.tally;
+  // Among wrong values some fall just inside their bounds, which says nothing about rounding.
+  if (outcome.failure) tally.worst_ratio = 0;
+  result_.tally += tally;
+  if (!outcome.failure && !outcome.unjudged.empty()) {
+    ++result_.unjudged;
+    keep_reason_for_unjudged(result_, outcome.unjudged);
+    return false;
+  }
+  ++(outcome.failure ? result_.failed : result_.passed);
+  if (outcome.tally.output_judged() > 0) result_.scope.tested.add(c);
+  if (outcome.failure) return true;
+  for (const Feature feature : outcome.exercised.members()) ++result_.features[feature];
+  return false;
+}
+
+Excuse ResultCounter::excuse() const {
+  return [known = known_](const Case& c, const Failure& failure) {
+    return std::any_of(known.begin(), known.end(),
+                       [&](const KnownFailure& one) { return one.excuses(c, failure); });
+  };
+}
+
+void keep_reason_for_unjudged(SubjectResult& result, const std::string& reason) {
+  if (!reason.empty() && (result.why_unjudged.empty() || reason < result.why_unjudged))
+    result.why_unjudged = reason;
+}
+
+void guarded(SubjectResult& result, const std::function<void()>& body) {
+  try {
+    body();
+    if (interrupted()) result.trouble = interrupt_reason();
+  } catch (const Interrupted&) {
+    result.trouble = interrupt_reason();
+  } catch (const Error& error) {
+    result.trouble = error.what();
+  }
+}
+
+void hold_strictly(SubjectResult& result) {
+  for (Finding& finding : result.outside_findings) {
+    result.failed += finding.failing_cases;
+    result.findings.push_back(std::move(finding));
+  }
+  result.outside_findings.clear();
+}
+
+}  // namespace attnfuzz

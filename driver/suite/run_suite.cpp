@@ -1,0 +1,258 @@
+#include "driver/suite/run_suite.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "driver/shards/join_results.hpp"
+#include "driver/suite/out_of_contract.hpp"
+#include "driver/suite/result_counter.hpp"
+#include "driver/suite/trial_stream.hpp"
+#include "harness/worker/interrupt.hpp"
+#include "problem/attention/describe.hpp"
+#include "support/error.hpp"
+#include "support/stopwatch.hpp"
+
+namespace attnfuzz {
+namespace {
+
+constexpr const char* kSavedCases = "saved-cases";
+constexpr int kMostStandbys = 5;
+constexpr double kCheckpointSeconds = 1;
+
+FailingCase failing_case(const Trial& trial, const CaseSource& source) {
+  const auto history = [&source, indices = trial.earlier] {
+    std::vector<Case> cases;
+    cases.reserve(indices.size());
+    for (const std::int64_t index : indices) cases.push_back(source.at(index).c);
+    return cases;
+  };
+  return {trial.drawn.c, *trial.outcome->failure, trial.drawn.property->name, trial.index, history};
+}
+
+class Checkpoints {
+ public:
+  Checkpoints(const SuiteObserver& observer, const SubjectResult& result, const SuitePosition& start)
+      : observer_(observer),
+        result_(result),
+        seconds_before_(start.seconds),
+        position_(start),
+        told_findings_(findings()) {}
+
+  double seconds() const { return seconds_before_ + watch_.seconds(); }
+
+  void advance(std::int64_t next_case, int triage_cost) {
+    position_ = {next_case, triage_cost};
+    if (findings() != told_findings_ || watch_.seconds() >= told_at_ + kCheckpointSeconds) tell();
+  }
+
+  /// The result must not have changed since the last advance().
+  std::optional<Trial> next_of(TrialStream& trials) {
+    std::optional<Trial> trial;
+    try {
+      trial = trials.next();
+    } catch (const Interrupted&) {
+      tell();
+      throw;
+    }
+    if (trial && position_.failed) {
+      trial->outcome = position_.failed;
+      trial->earlier = position_.earlier;
+    } else if (trial && trial->outcome && trial->outcome->failure &&
+               !trial->outcome->failed_with(Fault::hang)) {
+      // A hang counts only if it recurs.
+      position_.failed = trial->outcome;
+      position_.earlier = trial->earlier;
+      tell();
+    }
+    return trial;
+  }
+
+ private:
+  void tell() {
+    position_.seconds = seconds();
+    if (observer_.checkpoint) observer_.checkpoint(result_, position_);
+    told_findings_ = findings();
+    told_at_ = watch_.seconds();
+  }
+
+  std::size_t findings() const { return result_.findings.size() + result_.outside_findings.size(); }
+
+  const SuiteObserver& observer_;
+  const SubjectResult& result_;
+  Stopwatch watch_;
+  double seconds_before_;
+  SuitePosition position_;
+  std::size_t told_findings_;
+  double told_at_ = 0;
+};
+
+void run_generated(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
+                   const SuiteObserver& observer, SubjectResult& result) {
+  CaseSource source(subject.contract, settings.seed, settings.properties);
+  if (subject.has_default_budget &&
+      settings.generator_version.value_or(kGeneratorVersion) >= kFirstVersionWithThinCases)
+    source.thin_large_cases();
+  if (source.properties().empty()) throw Error("the contract lacks what the chosen properties need");
+  ResultCounter counter(result, settings.known);
+  for (const Property* property : source.properties()) {
+    if (property != &kJustOutside) counter.count_of(property->name);
+  }
+  const SuitePosition start = settings.from.value_or(SuitePosition{settings.shard - 1});
+  Checkpoints checkpoints(observer, result, start);
+  TrialStream trials(subject, worker, source, {start.next_case, settings.shards, settings.cases},
+                     settings.jobs, settings.gpus);
+  WorkerSettings searching = worker;
+  searching.standbys = std::min(settings.jobs - 1, kMostStandbys);
+  Worker spare(subject, searching);
+  add_device(result, spare.device_name());
+  Triage triage(spare, result.findings, observer.keep, counter.excuse());
+  triage.add_cost(start.triage_cost);
+  if (!settings.shrink) triage.skip_shrinking();
+  OutsideCases outside(subject, searching, result, observer.keep, counter.excuse());
+  const std::string stopped =
+      settings.shards > 1 ? fmt::format("shard {}/{} stopped", settings.shard, settings.shards) : "stopped";
+  const auto is_new_failure = [&](const Trial& trial) {
+    const Property* property = trial.drawn.property == &kJustOutside ? &kMatchesOracle : trial.drawn.property;
+    result.thinned += source.is_thinned(trial.index) ? 1 : 0;
+    return counter.record(trial.drawn.c, *trial.outcome, property->name);
+  };
+  // Workers run ahead, so a run that ends early without a finding may have seen a failure all the same.
+  const auto keep_failure_ahead = [&] {
+    for (const Trial& trial : trials.failures_ahead()) {
+      if (result.findings.empty() && is_new_failure(trial)) triage.add(failing_case(trial, source));
+    }
+  };
+  const auto next_trial = [&] {
+    try {
+      return checkpoints.next_of(trials);
+    } catch (const Interrupted&) {
+      keep_failure_ahead();
+      throw;
+    }
+  };
+  while (const auto trial = next_trial()) {
+    const auto& [property, c] = trial->drawn;
+    if (!trial->outcome && !spare.affords(c)) {
+      ++result.too_large;
+    } else if (!trial->outcome && property != &kJustOutside) {
+      // A few pages of a huge size are far offsets already, say.
+      ++result.outside;
+    } else if (!trial->outcome) {
+      if (const auto inside = outside.run(c, property->name, trial->index)) {
+        if (counter.record(inside->c, {inside->failure}, kMatchesOracle.name)) triage.add(*inside);
+      }
+    } else if (is_new_failure(*trial)) {
+      observer.progress(result);
+      if (settings.fail_fast) trials.close();
+      triage.add(failing_case(*trial, source));
+    }
+    observer.progress(result);
+    if (settings.fail_fast &&
+        (!result.findings.empty() || (settings.strict && !result.outside_findings.empty()))) {
+      result.remarks.push_back(stopped + " at the first finding");
+      return;
+    }
+    if (triage.exhausted()) {
+      result.remarks.push_back(fmt::format("{} after {}: failures were taking too long to sort", stopped,
+                                           counted(result.passed + result.failed, "case")));
+      return;
+    }
+    // An interrupt may have cut the shrinking of this case short, so a later run must take it up again.
+    if (interrupted()) return keep_failure_ahead();
+    const std::int64_t next_case = trial->index + settings.shards;
+    checkpoints.advance(next_case, triage.cost());
+    if (settings.seconds && checkpoints.seconds() >= *settings.seconds && next_case < settings.cases) {
+      result.cut_off = source.awaited(next_case, settings.shards);
+      return keep_failure_ahead();
+    }
+  }
+}
+
+void run_one_saved(Worker& worker, const SavedCase& saved, bool own, const SuiteObserver& observer,
+                   ResultCounter& counter, SubjectResult& result) {
+  const Contract& contract = worker.subject().contract;
+  const auto line = violation(contract, saved.c);
+  const Outcome outcome = worker.run(saved.c);
+  if (line) worker.stop();
+  if (own && !outcome.failure && !outcome.unjudged.empty())
+    result.trouble = saved.file + ": " + outcome.unjudged;
+  if (line && outcome.failure) {
+    ++result.outside;
+  } else if (!counter.record(saved.c, outcome, kSavedCases)) {
+    return;
+  }
+  if (line && outcome.failed_with(Fault::refusal)) {
+    result.remarks.push_back(
+        fmt::format("{} was refused, as it may be ({}): {}", saved.file, *line, outcome.failure->detail));
+    return;
+  }
+  Finding finding{.property = kSavedCases,
+                  .failure = *outcome.failure,
+                  .smallest = saved.c,
+                  .needs = needs_of(saved.c, contract),
+                  .file = saved.file};
+  finding.contract_hint = line ? contract_hint(finding, contract) : "";
+  observer.keep(finding);
+  if (outcome.failed_with(Fault::hang) && !worker.run(saved.c).failed_with(Fault::hang)) {
+    throw Error(fmt::format("{} gave {} once, but not again, so the machine may be at fault", saved.file,
+                            outcome.failure->detail));
+  }
+  (line ? result.outside_findings : result.findings).push_back(std::move(finding));
+}
+
+void timed(SubjectResult& result, bool strict, const std::function<void()>& body) {
+  const Stopwatch watch;
+  guarded(result, body);
+  if (strict) hold_strictly(result);
+  result.seconds += watch.seconds();
+}
+
+}  // namespace
+
+SubjectResult empty_result(const Subject& subject) {
+  SubjectResult result{.subject = subject.label, .contract = contract_text(subject.contract)};
+  result.scope.untested = subject.untested;
+  for (const Feature feature : subject.contract.features.members()) result.features[feature] = 0;
+  return result;
+}
+
+void run_suite(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
+               const SuiteObserver& observer, SubjectResult& result) {
+  timed(result, settings.strict, [&] { run_generated(subject, worker, settings, observer, result); });
+  if (settings.from) result.seconds += settings.from->seconds;
+}
+
+void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<const SavedCase> cases,
+               OutOfContract out_of_contract, const SuiteSettings& settings, const SuiteObserver& observer,
+               SubjectResult& result) {
+  timed(result, settings.strict, [&] {
+    Worker runner(subject, worker);
+    result.device = runner.device_name();
+    ResultCounter counter(result, settings.known);
+    for (const SavedCase& saved : cases) {
+      const auto line =
+          out_of_contract == OutOfContract::run ? std::nullopt : violation(subject.contract, saved.c);
+      const bool own = out_of_contract != OutOfContract::corpus;
+      if (line && !(own && settings.strict && is_at_most_just_outside(subject.contract, saved.c))) {
+        ++result.outside;
+        result.meant_for_others += out_of_contract == OutOfContract::name ? 0 : 1;
+        if (out_of_contract == OutOfContract::name)
+          result.remarks.push_back(fmt::format("{} was skipped: {}", saved.file, *line));
+      } else if (!runner.affords(saved.c)) {
+        ++result.too_large;
+        result.meant_for_others += own ? 0 : 1;
+        if (own)
+          result.trouble =
+              saved.file +
+              ": was not run, for more work than the contract's \"max_work\" or a sanitizer allows";
+      } else {
+        run_one_saved(runner, saved, own, observer, counter, result);
+      }
+      observer.progress(result);
+    }
+    runner.stop();
+  });
+}
+
+}  // namespace attnfuzz

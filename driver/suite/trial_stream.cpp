@@ -1,0 +1,108 @@
+#include "driver/suite/trial_stream.hpp"
+
+#include <deque>
+#include <utility>
+
+#include "support/error.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// How far the workers may run ahead of a slow case, or of a shrink.
+constexpr std::int64_t kLookahead = 1024;
+
+/// How far back a failure that needs an earlier call is followed.
+constexpr std::size_t kRemembered = 1024;
+
+}  // namespace
+
+TrialStream::TrialStream(const Subject& subject, const WorkerSettings& settings, const CaseSource& source,
+                         IndexRange range, int jobs, std::span<const std::string> gpus)
+    : source_(source), range_(range), next_to_hand_back_(range.first) {
+  for (int i = 0; i < jobs; ++i) {
+    WorkerSettings own = settings;
+    if (!gpus.empty()) own.gpu = gpus[i % gpus.size()];
+    workers_.push_back(std::make_unique<Worker>(subject, std::move(own)));
+  }
+  for (int i = 0; i < jobs; ++i) threads_.emplace_back([this, i] { work(i); });
+}
+
+void TrialStream::close() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+  for (const auto& worker : workers_) worker->cancel();
+  for (std::thread& thread : std::exchange(threads_, {})) thread.join();
+}
+
+std::vector<Trial> TrialStream::failures_ahead() {
+  close();
+  std::vector<Trial> failed;
+  for (auto& [index, slot] : std::exchange(done_, {})) {
+    if (slot.trial.outcome && slot.trial.outcome->failure) failed.push_back(std::move(slot.trial));
+  }
+  return failed;
+}
+
+bool TrialStream::await_turn(std::int64_t index) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return closing_ || index - next_to_hand_back_ < kLookahead * range_.step; });
+  return !closing_;
+}
+
+void TrialStream::work(int share) {
+  Worker& worker = *workers_[share];
+  std::deque<std::int64_t> history;
+  bool thrown = false;
+  for (std::int64_t index = range_.first; !thrown && index < range_.end; index += range_.step) {
+    // Workers that shared a run would all compile its configuration at once.
+    if (source_.run_of(index).value_or(index / range_.step) % std::ssize(workers_) != share) continue;
+    if (!await_turn(index)) break;
+    Slot slot{{.index = index}};
+    Trial& trial = slot.trial;
+    try {
+      trial.drawn = source_.at(index);
+      if (worker.affords(trial.drawn.c) && !violation(worker.subject().contract, trial.drawn.c)) {
+        trial.outcome = worker.run(trial.drawn.c);
+        if (trial.outcome->failure) trial.earlier.assign(history.begin(), history.end());
+        history.push_back(index);
+        if (trial.outcome->ends_worker()) history.clear();
+        if (history.size() > kRemembered) history.pop_front();
+      }
+    } catch (...) {
+      slot.thrown = std::current_exception();
+      thrown = true;
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      done_.emplace(index, std::move(slot));
+    }
+    changed_.notify_all();
+  }
+  try {
+    worker.stop();
+  } catch (const Error&) {
+    const std::scoped_lock lock(mutex_);
+    thrown_at_end_ = std::current_exception();
+  }
+}
+
+std::optional<Trial> TrialStream::next() {
+  if (next_to_hand_back_ >= range_.end) {
+    for (std::thread& thread : std::exchange(threads_, {})) thread.join();
+    if (thrown_at_end_) std::rethrow_exception(thrown_at_end_);
+    return std::nullopt;
+  }
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return done_.contains(next_to_hand_back_); });
+  Slot slot = std::move(done_.extract(next_to_hand_back_).mapped());
+  next_to_hand_back_ += range_.step;
+  lock.unlock();
+  changed_.notify_all();
+  if (slot.thrown) std::rethrow_exception(slot.thrown);
+  return std::move(slot.trial);
+}
+
+}  // namespace attnfuzz

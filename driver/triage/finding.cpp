@@ -1,0 +1,155 @@
+#include "driver/triage/finding.hpp"
+
+#include <fmt/core.h>
+
+#include "harness/worker/interrupt.hpp"
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
+#include "properties/property.hpp"
+#include "properties/shrink.hpp"
+#include "support/stopwatch.hpp"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int kReruns = 3;
+
+enum class Workers { reused, fresh };
+
+Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, const Excuse& excuse) {
+  const Subject& subject = worker.subject();
+  const Stopwatch watch;
+  const auto run = [&](const Case& c) {
+    if (workers == Workers::fresh) worker.stop();
+    const Outcome outcome = worker.run(c, kSearchPatience);
+    return outcome.failure && excuse(c, *outcome.failure) ? Outcome{} : outcome;
+  };
+  // A GPU's context takes as long to make as a few hundred small cases.
+  const int start_effort = subject.device == DeviceKind::cuda ? 50 : 5;
+  const Shrunk shrunk =
+      shrink(failing.c, failing.failure, subject.contract, run,
+             {workers == Workers::fresh ? start_effort : 0, subject.device == DeviceKind::cpu});
+  Finding finding =
+      unshrunk({shrunk.smallest, shrunk.failure, failing.property, failing.index}, subject.contract);
+  finding.requests_before = unshrunk(failing, subject.contract).requests_before;
+  finding.shrink_runs = shrunk.runs;
+  finding.shrink_seconds = watch.seconds();
+  finding.shrink_finished = shrunk.finished;
+  return finding;
+}
+
+void rerun(Worker& worker, Finding& finding) {
+  for (int left = finding.failure.fault == Fault::hang ? 1 : kReruns; left > 0; --left) {
+    worker.stop();
+    const Outcome outcome = worker.run(finding.smallest);
+    ++finding.reruns;
+    if (outcome.shows(finding.failure.fault) && finding.reproduced++ == 0) finding.failure = *outcome.failure;
+  }
+}
+
+bool fails_after(Worker& worker, std::span<const Case> earlier, const FailingCase& failing) {
+  worker.stop();
+  for (const Case& c : earlier) worker.run(c, kSearchPatience);
+  return worker.run(failing.c, kSearchPatience).shows(failing.failure.fault);
+}
+
+/// The failing case behind the calls of those earlier cases that it needs, if that can be found by halving.
+std::optional<FailingCase> with_earlier_calls(Worker& worker, const FailingCase& failing) {
+  const std::vector<Case> history = failing.c.calls.empty() ? std::vector<Case>{} : failing.history();
+  std::span<const Case> needed = history;
+  if (needed.empty() || !fails_after(worker, needed, failing)) return std::nullopt;
+  while (needed.size() > 1) {
+    const std::size_t half = needed.size() / 2;
+    if (fails_after(worker, needed.subspan(half), failing)) {
+      needed = needed.subspan(half);
+    } else if (fails_after(worker, needed.first(half), failing)) {
+      needed = needed.first(half);
+    } else {
+      break;
+    }
+  }
+  FailingCase joined{{}, failing.failure, failing.property, failing.index};
+  std::vector<Call>& calls = joined.c.calls;
+  for (const Case& c : needed) calls.insert(calls.end(), c.calls.begin(), c.calls.end());
+  calls.insert(calls.end(), failing.c.calls.begin(), failing.c.calls.end());
+  if (!is_valid(joined.c) || !fails_after(worker, {}, joined)) return std::nullopt;
+  return joined;
+}
+
+void search_afresh(Worker& worker, const FailingCase& failing, const Excuse& excuse, Finding& finding) {
+  const bool shrunk = finding.smallest != failing.c;
+  if (shrunk) {
+    finding = unshrunk(failing, worker.subject().contract);
+    rerun(worker, finding);
+  }
+  // A fault that comes and goes would only mislead another search, and a hang would take too long.
+  if ((finding.reproduced > 0 && finding.reproduced < finding.reruns) || failing.failure.fault == Fault::hang)
+    return;
+  const std::optional<FailingCase> whole =
+      finding.reproduced > 0 ? failing : with_earlier_calls(worker, failing);
+  if (!whole) return;
+  finding = shrunk_in(Workers::fresh, worker, *whole, excuse);
+  rerun(worker, finding);
+}
+
+}  // namespace
+
+Finding unshrunk(const FailingCase& failing, const Contract& contract) {
+  return {.property = property_failed(failing.failure, failing.c, failing.property),
+          .failure = failing.failure,
+          .smallest = failing.c,
+          .needs = needs_of(failing.c, contract),
+          .case_index = failing.index,
+          .requests_before = failing.c.merge   ? failing.c.merge->tokens
+                             : failing.c.split ? std::ssize(failing.c.split->requests)
+                                               : extents_of(failing.c.calls).batch,
+          .shrink_finished = false};
+}
+
+Finding shrunk_finding(Worker& worker, const FailingCase& failing, const Excuse& excuse) {
+  return shrunk_in(Workers::reused, worker, failing, excuse);
+}
+
+void confirm(Worker& worker, const FailingCase& failing, const Excuse& excuse, Finding& finding) {
+  rerun(worker, finding);
+  if (finding.reproduced == 0) search_afresh(worker, failing, excuse, finding);
+  finding.contract_hint = contract_hint(finding, worker.subject().contract);
+}
+
+bool is_unconfirmed_hang(const Finding& finding) {
+  return finding.failure.fault == Fault::hang && finding.reproduced == 0;
+}
+
+Features needs_of(const Case& c, const Contract& contract) {
+  Features given = contract.always | Features{Feature::packed, Feature::planner, Feature::merge};
+  if (!contract.has(Feature::packed)) given.set(Feature::paged);
+  if (!contract.has(Feature::mla)) given.set(Feature::mla);
+  return features_used(c) - given;
+}
+
+std::string property_failed(const Failure& failure, const Case& c, const std::string& drawn_for) {
+  if (failure.fault == Fault::changed_input || failure.fault == Fault::stray_write) return kMemoryProperty;
+  const bool plain = c.calls.size() == 1 && c.calls.front().placement.launch != Launch::graph;
+  return plain ? all_properties().front()->name : drawn_for;
+}
+
+std::string contract_hint(const Finding& finding, const Contract& contract) {
+  if (const auto line = violation(contract, finding.smallest))
+    return "the case is outside the contract: " + *line;
+  const Features expected = finding.needs & (kExpectedFeatures - Features{Feature::several_requests});
+  if (finding.failure.fault == Fault::refusal && !expected.empty()) {
+    return fmt::format("if this is not meant to work, list it under \"without\": {}", expected.text());
+  }
+  for (const Call& call : finding.smallest.calls) {
+    const auto& paging = call.placement.paging;
+    if (call.placement.unused != Filler::loud)
+      return "the case arises only because \"any_unused_memory\" is true";
+    if (paging && paging->padding != TablePadding::spare_page)
+      return "the case arises only because \"any_table_padding\" is true";
+    if (call.options.scale.value_or(1) <= 0)
+      return "the case arises only because \"nonpositive_scale\" is true";
+  }
+  return "";
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,128 @@
+#include "driver/triage/triage.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "problem/attention/features_used.hpp"
+#include "properties/attention/generate/conform.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz {
+namespace {
+
+// What failures may cost in all. Wrong values are cheap, so a frequent fault does not end the search for
+// others.
+constexpr int kBudget = 240;
+constexpr int kShrinkCost = 12;
+constexpr int kHangCost = 60;
+constexpr int kCrashCost = 1;
+
+bool same_symptom(Fault a, Fault b) { return a == b || (is_numerical(a) && is_numerical(b)); }
+
+bool is_complaint(Fault fault) { return fault == Fault::refusal || fault == Fault::error; }
+
+}  // namespace
+
+bool is_same_fault(const Finding& a, const Finding& b) {
+  // A fault in one feature spoils the output in some cases, and only the log-sum-exp in others.
+  const Features lse{Feature::lse};
+  const bool same_needs = a.needs == b.needs || (a.needs - lse == b.needs - lse && !(b.needs - lse).empty());
+  return same_needs && same_symptom(a.failure.fault, b.failure.fault);
+}
+
+bool is_same_complaint(const Failure& a, const Failure& b) {
+  return is_complaint(a.fault) && a.fault == b.fault && a.detail == b.detail;
+}
+
+/// A stray access can crash one case and spoil another, but a subject's complaint explains only its like.
+bool may_explain(Fault earlier, Fault later) {
+  return earlier == later || (!is_complaint(earlier) && !is_complaint(later));
+}
+
+bool Triage::exhausted() const { return cost_ >= kBudget; }
+
+void Triage::charge(const Outcome& outcome) {
+  cost_ += outcome.failed_with(Fault::hang) ? kHangCost : outcome.ends_worker() ? kCrashCost : 0;
+}
+
+/// An earlier finding explains a case that has all it needs, and passes without any one of those features. If
+/// the case still fails without one, it shows another fault, and is left without that feature.
+Finding* Triage::explain_by_earlier(FailingCase& failing) {
+  const Contract& contract = worker_.subject().contract;
+  for (Finding& finding : findings_) {
+    if (!may_explain(finding.failure.fault, failing.failure.fault)) continue;
+    if (finding.needs.empty() || !needs_of(failing.c, contract).has_all(finding.needs)) continue;
+    bool tried = false;
+    bool explained = true;
+    for (const Feature feature : finding.needs.members()) {
+      Case without = failing.c;
+      remove_feature(without, feature, contract);
+      if (!is_valid(without) || violation(contract, without) || features_used(without).has(feature)) continue;
+      tried = true;
+      const Outcome outcome = worker_.run(without, kSearchPatience);
+      // A short wait proves no hang.
+      if (!outcome.failure || outcome.failed_with(Fault::hang) || excuse_(without, *outcome.failure))
+        continue;
+      charge(outcome);
+      failing.c = std::move(without);
+      failing.failure = *outcome.failure;
+      explained = false;
+      break;
+    }
+    if (tried && explained) return &finding;
+  }
+  return nullptr;
+}
+
+Finding* Triage::same_as(const Finding& finding) {
+  const auto found = std::find_if(findings_.begin(), findings_.end(),
+                                  [&](const Finding& earlier) { return is_same_fault(earlier, finding); });
+  return found == findings_.end() ? nullptr : &*found;
+}
+
+/// A subject that refuses a whole type would otherwise use up the budget on shrinks that all end alike.
+Finding* Triage::same_complaint(const Failure& failure) {
+  const auto found = std::find_if(findings_.begin(), findings_.end(), [&](const Finding& earlier) {
+    return is_same_complaint(earlier.failure, failure);
+  });
+  return found == findings_.end() ? nullptr : &*found;
+}
+
+/// Returns the earlier finding that accounts for the case. If there is none, `finding` is the new one.
+Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding) {
+  if (Finding* earlier = same_complaint(failing.failure)) return earlier;
+  if (Finding* earlier = explain_by_earlier(failing)) return earlier;
+  finding =
+      shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
+  cost_ += kShrinkCost;
+  if (Finding* earlier = same_as(*finding)) return earlier;
+  confirm(worker_, failing, excuse_, *finding);
+  return same_as(*finding);
+}
+
+void Triage::add(FailingCase failing) {
+  charge({failing.failure});
+  std::optional<Finding> finding;
+  try {
+    if (Finding* earlier = classify(failing, finding)) {
+      ++earlier->failing_cases;
+      return;
+    }
+  } catch (...) {
+    // A smaller case that no fresh worker has confirmed may fail only because of what ran before it.
+    if (!finding || finding->reproduced == 0) finding = unshrunk(failing, worker_.subject().contract);
+    keep_(*finding);
+    if (!is_unconfirmed_hang(*finding)) findings_.push_back(*std::move(finding));
+    throw;
+  }
+  keep_(*finding);
+  if (is_unconfirmed_hang(*finding)) {
+    throw Error(
+        fmt::format("a case gave {} once, but not again, so the machine may be at fault. To try it: {}",
+                    finding->failure.detail, finding->replay));
+  }
+  findings_.push_back(*std::move(finding));
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,25 @@
+// Comparing calls bit for bit, where a subject claims that their differences do not matter.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "harness/attention/logical.hpp"
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+
+namespace attnfuzz {
+
+/// How two calls differ, with `repeat` always among the ways. Nothing if they do not compute the same
+/// function of the same values.
+std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& b);
+
+struct BitComparison {
+  bool any_rows = false;  ///< The calls have a request with rows in common.
+  std::optional<std::string> difference;
+};
+
+BitComparison compare_bits(const Call& a, const LogicalOutputs& of_a, const Call& b,
+                           const LogicalOutputs& of_b);
+
+}  // namespace attnfuzz

@@ -1,0 +1,129 @@
+#include <cuda_runtime.h>
+
+#include <memory>
+
+#include "harness/attention/cuda_values.hpp"
+#include "problem/attention/patterns.hpp"
+#include "support/error.hpp"
+#include "support/saturating.hpp"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int kGeneratingThreads = 128;
+/// The driver keeps room for a row on the stack of every thread that the GPU can hold.
+constexpr int kMostColumns = 256;
+/// Of values, on the device at a time.
+constexpr std::int64_t kBatchBytes = 32 << 20;
+
+/// The fields of Values, with the probes on the device.
+struct PlainValues {
+  std::uint32_t seed;
+  ScorePattern scores;
+  float score_gain;
+  int needle;
+  ValuePattern v;
+  float v_gain;
+  std::span<const int> probes;
+  float k_gain;
+};
+
+struct TokenBatch {
+  PlainValues values;
+  Tensor tensor;
+  Dtype dtype;
+  int heads;
+  bool same_in_all_heads;
+  int columns;
+  std::span<const RowId> tokens;
+  std::byte* target;
+};
+
+/// A thread takes one head of one token.
+__global__ void generate_rows(const TokenBatch batch) {
+  const std::int64_t row = std::int64_t{blockIdx.x} * kGeneratingThreads + threadIdx.x;
+  if (row >= std::ssize(batch.tokens) * batch.heads) return;
+  RowId id = batch.tokens[row / batch.heads];
+  id.head = batch.same_in_all_heads ? 0 : static_cast<int>(row % batch.heads);
+  float scratch[kMostColumns];
+  const std::span<float> columns(scratch, batch.columns);
+  if (batch.tensor == Tensor::q) {
+    patterns::q(batch.values, id, columns);
+  } else if (batch.tensor == Tensor::k) {
+    patterns::k(batch.values, id, columns);
+  } else {
+    patterns::v(batch.values, id, columns);
+  }
+  for (int c = 0; c < batch.columns; ++c) {
+    store(batch.dtype, saturated(batch.dtype, columns[c]),
+          batch.target + (row * batch.columns + c) * bytes_of(batch.dtype));
+  }
+}
+
+/// Null if there is no room.
+template <class T>
+auto device_array(std::int64_t length) {
+  T* data = nullptr;
+  if (cudaMalloc(&data, (length + 1) * sizeof(T)) != cudaSuccess) data = nullptr;
+  return std::unique_ptr<T, cudaError_t (*)(void*)>(data, cudaFree);
+}
+
+bool copied(void* target, const void* source, std::size_t bytes) {
+  return bytes == 0 || cudaMemcpy(target, source, bytes, cudaMemcpyDefault) == cudaSuccess;
+}
+
+bool generate_batches(const Call& call, Tensor tensor, std::span<const RowId> tokens, DenseTensor& target) {
+  const Values& values = call.values;
+  const std::int64_t token_bytes = std::int64_t{target.heads()} * target.columns() * bytes_of(target.dtype());
+  const std::int64_t at_once = std::min(ceil_div(kBatchBytes, token_bytes), std::ssize(tokens));
+  const auto probes = device_array<int>(std::ssize(values.probes));
+  const auto ids = device_array<RowId>(at_once);
+  const auto made = device_array<std::byte>(at_once * token_bytes);
+  if (!probes || !ids || !made) return false;
+  if (!copied(probes.get(), values.probes.data(), values.probes.size() * sizeof(int))) return false;
+  const PlainValues plain{values.seed,
+                          values.scores,
+                          values.score_gain,
+                          values.needle,
+                          values.v,
+                          values.v_gain,
+                          {probes.get(), values.probes.size()},
+                          values.k_gain};
+  for (std::int64_t first = 0; first < std::ssize(tokens); first += at_once) {
+    const std::int64_t count = std::min(at_once, std::ssize(tokens) - first);
+    if (!copied(ids.get(), &tokens[first], count * sizeof(RowId))) return false;
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(ceil_div(count * target.heads(), kGeneratingThreads));
+    config.blockDim = dim3(kGeneratingThreads);
+    const TokenBatch batch{plain,
+                           tensor,
+                           target.dtype(),
+                           target.heads(),
+                           call.broadcast_kv && tensor != Tensor::q,
+                           target.columns(),
+                           {ids.get(), static_cast<std::size_t>(count)},
+                           made.get()};
+    if (cudaLaunchKernelEx(&config, generate_rows, batch) != cudaSuccess) return false;
+    if (!copied(target.row(first, 0), made.get(), count * token_bytes)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool generate_on_gpu(const Call& call, Tensor tensor, std::span<const RowId> tokens, DenseTensor& target) {
+  if (target.columns() > kMostColumns) return false;
+  if (generate_batches(call, tensor, tokens, target)) return true;
+  recover_gpu();
+  return false;
+}
+
+void recover_gpu() {
+  cudaGetLastError();
+  const cudaError_t status = cudaDeviceSynchronize();
+  if (status != cudaSuccess && status != cudaErrorInsufficientDriver && status != cudaErrorNoDevice)
+    throw Error(std::string("the GPU failed in attnfuzz's own work: ") + cudaGetErrorString(status) +
+                "; try --oracle cpu");
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,23 @@
+// Chooses the oracle for a call, and the rows that it can afford.
+#pragma once
+
+#include "harness/attention/sampling.hpp"
+
+namespace attnfuzz {
+
+struct Judgement {
+  RowSample sample;
+  Verdict verdict;
+};
+
+/// Rows that the CPU can afford, or multiprecision if that is the method.
+RowSample rows_for_host(const Call& call, const LogicalOutputs& outputs, const oracle::Method& method);
+
+/// `gpu_at_hand` lets the fp64 oracle move there, and judge more rows, when the call is large enough.
+Judgement judge_call(const Call& call, const Semantics& semantics, const LogicalInputs& inputs,
+                     const LogicalOutputs& outputs, const oracle::Method& method, bool gpu_at_hand);
+
+/// The host's rows and the wrong one, for the search for a cause.
+std::vector<oracle::RowRange> rows_to_explain(const RowSample& for_host, const Verdict& verdict);
+
+}  // namespace attnfuzz

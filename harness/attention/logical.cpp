@@ -1,0 +1,116 @@
+#include "harness/attention/logical.hpp"
+
+#include <algorithm>
+
+#include "problem/attention/shapes.hpp"
+#include "problem/attention/validate.hpp"
+
+namespace attnfuzz {
+namespace {
+
+constexpr std::int64_t kLargeTensor = 1 << 20;
+
+DenseTensor make_tensor(const Call& call, Tensor tensor, std::span<const RowId> tokens, Generator for_large) {
+  const int heads = tensor == Tensor::q ? call.heads.q : call.heads.kv;
+  const int size = tensor == Tensor::v ? call.heads.v_size : call.heads.qk_size;
+  DenseTensor made(dtype_of(call, tensor), std::ssize(tokens), heads, size);
+  if (for_large != nullptr && !call.v_in_k && std::ssize(tokens) * heads * size >= kLargeTensor &&
+      for_large(call, tensor, tokens, made))
+    return made;
+  const auto fill = tensor == Tensor::q ? fill_q : tensor == Tensor::k ? fill_k : fill_v;
+  std::array<float, limits::kHeadSize> scratch;
+  const std::span columns(scratch.data(), size);
+  for (std::int64_t token = 0; token < std::ssize(tokens); ++token) {
+    RowId id = tokens[token];
+    for (int head = 0; head < heads; ++head) {
+      id.head = call.broadcast_kv && tensor != Tensor::q ? 0 : head;
+      if (call.v_in_k && tensor != Tensor::v) {
+        (tensor == Tensor::q ? fill_absorbed_q : fill_absorbed_k)(call.values, id, call.heads.v_size,
+                                                                  columns);
+      } else {
+        fill(call.values, id, columns);
+      }
+      store_saturating(made.dtype(), columns, made.row(token, head));
+    }
+  }
+  return made;
+}
+
+DenseTensor make_bias(const Call& call, const Extents& extents) {
+  const auto stored = [&](Axis axis, std::int64_t size) {
+    return static_cast<int>(call.mask->broadcast.has(axis) ? std::min<std::int64_t>(size, 1) : size);
+  };
+  const int requests = stored(Axis::batch, extents.batch);
+  const int rows = stored(Axis::token, extents.max_q_len);
+  const int heads = stored(Axis::head, call.heads.q);
+  const Dtype dtype = dtype_of(call, Tensor::mask);
+  DenseTensor bias(dtype, std::int64_t{requests} * rows, heads, stored(Axis::column, extents.max_kv_len));
+  for (std::int64_t token = 0; token < std::int64_t{requests} * rows; ++token) {
+    for (int head = 0; head < heads; ++head) {
+      const MaskRow mask =
+          mask_row(call, extents, call.requests[token / rows], head, static_cast<int>(token % rows));
+      std::byte* target = bias.row(token, head);
+      for (int key = 0; key < bias.columns(); ++key, target += bytes_of(dtype))
+        store(dtype, mask.value(key, dtype), target);
+    }
+  }
+  return bias;
+}
+
+}  // namespace
+
+LogicalInputs make_inputs(const Call& call, Generator for_large) {
+  std::vector<RowId> queries;
+  std::vector<RowId> keys;
+  for (const Request& request : call.requests) {
+    for (int index = request.kv_len - request.q_len; index < request.kv_len; ++index)
+      queries.push_back({request.sequence, request.position_at(index)});
+    for (int index = 0; index < request.kv_len; ++index) {
+      const std::int64_t position = request.position_at(index);
+      keys.push_back({request.sequence_at(position), position});
+    }
+  }
+  LogicalInputs inputs{make_tensor(call, Tensor::q, queries, for_large),
+                       make_tensor(call, Tensor::k, keys, for_large),
+                       make_tensor(call, Tensor::v, keys, for_large)};
+  if (call.mask) inputs.bias = make_bias(call, extents_of(call));
+  return inputs;
+}
+
+TensorView bias_of(const Call& call, const Extents& extents, const DenseTensor& bias, std::int64_t request) {
+  const EnumSet<Axis> broadcast = call.mask->broadcast;
+  const std::int64_t rows = broadcast.has(Axis::token) ? std::min(extents.max_q_len, 1) : extents.max_q_len;
+  TensorView view = bias.from(broadcast.has(Axis::batch) ? 0 : request * rows);
+  if (broadcast.has(Axis::token)) view.token_stride = 0;
+  if (broadcast.has(Axis::head)) view.head_stride = 0;
+  if (broadcast.has(Axis::column)) view.column_stride = 0;
+  return view;
+}
+
+std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs) {
+  const Extents extents = extents_of(call);
+  std::vector<oracle::RequestInputs> views;
+  std::int64_t q_token = 0;
+  std::int64_t kv_token = 0;
+  for (const Request& request : call.requests) {
+    views.push_back({request.q_len, request.kv_len, inputs.q.from(q_token), inputs.k.from(kv_token),
+                     inputs.v.from(kv_token), call.slopes_of(request)});
+    if (call.mask) views.back().bias = bias_of(call, extents, inputs.bias, std::ssize(views) - 1);
+    if (call.fp8) views.back().descales = {call.fp8->q_descale, call.fp8->k_descale, call.fp8->v_descale};
+    q_token += request.q_len;
+    kv_token += request.kv_len;
+  }
+  return views;
+}
+
+std::vector<oracle::RequestOutputs> views_of(const Call& call, const LogicalOutputs& outputs) {
+  std::vector<oracle::RequestOutputs> views;
+  std::int64_t token = 0;
+  for (const Request& request : call.requests) {
+    views.push_back({outputs.out.from(token), outputs.lse.empty() ? TensorView{} : outputs.lse.from(token)});
+    token += request.q_len;
+  }
+  return views;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,76 @@
+// A call's tensors in their logical order, with no pages or strides: what the oracle reads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "oracle/attention/inputs.hpp"
+#include "oracle/attention/judge.hpp"
+#include "problem/attention/shapes.hpp"
+#include "problem/case.hpp"
+#include "problem/tensor/view.hpp"
+
+namespace attnfuzz {
+
+/// A contiguous [token, head, column] tensor that holds all requests, one after another.
+class DenseTensor {
+ public:
+  DenseTensor() = default;
+  DenseTensor(Dtype dtype, std::int64_t tokens, int heads, int columns)
+      : dtype_(dtype), heads_(heads), columns_(columns), bytes_(tokens * heads * columns * bytes_of(dtype)) {}
+
+  bool empty() const { return bytes_.empty(); }
+  Dtype dtype() const { return dtype_; }
+  int heads() const { return heads_; }
+  int columns() const { return columns_; }
+  std::span<const std::byte> bytes() const { return bytes_; }
+  std::byte* row(std::int64_t token, int head) { return bytes_.data() + offset(token, head); }
+  const std::byte* row(std::int64_t token, int head) const { return bytes_.data() + offset(token, head); }
+
+  TensorView from(std::int64_t token) const {
+    return {row(token, 0), dtype_, std::int64_t{heads_} * columns_, columns_};
+  }
+
+ private:
+  std::int64_t offset(std::int64_t token, int head) const {
+    return (token * heads_ + head) * columns_ * bytes_of(dtype_);
+  }
+
+  Dtype dtype_ = Dtype::fp32;
+  int heads_ = 0;
+  int columns_ = 0;
+  std::vector<std::byte> bytes_;
+};
+
+struct LogicalInputs {
+  DenseTensor q;
+  DenseTensor k;
+  DenseTensor v;
+  /// The mask as an additive one: [request and row, head, key], with one entry along each broadcast axis.
+  DenseTensor bias;
+};
+
+struct LogicalOutputs {
+  DenseTensor out;
+  DenseTensor lse;  ///< One column; empty if the call has none.
+};
+
+/// Fills Q, K or V as make_inputs would, or says that it has not. `tokens` are those of head 0.
+using Generator = bool (*)(const Call& call, Tensor tensor, std::span<const RowId> tokens,
+                           DenseTensor& target);
+
+/// The call's values, rounded to its type, and cut to the largest that the type holds. `for_large` is offered
+/// the tensors of a million elements or more.
+LogicalInputs make_inputs(const Call& call, Generator for_large = nullptr);
+
+/// One request's [row, head, key] of LogicalInputs::bias. The call must have a mask, and `extents` are its
+/// own.
+TensorView bias_of(const Call& call, const Extents& extents, const DenseTensor& bias, std::int64_t request);
+
+// One entry per request. They point into the arguments.
+std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs);
+std::vector<oracle::RequestOutputs> views_of(const Call& call, const LogicalOutputs& outputs);
+
+}  // namespace attnfuzz

@@ -1,0 +1,191 @@
+#include <cuda_runtime_api.h>
+#include <fmt/core.h>
+
+#include <atomic>
+#include <bit>
+#include <chrono>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "harness/device/cuda_memory.hpp"
+#include "harness/device/device.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+/// For calls that nothing a subject does can make fail.
+void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) throw Error(fmt::format("cannot {}: {}", action, cudaGetErrorString(status)));
+}
+
+/// For calls that report a failure of the subject's earlier work.
+void blame(cudaError_t status, Fault fault, const char* context) {
+  if (status == cudaErrorMemoryAllocation) check(status, "go on");
+  if (status != cudaSuccess)
+    throw SubjectFault{fault, fmt::format("{}{}", context, cudaGetErrorString(status))};
+}
+
+template <class Condition>
+void wait_until(Condition condition, Clock::duration longest) {
+  const auto deadline = Clock::now() + longest;
+  while (!condition() && Clock::now() < deadline) std::this_thread::sleep_for(20us);
+}
+
+/// Copies are asynchronous only from and to pinned memory.
+class PinnedBuffer {
+ public:
+  PinnedBuffer() = default;
+  PinnedBuffer(const PinnedBuffer&) = delete;
+  PinnedBuffer& operator=(const PinnedBuffer&) = delete;
+  ~PinnedBuffer() { cudaFreeHost(data_); }
+
+  /// Room for the copies, end to end. Earlier contents are lost.
+  std::byte* hold(std::span<const Copy> copies) {
+    std::size_t bytes = kGranule;
+    for (const Copy& copy : copies) bytes += copy.bytes;
+    if (bytes > capacity_) {
+      cudaFreeHost(data_);
+      data_ = nullptr;
+      capacity_ = 0;
+      check(cudaMallocHost(&data_, std::bit_ceil(bytes)), "allocate pinned memory");
+      capacity_ = std::bit_ceil(bytes);
+    }
+    return static_cast<std::byte*>(data_);
+  }
+
+ private:
+  void* data_ = nullptr;
+  std::size_t capacity_ = 0;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice() {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, 0), "query the GPU");
+    name_ = fmt::format("{} (sm_{}{})", properties.name, properties.major, properties.minor);
+    check(cudaStreamCreateWithFlags(&own_stream_, cudaStreamNonBlocking), "create a stream");
+  }
+  CudaDevice(const CudaDevice&) = delete;
+  CudaDevice& operator=(const CudaDevice&) = delete;
+  ~CudaDevice() override {
+    released_ = true;
+    cudaDeviceSynchronize();
+    if (graph_ != nullptr) cudaGraphExecDestroy(graph_);
+    cudaStreamDestroy(own_stream_);
+  }
+
+  std::string name() const override { return name_; }
+
+  std::unique_ptr<Region> map(std::int64_t bytes, std::span<const Extent> live) override {
+    return memory_.map(bytes, live);
+  }
+
+  void* select(Launch launch) override {
+    stream_ = launch == Launch::default_stream ? nullptr : own_stream_;
+    return stream_;
+  }
+
+  void fill(std::byte* target, std::byte value, std::size_t bytes) override {
+    blame(cudaMemsetAsync(target, static_cast<int>(value), bytes, stream_), Fault::crash, "");
+  }
+
+  void upload(std::span<const Copy> copies) override {
+    std::byte* staged = pinned_.hold(copies);
+    std::byte* at = staged;
+    for (const Copy& copy : copies)
+      at = static_cast<std::byte*>(std::memcpy(at, copy.host, copy.bytes)) + copy.bytes;
+    waited_for_ = false;
+    if (stream_ != nullptr) hold_back(copies);
+    at = staged;
+    for (const Copy& copy : copies) {
+      blame(cudaMemcpyAsync(copy.device, at, copy.bytes, cudaMemcpyHostToDevice, stream_), Fault::crash, "");
+      at += copy.bytes;
+    }
+  }
+
+  void download(std::span<const Copy> copies) override {
+    if (!released_) release();
+    // The copies wait only for the stream, as a caller's would; work elsewhere must have been joined to it.
+    std::byte* staged = pinned_.hold(copies);
+    std::byte* at = staged;
+    for (const Copy& copy : copies) {
+      blame(cudaMemcpyAsync(at, copy.device, copy.bytes, cudaMemcpyDeviceToHost, stream_), Fault::crash, "");
+      at += copy.bytes;
+    }
+    blame(cudaDeviceSynchronize(), Fault::crash, "");
+    at = staged;
+    for (const Copy& copy : copies) {
+      std::memcpy(copy.host, at, copy.bytes);
+      at += copy.bytes;
+    }
+  }
+
+  bool was_waited_for() const override { return waited_for_; }
+
+  void capture(const std::function<void()>& enqueue) override {
+    if (graph_ != nullptr) cudaGraphExecDestroy(std::exchange(graph_, nullptr));
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "start a capture");
+    cudaGraph_t graph = nullptr;
+    try {
+      enqueue();
+    } catch (...) {
+      if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      throw;
+    }
+    blame(cudaStreamEndCapture(stream_, &graph), Fault::error, "the capture failed: ");
+    const cudaError_t status = cudaGraphInstantiate(&graph_, graph, 0);
+    cudaGraphDestroy(graph);
+    blame(status, Fault::error, "the captured graph is invalid: ");
+  }
+
+  void replay() override { blame(cudaGraphLaunch(graph_, stream_), Fault::error, "the replay failed: "); }
+
+ private:
+  /// Zeroes the targets, so that what early work reads does not depend on the case before, then stalls the
+  /// stream. The stall ends by itself, because a subject may wait for its stream.
+  void hold_back(std::span<const Copy> copies) {
+    for (const Copy& copy : copies) fill(copy.device, std::byte{0}, copy.bytes);
+    blame(cudaStreamSynchronize(stream_), Fault::crash, "");
+    released_ = false;
+    const auto stall = [](void* self) {
+      auto& device = *static_cast<CudaDevice*>(self);
+      wait_until([&] { return device.released_.load(); }, 50ms);
+      device.waited_for_ = !device.released_;
+    };
+    check(cudaLaunchHostFunc(stream_, stall, this), "stall the stream");
+  }
+
+  /// Gives work on other streams its chance to run early.
+  void release() {
+    wait_until([] { return cudaStreamQuery(nullptr) != cudaErrorNotReady; }, 20ms);
+    std::this_thread::sleep_for(200us);
+    released_ = true;
+  }
+
+  std::string name_;
+  CudaMemory memory_;
+  PinnedBuffer pinned_;
+  cudaStream_t own_stream_ = nullptr;
+  cudaStream_t stream_ = nullptr;
+  cudaGraphExec_t graph_ = nullptr;
+  std::atomic<bool> released_ = true;
+  std::atomic<bool> waited_for_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cuda() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+    throw Error("no NVIDIA driver is installed");
+  check(cudaSetDevice(0), "use a GPU");
+  return std::make_unique<CudaDevice>();
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,122 @@
+// A buffer in device memory, with what it held before a call and what it holds after.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "harness/device/device.hpp"
+
+namespace attnfuzz {
+
+/// The first eight are numbered like Tensor.
+enum class Role {
+  q,
+  k,
+  v,
+  out,
+  lse,
+  mask,
+  k_new,
+  v_new,
+  cu_seqlens_q,
+  cu_seqlens_k,
+  seqused_k,
+  block_table,
+  alibi_slopes,
+  sinks,
+  q_descale,
+  k_descale,
+  v_descale,
+  workspace
+};
+constexpr auto names(Role) {
+  return std::array{"q",
+                    "k",
+                    "v",
+                    "out",
+                    "lse",
+                    "mask",
+                    "k_new",
+                    "v_new",
+                    "cu_seqlens_q",
+                    "cu_seqlens_k",
+                    "seqused_k",
+                    "block_table",
+                    "alibi_slopes",
+                    "sinks",
+                    "q_descale",
+                    "k_descale",
+                    "v_descale",
+                    "workspace"};
+}
+
+/// Bytes of filler on the side of a buffer that does not touch unmapped memory, so that writes there show
+/// too.
+inline constexpr std::int64_t kMargin = 256;
+
+/// Keeps a region for each role from case to case, because mapping takes longer than a small case.
+class Arena {
+ public:
+  explicit Arena(Device& device) : device_(device) {}
+  Device& device() const { return device_; }
+
+  /// `bytes` of memory that touch unmapped memory on the guarded side. Ends the role's previous use.
+  std::byte* reserve(Role role, std::int64_t bytes, Guard guard);
+
+ private:
+  struct Slot {
+    std::unique_ptr<Region> region;
+    std::int64_t bytes = 0;
+  };
+  Device& device_;
+  std::array<Slot, names(Role{}).size()> slots_;
+};
+
+struct BufferShape {
+  Role role = Role::q;
+  std::int64_t bytes = 0;
+  int alignment = 16;
+  Guard guard = Guard::after;
+  /// For a buffer beyond kDenseBytes: the bytes that hold elements in use, in any order.
+  std::vector<Extent> used;
+};
+
+/// Offsets count from the buffer's start, and are negative in a margin before it.
+class Buffer {
+ public:
+  Buffer(Arena& arena, const BufferShape& shape);
+
+  Role role() const { return role_; }
+  std::byte* device() const { return device_ + lead_; }
+  std::byte* before() const { return before_ + lead_; }
+  std::byte* after() const { return after_ + lead_; }
+
+  /// Repeats one element over before(), margins included.
+  void fill(std::span<const std::byte> element);
+
+  void add_uploads(std::vector<Copy>& copies) const { add_copies(before_, copies); }
+  void add_downloads(std::vector<Copy>& copies) const { add_copies(after_, copies); }
+
+  /// The first byte at which after() differs from before().
+  std::optional<std::int64_t> first_change() const;
+
+ private:
+  void add_copies(std::byte* host, std::vector<Copy>& copies) const;
+
+  Role role_;
+  std::int64_t lead_;
+  std::vector<Extent> live_;
+  std::unique_ptr<std::byte[]> dense_images_;
+  std::unique_ptr<Region> sparse_images_;
+  std::unique_ptr<Region> sparse_region_;
+  std::byte* before_ = nullptr;
+  std::byte* after_ = nullptr;
+  std::byte* device_ = nullptr;
+};
+
+}  // namespace attnfuzz

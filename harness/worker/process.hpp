@@ -1,0 +1,69 @@
+// A worker process, seen from its parent.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/worker/channel.hpp"
+
+namespace attnfuzz {
+
+using Command = std::vector<std::string>;
+
+inline constexpr const char* kGpuVariable = "CUDA_VISIBLE_DEVICES";
+
+/// Runs in a process group of its own, so that Ctrl-C reaches only the parent and cannot pass for a crash.
+class Process {
+ public:
+  /// Once `cancelled` is set, waiting for the process ends as after an interrupt. A `gpu` that is not empty
+  /// becomes its CUDA_VISIBLE_DEVICES.
+  explicit Process(const Command& command, const std::atomic<bool>* cancelled = nullptr,
+                   const std::string& gpu = "");
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  /// Kills the whole group.
+  ~Process();
+
+  /// A process that has died shows in the next receive().
+  void send(Tag tag, std::string_view body) const { send_message(socket_, tag, body); }
+
+  enum class Silence { died, timed_out };
+  struct Reply {
+    std::optional<Message> message;
+    Silence silence = Silence::died;  ///< Why there is no message.
+  };
+
+  /// Time in which the process waits for a processor, or the parent is stopped, does not count towards
+  /// `seconds`, so a loaded machine makes no hang. Throws Interrupted.
+  Reply receive(double seconds);
+
+  /// Asks the process to end, and gives it `seconds` to do so.
+  void quit(double seconds);
+
+  /// Once the process has died: how, such as "SIGSEGV (Segmentation fault)".
+  std::string ending() const;
+  /// Once it has died: whether of SIGKILL, which is how the system reclaims memory.
+  bool was_killed() const;
+  /// Once it has died: whether of a signal that asks a process to end, such as SIGTERM.
+  bool was_told_to_end() const;
+
+  /// What it printed since the last call.
+  std::string take_output() const;
+
+ private:
+  bool has_died();
+  void reap();
+  Reply after_death() const;
+
+  const std::atomic<bool>* cancelled_;
+  pid_t pid_ = 0;
+  int socket_ = -1;
+  int output_ = -1;
+  std::optional<int> status_;
+};
+
+}  // namespace attnfuzz

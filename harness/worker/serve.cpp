@@ -1,0 +1,167 @@
+#include "harness/worker/serve.hpp"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <new>
+#include <thread>
+#include <utility>
+
+#include "harness/device/gpu_code.hpp"
+#include "harness/library.hpp"
+#include "harness/worker/channel.hpp"
+#include "harness/worker/files_read.hpp"
+#include "harness/worker/outside_signals.hpp"
+#include "harness/worker/protocol.hpp"
+#include "problem/case_file.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz {
+namespace {
+
+std::atomic<int> socket_to_parent = -1;
+std::atomic<int> current_call = kInHarness;
+std::atomic<pid_t> serving_process = 0;
+
+/// A child that the subject forked can find its way back here, and must not answer in the worker's place.
+void tell_parent(Tag tag, std::string_view body) {
+  if (serving_process != 0 && getpid() != serving_process) _exit(0);
+  send_message(socket_to_parent, tag, body);
+}
+
+class Server {
+ public:
+  explicit Server(Loader load) : load_(std::move(load)) {}
+
+  void answer(const Message& request) {
+    try {
+      const std::string body = answer_to(request);
+      libraries_.report();
+      tell_parent(Tag::answer, body);
+    } catch (const Error& error) {
+      tell_parent(Tag::error, error.what());
+    } catch (const std::bad_alloc&) {
+      tell_parent(Tag::error, "out of memory");
+    }
+  }
+
+ private:
+  std::string answer_to(const Message& request) {
+    switch (request.tag) {
+      case Tag::list: return list(request.body);
+      case Tag::probe: return open_cuda()->name();
+      case Tag::open: return open(decode_opening(request.body));
+      case Tag::run: return run(request.body);
+      case Tag::observe: return observe(decode_viewing(request.body));
+      case Tag::explain:
+        if (!merges_.empty()) return encode(explain(std::exchange(merges_, {})));
+        return encode(explain(std::exchange(observations_, {}), runner_->method().threads));
+      default: throw Error("the worker got a message that it does not know");
+    }
+  }
+
+  std::string list(const std::string& library) const {
+    std::vector<Listing> listings;
+    for (const LoadedSubject& subject : load_(library)) {
+      const AttnfuzzSubject& entry = *subject.entry;
+      listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
+                          entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
+                          contract_text_of(entry), subject.amendable, subject.untested,
+                          subject.has_default_budget});
+    }
+    return encode(listings);
+  }
+
+  std::string open(const Opening& opening) {
+    const std::vector<LoadedSubject> subjects = load_(opening.library);
+    if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
+    const LoadedSubject& subject = subjects[opening.index];
+    device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
+    runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
+    if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = opening.library;
+    report_outside_signals(socket_to_parent);
+    if (!subject.device_name.empty()) return subject.device_name;
+    return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
+  }
+
+  std::string run(const std::string& text, Observer* observer = nullptr) {
+    const auto witness = [](int call) {
+      current_call = call;
+      report_progress();
+    };
+    const Outcome outcome = runner_->run(parse_case(text), witness, observer);
+    // If a subject does not look at CUDA's errors, a launch that failed shows only as a wrong output.
+    if (outcome.failed_with(Fault::wrong_output) && !unchecked_library_.empty())
+      check_gpu_loads_any(fat_binaries_in(std::exchange(unchecked_library_, {})));
+    return encode(outcome);
+  }
+
+  std::string observe(const Viewing& viewing) {
+    if (viewing.purpose == Purpose::failing) {
+      observations_.clear();
+      merges_.clear();
+    }
+    Observer observer{viewing.call};
+    std::string outcome = run(viewing.case_text, &observer);
+    if (observer.seen) observations_.emplace(viewing.purpose, *std::move(observer.seen));
+    if (observer.merge) merges_.push_back(*std::move(observer.merge));
+    return outcome;
+  }
+
+  Loader load_;
+  LibraryWatch libraries_;
+  std::string unchecked_library_;  ///< Set until its device code is known to load on this GPU.
+  std::unique_ptr<Device> device_;
+  std::optional<Runner> runner_;
+  Observations observations_;
+  std::vector<MergeTensors> merges_;  ///< The failing one first.
+};
+
+/// However the parent ends, and whatever the subject is doing then, the worker's process group goes with it.
+void die_with_parent(int socket) {
+  std::thread([socket] {
+    pollfd hangup{.fd = socket, .events = POLLRDHUP};
+    while (poll(&hangup, 1, -1) <= 0) {
+    }
+    kill(0, SIGKILL);
+  }).detach();
+}
+
+}  // namespace
+
+void report_progress() { tell_parent(Tag::position, std::to_string(current_call)); }
+
+int serve(const Loader& load) {
+  struct stat input{};
+  if (fstat(STDIN_FILENO, &input) != 0 || !S_ISSOCK(input.st_mode))
+    throw Error("only attnfuzz itself starts workers");
+  const int socket = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3);
+  if (std::freopen("/dev/null", "r", stdin) == nullptr) throw Error("cannot open /dev/null");
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
+  die_with_parent(socket);
+
+  // Crashes are findings, and there may be hundreds.
+  const rlimit no_core{0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  // Each case frees a few megabytes that the next one needs again.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+
+  socket_to_parent = socket;
+  serving_process = getpid();
+  Server server(load);
+  while (const auto request = receive_message(socket)) {
+    if (request->tag == Tag::quit) break;
+    server.answer(*request);
+  }
+  return 0;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,232 @@
+#include "harness/worker/worker.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <thread>
+
+#include "harness/runner.hpp"
+#include "harness/worker/machine_trouble.hpp"
+#include "problem/attention/shapes.hpp"
+#include "problem/case_file.hpp"
+#include "support/error.hpp"
+#include "support/saturating.hpp"
+#include "support/stopwatch.hpp"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kStartSeconds = 300;
+constexpr double kQuitSeconds = 5;
+constexpr double kSanitizerSlowdown = 30;
+constexpr double kCompileShare = 5;  ///< A compiler that gives no sign of life gets this many hang timeouts.
+constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
+constexpr double kForever = std::numeric_limits<double>::infinity();
+
+/// The part of a process's output that most likely says why it died: a sanitizer's summary, or else the end.
+std::string last_words(std::string output) {
+  constexpr std::size_t kLines = 4;
+  constexpr std::size_t kBytes = 600;
+  if (const std::size_t at = output.rfind("SUMMARY: "); at != std::string::npos) {
+    return "\n" + output.substr(at, std::min(output.find('\n', at) - at, kBytes));
+  }
+  output.erase(output.find_last_not_of(" \r\n") + 1);
+  if (output.empty()) return "";
+  std::size_t start = output.size();
+  for (std::size_t lines = 0; start > 0 && output.size() - start < kBytes; --start) {
+    if (output[start - 1] == '\n' && ++lines == kLines) break;
+  }
+  return "\n" + output.substr(start);
+}
+
+Error with_advice(const std::string& message) { return Error(machine_trouble(message).value_or(message)); }
+
+bool is_thin(const Case& c) {
+  return c.calls.size() == 1 && c.calls.front().requests.size() == 1 && c.calls.front().heads.q <= 2;
+}
+
+/// For requests that run none of the subject's steps, so that a death gives no verdict.
+std::string answer_of(Process& process, const std::string& doing) {
+  const Process::Reply reply = process.receive(kStartSeconds);
+  if (reply.message && reply.message->tag == Tag::answer) return reply.message->body;
+  if (reply.message) throw with_advice(reply.message->body);
+  if (reply.silence == Process::Silence::timed_out)
+    throw Error(fmt::format("{} took more than {} s", doing, kStartSeconds));
+  throw with_advice(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
+                                last_words(process.take_output())));
+}
+
+std::string ask(Process& process, Tag tag, std::string_view body, const std::string& doing) {
+  process.send(tag, body);
+  return answer_of(process, doing);
+}
+
+/// In hang timeouts. Within the default one, a right subject does far more multiply-adds than these.
+double allowance(const Case& c, DeviceKind device) {
+  return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e10 : 1e8);
+}
+
+}  // namespace
+
+Worker::Worker(Subject subject, WorkerSettings settings)
+    : subject_(std::move(subject)), settings_(std::move(settings)) {}
+
+Worker::~Worker() {
+  if (process_) process_->quit(kQuitSeconds);
+}
+
+std::unique_ptr<Process> Worker::launch() const {
+  const Command& command = subject_.worker.empty() ? settings_.command : subject_.worker;
+  auto process = std::make_unique<Process>(
+      is_sanitized() ? under_sanitizer(settings_.sanitizer, command) : command, &cancelled_, settings_.gpu);
+  const Opening opening{subject_.library, subject_.index, contract_text(subject_.contract), settings_.method};
+  process->send(Tag::open, encode(opening));
+  return process;
+}
+
+void Worker::start() {
+  if (process_) return;
+  // An interpreter's imports and a GPU's context take seconds, and shrinking a crash needs dozens of each.
+  const bool slow = !subject_.worker.empty() || subject_.device == DeviceKind::cuda;
+  const int ahead = slow && !is_sanitized() ? std::min(starts_++, settings_.standbys) : 0;
+  while (std::ssize(standbys_) <= ahead) standbys_.push_back(launch());
+  std::unique_ptr<Process> process = std::move(standbys_.front());
+  standbys_.pop_front();
+  device_name_ = answer_of(*process, "loading " + subject_.library);
+  process_ = std::move(process);
+}
+
+void Worker::stop() {
+  const std::unique_ptr<Process> process = std::move(process_);
+  if (!process) return;
+  process->quit(is_sanitized() ? kStartSeconds : kQuitSeconds);
+  if (const auto report = is_sanitized() ? sanitizer_report(process->take_output()) : std::nullopt) {
+    throw Error("compute-sanitizer reported this too late to tell in which case:\n" + *report);
+  }
+}
+
+bool Worker::affords(const Case& c) const {
+  const std::int64_t budget = saturating_product(
+      {subject_.contract.max_work, subject_.has_default_budget && is_thin(c) ? kThinAllowance : 1});
+  return work_of(c) <= std::min(budget, is_sanitized() ? kMostSanitizedWork : INT64_MAX);
+}
+
+const std::string& Worker::device_name() {
+  if (device_name_.empty()) start();
+  return device_name_;
+}
+
+Outcome Worker::run(const Case& c, double patience) { return run(c, patience, {Tag::run, case_text(c)}); }
+
+Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
+  return run(c, 1, {Tag::observe, encode(Viewing{case_text(c), call, purpose})});
+}
+
+Explanation Worker::explain() {
+  start();
+  try {
+    return decode_explanation(ask(*process_, Tag::explain, "", "the search"));
+  } catch (...) {
+    process_.reset();
+    throw;
+  }
+}
+
+Outcome Worker::run(const Case& c, double patience, const Message& request) {
+  start();
+  try {
+    Outcome outcome = await_outcome(c, patience, request);
+    examine_output(outcome);
+    if (outcome.ends_worker()) process_.reset();
+    return outcome;
+  } catch (...) {
+    process_.reset();
+    throw;
+  }
+}
+
+/// What the process printed may show that a failure is the machine's, or hold a sanitizer's report.
+void Worker::examine_output(Outcome& outcome) {
+  std::optional<Failure>& failure = outcome.failure;
+  if (!failure && !is_sanitized()) return;
+  // A sanitizer's reports come from another process, a moment later.
+  if (is_sanitized()) std::this_thread::sleep_for(std::chrono::milliseconds(failure ? 200 : 10));
+  const std::string output = process_->take_output();
+  if (failure) {
+    // Libraries also print such errors as mere warnings, so the output counts only if the call had no effect.
+    const bool no_effect =
+        failure->fault == Fault::crash || failure->detail.find("never written") != std::string::npos;
+    if (const auto trouble = machine_trouble(failure->detail + '\n' + (no_effect ? output : "")))
+      throw Error(*trouble);
+  }
+  if (auto report = is_sanitized() ? sanitizer_report(output) : std::nullopt) {
+    failure = Failure{Fault::sanitizer, failure ? failure->call : 0, *std::move(report)};
+  } else if (outcome.failed_with(Fault::crash)) {
+    failure->detail += last_words(output);
+  }
+}
+
+double Worker::time_limit(const Case& c, double patience) const {
+  double seconds = patience * settings_.hang_seconds * (1 + allowance(c, subject_.device));
+  if (subject_.contract.compiles()) {
+    const double compiling = 2 * *subject_.slowest;
+    seconds += patience < 1 ? compiling : std::max(compiling, kCompileShare * settings_.hang_seconds);
+  }
+  return seconds * (is_sanitized() ? kSanitizerSlowdown : 1);
+}
+
+Outcome Worker::await_outcome(const Case& c, double patience, const Message& request) {
+  const double limit = time_limit(c, patience);
+  const bool small = allowance(c, subject_.device) < 0.1;
+  if (!is_sanitized()) process_->take_output();
+  process_->send(request.tag, request.body);
+  int call = kInHarness;
+  int last_call = kInHarness;
+  for (;;) {
+    const Stopwatch watch;
+    const Process::Reply reply = process_->receive(call == kInHarness ? kForever : limit);
+    if (reply.message && small && call != kInHarness)
+      *subject_.slowest = std::max<double>(*subject_.slowest, watch.seconds());
+    if (reply.message && reply.message->tag == Tag::answer) return decode_outcome(reply.message->body);
+    if (reply.message && reply.message->tag == Tag::error) throw with_advice(reply.message->body);
+    if (reply.message) {
+      call = std::stoi(reply.message->body);
+      last_call = std::max(last_call, call);
+      continue;
+    }
+    if (reply.silence == Process::Silence::timed_out) {
+      return {Failure{Fault::hang, call, fmt::format("no answer within {:.3g} s", limit)}};
+    }
+    if (process_->was_killed())
+      throw Error("the worker was killed from outside, most likely because the machine ran out of memory");
+    // The process here is compute-sanitizer itself, which the subject does not signal.
+    if (is_sanitized() && process_->was_told_to_end())
+      throw Error("compute-sanitizer was sent " + process_->ending() + " from outside; run it again");
+    const std::string how = process_->ending();
+    if (call == kInHarness) {
+      throw Error(fmt::format("the worker died outside the subject's code{}, with {}",
+                              last_call == kInHarness ? "" : " (whose stray writes could be the reason)",
+                              how + last_words(process_->take_output())));
+    }
+    return {Failure{Fault::crash, call, how}};
+  }
+}
+
+std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing,
+                     const std::string& gpu) {
+  Process process(command, nullptr, gpu);
+  std::string answer = ask(process, tag, body, doing);
+  process.quit(kQuitSeconds);
+  return answer;
+}
+
+std::vector<Listing> list_library(const Command& command, const std::string& library) {
+  return decode_listings(ask_once(command, Tag::list, library, "loading " + library));
+}
+
+std::string gpu_name(const Command& command, const std::string& gpu) {
+  return ask_once(command, Tag::probe, "", "opening the GPU", gpu);
+}
+
+}  // namespace attnfuzz

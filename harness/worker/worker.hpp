@@ -1,0 +1,113 @@
+// run(Case) -> Outcome, with the subject in a process of its own.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "harness/worker/process.hpp"
+#include "harness/worker/protocol.hpp"
+#include "harness/worker/sanitizer.hpp"
+#include "problem/case.hpp"
+#include "problem/contract.hpp"
+#include "problem/result/outcome.hpp"
+
+namespace attnfuzz {
+
+/// A subject that a parent can have workers load. The parent itself never loads it, nor initialises CUDA.
+struct Subject {
+  std::string label;  ///< What names it on a command line.
+  std::string summary;
+  std::string library;
+  int index = 0;
+  DeviceKind device = DeviceKind::cpu;
+  Contract contract;
+  Command worker;          ///< Starts a process that can load it, if WorkerSettings::command cannot.
+  bool amendable = false;  ///< As in Listing.
+  Untested untested;
+  bool has_default_budget = false;  ///< As in Listing.
+  std::string remark;               ///< What every report on it must say.
+  /// In seconds: its slowest call that came to an end, in any worker. That is how long its compiler can take.
+  std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
+};
+
+/// Under a default budget, a call of one request and at most two heads may take this many times max_work.
+/// Otherwise a subject that takes only as many queries as keys would never see a long sequence.
+inline constexpr std::int64_t kThinAllowance = 8;
+
+struct WorkerSettings {
+  Command command;  ///< Starts a process that calls serve().
+  oracle::Method method;
+  /// A call that takes longer, and more for a large case, hangs.
+  double hang_seconds = 10;
+  Sanitizer sanitizer = Sanitizer::none;  ///< For subjects on a GPU.
+  /// Where loading is slow, a worker keeps one more process loading ahead after each restart, up to this
+  /// many.
+  int standbys = 0;
+  std::string gpu;  ///< As CUDA_VISIBLE_DEVICES names it. Empty for the first that is visible.
+};
+
+/// For one thread at a time. Starts its process when needed, and again after a crash or a hang.
+class Worker {
+ public:
+  Worker(Subject subject, WorkerSettings settings);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  const Subject& subject() const { return subject_; }
+  const std::string& device_name();
+
+  /// The case must be valid. `patience` scales the time after which a call hangs. Throws an Error for trouble
+  /// that is not the subject's, and Interrupted.
+  Outcome run(const Case& c, double patience = 1);
+
+  /// Like run(), and the process keeps the tensors of one call until explain(), the next failing call or its
+  /// end.
+  Outcome observe(const Case& c, int call, Purpose purpose);
+  Explanation explain();
+
+  /// Whether the case is small enough for the contract's max_work, and for a sanitizer.
+  bool affords(const Case& c) const;
+
+  /// Makes the next run start in a fresh process. Throws an Error if a sanitizer had something left to
+  /// report.
+  void stop();
+
+  /// From any thread: makes the current run, and all later ones, throw Interrupted.
+  void cancel() { cancelled_ = true; }
+
+ private:
+  void start();
+  std::unique_ptr<Process> launch() const;
+  bool is_sanitized() const {
+    return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
+  }
+  double time_limit(const Case& c, double patience) const;
+  Outcome run(const Case& c, double patience, const Message& request);
+  void examine_output(Outcome& outcome);
+  Outcome await_outcome(const Case& c, double patience, const Message& request);
+
+  Subject subject_;
+  WorkerSettings settings_;
+  std::string device_name_;
+  std::atomic<bool> cancelled_ = false;
+  std::unique_ptr<Process> process_;
+  std::deque<std::unique_ptr<Process>> standbys_;
+  int starts_ = 0;
+};
+
+/// Starts a process for one request, and returns its answer. Throws an Error that starts with `doing` if it
+/// dies.
+std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing,
+                     const std::string& gpu = "");
+
+/// Has a worker load the library. Throws an Error that says what is wrong with it.
+std::vector<Listing> list_library(const Command& command, const std::string& library);
+
+/// Has a worker open the GPU. Throws an Error that says why there is none.
+std::string gpu_name(const Command& command, const std::string& gpu = "");
+
+}  // namespace attnfuzz

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <span>
+
+#include "problem/tensor/dtype.hpp"
+
+namespace attnfuzz::oracle {
+
+constexpr double smallest_normal(Dtype dtype) {
+  return by_dtype(dtype, 0x1p-14, 0x1p-126, 0x1p-126, 0x1p-6, 0x1p-14);
+}
+
+/// What the bound needs to know of one vector of Q, K or V.
+struct Magnitudes {
+  float largest = 0;  ///< Infinite if an element is infinite or NaN.
+  int nonzero = 0;
+  int subnormal = 0;  ///< In the tensor's own type.
+};
+
+// Magnitudes order as their bit patterns do, with NaN above infinity, and integer reductions vectorise.
+inline Magnitudes magnitudes_of(std::span<const float> vector, Dtype dtype) {
+  constexpr std::int32_t kInfinityBits = 0x7f800000;
+  const auto normal_bits = std::bit_cast<std::int32_t>(static_cast<float>(smallest_normal(dtype)));
+  std::int32_t largest = 0;
+  int nonzero = 0;
+  int normal = 0;
+  for (const float element : vector) {
+    const std::int32_t bits = std::bit_cast<std::int32_t>(element) & 0x7fffffff;
+    largest = std::max(largest, bits);
+    nonzero += bits != 0 ? 1 : 0;
+    normal += bits >= normal_bits ? 1 : 0;
+  }
+  return {std::bit_cast<float>(std::min(largest, kInfinityBits)), nonzero, nonzero - normal};
+}
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,219 @@
+#include "oracle/attention/causes/cached_row.hpp"
+
+#include <numbers>
+#include <numeric>
+
+#include "oracle/attention/cpu/key_cache.hpp"
+
+namespace attnfuzz::oracle {
+namespace {
+
+constexpr std::size_t kColumns = CachedRow::kColumns;
+
+/// A softmax over some keys, not yet normalised.
+struct Part {
+  double max = -kInfinity;
+  double sum = 0;
+  std::array<double, kColumns> out{};
+  std::array<double, kColumns> size{};
+
+  Part() = default;
+  Part(double score, const CachedRow::Columns& v) {
+    if (!std::isfinite(score)) return;
+    max = score;
+    sum = 1;
+    for (std::size_t c = 0; c < kColumns; ++c) size[c] = std::abs(out[c] = v[c]);
+  }
+};
+
+Part operator+(const Part& a, const Part& b) {
+  Part total = a.max < b.max ? b : a;
+  const Part& lower = a.max < b.max ? a : b;
+  if (lower.sum == 0 || lower.max - total.max < kNegligibleLogWeight) return total;
+  const double factor = std::exp(lower.max - total.max);
+  total.sum += factor * lower.sum;
+  for (std::size_t c = 0; c < kColumns; ++c) {
+    total.out[c] += factor * lower.out[c];
+    total.size[c] += factor * lower.size[c];
+  }
+  return total;
+}
+
+/// The sum over a range of keys whose ends only rise. It never subtracts, since one key can outweigh all
+/// others.
+class SlidingSum {
+ public:
+  SlidingSum(const double* scores, const CachedRow::Columns* values) : scores_(scores), values_(values) {}
+
+  Part over(const KeyRange& keys) {
+    if (keys.begin > middle_) {
+      first_ = keys.begin;
+      middle_ = end_ = keys.end;
+      rest_ = {};
+      tails_.assign(keys.size() + 1, {});
+      for (std::int64_t n = keys.size(); n-- > 0;) tails_[n] = key(first_ + n) + tails_[n + 1];
+    }
+    for (; end_ < keys.end; ++end_) rest_ = rest_ + key(end_);
+    return tails_[keys.begin - first_] + rest_;
+  }
+
+ private:
+  Part key(std::int64_t index) const { return {scores_[index], values_[index]}; }
+
+  const double* scores_;
+  const CachedRow::Columns* values_;
+  std::int64_t first_ = 0;
+  std::int64_t middle_ = 0;
+  std::int64_t end_ = 0;
+  std::vector<Part> tails_{1};  ///< From each key in [first_, middle_] up to middle_.
+  Part rest_;                   ///< Of [middle_, end_).
+};
+
+/// Cut at 1, which NaN also gives.
+double cut_square(double ratio) { return std::abs(ratio) < 1 ? ratio * ratio : 1; }
+
+/// `size` is the sum of weight times |v|. Unlike the bound, it does not grow with a fitted scale.
+double squared_miss(double got, double value, double size, Dtype dtype) {
+  return cut_square((got - value) / (size + std::abs(got) + smallest_normal(dtype)));
+}
+
+}  // namespace
+
+CachedRow::CachedRow(const JudgedCall& scene, const RowId& id, const Hypothesis& reading)
+    : scene_(&scene), id_(id), may_be_unbounded_(scene.may_be_unbounded(id)) {
+  const RequestOutputs& outputs = scene.evidence().outputs[id.request];
+  const OwnedAnswer answer = scene.answer(reading, id);
+  const auto got = [&](int column) { return outputs.out.at(id.row, id.head, column); };
+  const auto first = [&](std::size_t from, std::size_t to, auto merit) {
+    const auto at = [&](std::size_t n) { return columns_.begin() + std::min(n, columns_.size()); };
+    std::sort(at(from), columns_.end(),
+              [&](int a, int b) { return std::pair(merit(a), b) > std::pair(merit(b), a); });
+    return at(to);
+  };
+  columns_.resize(answer.out.size());
+  std::iota(columns_.begin(), columns_.end(), 0);
+  first(0, kColumns / 2, [&](int c) { return error_over_bound(answer.out[c], got(c)); });
+  // With probe values most columns are zero under any reading.
+  columns_.erase(first(kColumns / 2, kColumns, [&](int c) { return got(c) != 0; }), columns_.end());
+  for (std::size_t c = 0; c < columns_.size(); ++c) got_[c] = got(columns_[c]);
+  if (outputs.lse.data != nullptr) got_lse_ = outputs.lse.at(id.row, id.head, 0);
+}
+
+const CachedRow::Keys& CachedRow::keys_of(const CallUnderHypothesis& read, int kv_head) {
+  const auto [entry, is_new] = keys_.try_emplace({read.other_inputs(), kv_head});
+  Keys& keys = entry->second;
+  if (!is_new) return keys;
+  const RequestInputs& inputs = read.request(id_.request);
+  std::vector<float> q(scene_->heads().qk_size);
+  std::vector<float> k(q.size());
+  std::vector<float> v(scene_->heads().v_size);
+  read_vector(inputs.q, id_.row, id_.head, q);
+  keys.q = magnitudes_of(q, inputs.q.dtype);
+  keys.dots.resize(inputs.kv_len);
+  keys.abs_dots.resize(inputs.kv_len);
+  keys.values.resize(inputs.kv_len);
+  for (std::int64_t j = 0; j < inputs.kv_len; ++j) {
+    read_vector(inputs.k, j, kv_head, k);
+    read_vector(inputs.v, j, kv_head, v);
+    keys.k.push_back(magnitudes_of(k, inputs.k.dtype));
+    keys.v.push_back(magnitudes_of(v, inputs.v.dtype));
+    for (std::size_t c = 0; c < q.size(); ++c) {
+      keys.dots[j] += double{q[c]} * k[c];
+      keys.abs_dots[j] += std::abs(double{q[c]} * k[c]);
+    }
+    if (std::isinf(keys.v.back().largest)) continue;
+    for (std::size_t c = 0; c < columns_.size(); ++c) keys.values[j][c] = v[columns_[c]];
+  }
+  return keys;
+}
+
+KeyArrays CachedRow::score(const CallUnderHypothesis& read, const RowRule& rule) {
+  const Keys& keys = keys_of(read, rule.kv_head);
+  const auto [begin, end] = rule.keys;
+  values_.assign(keys.dots.begin() + begin, keys.dots.begin() + end);
+  sizes_.assign(keys.abs_dots.begin() + begin, keys.abs_dots.begin() + end);
+  const KeyArrays arrays{values_.data(), sizes_.data(), keys.k.data() + begin, keys.v.data() + begin};
+  softmax_.score(read.semantics(), read.request(id_.request), id_.row, rule, keys.q, arrays);
+  return arrays;
+}
+
+CachedRow::RowFit CachedRow::test(const Hypothesis& reading) {
+  const CallUnderHypothesis read = scene_->under(reading);
+  const RowRule rule = read.rule(id_);
+  const WeighedRow row = softmax_.weigh(read.semantics(), read.request(id_.request), rule, score(read, rule));
+  const Columns* v = keys_of(read, rule.kv_head).values.data() + rule.keys.begin;
+  std::array<double, kColumns> out{};
+  std::array<double, kColumns> spread{};
+  std::array<double, kColumns> size{};
+  for (std::size_t n = 0; n < values_.size(); ++n) {
+    for (std::size_t c = 0; c < kColumns; ++c) {
+      out[c] += values_[n] * v[n][c];
+      spread[c] += sizes_[n] * std::abs(v[n][c]);
+      size[c] += values_[n] * std::abs(v[n][c]);
+    }
+  }
+
+  RowFit testimony{.fits = row.lse.bound < kInfinity || may_be_unbounded_, .lse_error = kInfinity};
+  for (std::size_t c = 0; c < columns_.size(); ++c) {
+    const Element element = row.output(out[c], spread[c]);
+    testimony.fits = testimony.fits && element.admits(got_[c]);
+    if (element.bound < kInfinity || !may_be_unbounded_)
+      testimony.miss += squared_miss(got_[c], out[c] * rule.descale.v, size[c] * rule.descale.v,
+                                     read.semantics().out_dtype) /
+                        kColumns;
+  }
+  if (got_lse_) {
+    testimony.fits = testimony.fits && row.lse.admits(*got_lse_);
+    if (row.lse.bound < kInfinity || !may_be_unbounded_)
+      testimony.miss += cut_square(row.lse.error(*got_lse_)) / kColumns;
+    const double unit = read.semantics().conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
+    if (row.has_keys) testimony.lse_error = (*got_lse_ - row.lse.value) * unit;
+  }
+  return testimony;
+}
+
+void CachedRow::sweep(Hypothesis reading, const Placing& place, std::span<const double> values,
+                      std::span<double> losses) {
+  // The rule of a row without keys is blank, so the scores come from the reading without its mask.
+  const FaultModel open{
+      .on_edges = [&](const Site& site, Edges& edges) { edges = {0, site.request().kv_len}; }};
+  Hypothesis unmasked = reading;
+  unmasked.push_back({&open});
+  const CallUnderHypothesis everything = scene_->under(unmasked);
+  const RowRule rule = everything.rule(id_);
+  SlidingSum sliding(score(everything, rule).values, keys_of(everything, rule.kv_head).values.data());
+
+  const CallUnderHypothesis read = scene_->under(reading);
+  const Semantics& semantics = read.semantics();
+  const double noise = unit_roundoff(semantics.out_dtype) / 100;
+  const double lse_unit = semantics.conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
+  std::optional<KeyRange> last;
+  double loss = 0;
+  for (std::size_t n = 0; n < values.size(); ++n) {
+    place(reading, values[n]);
+    const KeyRange keys = read.keys(id_);
+    if (keys != last) {
+      const Part part = sliding.over(keys) + Part(rule.sink, {});
+      const double share = part.sum > 0 ? rule.descale.v / part.sum : 0;
+      double squares = 0;
+      for (std::size_t c = 0; c < columns_.size(); ++c)
+        squares += squared_miss(got_[c], part.out[c] * share, part.size[c] * share, semantics.out_dtype);
+      if (got_lse_ && (part.sum > 0 || std::isfinite(*got_lse_)))
+        squares += cut_square(*got_lse_ * lse_unit - part.max - std::log(part.sum) - rule.lse_shift);
+      loss = std::log(squares / kColumns + noise * noise);
+      last = keys;
+    }
+    losses[n] += loss;
+  }
+}
+
+std::vector<float> CachedRow::weights(const Hypothesis& reading) {
+  const CallUnderHypothesis read = scene_->under(reading);
+  const RowRule rule = read.rule(id_);
+  softmax_.weigh(read.semantics(), read.request(id_.request), rule, score(read, rule));
+  std::vector<float> all(request().kv_len);
+  std::copy(values_.begin(), values_.end(), all.begin() + rule.keys.begin);
+  return all;
+}
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,11 @@
+// Explains an output that is within its bounds but fails the statistical test.
+#pragma once
+
+#include "oracle/attention/causes/judged_call.hpp"
+
+namespace attnfuzz::oracle {
+
+/// Marks the rows with excess errors in `scene`. The result is empty if no row fails the test.
+Explanation explain_excess(JudgedCall& scene, int threads);
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,40 @@
+#include "oracle/attention/causes/found.hpp"
+
+#include <fmt/format.h>
+
+namespace attnfuzz::oracle {
+namespace {
+
+std::string range_text(const Departure::Fit& fit, bool whole) {
+  if (!whole) return fmt::format(" (it fits from {:.5g} to {:.5g})", fit.low, fit.high);
+  if (fit.low == fit.high) return "";
+  if (std::isinf(fit.low)) return std::isinf(fit.high) ? "" : fmt::format(" (any up to {} fits)", fit.high);
+  return fmt::format(" (any from {} {} fits)", fit.low,
+                     std::isinf(fit.high) ? "up" : fmt::format("to {}", fit.high));
+}
+
+}  // namespace
+
+Cause cause_of(const Found& found) {
+  Cause cause;
+  for (std::size_t i = 0; i < found.reading.size(); ++i) {
+    const auto& [slip, value] = found.reading[i];
+    if (i > 0) cause.text += ", and ";
+    Departure& departure = cause.departures.emplace_back(Departure{slip->name});
+    if (slip->number == Number::none) {
+      cause.text += slip->text;
+      continue;
+    }
+    // People count a window from where the shifted mask has the row.
+    const double origin = slip->origin + (slip->number == Number::window ? mask_shift_of(found.reading) : 0);
+    const auto [low, high] = found.ranges.empty() ? std::pair(value, value) : found.ranges[i];
+    const auto known_as = [&, unit = slip->unit](double number) { return origin + unit * number; };
+    departure.fit = {known_as(value), std::min(known_as(low), known_as(high)),
+                     std::max(known_as(low), known_as(high))};
+    cause.text += slip->describe(departure.fit->value);
+    if (!found.ranges.empty()) cause.text += range_text(*departure.fit, slip->is_whole());
+  }
+  return cause;
+}
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,37 @@
+// What a kernel would read after a mistake about FP8, descales, MLA or a tree. docs/causes.md lists them.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <vector>
+
+#include "oracle/attention/explain.hpp"
+
+namespace attnfuzz::oracle {
+
+/// Owns those inputs. Calls with the same options get the same list.
+class MisreadInputs {
+ public:
+  explicit MisreadInputs(const Evidence& call);
+
+  /// The call, with them after its own other inputs. It points into this.
+  Evidence evidence() const;
+
+ private:
+  void add(bool applies, const char* name, const char* text,
+           const std::function<void(RequestInputs&)>& change);
+  /// A tensor of [tokens, heads, columns] in `dtype` that lives as long as this.
+  TensorView made(Dtype dtype, std::int64_t tokens, int heads, std::int64_t columns,
+                  const std::function<float(std::int64_t, int, std::int64_t)>& element);
+
+  void add_fp8(const RequestInputs& first);
+  void add_mla();
+  void add_tree(const RequestInputs& first);
+
+  Evidence call_;
+  std::vector<OtherInputs> others_;
+  std::deque<std::vector<RequestInputs>> requests_;
+  std::deque<std::vector<std::byte>> tensors_;
+};
+
+}  // namespace attnfuzz::oracle

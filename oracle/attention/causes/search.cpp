@@ -1,0 +1,382 @@
+#include "oracle/attention/causes/search.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace attnfuzz::oracle {
+namespace {
+
+/// How often a number is fitted again after a row has refuted it.
+constexpr int kRefits = 5;
+constexpr int kMostSteps = 32;
+
+/// Numbers are fitted beside as many single slips as this many keys allow, the closest first.
+constexpr std::int64_t kPairBudget = 1 << 18;
+constexpr std::int64_t kFewestBases = 8;
+/// The same for a factor on a fine grid.
+constexpr std::int64_t kFineBudget = 1 << 14;
+/// A number steps as far each way as this many keys allow.
+constexpr std::int64_t kSteppingBudget = 6000;
+constexpr std::int64_t kMostStepsEachWay = 12;
+
+/// Of the numbers that a fitted factor or offset matches. Between the two it must also shrink the errors
+/// tenfold.
+constexpr std::int64_t kFewestNumbers = 3;
+constexpr std::int64_t kEnoughNumbers = 8;
+
+/// The nearest reading is sought among this many of the closest single slips, and of pairs.
+constexpr std::size_t kShortlist = 3;
+/// It must leave no more of the squared error than this. So must a pair, of what a single slip leaves.
+constexpr double kNearShare = 1.0 / 3;
+
+bool has_number(const Change& change) { return change.slip->number != Number::none; }
+bool is_arithmetic(const FaultModel& slip) { return slip.aspect == Aspect::arithmetic; }
+
+/// A shifted mask with another right edge is a shifted mask with another left window.
+bool can_pair(const FaultModel& a, const FaultModel& b) {
+  return a.aspect != b.aspect && !(a.is_mask_shift() && b.number == Number::edge && !b.is_length);
+}
+
+Hypothesis with(Hypothesis reading, const Change& change) {
+  const auto later = [&](const Change& other) { return other.slip > change.slip; };
+  reading.insert(std::find_if(reading.begin(), reading.end(), later), change);
+  return reading;
+}
+
+/// In a reading of one or two.
+std::size_t index_of(const Hypothesis& reading, const FaultModel& slip) {
+  return reading[0].slip == &slip ? 0 : 1;
+}
+
+/// Equals keep the order of their slips.
+template <class T, class Key>
+void sort_by(std::vector<T>& items, Key key) {
+  const auto rank = [&](const T& item) {
+    return std::tuple(key(item), item.reading.front().slip, item.reading.back().slip);
+  };
+  std::sort(items.begin(), items.end(), [&](const T& a, const T& b) { return rank(a) < rank(b); });
+}
+
+/// A free number explains more by chance, and a factor most: with few rows it mimics other faults.
+int complexity(const Hypothesis& reading) {
+  int sum = 0;
+  for (const Change& change : reading) {
+    if (!has_number(change))
+      sum += 10;
+    else if (!change.slip->is_whole())
+      sum += change.slip->number == Number::factor ? 27 : 14;
+    else
+      sum += std::abs(change.value) <= 2 ? 11 : 12;
+  }
+  return sum;
+}
+
+}  // namespace
+
+Search::Search(std::span<const JudgedCall> scenes, std::span<const FaultModel> slips)
+    : scenes_(scenes), slips_(slips), panel_(scenes) {
+  for (const JudgedCall& scene : scenes) as_meant_ += scene.residual();
+}
+
+std::vector<Found> Search::causes() {
+  try_singles();
+  try_pairs();
+  if (found_.empty()) refit_factors();
+  if (found_.empty()) step_through_pairs();
+  sort_by(found_, [](const Found& found) { return std::pair(complexity(found.reading), found.squares); });
+  std::vector<Found> distinct;
+  for (const Found& found : found_) {
+    if (std::none_of(distinct.begin(), distinct.end(),
+                     [&](const Found& earlier) { return repeats(found, earlier); }))
+      distinct.push_back(found);
+  }
+  return distinct;
+}
+
+void Search::try_singles() {
+  for (const bool numbered : {false, true}) {
+    for (const FaultModel& slip : slips_) {
+      if (is_arithmetic(slip) || (slip.number != Number::none) != numbered) continue;
+      Hypothesis reading{{&slip}};
+      panel_.fit(reading, 0);
+      settle(reading);
+      singles_.push_back({reading});
+    }
+  }
+  for (Trial& trial : singles_) trial.loss = panel_.loss(trial.reading);
+  sort_by(singles_, [](const Trial& trial) { return trial.loss; });
+}
+
+void Search::try_pairs() {
+  const bool explained = !found_.empty();
+  const std::size_t bases = std::max(kFewestBases, kPairBudget / panel_.keys());
+  for (std::size_t i = 0; i < singles_.size(); ++i) {
+    const Change& base = singles_[i].reading.front();
+    for (std::size_t j = 0; j < singles_.size(); ++j) {
+      const Change& other = singles_[j].reading.front();
+      if (!can_pair(*base.slip, *other.slip) || !can_pair(*other.slip, *base.slip)) continue;
+      const bool free = !base.slip->is_whole() || !other.slip->is_whole();
+      if (has_number(other) ? i >= bases || (explained && free) : has_number(base) || j < i) continue;
+      const Hypothesis pair = has_number(other) ? fitted_pair({base}, *other.slip) : with({base}, other);
+      settle(pair);
+      if (!explained && std::min(i, j) < kShortlist) pairs_.push_back({pair});
+    }
+  }
+}
+
+void Search::refit_factors() {
+  const auto is_factor = [](const FaultModel& slip) { return slip.number == Number::factor; };
+  const FaultModel& factor = *std::find_if(slips_.begin(), slips_.end(), is_factor);
+  const auto refit = [&](const Hypothesis& base) {
+    Hypothesis reading = with(base, {&factor});
+    panel_.fit_finely(reading, index_of(reading, factor));
+    settle(reading);
+  };
+  const std::size_t bases = std::min<std::size_t>(singles_.size(), kFineBudget / panel_.keys());
+  if (bases > 0) refit({});
+  for (const Trial& single : std::span(singles_).first(bases)) {
+    const Change& base = single.reading.front();
+    if (!has_number(base) && can_pair(*base.slip, factor)) refit({base});
+  }
+}
+
+/// Taking turns can end where neither number gains alone. So one steps through its small values, and the
+/// other is fitted at each.
+void Search::step_through_pairs() {
+  const auto most = static_cast<int>(std::min(kMostStepsEachWay, kSteppingBudget / panel_.keys()));
+  for (const FaultModel& stepped : slips_) {
+    for (const FaultModel& fitted : slips_) {
+      if (stepped.number == Number::none || !stepped.is_whole() || stepped.is_length) continue;
+      if (fitted.number == Number::none || fitted.number == Number::offset) continue;
+      if (!can_pair(stepped, fitted) || !can_pair(fitted, stepped)) continue;
+      for (int step = 1; step <= 2 * most; ++step) {
+        const int value = step % 2 == 1 ? (step + 1) / 2 : -step / 2;
+        if (value < stepped.least) continue;
+        Hypothesis pair = with({{&stepped, static_cast<double>(value)}}, {&fitted});
+        panel_.fit(pair, index_of(pair, fitted));
+        settle(pair);
+      }
+    }
+  }
+}
+
+/// Each number was fitted with the other one wrong, so take turns for as long as that helps.
+double Search::take_turns(Hypothesis& pair, std::size_t first) {
+  double loss = panel_.loss(pair);
+  for (std::size_t turn = 0; turn < kRefits && !panel_.fits(pair); ++turn) {
+    Hypothesis next = pair;
+    panel_.fit(next, (first + turn) % 2);
+    const double next_loss = panel_.loss(next);
+    if (!(next_loss < loss - 0.01)) break;
+    std::tie(pair, loss) = std::pair(next, next_loss);
+  }
+  return loss;
+}
+
+Hypothesis Search::fitted_pair(const Hypothesis& base, const FaultModel& slip) {
+  Hypothesis pair = with(base, {&slip});
+  const std::size_t added = index_of(pair, slip);
+  panel_.fit(pair, added);
+  if (!has_number(base.front())) return pair;
+  double loss = take_turns(pair, 1 - added);
+  // Neither edge of a band can be found alone while the other is so far off that other keys drown it.
+  if (slip.number == Number::window && base.front().slip->number == Number::edge && !panel_.fits(pair)) {
+    Hypothesis band = pair;
+    panel_.fit_band(band);
+    for (const std::size_t first : {0, 1}) {
+      Hypothesis next = band;
+      const double next_loss = take_turns(next, first);
+      if (next_loss < loss) std::tie(pair, loss) = std::pair(next, next_loss);
+    }
+  }
+  // A position and a factor can stand in for each other so well that neither gains by moving alone.
+  if (pair[0].slip->number != Number::factor || pair[1].slip->number != Number::position) return pair;
+  for (const int direction : {-1, 1}) {
+    for (int steps = 0; steps < kMostSteps && !panel_.fits(pair); ++steps) {
+      Hypothesis next = pair;
+      next[1].value += next[1].value == -direction ? 2 * direction : direction;
+      panel_.fit(next, 0);
+      const double next_loss = panel_.loss(next);
+      if (!(next_loss < loss - 0.01)) break;
+      std::tie(pair, loss) = std::pair(next, next_loss);
+    }
+  }
+  return pair;
+}
+
+void Search::settle(Hypothesis reading) {
+  const bool numbered = std::any_of(reading.begin(), reading.end(), has_number);
+  for (int refits = 0; refits <= (numbered ? kRefits : 0); ++refits) {
+    for (std::size_t i = 0; i < reading.size() && refits > 0; ++i) panel_.fit(reading, i);
+    if (!panel_.fits(reading) || (reading.size() > 1 && has_part_that_fits(reading))) return;
+    const auto same = [&](const Found& earlier) { return has_same_effect(earlier.reading, reading); };
+    Found found{reading};
+    if (const auto twin = std::find_if(found_.begin(), found_.end(), same); twin != found_.end()) {
+      found.squares = twin->squares;
+    } else if (const std::optional<Residual> left = verify(reading)) {
+      if (!is_convincing(reading, *left)) return;
+      found.squares = left->squares;
+    } else {
+      continue;
+    }
+    for (std::size_t i = 0; i < reading.size(); ++i) found.ranges.push_back(range_of(reading, i));
+    found_.push_back(std::move(found));
+    return;
+  }
+}
+
+/// A fitted factor or offset matches a number or two whatever they are.
+bool Search::is_underdetermined(const Hypothesis& reading, std::int64_t weights) const {
+  // The panel may happen to hold only rows of a key or two, but a cause must fit all rows.
+  const auto has_enough = [&](const JudgedCall& scene) { return scene.has_free_weights(reading, weights); };
+  return std::any_of(reading.begin(), reading.end(), [&](const Change& change) {
+    if (change.slip->number == Number::offset) return panel_.rows() < kFewestNumbers;
+    return change.slip->number == Number::factor && std::none_of(scenes_.begin(), scenes_.end(), has_enough);
+  });
+}
+
+bool Search::is_convincing(const Hypothesis& reading, const Residual& left) const {
+  // A reading that hides every key would fit any kernel that writes zeros.
+  if (left.telling == 0 || is_underdetermined(reading, kFewestNumbers)) return false;
+  // Errors that barely pass their bounds can be nudged inside them by a reading that has nothing to do with
+  // them.
+  if (is_underdetermined(reading, kEnoughNumbers) && as_meant_.squares < 100 * left.squares) return false;
+  // A free factor can also hide the few wrong elements of a kernel that merely rounds coarsely. A scale that
+  // is really wrong accounts for much of the error in all elements.
+  const auto is_factor = [](const Change& change) { return change.slip->number == Number::factor; };
+  if (std::ranges::any_of(reading, is_factor) && 4 * left.squares > 3 * as_meant_.squares) return false;
+  return as_meant_.squares - left.squares >= as_meant_.wrong_squares / 2;
+}
+
+bool Search::has_part_that_fits(const Hypothesis& pair) {
+  return std::any_of(pair.begin(), pair.end(), [&](const Change& part) {
+    const auto covers = [&](const Found& found) {
+      if (found.reading.size() > 1 || found.reading[0].slip != part.slip) return false;
+      const auto [low, high] = found.ranges[0];
+      return !has_number(part) || !part.slip->is_whole() || (low <= part.value && part.value <= high);
+    };
+    if (has_number(part) && std::none_of(found_.begin(), found_.end(), covers)) settle({part});
+    return std::any_of(found_.begin(), found_.end(), covers);
+  });
+}
+
+bool Search::fits_samples(const Hypothesis& reading) {
+  return std::all_of(scenes_.begin(), scenes_.end(), [&](const JudgedCall& scene) {
+    const Residual left = scene.recheck(reading, scene.sample(), JudgedCall::Stop::at_first_wrong);
+    if (left.first_wrong) panel_.add(scene, *left.first_wrong, reading);
+    return !left.first_wrong;
+  });
+}
+
+std::optional<Residual> Search::verify(const Hypothesis& reading) {
+  if (!fits_samples(reading)) return std::nullopt;
+  Residual total;
+  for (const JudgedCall& scene : scenes_) {
+    total += scene.recheck(reading, scene.evidence().problem.rows, JudgedCall::Stop::at_first_wrong);
+    if (!total.first_wrong) continue;
+    panel_.add(scene, *total.first_wrong, reading);
+    return std::nullopt;
+  }
+  return total;
+}
+
+std::pair<double, double> Search::range_of(const Hypothesis& reading, std::size_t which) {
+  const auto end = [&](int direction) {
+    constexpr double kFar = 0x1p40;
+    Hypothesis moved = reading;
+    double furthest = 0;
+    for (int tries = 0; tries < 3; ++tries) {
+      furthest = panel_.furthest(reading, which, direction);
+      moved[which].value = std::clamp(furthest, -kFar, kFar);
+      if (furthest == reading[which].value || fits_samples(moved)) break;
+    }
+    return furthest;
+  };
+  if (!has_number(reading[which])) return {};
+  const double low = end(-1);
+  return {low, end(1)};
+}
+
+bool Search::has_same_effect(const Hypothesis& a, const Hypothesis& b) const {
+  return std::all_of(scenes_.begin(), scenes_.end(),
+                     [&](const JudgedCall& scene) { return scene.has_same_effect(a, b); });
+}
+
+/// Whether it only says in a longer way what the earlier one says.
+bool Search::repeats(const Found& later, const Found& earlier) const {
+  if (later.reading.size() > 1 && has_same_effect(later.reading, earlier.reading)) return true;
+  const auto in_earlier = [&](const Change& change) {
+    return std::any_of(earlier.reading.begin(), earlier.reading.end(), [&](const Change& other) {
+      return other.slip == change.slip ||
+             (!change.slip->is_whole() && other.slip->aspect == change.slip->aspect);
+    });
+  };
+  if (later.reading.size() == earlier.reading.size() &&
+      std::all_of(later.reading.begin(), later.reading.end(), in_earlier))
+    return true;
+  for (std::size_t i = 0; i < later.reading.size(); ++i) {
+    // An edge or a position so far off that it no longer matters.
+    const auto [low, high] = later.ranges[i];
+    if ((std::isinf(low) || std::isinf(high)) && std::abs(later.reading[i].value) > 2) return true;
+  }
+  return false;
+}
+
+std::optional<Search::Near> Search::nearest() {
+  const bool only_lse = std::all_of(scenes_.begin(), scenes_.end(), [](const JudgedCall& scene) {
+    return scene.residual().wrong == scene.symptoms().lse;
+  });
+  const std::size_t output = only_lse ? 1 : 0;
+  const auto on_samples = [&](const Hypothesis& reading) {
+    Residual sum;
+    for (const JudgedCall& scene : scenes_)
+      sum += scene.recheck(reading, scene.sample(), JudgedCall::Stop::never);
+    return sum;
+  };
+  const Residual meant = on_samples({});
+  for (Trial& trial : pairs_) trial.loss = panel_.loss(trial.reading);
+  sort_by(pairs_, [](const Trial& trial) { return trial.loss; });
+
+  std::optional<Near> best;
+  // It must also be closer than zeros are.
+  double limit = std::min(meant.errors.at(output), meant.sizes.at(output)) * kNearShare;
+  for (const std::vector<Trial>* trials : {&singles_, &pairs_}) {
+    std::vector<Trial> shortlist(trials->begin(), trials->begin() + std::min(trials->size(), kShortlist));
+    sort_by(shortlist, [](const Trial& trial) { return std::pair(complexity(trial.reading), trial.loss); });
+    for (const Trial& trial : shortlist) {
+      if (is_underdetermined(trial.reading, kEnoughNumbers)) continue;
+      const std::array errors = on_samples(trial.reading).errors;
+      const double left = errors.at(output);
+      // Where the output is right, a reading that spoils it is not near.
+      if (!(left < limit && errors[0] <= 2 * meant.errors[0])) continue;
+      best = {{trial.reading}, 1 - left / meant.errors.at(output)};
+      limit = left * kNearShare;
+    }
+  }
+  return best;
+}
+
+std::vector<Found> Search::looser() {
+  std::vector<Found> excusing;
+  const auto consider = [&](const Hypothesis& reading) {
+    const std::optional<Residual> left = panel_.fits(reading) ? verify(reading) : std::nullopt;
+    // Bounds that admit zeros excuse anything.
+    if (left && 2 * left->judged >= as_meant_.judged) excusing.push_back({reading, {}, left->squares});
+  };
+  const auto steps = std::span(std::find_if(slips_.begin(), slips_.end(), is_arithmetic), slips_.end());
+  for (const FaultModel& step : steps) consider({{&step}});
+  const bool by_one = !excusing.empty();
+  for (std::size_t i = 0; i < steps.size() && !by_one; ++i) {
+    for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
+  }
+  // Truncation is the likeliest step if nearly all errors point towards zero.
+  const JudgedCall& scene = scenes_.front();
+  if (10 * scene.symptoms().too_small >= 9 * (scene.residual().wrong - scene.symptoms().lse)) {
+    std::ranges::stable_partition(excusing, [](const Found& found) {
+      return found.reading.back().slip->name == name_of(Step::truncation);
+    });
+  }
+  return excusing;
+}
+
+}  // namespace attnfuzz::oracle

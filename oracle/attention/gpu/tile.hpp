@@ -1,0 +1,119 @@
+// A warp's 32 by 32 results of a product on the matrix units: the values in fp64, and the bound's sums of
+// magnitudes in TF32. "The oracle's own error" in docs/bound.md has the reasons for the limits here.
+#pragma once
+
+#include <bit>
+
+#include "oracle/attention/gpu/threads.hpp"
+
+namespace attnfuzz::oracle::gpu {
+
+/// A lane's share of kSliceDepth steps of one operand. Lane 4·g + t has steps t and t + 4 of its four lines,
+/// which those with the same g share.
+template <class T>
+struct alignas(16) Slice {
+  T at[2][4];
+};
+
+template <class T>
+struct alignas(2 * sizeof(T)) Two {
+  T at[2];
+};
+
+/// The lines of lanes with the same g are 4·g to 4·g + 3 of those that start at `first`.
+template <class On>
+ORACLE_DEVICE Slice<float> load_slice(const float* first, int step_stride) {
+  struct alignas(16) Four {
+    float at[4];
+  };
+  const int lane = Threads<On>::lane();
+  Slice<float> slice;
+  ORACLE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const Four four =
+        *reinterpret_cast<const Four*>(first + ((lane % 4 + 4 * half) * step_stride + lane / 4 * 4));
+    ORACLE_UNROLL
+    for (int line = 0; line < 4; ++line) slice.at[half][line] = four.at[line];
+  }
+  return slice;
+}
+
+template <class From, class Function>
+ORACLE_DEVICE auto mapped(const Slice<From>& slice, const Function& function) {
+  Slice<decltype(function(From{}))> result;
+  ORACLE_UNROLL
+  for (int i = 0; i < 8; ++i) result.at[i / 4][i % 4] = function(slice.at[i / 4][i % 4]);
+  return result;
+}
+
+ORACLE_DEVICE Slice<double> in_fp64(const Slice<float>& slice, bool magnitudes) {
+  const std::uint32_t kept = magnitudes ? 0x7fffffffU : ~0U;
+  return mapped(
+      slice, [&](float x) -> double { return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & kept); });
+}
+
+/// The magnitude, cut towards zero.
+ORACLE_DEVICE float tf32_magnitude(float x) {
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & 0x7fffe000U);
+}
+
+ORACLE_DEVICE Slice<float> in_tf32(const Slice<float>& slice) {
+  return mapped(slice, [](float x) { return tf32_magnitude(x); });
+}
+
+/// Whether an element of Q, K or V is exact in TF32, and keeps its products within fp32's normal range.
+ORACLE_DEVICE bool fits_tf32(float magnitude) {
+  return magnitude == 0 ||
+         (magnitude >= 0x1p-40F && magnitude <= 0x1p24F && tf32_magnitude(magnitude) == magnitude);
+}
+
+/// The factor that makes a sum of so many products no less than the true one.
+ORACLE_DEVICE double tf32_allowance(std::int64_t terms) {
+  return 1 + static_cast<double>(2 * terms + 32) * kEpsilon;
+}
+
+/// The row to put on a line of the right operand, so that its sums lie in the lanes as Tile::store wants
+/// them.
+constexpr int row_on_line(int line) { return line % 4 * 8 + line / 4; }
+
+/// Sums of T: double, or float for operands in TF32.
+template <class On, class T>
+class Tile {
+ public:
+  ORACLE_DEVICE void add(const Slice<T>& left, const Slice<T>& right) {
+    ORACLE_UNROLL
+    for (int m = 0; m < 4; m += 2) {
+      ORACLE_UNROLL
+      for (int n = 0; n < 4; ++n) {
+        On::mma(sums_[m / 2][n], {left.at[0][m], left.at[0][m + 1], left.at[1][m], left.at[1][m + 1]},
+                {right.at[0][n], right.at[1][n]});
+      }
+    }
+  }
+
+  /// Of the lane's m-th left line and n-th right one, of which it has eight in a row.
+  ORACLE_DEVICE T sum(int m, int n) const { return sums_[m / 2][n % 4][m % 2 * 2 + n / 4]; }
+
+  /// Calls `take(which of the lane's left lines, the right line among all 32, the sum)`.
+  template <class Take>
+  ORACLE_DEVICE void for_each_sum(const Take& take) const {
+    ORACLE_UNROLL
+    for (int i = 0; i < 32; ++i) take(i / 8, Threads<On>::lane() % 4 * 8 + i % 8, sum(i / 8, i % 8));
+  }
+
+  /// As [left line, right row], where the lines are those of load_slice and row_on_line.
+  template <int kStride>
+  ORACLE_DEVICE void store(T (&cells)[kLanes][kStride]) const {
+    const int lane = Threads<On>::lane();
+    ORACLE_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      *reinterpret_cast<Two<T>*>(&cells[lane / 4 * 4 + i / 4][i % 4 * 8 + lane % 4 * 2]) = {
+          {sum(i / 4, i % 4), sum(i / 4, i % 4 + 4)}};
+    }
+  }
+
+ private:
+  T sums_[2][4][4] = {};
+};
+
+}  // namespace attnfuzz::oracle::gpu

@@ -1,0 +1,162 @@
+#include "oracle/attention/judge.hpp"
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "oracle/attention/evaluate.hpp"
+#include "oracle/attention/exact.hpp"
+#include "oracle/attention/geometry.hpp"
+#include "oracle/attention/gpu/oracle.hpp"
+#include "oracle/attention/gpu/resident.hpp"
+#include "oracle/attention/open_window.hpp"
+#include "oracle/attention/row_index.hpp"
+#include "oracle/attention/statistical/review.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz::oracle {
+namespace {
+
+struct RowVerdict {
+  Verdict verdict;
+  RowNote note;
+};
+
+/// Verdicts on single rows by the multiprecision oracle, which overrule the fp64 one.
+using Rulings = std::map<RowId, RowVerdict>;
+
+/// What the bound says of all wanted rows.
+struct BoundVerdict {
+  Verdict verdict;
+  std::vector<RowNote> notes;  ///< In the order of RowIndex.
+};
+
+RowId row_of(const Mismatch& mismatch) { return {mismatch.request, mismatch.row, mismatch.head}; }
+
+void merge(Verdict& total, const Verdict& part) {
+  total.tally += part.tally;
+  if (part.mismatch && (!total.mismatch || row_of(*part.mismatch) < row_of(*total.mismatch))) {
+    total.mismatch = part.mismatch;
+  }
+}
+
+RowVerdict compare(const RowAnswer& answer, const Problem& problem, std::span<const RequestOutputs> all) {
+  const RowId& id = answer.id;
+  const RequestOutputs& outputs = all[id.request];
+  const Setting setting = setting_of(problem.semantics, problem.requests[id.request]);
+  const double out_roundoff = roundoff(setting.out, setting.arithmetic);
+  Tally tally;
+  RowErrors errors;
+  std::optional<Mismatch> mismatch;
+  const auto blame = [&](Output output, int column, double got, const Element& element) {
+    if (!mismatch)
+      mismatch = {output, id.request, id.row, id.head, column, got, element.value, element.bound};
+  };
+  for (int c = 0; c < std::ssize(answer.out); ++c) {
+    const double got = outputs.out.at(id.row, id.head, c);
+    errors.add(answer.out[c], got, out_roundoff);
+    if (!count_in(tally, answer.out[c], got)) blame(Output::out, c, got, answer.out[c]);
+  }
+  if (outputs.lse.data != nullptr) {
+    const double got = outputs.lse.at(id.row, id.head, 0);
+    if (!count_lse_in(tally, answer.lse, got)) blame(Output::lse, 0, got, answer.lse);
+  }
+  return {{tally, mismatch}, errors.note(setting, answer.largest_weight)};
+}
+
+BoundVerdict compare_all(const Problem& problem, std::span<const RequestOutputs> outputs,
+                         const Method& method, const Rulings& rulings) {
+  const RowIndex index(problem);
+  BoundVerdict total{.notes = std::vector<RowNote>(index.size())};
+  std::mutex mutex;
+  evaluate(problem, method, [&](std::span<const RowAnswer> answers) {
+    Verdict block;
+    for (const RowAnswer& answer : answers) {
+      const auto ruling = rulings.find(answer.id);
+      const RowVerdict row = ruling != rulings.end() ? ruling->second : compare(answer, problem, outputs);
+      merge(block, row.verdict);
+      total.notes[index.of(answer.id)] = row.note;
+    }
+    const std::scoped_lock lock(mutex);
+    merge(total.verdict, block);
+  });
+  return total;
+}
+
+/// Repeats `count` until the multiprecision oracle confirms its first wrong row, or it finds none. A second
+/// round takes an error so close to its bound that the two oracles disagree about it.
+BoundVerdict confirmed(const Problem& problem, std::span<const RequestOutputs> outputs,
+                       const std::function<BoundVerdict(const Rulings&)>& count) {
+  Rulings rulings;
+  while (true) {
+    BoundVerdict found = count(rulings);
+    if (!found.verdict.mismatch) return found;
+    const RowId id = row_of(*found.verdict.mismatch);
+    std::vector<Element> out;
+    const RowVerdict ruling = compare(exact_row(problem, id, out), problem, outputs);
+    if (ruling.verdict.mismatch) {
+      found.verdict.mismatch = ruling.verdict.mismatch;
+      return found;
+    }
+    rulings.emplace(id, ruling);
+  }
+}
+
+Verdict with_statistics(const Problem& problem, std::span<const RequestOutputs> outputs, BoundVerdict found,
+                        int threads) {
+  if (!found.verdict.mismatch) review_rows(problem, outputs, found.notes, threads, found.verdict);
+  return found.verdict;
+}
+
+}  // namespace
+
+Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, const Method& method) {
+  if (method.precision == Precision::gpu)
+    return judge_on({gpu::cuda_machine()}, stated, outputs, method.threads);
+  const Problem problem = with_settled_window(stated, outputs);
+  const auto count = [&](const Rulings& rulings) { return compare_all(problem, outputs, method, rulings); };
+  return with_statistics(
+      problem, outputs, method.precision == Precision::exact ? count({}) : confirmed(problem, outputs, count),
+      method.threads);
+}
+
+bool pays_on_gpu(const Problem& problem, double least) {
+  constexpr double kFewestUses = 2;
+  const Heads& heads = problem.semantics.heads;
+  double pairs = 0;
+  for (const RowRange& range : problem.rows) {
+    for (std::int64_t row = range.begin; row < range.end; ++row) {
+      const KeyRange keys = visible(problem.semantics.options, problem.requests[range.request], row);
+      pairs += static_cast<double>(keys.size()) * heads.q;
+    }
+  }
+  double keys = 0;
+  for (const RequestInputs& request : problem.requests)
+    keys += static_cast<double>(request.kv_len) * heads.kv;
+  return pairs * (heads.qk_size + heads.v_size) >= least && pairs >= kFewestUses * keys;
+}
+
+Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
+                 int threads) {
+  // Chance does not put so many errors within a billionth of their bounds.
+  constexpr std::size_t kMostOverruled = 16;
+  const Problem problem = with_settled_window(stated, outputs);
+  const gpu::Resident resident(oracle.machine, problem, outputs);
+  const auto count = [&](const Rulings& rulings) {
+    if (rulings.size() > kMostOverruled)
+      throw Error("the GPU oracle keeps disagreeing with the multiprecision one; use --oracle cpu");
+    std::vector<RowId> ruled;
+    for (const auto& ruling : rulings) ruled.push_back(ruling.first);
+    auto [tally, notes, wrong] = oracle.count(resident.problem(), resident.outputs(), ruled);
+    BoundVerdict found{{tally}, std::move(notes)};
+    if (wrong) found.verdict.mismatch = {.request = wrong->request, .row = wrong->row, .head = wrong->head};
+    for (const auto& [id, ruling] : rulings) {
+      found.verdict.tally += ruling.verdict.tally;
+      found.notes[RowIndex(problem).of(id)] = ruling.note;
+    }
+    return found;
+  };
+  return with_statistics(problem, outputs, confirmed(problem, outputs, count), threads);
+}
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+
+#include "oracle/attention/inputs.hpp"
+#include "problem/result/verdict.hpp"
+
+namespace attnfuzz::oracle {
+
+struct RequestOutputs {
+  TensorView out;  ///< [q_len, heads.q, heads.v_size]
+  TensorView lse;  ///< [q_len, heads.q, 1]; `data` is null if the subject gives none.
+};
+
+/// Compares the wanted rows of `outputs`, one per request, with the exact answer and its bound. An element
+/// outside its bound is reported only after the multiprecision oracle has confirmed it. If there is none, the
+/// rows take the statistical test. The result does not depend on the thread count.
+Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, const Method& method = {});
+
+/// Whether the wanted rows take `least` multiply-adds, and use each key often enough to be worth copying it.
+bool pays_on_gpu(const Problem& problem, double least);
+
+namespace gpu {
+struct Oracle;
+}
+
+/// What judge() does for Precision::gpu, on any machine. The tensors lie on the host.
+Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
+                 int threads = 1);
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,50 @@
+// What the bound needs to know of a request, as plain data that can be copied to a GPU.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "oracle/attention/inputs.hpp"
+#include "support/anywhere.hpp"
+
+namespace attnfuzz::oracle {
+
+struct Setting {
+  Arithmetic arithmetic;
+  Conventions conventions;
+  Dtype q = Dtype::fp32;
+  Dtype k = Dtype::fp32;
+  Dtype v = Dtype::fp32;
+  Dtype out = Dtype::fp32;
+  int qk_size = 0;
+  double cap = 0;
+  double longest = 0;  ///< Of q_len and kv_len.
+
+  /// The type in which a kernel works on a tensor of `stored`: FP8 is widened to Q's type, or else to 16
+  /// bits.
+  constexpr Dtype working(Dtype stored) const {
+    if (!is_fp8(stored)) return stored;
+    return !is_fp8(q) ? q : out == Dtype::fp16 ? out : Dtype::bf16;
+  }
+  /// Whether one of kFp8Steps is declared, and `operand` gives it a meaning.
+  constexpr bool takes(Step step, Dtype operand) const {
+    return is_fp8(operand) && arithmetic.steps.has(step);
+  }
+
+  /// The largest ALiBi bias in any of the forms that kernels add.
+  ATTNFUZZ_ANYWHERE double largest_bias(double slope) const { return std::abs(slope) * longest; }
+};
+
+inline Setting setting_of(const Semantics& semantics, const RequestInputs& request) {
+  return {.arithmetic = semantics.arithmetic,
+          .conventions = semantics.conventions,
+          .q = request.q.dtype,
+          .k = request.k.dtype,
+          .v = request.v.dtype,
+          .out = semantics.out_dtype,
+          .qk_size = semantics.heads.qk_size,
+          .cap = semantics.options.softcap,
+          .longest = static_cast<double>(std::max(request.q_len, request.kv_len))};
+}
+
+}  // namespace attnfuzz::oracle

@@ -1,0 +1,78 @@
+#include "oracle/merge/row.hpp"
+
+#include <numbers>
+
+#include "oracle/rounding.hpp"
+
+namespace attnfuzz::oracle {
+namespace {
+
+constexpr Element kUnbounded{.bound = kInfinity, .judged = false};
+
+/// Past this error of its logarithm, a right kernel's weight could overflow.
+constexpr double kWildestWeight = 64;
+
+double natural_unit(LseBase base) { return base == LseBase::two ? std::numbers::ln2 : 1; }
+
+/// `magnitudes` is |a| + |b|, over the parts that are not empty. Each weight is off by `weight_error` at
+/// most.
+Element merged_element(double value, double magnitudes, double weight_error, Dtype dtype) {
+  if (magnitudes == 0) return {};
+  const double before_rounding = weight_error * magnitudes + 8 * (1 + weight_error) * kFp32Flush;
+  const double largest = std::abs(value) + before_rounding;
+  if (!(2 * (1 + weight_error) * magnitudes <= largest_finite(Dtype::fp32)) ||
+      largest > largest_finite(dtype))
+    return kUnbounded;
+  const double bound = before_rounding + std::max(unit_roundoff(dtype) * largest, underflow_error(dtype, {}));
+  return {value, bound, bound < std::abs(value)};
+}
+
+}  // namespace
+
+PartRow read_row(const Attended& from, std::int64_t token, int head, int size) {
+  PartRow row{from.lse.data != nullptr ? from.lse.at(token, head, 0) : 0, std::vector<double>(size)};
+  for (int c = 0; c < size; ++c) row.values[c] = from.out.at(token, head, c);
+  return row;
+}
+
+MergedRow merge_in_fp64(const PartRow& a, const PartRow& b, LseBase base) {
+  if (a.is_empty()) return {b.lse, b.values};
+  if (b.is_empty()) return {a.lse, a.values};
+  const PartRow& higher = a.lse >= b.lse ? a : b;
+  const PartRow& lower = a.lse >= b.lse ? b : a;
+  const double ratio = std::exp((lower.lse - higher.lse) * natural_unit(base));
+  MergedRow row{higher.lse + std::log1p(ratio) / natural_unit(base), higher.values};
+  for (std::size_t c = 0; c < row.values.size(); ++c)
+    row.values[c] = (row.values[c] + ratio * lower.values[c]) / (1 + ratio);
+  return row;
+}
+
+MergeAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& conventions, Dtype out_dtype,
+                         Precision precision) {
+  const std::size_t size = a.values.size();
+  if (a.is_empty() && b.is_empty()) {
+    return {std::vector<Element>(size),
+            {conventions.empty_lse == EmptyLse::plus_infinity ? kInfinity : -kInfinity}};
+  }
+  const double unit = natural_unit(conventions.lse_base);
+  const double top = unit * std::abs(a.is_empty() ? b.lse : b.is_empty() ? a.lse : std::max(a.lse, b.lse));
+  const double gap = a.is_empty() || b.is_empty() ? 0 : unit * std::abs(a.lse - b.lse);
+  const double log_weight_error = kEpsilon * (9 * top + 36);
+  MergeAnswer answer{std::vector<Element>(size, kUnbounded), kUnbounded};
+  if (std::isnan(a.lse) || std::isnan(b.lse) || log_weight_error > kWildestWeight) return answer;
+
+  const MergedRow row = precision == Precision::exact ? merge_exactly(a, b, conventions.lse_base)
+                                                      : merge_in_fp64(a, b, conventions.lse_base);
+  const double weight_error = std::expm1(log_weight_error);
+  for (std::size_t c = 0; c < size; ++c) {
+    const double magnitudes =
+        (a.is_empty() ? 0 : std::abs(a.values[c])) + (b.is_empty() ? 0 : std::abs(b.values[c]));
+    answer.out[c] = merged_element(row.values[c], magnitudes, weight_error, out_dtype);
+  }
+  const double lse_error = kEpsilon * (7 * top + 12 * gap + 18);
+  // Beyond that, the lower log-sum-exp can overflow in a change of base.
+  if (gap < 0x1p126) answer.lse = {row.lse, lse_error / unit, lse_error < std::numbers::ln2};
+  return answer;
+}
+
+}  // namespace attnfuzz::oracle

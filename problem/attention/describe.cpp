@@ -1,0 +1,172 @@
+#include "problem/attention/describe.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
+
+namespace attnfuzz {
+namespace {
+
+using Words = std::vector<std::string>;
+
+std::string lengths(const Call& call, int Request::* length) {
+  constexpr std::size_t kShown = 6;
+  Words words;
+  for (std::size_t i = 0; i < std::min(call.requests.size(), kShown); ++i)
+    words.push_back(std::to_string(call.requests[i].*length));
+  if (call.requests.size() > kShown) words.emplace_back("...");
+  return fmt::format("{}", fmt::join(words, "/"));
+}
+
+std::string describe_heads(const Heads& heads) {
+  std::string text = heads.group() == 1 ? counted(heads.q, "head")
+                                        : fmt::format("{} query and {} KV heads", with_commas(heads.q),
+                                                      with_commas(heads.kv));
+  text += fmt::format(" of {}", heads.qk_size);
+  return heads.v_size == heads.qk_size ? text : fmt::format("{} (V {})", text, heads.v_size);
+}
+
+std::string describe_mask(const Mask& mask, Dtype of_q) {
+  const bool additive = mask.type != MaskType::boolean;
+  Words details;
+  if (mask.pattern != MaskPattern::none) details.emplace_back(name_of(mask.pattern));
+  if (mask.empty_rows) details.emplace_back("empty rows");
+  if (additive && mask.hidden != Hidden::minus_infinity)
+    details.push_back(fmt::format("{} for hidden", name_of(mask.hidden)));
+  if (additive && mask.bias != 0) details.emplace_back("with bias");
+  if (!mask.broadcast.empty())
+    details.push_back(fmt::format("{} over {}", name_of(mask.broadcasting), mask.broadcast.text()));
+  const std::string text = fmt::format("{} mask", additive ? name_of(mask.dtype(of_q)) : "bool");
+  return details.empty() ? text : fmt::format("{} ({})", text, fmt::join(details, "; "));
+}
+
+std::string describe_tree(const Call& call) {
+  constexpr int kShown = 12;
+  const auto longest = std::max_element(call.requests.begin(), call.requests.end(),
+                                        [](const Request& a, const Request& b) { return a.q_len < b.q_len; });
+  if (longest == call.requests.end() || longest->q_len == 0) return "tree";
+  Words parents;
+  for (int node = 0; node < std::min(longest->q_len, kShown); ++node)
+    parents.push_back(std::to_string(parent_in_tree(*call.mask, longest->sequence, node)));
+  return fmt::format("tree (parents {}{})", fmt::join(parents, " "), longest->q_len > kShown ? " ..." : "");
+}
+
+void add_storage(const Call& call, Words& words) {
+  if (call.v_in_k) words.emplace_back("V inside K");
+  if (!call.fp8) return;
+  words.push_back(fmt::format("{} {}K and V", name_of(call.fp8->dtype), call.fp8->with_q ? "Q, " : ""));
+  const Features used = features_used(call);
+  if (used.has(Feature::descale))
+    words.emplace_back(used.has(Feature::descale_per_head) ? "descales per head" : "descales");
+}
+
+void add_options(const Call& call, Words& words) {
+  const Options& options = call.options;
+  if (options.causal) words.emplace_back("causal");
+  if (options.alignment == Alignment::top_left) words.emplace_back("top-left");
+  if (options.window_left >= 0) words.push_back(fmt::format("window {}", options.window_left));
+  if (options.window_right >= 0) words.push_back(fmt::format("right window {}", options.window_right));
+  if (options.chunk > 0) words.push_back(fmt::format("chunks of {}", options.chunk));
+  if (options.scale) words.push_back(fmt::format("scale {}", *options.scale));
+  if (options.softcap > 0) words.push_back(fmt::format("cap {}", options.softcap));
+  if (options.temperature_len > 0) words.push_back(fmt::format("temperature {}", options.temperature_len));
+  if (!call.slopes.empty()) words.emplace_back("ALiBi");
+  if (call.has_request_slopes()) words.emplace_back("ALiBi per request");
+  if (!options.sinks.empty()) words.emplace_back("sinks");
+  if (call.mask)
+    words.push_back(call.has_tree() ? describe_tree(call) : describe_mask(*call.mask, call.dtype));
+  if (call.append) words.emplace_back("appending");
+  if (call.values.scores != ScorePattern::normal)
+    words.push_back(fmt::format("{} scores", name_of(call.values.scores)));
+  if (call.values.v != ValuePattern::normal) words.push_back(fmt::format("{} V", name_of(call.values.v)));
+}
+
+void add_placement(const Call& call, Words& words) {
+  const Placement& placement = call.placement;
+  const Features used = features_used(call);
+  if (const auto& paging = placement.paging) {
+    const char* order = used.has(Feature::shared_pages)     ? "shared "
+                        : used.has(Feature::permuted_pages) ? "permuted "
+                                                            : "";
+    words.push_back(fmt::format("{}pages of {}", order, paging->page_size));
+    if (paging->padding != TablePadding::spare_page)
+      words.push_back(fmt::format("{} table padding", name_of(paging->padding)));
+    if (paging->expired != Expired::kept)
+      words.emplace_back(paging->expired == Expired::reused ? "expired pages reused"
+                                                            : "padding for expired pages");
+    if (paging->table_pad > 0) words.emplace_back("strided table");
+  }
+  if (placement.spare_keys > 0) words.push_back(counted(placement.spare_keys, "spare key"));
+  if (placement.cache) words.push_back(fmt::format("cache {}", name_of(*placement.cache)));
+  if (placement.fused_kv) words.emplace_back("fused K and V");
+  if (call.broadcast_kv) words.emplace_back("broadcast K and V");
+  for (const Tensor tensor : tensors_of(call)) {
+    if (layout_of(placement, tensor) != Layout{}) words.push_back(fmt::format("strided {}", name_of(tensor)));
+  }
+  if (used.has(Feature::far_offsets)) words.emplace_back("far offsets");
+  if (placement.unused != Filler::loud)
+    words.push_back(fmt::format("{} in unused memory", name_of(placement.unused)));
+  if (placement.with_lse) words.emplace_back("with LSE");
+  if (placement.splits > 0) words.push_back(counted(placement.splits, "split"));
+  if (placement.launch == Launch::stream) words.emplace_back("own stream");
+  if (placement.launch == Launch::graph) words.emplace_back("graph replay");
+}
+
+}  // namespace
+
+std::string with_commas(std::int64_t number) {
+  std::string digits = std::to_string(number);
+  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");
+  return digits;
+}
+
+std::string counted(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : "s");
+}
+
+std::string describe(const Call& call) {
+  Words words{counted(std::ssize(call.requests), "request")};
+  if (!call.requests.empty()) {
+    words.push_back("q_len " + lengths(call, &Request::q_len));
+    words.push_back("kv_len " + lengths(call, &Request::kv_len));
+  }
+  words.push_back(describe_heads(call.heads));
+  words.emplace_back(name_of(call.dtype));
+  add_storage(call, words);
+  add_options(call, words);
+  add_placement(call, words);
+  return fmt::format("{}", fmt::join(words, ", "));
+}
+
+std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten) {
+  std::string place = call.requests.size() > 1 ? fmt::format("request {}, ", mismatch.request) : "";
+  place += fmt::format("row {}, head {}", mismatch.row, mismatch.head);
+  if (const auto& excess = mismatch.excess) {
+    return fmt::format(
+        "{}: the row's RMS error is {:.3g}, where right rounding gives about {:.2g} and at most {:.3g}",
+        place, excess->error, excess->typical, excess->limit);
+  }
+  if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);
+  // Enough digits that the two values differ in print.
+  const double relative = std::abs(mismatch.got - mismatch.exact) / std::abs(mismatch.exact);
+  const int digits =
+      relative > 0 && relative < 1 ? std::clamp(3 - static_cast<int>(std::log10(relative)), 4, 10) : 4;
+  const std::string got = unwritten ? "never written" : fmt::format("got {:.{}g}", mismatch.got, digits);
+  return fmt::format("{}: {}, exact {:.{}g} +/- {:.2g}", place, got, mismatch.exact, digits, mismatch.bound);
+}
+
+std::string describe(const UnjudgedRequest& unjudged, const Call& call) {
+  const char* reason =
+      2 * unjudged.unbounded > unjudged.not_judged
+          ? "its rows read a NaN or an infinity, or numbers so large that a right kernel could overflow"
+          : "right rounding in this arithmetic can move it by more than its own size, so zeros would pass";
+  return fmt::format("{}% of the output{} could not be judged, because {}",
+                     100 * unjudged.not_judged / unjudged.elements,
+                     call.requests.size() > 1 ? fmt::format(" of request {}", unjudged.request) : "", reason);
+}
+
+}  // namespace attnfuzz

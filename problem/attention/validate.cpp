@@ -1,0 +1,383 @@
+#include "problem/attention/validate.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <string>
+#include <unordered_map>
+
+#include "problem/attention/accuracy_case.hpp"
+#include "problem/attention/shapes.hpp"
+#include "support/error.hpp"
+#include "support/saturating.hpp"
+
+namespace attnfuzz {
+namespace {
+
+[[noreturn]] void refuse(const std::string& field, const std::string& why) {
+  throw Error(field + ": " + why);
+}
+
+void check_range(const std::string& path, const char* field, std::int64_t value, std::int64_t low,
+                 std::int64_t high) {
+  if (value >= low && value <= high) return;
+  refuse(path + field, fmt::format("is {}, but must be from {} to {}", value, low, high));
+}
+
+void check_finite(const std::string& path, const char* field, float value) {
+  if (!std::isfinite(value)) refuse(path + field, "must be a finite fp32 number");
+}
+
+void check_per_head(const std::string& path, const char* field, const std::vector<float>& values, int heads) {
+  if (!values.empty() && std::ssize(values) != heads) {
+    refuse(path + field, fmt::format("has {} entries, but there are {} query heads", values.size(), heads));
+  }
+  for (const float value : values) check_finite(path, field, value);
+}
+
+void check_heads(const Heads& heads, const std::string& path) {
+  check_range(path, ".q", heads.q, 1, limits::kHeads);
+  check_range(path, ".kv", heads.kv, 1, limits::kHeads);
+  check_range(path, ".qk_size", heads.qk_size, 1, limits::kHeadSize);
+  check_range(path, ".v_size", heads.v_size, 1, limits::kHeadSize);
+  if (heads.q % heads.kv != 0) {
+    refuse(path + ".q", fmt::format("is {}, which is not a multiple of the {} KV heads", heads.q, heads.kv));
+  }
+}
+
+void check_options(const Call& call, const std::string& path) {
+  const Options& options = call.options;
+  check_range(path, ".window_left", options.window_left, -1, INT_MAX);
+  check_range(path, ".window_right", options.window_right, -1, INT_MAX);
+  check_range(path, ".chunk", options.chunk, 0, INT_MAX);
+  check_finite(path, ".scale", options.scale.value_or(1));
+  check_finite(path, ".softcap", options.softcap);
+  if (options.softcap < 0) refuse(path + ".softcap", "must be positive, or 0 for none");
+  if (options.temperature_len < 0 || options.temperature_len == 1) {
+    refuse(path + ".temperature_len", "must be 2 or more, or 0 for none");
+  }
+  check_per_head(path, ".sinks", options.sinks, call.heads.q);
+  check_per_head(path, ".alibi_slopes", call.slopes, call.heads.q);
+}
+
+void check_types(const Call& call, const std::string& path) {
+  if (is_fp8(call.dtype))
+    refuse(path + ".dtype",
+           R"(is the output's type, and cannot have 8 bits; those of the inputs go under "fp8")");
+  if (!call.fp8) return;
+  const Fp8& fp8 = *call.fp8;
+  if (!is_fp8(fp8.dtype)) refuse(path + ".fp8.dtype", "must be one of " + kFp8Dtypes.text());
+  if (!fp8.with_q && !fp8.q_descale.empty()) refuse(path + ".fp8.q_descale", "needs with_q");
+  for (std::size_t i = 0; i < kDescales.size(); ++i) {
+    const std::vector<float>& descales = fp8.*kDescales[i];
+    const std::string field = path + ".fp8." + kDescaleNames[i];
+    if (descales.size() > 1 && std::ssize(descales) != call.heads.kv)
+      refuse(field, fmt::format("has {} entries, but there are {} KV heads", descales.size(), call.heads.kv));
+    for (const float descale : descales) {
+      if (!(descale >= 1 / limits::kDescale && descale <= limits::kDescale))
+        refuse(field, "must be from 2^-20 to 2^20");
+    }
+  }
+}
+
+void check_cache_form(const Call& call, const std::string& path) {
+  const Placement& placement = call.placement;
+  const bool own_v = placement.fused_kv || placement.v != Layout{};
+  if (placement.cache && (!placement.paging || own_v || placement.k != Layout{}))
+    refuse(path + ".placement.cache", "needs paging, and takes the place of the layouts k, v and kv");
+  if (!call.v_in_k) return;
+  const std::string field = path + ".compute.v_in_k";
+  if (call.heads.v_size >= call.heads.qk_size) refuse(field, "needs a v_size below qk_size");
+  if (own_v || call.append || placement.cache == CacheLayout::vllm_v0)
+    refuse(field, "cannot go with append, the layouts v and kv, or the cache vllm_v0");
+}
+
+void check_request(const Call& call, const Request& request, const std::string& path) {
+  check_range(path, ".sequence", request.sequence, 0, INT_MAX);
+  check_range(path, ".q_len", request.q_len, 0, limits::kLength);
+  check_range(path, ".kv_len", request.kv_len, 0, limits::kLength);
+  if (request.prefix) {
+    check_range(path, ".prefix.sequence", request.prefix->sequence, 0, INT_MAX);
+    check_range(path, ".prefix.len", request.prefix->len, 0, limits::kLength);
+  }
+  if (std::ssize(request.path) > request.kv_len)
+    refuse(path + ".path", "has more entries than there are keys");
+  for (const int position : request.path) check_range(path, ".path", position, 0, limits::kLength);
+  check_per_head(path, ".alibi_slopes", request.slopes, call.heads.q);
+  if (request.slopes.empty() == call.has_request_slopes()) {
+    refuse(path + ".alibi_slopes", "either every request has slopes of its own or none has");
+  }
+  if (!request.slopes.empty() && !call.slopes.empty()) {
+    refuse(path + ".alibi_slopes", "the call already has slopes for all requests");
+  }
+}
+
+void check_values(const Values& values, const std::string& path) {
+  for (const auto& [field, gain] : {std::pair{".score_gain", values.score_gain},
+                                    {".v_gain", values.v_gain},
+                                    {".k_gain", values.k_gain}}) {
+    if (!(std::abs(gain) <= limits::kGain))
+      refuse(path + field, fmt::format("must be within +/- {}", limits::kGain));
+  }
+  check_range(path, ".needle", values.needle, 0, limits::kLength);
+  if (std::ssize(values.probes) > limits::kProbes) {
+    refuse(path + ".probes", fmt::format("has more than {} entries", limits::kProbes));
+  }
+  for (const int probe : values.probes) check_range(path, ".probes", probe, 0, limits::kLength);
+  if (values.v == ValuePattern::probe && values.probes.empty()) {
+    refuse(path + ".probes", "the probe pattern needs the position of at least one key");
+  }
+}
+
+void check_elements(const std::string& path, const char* tensor, std::initializer_list<std::int64_t> sizes) {
+  if (saturating_product(sizes) <= limits::kElements) return;
+  refuse(path + ".requests", fmt::format("with these lengths and heads, {} is past the limit of {} elements",
+                                         tensor, limits::kElements));
+}
+
+/// Requests may share a page only where they have the same keys at the same positions.
+void check_pages(const Call& call, const std::string& path) {
+  struct Owner {
+    const Request* request;
+    std::size_t index;
+  };
+  const Paging& paging = *call.placement.paging;
+  check_range(path, ".pool_pages", paging.pool_pages, 1, INT_MAX);
+  const bool in_order = pages_in_order(call.requests).has_value();
+  std::unordered_map<std::int32_t, Owner> owners;
+  for (std::size_t r = 0; r < call.requests.size(); ++r) {
+    const Request& request = call.requests[r];
+    if (std::ssize(request.pages) != pages_needed(request, paging.page_size)) {
+      refuse(
+          fmt::format("{}.table[{}]", path, r),
+          fmt::format("lists {} pages, but {} keys take {}; leave padding out, and set spare_columns for it",
+                      request.pages.size(), request.kv_len, pages_needed(request, paging.page_size)));
+    }
+    for (std::size_t i = 0; i < request.pages.size(); ++i) {
+      const std::int32_t page = request.pages[i];
+      const auto field = [&] { return fmt::format("{}.table[{}][{}]", path, r, i); };
+      if (page < 0 || page >= paging.pool_pages) {
+        refuse(field(), fmt::format("page id {} is outside the pool of {} pages", page, paging.pool_pages));
+      }
+      if (in_order) continue;
+      const auto [entry, fresh] = owners.try_emplace(page, Owner{&request, i});
+      if (fresh) continue;
+      const Request& other = *entry->second.request;
+      const std::int64_t first = static_cast<std::int64_t>(i) * paging.page_size;
+      const std::int64_t last =
+          std::min<std::int64_t>({first + paging.page_size, request.kv_len, other.kv_len}) - 1;
+      const auto agree_at = [&](std::int64_t position) {
+        position = std::min(std::max(position, first), last);
+        return request.sequence_at(position) == other.sequence_at(position);
+      };
+      const auto prefix_end = [](const Request& of) { return of.prefix ? of.prefix->len : 0; };
+      const auto on_path = [&](const Request& of) { return last >= of.kv_len - std::ssize(of.path); };
+      if (entry->second.index != i || on_path(request) || on_path(other) || !agree_at(first) ||
+          !agree_at(prefix_end(request)) || !agree_at(prefix_end(other))) {
+        refuse(field(),
+               fmt::format(
+                   "page {} already holds other keys; requests can share only the pages of a common prefix",
+                   page));
+      }
+      if (request.kv_len > other.kv_len) entry->second.request = &request;
+    }
+  }
+}
+
+/// The slots of the new keys start as unused memory, so nothing else may lie in them.
+void check_append(const Call& call, const std::string& path) {
+  if (call.broadcast_kv) refuse(path, "cannot go with broadcast_kv");
+  std::unordered_map<std::int32_t, int> users;
+  for (const Request& request : call.requests) {
+    if (request.q_len > request.kv_len) refuse(path, "needs every q_len to be at most its kv_len");
+    for (const std::int32_t page : request.pages) ++users[page];
+  }
+  for (const Request& request : call.requests) {
+    if (!call.placement.paging || request.q_len == 0) continue;
+    const int first = (request.kv_len - request.q_len) / call.placement.paging->page_size;
+    for (const std::int32_t page : std::span(request.pages).subspan(first)) {
+      if (users[page] > 1) refuse(path, fmt::format("would write to page {}, which is shared", page));
+    }
+  }
+}
+
+void check_tree(const Call& call, const std::string& path) {
+  const Mask& tree = *call.mask;
+  if (tree != tree_mask(tree.seed, tree.parents)) refuse(path, "has only a seed and parents");
+  if (call.options.alignment == Alignment::top_left) refuse(path, "cannot go with the alignment top_left");
+  for (int node = 0; node < std::ssize(tree.parents); ++node) {
+    if (tree.parents[node] < -1 || tree.parents[node] >= node)
+      refuse(fmt::format("{}.parents[{}]", path, node), "must be an earlier node, or -1 for none");
+  }
+}
+
+void check_mask(const Call& call, const Extents& extents, const std::string& path) {
+  const Mask& mask = *call.mask;
+  if (call.has_tree()) check_tree(call, path + ".tree");
+  if (call.placement.form == Form::thd && !call.has_tree())
+    refuse(path + ".mask", "needs a dense placement.form");
+  if (mask.broadcast.has(Axis::kv) || mask.broadcast.has(Axis::page))
+    refuse(path + ".mask.broadcast", "a mask's axes are batch, head, token and column");
+  if (!(std::abs(mask.bias) <= limits::kBias))
+    refuse(path + ".mask.bias", fmt::format("must be within +/- {}", limits::kBias));
+  check_elements(path, "the mask", {extents.batch, call.heads.q, extents.max_q_len, extents.max_kv_len});
+}
+
+void check_layout(const Layout& layout, const std::vector<Axis>& axes, const std::string& path) {
+  EnumSet<Axis> known;
+  for (const Axis axis : axes) known.set(axis);
+  if (!layout.order.empty() &&
+      !std::is_permutation(axes.begin(), axes.end(), layout.order.begin(), layout.order.end())) {
+    refuse(path + ".order", "must name each of these once: " + known.text());
+  }
+  for (const Axis axis : every<Axis>()) {
+    if (layout.pad[axis] == 0) continue;
+    const std::string field = fmt::format("{}.pad.{}", path, name_of(axis));
+    if (!known.has(axis)) refuse(field, "the tensor's axes are " + known.text());
+    check_range(field, "", layout.pad[axis], 0, limits::kSpan);
+  }
+  check_range(path, ".offset", layout.offset, 0, limits::kSpan);
+}
+
+/// An upper estimate of the memory that the buffer takes.
+std::int64_t resident_bytes(const Call& call, const Extents& extents, Tensor tensor,
+                            const Geometry& geometry) {
+  const int element = element_bytes(call, tensor);
+  const std::int64_t rows =
+      call.placement.form == Form::thd ? extents.q_rows : extents.batch * extents.max_q_len;
+  const std::int64_t tokens = is_cache(tensor) ? extents.kv_rows + 2 : rows;
+  const std::int64_t columns = geometry.sizes[Axis::column];
+  const std::int64_t reach = geometry.group > 0
+                                 ? geometry.column_offset(columns)
+                                 : saturating_product({columns, geometry.strides[Axis::column]});
+  const std::int64_t row = std::min(saturating_product({reach, element}), columns * kChunkBytes);
+  return std::min(geometry.span * element,
+                  saturating_product({tokens, geometry.sizes[Axis::head], row + 2 * kChunkBytes}));
+}
+
+void check_buffers(const Call& call, const Extents& extents, const std::string& path) {
+  const Placement& placement = call.placement;
+  if (placement.fused_kv && placement.v != Layout{}) refuse(path + ".v", "a fused V has the layout kv");
+  if (!placement.with_lse && placement.lse != Layout{})
+    refuse(path + ".lse", "is a layout for an output that with_lse does not ask for");
+  if ((!call.mask && placement.mask != Layout{}) ||
+      (!call.append && (placement.k_new != Layout{} || placement.v_new != Layout{})))
+    refuse(path, "has a layout for a mask, k_new or v_new that the call lacks");
+  if (placement.spare_keys > 0 && (placement.paging || placement.form == Form::thd))
+    refuse(path + ".spare_keys", "needs a dense form without paging");
+  for (const Tensor tensor : tensors_of(call)) {
+    const bool cache = is_cache(tensor);
+    const std::string field =
+        fmt::format("{}.{}", path, cache && placement.fused_kv ? "kv" : name_of(tensor));
+    check_layout(layout_of(placement, tensor), axes_of(placement, tensor), field);
+    const Geometry geometry = geometry_of(call, extents, tensor);
+    const char* with = cache && placement.paging ? "with paging.pool_pages, " : "";
+    if (geometry.span > limits::kSpan) {
+      refuse(field,
+             fmt::format("{}the buffer spans more than the limit of {} elements", with, limits::kSpan));
+    }
+    if (resident_bytes(call, extents, tensor, geometry) > limits::kBufferBytes) {
+      refuse(field,
+             fmt::format("{}the buffer takes more than the limit of {} bytes", with, limits::kBufferBytes));
+    }
+  }
+  if (placement.paging &&
+      saturating_product({extents.batch, extents.table_width + placement.paging->table_pad}) >
+          limits::kTableEntries) {
+    refuse(path + ".paging",
+           fmt::format("the padded table is past the limit of {} entries", limits::kTableEntries));
+  }
+}
+
+}  // namespace
+
+void validate_sizes(const Call& call, const std::string& path) {
+  const std::string compute = path + ".compute";
+  check_heads(call.heads, compute + ".heads");
+  check_types(call, compute);
+  check_options(call, compute);
+  check_cache_form(call, path);
+  if (std::ssize(call.requests) > limits::kRequests) {
+    refuse(compute + ".requests", fmt::format("has more than the limit of {} requests", limits::kRequests));
+  }
+  for (std::size_t r = 0; r < call.requests.size(); ++r) {
+    check_request(call, call.requests[r], fmt::format("{}.requests[{}]", compute, r));
+  }
+  check_values(call.values, path + ".values");
+  check_range(path, ".placement.splits", call.placement.splits, 0, limits::kSplits);
+  check_range(path, ".placement.spare_keys", call.placement.spare_keys, 0, limits::kLength);
+  if (const auto& paging = call.placement.paging) {
+    check_range(path, ".placement.paging.page_size", paging->page_size, 1, limits::kPageSize);
+    check_range(path, ".placement.paging.spare_columns", paging->spare_columns, 0, limits::kLength);
+    check_range(path, ".placement.paging.table_pad", paging->table_pad, 0, limits::kLength);
+  }
+  const Extents extents = extents_of(call);
+  const int columns = std::max(call.heads.qk_size, call.heads.v_size);
+  check_elements(compute, "Q or the output", {extents.q_rows, call.heads.q, columns});
+  check_elements(compute, "K or V", {extents.kv_rows, call.heads.kv, columns});
+  if (call.placement.form != Form::thd)
+    check_elements(compute, "a padded Q", {extents.batch, extents.max_q_len, call.heads.q, columns});
+  if (call.mask) check_mask(call, extents, compute);
+  if (saturating_product({extents.batch, extents.table_width}) > limits::kTableEntries) {
+    refuse(path + ".placement.paging",
+           fmt::format("the table is past the limit of {} entries", limits::kTableEntries));
+  }
+}
+
+bool shares_graph(const Call& first, const Call& next) {
+  return first.dtype == next.dtype && first.heads == next.heads && first.options == next.options &&
+         first.slopes.size() == next.slopes.size() &&
+         first.has_request_slopes() == next.has_request_slopes() && first.broadcast_kv == next.broadcast_kv &&
+         first.requests.size() == next.requests.size() && first.placement == next.placement &&
+         first.mask == next.mask && first.append == next.append && first.fp8 == next.fp8 &&
+         first.v_in_k == next.v_in_k;
+}
+
+void validate(const Case& c) {
+  if (c.merge) {
+    if (!c.calls.empty() || c.split || c.accuracy)
+      refuse("merge", "a case with a merge has no calls, split or accuracy");
+    return validate(*c.merge, "merge");
+  }
+  if (c.split) {
+    if (!c.calls.empty() || c.accuracy) refuse("split", "a case with a split has neither calls nor accuracy");
+    return validate(*c.split, "split");
+  }
+  if (c.calls.empty() || std::ssize(c.calls) > limits::kCalls) {
+    refuse("calls",
+           fmt::format("has {} entries, but must have from 1 to {}", c.calls.size(), limits::kCalls));
+  }
+  const auto path_of = [&](const Call& call) { return fmt::format("calls[{}]", &call - c.calls.data()); };
+  for (const Call& call : c.calls) {
+    validate_sizes(call, path_of(call));
+    const auto has_pages = [](const Request& request) { return !request.pages.empty(); };
+    if (call.placement.paging) {
+      check_pages(call, path_of(call) + ".placement.paging");
+    } else if (std::any_of(call.requests.begin(), call.requests.end(), has_pages)) {
+      refuse(path_of(call) + ".placement.paging", "is missing, but a request has pages");
+    }
+    if (call.append) check_append(call, path_of(call) + ".compute.append");
+  }
+  for (const CallGroup group : call_groups(c)) {
+    for (const Call& replay : group.subspan(1)) {
+      if (shares_graph(group.front(), replay)) continue;
+      refuse(path_of(replay) + ".placement.launch",
+             "replays the graph of the call before it, so only lengths, pages, slopes and values may differ");
+    }
+    check_buffers(group.front(), extents_of(group), path_of(group.front()) + ".placement");
+  }
+  if (c.accuracy) validate_accuracy(c);
+}
+
+bool is_valid(const Case& c) {
+  try {
+    validate(c);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace attnfuzz

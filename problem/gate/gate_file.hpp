@@ -1,0 +1,43 @@
+// The checked-in file that says what `attnfuzz gate` runs. See docs/gate-in-ci.md.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "problem/gate/known_failure.hpp"
+
+namespace attnfuzz {
+
+inline constexpr int kGateVersion = 1;
+inline constexpr std::int64_t kMostCases = 1'000'000'000'000;
+
+/// Paths are as the file has them, relative to its folder.
+struct GateSubject {
+  std::string name;
+  std::string contract;  ///< Empty for the subject's own.
+  std::optional<std::int64_t> cases;
+};
+
+struct GateFile {
+  std::uint64_t seed = 1;
+  std::int64_t cases = 1000;
+  int jobs = 4;  ///< Not the runner's cores: with a subject that keeps state, the verdict could depend on it.
+  std::optional<int> generator_version;
+  bool strict = false;
+  bool corpus = true;
+  double watchdog_seconds = 3600;
+  std::vector<std::string> saved;
+  std::vector<GateSubject> subjects;
+  std::vector<KnownFailure> known;
+};
+
+/// From TOML. Throws an Error that names the line or the key.
+GateFile parse_gate_file(std::string_view bytes);
+
+/// The part of that which follows the syntax.
+GateFile read_gate(const Field& root);
+
+}  // namespace attnfuzz

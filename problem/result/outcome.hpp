@@ -1,0 +1,78 @@
+// What came of running one case on one subject.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "problem/feature.hpp"
+#include "problem/result/verdict.hpp"
+
+namespace attnfuzz {
+
+/// The kinds of failure. Shrinking keeps the kind.
+enum class Fault {
+  wrong_output,   ///< An element of the output is outside its bound, or was never written.
+  wrong_lse,      ///< The same for the log-sum-exp.
+  changed_input,  ///< The subject wrote to an input.
+  stray_write,    ///< It wrote between or beside the elements of an output.
+  bits_differ,    ///< Two calls that it claims give the same bits did not.
+  refusal,        ///< It refused the arguments.
+  error,          ///< It reported an error, such as a failed launch.
+  crash,          ///< An illegal address, an abort or an exit.
+  hang,
+  wrong_split,   ///< A planner's answer breaks a rule.
+  inaccurate,    ///< Within the bound, but far less accurate than an ideal kernel, or biased.
+  sanitizer,     ///< compute-sanitizer reported it.
+  wrong_cache,   ///< A key or value to append is not in its slot afterwards.
+  excess_error,  ///< A row is within its bounds, but its error is far larger than right rounding gives.
+};
+constexpr auto names(Fault) {
+  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ",
+                    "refusal",      "error",     "crash",         "hang",        "wrong-split",
+                    "inaccurate",   "sanitizer", "wrong-cache",   "excess-error"};
+}
+
+constexpr Fault fault_of(const Mismatch& mismatch) {
+  if (mismatch.excess) return Fault::excess_error;
+  return mismatch.output == Output::lse ? Fault::wrong_lse : Fault::wrong_output;
+}
+
+/// Whether the fault lies in the numbers that the subject computed, so that the oracle can explain it.
+constexpr bool is_numerical(Fault fault) {
+  return fault == Fault::wrong_output || fault == Fault::wrong_lse || fault == Fault::excess_error;
+}
+
+struct Failure {
+  Fault fault = Fault::crash;
+  int call = 0;
+  std::string detail;  ///< May hold the subject's own words.
+};
+
+struct Outcome {
+  std::optional<Failure> failure;
+  Tally tally;
+  /// Of kMathFeatures those that moved the answer; of the others those that the case uses.
+  Features exercised;
+  int compared_calls = 0;  ///< Calls whose bits were compared with an earlier call's.
+  bool sampled = false;    ///< Some call was too large for all its rows to be judged.
+  /// Why most of some request's output could not be judged. Empty if that happened to no request.
+  std::string unjudged;
+
+  bool unlike_vllm = false;  ///< A planner's right answer is not the one that vLLM gives.
+  bool skipped =
+      false;  ///< The subject ran out of memory on a sparse buffer, which it must have copied whole.
+  /// Wrong results that were set aside and run again, because a compiler or an autotuner ran during the call.
+  int warm_ups = 0;
+
+  bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
+  /// Whether this is the same kind of failure. An excess error that grows past the bound still is.
+  bool shows(Fault fault) const {
+    return failed_with(fault) || (fault == Fault::excess_error && failed_with(Fault::wrong_output));
+  }
+  /// After these the worker's process is replaced.
+  bool ends_worker() const {
+    return failed_with(Fault::crash) || failed_with(Fault::hang) || failed_with(Fault::sanitizer);
+  }
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,81 @@
+// What the oracle says of one call's outputs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "support/enums.hpp"
+
+namespace attnfuzz {
+
+enum class Output { out, lse };
+constexpr auto names(Output) { return std::array{"output", "lse"}; }
+
+/// A row that fails the statistical test: every element is within its bound, but the row's error is far
+/// larger than right rounding gives. Each figure is a root mean square over the row's columns.
+struct Excess {
+  double error = 0;
+  double typical = 0;  ///< The error that right rounding typically gives.
+  double limit = 0;    ///< The largest error that the test accepts.
+};
+
+/// An element outside its bound. `exact` and `bound` come from the multiprecision oracle. If `excess` is set,
+/// the whole row is at fault instead, and the element is the one with the row's largest error.
+struct Mismatch {
+  Output output = Output::out;
+  std::int64_t request = 0;
+  std::int64_t row = 0;  ///< Within the request.
+  int head = 0;
+  int column = 0;  ///< 0 for the log-sum-exp.
+  double got = 0;
+  double exact = 0;
+  double bound = 0;
+  std::optional<Excess> excess;
+};
+
+/// Counts of elements, of the output and the log-sum-exp together.
+struct Tally {
+  std::int64_t judged = 0;
+  /// Elements whose bound is too wide to tell anything. They still fail if they lie outside it.
+  std::int64_t not_judged = 0;
+  std::int64_t wrong = 0;
+  /// The largest error over bound among the elements that passed.
+  double worst_ratio = 0;
+  /// The parts of `judged` and `not_judged` that belong to the log-sum-exp.
+  std::int64_t lse_judged = 0;
+  std::int64_t lse_not_judged = 0;
+
+  constexpr std::int64_t output_judged() const { return judged - lse_judged; }
+  constexpr std::int64_t output_not_judged() const { return not_judged - lse_not_judged; }
+
+  constexpr Tally& operator+=(const Tally& other) {
+    judged += other.judged;
+    not_judged += other.not_judged;
+    wrong += other.wrong;
+    lse_judged += other.lse_judged;
+    lse_not_judged += other.lse_not_judged;
+    if (other.worst_ratio > worst_ratio) worst_ratio = other.worst_ratio;
+    return *this;
+  }
+};
+
+/// A request in which most elements of the output could not be judged.
+struct UnjudgedRequest {
+  std::int64_t request = 0;
+  std::int64_t elements = 0;
+  std::int64_t not_judged = 0;
+  /// Those of `not_judged` that have no finite bound, because an input is not finite or a sum could overflow.
+  std::int64_t unbounded = 0;
+};
+
+struct Verdict {
+  Tally tally;
+  /// Set exactly when `tally.wrong` is not 0: the first wrong element by request, row and head, with a row's
+  /// output before its log-sum-exp. If no element is wrong, it is the worst row that fails the statistical
+  /// test.
+  std::optional<Mismatch> mismatch;
+  /// The first such request. If there is one, the lack of a mismatch is too little evidence for a pass.
+  std::optional<UnjudgedRequest> unjudged;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,132 @@
+#include <algorithm>
+#include <cmath>
+
+#include "problem/attention/shapes.hpp"
+#include "properties/attention/generate/draw.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// The power of two at or below `wanted`, within what keeps Q finite and normal in fp16.
+float gain_near(double wanted) { return std::ldexp(1.0F, std::clamp(std::ilogb(wanted), -10, 8)); }
+
+/// The position of a key next to an edge of a mask, page, tile, split or request.
+int draw_edge(Choices& choices, const Call& call) {
+  const Request& request = choices.pick(call.requests);
+  const Options& options = call.options;
+  const int last_row = std::max(request.q_len - 1, 0);
+  const int row = choices.one_in(2) ? choices.between(0, last_row) : choices.pick({last_row, 0});
+  const std::int64_t position =
+      options.alignment == Alignment::top_left ? row : request.kv_len - request.q_len + row;
+  std::int64_t key = 0;
+  const KeysSeen seen = keys_seen(options, request, row);
+  switch (choices.between(0, 5)) {
+    case 0: key = position; break;
+    case 1: key = seen.first; break;
+    case 2:
+      key = options.window_right >= 0 ? position + options.window_right : request.kv_len;
+      if (options.chunk > 0) key = seen.end - 1;
+      break;
+    case 3: {
+      const int parts = choices.between(2, 8);
+      key = std::int64_t{request.kv_len} * choices.between(1, parts - 1) / parts;
+      break;
+    }
+    default: key = draw_length(choices, call, std::max(request.kv_len, 1)); break;
+  }
+  return static_cast<int>(std::clamp<std::int64_t>(key, 0, std::max(request.kv_len - 1, 0)));
+}
+
+/// What the descales of the first head make of a score.
+double descale_of(const Fp8& fp8) {
+  const auto first = [](const std::vector<float>& descales) {
+    return descales.empty() ? 1.0 : descales.front();
+  };
+  return first(fp8.q_descale) * first(fp8.k_descale);
+}
+
+/// Random keys go to the top of the type's range, as a quantiser puts them, or among its subnormals.
+float draw_k_gain(Choices& choices, const Fp8& fp8) {
+  const bool e4m3 = fp8.dtype == Dtype::e4m3;
+  if (descale_of(fp8) < 0x1p-4) return choices.pick({128.0F, 16.0F, e4m3 ? 128.0F : 0x1p14F});
+  return choices.pick({1.0F, 1.0F, 128.0F, 0x1p-6F});
+}
+
+float gain_limit(Dtype fp8) { return fp8 == Dtype::e4m3 ? 0x1p7F : 0x1p14F; }
+
+void draw_scores(Choices& choices, Call& call) {
+  using enum ScorePattern;
+  Values& values = call.values;
+  const double root = std::sqrt(call.heads.qk_size);
+  const double given = std::abs(call.options.scale.value_or(0));
+  const double scale = (given > 0 ? given : 1 / root) * (call.fp8 ? descale_of(*call.fp8) : 1);
+  values.scores = choices.pick(
+      {normal, normal, normal, normal, peaked, peaked, flat, rising, falling, far_below, far_apart, needle});
+  switch (values.scores) {
+    case normal:
+    case peaked: {
+      // A cap shows only on scores of about its size.
+      const double spread = call.options.softcap > 8 && choices.one_in(2) ? 8 : 1;
+      if (call.fp8 && !call.v_in_k) values.k_gain = draw_k_gain(choices, *call.fp8);
+      values.score_gain = gain_near(1.4 * spread / (scale * root * values.k_gain));
+      return;
+    }
+    case flat: return;
+    case rising:
+    case falling: {
+      const double steepest = 2048.0 / std::max(extents_of(call).max_kv_len, 1);
+      values.score_gain = gain_near(std::min(choices.pick({0.125, 0.02, 1.0, 4.0}), steepest) / scale);
+      return;
+    }
+    case far_below:
+      values.score_gain = gain_near(choices.pick({128, 1024, 8192, 16384}) / (4096 * scale));
+      return;
+    case far_apart:
+      values.score_gain = gain_near(choices.pick({16, 128, 1024, 8192}) / (4096 * scale));
+      return;
+    case needle:
+      values.score_gain = gain_near(choices.pick({16, 32, 8}) / (256 * scale));
+      values.needle = draw_edge(choices, call);
+      return;
+  }
+}
+
+void draw_v(Choices& choices, Call& call) {
+  using enum ValuePattern;
+  Values& values = call.values;
+  // On normal values the bound goes blind as rows grow long.
+  const bool long_rows = extents_of(call).max_kv_len > 2048;
+  values.v = long_rows ? choices.pick({probe, probe, stripes, one_sign})
+                       : choices.pick({normal, normal, stripes, stripes, probe, probe, one_sign});
+  if (values.scores == ScorePattern::needle && choices.one_in(2)) values.v = spelled;
+  switch (values.v) {
+    case normal: values.v_gain = choices.pick({1.0F, 1.0F, 64.0F, 0x1p-6F}); return;
+    case spelled: return;
+    case one_sign:
+      values.v_gain = choices.pick({1.0F, 128.0F, -128.0F, call.dtype == Dtype::fp16 ? 0x1p13F : 0x1p20F});
+      return;
+    case probe: {
+      const int count = choices.between(1, std::clamp(call.heads.v_size / 4, 1, 6));
+      const int run = call.heads.v_size / count;
+      for (int i = 0; i < count; ++i)
+        values.probes.push_back(std::max(draw_edge(choices, call) - run / 2, 0));
+      [[fallthrough]];
+    }
+    // A small weight times 1 would be subnormal in fp16.
+    case stripes: values.v_gain = long_rows || choices.one_in(2) ? 256 : 1; return;
+  }
+}
+
+}  // namespace
+
+void draw_values(Choices& choices, Call& call) {
+  call.values = {.seed = static_cast<std::uint32_t>(choices.below(1U << 16U))};
+  if (call.requests.empty()) return;
+  draw_scores(choices, call);
+  draw_v(choices, call);
+  // A V that is all cut to the type's largest number would hide its weights.
+  if (call.fp8) call.values.v_gain = std::min(call.values.v_gain, gain_limit(call.fp8->dtype));
+  if (call.v_in_k && scores_use_latent(call.values)) call.values.v_gain = 1;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,288 @@
+#include "properties/attention/probe/probe.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "problem/attention/describe.hpp"
+#include "properties/attention/generate/conform.hpp"
+#include "properties/attention/generate/directed.hpp"
+#include "properties/attention/probe/features.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz {
+namespace {
+
+const std::vector<int> kHeadSizes{64, 128, 8, 16, 32, 40, 48, 72, 80, 96, 112, 160, 192, 224, 256};
+const std::vector<int> kPageSizes{16, 256, 1, 2, 3, 4, 7, 8, 12, 24, 32, 48, 64, 96, 128, 192, 512};
+
+/// A refusal is believed only if the subject repeats it this many times.
+constexpr int kRefusalRepeats = 2;
+
+/// A causal mask tells most conventions apart. Only a left window, or a right window of 0 without a causal
+/// mask, tells `position` from `position_without_window`.
+std::vector<Case> cases_for_alibi_shift(const Contract& found) {
+  std::vector<Case> cases;
+  for (const Options& options :
+       {Options{.causal = true}, Options{.causal = true, .window_left = 3}, Options{.window_right = 0}}) {
+    Call call = plain_call(found);
+    call.options = options;
+    for (const Feature feature : {Feature::alibi, Feature::lse}) add_feature(found, feature, call);
+    conform(call, found);
+    cases.push_back({{call}});
+  }
+  return cases;
+}
+
+std::optional<Fault> first_fault(Worker& worker, const std::vector<Case>& cases, double patience) {
+  for (const Case& c : cases) {
+    if (const Outcome outcome = worker.run(c, patience); outcome.failure) return outcome.failure->fault;
+  }
+  return std::nullopt;
+}
+
+class Prober {
+ public:
+  Prober(const Subject& subject, const WorkerSettings& settings)
+      : stated_(subject.contract), settings_(settings), worker_(subject, settings) {}
+
+  Contract run() {
+    const std::optional<Contract> taken = find_base();
+    check_layout(taken);
+    if (!taken) {
+      throw Error(
+          fmt::format("probing found no call that {} takes; state its contract. Its first refusal: {}",
+                      label(), first_refusal_));
+    }
+    const Contract& base = *taken;
+    Contract found = base;
+    found.head_dims =
+        open(Probed::head_dims) ? accepted_sizes(base, &Contract::head_dims, kHeadSizes) : stated_.head_dims;
+    probe_dtypes(base, found);
+    found.page_sizes = stated_.page_sizes;
+    if (may_have(Feature::paged)) probe_paging(base, found);
+    if (open(Probed::features)) {
+      Features candidates;
+      for (const Feature feature : every<Feature>()) candidates.set(feature, may_have(feature));
+      probe_features([this](const Case& c) { return accepts(c); }, candidates, found);
+      probe_alibi_shift(found);
+    }
+    found.unstated = {};
+    found.not_probed = found.also_probed = {};
+    if (!first_unclear_.empty()) {
+      throw Error(fmt::format(
+          "probing cannot tell whether the subject refuses this call or has a fault: {}\nIf it should take "
+          "the call, "
+          "mend it. If not, make it raise NotImplementedError there, or give --contract a file that leaves "
+          "such calls out, as this one does:\n{}",
+          first_unclear_, contract_text(found)));
+    }
+    return found;
+  }
+
+  const std::vector<Case>& failed() const { return failed_; }
+
+ private:
+  const std::string& label() const { return worker_.subject().label; }
+  bool open(Probed part) const { return stated_.unstated.has(part); }
+
+  bool may_have(Feature feature) const {
+    const Features closed = stated_.not_probed | (kOptInFeatures - stated_.also_probed);
+    return stated_.has(feature) || (open(Probed::features) && !closed.has(feature));
+  }
+
+  std::vector<Dtype> dtypes() const {
+    return open(Probed::dtypes) ? std::vector{Dtype::bf16, Dtype::fp16, Dtype::fp32}
+                                : stated_.dtypes.members();
+  }
+
+  Outcome try_case(const Case& c) {
+    Outcome outcome = worker_.run(c, patience_);
+    // A refusal comes at once, so a subject that hangs is not waited for again.
+    if (outcome.failed_with(Fault::hang)) patience_ = 0.01;
+    return outcome;
+  }
+
+  static bool is_unclear(const Outcome& outcome) {
+    return outcome.failed_with(Fault::error) && outcome.failure->detail.ends_with(kMayBeRefusal);
+  }
+
+  bool accepts(const Case& c) {
+    const Outcome outcome = try_case(c);
+    if (!outcome.failed_with(Fault::refusal) && !is_unclear(outcome)) {
+      if (outcome.failure) failed_.push_back(c);
+      return true;
+    }
+    const std::string& detail = outcome.failure->detail;
+    const std::string call = describe(c.calls.front());
+    if (first_refusal_.empty()) first_refusal_ = detail;
+    if (is_unclear(outcome)) {
+      if (first_unclear_.empty()) first_unclear_ = fmt::format("{}\n{}", call, detail);
+      return false;
+    }
+    for (int repeat = 0; repeat < kRefusalRepeats; ++repeat) {
+      if (try_case(c).failed_with(Fault::refusal)) continue;
+      throw Error(
+          fmt::format("the subject refused a call and then took the very same one, so probing cannot find "
+                      "its contract. A refusal "
+                      "must depend only on the call's arguments. The call: {}\n{}",
+                      call, detail));
+    }
+    return false;
+  }
+  bool accepts_plain(const Contract& contract) { return accepts({{plain_call(contract)}}); }
+
+  static Contract paged_only(Contract contract) {
+    contract.features = (contract.features | Features{Feature::paged}) - Features{Feature::packed};
+    return contract;
+  }
+
+  /// The stated contract, then its narrowings to self-attention and to decoding.
+  std::vector<Contract> length_forms() const {
+    std::vector<Contract> found(open(Probed::features) ? 3 : 1, stated_);
+    if (found.size() == 1) return found;
+    found[1].lengths.set(LengthRule::q_equals_kv);
+    found[2].max_q_len = 1;
+    return found;
+  }
+
+  /// The forms in which the subject might take its plainest call.
+  std::vector<Contract> forms(const Contract& lengths) const {
+    std::vector<Contract> found;
+    for (const Features always : {Features{}, Features{Feature::causal}, Features{Feature::lse},
+                                  Features{Feature::causal, Feature::lse}}) {
+      Contract form = lengths;
+      form.always = form.always | always;
+      form.features = form.features | always;
+      if (!(always & stated_.not_probed).empty()) continue;
+      form.features.set(Feature::packed, may_have(Feature::packed));
+      if (form.has(Feature::packed)) found.push_back(form);
+      for (const int size :
+           open(Probed::page_sizes) ? kPageSizes : std::vector{stated_.page_sizes.nearest(16)}) {
+        form.page_sizes.listed = {size};
+        if (may_have(Feature::paged)) found.push_back(paged_only(form));
+      }
+      if (!open(Probed::features)) break;
+    }
+    return found;
+  }
+
+  /// A contract of one type and size whose plainest call the subject takes.
+  std::optional<Contract> find_base() {
+    for (const Contract& lengths : length_forms()) {
+      for (Contract form : forms(lengths)) {
+        for (const Dtype dtype : dtypes()) {
+          for (const int size :
+               open(Probed::head_dims) ? kHeadSizes : std::vector{stated_.head_dims.nearest(64)}) {
+            form.dtypes = {dtype};
+            form.head_dims.listed = {size};
+            if (accepts_plain(form)) return form;
+          }
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  bool is_right_in(const std::optional<Contract>& base) {
+    return base && !try_case({{plain_call(*base)}}).failure;
+  }
+
+  /// The names of a function's parameters only suggest the order of its axes. If it is wrong on its plainest
+  /// call, but right with heads and tokens exchanged, the guess is to blame.
+  void check_layout(const std::optional<Contract>& base) {
+    if (!worker_.subject().amendable || stated_.form == Form::thd || is_right_in(base)) return;
+    Subject other = worker_.subject();
+    other.contract.form = stated_.form == Form::bshd ? Form::bhsd : Form::bshd;
+    Prober exchanged(other, settings_);
+    exchanged.patience_ = patience_;
+    if (!exchanged.is_right_in(exchanged.find_base())) return;
+    throw Error(
+        fmt::format("{0} was given its tensors in the layout {1}, but it computes attention in the layout "
+                    "{2}. If that is "
+                    "what it should do, say so with @attnfuzz.subject(layout=\"{2}\")",
+                    label(), name_of(stated_.form), name_of(other.contract.form)));
+  }
+
+  Sizes accepted_sizes(Contract trial, Sizes Contract::* member, const std::vector<int>& candidates) {
+    Sizes accepted = stated_.*member;
+    for (const int size : candidates) {
+      (trial.*member).listed = {size};
+      if (accepts_plain(trial)) accepted.listed.push_back(size);
+    }
+    std::sort(accepted.listed.begin(), accepted.listed.end());
+    return accepted;
+  }
+
+  /// A wider type can need too much shared memory at the largest head size. A contract has one list of sizes
+  /// for all types, so such a type is left out.
+  void probe_dtypes(const Contract& base, Contract& found) {
+    found.dtypes = {};
+    for (const Dtype dtype : dtypes()) {
+      Contract one = base;
+      one.dtypes = {dtype};
+      Contract largest = one;
+      largest.head_dims.listed = {found.head_dims.nearest(limits::kHeadSize)};
+      found.dtypes.set(dtype, !open(Probed::dtypes) || base.dtypes.has(dtype) ||
+                                  (accepts_plain(one) && accepts_plain(largest)));
+    }
+  }
+
+  void probe_paging(const Contract& base, Contract& found) {
+    found.features = open(Probed::features) ? base.features : stated_.features;
+    if (!open(Probed::page_sizes)) return found.features.set(Feature::paged);
+    found.page_sizes = accepted_sizes(paged_only(base), &Contract::page_sizes, kPageSizes);
+    if (!open(Probed::features) && found.page_sizes.listed.empty()) {
+      throw Error(label() + " claims pages but refuses every usual page size; state \"page_sizes\"");
+    }
+    found.features.set(Feature::paged, !found.page_sizes.listed.empty());
+  }
+
+  /// Kernels with one signature differ in this convention, so it is tried wherever attnfuzz only guessed it.
+  void probe_alibi_shift(Contract& found) {
+    if (!worker_.subject().amendable || !found.features.has_all({Feature::alibi, Feature::lse})) return;
+    const std::vector<Case> cases = cases_for_alibi_shift(found);
+    if (first_fault(worker_, cases, patience_) != Fault::wrong_lse) return;
+    for (const AlibiShift shift : every<AlibiShift>()) {
+      if (shift == stated_.conventions.alibi_shift) continue;
+      Subject subject = worker_.subject();
+      subject.contract.conventions.alibi_shift = shift;
+      Worker under_shift(subject, settings_);
+      // Any other fault is one for the run to report, and says nothing against this convention.
+      if (first_fault(under_shift, cases, 1) == Fault::wrong_lse) continue;
+      found.conventions.alibi_shift = shift;
+      return;
+    }
+  }
+
+  Contract stated_;
+  WorkerSettings settings_;
+  Worker worker_;
+  double patience_ = 1;
+  std::string first_refusal_;
+  std::string first_unclear_;
+  std::vector<Case> failed_;
+};
+
+}  // namespace
+
+Features refused_in_probing(const Contract& stated, const Contract& found) {
+  if (!stated.unstated.has(Probed::features)) return {};
+  const Features usual = kMathFeatures | Features{Feature::paged, Feature::lse};
+  const Features tried = ((usual - kOptInFeatures) | stated.also_probed) - stated.not_probed;
+  return tried - found.features;
+}
+
+Contract probe_contract(const Subject& subject, const WorkerSettings& settings, std::vector<Case>* failed) {
+  if (subject.contract.unstated.empty()) return subject.contract;
+  Prober prober(subject, settings);
+  Contract found = prober.run();
+  if (failed != nullptr) {
+    *failed = prober.failed();
+    std::erase_if(*failed, [&](const Case& c) { return violation(found, c).has_value(); });
+  }
+  return found;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,336 @@
+#include "properties/attention/shrink/simpler.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <memory>
+#include <set>
+
+#include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
+#include "properties/attention/generate/draw.hpp"
+#include "properties/attention/shrink/edits.hpp"
+#include "properties/attention/shrink/simpler_placement.hpp"
+#include "properties/merge/draw.hpp"
+#include "properties/planner/draw.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// Requests beyond this many are only dropped, not shortened one by one.
+constexpr std::size_t kFewRequests = 16;
+/// With more than these a run is dear, and what is at fault is most likely their count or the last ones.
+constexpr std::size_t kManyRequests = 4096;
+/// Up to this many query heads are also tried with a KV head each.
+constexpr int kFewHeads = 16;
+
+/// Values from `low` up to just below `value`: the smallest few, then ever closer.
+std::vector<int> smaller(int value, int low) {
+  std::set<int> values;
+  for (int small = low; small < std::min(value, low + 3); ++small) values.insert(small);
+  for (int step = value / 2; step > 0; step /= 2) values.insert(std::max(low, value - step));
+  values.erase(value);
+  return value > low ? std::vector(values.begin(), values.end()) : std::vector<int>{};
+}
+
+/// Requests are found by their sequence, so that one edit does the same to every call that has them.
+void drop_requests(const Call& call, Edits& edits) {
+  const std::size_t count = call.requests.size();
+  const auto drop = [&](std::size_t begin, std::size_t end, bool keep_instead) {
+    auto chosen = std::make_shared<std::set<int>>();
+    for (std::size_t i = begin; i < std::min(end, count); ++i) chosen->insert(call.requests[i].sequence);
+    edits.emplace_back([chosen, keep_instead](Call& c) {
+      std::erase_if(c.requests,
+                    [&](const Request& r) { return chosen->contains(r.sequence) != keep_instead; });
+    });
+  };
+  if (count < 2) return;
+  for (std::size_t i = 0; i < std::min(count, kFewRequests); ++i) drop(i, i + 1, true);
+  if (count > kManyRequests) {
+    const std::size_t limit = std::bit_floor(count - 1);
+    drop(count - kFewRequests, count, true);
+    for (const std::size_t kept : {limit / 2 + 1, limit, limit + 1}) drop(kept, count, false);
+    drop(0, count / 2, false);
+    return;
+  }
+  for (std::size_t run = count / 2; run > 0; run /= 2) {
+    drop(count - run, count, false);
+    for (std::size_t begin = 0; begin + run < count && begin < 4 * run; begin += run)
+      drop(begin, begin + run, false);
+  }
+  for (std::size_t i = 4; i < std::min(count, kFewRequests); ++i) drop(i, i + 1, false);
+}
+
+void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
+  const auto set = [&](int kv, int group) {
+    edits.emplace_back([=](Call& c) {
+      c.heads.kv = kv;
+      c.heads.q = kv * group;
+    });
+  };
+  const Heads& heads = call.heads;
+  set(1, 1);
+  for (const int kv : smaller(heads.kv, 1)) set(kv, heads.group());
+  for (const int group : smaller(heads.group(), 1)) set(heads.kv, group);
+  // A fault may need several query heads, and not that they share keys.
+  if (heads.group() > 1 && heads.q <= kFewHeads) set(heads.q, 1);
+  // The first head's slope or sink may be one that hides the fault.
+  if (heads.kv > 1 && (!call.slopes.empty() || !call.options.sinks.empty())) {
+    edits.emplace_back([](Call& c) {
+      if (c.heads.kv < 2) return;
+      const int group = c.heads.group();
+      for (auto* list : {&c.slopes, &c.options.sinks}) {
+        if (!list->empty()) list->erase(list->begin(), list->begin() + group);
+      }
+      c.heads.q -= group;
+      --c.heads.kv;
+    });
+  }
+  if (contract.takes_as_mla(call)) {
+    edits.emplace_back([size = contract.head_dims_for(call).nearest(64)](Call& c) {
+      c.heads.qk_size = c.heads.v_size = size;
+      c.v_in_k = false;
+    });
+  }
+  // The usual size is the simplest, and a smaller one is simpler only than an unusual one.
+  const int usual = contract.head_dims.nearest(64);
+  for (const int wanted : {64, 8, 16, 32, 96, 128}) {
+    const int size = contract.head_dims.nearest(wanted);
+    if (size != usual && (heads.qk_size == usual || size >= heads.qk_size)) continue;
+    edits.emplace_back([=](Call& c) {
+      if (c.heads.v_size == c.heads.qk_size) c.heads.v_size = size;
+      c.heads.qk_size = size;
+    });
+  }
+}
+
+/// Values aimed at an edge miss it once the lengths change, so shorter lengths are also tried with plain
+/// values, which are sharp on short rows.
+void shorter_requests(const Call& call, const Contract& contract, Edits& edits) {
+  const bool aimed = call.values.v != ValuePattern::normal || call.values.scores != ScorePattern::normal;
+  const auto change_one = [&](int sequence, int fewer_rows, int fewer_keys) {
+    const CallEdit edit = [=](Call& c) {
+      for (Request& request : c.requests) {
+        if (sequence >= 0 && request.sequence != sequence) continue;
+        request.q_len = std::max(request.q_len - fewer_rows, std::min(request.q_len, 1));
+        request.kv_len = std::max(request.kv_len - fewer_keys, std::min(request.kv_len, 1));
+      }
+    };
+    edits.push_back(edit);
+    if (!aimed) return;
+    edits.emplace_back([edit](Call& c) {
+      edit(c);
+      c.values = {};
+    });
+  };
+  // Requests that must be alike can only change together.
+  const bool alike = call.requests.size() > 1 &&
+                     (contract.lengths.has(LengthRule::same_q) || contract.lengths.has(LengthRule::same_kv));
+  const auto change = [&](int sequence, int fewer_rows, int fewer_keys) {
+    if (alike) change_one(-1, fewer_rows, fewer_keys);
+    change_one(sequence, fewer_rows, fewer_keys);
+  };
+  // Longer, but the only way to be rid of rows without keys when all the rows are needed.
+  if (features_used(call).has(Feature::rows_without_keys)) {
+    edits.emplace_back([](Call& c) {
+      for (Request& request : c.requests) request.kv_len = std::max(request.kv_len, request.q_len);
+    });
+  }
+  if (call.requests.size() > kFewRequests) return change(-1, limits::kLength, limits::kLength);
+  for (const Request& request : call.requests) {
+    const int q = request.q_len;
+    const int kv = request.kv_len;
+
+    for (const auto& [rows, keys] : {std::pair{1, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 4}}) {
+      if (rows <= q && keys <= kv && rows + keys < q + kv) change(request.sequence, q - rows, kv - keys);
+    }
+    for (const int rows : smaller(q, 1)) change(request.sequence, q - rows, 0);
+    for (const int keys : smaller(kv, 1)) change(request.sequence, 0, kv - keys);
+    for (const int both : smaller(std::min(q, kv), 1))
+      change(request.sequence, std::min(q, kv) - both, std::min(q, kv) - both);
+    // A fault at a tile's edge needs the length's remainder.
+    for (int tile = 1 << 15; tile >= 8; tile /= 2) {
+      if (tile < kv) change(request.sequence, 0, tile);
+      if (tile < q) change(request.sequence, tile, 0);
+    }
+  }
+}
+
+void simpler_options(const Call& call, const Contract& contract, Edits& edits) {
+  for (const auto& [member, low] : {std::pair{&Options::window_left, 0},
+                                    {&Options::window_right, 0},
+                                    {&Options::temperature_len, 2},
+                                    {&Options::chunk, 1}}) {
+    const int value = call.options.*member;
+    for (const int less : smaller(value, low)) {
+      edits.emplace_back([=](Call& c) { c.options.*member = std::min(c.options.*member, less); });
+    }
+  }
+  for (const int splits : smaller(call.placement.splits, 1)) {
+    edits.emplace_back([=](Call& c) { c.placement.splits = std::min(c.placement.splits, splits); });
+  }
+  edits.emplace_back([](Call& c) { c.options.softcap = c.options.softcap > 0 ? 1 : 0; });
+  edits.emplace_back([](Call& c) { std::fill(c.slopes.begin(), c.slopes.end(), 0.5F); });
+  edits.emplace_back([](Call& c) { std::fill(c.options.sinks.begin(), c.options.sinks.end(), 1.0F); });
+  if (contract.dtypes.has(Dtype::bf16)) edits.emplace_back([](Call& c) { c.dtype = Dtype::bf16; });
+}
+
+void simpler_fp8(const Call& call, Edits& edits) {
+  if (!call.fp8) return;
+  edits.emplace_back([](Call& c) {
+    if (c.fp8) c.fp8->dtype = Dtype::e4m3;
+  });
+  for (const auto member : kDescales) {
+    for (const bool to_one : {true, false}) {
+      edits.emplace_back([=](Call& c) {
+        if (!c.fp8) return;
+        std::vector<float>& descales = (*c.fp8).*member;
+        const auto is_one = [](float descale) { return descale == 1; };
+        if (std::all_of(descales.begin(), descales.end(), is_one)) return;
+        for (std::size_t head = 0; head < descales.size(); ++head)
+          descales[head] = to_one ? 1 : head % 2 == 0 ? 2 : 0.5F;
+      });
+    }
+  }
+}
+
+void simpler_values(const Call& call, Edits& edits) {
+  edits.emplace_back([](Call& c) { c.values = {}; });
+  edits.emplace_back([](Call& c) {
+    c.values = {.seed = c.values.seed, .v = c.values.v, .v_gain = c.values.v_gain, .probes = c.values.probes};
+  });
+  edits.emplace_back(
+      [](Call& c) { c.values = {c.values.seed, c.values.scores, c.values.score_gain, c.values.needle}; });
+  edits.emplace_back([](Call& c) { c.values.seed = 0; });
+  edits.emplace_back([](Call& c) { c.values.score_gain = 1; });
+  edits.emplace_back([](Call& c) { c.values.v_gain = 1; });
+  edits.emplace_back([](Call& c) { c.values.k_gain = 1; });
+  edits.emplace_back([](Call& c) {
+    for (Request& request : c.requests) request.path.clear();
+  });
+  for (const int probe : call.values.probes) {
+    edits.emplace_back([=](Call& c) {
+      c.values.probes = c.values.probes.empty() ? std::vector<int>{} : std::vector{probe};
+    });
+  }
+  edits.emplace_back([](Call& c) {
+    for (Request& request : c.requests) request.prefix.reset();
+  });
+}
+
+void simpler_mask(const Call& call, Edits& edits) {
+  if (!call.mask) return;
+  const auto add = [&](void (*edit)(Mask&)) {
+    edits.emplace_back([edit](Call& c) {
+      if (c.mask) edit(*c.mask);
+    });
+  };
+  if (call.has_tree()) {
+    // The smallest trees with a fork, and then a chain.
+    add([](Mask& m) { m = m.parents.empty() ? tree_mask(0, {-1, 0, 0}) : m; });
+    add([](Mask& m) { m = m.parents.empty() ? tree_mask(0, {-1, 0, 0, 1}) : m; });
+    return add([](Mask& m) { m = tree_mask(0, {-1}); });
+  }
+  add([](Mask& m) { m.type = std::min(m.type, MaskType::same); });
+  add([](Mask& m) { m.pattern = MaskPattern::none; });
+  add([](Mask& m) { m.pattern = std::min(m.pattern, MaskPattern::random); });
+  add([](Mask& m) { m.empty_rows = false; });
+  add([](Mask& m) { m.hidden = Hidden::minus_infinity; });
+  add([](Mask& m) { m.bias = 0; });
+  add([](Mask& m) { m.bias = std::min(m.bias, 4.0F); });
+  add([](Mask& m) { m.seed = 0; });
+  add([](Mask& m) { m.broadcasting = Broadcasting::size_one; });
+  for (const Axis axis : call.mask->broadcast.members()) {
+    edits.emplace_back([axis](Call& c) {
+      if (c.mask) c.mask->broadcast.set(axis, false);
+    });
+  }
+}
+
+Edits call_edits(const Call& call, const Contract& contract) {
+  Edits edits;
+  drop_requests(call, edits);
+  fewer_heads(call, contract, edits);
+  for (const Feature feature : features_used(call).members()) {
+    // Removing these makes requests longer, or is what dropping requests does.
+    if (feature == Feature::empty_requests || feature == Feature::empty_batch ||
+        feature == Feature::several_requests)
+      continue;
+    edits.emplace_back([feature](Call& c) { remove_feature(c, feature); });
+  }
+  shorter_requests(call, contract, edits);
+  simpler_options(call, contract, edits);
+  simpler_fp8(call, edits);
+  simpler_values(call, edits);
+  simpler_mask(call, edits);
+  simpler_pages(call, contract, edits);
+  simpler_layouts(call, contract, edits);
+  if (features_used(call).has_all({Feature::far_offsets, Feature::paged})) {
+    for (std::size_t i = 0, count = edits.size(); i < count; ++i)
+      edits.push_back(keeping_pages_far(edits[i]));
+  }
+  return edits;
+}
+
+void renumber_sequences(Case& c) {
+  std::map<int, int> numbers;
+  const auto renumber = [&](int& sequence) {
+    sequence = numbers.try_emplace(sequence, static_cast<int>(numbers.size())).first->second;
+  };
+  for (Call& call : c.calls) {
+    for (Request& request : call.requests) renumber(request.sequence);
+  }
+  for (Call& call : c.calls) {
+    for (Request& request : call.requests) {
+      if (request.prefix) renumber(request.prefix->sequence);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
+  std::vector<CaseEdit> edits;
+  // A statistic needs all its calls, and they are plain already.
+  if (c.accuracy) return edits;
+  if (c.merge) {
+    for (MergeCase& simpler : simpler_merges(*c.merge, contract))
+      edits.emplace_back([merge = std::move(simpler)](Case& d) { d.merge = merge; });
+    return edits;
+  }
+  if (c.split) {
+    for (SplitCase& simpler : simpler_splits(*c.split))
+      edits.emplace_back([split = std::move(simpler)](Case& d) { d.split = split; });
+    return edits;
+  }
+  const auto count = std::ssize(c.calls);
+  for (std::ptrdiff_t i = 0; count > 1 && i < count; ++i)
+    edits.emplace_back([i](Case& d) { d.calls = {d.calls[i]}; });
+  for (std::ptrdiff_t i = 0; count > 2 && i < count; ++i)
+    edits.emplace_back([i](Case& d) { d.calls.erase(d.calls.begin() + i); });
+
+  // Calls that must stay alike for the failure to show can only change together; others only one at a time.
+  const auto shared = std::make_shared<const Contract>(contract);
+  std::vector<CaseEdit> singly;
+  for (std::ptrdiff_t i = 0; i < count; ++i) {
+    for (const CallEdit& edit : call_edits(c.calls[i], contract)) {
+      const auto over = [edit, shared](std::ptrdiff_t first, std::ptrdiff_t calls) {
+        return [=](Case& d) {
+          for (Call& call : std::span(d.calls).subspan(first, calls)) {
+            edit(call);
+            repair(call);
+            align_mask(*shared, call);
+          }
+          share_pools(d);
+        };
+      };
+      edits.emplace_back(over(0, count));
+      if (count > 1) singly.emplace_back(over(i, 1));
+    }
+  }
+  edits.insert(edits.end(), singly.begin(), singly.end());
+  edits.emplace_back(renumber_sequences);
+  return edits;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,83 @@
+#include <algorithm>
+
+#include "problem/attention/validate.hpp"
+#include "properties/attention/generate/conform.hpp"
+#include "properties/attention/shrink/edits.hpp"
+#include "properties/property.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// Gives `call` one of the options of a fresh draw.
+void change_one_option(Choices& choices, const Contract& contract, Call& call) {
+  Call other = call;
+  remove_feature(other, Feature::alibi);
+  draw_options(choices, contract, other);
+  const Options& from = other.options;
+  Options& to = call.options;
+  if (call.fp8 && contract.has(Feature::descale) && choices.one_in(3))
+    return draw_descales(choices, contract, call);
+  if (contract.has(Feature::chunk) && choices.one_in(9)) {
+    to.chunk = to.chunk > 0 ? from.chunk : 5;
+    return;
+  }
+  switch (choices.between(0, 8)) {
+    case 0: to.causal = !to.causal; return;
+    case 1: to.window_left = from.window_left; return;
+    case 2: to.softcap = from.softcap; return;
+    case 3: to.temperature_len = from.temperature_len; return;
+    case 4: to.sinks = from.sinks; return;
+    case 5:
+      if (!call.has_request_slopes()) call.slopes = other.slopes;
+      return;
+    default: to.scale = to.scale.value_or(0.125F) * 3; return;
+  }
+}
+
+void change_one_thing(Choices& choices, const Contract& contract, Size largest, Call& call) {
+  switch (choices.between(0, 9)) {
+    case 0: ++call.values.seed; return;
+    case 1:
+      call.dtype = choices.pick(contract.dtypes.members());
+      draw_values(choices, call);
+      return;
+    case 2: return draw_layouts(choices, contract, call);
+    case 3: draw_lengths(choices, contract, std::min(largest, Size::small), call); [[fallthrough]];
+    case 4:
+      if (call.placement.paging) draw_pages(choices, contract, call);
+      return;
+    default: return change_one_option(choices, contract, call);
+  }
+}
+
+Call next_call(Choices& choices, const Contract& contract, Size largest, const Call& last) {
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    Call next = last;
+    change_one_thing(choices, contract, largest, next);
+    conform(next, contract);
+    if (const Case c{{last, next}}; next != last && is_valid(c) && !violation(contract, c)) return next;
+  }
+  Call next = last;
+  ++next.values.seed;
+  return next;
+}
+
+/// There are many things that a cache can forget, so each case tries several, unless each could cost a
+/// compilation.
+Case draw_call_after_call(Choices& choices, const Contract& contract, Size largest) {
+  Case c{{draw_call(choices, contract, std::min(largest, Size::small))}};
+  for (int changes = contract.compiles() ? 1 : choices.between(1, 5); changes > 0; --changes)
+    c.calls.push_back(next_call(choices, contract, largest, c.calls.back()));
+  return c;
+}
+
+}  // namespace
+
+extern const Property kCallAfterCall{
+    "call-after-call",
+    "right after a call that differs in one thing, which a stale cache is not",
+    2,
+    {},
+    draw_call_after_call};
+
+}  // namespace attnfuzz

@@ -1,0 +1,55 @@
+#include <algorithm>
+
+#include "properties/property.hpp"
+
+namespace attnfuzz {
+namespace {
+
+/// The contract with one of its lines about memory or scales loosened, for each line that can be.
+std::vector<Contract> loosened(const Contract& contract) {
+  std::vector<Contract> found;
+  const auto loosen = [&](bool Contract::* line, Features needs) {
+    if (contract.*line || !contract.features.has_all(needs)) return;
+    found.push_back(contract);
+    found.back().*line = true;
+    // Columns with a stride leave rows unaligned.
+    if (line == &Contract::strided_columns) found.back().alignment = 1;
+  };
+  loosen(&Contract::any_unused_memory, {});
+  loosen(&Contract::any_table_padding, {Feature::paged});
+  loosen(&Contract::nonpositive_scale, {Feature::scale});
+  loosen(&Contract::strided_columns, {Feature::strides});
+  loosen(&Contract::strided_lse, {Feature::strides, Feature::lse});
+  loosen(&Contract::strided_table, {Feature::strides, Feature::paged});
+  if (contract.alignment > 4 && contract.has(Feature::strides)) {
+    found.push_back(contract);
+    found.back().alignment = 1;
+  }
+  return found;
+}
+
+Case draw_just_outside(Choices& choices, const Contract& contract, Size largest) {
+  const Contract looser = choices.pick(loosened(contract));
+  Case c;
+  for (int attempt = 0; attempt < 64 && (c.calls.empty() || !violation(contract, c)); ++attempt) {
+    c.calls = {draw_call(choices, looser, std::min(largest, Size::small))};
+    // A model's layouts and scale are inside the contract.
+    if (choices.model != nullptr) draw_layouts(choices, looser, c.calls.front());
+    if (choices.model != nullptr && looser.nonpositive_scale != contract.nonpositive_scale)
+      c.calls.front().options.scale = choices.pick({0.0F, -0.125F});
+  }
+  return c;
+}
+
+}  // namespace
+
+extern const Property kJustOutside{
+    "just-outside",
+    "just outside the contract, right or a clean refusal; fails a run only with --strict",
+    2,
+    {},
+    draw_just_outside,
+    [](const Contract& contract) { return !loosened(contract).empty(); },
+    /*fuzzed=*/false};
+
+}  // namespace attnfuzz

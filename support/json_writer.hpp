@@ -1,0 +1,48 @@
+// Writing JSON that people will read.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "support/enums.hpp"
+
+namespace attnfuzz {
+
+using Json = nlohmann::ordered_json;
+
+/// With the fewest digits that read back as the same float.
+Json json_of(float value);
+
+template <class T>
+  requires std::is_integral_v<T>
+Json json_of(T value) {
+  return value;
+}
+
+template <NamedEnum E>
+Json json_of(E value) {
+  return name_of(value);
+}
+
+template <class T>
+Json json_of(const std::vector<T>& values) {
+  Json list = Json::array();
+  for (const T& value : values) list.push_back(json_of(value));
+  return list;
+}
+
+template <NamedEnum E>
+Json json_of(EnumSet<E> set) {
+  return json_of(set.members());
+}
+
+/// Adds the member unless it has the value that a reader assumes without it.
+template <class T>
+void put(Json& object, const char* key, const T& value, const std::type_identity_t<T>& usual = {}) {
+  if (value != usual) object[key] = json_of(value);
+}
+
+/// Indented, with whatever fits on one line kept on one line. Bytes that are not UTF-8 are replaced.
+std::string pretty(const Json& value);
+
+}  // namespace attnfuzz
