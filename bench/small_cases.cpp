@@ -35,7 +35,8 @@ struct Sums {
 };
 
 /// On average 4 requests of 8 rows and 64 keys. All but the shape is drawn as for `check`.
-Case small_case(const Settings& settings, const Contract& contract, int job, int index) {
+attention::Case small_case(const Settings& settings, const attention::Contract& contract, int job,
+                           int index) {
   RandomChoices choices(random_for(job, index));
   Call call;
   call.dtype = choices.pick(contract.dtypes.members());
@@ -54,7 +55,7 @@ Case small_case(const Settings& settings, const Contract& contract, int job, int
 Sums run_cases(const Settings& settings, Worker& worker, int job, int cases) {
   Sums sums;
   for (int index = 0; index < cases; ++index) {
-    const Case c = small_case(settings, worker.subject().contract, job, index);
+    const auto c = small_case(settings, worker.subject().contract.as<attention::Contract>(), job, index);
     validate(c);
     const Outcome outcome = worker.run(c);
     if (outcome.failure) throw Error(fmt::format("case {} fails: {}", index, outcome.failure->detail));

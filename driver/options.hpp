@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "harness/worker/sanitizer.hpp"
-#include "oracle/attention/inputs.hpp"
+#include "oracle/method.hpp"
 #include "recording/flags.hpp"
 
 namespace attnfuzz::driver {
@@ -45,7 +45,6 @@ struct Options {
   std::uint64_t seed = 1;
   bool seed_given = false;
   bool seed_is_random = false;
-  std::optional<int> generator_version;  ///< Set if a gate's file pins it.
   std::optional<std::int64_t> cases;
   std::optional<std::int64_t> first_cases;
   std::optional<double> seconds;

@@ -12,16 +12,15 @@
 #include "driver/subjects/python_subjects.hpp"
 #include "driver/triage/diagnose.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "problem/attention/describe.hpp"
-#include "problem/attention/exclusions.hpp"
-#include "properties/attention/probe/probe.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
+#include "properties/operations.hpp"
 #include "report/html.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"
 #include "support/error.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::driver {
 namespace {
@@ -83,22 +82,20 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = "interrupted"};
   }
   SubjectResult result = empty_result(subject);
-  result.probed = !stated.unstated.empty();
+  result.probed = !stated->unstated.empty();
   if (!subject.remark.empty()) result.remarks.push_back(subject.remark);
   if (result.probed) {
     result.remarks.push_back(
         fmt::format("probing filled in the contract's {}: what the subject does not refuse must be "
                     "right.\nTo see it: {} contract {}",
-                    stated.unstated.text(), options.program, path_word(subject.label)));
+                    stated->unstated.text(), options.program, path_word(subject.label)));
   }
   // Descales are parameters with defaults until a contract claims them.
-  if (subject.contract.has(Feature::descale))
+  if (subject.contract->has(Feature::descale))
     std::erase_if(result.scope.untested.parameters,
                   [](const auto& name) { return name.ends_with("_descale"); });
   // A fuzzer's own target has no contract.
-  if (!subject.library.empty())
-    result.scope.excluded =
-        exclusions_of(stated, subject.contract, refused_in_probing(stated, subject.contract));
+  if (!subject.library.empty()) result.scope.excluded = exclusions_of(stated, subject.contract);
   if (journal != nullptr) journal->restore(result);
   Progress progress(planned);
   // It starts with the first finding, and leaves the state of the other workers alone.
@@ -185,20 +182,15 @@ SuiteSettings suite_settings(const Options& options, const Subject& subject, con
           .strict = options.strict,
           .fail_fast = options.fail_fast || options.no_shrink,
           .shrink = !options.no_shrink,
-          .gpus = on_gpu ? gpus.used : std::vector<std::string>{},
-          .generator_version = options.generator_version};
+          .gpus = on_gpu ? gpus.used : std::vector<std::string>{}};
 }
 
 Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
                     const std::string& banner, std::int64_t planned, const SubjectRun& run,
                     Journal* journal) {
   const Stopwatch watch;
-  Result result{command,
-                options.seed,
-                options.generator_version.value_or(kGeneratorVersion),
-                std::string(name_of(options.oracle)),
-                options.shard,
-                options.shards};
+  Result result{command,       options.seed,  kGeneratorVersion, std::string(name_of(options.oracle)),
+                options.shard, options.shards};
   say(options,
       fmt::format("attnfuzz {} {}: {}, {} oracle\n", ATTNFUZZ_VERSION, command, banner, result.oracle));
   if (!found.why_no_gpu.empty())

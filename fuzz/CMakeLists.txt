@@ -7,7 +7,7 @@ add_library(attnfuzz_fuzz_subjects OBJECT ../subjects/bundled.cpp)
 target_link_libraries(attnfuzz_fuzz_subjects PRIVATE attnfuzz_adapters_cpu)
 
 add_library(attnfuzz_fuzz STATIC
-  any_subject.cpp attention.cpp batch_split.cpp case_file.cpp page_table.cpp planner_calls.cpp
+  any_subject.cpp batch_split.cpp bundled.cpp case_file.cpp page_table.cpp planner_calls.cpp
   recordings.cpp table_model.cpp)
 # Only the objects: a plug-in's link options would hide a sanitizer's allocator from shared libraries.
 target_sources(attnfuzz_fuzz PRIVATE $<TARGET_OBJECTS:attnfuzz_fuzz_subjects> $<TARGET_OBJECTS:attnfuzz_adapters_cpu>)

@@ -33,10 +33,15 @@ endfunction()
 
 add_library(attnfuzz_fuzz_driver OBJECT EXCLUDE_FROM_ALL driver.cpp)
 target_link_libraries(attnfuzz_fuzz_driver PRIVATE attnfuzz_fuzz)
-foreach(name attention batch_split case_file page_table recordings)
+foreach(name attention batch_split case_file merge page_table recordings)
   add_library(attnfuzz_entry_${name} OBJECT EXCLUDE_FROM_ALL linked_target.cpp)
   target_include_directories(attnfuzz_entry_${name} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_definitions(attnfuzz_entry_${name} PRIVATE ATTNFUZZ_FUZZ_TARGET=${name})
+  # A target without a file of its own runs the bundled kernels of the operation that names it.
+  set(target "bundled(\"${name}\")")
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cpp)
+    set(target "${name}()")
+  endif()
+  target_compile_definitions(attnfuzz_entry_${name} PRIVATE ATTNFUZZ_FUZZ_TARGET=${target})
   # An input frees all that it allocates, so a small quarantine still spans many. A planner's inputs take a few
   # kilobytes each, and run much faster if freed blocks and frames come round while they are in the cache.
   set(quarantine quarantine_size_mb=32)
@@ -49,8 +54,8 @@ endforeach()
 attnfuzz_compile_again(attnfuzz_guiding_kernels attnfuzz_kernels_cpu)
 attnfuzz_compile_again(attnfuzz_guiding_planner attnfuzz_planner)
 attnfuzz_compile_again(attnfuzz_guiding_readers attnfuzz_problem
-  attention/case_reader.cpp attention/contract_file.cpp attention/validate.cpp gate/known_failure.cpp
-  planner/case.cpp planner/case_file.cpp ../support/field.cpp ../support/text_file.cpp)
+  attention/case_file.cpp attention/contract_file.cpp attention/validate.cpp gate/known_failure.cpp merge/case_file.cpp
+  operations.cpp planner/case.cpp ../support/field.cpp ../support/text_file.cpp)
 foreach(part kernels planner readers)
   attnfuzz_guide_by(attnfuzz_guiding_${part})
 endforeach()
@@ -60,12 +65,13 @@ attnfuzz_guide_by(attnfuzz_recording)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_attention attention attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_batch_split batch_split attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_case_file case_file attnfuzz_guiding_readers)
+attnfuzz_add_fuzzer(attnfuzz_fuzz_merge merge attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_page_table page_table attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_recordings recordings)
 add_custom_target(attnfuzz_fuzzers ALL)
 add_dependencies(attnfuzz_fuzzers
   attnfuzz_fuzz_attention attnfuzz_fuzz_batch_split attnfuzz_fuzz_case_file attnfuzz_fuzz_page_table
-  attnfuzz_fuzz_recordings)
+  attnfuzz_fuzz_merge attnfuzz_fuzz_recordings)
 
 # For fuzz/coverage: the same programs, counting lines for llvm-cov instead.
 attnfuzz_compile_again(attnfuzz_counted_kernels attnfuzz_kernels_cpu)

@@ -24,14 +24,14 @@ class BatchSplit final : public Target {
   Execution run(std::string_view bytes) override {
     ByteChoices choices(bytes);
     const std::size_t kind = draw_kind(choices);
-    if (kind == 0) return {kind, planner_.run({.split = draw_split(choices)})};
+    if (kind == 0) return {kind, planner_.run(planner::draw_split(choices))};
     return {kind, checked(planner_functions()[kind - 1].draw(choices).complaint())};
   }
 
   Shown show(std::string_view bytes) const override {
     ByteChoices choices(bytes);
     const std::size_t kind = draw_kind(choices);
-    if (kind == 0) return {.c = Case{.split = draw_split(choices)}, .subject = planner_.name()};
+    if (kind == 0) return {.c = planner::draw_split(choices), .subject = planner_.name()};
     return {kind, planner_functions()[kind - 1].draw(choices).text};
   }
 

@@ -1,13 +1,12 @@
 // The readers of cases, contracts and gate files. A reader may refuse only with an Error, and what it accepts
 // must be safe to use and come back the same when written and read again.
-#include "problem/case_file.hpp"
 
 #include "fuzz/json_mutator.hpp"
 #include "fuzz/target.hpp"
-#include "problem/attention/describe.hpp"
-#include "problem/attention/shapes.hpp"
+#include "problem/case.hpp"
 #include "problem/gate/gate_file.hpp"
 #include "properties/attention/generate/draw.hpp"
+#include "properties/merge/draw.hpp"
 #include "properties/planner/draw.hpp"
 #include "support/error.hpp"
 #include "support/field.hpp"
@@ -15,10 +14,9 @@
 namespace attnfuzz::fuzz {
 namespace {
 
-enum class Kind { not_json, case_refused, case_read, split_read, contract_refused, contract_read, gate };
+enum class Kind { not_json, case_refused, case_read, contract_refused, contract_read, gate };
 constexpr auto names(Kind) {
-  return std::array{"not-json",         "case-refused",  "case-read", "split-read",
-                    "contract-refused", "contract-read", "gate"};
+  return std::array{"not-json", "case-refused", "case-read", "contract-refused", "contract-read", "gate"};
 }
 
 constexpr const char* kWideContract = R"({"dtypes": ["fp16", "bf16", "fp32"], "head_dims": {"max": 256},
@@ -52,12 +50,6 @@ auto unless_refused(Read read) -> std::optional<decltype(read())> {
   }
 }
 
-std::string as_utf16(std::string_view text, bool big_endian) {
-  std::string wide = big_endian ? "\xfe\xff" : "\xff\xfe";
-  for (const char c : text) wide += big_endian ? std::string{'\0', c} : std::string{c, '\0'};
-  return wide;
-}
-
 class CaseFile final : public Target {
  public:
   std::vector<std::string> kinds() const override {
@@ -88,10 +80,6 @@ class CaseFile final : public Target {
   bool mutate(std::string& bytes, std::size_t max_bytes, Choices& random) const override {
     if (random.one_in(32)) return false;
     if (donors_.empty()) donors_ = draw_donors(random);
-    if (random.one_in(256)) {
-      bytes = as_utf16(bytes, random.one_in(2));
-      return true;
-    }
     const bool is_json = unless_refused([&] { return parse_json(bytes); }).has_value();
     const std::string& donor = random.pick(donors_);
     if (!is_json || random.one_in(32) || !mutate_json(bytes, donor, random) || bytes.size() > max_bytes)
@@ -124,13 +112,11 @@ class CaseFile final : public Target {
     kind = Kind::case_refused;
     const auto c = unless_refused([&] { return parse_case(bytes); });
     if (!c) return "";
-    kind = c->split ? Kind::split_read : Kind::case_read;
+    kind = Kind::case_read;
     violation(narrow_, *c);
     violation(wide_, *c);
     if (work_of(*c) < 0) return "the work is negative";
-    for (const Call& call : c->calls) describe(call);
-    if (c->split) describe(*c->split);
-    if (c->merge) describe(*c->merge);
+    describe(*c);
     const std::string text = case_text(*c);
     return parse_case(text) == *c ? "" : "the case changes when it is written as " + text;
   }
@@ -140,11 +126,12 @@ class CaseFile final : public Target {
     for (int i = 0; i < 32; ++i) {
       donors.emplace_back(
           random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract, kGate}));
-      donors.push_back(i % 2 == 0 ? kShortCase : case_text({.split = draw_split(random)}));
-      Case c{{draw_call(random, wide_, Size::tiny)}};
+      donors.push_back(i % 2 == 0 ? kShortCase : case_text(planner::draw_split(random)));
+      donors.push_back(case_text(merge::draw_merge(random, {}, Size::tiny)));
+      attention::Case c{{draw_call(random, wide_.as<attention::Contract>(), Size::tiny)}};
       donors.push_back(case_text(c));
       c.calls.front().placement.launch = Launch::graph;
-      if (i % 4 == 0) donors.push_back(case_text({{c.calls.front(), c.calls.front()}}));
+      if (i % 4 == 0) donors.push_back(case_text(attention::Case{{c.calls.front(), c.calls.front()}}));
     }
     return donors;
   }

@@ -10,20 +10,20 @@ struct TargetInfo {
   const char* program;
   const char* summary;
   int max_bytes;
-  bool is_text;        ///< Otherwise the bytes are a generator's choices, and lower ones are simpler.
-  bool takes_subject;  ///< It can also drive a subject in a worker.
+  bool is_text;  ///< Otherwise the bytes are a generator's choices, and lower ones are simpler.
 };
 
 inline constexpr std::array kTargets{
     TargetInfo{"attention", "attnfuzz_fuzz_attention",
-               "whole cases on the kernels' source, or on any subject", 512, false, true},
+               "whole cases on the kernels' source, or on any subject", 512, false},
     TargetInfo{"batch-split", "attnfuzz_fuzz_batch_split", "the planner against the model of a right split",
-               256, false, true},
-    TargetInfo{"case-file", "attnfuzz_fuzz_case_file", "the readers of cases and contracts", 4096, true,
-               false},
+               256, false},
+    TargetInfo{"case-file", "attnfuzz_fuzz_case_file", "the readers of cases and contracts", 4096, true},
+    TargetInfo{"merge", "attnfuzz_fuzz_merge", "whole cases on the merge kernel's source, or on any subject",
+               256, false},
     TargetInfo{"page-table", "attnfuzz_fuzz_page_table", "dense, CSR and per-token tables, valid and invalid",
-               256, false, false},
+               256, false},
     TargetInfo{"recordings", "attnfuzz_fuzz_recordings", "the readers of tensor files and pickles", 4096,
-               true, false}};
+               true}};
 
 }  // namespace attnfuzz::fuzz

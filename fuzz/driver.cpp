@@ -20,7 +20,7 @@
 #include "fuzz/target.hpp"
 #include "harness/worker/serve.hpp"
 #include "harness/worker/worker.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/text_file.hpp"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
@@ -62,7 +62,7 @@ std::unique_ptr<Target> choose_target(Words words) {
   const auto file = flag(words, "--opening=");
   if (!file) return linked_target();
   guide_by_traits();
-  const Opening opening = decode_opening(read_file(*file));
+  const Opening opening = decode<Opening>(read_file(*file));
   Subject subject{.library = opening.library,
                   .index = opening.index,
                   .device = from_name<DeviceKind>(flag(words, "--device=").value()).value(),

@@ -13,8 +13,7 @@ class LinkedSubject {
  public:
   explicit LinkedSubject(const AttnfuzzSubject& entry)
       : entry_(entry),
-        contract_(entry.split != nullptr ? Contract{.features = kPlannerFeatures}
-                                         : parse_contract(entry.contract)),
+        contract_(parse_contract(contract_text_of(entry))),
         runner_({&entry_, attnfuzz_seed_schedule}, contract_, *device_, {}) {}
 
   std::string name() const { return entry_.name; }
@@ -28,11 +27,12 @@ class LinkedSubject {
   Runner runner_;
 };
 
-/// The bundled subjects that compute attention.
-inline std::vector<const AttnfuzzSubject*> attention_subjects() {
+/// The bundled subjects of the operation that has this fuzz target.
+inline std::vector<const AttnfuzzSubject*> linked_subjects(std::string_view target) {
   std::vector<const AttnfuzzSubject*> found;
   for (std::uint32_t i = 0; attnfuzz_subject(i) != nullptr; ++i) {
-    if (attnfuzz_subject(i)->run != nullptr) found.push_back(attnfuzz_subject(i));
+    if (operations_of(*attnfuzz_subject(i)).front()->fuzz_target == target)
+      found.push_back(attnfuzz_subject(i));
   }
   return found;
 }

@@ -2,7 +2,7 @@
 #include "fuzz/driver.hpp"
 #include "fuzz/target.hpp"
 
-std::unique_ptr<attnfuzz::fuzz::Target> attnfuzz::fuzz::linked_target() { return ATTNFUZZ_FUZZ_TARGET(); }
+std::unique_ptr<attnfuzz::fuzz::Target> attnfuzz::fuzz::linked_target() { return ATTNFUZZ_FUZZ_TARGET; }
 
 /// The tests look for leaks.
 // NOLINTNEXTLINE(bugprone-reserved-identifier)

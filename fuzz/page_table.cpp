@@ -84,10 +84,10 @@ AttnfuzzStatus run_on_table(void* state, const AttnfuzzCall* given, AttnfuzzReas
 }
 
 /// Few and small heads, so that the time goes to lengths and pages.
-Contract for_tables(Contract contract, Form form) {
+attention::Contract for_tables(attention::Contract contract, Form form) {
   contract.head_dims = {.listed = {8, 16, 24}};
   contract.max_heads = 2;
-  contract.features = contract.features - Features{Feature::packed, Feature::v_head_size};
+  contract->features = contract->features - Features{Feature::packed, Feature::v_head_size};
   if (form == Form::tokens) contract.page_sizes = {.listed = {1}};
   return contract;
 }
@@ -120,7 +120,7 @@ class PageTable final : public Target {
                                             : judge_conversion(input.table, input.meaning, result));
     if (outcome.failure || input.fate != Fate::judged) return {input.kind(), outcome};
     substitution = {entries_[input.subject], &result};
-    Execution trial{input.kind(), subjects_[input.subject].run({{input.call}})};
+    Execution trial{input.kind(), subjects_[input.subject].run(attention::Case{{input.call}})};
     substitution = {};
     return trial;
   }
@@ -130,7 +130,7 @@ class PageTable final : public Target {
     Shown shown{input.kind(), describe(input.table)};
     if (input.edited) shown.text += "\nchanged at " + name_of(*input.edited);
     if (input.fate != Fate::judged) return shown;
-    shown.c = Case{{input.call}};
+    shown.c = attention::Case{{input.call}};
     shown.subject = subjects_[input.subject].name();
     shown.text += "\non " + shown.subject;
     return shown;
@@ -158,7 +158,9 @@ class PageTable final : public Target {
     // The table's choices come first, so that they stay in place however many the call takes.
     constexpr std::size_t kTableBytes = 24;
     ByteChoices for_call(bytes.substr(std::min(bytes.size(), kTableBytes)));
-    input.call = draw_call(for_call, for_tables(subjects_[input.subject].contract(), form), Size::tiny);
+    input.call =
+        draw_call(for_call, for_tables(subjects_[input.subject].contract().as<attention::Contract>(), form),
+                  Size::tiny);
     // As in the table that the kernel gets, so that the case alone shows a fault in reading it.
     Placement& placement = input.call.placement;
     placement.guard = Guard::after;
@@ -175,7 +177,7 @@ class PageTable final : public Target {
     return input;
   }
 
-  std::vector<const AttnfuzzSubject*> entries_ = attention_subjects();
+  std::vector<const AttnfuzzSubject*> entries_ = linked_subjects("attention");
   std::deque<LinkedSubject> subjects_;
 };
 

@@ -88,8 +88,9 @@ inline Outcome checked(const std::string& complaint) {
   return {Failure{Fault::wrong_output, 0, complaint}};
 }
 
-// Each is in the file of its name, and runs the code that is linked into this program.
-std::unique_ptr<Target> attention();
+// These run the code that is linked into this program.
+/// `target` is the fuzz target of an operation.
+std::unique_ptr<Target> bundled(std::string_view target);
 std::unique_ptr<Target> batch_split();
 std::unique_ptr<Target> case_file();
 std::unique_ptr<Target> page_table();

@@ -9,7 +9,6 @@
 #include <filesystem>
 #include <fstream>
 
-#include "harness/merge/run.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -45,7 +44,7 @@ void check_file(const std::string& path) {
 }
 
 void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
-  if (subject.abi_major != ATTNFUZZ_ABI_MAJOR || subject.abi_minor > ATTNFUZZ_ABI_MINOR) {
+  if (subject.abi_major != ATTNFUZZ_ABI_MAJOR || subject.abi_minor != ATTNFUZZ_ABI_MINOR) {
     throw Error(
         fmt::format("was built for interface version {}.{}, but this attnfuzz has {}.{}; rebuild it with "
                     "this release's subject.h",
@@ -58,15 +57,13 @@ void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
   if (device != ATTNFUZZ_CPU && device != ATTNFUZZ_CUDA) {
     throw Error(fmt::format("the device of subject {} must be ATTNFUZZ_CPU or ATTNFUZZ_CUDA", subject.name));
   }
-  if (merges(subject)) {
-    if (subject.run == nullptr && subject.split == nullptr) return;
-    throw Error(fmt::format("subject {} has a merge function, so it cannot have run or split", subject.name));
-  }
-  if ((subject.run == nullptr) == (subject.split == nullptr)) {
-    throw Error(fmt::format("subject {} must have either a run or a split function", subject.name));
-  }
-  if (subject.split != nullptr && device != ATTNFUZZ_CPU)
-    throw Error(fmt::format("the device of planner {} must be ATTNFUZZ_CPU", subject.name));
+  const auto operations = operations_of(subject);
+  if (operations.size() != 1)
+    throw Error(
+        fmt::format("subject {} must have exactly one of the functions run, split and merge", subject.name));
+  if (!operations.front()->has_tensors && device != ATTNFUZZ_CPU)
+    throw Error(fmt::format("{} is {}, so its device must be ATTNFUZZ_CPU", subject.name,
+                            operations.front()->subject));
 }
 
 std::vector<LoadedSubject> load(const std::string& path) {

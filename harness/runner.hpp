@@ -2,65 +2,36 @@
 // outside.
 #pragma once
 
-#include <attnfuzz/subject.h>
-
-#include <functional>
-#include <string>
-
-#include "harness/attention/observed.hpp"
-#include "harness/memory/buffer.hpp"
-#include "harness/merge/run.hpp"
-#include "oracle/attention/inputs.hpp"
+#include "harness/session.hpp"
 #include "problem/contract.hpp"
-#include "problem/result/outcome.hpp"
-#include "problem/result/scope.hpp"
 
 namespace attnfuzz {
 
-struct LoadedSubject {
-  const AttnfuzzSubject* entry = nullptr;
-  void (*seed_schedule)(std::uint64_t) = nullptr;  ///< Set for kernels on the CPU back end.
-  /// Optional: whether the subject has run a compiler or an autotuner since it was last asked.
-  std::function<bool()> has_tuned;
-  std::string device_name;  ///< Where the work is really done, if the subject knows better than the harness.
-  bool amendable = false;   ///< As in Listing.
-  Untested untested;
-  bool has_default_budget = false;  ///< As in Listing.
-};
-
-/// The subject's own contract, or the one that leaves all unstated.
-const char* contract_text_of(const AttnfuzzSubject& subject);
-
-/// Told the index of a call when control passes to the subject, and kInHarness when it is back and its work
-/// done.
-using OnSubjectEntry = std::function<void(int)>;
-inline constexpr int kInHarness = -1;
-
-/// Asks for the tensors of one call. `seen` stays empty if the case ends before that call is judged.
-struct Observer {
-  int call = 0;
-  std::optional<ObservedCall> seen;
-  /// If set, it gets every call instead, and nothing else about its tensors is judged.
-  std::function<void(const ObservedCall&)> other_judge;
-  std::optional<MergeTensors> merge;  ///< In place of `seen`, for a merge.
-};
+/// The operations for which the subject has a function. A usable subject has exactly one.
+std::vector<const OperationInfo*> operations_of(const AttnfuzzSubject& subject);
+/// The subject's own contract, or the one that states nothing but its operation.
+std::string contract_text_of(const AttnfuzzSubject& subject);
 
 class Runner {
  public:
   Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method);
 
-  /// The case must be valid. After an outcome with Fault::crash the device is unusable.
-  Outcome run(const Case& c, const OnSubjectEntry& witness = [](int) {}, Observer* observer = nullptr);
-
-  const oracle::Method& method() const { return method_; }
+  /// The case must be valid. After an outcome with Fault::crash, the device is unusable.
+  Outcome run(const Case& c, const OnSubjectEntry& on_entry = [](int) {}, Observer* observer = nullptr);
+  /// Finds the cause of the failing call among those that observers have kept.
+  Explanation explain(const Observations& observations) const;
 
  private:
-  class Session;
-
   LoadedSubject subject_;
   Contract contract_;
   Arena arena_;
   oracle::Method method_;
 };
+
+/// Lays out each call of the case on the CPU and shows it to `visit`. Nothing is judged. If there is a
+/// subject, it is then called as usual.
+Outcome rehearse(const Case& c, const Contract& contract,
+                 const std::function<void(const GuardedTensors&)>& visit,
+                 const AttnfuzzSubject* subject = nullptr);
 
 }  // namespace attnfuzz

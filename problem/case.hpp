@@ -1,159 +1,51 @@
-// A test case as plain data. docs/case-format.md describes the file form.
+// A test case of any operation, and its file, which docs/reference/case-format.md describes.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <span>
-#include <string>
-#include <vector>
+#include <filesystem>
 
-#include "problem/attention/cache_layout.hpp"
-#include "problem/attention/mask.hpp"
-#include "problem/attention/semantics.hpp"
-#include "problem/attention/values.hpp"
-#include "problem/merge/case.hpp"
-#include "problem/planner/case.hpp"
-#include "problem/tensor/layout.hpp"
+#include "problem/operations.hpp"
 
 namespace attnfuzz {
 
-/// The first `len` keys and values of a request are those of another sequence.
-struct Prefix {
-  int sequence = 0;
-  int len = 0;
+inline constexpr const char* kCaseFormat = "attnfuzz-case";
+inline constexpr int kCaseVersion = 2;
 
-  bool operator==(const Prefix&) const = default;
-};
+struct Case : OfAnyOperation<Operations::Case> {
+  Case() = default;
+  template <class Body>
+    requires requires(const Body* own) { Operations::contract_for(own); }
+  Case(Body own) : OfAnyOperation{std::move(own)} {}
 
-struct Request {
-  int sequence = 0;  ///< Names the request's values.
-  int q_len = 0;
-  int kv_len = 0;
-  std::optional<Prefix> prefix;
-  std::vector<float> slopes;        ///< ALiBi slopes of its own, one per query head.
-  std::vector<std::int32_t> pages;  ///< Its row of the page table, without padding.
-  /// The last tokens take the values of these positions, as if they were a path through a draft tree.
-  std::vector<int> path;
+  std::string note;  ///< This is for people, and changes nothing.
 
-  /// The position whose values the token at `index` has.
-  std::int64_t position_at(std::int64_t index) const {
-    const std::int64_t step = index - (kv_len - std::ssize(path));
-    return step >= 0 && step < std::ssize(path) ? path[step] : index;
-  }
-
-  /// The sequence whose K and V the request has at `position`.
-  int sequence_at(std::int64_t position) const {
-    return prefix && position < prefix->len ? prefix->sequence : sequence;
-  }
-  bool operator==(const Request&) const = default;
-};
-
-/// What fills the entries of a page table that no request needs.
-enum class TablePadding { spare_page, minus_one, huge };
-constexpr auto names(TablePadding) { return std::array{"spare_page", "minus_one", "huge"}; }
-
-/// What the table has for pages that lie wholly before every row's window, which an engine frees. `reused` is
-/// a page that comes later in the same row.
-enum class Expired { kept, padding, reused };
-constexpr auto names(Expired) { return std::array{"kept", "padding", "reused"}; }
-
-struct Paging {
-  int page_size = 16;
-  int pool_pages = 1;
-  int spare_columns = 0;  ///< By how much the table is wider than its longest row.
-  int table_pad = 0;      ///< Entries between the end of one row of the table and the start of the next.
-  TablePadding padding = TablePadding::spare_page;
-  Expired expired = Expired::kept;
-
-  bool operator==(const Paging&) const = default;
-};
-
-/// What fills spare slots, spare pages and the gaps between strides.
-enum class Filler { loud, nan, infinity, huge };
-constexpr auto names(Filler) { return std::array{"loud", "nan", "infinity", "huge"}; }
-
-/// The end of each buffer that touches unmapped memory.
-enum class Guard { after, before };
-constexpr auto names(Guard) { return std::array{"after", "before"}; }
-
-/// Consecutive `graph` calls are replays of one captured graph, over the same buffers.
-enum class Launch { default_stream, stream, graph };
-constexpr auto names(Launch) { return std::array{"default_stream", "stream", "graph"}; }
-
-/// The usual order of axes: all requests' tokens end to end, or a batch axis with each request padded to the
-/// longest. A paged K or V is the same in every form.
-enum class Form { thd, bshd, bhsd };
-constexpr auto names(Form) { return std::array{"thd", "bshd", "bhsd"}; }
-
-struct Placement {
-  std::optional<Paging> paging;  ///< Unset: K and V are packed like Q.
-  Layout q;
-  Layout k;  ///< With `fused_kv`, the layout of the buffer that holds K and V.
-  Layout v;
-  Layout out;
-  Layout lse;
-  bool fused_kv = false;
-  Filler unused = Filler::loud;
-  Guard guard = Guard::after;
-  bool with_lse = false;
-  int splits = 0;  ///< 0 lets the subject choose.
-  Launch launch = Launch::default_stream;
-  Form form = Form::thd;
-  int spare_keys = 0;  ///< By how much a dense K and V are longer than the longest request.
-  Layout mask;
-  Layout k_new;
-  Layout v_new;
-  std::optional<CacheLayout> cache;  ///< For a paged K and V, in place of `k`, `v` and `fused_kv`.
-
-  bool operator==(const Placement&) const = default;
-};
-
-/// K and V are stored in 8 bits, and mean the stored values times their descales.
-struct Fp8 {
-  Dtype dtype = Dtype::e4m3;
-  bool with_q = false;  ///< Q too. The output keeps the call's type.
-  // None, one for all heads, or one per KV head.
-  std::vector<float> q_descale;
-  std::vector<float> k_descale;
-  std::vector<float> v_descale;
-
-  bool operator==(const Fp8&) const = default;
-};
-inline constexpr std::array kDescales{&Fp8::q_descale, &Fp8::k_descale, &Fp8::v_descale};
-inline constexpr std::array kDescaleNames{"q_descale", "k_descale", "v_descale"};
-
-struct Call {
-  Dtype dtype = Dtype::bf16;
-  Heads heads;
-  Options options;
-  std::vector<float> slopes;  ///< ALiBi slopes of all requests, one per query head.
-  bool broadcast_kv = false;  ///< All KV heads are the same memory.
-  std::vector<Request> requests;
-  Values values;
-  Placement placement;
-  std::optional<Mask> mask;
-  /// Each request's last q_len keys and values are passed apart, and the subject must put them in the cache.
-  bool append = false;
-  std::optional<Fp8> fp8;
-  bool v_in_k = false;  ///< V is the first columns of K, in the same memory.
-
-  bool has_tree() const { return mask && mask->pattern == MaskPattern::tree; }
-  std::span<const float> slopes_of(const Request& request) const {
-    return slopes.empty() ? request.slopes : slopes;
-  }
-  bool has_request_slopes() const { return !requests.empty() && !requests.front().slopes.empty(); }
-  bool operator==(const Call&) const = default;
-};
-
-/// Calls for an attention kernel, or a batch for a planner, or two parts to merge.
-struct Case {
-  std::vector<Call> calls;
-  std::string note;  ///< For people; it changes nothing.
-  std::optional<SplitCase> split;
-  bool accuracy = false;  ///< The errors of all calls together are held to an ideal kernel's.
-  std::optional<MergeCase> merge;
-
+  /// Whether this stands for no case, as in a finding about a recording.
+  bool empty() const { return body == Operations::Case{}; }
   bool operator==(const Case&) const = default;
 };
+
+/// Reads and validates a case. Throws an Error that names the field.
+Case parse_case(std::string_view bytes);
+/// The same for a file, whose path starts the message of an Error.
+Case load_case(const std::filesystem::path& path);
+/// Leaves out whatever has its default value.
+std::string case_text(const Case& c);
+
+/// Whether the case is possible and within the limits. This takes time and memory in proportion to the
+/// description, not to the tensors. All the functions below need a valid case.
+bool is_valid(const Case& c);
+/// The features that the case uses, whether or not they change its answer.
+Features features_used(const Case& c);
+/// A rough cost, in multiply-adds.
+std::int64_t work_of(const Case& c);
+// These two have an entry for each call.
+std::vector<CallSizes> sizes_of(const Case& c);
+std::vector<std::string> describe(const Case& c);
+
+// Only some operations have cases of several calls. For the others, a case is its own only call.
+Case call_alone(const Case& c, int index);
+/// A case with the calls of all of these, in order. It may be invalid.
+std::optional<Case> joined(std::span<const Case> cases);
+/// Empty for an operation that does not say what a compiler would specialise on.
+std::vector<Configuration> configurations_of(const Case& c);
 
 }  // namespace attnfuzz

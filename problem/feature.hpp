@@ -1,102 +1,55 @@
-// The features that a call can use, a contract can claim and a run counts. docs/contract.md describes each.
+// The features that a call can use, a contract can claim and a run counts. docs/reference/contract.md
+// describes each.
 #pragma once
 
-#include "support/enums.hpp"
+#include <algorithm>
+
+#include "problem/attention/options.hpp"
 
 namespace attnfuzz {
 
-enum class Feature {
-  // These change the answer.
-  causal,
-  top_left,
-  window,
-  scale,
-  softcap,
-  temperature,
-  alibi,
-  alibi_per_request,
-  sinks,
-  gqa,
-  // These are counted wherever a case uses them.
-  right_window,
-  lse,
-  v_head_size,
-  packed,
-  paged,
-  splits,
-  graph,
-  several_requests,
-  empty_requests,
-  empty_batch,
-  rows_without_keys,
-  permuted_pages,
-  shared_pages,
-  strides,
-  fused_kv,
-  broadcast_kv,
-  far_offsets,
-  stream,
-  bool_mask,
-  additive_mask,
-  broadcast_mask,
-  append,
-  expired_pages,
-  // These are a batch planner's.
-  planner,
-  reorder,
-  uniform,
-  prompt_phase,
-  padding,
-  micro_batches,
-  // Of these, the first three change the answer. A run takes its directed cases in the order of this list.
-  chunk,
-  tree,
-  descale,
-  descale_per_head,
-  fp8_kv,
-  fp8_qkv,
-  mla,
-  mla_absorbed,
-  cache_layout,
-  // These are a merge's.
-  merge,
-  one_empty,
-  both_empty,
-  plus_infinity,
-  dirty_empty,
-  fp32_partials,
-};
+// clang-format off
+/// Each feature that code refers to by name. A run takes its directed cases in this order.
+#define ATTNFUZZ_FEATURES(X) \
+  X(causal) X(top_left) X(window) X(scale) X(softcap) X(temperature) X(alibi) X(alibi_per_request) X(sinks) X(gqa) \
+  X(right_window) X(lse) X(v_head_size) X(packed) X(paged) X(splits) X(graph) X(several_requests) X(empty_requests) \
+  X(empty_batch) X(rows_without_keys) X(permuted_pages) X(shared_pages) X(strides) X(fused_kv) X(broadcast_kv) \
+  X(far_offsets) X(stream) X(bool_mask) X(additive_mask) X(broadcast_mask) X(append) X(expired_pages) \
+  X(planner) X(reorder) X(uniform) X(prompt_phase) X(padding) X(micro_batches) \
+  X(chunk) X(tree) X(descale) X(descale_per_head) X(fp8_kv) X(fp8_qkv) X(mla) X(mla_absorbed) X(cache_layout) \
+  X(merge) X(one_empty) X(both_empty) X(plus_infinity) X(dirty_empty) X(fp32_partials)
+#define ATTNFUZZ_ENUMERATOR(name) name,
+#define ATTNFUZZ_NAME(name) #name,
+// clang-format on
 
-constexpr auto names(Feature) {
-  // clang-format off
-  return std::array{"causal", "top_left", "window", "scale", "softcap", "temperature", "alibi",
-                    "alibi_per_request", "sinks", "gqa", "right_window", "lse", "v_head_size", "packed",
-                    "paged", "splits", "graph", "several_requests", "empty_requests", "empty_batch",
-                    "rows_without_keys", "permuted_pages", "shared_pages", "strides", "fused_kv",
-                    "broadcast_kv", "far_offsets", "stream", "bool_mask", "additive_mask", "broadcast_mask",
-                    "append", "expired_pages", "planner", "reorder", "uniform", "prompt_phase", "padding",
-                    "micro_batches", "chunk", "tree", "descale", "descale_per_head", "fp8_kv", "fp8_qkv", "mla",
-                    "mla_absorbed", "cache_layout",
-                    "merge", "one_empty", "both_empty", "plus_infinity", "dirty_empty", "fp32_partials"};
-  // clang-format on
-}
+/// An option's feature needs no enumerator. If it has none, it gets the next number after them.
+enum class Feature { ATTNFUZZ_FEATURES(ATTNFUZZ_ENUMERATOR) };
+
+inline constexpr auto kFeatureNames = [] {
+  constexpr auto kAll = [] {
+    std::array<const char*, 1024> all{ATTNFUZZ_FEATURES(ATTNFUZZ_NAME)};
+    for_each_option([&](const OptionInfo& option) {
+      *std::ranges::find_if(all, [&](const char* name) {
+        return !name || std::string_view(name) == option.feature;
+      }) = option.feature;
+    });
+    return all;
+  }();
+  std::array<const char*, std::ranges::find(kAll, nullptr) - kAll.begin()> listed{};
+  std::copy_n(kAll.begin(), listed.size(), listed.begin());
+  return listed;
+}();
+constexpr const auto& names(Feature) { return kFeatureNames; }
 
 using Features = EnumSet<Feature>;
 
-/// The features whose absence gives another answer.
-inline constexpr Features kMathFeatures{
-    Feature::causal,  Feature::top_left,    Feature::window, Feature::scale,
-    Feature::softcap, Feature::temperature, Feature::alibi,  Feature::alibi_per_request,
-    Feature::sinks,   Feature::gqa,         Feature::chunk,  Feature::tree,
-    Feature::descale};
-
 inline constexpr Features kPlannerFeatures{Feature::planner,      Feature::reorder, Feature::uniform,
                                            Feature::prompt_phase, Feature::padding, Feature::micro_batches};
-
-/// Those that only a merge has, and all that it can have.
 inline constexpr Features kOnlyInMerges{Feature::merge,         Feature::one_empty,   Feature::both_empty,
                                         Feature::plus_infinity, Feature::dirty_empty, Feature::fp32_partials};
 inline constexpr Features kMergeFeatures =
     kOnlyInMerges | Features{Feature::lse, Feature::empty_batch, Feature::strides, Feature::stream};
+inline constexpr Features kAttentionFeatures =
+    Features::where([](Feature) { return true; }) - kPlannerFeatures - kOnlyInMerges;
 
 }  // namespace attnfuzz

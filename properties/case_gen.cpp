@@ -7,16 +7,13 @@
 
 #include <memory>
 
-#include "driver/suite/out_of_contract.hpp"
-#include "problem/attention/features_used.hpp"
-#include "problem/attention/validate.hpp"
-#include "problem/case_file.hpp"
-#include "properties/attention/shrink/simpler.hpp"
+#include "problem/case.hpp"
+#include "properties/operations.hpp"
 
 namespace attnfuzz {
 namespace {
 
-rc::Seq<Case> simpler_cases(const Case& c, const Contract& contract) {
+rc::Seq<Case> shrinks_of(const Case& c, const Contract& contract) {
   const auto original = std::make_shared<const Case>(c);
   const bool inside = !violation(contract, c);
   const bool near = inside || is_at_most_just_outside(contract, c);
@@ -36,12 +33,23 @@ rc::Seq<Case> simpler_cases(const Case& c, const Contract& contract) {
 
 }  // namespace
 
+std::int64_t configuration_number(std::int64_t turn, const BasicContract& contract) {
+  std::int64_t run = contract.cases_per_configuration;
+  constexpr std::int64_t kRunsOfALength = 32;
+  std::int64_t before = 0;
+  for (int doublings = 0; doublings < 4 && turn >= kRunsOfALength * run; ++doublings, run *= 2) {
+    turn -= kRunsOfALength * run;
+    before += kRunsOfALength;
+  }
+  return before + turn / run;
+}
+
 rc::Gen<Case> case_gen(std::function<Case(Choices&)> draw, const Contract& contract) {
   rc::Gen<Case> drawn = [draw = std::move(draw)](const rc::Random& random, int /*size*/) {
     RandomChoices choices(random);
     return rc::shrinkable::just(draw(choices));
   };
-  return rc::gen::shrink(std::move(drawn), [contract](const Case& c) { return simpler_cases(c, contract); });
+  return rc::gen::shrink(std::move(drawn), [contract](const Case& c) { return shrinks_of(c, contract); });
 }
 
 void showValue(const Case& c, std::ostream& stream) { stream << case_text(c); }

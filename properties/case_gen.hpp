@@ -27,6 +27,11 @@ inline rc::Random random_for(std::uint64_t seed, std::uint64_t index) {
   return {rc::Random::Key{seed, index, 0, 0}};
 }
 
+/// Which configuration a turn has, for a subject that compiles. Each configuration gets a run of turns. The
+/// runs start short, so that a short check crosses many features. After every 32 of them their length
+/// doubles, up to 16 times cases_per_configuration.
+std::int64_t configuration_number(std::int64_t turn, const BasicContract& contract);
+
 /// Draws with `draw`, and shrinks with simplifications(), to valid cases only. It ignores RapidCheck's size.
 rc::Gen<Case> case_gen(std::function<Case(Choices&)> draw, const Contract& contract);
 

@@ -11,6 +11,9 @@ namespace attnfuzz {
 
 struct Call;
 
+/// `tiny` suits a fuzzer. `large` passes the limits of 8-bit and 16-bit integers and of grids.
+enum class Size { tiny, small, medium, large };
+
 /// Backed by RapidCheck's random numbers or by a fuzzer's bytes. A choice of 0 is always the simplest.
 ///
 /// Draw once per statement: compilers evaluate the parts of an expression in different orders, and one seed

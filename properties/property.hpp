@@ -1,92 +1,88 @@
-// A property is a way to draw cases. Judging is the same for all: the harness holds every call to the oracle,
-// and compares bits between calls where the contract claims it. So a saved case replays without its property.
+// A property is a way to draw cases. Judging is the same for all of them: the harness holds every call to the
+// oracle, and compares bits between calls where the contract claims it. So a saved case replays without its
+// property.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <span>
-#include <string_view>
-#include <vector>
+#include <functional>
 
-#include "problem/case.hpp"
+#include "oracle/method.hpp"
 #include "problem/contract.hpp"
-#include "properties/attention/generate/draw.hpp"
 #include "properties/choices.hpp"
 
 namespace attnfuzz {
 
-/// Raised by any change that gives another case n of some seed. Version 2 added thin cases.
-inline constexpr int kGeneratorVersion = 2;
-inline constexpr int kFirstVersionWithThinCases = 2;
+template <class Operation>
+struct PropertyOf {
+  using OwnContract = typename Operation::Contract;
 
-struct Property {
   const char* name;
   const char* summary;
   int weight;      ///< Its share of a run's cases.
-  Features needs;  ///< Without these in the contract, it has no meaning.
-  Case (*draw)(Choices& choices, const Contract& contract, Size largest);
-  /// For what `needs` cannot say.
-  bool (*applies)(const Contract& contract) = [](const Contract&) { return true; };
-  bool fuzzed = true;  ///< False if its cases are too large for a fuzzer, or leave the contract.
+  Features needs;  ///< The property has no meaning for a contract that lacks any of these.
+  typename Operation::Case (*draw)(Choices& choices, const OwnContract& contract, Size largest);
+  /// Any further condition on the contract.
+  bool (*applies)(const OwnContract& contract) = [](const OwnContract&) { return true; };
+  bool fuzzed = true;  ///< This is false if its cases are too large for a fuzzer, or leave the contract.
+  bool leaves_contract = false;
 };
 
-extern const Property kMatchesOracle;
-extern const Property kJustOutside;
+/// A property of any operation.
+struct Property {
+  template <class Operation>
+  Property(const PropertyOf<Operation>& own)
+      : case_key(Operation::kInfo.case_key),
+        name(own.name),
+        summary(own.summary),
+        weight(own.weight),
+        fuzzed(own.fuzzed),
+        leaves_contract(own.leaves_contract),
+        draw([own](Choices& choices, const Contract& contract, Size largest) -> Case {
+          return own.draw(choices, contract.as<typename Operation::Contract>(), largest);
+        }),
+        applies([own](const Contract& contract) {
+          const auto* body = std::get_if<typename Operation::Contract>(&contract.body);
+          return body != nullptr && body->features.has_all(own.needs) && own.applies(*body);
+        }) {}
 
-std::span<const Property* const> all_properties();
-
-/// Every case checks this, so it draws none of its own.
-inline constexpr const char* kMemoryProperty = "leaves-memory-alone";
-inline constexpr const char* kMemorySummary = "inputs, and the gaps in and around outputs, are untouched";
-
-/// Throws an Error for a name that is no property's.
-void check_property_names(std::span<const std::string> names);
+  const char* case_key;  ///< This tells its operation.
+  const char* name;
+  const char* summary;
+  int weight;
+  bool fuzzed;
+  bool leaves_contract;
+  std::function<Case(Choices&, const Contract&, Size)> draw;
+  std::function<bool(const Contract&)> applies;
+};
 
 struct DrawnCase {
   const Property* property;
   Case c;
 };
 
-/// The cases of a run: first one directed case per feature of the contract, then one of each property, then
-/// any, with a large call now and then.
-class CaseSource {
- public:
-  /// `only` names the properties wanted, or is empty for all.
-  CaseSource(Contract contract, std::uint64_t seed, std::span<const std::string> only = {});
-
-  /// From now on, a case past the contract's max_work is replaced by a long, thin one.
-  void thin_large_cases() { thins_ = true; }
-  bool is_thinned(std::int64_t index) const;
-
-  /// Those wanted that the contract gives a meaning.
-  const std::vector<const Property*>& properties() const { return properties_; }
-
-  /// Those of `names` that it does not give one.
-  std::vector<std::string> lacking(std::span<const std::string> names) const;
-
-  /// Depends on nothing but the contract, the seed, the properties and the index. There must be a property.
-  DrawnCase at(std::int64_t index) const;
-
-  /// The claimed features that still await their turn if a run ends before the cases `first`, `first + step`
-  /// and so on.
-  Features awaited(std::int64_t first, std::int64_t step) const;
-
-  /// For a subject that compiles: a number that neighbouring cases of one configuration share.
-  std::optional<std::int64_t> run_of(std::int64_t index) const;
-
-  /// For a fuzzer: a case of one of the properties that are `fuzzed`.
-  DrawnCase draw(Choices& choices, Size largest) const;
-
- private:
-  DrawnCase at_full_size(std::int64_t index) const;
-  const Property* pick(Choices& choices, bool fuzzing) const;
-
-  Contract contract_;
-  std::uint64_t seed_;
-  std::vector<const Property*> properties_;
-  std::vector<Feature> directed_;
-  std::vector<MergeCase> directed_merges_;
-  bool thins_ = false;
+/// A fixed case from the start of a run, and the features that it is there to exercise.
+struct DirectedCase {
+  Case c;
+  Features features;
 };
+
+/// A place in a run after its directed cases. An operation may give some of these to cases of its own choice.
+struct Turn {
+  std::uint64_t seed;
+  std::int64_t number;
+  Choices& choices;
+  const Property* main;  ///< The operation's main property, or null if the run leaves it out.
+  bool is_first_round;   ///< In the first round, each property has one turn.
+  std::function<DrawnCase()> draw_any;
+};
+
+/// A case that the search for a cause runs besides the failing one.
+struct FurtherCase {
+  Purpose purpose;
+  Case c;
+};
+using CanRun = std::function<bool(const Case&)>;
+
+/// Hashes of what is notable about a case. They guide a fuzzer where there is no code coverage.
+using Traits = std::vector<std::uint64_t>;
 
 }  // namespace attnfuzz

@@ -7,9 +7,7 @@
 #include <unordered_set>
 
 #include "harness/worker/interrupt.hpp"
-#include "problem/attention/configuration.hpp"
-#include "problem/attention/shapes.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "properties/case_gen.hpp"
 
 namespace attnfuzz {
@@ -20,11 +18,11 @@ constexpr std::int64_t kEffort = 6000;
 /// Roughly in milliseconds on a GPU, where a new process is dear.
 std::int64_t effort_of(const Case& c, const Outcome& outcome, const ShrinkCosts& costs) {
   const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? 50 : 0;
-  const Extents extents = extents_of(c.calls);
+  Tested sizes;
+  sizes.add(sizes_of(c));
   const std::int64_t work = costs.on_cpu ? std::min<std::int64_t>(work_of(c) >> 19, 60)
                                          : std::min<std::int64_t>(work_of(c) >> 25, 20);
-  return 1 + costs.per_run + restart + work + (extents.batch >> 9) +
-         (c.split ? std::ssize(c.split->requests) >> 6 : 0);
+  return 1 + costs.per_run + restart + work + (sizes.largest_batch >> 9);
 }
 
 struct OutOfEffort {};
@@ -36,9 +34,8 @@ class CompileBudget {
   explicit CompileBudget(const Case& start) { admit(start); }
 
   bool allows(const Case& from, const Case& to) const {
-    const bool known = std::all_of(to.calls.begin(), to.calls.end(), [&](const Call& call) {
-      return compiled_.contains(configuration_of(call));
-    });
+    const bool known =
+        std::ranges::all_of(configurations_of(to), [&](const auto& one) { return compiled_.contains(one); });
     return known || (compiled_.size() < kMost && !in_vain_.contains(change(from, to)));
   }
 
@@ -51,13 +48,13 @@ class CompileBudget {
   static constexpr std::size_t kMost = 48;
 
   void admit(const Case& c) {
-    for (const Call& call : c.calls) compiled_.insert(configuration_of(call));
+    for (const Configuration& one : configurations_of(c)) compiled_.insert(one);
   }
 
   /// The new numbers of the last call, with a mark for those that stay.
   static Configuration change(const Case& from, const Case& to) {
-    const Configuration before = configuration_of(from.calls.back());
-    Configuration after = configuration_of(to.calls.back());
+    const Configuration before = configurations_of(from).back();
+    Configuration after = configurations_of(to).back();
     for (std::size_t i = 0; i < after.size(); ++i) after[i] = after[i] == before[i] ? INT64_MIN : after[i];
     return after;
   }
@@ -75,7 +72,7 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
   // Besides saving runs, this keeps edits that undo each other from going round in circles.
   std::unordered_set<std::size_t> tried{std::hash<std::string>()(case_text(failing))};
   CompileBudget compiles(failing);
-  const bool compiling = contract.compiles() && !failing.split;
+  const bool compiling = contract->compiles() && !configurations_of(failing).empty();
   const auto still_fails = [&](const Case& candidate) {
     if (compiling && !compiles.allows(result.smallest, candidate)) return false;
     if (!tried.insert(std::hash<std::string>()(case_text(candidate))).second) return false;
@@ -91,8 +88,8 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     return true;
   };
   try {
-    Case start = failing;
-    start.accuracy = failing.accuracy && failure.fault == Fault::inaccurate;
+    // Joining keeps only the calls, and drops a test over all of them that is not what failed.
+    const Case start = failure.fault == Fault::inaccurate ? failing : joined({&failing, 1}).value_or(failing);
     const rc::Gen<Case> from_failing = case_gen([&](Choices&) { return start; }, contract);
     rc::shrinkable::findLocalMin(from_failing(rc::Random()), still_fails);
   } catch (const OutOfEffort&) {

@@ -6,11 +6,11 @@
 #include <map>
 #include <set>
 
-#include "problem/attention/describe.hpp"
 #include "recording/io/metadata.hpp"
 #include "recording/merge/reader.hpp"
 #include "recording/roles.hpp"
 #include "recording/unknown.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

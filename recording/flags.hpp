@@ -22,8 +22,8 @@ struct Flags {
 };
 
 struct SettingInfo {
-  const char* name;  ///< With dashes for its underscores, that of its flag.
-  const char* value;
+  const char* name;   ///< With dashes for its underscores, that of its flag.
+  std::string value;  ///< What its flag takes. It is empty for a flag that is only on or off.
   const char* help;
   const char* other_names = "";  ///< Separated by spaces.
 };

@@ -7,6 +7,7 @@
 
 #include "oracle/attention/exercised.hpp"
 #include "oracle/attention/geometry.hpp"
+#include "problem/attention/case.hpp"
 #include "problem/attention/describe.hpp"
 #include "recording/attention/doubts.hpp"
 #include "recording/merge/judge.hpp"
@@ -165,7 +166,7 @@ Judged judge_output(Recording& recorded, std::size_t index, const Rows& rows, co
   }
   result.failed = std::ssize(result.findings);
   result.passed = result.findings.empty() && result.trouble.empty() ? 1 : 0;
-  if (result.trouble.empty()) result.scope.tested.add(recorded.outline());
+  if (result.trouble.empty()) result.scope.tested.add({attention::sizes_of(recorded.outline())});
   if (!judging.is_exported) {
     if (result.findings.empty())
       result.remarks.insert(result.remarks.begin(), "read as " + finding.recorded_call);

@@ -12,17 +12,7 @@
 namespace attnfuzz::recording {
 namespace {
 
-constexpr SettingInfo kSettings[] = {
-    {"causal", "", "Each row sees only keys up to its own; or --no-causal", "is_causal use_causal_mask"},
-    {"alignment", "bottom_right|top_left", "Where rows stand among keys; PyTorch's is_causal is top_left"},
-    {"window_left", "N", "Keys seen before a row's own; -1 is all", "window_size_left left_window"},
-    {"window_right", "N", "Keys seen after it; -1 is all", "window_size_right right_window"},
-    {"scale", "X", "Of the scores [1/sqrt(head size)]", "softmax_scale sm_scale scaling scale_value"},
-    {"softcap", "X", "The soft cap",
-     "soft_cap logit_cap logits_soft_cap attn_logit_softcapping attn_logits_soft_cap logit_soft_cap "
-     "logits_cap"},
-    {"temperature_len", "N", "xAI's temperature", "xai_temperature_len"},
-    {"chunk", "N", "A row sees only its own run of so many keys", "attention_chunk attention_chunk_size"},
+const SettingInfo kOtherSettings[] = {
     {"dtype", "fp16|bf16|fp32|e4m3|e5m2", "The type that the kernel was given", "q_dtype"},
     {"out_dtype", "fp16|bf16|fp32", "The type that it wrote", "output_dtype"},
     {"kv_dtype", "e4m3|e5m2", "The FP8 type of K and V", "kv_cache_dtype kv_data_type"},
@@ -51,6 +41,18 @@ constexpr SettingInfo kSettings[] = {
     {"arithmetic", "STEP,STEP", "Coarser steps that the kernel takes, as in a contract"},
     {"keys_per_partial", "N", "With narrow_partials, as in a contract"}};
 
+const std::vector<SettingInfo> kSettings = [] {
+  std::vector<SettingInfo> all;
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    std::string values = std::is_same_v<T, bool> ? "" : std::is_same_v<T, int> ? "N" : "X";
+    if constexpr (NamedEnum<T>) values = fmt::format("{}", fmt::join(names(T{}), "|"));
+    // An option with a number for each head is a tensor.
+    if (!option.kIsPerHead) all.push_back({option.name, values, option.help, option.aliases});
+  });
+  std::ranges::copy(kOtherSettings, std::back_inserter(all));
+  return all;
+}();
+
 constexpr std::string_view kWindows =
     "window window_size sliding_window sliding_window_size local_window_size";
 
@@ -75,10 +77,10 @@ bool is_unmodelled(std::string_view key) {
 
 /// Lengths in a file are tensors.
 const SettingInfo* setting_named(std::string_view key) {
-  const auto* found = std::ranges::find_if(kSettings, [&](const SettingInfo& info) {
+  const auto found = std::ranges::find_if(kSettings, [&](const SettingInfo& info) {
     return key == info.name || is_among(key, info.other_names);
   });
-  return found == std::end(kSettings) || key.ends_with("_lens") ? nullptr : found;
+  return found == std::end(kSettings) || key.ends_with("_lens") ? nullptr : &*found;
 }
 
 /// The one value of each setting.
@@ -218,20 +220,23 @@ void read_options(const Gatherer& all, Settings& settings) {
   settings.causal_stated = all.find("causal") != nullptr;
   settings.alignment_stated = all.find("alignment") != nullptr;
   settings.window_right_stated = all.find("window_right") != nullptr;
-  if (const OptionValue* given = all.find("causal")) options.causal = given->truth();
-  if (const OptionValue* given = all.find("alignment")) options.alignment = given->choice<Alignment>();
-  if (const OptionValue* given = all.find("window_left")) options.window_left = window_side(*given);
-  if (const OptionValue* given = all.find("window_right")) options.window_right = window_side(*given);
-  if (const OptionValue* given = all.find("chunk")) options.chunk = std::max(given->whole(), 0);
-  if (const OptionValue* given = all.find("scale")) options.scale = static_cast<float>(given->number());
-  if (const OptionValue* given = all.find("softcap")) {
-    options.softcap = static_cast<float>(given->number());
-    if (options.softcap < 0) given->refuse("positive, or 0 for none");
-  }
-  if (const OptionValue* given = all.find("temperature_len")) {
-    options.temperature_len = std::max(given->whole(), 0);
-    if (options.temperature_len == 1) given->refuse("2 or more, or 0 for none");
-  }
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    const OptionValue* given = all.find(option.name);
+    if (given == nullptr) return;
+    T& value = options.*option.member;
+    if constexpr (std::is_same_v<T, bool>) {
+      value = given->truth();
+    } else if constexpr (NamedEnum<T>) {
+      value = given->choice<T>();
+    } else if constexpr (std::is_same_v<T, int>) {
+      value = option.off() < 0 ? window_side(*given) : std::max(given->whole(), 0);
+      if (value != option.off() && value < option.least)
+        given->refuse(fmt::format("{} or more, or {} for none", option.least, option.off()));
+    } else if constexpr (!Option<T, Slot>::kIsPerHead) {
+      value = static_cast<float>(given->number());
+      if (std::is_same_v<T, float> && value < 0) given->refuse("positive, or 0 for none");
+    }
+  });
 }
 
 void read_conventions(const Gatherer& all, Settings& settings) {
@@ -371,15 +376,18 @@ std::vector<Entry> metadata_of(const Semantics& semantics) {
   const auto put = [&](bool needed, const char* key, const auto& value) {
     if (needed) entries.push_back({key, fmt::format("{}", value)});
   };
-  put(true, "causal", options.causal);
-  put(options.alignment != Alignment::bottom_right, "alignment", name_of(options.alignment));
-  put(options.window_left >= 0, "window_size_left", options.window_left);
-  put(options.window_right >= 0, "window_size_right", options.window_right);
-  // In full, since the shortest form of an fp32 number is another number to one who reads it as fp64.
-  put(options.scale.has_value(), "softmax_scale", static_cast<double>(options.scale.value_or(0)));
-  put(options.softcap > 0, "softcap", static_cast<double>(options.softcap));
-  put(options.temperature_len > 0, "xai_temperature_len", options.temperature_len);
-  put(options.chunk > 0, "attention_chunk", options.chunk);
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    const T& value = options.*option.member;
+    if constexpr (std::is_integral_v<T>) {
+      put(std::is_same_v<T, bool> || option.is_on(options), option.exported_as, value);
+    } else if constexpr (NamedEnum<T>) {
+      put(option.is_on(options), option.exported_as, name_of(value));
+    } else if constexpr (!Option<T, Slot>::kIsPerHead) {
+      // The shortest form of an fp32 number is another number to a reader in fp64, so all its digits are
+      // written.
+      put(option.is_on(options), option.exported_as, double{std::optional<float>(value).value_or(0)});
+    }
+  });
   put(conventions.lse_base != LseBase::e, "lse_base", name_of(conventions.lse_base));
   put(conventions.empty_lse != EmptyLse::minus_infinity, "empty_lse", name_of(conventions.empty_lse));
   put(conventions.alibi_shift != AlibiShift::none, "alibi_shift", name_of(conventions.alibi_shift));

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "problem/attention/describe.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::report {
 namespace {

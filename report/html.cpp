@@ -2,12 +2,12 @@
 
 #include <fmt/format.h>
 
-#include "problem/attention/describe.hpp"
 #include "report/pictures.hpp"
 #include "report/scope.hpp"
 #include "report/text.hpp"
 #include "support/error.hpp"
 #include "support/text_file.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::report {
 namespace {

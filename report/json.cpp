@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "report/explanation.hpp"
 #include "report/scope.hpp"
 #include "support/json_writer.hpp"
@@ -89,7 +89,7 @@ Json finding_json(const Finding& finding) {
           {"script", text_or_null(finding.script)},
           {"recorded_call", text_or_null(finding.recorded_call)},
           {"input", text_or_null(finding.input)},
-          {"case", finding.smallest == Case{} ? Json() : Json::parse(case_text(finding.smallest))}};
+          {"case", finding.smallest.empty() ? Json() : Json::parse(case_text(finding.smallest))}};
 }
 
 Json fuzzing_json(const Fuzzing& fuzzing) {

@@ -2,8 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "problem/attention/describe.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::report {

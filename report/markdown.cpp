@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "problem/attention/describe.hpp"
 #include "report/text.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::report {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "problem/attention/describe.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::report {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "problem/attention/describe.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "report/scope.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::report {
 namespace {
@@ -119,8 +119,11 @@ std::string coverage_lines(const SubjectResult& result) {
 
 void add_tally(const SubjectResult& result, bool verbose, std::vector<Line>& lines) {
   const Tally& tally = result.tally;
-  const bool plans = result.features.contains(Feature::planner);
-  std::string judged = counted(tally.judged, plans ? "plan" : "element");
+  const auto* operation = std::ranges::find_if(Operations::kInfos, [&](const OperationInfo& one) {
+    return one.marker && result.features.contains(*one.marker);
+  });
+  const bool plans = operation != Operations::kInfos.end() && !operation->has_tensors;
+  std::string judged = counted(tally.judged, plans ? operation->judged : "element");
   if (plans)
     judged += fmt::format("; of the right ones, {} differ from vLLM's exact choice",
                           with_commas(result.unlike_vllm));
@@ -157,27 +160,25 @@ std::string origin_text(const Finding& finding) {
   if (!finding.shrink_finished && finding.shrink_runs == 0) return "  (not shrunk)";
   return fmt::format("  ({} from {} in {:.1f} s)", finding.shrink_finished ? "shrunk" : "partly shrunk",
                      finding.bytes_before < 0
-                         ? counted(finding.requests_before, finding.smallest.merge ? "token" : "request")
+                         ? counted(finding.requests_before, finding.smallest.operation().item)
                          : counted(finding.bytes_before, "byte"),
                      finding.shrink_seconds);
 }
 
 std::vector<Line> finding_lines(const Finding& finding, bool for_terminal) {
   std::vector<Line> lines;
-  const std::vector<Call>& calls = finding.smallest.calls;
+  const std::vector<std::string> calls = describe(finding.smallest);
   const bool recorded = !finding.recorded_call.empty();
   const bool one_of_a_kind = calls.size() <= 1 || finding.failure.fault == Fault::inaccurate;
   if (!finding.input.empty()) lines.push_back({"input", finding.input});
   if (recorded) lines.push_back({"call", finding.recorded_call});
-  if (finding.smallest.merge) lines.push_back({"case", describe(*finding.smallest.merge)});
-  if (finding.smallest.split) lines.push_back({"case", describe(*finding.smallest.split)});
   if (finding.failure.fault == Fault::inaccurate)
-    lines.push_back({"case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" +
-                                 describe(calls.front())});
+    lines.push_back(
+        {"case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" + calls.front()});
   for (std::size_t i = 0; i < calls.size() && finding.failure.fault != Fault::inaccurate; ++i)
-    lines.push_back({calls.size() == 1 ? "case" : fmt::format("call {}", i), describe(calls[i])});
+    lines.push_back({calls.size() == 1 ? "case" : fmt::format("call {}", i), calls[i]});
   const bool ran_a_case =
-      recorded || finding.smallest != Case{} || finding.failure.fault != Fault::wrong_output;
+      recorded || !finding.smallest.empty() || finding.failure.fault != Fault::wrong_output;
   lines.push_back(
       {ran_a_case ? label_of(finding.failure.fault) : "wrong",
        (one_of_a_kind ? "" : fmt::format("call {}, ", finding.failure.call)) + finding.failure.detail});
@@ -217,7 +218,7 @@ std::string explanation_text(const Explanation& explanation) {
 
 std::string case_excerpt(const Finding& finding) {
   constexpr std::size_t kMostBytes = 8192;
-  if (finding.smallest == Case{}) return "";
+  if (finding.smallest.empty()) return "";
   const std::string text = case_text(finding.smallest);
   return text.size() <= kMostBytes
              ? text

@@ -41,18 +41,26 @@ constexpr std::optional<E> from_name(std::string_view name) {
 
 template <NamedEnum E>
 class EnumSet {
-  static_assert(names(E{}).size() <= 64);
-
  public:
   constexpr EnumSet() = default;
   constexpr EnumSet(std::initializer_list<E> values) {
     for (const E value : values) set(value);
   }
 
-  constexpr bool has(E value) const { return (bits_ & bit(value)) != 0; }
+  template <class Predicate>
+  static constexpr EnumSet where(Predicate holds) {
+    EnumSet result;
+    for (const E value : every<E>()) result.set(value, holds(value));
+    return result;
+  }
+
+  constexpr bool has(E value) const { return (words_[word(value)] & bit(value)) != 0; }
   constexpr bool has_all(EnumSet other) const { return (other - *this).empty(); }
-  constexpr bool empty() const { return bits_ == 0; }
-  constexpr void set(E value, bool on = true) { bits_ = on ? bits_ | bit(value) : bits_ & ~bit(value); }
+  constexpr bool empty() const { return *this == EnumSet{}; }
+  constexpr void set(E value, bool on = true) {
+    std::uint64_t& bits = words_[word(value)];
+    bits = on ? bits | bit(value) : bits & ~bit(value);
+  }
 
   std::vector<E> members() const {
     std::vector<E> found;
@@ -69,20 +77,27 @@ class EnumSet {
     return joined;
   }
 
-  friend constexpr EnumSet operator|(EnumSet a, EnumSet b) { return of_bits(a.bits_ | b.bits_); }
-  friend constexpr EnumSet operator&(EnumSet a, EnumSet b) { return of_bits(a.bits_ & b.bits_); }
-  friend constexpr EnumSet operator-(EnumSet a, EnumSet b) { return of_bits(a.bits_ & ~b.bits_); }
-  friend constexpr bool operator==(EnumSet, EnumSet) = default;
+  friend constexpr EnumSet operator|(EnumSet a, EnumSet b) {
+    for (std::size_t i = 0; i < kWords; ++i) a.words_[i] |= b.words_[i];
+    return a;
+  }
+  friend constexpr EnumSet operator-(EnumSet a, EnumSet b) {
+    for (std::size_t i = 0; i < kWords; ++i) a.words_[i] &= ~b.words_[i];
+    return a;
+  }
+  friend constexpr EnumSet operator&(EnumSet a, EnumSet b) { return a - (a - b); }
+  friend constexpr bool operator==(const EnumSet&, const EnumSet&) = default;
 
  private:
-  static constexpr std::uint64_t bit(E value) { return std::uint64_t{1} << static_cast<unsigned>(value); }
-  static constexpr EnumSet of_bits(std::uint64_t bits) {
-    EnumSet result;
-    result.bits_ = bits;
-    return result;
+  static constexpr std::size_t kWords = (names(E{}).size() + 63) / 64;
+  static constexpr std::size_t word(E value) {
+    return kWords == 1 ? 0 : static_cast<std::size_t>(value) / 64;
+  }
+  static constexpr std::uint64_t bit(E value) {
+    return std::uint64_t{1} << (static_cast<unsigned>(value) % 64);
   }
 
-  std::uint64_t bits_ = 0;
+  std::uint64_t words_[kWords] = {};
 };
 
 }  // namespace attnfuzz

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
+#include <string>
 
 namespace attnfuzz {
 
@@ -10,5 +12,18 @@ class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+/// Refuses the value of a field of a file.
+[[noreturn]] inline void refuse(const std::string& field, const std::string& why) {
+  throw Error(field + ": " + why);
+}
+
+inline void check_range(const std::string& path, const char* field, std::int64_t value, std::int64_t low,
+                        std::int64_t high) {
+  using std::to_string;
+  if (value < low || value > high)
+    refuse(path + field,
+           "is " + to_string(value) + ", but must be from " + to_string(low) + " to " + to_string(high));
+}
 
 }  // namespace attnfuzz

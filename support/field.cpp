@@ -133,12 +133,12 @@ bool Field::is_object() const { return value_->is_object(); }
 bool Field::is_array() const { return value_->is_array(); }
 std::string Field::text() const { return value_->dump(); }
 
-void Field::expect_keys(std::initializer_list<std::string_view> keys) const {
+void Field::expect_keys(const std::vector<std::string_view>& keys) const {
   if (!is_object()) refuse_kind("an object");
   for (auto member = value_->begin(); member != value_->end(); ++member) {
     if (std::find(keys.begin(), keys.end(), member.key()) != keys.end()) continue;
     const std::string key = lower_case(member.key().substr(0, kLongestQuote));
-    const auto* nearest = std::min_element(keys.begin(), keys.end(), [&](auto a, auto b) {
+    const auto nearest = std::min_element(keys.begin(), keys.end(), [&](auto a, auto b) {
       return edit_distance(key, a) < edit_distance(key, b);
     });
     const std::string hint = edit_distance(key, *nearest) <= 2

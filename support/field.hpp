@@ -31,7 +31,7 @@ class Field {
   std::string text() const;
 
   /// Refuses an object with any other key, and suggests the nearest known one.
-  void expect_keys(std::initializer_list<std::string_view> keys) const;
+  void expect_keys(const std::vector<std::string_view>& keys) const;
   /// A member that is null counts as absent.
   std::optional<Field> find(std::string_view key) const;
   Field at(std::string_view key) const;
@@ -88,7 +88,7 @@ class Field {
   std::string path_;
 };
 
-/// Parses JSON as people save it: in UTF-8 or UTF-16, with comments and trailing commas. Throws an Error that
+/// Parses JSON as people save it, with comments and trailing commas. Throws an Error that
 /// gives the line of a syntax error, or names a key that appears twice.
 std::shared_ptr<const nlohmann::json> parse_json(std::string_view bytes);
 

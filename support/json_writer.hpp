@@ -14,8 +14,8 @@ using Json = nlohmann::ordered_json;
 Json json_of(float value);
 
 template <class T>
-  requires std::is_integral_v<T>
-Json json_of(T value) {
+  requires std::is_integral_v<T> || std::is_same_v<T, std::string>
+Json json_of(const T& value) {
   return value;
 }
 
@@ -34,12 +34,6 @@ Json json_of(const std::vector<T>& values) {
 template <NamedEnum E>
 Json json_of(EnumSet<E> set) {
   return json_of(set.members());
-}
-
-/// Adds the member unless it has the value that a reader assumes without it.
-template <class T>
-void put(Json& object, const char* key, const T& value, const std::type_identity_t<T>& usual = {}) {
-  if (value != usual) object[key] = json_of(value);
 }
 
 /// Indented, with whatever fits on one line kept on one line. Bytes that are not UTF-8 are replaced.

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "support/error.hpp"
@@ -26,52 +27,6 @@ using File = std::unique_ptr<std::FILE, CloseFile>;
 
 [[noreturn]] void fail(const char* action, const fs::path& path, int error) {
   throw Error(fmt::format("cannot {} {}: {}", action, path.string(), std::strerror(error)));
-}
-
-void append_utf8(std::string& text, char32_t code) {
-  const int tail = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  constexpr std::array<unsigned, 4> kLead{0x00, 0xc0, 0xe0, 0xf0};
-  text += static_cast<char>(kLead[tail] | (code >> (6 * tail)));
-  for (int i = tail; i-- > 0;) text += static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3fU));
-}
-
-std::string from_utf16(std::string_view bytes, bool little_endian) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    const auto byte = [&](bool second) { return static_cast<unsigned char>(bytes[at + (second ? 1 : 0)]); };
-    return byte(little_endian) * 256U + byte(!little_endian);
-  };
-  std::string text;
-  for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10U == 0x36 && at + 3 < bytes.size() && unit(at + 2) >> 10U == 0x37) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ffU) << 10U) + (unit(at) & 0x3ffU);
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
-
-std::string as_utf8(std::string_view bytes) {
-  if (bytes.starts_with("\xef\xbb\xbf")) return std::string(bytes.substr(3));
-  if (bytes.starts_with("\xff\xfe")) return from_utf16(bytes.substr(2), true);
-  if (bytes.starts_with("\xfe\xff")) return from_utf16(bytes.substr(2), false);
-  // Without a mark, UTF-16 shows by the zero byte of its first, ASCII, character.
-  if (bytes.size() >= 2 && (bytes[0] == 0) != (bytes[1] == 0)) return from_utf16(bytes, bytes[1] == 0);
-  return std::string(bytes);
-}
-
-/// Reports and the docs show files in Markdown's fences, which get copied along. Lines keep their numbers.
-void blank_fence(std::string& text) {
-  constexpr const char* kSpace = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(kSpace);
-  if (first == std::string::npos || text.compare(first, 3, "```") != 0) return;
-  const std::size_t body = text.find('\n', first);
-  const std::size_t last = text.rfind('\n', text.find_last_not_of(kSpace));
-  if (last == std::string::npos || last < body ||
-      text.find_first_not_of("` \t\r\n", last) != std::string::npos)
-    return;
-  text.erase(last + 1).erase(first, body - first);
 }
 
 /// A file in `folder` that no other thread or process uses, removed again on destruction.
@@ -134,11 +89,17 @@ std::string read_file(const fs::path& path) {
 }
 
 std::string decode_text(std::string_view bytes) {
-  std::string text = as_utf8(bytes);
+  std::string text(bytes.substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0));
+  bool is_text = text.find('\0') == std::string::npos;
+  try {
+    nlohmann::json(text).dump();
+  } catch (const nlohmann::json::type_error&) {
+    is_text = false;
+  }
+  if (!is_text) throw Error("is not UTF-8 text; save it as UTF-8");
   for (std::size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at + 1)) {
     if (text[at + 1] != '\n') text[at] = '\n';
   }
-  blank_fence(text);
   return text;
 }
 

@@ -13,7 +13,7 @@ inline constexpr std::size_t kMaxTextBytes = std::size_t{64} << 20U;
 /// The bytes of a file of at most kMaxTextBytes. Throws an Error that names the path and the cause.
 std::string read_file(const std::filesystem::path& path);
 
-/// As UTF-8, without a byte-order mark, lone CRs or a Markdown fence. Takes PowerShell's UTF-16 too.
+/// Removes a byte-order mark and turns lone CRs into newlines. Throws an Error if the bytes are not UTF-8.
 std::string decode_text(std::string_view bytes);
 
 /// Creates the folder if need be, and throws an Error if no file can be made in it.

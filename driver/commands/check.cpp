@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 
 #include "driver/session.hpp"
-#include "problem/attention/describe.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 #include "support/saturating.hpp"
 #include "support/text_file.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::driver {
 int check(const Options& options) {

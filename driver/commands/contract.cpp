@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
 #include "driver/subjects/find_subjects.hpp"
-#include "properties/attention/probe/probe.hpp"
+#include "properties/operations.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz::driver {

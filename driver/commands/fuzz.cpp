@@ -9,9 +9,9 @@
 #include "driver/session.hpp"
 #include "driver/suite/result_counter.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "problem/attention/describe.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::driver {
 namespace {
@@ -33,32 +33,33 @@ bool needs_worker(const Options& options) {
 }
 
 FoundSubjects subjects_for(const Options& options, const fuzz::TargetInfo& target) {
-  if (!needs_worker(options)) return {{{.label = target.name, .contract = {.features = {}}}}};
-  if (!target.takes_subject || options.input) {
+  if (!needs_worker(options)) {
+    Subject built_in{.label = target.name};
+    built_in.contract->features = {};
+    return {{built_in}};
+  }
+  const auto* operation =
+      std::ranges::find(Operations::kInfos, std::string_view(target.name), &OperationInfo::fuzz_target);
+  if (operation == Operations::kInfos.end() || options.input) {
     throw Error(
         fmt::format("{} runs only the code that is built into the fuzz target, so it takes no --subject, "
                     "--device cuda, --contract or --oracle",
                     options.input ? "--replay" : target.name));
   }
-  const bool for_planners = target.name == std::string_view("batch-split");
-  if (for_planners && options.device == DeviceChoice::cuda)
-    throw Error("planners run on the host, not on a GPU");
+  if (!operation->has_tensors && options.device == DeviceChoice::cuda)
+    throw Error(fmt::format("{} runs on the host, not on a GPU", operation->subject));
   Options chosen = options;
   if (options.subjects.empty()) {
-    // By their own contracts, since a --contract would make them all of one kind.
+    // This uses their own contracts, because a --contract would give them all one operation.
     for (const Subject& subject : find_subjects({.device = options.device}).subjects) {
-      if (subject.contract.has(Feature::merge)) continue;
-      if (subject.contract.has(Feature::planner) == for_planners) chosen.subjects.push_back(subject.label);
+      if (&subject.contract.operation() == operation) chosen.subjects.push_back(subject.label);
     }
   }
   FoundSubjects found = find_subjects(chosen);
   for (const Subject& subject : found.subjects) {
-    if (subject.contract.has(Feature::merge))
-      throw Error(subject.label + ": no fuzz target is for a subject that merges; use check");
-    if (subject.contract.has(Feature::planner) == for_planners) continue;
-    throw Error(subject.label + (for_planners
-                                     ? ": batch-split is for planners; for a kernel, fuzz attention"
-                                     : ": attention is for kernels; for a planner, fuzz batch-split"));
+    if (const OperationInfo& own = subject.contract.operation(); &own != operation)
+      throw Error(fmt::format("{}: the target {} is for {}; for {}, fuzz {}", subject.label, target.name,
+                              operation->subject, own.subject, own.fuzz_target));
   }
   return found;
 }
@@ -185,7 +186,7 @@ void search(const Options& options, const FuzzProgram& program, const Subject* s
   constexpr std::int64_t kEnoughExecutions = 1000;
   const std::int64_t wanted = std::min(options.cases.value_or(kEnoughExecutions), kEnoughExecutions);
   if (subject != nullptr && seconds && result.fuzzing->executions < wanted)
-    result.cut_off = subject->contract.features & kMathFeatures;
+    result.cut_off = subject->contract->features - subject->contract.operation().expected;
   if (!failed) return;
   guarded(result, [&] { count_failure(program, *failed, result); });
   add_finding(options, program, subject, *failed, observer, result);

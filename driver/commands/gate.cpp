@@ -8,10 +8,9 @@
 #include "driver/session.hpp"
 #include "driver/subjects/python_subjects.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "problem/attention/describe.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "problem/gate/gate_file.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 #include "report/text.hpp"
 #include "support/error.hpp"
 #include "support/text_file.hpp"
@@ -31,8 +30,7 @@ class Gate {
     const Watchdog watchdog(file_.watchdog_seconds);
     load_saved();
     find();
-    std::string banner = fmt::format("{}, seed {}, generator version {}", report::printable(source_),
-                                     file_.seed, file_.generator_version.value_or(kGeneratorVersion));
+    std::string banner = fmt::format("{}, seed {}", report::printable(source_), file_.seed);
     if (options_.shards > 1) banner += fmt::format(", shard {}/{}", options_.shard, options_.shards);
     gpus_ = gpus_for(options_, found_, options_.jobs.value_or(file_.jobs));
     banner += gpus_text(gpus_);
@@ -75,12 +73,7 @@ class Gate {
       source_ = path.string();
       folder_ = path.parent_path();
     }
-    if (file_.generator_version.value_or(kGeneratorVersion) > kGeneratorVersion) {
-      throw Error(fmt::format("{}: generator_version: is {}, but this release has up to {}; upgrade attnfuzz",
-                              source_, *file_.generator_version, kGeneratorVersion));
-    }
     if (file_.subjects.empty() && options_.subjects.empty()) throw Error(source_ + ": names no [[subject]]");
-    options_.generator_version = file_.generator_version;
     options_.seed = file_.seed = options_.seed_given ? options_.seed : file_.seed;
     file_.watchdog_seconds = options_.seconds.value_or(file_.watchdog_seconds);
   }
@@ -135,11 +128,11 @@ class Gate {
     for (std::size_t i = 0; i < found_.subjects.size(); ++i) {
       const Subject& subject = found_.subjects[i];
       entries_[subject.label] = wanted[found_.word_of_subject[i]].second;
-      if (subject.contract.unstated.empty()) continue;
+      if (subject.contract->unstated.empty()) continue;
       throw Error(
           fmt::format("the contract of {} leaves out {}, and a gate does not probe. Save the output of `{} "
                       "contract SUBJECT` and name that file as its contract",
-                      subject.label, subject.contract.unstated.text(), options_.program));
+                      subject.label, subject.contract->unstated.text(), options_.program));
     }
   }
 
@@ -167,7 +160,7 @@ class Gate {
 
   Options options_;
   GateFile file_;
-  std::string text_;  ///< Of the file, whatever its encoding and line ends.
+  std::string text_;  ///< Of the file, whatever its line ends.
   std::string source_ = "default settings";
   fs::path folder_;
   std::vector<SavedCase> corpus_;

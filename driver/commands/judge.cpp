@@ -6,11 +6,11 @@
 
 #include "driver/judge/judge_recording.hpp"
 #include "driver/session.hpp"
-#include "problem/attention/describe.hpp"
 #include "recording/folders.hpp"
 #include "report/text.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::driver {
 namespace {

@@ -3,8 +3,8 @@
 #include "driver/subjects/find_subjects.hpp"
 #include "driver/subjects/python_subjects.hpp"
 #include "fuzz/catalogue.hpp"
-#include "properties/attention/probe/probe.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
+#include "properties/operations.hpp"
 #include "report/text.hpp"
 #include "support/json_writer.hpp"
 
@@ -38,8 +38,8 @@ int list(const Options& options) {
   Json ready = Json::array();
   for (const ReadySubject& subject : kReadySubjects) ready.push_back(entry(subject.name, subject.summary));
   Json properties = Json::array();
-  for (const Property* property : all_properties())
-    properties.push_back(entry(property->name, property->summary));
+  for (const Property& property : all_properties())
+    properties.push_back(entry(property.name, property.summary));
   properties.push_back(entry(kMemoryProperty, kMemorySummary));
   Json targets = Json::array();
   for (const fuzz::TargetInfo& target : fuzz::kTargets) targets.push_back(entry(target.name, target.summary));

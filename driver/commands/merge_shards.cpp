@@ -7,9 +7,9 @@
 #include "driver/session.hpp"
 #include "driver/shards/join_results.hpp"
 #include "driver/shards/shard_record.hpp"
-#include "problem/attention/describe.hpp"
 #include "report/text.hpp"
 #include "support/error.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::driver {
 namespace {

@@ -2,9 +2,8 @@
 
 #include "driver/session.hpp"
 #include "driver/suite/saved_cases.hpp"
-#include "problem/attention/describe.hpp"
-#include "problem/attention/shapes.hpp"
 #include "support/error.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::driver {
 

@@ -11,8 +11,7 @@
 #include "driver/triage/diagnose.hpp"
 #include "fuzz/json_mutator.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "problem/attention/describe.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "report/text.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
@@ -107,7 +106,7 @@ std::string save_input(const Options& options, const FuzzProgram& program, const
   }
   text += fmt::format("\n\n{}: {}\n", name_of(failed.failure.fault), failed.failure.detail);
   for (const std::string& part :
-       {finding.input, finding.smallest == Case{} ? "" : case_text(finding.smallest), failed.report})
+       {finding.input, finding.smallest.empty() ? "" : case_text(finding.smallest), failed.report})
     text += part.empty() ? "" : "\n" + report::printable(part) + "\n";
   const std::string name = fmt::format("{}-{:04x}.txt", program.target().name, hash & 0xffffU);
   return write_new_file(std::filesystem::path(options.out.value_or(kDefaultOut)) / name, text).string();
@@ -115,7 +114,8 @@ std::string save_input(const Options& options, const FuzzProgram& program, const
 
 std::string load_input(const std::string& path, const fuzz::TargetInfo& target) {
   std::string raw = read_file(path);
-  const std::string text = decode_text(raw);
+  // An input from a corpus is any bytes. One that attnfuzz saved is text, and is named so.
+  const std::string text = path.ends_with(".txt") ? decode_text(raw) : raw;
   if (!text.starts_with(kHeading)) {
     // Any bytes are the choices of some case, but not of the one that the file describes.
     if (!target.is_text && text.find(kCaseFormat) != std::string::npos)

@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "driver/subjects/find_subjects.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz::driver {

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "driver/session.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/text_file.hpp"
 
 namespace attnfuzz::driver {

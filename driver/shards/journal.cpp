@@ -7,11 +7,11 @@
 
 #include "driver/output/finding_files.hpp"
 #include "driver/shards/record_members.hpp"
-#include "problem/attention/describe.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 #include "report/text.hpp"
 #include "support/error.hpp"
 #include "support/text_file.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::driver {
 namespace {
@@ -89,7 +89,7 @@ std::unique_ptr<Journal> Journal::open(const Options& options) {
 void Journal::begin(const Options& options, const std::string& command, const FoundSubjects& found,
                     const std::vector<Setting>& own) {
   record_ = {ATTNFUZZ_VERSION,
-             options.generator_version.value_or(kGeneratorVersion),
+             kGeneratorVersion,
              command,
              options.seed,
              std::string(name_of(options.oracle)),

@@ -1,5 +1,4 @@
-// The members of a shard's record, in order. Each is a length, a colon and so many bytes, since a subject's
-// words need not be UTF-8 nor a number finite. Enumerators go by name.
+// The members of a shard's record, in the form of problem/result/stream.hpp.
 #pragma once
 
 #include <string>
@@ -12,7 +11,7 @@ namespace attnfuzz::driver {
 /// Raised by any change to the members. Older versions must still open: tests/cli/records has one of each.
 inline constexpr int kRecordVersion = 2;
 
-std::string members_of(ShardRecord record);
+std::string members_of(const ShardRecord& record);
 
 /// Throws if they are not those of a record.
 ShardRecord record_with(std::string_view members, int version);

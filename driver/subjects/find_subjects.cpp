@@ -172,22 +172,22 @@ class Finder {
 
   void add(const std::string& label, const Candidate& chosen) {
     Contract contract = read_contract(chosen.listing.contract, "the contract of " + label);
-    const std::int64_t own_limit = contract.max_work;
+    const std::int64_t own_limit = contract->max_work;
     if (!contract_file_.empty()) {
       contract = read_contract(read_file(contract_file_), contract_file_,
                                chosen.listing.amendable ? chosen.listing.contract : "");
       // One file serves both devices, and a subject must not get out of cases by lowering its own limit.
-      contract.max_work = std::max(contract.max_work, own_limit);
+      contract->max_work = std::max(contract->max_work, own_limit);
       found_.contract_files[label] = contract_file_;
     }
     if (options_.sanitizer != Sanitizer::none && chosen.listing.device == DeviceKind::cpu &&
-        !contract.has(Feature::planner)) {
+        contract.operation().has_tensors) {
       throw Error(fmt::format("--sanitizer is for kernels on a GPU, and {} would run on the CPU", label));
     }
     found_.subjects.push_back({label, chosen.listing.summary, chosen.library, chosen.index,
                                chosen.listing.device, contract, chosen.worker, chosen.listing.amendable,
                                chosen.listing.untested,
-                               chosen.listing.has_default_budget && contract.max_work == own_limit});
+                               chosen.listing.has_default_budget && contract->max_work == own_limit});
   }
 
   const Options& options_;

@@ -6,10 +6,11 @@
 #include <filesystem>
 
 #include "driver/subjects/find_subjects.hpp"
-#include "problem/attention/describe.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 #include "support/json_writer.hpp"
+
+#include <fmt/format.h>
 
 namespace attnfuzz::driver {
 namespace {
@@ -55,17 +56,22 @@ Command python_worker(const Options& options, bool has_gpu) {
 std::optional<std::string> standalone_script(const Subject& subject, const Finding& finding) {
   const Failure& failure = finding.failure;
   const Case& c = finding.smallest;
-  if (subject.worker.empty() || failure.fault == Fault::inaccurate || (c.calls.empty() && !c.split))
-    return std::nullopt;
-  const Json request{
-      {"target", subject.library},
-      {"on_gpu", subject.device == DeviceKind::cuda},
-      {"contract", contract_text(subject.contract)},
-      {"case", case_text(c)},
-      {"about", c.split ? subject.label : subject.label + ": " + describe(c.calls.at(failure.call))},
-      {"fault", json_of(failure.fault)},
-      {"call", failure.call},
-      {"detail", failure.detail}};
+  if (subject.worker.empty() || failure.fault == Fault::inaccurate || c.empty()) return std::nullopt;
+  Json request{{"target", subject.library},
+               {"on_gpu", subject.device == DeviceKind::cuda},
+               {"contract", contract_text(subject.contract)},
+               {"case", case_text(c)},
+               {"about", subject.label + ": " + describe(c).at(failure.call)},
+               {"fault", json_of(failure.fault)},
+               {"call", failure.call},
+               {"detail", failure.detail}};
+  if (const auto& expected = failure.expected) {
+    // These go as text, because JSON has no infinity.
+    const auto text = [](double value) { return fmt::format("{}", value); };
+    Json& check = request["expected"] = {
+        {"tensor", expected->tensor}, {"index", expected->index}, {"bound", text(expected->bound)}};
+    for (const double value : expected->exact) check["exact"].push_back(text(value));
+  }
   Command command = subject.worker;
   command.emplace_back("script");
   return ask_once(command, Tag::run, pretty(request), "writing a script");

@@ -1,13 +1,8 @@
 #include "driver/suite/out_of_contract.hpp"
 
-namespace attnfuzz {
+#include "properties/operations.hpp"
 
-bool is_at_most_just_outside(Contract contract, const Case& c) {
-  contract.alignment = 1;
-  contract.strided_columns = contract.strided_lse = contract.strided_table = true;
-  contract.nonpositive_scale = contract.any_unused_memory = contract.any_table_padding = true;
-  return !violation(contract, c);
-}
+namespace attnfuzz {
 
 std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& property, std::int64_t index) {
   const Outcome outcome = worker_.run(c);

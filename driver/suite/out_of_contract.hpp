@@ -8,9 +8,6 @@
 
 namespace attnfuzz {
 
-/// Whether the case would be inside the contract if all its lines about memory and scales were loosened.
-bool is_at_most_just_outside(Contract contract, const Case& c);
-
 /// They have a worker of their own, since what they leave behind in a subject must not spoil cases inside.
 class OutsideCases {
  public:

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "harness/worker/interrupt.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -70,7 +70,7 @@ bool ResultCounter::record(const Case& c, const Outcome& outcome, const std::str
     return false;
   }
   ++(outcome.failure ? result_.failed : result_.passed);
-  if (outcome.tally.output_judged() > 0) result_.scope.tested.add(c);
+  if (outcome.tally.output_judged() > 0) result_.scope.tested.add(sizes_of(c));
   if (outcome.failure) return true;
   for (const Feature feature : outcome.exercised.members()) ++result_.features[feature];
   return false;

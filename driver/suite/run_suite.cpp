@@ -9,9 +9,9 @@
 #include "driver/suite/result_counter.hpp"
 #include "driver/suite/trial_stream.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "problem/attention/describe.hpp"
 #include "support/error.hpp"
 #include "support/stopwatch.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -90,13 +90,11 @@ class Checkpoints {
 void run_generated(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
                    const SuiteObserver& observer, SubjectResult& result) {
   CaseSource source(subject.contract, settings.seed, settings.properties);
-  if (subject.has_default_budget &&
-      settings.generator_version.value_or(kGeneratorVersion) >= kFirstVersionWithThinCases)
-    source.thin_large_cases();
+  if (subject.has_default_budget) source.thin_large_cases();
   if (source.properties().empty()) throw Error("the contract lacks what the chosen properties need");
   ResultCounter counter(result, settings.known);
   for (const Property* property : source.properties()) {
-    if (property != &kJustOutside) counter.count_of(property->name);
+    if (!property->leaves_contract) counter.count_of(property->name);
   }
   const SuitePosition start = settings.from.value_or(SuitePosition{settings.shard - 1});
   Checkpoints checkpoints(observer, result, start);
@@ -112,8 +110,9 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   OutsideCases outside(subject, searching, result, observer.keep, counter.excuse());
   const std::string stopped =
       settings.shards > 1 ? fmt::format("shard {}/{} stopped", settings.shard, settings.shards) : "stopped";
+  const Property& main = main_property(subject.contract.operation());
   const auto is_new_failure = [&](const Trial& trial) {
-    const Property* property = trial.drawn.property == &kJustOutside ? &kMatchesOracle : trial.drawn.property;
+    const Property* property = trial.drawn.property->leaves_contract ? &main : trial.drawn.property;
     result.thinned += source.is_thinned(trial.index) ? 1 : 0;
     return counter.record(trial.drawn.c, *trial.outcome, property->name);
   };
@@ -135,12 +134,12 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
     const auto& [property, c] = trial->drawn;
     if (!trial->outcome && !spare.affords(c)) {
       ++result.too_large;
-    } else if (!trial->outcome && property != &kJustOutside) {
+    } else if (!trial->outcome && !property->leaves_contract) {
       // A few pages of a huge size are far offsets already, say.
       ++result.outside;
     } else if (!trial->outcome) {
       if (const auto inside = outside.run(c, property->name, trial->index)) {
-        if (counter.record(inside->c, {inside->failure}, kMatchesOracle.name)) triage.add(*inside);
+        if (counter.record(inside->c, {inside->failure}, main.name)) triage.add(*inside);
       }
     } else if (is_new_failure(*trial)) {
       observer.progress(result);
@@ -213,7 +212,7 @@ void timed(SubjectResult& result, bool strict, const std::function<void()>& body
 SubjectResult empty_result(const Subject& subject) {
   SubjectResult result{.subject = subject.label, .contract = contract_text(subject.contract)};
   result.scope.untested = subject.untested;
-  for (const Feature feature : subject.contract.features.members()) result.features[feature] = 0;
+  for (const Feature feature : subject.contract->features.members()) result.features[feature] = 0;
   return result;
 }
 

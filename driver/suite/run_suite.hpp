@@ -40,7 +40,6 @@ struct SuiteSettings {
   std::vector<KnownFailure> known;
   std::vector<std::string> gpus;  ///< For the workers to take in turn. Empty leaves the choice to CUDA.
   std::optional<SuitePosition> from;
-  std::optional<int> generator_version;  ///< Unset for the newest.
 };
 
 struct SuiteObserver {

@@ -4,7 +4,7 @@
 #include <cctype>
 #include <filesystem>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 #include "support/field.hpp"
 #include "support/text_file.hpp"
@@ -20,7 +20,9 @@ bool may_be_case(const fs::path& path) {
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   if (extension == ".json" || extension == ".jsonc") return true;
   constexpr std::size_t kStart = 512;
-  const std::string start = fs::is_regular_file(path) ? decode_text(read_start(path, kStart)) : "";
+  std::string start = fs::is_regular_file(path) ? read_start(path, kStart) : "";
+  // Without these bytes, a case in any encoding is recognised, so that it is refused and not passed over.
+  std::erase_if(start, [](char c) { return c == 0 || static_cast<unsigned char>(c) >= 0x80; });
   return start.find(kCaseFormat) != std::string::npos &&
          start.find_first_not_of(" \t\r\n") == start.find_first_of("{/");
 }

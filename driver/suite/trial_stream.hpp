@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "harness/worker/worker.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 
 namespace attnfuzz {
 

@@ -3,9 +3,7 @@
 #include <fmt/core.h>
 
 #include "harness/worker/interrupt.hpp"
-#include "problem/attention/features_used.hpp"
-#include "problem/attention/shapes.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 #include "properties/shrink.hpp"
 #include "support/stopwatch.hpp"
 
@@ -55,7 +53,7 @@ bool fails_after(Worker& worker, std::span<const Case> earlier, const FailingCas
 
 /// The failing case behind the calls of those earlier cases that it needs, if that can be found by halving.
 std::optional<FailingCase> with_earlier_calls(Worker& worker, const FailingCase& failing) {
-  const std::vector<Case> history = failing.c.calls.empty() ? std::vector<Case>{} : failing.history();
+  const std::vector<Case> history = joined({&failing.c, 1}) ? failing.history() : std::vector<Case>{};
   std::span<const Case> needed = history;
   if (needed.empty() || !fails_after(worker, needed, failing)) return std::nullopt;
   while (needed.size() > 1) {
@@ -68,12 +66,11 @@ std::optional<FailingCase> with_earlier_calls(Worker& worker, const FailingCase&
       break;
     }
   }
-  FailingCase joined{{}, failing.failure, failing.property, failing.index};
-  std::vector<Call>& calls = joined.c.calls;
-  for (const Case& c : needed) calls.insert(calls.end(), c.calls.begin(), c.calls.end());
-  calls.insert(calls.end(), failing.c.calls.begin(), failing.c.calls.end());
-  if (!is_valid(joined.c) || !fails_after(worker, {}, joined)) return std::nullopt;
-  return joined;
+  std::vector<Case> cases(needed.begin(), needed.end());
+  cases.push_back(failing.c);
+  FailingCase whole{*joined(cases), failing.failure, failing.property, failing.index};
+  if (!is_valid(whole.c) || !fails_after(worker, {}, whole)) return std::nullopt;
+  return whole;
 }
 
 void search_afresh(Worker& worker, const FailingCase& failing, const Excuse& excuse, Finding& finding) {
@@ -100,9 +97,7 @@ Finding unshrunk(const FailingCase& failing, const Contract& contract) {
           .smallest = failing.c,
           .needs = needs_of(failing.c, contract),
           .case_index = failing.index,
-          .requests_before = failing.c.merge   ? failing.c.merge->tokens
-                             : failing.c.split ? std::ssize(failing.c.split->requests)
-                                               : extents_of(failing.c.calls).batch,
+          .requests_before = std::ranges::max(sizes_of(failing.c), {}, &CallSizes::items).items,
           .shrink_finished = false};
 }
 
@@ -120,36 +115,22 @@ bool is_unconfirmed_hang(const Finding& finding) {
   return finding.failure.fault == Fault::hang && finding.reproduced == 0;
 }
 
-Features needs_of(const Case& c, const Contract& contract) {
-  Features given = contract.always | Features{Feature::packed, Feature::planner, Feature::merge};
-  if (!contract.has(Feature::packed)) given.set(Feature::paged);
-  if (!contract.has(Feature::mla)) given.set(Feature::mla);
-  return features_used(c) - given;
-}
-
 std::string property_failed(const Failure& failure, const Case& c, const std::string& drawn_for) {
   if (failure.fault == Fault::changed_input || failure.fault == Fault::stray_write) return kMemoryProperty;
-  const bool plain = c.calls.size() == 1 && c.calls.front().placement.launch != Launch::graph;
-  return plain ? all_properties().front()->name : drawn_for;
+  const bool plain = sizes_of(c).size() == 1 && !features_used(c).has(Feature::graph);
+  return plain ? main_property(c.operation()).name : drawn_for;
 }
 
 std::string contract_hint(const Finding& finding, const Contract& contract) {
   if (const auto line = violation(contract, finding.smallest))
     return "the case is outside the contract: " + *line;
-  const Features expected = finding.needs & (kExpectedFeatures - Features{Feature::several_requests});
+  const Features expected =
+      finding.needs & (contract.operation().expected - Features{Feature::several_requests});
   if (finding.failure.fault == Fault::refusal && !expected.empty()) {
     return fmt::format("if this is not meant to work, list it under \"without\": {}", expected.text());
   }
-  for (const Call& call : finding.smallest.calls) {
-    const auto& paging = call.placement.paging;
-    if (call.placement.unused != Filler::loud)
-      return "the case arises only because \"any_unused_memory\" is true";
-    if (paging && paging->padding != TablePadding::spare_page)
-      return "the case arises only because \"any_table_padding\" is true";
-    if (call.options.scale.value_or(1) <= 0)
-      return "the case arises only because \"nonpositive_scale\" is true";
-  }
-  return "";
+  const char* claim = claim_behind(finding.smallest);
+  return claim != nullptr ? fmt::format("the case arises only because \"{}\" is true", claim) : "";
 }
 
 }  // namespace attnfuzz

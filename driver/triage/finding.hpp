@@ -38,9 +38,6 @@ void confirm(Worker& worker, const FailingCase& failing, const Excuse& excuse, F
 /// The machine may have been at fault.
 bool is_unconfirmed_hang(const Finding& finding);
 
-/// The features of a case that say something about a fault.
-Features needs_of(const Case& c, const Contract& contract);
-
 /// The property that a failure of a case drawn for `drawn_for` belongs to.
 std::string property_failed(const Failure& failure, const Case& c, const std::string& drawn_for);
 

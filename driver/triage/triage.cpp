@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "problem/attention/features_used.hpp"
-#include "properties/attention/generate/conform.hpp"
+#include "properties/operations.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -56,8 +55,7 @@ Finding* Triage::explain_by_earlier(FailingCase& failing) {
     bool tried = false;
     bool explained = true;
     for (const Feature feature : finding.needs.members()) {
-      Case without = failing.c;
-      remove_feature(without, feature, contract);
+      Case without = without_feature(failing.c, feature, contract);
       if (!is_valid(without) || violation(contract, without) || features_used(without).has(feature)) continue;
       tried = true;
       const Outcome outcome = worker_.run(without, kSearchPatience);

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 bool same_rows(const Request& a, const Request& b) {
@@ -99,4 +99,4 @@ BitComparison compare_bits(const Call& a, const LogicalOutputs& of_a, const Call
   return result;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -5,10 +5,10 @@
 #include <string>
 
 #include "harness/attention/logical.hpp"
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 /// How two calls differ, with `repeat` always among the ways. Nothing if they do not compute the same
 /// function of the same values.
@@ -22,4 +22,4 @@ struct BitComparison {
 BitComparison compare_bits(const Call& a, const LogicalOutputs& of_a, const Call& b,
                            const LogicalOutputs& of_b);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -7,8 +7,8 @@
 #include <deque>
 #include <unordered_map>
 
-#include "harness/attention/call_buffers.hpp"
 #include "harness/attention/rows.hpp"
+#include "harness/operations.hpp"
 #include "oracle/attention/explain.hpp"
 #include "problem/attention/shapes.hpp"
 
@@ -149,15 +149,17 @@ class OwnedEvidence {
 
 }  // namespace
 
-Explanation explain(const Observations& observations, int threads) {
+Explanation attention::explain_calls(const Contract& /*contract*/, const Observations& observations,
+                                     int threads) {
   const bool with_other_caches = std::all_of(observations.begin(), observations.end(), [](const auto& one) {
-    return one.second.call.placement.cache && one.second.inputs.k.bytes().size() <= kMostCacheBytes;
+    const auto& seen = std::any_cast<const ObservedCall&>(one.second);
+    return seen.call.placement.cache && seen.inputs.k.bytes().size() <= kMostCacheBytes;
   });
   std::deque<OwnedEvidence> owned;
   std::map<Purpose, std::vector<oracle::Evidence>> evidence;
   for (const auto& [purpose, seen] : observations)
-    evidence[purpose].push_back(owned.emplace_back(seen, with_other_caches).evidence());
-  if (!evidence.contains(Purpose::failing)) return {};
+    evidence[purpose].push_back(
+        owned.emplace_back(std::any_cast<const ObservedCall&>(seen), with_other_caches).evidence());
   return oracle::explain(evidence[Purpose::failing].front(), threads,
                          {evidence[Purpose::alike], evidence[Purpose::probe]});
 }

@@ -1,11 +1,9 @@
 // Calls whose tensors a worker keeps, so that the oracle can explain the first of them.
 #pragma once
 
-#include <map>
 #include <vector>
 
 #include "harness/attention/logical.hpp"
-#include "harness/worker/protocol.hpp"
 
 namespace attnfuzz {
 
@@ -16,10 +14,5 @@ struct ObservedCall {
   LogicalOutputs outputs;
   std::vector<oracle::RowRange> rows;
 };
-
-using Observations = std::multimap<Purpose, ObservedCall>;
-
-/// Empty without a failing call.
-Explanation explain(const Observations& observations, int threads);
 
 }  // namespace attnfuzz

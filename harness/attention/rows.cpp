@@ -2,16 +2,12 @@
 
 #include <algorithm>
 
-#include "problem/attention/validate.hpp"
-
 namespace attnfuzz {
 namespace {
 
-using Visit = std::function<void(const Row&)>;
-
 /// `outer` is the entry on the batch or page axis, and `slot` that on the token axis.
 void visit_heads(const Geometry& geometry, Row row, std::int64_t outer, std::int64_t slot,
-                 const Visit& visit) {
+                 const RowVisitor& visit) {
   const PerAxis& strides = geometry.strides;
   // A tensor has at most one of the two axes, and the other's stride is 0.
   const std::int64_t start =
@@ -22,7 +18,7 @@ void visit_heads(const Geometry& geometry, Row row, std::int64_t outer, std::int
   }
 }
 
-void visit_cache(const Call& call, const Geometry& geometry, const Visit& visit) {
+void visit_cache(const Call& call, const Geometry& geometry, const RowVisitor& visit) {
   const auto& paging = call.placement.paging;
   Row row;
   for (const Request& request : call.requests) {
@@ -41,7 +37,7 @@ void visit_cache(const Call& call, const Geometry& geometry, const Visit& visit)
   }
 }
 
-void visit_mask(const Call& call, const Geometry& geometry, const Visit& visit) {
+void visit_mask(const Call& call, const Geometry& geometry, const RowVisitor& visit) {
   const int rows = extents_of(call).max_q_len;
   Row row;
   for (; row.request < geometry.sizes[Axis::batch]; ++row.request) {
@@ -53,7 +49,7 @@ void visit_mask(const Call& call, const Geometry& geometry, const Visit& visit) 
 }
 
 /// For the tensors that have a row for each query.
-void visit_queries(const Call& call, Tensor tensor, const Geometry& geometry, const Visit& visit) {
+void visit_queries(const Call& call, Tensor tensor, const Geometry& geometry, const RowVisitor& visit) {
   const bool dense = call.placement.form != Form::thd;
   const bool of_keys = tensor == Tensor::k_new || tensor == Tensor::v_new;
   std::int64_t queries = 0;
@@ -75,7 +71,7 @@ void visit_queries(const Call& call, Tensor tensor, const Geometry& geometry, co
 
 }  // namespace
 
-void for_each_row(const Call& call, Tensor tensor, const Geometry& geometry, const Visit& visit) {
+void for_each_row(const Call& call, Tensor tensor, const Geometry& geometry, const RowVisitor& visit) {
   if (is_cache(tensor)) return visit_cache(call, geometry, visit);
   if (tensor == Tensor::mask) return visit_mask(call, geometry, visit);
   visit_queries(call, tensor, geometry, visit);

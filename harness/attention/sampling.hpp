@@ -5,7 +5,7 @@
 
 #include "harness/attention/logical.hpp"
 #include "oracle/attention/inputs.hpp"
-#include "problem/case.hpp"
+#include "problem/attention/call.hpp"
 
 namespace attnfuzz {
 

@@ -1,4 +1,3 @@
-#include "harness/attention/cuda_values.hpp"
 #include "harness/device/device.hpp"
 #include "harness/device/gpu_code.hpp"
 #include "support/error.hpp"
@@ -6,13 +5,6 @@
 namespace attnfuzz {
 
 std::unique_ptr<Device> open_cuda() { throw Error("this attnfuzz was built without the CUDA Toolkit"); }
-
-bool generate_on_gpu(const Call& /*call*/, Tensor /*tensor*/, std::span<const RowId> /*tokens*/,
-                     DenseTensor& /*target*/) {
-  return false;
-}
-
-void recover_gpu() {}
 
 void check_gpu_loads_any(const std::vector<std::string>& /*fat_binaries*/) {}
 

@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
+#include "problem/tensor/layout.hpp"
 
 namespace attnfuzz {
 
@@ -41,6 +41,7 @@ struct Copy {
 struct SubjectFault {
   Fault fault;
   std::string detail;
+  std::optional<ExpectedValue> expected;
 };
 
 /// Trouble that is not the subject's, such as running out of memory, is thrown as an Error.

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstring>
 
-#include "problem/attention/validate.hpp"
 #include "support/saturating.hpp"
 
 namespace attnfuzz {
@@ -28,8 +27,8 @@ std::vector<Extent> chunks_touched(std::vector<Extent> extents, std::int64_t shi
 
 }  // namespace
 
-std::byte* Arena::reserve(Role role, std::int64_t bytes, Guard guard) {
-  Slot& slot = slots_.at(static_cast<std::size_t>(role));
+std::byte* Arena::reserve(std::string_view name, std::int64_t bytes, Guard guard) {
+  Slot& slot = slots_[name];
   if (bytes > slot.bytes || !slot.region) {
     slot = {};
     const std::int64_t capacity =
@@ -41,8 +40,7 @@ std::byte* Arena::reserve(Role role, std::int64_t bytes, Guard guard) {
   return slot.region->data() + (guard == Guard::after ? slot.bytes - bytes : 0);
 }
 
-Buffer::Buffer(Arena& arena, const BufferShape& shape)
-    : role_(shape.role), lead_(shape.guard == Guard::after ? kMargin : 0) {
+Buffer::Buffer(Arena& arena, const BufferShape& shape) : lead_(shape.guard == Guard::after ? kMargin : 0) {
   const std::int64_t size = round_up(shape.bytes, shape.alignment) + kMargin;
   if (shape.bytes <= kDenseBytes) {
     const std::int64_t pitch = round_up(size, alignof(std::max_align_t));
@@ -50,7 +48,7 @@ Buffer::Buffer(Arena& arena, const BufferShape& shape)
     dense_images_ = std::make_unique_for_overwrite<std::byte[]>(2 * pitch);
     before_ = dense_images_.get();
     after_ = before_ + pitch;
-    device_ = arena.reserve(role_, size, shape.guard);
+    device_ = arena.reserve(shape.name, size, shape.guard);
     return;
   }
   const std::int64_t mapped = round_up(size, kGranule);

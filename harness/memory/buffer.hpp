@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,60 +14,19 @@
 
 namespace attnfuzz {
 
-/// The first eight are numbered like Tensor.
-enum class Role {
-  q,
-  k,
-  v,
-  out,
-  lse,
-  mask,
-  k_new,
-  v_new,
-  cu_seqlens_q,
-  cu_seqlens_k,
-  seqused_k,
-  block_table,
-  alibi_slopes,
-  sinks,
-  q_descale,
-  k_descale,
-  v_descale,
-  workspace
-};
-constexpr auto names(Role) {
-  return std::array{"q",
-                    "k",
-                    "v",
-                    "out",
-                    "lse",
-                    "mask",
-                    "k_new",
-                    "v_new",
-                    "cu_seqlens_q",
-                    "cu_seqlens_k",
-                    "seqused_k",
-                    "block_table",
-                    "alibi_slopes",
-                    "sinks",
-                    "q_descale",
-                    "k_descale",
-                    "v_descale",
-                    "workspace"};
-}
-
 /// Bytes of filler on the side of a buffer that does not touch unmapped memory, so that writes there show
 /// too.
 inline constexpr std::int64_t kMargin = 256;
 
-/// Keeps a region for each role from case to case, because mapping takes longer than a small case.
+/// Keeps a region for each buffer's name from case to case, because mapping takes longer than a small case.
 class Arena {
  public:
   explicit Arena(Device& device) : device_(device) {}
   Device& device() const { return device_; }
 
-  /// `bytes` of memory that touch unmapped memory on the guarded side. Ends the role's previous use.
-  std::byte* reserve(Role role, std::int64_t bytes, Guard guard);
+  /// `bytes` of memory that touch unmapped memory on the guarded side. This ends the previous use of the
+  /// name.
+  std::byte* reserve(std::string_view name, std::int64_t bytes, Guard guard);
 
  private:
   struct Slot {
@@ -74,11 +34,11 @@ class Arena {
     std::int64_t bytes = 0;
   };
   Device& device_;
-  std::array<Slot, names(Role{}).size()> slots_;
+  std::map<std::string_view, Slot> slots_;
 };
 
 struct BufferShape {
-  Role role = Role::q;
+  std::string_view name;  ///< This must outlive the arena.
   std::int64_t bytes = 0;
   int alignment = 16;
   Guard guard = Guard::after;
@@ -91,7 +51,6 @@ class Buffer {
  public:
   Buffer(Arena& arena, const BufferShape& shape);
 
-  Role role() const { return role_; }
   std::byte* device() const { return device_ + lead_; }
   std::byte* before() const { return before_ + lead_; }
   std::byte* after() const { return after_ + lead_; }
@@ -108,7 +67,6 @@ class Buffer {
  private:
   void add_copies(std::byte* host, std::vector<Copy>& copies) const;
 
-  Role role_;
   std::int64_t lead_;
   std::vector<Extent> live_;
   std::unique_ptr<std::byte[]> dense_images_;

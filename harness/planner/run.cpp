@@ -1,35 +1,16 @@
-#include "harness/planner/run.hpp"
-
-#include <fmt/core.h>
+// Runs a case on a planner.
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>
 
-#include "harness/invoke.hpp"
+#include "harness/operations.hpp"
+#include "oracle/planner/rules.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::planner {
 namespace {
 
-/// A planner has no tensors, so its arrays take the arena's regions in turn.
-class GuardedArrays {
- public:
-  explicit GuardedArrays(Arena& arena) : arena_(arena) {}
-
-  template <class T>
-  std::span<T> copy_of(const std::vector<T>& values) {
-    std::byte* memory = arena_.reserve(
-        static_cast<Role>(used_++), std::ssize(values) * static_cast<std::int64_t>(sizeof(T)), Guard::after);
-    const std::span copy(reinterpret_cast<T*>(memory), values.size());
-    std::copy(values.begin(), values.end(), copy.begin());
-    return copy;
-  }
-
- private:
-  Arena& arena_;
-  int used_ = 0;
-};
-
-std::vector<std::int32_t> column_of(const SplitCase& c, int SplitRequest::* length) {
+std::vector<std::int32_t> column_of(const Case& c, int SplitRequest::* length) {
   std::vector<std::int32_t> column;
   column.reserve(c.requests.size());
   for (const SplitRequest& request : c.requests) column.push_back(request.*length);
@@ -55,48 +36,63 @@ std::vector<std::vector<SplitPiece>> micro_batches_of(std::span<const AttnfuzzPi
   return batches;
 }
 
+SplitPlan plan_in(const AttnfuzzSplit& answer, const GuardedTensors& arrays, std::size_t cuts) {
+  SplitPlan plan{arrays["order"].take_integers(), part_of(answer.decodes), part_of(answer.prefills)};
+  const std::vector<std::int32_t> words = arrays["pieces"].take_integers();
+  arrays.check_the_rest();
+  if (answer.has_three_way != 0)
+    plan.three_way = {part_of(answer.three_way[0]), part_of(answer.three_way[1]),
+                      part_of(answer.three_way[2])};
+  std::vector<AttnfuzzPiece> pieces(words.size() * sizeof words[0] / sizeof(AttnfuzzPiece));
+  std::memcpy(pieces.data(), words.data(), words.size() * sizeof words[0]);
+  if (cuts > 0) plan.micro_batches = micro_batches_of(pieces, answer.piece_count, cuts);
+  return plan;
+}
+
 }  // namespace
 
-SplitPlan call_planner(const AttnfuzzSubject& subject, const SplitCase& c, Arena& arena) {
-  GuardedArrays arrays(arena);
-  const std::array given{column_of(c, &SplitRequest::scheduled), column_of(c, &SplitRequest::computed),
-                         column_of(c, &SplitRequest::prompt), c.cuts};
-  std::array<std::span<std::int32_t>, given.size()> passed;
-  for (std::size_t i = 0; i < given.size(); ++i) passed[i] = arrays.copy_of(given[i]);
+void run_case(Session& session, const Case& c, const Contract& /*contract*/) {
+  GuardedTensors arrays(session.arena, Guard::after);
+  const auto add = [&](const char* name, const std::vector<std::int32_t>& values, bool is_output = false) {
+    const PlacedTensor& array = arrays.add_array(name, kInt32, {std::ssize(values)}, 4, 0, is_output);
+    array.fill(0x7f);
+    std::ranges::copy(values, array.before<std::int32_t>().begin());
+    return static_cast<std::int32_t*>(array.passed.data);
+  };
   const AttnfuzzBatch batch{.requests = static_cast<std::int32_t>(c.requests.size()),
-                            .scheduled = passed[0].data(),
-                            .computed = passed[1].data(),
-                            .prompt = passed[2].data(),
+                            .scheduled = add("scheduled", column_of(c, &SplitRequest::scheduled)),
+                            .computed = add("computed", column_of(c, &SplitRequest::computed)),
+                            .prompt = add("prompt", column_of(c, &SplitRequest::prompt)),
                             .padding_tokens = c.padding_tokens,
                             .threshold = c.threshold,
                             .uniform = c.uniform ? 1 : 0,
                             .short_extends_as_decodes = c.short_extends_as_decodes ? 1 : 0,
                             .reorder = c.reorder ? 1 : 0,
                             .cut_count = static_cast<std::int32_t>(c.cuts.size()),
-                            .cuts = passed[3].data()};
-
+                            .cuts = add("cuts", c.cuts)};
   std::vector<std::int32_t> identity(c.requests.size());
   std::iota(identity.begin(), identity.end(), 0);
-  const std::span order = arrays.copy_of(identity);
-  const std::span pieces =
-      arrays.copy_of(std::vector<AttnfuzzPiece>(2 * (c.requests.size() + c.cuts.size() + 1)));
-  AttnfuzzSplit answer{.order = order.data(),
-                       .pieces = pieces.data(),
-                       .piece_capacity = static_cast<std::int32_t>(pieces.size())};
-  invoke("split", [&](AttnfuzzReason* reason) { return subject.split(&batch, &answer, reason); });
+  const std::size_t room = 2 * (c.requests.size() + c.cuts.size() + 1);
+  const std::vector<std::int32_t> no_pieces(room * sizeof(AttnfuzzPiece) / sizeof(std::int32_t));
+  AttnfuzzSplit answer{.order = add("order", identity, true),
+                       .pieces = reinterpret_cast<AttnfuzzPiece*>(add("pieces", no_pieces, true)),
+                       .piece_capacity = static_cast<std::int32_t>(room)};
 
-  for (std::size_t i = 0; i < given.size(); ++i) {
-    if (std::equal(given[i].begin(), given[i].end(), passed[i].begin())) continue;
-    throw SubjectFault{
-        Fault::changed_input,
-        fmt::format("the array {} changed", std::array{"scheduled", "computed", "prompt", "cuts"}.at(i))};
-  }
-  SplitPlan plan{{order.begin(), order.end()}, part_of(answer.decodes), part_of(answer.prefills)};
-  if (answer.has_three_way != 0)
-    plan.three_way = {part_of(answer.three_way[0]), part_of(answer.three_way[1]),
-                      part_of(answer.three_way[2])};
-  if (!c.cuts.empty()) plan.micro_batches = micro_batches_of(pieces, answer.piece_count, c.cuts.size());
-  return plan;
+  const auto run = [&] {
+    invoke("split", [&](auto* reason) { return session.subject.split(&batch, &answer, reason); });
+  };
+  const auto judge = [&](bool /*is_last*/) {
+    const SplitPlan plan = plan_in(answer, arrays, c.cuts.size());
+    Outcome& outcome = session.outcome;
+    ++outcome.tally.judged;
+    if (auto broken = judge_split(c, plan)) {
+      ++outcome.tally.wrong;
+      throw SubjectFault{Fault::wrong_split, *std::move(broken)};
+    }
+    outcome.exercised = features_used(c);
+    outcome.unlike_vllm = !matches_vllm(c, plan);
+  };
+  session.launch(arrays, Launch::default_stream, {run, judge});
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::planner

@@ -5,11 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "oracle/attention/inputs.hpp"
-#include "problem/result/cause.hpp"
-#include "problem/result/outcome.hpp"
-#include "problem/result/scope.hpp"
-#include "support/enums.hpp"
+#include "oracle/method.hpp"
+#include "problem/result/stream.hpp"
 
 namespace attnfuzz {
 
@@ -35,25 +32,18 @@ struct Opening {
   oracle::Method method;
 };
 
-/// What a kept call is to an explanation: see oracle::FurtherCalls.
-enum class Purpose { failing, alike, probe };
-
 struct Viewing {
   std::string case_text;
   int call = 0;
   Purpose purpose = Purpose::failing;
 };
 
-std::string encode(const std::vector<Listing>& listings);
-std::string encode(const Opening& opening);
-std::string encode(const Outcome& outcome);
-std::string encode(const Viewing& viewing);
-std::string encode(const Explanation& explanation);
+namespace oracle {
+ATTNFUZZ_STREAMED(Method, precision, threads)
+}  // namespace oracle
 
-std::vector<Listing> decode_listings(std::string_view bytes);
-Opening decode_opening(std::string_view bytes);
-Outcome decode_outcome(std::string_view bytes);
-Viewing decode_viewing(std::string_view bytes);
-Explanation decode_explanation(std::string_view bytes);
+ATTNFUZZ_STREAMED(Listing, name, summary, device, contract, amendable, untested, has_default_budget)
+ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
+ATTNFUZZ_STREAMED(Viewing, case_text, call, purpose)
 
 }  // namespace attnfuzz

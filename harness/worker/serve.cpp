@@ -20,7 +20,7 @@
 #include "harness/worker/files_read.hpp"
 #include "harness/worker/outside_signals.hpp"
 #include "harness/worker/protocol.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -57,12 +57,10 @@ class Server {
     switch (request.tag) {
       case Tag::list: return list(request.body);
       case Tag::probe: return open_cuda()->name();
-      case Tag::open: return open(decode_opening(request.body));
+      case Tag::open: return open(decode<Opening>(request.body));
       case Tag::run: return run(request.body);
-      case Tag::observe: return observe(decode_viewing(request.body));
-      case Tag::explain:
-        if (!merges_.empty()) return encode(explain(std::exchange(merges_, {})));
-        return encode(explain(std::exchange(observations_, {}), runner_->method().threads));
+      case Tag::observe: return observe(decode<Viewing>(request.body));
+      case Tag::explain: return encode(runner_->explain(std::exchange(observations_, {})));
       default: throw Error("the worker got a message that it does not know");
     }
   }
@@ -92,11 +90,11 @@ class Server {
   }
 
   std::string run(const std::string& text, Observer* observer = nullptr) {
-    const auto witness = [](int call) {
+    const auto on_entry = [](int call) {
       current_call = call;
       report_progress();
     };
-    const Outcome outcome = runner_->run(parse_case(text), witness, observer);
+    const Outcome outcome = runner_->run(parse_case(text), on_entry, observer);
     // If a subject does not look at CUDA's errors, a launch that failed shows only as a wrong output.
     if (outcome.failed_with(Fault::wrong_output) && !unchecked_library_.empty())
       check_gpu_loads_any(fat_binaries_in(std::exchange(unchecked_library_, {})));
@@ -104,14 +102,10 @@ class Server {
   }
 
   std::string observe(const Viewing& viewing) {
-    if (viewing.purpose == Purpose::failing) {
-      observations_.clear();
-      merges_.clear();
-    }
+    if (viewing.purpose == Purpose::failing) observations_.clear();
     Observer observer{viewing.call};
     std::string outcome = run(viewing.case_text, &observer);
-    if (observer.seen) observations_.emplace(viewing.purpose, *std::move(observer.seen));
-    if (observer.merge) merges_.push_back(*std::move(observer.merge));
+    if (observer.seen.has_value()) observations_.emplace(viewing.purpose, std::move(observer.seen));
     return outcome;
   }
 
@@ -121,7 +115,6 @@ class Server {
   std::unique_ptr<Device> device_;
   std::optional<Runner> runner_;
   Observations observations_;
-  std::vector<MergeTensors> merges_;  ///< The failing one first.
 };
 
 /// However the parent ends, and whatever the subject is doing then, the worker's process group goes with it.

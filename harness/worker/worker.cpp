@@ -8,8 +8,7 @@
 
 #include "harness/runner.hpp"
 #include "harness/worker/machine_trouble.hpp"
-#include "problem/attention/shapes.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
 #include "support/stopwatch.hpp"
@@ -43,7 +42,10 @@ std::string last_words(std::string output) {
 Error with_advice(const std::string& message) { return Error(machine_trouble(message).value_or(message)); }
 
 bool is_thin(const Case& c) {
-  return c.calls.size() == 1 && c.calls.front().requests.size() == 1 && c.calls.front().heads.q <= 2;
+  const std::vector<CallSizes> calls = sizes_of(c);
+  return calls.size() == 1 && calls.front().requests == 1 &&
+         calls.front().quantities.contains(Quantity::kv_heads) &&
+         calls.front().quantities.at(Quantity::q_heads) <= 2;
 }
 
 /// For requests that run none of the subject's steps, so that a death gives no verdict.
@@ -108,7 +110,7 @@ void Worker::stop() {
 
 bool Worker::affords(const Case& c) const {
   const std::int64_t budget = saturating_product(
-      {subject_.contract.max_work, subject_.has_default_budget && is_thin(c) ? kThinAllowance : 1});
+      {subject_.contract->max_work, subject_.has_default_budget && is_thin(c) ? kThinAllowance : 1});
   return work_of(c) <= std::min(budget, is_sanitized() ? kMostSanitizedWork : INT64_MAX);
 }
 
@@ -126,7 +128,7 @@ Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
 Explanation Worker::explain() {
   start();
   try {
-    return decode_explanation(ask(*process_, Tag::explain, "", "the search"));
+    return decode<Explanation>(ask(*process_, Tag::explain, "", "the search"));
   } catch (...) {
     process_.reset();
     throw;
@@ -169,7 +171,7 @@ void Worker::examine_output(Outcome& outcome) {
 
 double Worker::time_limit(const Case& c, double patience) const {
   double seconds = patience * settings_.hang_seconds * (1 + allowance(c, subject_.device));
-  if (subject_.contract.compiles()) {
+  if (subject_.contract->compiles()) {
     const double compiling = 2 * *subject_.slowest;
     seconds += patience < 1 ? compiling : std::max(compiling, kCompileShare * settings_.hang_seconds);
   }
@@ -188,7 +190,7 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
     const Process::Reply reply = process_->receive(call == kInHarness ? kForever : limit);
     if (reply.message && small && call != kInHarness)
       *subject_.slowest = std::max<double>(*subject_.slowest, watch.seconds());
-    if (reply.message && reply.message->tag == Tag::answer) return decode_outcome(reply.message->body);
+    if (reply.message && reply.message->tag == Tag::answer) return decode<Outcome>(reply.message->body);
     if (reply.message && reply.message->tag == Tag::error) throw with_advice(reply.message->body);
     if (reply.message) {
       call = std::stoi(reply.message->body);
@@ -222,7 +224,7 @@ std::string ask_once(const Command& command, Tag tag, std::string_view body, con
 }
 
 std::vector<Listing> list_library(const Command& command, const std::string& library) {
-  return decode_listings(ask_once(command, Tag::list, library, "loading " + library));
+  return decode<std::vector<Listing>>(ask_once(command, Tag::list, library, "loading " + library));
 }
 
 std::string gpu_name(const Command& command, const std::string& gpu) {

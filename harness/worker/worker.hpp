@@ -33,10 +33,6 @@ struct Subject {
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
 };
 
-/// Under a default budget, a call of one request and at most two heads may take this many times max_work.
-/// Otherwise a subject that takes only as many queries as keys would never see a long sequence.
-inline constexpr std::int64_t kThinAllowance = 8;
-
 struct WorkerSettings {
   Command command;  ///< Starts a process that calls serve().
   oracle::Method method;

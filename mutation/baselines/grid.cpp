@@ -102,7 +102,7 @@ void shuffle_pages(Choices& choices, int least_pool, Call& call) {
 
 }  // namespace
 
-Case grid_case(const Contract& contract, std::int64_t index) {
+attention::Case grid_case(const attention::Contract& contract, std::int64_t index) {
   RandomChoices choices(random_for(0, index));
   Call call;
   call.values.seed = static_cast<std::uint32_t>(index);
@@ -120,7 +120,7 @@ Case grid_case(const Contract& contract, std::int64_t index) {
   placement.with_lse = choices.one_in(2);
   placement.splits = choices.pick({0, 0, 1, 4});
   placement.fused_kv = choices.one_in(3);
-  Case c{{call}};
+  attention::Case c{{call}};
   // As in FlashInfer's tests: a graph is captured on short requests, and replayed on the real ones.
   if (index % 3 == 1 && contract.has(Feature::graph) && choices.one_in(4)) {
     placement.launch = Launch::graph;

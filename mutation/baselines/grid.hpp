@@ -7,6 +7,6 @@ namespace attnfuzz::baselines {
 
 /// One point of the grid, cut down to the contract. The whole product would take days, so the points come in
 /// a fixed random order.
-Case grid_case(const Contract& contract, std::int64_t index);
+attention::Case grid_case(const attention::Contract& contract, std::int64_t index);
 
 }  // namespace attnfuzz::baselines

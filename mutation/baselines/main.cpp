@@ -15,7 +15,7 @@
 #include "mutation/baselines/grid.hpp"
 #include "mutation/baselines/rules.hpp"
 #include "problem/attention/shapes.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz::baselines {
@@ -46,11 +46,12 @@ class Baseline {
 
   /// Nothing for a case that a gate would skip. Outputs with the hash `known` are not judged again.
   std::optional<Line> run(std::int64_t index, std::optional<std::size_t> known = {}) {
-    const Case c = grid_ ? grid_case(contract_, index) : source_.at(index).c;
-    validate(c);
-    if (violation(contract_, c) || (!grid_ && work_of(c) > contract_.max_work)) return std::nullopt;
+    const Case c = grid_ ? grid_case(contract_.as<attention::Contract>(), index) : source_.at(index).c;
+    validate(c.as<attention::Case>());
+    if (violation(contract_, c) || (!grid_ && work_of(c) > contract_->max_work)) return std::nullopt;
     std::vector<ObservedCall> calls;
-    Observer observer{.other_judge = [&](const ObservedCall& call) { calls.push_back(call); }};
+    Observer observer{
+        .other_judge = [&](const std::any& call) { calls.push_back(std::any_cast<ObservedCall>(call)); }};
     const Outcome outcome = runner_.run(c, [](int) {}, &observer);
     Line line{index};
     // Their tests see an exception, but do not look for changed inputs or stray writes.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "oracle/attention/cpu/blocked.hpp"
+#include "problem/attention/option_features.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -24,19 +25,8 @@ struct Candidate {
 };
 
 Semantics without(Feature feature, Semantics semantics) {
-  Options& options = semantics.options;
-  switch (feature) {
-    case Feature::causal: options.causal = false; break;
-    case Feature::top_left: options.alignment = Alignment::bottom_right; break;
-    case Feature::window: options.window_left = options.window_right = -1; break;
-    case Feature::scale: options.scale.reset(); break;
-    case Feature::softcap: options.softcap = 0; break;
-    case Feature::temperature: options.temperature_len = 0; break;
-    case Feature::sinks: options.sinks.clear(); break;
-    case Feature::chunk: options.chunk = 0; break;
-    case Feature::tree: options.causal = true; break;
-    default: break;
-  }
+  turn_off(semantics.options, feature);
+  if (feature == Feature::tree) semantics.options.causal = true;
   return semantics;
 }
 
@@ -137,7 +127,7 @@ class FeatureSearch {
       case Feature::sinks:
       case Feature::descale:
       case Feature::gqa: return count == 0 ? 0 : 1 / count;
-      default: return telling;
+      default: return changed + telling;
     }
   }
 

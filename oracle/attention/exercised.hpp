@@ -1,6 +1,7 @@
 #pragma once
 
 #include "oracle/attention/inputs.hpp"
+#include "problem/attention/option_features.hpp"
 #include "problem/feature.hpp"
 
 namespace attnfuzz::oracle {

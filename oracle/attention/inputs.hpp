@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "oracle/method.hpp"
 #include "problem/attention/semantics.hpp"
 #include "problem/tensor/view.hpp"
 
@@ -58,16 +59,6 @@ struct Problem {
   std::span<const RequestInputs> requests;
   /// The rows wanted, in order and without overlap.
   std::span<const RowRange> rows;
-};
-
-/// Which oracle answers. `cpu` and `gpu` are fp64 on that processor. So is `fp64` on the CPU, unless a caller
-/// that has a GPU at hand finds that it pays. `exact` is multiprecision.
-enum class Precision { fp64, exact, gpu, cpu };
-constexpr auto names(Precision) { return std::array{"fp64", "exact", "gpu", "cpu"}; }
-
-struct Method {
-  Precision precision = Precision::fp64;
-  int threads = 1;
 };
 
 }  // namespace attnfuzz::oracle

@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "oracle/merge/row.hpp"
-#include "problem/attention/describe.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::oracle {
 namespace {

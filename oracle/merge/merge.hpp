@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <span>
 
-#include "oracle/attention/inputs.hpp"
+#include "oracle/method.hpp"
+#include "problem/conventions.hpp"
 #include "problem/result/cause.hpp"
 #include "problem/result/verdict.hpp"
+#include "problem/tensor/view.hpp"
 
 namespace attnfuzz::oracle {
 

@@ -4,13 +4,13 @@
 
 #include <initializer_list>
 
-namespace attnfuzz::oracle {
+namespace attnfuzz::planner {
 namespace {
 
 using Violation = std::optional<std::string>;
 using std::int64_t;
 
-Violation check_order(const SplitCase& c, const std::vector<int>& order) {
+Violation check_order(const Case& c, const std::vector<int>& order) {
   const int64_t count = std::ssize(c.requests);
   if (std::ssize(order) != count)
     return fmt::format("order is a permutation: it has {} entries for a batch of {}", order.size(), count);
@@ -33,7 +33,7 @@ Violation check_order(const SplitCase& c, const std::vector<int>& order) {
 /// A case in the planned order, which is known to be a permutation.
 class Model {
  public:
-  Model(const SplitCase& c, const SplitPlan& plan)
+  Model(const Case& c, const SplitPlan& plan)
       : c_(c), plan_(plan), count_(static_cast<int>(c.requests.size())) {}
 
   Violation check_two_way() const {
@@ -244,14 +244,14 @@ class Model {
     return {};
   }
 
-  const SplitCase& c_;
+  const Case& c_;
   const SplitPlan& plan_;
   int count_;
 };
 
 }  // namespace
 
-std::optional<std::string> judge_split(const SplitCase& c, const SplitPlan& plan) {
+std::optional<std::string> judge_split(const Case& c, const SplitPlan& plan) {
   if (Violation breach = check_order(c, plan.order)) return breach;
   const Model model(c, plan);
   if (Violation breach = model.check_two_way()) return breach;
@@ -261,4 +261,4 @@ std::optional<std::string> judge_split(const SplitCase& c, const SplitPlan& plan
   return plan.micro_batches ? model.check_micro_batches(*plan.micro_batches) : Violation();
 }
 
-}  // namespace attnfuzz::oracle
+}  // namespace attnfuzz::planner

@@ -3,7 +3,7 @@
 
 #include "oracle/planner/rules.hpp"
 
-namespace attnfuzz::oracle {
+namespace attnfuzz::planner {
 namespace {
 
 using Requests = std::vector<SplitRequest>;
@@ -18,7 +18,7 @@ int class_of(const SplitRequest& r, int threshold) {
 }
 
 /// Each class's region keeps its members, and takes the others in the order in which they stood.
-std::vector<int> order_of(const SplitCase& c) {
+std::vector<int> order_of(const Case& c) {
   const int count = static_cast<int>(c.requests.size());
   const auto class_at = [&](int i) { return c.reorder ? class_of(c.requests[i], c.threshold) : 0; };
   std::vector<int> order(count);
@@ -42,7 +42,7 @@ int first_that(const Requests& batch, Test test) {
   return static_cast<int>(std::ranges::find_if(batch, test) - batch.begin());
 }
 
-int boundary_of(const SplitCase& c, const Requests& batch) {
+int boundary_of(const Case& c, const Requests& batch) {
   const int all = static_cast<int>(batch.size());
   if (all == 0) return 0;
   const int t = c.threshold;
@@ -61,13 +61,13 @@ int boundary_of(const SplitCase& c, const Requests& batch) {
 }
 
 /// The end of the batch is the end of its padding.
-int tokens_before(const SplitCase& c, const Requests& batch, int slot) {
+int tokens_before(const Case& c, const Requests& batch, int slot) {
   int tokens = slot == std::ssize(batch) ? c.padding_tokens : 0;
   for (int i = 0; i < slot; ++i) tokens += batch[i].scheduled;
   return tokens;
 }
 
-MicroBatches micro_batches_of(const SplitCase& c, const Requests& batch) {
+MicroBatches micro_batches_of(const Case& c, const Requests& batch) {
   MicroBatches batches(c.cuts.size() + 1);
   int token = 0;
   for (int slot = 0; slot < std::ssize(batch); ++slot) {
@@ -90,7 +90,7 @@ MicroBatches without_empty_pieces(MicroBatches batches) {
 
 }  // namespace
 
-SplitPlan vllm_plan(const SplitCase& c) {
+SplitPlan vllm_plan(const Case& c) {
   SplitPlan plan{order_of(c)};
   Requests batch(c.requests.size());
   std::ranges::transform(plan.order, batch.begin(), [&](int i) { return c.requests[i]; });
@@ -110,11 +110,11 @@ SplitPlan vllm_plan(const SplitCase& c) {
   return plan;
 }
 
-bool matches_vllm(const SplitCase& c, const SplitPlan& plan) {
+bool matches_vllm(const Case& c, const SplitPlan& plan) {
   const SplitPlan theirs = vllm_plan(c);
   return plan.order == theirs.order && plan.decodes == theirs.decodes && plan.prefills == theirs.prefills &&
          (!plan.three_way || plan.three_way == theirs.three_way) &&
          (!plan.micro_batches || without_empty_pieces(*plan.micro_batches) == *theirs.micro_batches);
 }
 
-}  // namespace attnfuzz::oracle
+}  // namespace attnfuzz::planner

@@ -5,9 +5,10 @@
 #include <set>
 
 #include "problem/attention/features_used.hpp"
+#include "problem/attention/option_features.hpp"
 #include "support/error.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 void validate_accuracy(const Case& c) {
   if (std::ssize(c.calls) < kAccuracyCalls)
@@ -42,4 +43,4 @@ bool accuracy_applies(const Contract& contract) {
          (contract.dtypes.has(Dtype::fp16) || contract.dtypes.has(Dtype::bf16));
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,10 +1,10 @@
 // What the calls of an accuracy case must be like for its statistics to hold.
 #pragma once
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 /// Each halves the chance of a false alarm.
 inline constexpr int kAccuracyCalls = 32;
@@ -20,4 +20,4 @@ void validate_accuracy(const Case& c);
 /// An ideal kernel is no yardstick for one that declares coarser steps.
 bool accuracy_applies(const Contract& contract);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

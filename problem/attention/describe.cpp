@@ -7,6 +7,7 @@
 
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -66,17 +67,19 @@ void add_storage(const Call& call, Words& words) {
 
 void add_options(const Call& call, Words& words) {
   const Options& options = call.options;
-  if (options.causal) words.emplace_back("causal");
-  if (options.alignment == Alignment::top_left) words.emplace_back("top-left");
-  if (options.window_left >= 0) words.push_back(fmt::format("window {}", options.window_left));
-  if (options.window_right >= 0) words.push_back(fmt::format("right window {}", options.window_right));
-  if (options.chunk > 0) words.push_back(fmt::format("chunks of {}", options.chunk));
-  if (options.scale) words.push_back(fmt::format("scale {}", *options.scale));
-  if (options.softcap > 0) words.push_back(fmt::format("cap {}", options.softcap));
-  if (options.temperature_len > 0) words.push_back(fmt::format("temperature {}", options.temperature_len));
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    if (!option.is_on(options)) return;
+    const T& value = options.*option.member;
+    if constexpr (std::is_arithmetic_v<T>) {
+      words.push_back(fmt::format(fmt::runtime(option.text), value));
+    } else if constexpr (requires { *value; }) {
+      words.push_back(fmt::format(fmt::runtime(option.text), *value));
+    } else {
+      words.emplace_back(option.text);
+    }
+  });
   if (!call.slopes.empty()) words.emplace_back("ALiBi");
   if (call.has_request_slopes()) words.emplace_back("ALiBi per request");
-  if (!options.sinks.empty()) words.emplace_back("sinks");
   if (call.mask)
     words.push_back(call.has_tree() ? describe_tree(call) : describe_mask(*call.mask, call.dtype));
   if (call.append) words.emplace_back("appending");
@@ -118,16 +121,6 @@ void add_placement(const Call& call, Words& words) {
 
 }  // namespace
 
-std::string with_commas(std::int64_t number) {
-  std::string digits = std::to_string(number);
-  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");
-  return digits;
-}
-
-std::string counted(std::int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : "s");
-}
-
 std::string describe(const Call& call) {
   Words words{counted(std::ssize(call.requests), "request")};
   if (!call.requests.empty()) {
@@ -143,20 +136,8 @@ std::string describe(const Call& call) {
 }
 
 std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten) {
-  std::string place = call.requests.size() > 1 ? fmt::format("request {}, ", mismatch.request) : "";
-  place += fmt::format("row {}, head {}", mismatch.row, mismatch.head);
-  if (const auto& excess = mismatch.excess) {
-    return fmt::format(
-        "{}: the row's RMS error is {:.3g}, where right rounding gives about {:.2g} and at most {:.3g}",
-        place, excess->error, excess->typical, excess->limit);
-  }
-  if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);
-  // Enough digits that the two values differ in print.
-  const double relative = std::abs(mismatch.got - mismatch.exact) / std::abs(mismatch.exact);
-  const int digits =
-      relative > 0 && relative < 1 ? std::clamp(3 - static_cast<int>(std::log10(relative)), 4, 10) : 4;
-  const std::string got = unwritten ? "never written" : fmt::format("got {:.{}g}", mismatch.got, digits);
-  return fmt::format("{}: {}, exact {:.{}g} +/- {:.2g}", place, got, mismatch.exact, digits, mismatch.bound);
+  return (call.requests.size() > 1 ? fmt::format("request {}, ", mismatch.request) : "") +
+         describe(mismatch, "row", unwritten);
 }
 
 std::string describe(const UnjudgedRequest& unjudged, const Call& call) {

@@ -56,18 +56,6 @@ Features request_features(const Call& call) {
   return used;
 }
 
-Features split_features(const SplitCase& c) {
-  const auto is_padding = [](const SplitRequest& request) { return request.scheduled == 0; };
-  Features used{Feature::planner};
-  used.set(Feature::reorder, c.reorder);
-  used.set(Feature::uniform, c.uniform);
-  used.set(Feature::prompt_phase, !c.short_extends_as_decodes);
-  used.set(Feature::padding, c.padding_tokens > 0 || c.requests.empty() ||
-                                 std::any_of(c.requests.begin(), c.requests.end(), is_padding));
-  used.set(Feature::micro_batches, !c.cuts.empty());
-  return used;
-}
-
 Features placement_features(const Call& call) {
   const Placement& placement = call.placement;
   Features used{placement.paging ? Feature::paged : Feature::packed};
@@ -100,21 +88,11 @@ Features fp8_features(const Fp8& fp8) {
 }  // namespace
 
 Features features_used(const Call& call) {
-  const Options& options = call.options;
-  Features used = request_features(call) | placement_features(call);
-  used.set(Feature::causal, options.causal);
-  used.set(Feature::top_left, options.alignment == Alignment::top_left);
-  used.set(Feature::window, options.window_left >= 0 || options.window_right >= 0);
-  used.set(Feature::right_window, options.window_right >= 0);
-  used.set(Feature::scale, options.scale.has_value());
-  used.set(Feature::softcap, options.softcap > 0);
-  used.set(Feature::temperature, options.temperature_len > 0);
+  Features used = request_features(call) | placement_features(call) | features_used(call.options);
   used.set(Feature::alibi, !call.slopes.empty() || call.has_request_slopes());
   used.set(Feature::alibi_per_request, call.has_request_slopes());
-  used.set(Feature::sinks, !options.sinks.empty());
   used.set(Feature::gqa, call.heads.group() > 1);
   used.set(Feature::append, call.append);
-  used.set(Feature::chunk, options.chunk > 0);
   used.set(Feature::tree, call.has_tree());
   if (call.mask && !call.has_tree()) {
     used.set(call.mask->type == MaskType::boolean ? Feature::bool_mask : Feature::additive_mask);
@@ -125,13 +103,6 @@ Features features_used(const Call& call) {
   used.set(Feature::mla, !call.v_in_k && have_same_sizes(call.heads, kMlaHeads));
   used.set(Feature::mla_absorbed, call.v_in_k);
   used.set(Feature::v_head_size, call.heads.v_size != call.heads.qk_size);
-  return used;
-}
-
-Features features_used(const Case& c) {
-  if (c.merge) return features_used(*c.merge);
-  Features used = c.split ? split_features(*c.split) : Features{};
-  for (const Call& call : c.calls) used = used | features_used(call);
   return used;
 }
 

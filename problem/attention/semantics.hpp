@@ -1,12 +1,9 @@
 // What an attention call is meant to compute. docs/semantics.md gives the mathematics.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <vector>
-
+#include "problem/attention/options.hpp"
+#include "problem/conventions.hpp"
 #include "problem/tensor/dtype.hpp"
-#include "support/enums.hpp"
 
 namespace attnfuzz {
 
@@ -27,54 +24,6 @@ inline constexpr Heads kAbsorbedHeads{.qk_size = 576, .v_size = 512};
 constexpr bool have_same_sizes(const Heads& a, const Heads& b) {
   return a.qk_size == b.qk_size && a.v_size == b.v_size;
 }
-
-/// Where row i of a request stands among its keys: at kv_len - q_len + i, or at i. The causal mask, the
-/// window, ALiBi and the temperature all follow from that position.
-enum class Alignment { bottom_right, top_left };
-constexpr auto names(Alignment) { return std::array{"bottom_right", "top_left"}; }
-
-/// Mask and score options that hold for every request of a call. ALiBi slopes belong to a request.
-struct Options {
-  bool causal = false;
-  Alignment alignment = Alignment::bottom_right;
-  int window_left = -1;        ///< Keys seen before the row's own; negative is no limit.
-  int window_right = -1;       ///< Keys seen after it; negative is no limit. A causal mask makes it 0.
-  std::optional<float> scale;  ///< Unset is 1 / sqrt(qk_size).
-  float softcap = 0;           ///< 0 is off.
-  int temperature_len = 0;     ///< xAI's; 0 is off, and 1 is invalid.
-  std::vector<float> sinks;    ///< One logit per query head, or none.
-  int chunk = 0;               ///< A row sees only the keys of its own run of this many positions; 0 is off.
-
-  bool operator==(const Options&) const = default;
-};
-
-enum class LseBase { e, two };
-constexpr auto names(LseBase) { return std::array{"e", "2"}; }
-
-/// The log-sum-exp of a row that has neither a key nor a sink.
-enum class EmptyLse { minus_infinity, plus_infinity };
-constexpr auto names(EmptyLse) { return std::array{"-inf", "+inf"}; }
-
-/// The axes of a merge's log-sum-exps: [heads, tokens] or [tokens, heads].
-enum class LseLayout { ht, th };
-constexpr auto names(LseLayout) { return std::array{"ht", "th"}; }
-
-/// Under a causal mask some kernels leave a constant of the row out of the ALiBi bias, which raises the
-/// log-sum-exp by the slope times the row's position, kv_len - q_len, or the row's index. FlashAttention-2
-/// uses the position, but only when the mask is open to the left and ends at the row's own key.
-enum class AlibiShift { none, position, length_difference, row, position_without_window };
-constexpr auto names(AlibiShift) {
-  return std::array{"none", "position", "length_difference", "row", "position_without_window"};
-}
-
-/// How a library reports the log-sum-exp.
-struct Conventions {
-  LseBase lse_base = LseBase::e;
-  EmptyLse empty_lse = EmptyLse::minus_infinity;
-  AlibiShift alibi_shift = AlibiShift::none;
-
-  bool operator==(const Conventions&) const = default;
-};
 
 /// A step beyond the plain arithmetic that a subject may declare. Each adds a term to the bound: see
 /// docs/bound.md.

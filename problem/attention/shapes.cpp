@@ -69,17 +69,6 @@ Geometry cache_geometry(const Call& call, const Extents& extents, Tensor tensor)
 
 }  // namespace
 
-std::vector<CallGroup> call_groups(const Case& c) {
-  const auto replayed = [&](std::size_t i) { return c.calls[i].placement.launch == Launch::graph; };
-  std::vector<CallGroup> groups;
-  for (std::size_t begin = 0, end = 0; begin < c.calls.size(); begin = end) {
-    end = begin + 1;
-    while (replayed(begin) && end < c.calls.size() && replayed(end)) ++end;
-    groups.emplace_back(&c.calls[begin], end - begin);
-  }
-  return groups;
-}
-
 Extents extents_of(std::span<const Call> calls) {
   Extents extents;
   for (const Call& call : calls) {
@@ -246,12 +235,6 @@ std::int64_t work_of(const Call& call) {
     pairs = saturating_sum(pairs, rows * (request.kv_len + kTile));
   }
   return saturating_product({pairs, call.heads.q, call.heads.qk_size + call.heads.v_size});
-}
-
-std::int64_t work_of(const Case& c) {
-  std::int64_t work = c.merge ? work_of(*c.merge) : 0;
-  for (const Call& call : c.calls) work = saturating_sum(work, work_of(call));
-  return work;
 }
 
 }  // namespace attnfuzz

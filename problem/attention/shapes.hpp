@@ -6,13 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "problem/case.hpp"
+#include "problem/attention/call.hpp"
 
 namespace attnfuzz {
-
-/// Calls that use one set of buffers: the replays of a graph, or else a single call.
-using CallGroup = std::span<const Call>;
-std::vector<CallGroup> call_groups(const Case& c);
 
 /// The largest sizes among some calls.
 struct Extents {
@@ -83,6 +79,5 @@ std::optional<std::int64_t> pages_in_order(std::span<const Request> requests);
 /// Multiply-adds, as if each request that has rows had 16 more rows and keys: a rough cost that allows for
 /// partly filled tiles.
 std::int64_t work_of(const Call& call);
-std::int64_t work_of(const Case& c);
 
 }  // namespace attnfuzz

@@ -9,22 +9,13 @@
 #include <unordered_map>
 
 #include "problem/attention/accuracy_case.hpp"
+#include "problem/attention/case.hpp"
 #include "problem/attention/shapes.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
-
-[[noreturn]] void refuse(const std::string& field, const std::string& why) {
-  throw Error(field + ": " + why);
-}
-
-void check_range(const std::string& path, const char* field, std::int64_t value, std::int64_t low,
-                 std::int64_t high) {
-  if (value >= low && value <= high) return;
-  refuse(path + field, fmt::format("is {}, but must be from {} to {}", value, low, high));
-}
 
 void check_finite(const std::string& path, const char* field, float value) {
   if (!std::isfinite(value)) refuse(path + field, "must be a finite fp32 number");
@@ -48,17 +39,23 @@ void check_heads(const Heads& heads, const std::string& path) {
 }
 
 void check_options(const Call& call, const std::string& path) {
-  const Options& options = call.options;
-  check_range(path, ".window_left", options.window_left, -1, INT_MAX);
-  check_range(path, ".window_right", options.window_right, -1, INT_MAX);
-  check_range(path, ".chunk", options.chunk, 0, INT_MAX);
-  check_finite(path, ".scale", options.scale.value_or(1));
-  check_finite(path, ".softcap", options.softcap);
-  if (options.softcap < 0) refuse(path + ".softcap", "must be positive, or 0 for none");
-  if (options.temperature_len < 0 || options.temperature_len == 1) {
-    refuse(path + ".temperature_len", "must be 2 or more, or 0 for none");
-  }
-  check_per_head(path, ".sinks", options.sinks, call.heads.q);
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    if (!option.is_on(call.options)) return;
+    const T& value = call.options.*option.member;
+    const std::string field = std::string(".") + option.name;
+    if constexpr (std::is_same_v<T, int>) {
+      if (value < option.least)
+        refuse(path + field, fmt::format("is {}, but must be {} or more, or {} for none", value, option.least,
+                                         option.off()));
+    } else if constexpr (std::is_same_v<T, float>) {
+      check_finite(path, field.c_str(), value);
+      if (value < 0) refuse(path + field, "must be positive, or 0 for none");
+    } else if constexpr (std::is_same_v<T, std::optional<float>>) {
+      check_finite(path, field.c_str(), *value);
+    } else if constexpr (Option<T, Slot>::kIsPerHead) {
+      check_per_head(path, field.c_str(), value, call.heads.q);
+    }
+  });
   check_per_head(path, ".alibi_slopes", call.slopes, call.heads.q);
 }
 
@@ -225,22 +222,6 @@ void check_mask(const Call& call, const Extents& extents, const std::string& pat
   check_elements(path, "the mask", {extents.batch, call.heads.q, extents.max_q_len, extents.max_kv_len});
 }
 
-void check_layout(const Layout& layout, const std::vector<Axis>& axes, const std::string& path) {
-  EnumSet<Axis> known;
-  for (const Axis axis : axes) known.set(axis);
-  if (!layout.order.empty() &&
-      !std::is_permutation(axes.begin(), axes.end(), layout.order.begin(), layout.order.end())) {
-    refuse(path + ".order", "must name each of these once: " + known.text());
-  }
-  for (const Axis axis : every<Axis>()) {
-    if (layout.pad[axis] == 0) continue;
-    const std::string field = fmt::format("{}.pad.{}", path, name_of(axis));
-    if (!known.has(axis)) refuse(field, "the tensor's axes are " + known.text());
-    check_range(field, "", layout.pad[axis], 0, limits::kSpan);
-  }
-  check_range(path, ".offset", layout.offset, 0, limits::kSpan);
-}
-
 /// An upper estimate of the memory that the buffer takes.
 std::int64_t resident_bytes(const Call& call, const Extents& extents, Tensor tensor,
                             const Geometry& geometry) {
@@ -271,7 +252,7 @@ void check_buffers(const Call& call, const Extents& extents, const std::string& 
     const bool cache = is_cache(tensor);
     const std::string field =
         fmt::format("{}.{}", path, cache && placement.fused_kv ? "kv" : name_of(tensor));
-    check_layout(layout_of(placement, tensor), axes_of(placement, tensor), field);
+    validate(layout_of(placement, tensor), axes_of(placement, tensor), limits::kSpan, field);
     const Geometry geometry = geometry_of(call, extents, tensor);
     const char* with = cache && placement.paging ? "with paging.pool_pages, " : "";
     if (geometry.span > limits::kSpan) {
@@ -336,15 +317,6 @@ bool shares_graph(const Call& first, const Call& next) {
 }
 
 void validate(const Case& c) {
-  if (c.merge) {
-    if (!c.calls.empty() || c.split || c.accuracy)
-      refuse("merge", "a case with a merge has no calls, split or accuracy");
-    return validate(*c.merge, "merge");
-  }
-  if (c.split) {
-    if (!c.calls.empty() || c.accuracy) refuse("split", "a case with a split has neither calls nor accuracy");
-    return validate(*c.split, "split");
-  }
   if (c.calls.empty() || std::ssize(c.calls) > limits::kCalls) {
     refuse("calls",
            fmt::format("has {} entries, but must have from 1 to {}", c.calls.size(), limits::kCalls));
@@ -380,4 +352,4 @@ bool is_valid(const Case& c) {
   }
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -2,7 +2,8 @@
 
 #include <cstdint>
 
-#include "problem/case.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/tensor/contract.hpp"
 
 namespace attnfuzz {
 
@@ -12,7 +13,6 @@ inline constexpr int kCalls = 256;
 inline constexpr int kRequests = 1 << 20;
 inline constexpr int kLength = 1 << 24;
 inline constexpr int kHeads = 1 << 20;
-inline constexpr int kHeadSize = 1024;
 inline constexpr int kPageSize = 1 << 20;
 inline constexpr int kSplits = 1 << 16;
 inline constexpr int kProbes = 1024;
@@ -25,15 +25,7 @@ inline constexpr std::int64_t kSpan = std::int64_t{1} << 35;  ///< Elements from
 inline constexpr std::int64_t kBufferBytes = std::int64_t{1} << 32;  ///< Memory that a buffer really takes.
 }  // namespace limits
 
-/// A buffer beyond kDenseBytes is sparse: only the chunks that hold elements in use take memory.
-inline constexpr std::int64_t kDenseBytes = std::int64_t{1} << 26;
-inline constexpr std::int64_t kChunkBytes = 4096;
-
-/// Throws an Error that names the field, as the file spells it, if the case is impossible or past a limit.
-/// Takes time and memory in proportion to the description, not to the tensors.
-void validate(const Case& c);
-
-bool is_valid(const Case& c);
+namespace attention {
 
 /// The part of validation that page tables do not enter, for a reader that has yet to build them.
 void validate_sizes(const Call& call, const std::string& path);
@@ -41,4 +33,5 @@ void validate_sizes(const Call& call, const std::string& path);
 /// Whether `next` could replay a graph captured for `first`: only lengths, pages and values may differ.
 bool shares_graph(const Call& first, const Call& next);
 
+}  // namespace attention
 }  // namespace attnfuzz

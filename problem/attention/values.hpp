@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/enums.hpp"
+#include "support/mix_bits.hpp"
 
 namespace attnfuzz {
 
@@ -52,13 +53,6 @@ void fill_absorbed_q(const Values& values, RowId row, std::size_t latent, std::s
 void fill_absorbed_k(const Values& values, RowId row, std::size_t latent, std::span<float> columns);
 inline bool scores_use_latent(const Values& values) {
   return values.v == ValuePattern::normal && values.scores <= ScorePattern::peaked;
-}
-
-/// The finaliser of SplitMix64.
-constexpr std::uint64_t mix_bits(std::uint64_t x) {
-  x = (x ^ (x >> 30U)) * 0xbf58476d1ce4e5b9U;
-  x = (x ^ (x >> 27U)) * 0x94d049bb133111ebU;
-  return x ^ (x >> 31U);
 }
 
 }  // namespace attnfuzz

@@ -35,9 +35,7 @@ std::string as_json(std::string_view bytes) {
   check_depth(text);
   try {
     const toml::table table = toml::parse(text);
-    std::ostringstream json;
-    json << toml::json_formatter(table);
-    return json.str();
+    return (std::ostringstream() << toml::json_formatter(table)).str();
   } catch (const toml::parse_error& error) {
     throw Error(fmt::format("line {}: not valid TOML: {}", error.source().begin.line, error.description()));
   }
@@ -72,6 +70,7 @@ GateFile read_gate(const Field& root) {
     version->refuse(fmt::format("is {}, but this release reads up to {}; upgrade attnfuzz",
                                 version->as<int>(), kGateVersion));
   }
+  // Stored gate files may have "generator_version", which has no effect.
   root.expect_keys({"version", "seed", "cases", "jobs", "generator_version", "strict", "corpus", "watchdog",
                     "saved", "subject", "known"});
   GateFile gate;
@@ -81,8 +80,6 @@ GateFile read_gate(const Field& root) {
     gate.seed = seed->integer(0, INT64_MAX);
   }
   if (const auto cases = root.find("cases")) gate.cases = cases->integer(1, kMostCases);
-  if (const auto version = root.find("generator_version"))
-    gate.generator_version = version->integer(1, INT_MAX);
   if (const auto jobs = root.find("jobs")) gate.jobs = static_cast<int>(jobs->integer(1, 256));
   root.read("strict", gate.strict);
   root.read("corpus", gate.corpus);

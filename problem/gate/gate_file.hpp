@@ -25,7 +25,6 @@ struct GateFile {
   std::uint64_t seed = 1;
   std::int64_t cases = 1000;
   int jobs = 4;  ///< Not the runner's cores: with a subject that keeps state, the verdict could depend on it.
-  std::optional<int> generator_version;
   bool strict = false;
   bool corpus = true;
   double watchdog_seconds = 3600;

@@ -2,32 +2,8 @@
 
 #include <algorithm>
 
-#include "problem/attention/features_used.hpp"
-
 namespace attnfuzz {
 namespace {
-
-std::optional<std::int64_t> value_of(Quantity quantity, const Call& call, const Request* request) {
-  const auto& paging = call.placement.paging;
-  switch (quantity) {
-    case Quantity::q_len: return request != nullptr ? std::optional(request->q_len) : std::nullopt;
-    case Quantity::kv_len: return request != nullptr ? std::optional(request->kv_len) : std::nullopt;
-    case Quantity::batch: return std::ssize(call.requests);
-    case Quantity::q_heads: return call.heads.q;
-    case Quantity::kv_heads: return call.heads.kv;
-    case Quantity::group: return call.heads.group();
-    case Quantity::head_dim: return call.heads.qk_size;
-    case Quantity::page_size: return paging ? std::optional(paging->page_size) : std::nullopt;
-    case Quantity::splits: break;
-  }
-  return call.placement.splits;
-}
-
-std::optional<std::int64_t> value_of(Quantity quantity, const MergeCase& merge) {
-  if (quantity == Quantity::q_len) return merge.tokens;
-  if (quantity == Quantity::q_heads) return merge.heads;
-  return quantity == Quantity::head_dim ? std::optional(merge.head_dim) : std::nullopt;
-}
 
 /// One name, or a list of them.
 template <NamedEnum E>
@@ -56,8 +32,9 @@ Numbers read_numbers(const Field& field) {
 }
 
 Condition read_condition(const Field& field) {
-  field.expect_keys({"features", "without", "dtype", "q_len", "kv_len", "batch", "q_heads", "kv_heads",
-                     "group", "head_dim", "page_size", "splits"});
+  std::vector<std::string_view> keys{"features", "without", "dtype"};
+  for (const Quantity quantity : every<Quantity>()) keys.push_back(name_of(quantity));
+  field.expect_keys(keys);
   Condition condition{read_set<Feature>(field, "features"), read_set<Feature>(field, "without"),
                       read_set<Dtype>(field, "dtype")};
   for (const Quantity quantity : every<Quantity>()) {
@@ -78,40 +55,43 @@ bool Numbers::has(std::int64_t number) const {
                         : std::find(listed.begin(), listed.end(), number) != listed.end();
 }
 
-bool Condition::holds_for(const Call& call) const {
-  const auto holds_with = [&](const Request* request) {
-    return std::all_of(quantities.begin(), quantities.end(), [&](const auto& part) {
-      const auto value = value_of(part.first, call, request);
-      return value && part.second.has(*value);
+bool Condition::holds_for(const Case& c, int call) const {
+  const Case alone = call_alone(c, call);
+  const Features used = features_used(alone);
+  CallSizes sizes = sizes_of(alone).front();
+  if (!used.has_all(features) || !(used & without).empty()) return false;
+  if (!dtypes.empty() && !(sizes.dtype && dtypes.has(*sizes.dtype))) return false;
+  const auto holds = [&] {
+    return std::ranges::all_of(quantities, [&](const auto& part) {
+      const auto value = sizes.quantities.find(part.first);
+      return value != sizes.quantities.end() && part.second.has(value->second);
     });
   };
-  if (!fits(features_used(call)) || !(dtypes.empty() || dtypes.has(call.dtype))) return false;
-  return holds_with(nullptr) || std::any_of(call.requests.begin(), call.requests.end(),
-                                            [&](const Request& r) { return holds_with(&r); });
+  return holds() || std::ranges::any_of(sizes.lengths, [&](const CallSizes::Lengths& lengths) {
+           sizes.quantities[Quantity::q_len] = lengths.q;
+           if (lengths.kv) sizes.quantities[Quantity::kv_len] = *lengths.kv;
+           return holds();
+         });
 }
 
 bool Condition::holds_for(const Case& c) const {
-  if (const auto& merge = c.merge) {
-    const auto holds = [&](const auto& part) {
-      const auto value = value_of(part.first, *merge);
-      return value && part.second.has(*value);
-    };
-    return fits(features_used(c)) && (dtypes.empty() || dtypes.has(merge->dtype)) &&
-           std::all_of(quantities.begin(), quantities.end(), holds);
+  for (int call = 0, calls = static_cast<int>(sizes_of(c).size()); call < calls; ++call) {
+    if (holds_for(c, call)) return true;
   }
-  if (c.split) return fits(features_used(c)) && dtypes.empty() && quantities.empty();
-  return std::any_of(c.calls.begin(), c.calls.end(), [&](const Call& call) { return holds_for(call); });
+  return false;
 }
 
 bool KnownFailure::excuses(const Case& c, const Failure& failure) const {
   // A fault that breaks the bound in one case shows as an excess error in a longer one.
   const bool milder = failure.fault == Fault::excess_error && faults.has(Fault::wrong_output);
   if (!faults.empty() && !faults.has(failure.fault) && !milder) return false;
-  if (c.split || c.merge) return when.holds_for(c);
   // A sanitizer's report does not say which call it is about.
   if (failure.fault != Fault::bits_differ && failure.fault != Fault::sanitizer)
-    return when.holds_for(c.calls.at(failure.call));
-  return std::all_of(c.calls.begin(), c.calls.end(), [&](const Call& call) { return when.holds_for(call); });
+    return when.holds_for(c, failure.call);
+  for (int call = 0, calls = static_cast<int>(sizes_of(c).size()); call < calls; ++call) {
+    if (!when.holds_for(c, call)) return false;
+  }
+  return true;
 }
 
 KnownFailure read_known_failure(const Field& field) {

@@ -13,12 +13,6 @@
 
 namespace attnfuzz {
 
-enum class Quantity { q_len, kv_len, batch, q_heads, kv_heads, group, head_dim, page_size, splits };
-constexpr auto names(Quantity) {
-  return std::array{"q_len", "kv_len",   "batch",     "q_heads", "kv_heads",
-                    "group", "head_dim", "page_size", "splits"};
-}
-
 /// Whole numbers: those listed, or else those in a range.
 struct Numbers {
   std::vector<std::int64_t> listed;
@@ -35,11 +29,10 @@ struct Condition {
   EnumSet<Dtype> dtypes;  ///< Empty is any.
   std::vector<std::pair<Quantity, Numbers>> quantities;
 
-  bool holds_for(const Call& call) const;
-  /// For its split, or any of its calls.
+  /// Whether the condition holds for one call of the case.
+  bool holds_for(const Case& c, int call) const;
+  /// The same for any of its calls.
   bool holds_for(const Case& c) const;
-
-  bool fits(Features used) const { return used.has_all(features) && (used & without).empty(); }
 };
 
 struct KnownFailure {

@@ -5,11 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "problem/attention/describe.hpp"
-#include "problem/attention/validate.hpp"
 #include "support/error.hpp"
+#include "support/words.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::merge {
 namespace {
 
 std::vector<Axis> merge_axes(MergeTensor tensor, LseLayout order) {
@@ -17,72 +16,30 @@ std::vector<Axis> merge_axes(MergeTensor tensor, LseLayout order) {
   return order == LseLayout::ht ? std::vector{Axis::head, Axis::token} : std::vector{Axis::token, Axis::head};
 }
 
-class MergeValidator {
- public:
-  MergeValidator(const MergeCase& c, const std::string& path) : c_(c), path_(path) {}
-
-  void check_sizes() const {
-    require(kWideDtypes.has(c_.dtype), "dtype", "must be one of " + kWideDtypes.text());
-    require(!c_.fp32_partials || c_.dtype != Dtype::fp32, "fp32_partials", "needs a 16-bit dtype");
-    require_within("heads", c_.heads, 1, limits::kMergeRows);
-    require_within("head_dim", c_.head_dim, 1, limits::kHeadSize);
-    require_within("tokens", c_.tokens, 0,
-                   std::min(limits::kMergeRows, limits::kMergeElements / c_.head_dim) / c_.heads);
+void check_values(const MergeValues& values) {
+  if (!(std::abs(values.lse_level) <= kMergeValue))
+    refuse("merge.values.lse_level", "must be from -2^100 to 2^100");
+  for (const auto& [field, value] : {std::pair{"merge.values.lse_spread", values.lse_spread},
+                                     {"merge.values.lse_gap", values.lse_gap},
+                                     {"merge.values.gain", values.gain}}) {
+    if (!(value >= 0 && value <= kMergeValue)) refuse(field, "must be from 0 to 2^100");
   }
+  if (values.empty.empty()) refuse("merge.values.empty", "must not be an empty list");
+  if (values.empty_lse.empty()) refuse("merge.values.empty_lse", "must not be an empty list");
+}
 
-  void check_values() const {
-    const MergeValues& values = c_.values;
-    require(std::abs(values.lse_level) <= limits::kMergeValue, "values.lse_level",
-            "must be from -2^100 to 2^100");
-    for (const auto& [field, value] : {std::pair{"values.lse_spread", values.lse_spread},
-                                       {"values.lse_gap", values.lse_gap},
-                                       {"values.gain", values.gain}})
-      require(value >= 0 && value <= limits::kMergeValue, field, "must be from 0 to 2^100");
-    require(!values.empty.empty(), "values.empty", "must not be an empty list");
-    require(!values.empty_lse.empty(), "values.empty_lse", "must not be an empty list");
+void check_layout(const Case& c, MergeTensor tensor) {
+  constexpr std::int64_t kSpan = std::int64_t{2} * kMergeElements;
+  const std::string field = fmt::format("merge.placement.{}", name_of(tensor));
+  if (!c.has(tensor)) refuse(field, "has no meaning without with_lse");
+  validate(c.layout(tensor), merge_axes(tensor, LseLayout::th), kSpan, field);
+  for (const LseLayout order : every<LseLayout>()) {
+    if (geometry_of(c, tensor, order).span > kSpan) refuse(field, "spans more than 2^27 elements");
   }
-
-  void check_placement() const {
-    require(c_.launch != Launch::graph, "placement.launch", "must be default_stream or stream");
-    for (const MergeTensor tensor : every<MergeTensor>()) {
-      if (c_.layout(tensor) != Layout{}) check_layout(tensor);
-    }
-  }
-
- private:
-  void check_layout(MergeTensor tensor) const {
-    constexpr std::int64_t kSpan = std::int64_t{2} * limits::kMergeElements;
-    const std::string field = fmt::format("placement.{}", name_of(tensor));
-    const Layout& layout = c_.layout(tensor);
-    const std::vector<Axis> axes = merge_axes(tensor, LseLayout::th);
-    require(c_.has(tensor), field, "has no meaning without with_lse");
-    require(layout.order.empty() || std::ranges::is_permutation(layout.order, axes), field + ".order",
-            is_lse(tensor) ? "must have token and head, once each"
-                           : "must have token, head and column, once each");
-    require_within(field + ".offset", layout.offset, 0, kSpan);
-    for (const Axis axis : every<Axis>()) {
-      require_within(fmt::format("{}.pad.{}", field, name_of(axis)), layout.pad[axis], 0,
-                     std::ranges::count(axes, axis) * kSpan);
-    }
-    for (const LseLayout order : every<LseLayout>())
-      require(geometry_of(c_, tensor, order).span <= kSpan, field, "spans more than 2^27 elements");
-  }
-
-  void require(bool holds, const std::string& field, const std::string& why) const {
-    if (!holds) throw Error(fmt::format("{}.{}: {}", path_, field, why));
-  }
-  void require_within(const std::string& field, std::int64_t value, std::int64_t low,
-                      std::int64_t high) const {
-    if (value < low || value > high)
-      require(false, field, fmt::format("is {}, but must be from {} to {}", value, low, high));
-  }
-
-  const MergeCase& c_;
-  const std::string& path_;
-};
+}
 
 /// A small case need not draw every kind of row that its values allow.
-Features features_of_empty_parts(const MergeCase& c) {
+Features features_of_empty_parts(const Case& c) {
   const MergeValues& values = c.values;
   Features possible;
   possible.set(Feature::one_empty, values.empty.has(EmptyParts::a) || values.empty.has(EmptyParts::b));
@@ -124,7 +81,7 @@ void add_merge_values(const MergeValues& values, std::vector<std::string>& words
 
 }  // namespace
 
-Geometry geometry_of(const MergeCase& c, MergeTensor tensor, LseLayout order) {
+Geometry geometry_of(const Case& c, MergeTensor tensor, LseLayout order) {
   PerAxis sizes;
   sizes[Axis::token] = c.tokens;
   sizes[Axis::head] = c.heads;
@@ -132,30 +89,44 @@ Geometry geometry_of(const MergeCase& c, MergeTensor tensor, LseLayout order) {
   return lay_out(c.layout(tensor), merge_axes(tensor, order), sizes);
 }
 
-void validate(const MergeCase& c, const std::string& path) {
-  const MergeValidator validator(c, path);
-  validator.check_sizes();
-  validator.check_values();
-  validator.check_placement();
+void validate(const Case& c) {
+  if (!kWideDtypes.has(c.dtype)) refuse("merge.dtype", "must be one of " + kWideDtypes.text());
+  if (c.fp32_partials && c.dtype == Dtype::fp32) refuse("merge.fp32_partials", "needs a 16-bit dtype");
+  check_range("merge", ".heads", c.heads, 1, kMergeRows);
+  check_range("merge", ".head_dim", c.head_dim, 1, limits::kHeadSize);
+  check_range("merge", ".tokens", c.tokens, 0, std::min(kMergeRows, kMergeElements / c.head_dim) / c.heads);
+  check_values(c.values);
+  if (c.launch == Launch::graph) refuse("merge.placement.launch", "must be default_stream or stream");
+  for (const MergeTensor tensor : every<MergeTensor>()) {
+    if (c.layout(tensor) != Layout{}) check_layout(c, tensor);
+  }
 }
 
-Features features_used(const MergeCase& c) {
+std::vector<CallSizes> sizes_of(const Case& c) {
+  return {{.items = c.tokens,
+           .dtype = c.dtype,
+           .v_size = c.head_dim,
+           .quantities = {{Quantity::q_heads, c.heads}, {Quantity::head_dim, c.head_dim}},
+           .lengths = {{c.tokens}}}};
+}
+
+Features features_used(const Case& c) {
   Features used = features_of_empty_parts(c) | Features{Feature::merge};
   used.set(Feature::fp32_partials, c.fp32_partials);
   used.set(Feature::lse, c.with_lse);
   used.set(Feature::empty_batch, c.tokens == 0);
-  used.set(Feature::strides, c.layouts != MergeCase{}.layouts);
+  used.set(Feature::strides, c.layouts != Case{}.layouts);
   used.set(Feature::stream, c.launch == Launch::stream);
   return used;
 }
 
-std::int64_t work_of(const MergeCase& c) {
+std::int64_t work_of(const Case& c) {
   // Kernels give each row a block or a program, which costs an emulator more than its columns do.
   constexpr std::int64_t kPerRow = 1024;
   return 16 * (kPerRow + c.head_dim) * c.tokens * c.heads;
 }
 
-std::string describe(const MergeCase& c) {
+std::vector<std::string> describe(const Case& c) {
   std::vector<std::string> words{"a merge of " + counted(c.tokens, "token"),
                                  fmt::format("{} of {}", counted(c.heads, "head"), c.head_dim),
                                  fmt::format("{}{}", name_of(c.dtype), c.fp32_partials ? " from fp32" : "")};
@@ -166,12 +137,7 @@ std::string describe(const MergeCase& c) {
   if (!strided.empty()) words.push_back("strided " + strided.text());
   if (c.guard == Guard::before) words.emplace_back("guard before");
   if (c.launch == Launch::stream) words.emplace_back("own stream");
-  return fmt::format("{}", fmt::join(words, ", "));
+  return {fmt::format("{}", fmt::join(words, ", "))};
 }
 
-std::string describe_merged(const Mismatch& mismatch, bool unwritten) {
-  constexpr std::string_view kAttentionsWord = "row";
-  return "token" + describe(mismatch, Call{}, unwritten).substr(kAttentionsWord.size());
-}
-
-}  // namespace attnfuzz
+}  // namespace attnfuzz::merge

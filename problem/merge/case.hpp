@@ -7,17 +7,10 @@
 #include <span>
 #include <string>
 
-#include "problem/attention/semantics.hpp"
-#include "problem/feature.hpp"
-#include "problem/result/verdict.hpp"
+#include "problem/tensor/contract.hpp"
 #include "problem/tensor/layout.hpp"
 
-namespace attnfuzz {
-
-// These are in case.hpp, which includes this file.
-enum class Filler;
-enum class Guard;
-enum class Launch;
+namespace attnfuzz::merge {
 
 enum class MergeTensor { a, b, out, a_lse, b_lse, lse };
 constexpr auto names(MergeTensor) { return std::array{"a", "b", "out", "a_lse", "b_lse", "lse"}; }
@@ -50,7 +43,7 @@ struct MergeValues {
   bool operator==(const MergeValues&) const = default;
 };
 
-struct MergeCase {
+struct Case {
   Dtype dtype = Dtype::bf16;   ///< Of the output, and of the parts unless the next is set.
   bool fp32_partials = false;  ///< Only with a 16-bit output.
   int tokens = 1;
@@ -68,14 +61,12 @@ struct MergeCase {
   Dtype dtype_of(MergeTensor tensor) const {
     return is_lse(tensor) || (fp32_partials && tensor != MergeTensor::out) ? Dtype::fp32 : dtype;
   }
-  bool operator==(const MergeCase&) const = default;
+  bool operator==(const Case&) const = default;
 };
 
-namespace limits {
 inline constexpr int kMergeRows = 1 << 22;      ///< Tokens times heads, and each alone.
 inline constexpr int kMergeElements = 1 << 26;  ///< Of one tensor; its buffer may span twice as many.
 inline constexpr float kMergeValue = 0x1p100F;  ///< Of the gain, and the level, spread and gap.
-}  // namespace limits
 
 /// One head of one token.
 struct MergeRow {
@@ -89,19 +80,48 @@ float part_lse(const MergeValues& values, int part, MergeRow row);
 void fill_part(const MergeValues& values, int part, MergeRow row, std::span<float> columns);
 
 /// The case's layouts must be valid. `order` is that of the axes of a log-sum-exp.
-Geometry geometry_of(const MergeCase& c, MergeTensor tensor, LseLayout order);
+Geometry geometry_of(const Case& c, MergeTensor tensor, LseLayout order);
 
-/// Throws an Error that names the field under `path` if the case is impossible or past a limit.
-void validate(const MergeCase& c, const std::string& path);
+/// The features that a subject has unless its contract lists them under "without".
+inline constexpr Features kExpected{Feature::one_empty, Feature::both_empty, Feature::empty_batch,
+                                    Feature::strides, Feature::stream};
 
-// These take a valid case.
-Features features_used(const MergeCase& c);
-std::int64_t work_of(const MergeCase& c);
+/// Probing does not apply, so whatever a contract's file leaves out has these values.
+struct Contract : TensorContract {
+  Contract() {
+    features = kExpected | Features{Feature::merge};
+    dtypes = {Dtype::fp16, Dtype::bf16};
+    head_dims.multiple_of = 8;
+  }
 
-/// One line, such as "3 tokens, 2 heads of 64, bf16, a or b empty (+inf)".
-std::string describe(const MergeCase& c);
+  int max_tokens = kMergeRows;
+  int max_heads = kMergeRows;
+  LseLayout lse_layout = LseLayout::ht;
 
-/// Such as "token 0, head 0, column 1: got 0, exact 0.0588 +/- 0.0007".
-std::string describe_merged(const Mismatch& mismatch, bool unwritten);
+  bool operator==(const Contract&) const = default;
+};
 
-}  // namespace attnfuzz
+struct Operation {
+  using Case = merge::Case;
+  using Contract = merge::Contract;
+  static constexpr OperationInfo kInfo{.subject = "a merge kernel",
+                                       .case_key = "merge",
+                                       .marker = Feature::merge,
+                                       .features = kMergeFeatures,
+                                       .expected = kExpected,
+                                       .fuzz_target = "merge",
+                                       .item = "token"};
+};
+
+// problem/case.hpp and problem/contract.hpp describe these.
+void members(Members& m, Case& c);
+void validate(const Case& c);
+Features features_used(const Case& c);
+std::int64_t work_of(const Case& c);
+std::vector<CallSizes> sizes_of(const Case& c);
+std::vector<std::string> describe(const Case& c);
+void members(Members& m, Contract& contract);
+Violation violation(const Contract& contract, const Case& c);
+Exclusions exclusions_of(const Contract& stated, const Contract& found);
+
+}  // namespace attnfuzz::merge

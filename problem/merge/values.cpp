@@ -1,10 +1,10 @@
 // The values of a merge case. A saved case means the same numbers in every release.
 #include <limits>
 
-#include "problem/attention/values.hpp"
 #include "problem/merge/case.hpp"
+#include "support/mix_bits.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::merge {
 namespace {
 
 /// The independent draws of a row. Those of b come right after those of a.
@@ -61,4 +61,4 @@ void fill_part(const MergeValues& values, int part, MergeRow row, std::span<floa
   }
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::merge

@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
-namespace attnfuzz {
+#include "problem/result/scope.hpp"
+
+namespace attnfuzz::planner {
 
 /// With no scheduled token it is padding, and its other lengths are stale.
 struct SplitRequest {
@@ -17,7 +19,7 @@ struct SplitRequest {
   bool operator==(const SplitRequest&) const = default;
 };
 
-struct SplitCase {
+struct Case {
   int threshold = 1;
   bool uniform = false;
   bool short_extends_as_decodes = true;  ///< If off, no request that is still in its prompt is a decode.
@@ -28,7 +30,7 @@ struct SplitCase {
 
   /// Without the padding tokens.
   std::int64_t real_tokens() const;
-  bool operator==(const SplitCase&) const = default;
+  bool operator==(const Case&) const = default;
 };
 
 /// Consecutive requests of the planned order, and their packed tokens.
@@ -67,21 +69,41 @@ struct SplitPlan {
   bool operator==(const SplitPlan&) const = default;
 };
 
-namespace limits {
 inline constexpr int kSplitRequests = 1 << 20;
 inline constexpr int kSplitLength = 1 << 24;  ///< Of the threshold, and of each length of a request.
 inline constexpr int kSplitTokens = 1 << 30;  ///< Of the batch, with its padding.
 inline constexpr int kSplitCuts = 1 << 16;
-}  // namespace limits
 
-/// Throws an Error that names the field under `path` if the case is impossible or past a limit. Cuts must
-/// rise, strictly inside the padded tokens. Engines pad after they reorder, so with `reorder` a padding
-/// request has nothing computed.
-void validate(const SplitCase& c, const std::string& path);
+/// A planner has every feature that it does not list under "without".
+struct Contract : BasicContract {
+  Contract() { features = kPlannerFeatures; }
+};
 
-bool is_valid(const SplitCase& c);
+struct Operation {
+  using Case = planner::Case;
+  using Contract = planner::Contract;
+  static constexpr OperationInfo kInfo{.subject = "a planner",
+                                       .case_key = "split",
+                                       .marker = Feature::planner,
+                                       .features = kPlannerFeatures,
+                                       .expected = kPlannerFeatures,
+                                       .fuzz_target = "batch-split",
+                                       .judged = "plan",
+                                       .has_tensors = false};
+};
 
-/// One line, such as "3 requests, scheduled [1, 3, 3], computed [9, 4, 0], prompt [9, 4, 3], threshold 3".
-std::string describe(const SplitCase& c);
+// problem/case.hpp and problem/contract.hpp describe these.
+void members(Members& m, Case& c);
+void validate(const Case& c);
+bool is_valid(const Case& c);
+Features features_used(const Case& c);
+inline std::int64_t work_of(const Case& /*c*/) { return 0; }
+inline std::vector<CallSizes> sizes_of(const Case& c) {
+  return {{std::ssize(c.requests), std::ssize(c.requests)}};
+}
+std::vector<std::string> describe(const Case& c);
+void members(Members& m, Contract& contract);
+Violation violation(const Contract& contract, const Case& c);
+Exclusions exclusions_of(const Contract& stated, const Contract& found);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::planner

@@ -42,11 +42,24 @@ constexpr bool is_numerical(Fault fault) {
   return fault == Fault::wrong_output || fault == Fault::wrong_lse || fault == Fault::excess_error;
 }
 
+/// What a script needs to check an output without attnfuzz.
+struct ExpectedValue {
+  std::string tensor;
+  /// An index into the tensor as the subject gets it. If it lacks the last axis, it names a whole row.
+  std::vector<std::int64_t> index;
+  std::vector<double> exact;  ///< The element's value, or the row's.
+  double bound = 0;           ///< The limit on the element's error, or on the row's RMS error.
+};
+
 struct Failure {
   Fault fault = Fault::crash;
   int call = 0;
-  std::string detail;  ///< May hold the subject's own words.
+  std::string detail;  ///< This may hold the subject's own words.
+  std::optional<ExpectedValue> expected;
 };
+
+/// Ends the detail of an error that could be either a refusal or a mistake of the subject's.
+inline constexpr std::string_view kMayBeRefusal = "; this may be meant as a refusal";
 
 struct Outcome {
   std::optional<Failure> failure;

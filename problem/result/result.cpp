@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "problem/attention/describe.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz {
 namespace {

@@ -8,8 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "problem/case.hpp"
-#include "problem/feature.hpp"
+#include "problem/operation.hpp"
 
 namespace attnfuzz {
 
@@ -29,25 +28,18 @@ struct Tested {
   std::int64_t longest_kv = 0;
   std::int64_t largest_batch = 0;
 
-  void add(const Call& call) {
-    dtypes.set(call.dtype);
-    if (call.fp8) dtypes.set(call.fp8->dtype);
-    head_sizes.emplace(call.heads.qk_size, call.heads.v_size);
-    for (const Request& request : call.requests) {
-      if (request.q_len == 0) continue;
-      longest_q = std::max<std::int64_t>(longest_q, request.q_len);
-      longest_kv = std::max<std::int64_t>(longest_kv, request.kv_len);
+  void add(const std::vector<CallSizes>& calls) {
+    for (const CallSizes& call : calls) {
+      for (const auto& dtype : {call.dtype, call.input_dtype}) {
+        if (dtype) dtypes.set(*dtype);
+      }
+      if (call.v_size > 0) head_sizes.emplace(call.quantities.at(Quantity::head_dim), call.v_size);
+      for (const auto& [q, kv] : call.lengths) {
+        longest_q = std::max<std::int64_t>(longest_q, q);
+        if (q > 0) longest_kv = std::max<std::int64_t>(longest_kv, kv.value_or(0));
+      }
+      largest_batch = std::max(largest_batch, call.requests);
     }
-    largest_batch = std::max<std::int64_t>(largest_batch, std::ssize(call.requests));
-  }
-
-  void add(const Case& c) {
-    for (const Call& call : c.calls) add(call);
-    if (c.split) largest_batch = std::max<std::int64_t>(largest_batch, std::ssize(c.split->requests));
-    if (!c.merge) return;
-    dtypes.set(c.merge->dtype);
-    head_sizes.emplace(c.merge->head_dim, c.merge->head_dim);
-    longest_q = std::max<std::int64_t>(longest_q, c.merge->tokens);
   }
 
   void add(const Tested& other) {
@@ -73,8 +65,19 @@ struct LeftOut {
 struct Exclusions {
   LeftOut refused;    ///< The subject refused these when it was probed.
   LeftOut unclaimed;  ///< Its contract does not claim these.
-  std::vector<std::string>
-      limits;  ///< The lines of its contract that narrow the cases, such as "max_kv_len 1".
+  /// The lines of its contract that narrow the cases, such as "max_kv_len 1".
+  std::vector<std::string> limits;
+
+  LeftOut& side(bool was_probed) { return was_probed ? refused : unclaimed; }
+  void add_limit(const char* key, std::int64_t value, std::int64_t usual) {
+    if (value != usual) limits.push_back(std::string(key) + " " + std::to_string(value));
+  }
+  /// `usual` are the features whose absence is worth stating.
+  void add_basic_limits(const BasicContract& contract, Features usual) {
+    add_limit("max_work", contract.max_work, INT64_MAX);
+    if (!contract.always.empty()) limits.push_back("always " + contract.always.text());
+    if (!contract.features.has_all(usual)) limits.push_back("without " + (usual - contract.features).text());
+  }
 };
 
 struct Scope {

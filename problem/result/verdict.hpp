@@ -33,6 +33,10 @@ struct Mismatch {
   std::optional<Excess> excess;
 };
 
+/// Such as "row 0, head 0, column 1: got 0, exact 0.0588 +/- 0.0007". `row` is the operation's word for a
+/// row.
+std::string describe(const Mismatch& mismatch, const char* row, bool unwritten);
+
 /// Counts of elements, of the output and the log-sum-exp together.
 struct Tally {
   std::int64_t judged = 0;

@@ -13,35 +13,58 @@
 
 namespace attnfuzz {
 
-/// The last two are the 8-bit formats of the Open Compute Project. e4m3 has no infinity.
+/// e4m3 and e5m2 are the 8-bit formats of the Open Compute Project.
 enum class Dtype { fp16, bf16, fp32, e4m3, e5m2 };
-constexpr auto names(Dtype) { return std::array{"fp16", "bf16", "fp32", "e4m3", "e5m2"}; }
 
-/// The types of outputs and masks.
-inline constexpr EnumSet<Dtype> kWideDtypes{Dtype::fp16, Dtype::bf16, Dtype::fp32};
-inline constexpr EnumSet<Dtype> kFp8Dtypes{Dtype::e4m3, Dtype::e5m2};
+struct Format {
+  const char* name = nullptr;
+  const char* library_name = nullptr;  ///< What PyTorch and ml_dtypes call it.
+  std::uint8_t dlpack_code = 0;
+  int bits = 0;
+  double roundoff = 0;  ///< The largest relative error of rounding a normal number to nearest.
+  double smallest = 0;  ///< The smallest positive value, which is also the step between subnormal numbers.
+  double smallest_normal = 0;
+  double largest = 0;
+  /// A NaN with a payload that no arithmetic produces, repeated to fill the word. Outputs start as this
+  /// value. It is 0 for a format that outputs and masks cannot have.
+  std::uint32_t unwritten = 0;
+};
 
-constexpr bool is_fp8(Dtype dtype) { return dtype > Dtype::fp32; }
-constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : is_fp8(dtype) ? 1 : 2; }
-
-constexpr double by_dtype(Dtype dtype, double fp16, double bf16, double fp32, double e4m3, double e5m2) {
-  if (is_fp8(dtype)) return dtype == Dtype::e4m3 ? e4m3 : e5m2;
-  return dtype == Dtype::fp16 ? fp16 : dtype == Dtype::bf16 ? bf16 : fp32;
+/// The table of number formats. It is a switch so that device code can read it, and so that a format without
+/// a row is a compile error. So is one that load() or store() does not convert.
+constexpr Format format_of(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::fp16: return {"fp16", "float16", 2, 16, 0x1p-11, 0x1p-24, 0x1p-14, 0x1.ffcp15, 0x7dad7dadU};
+    case Dtype::bf16: return {"bf16", "bfloat16", 4, 16, 0x1p-8, 0x1p-133, 0x1p-126, 0x1.fep127, 0x7fad7fadU};
+    case Dtype::fp32:
+      return {"fp32", "float32", 2, 32, 0x1p-24, 0x1p-149, 0x1p-126, 0x1.fffffep127, 0x7fadadadU};
+    case Dtype::e4m3: return {"e4m3", "float8_e4m3fn", 10, 8, 0x1p-4, 0x1p-9, 0x1p-6, 448};
+    case Dtype::e5m2: return {"e5m2", "float8_e5m2", 12, 8, 0x1p-3, 0x1p-16, 0x1p-14, 57344};
+  }
+  return {};
 }
 
-/// The largest relative error of rounding a normal number to nearest.
-constexpr double unit_roundoff(Dtype dtype) {
-  return by_dtype(dtype, 0x1p-11, 0x1p-8, 0x1p-24, 0x1p-4, 0x1p-3);
+constexpr auto names(Dtype) {
+  constexpr std::size_t kCount = [] {
+    std::size_t count = 0;
+    while (format_of(static_cast<Dtype>(count)).bits > 0) ++count;
+    return count;
+  }();
+  std::array<const char*, kCount> all{};
+  for (std::size_t i = 0; i < kCount; ++i) all[i] = format_of(static_cast<Dtype>(i)).name;
+  return all;
 }
 
-/// The smallest positive value, which is the step between subnormal numbers.
-constexpr double smallest_step(Dtype dtype) {
-  return by_dtype(dtype, 0x1p-24, 0x1p-133, 0x1p-149, 0x1p-9, 0x1p-16);
-}
+constexpr bool is_fp8(Dtype dtype) { return format_of(dtype).bits == 8; }
+constexpr int bytes_of(Dtype dtype) { return format_of(dtype).bits / 8; }
+constexpr double unit_roundoff(Dtype dtype) { return format_of(dtype).roundoff; }
+constexpr double smallest_step(Dtype dtype) { return format_of(dtype).smallest; }
+constexpr double largest_finite(Dtype dtype) { return format_of(dtype).largest; }
 
-constexpr double largest_finite(Dtype dtype) {
-  return by_dtype(dtype, 0x1.ffcp15, 0x1.fep127, 0x1.fffffep127, 448, 57344);
-}
+/// The types that outputs and masks can have.
+inline constexpr auto kWideDtypes =
+    EnumSet<Dtype>::where([](Dtype d) { return format_of(d).unwritten != 0; });
+inline constexpr auto kFp8Dtypes = EnumSet<Dtype>::where(is_fp8);
 
 constexpr float fp16_to_float(std::uint16_t bits) {
   const std::uint32_t sign = (bits & 0x8000U) << 16U;
@@ -104,31 +127,35 @@ constexpr std::uint8_t float_to_fp8(Dtype dtype, float value) {
                                                                  : subnormal);
 }
 
+template <class T>
+ATTNFUZZ_ANYWHERE T load_unaligned(const std::byte* source) {
+  T value{};
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
 /// Reads one element, which need not be aligned.
 ATTNFUZZ_ANYWHERE float load(Dtype dtype, const std::byte* source) {
-  if (dtype == Dtype::fp32) {
-    float value = 0;
-    std::memcpy(&value, source, sizeof value);
-    return value;
+  switch (dtype) {
+    case Dtype::fp16: return fp16_to_float(load_unaligned<std::uint16_t>(source));
+    case Dtype::bf16: return bf16_to_float(load_unaligned<std::uint16_t>(source));
+    case Dtype::e4m3:
+    case Dtype::e5m2: return fp8_to_float(dtype, static_cast<std::uint8_t>(*source));
+    case Dtype::fp32: break;
   }
-  if (is_fp8(dtype)) return fp8_to_float(dtype, static_cast<std::uint8_t>(*source));
-  std::uint16_t bits = 0;
-  std::memcpy(&bits, source, sizeof bits);
-  return dtype == Dtype::fp16 ? fp16_to_float(bits) : bf16_to_float(bits);
+  return load_unaligned<float>(source);
 }
 
 /// Rounds `value` to `dtype` and writes it.
 ATTNFUZZ_ANYWHERE void store(Dtype dtype, float value, std::byte* target) {
-  if (dtype == Dtype::fp32) {
-    std::memcpy(target, &value, sizeof value);
-    return;
+  const auto write = [target](auto bits) { std::memcpy(target, &bits, sizeof bits); };
+  switch (dtype) {
+    case Dtype::fp16: return write(float_to_fp16(value));
+    case Dtype::bf16: return write(float_to_bf16(value));
+    case Dtype::fp32: return write(value);
+    case Dtype::e4m3:
+    case Dtype::e5m2: return write(float_to_fp8(dtype, value));
   }
-  if (is_fp8(dtype)) {
-    *target = std::byte{float_to_fp8(dtype, value)};
-    return;
-  }
-  const std::uint16_t bits = dtype == Dtype::fp16 ? float_to_fp16(value) : float_to_bf16(value);
-  std::memcpy(target, &bits, sizeof bits);
 }
 
 constexpr float saturated(Dtype dtype, float value) {

@@ -2,9 +2,38 @@
 
 #include <algorithm>
 
+#include "support/error.hpp"
+#include "support/members.hpp"
 #include "support/saturating.hpp"
 
+#include <fmt/format.h>
+
 namespace attnfuzz {
+
+void members(Members& m, Layout& layout) {
+  m("order", layout.order);
+  m.nested("pad", [&](Members& pad) {
+    for (const Axis axis : every<Axis>()) pad(name_of(axis), layout.pad[axis]);
+  });
+  m("offset", layout.offset);
+}
+
+void validate(const Layout& layout, const std::vector<Axis>& axes, std::int64_t most,
+              const std::string& path) {
+  EnumSet<Axis> known;
+  for (const Axis axis : axes) known.set(axis);
+  if (!layout.order.empty() &&
+      !std::is_permutation(axes.begin(), axes.end(), layout.order.begin(), layout.order.end())) {
+    refuse(path + ".order", "must name each of these once: " + known.text());
+  }
+  for (const Axis axis : every<Axis>()) {
+    if (layout.pad[axis] == 0) continue;
+    const std::string field = fmt::format("{}.pad.{}", path, name_of(axis));
+    if (!known.has(axis)) refuse(field, "the tensor's axes are " + known.text());
+    check_range(field, "", layout.pad[axis], 0, most);
+  }
+  check_range(path, ".offset", layout.offset, 0, most);
+}
 
 Geometry lay_out(const Layout& layout, const std::vector<Axis>& axes, const PerAxis& sizes) {
   Geometry geometry{.axes = axes, .sizes = sizes, .offset = layout.offset};

@@ -14,6 +14,22 @@ namespace attnfuzz {
 enum class Axis { kv, batch, page, token, head, column };
 constexpr auto names(Axis) { return std::array{"kv", "batch", "page", "token", "head", "column"}; }
 
+/// What fills the memory that holds no element: spare slots, spare pages and the gaps between strides.
+enum class Filler { loud, nan, infinity, huge };
+constexpr auto names(Filler) { return std::array{"loud", "nan", "infinity", "huge"}; }
+
+/// The end of each buffer that touches unmapped memory.
+enum class Guard { after, before };
+constexpr auto names(Guard) { return std::array{"after", "before"}; }
+
+/// Consecutive `graph` calls are replays of one captured graph, over the same buffers.
+enum class Launch { default_stream, stream, graph };
+constexpr auto names(Launch) { return std::array{"default_stream", "stream", "graph"}; }
+
+/// A buffer beyond kDenseBytes is sparse: only the chunks that hold elements in use take memory.
+inline constexpr std::int64_t kDenseBytes = std::int64_t{1} << 26;
+inline constexpr std::int64_t kChunkBytes = 4096;
+
 struct PerAxis {
   std::array<std::int64_t, names(Axis{}).size()> values{};
 
@@ -29,6 +45,14 @@ struct Layout {
 
   bool operator==(const Layout&) const = default;
 };
+
+class Members;
+void members(Members& m, Layout& layout);
+
+/// Throws an Error that names the field under `path` unless the layout suits a tensor with these axes. No pad
+/// or offset may be larger than `most`.
+void validate(const Layout& layout, const std::vector<Axis>& axes, std::int64_t most,
+              const std::string& path);
 
 /// A layout applied to sizes. All figures count elements.
 struct Geometry {

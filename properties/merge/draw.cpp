@@ -4,7 +4,7 @@
 
 #include "support/saturating.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::merge {
 namespace {
 
 /// Around where e^x and 2^x leave fp32 and fp64, and past the finite numbers that kernels use for -inf.
@@ -34,13 +34,13 @@ int draw_merge_head_dim(Choices& choices, const Sizes& sizes) {
   return sizes.nearest(usual + sizes.multiple_of * choices.pick({0, 0, 1, -1}));
 }
 
-void draw_merge_sizes(Choices& choices, const Contract& contract, Size largest, MergeCase& c) {
+void draw_merge_sizes(Choices& choices, const Contract& contract, Size largest, Case& c) {
   c.head_dim = draw_merge_head_dim(choices, contract.head_dims);
   const bool medium = largest >= Size::medium && choices.one_in(16);
   const int elements = largest == Size::tiny ? 1 << 10 : medium ? 1 << 18 : 1 << 13;
   const int rows = std::max(elements / std::max(c.head_dim, 128), 4);
   c.heads = draw_merge_count(choices, std::min(contract.max_heads, medium ? rows / 8 + 1 : rows / 2));
-  const int tokens = std::min(contract.max_q_len, std::max(rows / c.heads, 1));
+  const int tokens = std::min(contract.max_tokens, std::max(rows / c.heads, 1));
   c.tokens = medium && choices.one_in(2) ? choices.between(1, tokens) : draw_merge_count(choices, tokens);
   if (contract.has(Feature::empty_batch) && choices.one_in(40)) c.tokens = 0;
 }
@@ -85,20 +85,20 @@ void draw_merge_values(Choices& choices, const Contract& contract, MergeValues& 
 }
 
 /// The fewest elements that keep an address aligned.
-int aligned_step(const Contract& contract, const MergeCase& c, MergeTensor tensor) {
+int aligned_step(const Contract& contract, const Case& c, MergeTensor tensor) {
   return std::max(
       (is_lse(tensor) ? contract.index_alignment : contract.alignment) / bytes_of(c.dtype_of(tensor)), 1);
 }
 
 /// Gives the tensor's rows the least padding that aligns them, and then `steps` more.
-void pad_merge_rows(const Contract& contract, MergeTensor tensor, int steps, MergeCase& c) {
+void pad_merge_rows(const Contract& contract, MergeTensor tensor, int steps, Case& c) {
   Layout& layout = c.layout(tensor);
   const std::int64_t step = aligned_step(contract, c, tensor);
   const std::int64_t row = c.head_dim * (1 + layout.pad[Axis::column]);
   layout.pad[layout.order.empty() ? Axis::head : layout.order[1]] = round_up(row, step) - row + steps * step;
 }
 
-void draw_merge_layout(Choices& choices, const Contract& contract, MergeTensor tensor, MergeCase& c) {
+void draw_merge_layout(Choices& choices, const Contract& contract, MergeTensor tensor, Case& c) {
   Layout& layout = c.layout(tensor);
   const std::int64_t step = aligned_step(contract, c, tensor);
   layout.offset = step * choices.pick({0, 0, 1, 3});
@@ -117,18 +117,18 @@ void draw_merge_layout(Choices& choices, const Contract& contract, MergeTensor t
   layout.pad[layout.order.empty() ? Axis::token : Axis::head] = step * choices.pick({0, 1, 5});
 }
 
-MergeCase plain_merge(const Contract& contract) {
-  MergeCase c;
+Case plain_merge(const Contract& contract) {
+  Case c;
   c.dtype = contract.dtypes.has(Dtype::bf16) ? Dtype::bf16 : contract.dtypes.members().front();
-  c.tokens = std::min(13, contract.max_q_len);
+  c.tokens = std::min(13, contract.max_tokens);
   c.heads = std::min(3, contract.max_heads);
   c.head_dim = contract.head_dims.nearest(64);
   c.with_lse = contract.always.has(Feature::lse);
   return c;
 }
 
-MergeCase merge_with(const Contract& contract, Feature feature) {
-  MergeCase c = plain_merge(contract);
+Case merge_with(const Contract& contract, Feature feature) {
+  Case c = plain_merge(contract);
   MergeValues& values = c.values;
   const auto with_empty_parts = [&](EnumSet<EmptyParts> kinds) {
     // In a contract of very few rows, all must be empty for any to be.
@@ -164,8 +164,8 @@ MergeCase merge_with(const Contract& contract, Feature feature) {
 
 }  // namespace
 
-MergeCase draw_merge(Choices& choices, const Contract& contract, Size largest) {
-  MergeCase c;
+Case draw_merge(Choices& choices, const Contract& contract, Size largest) {
+  Case c;
   c.dtype = choices.pick(contract.dtypes.members());
   c.fp32_partials = contract.has(Feature::fp32_partials) && c.dtype != Dtype::fp32 && choices.one_in(3);
   c.with_lse = contract.always.has(Feature::lse) || (contract.has(Feature::lse) && choices.one_in(2));
@@ -182,15 +182,15 @@ MergeCase draw_merge(Choices& choices, const Contract& contract, Size largest) {
   return c;
 }
 
-std::vector<MergeCase> directed_merges(const Contract& contract) {
-  std::vector<MergeCase> cases{plain_merge(contract)};
+std::vector<DirectedCase> directed_cases(const Contract& contract) {
+  std::vector<Case> cases{plain_merge(contract)};
   for (const Feature feature : (contract.features - Features{Feature::merge}).members())
     cases.push_back(merge_with(contract, feature));
-  MergeCase usual = plain_merge(contract);
+  Case usual = plain_merge(contract);
   usual.with_lse = contract.has(Feature::lse);
-  const auto add = [&]() -> MergeCase& { return cases.emplace_back(usual); };
+  const auto add = [&]() -> Case& { return cases.emplace_back(usual); };
   for (const Dtype dtype : contract.dtypes.members()) {
-    MergeCase& c = add();
+    Case& c = add();
     c.dtype = dtype;
     c.values.gain = kLargeGain;
   }
@@ -198,11 +198,14 @@ std::vector<MergeCase> directed_merges(const Contract& contract) {
   for (const float gap : {0.0F, 300.0F}) add().values.lse_gap = gap;
   usual.head_dim = contract.head_dims.nearest(1);
   for (const auto& [tokens, heads] : {std::pair{2, kPastABlock}, {kPastAGrid, 1}, {1, kPastAGrid}}) {
-    MergeCase& c = add();
-    c.heads = std::min({heads, contract.max_heads, limits::kMergeElements / c.head_dim});
-    c.tokens = std::min({tokens, contract.max_q_len, limits::kMergeElements / c.head_dim / c.heads});
+    Case& c = add();
+    c.heads = std::min({heads, contract.max_heads, kMergeElements / c.head_dim});
+    c.tokens = std::min({tokens, contract.max_tokens, kMergeElements / c.head_dim / c.heads});
   }
-  return cases;
+  std::vector<DirectedCase> directed(cases.size());
+  std::ranges::transform(cases, directed.begin(),
+                         [](const Case& c) { return DirectedCase{c, features_used(c)}; });
+  return directed;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::merge

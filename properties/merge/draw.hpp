@@ -1,27 +1,23 @@
-// Merge cases: drawn, directed and simplified.
+// What properties/operations.cpp needs from the merge. properties/operations.hpp describes each function.
 #pragma once
 
-#include <vector>
+#include "properties/property.hpp"
 
-#include "problem/contract.hpp"
-#include "properties/attention/generate/draw.hpp"
+namespace attnfuzz::merge {
 
-namespace attnfuzz {
+/// The case is valid, and inside the contract.
+Case draw_merge(Choices& choices, const Contract& contract, Size largest);
 
-/// Valid, and inside the contract, like the next.
-MergeCase draw_merge(Choices& choices, const Contract& contract, Size largest);
-
+inline std::vector<Property> properties_of(Operation /*operation*/) {
+  return {PropertyOf<Operation>{
+      "merges-parts", "two partial results merge to within the bound, empty ones too", 1, {}, draw_merge}};
+}
 /// One for each feature and type of the contract, each kind of log-sum-exp, and each count past a limit of
 /// grids.
-std::vector<MergeCase> directed_merges(const Contract& contract);
+std::vector<DirectedCase> directed_cases(const Contract& contract);
+void remove_feature(Case& c, Feature feature, const Contract& contract);
+std::vector<Case> simpler_cases(const Case& c, const Contract& contract);
+std::vector<FurtherCase> further_cases(const Case& c, int call, const Contract& contract,
+                                       const CanRun& can_run);
 
-void remove_feature(MergeCase& c, Feature feature);
-
-/// Boldest first. Some may be unchanged, invalid or outside the contract.
-std::vector<MergeCase> simpler_merges(const MergeCase& c, const Contract& contract);
-
-/// Larger cases with the same features, which tell apart the causes that fit a small one. Some may be invalid
-/// or outside the contract.
-std::vector<MergeCase> merges_like(const MergeCase& c, const Contract& contract);
-
-}  // namespace attnfuzz
+}  // namespace attnfuzz::merge

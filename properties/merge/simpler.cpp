@@ -3,17 +3,17 @@
 
 #include "properties/merge/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::merge {
 namespace {
 
 class MergeEdits {
  public:
-  explicit MergeEdits(const MergeCase& c) : c_(c) {}
+  explicit MergeEdits(const Case& c) : c_(c) {}
 
-  MergeCase& add() { return edited_.emplace_back(c_); }
+  Case& add() { return edited_.emplace_back(c_); }
 
   /// Values from `least` up, by ever smaller steps towards the present one.
-  void lessen(int MergeCase::* count, int least) {
+  void lessen(int Case::* count, int least) {
     for (int step = c_.*count - least; step > 0; step /= 2) add().*count -= step;
   }
 
@@ -26,11 +26,11 @@ class MergeEdits {
     if (std::abs(present) >= 16) add().values.*number = std::trunc(present / 2);
   }
 
-  std::vector<MergeCase> take() { return std::move(edited_); }
+  std::vector<Case> take() { return std::move(edited_); }
 
  private:
-  const MergeCase& c_;
-  std::vector<MergeCase> edited_;
+  const Case& c_;
+  std::vector<Case> edited_;
 };
 
 void forget_empty_parts(MergeValues& values, EnumSet<EmptyParts> kinds) {
@@ -44,7 +44,7 @@ void forget_empty_parts(MergeValues& values, EnumSet<EmptyParts> kinds) {
 
 }  // namespace
 
-void remove_feature(MergeCase& c, Feature feature) {
+void remove_feature(Case& c, Feature feature, const Contract& /*contract*/) {
   switch (feature) {
     case Feature::lse:
       c.with_lse = false;
@@ -62,16 +62,16 @@ void remove_feature(MergeCase& c, Feature feature) {
   }
 }
 
-std::vector<MergeCase> simpler_merges(const MergeCase& c, const Contract& contract) {
+std::vector<Case> simpler_cases(const Case& c, const Contract& contract) {
   constexpr std::uint32_t kSeeds = 4;
   MergeEdits edits(c);
-  for (const Feature feature : kMergeFeatures.members()) remove_feature(edits.add(), feature);
+  for (const Feature feature : kMergeFeatures.members()) remove_feature(edits.add(), feature, contract);
   // With one kind of row, any row shows the fault, and so the first does.
   for (const EmptyParts kind : c.values.empty.members()) edits.add().values.empty = {kind};
   if (c.values.empty == EnumSet{EmptyParts::both}) edits.add().values.empty = {EmptyParts::a};
   for (const EmptyLse mark : c.values.empty_lse.members()) edits.add().values.empty_lse = {mark};
-  edits.lessen(&MergeCase::tokens, 1);
-  edits.lessen(&MergeCase::heads, 1);
+  edits.lessen(&Case::tokens, 1);
+  edits.lessen(&Case::heads, 1);
   for (int step = c.head_dim - 1; step > 0; step /= 2) {
     const int size = contract.head_dims.nearest(c.head_dim - step);
     if (size < c.head_dim) edits.add().head_dim = size;
@@ -92,17 +92,19 @@ std::vector<MergeCase> simpler_merges(const MergeCase& c, const Contract& contra
   return edits.take();
 }
 
-std::vector<MergeCase> merges_like(const MergeCase& c, const Contract& contract) {
-  std::vector<MergeCase> cases;
+std::vector<FurtherCase> further_cases(const Case& c, int /*call*/, const Contract& contract,
+                                       const CanRun& can_run) {
+  std::vector<FurtherCase> cases;
   for (const int more : {1, 2}) {
-    MergeCase& larger = cases.emplace_back(c);
-    larger.tokens = std::min(c.tokens + 6 * more, contract.max_q_len);
+    Case larger = c;
+    larger.tokens = std::min(c.tokens + 6 * more, contract.max_tokens);
     larger.heads = std::min(c.heads + 2 * more, contract.max_heads);
     larger.values.seed += more;
     larger.values.pattern = PartPattern::uniform;
     larger.values.empty.set(EmptyParts::neither);
+    if (can_run(larger)) cases.push_back({Purpose::alike, larger});
   }
   return cases;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::merge

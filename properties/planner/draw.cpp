@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace attnfuzz {
+namespace attnfuzz::planner {
 namespace {
 
 constexpr int kMostDrawnSingly = 12;
@@ -48,7 +48,7 @@ SplitRequest draw_request(Choices& choices, int scheduled, bool reorder) {
   }
 }
 
-void draw_requests(Choices& choices, int count, SplitCase& c) {
+void draw_requests(Choices& choices, int count, Case& c) {
   const int usual = c.threshold + 1 - choices.between(1, c.threshold);
   const bool mostly_usual = choices.one_in(2);
   for (int i = 0; i < count; ++i) {
@@ -58,7 +58,7 @@ void draw_requests(Choices& choices, int count, SplitCase& c) {
 }
 
 /// As for a graph that was captured with a larger batch.
-void draw_padding(Choices& choices, SplitCase& c) {
+void draw_padding(Choices& choices, Case& c) {
   if (!choices.one_in(4)) return;
   const int requests = choices.between(0, 3);
   const int q_len = c.requests.empty() ? 1 : c.requests[0].scheduled;
@@ -66,7 +66,7 @@ void draw_padding(Choices& choices, SplitCase& c) {
   c.padding_tokens = choices.pick({requests * q_len, 0, 1, 7});
 }
 
-void draw_cuts(Choices& choices, SplitCase& c) {
+void draw_cuts(Choices& choices, Case& c) {
   const int tokens = static_cast<int>(c.real_tokens()) + c.padding_tokens;
   for (int left = choices.pick({0, 0, 1, 1, 2, 5}); left > 0; --left) {
     const int requests = choices.between(0, static_cast<int>(c.requests.size()));
@@ -95,13 +95,13 @@ std::vector<int> below(int value, int least) {
 
 class Candidates {
  public:
-  explicit Candidates(const SplitCase& c) : original_(c) {}
+  explicit Candidates(const Case& c) : original_(c) {}
 
   /// Cuts that the edit leaves past the end are dropped.
   template <class Edit>
   void add(Edit edit) {
     if (cases_.size() * (original_.requests.size() + original_.cuts.size()) > kMostCopiedItems) return;
-    SplitCase c = original_;
+    Case c = original_;
     edit(c);
     const std::int64_t tokens = c.real_tokens() + c.padding_tokens;
     std::erase_if(c.cuts, [&](int cut) { return cut >= tokens; });
@@ -114,39 +114,39 @@ class Candidates {
     for (std::size_t length = size; length > 0; length /= 2) {
       // Each candidate is a whole copy, so a long list is cut only near its start and at its end.
       const std::size_t limit = size > kMostEditedSingly ? std::min(size, 2 * length) : size;
-      if (limit < size) add([&](SplitCase& c) { drop(c, size - length, size); });
+      if (limit < size) add([&](Case& c) { drop(c, size - length, size); });
       for (std::size_t begin = 0; begin < limit; begin += length)
-        add([&](SplitCase& c) { drop(c, begin, std::min(begin + length, size)); });
+        add([&](Case& c) { drop(c, begin, std::min(begin + length, size)); });
     }
   }
 
-  std::vector<SplitCase> take() { return std::move(cases_); }
+  std::vector<Case> take() { return std::move(cases_); }
 
  private:
-  const SplitCase& original_;
-  std::vector<SplitCase> cases_;
+  const Case& original_;
+  std::vector<Case> cases_;
 };
 
 /// Takes packed tokens from under the cuts, so that each stays at the token it was at.
-void close_up_cuts(SplitCase& c, int first, int tokens) {
+void close_up_cuts(Case& c, int first, int tokens) {
   for (int& cut : c.cuts) cut -= std::clamp(cut - first, 0, tokens);
   std::erase(c.cuts, 0);
   c.cuts.erase(std::ranges::unique(c.cuts).begin(), c.cuts.end());
 }
 
-int tokens_before(const SplitCase& c, std::size_t request) {
+int tokens_before(const Case& c, std::size_t request) {
   int tokens = 0;
   for (std::size_t i = 0; i < request; ++i) tokens += c.requests[i].scheduled;
   return tokens;
 }
 
-void drop_requests(SplitCase& c, std::size_t begin, std::size_t end) {
+void drop_requests(Case& c, std::size_t begin, std::size_t end) {
   close_up_cuts(c, tokens_before(c, begin), tokens_before(c, end) - tokens_before(c, begin));
   c.requests.erase(c.requests.begin() + begin, c.requests.begin() + end);
 }
 
 /// Lengths at the threshold stay at it, equal ones stay equal, and those past it stay past it.
-void lower_threshold(SplitCase& c, int threshold) {
+void lower_threshold(Case& c, int threshold) {
   for (SplitRequest& r : c.requests)
     r.scheduled = r.scheduled > c.threshold ? threshold + 1 : std::min(r.scheduled, threshold);
   c.threshold = threshold;
@@ -154,7 +154,7 @@ void lower_threshold(SplitCase& c, int threshold) {
 
 void simplify_request(Candidates& candidates, const SplitRequest& r, std::size_t i) {
   for (const int value : below(r.scheduled, 0)) {
-    candidates.add([&](SplitCase& c) {
+    candidates.add([&](Case& c) {
       close_up_cuts(c, tokens_before(c, i) + value, r.scheduled - value);
       c.requests[i].scheduled = value;
     });
@@ -162,16 +162,15 @@ void simplify_request(Candidates& candidates, const SplitRequest& r, std::size_t
   for (const int value : below(r.computed, 0)) {
     // Prompt and context shrink together, so that the request stays in its prompt or out of it.
     const int prompt = r.computed < r.prompt ? value + 1 : std::min(r.prompt, value);
-    candidates.add([&](SplitCase& c) { c.requests[i] = {r.scheduled, value, prompt}; });
+    candidates.add([&](Case& c) { c.requests[i] = {r.scheduled, value, prompt}; });
   }
-  for (const int value : below(r.prompt, 0))
-    candidates.add([&](SplitCase& c) { c.requests[i].prompt = value; });
+  for (const int value : below(r.prompt, 0)) candidates.add([&](Case& c) { c.requests[i].prompt = value; });
 }
 
 }  // namespace
 
-SplitCase draw_split(Choices& choices) {
-  SplitCase c;
+Case draw_split(Choices& choices) {
+  Case c;
   c.threshold = draw_threshold(choices);
   c.uniform = choices.one_in(2);
   c.short_extends_as_decodes = !choices.one_in(3);
@@ -188,27 +187,27 @@ SplitCase draw_split(Choices& choices) {
   return c;
 }
 
-std::vector<SplitCase> simpler_splits(const SplitCase& c) {
+std::vector<Case> simpler_cases(const Case& c, const Contract& /*contract*/) {
   Candidates candidates(c);
   candidates.drop_stretches(c.requests.size(), drop_requests);
-  candidates.drop_stretches(c.cuts.size(), [](SplitCase& s, std::size_t begin, std::size_t end) {
+  candidates.drop_stretches(c.cuts.size(), [](Case& s, std::size_t begin, std::size_t end) {
     s.cuts.erase(s.cuts.begin() + begin, s.cuts.begin() + end);
   });
-  candidates.add([](SplitCase& s) { s.reorder = false; });
-  candidates.add([](SplitCase& s) { s.uniform = false; });
-  candidates.add([](SplitCase& s) { s.short_extends_as_decodes = true; });
+  candidates.add([](Case& s) { s.reorder = false; });
+  candidates.add([](Case& s) { s.uniform = false; });
+  candidates.add([](Case& s) { s.short_extends_as_decodes = true; });
   for (const int value : below(c.padding_tokens, 0))
-    candidates.add([&](SplitCase& s) { s.padding_tokens = value; });
+    candidates.add([&](Case& s) { s.padding_tokens = value; });
   for (const int value : below(c.threshold, 1)) {
-    candidates.add([&](SplitCase& s) { lower_threshold(s, value); });
-    candidates.add([&](SplitCase& s) { s.threshold = value; });
+    candidates.add([&](Case& s) { lower_threshold(s, value); });
+    candidates.add([&](Case& s) { s.threshold = value; });
   }
   for (std::size_t i = 0; i < std::min(c.cuts.size(), kMostEditedSingly); ++i) {
-    for (const int value : below(c.cuts[i], 1)) candidates.add([&](SplitCase& s) { s.cuts[i] = value; });
+    for (const int value : below(c.cuts[i], 1)) candidates.add([&](Case& s) { s.cuts[i] = value; });
   }
   for (std::size_t i = 0; i < (c.requests.size() > kMostEditedSingly ? 2 : c.requests.size()); ++i)
     simplify_request(candidates, c.requests[i], i);
   return candidates.take();
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::planner

@@ -1,17 +1,17 @@
-// Generating and simplifying split cases.
+// What properties/operations.cpp needs from the planner. properties/operations.hpp describes each function.
 #pragma once
 
-#include <vector>
+#include "properties/property.hpp"
 
-#include "problem/planner/case.hpp"
-#include "properties/choices.hpp"
+namespace attnfuzz::planner {
 
-namespace attnfuzz {
+/// The case is valid, mostly small, and drawn towards the edges of the rules.
+Case draw_split(Choices& choices);
 
-/// Always valid, mostly small, and drawn towards the edges of the rules.
-SplitCase draw_split(Choices& choices);
+std::vector<Property> properties_of(Operation);
+void remove_feature(Case& c, Feature feature, const Contract& contract);
+/// These are all valid, and any chain of such steps ends.
+std::vector<Case> simpler_cases(const Case& c, const Contract& contract = {});
+Traits own_traits(const Case& c);
 
-/// Valid cases that are each one step simpler, the boldest first. Any chain of such steps ends.
-std::vector<SplitCase> simpler_splits(const SplitCase& c);
-
-}  // namespace attnfuzz
+}  // namespace attnfuzz::planner

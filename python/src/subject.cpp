@@ -6,11 +6,9 @@
 #include <string>
 
 #include <unistd.h>
-#include "harness/attention/call_buffers.hpp"
 #include "harness/worker/channel.hpp"
 #include "harness/worker/serve.hpp"
-#include "problem/case_file.hpp"
-#include "properties/attention/probe/probe.hpp"
+#include "problem/case.hpp"
 #include "python/src/bindings.hpp"
 #include "support/error.hpp"
 
@@ -71,7 +69,6 @@ nb::dict call_fields(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, 
                                      {"seqused_k", &C::seqused_k},
                                      {"block_table", &C::block_table},
                                      {"alibi_slopes", &C::alibi_slopes},
-                                     {"sinks", &C::sinks},
                                      {"mask", &C::mask},
                                      {"k_new", &C::k_new},
                                      {"v_new", &C::v_new},
@@ -88,14 +85,16 @@ nb::dict call_fields(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, 
   fields["workspace"] = tensor_object(workspace, device);
   fields["max_seqlen_q"] = call.max_seqlen_q;
   fields["max_seqlen_k"] = call.max_seqlen_k;
-  fields["scale"] = call.softmax_scale;
-  fields["softcap"] = call.softcap;
-  fields["causal"] = call.causal != 0;
-  fields["top_left"] = call.top_left != 0;
-  fields["window_left"] = call.window_left;
-  fields["window_right"] = call.window_right;
-  fields["temperature_len"] = call.temperature_len;
-  fields["chunk"] = call.chunk;
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    const auto& value = option.slot(call);
+    if constexpr (Option<T, Slot>::kIsPerHead) {
+      fields[option.in_python] = tensor_object(value, device);
+    } else if constexpr (std::is_same_v<T, bool> || std::is_enum_v<T>) {
+      fields[option.in_python] = value != 0;
+    } else {
+      fields[option.in_python] = value;
+    }
+  });
   fields["cache_layout"] = call.cache_layout == nullptr ? nb::none() : nb::cast(call.cache_layout);
   fields["num_splits"] = call.num_splits;
   fields["in_graph"] = call.in_graph != 0;
@@ -248,32 +247,41 @@ void answer_once(nb::handle answer) {
   }
 }
 
-nb::tuple batch_of(const std::string& case_file) {
-  const SplitCase c = parse_case(case_file).split.value();
-  std::array<nb::list, 3> columns;
-  for (const SplitRequest& request : c.requests) {
-    columns[0].append(request.scheduled);
-    columns[1].append(request.computed);
-    columns[2].append(request.prompt);
-  }
-  return nb::make_tuple(columns[0], columns[1], columns[2], c.padding_tokens, c.threshold, c.uniform,
-                        c.short_extends_as_decodes, c.reorder, list_of(c.cuts.data(), std::ssize(c.cuts)));
+/// Runs a case on `steps` in host memory, and judges nothing. Returns the detail of any failure.
+std::string rehearse_python(const std::string& case_file, const std::string& contract_file,
+                            nb::handle steps) {
+  const Outcome outcome = rehearse(
+      parse_case(case_file), parse_contract(contract_file), [](const GuardedTensors&) {},
+      add_entry(steps).entry);
+  return outcome.failure ? outcome.failure->detail : "";
 }
 
-/// Lays out each call of a case on the CPU, as for a subject, but runs and judges nothing.
-void rehearse(const std::string& case_file, const std::string& contract_file, nb::handle visit) {
-  const Case c = parse_case(case_file);
-  const Contract contract = parse_contract(contract_file);
-  const std::unique_ptr<Device> device = open_cpu();
-  Arena arena(*device);
-  for (const CallGroup group : call_groups(c)) {
-    CallBuffers stage(arena, contract, group);
-    for (const Call& call : group) {
-      stage.prepare(call, make_inputs(call));
-      stage.upload();
-      visit(call_fields(stage.arguments(), stage.host_indices(), ATTNFUZZ_CPU));
+/// The table of options. `off` is the value that a Call has when the option is off.
+nb::list option_rows() {
+  nb::list rows;
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    nb::dict row;
+    row["name"] = option.in_python;
+    row["feature"] = option.feature;
+    row["aliases"] = option.aliases;
+    row["is_opt_in"] = option.is_opt_in;
+    if constexpr (std::is_arithmetic_v<T>) {
+      row["off"] = option.off();
+    } else {
+      row["off"] = std::is_enum_v<T> ? nb::cast(false) : nb::none();
     }
+    rows.append(row);
+  });
+  return rows;
+}
+
+nb::list format_rows() {
+  nb::list rows;
+  for (const Dtype dtype : every<Dtype>()) {
+    const Format format = format_of(dtype);
+    rows.append(nb::make_tuple(format.name, format.library_name, format.bits, format.largest));
   }
+  return rows;
 }
 
 }  // namespace
@@ -281,9 +289,10 @@ void rehearse(const std::string& case_file, const std::string& contract_file, nb
 void bind_subject(nb::module_& module) {
   module.def("serve", serve_python);
   module.def("report_progress", report_progress);
-  module.def("rehearse", rehearse);
+  module.def("rehearse", rehearse_python);
+  module.def("options", option_rows);
+  module.def("formats", format_rows);
   module.def("answer_once", answer_once);
-  module.def("batch_of", batch_of);
   module.def("check_contract", [](const std::string& text) { parse_contract(text); });
   module.def("amended_contract", [](const std::string& base, const std::string& changes) {
     return amended_contract(base, changes);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "harness/memory/guarded_tensors.hpp"
 #include "python/src/bindings.hpp"
 
 namespace attnfuzz::python {
@@ -18,20 +19,14 @@ struct Tensor {
   std::vector<std::int64_t> strides() const { return {view.strides, view.strides + view.ndim}; }
 
   const char* dtype() const {
-    switch (view.dtype.code) {
-      case ATTNFUZZ_BOOL: return "bool";
-      case ATTNFUZZ_BFLOAT: return "bfloat16";
-      case ATTNFUZZ_E4M3: return "float8_e4m3fn";
-      case ATTNFUZZ_E5M2: return "float8_e5m2";
-      case ATTNFUZZ_FLOAT: return view.dtype.bits == 16 ? "float16" : "float32";
-      default: return view.dtype.bits == 8 ? "int8" : "int32";
-    }
+    if (const auto format = format_in(view.dtype)) return format_of(*format).library_name;
+    return view.dtype.code == ATTNFUZZ_BOOL ? "bool" : view.dtype.bits == 8 ? "int8" : "int32";
   }
 
   /// For libraries that lack the type.
   std::uint8_t word_code() const {
     const std::uint8_t code = view.dtype.code;
-    const bool is_rare = code == ATTNFUZZ_BFLOAT || code == ATTNFUZZ_E4M3 || code == ATTNFUZZ_E5M2;
+    const bool is_rare = code != ATTNFUZZ_FLOAT && format_in(view.dtype);
     return is_rare ? static_cast<std::uint8_t>(nb::dlpack::dtype_code::UInt) : code;
   }
 

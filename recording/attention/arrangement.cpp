@@ -6,11 +6,11 @@
 #include <cfloat>
 #include <cmath>
 
-#include "problem/attention/describe.hpp"
 #include "problem/attention/validate.hpp"
 #include "recording/attention/extend.hpp"
 #include "recording/attention/mask.hpp"
 #include "support/saturating.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <cstring>
 
-#include "problem/attention/describe.hpp"
 #include "problem/attention/validate.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

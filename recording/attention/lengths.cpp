@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "problem/attention/describe.hpp"
 #include "problem/attention/validate.hpp"
 #include "support/saturating.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

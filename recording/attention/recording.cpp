@@ -9,11 +9,13 @@
 #include "oracle/attention/geometry.hpp"
 #include "problem/attention/describe.hpp"
 #include "problem/attention/features_used.hpp"
+#include "problem/attention/option_features.hpp"
 #include "problem/attention/shapes.hpp"
 #include "recording/attention/fp8.hpp"
 #include "recording/attention/layout_ambiguity.hpp"
 #include "recording/attention/mask.hpp"
 #include "recording/unknown.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "oracle/attention/explain.hpp"
-#include "problem/case.hpp"
+#include "problem/attention/call.hpp"
 #include "problem/feature.hpp"
 #include "recording/attention/arrangement.hpp"
 #include "recording/numbers.hpp"

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "problem/attention/describe.hpp"
 #include "problem/attention/validate.hpp"
 #include "recording/attention/mask.hpp"
 #include "support/saturating.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

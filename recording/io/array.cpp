@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "problem/attention/describe.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 

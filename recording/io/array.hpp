@@ -36,10 +36,7 @@ struct Storage {
   int bytes = 1;
   bool big_endian = false;
 
-  static Storage of(Dtype dtype) {
-    if (is_fp8(dtype)) return {dtype == Dtype::e4m3 ? Kind::e4m3 : Kind::e5m2};
-    return {dtype == Dtype::bf16 ? Kind::brain_floating : Kind::floating, bytes_of(dtype)};
-  }
+  static Storage of(Dtype dtype) { return named(format_of(dtype).library_name); }
   /// The type that NumPy, PyTorch and ml_dtypes call so, such as "bfloat16". An unknown one has no size.
   static Storage named(std::string_view name);
 

@@ -12,8 +12,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "problem/attention/describe.hpp"
 #include "support/error.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

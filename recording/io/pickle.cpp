@@ -8,9 +8,9 @@
 #include <map>
 #include <utility>
 
-#include "problem/attention/describe.hpp"
 #include "recording/io/array.hpp"
 #include "support/error.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

@@ -6,12 +6,12 @@
 #include <cstring>
 #include <utility>
 
-#include "problem/attention/describe.hpp"
 #include "recording/io/formats.hpp"
 #include "recording/io/metadata.hpp"
 #include "recording/io/pickled_arrays.hpp"
 #include "recording/option_value.hpp"
 #include "support/error.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

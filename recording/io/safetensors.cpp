@@ -5,10 +5,10 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "problem/attention/describe.hpp"
 #include "recording/io/formats.hpp"
 #include "recording/io/metadata.hpp"
 #include "support/field.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {

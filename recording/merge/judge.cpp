@@ -5,6 +5,7 @@
 #include "problem/attention/describe.hpp"
 #include "recording/merge/reader.hpp"
 #include "support/stopwatch.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -22,7 +23,7 @@ std::string outline_of_merge(const oracle::Merged& merged) {
 Finding finding_in_merge(const oracle::Merged& merged, const Mismatch& mismatch,
                          std::vector<std::string>& remarks) {
   Finding finding{.property = "merges-parts",
-                  .failure = {fault_of(mismatch), 0, describe_merged(mismatch, false)}};
+                  .failure = {fault_of(mismatch), 0, describe(mismatch, "token", false)}};
   finding.recorded_call = outline_of_merge(merged);
   finding.explanation = oracle::explain_merge({&merged, 1});
   for (const Cause& cause : finding.explanation->causes) {

@@ -14,6 +14,8 @@
 namespace attnfuzz::recording {
 namespace {
 
+using merge::MergeTensor;
+
 /// In the order of MergeTensor: attnfuzz's own name, vLLM's and SGLang's, FlashInfer's, and others.
 constexpr std::array<std::string_view, names(MergeTensor{}).size()> kMergeNames{
     "a prefix_output v_a prefix_out out_a output_a o_a",
@@ -90,7 +92,9 @@ class MergeReader {
 
   const Array& named(const std::string& name, const char* flag) const {
     if (const Array* array = archive_.find(name)) return *array;
-    throw Error(fmt::format("has no array {} for {}", excerpt(name), flag));
+    const std::string lack = fmt::format("has no array {} for {}", excerpt(name), flag);
+    if (flag == std::string_view("--output")) throw NoOutput(lack);
+    throw Error(lack);
   }
 
   void assign(const std::string& pair) {
@@ -121,7 +125,10 @@ class MergeReader {
 
   const Array& require(MergeTensor tensor) const {
     if (const Array* array = find(tensor)) return *array;
-    throw Error(fmt::format("is a merge, but has no array for {0}; give --tensor {0}=NAME", name_of(tensor)));
+    const std::string lack =
+        fmt::format("is a merge, but has no array for {0}; give --tensor {0}=NAME", name_of(tensor));
+    if (tensor == MergeTensor::out) throw NoOutput(lack);
+    throw Error(lack);
   }
 
   Dtype type_of_parts(const Grid& a, const Grid& b, const Places& rows, Notes& notes) const {
@@ -205,8 +212,8 @@ class MergeReader {
       throw Error(fmt::format("{}, {} and {} must have one shape, [tokens, heads, size]", a.title(),
                               b.title(), out.title()));
     }
-    if (a.shape[1] < 1 || a.shape[1] > limits::kMergeRows || a.shape[2] < 1 ||
-        a.shape[2] > limits::kMergeElements)
+    if (a.shape[1] < 1 || a.shape[1] > merge::kMergeRows || a.shape[2] < 1 ||
+        a.shape[2] > merge::kMergeElements)
       throw Error(a.title() + " has no heads or columns, or too many");
     std::vector<const Array*> lses{&require(MergeTensor::a_lse), &require(MergeTensor::b_lse)};
     if (lse != nullptr) lses.push_back(lse);

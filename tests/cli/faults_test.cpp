@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
 #include "tests/support/program.hpp"
 

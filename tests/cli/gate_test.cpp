@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {

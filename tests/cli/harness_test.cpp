@@ -1,7 +1,7 @@
 // Faults that only large cases, statistics, sanitizers or cases outside the contract show.
 #include <gmock/gmock.h>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
 #include "tests/support/program.hpp"
 

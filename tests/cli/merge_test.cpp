@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
 #include "recording/io/formats.hpp"
 #include "tests/faulty/merge_models.hpp"
@@ -81,7 +81,7 @@ TEST_F(Merges, WithAMistakeFailForThatCauseAlone) {
     Ran ran = check(name);
     ASSERT_EQ(ran.code, 1) << name << ran.out << ran.err;
     EXPECT_THAT(causes_of(ran), ::testing::ElementsAre(name));
-    const MergeCase smallest = *load_case(folder_ / ran.finding().at("file").as<std::string>()).merge;
+    const merge::Case smallest = *load_case(folder_ / ran.finding().at("file").as<std::string>()).merge;
     EXPECT_LE(smallest.tokens * smallest.heads, 6) << name;
   }
 }

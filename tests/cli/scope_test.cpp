@@ -1,7 +1,7 @@
 // A verdict says what it covers, and too little evidence is no verdict.
 #include <gmock/gmock.h>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "problem/result/result.hpp"
 #include "tests/support/program.hpp"
 

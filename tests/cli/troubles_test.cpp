@@ -4,7 +4,7 @@
 #include "harness/device/gpu_code.hpp"
 #include "harness/worker/machine_trouble.hpp"
 #include "harness/worker/sanitizer.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 #include "tests/support/program.hpp"
 

@@ -1,7 +1,7 @@
 // `attnfuzz fuzz` as a user runs it. Runs are seeded and bounded by executions, so none depends on speed.
 #include <gmock/gmock.h>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
 #include "report/text.hpp"
 #include "support/text_file.hpp"

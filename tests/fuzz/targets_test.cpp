@@ -7,7 +7,7 @@
 #include "fuzz/json_mutator.hpp"
 #include "fuzz/table_model.hpp"
 #include "fuzz/target.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 #include "support/field.hpp"
 #include "support/text_file.hpp"

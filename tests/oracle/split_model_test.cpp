@@ -16,13 +16,13 @@ constexpr SplitRequest running(int q_len) { return {q_len, 10, 10}; }
 constexpr SplitRequest mid_prompt(int q_len) { return {q_len, 10, 20}; }
 constexpr SplitRequest fresh(int q_len) { return {q_len, 0, q_len}; }
 
-std::string broken_rule(const SplitCase& c, const SplitPlan& plan) {
+std::string broken_rule(const planner::Case& c, const SplitPlan& plan) {
   const std::string message = judge_split(c, plan).value_or("none");
   return message.substr(0, message.find(':'));
 }
 
 /// With its counts right.
-SplitPlan plan_with(const SplitCase& c, std::vector<int> order, int decodes) {
+SplitPlan plan_with(const planner::Case& c, std::vector<int> order, int decodes) {
   SplitPlan plan{std::move(order)};
   for (int slot = 0; slot < std::ssize(plan.order); ++slot) {
     SplitPart& part = slot < decodes ? plan.decodes : plan.prefills;
@@ -31,11 +31,11 @@ SplitPlan plan_with(const SplitCase& c, std::vector<int> order, int decodes) {
   return plan;
 }
 
-std::string broken_rule(const SplitCase& c, std::vector<int> order, int decodes) {
+std::string broken_rule(const planner::Case& c, std::vector<int> order, int decodes) {
   return broken_rule(c, plan_with(c, std::move(order), decodes));
 }
 
-SplitCase ordinary() {
+planner::Case ordinary() {
   return {.threshold = 2,
           .requests = {running(1), running(2), running(5), fresh(4)},
           .padding_tokens = 2,
@@ -70,7 +70,7 @@ TEST(SplitModel, EveryRealTokenIsInOnePart) {
 }
 
 TEST(SplitModel, DecodesObeyTheThresholdAndTheModes) {
-  SplitCase c{.threshold = 2, .requests = {running(2), mid_prompt(2), running(1), running(3)}};
+  planner::Case c{.threshold = 2, .requests = {running(2), mid_prompt(2), running(1), running(3)}};
   EXPECT_EQ(broken_rule(c, {0, 1, 2, 3}, 3), "none");
   EXPECT_EQ(judge_split(c, plan_with(c, {0, 1, 2, 3}, 4)),
             "decodes are within the threshold: request 3 in slot 3, with q_len 3, is past 2");
@@ -84,7 +84,7 @@ TEST(SplitModel, DecodesObeyTheThresholdAndTheModes) {
 
 TEST(SplitModel, DecodesAreAsManyAsAllowed) {
   const std::string rule = "decodes are as many as allowed";
-  SplitCase c{.threshold = 2, .requests = {running(2), running(2), kPadding, running(2)}};
+  planner::Case c{.threshold = 2, .requests = {running(2), running(2), kPadding, running(2)}};
   for (const int decodes : {0, 1, 2, 3}) EXPECT_EQ(broken_rule(c, {0, 1, 2, 3}, decodes), rule);
   c.uniform = true;
   for (const int decodes : {0, 1}) EXPECT_EQ(broken_rule(c, {0, 1, 2, 3}, decodes), rule);
@@ -93,7 +93,7 @@ TEST(SplitModel, DecodesAreAsManyAsAllowed) {
 
 TEST(SplitModel, ReorderingCannotHideDecodes) {
   const std::string rule = "reordering puts decodes first";
-  SplitCase c{.threshold = 2, .reorder = true, .requests = {running(5), running(2), kPadding, fresh(2)}};
+  planner::Case c{.threshold = 2, .reorder = true, .requests = {running(5), running(2), kPadding, fresh(2)}};
   for (const bool uniform : {false, true}) {
     c.uniform = uniform;
     EXPECT_EQ(broken_rule(c, {0, 1, 2, 3}, 0), rule);
@@ -104,7 +104,7 @@ TEST(SplitModel, ReorderingCannotHideDecodes) {
 }
 
 TEST(SplitModel, SortingByLengthLosesSpeculativeDecodes) {
-  const SplitCase c{3, true, true, true, {running(2), running(2), running(1), running(3)}};
+  const planner::Case c{3, true, true, true, {running(2), running(2), running(1), running(3)}};
   EXPECT_EQ(broken_rule(c, {2, 0, 1, 3}, 1), "reordering loses no decodes");
   EXPECT_EQ(broken_rule(c, {0, 2, 1, 3}, 1), "reordering loses no decodes");
   EXPECT_EQ(broken_rule(c, {3, 0, 1, 2}, 1), "none");
@@ -118,7 +118,7 @@ TEST(SplitModel, ThreeWays) {
   EXPECT_EQ(broken({{2, 3}, {0, 0}, {2, 9}}), "three-way prefills have no context");
   EXPECT_EQ(broken({{2, 3}, {2, 9}, {0, 0}}), "three-way prefills are as many as allowed");
 
-  SplitCase c{.requests = {fresh(4), running(5)}};
+  planner::Case c{.requests = {fresh(4), running(5)}};
   const SplitPlan plan = vllm_plan(c);
   EXPECT_EQ(broken_rule(c, plan), "none");
   c.reorder = true;
@@ -150,7 +150,7 @@ TEST(SplitModel, MicroBatches) {
 }
 
 /// Brings every possible decode to the front, and in uniform mode those of the length with the most tokens.
-SplitPlan greedy_plan(const SplitCase& c) {
+SplitPlan greedy_plan(const planner::Case& c) {
   std::vector<int> best;
   for (int q_len = 1; q_len <= c.threshold; ++q_len) {
     std::vector<int> chosen;
@@ -168,8 +168,8 @@ SplitPlan greedy_plan(const SplitCase& c) {
   return plan_with(c, order, static_cast<int>(best.size()));
 }
 
-SplitCase random_case(std::minstd_rand& random) {
-  SplitCase c{3, random() % 2 == 0, random() % 2 == 0, true};
+planner::Case random_case(std::minstd_rand& random) {
+  planner::Case c{3, random() % 2 == 0, random() % 2 == 0, true};
   for (int left = static_cast<int>(random() % 6); left > 0; --left) {
     const int q_len = static_cast<int>(random() % 5);
     const SplitRequest kinds[] = {running(q_len), running(q_len), mid_prompt(q_len), fresh(q_len)};
@@ -182,7 +182,7 @@ TEST(SplitModel, PassesARightPlannerUnlikeVllm) {
   std::minstd_rand random(1);
   int unlike = 0;
   for (int i = 0; i < 5000; ++i) {
-    const SplitCase c = random_case(random);
+    const planner::Case c = random_case(random);
     const SplitPlan plan = greedy_plan(c);
     ASSERT_EQ(judge_split(c, plan), std::nullopt) << describe(c);
     unlike += !matches_vllm(c, plan);
@@ -193,7 +193,7 @@ TEST(SplitModel, PassesARightPlannerUnlikeVllm) {
 TEST(SplitModel, FailsAllPrefillsInEveryOrder) {
   std::minstd_rand random(2);
   for (int i = 0; i < 100; ++i) {
-    SplitCase c = random_case(random);
+    planner::Case c = random_case(random);
     c.requests.push_back(running(1 + i % 3));
     std::vector<int> order(c.requests.size());
     std::iota(order.begin(), order.end(), 0);

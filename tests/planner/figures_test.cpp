@@ -33,14 +33,14 @@ Numbers counts_of(const SplitPlan& plan) {
   return {plan.decodes.requests, plan.prefills.requests, plan.decodes.tokens, plan.prefills.tokens};
 }
 
-SplitCase split_case(const Field& figure) {
-  SplitCase c{figure.at("threshold").as<int>(), figure.at("uniform").as<bool>()};
+planner::Case split_case(const Field& figure) {
+  planner::Case c{figure.at("threshold").as<int>(), figure.at("uniform").as<bool>()};
   for (const int q_len : numbers(figure, "query_lens")) c.requests.push_back({q_len, 10, 10});
   c.padding_tokens = figure.at("num_tokens").as<int>() - static_cast<int>(c.real_tokens());
   return c;
 }
 
-void expect_split(const SplitCase& c, const Numbers& counts) {
+void expect_split(const planner::Case& c, const Numbers& counts) {
   EXPECT_EQ(counts_of(planned(c)), counts);
   EXPECT_EQ(counts_of(oracle::vllm_plan(c)), counts);
   EXPECT_EQ(oracle::judge_split(c, planned(c)), std::nullopt);
@@ -53,7 +53,7 @@ TEST(Figures, Splits) {
 
 TEST(Figures, DerivedSplitsAndTheirEarlierForm) {
   for_each_of(figures("derived"), 5, [](const Field& figure) {
-    const SplitCase c = split_case(figure);
+    const planner::Case c = split_case(figure);
     expect_split(c, numbers(figure, "head"));
     const Numbers earlier = numbers(figure, "pr_25196");
     const SplitPlan plan{planned(c).order, {earlier[0], earlier[2]}, {earlier[1], earlier[3]}};
@@ -67,7 +67,7 @@ TEST(Figures, Reorders) {
     const Numbers scheduled = numbers(figure, "scheduled");
     const Numbers computed = numbers(figure, "computed");
     const Numbers prompt = numbers(figure, "prompt");
-    SplitCase c{.threshold = figure.at("threshold").as<int>(), .reorder = true};
+    planner::Case c{.threshold = figure.at("threshold").as<int>(), .reorder = true};
     for (std::size_t i = 0; i < scheduled.size(); ++i)
       c.requests.push_back({scheduled[i], computed[i], prompt[i]});
     const BatchPlan plan = plan_batch({scheduled, computed, prompt}, {c.threshold}, true).value;

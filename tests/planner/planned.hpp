@@ -9,7 +9,7 @@ namespace attnfuzz::kernels::testing {
 
 using Numbers = std::vector<std::int32_t>;
 
-inline SplitPlan planned(const SplitCase& c) {
+inline SplitPlan planned(const planner::Case& c) {
   Numbers scheduled, computed, prompt;
   for (const SplitRequest& request : c.requests) {
     scheduled.push_back(request.scheduled);

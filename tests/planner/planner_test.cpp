@@ -12,7 +12,7 @@ namespace {
 
 /// Calls `visit` with every list of up to `most` requests of these kinds.
 template <class Visit>
-void for_each_batch(const std::vector<SplitRequest>& kinds, int most, SplitCase& c, Visit& visit) {
+void for_each_batch(const std::vector<SplitRequest>& kinds, int most, planner::Case& c, Visit& visit) {
   visit(c);
   if (most == 0) return;
   for (const SplitRequest& kind : kinds) {
@@ -24,13 +24,13 @@ void for_each_batch(const std::vector<SplitRequest>& kinds, int most, SplitCase&
 }
 
 /// Where vLLM takes equal lengths for decodes without looking at the prompts.
-bool vllm_overlooks_a_prompt(const SplitCase& c, const SplitPlan& theirs) {
+bool vllm_overlooks_a_prompt(const planner::Case& c, const SplitPlan& theirs) {
   return c.uniform && !c.short_extends_as_decodes && theirs.prefills.requests == 0 &&
          std::ranges::any_of(c.requests,
                              [](const auto& r) { return r.scheduled > 0 && r.computed < r.prompt; });
 }
 
-void expect_right(const SplitCase& c) {
+void expect_right(const planner::Case& c) {
   const SplitPlan ours = planned(c);
   const SplitPlan theirs = oracle::vllm_plan(c);
   const bool overlooks = vllm_overlooks_a_prompt(c, theirs);
@@ -41,7 +41,7 @@ void expect_right(const SplitCase& c) {
 
 TEST(AllSmallBatches, InEveryMode) {
   int cases = 0;
-  auto visit = [&](const SplitCase& c) {
+  auto visit = [&](const planner::Case& c) {
     if (!is_valid(c)) return;
     expect_right(c);
     ++cases;
@@ -50,7 +50,7 @@ TEST(AllSmallBatches, InEveryMode) {
     std::vector<SplitRequest> kinds = {{0, 0, 0}, {0, 5, 9}};
     for (int q = 1; q <= threshold + 1; ++q) kinds.insert(kinds.end(), {{q, 5, 5}, {q, 5, 5 + q}, {q, 0, q}});
     for (int modes = 0; modes < 8; ++modes) {
-      SplitCase c{threshold, (modes & 1) != 0, (modes & 2) != 0, (modes & 4) != 0, {}, modes % 3};
+      planner::Case c{threshold, (modes & 1) != 0, (modes & 2) != 0, (modes & 4) != 0, {}, modes % 3};
       for_each_batch(kinds, 4, c, visit);
     }
   }
@@ -59,7 +59,7 @@ TEST(AllSmallBatches, InEveryMode) {
 
 TEST(AllSmallBatches, WithEverySetOfCuts) {
   int cases = 0;
-  auto visit = [&](SplitCase c) {
+  auto visit = [&](planner::Case c) {
     const int places = static_cast<int>(c.real_tokens()) + c.padding_tokens - 1;
     for (int set = 0; set < 1 << places; ++set, ++cases) {
       c.cuts.clear();
@@ -70,7 +70,7 @@ TEST(AllSmallBatches, WithEverySetOfCuts) {
     }
   };
   for (const bool reorder : {false, true}) {
-    SplitCase c{.reorder = reorder, .padding_tokens = 2};
+    planner::Case c{.reorder = reorder, .padding_tokens = 2};
     for_each_batch({{0, 0, 0}, {1, 7, 7}, {2, 0, 2}, {3, 4, 9}}, 3, c, visit);
   }
   EXPECT_EQ(cases, 14'464);

@@ -5,7 +5,6 @@
 
 #include "oracle/planner/rules.hpp"
 #include "planned.hpp"
-#include "problem/planner/case_file.hpp"
 #include "properties/planner/draw.hpp"
 
 namespace attnfuzz {
@@ -17,15 +16,15 @@ struct Zeros final : Choices {
   std::uint64_t below(std::uint64_t /*bound*/) override { return 0; }
 };
 
-std::vector<SplitCase> drawn(int count) {
+std::vector<planner::Case> drawn(int count) {
   Zeros zeros;
   DerivedChoices choices(zeros);
-  std::vector<SplitCase> cases(count);
-  for (SplitCase& c : cases) c = draw_split(choices);
+  std::vector<planner::Case> cases(count);
+  for (planner::Case& c : cases) c = draw_split(choices);
   return cases;
 }
 
-SplitCase parse(const std::string& text) { return read_split(Field(*parse_json(text), "split")); }
+planner::Case parse(const std::string& text) { return read_split(Field(*parse_json(text), "split")); }
 
 /// The field that the complaint starts with.
 std::string refused_field(const std::string& members) {
@@ -38,18 +37,18 @@ std::string refused_field(const std::string& members) {
   return "none";
 }
 
-TEST(SplitCase, SurvivesItsFile) {
-  for (const SplitCase& c : drawn(300)) ASSERT_EQ(parse(pretty(split_json(c))), c) << describe(c);
+TEST(planner::Case, SurvivesItsFile) {
+  for (const planner::Case& c : drawn(300)) ASSERT_EQ(parse(pretty(split_json(c))), c) << describe(c);
 }
 
-TEST(SplitCase, HasDefaultsAndADescription) {
+TEST(planner::Case, HasDefaultsAndADescription) {
   EXPECT_EQ(describe(parse(R"({"threshold": 3, "uniform": true, "cuts": [2], "padding_tokens": 1,
                                "requests": [{"scheduled": 3, "computed": 9}, {"scheduled": 4}]})")),
             "2 requests, scheduled [3, 4], computed [9, 0], prompt [9, 4], threshold 3, uniform, "
             "1 padding token, cut at [2]");
 }
 
-TEST(SplitCase, NamesTheFieldThatItRefuses) {
+TEST(planner::Case, NamesTheFieldThatItRefuses) {
   const std::string start = R"("threshold": 1, "requests": [{"scheduled": 3})";
   EXPECT_EQ(refused_field(start + "]"), "none");
   EXPECT_EQ(refused_field(R"("threshold": 0, "requests": [])"), "split.threshold");
@@ -60,17 +59,17 @@ TEST(SplitCase, NamesTheFieldThatItRefuses) {
   EXPECT_EQ(refused_field(start + R"(], "padding_tokens": 2147483647)"), "split.padding_tokens");
   EXPECT_EQ(refused_field(start + R"(], "cuts": [3])"), "split.cuts[0]");
   EXPECT_EQ(refused_field(start + R"(], "cuts": [1, 1])"), "split.cuts[1]");
-  EXPECT_FALSE(is_valid(SplitCase{.requests = std::vector<SplitRequest>(65, {limits::kSplitLength})}));
+  EXPECT_FALSE(is_valid(planner::Case{.requests = std::vector<SplitRequest>(65, {planner::kSplitLength})}));
 }
 
 TEST(DrawSplit, StartsFromOneDecode) {
   Zeros zeros;
-  EXPECT_EQ(draw_split(zeros), (SplitCase{.requests = {{1, 1, 1}}}));
+  EXPECT_EQ(draw_split(zeros), (planner::Case{.requests = {{1, 1, 1}}}));
 }
 
 TEST(DrawSplit, ReachesTheEdgesAndThePlannerIsRightThere) {
   int empty = 0, long_lists = 0, uniform_boundaries = 0, moved = 0, tail_cuts = 0, three_parts = 0;
-  for (const SplitCase& c : drawn(10'000)) {
+  for (const planner::Case& c : drawn(10'000)) {
     ASSERT_TRUE(is_valid(c)) << describe(c);
     const SplitPlan plan = planned(c);
     ASSERT_EQ(oracle::judge_split(c, plan), std::nullopt) << describe(c);
@@ -91,10 +90,10 @@ TEST(DrawSplit, ReachesTheEdgesAndThePlannerIsRightThere) {
 }
 
 template <class Fails>
-SplitCase shrunk(SplitCase c, Fails fails) {
+planner::Case shrunk(planner::Case c, Fails fails) {
   for (;;) {
-    const std::vector<SplitCase> candidates = simpler_splits(c);
-    EXPECT_TRUE(std::ranges::all_of(candidates, [](const SplitCase& s) { return is_valid(s); }));
+    const std::vector<planner::Case> candidates = simpler_splits(c);
+    EXPECT_TRUE(std::ranges::all_of(candidates, [](const planner::Case& s) { return is_valid(s); }));
     const auto next = std::ranges::find_if(candidates, fails);
     if (next == candidates.end()) return c;
     c = *next;
@@ -102,7 +101,7 @@ SplitCase shrunk(SplitCase c, Fails fails) {
 }
 
 TEST(SimplerSplits, ShrinkATailCutThatKeepsItsKeysToTwoTokens) {
-  const auto fails = [](const SplitCase& c) {
+  const auto fails = [](const planner::Case& c) {
     SplitPlan plan = planned(c);
     for (auto& pieces : *plan.micro_batches) {
       for (SplitPiece& piece : pieces) {
@@ -113,10 +112,10 @@ TEST(SimplerSplits, ShrinkATailCutThatKeepsItsKeysToTwoTokens) {
     return oracle::judge_split(c, plan).has_value();
   };
   int failures = 0;
-  for (const SplitCase& c : drawn(200)) {
+  for (const planner::Case& c : drawn(200)) {
     if (!fails(c)) continue;
     ++failures;
-    EXPECT_EQ(describe(shrunk(c, fails)), describe(SplitCase{.requests = {{2, 0, 0}}, .cuts = {1}}))
+    EXPECT_EQ(describe(shrunk(c, fails)), describe(planner::Case{.requests = {{2, 0, 0}}, .cuts = {1}}))
         << describe(c);
   }
   EXPECT_GT(failures, 20);

@@ -1,7 +1,7 @@
 // Case and contract files, as people write and save them.
 #include <gmock/gmock.h>
 
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "problem/contract.hpp"
 #include "support/error.hpp"
 

@@ -8,10 +8,9 @@
 #include <set>
 
 #include "harness/worker/worker.hpp"
-#include "problem/attention/configuration.hpp"
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/case_gen.hpp"
 #include "properties/property.hpp"

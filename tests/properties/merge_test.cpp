@@ -7,7 +7,7 @@
 #include "harness/merge/run.hpp"
 #include "oracle/merge/row.hpp"
 #include "problem/attention/features_used.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "properties/property.hpp"
 #include "support/error.hpp"
 #include "tests/faulty/merge_models.hpp"

@@ -13,7 +13,7 @@
 #include "harness/worker/worker.hpp"
 #include "oracle/attention/evaluate.hpp"
 #include "problem/attention/features_used.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "properties/attention/generate/engine.hpp"
 #include "properties/case_gen.hpp"
 #include "properties/property.hpp"

@@ -8,7 +8,7 @@
 #include "problem/attention/describe.hpp"
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "properties/property.hpp"
 #include "tests/properties/contracts.hpp"
 

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "harness/attention/call_buffers.hpp"
-#include "problem/case_file.hpp"
+#include "problem/case.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {

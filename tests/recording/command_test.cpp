@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "oracle/attention/evaluate.hpp"
+#include "problem/attention/option_features.hpp"
 #include "problem/feature.hpp"
 #include "recording/attention/recording.hpp"
 #include "recording/folders.hpp"

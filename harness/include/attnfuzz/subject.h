@@ -1,7 +1,8 @@
 /* How an attention kernel plugs into attnfuzz: a shared library that exports attnfuzz_subject().
  *
- * A release of attnfuzz loads any library built with its major version and a minor version no higher than its
- * own. Minor versions only add members at the ends of structures. This header is valid C99 and C++. */
+ * A release of attnfuzz loads the libraries that were built with its own version of this interface, and asks
+ * for any other to be rebuilt. Minor versions only add members at the ends of structures, so an adapter's
+ * source needs no change. This header is valid C99 and C++. */
 #ifndef ATTNFUZZ_SUBJECT_H
 #define ATTNFUZZ_SUBJECT_H
 
@@ -82,7 +83,7 @@ typedef struct AttnfuzzCall {
   AttnfuzzTensor k_new; /* [total_q, Hkv, Dqk]: each request's last q_len keys, to be written into k. */
   AttnfuzzTensor v_new; /* [total_q, Hkv, Dv]. The lengths of K and V already count them. */
 
-  /* From version 1.1, and likewise absent or 0 unless claimed. A draft tree comes as a `mask`, of bool
+  /* These too are absent or 0 unless claimed. A draft tree comes as a `mask`, of bool
    * [B, 1, max_seqlen_q, max_seqlen_k]; with mla_absorbed, v.data is k.data. */
   AttnfuzzTensor q_descale; /* fp32 [B, Hkv], with a stride of 0 where it does not vary. Absent is 1. */
   AttnfuzzTensor k_descale;
@@ -204,7 +205,7 @@ typedef struct AttnfuzzSubject {
   /* A batch planner sets this instead of the four above, and its device is ATTNFUZZ_CPU. */
   AttnfuzzStatus (*split)(const AttnfuzzBatch* batch, AttnfuzzSplit* answer, AttnfuzzReason* reason);
 
-  /* Since version 1.1. A subject that merges sets this instead of all five above. */
+  /* A subject that merges sets this instead of all five above. */
   AttnfuzzStatus (*merge)(const AttnfuzzMerge* merge, AttnfuzzReason* reason);
 } AttnfuzzSubject;
 

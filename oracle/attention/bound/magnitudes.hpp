@@ -9,9 +9,7 @@
 
 namespace attnfuzz::oracle {
 
-constexpr double smallest_normal(Dtype dtype) {
-  return by_dtype(dtype, 0x1p-14, 0x1p-126, 0x1p-126, 0x1p-6, 0x1p-14);
-}
+constexpr double smallest_normal(Dtype dtype) { return format_of(dtype).smallest_normal; }
 
 /// What the bound needs to know of one vector of Q, K or V.
 struct Magnitudes {

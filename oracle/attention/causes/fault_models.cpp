@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "oracle/attention/causes/hypothesis.hpp"
-#include "problem/attention/describe.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::oracle {
 namespace {

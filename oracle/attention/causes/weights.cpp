@@ -7,7 +7,7 @@
 #include "oracle/attention/causes/cached_row.hpp"
 #include "oracle/attention/causes/where.hpp"
 #include "oracle/attention/cpu/key_cache.hpp"
-#include "problem/attention/describe.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz::oracle {
 namespace {

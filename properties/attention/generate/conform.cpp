@@ -6,7 +6,7 @@
 #include "properties/attention/generate/draw.hpp"
 #include "properties/attention/shrink/edits.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// A square call costs the square of its length.
@@ -144,4 +144,4 @@ void conform(Call& call, const Contract& contract) {
   align_mask(contract, call);
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

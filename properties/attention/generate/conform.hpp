@@ -1,9 +1,9 @@
 #pragma once
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 /// Removes what the contract lacks, adds what it always needs, and keeps its rules for lengths and for pairs
 /// of features.
@@ -29,4 +29,4 @@ void make_absorbed(const Contract& contract, Call& call);
 /// Those of the contract that the call can have.
 std::vector<CacheLayout> cache_layouts_for(const Contract& contract, const Call& call);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

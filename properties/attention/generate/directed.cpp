@@ -7,7 +7,7 @@
 #include "properties/attention/shrink/edits.hpp"
 #include "support/saturating.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 void add_request(const Contract& contract, int q_len, int kv_len, Call& call) {
@@ -63,30 +63,30 @@ void move_far(const Contract& contract, Call& call) {
 
 void add_math(const Contract& contract, Feature feature, Call& call) {
   Options& options = call.options;
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    if (feature_of(option) != feature) return;
+    const auto example = static_cast<float>(option.example);
+    if constexpr (Option<T, Slot>::kIsPerHead) {
+      options.*option.member = {example, example + 1};
+    } else {
+      options.*option.member = static_cast<T>(example);
+    }
+  });
   switch (feature) {
-    case Feature::causal: options.causal = true; return;
     case Feature::top_left:
-      options.alignment = Alignment::top_left;
       options.causal = contract.has(Feature::causal);
       if (!options.causal) options.window_left = 3;
       return;
-    case Feature::window: options.window_left = 3; return;
-    case Feature::right_window: options.window_right = 1; return;
-    case Feature::scale: options.scale = 0.4F; return;
-    case Feature::softcap: options.softcap = 1; return;
-    case Feature::temperature: options.temperature_len = 2; return;
     case Feature::alibi: call.slopes = {0.5F, 0.125F}; return;
     case Feature::alibi_per_request:
       add_request(contract, 2, 9, call);
       call.requests.front().slopes = {0.5F, 0.125F};
       call.requests.back().slopes = {0.0625F, 1};
       return;
-    case Feature::chunk: options.chunk = 7; return;
     case Feature::tree:
       options.alignment = Alignment::bottom_right;
       call.mask = tree_mask(0, {-1, 0, 0, 1, 0});
       return;
-    case Feature::sinks: options.sinks = {3, 4}; return;
     case Feature::gqa:
       call.heads.kv = contract.max_heads >= 4 ? 2 : 1;
       call.heads.q = std::min(2 * call.heads.kv, contract.max_heads);
@@ -242,4 +242,4 @@ Case directed_case(const Contract& contract, Feature feature) {
   return {{call}};
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,10 +1,10 @@
 // Fixed, small cases that each make one feature matter.
 #pragma once
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 /// The plainest call that the contract allows.
 Call plain_call(const Contract& contract);
@@ -19,4 +19,4 @@ Case directed_case(const Contract& contract, Feature feature);
 /// in a tile, which is where a kernel decides to skip masking.
 Case alignment_sweep(const Contract& contract, std::int64_t lap);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

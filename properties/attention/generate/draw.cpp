@@ -6,7 +6,7 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/shrink/edits.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 namespace {
 
@@ -95,4 +95,4 @@ Call draw_small_call(Choices& choices, const Contract& contract, Size largest) {
   return draw_call(choices, contract, size);
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

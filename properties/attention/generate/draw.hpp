@@ -4,14 +4,11 @@
 
 #include <cstdint>
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 #include "properties/choices.hpp"
 
-namespace attnfuzz {
-
-/// `tiny` suits a fuzzer. `large` passes the limits of 8-bit and 16-bit integers and of grids.
-enum class Size { tiny, small, medium, large };
+namespace attnfuzz::attention {
 
 /// Mostly small and sometimes medium; never above `largest`. A run gives large calls turns of their own.
 Size draw_size(Choices& choices, Size largest);
@@ -66,4 +63,4 @@ int draw_splits(Choices& choices, const Contract& contract, const Call& call);
 /// From 1 to `max`: often small, or next to a multiple of a tile or page size.
 int draw_length(Choices& choices, const Call& call, int max);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

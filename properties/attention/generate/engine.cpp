@@ -6,7 +6,7 @@
 #include "properties/attention/generate/row_slices.hpp"
 #include "properties/attention/shrink/edits.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 using Kind = EngineAction::Kind;
@@ -151,4 +151,4 @@ Call Engine::next_call() const {
   return call;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

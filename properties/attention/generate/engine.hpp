@@ -5,11 +5,11 @@
 #include <optional>
 #include <vector>
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 #include "properties/choices.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 struct EngineAction {
   enum class Kind {
@@ -64,4 +64,4 @@ class Engine {
   int next_id_ = 0;
 };
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

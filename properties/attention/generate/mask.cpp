@@ -2,7 +2,7 @@
 #include "properties/attention/generate/draw.hpp"
 #include "support/saturating.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 void draw_mask(Choices& choices, const Contract& contract, Call& call) {
   call.mask.reset();
@@ -51,4 +51,4 @@ void draw_mask_entries(Choices& choices, const Contract& contract, Call& call) {
   mask.bias = choices.pick({0.0F, 1.0F, 4.0F, 4.0F, 64.0F});
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -4,7 +4,7 @@
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 int longest_length(const Call& call) {
@@ -15,6 +15,10 @@ int longest_length(const Call& call) {
 int draw_window(Choices& choices, const Call& call, int longest) {
   if (choices.one_in(5)) return choices.pick({longest - 1, longest, longest + 1, 1 << 16, 1 << 30, INT_MAX});
   return draw_length(choices, call, longest) - choices.between(0, 1);
+}
+
+int draw_temperature(Choices& choices, const Call& call, int longest) {
+  return choices.one_in(2) ? draw_length(choices, call, longest) : choices.pick({2, 2, 3, 4, 8, 512});
 }
 
 float draw_scale(Choices& choices, const Contract& contract) {
@@ -62,19 +66,27 @@ void draw_options(Choices& choices, const Contract& contract, Call& call) {
   Options& options = call.options = {};
 
   options.causal = contract.has(Feature::causal) && !choices.one_in(3);
-  if (with(Feature::top_left, 5)) options.alignment = Alignment::top_left;
-  if (with(Feature::window, 3)) options.window_left = draw_window(choices, call, longest);
-  if (with(Feature::right_window, options.causal ? 16 : 3))
-    options.window_right = draw_window(choices, call, longest);
-  if (with(Feature::chunk, 6)) options.chunk = std::max(draw_window(choices, call, longest), 1);
-  if (with(Feature::scale, 3)) options.scale = draw_scale(choices, contract);
-  if (with(Feature::softcap, 4))
-    options.softcap = choices.pick({1.0F, 0.25F, 2.5F, 5.0F, 30.0F, 50.0F, 500.0F});
-  if (with(Feature::temperature, 4)) {
-    options.temperature_len = choices.one_in(2) ? std::max(2, draw_length(choices, call, longest))
-                                                : choices.pick({2, 2, 3, 4, 8, 512});
-  }
-  if (with(Feature::sinks, 4)) options.sinks = draw_sinks(choices, call.heads.q);
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    const Feature feature = feature_of(option);
+    // A causal mask overrides a right window, so the two are seldom drawn together.
+    if (feature == Feature::causal ||
+        !with(feature, feature == Feature::right_window && options.causal ? 16 : option.one_in))
+      return;
+    T& value = options.*option.member;
+    if constexpr (Option<T, Slot>::kIsPerHead) {
+      value = draw_sinks(choices, call.heads.q);
+    } else if constexpr (std::is_same_v<T, int>) {
+      value =
+          std::max(option.least, feature == Feature::temperature ? draw_temperature(choices, call, longest)
+                                                                 : draw_window(choices, call, longest));
+    } else if constexpr (std::is_same_v<T, float>) {
+      value = choices.pick({1.0F, 0.25F, 2.5F, 5.0F, 30.0F, 50.0F, 500.0F});
+    } else if constexpr (std::is_same_v<T, std::optional<float>>) {
+      value = draw_scale(choices, contract);
+    } else {
+      value = static_cast<T>(1);
+    }
+  });
   if (!with(Feature::alibi, 4)) return;
   if (!with(Feature::alibi_per_request, 2)) {
     call.slopes = draw_slopes(choices, call.heads.q, longest);
@@ -84,4 +96,4 @@ void draw_options(Choices& choices, const Contract& contract, Call& call) {
   for (Request& request : call.requests) request.slopes = draw_slopes(each, call.heads.q, longest);
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -8,7 +8,7 @@
 #include "properties/attention/shrink/edits.hpp"
 #include "support/saturating.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// Makes the requests' rows start with the pages that their prefix fills in the request it comes from.
@@ -184,4 +184,4 @@ void draw_far_offsets(Choices& choices, const Contract& contract, Call& call) {
   if (const Case c{{moved}}; is_valid(c) && !violation(contract, c)) call = std::move(moved);
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -5,7 +5,7 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/shrink/edits.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 Contract causal_part(const Contract& contract) {
   Contract causal = contract;
@@ -35,4 +35,4 @@ void add_piece(Case& c, const Contract& contract, const std::function<Rows(const
   if (!violation(contract, {{piece}})) c.calls.push_back(std::move(piece));
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

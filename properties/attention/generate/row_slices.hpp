@@ -4,11 +4,11 @@
 
 #include <functional>
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 #include "properties/attention/generate/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 /// Only at the bottom right does cutting rows off keep the positions of the others.
 inline bool allows_bottom_right(const Contract& contract) {
@@ -28,4 +28,4 @@ struct Rows {
 /// none. Rows outside a request are ignored.
 void add_piece(Case& c, const Contract& contract, const std::function<Rows(const Request&)>& rows_of);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -4,7 +4,7 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 struct Scale {
@@ -316,4 +316,4 @@ void draw_requests(Choices& choices, const Contract& contract, Size size, Call& 
   draw_sharing(choices, contract, call);
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

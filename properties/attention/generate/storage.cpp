@@ -5,7 +5,7 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 bool uses(Choices& choices, const Contract& contract, Feature feature, int one_in) {
@@ -69,4 +69,4 @@ void draw_cache_layout(Choices& choices, const Contract& contract, Call& call) {
     call.placement.cache = choices.pick(layouts);
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,12 +1,11 @@
 #include <algorithm>
 
-#include "harness/worker/worker.hpp"
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/draw.hpp"
 #include "support/saturating.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// An interpreter's time grows with the number of tiles, however narrow they are.
@@ -48,4 +47,4 @@ Call draw_thin_call(Choices& choices, const Contract& contract) {
   return call;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -4,7 +4,7 @@
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// The power of two at or below `wanted`, within what keeps Q finite and normal in fp16.
@@ -129,4 +129,4 @@ void draw_values(Choices& choices, Call& call) {
   if (call.v_in_k && scores_use_latent(call.values)) call.values.v_gain = 1;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -5,10 +5,11 @@
 #include <set>
 
 #include "problem/attention/features_used.hpp"
+#include "problem/attention/option_features.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 constexpr Features kMasks{Feature::bool_mask, Feature::additive_mask};
@@ -144,7 +145,7 @@ void probe_pairs_with(const Accepts& accepts, Feature shape, Contract& found) {
 /// What every subject is expected to handle is not probed: refusing it is a fault until the contract lists it
 /// under "without". A graph cannot be refused, so it has to be claimed.
 void probe_features(const Accepts& accepts, Features candidates, Contract& found) {
-  const Features settled = kExpectedFeatures | kPlannerFeatures | kOnlyInMerges | found.features |
+  const Features settled = kExpectedFeatures | found.features |
                            Features{Feature::packed, Feature::paged, Feature::graph, Feature::cache_layout};
   if ((candidates - settled).has(Feature::fp8_kv)) probe_fp8(accepts, candidates, found);
   for (const Feature feature : (candidates - settled - found.features - Features{Feature::fp8_kv}).members())
@@ -157,4 +158,4 @@ void probe_features(const Accepts& accepts, Features candidates, Contract& found
   for (const Feature shape : {Feature::mla, Feature::mla_absorbed}) probe_pairs_with(accepts, shape, found);
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -2,9 +2,9 @@
 
 #include <functional>
 
-#include "problem/contract.hpp"
+#include "problem/attention/contract.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 /// Whether the subject takes the case without refusing it.
 using Accepts = std::function<bool(const Case&)>;
@@ -13,4 +13,4 @@ using Accepts = std::function<bool(const Case&)>;
 /// pairs of them that it takes only together or only apart.
 void probe_features(const Accepts& accepts, Features candidates, Contract& found);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

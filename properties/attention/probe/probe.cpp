@@ -1,17 +1,18 @@
-#include "properties/attention/probe/probe.hpp"
-
+// Finds what a contract leaves unstated, by trying small calls on the subject.
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <optional>
 
 #include "problem/attention/describe.hpp"
+#include "problem/attention/option_features.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/probe/features.hpp"
 #include "support/error.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 const std::vector<int> kHeadSizes{64, 128, 8, 16, 32, 40, 48, 72, 80, 96, 112, 160, 192, 224, 256};
@@ -45,7 +46,7 @@ std::optional<Fault> first_fault(Worker& worker, const std::vector<Case>& cases,
 class Prober {
  public:
   Prober(const Subject& subject, const WorkerSettings& settings)
-      : stated_(subject.contract), settings_(settings), worker_(subject, settings) {}
+      : stated_(subject.contract.as<Contract>()), settings_(settings), worker_(subject, settings) {}
 
   Contract run() {
     const std::optional<Contract> taken = find_base();
@@ -63,8 +64,8 @@ class Prober {
     found.page_sizes = stated_.page_sizes;
     if (may_have(Feature::paged)) probe_paging(base, found);
     if (open(Probed::features)) {
-      Features candidates;
-      for (const Feature feature : every<Feature>()) candidates.set(feature, may_have(feature));
+      const Features candidates =
+          kAttentionFeatures & Features::where([&](Feature one) { return may_have(one); });
       probe_features([this](const Case& c) { return accepts(c); }, candidates, found);
       probe_alibi_shift(found);
     }
@@ -194,7 +195,8 @@ class Prober {
   void check_layout(const std::optional<Contract>& base) {
     if (!worker_.subject().amendable || stated_.form == Form::thd || is_right_in(base)) return;
     Subject other = worker_.subject();
-    other.contract.form = stated_.form == Form::bshd ? Form::bhsd : Form::bshd;
+    const Form form = other.contract.as<Contract>().form =
+        stated_.form == Form::bshd ? Form::bhsd : Form::bshd;
     Prober exchanged(other, settings_);
     exchanged.patience_ = patience_;
     if (!exchanged.is_right_in(exchanged.find_base())) return;
@@ -202,7 +204,7 @@ class Prober {
         fmt::format("{0} was given its tensors in the layout {1}, but it computes attention in the layout "
                     "{2}. If that is "
                     "what it should do, say so with @attnfuzz.subject(layout=\"{2}\")",
-                    label(), name_of(stated_.form), name_of(other.contract.form)));
+                    label(), name_of(stated_.form), name_of(form)));
   }
 
   Sizes accepted_sizes(Contract trial, Sizes Contract::* member, const std::vector<int>& candidates) {
@@ -247,7 +249,7 @@ class Prober {
     for (const AlibiShift shift : every<AlibiShift>()) {
       if (shift == stated_.conventions.alibi_shift) continue;
       Subject subject = worker_.subject();
-      subject.contract.conventions.alibi_shift = shift;
+      subject.contract.as<Contract>().conventions.alibi_shift = shift;
       Worker under_shift(subject, settings_);
       // Any other fault is one for the run to report, and says nothing against this convention.
       if (first_fault(under_shift, cases, 1) == Fault::wrong_lse) continue;
@@ -267,22 +269,12 @@ class Prober {
 
 }  // namespace
 
-Features refused_in_probing(const Contract& stated, const Contract& found) {
-  if (!stated.unstated.has(Probed::features)) return {};
-  const Features usual = kMathFeatures | Features{Feature::paged, Feature::lse};
-  const Features tried = ((usual - kOptInFeatures) | stated.also_probed) - stated.not_probed;
-  return tried - found.features;
-}
-
-Contract probe_contract(const Subject& subject, const WorkerSettings& settings, std::vector<Case>* failed) {
-  if (subject.contract.unstated.empty()) return subject.contract;
+Contract probed(const Contract& /*stated*/, const Subject& subject, const WorkerSettings& settings,
+                std::vector<attnfuzz::Case>& failed) {
   Prober prober(subject, settings);
   Contract found = prober.run();
-  if (failed != nullptr) {
-    *failed = prober.failed();
-    std::erase_if(*failed, [&](const Case& c) { return violation(found, c).has_value(); });
-  }
+  failed.assign(prober.failed().begin(), prober.failed().end());
   return found;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

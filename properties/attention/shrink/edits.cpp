@@ -6,9 +6,8 @@
 
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
-#include "properties/merge/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 void resize_per_head(std::vector<float>& values, int heads) {
@@ -115,30 +114,21 @@ void repair_cache(Call& call) {
 }
 
 void remove_unrepaired(Call& call, Feature feature) {
-  Options& options = call.options;
+  turn_off(call.options, feature);
   Placement& placement = call.placement;
   switch (feature) {
-    case Feature::causal: options.causal = false; return;
-    case Feature::top_left: options.alignment = Alignment::bottom_right; return;
-    case Feature::window: options.window_left = options.window_right = -1; return;
-    case Feature::right_window: options.window_right = -1; return;
-    case Feature::scale: options.scale.reset(); return;
-    case Feature::softcap: options.softcap = 0; return;
-    case Feature::temperature: options.temperature_len = 0; return;
     case Feature::alibi:
     case Feature::alibi_per_request:
       if (call.has_request_slopes()) call.slopes = call.requests.front().slopes;
       if (feature == Feature::alibi) call.slopes.clear();
       for (Request& request : call.requests) request.slopes.clear();
       return;
-    case Feature::sinks: options.sinks.clear(); return;
     case Feature::gqa: call.heads.q = call.heads.kv; return;
     case Feature::lse: placement.with_lse = false; return;
     case Feature::v_head_size:
       call.heads.v_size = call.heads.qk_size;
       call.v_in_k = false;
       return;
-    case Feature::chunk: options.chunk = 0; return;
 
     case Feature::paged: placement.paging.reset(); return;
     case Feature::splits: placement.splits = 0; return;
@@ -170,18 +160,6 @@ void remove_unrepaired(Call& call, Feature feature) {
   }
 }
 
-void remove_from_split(SplitCase& c, Feature feature) {
-  if (feature == Feature::reorder) c.reorder = false;
-  if (feature == Feature::uniform) c.uniform = false;
-  if (feature == Feature::prompt_phase) c.short_extends_as_decodes = true;
-  if (feature == Feature::micro_batches) c.cuts.clear();
-  if (feature != Feature::padding) return;
-  c.padding_tokens = 0;
-  std::erase_if(c.requests, [](const SplitRequest& request) { return request.scheduled == 0; });
-  if (c.requests.empty()) c.requests.push_back({1, 0, 1});
-  std::erase_if(c.cuts, [tokens = c.real_tokens()](int cut) { return cut >= tokens; });
-}
-
 }  // namespace
 
 void repair(Call& call) {
@@ -189,7 +167,9 @@ void repair(Call& call) {
   repair_cache(call);
   if (call.has_tree() && call.options.alignment == Alignment::top_left) call.mask.reset();
   resize_per_head(call.slopes, call.heads.q);
-  resize_per_head(call.options.sinks, call.heads.q);
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    if constexpr (Option<T, Slot>::kIsPerHead) resize_per_head(call.options.*option.member, call.heads.q);
+  });
   for (Request& request : call.requests) {
     resize_per_head(request.slopes, call.heads.q);
     if (std::ssize(request.path) > request.kv_len) request.path.clear();
@@ -212,8 +192,6 @@ void remove_feature(Call& call, Feature feature) {
 }
 
 void remove_feature(Case& c, Feature feature) {
-  if (c.merge) remove_feature(*c.merge, feature);
-  if (c.split) remove_from_split(*c.split, feature);
   for (Call& call : c.calls) remove_feature(call, feature);
   share_pools(c);
 }
@@ -244,4 +222,4 @@ void share_pools(Case& c) {
   }
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

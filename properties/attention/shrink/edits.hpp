@@ -1,11 +1,11 @@
 // Changes to a call that generators, the shrinker and triage share.
 #pragma once
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 #include "problem/feature.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 /// After a change of lengths, heads or form: brings slopes, sinks, pages and layouts back into agreement with
 /// them.
@@ -22,4 +22,4 @@ void compact_pages(Call& call, int first);
 /// Gives the replays of each graph the largest of their pools, since they share one.
 void share_pools(Case& c);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,5 +1,4 @@
-#include "properties/attention/shrink/simpler.hpp"
-
+// The steps by which an attention case is shrunk.
 #include <algorithm>
 #include <bit>
 #include <map>
@@ -9,12 +8,11 @@
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/draw.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
 #include "properties/attention/shrink/simpler_placement.hpp"
-#include "properties/merge/draw.hpp"
-#include "properties/planner/draw.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// Requests beyond this many are only dropped, not shortened one by one.
@@ -157,21 +155,21 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
 }
 
 void simpler_options(const Call& call, const Contract& contract, Edits& edits) {
-  for (const auto& [member, low] : {std::pair{&Options::window_left, 0},
-                                    {&Options::window_right, 0},
-                                    {&Options::temperature_len, 2},
-                                    {&Options::chunk, 1}}) {
-    const int value = call.options.*member;
-    for (const int less : smaller(value, low)) {
-      edits.emplace_back([=](Call& c) { c.options.*member = std::min(c.options.*member, less); });
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    const auto member = option.member;
+    if constexpr (std::is_same_v<T, int>) {
+      for (const int less : smaller(call.options.*member, option.least))
+        edits.emplace_back([=](Call& c) { c.options.*member = std::min(c.options.*member, less); });
+    } else if constexpr (std::is_same_v<T, float>) {
+      edits.emplace_back([=](Call& c) { c.options.*member = c.options.*member > 0 ? 1 : 0; });
+    } else if constexpr (Option<T, Slot>::kIsPerHead) {
+      edits.emplace_back([=](Call& c) { std::ranges::fill(c.options.*member, 1.0F); });
     }
-  }
+  });
   for (const int splits : smaller(call.placement.splits, 1)) {
     edits.emplace_back([=](Call& c) { c.placement.splits = std::min(c.placement.splits, splits); });
   }
-  edits.emplace_back([](Call& c) { c.options.softcap = c.options.softcap > 0 ? 1 : 0; });
   edits.emplace_back([](Call& c) { std::fill(c.slopes.begin(), c.slopes.end(), 0.5F); });
-  edits.emplace_back([](Call& c) { std::fill(c.options.sinks.begin(), c.options.sinks.end(), 1.0F); });
   if (contract.dtypes.has(Dtype::bf16)) edits.emplace_back([](Call& c) { c.dtype = Dtype::bf16; });
 }
 
@@ -289,20 +287,10 @@ void renumber_sequences(Case& c) {
 
 }  // namespace
 
-std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
+std::vector<CaseEdit> simpler_cases(const Case& c, const Contract& contract) {
   std::vector<CaseEdit> edits;
   // A statistic needs all its calls, and they are plain already.
   if (c.accuracy) return edits;
-  if (c.merge) {
-    for (MergeCase& simpler : simpler_merges(*c.merge, contract))
-      edits.emplace_back([merge = std::move(simpler)](Case& d) { d.merge = merge; });
-    return edits;
-  }
-  if (c.split) {
-    for (SplitCase& simpler : simpler_splits(*c.split))
-      edits.emplace_back([split = std::move(simpler)](Case& d) { d.split = split; });
-    return edits;
-  }
   const auto count = std::ssize(c.calls);
   for (std::ptrdiff_t i = 0; count > 1 && i < count; ++i)
     edits.emplace_back([i](Case& d) { d.calls = {d.calls[i]}; });
@@ -333,4 +321,4 @@ std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract) {
   return edits;
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -6,7 +6,7 @@
 #include "properties/attention/shrink/edits.hpp"
 #include "support/saturating.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 void simpler_pages(const Call& call, const Contract& contract, Edits& edits) {
   const auto& paging = call.placement.paging;
@@ -86,4 +86,4 @@ CallEdit keeping_pages_far(const CallEdit& edit) {
   };
 }
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -4,10 +4,10 @@
 #include <functional>
 #include <vector>
 
-#include "problem/case.hpp"
-#include "problem/contract.hpp"
+#include "problem/attention/call.hpp"
+#include "problem/attention/contract.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 using CallEdit = std::function<void(Call&)>;
 using Edits = std::vector<CallEdit>;
@@ -19,4 +19,4 @@ void simpler_layouts(const Call& call, const Contract& contract, Edits& edits);
 /// An edit that makes pages smaller would bring far ones near, so this one also spreads their ids.
 CallEdit keeping_pages_far(const CallEdit& edit);
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -3,10 +3,10 @@
 #include "problem/attention/accuracy_case.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 Case draw_accuracy(Choices& choices, const Contract& contract, Size /*largest*/) {
@@ -43,4 +43,4 @@ extern const Property kAccuracy{
     accuracy_applies,
     /*fuzzed=*/false};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -3,10 +3,10 @@
 
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// Kernels choose tiles and splits by a batch's longest request, so few rows on a long history are likeliest
@@ -61,4 +61,4 @@ extern const Property kAloneOrBatched{"alone-or-batched",
                                       {Feature::several_requests},
                                       draw_alone_or_batched};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

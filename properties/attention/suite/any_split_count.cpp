@@ -1,7 +1,7 @@
 #include "properties/attention/generate/conform.hpp"
-#include "properties/property.hpp"
+#include "properties/attention/operation.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 extern const Property kAnySplitCount{"any-split-count",
                                      "still right with the keys cut into any number of parts",
@@ -16,4 +16,4 @@ extern const Property kAnySplitCount{"any-split-count",
                                        return Case{{call, other}};
                                      }};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

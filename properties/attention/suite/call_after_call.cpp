@@ -2,10 +2,10 @@
 
 #include "problem/attention/validate.hpp"
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// Gives `call` one of the options of a fresh draw.
@@ -80,4 +80,4 @@ extern const Property kCallAfterCall{
     {},
     draw_call_after_call};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

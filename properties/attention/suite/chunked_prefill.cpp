@@ -3,9 +3,9 @@
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/row_slices.hpp"
-#include "properties/property.hpp"
+#include "properties/attention/operation.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 Case draw_chunked_prefill(Choices& choices, const Contract& contract, Size largest) {
@@ -27,4 +27,4 @@ extern const Property kChunkedPrefill{
     "chunked-prefill",  "a prefill in chunks equals one prefill", 1, {Feature::causal}, draw_chunked_prefill,
     allows_bottom_right};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -2,10 +2,10 @@
 
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/row_slices.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 Case draw_draft_tokens(Choices& choices, const Contract& contract, Size largest) {
@@ -27,4 +27,4 @@ extern const Property kDraftTokens{"draft-tokens",
                                    draw_draft_tokens,
                                    allows_bottom_right};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

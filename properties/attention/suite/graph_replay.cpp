@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 Case draw_graph_replay(Choices& choices, const Contract& contract, Size largest) {
@@ -38,4 +38,4 @@ extern const Property kGraphReplay{"graph-replay",
                                    {Feature::graph},
                                    draw_graph_replay};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "properties/property.hpp"
+#include "properties/attention/operation.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// The contract with one of its lines about memory or scales loosened, for each line that can be.
@@ -50,6 +50,7 @@ extern const Property kJustOutside{
     {},
     draw_just_outside,
     [](const Contract& contract) { return !loosened(contract).empty(); },
-    /*fuzzed=*/false};
+    /*fuzzed=*/false,
+    /*leaves_contract=*/true};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,6 +1,6 @@
-#include "properties/property.hpp"
+#include "properties/attention/operation.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 extern const Property kMatchesOracle{"matches-oracle",
                                      "output and log-sum-exp are within the bound of the exact answer",
@@ -11,4 +11,4 @@ extern const Property kMatchesOracle{"matches-oracle",
                                        return Case{{draw_call(choices, contract, size)}};
                                      }};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

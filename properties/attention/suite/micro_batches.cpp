@@ -2,9 +2,9 @@
 
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/row_slices.hpp"
-#include "properties/property.hpp"
+#include "properties/attention/operation.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 Case draw_micro_batches(Choices& choices, const Contract& contract, Size largest) {
@@ -31,4 +31,4 @@ extern const Property kMicroBatches{"micro-batches",
                                     draw_micro_batches,
                                     allows_bottom_right};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

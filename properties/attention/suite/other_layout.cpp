@@ -1,8 +1,8 @@
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 extern const Property kOtherLayout{
     "other-layout",
@@ -21,4 +21,4 @@ extern const Property kOtherLayout{
       return Case{{call, other}};
     }};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

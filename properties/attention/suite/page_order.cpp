@@ -1,8 +1,8 @@
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 extern const Property kPageOrder{"page-order",
                                  "still right with the same keys on other pages",
@@ -19,4 +19,4 @@ extern const Property kPageOrder{"page-order",
                                    return Case{{call, moved}};
                                  }};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

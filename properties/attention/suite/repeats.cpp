@@ -1,6 +1,6 @@
-#include "properties/property.hpp"
+#include "properties/attention/operation.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 
 extern const Property kRepeats{"repeats",
                                "right every time that one call is repeated, which a race is not",
@@ -11,4 +11,4 @@ extern const Property kRepeats{"repeats",
                                  return Case{std::vector(choices.between(2, 4), call)};
                                }};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,8 +1,8 @@
 #include "properties/attention/generate/engine.hpp"
 #include "properties/attention/generate/row_slices.hpp"
-#include "properties/property.hpp"
+#include "properties/attention/operation.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 Case draw_serving_engine(Choices& choices, const Contract& contract, Size largest) {
@@ -30,4 +30,4 @@ extern const Property kServingEngine{
              EnumSet<LengthRule>{LengthRule::q_within_kv, LengthRule::some_request}.has_all(contract.lengths);
     }};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

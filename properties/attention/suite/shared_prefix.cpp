@@ -2,10 +2,10 @@
 
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 Case draw_shared_prefix(Choices& choices, const Contract& contract, Size largest) {
@@ -37,4 +37,4 @@ extern const Property kSharedPrefix{
     {Feature::shared_pages},
     draw_shared_prefix};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -3,10 +3,10 @@
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/row_slices.hpp"
+#include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
-#include "properties/property.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
 
 /// Each request's node as a single token after the prefix and its ancestors, with no mask.
@@ -57,4 +57,4 @@ extern const Property kTreePaths{"tree-paths",
                                  draw_tree_paths,
                                  allows_bottom_right};
 
-}  // namespace attnfuzz
+}  // namespace attnfuzz::attention

@@ -1,4 +1,4 @@
-#include "problem/contract.hpp"
+#include "problem/attention/contract.hpp"
 
 #include <fmt/core.h>
 
@@ -9,12 +9,9 @@
 #include "problem/attention/accuracy_case.hpp"
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
-#include "problem/merge/contract.hpp"
 
-namespace attnfuzz {
+namespace attnfuzz::attention {
 namespace {
-
-using Violation = std::optional<std::string>;
 
 Violation size_violation(const Contract& contract, const Call& call) {
   if (!contract.dtypes.has(call.dtype)) return fmt::format("\"dtypes\" lacks {}", name_of(call.dtype));
@@ -31,13 +28,11 @@ Violation size_violation(const Contract& contract, const Call& call) {
   if (paging && !contract.page_sizes.has(paging->page_size))
     return fmt::format("\"page_sizes\" lacks {}", paging->page_size);
   const Extents extents = extents_of(call);
-  using Limit = std::tuple<const char*, std::int64_t, int>;
-  for (const auto& [name, value, limit] : {Limit{"max_q_len", extents.max_q_len, contract.max_q_len},
-                                           Limit{"max_kv_len", extents.max_kv_len, contract.max_kv_len},
-                                           Limit{"max_batch", extents.batch, contract.max_batch},
-                                           Limit{"max_heads", call.heads.q, contract.max_heads},
-                                           Limit{"max_splits", call.placement.splits, contract.max_splits}}) {
-    if (value > limit) return fmt::format("\"{}\" is {}, and the case has {}", name, limit, value);
+  const std::array<std::int64_t, kLimits.size()> sizes_used{
+      extents.max_q_len, extents.max_kv_len, extents.batch, call.heads.q, call.placement.splits};
+  for (std::size_t i = 0; i < kLimits.size(); ++i) {
+    if (const int limit = contract.*kLimits[i].member; sizes_used[i] > limit)
+      return fmt::format("\"{}\" is {}, and the case has {}", kLimits[i].key, limit, sizes_used[i]);
   }
   return std::nullopt;
 }
@@ -83,23 +78,12 @@ Violation layout_violation(const Contract& contract, const Call& call, const Ext
     return fmt::format("\"cache_layouts\" lacks {}", name_of(*cache));
   for (const Tensor tensor : tensors_of(call)) {
     if (tensor == Tensor::lse || (is_cache(tensor) && call.placement.cache)) continue;
-    const auto aligned = [&](std::int64_t elements) {
-      return elements * element_bytes(call, tensor) % contract.alignment == 0;
-    };
     const Geometry geometry = geometry_of(call, extents, tensor);
-    if (!contract.strided_columns && geometry.strides[Axis::column] > 1)
-      return "\"strided_columns\" is false";
     // A subject that takes a head size takes the dense tensor of that size, whatever its pitch.
-    const bool fused = call.placement.fused_kv && is_cache(tensor);
-    if (layout_of(call.placement, tensor) == Layout{} && !fused) continue;
-    const auto stride_aligned = [&](Axis axis) {
-      return axis == Axis::column || aligned(geometry.strides[axis]);
-    };
-    if (!aligned(geometry.offset) ||
-        !std::all_of(geometry.axes.begin(), geometry.axes.end(), stride_aligned)) {
-      return fmt::format("\"alignment\" is {} bytes, and {} is not so aligned", contract.alignment,
-                         name_of(tensor));
-    }
+    if (layout_of(call.placement, tensor) == Layout{} && !(call.placement.fused_kv && is_cache(tensor)))
+      continue;
+    if (Violation found = stride_violation(contract, name_of(tensor), geometry, element_bytes(call, tensor)))
+      return found;
   }
   return std::nullopt;
 }
@@ -114,11 +98,9 @@ Violation call_violation(const Contract& contract, const Call& call, const Exten
     return fmt::format("\"form\" is {}, and the case has {}", name_of(contract.form),
                        name_of(call.placement.form));
   const Features used = features_used(call);
-  if (!used.has_all(contract.always)) return "\"always\" has " + (contract.always - used).text();
-  const Features missing = unclaimed_among(used, contract, call);
-  if (!(missing - kExpectedFeatures).empty())
-    return "\"features\" lacks " + (missing - kExpectedFeatures).text();
-  if (!missing.empty()) return "\"without\" has " + missing.text();
+  if (Violation found =
+          feature_violation(contract, kExpectedFeatures, used, unclaimed_among(used, contract, call)))
+    return found;
   if (Violation found = size_violation(contract, call)) return found;
   if (Violation found = length_violation(contract, call, extents)) return found;
   if (Violation found = option_violation(contract, call, used)) return found;
@@ -133,18 +115,6 @@ Violation call_violation(const Contract& contract, const Call& call, const Exten
 }
 
 }  // namespace
-
-bool Sizes::has(int size) const {
-  if (!listed.empty()) return std::binary_search(listed.begin(), listed.end(), size);
-  return size > 0 && size <= max && size % multiple_of == 0;
-}
-
-int Sizes::nearest(int size) const {
-  if (listed.empty())
-    return std::clamp((size + (multiple_of - 1) / 2) / multiple_of, 1, max / multiple_of) * multiple_of;
-  return *std::min_element(listed.begin(), listed.end(),
-                           [&](int a, int b) { return std::abs(a - size) < std::abs(b - size); });
-}
 
 bool Contract::takes_as_mla(const Call& call) const {
   if (!call.v_in_k) return has(Feature::mla) && have_same_sizes(call.heads, kMlaHeads);
@@ -178,16 +148,7 @@ Features consistent(Features features) {
   return features;
 }
 
-std::optional<std::string> violation(const Contract& contract, const Case& c) {
-  if (c.merge || contract.has(Feature::merge)) return merge_violation(contract, c);
-  if (c.split.has_value() != contract.has(Feature::planner)) {
-    return c.split ? "the case is for a planner, and the subject is none"
-                   : "the subject is a planner, and the case is for a kernel";
-  }
-  if (const Features missing = c.split ? features_used(c) - contract.features : Features{};
-      !missing.empty()) {
-    return "\"without\" has " + missing.text();
-  }
+Violation violation(const Contract& contract, const Case& c) {
   const bool coarse_fp8 =
       c.accuracy && !(contract.arithmetic.steps & kFp8Steps).empty() && features_used(c).has(Feature::fp8_kv);
   if (coarse_fp8 || (c.accuracy && !accuracy_applies(contract)))
@@ -201,4 +162,32 @@ std::optional<std::string> violation(const Contract& contract, const Case& c) {
   return std::nullopt;
 }
 
-}  // namespace attnfuzz
+Exclusions exclusions_of(const Contract& stated, const Contract& found) {
+  using enum Feature;
+  // These are the options that a library may have, as opposed to variants of them or ways to lay out memory.
+  constexpr Features kMainOptions =
+      (kMathFeatures - Features{alibi_per_request, descale}) |
+      Features{lse, v_head_size, paged, splits, graph, append, bool_mask, additive_mask, fp8_kv, mla};
+  Exclusions excluded;
+  if (stated.unstated.has(Probed::features)) {
+    const Features tried = ((kMainOptions | kMathFeatures) - kOptInFeatures) | stated.also_probed;
+    excluded.refused.features = tried - stated.not_probed - found.features;
+  }
+  excluded.unclaimed.features = kMainOptions - found.features - excluded.refused.features;
+  exclude_types_and_sizes(stated, found, excluded);
+  if (found.has(paged))
+    excluded.side(stated.unstated.has(Probed::page_sizes)).page_sizes =
+        found.page_sizes.lacking({1, 16, 32, 64, 128, 256});
+
+  for (const auto& [key, limit, most] : kLimits) excluded.add_limit(key, found.*limit, most);
+  excluded.add_limit("min_window", found.min_window, 0);
+  if (!found.lengths.empty()) excluded.limits.push_back("lengths " + found.lengths.text());
+  excluded.add_basic_limits(found, consistent(found.features | kExpectedFeatures) & kExpectedFeatures);
+  for (const auto& [one, other] : found.apart)
+    excluded.limits.push_back(fmt::format("{} never with {}", name_of(one), name_of(other)));
+  for (const auto& [one, other] : found.only_with)
+    excluded.limits.push_back(fmt::format("{} only with {}", name_of(one), name_of(other)));
+  return excluded;
+}
+
+}  // namespace attnfuzz::attention

@@ -1,17 +1,17 @@
-// Whole cases on the kernels' source.
+// Whole cases of one operation, on the source of the bundled kernels.
 #include <deque>
 
 #include "fuzz/linked_subject.hpp"
 #include "fuzz/target.hpp"
-#include "properties/property.hpp"
+#include "properties/case_source.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {
 
-class Attention final : public Target {
+class Bundled final : public Target {
  public:
-  Attention() {
-    for (const AttnfuzzSubject* entry : attention_subjects())
+  explicit Bundled(std::string_view target) {
+    for (const AttnfuzzSubject* entry : linked_subjects(target))
       sources_.emplace_back(subjects_.emplace_back(*entry).contract(), 0);
   }
 
@@ -30,7 +30,7 @@ class Attention final : public Target {
     if (input.kind != input.subject && trial.outcome.failed_with(Fault::refusal)) {
       trial.outcome = {};
     } else {
-      trial.tested.add(input.c);
+      trial.tested.add(sizes_of(input.c));
     }
     return trial;
   }
@@ -65,6 +65,6 @@ class Attention final : public Target {
 
 }  // namespace
 
-std::unique_ptr<Target> attention() { return std::make_unique<Attention>(); }
+std::unique_ptr<Target> bundled(std::string_view target) { return std::make_unique<Bundled>(target); }
 
 }  // namespace attnfuzz::fuzz

@@ -1,0 +1,215 @@
+// Runs a case on an attention kernel, from its setup to its teardown.
+#include <fmt/format.h>
+
+#include "harness/attention/bitwise.hpp"
+#include "harness/attention/call_buffers.hpp"
+#include "harness/attention/cuda_values.hpp"
+#include "harness/attention/judging.hpp"
+#include "harness/attention/observed.hpp"
+#include "harness/operations.hpp"
+#include "oracle/attention/accuracy.hpp"
+#include "oracle/attention/evaluate.hpp"
+#include "oracle/attention/exercised.hpp"
+#include "problem/attention/describe.hpp"
+#include "problem/attention/features_used.hpp"
+#include "support/saturating.hpp"
+
+namespace attnfuzz::attention {
+namespace {
+
+constexpr std::size_t kMaxWorkspace = std::size_t{1} << 36U;
+
+AttnfuzzCapacities capacities_of(const Case& c) {
+  const Extents extents = extents_of(c.calls);
+  AttnfuzzCapacities most{.batch = static_cast<std::int32_t>(extents.batch),
+                          .total_q = static_cast<std::int32_t>(extents.q_rows),
+                          .max_seqlen_q = extents.max_q_len,
+                          .max_seqlen_k = extents.max_kv_len};
+  for (const Call& call : c.calls) {
+    most.q_heads = std::max(most.q_heads, call.heads.q);
+    most.kv_heads = std::max(most.kv_heads, call.heads.kv);
+    most.qk_size = std::max(most.qk_size, call.heads.qk_size);
+    most.v_size = std::max(most.v_size, call.heads.v_size);
+    most.num_splits = std::max(most.num_splits, call.placement.splits);
+  }
+  return most;
+}
+
+std::vector<double> exact_row(oracle::Problem problem, const Mismatch& mismatch) {
+  const oracle::RowRange row{mismatch.request, mismatch.row, mismatch.row + 1};
+  problem.rows = {&row, 1};
+  std::vector<double> values;
+  oracle::evaluate(problem, {oracle::Precision::cpu}, [&](std::span<const oracle::RowAnswer> answers) {
+    for (const oracle::RowAnswer& answer : answers) {
+      if (answer.id.head != mismatch.head) continue;
+      for (const oracle::Element& element : answer.out) values.push_back(element.value);
+    }
+  });
+  return values;
+}
+
+SubjectFault fault_in(const Call& call, const oracle::Problem& problem, const oracle::RequestOutputs& result,
+                      const Mismatch& wrong, const GuardedTensors& tensors) {
+  const bool in_lse = wrong.output == Output::lse;
+  const TensorView& view = in_lse ? result.lse : result.out;
+  PerAxis at;
+  at[Axis::batch] = wrong.request;
+  at[Axis::token] = wrong.row;
+  for (std::int64_t r = 0; call.placement.form == Form::thd && r < wrong.request; ++r)
+    at[Axis::token] += call.requests[r].q_len;
+  at[Axis::head] = wrong.head;
+  at[Axis::column] = wrong.column;
+  return fault_at(
+      wrong,
+      describe(wrong, call, is_unwritten(view.dtype, view.address(wrong.row, wrong.head, wrong.column))),
+      tensors[in_lse ? "lse" : "out"], at, wrong.excess ? exact_row(problem, wrong) : std::vector<double>{});
+}
+
+class CaseRun {
+ public:
+  CaseRun(Session& session, const Case& c, const Contract& contract)
+      : session_(session), case_(c), contract_(contract) {}
+
+  void run() {
+    set_up();
+    for (const CallGroup group : call_groups(case_)) run_group(group);
+    if (auto loss = oracle::judge_accuracy(accuracy_))
+      throw SubjectFault{Fault::inaccurate, *std::move(loss)};
+  }
+
+ private:
+  bool may_use_gpu() const {
+    return subject_.device == ATTNFUZZ_CUDA && session_.method.precision != oracle::Precision::cpu;
+  }
+
+  void set_up() {
+    if (subject_.setup != nullptr) {
+      const AttnfuzzCapacities capacities = capacities_of(case_);
+      session_.on_entry(0);
+      invoke("setup",
+             [&](auto* reason) { return subject_.setup(&capacities, &state_, &workspace_bytes_, reason); });
+      session_.device.download({});
+      session_.on_entry(kInHarness);
+    }
+    if (subject_.teardown != nullptr) session_.teardown = std::bind_front(subject_.teardown, state_);
+    if (workspace_bytes_ == 0) return;
+    if (workspace_bytes_ > kMaxWorkspace)
+      throw Error(fmt::format("the subject asks for {} bytes of workspace", workspace_bytes_));
+    const Placement& placement = case_.calls.front().placement;
+    const std::int64_t bytes = round_up(static_cast<std::int64_t>(workspace_bytes_), 256);
+    workspace_ = session_.arena.reserve("workspace", bytes, placement.guard);
+    session_.device.select(placement.launch);
+    // All ones are NaN in every float type, and -1 as an integer.
+    session_.device.fill(workspace_, std::byte{0xff}, bytes);
+  }
+
+  void run_group(CallGroup group) {
+    const CallBuffers buffers(session_.arena, contract_, group);
+    const Launch launch = group.front().placement.launch;
+    const AttnfuzzHostIndices host = buffers.host_indices();
+    AttnfuzzCall arguments = buffers.arguments();
+    arguments.workspace = workspace_;
+    arguments.workspace_bytes = workspace_bytes_;
+    arguments.stream = session_.device.select(launch);
+    Steps steps{
+        [&] { invoke("run", [&](auto* reason) { return subject_.run(state_, &arguments, reason); }); }};
+    if (subject_.plan != nullptr)
+      steps.plan = [&] {
+        invoke("plan", [&](auto* reason) { return subject_.plan(state_, &arguments, &host, reason); });
+      };
+    if (contract_.zeroed_workspace && workspace_ != nullptr)
+      steps.before_upload = [&] { session_.device.fill(workspace_, std::byte{0}, workspace_bytes_); };
+    for (const Call& call : group) {
+      session_.call = static_cast<int>(&call - case_.calls.data());
+      const LogicalInputs inputs = make_inputs(call, may_use_gpu() ? generate_on_gpu : nullptr);
+      buffers.prepare(call, inputs);
+      if (const auto seed = session_.loaded.seed_schedule) seed(mix_bits(call.values.seed) + session_.call);
+      steps.judge = [&](bool is_last) {
+        LogicalOutputs outputs = buffers.collect(call, inputs);
+        judge(call, inputs, outputs, buffers.tensors());
+        if (is_last) compare_with_earlier(call, std::move(outputs));
+      };
+      session_.launch(buffers.tensors(), launch, steps, &call != &group.front());
+    }
+  }
+
+  void judge(const Call& call, const LogicalInputs& inputs, const LogicalOutputs& outputs,
+             const GuardedTensors& tensors) {
+    const oracle::Method& method = session_.method;
+    const Semantics semantics{call.heads, call.options, contract_.conventions, contract_.arithmetic,
+                              call.dtype};
+    if (const auto& other = session_.observer.other_judge)
+      return other(ObservedCall{call, semantics, inputs, outputs, rows_for_host(call, outputs, method).rows});
+    tensors.check_the_rest();
+    const Judgement judgement = judge_call(call, semantics, inputs, outputs, method, may_use_gpu());
+    const Verdict& verdict = judgement.verdict;
+    session_.offer([&] {
+      return ObservedCall{call, semantics, inputs, outputs,
+                          rows_to_explain(rows_for_host(call, outputs, method), verdict)};
+    });
+    const auto requests = views_of(call, inputs);
+    const auto results = views_of(call, outputs);
+    const oracle::Problem problem{semantics, requests, judgement.sample.rows};
+    Outcome& outcome = session_.outcome;
+    outcome.tally += verdict.tally;
+    outcome.sampled = outcome.sampled || !judgement.sample.complete;
+    if (const auto& wrong = verdict.mismatch)
+      throw fault_in(call, problem, results[wrong->request], *wrong, tensors);
+    if (verdict.unjudged && outcome.unjudged.empty()) outcome.unjudged = describe(*verdict.unjudged, call);
+    if (verdict.tally.not_judged > 0) {
+      check_written(outputs.out, Fault::wrong_output);
+      check_written(outputs.lse, Fault::wrong_lse);
+    }
+    if (case_.accuracy) {
+      accuracy_.resize(session_.call + 1);
+      accuracy_.back() = oracle::measure_accuracy(problem, results);
+    }
+    // To a subject that does not claim mla, 192 and 128 are head sizes like any others.
+    const Features used = features_used(call) - (Features{Feature::mla} - contract_.features);
+    outcome.exercised = outcome.exercised | (used - kMathFeatures);
+    if (!outcome.exercised.has_all(used))
+      outcome.exercised = outcome.exercised | oracle::exercised(problem, used - outcome.exercised);
+  }
+
+  void compare_with_earlier(const Call& call, LogicalOutputs outputs) {
+    const EnumSet<Variation> claimed = contract_.bitwise;
+    if (claimed.empty() || session_.observer.other_judge) return;
+    bool compared = false;
+    for (std::size_t i = 0; i < earlier_.size(); ++i) {
+      const auto ways = variations_between(case_.calls[i], call);
+      if (!ways || !claimed.has_all(*ways)) continue;
+      const BitComparison comparison = compare_bits(case_.calls[i], earlier_[i], call, outputs);
+      compared = compared || comparison.any_rows;
+      if (!comparison.difference) continue;
+      const std::string how = (*ways - EnumSet<Variation>{Variation::repeat}).text();
+      throw SubjectFault{Fault::bits_differ,
+                         fmt::format("{}; the calls {}", *comparison.difference,
+                                     how.empty() ? "are the same" : "differ only in " + how)};
+    }
+    session_.outcome.compared_calls += compared ? 1 : 0;
+    earlier_.push_back(std::move(outputs));
+  }
+
+  Session& session_;
+  const Case& case_;
+  const Contract& contract_;
+  const AttnfuzzSubject& subject_ = session_.subject;
+  void* state_ = nullptr;
+  std::byte* workspace_ = nullptr;
+  std::size_t workspace_bytes_ = 0;
+  std::vector<LogicalOutputs> earlier_;
+  std::vector<oracle::Accuracy> accuracy_;
+};
+
+}  // namespace
+
+void run_case(Session& session, const Case& c, const Contract& contract) {
+  // A subject cannot tell in which form its tensors are, so it could not refuse another one itself.
+  for (const Call& call : c.calls) {
+    if (call.placement.form != contract.form)
+      throw SubjectFault{Fault::refusal, *violation(contract, {{call}})};
+  }
+  CaseRun(session, c, contract).run();
+}
+
+}  // namespace attnfuzz::attention

@@ -1,0 +1,122 @@
+// What a subject promises to handle. docs/contract.md describes the JSON form.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "problem/attention/case.hpp"
+#include "problem/attention/option_features.hpp"
+#include "problem/attention/validate.hpp"
+
+namespace attnfuzz::attention {
+
+/// Ways in which two calls can differ and still compute the same rows.
+enum class Variation { repeat, page_order, layout, batch, splits };
+constexpr auto names(Variation) { return std::array{"repeat", "page_order", "layout", "batch", "splits"}; }
+
+/// The features that a subject has unless its contract lists them under "without".
+inline constexpr Features kExpectedFeatures{
+    Feature::several_requests, Feature::empty_requests, Feature::empty_batch, Feature::rows_without_keys,
+    Feature::permuted_pages,   Feature::shared_pages,   Feature::strides,     Feature::fused_kv,
+    Feature::far_offsets,      Feature::stream};
+
+/// Features that a subject would ignore rather than refuse if it knew nothing of them. They are probed only
+/// if its contract asks for that.
+inline constexpr Features kOptInFeatures =
+    features_of_options([](const OptionInfo& option) { return option.is_opt_in; }) |
+    Features{Feature::graph,          Feature::bool_mask,   Feature::additive_mask,
+             Feature::broadcast_mask, Feature::append,      Feature::expired_pages,
+             Feature::tree,           Feature::descale,     Feature::descale_per_head,
+             Feature::fp8_kv,         Feature::fp8_qkv,     Feature::mla,
+             Feature::mla_absorbed,   Feature::cache_layout};
+
+/// Those that a contract can list under "always".
+inline constexpr Features kMayBeRequired{Feature::causal, Feature::top_left,     Feature::lse,
+                                         Feature::append, Feature::fp8_kv,       Feature::fp8_qkv,
+                                         Feature::mla,    Feature::mla_absorbed, Feature::cache_layout};
+
+/// What a subject may demand of the lengths in a call.
+enum class LengthRule { same_q, same_kv, q_equals_kv, q_within_kv, some_request };
+constexpr auto names(LengthRule) {
+  return std::array{"same_q", "same_kv", "q_equals_kv", "q_within_kv", "some_request"};
+}
+
+using FeaturePair = std::array<Feature, 2>;
+
+struct Contract : TensorContract {
+  Contract() { features = kExpectedFeatures; }
+
+  Features not_probed;   ///< Those listed under "without" while the features are unstated.
+  Features also_probed;  ///< Those of kOptInFeatures that probing should try.
+  Sizes page_sizes{.max = limits::kPageSize};
+  std::vector<FeaturePair> apart;      ///< No call uses both.
+  std::vector<FeaturePair> only_with;  ///< A call that uses the first uses the second.
+
+  Form form = Form::thd;
+  EnumSet<LengthRule> lengths;
+  EnumSet<Dtype> mask_dtypes;  ///< Besides Q's own.
+  EnumSet<Dtype> fp8_dtypes = kFp8Dtypes;
+  std::optional<Sizes> fp8_head_dims;  ///< Unset is head_dims.
+  EnumSet<CacheLayout> cache_layouts;
+  int min_window = 0;
+
+  int max_q_len = limits::kLength;
+  int max_kv_len = limits::kLength;
+  int max_batch = limits::kRequests;
+  int max_heads = limits::kHeads;
+  int max_splits = limits::kSplits;
+  bool strided_table = false;
+  bool nonpositive_scale = false;
+  bool any_unused_memory = false;
+  bool any_table_padding = false;
+  bool zeroed_workspace = false;
+  bool zeroed_output = false;
+
+  EnumSet<Variation> bitwise;
+  Arithmetic arithmetic;
+
+  const Sizes& head_dims_for(const Call& call) const {
+    return call.fp8 && fp8_head_dims ? *fp8_head_dims : head_dims;
+  }
+  /// Whether the call has a shape of MLA that is claimed, whatever the other head sizes are.
+  bool takes_as_mla(const Call& call) const;
+  bool operator==(const Contract&) const = default;
+};
+
+struct Limit {
+  const char* key;
+  int Contract::* member;
+  int most;
+};
+inline constexpr std::array kLimits{Limit{"max_q_len", &Contract::max_q_len, limits::kLength},
+                                    Limit{"max_kv_len", &Contract::max_kv_len, limits::kLength},
+                                    Limit{"max_batch", &Contract::max_batch, limits::kRequests},
+                                    Limit{"max_heads", &Contract::max_heads, limits::kHeads},
+                                    Limit{"max_splits", &Contract::max_splits, limits::kSplits}};
+
+struct Operation {
+  using Case = attention::Case;
+  using Contract = attention::Contract;
+  static constexpr OperationInfo kInfo{.subject = "an attention kernel",
+                                       .case_key = "calls",
+                                       .features = kAttentionFeatures,
+                                       .expected = kExpectedFeatures,
+                                       .fuzz_target = "attention"};
+};
+
+// problem/contract.hpp describes these.
+void members(Members& m, Contract& contract);
+Violation violation(const Contract& contract, const Case& c);
+Exclusions exclusions_of(const Contract& stated, const Contract& found);
+
+/// `features` without those that need one it lacks, and with packed K and V if it has no other form.
+Features consistent(Features features);
+
+/// The features that the call uses and the contract lacks. A shape of MLA needs only its own feature, and
+/// 192/128 is also a pair of head sizes like any other.
+Features unclaimed(const Contract& contract, const Call& call);
+
+}  // namespace attnfuzz::attention

@@ -1,0 +1,26 @@
+#include "problem/result/verdict.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace attnfuzz {
+
+std::string describe(const Mismatch& mismatch, const char* row, bool unwritten) {
+  std::string place = fmt::format("{} {}, head {}", row, mismatch.row, mismatch.head);
+  if (const auto& excess = mismatch.excess) {
+    return fmt::format(
+        "{}: the row's RMS error is {:.3g}, where right rounding gives about {:.2g} and at most {:.3g}",
+        place, excess->error, excess->typical, excess->limit);
+  }
+  if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);
+  // Enough digits that the two values differ in print.
+  const double relative = std::abs(mismatch.got - mismatch.exact) / std::abs(mismatch.exact);
+  const int digits =
+      relative > 0 && relative < 1 ? std::clamp(3 - static_cast<int>(std::log10(relative)), 4, 10) : 4;
+  const std::string got = unwritten ? "never written" : fmt::format("got {:.{}g}", mismatch.got, digits);
+  return fmt::format("{}: {}, exact {:.{}g} +/- {:.2g}", place, got, mismatch.exact, digits, mismatch.bound);
+}
+
+}  // namespace attnfuzz

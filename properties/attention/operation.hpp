@@ -1,0 +1,30 @@
+// What properties/operations.cpp needs from attention. properties/operations.hpp describes each function.
+#pragma once
+
+#include "harness/worker/worker.hpp"
+#include "properties/attention/generate/conform.hpp"
+#include "properties/attention/generate/draw.hpp"
+#include "properties/property.hpp"
+
+namespace attnfuzz::attention {
+
+using Property = PropertyOf<Operation>;
+using CaseEdit = std::function<void(Case&)>;
+
+std::vector<attnfuzz::Property> properties_of(Operation);
+std::vector<DirectedCase> directed_cases(const Contract& contract);
+DrawnCase draw_turn(const Contract& contract, const Turn& turn);
+inline std::optional<Case> thin_case(const Contract& contract, Choices& choices) {
+  return Case{{draw_thin_call(choices, contract)}};
+}
+std::vector<CaseEdit> simpler_cases(const Case& c, const Contract& contract);
+std::vector<FurtherCase> further_cases(const Case& c, int index, const Contract& contract,
+                                       const CanRun& can_run);
+Features implied_features(const Contract& contract);
+Contract with_every_claim(Contract contract);
+const char* claim_needed(const Case& c);
+Traits own_traits(const Case& c);
+Contract probed(const Contract& stated, const Subject& subject, const WorkerSettings& settings,
+                std::vector<attnfuzz::Case>& failed);
+
+}  // namespace attnfuzz::attention

@@ -1,0 +1,93 @@
+#include "properties/case_source.hpp"
+
+#include <algorithm>
+
+#include "properties/case_gen.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz {
+
+void check_property_names(std::span<const std::string> names) {
+  for (const std::string& name : names) {
+    if (name != kMemoryProperty && std::ranges::count(all_properties(), name, &Property::name) == 0)
+      throw Error("there is no property named " + name + "; `attnfuzz list` shows them");
+  }
+}
+
+CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const std::string> only)
+    : contract_(std::move(contract)), seed_(seed) {
+  const auto is_named = [&](const char* name) { return std::ranges::count(only, name) > 0; };
+  for (const Property& property : all_properties()) {
+    const bool is_main = &property == &main_property(contract_.operation());
+    const bool wanted = only.empty() || is_named(property.name) || (is_main && is_named(kMemoryProperty));
+    if (!wanted || !property.applies(contract_)) continue;
+    properties_.push_back(&property);
+    if (is_main) main_ = &property;
+  }
+  if (main_ != nullptr) directed_ = directed_cases_for(contract_);
+}
+
+std::vector<std::string> CaseSource::lacking(std::span<const std::string> names) const {
+  std::vector<std::string> found;
+  for (const std::string& name : names) {
+    if (name != kMemoryProperty && std::ranges::count(properties_, name, &Property::name) == 0)
+      found.push_back(name);
+  }
+  return found;
+}
+
+const Property* CaseSource::pick(Choices& choices, bool fuzzing) const {
+  std::vector<const Property*> lots;
+  for (const Property* property : properties_)
+    lots.insert(lots.end(), property->fuzzed || !fuzzing ? property->weight : 0, property);
+  return choices.pick(lots);
+}
+
+DrawnCase CaseSource::draw(Choices& choices, Size largest) const {
+  const Property* property = pick(choices, true);
+  return {property, property->draw(choices, contract_, largest)};
+}
+
+std::optional<std::int64_t> CaseSource::run_of(std::int64_t index) const {
+  if (!contract_->compiles()) return std::nullopt;
+  const std::int64_t directed = std::ssize(directed_);
+  return index < directed ? index : directed + configuration_number(index - directed, *contract_);
+}
+
+Features CaseSource::awaited(std::int64_t first, std::int64_t step) const {
+  // Without directed cases, any feature may still be waiting. A run that only left them out, by its choice of
+  // properties, needs at least as many cases as they would have been.
+  if (directed_.empty())
+    return main_ != nullptr || first < std::ssize(contract_->features.members()) ? contract_->features
+                                                                                 : Features{};
+  Features features;
+  for (std::int64_t i = first; i < std::ssize(directed_); i += step)
+    features = features | directed_[i].features;
+  return features;
+}
+
+std::optional<Case> CaseSource::thin_at(std::int64_t index) const {
+  if (!thins_ || main_ == nullptr || work_of(at_full_size(index).c) <= contract_->max_work)
+    return std::nullopt;
+  RandomChoices choices(rc::Random({seed_, static_cast<std::uint64_t>(index), 1, 0}));
+  return thin_case_for(contract_, choices);
+}
+
+DrawnCase CaseSource::at(std::int64_t index) const {
+  if (auto thin = thin_at(index)) return {main_, *std::move(thin)};
+  return at_full_size(index);
+}
+
+DrawnCase CaseSource::at_full_size(std::int64_t index) const {
+  if (index < std::ssize(directed_)) return {main_, directed_[index].c};
+  RandomChoices choices(random_for(seed_, index));
+  const std::int64_t turn = index - std::ssize(directed_);
+  const bool is_first_round = turn < std::ssize(properties_);
+  const auto draw_any = [&]() -> DrawnCase {
+    const Property* property = is_first_round ? properties_[turn] : pick(choices, false);
+    return {property, property->draw(choices, contract_, Size::large)};
+  };
+  return case_for_turn(contract_, {seed_, turn, choices, main_, is_first_round, draw_any});
+}
+
+}  // namespace attnfuzz

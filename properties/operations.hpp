@@ -1,0 +1,50 @@
+// Generating and simplifying the cases of any operation. Each function leads to the code in
+// properties/<operation>/.
+#pragma once
+
+#include "harness/worker/worker.hpp"
+#include "properties/property.hpp"
+
+namespace attnfuzz {
+
+/// The properties of each operation in turn. An operation's first one is its main property.
+const std::vector<Property>& all_properties();
+const Property& main_property(const OperationInfo& operation);
+/// Every case checks this property, so it draws none of its own.
+inline constexpr const char* kMemoryProperty = "leaves-memory-alone";
+inline constexpr const char* kMemorySummary = "inputs, and the gaps in and around outputs, are untouched";
+
+std::vector<DirectedCase> directed_cases_for(const Contract& contract);
+DrawnCase case_for_turn(const Contract& contract, const Turn& turn);
+/// A long case that a slow device can afford, if the operation has such cases.
+std::optional<Case> thin_case_for(const Contract& contract, Choices& choices);
+
+using CaseEdit = std::function<void(Case&)>;
+/// The steps of the shrinker, with the boldest first. An edit may leave the case unchanged, invalid or
+/// outside the contract, and the caller skips those.
+std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract);
+/// Changes as little else as it can. The result may be invalid, or may still use the feature.
+Case without_feature(Case c, Feature feature, const Contract& contract);
+/// Cases that tell apart the causes that fit the failing call of a small case.
+std::vector<FurtherCase> further_cases_for(const Case& c, int call, const Contract& contract,
+                                           const CanRun& can_run);
+
+/// The features of a case that say something about a fault, because other cases of the contract lack them.
+Features needs_of(const Case& c, const Contract& contract);
+/// Whether the case would be inside the contract if all its lines about memory and scales were loosened.
+bool is_at_most_just_outside(const Contract& contract, const Case& c);
+/// The key of a contract's optional claim without which the case would not be generated, or null.
+const char* claim_behind(const Case& c);
+Traits traits_of(const Case& c, Features exercised);
+
+/// The subject's contract with nothing left unstated: small calls show what it refuses. Whatever it does not
+/// refuse counts as supported, even if the answer is wrong. Throws an Error if the subject refuses
+/// everything, refuses a call only sometimes, gives an error that may be a refusal, or takes its axes in
+/// another order than its signature suggests.
+///
+/// `failed` receives the calls within that contract that the subject took and failed. A short run may never
+/// draw their like, and must not pass over them.
+Contract probe_contract(const Subject& subject, const WorkerSettings& settings,
+                        std::vector<Case>* failed = nullptr);
+
+}  // namespace attnfuzz
