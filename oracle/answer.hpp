@@ -1,4 +1,4 @@
-// What the oracles say of one row in one head.
+// The exact value and the error bound that an oracle computes for one query row in one head.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ namespace attnfuzz::oracle {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// Ordered as mismatches are reported.
+/// Identifies one query row in one head. Mismatches are reported in the order of these ids.
 struct RowId {
   std::int64_t request = 0;
   std::int64_t row = 0;  ///< Within the request.
@@ -26,18 +26,18 @@ struct RowId {
 
 struct Element {
   double value = 0;
-  /// How far a right kernel can be from `value`. Infinite where it could overflow, or where the row reads an
-  /// input that is not finite; `value` means nothing in the second case.
+  /// The largest error that a correct kernel can have. It is infinite if such a kernel could overflow, or if
+  /// the row reads an input that is not finite. In the second case `value` is meaningless.
   double bound = 0;
-  /// Whether lying within the bound tells anything.
+  /// False if the bound is so wide that passing it is no evidence of a correct kernel.
   bool judged = true;
 
-  /// Zero between equal infinities, and NaN for NaN.
+  /// Returns the absolute error, which is zero between equal infinities and NaN if `got` is NaN.
   ATTNFUZZ_ANYWHERE double error(double got) const { return got == value ? 0 : std::abs(got - value); }
   ATTNFUZZ_ANYWHERE bool admits(double got) const { return error(got) <= bound || bound == kInfinity; }
 };
 
-/// Counts an element of a subject's output, and says whether it passed.
+/// Adds one element of a subject's output to the tally, and returns whether it is within its bound.
 ATTNFUZZ_ANYWHERE bool count_in(Tally& tally, const Element& element, double got) {
   ++(element.judged ? tally.judged : tally.not_judged);
   if (!element.admits(got)) {
@@ -49,7 +49,7 @@ ATTNFUZZ_ANYWHERE bool count_in(Tally& tally, const Element& element, double got
   return true;
 }
 
-/// The same for a log-sum-exp, which is also counted by itself.
+/// Does the same for a log-sum-exp, which the tally also counts separately.
 ATTNFUZZ_ANYWHERE bool count_lse_in(Tally& tally, const Element& element, double got) {
   ++(element.judged ? tally.lse_judged : tally.lse_not_judged);
   return count_in(tally, element, got);

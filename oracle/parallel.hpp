@@ -5,9 +5,8 @@
 
 namespace attnfuzz::oracle {
 
-/// Calls `task(worker, index)` for each index below `count`, with `worker` below `threads`. The caller is
-/// worker 0, and no thread starts if it is the only one. An exception stops the rest and comes back to the
-/// caller.
+/// Calls `task(worker, index)` for each index below `count`, with `worker` below `threads`. The calling
+/// thread is worker 0. If a task throws, no further task starts and the caller gets the exception.
 void parallel_for(std::int64_t count, int threads, const std::function<void(int, std::int64_t)>& task);
 
 }  // namespace attnfuzz::oracle

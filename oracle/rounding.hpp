@@ -1,4 +1,4 @@
-// What single roundings cost, as the bound and the statistical test count them.
+// The error of each kind of rounding, as both the bound and the statistical test count it.
 #pragma once
 
 #include "oracle/attention/bound/magnitudes.hpp"
@@ -9,10 +9,10 @@ namespace attnfuzz::oracle {
 /// The relative error of one fp32 operation that rounds to nearest: ε in docs/bound.md.
 inline constexpr double kEpsilon = unit_roundoff(Dtype::fp32);
 
-/// The logarithm of the most that cutting an operand to TF32 can shrink it, rounded up.
+/// An upper bound on -ln(t / x), where t is an operand x truncated to TF32.
 inline constexpr double kTf32Cut = 0x1p-10 + 0x1p-20;
 
-/// What takes the place of ε in a matrix unit's sums of FP8 products.
+/// This replaces ε when a matrix unit sums FP8 products.
 inline constexpr double kFp8SumEpsilon = 0x1p-13;
 
 /// The relative error of a cubic polynomial for the exponential. PyTorch's is off by 1.1e-4 at most, and
@@ -25,8 +25,8 @@ inline constexpr double kFp32Flush = smallest_normal(Dtype::fp32);
 /// A kernel may let its running maximum lag until weights reach this.
 inline constexpr double kLargestWeight = 0x1p8;
 
-/// Subnormals of the wider ranges may always be flushed. Those of fp16, and of e5m2, which widens to them,
-/// only if the subject says so.
+/// Whether a kernel may flush subnormals of `dtype` to zero. It always may for fp32 and bf16. For fp16, and
+/// for e5m2, which widens to fp16, the subject must declare flush_fp16.
 constexpr bool may_flush(Dtype dtype, const Arithmetic& arithmetic) {
   if (dtype == Dtype::e4m3) return false;
   return (dtype != Dtype::fp16 && dtype != Dtype::e5m2) || arithmetic.steps.has(Step::flush_fp16);
@@ -47,19 +47,18 @@ constexpr double underflow_error(Dtype dtype, const Arithmetic& arithmetic) {
   return smallest_step(dtype) / (truncates(dtype, arithmetic) ? 1 : 2);
 }
 
-/// What a subnormal operand costs a sum of products, per unit of the other operand. A matrix unit that keeps
-/// it still aligns up to 32 terms as if it were the smallest normal number.
+/// The error that a subnormal operand adds to a sum of products, per unit of the other operand. A matrix unit
+/// that does not flush it still aligns up to 32 terms as if it were the smallest normal number.
 constexpr double subnormal_operand_error(Dtype dtype, const Arithmetic& arithmetic, double sum_epsilon) {
   return smallest_normal(dtype) * (may_flush(dtype, arithmetic) ? 1 : 32 * sum_epsilon);
 }
 
-/// Whether a step for fp32 operands is declared and applies to a tensor. FP8 may be widened to fp32, and
-/// scaled there.
+/// Whether `step` is declared and applies to a tensor that is fp32, or is FP8 and may be widened to fp32.
 constexpr bool takes_fp32_step(const Setting& setting, Step step, Dtype stored) {
   return setting.arithmetic.steps.has(step) && (stored == Dtype::fp32 || is_fp8(stored));
 }
 
-/// The relative error with which a matrix unit takes an fp32 operand.
+/// The relative error of converting an fp32 operand to the matrix unit's input format, TF32 or bf16.
 constexpr double operand_error(const Setting& setting, Dtype stored) {
   return (takes_fp32_step(setting, Step::tf32, stored) ? kTf32Cut : 0) +
          (takes_fp32_step(setting, Step::bf16_operands, stored) ? roundoff(Dtype::bf16, setting.arithmetic)
@@ -70,7 +69,7 @@ constexpr bool rounds_q_to_fp8(const Setting& setting) {
   return !is_fp8(setting.q) && setting.takes(Step::fp8_q, setting.k);
 }
 
-/// The relative error that the declared steps give an element of Q before the product.
+/// The relative error that the declared steps add to an element of Q before it is multiplied by K.
 constexpr double q_error(const Setting& setting) {
   const Arithmetic& arithmetic = setting.arithmetic;
   const double scaled = std::max(roundoff(setting.working(setting.q), arithmetic),
@@ -83,27 +82,27 @@ constexpr bool rounds_after_descale(const Setting& setting, Dtype stored, double
   return setting.takes(Step::descaled_kv, stored) && descale != 1;
 }
 
-/// The same for an element of K or V.
+/// The relative error that the declared steps add to an element of K or V before it is multiplied.
 constexpr double kv_error(const Setting& setting, Dtype stored, double descale) {
   return operand_error(setting, stored) + (rounds_after_descale(setting, stored, descale)
                                                ? roundoff(setting.working(stored), setting.arithmetic)
                                                : 0);
 }
 
-/// What takes the place of ε in the sums of Q times K.
+/// The relative error of one addition in the dot products of Q and K.
 constexpr double dot_epsilon(const Setting& setting) {
   const bool is_q_fp8 = is_fp8(setting.q) || rounds_q_to_fp8(setting);
   return is_q_fp8 && setting.takes(Step::fp8_sums, setting.k) ? kFp8SumEpsilon : kEpsilon;
 }
 
-/// Whether a score's error is a sizeable share of the sum of |q·k|. The bound holds e to that error, so it
-/// would magnify any excess in the sum, and the fp64 oracles do not make that sum in less than fp64.
+/// Whether declared steps make a score's error a sizeable share of the sum of |q·k|. The bound is exponential
+/// in that error, so the oracles must then compute the sum in fp64 and not overestimate it in fp32.
 constexpr bool has_coarse_products(const Setting& setting) {
   return q_error(setting) > 0 || operand_error(setting, setting.k) > 0 ||
          setting.takes(Step::descaled_kv, setting.k) || dot_epsilon(setting) > kEpsilon;
 }
 
-/// What takes the place of ε in the sums of weights times V.
+/// The relative error of one addition in the sums of weights times V.
 constexpr double sum_epsilon(const Setting& setting) {
   const bool is_coarse =
       setting.takes(Step::fp8_weights, setting.v) && setting.takes(Step::fp8_sums, setting.v);

@@ -13,7 +13,7 @@ constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CUDA;
 constexpr const char* kWorkLimit = "";
 #endif
 
-/// A K whose columns lie in groups has five axes, and the groups' is the fourth.
+/// A K whose columns are stored in groups has five axes, of which the fourth indexes the groups.
 template <class Void>
 kernels::Tensor<Void> tensor_of(const AttnfuzzTensor& tensor) {
   const bool paged = tensor.ndim > 3;

@@ -1,4 +1,4 @@
-// What the adapters of all bundled kernels share.
+// Helpers for the adapters that expose the bundled kernels through the C interface.
 #pragma once
 
 #include <attnfuzz/subject.h>
@@ -16,26 +16,26 @@ AttnfuzzStatus run(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* re
   return status_of(kKernel(arguments_of(*call)), reason);
 }
 
-/// Serves calls that force up to the most splits, and calls that let the kernel choose.
+/// Returns a workspace size that covers both forced splits up to `most`, and splits that the kernel chooses.
 std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)(const kernels::Arguments&));
 
-/// What every bundled subject promises of pages and memory, with these `features` and other `fields`.
+/// Builds a contract with the paging and memory promises of all bundled kernels, `features` and `fields`.
 std::string paged_contract(const std::string& features, const std::string& fields);
 
-/// The same, with all that the kernels compute besides `more_features`.
+/// Builds a contract that also has the features of all bundled attention kernels, plus `more_features`.
 std::string contract(const std::string& more_features, const std::string& fields);
 
 inline constexpr const char* kTensorCoreFields =
     R"("dtypes": ["fp16", "bf16"], "head_dims": {"multiple_of": 8, "max": 128}, )";
 
-/// The same for `prefill`, `decode` and what is made of them.
+/// Builds the contract for `prefill`, `decode` and the subjects that combine them.
 std::string tensor_core_contract(const std::string& more_features, const std::string& fields);
 
-/// A subject on this build's device. The strings must outlive it.
+/// Describes a subject that runs on this build's device. The strings must outlive the result.
 AttnfuzzSubject subject(const char* name, const char* summary, const std::string& contract,
                         decltype(AttnfuzzSubject::run) run);
 
-// One for each kernel, in the file of its name.
+// Each of these is defined in the file that is named after its kernel.
 const AttnfuzzSubject* plain();
 const AttnfuzzSubject* prefill();
 const AttnfuzzSubject* prefill_portable();

@@ -1,4 +1,3 @@
-// The list of bundled subjects.
 #include <array>
 
 #include "subjects/adapter.hpp"
@@ -6,7 +5,7 @@
 const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
   using namespace attnfuzz::subjects;
   constexpr std::array kSubjects{plain, prefill, decode, decode_invariant, mixed, cascade, planner, merge};
-  // On the CPU back end, prefill is the portable code already.
+  // On the CPU back end, `prefill` already runs the portable code, so only CUDA lists both.
   if (index == kSubjects.size() && prefill()->device == ATTNFUZZ_CUDA) return prefill_portable();
   return index < kSubjects.size() ? kSubjects[index]() : nullptr;
 }

@@ -1,5 +1,5 @@
-// Attention as engines run it over a shared prefix: all rows at once over the pages that every request starts
-// with, each request over its own rest, and a merge.
+// Cascade attention, as engines run it over a shared prefix. One pass takes all rows over the pages that
+// every request starts with, a second takes each request over its remaining keys, and a merge combines them.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -39,7 +39,7 @@ AttnfuzzStatus setup(const AttnfuzzCapacities* most, void** state, std::size_t* 
   return ATTNFUZZ_OK;
 }
 
-/// Whole pages that all requests have in common, and that lie before all their rows.
+/// Counts the leading pages that all requests share, and that end before any request's first query token.
 int common_pages(const AttnfuzzCall& call, const AttnfuzzHostIndices& host) {
   const std::int64_t batch = call.seqused_k.shape[0];
   std::int64_t pages = batch == 0 ? 0 : call.block_table.shape[1];
@@ -73,7 +73,7 @@ AttnfuzzStatus plan(void* state, const AttnfuzzCall* call, const AttnfuzzHostInd
   return ATTNFUZZ_OK;
 }
 
-/// Sends the pass's results to its part of the workspace.
+/// Points the pass's output and log-sum-exp at its part of the workspace.
 kernels::Partial redirect(kernels::Arguments& pass, int part) {
   const Parts parts(pass.batch, static_cast<std::size_t>(pass.total_q) * pass.q_heads, pass.v_size);
   auto* workspace = static_cast<std::byte*>(pass.workspace);
@@ -102,7 +102,7 @@ kernels::Status run_passes(const kernels::Arguments& whole, int prefix_pages) {
   rest.seqused_k = lengths + 3;
   rest.block_table.data += prefix_pages;
   for (kernels::Arguments pass : {prefix, rest}) {
-    pass.workspace = nullptr;  // It is in use.
+    pass.workspace = nullptr;  // The workspace holds the lengths and the partial results.
     if (kernels::Status status = kernels::prefill(pass); !status.ok()) return status;
   }
   return kernels::merge(merging);

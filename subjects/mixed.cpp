@@ -5,7 +5,7 @@
 namespace attnfuzz::subjects {
 namespace {
 
-/// That of an engine with three speculative tokens.
+/// This is the decode threshold of an engine with three speculative tokens.
 constexpr int kThreshold = 4;
 
 AttnfuzzStatus setup(const AttnfuzzCapacities* most, void** state, std::size_t* workspace_bytes,

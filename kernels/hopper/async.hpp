@@ -9,7 +9,7 @@ namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 
 using simt::detail::shared_address;
 
-/// An mbarrier. A phase ends once all its arrivals are in, and all the bytes that they announced.
+/// An mbarrier. A phase completes when all its arrivals, and all the bytes that they announced, have come in.
 class Barrier {
  public:
   SIMT_DEVICE void expect_arrivals(int count) {
@@ -18,7 +18,7 @@ class Barrier {
 
   SIMT_DEVICE void arrive() { arrive_if(true); }
 
-  /// Without a branch.
+  /// Arrives under a predicate, which avoids a branch.
   SIMT_DEVICE void arrive_if(bool wanted) {
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}"
                  :
@@ -33,7 +33,7 @@ class Barrier {
                  : "memory");
   }
 
-  /// For the end of the phase with this number, of which only the parity counts. Phase -1 has ended.
+  /// Waits until `phase` completes. Only its parity is used, and phase -1 counts as already complete.
   SIMT_DEVICE void wait(unsigned phase) {
     asm volatile(
         "{\n.reg .pred ended;\nagain:\n"
@@ -58,8 +58,8 @@ SIMT_DEVICE bool is_elected() {
   return elected != 0;
 }
 
-/// Buffers that one warp fills and others empty, by turns that both sides count from 0. Of each warp, kLanes
-/// lanes arrive: all where they read or write a buffer themselves, and one where wgmma reads it.
+/// Synchronises a ring of buffers between one producer warp and its consumers. Both sides count turns from 0.
+/// kLanes lanes of each warp arrive: all 32 if they access the buffer themselves, or one if wgmma reads it.
 template <int kSlots, int kLanes>
 struct Ring {
   Barrier filled[kSlots];
@@ -78,7 +78,7 @@ struct Ring {
 /// Makes this thread's ordinary writes to shared memory visible to wgmma and to bulk copies.
 SIMT_DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
-/// Waits for a warp's cp.async, and publishes what they wrote.
+/// Waits for the warp's cp.async copies, and makes their data visible to wgmma.
 SIMT_DEVICE void finish_copies() {
   simt::commit_copies();
   simt::wait_copies();
@@ -93,7 +93,7 @@ struct BoxCorner {
   int page;
 };
 
-/// Copies one box of a tensor map. Columns outside the tensor arrive as zeros.
+/// Starts a bulk (TMA) copy of one box of a tensor map. Columns outside the tensor are filled with zeros.
 SIMT_DEVICE void copy_box(void* target, const CUtensorMap& map, BoxCorner corner, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -104,7 +104,7 @@ SIMT_DEVICE void copy_box(void* target, const CUtensorMap& map, BoxCorner corner
       : "memory");
 }
 
-/// A numbered barrier between `threads` threads, some of which wait at it while the others only pass it.
+/// A named barrier for `threads` threads. wait_at() blocks at it, and pass() arrives without blocking.
 SIMT_DEVICE void wait_at(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
@@ -113,7 +113,7 @@ SIMT_DEVICE void pass(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
-/// Warpgroups of a block trade registers.
+/// These change a warpgroup's register allocation, so that the loaders can give registers to the others.
 template <int kRegisters>
 SIMT_DEVICE void shrink_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kRegisters));

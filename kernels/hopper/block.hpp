@@ -1,7 +1,7 @@
-// What the warps of a block share.
+// The shape, parameters and shared memory of a thread block.
 //
-// One block stays on each multiprocessor and takes tile after tile. Its first warpgroup has a warp each to
-// choose tiles and to load Q, K and V. Every other warpgroup computes 64 rows.
+// One persistent block runs on each multiprocessor, and processes tile after tile. In its first warpgroup,
+// one warp chooses tiles and the other three load Q, K and V. Each further warpgroup computes 64 rows.
 #pragma once
 
 #include "../src/tiles.hpp"
@@ -10,15 +10,15 @@
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 
 constexpr int kWarpgroupSize = 4 * kWarpSize;
-constexpr int kKeys = 128;  ///< Of a step.
-constexpr int kRun = 16;    ///< The keys of a bulk copy, which must lie on one page.
+constexpr int kKeys = 128;  ///< The keys in one step of the main loop.
+constexpr int kRun = 16;    ///< The keys in a run, which is one bulk copy and must lie on one page.
 
 /// Heads smaller than kColumns are padded with zeros.
 template <class ElementType, int kColumnCount>
 struct Shape {
   using Element = ElementType;
   static constexpr int kColumns = kColumnCount;
-  /// Those that compute. With 64 columns, a softmax takes as long as the products of two others.
+  /// The warpgroups that compute. At 64 columns one's softmax lasts as long as the products of two others.
   static constexpr int kWarpgroups = kColumns == 64 ? 3 : 2;
   static constexpr int kRows = 64 * kWarpgroups;
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
@@ -29,21 +29,21 @@ struct Shape {
 
 struct Source {
   CUtensorMap map;
-  bool has_map;  ///< Otherwise every key is copied on its own.
+  bool has_map;  ///< Without a tensor map, each key is copied separately with cp.async.
 };
 
 struct Parameters {
   Source k;
   Source v;
   Call call;
-  /// Tiles handed out beyond each block's first, or null if blocks take fixed turns.
+  /// Counts the tiles handed out after each block's first. If it is null, blocks follow a fixed schedule.
   unsigned long long* taken;
-  int heads_together;  ///< The KV heads, counted over all requests, whose tiles are interleaved.
-  float exp_gain;      ///< From a dot product to the power of 2 from which the cap's tanh is made.
+  int heads_together;  ///< How many (request, KV head) pairs have their tiles interleaved.
+  float exp_gain;      ///< The cap's tanh is computed from 2^(dot product * exp_gain).
 };
 
 struct Work {
-  Tile tile;  ///< Without rows after the last.
+  Tile tile;  ///< A tile without rows marks the end of the work.
   Span keys;
 
   /// Steps start at a multiple of kRun, so that runs do not straddle pages. A tile without keys has one step.
@@ -55,12 +55,12 @@ struct Shared {
   using Queries = Panels<typename S::Element, S::kRows, S::kColumns>;
   using Keys = Panels<typename S::Element, kKeys, S::kColumns>;
 
-  // Of this tile and the next. At its end, the output passes through a tile's Q.
+  // Q is double-buffered for this tile and the next. A finished tile stages its output in its Q buffer.
   Queries q[2];
   Keys k[S::kStages];
   Keys v[S::kStages];
   Work work[2];
-  // Also of the tile after those, so that its Q can be loaded as soon as there is room.
+  // These have a third slot for the tile after next, so that its Q can be loaded as soon as a buffer is free.
   Row rows[3][S::kRows];
   int64_t q_offsets[3][S::kRows];
   int64_t out_offsets[3][S::kRows];
@@ -79,7 +79,7 @@ struct Shared {
     publish_to_async_units();
   }
 
-  /// The shuffle tells the compiler that all lanes have the same.
+  /// The shuffle tells the compiler that the result is uniform across the warp.
   SIMT_DEVICE Work wait_for_work(unsigned turn) {
     work_ring.wait_for_contents(turn);
     return simt::shuffle(work[turn % 2], 0);

@@ -1,4 +1,4 @@
-// The main loop of a warpgroup that computes.
+// The main loop of the warpgroups that compute attention.
 #pragma once
 
 #include "rows.hpp"
@@ -8,7 +8,7 @@ namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 template <class S>
 class Warpgroup {
  public:
-  /// `warp` counts from the first that computes.
+  /// `warp` is counted from the first computing warp.
   SIMT_DEVICE Warpgroup(const Parameters& parameters, Shared<S>& shared, int warp, int lane)
       : parameters_(parameters), shared_(shared), group_(warp / 4), first_row_(16 * warp), lane_(lane) {}
 
@@ -35,8 +35,8 @@ class Warpgroup {
     q_ = shared_.q[turn % 2].descriptor() + Queries::step(64 * group_, 0);
   }
 
-  /// Takes a tile whose first scores are there, and starts those of the next, so that they are made while
-  /// this one is stored. After the last tile the loaders announce stale Q and K, whose scores nobody reads.
+  /// Finishes a tile whose first scores are ready. It starts the next tile's first scores, to overlap them
+  /// with the store. After the last tile the loaders signal stale Q and K, and those scores are never read.
   SIMT_DEVICE void attend(unsigned turn, const Work& work) {
     LaneRows<S> rows(parameters_, shared_.rows[turn % 3] + first_row_, lane_);
 #pragma unroll 1
@@ -89,8 +89,8 @@ class Warpgroup {
     commit_products();
   }
 
-  /// Warpgroups start their products by turns, so that one's softmax falls on another's products. Barrier 0
-  /// is the whole block's.
+  /// Warpgroups take turns to start their products, so that one's softmax overlaps another's products. They
+  /// use named barriers from 1 up, because __syncthreads uses barrier 0.
   SIMT_DEVICE void wait_for_tensor_cores() const { wait_at(1 + group_, 2 * kWarpgroupSize); }
   SIMT_DEVICE void hand_over_tensor_cores() const {
     pass(1 + (group_ + 1) % S::kWarpgroups, 2 * kWarpgroupSize);
@@ -101,9 +101,9 @@ class Warpgroup {
   int group_;
   int first_row_;
   int lane_;
-  uint32_t q_ = 0;  ///< The descriptor of the rows whose scores come next.
+  uint32_t q_ = 0;  ///< The wgmma descriptor of the Q rows that are scored next.
   Scores scores_;
-  unsigned step_ = 0;  ///< Over all tiles.
+  unsigned step_ = 0;  ///< Counts steps over all tiles.
 };
 
 }  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper

@@ -5,11 +5,11 @@
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 
-/// Whether the current device runs it, and it has these options and is as exact as the other kernel on them.
-/// Nothing about the batch decides this, so a request's bits do not depend on its company.
+/// Whether the current device is sm_90, and this kernel supports the options as accurately as the portable
+/// one. The batch's lengths play no part, so a request's output bits do not depend on the other requests.
 bool takes(const Arguments& args);
 
-/// The arguments must have been checked, and have rows.
+/// The arguments must have been checked, and must have at least one row.
 Status prefill(const Arguments& args);
 
 }  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper

@@ -5,7 +5,7 @@
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 
-/// How a warp shares the 16-byte pieces of whole lines.
+/// Assigns each lane of a warp a 16-byte piece of a line, which is one vector of Q, K, V or the output.
 template <class S>
 struct LinePieces {
   static constexpr int kPerLine = S::kColumns / 8;
@@ -36,8 +36,8 @@ SIMT_DEVICE void load_queries(const Arguments& args, Shared<S>& shared, int lane
   }
 }
 
-/// Loads K or V. Whole runs take a bulk copy, and the keys of any other one each. Keys that no row of the
-/// tile sees are not read, nor are their table entries. In V they become zeros; in K the mask hides them.
+/// Loads K or V, with a bulk copy for each whole run of keys and cp.async for the rest. It skips keys that no
+/// row of the tile sees, and their table entries. In V it zeroes them, and in K the mask hides them.
 template <class S>
 class KeyLoader {
  public:
@@ -88,9 +88,9 @@ class KeyLoader {
             key - entry * table.page_size};
   }
 
-  /// Lane n has the slot of run n.
+  /// Lane n passes the page slot of run n in `run`.
   SIMT_DEVICE void load_step(const Work& work, int first, Slot run, Keys& target, Barrier& filled) const {
-    // The lines of whole runs.
+    // Lines [begin, end) of the step are covered by whole runs.
     const int begin = first < work.keys.begin ? kRun : 0;
     const int end = source_.has_map ? lesser(work.keys.end - first, kKeys) / kRun * kRun : 0;
     if (begin == 0 && end == kKeys) {
@@ -115,7 +115,7 @@ class KeyLoader {
                filled);
   }
 
-  /// Zeros do not come by a bulk copy from outside the tensor, which faults unless its first page is mapped.
+  /// Copies with cp.async and writes zeros. An out-of-range bulk copy would fault unless page 0 were mapped.
   SIMT_DEVICE void gather(const Work& work, int first, Span lines, Keys& target) const {
     const LinePieces<S> piece(lane_);
     const auto* data = static_cast<const typename S::Element*>(tensor_.data) + piece.column;

@@ -1,4 +1,4 @@
-// The kernel, and its launch.
+// The entry point of the sm_90 prefill kernel, and the host code that launches it.
 #include <cudaTypedefs.h>
 
 #include "compute.hpp"
@@ -8,9 +8,9 @@
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 namespace {
 
-/// A tanh made of an exponential has an error in proportion to the cap.
+/// This kernel computes tanh from an exponential, whose error grows with the cap, so it takes no larger cap.
 constexpr float kLargestCap = 256;
-/// A third of an H100's L2, each half of which may hold its own copy.
+/// The K and V to keep in L2 at once. This is a third of an H100's L2, since each half may hold its own copy.
 constexpr int64_t kCachedBytes = 16 << 20;
 
 template <class S>
@@ -38,7 +38,7 @@ void prefill_kernel(SIMT_CONSTANT(Parameters) parameters) {
   }
 }
 
-/// 0 if there is no device.
+/// Returns 0 if there is no device.
 int attribute_of_device(cudaDeviceAttr attribute) {
   int device = 0;
   int value = 0;
@@ -46,7 +46,7 @@ int attribute_of_device(cudaDeviceAttr attribute) {
   return cudaDeviceGetAttribute(&value, attribute, device) == cudaSuccess ? value : 0;
 }
 
-/// Through the runtime, so that the library need not be linked with the driver.
+/// Looks the function up through the runtime, so that the library need not link against the driver.
 PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
   static void* const function = [] {
     void* found = nullptr;
@@ -60,7 +60,7 @@ PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-/// The caller does not say how many pages or tokens there are, so the map has as many as an index can name.
+/// Builds a tensor map. The number of pages or tokens is unknown, so the map declares the largest possible.
 Source source_of(const Arguments& args, const Input& tensor) {
   const int page_size = args.block_table.page_size;
   const bool paged = page_size != 0;

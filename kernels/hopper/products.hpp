@@ -1,6 +1,6 @@
-// wgmma, as PTX: products of 64 rows that a warpgroup starts and later waits for.
+// Wrappers for wgmma, an asynchronous product of 64 rows that a warpgroup starts and later waits for.
 //
-// Warp w of the group has rows 16 * w on. Its lanes hold each 8 columns of the result as for mma.
+// Warp w of the group holds rows 16 * w to 16 * w + 15. Each 8 columns are spread over its lanes as for mma.
 #pragma once
 
 #include <type_traits>
@@ -20,18 +20,18 @@ struct alignas(1024) Panels {
     return &elements[column / kWidth][line][column % kWidth ^ line % 8 * 8];
   }
 
-  /// The low word of a descriptor, whose units are 16 bytes: the start, and the distance between panels.
+  /// The low word of a wgmma descriptor: the start address and the distance between panels, in 16-byte units.
   SIMT_DEVICE uint32_t descriptor() const { return shared_address(this) / 16 | kLines * 8 << 16; }
-  /// What moves it on. Lines go by eights, and columns by sixteens.
+  /// The offset that advances a descriptor. `lines` must be a multiple of 8, and `columns` a multiple of 16.
   static SIMT_DEVICE constexpr uint32_t step(int lines, int columns) {
     return (columns / kWidth * kLines + lines) * 8 + columns % kWidth / 8;
   }
 };
 
-/// The high word says that eight lines take 1,024 bytes, and that they are swizzled.
+/// Adds the high word, which selects the 128-byte swizzle and a stride of 1,024 bytes per eight lines.
 SIMT_DEVICE std::uint64_t whole_descriptor(uint32_t low) { return std::uint64_t{64U | 1U << 30} << 32 | low; }
 
-/// Comes after other instructions have touched the registers of a product.
+/// Call this before a wgmma whose registers other instructions have touched.
 SIMT_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 SIMT_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
 
@@ -72,7 +72,7 @@ SIMT_DEVICE void pin(uint32_t (&registers)[kCount]) {
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__); \
   }
 
-/// dots = q times k transposed, over 16 columns and 128 keys, plus what it held if kAdds.
+/// Computes Q times K transposed for 16 columns and 128 keys. It overwrites `dots` unless kAdds is set.
 template <class Element, bool kAdds>
 SIMT_DEVICE void multiply_keys(float (&dots)[64], uint32_t q, uint32_t k) {
   ATTNFUZZ_WGMMA("m64n128k16", "{" ATTNFUZZ_FIRST_64 "}, %64, %65, %66, 1, 1, 0, 0;",

@@ -1,4 +1,4 @@
-// A lane's parts of two rows, and their way from dot products to the output.
+// The softmax and the output for the two query rows of which each lane holds a part.
 #pragma once
 
 #include <cfloat>
@@ -18,19 +18,19 @@ class LaneRows {
   uint32_t weights[kKeys / 4];
   float out[S::kColumns / 2] = {};  ///< Not yet normalised.
 
-  /// `rows` are the warp's sixteen.
+  /// `rows` points to the warp's 16 rows.
   SIMT_DEVICE LaneRows(const Parameters& parameters, const Row* rows, int lane)
       : parameters_(parameters), rows_(rows), lane_(lane) {
     SIMT_UNROLL
     for (int r = 0; r < 2; ++r)
       gain_[r] = has_only_gain() && row(r).scoring.gain > 0 ? row(r).scoring.gain : 1;
-    // Padding has no keys, and is masked at its end.
+    // A padding row has an empty range of keys, so the mask for the end of the range hides all its keys.
     seen_by_all_ = {__reduce_max_sync(~0U, rows[lane % 16].scoring.keys.begin),
                     __reduce_min_sync(~0U, rows[lane % 16].scoring.keys.end)};
   }
 
-  /// Turns a step's dot products into weights. It first tries the maximum of earlier steps, which spares the
-  /// search for a new one and the rescaling. Under ALiBi that would often fail.
+  /// Turns a step's dot products into weights. It first tries the maximum of earlier steps, and finds a new
+  /// one only if the weights come out too large. Under ALiBi they often would, so it skips that attempt.
   SIMT_DEVICE void weigh(Scores& scores, int first_key) {
     if (!has_only_gain()) apply_options(scores, first_key);
     if (first_key < seen_by_all_.begin) mask<&Span::begin>(scores, first_key);
@@ -48,11 +48,11 @@ class LaneRows {
     for (int r = 0; r < 2; ++r) sum_[r] += sums[r];
   }
 
-  /// Going through shared memory turns a lane's scattered pairs into whole lines of 16-byte stores.
+  /// Stages the output in shared memory, to turn a lane's scattered pairs into contiguous 16-byte stores.
   SIMT_DEVICE void store(typename Shared<S>::Queries& lines, const int64_t* offsets, int first_line,
                          int live_rows) {
     const Arguments& args = parameters_.call.args;
-    // Otherwise the addresses below are made once for all tiles, and fill registers.
+    // This stops the compiler from hoisting the addresses below out of the tile loop, which wastes registers.
     asm volatile("" : "+r"(lane_));
     float factors[2];
     SIMT_UNROLL
@@ -87,14 +87,14 @@ class LaneRows {
   }
 
  private:
-  /// Of a lane's weights in a step, and so of each. The bound lets a maximum lag this far.
+  /// The limit on the sum of a lane's weights in one step. The error bound allows weights of up to 2^8.
   static constexpr float kLargestSum = 256;
 
   SIMT_DEVICE int row_index(int r) const { return lane_ / 4 + 8 * r; }
   SIMT_DEVICE const Row& row(int r) const { return rows_[row_index(r)]; }
   SIMT_DEVICE int own_column() const { return lane_ % 4 * 2; }
 
-  /// Calls `function(element, its column less own_column())`.
+  /// Calls `function(element, column - own_column())` for each of this lane's elements in row r.
   template <int kCount, class Function>
   static SIMT_DEVICE void each_in_row(float (&elements)[kCount], int r, Function function) {
     SIMT_UNROLL
@@ -104,7 +104,7 @@ class LaneRows {
     }
   }
 
-  /// A positive factor keeps the order of the dot products, so it can wait for the exponential's own product.
+  /// Whether scores only need a positive scale. That keeps their order, so it can be fused into the exponent.
   SIMT_DEVICE bool has_only_gain() const {
     const Scoring& scoring = parameters_.call.scoring;
     return !scoring.capped && !scoring.biased && scoring.scale_gain >= FLT_MIN;
@@ -131,7 +131,7 @@ class LaneRows {
     }
   }
 
-  /// Hides the keys beyond one end of each row's.
+  /// Hides the keys that lie beyond one end, `kEnd`, of each row's visible range.
   template <int Span::* kEnd>
   SIMT_DEVICE void mask(Scores& scores, int first_key) {
     SIMT_UNROLL
@@ -143,7 +143,7 @@ class LaneRows {
     }
   }
 
-  /// Of the rows in which some lane's `lags`. The others keep their bits, whatever rows share their warp.
+  /// Raises the maximum only in rows where a lane set `lags`, so that no row's bits depend on another's.
   SIMT_DEVICE void raise_maximum(Scores& scores, const bool (&lags)[2]) {
     float rescale[2];
     SIMT_UNROLL
@@ -164,7 +164,7 @@ class LaneRows {
     for (int r = 0; r < 2; ++r) each_in_row(out, r, [&](float& x, int) { x *= rescale[r]; });
   }
 
-  /// Two tiles of 8 columns side by side lie in the lanes just as the left operand of the next product must.
+  /// Two adjacent 8-column tiles of scores already have the layout of the next product's left operand.
   SIMT_DEVICE void exponentiate(const Scores& scores, float (&sums)[2]) {
     SIMT_UNROLL
     for (int i = 0; i < kKeys / 4; ++i) {
@@ -177,7 +177,7 @@ class LaneRows {
     }
   }
 
-  /// Four matrices of 8 by 8. Each lane names a line of one.
+  /// Stores four 8 x 8 matrices. Each lane passes the address of one line of one matrix.
   static SIMT_DEVICE void store_matrices(void* line, uint4 words) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
@@ -185,7 +185,7 @@ class LaneRows {
                  : "memory");
   }
 
-  /// Without a branch, behind which each store would wait for its own load.
+  /// Stores under a predicate. With a branch, each store would have to wait for its own load.
   static SIMT_DEVICE void store_if(bool wanted, void* target, uint4 words) {
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}"
                  :
@@ -201,10 +201,10 @@ class LaneRows {
   const Parameters& parameters_;
   const Row* rows_;
   int lane_;
-  Span seen_by_all_;  ///< Of the warp's rows.
+  Span seen_by_all_;  ///< The keys that all of the warp's rows see.
   float gain_[2];
   float maximum_[2] = {-kInfinity, -kInfinity};
-  float sum_[2] = {};  ///< Over this lane's keys only, until the end.
+  float sum_[2] = {};  ///< It covers only this lane's keys until store() adds up the lanes.
 };
 
 }  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper

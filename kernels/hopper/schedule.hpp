@@ -5,7 +5,7 @@
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 
-/// The place in the queue of a block's n-th tile. Fixed turns go to and fro, since tiles come longest first.
+/// The queue position of a block's n-th tile. The fixed schedule zigzags, since the longest tiles come first.
 SIMT_DEVICE int64_t place_in_queue(const Parameters& parameters, int64_t n, int lane) {
   const int64_t blocks = simt::grid_size().x;
   const int64_t block = simt::block_index().x;
@@ -13,8 +13,8 @@ SIMT_DEVICE int64_t place_in_queue(const Parameters& parameters, int64_t n, int 
   return blocks + simt::shuffle(lane == 0 ? static_cast<int64_t>(atomicAdd(parameters.taken, 1ULL)) : 0, 0);
 }
 
-/// Interleaves the tiles of as many KV heads as L2 holds the keys of. The last such group is a whole one, so
-/// that the queue ends on many short tiles.
+/// Maps a queue position to a tile. It interleaves the tiles of as many KV heads as fit in L2 together. Only
+/// the first such group may be smaller, so that the queue ends with many short tiles.
 SIMT_DEVICE int64_t tile_at(const Parameters& parameters, int64_t place) {
   const Call& call = parameters.call;
   if (call.slots_per_request == 0) return place;
@@ -39,7 +39,7 @@ SIMT_DEVICE void schedule(const Parameters& parameters, Shared<S>& shared, int l
       if (place >= call.slots * call.args.kv_heads) break;
       tile = find_tile<S::kRows>(call, tile_at(parameters, place));
     }
-    // The last turn's wait has shown that these are free.
+    // The previous turn's wait_for_room has shown that the slots for turn % 3 are free.
 #pragma unroll 1
     for (int i = lane; i < S::kRows; i += kWarpSize) {
       const Row row = row_of(call, tile, i);

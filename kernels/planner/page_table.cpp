@@ -43,7 +43,7 @@ Fault check_pool(PagePool pool) {
   return outside({Field::pool}, pool.pages, 0, INT32_MAX);
 }
 
-/// Checks `count` ids from the place on, all of which the caller has found to be within `ids`.
+/// Checks `count` page ids from `place` on. The caller must have checked that `ids` holds that many.
 Fault check_ids(Place place, Entries ids, int64_t count, int pool) {
   for (const int64_t end = place.index + count; place.index < end; ++place.index) {
     if (ids[place.index] < 0 || ids[place.index] >= pool)

@@ -1,4 +1,3 @@
-// The planner's steps, one after another.
 #include <algorithm>
 #include <numeric>
 

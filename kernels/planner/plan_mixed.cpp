@@ -1,4 +1,4 @@
-// Which requests of a mixed batch go to which kernel.
+// Decides which requests of a mixed batch go to which kernel.
 #include <algorithm>
 #include <numeric>
 
@@ -16,7 +16,7 @@ struct DecodeRun {
   std::int64_t keys = 0;
 };
 
-/// Leaves out runs of nothing but padding, which are not worth a launch.
+/// Skips runs that hold only padding requests, which are not worth a launch.
 std::vector<DecodeRun> find_decode_runs(Ints q_lens, Ints kv_lens, int threshold) {
   std::vector<DecodeRun> runs;
   for (std::size_t begin = 0; begin < q_lens.size();) {

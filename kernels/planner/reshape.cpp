@@ -1,4 +1,4 @@
-// Packed tokens with and without an explicit q_len axis.
+// Converts between packed tokens and a view with an explicit q_len axis.
 #include "checks.hpp"
 
 namespace attnfuzz::kernels {
@@ -33,7 +33,7 @@ Expected<TokenAxis> drop_query_axis(QueryAxes axes) {
   if (__builtin_mul_overflow(axes.requests, axes.q_len, &packed.tokens))
     return {refuse("requests times q_len is past 2^31 - 1")};
 
-  // A stride along an axis of one is never used, so it may be anything.
+  // The stride of an axis of size 1 is never used, so it may be anything.
   if (axes.requests <= 1 || axes.q_len == 0) return {{}, packed};
   if (axes.q_len == 1) return {{}, {packed.tokens, axes.request_stride}};
   if (axes.request_stride % axes.q_len != 0 || axes.request_stride / axes.q_len != axes.token_stride)

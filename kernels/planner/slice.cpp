@@ -1,4 +1,4 @@
-// Parts of a batch as batches of their own.
+// Turns a range of requests or tokens into a batch of its own.
 #include <algorithm>
 
 #include "checks.hpp"
@@ -24,7 +24,7 @@ Status check_batch(Ints q_lens, Ints kv_lens, int padding_tokens) {
   return {};
 }
 
-/// Takes ranges in rising order, so that all the micro-batches of a batch cost one pass over it.
+/// Ranges must be taken in increasing order, so that all micro-batches cost one pass over the batch.
 class Slicer {
  public:
   Slicer(Ints q_lens, Ints kv_lens) : q_lens_(q_lens), kv_lens_(kv_lens) {}

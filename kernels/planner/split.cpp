@@ -1,4 +1,4 @@
-// Where decodes end, and where prefills start.
+// Finds where a batch's decodes end and where its prefills start.
 #include "split.hpp"
 
 #include <algorithm>
@@ -9,7 +9,7 @@ namespace attnfuzz::kernels {
 namespace planning {
 namespace {
 
-/// Whether the real requests of the whole batch are equally long, so that padding among them ends nothing.
+/// Whether all requests except padding are equally long. If so, padding does not end the decodes.
 bool is_uniform_throughout(Ints q_lens, const SplitRules& rules) {
   const bool single_tokens = rules.threshold == 1 && rules.short_extends_as_decodes;
   return std::ranges::all_of(q_lens, [&](int q) { return q == 0 || q == (single_tokens ? 1 : q_lens[0]); });

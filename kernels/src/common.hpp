@@ -1,4 +1,4 @@
-// Small things that every kernel needs.
+// Arithmetic, element access and launch helpers that every kernel uses.
 #pragma once
 
 #include <cmath>
@@ -16,7 +16,7 @@ using std::uint32_t;
 
 constexpr float kInfinity = INFINITY;
 
-// The standard library's are not device functions.
+// These replace std::min, std::max and std::clamp, which are not device functions.
 template <class T>
 SIMT_HOST_DEVICE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -76,7 +76,7 @@ SIMT_DEVICE float load(Dtype dtype, const void* data, int64_t offset) {
   return static_cast<const float*>(data)[offset];
 }
 
-/// Of Q, K or V, which alone may be FP8. Loops over K and V are quicker if they know whether it is.
+/// Loads an element of Q, K or V, the only tensors that may be FP8. A false kMayBeFp8 skips that test.
 template <bool kMayBeFp8 = true>
 SIMT_DEVICE float load_input(Dtype dtype, const void* data, int64_t offset) {
   if (!kMayBeFp8 || !is_fp8(dtype)) return load(dtype, data, offset);
@@ -100,7 +100,7 @@ struct Blocks {
   bool start_early = false;  ///< See simt::Launch.
 };
 
-/// Launches `kernel(parameters, first_block)` as often as the grid's limit takes to cover all the blocks.
+/// Launches `kernel(parameters, first_block)`, several times if the blocks exceed the limit on a grid's size.
 template <class Kernel, class Parameters>
 Status launch_blocks(Kernel kernel, const Blocks& blocks, void* stream, const Parameters& parameters) {
   const auto limit = greater<int64_t>(simt::grid_limit().x, 1);

@@ -1,4 +1,4 @@
-// The split-KV decode kernel, whose limit is the bandwidth of memory.
+// The split-KV decode kernel, which is bound by memory bandwidth.
 #include <numeric>
 
 #include "key_loop.hpp"
@@ -12,17 +12,17 @@ namespace {
 constexpr int kRows = 16;
 constexpr int kWarpsPerBlock = 4;
 
-/// Each warp works through a tile and a split of its own. About eight fit in a multiprocessor and each always
-/// has a load in flight, which hides the latency of memory with no pipeline to fill and no sum across warps.
-/// FP8 takes twice the keys in a step, to have as many bytes in flight.
+/// Each warp processes its own tile and split. About eight warps fit in a multiprocessor and each always has
+/// a load in flight, which hides memory latency without a pipeline or a reduction across warps. With FP8 a
+/// step has twice as many keys, to keep the same number of bytes in flight.
 template <class Stored, int kColumns>
 using DecodeShape =
     Shape<Stored, kColumns, kColumns, kRows, kRows, /*keys*/ 64 / sizeof(Stored), Limit::memory>;
 
-/// For forced splits so short that half of the usual tile would only repeat their last key.
+/// The shape for forced splits of at most 16 keys, where half of the usual step would be padding.
 using ShortShape = Shape<Bits16, 64, 64, kRows, kRows, /*keys*/ 16, Limit::memory>;
 
-/// For MLA. The four warps of a block share one tile.
+/// The shape for MLA, in which the four warps of a block share one tile.
 using WideShape = Shape<Bits16, kDecodeHeads.qk, kDecodeHeads.v, kRows, kRows, /*keys*/ 32, Limit::memory>;
 
 struct DecodeCall {
@@ -32,8 +32,8 @@ struct DecodeCall {
   Partials partials;
 };
 
-/// The tiles of a block differ only in their KV head, so their warps reach the same barriers. These keep them
-/// in step, and memory is quicker when neighbouring heads of a key are read together.
+/// The tiles of a block differ only in their KV head, so their warps reach the same barriers. The barriers
+/// keep them in step, so adjacent heads of a key are read together, which is faster.
 template <class S>
 int tiles_per_block(const Arguments& args) {
   return std::gcd(args.kv_heads, kWarpsPerBlock / S::kWarpsPerRow);
@@ -71,7 +71,7 @@ void decode_kernel(SIMT_CONSTANT(DecodeCall) decode, int64_t first_block) {
   }
 }
 
-/// The longest request decides, so a call whose bits must not depend on its batch keeps the usual shape.
+/// This choice depends on the longest request, so a batch-invariant call always keeps the usual shape.
 bool takes_short_shape(const Arguments& args) {
   return args.num_splits > 0 && !args.batch_invariant && ShortShape::fits(args) &&
          args.max_seqlen_k <= int64_t{choose_splits(args, 1).parts} * ShortShape::kKeys;

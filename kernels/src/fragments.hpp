@@ -1,15 +1,15 @@
-// From shared memory to the operands of mma, which are of Q's type whatever K and V are stored as.
+// Loads mma operands from shared memory. They always have Q's type, even if K and V are stored as FP8.
 //
-// ldmatrix moves 16 bits at a time, so it gives a lane FP8 columns other than those that mma expects. They
-// stay where they are: Q is staged in the same order as K's, and the output's columns come in that of V's.
+// ldmatrix moves 16-bit units, so with FP8 a lane receives other columns than mma expects. Instead of
+// shuffling them, the kernel permutes Q's columns to match K's, and undoes V's order in the final store.
 #pragma once
 
 #include "staging.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-/// Calls `stage` with the format of K and V, if they are FP8. The GPU gets a copy of it for each, where
-/// conversions need no branch and so can overlap with products.
+/// Calls `stage` with the FP8 format of K and V, which 16-bit shapes ignore. On the GPU it is compiled once
+/// for each format, so that the conversions need no branch and can overlap with the products.
 template <class S, class Stage>
 SIMT_DEVICE void with_format(const Call& call, Stage stage) {
 #ifdef ATTNFUZZ_SIMT_CPU
@@ -20,8 +20,7 @@ SIMT_DEVICE void with_format(const Call& call, Stage stage) {
 #endif
 }
 
-/// Adds to `dots` the products of 16 columns, from `first.column + column` on, of the warp's rows and all
-/// keys.
+/// Adds to `dots` the products of the warp's rows and all keys, over 16 columns from first.column + column.
 template <class Element, class S, class Dots>
 SIMT_DEVICE void multiply_columns(Staging<S>& staging, simt::Fp8 format, int lane, Place first, int column,
                                   Dots& dots) {
@@ -44,8 +43,8 @@ SIMT_DEVICE void multiply_columns(Staging<S>& staging, simt::Fp8 format, int lan
   }
 }
 
-/// Of the 16 keys from `key` on, and the warp's columns. With FP8, of each 16 columns the even ones make one
-/// tile and the odd ones the next.
+/// Loads V for the 16 keys from `key` on and the warp's columns. With FP8, each 16 columns become one tile of
+/// the even columns and one of the odd columns.
 template <class Element, class S>
 SIMT_DEVICE void load_values(Staging<S>& staging, simt::Fp8 format, int lane, int first_column, int key,
                              uint32_t (&fragments)[S::kWarpColumns / 16][4]) {

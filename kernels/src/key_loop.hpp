@@ -19,9 +19,9 @@ SIMT_DEVICE void describe_rows(const Call& call, const Tile& tile, Span keys, in
   staging.rows[thread] = row;
 }
 
-/// V loads while K is multiplied and the next K while V is, so each needs one buffer, and the barrier that
-/// publishes one also frees the other. A warp skips the steps in which its rows see no key. kLean leaves out
-/// the branches for that and for a tree mask.
+/// V loads while K is multiplied, and the next K loads while V is multiplied. Each thus needs one buffer, and
+/// the barrier that publishes one also frees the other. A warp skips the steps in which its rows see no key.
+/// kLean compiles out that test and the tree mask.
 template <class Element, bool kLean, class S>
 SIMT_STAGE void step_through_keys(const Call& call, Span keys, int thread, Staging<S>& staging,
                                   WarpRows<S>& warp) {
@@ -59,7 +59,7 @@ SIMT_STAGE void step_through_keys(const Call& call, Span keys, int thread, Stagi
   }
 }
 
-/// Only the loop has a copy for each type of Q.
+/// Dispatches on Q's type here, so that only the main loop is compiled twice.
 template <bool kLean, class S>
 SIMT_DEVICE void run_loop(const Call& call, Span keys, int thread, Staging<S>& staging, WarpRows<S>& warp) {
   if (call.args.dtype == Dtype::fp16) {
@@ -69,7 +69,7 @@ SIMT_DEVICE void run_loop(const Call& call, Span keys, int thread, Staging<S>& s
   }
 }
 
-/// Takes the rows of `tile` through `keys`, and leaves the result in `warp`.
+/// Computes attention for the rows of `tile` over `keys`, and leaves the result in the registers of `warp`.
 template <class S>
 SIMT_DEVICE void attend(const Call& call, const Tile& tile, Span keys, int thread, Staging<S>& staging,
                         WarpRows<S>& warp) {

@@ -1,6 +1,6 @@
-// The merge of partial results: the decode kernel's splits, or a caller's two parts.
+// The kernel that merges partial results: either the decode kernel's splits or a caller's two parts.
 //
-// A block takes one row. Its warps take the parts by turns, and its lanes the columns.
+// Each block merges one row. The parts are interleaved over its warps, and the columns spread over the lanes.
 #include "refusals.hpp"
 #include "splits.hpp"
 
@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxWarps = 16;
 constexpr int kLaneColumns = 4;
 constexpr int kWarpColumns = kLaneColumns * kWarpSize;
-/// Loads issued before the first is used, since a few long rows leave little else to hide their latency.
+/// This many parts are loaded before any is used, since with few rows little else hides the latency.
 constexpr int kPartsAtOnce = 8;
 
 struct RowIndex {
@@ -76,7 +76,7 @@ struct Sums {
   float values[kLaneColumns] = {};
 };
 
-/// Adds up `part(i)` for every `step`-th i from `first` up to `end`. An empty part changes no bit.
+/// Merges `part(i)` for every `step`-th i in [first, end). An empty part changes no bit of the result.
 template <class Part>
 SIMT_DEVICE Sums add_up(int first, int end, int step, Part part) {
   Sums total;
@@ -112,7 +112,7 @@ SIMT_DEVICE Sums load_part(const Merge<Parts>& merge, RowIndex row, int part, in
   return sums;
 }
 
-/// Only the first warp gets the total.
+/// Merges the sums of all warps through shared memory. Only the first warp receives the total.
 SIMT_DEVICE Sums join_warps(Sums sums, int thread, int warps) {
   if (warps == 1) return sums;
   Sums* shared = simt::shared_memory<Sums>();

@@ -12,7 +12,7 @@ void skip(const T*& array, int64_t elements) {
   if (array != nullptr) array += elements;
 }
 
-/// cu_seqlens count from the start of the tensors, so only what is indexed by request has to move.
+/// cu_seqlens index the whole tensors, so only the arrays that are indexed by request need an offset.
 Arguments arguments_of(Arguments args, const MixedRun& run, bool lengths_may_change) {
   const int first = run.requests.begin;
   args.batch = run.requests.end - first;
@@ -50,7 +50,7 @@ Status check_plan(const Arguments& args, const MixedPlan& plan) {
   return {};
 }
 
-/// Comes before the first launch, so that a refusal leaves the output alone.
+/// Checks every run before the first launch, so that a refused call leaves the output untouched.
 Status check_mixed(const Arguments& args, const MixedPlan& plan) {
   if (Status status = check_for_tensor_cores(args, kPrefillHeads); !status.ok()) return status;
   if (Status status = check_plan(args, plan); !status.ok() || has_no_rows(args)) return status;

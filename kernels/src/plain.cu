@@ -1,6 +1,6 @@
 // The plain kernel: scalar fp32 arithmetic on any type, head size and strides.
 //
-// A block takes 8 rows through their keys, 32 at a time. Its threads change roles from stage to stage: one
+// A block processes 8 rows, 32 keys at a time. Its threads change roles between stages: there is one thread
 // per key for the scores, one per row for the softmax, and one per column for the sum over V.
 #include "refusals.hpp"
 #include "softmax.hpp"
@@ -16,7 +16,7 @@ constexpr int kKeys = kThreads;
 
 using Column = float[kRows];
 
-/// The columns of `q` and `out` follow it, so that small heads need little memory.
+/// The arrays `q` and `out` follow this struct and are sized at launch, so small heads need little memory.
 struct alignas(sizeof(Column)) Shared {
   Column* q;
   Column* out;                  ///< Not yet normalised.
@@ -25,7 +25,7 @@ struct alignas(sizeof(Column)) Shared {
   Row rows[kRows];
   float maximum[kRows];
   float sum[kRows];
-  float rescale[kRows];  ///< What the latest change of the maximum does to earlier weights.
+  float rescale[kRows];  ///< The factor on earlier weights from the latest change of the maximum.
   float tanh_gain;
 };
 

@@ -1,4 +1,4 @@
-// The prefill kernel, whose limit is the rate of the tensor cores.
+// The prefill kernel, which is bound by the throughput of the tensor cores.
 #include "key_loop.hpp"
 #include "refusals.hpp"
 
@@ -10,8 +10,7 @@ namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
 namespace {
 
-/// With 32 rows a warp, each fragment of K and V serves two products. With 16, shared memory could not keep
-/// up.
+/// With 32 rows per warp, each K or V fragment is used twice. With 16, shared memory would be the limit.
 template <class Stored, int kQkColumns, int kVColumns = kQkColumns>
 using PrefillShape =
     Shape<Stored, kQkColumns, kVColumns, /*rows*/ 128, /*rows a warp*/ 32, /*keys*/ 64, Limit::arithmetic>;

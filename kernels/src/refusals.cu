@@ -8,7 +8,7 @@ namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 namespace {
 
 constexpr int kMaxHeads = 1 << 20;
-/// Leaves room in an int for a tile past the end, and for the distance from any row to any key.
+/// This limit keeps both the end of a padded tile and the distance from any row to any key within an int.
 constexpr int kMaxLength = (1 << 30) - 1024;
 
 /// Keeps the first unmet requirement.
@@ -118,7 +118,7 @@ void check_pointers(const Arguments& args, Requirements& needs) {
   needs.aligned("v_descale", args.v_descale.data, 4);
 }
 
-/// Tensor-core kernels move 16 bytes at a time. A stride along an axis of one is never used.
+/// Tensor-core kernels move 16 bytes at a time. The stride of an axis of size 1 is never used.
 template <class Void>
 void check_vectors(const char* name, const Tensor<Void>& tensor, Dtype dtype, int heads, bool paged,
                    Requirements& needs) {

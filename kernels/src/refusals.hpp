@@ -1,4 +1,4 @@
-// Which arguments the kernels refuse. Each function returns a refusal with its reason, or success.
+// Validates the kernels' arguments. Each check returns success, or a refusal with its reason.
 #pragma once
 
 #include "common.hpp"
@@ -8,7 +8,7 @@ namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 constexpr int kMaxQkSize = 576;
 constexpr int kMaxVSize = 512;
 
-/// The largest heads of a tensor-core kernel.
+/// The largest head sizes that a tensor-core kernel accepts.
 struct HeadLimits {
   int qk;
   int v;
@@ -17,20 +17,20 @@ constexpr HeadLimits kPrefillHeads{192, 128};
 constexpr HeadLimits kDecodeHeads{kMaxQkSize, kMaxVSize};
 constexpr HeadLimits kFp8Heads{128, 128};
 
-/// Of tokens times query heads. With the other limits, it keeps counts of blocks and bytes within 63 bits.
+/// The limit on tokens times query heads. With the others, it keeps block and byte counts within 63 bits.
 constexpr int64_t kMaxRows = int64_t{1} << 40;
 
-/// What all attention kernels ask.
+/// Checks the requirements of all attention kernels.
 Status check(const Arguments& args);
 
-/// That, and what `prefill` and `decode` ask besides.
+/// Checks those, and the further requirements of `prefill` and `decode`.
 Status check_for_tensor_cores(const Arguments& args, HeadLimits limits);
 
 Status check_workspace(const Arguments& args, std::size_t bytes_needed);
 
 Status check(const MergeArguments& args);
 
-/// Such a call needs no pointers, and launches nothing.
+/// A call without rows needs no pointers, and launches nothing.
 inline bool has_no_rows(const Arguments& args) {
   return args.batch == 0 || args.total_q == 0 || args.max_seqlen_q == 0;
 }

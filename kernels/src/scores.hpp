@@ -1,4 +1,4 @@
-// The score and mask options, for all kernels. Scores are kept in units of log2(e), ready for exp2.
+// The score and mask options, for all kernels. Scores are kept multiplied by log2(e), ready for exp2.
 #pragma once
 
 #include <numbers>
@@ -10,7 +10,7 @@ namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 constexpr double kLog2E = std::numbers::log2e;
 constexpr float kLn2 = std::numbers::ln2_v<float>;
 
-/// The keys from `begin` up to `end`.
+/// The half-open range of keys [begin, end).
 struct Span {
   int begin;
   int end;
@@ -21,13 +21,13 @@ struct Span {
   }
 };
 
-/// What the options of a call come to, worked out once on the host.
+/// The score options of a call, precomputed on the host.
 struct Scoring {
   bool capped;
   bool biased;
   float scale_gain;  ///< `gain`, rounded.
-  double tanh_gain;  ///< From a descaled dot product to the argument of the cap's tanh.
-  double gain;       ///< From a descaled dot product, or from its tanh if capped, to a score.
+  double tanh_gain;  ///< Multiplies a descaled dot product to give the argument of the cap's tanh.
+  double gain;       ///< Multiplies a descaled dot product, or its tanh if capped, to give a score.
 };
 
 inline Scoring scoring_of(const Arguments& args) {
@@ -40,7 +40,7 @@ inline Scoring scoring_of(const Arguments& args) {
   return scoring;
 }
 
-/// What they come to for one query row in one head.
+/// The score and mask options, resolved for one query row in one head.
 struct RowScoring {
   Span keys;
   int position;
@@ -60,7 +60,7 @@ SIMT_DEVICE Span chunk_around(int position, int chunk, int kv_len) {
   return {begin, begin + lesser(chunk, kv_len - begin)};
 }
 
-/// All that a row may see, though a tree mask can hide some. Neither end ever falls as the position rises.
+/// The keys that a row sees before any tree mask applies. Neither end decreases as the position increases.
 SIMT_DEVICE Span visible_keys(const Arguments& args, int position, int kv_len) {
   const int64_t right = args.causal && args.tree_mask.data == nullptr ? 0 : args.window_right;
   const int64_t begin = args.window_left < 0 ? 0 : int64_t{position} - args.window_left;
@@ -70,13 +70,13 @@ SIMT_DEVICE Span visible_keys(const Arguments& args, int position, int kv_len) {
           static_cast<int>(clamped<int64_t>(end, chunk.begin, chunk.end))};
 }
 
-/// In fp64, so that a row's gain is rounded only once.
+/// This is computed in fp64, so that a row's gain is rounded only once.
 SIMT_DEVICE double temperature_at(const Arguments& args, int position) {
   if (args.temperature_len <= 0 || position <= args.temperature_len) return 1;
   return log2(static_cast<double>(position)) / log2(static_cast<double>(args.temperature_len));
 }
 
-/// `descale` is the product of Q's and K's.
+/// `descale` is the product of the descales of Q and K.
 SIMT_DEVICE RowScoring row_scoring(const Arguments& args, const Scoring& scoring, int64_t request,
                                    int64_t head, int position, int kv_len, double descale) {
   const AlibiSlopes& slopes = args.alibi_slopes;
@@ -88,7 +88,7 @@ SIMT_DEVICE RowScoring row_scoring(const Arguments& args, const Scoring& scoring
 }
 
 /// Turns one row's dot products with the keys `key_of(i)` into scores: scale, cap, temperature, ALiBi, mask.
-/// The product is rounded so that the largest score, less the maximum taken from it, is exactly 0.
+/// The product is rounded, not fused with a later subtraction, so that the top score minus the maximum is 0.
 template <int kCount, class KeyOf>
 SIMT_DEVICE void score_keys(const Scoring& scoring, float tanh_gain, const RowScoring& row,
                             float (&x)[kCount], KeyOf key_of) {

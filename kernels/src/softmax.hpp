@@ -5,22 +5,22 @@
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-/// What to subtract from a row's scores. While all are masked it is 0, since -inf less -inf would be NaN.
+/// The value to subtract from a row's scores. It is 0 while all are masked, since -inf minus -inf is NaN.
 SIMT_DEVICE float shift_for(float maximum) { return maximum == -kInfinity ? 0 : maximum; }
 
 /// The sum of exp(score) over some keys, as sum * exp(top).
 struct alignas(8) Mass {
-  float top;  ///< In natural units, and -inf for no keys.
+  float top;  ///< In base e. It is -inf if there are no keys.
   float sum;
 
-  /// Not judged by `top`: a maximum passes over NaN, and a row of them must not pass for an empty one.
+  /// This tests `sum`, because the maximum ignores NaN, and a row of NaN scores must not look empty.
   SIMT_DEVICE bool empty() const { return sum == 0; }
 };
 
 SIMT_DEVICE Mass mass_of(float maximum_score, float sum) { return {maximum_score * kLn2, sum}; }
 
 struct Normalizer {
-  float factor;  ///< From a weighted sum of V to the output.
+  float factor;  ///< Multiplies a weighted sum of V to give the output.
   float lse;
 };
 
@@ -28,7 +28,7 @@ SIMT_DEVICE float sink_of(const float* sinks, int head) {
   return sinks != nullptr ? sinks[head] : -kInfinity;
 }
 
-/// Ends a row's softmax. The sink joins here, so it counts once however the keys were split.
+/// Finishes a row's softmax. The sink is added here, so that it counts once however the keys were split.
 SIMT_DEVICE Normalizer normalize(Mass keys, float sink) {
   if (sink == -kInfinity) {
     if (keys.empty()) return {0, -kInfinity};

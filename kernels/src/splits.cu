@@ -8,14 +8,14 @@ namespace {
 
 constexpr int kMaxForcedParts = 1024;
 constexpr int kMaxChosenParts = 256;
-/// Enough warps to keep an H100's memory busy, and few enough to be resident all at once. It is not read off
-/// the device, so that every device and the CPU back end cut alike.
+/// This many warps saturate an H100's memory, and can all be resident at once. It is a constant instead of a
+/// device query, so that every GPU and the CPU back end choose the same splits.
 constexpr int64_t kWarpsWanted = 1024;
-/// No warp should be left to work through more than this while the rest of the GPU stands idle.
+/// Splits aim to be at most this long, so that no warp keeps working while the rest of the GPU is idle.
 constexpr int kLongSplit = 4096;
-/// Holds the workspace of chosen splits to 33 MiB for each 128 columns of V.
+/// When the kernel chooses the splits, this limits the workspace to 33 MiB for each 128 columns of V.
 constexpr int64_t kMaxChosenPartials = 65536;
-/// A split's fixed cost is about that of this many keys.
+/// A split's fixed overhead is about the cost of this many keys.
 constexpr int kFineGranule = 64;
 constexpr int kCoarseGranule = 512;
 constexpr int kInvariantParts = 64;
@@ -27,13 +27,13 @@ int64_t rows_of(const Arguments& args) {
 Splits splits_of(const Arguments& args, int parts, int granule) {
   const int count =
       static_cast<int>(clamped<int64_t>(divide_up<int64_t>(args.max_seqlen_k, granule), 1, parts));
-  // `count` depends on the longest request, so it must not decide how an invariant one is computed.
+  // `count` depends on the longest request, so a batch-invariant call must not use it to decide on merging.
   return {parts, granule, count, (args.batch_invariant ? parts : count) > 1};
 }
 
 bool chooses_freely(const Arguments& args) { return args.num_splits <= 0 && !args.batch_invariant; }
 
-/// The splits of a call that leaves no choice, or the most that a choice can come to.
+/// Returns the splits of a call that fixes them, or else the most that the kernel could choose.
 Splits most_splits(const Arguments& args) {
   if (args.num_splits > 0) return splits_of(args, lesser(args.num_splits, kMaxForcedParts), 1);
   if (args.batch_invariant) return splits_of(args, kInvariantParts, kCoarseGranule);
@@ -48,7 +48,7 @@ Splits choose_splits(const Arguments& args, int64_t tiles) {
   const int64_t to_balance = divide_up(args.max_seqlen_k, kLongSplit);
   const auto affordable = lesser<int64_t>(kMaxChosenPartials / args.total_q / args.q_heads, kMaxChosenParts);
   const auto parts = static_cast<int>(greater<int64_t>(lesser(greater(to_fill, to_balance), affordable), 1));
-  // Once the GPU is full, short requests gain nothing from being cut as often as the longest.
+  // Once the GPU is full, short requests gain nothing from having as many splits as the longest one.
   return splits_of(args, parts, to_fill >= to_balance ? kFineGranule : kCoarseGranule);
 }
 

@@ -1,17 +1,17 @@
-// How the decode kernel cuts keys into splits, and where their partial results wait for the merge.
+// How the decode kernel divides keys into splits, and where it stores their partial results for the merge.
 #pragma once
 
 #include "softmax.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-/// A tile's keys are cut into `parts` equal splits, each rounded up to whole granules. The cut follows the
-/// length found on the device, so a graph may be replayed with any.
+/// A tile's keys are divided into `parts` equal splits, each rounded up to a multiple of `granule`. The
+/// division uses the length that the device reads, so a graph can be replayed with different lengths.
 struct Splits {
   int parts;
   int granule;
-  int count;    ///< The most that can hold a key, which is how many are launched.
-  bool merged;  ///< Otherwise there is one split, and it writes the output itself.
+  int count;    ///< The number launched, which is the most splits that can hold a key.
+  bool merged;  ///< If false, there is a single split, which writes the output itself.
 
   SIMT_DEVICE Span cut(Span keys, int split) const {
     const int64_t length = keys.end - keys.begin;
@@ -24,7 +24,7 @@ struct Splits {
 /// `tiles` is the number of warps that each split takes.
 Splits choose_splits(const Arguments& args, int64_t tiles);
 
-/// The workspace. Every split writes its mass, so nothing that was there before is ever read.
+/// The workspace. Every split writes its mass, so the merge never reads the workspace's earlier contents.
 struct Partials {
   float* values;  ///< [total_q, q_heads, splits, v_size]: weighted sums of V, unwritten for an empty split.
   Mass* masses;   ///< [total_q, q_heads, splits]
@@ -32,7 +32,7 @@ struct Partials {
 
 Partials partials_in_workspace(const Arguments& args, const Splits& splits);
 
-/// Launches the kernel that turns them into the output.
+/// Launches the kernel that merges the partial results into the output.
 Status merge_splits(const Arguments& args, const Splits& splits, const Partials& partials);
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

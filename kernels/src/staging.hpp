@@ -7,14 +7,14 @@
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-/// What limits a kernel's speed, and so how it is best to stage K and V.
+/// The resource that bounds a kernel's speed, which decides how it stages K and V.
 enum class Limit { arithmetic, memory };
 
-/// An element that is only being moved, whichever type of that width it has.
+/// The raw bits of an element, for code that only moves it and need not know its type.
 using Bits16 = std::uint16_t;
 using Bits8 = std::uint8_t;
 
-/// The elements in 16 bytes.
+/// The number of elements in a piece, which is the 16 bytes that one cp.async copies.
 template <class T>
 constexpr int kPieceOf = 16 / sizeof(T);
 
@@ -23,7 +23,7 @@ constexpr int kPieceOf = 16 / sizeof(T);
 template <class StoredType, int kQkColumnCount, int kVColumnCount, int kRowCount, int kWarpRowCount,
           int kKeyCount, Limit kLimit>
 struct Shape {
-  using Stored = StoredType;  ///< Of K and V.
+  using Stored = StoredType;  ///< The stored type of K and V.
   static constexpr bool kFp8 = sizeof(Stored) == 1;
   static constexpr int kQkColumns = kQkColumnCount;
   static constexpr int kVColumns = kVColumnCount;
@@ -33,14 +33,14 @@ struct Shape {
   static constexpr int kWarpColumns = kVColumns < 128 ? kVColumns : 128;
   static constexpr int kWarpsPerRow = kVColumns / kWarpColumns;
   static constexpr int kThreads = kRows / kWarpRows * kWarpsPerRow * kWarpSize;
-  /// Such a V is mostly a part of K, and so is read a second time.
+  /// A V this wide is usually a slice of K, as in MLA, so the same memory is read twice.
   static constexpr bool kWide = kWarpsPerRow > 1;
   static constexpr simt::Reuse kKeyReuse =
       kLimit == Limit::memory && !kWide ? simt::Reuse::none : simt::Reuse::likely;
   static constexpr bool kSwizzled = kLimit == Limit::memory;
   static constexpr bool kSpareRegisters = kLimit == Limit::memory;
-  /// Converting FP8 takes about as long as loading it, so such a warp has no time to wait for the table or
-  /// for others.
+  /// Converting FP8 takes about as long as loading it. A warp that does so hides the block table's latency
+  /// behind its products, and uses warp barriers so that it never waits for other warps.
   static constexpr bool kHurried = kLimit == Limit::memory && kFp8;
   /// A second copy of the main loop is worth its compile time only for the commonest calls.
   static constexpr bool kHasLeanLoop = kLimit == Limit::arithmetic && !kFp8 && kQkColumns == kVColumns;
@@ -50,7 +50,7 @@ struct Shape {
   }
 };
 
-/// Calls `function` with the first of the shapes that fits `args`, which have been checked so that one does.
+/// Calls `function` with the first shape that fits `args`. The caller has checked that one of them does.
 template <class First, class... Others, class Function>
 Status with_shape(const Arguments& args, Function function) {
   if constexpr (sizeof...(Others) > 0) {
@@ -59,7 +59,7 @@ Status with_shape(const Arguments& args, Function function) {
   return function(First{});
 }
 
-/// Where each key of one step lies. One thread works that out for all, so any page size costs the same.
+/// The address of each key in one step. One thread computes each for all, so every page size costs the same.
 template <class S>
 struct alignas(16) KeyAddresses {
   const typename S::Stored* k[S::kKeys];
@@ -71,17 +71,17 @@ struct Place {
   int column;
 };
 
-/// Rows of Q, K or V, laid out so that the same 16-byte piece of 8 lines, which ldmatrix reads together, lies
-/// in 8 different banks. Padding each line does that with the fewest registers. Swizzling, which permutes a
-/// line's pieces by its index, keeps lines on multiples of 128 bytes, where cp.async fills them faster.
+/// Rows ("lines") of Q, K or V in shared memory. ldmatrix reads the same 16-byte piece of 8 lines at once,
+/// and the layout puts those in different banks. Padding each line does that with the fewest registers.
+/// Swizzling permutes a line's pieces, which keeps lines aligned to 128 bytes, where cp.async is faster.
 template <class T, int kLines, int kColumns, bool kSwizzled>
 struct alignas(128) Lines {
   static constexpr int kPiece = kPieceOf<T>;
   static constexpr int kPitch = kColumns + (kSwizzled ? 0 : kPiece);
   T elements[kLines * kPitch];
 
-  /// The element at `base`, moved on by some lines and columns. Where those are constants, the compiler needs
-  /// few addresses. Adding them must not carry from any bit of the column, nor from the line's lowest three.
+  /// Returns the element at `base` plus an offset. Constant offsets let the compiler share address registers.
+  /// Adding the offset must not carry out of any bit of the column, or out of the line's lowest three bits.
   SIMT_DEVICE T* at(Place base, int lines = 0, int columns = 0) {
     const int start = base.line * kPitch + base.column;
     if constexpr (kSwizzled) {
@@ -109,18 +109,18 @@ struct NoPartialDots {};
 
 template <class S>
 struct Staging : std::conditional_t<S::kWide, PartialDots<S>, NoPartialDots> {
-  /// At the end, the output on its way to global memory.
+  /// After the main loop, this buffer stages the output on its way to global memory.
   Lines<Bits16, S::kRows, S::kQkColumns, S::kSwizzled> q;
   Lines<typename S::Stored, S::kKeys, S::kQkColumns, S::kSwizzled> k;
   Lines<typename S::Stored, S::kKeys, S::kVColumns, S::kSwizzled> v;
-  KeyAddresses<S> addresses[2];  ///< Of this step and the next, by turns.
+  KeyAddresses<S> addresses[2];  ///< Double-buffered for this step and the next.
   Row rows[S::kRows];
-  Tile tile;  ///< Here rather than in registers, of which the accumulators leave too few.
+  Tile tile;  ///< It is kept here because the accumulators leave too few registers for it.
   float tanh_gain;
 };
 
-/// How kThreads threads share the 16-byte pieces of kLines lines: each takes the same columns of several.
-/// Lines longer than 256 bytes are cut into panels, which are all shared alike.
+/// Divides the 16-byte pieces of kLines lines among kThreads threads. Each thread takes the same columns of
+/// several lines. Lines longer than 256 bytes are cut into panels, which are all divided in the same way.
 template <class T, int kLines, int kColumns, int kThreads>
 struct Pieces {
   static constexpr int kPerLine = kColumns / kPieceOf<T> % 16 == 0 ? 16 : 8;
@@ -134,21 +134,20 @@ struct Pieces {
   int column;
 };
 
-/// The wide shape also serves heads a third of its size, so it neither loads nor reads panels of padding
-/// alone.
+/// The wide shape also serves heads a third of its size, so it skips the panels that hold only padding.
 template <class S>
 SIMT_DEVICE bool skips_panel(int first_column, int head_size) {
   return S::kWide && first_column >= head_size;
 }
 
-/// The keys of a step that one thread locates. The table's answers are not needed until `publish`.
+/// Finds the addresses of one thread's keys in a step. Block table loads need not finish until `publish`.
 template <class S>
 class KeyFinder {
  public:
   SIMT_DEVICE explicit KeyFinder(int thread) : thread_(thread) {}
 
-  /// Lines past `end` repeat the last key. The mask gives them no weight, and unlike whatever follows that
-  /// key in memory it is sure to be finite.
+  /// Lines past `end` repeat the last key. The mask gives them zero weight, and that key is known to be
+  /// finite, unlike whatever follows it in memory.
   SIMT_STAGE void look_up(const Arguments& args, const Tile& tile, int first, int end) {
     if (thread_ >= S::kKeys) return;
     SIMT_UNROLL
@@ -190,7 +189,7 @@ SIMT_DEVICE void start_loading_keys(const T* const* sources, int head_size, int 
                                     Lines<T, S::kKeys, kColumns, S::kSwizzled>& lines) {
   using Share = Pieces<T, S::kKeys, kColumns, S::kThreads>;
   const Share share(thread);
-  // A copy holds back later reads of shared memory, so where registers allow all addresses are read first.
+  // A cp.async delays later reads of shared memory, so read all the addresses first if registers allow.
   const T* fetched[Share::kLinesEach];
   if constexpr (S::kSpareRegisters) {
     SIMT_UNROLL
@@ -209,7 +208,7 @@ SIMT_DEVICE void start_loading_keys(const T* const* sources, int head_size, int 
   simt::commit_copies();
 }
 
-/// Warps load their own rows, so one without any has nothing to do.
+/// Each warp loads its own rows of Q, so a warp without rows returns at once.
 template <class S>
 SIMT_DEVICE void start_loading_queries(const Arguments& args, int thread, Staging<S>& staging) {
   constexpr int kThreads = S::kWarpsPerRow * kWarpSize;
@@ -231,7 +230,7 @@ SIMT_DEVICE void start_loading_queries(const Arguments& args, int thread, Stagin
 }
 
 /// ldmatrix gives a lane the FP8 columns 4i to 4i + 3 of K, where mma expects 2i, 2i + 1, 2i + 8 and 2i + 9.
-/// A dot product has no order, so Q's columns are moved to match.
+/// The order of columns does not matter to a dot product, so this permutes Q's columns to match.
 template <class S>
 SIMT_DEVICE void load_queries_for_fp8(const Arguments& args, int thread, Staging<S>& staging) {
   constexpr int kPerLine = S::kQkColumns / 16;

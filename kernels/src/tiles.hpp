@@ -1,4 +1,4 @@
-// Which rows a block computes, and where their keys lie.
+// Finds the rows that a block computes, and the addresses of their keys.
 //
 // The rows of one request and KV head are its tokens times the query heads of the group, heads varying
 // fastest. A block takes a tile of consecutive rows, so a whole group shares each load of K and V.
@@ -13,9 +13,9 @@ struct Call {
   Arguments args;
   Scoring scoring;
   int group;
-  /// Each slot may hold a tile. The host knows only upper bounds on the lengths, so some stay empty.
+  /// A slot is a place in the grid for one tile. The host only has bounds on lengths, so some stay empty.
   int64_t slots;
-  /// 0 if the batch is so uneven that slots follow cu_seqlens_q instead: see `first_slot_of`.
+  /// This is 0 if the lengths are so uneven that slots are assigned from cu_seqlens_q; see `first_slot_of`.
   int slots_per_request;
   Dtype q_dtype = q_dtype_of(args);
   Dtype kv_dtype = kv_dtype_of(args);
@@ -38,13 +38,13 @@ struct Tile {
   int kv_head;
   int first_row;
   int rows;         ///< 0 in an empty slot.
-  int first_token;  ///< The request's, in packed Q.
+  int first_token;  ///< The request's first token in packed Q.
   int q_len;
-  int first_key;  ///< The request's, in packed K and V.
+  int first_key;  ///< The request's first key in packed K and V.
   int kv_len;
 };
 
-/// One spare slot per request makes up for rounding down.
+/// Each request gets one extra slot, which makes up for rounding the division down.
 template <int kRows>
 SIMT_DEVICE int64_t first_slot_of(const Call& call, int request) {
   return int64_t{call.args.cu_seqlens_q[request]} * call.group / kRows + request;
@@ -65,7 +65,7 @@ SIMT_DEVICE Tile find_tile(const Call& call, int64_t index) {
   const Arguments& args = call.args;
   Tile tile{};
   tile.kv_head = static_cast<int>(index % args.kv_heads);
-  // Backwards, so that under a causal mask the longest tiles start first and short ones fill the last wave.
+  // Go backwards, so that under a causal mask long tiles start first and short ones fill the last wave.
   const int64_t slot = call.slots - 1 - index / args.kv_heads;
   const bool even = call.slots_per_request != 0;
   tile.request =
@@ -92,7 +92,7 @@ SIMT_DEVICE int position_in(const Call& call, const Tile& tile, int row) {
   return position_of(call.args, (tile.first_row + row) / call.group, tile.q_len, tile.kv_len);
 }
 
-/// The keys that some row of the tile sees. No others may be read: they and their pages may have been freed.
+/// The keys that any row of the tile sees. No other key may be read, because its page may have been freed.
 SIMT_DEVICE Span keys_of(const Call& call, const Tile& tile) {
   return {visible_keys(call.args, position_in(call, tile, 0), tile.kv_len).begin,
           visible_keys(call.args, position_in(call, tile, tile.rows - 1), tile.kv_len).end};
@@ -109,7 +109,7 @@ SIMT_DEVICE double qk_descale_of(const Arguments& args, const Tile& tile) {
          factor_of(args.k_descale, tile.request, tile.kv_head);
 }
 
-/// From one of the tile's dot products to the argument of the cap's tanh.
+/// The factor that turns one of the tile's dot products into the argument of the cap's tanh.
 SIMT_DEVICE float tanh_gain_of(const Call& call, const Tile& tile) {
   return static_cast<float>(call.scoring.tanh_gain * qk_descale_of(call.args, tile));
 }
@@ -143,13 +143,13 @@ SIMT_DEVICE float v_descale_of(const Arguments& args, const Tile& tile) {
   return factor_of(args.v_descale, tile.request, tile.kv_head);
 }
 
-/// Of a key's first column, in elements from the start of K and of V.
+/// The offsets of a key's first column, in elements from the start of K and of V.
 struct KeyOffsets {
   int64_t k;
   int64_t v;
 };
 
-/// Packed keys all lie on page 0.
+/// A key's page, and its token within that page. Packed keys are all on page 0.
 struct KeySlot {
   int page;
   int token;

@@ -1,7 +1,7 @@
-// One warp's rows in registers, and the stages that each step of keys takes them through.
+// One warp's query rows, which are held in registers, and the stages that process each step of keys.
 //
-// mma spreads a tile of 16 rows by 8 columns so that lane l holds columns 2 * (l % 4) and the next, of rows
-// l / 4 and l / 4 + 8. So a lane has a part of every eighth row, and shares it with three neighbours.
+// In mma's layout of a 16 x 8 tile, lane l holds columns 2 * (l % 4) and the next, of rows l / 4 and l / 4 +
+// 8. So a lane holds part of every eighth row, and three neighbouring lanes hold the rest of it.
 #pragma once
 
 #include "fragments.hpp"
@@ -39,7 +39,7 @@ class WarpRows {
     return {keys_of_row(S::kWarpRows - 1).begin, keys_of_row(0).end};
   }
 
-  /// Warps with the same rows take the columns by turns, and need `join_dots` after a barrier.
+  /// Warps that share rows each multiply some of the columns, and must call `join_dots` after a barrier.
   template <class Element>
   SIMT_DEVICE void multiply_keys(const Call& call, Scores& dots) const {
     if constexpr (!S::kFp8 && !S::kWide) {
@@ -68,7 +68,7 @@ class WarpRows {
     }
   }
 
-  /// All warps add in the same order, so they get the same weights.
+  /// Adds up the warps' partial dot products. All warps add in the same order, so they get identical weights.
   SIMT_STAGE void join_dots(Scores& dots) const {
     static_assert(S::kRows == 16);
     SIMT_UNROLL
@@ -102,7 +102,7 @@ class WarpRows {
     }
   }
 
-  /// Scores can be indexed only by constants, so a small loop first gathers a bit for each.
+  /// Registers can be indexed only by constants, so a rolled loop first collects one mask bit for each score.
   SIMT_STAGE void mask_by_tree(const TreeMask& mask, int first_key, Scores& scores) const {
     std::uint64_t hidden = 0;
     SIMT_KEEP_LOOP
@@ -120,7 +120,7 @@ class WarpRows {
       });
   }
 
-  /// Turns scores into weights, and brings what has been summed so far to the new maximum.
+  /// Turns scores into weights, and rescales the running sums to the new maximum.
   SIMT_DEVICE void softmax(Scores& scores) {
     PerRow maximum = maximum_;
     SIMT_UNROLL
@@ -149,7 +149,7 @@ class WarpRows {
     with_format<S>(call, [&](simt::Fp8 format) { multiply_values<Element>(format, weights); });
   }
 
-  /// Writes the output and the log-sum-exp. Ends the warp's work, as `store_partials` does.
+  /// Writes the output and the log-sum-exp. A warp ends by calling either this or `store_partials`.
   SIMT_DEVICE void store(const Arguments& args) {
     if (live_rows() == 0) return;
     const float descale = v_descale_of(args, staging_.tile);
@@ -199,11 +199,11 @@ class WarpRows {
     float of[kLaneRows];
   };
 
-  /// The tile's row that is this lane's r-th, and the column that is its i-th.
+  /// The tile row of this lane's r-th row, and the tile column of its i-th column.
   SIMT_DEVICE int row_index(int r) const { return first_row_ + 8 * r + lane_ / 4; }
   SIMT_DEVICE int column_index(int i) const { return i / 2 * 8 + lane_ % 4 * 2 + i % 2; }
 
-  /// Of the warp's part of V and the output.
+  /// The first of the warp's columns in V and in the output.
   SIMT_DEVICE int first_column() const { return part_ * S::kWarpColumns; }
   SIMT_DEVICE bool leads_row() const { return lane_ % 4 == 0 && part_ == 0; }
 
@@ -228,7 +228,7 @@ class WarpRows {
     for (int n = 0; n < kColumnTiles; ++n) {
       const auto& tiles = out_[r / 2];
       if constexpr (S::kFp8) {
-        // See `load_values`.
+        // Undo the split into even and odd columns that `load_values` made.
         const int i = r % 2 * 2 + n % 2;
         function(n / 2 * 16 + lane_ % 4 * 4 + n % 2 * 2, tiles[n / 2 * 2][i], tiles[n / 2 * 2 + 1][i]);
       } else {
@@ -241,8 +241,7 @@ class WarpRows {
   SIMT_DEVICE void multiply_values(simt::Fp8 format, const Scores& weights) {
     SIMT_UNROLL
     for (int step = 0; step < S::kKeys / 16; ++step) {
-      // Two accumulator tiles side by side lie in the lanes just as the left operand of the next product
-      // must.
+      // Two adjacent accumulator tiles already have the register layout of the next product's left operand.
       uint32_t weight_fragments[kRowTiles][4];
       SIMT_UNROLL
       for (int m = 0; m < kRowTiles; ++m) {
@@ -272,7 +271,7 @@ class WarpRows {
     join_neighbours(sum_, [](float a, float b) { return a + b; });
   }
 
-  /// Going through shared memory turns a lane's scattered pairs into whole lines of 16-byte stores.
+  /// Staging the output in shared memory turns each lane's scattered pairs into contiguous 16-byte stores.
   SIMT_DEVICE void copy_out(const Arguments& args) const {
     using Share = Pieces<Bits16, S::kWarpRows, S::kWarpColumns, kWarpSize>;
     const Share share(lane_);
@@ -291,10 +290,10 @@ class WarpRows {
   Staging<S>& staging_;
   int lane_;
   int first_row_;
-  int part_;                                    ///< Among the warps with the same rows.
+  int part_;                                    ///< The warp's index among those that share its rows.
   float out_[kRowTiles][kColumnTiles][4] = {};  ///< Not yet normalised.
   PerRow maximum_;
-  PerRow sum_ = {};  ///< Over this lane's keys only, until the end.
+  PerRow sum_ = {};  ///< It covers only this lane's keys until `join_sums`.
 };
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -1,5 +1,4 @@
-// Small systematic losses, which no worst-case bound can see. docs/bound.md gives the test and its
-// false-alarm rate.
+// Detects small systematic errors, which stay within any worst-case bound. See "Accuracy" in docs/bound.md.
 #pragma once
 
 #include <optional>
@@ -15,14 +14,13 @@ namespace attnfuzz::oracle {
 /// rounding its weights and its output to nearest.
 struct Accuracy {
   double error = 0;  ///< Root mean square.
-  double bias = 0;   ///< The mean, counted away from zero.
+  double bias = 0;   ///< The mean error, which is positive away from zero.
 };
 
-/// For a problem with no mask or score option other than a causal and a dense mask, in which the causal mask
-/// leaves every row a key.
+/// Supports only causal and dense masks and no score options. A causal mask must leave every row a key.
 Accuracy measure_accuracy(const Problem& problem, std::span<const RequestOutputs> outputs);
 
-/// A sign test over independent calls: what is wrong, if every one of them is past the same limit.
+/// A sign test over independent calls. Returns a complaint if every call exceeds the same limit.
 std::optional<std::string> judge_accuracy(std::span<const Accuracy> calls);
 
 }  // namespace attnfuzz::oracle

@@ -12,14 +12,13 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// Pairs of row and head in a block.
+/// The number of (row, query head) pairs in one block.
 constexpr std::int64_t kBlockRows = 48;
 
-/// About a millisecond of multiply-adds: less is not worth starting a thread for.
+/// A thread is started only for this many multiply-adds, which take about a millisecond.
 constexpr double kWorkPerThread = 0x1p21;
 
-/// The wanted rows of one request. In each KV head they count through the rows and, within a row, through the
-/// query heads of the group.
+/// The wanted rows of one request. For each KV head, blocks run through its query heads first, then the rows.
 struct Job {
   std::span<const RowRange> ranges;
   KeyRange keys;
@@ -61,7 +60,7 @@ class Evaluation {
   Evaluation(const Problem& problem, int threads, const Consumer& consume)
       : problem_(problem), heads_(problem.semantics.heads), consume_(consume), threads_(threads) {}
 
-  /// A long request shares each KV head's keys among all threads. Short ones are dealt out whole.
+  /// All threads share each KV head of a long request. Each KV head of a short one gets one thread.
   void run() {
     const std::vector<Job> jobs = jobs_of(problem_);
     workers_.resize(threads_);
@@ -101,7 +100,7 @@ class Evaluation {
       for (std::int64_t block = 0; block < blocks_in(range, heads_); ++block)
         blocks.emplace_back(&range, block);
     }
-    // Under a causal mask the longest then come first: no buffer grows twice, and short ones fill the end.
+    // Under a causal mask this runs the longest blocks first, which sizes buffers once and balances threads.
     std::reverse(blocks.begin(), blocks.end());
     KeyCache& cache = workers_.front().cache;
     load(cache, job, kv_head);

@@ -8,7 +8,7 @@
 
 namespace attnfuzz::oracle {
 
-/// Takes a block of answers, which last until it returns.
+/// Receives a block of answers, which are valid only until it returns.
 using Consumer = std::function<void(std::span<const RowAnswer>)>;
 
 /// Streams the value and bound of every element of the wanted rows, each row and head once. Blocks come in no

@@ -19,7 +19,7 @@ struct Key {
 
 double rounded(const Real& x) { return x.convert_to<double>(); }
 
-/// The same as Real(x), which is slower.
+/// Converts without rounding, as Real(x) does, but faster.
 Real exactly(double x) {
   if (!std::isfinite(x)) return x;
   int exponent = 0;
@@ -27,7 +27,7 @@ Real exactly(double x) {
   return ldexp(Real(digits), exponent - 53);
 }
 
-/// e^x, without the long argument reduction where fp64 could not tell the result from zero.
+/// Returns e^x. Where that is zero in fp64, it skips the slow argument reduction.
 Real decay(const Real& x) { return x < -2000 ? Real(0) : exp(x); }
 
 std::vector<float> vector_at(const TensorView& tensor, std::int64_t token, int head, int size) {
@@ -69,7 +69,7 @@ std::vector<Key> visible_keys(const Semantics& semantics, const RequestInputs& r
     Real dot = 0;
     double abs_dot = 0;
     for (int c = 0; c < size; ++c) {
-      const double product = double{q[c]} * k[c];  // 48 bits at most, so exact.
+      const double product = double{q[c]} * k[c];  // This needs at most 48 bits, so it is exact.
       if (product != 0) dot += exactly(product);
       abs_dot += std::abs(product);
     }

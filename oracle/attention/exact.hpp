@@ -8,7 +8,7 @@
 
 namespace attnfuzz::oracle {
 
-/// One row in one head, worked out to 50 digits and then rounded to fp64. The answer points into `out`.
+/// Computes one row in one head to 50 digits, and rounds it to fp64. The answer points into `out`.
 RowAnswer exact_row(const Problem& problem, const RowId& id, std::vector<Element>& out);
 
 }  // namespace attnfuzz::oracle

@@ -5,11 +5,9 @@
 
 namespace attnfuzz::oracle {
 
-/// Those of kMathFeatures that the problem exercises: leaving one out would move some element of the output
-/// in the wanted rows by more than both bounds together. It may look at a sample of those rows, and so may
-/// miss a feature, but never names one wrongly.
-///
-/// Only the caller knows whether a dense mask is a tree.
+/// Returns the features of kMathFeatures that matter in this problem: without one, some output element of the
+/// wanted rows would move by more than both bounds together. It samples the rows, so it may miss a feature,
+/// but never reports one wrongly. The caller must add `tree` to `wanted` if the dense mask is a tree.
 Features exercised(const Problem& problem, Features wanted = kMathFeatures - Features{Feature::tree});
 
 }  // namespace attnfuzz::oracle

@@ -1,4 +1,4 @@
-// Why outputs are wrong: docs/causes.md.
+// Finds the mistake that explains a wrong output. See docs/causes.md.
 #pragma once
 
 #include <span>
@@ -9,19 +9,19 @@
 
 namespace attnfuzz::oracle {
 
-/// What a kernel would have read after a mistake that the oracle cannot know of.
+/// The inputs that a kernel would have read after a mistake that the oracle cannot model, as in paging.
 struct OtherInputs {
   std::string name;  ///< Such as "page_table_ignored".
   std::string text;  ///< Such as "the page table is ignored, and each request reads pages 0, 1, 2 and so on".
-  std::span<const RequestInputs> requests;  ///< With the lengths of the problem's own.
+  std::span<const RequestInputs> requests;  ///< They have the same lengths as the problem's requests.
 };
 
-/// One call, and what a kernel made of it.
+/// One call, and the outputs that a kernel returned for it.
 struct Evidence {
   Problem problem;
   std::span<const RequestOutputs> outputs;
   std::span<const OtherInputs> other_inputs;
-  int page_size = 0;      ///< Only to say that errors begin at the edge of a page.
+  int page_size = 0;      ///< This is used only to report that errors begin at a page boundary.
   bool has_tree = false;  ///< The dense mask is a draft tree.
 };
 
@@ -32,7 +32,7 @@ struct FurtherCalls {
   std::span<const Evidence> probes;
 };
 
-/// For a call in which judge() found a mismatch. A cause must fit the further calls too.
+/// Explains a call in which judge() found a mismatch. A cause must also match the further calls.
 Explanation explain(const Evidence& call, int threads = 1, const FurtherCalls& further = {});
 
 }  // namespace attnfuzz::oracle

@@ -1,4 +1,4 @@
-// Where a row stands and what it sees, for the fp64 oracle.
+// The position of a query row and the range of keys that it sees, as the fp64 oracles compute them.
 #pragma once
 
 #include <algorithm>
@@ -30,7 +30,7 @@ inline std::int64_t position(const Options& options, const RequestInputs& reques
   return row + (options.alignment == Alignment::bottom_right ? request.kv_len - request.q_len : 0);
 }
 
-/// Neither end falls as the row rises.
+/// The keys that the causal mask, windows and chunks leave visible. Neither end decreases as `row` increases.
 inline KeyRange visible(const Options& options, const RequestInputs& request, std::int64_t row) {
   const std::int64_t own = position(options, request, row);
   const std::int64_t right = options.causal ? 0 : options.window_right;

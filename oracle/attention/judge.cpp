@@ -22,10 +22,10 @@ struct RowVerdict {
   RowNote note;
 };
 
-/// Verdicts on single rows by the multiprecision oracle, which overrule the fp64 one.
+/// The rows that the multiprecision oracle has rechecked. Its verdicts override those of the fp64 oracle.
 using Rulings = std::map<RowId, RowVerdict>;
 
-/// What the bound says of all wanted rows.
+/// The result of comparing all wanted rows with their bounds.
 struct BoundVerdict {
   Verdict verdict;
   std::vector<RowNote> notes;  ///< In the order of RowIndex.
@@ -83,8 +83,8 @@ BoundVerdict compare_all(const Problem& problem, std::span<const RequestOutputs>
   return total;
 }
 
-/// Repeats `count` until the multiprecision oracle confirms its first wrong row, or it finds none. A second
-/// round takes an error so close to its bound that the two oracles disagree about it.
+/// Repeats `count` until it finds no wrong row, or the multiprecision oracle confirms the first one. A second
+/// round is needed only if an error is so close to its bound that the two oracles disagree about it.
 BoundVerdict confirmed(const Problem& problem, std::span<const RequestOutputs> outputs,
                        const std::function<BoundVerdict(const Rulings&)>& count) {
   Rulings rulings;
@@ -138,7 +138,7 @@ bool pays_on_gpu(const Problem& problem, double least) {
 
 Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
                  int threads) {
-  // Chance does not put so many errors within a billionth of their bounds.
+  // The oracles disagree only on errors within a billionth of their bounds, so this many indicates a defect.
   constexpr std::size_t kMostOverruled = 16;
   const Problem problem = with_settled_window(stated, outputs);
   const gpu::Resident resident(oracle.machine, problem, outputs);

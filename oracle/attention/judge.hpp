@@ -17,14 +17,14 @@ struct RequestOutputs {
 /// rows take the statistical test. The result does not depend on the thread count.
 Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, const Method& method = {});
 
-/// Whether the wanted rows take `least` multiply-adds, and use each key often enough to be worth copying it.
+/// Whether the wanted rows need at least `least` multiply-adds, and reuse the keys enough to justify a copy.
 bool pays_on_gpu(const Problem& problem, double least);
 
 namespace gpu {
 struct Oracle;
 }
 
-/// What judge() does for Precision::gpu, on any machine. The tensors lie on the host.
+/// Runs judge() with the GPU oracle on any Machine, real or emulated. The tensors are in host memory.
 Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
                  int threads = 1);
 

@@ -8,7 +8,7 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// The wanted row whose log-sum-exp is shifted most, if any is shifted.
+/// Finds the wanted row whose log-sum-exp has the largest ALiBi shift, if any has a shift.
 std::optional<RowId> most_shifted_row(const Problem& problem, std::span<const RequestOutputs> outputs) {
   std::optional<RowId> found;
   double most = 0;

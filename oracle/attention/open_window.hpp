@@ -6,8 +6,8 @@
 
 namespace attnfuzz::oracle {
 
-/// Removes the left window if it hides no key and the kernel's log-sum-exp shows that it was dropped. It
-/// changes a problem only under AlibiShift::position_without_window.
+/// Removes the left window if it hides no key and the kernel's log-sum-exp shows that the kernel dropped it.
+/// This applies only under AlibiShift::position_without_window.
 Problem with_settled_window(const Problem& stated, std::span<const RequestOutputs> outputs);
 
 }  // namespace attnfuzz::oracle

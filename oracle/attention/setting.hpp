@@ -1,4 +1,4 @@
-// What the bound needs to know of a request, as plain data that can be copied to a GPU.
+// The types and sizes that the bound needs for one request, as plain data that can be copied to a GPU.
 #pragma once
 
 #include <algorithm>
@@ -18,15 +18,14 @@ struct Setting {
   Dtype out = Dtype::fp32;
   int qk_size = 0;
   double cap = 0;
-  double longest = 0;  ///< Of q_len and kv_len.
+  double longest = 0;  ///< The larger of q_len and kv_len.
 
-  /// The type in which a kernel works on a tensor of `stored`: FP8 is widened to Q's type, or else to 16
-  /// bits.
+  /// The type in which a kernel computes on a `stored` tensor. FP8 widens to Q's type, or else to 16 bits.
   constexpr Dtype working(Dtype stored) const {
     if (!is_fp8(stored)) return stored;
     return !is_fp8(q) ? q : out == Dtype::fp16 ? out : Dtype::bf16;
   }
-  /// Whether one of kFp8Steps is declared, and `operand` gives it a meaning.
+  /// Whether `step`, which is one of kFp8Steps, is declared and applies because `operand` is FP8.
   constexpr bool takes(Step step, Dtype operand) const {
     return is_fp8(operand) && arithmetic.steps.has(step);
   }

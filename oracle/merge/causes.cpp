@@ -1,4 +1,4 @@
-// The usual mistakes in a merge. One is a cause only if every element fits it.
+// The usual mistakes in a merge kernel. One is reported as a cause only if it explains every element.
 #include <fmt/core.h>
 
 #include <numbers>
@@ -49,7 +49,7 @@ std::string words_for(MergeSlip slip, const Merged& merged) {
   return fmt::format("the merged log-sum-exp is written as {}", axes);
 }
 
-/// The log-sum-exp at the place that a row has if the axes are in the other order.
+/// Reads the log-sum-exp that a kernel would read for this row if it swapped the token and head axes.
 double transposed_lse(const Merged& merged, const TensorView& lse, std::int64_t token, int head) {
   if (merged.lse_layout == LseLayout::ht) {
     const std::int64_t place = token * merged.heads + head;
@@ -59,7 +59,7 @@ double transposed_lse(const Merged& merged, const TensorView& lse, std::int64_t 
   return lse.at(place / merged.heads, place % merged.heads, 0);
 }
 
-/// One row as a kernel with some slips reads it.
+/// One row, as a kernel with the given faults would compute it.
 class MisreadRow {
  public:
   MisreadRow(const Merged& merged, MergeSlips slips, std::int64_t token, int head)
@@ -134,13 +134,13 @@ class MisreadRow {
     return answer;
   }
 
-  /// Unset where the exponentials stay well within fp32's range, so that the row must be right.
+  /// Returns nothing if the exponentials stay well within fp32's range, since the row must then be correct.
   std::optional<bool> fits_without_maximum(const MergeAnswer& answer) const {
     double largest = 1;
     for (std::size_t c = 0; c < a_.values.size(); ++c)
       largest = std::max({largest, std::abs(a_.values[c]), std::abs(b_.values[c])});
     const double power = in_base_2(top());
-    // Near the subnormal numbers, weights lose their bits by degrees.
+    // In and near the subnormal range the weights lose precision gradually, so accept any result.
     if (power > -150 && power < -100) return true;
     if (power >= -100 && power + std::log2(largest) < 126) return std::nullopt;
     const bool is_lost = power <= -150 || power > 128;
@@ -187,11 +187,11 @@ bool fits_every_row(std::span<const Merged> evidence, MergeSlips slips) {
   return true;
 }
 
-/// Single slips or, if none fits, pairs.
+/// Returns the single faults that match every row or, if none does, the pairs that do.
 std::vector<Cause> merge_causes(std::span<const Merged> evidence) {
   std::vector<Cause> causes;
   const auto consider = [&](MergeSlips slips) {
-    // Without a merged log-sum-exp, that is the same as lse_transposed.
+    // If the result has no log-sum-exp, this fault is the same as lse_transposed.
     if (slips.has(MergeSlip::parts_lse_transposed) && evidence.front().result.lse.data == nullptr) return;
     if (!fits_every_row(evidence, slips)) return;
     Cause& cause = causes.emplace_back();
@@ -210,7 +210,7 @@ std::vector<Cause> merge_causes(std::span<const Merged> evidence) {
   return causes;
 }
 
-/// The wrong rows of each kind, and the span of tokens, heads and columns that they lie in.
+/// Describes the wrong tokens, heads and columns, and counts the wrong rows by their number of empty parts.
 std::vector<std::string> where_merge_is_wrong(const Merged& merged) {
   struct Range {
     std::int64_t first = INT64_MAX;

@@ -1,4 +1,4 @@
-// The definition of a merge, in 50 digits.
+// The definition of a merge, computed to 50 digits.
 #include <boost/multiprecision/cpp_bin_float.hpp>
 
 #include "oracle/merge/row.hpp"

@@ -9,13 +9,12 @@ namespace {
 
 constexpr Element kUnbounded{.bound = kInfinity, .judged = false};
 
-/// Past this error of its logarithm, a right kernel's weight could overflow.
+/// If a weight's logarithm can be off by more than this, a correct kernel could overflow.
 constexpr double kWildestWeight = 64;
 
 double natural_unit(LseBase base) { return base == LseBase::two ? std::numbers::ln2 : 1; }
 
-/// `magnitudes` is |a| + |b|, over the parts that are not empty. Each weight is off by `weight_error` at
-/// most.
+/// `magnitudes` is |a| + |b| over the parts that are not empty. `weight_error` bounds each weight's error.
 Element merged_element(double value, double magnitudes, double weight_error, Dtype dtype) {
   if (magnitudes == 0) return {};
   const double before_rounding = weight_error * magnitudes + 8 * (1 + weight_error) * kFp32Flush;
@@ -70,7 +69,7 @@ MergeAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& 
     answer.out[c] = merged_element(row.values[c], magnitudes, weight_error, out_dtype);
   }
   const double lse_error = kEpsilon * (7 * top + 12 * gap + 18);
-  // Beyond that, the lower log-sum-exp can overflow in a change of base.
+  // With a larger gap, converting the lower log-sum-exp to another base can overflow, so there is no bound.
   if (gap < 0x1p126) answer.lse = {row.lse, lse_error / unit, lse_error < std::numbers::ln2};
   return answer;
 }

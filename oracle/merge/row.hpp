@@ -17,7 +17,7 @@ struct PartRow {
   bool is_empty() const { return std::isinf(lse); }
 };
 
-/// Of a part, or of a result, whose `lse` is 0 if it has none.
+/// Reads one row of a part or of a result. `lse` is 0 if the result has no log-sum-exp.
 PartRow read_row(const Attended& from, std::int64_t token, int head, int size);
 
 /// In the base of the parts.
@@ -26,7 +26,7 @@ struct MergedRow {
   std::vector<double> values;
 };
 
-// Each needs a part that is not empty, and log-sum-exps that are not NaN.
+// At least one part must not be empty, and no log-sum-exp may be NaN. The result's is in the parts' base.
 MergedRow merge_in_fp64(const PartRow& a, const PartRow& b, LseBase base);
 MergedRow merge_exactly(const PartRow& a, const PartRow& b, LseBase base);
 

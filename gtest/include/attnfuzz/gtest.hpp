@@ -2,8 +2,8 @@
 //
 //   EXPECT_TRUE(attnfuzz::gtest::passes_check("./libmine.so", {"--device", "cpu"}));
 //
-// A subject and the options are those of the command line, and the result's message is attnfuzz's report.
-// Where there is no verdict the current test fails, even under EXPECT_FALSE.
+// The subject and the options are written as on the command line. The result's message is attnfuzz's report.
+// If attnfuzz reaches no verdict, the current test fails, even under EXPECT_FALSE.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -19,7 +19,7 @@
 #define ATTNFUZZ_PROGRAM "attnfuzz"
 #endif
 
-/// For a test's body or its SetUp().
+/// Skips the current test if there is no GPU. Use it in a test's body or in SetUp().
 #define ATTNFUZZ_SKIP_WITHOUT_GPU()                                               \
   do {                                                                            \
     const ::testing::AssertionResult attnfuzz_gpu = ::attnfuzz::gtest::has_gpu(); \
@@ -28,7 +28,7 @@
 
 namespace attnfuzz::gtest {
 
-/// One word each, as in {"--cases", "200"}.
+/// Command-line arguments, one per element, as in {"--cases", "200"}.
 using Options = std::vector<std::string>;
 
 namespace detail {
@@ -81,7 +81,7 @@ inline ::testing::AssertionResult passes_case(const std::string& subject, const 
   return result;
 }
 
-/// Whether attnfuzz can use a GPU and, if not, why. A program that cannot run fails the current test.
+/// Succeeds if attnfuzz can use a GPU, and otherwise says why not. If attnfuzz cannot run, the test fails.
 inline ::testing::AssertionResult has_gpu() {
   const detail::Ran ran = detail::run_program({ATTNFUZZ_PROGRAM, "list", "--device", "cuda"});
   if (ran.exit_code == detail::kPassed) return ::testing::AssertionSuccess();

@@ -8,11 +8,11 @@
 
 namespace attnfuzz::simt::cpu {
 
-/// One thread's asynchronous copies. A real one may land at any time between its start and the wait, so the
-/// target holds poison for all of that time: neither the old bytes nor the new can be relied on.
+/// One thread's pending cp.async copies. On a GPU a copy may land at any time before the wait, so this fills
+/// the target with poison until then, which exposes a kernel that relies on the old or the new bytes.
 class CopyQueue {
  public:
-  /// Groups count only against each other, so their numbers need not start again.
+  /// Group numbers are only compared with each other, so they need not be reset.
   void clear() { end_ = slots_.data(); }
 
   void start(void* target, std::uint64_t low, std::uint64_t high) {
@@ -46,7 +46,7 @@ class CopyQueue {
     std::memset(target, kPoison, 16);
   }
 
-  /// Apart, so that the usual path saves no registers.
+  /// This is kept out of line, so that the common path does not have to save registers.
   [[gnu::noinline, gnu::cold]] void grow_and_start(void* target, std::uint64_t low, std::uint64_t high) {
     const std::size_t count = slots_.size();
     slots_.resize(count + count / 2 + 4);
@@ -55,7 +55,7 @@ class CopyQueue {
   }
 
   std::vector<Copy> slots_;
-  Copy* end_ = nullptr;  ///< Of the slots in use.
+  Copy* end_ = nullptr;  ///< The end of the slots in use.
   std::int64_t open_group_ = 0;
 };
 

@@ -1,14 +1,14 @@
-// Two ways to switch stacks. The first is the quicker, since it leaves the floating-point modes alone and
-// nothing has to follow it. The second serves other processors, and AddressSanitizer. It is Boost.Context's
-// bare switch, because the `fiber` class tells the sanitizer of switches only in a special build, and unwinds
-// a stack to destroy it.
+// There are two ways to switch stacks. The x86-64 assembly is faster, since it does not save the
+// floating-point modes and can be a tail call. Other processors and AddressSanitizer use Boost.Context's
+// low-level switch. Boost's `fiber` class would notify the sanitizer only in a special build, and unwinds a
+// stack to destroy it.
 #include "fiber.hpp"
 
 #include <boost/context/detail/fcontext.hpp>
 
 #ifdef __x86_64__
-// It ends in a jump because `ret` would be predicted to go where the lane that left came from, which is one
-// operation further on than the lane that resumes.
+// This ends in an indirect jump instead of `ret`. The processor would predict `ret` to return to the call
+// site of the lane that is leaving, which is one operation ahead of the lane that resumes.
 asm(R"(
   .pushsection .text
   .globl attnfuzz_simt_jump
@@ -42,8 +42,8 @@ namespace {
 
 namespace context = boost::context::detail;
 
-/// An odd number of pages. Stacks are mapped side by side, and at a round distance their tops would all
-/// compete for one set of the processor's TLB.
+/// This is an odd number of pages. Stacks are mapped next to each other, and at a power-of-two distance their
+/// tops would all compete for one set of the processor's TLB.
 constexpr std::size_t kStackBytes = std::size_t{260} * 1024;
 
 }  // namespace

@@ -8,13 +8,13 @@ namespace attnfuzz::simt::cpu {
 
 class Fiber;
 
-/// Saves the running stack's place in `*from`, and goes on at `to`. A new stack's function gets `next`.
+/// Saves the stack pointer in `*from`, and resumes the stack at `to`. A new stack's function receives `next`.
 extern "C" [[gnu::visibility("hidden")]] void attnfuzz_simt_jump(Fiber* next, void** from, void* to);
 
-/// A stack, and the place where it stopped.
+/// A stack, and the point at which its execution was suspended.
 class Fiber {
  public:
-  /// Stands for the calling thread's own stack.
+  /// Represents the calling thread's own stack.
   Fiber() = default;
 
   /// `body` starts at the first switch to this fiber, and must not return.

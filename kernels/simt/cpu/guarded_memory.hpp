@@ -10,7 +10,7 @@
 
 namespace attnfuzz::simt::cpu {
 
-/// Whole pages between two ranges that fault when touched.
+/// Whole pages of memory, with a guard region on each side that faults when it is touched.
 class GuardedMemory {
  public:
   explicit GuardedMemory(std::size_t bytes) : size_(whole_pages(bytes)) {

@@ -1,4 +1,4 @@
-// Vectors of four words: what a lane holds of a fragment, and a width that every processor has.
+// Vectors of four 32-bit words, which is both a lane's share of a fragment and a width that every CPU has.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@ namespace attnfuzz::simt::cpu {
 
 using Quad = std::uint32_t __attribute__((vector_size(16)));
 
-/// The `index`-th 16 bytes from `base`, which need no alignment.
+/// Loads the `index`-th 16 bytes from `base`, which need not be aligned.
 [[gnu::always_inline]] inline Quad load_quad(const void* base, std::ptrdiff_t index = 0) {
   Quad quad;
   std::memcpy(&quad, static_cast<const std::byte*>(base) + index * sizeof quad, sizeof quad);

@@ -1,4 +1,4 @@
-// Checks each primitive's operands, and hands it to the part of the machine that performs it.
+// Checks each primitive's operands, and passes it to the part of the emulator that performs it.
 #include <algorithm>
 #include <memory>
 
@@ -10,14 +10,14 @@
 
 namespace attnfuzz::simt::cpu {
 
-/// Kept from one launch to the next, to reuse its stacks and buffers.
+/// The emulator's state. It is kept between launches, to reuse its stacks and buffers.
 struct runtime::Machine {
   Launch shape;
   Scheduler scheduler;
   SharedMemory shared;
-  Lanes lanes;  ///< One set serves all warps, since only one is ever between two block barriers.
+  Lanes lanes;  ///< All warps share these, since each runs alone from one block barrier to the next.
   CopyQueue copies[kMaxThreads];
-  std::vector<std::uint32_t> fragments;  ///< Of one step of `mma_from_shared`.
+  std::vector<std::uint32_t> fragments;  ///< The operands for one step of `mma_from_shared`.
 
   Operands& lane() { return lanes[scheduler.lane()]; }
   CopyQueue& queue() { return copies[scheduler.thread()]; }
@@ -36,7 +36,7 @@ struct runtime::Machine {
 
 namespace {
 
-/// A plain pointer, because every use of a thread_local with a destructor tests whether it is constructed.
+/// This is a raw pointer, because every use of a thread_local with a destructor checks for initialisation.
 thread_local runtime::Machine* own_machine = nullptr;
 
 [[gnu::noinline]] void load_and_multiply(runtime::Machine& here, int steps, int m, int n, bool bf16) {

@@ -1,5 +1,5 @@
-// AddressSanitizer's hooks. They are weak, and so null in a program without it: the back end is never
-// instrumented itself, and one build of it serves kernels that are and kernels that are not.
+// AddressSanitizer's hooks, declared weak so that they are null in a program without it. The back end itself
+// is never instrumented, so one build of it serves both instrumented and plain kernels.
 #pragma once
 
 #include <cstddef>

@@ -8,7 +8,7 @@
 namespace attnfuzz::simt::cpu {
 namespace {
 
-/// How a new fiber finds its scheduler.
+/// A new fiber finds its scheduler through this pointer.
 thread_local Scheduler* running = nullptr;
 
 std::string text_of(runtime::Site site) {
@@ -46,7 +46,7 @@ void Scheduler::run_threads(Fiber& self) {
     fiber_of_[thread_] = nullptr;
     idle_.push_back(&self);
     advance();
-    // A thread that has yet to start takes this same fiber, so threads that never wait cost no switch.
+    // A thread that has not started yet reuses this fiber, so threads that never wait need no switch.
     Fiber& next = thread_ == kNoThread ? host_ : fiber_for_thread();
     if (&next != &self) self.switch_to(next);
   }

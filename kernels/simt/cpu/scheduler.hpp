@@ -12,8 +12,8 @@ namespace attnfuzz::simt::cpu {
 
 inline constexpr int kMaxThreads = 1024;
 
-/// Runs the threads of one block at a time. A warp runs alone from one block barrier to the next, and a lane
-/// from one warp operation to the next, so that whatever a missing barrier allows does happen in some order.
+/// Runs the threads of one block. Each warp runs alone until a block barrier, and each lane until a warp
+/// operation. Threads thus drift as far apart as they may, which exposes a missing barrier in some order.
 class Scheduler {
  public:
   using Site = runtime::Site;
@@ -56,7 +56,7 @@ class Scheduler {
 
   [[gnu::always_inline]] void arrive(Meeting& meeting, Site site, const char* fault) {
     if (meeting.arrived++ == 0) meeting.site = site;
-    // A site is a pointer, and nearly always the very same one.
+    // A source_location is one pointer, and the lanes nearly always pass the same one, so compare that first.
     if (std::bit_cast<const void*>(site) == std::bit_cast<const void*>(meeting.site)) [[likely]]
       return;
     if (site.line() != meeting.site.line() || site.column() != meeting.site.column()) {
@@ -64,7 +64,7 @@ class Scheduler {
     }
   }
 
-  /// Both ways out are tail calls, so a primitive that ends in this needs no frame.
+  /// Both exits are tail calls, so a primitive that ends by calling this needs no stack frame.
   [[gnu::always_inline]] void suspend() {
     if (ready_lanes_ == 0) return suspend_warp();
     Fiber& self = *fiber_of_[thread_];

@@ -9,10 +9,10 @@
 
 namespace attnfuzz::simt::cpu {
 
-/// Bytes of this read as NaN in every floating-point format, as -1, and as a pointer that faults.
+/// Memory filled with this byte reads as NaN in every float format, as -1, and as a pointer that faults.
 inline constexpr int kPoison = 0xff;
 
-/// A block's shared memory. It ends at a guard, but for the padding that keeps its start aligned.
+/// A block's shared memory. A guard page follows it, after at most 15 bytes that keep its start aligned.
 class SharedMemory {
  public:
   void resize(std::size_t bytes) {
@@ -28,7 +28,7 @@ class SharedMemory {
 
   void start_block() { fresh_ = true; }
 
-  /// Poisoning waits for the first use, which a block with nothing to do never reaches.
+  /// The memory is poisoned on first use, so that a block that exits early does not pay for it.
   void* use() {
     if (fresh_) std::memset(begin_, kPoison, size_);
     fresh_ = false;
@@ -40,7 +40,7 @@ class SharedMemory {
     return offset < size_ && size_ - offset >= 16;
   }
 
-  /// The rotation makes any offset that is no multiple of 16 a huge one.
+  /// The rotation moves the low four bits to the top, so a misaligned offset fails the same comparison.
   bool holds_16_aligned_bytes_at(const void* address) const {
     return std::rotr(offset_of(address), 4) < size_ / 16;
   }

@@ -1,12 +1,12 @@
-// An H100's mma.m16n8k16 with 16-bit operands and an fp32 accumulator (arXiv 2512.07004).
+// Emulates an H100's mma.m16n8k16 with 16-bit operands and an fp32 accumulator (arXiv 2512.07004).
 //
-// Each element takes 16 exact products and the accumulator, aligns them to the largest exponent, cuts each
-// toward zero at 25 fraction bits, adds them exactly, and cuts the sum toward zero to fp32. A product's
-// exponent is the sum of its operands', so its significand may reach 4.
+// For each element, the unit aligns 16 exact products and the accumulator to the largest exponent, truncates
+// each to 25 fraction bits, adds them exactly, and truncates the sum to fp32. A product's exponent is the sum
+// of its operands' exponents, so its significand may reach 4.
 //
-// The loops over columns are free of branches and have a fixed width, for the compiler to vectorise them.
-// Small cases fill little of a tile, so work is left out wherever that cannot change a bit: for A's rows of
-// zeros, for the zeros that end all its rows, and for columns that repeat.
+// The loops over columns have no branches and a fixed width, so that the compiler vectorises them. Small
+// cases fill little of a tile, so the code skips work that cannot change a bit of the result: rows of A that
+// are zero, trailing zeros that all its rows share, and repeated columns.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -26,7 +26,7 @@ namespace attnfuzz::simt::cpu {
 namespace {
 
 constexpr int kDepth = 16;
-constexpr int kSide = 16;  ///< Of the square that is computed at a time: two instructions side by side.
+constexpr int kSide = 16;  ///< A 16 x 16 square, which is two mma instructions, is computed at a time.
 constexpr int kFractionBits = 25;
 constexpr int kLowestAlignment = -133;
 constexpr int kExponentOfZero = -1000;  ///< Low enough that no product with it sets the alignment.
@@ -45,7 +45,7 @@ struct Number {
   int exponent;
 };
 
-/// std::max chooses between references, which can keep a loop from being vectorised.
+/// std::max returns a reference, which can keep a loop from being vectorised.
 INLINED int larger(int a, int b) { return a > b ? a : b; }
 
 INLINED float power_of_two(int exponent) { return std::bit_cast<float>(larger(exponent + 127, 0) << 23); }
@@ -66,8 +66,8 @@ struct alignas(64) Operand {
   int exponent[kDepth][kSide];
 };
 
-/// Takes four words from each lane. Those of lane 4 * g + t belong to the lines g and g + 8 and to the pairs
-/// t and t + 4. In A the line changes first, and in B the pair.
+/// Collects four words from each lane. Those of lane 4 * g + t belong to lines g and g + 8, and to pairs t
+/// and t + 4. The line varies fastest in A, and the pair varies fastest in B.
 template <class QuadOf>
 INLINED void gather(QuadOf quad_of, bool line_first, Operand& operand) {
   for (int t = 0; t < 4; ++t) {
@@ -87,7 +87,7 @@ INLINED void load_a(const Lanes& lanes, std::ptrdiff_t tile, Operand& a) {
   gather([&](int lane) { return load_quad(lanes[lane].first, tile); }, true, a);
 }
 
-/// Takes the fragments `tile` and `tile + 1`, or the first twice if there is no `pair`.
+/// Loads fragments `tile` and `tile + 1`. If `pair` is false, it loads the first one twice.
 INLINED void load_b(const Lanes& lanes, std::ptrdiff_t tile, bool pair, Operand& b) {
   if (pair) return gather([&](int lane) { return load_quad(lanes[lane].second, tile / 2); }, false, b);
   const auto twice = [&](int lane) {
@@ -97,14 +97,14 @@ INLINED void load_b(const Lanes& lanes, std::ptrdiff_t tile, bool pair, Operand&
   gather(twice, false, b);
 }
 
-constexpr std::uint32_t kMagnitudes = 0x7fff7fff;  ///< Of both elements of a pair.
+constexpr std::uint32_t kMagnitudes = 0x7fff7fff;  ///< Masks out the signs of both elements of a pair.
 
-/// Adding `carry_from_special` to magnitudes carries into a sign's place from an infinity or a NaN.
+/// Adding this to a pair of magnitudes carries into a sign bit only if that element is an infinity or a NaN.
 INLINED std::uint32_t carry_from_special(Format format) { return 0x10001U << format.fraction_bits; }
 
 INLINED bool all_finite(const Operand& operand, Format format) {
   std::uint32_t carries = 0;
-#pragma GCC unroll 1  // Unrolled first, such a loop would not be vectorised.
+#pragma GCC unroll 1  // If it were unrolled first, this loop would not be vectorised.
   for (int i = 0; i < kSide; ++i) {
 #pragma GCC unroll 8
     for (const auto& pairs : operand.pairs) carries |= (pairs[i] & kMagnitudes) + carry_from_special(format);
@@ -112,18 +112,18 @@ INLINED bool all_finite(const Operand& operand, Format format) {
   return (carries & ~kMagnitudes) == 0;
 }
 
-/// A table, since not every processor shifts a vector's elements by different counts.
+/// These come from a table, because not every CPU can shift a vector's elements by different counts.
 constexpr std::uint32_t kBitOf[kSide] = {1,   2,   4,    8,    16,   32,   64,    128,
                                          256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
 
-/// The part of A outside of which all is zero. Most of a small case's tiles are padding or masked keys.
+/// The part of A that holds all its nonzero elements. A small case's tiles are mostly padding or masked keys.
 struct Extent {
-  std::uint32_t rows = 0;  ///< A bit for each.
-  int depth = 0;           ///< Rounded up to one that `accumulate_line` has code for.
+  std::uint32_t rows = 0;  ///< One bit for each row that is not all zeros.
+  int depth = 0;           ///< Rounded up to a depth that `accumulate_line` has code for.
 };
 
 INLINED Extent extent_of(const Operand& a) {
-  std::uint32_t found = 0;  // Rows in the lower half, and pairs in the upper.
+  std::uint32_t found = 0;  // The low 16 bits mark nonzero rows, and the next 8 mark nonzero pairs.
 #pragma GCC unroll 1
   for (int row = 0; row < kSide; ++row) {
     const std::uint32_t bit = kBitOf[row];
@@ -152,7 +152,7 @@ INLINED void decode(Operand& operand, int depth, Format format) {
   }
 }
 
-/// `units` steps of 2^(alignment - kFractionBits), cut toward zero to fp32.
+/// Returns units * 2^(alignment - kFractionBits), truncated to fp32.
 INLINED float cut_to_float(double units, int alignment) {
   const double exact = units * std::bit_cast<double>(std::int64_t{alignment - kFractionBits + 1023} << 52);
   const auto nearest = static_cast<float>(exact);
@@ -161,8 +161,7 @@ INLINED float cut_to_float(double units, int alignment) {
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(nearest) - (too_far ? 1 : 0));
 }
 
-/// Adds to `c` the first kUsed products of one line of `a` with each line of `b`. Either may be the left
-/// operand.
+/// Adds to `c` the first kUsed products of one line of `a` with each line of `b`. A and B may be swapped.
 template <int kUsed>
 INLINED void accumulate_finite(const Operand& a, int line, const Operand& b, float (&c)[kSide]) {
 #pragma GCC unroll 1
@@ -178,11 +177,11 @@ INLINED void accumulate_finite(const Operand& a, int line, const Operand& b, flo
     }
 
     const int shift = kFractionBits - alignment;
-    // Two sums, because 17 terms of up to 2^27 do not fit in one.
+    // Use two sums, because 17 terms of up to 2^27 would overflow one int.
     int sums[2] = {static_cast<int>(addend.significand * power_of_two(addend.exponent + shift)), 0};
 #pragma GCC unroll 16
     for (int k = 0; k < kUsed; ++k) {
-      // Terms under 2^-8 are cut to nothing either way, and the floor keeps slow subnormals out.
+      // A term scaled by 2^-8 or less truncates to zero anyway, and the clamp avoids slow subnormals.
       const auto scale = std::bit_cast<float>(larger(exponents[k] + (shift + 127), 127 - 8) << 23);
       sums[k % 2] += static_cast<int>(a.significand[k][line] * b.significand[k][i] * scale);
     }
@@ -198,14 +197,14 @@ FOR_EACH_VECTOR_WIDTH void accumulate_line(const Operand& __restrict a, int line
   accumulate_finite<kDepth>(a, line, b, c);
 }
 
-/// Keeps all that matters to a sum with an infinity or a NaN in it: finite values become their significands.
+/// Returns an infinity or a NaN as it is, and only the significand of a finite value, which cannot overflow.
 float value_class(const Operand& operand, int k, int i, Format format) {
   const float significand = operand.significand[k][i];
   if (operand.exponent[k][i] <= format.bias) return significand;
   return std::fabs(significand) == 1 ? significand * INFINITY : NAN;
 }
 
-/// Where an operand is not finite, replaces the accumulator with the result, which `accumulate_finite` keeps.
+/// Where a product is an infinity or a NaN, this adds it to `c`, and `accumulate_finite` then keeps it.
 void accumulate_special(const Operand& a, int row, const Operand& b, Format format, float (&c)[kSide]) {
   for (int column = 0; column < kSide; ++column) {
     float sum = 0;
@@ -219,7 +218,7 @@ void accumulate_special(const Operand& a, int row, const Operand& b, Format form
 /// of two fragments.
 using Square = float[kSide][kSide];
 
-/// Without a `pair`, the fragment `tile` stands for both.
+/// If `pair` is false, fragment `tile` fills both halves of the square.
 INLINED void load_square(const Lanes& lanes, std::ptrdiff_t tile, bool pair, Square& c) {
   for (int lane = 0; lane < kWarpSize; lane += 2) {
     for (int side = 0; side < 2; ++side) {
@@ -252,8 +251,8 @@ INLINED void canonicalize(Square& c) {
   }
 }
 
-/// How many columns there are before all others repeat the last of them, in B and in the accumulators. A tile
-/// with few keys is filled up with its last.
+/// Counts the leading columns of B and `c` after which all columns repeat the last. This is common, because
+/// the kernels pad a tile that has few keys by repeating its last key.
 INLINED int distinct_columns(const Operand& b, const Square& c) {
   std::uint32_t differing = 0;
 #pragma GCC unroll 1
@@ -269,7 +268,7 @@ INLINED int distinct_columns(const Operand& b, const Square& c) {
   return static_cast<int>(std::bit_width(differing)) + 1;
 }
 
-/// Works out the first `count` columns, and repeats the last of them.
+/// Computes the first `count` columns, and copies the last of them to the remaining columns.
 INLINED void accumulate_columns(const Operand& a, const Operand& b, int count, int depth, Square& c) {
   alignas(64) float line[kSide];
   for (int column = 0; column < count; ++column) {
@@ -290,7 +289,7 @@ INLINED void accumulate_within(const Extent& extent, const Operand& a, const Ope
   const int rows = std::popcount(extent.rows);
   if (rows > 2 && b.pairs[0][kSide - 2] == b.pairs[0][kSide - 1]) {
     const int columns = distinct_columns(b, c);
-    // A column takes longer than a row, since it has to be picked out.
+    // A column costs more than a row, because its elements are not contiguous.
     if (3 * columns < 2 * rows) return accumulate_columns(a, b, columns, extent.depth, c);
   }
   for (std::uint32_t left = extent.rows; left != 0; left &= left - 1) {
@@ -299,8 +298,8 @@ INLINED void accumulate_within(const Extent& extent, const Operand& a, const Ope
   }
 }
 
-/// With an A of zeros: whether B is finite, and no accumulator from fragment `first` on is a NaN or a
-/// negative zero. An odd `n` is not worth the code.
+/// Whether a product with an all-zero A can be skipped: B must be finite, and no accumulator from fragment
+/// `first` on may be a NaN or a negative zero. An odd `n` is never skipped, which keeps the code simple.
 INLINED bool changes_nothing(const Lanes& lanes, std::ptrdiff_t first, int n, Format format) {
   if (n % 2 != 0) return false;
   using Signed = std::int32_t __attribute__((vector_size(16)));

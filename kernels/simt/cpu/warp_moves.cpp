@@ -1,4 +1,4 @@
-// Shuffles and ldmatrix.
+// Emulates warp shuffles and ldmatrix.
 #include <bit>
 #include <cstring>
 
@@ -8,7 +8,7 @@
 namespace attnfuzz::simt::cpu {
 namespace {
 
-/// Of a matrix of 16-bit elements. Lane 8 * i + r names row r of the i-th of a fragment's four.
+/// A fragment is four 8 x 8 matrices of 16-bit elements. Lane 8 * i + r addresses row r of matrix i.
 constexpr int kMatrixSide = 8;
 
 using Row = std::uint16_t __attribute__((vector_size(16)));
@@ -54,7 +54,7 @@ void load_transposed(const Lanes& lanes, int count) {
 }  // namespace
 
 void shuffle_lanes(const Lanes& lanes, int bytes) {
-  // By words, since a call of memcpy would go through AddressSanitizer's slow replacement.
+  // Copy word by word, because a real call of memcpy would go through AddressSanitizer's slow replacement.
   for (int i = 0; i < bytes; i += 4) {
     for (const Operands& lane : lanes) {
       const auto* source = static_cast<const std::byte*>(lanes[lane.number & (kWarpSize - 1)].first);

@@ -7,7 +7,7 @@
 
 namespace attnfuzz::simt::cpu {
 
-/// What one lane brings. The pointers lead into its stack, which stays put while it waits.
+/// One lane's arguments to a warp operation. They point into its stack, which stays valid while it waits.
 struct Operands {
   void* result = nullptr;
   const void* first = nullptr;
@@ -16,13 +16,13 @@ struct Operands {
 };
 using Lanes = std::array<Operands, kWarpSize>;
 
-/// `result` gets the `first` of lane `number`.
+/// Each lane's `result` receives the `first` of lane `number`.
 void shuffle_lanes(const Lanes& lanes, int bytes);
 
-/// `result` gets `count` fragments; `first` lists the lane's row for each.
+/// Each lane's `result` receives `count` fragments. Its `first` lists one row address for each fragment.
 void load_lane_matrices(const Lanes& lanes, int count, bool transposed);
 
-/// `result`, of m by n accumulator fragments, gains the products of m in `first` and n in `second`.
+/// Multiplies m fragments of A in `first` by n of B in `second`, and adds to the m x n fragments in `result`.
 void multiply_lanes(const Lanes& lanes, int m, int n, bool bf16);
 
 }  // namespace attnfuzz::simt::cpu

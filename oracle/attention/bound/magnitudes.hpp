@@ -13,14 +13,14 @@ constexpr double smallest_normal(Dtype dtype) {
   return by_dtype(dtype, 0x1p-14, 0x1p-126, 0x1p-126, 0x1p-6, 0x1p-14);
 }
 
-/// What the bound needs to know of one vector of Q, K or V.
+/// The summary of one vector of Q, K or V that the bound uses.
 struct Magnitudes {
   float largest = 0;  ///< Infinite if an element is infinite or NaN.
   int nonzero = 0;
-  int subnormal = 0;  ///< In the tensor's own type.
+  int subnormal = 0;  ///< The count of elements that are subnormal in the tensor's own type.
 };
 
-// Magnitudes order as their bit patterns do, with NaN above infinity, and integer reductions vectorise.
+// This compares bit patterns, since integer reductions vectorise. They order as magnitudes do, with NaN last.
 inline Magnitudes magnitudes_of(std::span<const float> vector, Dtype dtype) {
   constexpr std::int32_t kInfinityBits = 0x7f800000;
   const auto normal_bits = std::bit_cast<std::int32_t>(static_cast<float>(smallest_normal(dtype)));

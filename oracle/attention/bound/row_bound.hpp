@@ -1,5 +1,4 @@
-// From the errors of a row's scores to the bounds of its output and log-sum-exp: "Weights" and the sections
-// after it in docs/bound.md.
+// Turns a row's score errors into bounds on its output and log-sum-exp. See "Weights" in docs/bound.md.
 #pragma once
 
 #include <algorithm>
@@ -14,21 +13,21 @@
 
 namespace attnfuzz::oracle {
 
-/// A weight below e to this power is zero to any kernel, and too small for any V to bring back into range.
+/// A weight below e to this power is zero in any kernel, and too small to matter even with the largest V.
 inline constexpr double kNegligibleLogWeight = -400;
 
 /// A row's exact softmax, the sink included.
 struct Softmax {
-  std::int64_t keys = 0;  ///< From the first visible one to the last.
+  std::int64_t keys = 0;  ///< The number of keys from the first visible one to the last.
   double max = 0;
-  double log_sum = 0;  ///< The log-sum-exp less `max`.
+  double log_sum = 0;  ///< The log-sum-exp minus `max`.
 };
 
 /// What a row's bound adds up over its keys.
 struct KeySums {
-  double gained = 0;  ///< The most that the denominator, exactly 1, can be off.
-  double kept = 0;    ///< The least that it can be.
-  double v = 0;       ///< Of each key's largest |v|.
+  double gained = 0;  ///< The largest possible error of the normalised denominator, which is exactly 1.
+  double kept = 0;    ///< The smallest possible value of that denominator.
+  double v = 0;       ///< The sum of each key's largest |v|.
 
   constexpr KeySums& operator+=(const KeySums& other) {
     gained += other.gained;
@@ -38,34 +37,33 @@ struct KeySums {
   }
 };
 
-/// Give it every visible key and the sink, then ask for the elements.
+/// The error bound of one row. Add every visible key and the sink before calling output() or lse().
 class RowBound {
  public:
   ATTNFUZZ_ANYWHERE RowBound(const Setting& setting, double slope, double v_descale, const Softmax& softmax);
 
-  /// Takes a key whose score lies `gap` below the maximum. Returns how far its weight can be off in the
-  /// numerator.
+  /// Adds a key whose score is `gap` below the maximum, and returns its weight's error in the numerator.
   ATTNFUZZ_ANYWHERE double add_key(double weight, double gap, double score_error, const Magnitudes& v) {
     sums_.v += v.largest;
     return in_numerator(weight, add_weight(weight, gap, score_error));
   }
 
-  /// Whether a key's error is small, and not negative.
+  /// Whether a key can take the fast path: its error is small, and is not the negative mark of a hidden key.
   ATTNFUZZ_ANYWHERE bool is_ordinary(double score, double score_error) const {
     const bool is_small = log_error(max_ - score, score_error) < kSmallError;
     const bool is_negative = score_error < 0;
     return is_small && !is_negative;
   }
 
-  /// What add_key does with such a key, without a branch.
+  /// A version of add_key without branches, for an ordinary key.
   ATTNFUZZ_ANYWHERE double add_ordinary_key(double weight, double gap, double score_error, float v_largest) {
     const Drift drift = ordinary_drift(weight, gap, score_error);
     sums_ += {drift.gained, drift.kept, v_largest};
     return in_numerator(weight, drift.gained);
   }
 
-  /// The same for a run of keys: scores become `weights`, and their errors what add_key returns. It does
-  /// nothing, and says so, unless each is ordinary.
+  /// add_ordinary_run adds this many keys at once. It overwrites `scores` with `weights`, and `errors` with
+  /// the results of add_key. If any key is not ordinary, it changes nothing and returns false.
   static constexpr int kRun = 64;
   bool add_ordinary_run(const double* __restrict weights, double* __restrict scores,
                         double* __restrict errors, const Magnitudes* v) {
@@ -96,7 +94,7 @@ class RowBound {
 
   ATTNFUZZ_ANYWHERE void add_sink(double weight, double sink);
 
-  /// Copies of a new bound can each take some of the keys.
+  /// To split a row's keys over threads, give each thread a copy of a new bound, and then add up their sums.
   constexpr const KeySums& sums() const { return sums_; }
   constexpr void add(const KeySums& sums) { sums_ += sums; }
 
@@ -113,21 +111,21 @@ class RowBound {
     return {value, bound, bound < std::abs(value)};
   }
 
-  /// `value` is in the subject's conventions already.
+  /// `value` must already follow the subject's conventions for the base and the ALiBi shift.
   ATTNFUZZ_ANYWHERE Element lse(double value) const;
 
   ATTNFUZZ_ANYWHERE double largest_weight() const { return std::exp(-log_sum_); }
 
   // The statistical test shares these terms of the bound.
-  /// What maxima, logarithms and divisions in fp32 cost the logarithm of each weight.
+  /// The error that fp32 maxima, logarithms and divisions add to the logarithm of each weight.
   ATTNFUZZ_ANYWHERE double softmax_error(const Setting& setting, double slope) const {
     return kEpsilon * (kMaximumRoundings * (std::abs(max_) + setting.largest_bias(slope)) +
                        kLogSumRoundings * std::log(keys_ + 1) + kFixedRoundings);
   }
-  /// What it costs in addition, for each unit by which a score lies below the maximum.
+  /// The further error of that logarithm, for each unit by which the score lies below the maximum.
   constexpr double error_per_gap() const { return per_gap_; }
   constexpr double sink_error(double sink) const { return per_sink_ * (sink < 0 ? -sink : sink); }
-  /// The absolute error of a weight that underflows, and what underflow costs the output.
+  /// The absolute errors that underflow can cause in a weight and in an output element.
   constexpr double weight_underflow() const { return weight_underflow_; }
   constexpr double output_underflow() const { return floor_ + out_underflow_; }
 
@@ -143,13 +141,12 @@ class RowBound {
   static constexpr double kTiledRoundingsPerKey = 1.5 + (1 + kRescaleDrift) / 4;
   static constexpr double kSerialRoundingsPerKey = 2 + kRescaleDrift;
 
-  /// fp64 makes no more roundings than the kernel is allowed, each 2^-29 as large, in the value and in the
-  /// bound.
+  /// Covers the oracle's own error: it rounds no more often than a kernel may, each time by 2^-29 as much.
   static constexpr double kOwnError = 1 + 0x1p-27;
 
-  /// A bound that admits no number of any output type but zero.
+  /// This bound is below the smallest step of every output type, so only an exact zero passes.
   static constexpr double kOnlyZero = smallest_step(Dtype::fp32) / 2;
-  /// Weights that can grow by more, on top of a lagging maximum, overflow fp16.
+  /// If weights can grow by this factor on top of a lagging maximum, they can overflow fp16.
   static constexpr double kLargestGain = 0x1p7;
   static constexpr double kSmallError = 0x1p-4;
 
@@ -157,7 +154,7 @@ class RowBound {
     return sums_.gained < kLargestGain && sums_.kept > 0 && sums_.v <= v_sum_limit_;
   }
 
-  /// How far a weight can be off, and the least that it can be.
+  /// The largest error of one weight, and its smallest possible value.
   struct Drift {
     double gained = 0;
     double kept = 0;
@@ -173,7 +170,7 @@ class RowBound {
     return {gain + lost, std::max(least - lost, 0.0)};
   }
 
-  /// Above e^d - 1 and below e^-d for d under kSmallError.
+  /// For d below kSmallError, these polynomials bound e^d - 1 from above and e^-d from below.
   ATTNFUZZ_ANYWHERE Drift small_drift(double weight, double d) const {
     return with_underflow(weight, weight * d * (1 + d * (0.5 + 0.2 * d)), weight * (1 - d));
   }
@@ -242,7 +239,7 @@ ATTNFUZZ_ANYWHERE void RowBound::count_weight_errors(const Setting& setting, dou
   const Dtype q_type = setting.working(setting.q);
   const Dtype v_type = setting.working(setting.v);
   const bool in_fp8 = setting.takes(Step::fp8_weights, setting.v);
-  // Cutting loses at most a share t of the sum that is left, so it shrinks a sum by at most 1 + t.
+  // Truncation loses at most a share t of the remaining sum, so it divides a sum by at most 1 + t.
   const double coarse =
       sum_epsilon(setting) > kEpsilon
           ? std::log1p((1.5 * keys_ + 5) * kFp8SumEpsilon * compounding(64 * kFp8SumEpsilon))
@@ -255,14 +252,14 @@ ATTNFUZZ_ANYWHERE void RowBound::count_weight_errors(const Setting& setting, dou
   per_gap_ = kGapRoundings * kEpsilon + narrow;
   per_sink_ = kSinkRoundings * kEpsilon + narrow;
 
-  // A flushed rescaling factor takes weights with it that a lagging maximum had made larger.
+  // Flushing a rescaling factor also zeroes weights that a lagging maximum had raised to kLargestWeight.
   const bool fp16 = q_type == Dtype::fp16 || v_type == Dtype::fp16;
   weight_normal_ = fp16 ? smallest_normal(Dtype::fp16) : kLargestWeight * kFp32Flush;
   weight_underflow_ = fp16 ? underflow_error(Dtype::fp16, arithmetic) +
                                  (may_flush(Dtype::fp16, arithmetic) ? 0 : 32 * kEpsilon * weight_normal_)
                            : weight_normal_;
   if (!in_fp8) return;
-  // What is rounded is no smaller than e to the score less the maximum.
+  // FP8 weights are rounded before they are normalised, when they are at least e^(score - maximum).
   const double share = std::exp(-log_sum_);
   weight_normal_ = std::max(weight_normal_, smallest_normal(setting.v) * share);
   weight_underflow_ = std::max(
@@ -273,7 +270,7 @@ ATTNFUZZ_ANYWHERE void RowBound::count_weight_errors(const Setting& setting, dou
 ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting, double v_descale) {
   const Arithmetic& arithmetic = setting.arithmetic;
   const Dtype v_type = setting.working(setting.v);
-  // The descale may come before or after any rounding.
+  // A kernel may apply the descale before or after any rounding, so take the worse case.
   const double raised = std::max(v_descale, 1.0);
   double relative =
       kv_error(setting, setting.v, v_descale) + (v_descale != 1 ? kDescaleRoundings * kEpsilon : 0);
@@ -287,7 +284,7 @@ ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting, 
   }
   if (arithmetic.steps.has(Step::narrow_partials)) {
     const Dtype dtype = partials_type(setting);
-    // The visible keys need not start where a partial does.
+    // The visible keys may start in the middle of a partial result, which adds one more.
     const double partials = std::ceil((keys_ - 1) / std::max(arithmetic.keys_per_partial, 1)) + 1;
     relative += partials * roundoff(dtype, arithmetic);
     floor_ += partials * underflow_error(dtype, arithmetic) * std::exp(relative) * raised;
@@ -302,7 +299,7 @@ ATTNFUZZ_ANYWHERE void RowBound::add_sink(double weight, double sink) {
 
 ATTNFUZZ_ANYWHERE Element RowBound::lse(double value) const {
   if (!(sums_.gained < kLargestGain && sums_.kept > 0)) return {value, kInfinity, false};
-  // The output sees only how far the rescalings move weights apart, which is half of how far they move them.
+  // Rescaling errors shift all weights. Half of that drift cancels in the output, but not in the log-sum-exp.
   const double drift = kRescaleDrift * keys_ * kEpsilon;
   const double bound = std::max(std::log1p(sums_.gained), -std::log(sums_.kept)) + drift;
   return {value, bound * lse_unit_, bound < std::numbers::ln2};

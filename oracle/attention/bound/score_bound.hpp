@@ -1,4 +1,4 @@
-// How far a right kernel's scores can be from the exact ones: "Scores" in docs/bound.md.
+// Bounds the error of a correct kernel's scores. See "Scores" in docs/bound.md.
 #pragma once
 
 #include <algorithm>
@@ -12,16 +12,16 @@
 
 namespace attnfuzz::oracle {
 
-/// What an oracle has worked out about a row before it looks at the keys.
+/// The properties of a query row that are the same for all its keys.
 struct RowFacts {
   Magnitudes q;
-  double scale = 1;        ///< With the descales of Q and K.
+  double scale = 1;        ///< It includes the descales of Q and K.
   double temperature = 1;  ///< The factor on the row's scores.
   double slope = 0;
   Descale descale;
 
-  // A kernel may apply the descales before or after any rounding. These are the most by which those still to
-  // come can raise a number, and lower it.
+  // A kernel may apply the descales before or after any rounding. These are the largest and the smallest
+  // factor by which the descales that it has yet to apply can multiply an intermediate result.
   constexpr double raised() const { return std::max<double>(descale.q, 1) * std::max<double>(descale.k, 1); }
   constexpr double lowered() const { return std::min<double>(descale.q, 1) * std::min<double>(descale.k, 1); }
 };
@@ -30,22 +30,22 @@ class ScoreBound {
  public:
   ATTNFUZZ_ANYWHERE ScoreBound(const Setting& setting, const RowFacts& row);
 
-  /// `abs_dot` is the sum of |q·k| over the columns, and `capped` the score after scale and cap. Infinite if
-  /// a right kernel could overflow or an operand is not finite.
+  /// Bounds the error of one score. `abs_dot` is the sum of |q·k|, and `capped` is the score after the scale
+  /// and the cap. The result is infinite if a correct kernel could overflow or an operand is not finite.
   ATTNFUZZ_ANYWHERE double error(double dot, double abs_dot, double capped, const Magnitudes& k) const {
     if (cap_ <= 0) return uncapped_error(dot, abs_dot, capped, k);
     if (!is_in_range(abs_dot, k)) return kInfinity;
     return finish(through_cap(dot, capped, product_error(dot, abs_dot, k)), capped);
   }
 
-  /// The same for a call without a cap. It has no branch, so it vectorises.
+  /// A version of error() for a call without a soft cap. It has no branch, so it vectorises.
   ATTNFUZZ_ANYWHERE double uncapped_error(double dot, double abs_dot, double score,
                                           const Magnitudes& k) const {
     const double error = finish(product_error(dot, abs_dot, k), score);
     return is_in_range(abs_dot, k) ? error : kInfinity;
   }
 
-  /// What adding a finite entry of the dense mask to `score` costs.
+  /// The further error from adding a finite entry of the dense mask to `score`.
   ATTNFUZZ_ANYWHERE double bias_error(double score, double bias) const {
     if (bias == 0) return 0;
     if (!(bias < std::min(bias_limit_, quotient_limit_))) return kInfinity;
@@ -53,8 +53,7 @@ class ScoreBound {
            (-bias < quotient_limit_ ? 0 : kLostKey);
   }
 
-  /// Leaves out the relative errors that declared steps add to the products and their sum, which the
-  /// statistical test models itself.
+  /// Removes the declared steps' relative errors from the dot product. The statistical test models those.
   void assume_fp32_products(const RowFacts& row) {
     per_half_ = scale_ * kEpsilon / 2;
     per_abs_dot_ = scale_ * scaling_error(row);
@@ -75,7 +74,7 @@ class ScoreBound {
   static constexpr double kNarrowStages = 8;
   static constexpr double kApproxTanhError = 0x1p-11;
 
-  /// A score error that leaves less of a weight than fp64 can tell from none.
+  /// A score error this large allows the key's weight to be zero, since 1 - e^-40 is 1 in fp64.
   static constexpr double kLostKey = 40;
 
   static constexpr double scaling_error(const RowFacts& row) {
@@ -103,8 +102,8 @@ class ScoreBound {
     return error * per_error_ + std::abs(capped) * per_capped_ + after_cap_;
   }
 
-  /// tanh moves most when its argument moves towards zero. A small move needs no second tanh, since the slope
-  /// grows by at most e^(2·move).
+  /// Passes an error through the soft cap. tanh changes most when its argument moves towards zero. For a
+  /// small move its slope grows by at most e^(2·move), which saves computing a second tanh.
   ATTNFUZZ_ANYWHERE double through_cap(double dot, double capped, double error) const {
     const double move = error / cap_;
     const double tanh = std::abs(capped) / cap_;
@@ -115,7 +114,7 @@ class ScoreBound {
   double scale_;
   double cap_;
   int q_nonzero_;
-  int dense_halves_;  ///< Roundings are counted in halves, so that choosing between two counts takes no fp64.
+  int dense_halves_;  ///< A dense dot product's roundings, counted in halves to keep the count an integer.
   double per_half_ = 0;
   double per_abs_dot_ = 0;
   double per_dot_ = 0;
@@ -165,7 +164,7 @@ ATTNFUZZ_ANYWHERE void ScoreBound::add_product(const Setting& setting, const Row
   per_k_subnormal_ = scale_ * row.q.largest * subnormal_operand_error(setting.k, arithmetic, epsilon);
   before_cap_ = 2 * kFp32Flush * row.q.nonzero * (1 + scale_ / row.lowered() + row.q.largest) * row.raised();
 
-  // Any element can land among the subnormals of the type that it is rounded to.
+  // Rounding can turn any element into a subnormal number of the narrower type.
   const auto landing = [&](Dtype dtype) {
     return underflow_error(dtype, arithmetic) + subnormal_operand_error(dtype, arithmetic, epsilon);
   };
@@ -219,7 +218,7 @@ ATTNFUZZ_ANYWHERE void ScoreBound::set_limits(const Setting& setting, const RowF
   // The most that a kernel may multiply an operand or a product by, on its way to a score in base 2.
   const double gain = std::max(row.raised(), scale_ / row.lowered() * row.temperature * std::numbers::log2e *
                                                  (cap_ > 0 ? std::max(1.0, 2 / cap_) : 1));
-  // Half of the range, since two scores are subtracted.
+  // Scores may use only half of the type's range, because the softmax subtracts one from another.
   const double room = range_under(Step::narrow_scores) / 2 - 2 * setting.largest_bias(row.slope);
   const bool fits_fp8 =
       is_fp8(setting.q) || !setting.takes(Step::fp8_q, setting.k) ||

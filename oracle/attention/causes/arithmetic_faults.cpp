@@ -1,11 +1,10 @@
-// The declarable steps, as readings that might excuse a kernel's errors.
+// Fault models for the steps of coarser arithmetic that a contract could declare, the most common first.
 #include <fmt/core.h>
 
 #include "oracle/attention/causes/hypothesis.hpp"
 
 namespace attnfuzz::oracle {
 
-/// The most common first.
 std::vector<FaultModel> slips_of_arithmetic(const Evidence& call) {
   const Semantics& semantics = call.problem.semantics;
   EnumSet<Dtype> dtypes;

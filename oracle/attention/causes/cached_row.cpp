@@ -39,8 +39,7 @@ Part operator+(const Part& a, const Part& b) {
   return total;
 }
 
-/// The sum over a range of keys whose ends only rise. It never subtracts, since one key can outweigh all
-/// others.
+/// Sums over a range of keys that slides right. It never subtracts, since one key can dwarf all the others.
 class SlidingSum {
  public:
   SlidingSum(const double* scores, const CachedRow::Columns* values) : scores_(scores), values_(values) {}
@@ -65,14 +64,14 @@ class SlidingSum {
   std::int64_t first_ = 0;
   std::int64_t middle_ = 0;
   std::int64_t end_ = 0;
-  std::vector<Part> tails_{1};  ///< From each key in [first_, middle_] up to middle_.
-  Part rest_;                   ///< Of [middle_, end_).
+  std::vector<Part> tails_{1};  ///< The sum from each key in [first_, middle_] up to middle_.
+  Part rest_;                   ///< The sum over [middle_, end_).
 };
 
-/// Cut at 1, which NaN also gives.
+/// The square, capped at 1. NaN also gives 1.
 double cut_square(double ratio) { return std::abs(ratio) < 1 ? ratio * ratio : 1; }
 
-/// `size` is the sum of weight times |v|. Unlike the bound, it does not grow with a fitted scale.
+/// Errors are relative to `size`, the sum of weight times |v|. The bound would grow with a fitted scale.
 double squared_miss(double got, double value, double size, Dtype dtype) {
   return cut_square((got - value) / (size + std::abs(got) + smallest_normal(dtype)));
 }
@@ -93,7 +92,7 @@ CachedRow::CachedRow(const JudgedCall& scene, const RowId& id, const Hypothesis&
   columns_.resize(answer.out.size());
   std::iota(columns_.begin(), columns_.end(), 0);
   first(0, kColumns / 2, [&](int c) { return error_over_bound(answer.out[c], got(c)); });
-  // With probe values most columns are zero under any reading.
+  // Prefer nonzero columns for the rest, because with a probe V most columns are zero under any hypothesis.
   columns_.erase(first(kColumns / 2, kColumns, [&](int c) { return got(c) != 0; }), columns_.end());
   for (std::size_t c = 0; c < columns_.size(); ++c) got_[c] = got(columns_[c]);
   if (outputs.lse.data != nullptr) got_lse_ = outputs.lse.at(id.row, id.head, 0);
@@ -174,7 +173,7 @@ CachedRow::RowFit CachedRow::test(const Hypothesis& reading) {
 
 void CachedRow::sweep(Hypothesis reading, const Placing& place, std::span<const double> values,
                       std::span<double> losses) {
-  // The rule of a row without keys is blank, so the scores come from the reading without its mask.
+  // Score every key once with the mask removed, because a row with no visible key would get an empty rule.
   const FaultModel open{
       .on_edges = [&](const Site& site, Edges& edges) { edges = {0, site.request().kv_len}; }};
   Hypothesis unmasked = reading;

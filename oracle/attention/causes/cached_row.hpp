@@ -1,5 +1,5 @@
-// One row in one head, on which a reading can be tried in microseconds: its dot products are kept, and only a
-// few of its columns are worked out.
+// One row in one head, on which a hypothesis can be tested in microseconds. Its dot products are cached, and
+// only a few output columns are computed.
 #pragma once
 
 #include <map>
@@ -11,7 +11,7 @@ namespace attnfuzz::oracle {
 
 class CachedRow {
  public:
-  /// Watches the columns that are most wrong under `reading`, and some others.
+  /// Chooses the columns with the largest errors under `hypothesis`, and some others.
   CachedRow(const JudgedCall& scene, const RowId& id, const Hypothesis& reading);
 
   const JudgedCall& scene() const { return *scene_; }
@@ -20,26 +20,26 @@ class CachedRow {
 
   struct RowFit {
     bool fits = true;
-    double miss = 0;       ///< The mean square of relative errors, each cut at 1.
-    double lse_error = 0;  ///< In base e. Not finite if it says nothing.
+    double miss = 0;       ///< The mean square of the relative errors, each capped at 1.
+    double lse_error = 0;  ///< In base e. It is not finite if there is no log-sum-exp to compare.
   };
   RowFit test(const Hypothesis& reading);
 
-  /// Puts a value into a reading's numbers.
+  /// Stores a candidate value in the parameters of a hypothesis.
   using Placing = std::function<void(Hypothesis&, double)>;
-  /// Adds to losses[n] a loss for the n-th of `values`. They must make the mask's edges rise. Each costs a
-  /// few keys' work, not a row's.
+  /// Adds to losses[n] the loss with values[n] as the parameter. The values must move the mask's edges only
+  /// to the right, so that the sums can slide and each value costs a few keys instead of a whole row.
   void sweep(Hypothesis reading, const Placing& place, std::span<const double> values,
              std::span<double> losses);
 
-  /// One for each key of the request.
+  /// Returns a weight for every key of the request, visible or not.
   std::vector<float> weights(const Hypothesis& reading);
 
   static constexpr std::size_t kColumns = 16;
   using Columns = std::array<float, kColumns>;
 
  private:
-  /// All keys of the request, in one KV head of one choice of inputs.
+  /// The cached data for all keys of the request, for one KV head and one choice of OtherInputs.
   struct Keys {
     std::vector<double> dots;
     std::vector<double> abs_dots;

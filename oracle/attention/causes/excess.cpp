@@ -28,7 +28,7 @@ class ExcessSearch {
     }
     const std::int64_t more = std::min(kConfirmingRows - 1, std::ssize(failing));
     for (std::int64_t n = 1; n <= more; ++n) rows_.push_back(failing[n * std::ssize(failing) / more - 1]);
-    // A row that only the screen suspects may be right, with an error that needs its correlation measured.
+    // The screen alone also flags some correct rows, so keep only those that fail the full test.
     std::erase_if(rows_, [&](const RowId& id) {
       const auto allowance = id == first
                                  ? std::nullopt
@@ -70,7 +70,7 @@ class ExcessSearch {
     return given_row(evidence_.problem, evidence_.outputs, id);
   }
 
-  /// A hypothesis under which zeros would pass explains nothing.
+  /// Whether the output passes and zeros would not. A hypothesis under which zeros pass explains nothing.
   static bool passes(const RowUnderTest& row, std::span<const double> output, Correlation correlation) {
     const std::optional<Allowance> allowance = allowance_for(row, correlation);
     return allowance && allowance->admits(output) && !allowance->admits(std::vector<double>(output.size()));

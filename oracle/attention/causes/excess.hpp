@@ -5,7 +5,7 @@
 
 namespace attnfuzz::oracle {
 
-/// Marks the rows with excess errors in `scene`. The result is empty if no row fails the test.
+/// Marks the rows of `call` that have excess errors as wrong. The result is empty if no row fails the test.
 Explanation explain_excess(JudgedCall& scene, int threads);
 
 }  // namespace attnfuzz::oracle

@@ -1,4 +1,4 @@
-// The mistakes that a reading can hold. docs/causes.md lists them by name.
+// The mistakes that a hypothesis can assume. docs/causes.md lists them by name.
 #include <fmt/format.h>
 
 #include <numbers>
@@ -90,7 +90,7 @@ class Table {
     whole(!options_.causal && options_.window_left != options_.window_right, "windows_swapped",
           Aspect::left_edge, "the left and right windows are swapped",
           [](Semantics& s) { std::swap(s.options.window_left, s.options.window_right); });
-    // Also without a mask: with a causal one, this is PyTorch's is_causal.
+    // This is offered even without a mask, since together with "causal" it gives PyTorch's is_causal.
     whole(!top_left(), "top_left", Aspect::alignment,
           "rows are aligned top-left: row i stands at key i, as under PyTorch's is_causal",
           [](Semantics& s) { s.options.alignment = Alignment::top_left; });
@@ -102,7 +102,7 @@ class Table {
   void add_edges() {
     const int left = options_.window_left;
     const int right = options_.causal ? 0 : options_.window_right;
-    // A window that pairs with it sets its own edge afresh, so that the two numbers can be fitted one by one.
+    // A window that is paired with this shift overwrites its edge, so each parameter can be fitted alone.
     add(options_.causal || (left >= 0 && right >= 0),
         {.name = "mask_shift",
          .aspect = Aspect::mask_position,
@@ -145,8 +145,8 @@ class Table {
          .on_edges = [](const Site& site, Edges& edges) { move_edges(edges, site.id.row - site.own()); }});
   }
 
-  /// For one request these two are the same, and so is a right window on its only row. They come after
-  /// all that moves a mask, which does not move a length.
+  /// With a single request these two faults look the same, and with a single row so does a right window. They
+  /// are applied after every fault that shifts the mask, because a shift must not move a length limit.
   void add_lengths() {
     add(true, {.name = "last_keys_lost",
                .aspect = Aspect::right_edge,

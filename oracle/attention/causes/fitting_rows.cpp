@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::int64_t kMostWitnesses = 40;
 
-/// At first there are between these many, as many as kKeyBudget allows.
+/// The initial number of rows lies between these limits, and is as large as kKeyBudget keys allow.
 constexpr std::int64_t kFewestAtFirst = 3;
 constexpr std::int64_t kMostAtFirst = 10;
 constexpr std::int64_t kKeyBudget = 1 << 15;
@@ -20,12 +20,12 @@ double least_of(const Hypothesis& reading, std::size_t which) {
   return slip.least - (slip.number == Number::window ? mask_shift_of(reading) : 0);
 }
 
-/// A window without a stated one is a change even at 0.
+/// A parameter of 0 normally changes nothing. The exception is a left window in a call that has none.
 bool is_allowed(const Hypothesis& reading, std::size_t which, double value) {
   return value >= least_of(reading, which) && (value != 0 || reading[which].slip->least == 0);
 }
 
-/// The first and the last, and others in an order that spreads however early it stops.
+/// The n-th of `count` indices to sample: the last, the first, and then an evenly spreading sequence.
 std::int64_t spread(std::int64_t n, std::int64_t count) {
   constexpr double kGoldenRatio = 0.6180339887498949;
   if (n < 2) return n == 0 ? count - 1 : 0;
@@ -33,7 +33,7 @@ std::int64_t spread(std::int64_t n, std::int64_t count) {
                                    static_cast<double>(count));
 }
 
-/// The n-th of a scene's wrong rows, or of its right ones.
+/// The n-th sample of a call's wrong rows, or of its correct ones.
 std::optional<RowId> pick(const JudgedCall& scene, bool wrong, std::int64_t n) {
   const auto wanted = [&](float ratio) { return wrong ? ratio > 1 : ratio >= 0 && ratio <= 1; };
   const std::span<const float> ratios = scene.ratios();
@@ -78,7 +78,7 @@ bool FittingRows::fits(const Hypothesis& reading) {
 }
 
 double FittingRows::loss(const Hypothesis& reading) {
-  // Least squares for errors under a few percent. Rows that a second fault spoils count for less.
+  // The loss is quadratic for errors under a few percent, then logarithmic, so a second fault weighs little.
   constexpr double kGross = 1e-3;
   double sum = 1e-30;
   for (CachedRow& witness : witnesses_) sum += std::log1p(witness.test(reading).miss / kGross);
@@ -178,13 +178,13 @@ void FittingRows::search(Hypothesis& reading, std::size_t which) {
   search_from(reading, which, grid, 1);
 }
 
-/// Golden sections around the grid's best point. A factor is searched by its logarithm, `step` apart.
+/// Refines the grid's best point by golden-section search. A factor's grid holds its log2, `step` apart.
 void FittingRows::search_from(Hypothesis& reading, std::size_t which, std::span<const double> grid,
                               double step) {
   const bool whole = reading[which].slip->is_whole();
   const auto loss_at = [&](double x) {
     reading[which].value = whole ? x : std::exp2(x);
-    // Any change of scores moves the log-sum-exp as an offset does.
+    // Any change to the scores also shifts the log-sum-exp, so a paired offset must be fitted again.
     if (reading.back().slip->number == Number::offset) fit_offset(reading, reading.size() - 1);
     return whole && x == 0 ? kInfinity : loss(reading);
   };

@@ -1,4 +1,4 @@
-// The rows on which readings are tried first, and on which their numbers are fitted.
+// A few cached rows on which each hypothesis is tried first, and on which its parameters are fitted.
 #pragma once
 
 #include "oracle/attention/causes/cached_row.hpp"
@@ -7,41 +7,41 @@ namespace attnfuzz::oracle {
 
 class FittingRows {
  public:
-  /// Mostly wrong rows, from all scenes.
+  /// Chooses mostly wrong rows, from all the calls.
   explicit FittingRows(std::span<const JudgedCall> scenes);
 
-  /// Takes in a row that refuted `reading`. False if the panel is full.
+  /// Adds a row that refuted `hypothesis`. Returns false if there is no room for another row.
   bool add(const JudgedCall& scene, const RowId& id, const Hypothesis& reading);
 
   bool fits(const Hypothesis& reading);
-  /// The logarithm of how far the reading is from what the kernel gave.
+  /// The logarithm of the distance between the kernel's output and the output under `hypothesis`.
   double loss(const Hypothesis& reading);
 
-  /// Sets one number to its best, other than one that changes nothing.
+  /// Sets the parameter of change `which` to its best value, excluding the value that would change nothing.
   void fit(Hypothesis& reading, std::size_t which);
 
-  /// Sets a factor from 1/16 to 16 on a fine grid, since peaked rows leave several dips close together.
+  /// Fits a factor from 1/16 to 16 on a fine grid, since peaked rows give the loss several close minima.
   void fit_finely(Hypothesis& reading, std::size_t which);
 
-  /// Sets a window and a right edge at once, roughly: bands of several widths slide over the keys.
+  /// Roughly fits a left window and a right edge together, by sliding bands of several widths over the keys.
   void fit_band(Hypothesis& pair);
 
-  /// How far one number can go up or down from one that fits. Infinite if as far as it matters.
+  /// The furthest value in `direction` at which a parameter still fits, or an infinity if there is no limit.
   double furthest(Hypothesis reading, std::size_t which, int direction);
 
   std::int64_t rows() const { return std::ssize(witnesses_); }
 
-  /// What one loss() costs.
+  /// The total number of keys in the rows, which is the cost of one call of loss().
   std::int64_t keys() const;
 
  private:
   std::vector<double> rising_values(const Hypothesis& reading, std::size_t which) const;
-  /// Places the best of `values`, of equals the smallest, and gives its loss.
+  /// Sets the parameter to the best of `values`, preferring small magnitudes in a tie, and returns its loss.
   double sweep(Hypothesis& reading, const CachedRow::Placing& place, std::span<const double> values);
   void search(Hypothesis& reading, std::size_t which);
   void search_from(Hypothesis& reading, std::size_t which, std::span<const double> grid, double step);
   void fit_offset(Hypothesis& reading, std::size_t which);
-  /// No edge or position that moves further changes more.
+  /// The largest shift of an edge or a position that is worth trying. A larger one changes nothing more.
   double reach() const;
 
   std::vector<CachedRow> witnesses_;

@@ -25,7 +25,7 @@ Cause cause_of(const Found& found) {
       cause.text += slip->text;
       continue;
     }
-    // People count a window from where the shifted mask has the row.
+    // The report measures a window from the row's position in the shifted mask.
     const double origin = slip->origin + (slip->number == Number::window ? mask_shift_of(found.reading) : 0);
     const auto [low, high] = found.ranges.empty() ? std::pair(value, value) : found.ranges[i];
     const auto known_as = [&, unit = slip->unit](double number) { return origin + unit * number; };

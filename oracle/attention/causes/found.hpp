@@ -1,4 +1,4 @@
-// A reading that fits, and how to say it.
+// A hypothesis that matches the output, and its description for the report.
 #pragma once
 
 #include "oracle/attention/causes/hypothesis.hpp"
@@ -7,7 +7,7 @@ namespace attnfuzz::oracle {
 
 struct Found {
   Hypothesis reading;
-  /// For each change with a number: the values that fit, the other change being as it is.
+  /// For each change with a parameter, the range of values that match while the other change is held fixed.
   std::vector<std::pair<double, double>> ranges;
   std::int64_t squares = 0;  ///< As in Residual.
 };

@@ -1,4 +1,4 @@
-// Other readings of a call: what a kernel with one or two mistakes would compute.
+// A fault model is one kind of mistake. A hypothesis assumes one or two, with values for their parameters.
 #pragma once
 
 #include <functional>
@@ -11,28 +11,28 @@
 
 namespace attnfuzz::oracle {
 
-/// A row, as a slip sees it.
+/// The row that a fault model is being applied to.
 struct Site {
-  const Semantics& semantics;  ///< After the slips that change the whole call.
+  const Semantics& semantics;  ///< With the faults' `on_call` changes applied.
   const Options& meant;
   std::span<const RequestInputs> requests;
   RowId id;
   std::int64_t packed_row = 0;
-  double value = 0;  ///< The slip's number.
+  double value = 0;  ///< The fault model's parameter.
 
   const RequestInputs& request() const { return requests[id.request]; }
   std::int64_t own() const { return position(semantics.options, request(), id.row); }
   std::int64_t steps() const { return std::llround(value); }
 };
 
-/// The first and last key that a row may see, whether or not there are such keys.
+/// The first and last key that a row may see, before they are clamped to the keys that exist.
 struct Edges {
   std::int64_t first = 0;
   std::int64_t last = 0;
-  std::optional<std::int64_t> in_chunk;  ///< It also sees only the chunk of this position.
+  std::optional<std::int64_t> in_chunk;  ///< If set, the row sees only the chunk that holds this position.
 };
 
-/// What a slip decides. Two slips that decide the same do not pair.
+/// The part of attention that a fault model changes. Two models with the same aspect are never paired.
 enum class Aspect {
   alignment,
   mask_position,
@@ -56,42 +56,42 @@ enum class Aspect {
   arithmetic,
 };
 
-/// What a slip's number is, and so how it is fitted.
+/// The meaning of a fault model's parameter, which decides how it is fitted.
 enum class Number {
   none,
-  edge,      ///< Keys by which edges of the mask rise.
-  window,    ///< Keys by which its left edge falls.
-  position,  ///< Keys by which a position moves.
+  edge,      ///< Moves edges of the mask right by this many keys.
+  window,    ///< Moves the mask's left edge left by this many keys.
+  position,  ///< Is added to the row's position.
   factor,
-  offset,  ///< Added to the log-sum-exp.
+  offset,  ///< Is added to the log-sum-exp.
 };
 
-/// One kind of mistake. It sets any of the three functions.
+/// One kind of mistake. It acts through whichever of the three `on_` functions and `other_inputs` are set.
 struct FaultModel {
   std::string name;
   Aspect aspect = Aspect::inputs;
-  std::string text;  ///< With a number, `describe` gives it.
+  std::string text;  ///< A model with a parameter uses `describe` instead.
   std::function<void(Semantics&)> on_call;
   std::function<void(const Site&, Edges&)> on_edges;
   std::function<void(const Site&, RowRule&)> on_rule;
   int other_inputs = -1;
 
   Number number = Number::none;
-  std::function<std::string(double)> describe;  ///< Takes the number as people know it.
-  double origin = 0;                            ///< People know it as origin + unit · number.
+  std::function<std::string(double)> describe;  ///< Takes the reported value.
+  double origin = 0;                            ///< The reported value is origin + unit · parameter.
   double unit = 1;
   double least = -kInfinity;
-  bool is_length = false;  ///< Its edge is the same for all rows of a request.
+  bool is_length = false;  ///< The fault limits the KV length, so all rows of a request have the same edge.
 
   bool is_mask_shift() const { return aspect == Aspect::mask_position && number == Number::edge; }
   bool is_position_shift() const { return aspect == Aspect::mask_position && number == Number::position; }
   bool is_whole() const { return number != Number::factor && number != Number::offset; }
 };
 
-/// Those that could bear on the call, in the order in which they apply.
+/// Returns the fault models that could affect the call, in the order in which they are applied.
 std::vector<FaultModel> slips_for(const Evidence& call);
 
-// Parts of that list.
+// These build parts of that list.
 std::vector<FaultModel> slips_of_chunks_and_trees(const Evidence& call);
 std::vector<FaultModel> slips_of_arithmetic(const Evidence& call);
 
@@ -100,11 +100,10 @@ struct Change {
   double value = 0;
 };
 
-/// In the order of the slips.
+/// The changes are in the same order as the list of fault models.
 using Hypothesis = std::vector<Change>;
 
-/// By how much the whole mask is shifted. A window beside that sets its own edge, counted from the unshifted
-/// position.
+/// The shift of the whole mask. A window that is paired with it sets its edge from the unshifted position.
 inline double mask_shift_of(const Hypothesis& reading) {
   for (const auto& [slip, value] : reading) {
     if (slip->is_mask_shift()) return value;
@@ -112,7 +111,7 @@ inline double mask_shift_of(const Hypothesis& reading) {
   return 0;
 }
 
-/// One call under one reading. It follows later changes to the reading's numbers.
+/// A call as a hypothesis would compute it. It sees later changes to that hypothesis's parameters.
 class CallUnderHypothesis {
  public:
   /// `first_rows` has the packed index of each request's first row.
@@ -123,9 +122,9 @@ class CallUnderHypothesis {
   int other_inputs() const { return other_inputs_; }
   const RequestInputs& request(std::int64_t index) const { return requests_[index]; }
 
-  /// Neither end falls as an edge rises.
+  /// The visible keys. Neither end of the range decreases when an edge moves right.
   KeyRange keys(const RowId& id) const;
-  /// Equal for rows that get the same answer for the same reason.
+  /// Members that have no effect are reset, so two hypotheses that treat a row alike give equal rules.
   RowRule rule(const RowId& id) const;
 
  private:

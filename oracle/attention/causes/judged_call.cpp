@@ -15,7 +15,7 @@ constexpr std::size_t kSceneRows = 48;
 constexpr std::int64_t kSampleRows = 32;
 constexpr std::int64_t kWrongSampleRows = 16;
 
-/// Pairs of row and key for which a thread is worth starting.
+/// A thread is started only for this many (row, key) pairs.
 constexpr std::int64_t kPairsPerThread = 1 << 15;
 
 /// The rows of one request that read one KV head.

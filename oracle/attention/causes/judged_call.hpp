@@ -1,4 +1,4 @@
-// One call's outputs, held against the call as it was meant and against other readings of it.
+// Compares one call's outputs with the correct answer, and with the answer under any hypothesis.
 #pragma once
 
 #include <optional>
@@ -9,23 +9,23 @@
 
 namespace attnfuzz::oracle {
 
-/// Infinite for NaN and where the bound is zero; ErrorMap::kNotJudged for an infinite bound.
+/// Returns infinity for NaN or for any error against a zero bound, and kNotJudged for an infinite bound.
 double error_over_bound(const Element& element, double got);
 
-/// As a float that is above 1 exactly if the element is wrong.
+/// Converts a ratio of error to bound to a float that is above 1 if and only if `wrong` is set.
 float narrowed_ratio(double ratio, bool wrong);
 
-/// Sums over elements.
+/// Totals from comparing elements with their answers.
 struct Residual {
   std::int64_t elements = 0;
   std::int64_t judged = 0;
   std::int64_t wrong = 0;
   std::int64_t telling = 0;  ///< Judged elements that are neither zero nor infinite.
-  /// Of errors over bounds, each cut at 100. In units of 2^-12, so that the order of adding does not matter.
+  /// Sums of (error / bound)^2, each ratio capped at 100. They count 2^-12s, so any order of adding agrees.
   std::int64_t squares = 0;
   std::int64_t wrong_squares = 0;
 
-  /// Of the finite errors themselves, and of what the kernel gave: in the output, and in the log-sum-exp.
+  /// Sums of squares of the finite errors and of the kernel's values, for [output, log-sum-exp].
   std::array<double, 2> errors{};
   std::array<double, 2> sizes{};
 
@@ -46,16 +46,16 @@ class JudgedCall {
 
   const Evidence& evidence() const { return evidence_; }
   const Heads& heads() const { return evidence_.problem.semantics.heads; }
-  /// The result refers to `reading`.
+  /// The result holds a reference to `hypothesis`.
   CallUnderHypothesis under(const Hypothesis& reading) const { return {evidence_, first_rows_, reading}; }
 
-  // As the call was meant.
+  // These describe the comparison with the correct answer, under no hypothesis.
   const Residual& residual() const { return residual_; }
-  /// The largest error over bound of each wanted row in each head, in order.
+  /// The largest ratio of error to bound in each wanted row and head, in the order of RowIndex.
   std::span<const float> ratios() const { return ratios_; }
   RowId id_at(std::int64_t index) const { return index_.at(index); }
-  /// For a row whose error is `ratio` times the statistical test's limit: counts it as wrong, with every row
-  /// whose error would pass the same limit relative to its own size.
+  /// Marks row `id` as wrong, where its error is `ratio` times the statistical test's limit. It also marks
+  /// every row whose error, relative to its own size, exceeds the same limit.
   void blame_rows_like(const RowId& id, double ratio);
   const std::vector<bool>& wrong_columns() const { return wrong_columns_; }
   struct Symptoms {
@@ -73,10 +73,10 @@ class JudgedCall {
   Residual recheck(const Hypothesis& reading, std::span<const RowRange> rows, Stop stop) const;
   OwnedAnswer answer(const Hypothesis& reading, const RowId& id) const;
 
-  /// A reading that leaves a row without any bound says nothing of it, unless the row is not finite either.
+  /// A hypothesis may leave a row without a bound only if it had none, or if its output is not finite.
   bool may_be_unbounded(const RowId& id) const;
 
-  /// Whether so many weights can be told from the judged rows' outputs, and do not follow from the others.
+  /// Whether the outputs of the judged rows determine at least `count` independent softmax weights.
   bool has_free_weights(const Hypothesis& reading, std::int64_t count) const;
 
   bool has_same_effect(const Hypothesis& a, const Hypothesis& b) const;

@@ -8,8 +8,8 @@
 namespace attnfuzz::oracle {
 namespace {
 
-// An output `got` that lacks the keys of a run satisfies: exact - got = the sum over the run of p · (v -
-// got). The search looks for the run that leaves the shortest remainder. Runs index the row's visible keys.
+// If an output `got` lacks a run of keys, then exact - got is the sum of p · (v - got) over that run. This
+// searches for the run that leaves the smallest remainder. Runs are indexed among the row's visible keys.
 class RunSearch {
  public:
   RunSearch(const RowUnderTest& row, std::span<const double> got)
@@ -44,8 +44,8 @@ class RunSearch {
     return length;
   }
 
-  /// If the terms were orthogonal, each key would shorten the remainder by an amount of its own. This takes
-  /// the run with the largest sum of those amounts.
+  /// Assumes that the keys' terms are orthogonal, so that each reduces the squared remainder independently,
+  /// and finds the run with the largest total reduction.
   KeyRange first_guess() {
     double whole = 0;
     for (const double element : error_) whole += element * element;
@@ -62,7 +62,7 @@ class RunSearch {
     return best;
   }
 
-  /// The best last key of a run that starts at `from` and grows in `direction`.
+  /// Grows a run from key `from` in `direction`, and returns the end key that leaves the smallest remainder.
   std::int64_t best_end(std::int64_t from, int direction) {
     std::vector<double> remainder = error_;
     std::pair best{kInfinity, from};

@@ -1,4 +1,4 @@
-// What a kernel would read after a mistake about FP8, descales, MLA or a tree. docs/causes.md lists them.
+// The inputs that a kernel would read after a mistake about FP8, descales, MLA or a tree. See docs/causes.md.
 #pragma once
 
 #include <deque>
@@ -9,18 +9,18 @@
 
 namespace attnfuzz::oracle {
 
-/// Owns those inputs. Calls with the same options get the same list.
+/// Builds and owns those inputs. Calls with the same options get the same list.
 class MisreadInputs {
  public:
   explicit MisreadInputs(const Evidence& call);
 
-  /// The call, with them after its own other inputs. It points into this.
+  /// Returns the call with these inputs appended to its `other_inputs`. The result points into this object.
   Evidence evidence() const;
 
  private:
   void add(bool applies, const char* name, const char* text,
            const std::function<void(RequestInputs&)>& change);
-  /// A tensor of [tokens, heads, columns] in `dtype` that lives as long as this.
+  /// Builds a tensor of [tokens, heads, columns] in `dtype`, which lives as long as this object.
   TensorView made(Dtype dtype, std::int64_t tokens, int heads, std::int64_t columns,
                   const std::function<float(std::int64_t, int, std::int64_t)>& element);
 

@@ -6,33 +6,33 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// How often a number is fitted again after a row has refuted it.
+/// The most times that a parameter is fitted again after a row has refuted it.
 constexpr int kRefits = 5;
 constexpr int kMostSteps = 32;
 
-/// Numbers are fitted beside as many single slips as this many keys allow, the closest first.
+/// Parameters are fitted in pairs with as many of the closest single faults as this many keys allow.
 constexpr std::int64_t kPairBudget = 1 << 18;
 constexpr std::int64_t kFewestBases = 8;
-/// The same for a factor on a fine grid.
+/// The corresponding budget for fitting a factor on a fine grid.
 constexpr std::int64_t kFineBudget = 1 << 14;
-/// A number steps as far each way as this many keys allow.
+/// The budget of keys that limits how far step_through_pairs moves a parameter in each direction.
 constexpr std::int64_t kSteppingBudget = 6000;
 constexpr std::int64_t kMostStepsEachWay = 12;
 
-/// Of the numbers that a fitted factor or offset matches. Between the two it must also shrink the errors
-/// tenfold.
+/// A fitted factor or offset must match at least kFewestNumbers independent values. If a factor matches fewer
+/// than kEnoughNumbers, it must also shrink the errors tenfold.
 constexpr std::int64_t kFewestNumbers = 3;
 constexpr std::int64_t kEnoughNumbers = 8;
 
-/// The nearest reading is sought among this many of the closest single slips, and of pairs.
+/// nearest() considers this many of the closest single faults, and this many pairs.
 constexpr std::size_t kShortlist = 3;
-/// It must leave no more of the squared error than this. So must a pair, of what a single slip leaves.
+/// Its result may leave at most this share of the squared error, or of what a simpler candidate leaves.
 constexpr double kNearShare = 1.0 / 3;
 
 bool has_number(const Change& change) { return change.slip->number != Number::none; }
 bool is_arithmetic(const FaultModel& slip) { return slip.aspect == Aspect::arithmetic; }
 
-/// A shifted mask with another right edge is a shifted mask with another left window.
+/// A mask shift is not paired with a right edge, since pairing it with a left window covers the same masks.
 bool can_pair(const FaultModel& a, const FaultModel& b) {
   return a.aspect != b.aspect && !(a.is_mask_shift() && b.number == Number::edge && !b.is_length);
 }
@@ -43,12 +43,12 @@ Hypothesis with(Hypothesis reading, const Change& change) {
   return reading;
 }
 
-/// In a reading of one or two.
+/// The hypothesis must have one or two changes.
 std::size_t index_of(const Hypothesis& reading, const FaultModel& slip) {
   return reading[0].slip == &slip ? 0 : 1;
 }
 
-/// Equals keep the order of their slips.
+/// Ties are broken by the order of the fault models.
 template <class T, class Key>
 void sort_by(std::vector<T>& items, Key key) {
   const auto rank = [&](const T& item) {
@@ -57,7 +57,7 @@ void sort_by(std::vector<T>& items, Key key) {
   std::sort(items.begin(), items.end(), [&](const T& a, const T& b) { return rank(a) < rank(b); });
 }
 
-/// A free number explains more by chance, and a factor most: with few rows it mimics other faults.
+/// Ranks hypotheses. A parameter can match by chance, above all a factor, which can mimic other faults.
 int complexity(const Hypothesis& reading) {
   int sum = 0;
   for (const Change& change : reading) {
@@ -140,8 +140,8 @@ void Search::refit_factors() {
   }
 }
 
-/// Taking turns can end where neither number gains alone. So one steps through its small values, and the
-/// other is fitted at each.
+/// Alternating fits can stall where neither parameter improves alone. This steps one parameter through its
+/// small values, and fits the other at each step.
 void Search::step_through_pairs() {
   const auto most = static_cast<int>(std::min(kMostStepsEachWay, kSteppingBudget / panel_.keys()));
   for (const FaultModel& stepped : slips_) {
@@ -160,7 +160,7 @@ void Search::step_through_pairs() {
   }
 }
 
-/// Each number was fitted with the other one wrong, so take turns for as long as that helps.
+/// Each parameter was fitted while the other was wrong, so this refits them alternately while the loss falls.
 double Search::take_turns(Hypothesis& pair, std::size_t first) {
   double loss = panel_.loss(pair);
   for (std::size_t turn = 0; turn < kRefits && !panel_.fits(pair); ++turn) {
@@ -179,7 +179,7 @@ Hypothesis Search::fitted_pair(const Hypothesis& base, const FaultModel& slip) {
   panel_.fit(pair, added);
   if (!has_number(base.front())) return pair;
   double loss = take_turns(pair, 1 - added);
-  // Neither edge of a band can be found alone while the other is so far off that other keys drown it.
+  // While one edge of a band is far off, the extra keys swamp the other edge, so fit both together.
   if (slip.number == Number::window && base.front().slip->number == Number::edge && !panel_.fits(pair)) {
     Hypothesis band = pair;
     panel_.fit_band(band);
@@ -189,7 +189,7 @@ Hypothesis Search::fitted_pair(const Hypothesis& base, const FaultModel& slip) {
       if (next_loss < loss) std::tie(pair, loss) = std::pair(next, next_loss);
     }
   }
-  // A position and a factor can stand in for each other so well that neither gains by moving alone.
+  // A position and a factor can offset each other so well that neither improves alone, so move both.
   if (pair[0].slip->number != Number::factor || pair[1].slip->number != Number::position) return pair;
   for (const int direction : {-1, 1}) {
     for (int steps = 0; steps < kMostSteps && !panel_.fits(pair); ++steps) {
@@ -225,9 +225,9 @@ void Search::settle(Hypothesis reading) {
   }
 }
 
-/// A fitted factor or offset matches a number or two whatever they are.
+/// Whether there are too few values to test a fitted factor or offset, which can match any one or two.
 bool Search::is_underdetermined(const Hypothesis& reading, std::int64_t weights) const {
-  // The panel may happen to hold only rows of a key or two, but a cause must fit all rows.
+  // Count weights over all rows, since the fitting rows may happen to have only one or two keys each.
   const auto has_enough = [&](const JudgedCall& scene) { return scene.has_free_weights(reading, weights); };
   return std::any_of(reading.begin(), reading.end(), [&](const Change& change) {
     if (change.slip->number == Number::offset) return panel_.rows() < kFewestNumbers;
@@ -236,13 +236,12 @@ bool Search::is_underdetermined(const Hypothesis& reading, std::int64_t weights)
 }
 
 bool Search::is_convincing(const Hypothesis& reading, const Residual& left) const {
-  // A reading that hides every key would fit any kernel that writes zeros.
+  // A hypothesis that hides every key would match any kernel that writes zeros.
   if (left.telling == 0 || is_underdetermined(reading, kFewestNumbers)) return false;
-  // Errors that barely pass their bounds can be nudged inside them by a reading that has nothing to do with
-  // them.
+  // An unrelated hypothesis can nudge errors that barely exceed their bounds back inside them.
   if (is_underdetermined(reading, kEnoughNumbers) && as_meant_.squares < 100 * left.squares) return false;
-  // A free factor can also hide the few wrong elements of a kernel that merely rounds coarsely. A scale that
-  // is really wrong accounts for much of the error in all elements.
+  // A fitted factor can also absorb the few wrong elements of a kernel that only rounds coarsely. A scale
+  // that is really wrong accounts for much of the error in all elements.
   const auto is_factor = [](const Change& change) { return change.slip->number == Number::factor; };
   if (std::ranges::any_of(reading, is_factor) && 4 * left.squares > 3 * as_meant_.squares) return false;
   return as_meant_.squares - left.squares >= as_meant_.wrong_squares / 2;
@@ -302,7 +301,7 @@ bool Search::has_same_effect(const Hypothesis& a, const Hypothesis& b) const {
                      [&](const JudgedCall& scene) { return scene.has_same_effect(a, b); });
 }
 
-/// Whether it only says in a longer way what the earlier one says.
+/// Whether `later` adds nothing to `earlier`, and so should be left out of the report.
 bool Search::repeats(const Found& later, const Found& earlier) const {
   if (later.reading.size() > 1 && has_same_effect(later.reading, earlier.reading)) return true;
   const auto in_earlier = [&](const Change& change) {
@@ -315,7 +314,7 @@ bool Search::repeats(const Found& later, const Found& earlier) const {
       std::all_of(later.reading.begin(), later.reading.end(), in_earlier))
     return true;
   for (std::size_t i = 0; i < later.reading.size(); ++i) {
-    // An edge or a position so far off that it no longer matters.
+    // Drop a hypothesis whose edge or position is so far away that its exact value has no effect.
     const auto [low, high] = later.ranges[i];
     if ((std::isinf(low) || std::isinf(high)) && std::abs(later.reading[i].value) > 2) return true;
   }
@@ -338,7 +337,7 @@ std::optional<Search::Near> Search::nearest() {
   sort_by(pairs_, [](const Trial& trial) { return trial.loss; });
 
   std::optional<Near> best;
-  // It must also be closer than zeros are.
+  // A hypothesis must also be closer to the output than all zeros would be.
   double limit = std::min(meant.errors.at(output), meant.sizes.at(output)) * kNearShare;
   for (const std::vector<Trial>* trials : {&singles_, &pairs_}) {
     std::vector<Trial> shortlist(trials->begin(), trials->begin() + std::min(trials->size(), kShortlist));
@@ -347,7 +346,7 @@ std::optional<Search::Near> Search::nearest() {
       if (is_underdetermined(trial.reading, kEnoughNumbers)) continue;
       const std::array errors = on_samples(trial.reading).errors;
       const double left = errors.at(output);
-      // Where the output is right, a reading that spoils it is not near.
+      // If only the log-sum-exp is wrong, reject a hypothesis that makes the output worse.
       if (!(left < limit && errors[0] <= 2 * meant.errors[0])) continue;
       best = {{trial.reading}, 1 - left / meant.errors.at(output)};
       limit = left * kNearShare;
@@ -360,7 +359,7 @@ std::vector<Found> Search::looser() {
   std::vector<Found> excusing;
   const auto consider = [&](const Hypothesis& reading) {
     const std::optional<Residual> left = panel_.fits(reading) ? verify(reading) : std::nullopt;
-    // Bounds that admit zeros excuse anything.
+    // Reject steps that leave most elements unjudged, since bounds that wide would pass almost anything.
     if (left && 2 * left->judged >= as_meant_.judged) excusing.push_back({reading, {}, left->squares});
   };
   const auto steps = std::span(std::find_if(slips_.begin(), slips_.end(), is_arithmetic), slips_.end());

@@ -1,4 +1,4 @@
-// Finds the readings under which a kernel's outputs are right.
+// Searches for the hypotheses under which a kernel's outputs would be correct.
 #pragma once
 
 #include "oracle/attention/causes/fitting_rows.hpp"
@@ -8,19 +8,19 @@ namespace attnfuzz::oracle {
 
 class Search {
  public:
-  /// The first scene must have a wrong row.
+  /// The first call must have a wrong row.
   Search(std::span<const JudgedCall> scenes, std::span<const FaultModel> slips);
 
-  /// Single slips and pairs that fit every row, simplest first. No looser arithmetic is among them.
+  /// Returns the single faults and pairs that match every row, simplest first. It leaves out arithmetic.
   std::vector<Found> causes();
 
-  // These are for when causes() gave nothing.
+  // nearest() and looser() are fallbacks for when causes() finds nothing.
   struct Near {
     Found found;
-    double explained = 0;  ///< The share of the squared error.
+    double explained = 0;  ///< The share of the squared error that the hypothesis removes.
   };
   std::optional<Near> nearest();
-  /// Steps of looser arithmetic, or else pairs of them, that fit every row.
+  /// Returns the single steps of coarser arithmetic that match every row or, if none does, the pairs.
   std::vector<Found> looser();
 
  private:
@@ -33,14 +33,14 @@ class Search {
   void try_pairs();
   void refit_factors();
   void step_through_pairs();
-  /// Gives the loss that is left.
+  /// Returns the loss that remains.
   double take_turns(Hypothesis& pair, std::size_t first);
   Hypothesis fitted_pair(const Hypothesis& base, const FaultModel& slip);
   void settle(Hypothesis reading);
   bool is_underdetermined(const Hypothesis& reading, std::int64_t weights) const;
   bool is_convincing(const Hypothesis& reading, const Residual& left) const;
   bool has_part_that_fits(const Hypothesis& pair);
-  /// The sums over every row; or nothing if a row refutes the reading, which then joins the panel.
+  /// Checks every row. A row that refutes the hypothesis joins the fitting rows, and nothing is returned.
   std::optional<Residual> verify(const Hypothesis& reading);
   bool fits_samples(const Hypothesis& reading);
   std::pair<double, double> range_of(const Hypothesis& reading, std::size_t which);

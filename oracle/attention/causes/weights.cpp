@@ -17,7 +17,7 @@ using Vector = std::vector<double>;
 constexpr std::int64_t kShownKeys = 128;
 constexpr double kWeightSlack = 1.05;
 
-/// The keys around the largest difference or, without one, the largest weight. Unknown weights are NaN.
+/// The furthest value in `direction` at which a parameter still fits. It is infinite if all do.
 Weights shown(std::string row, WeightSource source, const std::vector<float>& expected,
               const std::vector<float>& actual) {
   std::int64_t centre = 0;
@@ -38,7 +38,7 @@ double dot(const Vector& a, const Vector& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-/// Takes from `vector` its part along each of the orthonormal `basis`, and returns those parts.
+/// Subtracts from `vector` its component along each vector of the orthonormal `basis`, and returns them.
 Vector project_out(const std::vector<Vector>& basis, Vector& vector) {
   Vector parts;
   for (const Vector& unit : basis) {
@@ -48,8 +48,8 @@ Vector project_out(const std::vector<Vector>& basis, Vector& vector) {
   return parts;
 }
 
-/// Least squares by Gram-Schmidt. Nothing if the keys' values are nearly dependent, or if no mix of them is
-/// close to the output.
+/// Solves for a row's weights by least squares, with Gram-Schmidt. The result is empty if the V vectors are
+/// nearly dependent, or if no combination of them is close to the output.
 std::vector<float> solved(const JudgedCall& scene, const RowId& id) {
   const RequestInputs& request = scene.evidence().problem.requests[id.request];
   const int size = scene.heads().v_size;
@@ -122,7 +122,7 @@ ReadRow read_row(const JudgedCall& scene, std::span<const JudgedCall> probes, co
   return row;
 }
 
-/// Empty if every probed weight is right.
+/// Describes the keys whose probed weights are wrong. The result is empty if there are none.
 std::string difference(const ReadRow& row) {
   const auto keys = [&](Seen how) {
     std::map<std::int64_t, bool> numbers;
@@ -163,7 +163,7 @@ void read_back(const JudgedCall& scene, std::span<const JudgedCall> probes, Expl
   const std::string words = difference(row);
   explanation.keys = {name + " " + (words.empty() ? "has the right weights under probe values" : words)};
 
-  // The last wrong row tells a fault that moves with the row from one that stays.
+  // Also report the last wrong row, which shows whether the affected keys move with the row or stay fixed.
   const std::span<const float> ratios = scene.ratios();
   const RowId last = scene.id_at(
       ratios.rend() - std::find_if(ratios.rbegin(), ratios.rend(), [](float r) { return r > 1; }) - 1);

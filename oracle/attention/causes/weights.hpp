@@ -1,16 +1,16 @@
-// The weights that a kernel gave to keys, beside those that it should have given.
+// Recovers the softmax weights that a kernel used, to show them beside the correct ones.
 #pragma once
 
 #include "oracle/attention/causes/judged_call.hpp"
 
 namespace attnfuzz::oracle {
 
-/// Of the scene's first wrong row: under `cause` if there is one, or else solved from the output, where the
-/// request has few enough keys for that.
+/// Returns the weights of the call's first wrong row. They are computed under `cause` if it is not null.
+/// Otherwise they are solved from the output, if the request has few enough keys.
 Weights inferred_weights(const JudgedCall& scene, const Hypothesis* cause);
 
-/// Sets the explanation's `keys`, and its `weights` if the probes came back as weights. Each probe is the
-/// scene's call with a V whose columns are not zero at one key at most.
+/// Sets the explanation's `keys`, and its `weights` if the probes' outputs are valid weights. Each probe
+/// repeats the call with a V in which every column is nonzero for at most one key.
 void read_back(const JudgedCall& scene, std::span<const JudgedCall> probes, Explanation& explanation);
 
 }  // namespace attnfuzz::oracle

@@ -45,13 +45,13 @@ std::string amount(const JudgedCall& scene) {
     if (count > 0) text += fmt::format(" ({} {})", count == wrong ? "all" : with_commas(count), what);
   };
   share(symptoms.not_finite, "NaN or infinite");
-  // A few zeros are chance.
+  // A few zeros can occur by chance, so mention them only if they are the majority.
   share(2 * symptoms.zero > wrong ? symptoms.zero : 0, "zero");
   const bool has_lse = scene.residual().elements > rows * scene.heads().v_size;
   return symptoms.lse > 0 ? text + " and " + lse : has_lse ? text + "; the log-sum-exp is right" : text;
 }
 
-/// Errors begin after `right`, and no later than `wrong`. The edge of a page or a tile lies there too.
+/// Errors begin after index `right` and no later than `wrong`. `edge` is a page or tile boundary there.
 struct Onset {
   std::int64_t right = 0;
   std::int64_t wrong = 0;
@@ -59,7 +59,7 @@ struct Onset {
   std::string edge_text;
 };
 
-/// If nearly all numbers from some edge on are wrong, and none before it.
+/// Finds a page or tile boundary with no wrong index before it, and at least 80% wrong after it.
 std::optional<Onset> onset(const Numbers& numbers, std::int64_t page_size) {
   const auto is_wrong = [](const auto& entry) { return entry.second; };
   const auto first = std::find_if(numbers.begin(), numbers.end(), is_wrong);
@@ -83,7 +83,7 @@ std::optional<Onset> onset(const Numbers& numbers, std::int64_t page_size) {
   return std::nullopt;
 }
 
-/// Equal parts of `count`, no more than `most`.
+/// Divides `count` things into at most `most` bins of equal size.
 struct Bins {
   Bins(std::int64_t things, std::int64_t most) : count(things), each((things + most - 1) / most) {}
   std::int64_t size() const { return (count + each - 1) / each; }

@@ -1,4 +1,4 @@
-// Where a call's errors lie, in words and in maps.
+// Describes which requests, rows, heads and columns of a call are wrong, as text and as error maps.
 #pragma once
 
 #include <map>
@@ -7,13 +7,13 @@
 
 namespace attnfuzz::oracle {
 
-/// Those that are true, such as "heads 1, 3 and 8 to 15". A run goes on over numbers that are not listed.
+/// Formats the indices that map to true, as in "heads 1, 3 and 8 to 15". Absent indices do not break a range.
 std::string runs_text(const std::string& noun, const std::map<std::int64_t, bool>& numbers);
 
-/// Such as "request 2, row 5, head 0".
+/// Formats a row's id, as in "request 2, row 5, head 0".
 std::string row_text(const Problem& problem, const RowId& id);
 
-/// `with_edges` adds the tile or page edge at which they begin, which would only distract from a known cause.
+/// `with_edges` adds the tile or page boundary at which errors begin. Leave it off if the cause is known.
 std::vector<std::string> where_errors_lie(const JudgedCall& scene, bool with_edges);
 ErrorMap map_by_head(const JudgedCall& scene);
 ErrorMap map_by_column(const JudgedCall& scene);

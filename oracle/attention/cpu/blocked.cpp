@@ -5,7 +5,7 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// The keys that any of the rows sees, from the start of a panel.
+/// The range of keys that any of the rows sees, extended back to the start of a panel of K.
 KeyRange keys_of_block(const KeyCache& cache, std::span<const RowRule> rules) {
   KeyRange keys;
   for (const RowRule& rule : rules) keys = hull(keys, rule.keys);

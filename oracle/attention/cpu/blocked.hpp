@@ -1,4 +1,3 @@
-// The fp64 oracle's work on one block of rows.
 #pragma once
 
 #include <span>
@@ -10,14 +9,13 @@
 
 namespace attnfuzz::oracle {
 
-/// Holds scratch memory of two numbers per row and key, so keep one per thread.
+/// Runs the CPU oracle on a block of rows. It holds two doubles per row and key, so keep one per thread.
 class BlockSolver {
  public:
-  /// Answers rows of one request against `cache`, which must hold every key that they see. The answers last
-  /// until the next call.
+  /// The rows must be of one request, and `cache` must hold their keys. The answers last until the next call.
   std::span<const RowAnswer> solve(const Semantics& semantics, const RequestInputs& request,
                                    const KeyCache& cache, std::span<const RowId> rows);
-  /// The same under `rules`, one per row.
+  /// Does the same, but with a rule for each row in place of the one that `semantics` implies.
   std::span<const RowAnswer> solve(const Semantics& semantics, const RequestInputs& request,
                                    const KeyCache& cache, std::span<const RowId> rows,
                                    std::span<const RowRule> rules);

@@ -8,8 +8,8 @@
 
 namespace attnfuzz::oracle {
 
-/// e^x for an x of at most 0, and 0 below kLowestExponent. It is 2^n · e^r with |r| at most ln(2) / 2, and
-/// Taylor's series for e^r. It has no branch, so it vectorises.
+/// Returns e^x for x <= 0, or 0 below kLowestExponent. It computes 2^n · e^r with |r| <= ln(2) / 2, and takes
+/// e^r from a Taylor series. It has no branch, so it vectorises.
 [[gnu::always_inline]] ATTNFUZZ_ANYWHERE double exponential(double x) {
   // NOLINTNEXTLINE(modernize-use-std-numbers)
   constexpr double kLn2High = 0x1.62e42feep-1;  // Its product with n is exact.

@@ -32,7 +32,7 @@ void KeyCache::load(const Heads& heads, const RequestInputs& request, int kv_hea
   first_ = keys.begin;
   qk_size_ = heads.qk_size;
   v_stride_ = whole_panels(heads.v_size);
-  // Padding keeps whatever it held: it only ever reaches columns of a product that nobody reads.
+  // Padding is not cleared, because it only affects columns of a product that are never read.
   k_.resize(whole_panels(keys.size()) * qk_size_);
   v_.resize(keys.size() * v_stride_);
   one_key_.resize(qk_size_);

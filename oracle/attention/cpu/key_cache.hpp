@@ -11,23 +11,23 @@
 
 namespace attnfuzz::oracle {
 
-/// Widens one vector of a tensor.
+/// Reads the vector of one token and head, converted to fp32.
 void read_vector(const TensorView& tensor, std::int64_t token, std::int64_t head, std::span<float> target);
 
-/// K and V of one request and KV head, widened and laid out for `multiply`. Keys keep their indices.
+/// K and V of one request and KV head, in fp32 and packed for multiply(). Keys are indexed as in the request.
 class KeyCache {
  public:
   void load(const Heads& heads, const RequestInputs& request, int kv_head, const KeyRange& keys);
 
-  /// The start of the panel that holds a key.
+  /// The first key of the panel that holds `key`.
   std::int64_t panel_start(std::int64_t key) const { return key - (key - first_) % kPanel; }
 
-  /// [qk_size, keys], from the start of a panel.
+  /// K as [qk_size, keys], starting at `key`, which must be the first of a panel.
   Panels k_from(std::int64_t key) const {
     return {k_.data() + (key - first_) * qk_size_, kPanel * qk_size_, kPanel, k_is_tame_};
   }
-  /// [keys, v_size]. A vector that is not finite reads as zeros, so that a weight of zero hides it; its
-  /// magnitudes tell the rows that do see it.
+  /// V as [keys, v_size]. A vector that is not finite is stored as zeros, so that it cannot turn a zero
+  /// weight into NaN. Rows that do see it get an infinite bound from its Magnitudes.
   Panels v_from(std::int64_t key) const {
     return {v_.data() + (key - first_) * v_stride_, kPanel, v_stride_, v_is_tame_};
   }

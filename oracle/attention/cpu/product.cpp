@@ -14,23 +14,23 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// So much of the right-hand matrix is taken at a time, for the values and then for the sizes.
+/// The right-hand matrix is processed in blocks of this shape, first for the values and then for the sizes.
 constexpr std::int64_t kDepthStep = 128;
 constexpr std::int64_t kColumnStep = 128;
 
-/// The most rows whose sizes are narrowed to fp32, and the least work for which that pays.
+/// Sizes are summed in fp32 only for this range of rows, and at least this many right-hand elements.
 constexpr std::int64_t kMostNarrowRows = 48;
 constexpr std::int64_t kLeastNarrowRows = 12;
 constexpr std::int64_t kLeastNarrowRight = 4096;
 
-/// Makes an fp32 sum an upper bound: a term is rounded once as a factor, once as a product, and in each sum.
+/// This factor makes an fp32 sum an upper bound. A term is rounded as a factor, as a product and in each sum.
 constexpr double kRoundedUp = 1 + (kDepthStep + 3) * 0x1p-24;
 static_assert(kRoundedUp * kRoundedUp < 1 + kNarrowExcess);
 
-/// One step of a product, without its left-hand matrix.
+/// One block of the right-hand matrix, and the part of the result that it contributes to.
 struct Part {
   Panels right;
-  const float* next_right;  ///< Fetched into the cache meanwhile.
+  const float* next_right;  ///< The next block, which is prefetched.
   bool of_magnitudes;
   double* result;
   std::int64_t result_stride;
@@ -45,13 +45,13 @@ struct Vectors {
   using Type [[gnu::vector_size(kLanes * sizeof(T))]] = T;
 };
 
-/// Written lane by lane, since GCC 12 makes several instructions of __builtin_convertvector.
+/// Converts lane by lane, because GCC 12 compiles __builtin_convertvector to several instructions.
 template <class From, class Vector, std::size_t... kLanes>
 [[gnu::always_inline]] inline void convert(const From* from, Vector& to, std::index_sequence<kLanes...>) {
   to = Vector{from[kLanes]...};
 }
 
-/// Takes the rows from `row` on, kRows at a time and then the rest in smaller tiles, which stay in registers.
+/// Multiplies the rows from `row` on, in register tiles of kRows rows, and then the rest in smaller tiles.
 template <class T, std::int64_t kBytes, std::int64_t kRows, std::int64_t kColumns>
 [[gnu::always_inline]] inline void multiply_rows(const Part p, const T* left, std::int64_t stride,
                                                  const T* strip, std::int64_t row, std::int64_t column) {
@@ -96,8 +96,7 @@ template <class T, std::int64_t kBytes, std::int64_t kRows, std::int64_t kColumn
     multiply_rows<T, kBytes, (kRows > 4 ? 4 : kRows / 2), kColumns>(p, left, stride, strip, row, column);
 }
 
-/// Takes the columns from `column` on. Each strip of them is converted once, and stays in the first cache
-/// while all rows pass over it.
+/// Multiplies the columns from `column` on. Each strip is converted once, and stays in L1 for all the rows.
 template <class T, std::int64_t kBytes, std::int64_t kRows, std::int64_t kColumns>
 [[gnu::always_inline]] inline void multiply_strips(const Part& p, const T* left, std::int64_t stride,
                                                    std::int64_t column = 0) {
@@ -111,7 +110,7 @@ template <class T, std::int64_t kBytes, std::int64_t kRows, std::int64_t kColumn
   const std::int64_t depth = p.depth;
   alignas(64) T strip[kDepthStep * kColumns];
   for (; column + (kColumns > kNarrowest ? kColumns : 1) <= p.columns; column += kColumns) {
-    // A last panel stands in for the one after it.
+    // If the strip reaches past the last panel, that panel is read again in place of the missing ones.
     const float* panels[kColumns / kPanel];
     for (std::int64_t n = 0; n < kColumns / kPanel; ++n)
       panels[n] = right.data + std::min(column / kPanel + n, p.columns / kPanel - 1) * right.panel_stride;
@@ -130,7 +129,7 @@ template <class T, std::int64_t kBytes, std::int64_t kRows, std::int64_t kColumn
   if constexpr (kColumns > kNarrowest) multiply_strips<T, kBytes, kRows, kNarrowest>(p, left, stride, column);
 }
 
-/// Copies a step of the sizes, and says whether their products with tame numbers stay in fp32's normal range.
+/// Converts a block of sizes to fp32, and returns whether their products with tame numbers will be normal.
 [[gnu::always_inline]] inline bool narrow(const Product& p, std::int64_t begin, std::int64_t depth,
                                           float* __restrict narrowed) {
   std::int64_t wild = 0;

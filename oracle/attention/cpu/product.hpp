@@ -1,4 +1,4 @@
-// The fp64 oracle's inner loops.
+// The matrix products and exponentials in which the CPU oracle spends most of its time.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ inline constexpr std::int64_t kPanel = 8;
 
 constexpr std::int64_t whole_panels(std::int64_t columns) { return (columns + kPanel - 1) / kPanel * kPanel; }
 
-/// Two row-major matrices of one shape: values, and what the bound needs beside them.
+/// Two row-major matrices of one shape: values, and "sizes", the magnitudes or errors that the bound uses.
 struct MatrixPair {
   double* values = nullptr;
   double* sizes = nullptr;
@@ -30,7 +30,7 @@ struct Panels {
   bool tame = false;  ///< Set only if is_tame() holds for the elements.
 };
 
-/// Whether each is zero, or far from both ends of fp32's range.
+/// Whether every magnitude is zero or from 2^-40 to 2^40, far from fp32's underflow and overflow.
 inline bool is_tame(std::span<const float> numbers) {
   std::uint32_t most = 0;
   std::uint32_t below_least = ~0U;  // Zero wraps around to this.
@@ -49,10 +49,10 @@ struct Product {
   MatrixPair result;  ///< [rows, columns]
   std::int64_t rows = 0;
   std::int64_t depth = 0;    ///< At least 1.
-  std::int64_t columns = 0;  ///< Whole panels.
+  std::int64_t columns = 0;  ///< A multiple of kPanel.
 };
 
-/// The most, relatively, by which sizes that are summed in fp32 exceed the true ones.
+/// Sizes that are summed in fp32 exceed the true ones by at most this relative amount.
 inline constexpr double kNarrowExcess = 0x1p-15;
 
 /// result.values = left.values · right and result.sizes = left.sizes · |right|. No size may be negative. In a

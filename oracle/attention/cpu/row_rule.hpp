@@ -1,4 +1,4 @@
-// All that the fp64 oracle needs to know of one row in one head, besides the tensors and the cap.
+// The options of a call, resolved for one row in one head. Only the soft cap is read from the call itself.
 #pragma once
 
 #include "oracle/answer.hpp"
@@ -9,17 +9,17 @@ namespace attnfuzz::oracle {
 struct RowRule {
   int kv_head = 0;
   KeyRange keys;           ///< The dense mask may hide more.
-  double scale = 1;        ///< With the descales of Q and K.
+  double scale = 1;        ///< It includes the descales of Q and K.
   double temperature = 1;  ///< The factor on the capped score.
   double slope = 0;
   std::int64_t alibi_position = 0;
   double sink = -kInfinity;
-  double lse_shift = 0;  ///< In base e, for a row with keys.
+  double lse_shift = 0;  ///< In base e. It is added only if the row has keys.
   int bias_head = 0;
   double bias_gain = 0;  ///< 0 without a dense mask.
   Descale descale;
 
-  // Only a wrong reading of a call has these.
+  // Only fault models (see causes/hypothesis.hpp) set these.
   double slope_before_cap = 0;
   bool alibi_signed = false;
   bool bias_inverted = false;
@@ -31,7 +31,7 @@ inline double scale_of(const Semantics& semantics) {
   return semantics.options.scale ? *semantics.options.scale : 1 / std::sqrt(semantics.heads.qk_size);
 }
 
-/// How many slopes the conventions add to the log-sum-exp.
+/// The multiple of the ALiBi slope that the subject's conventions add to the log-sum-exp.
 inline double lse_slopes(const Semantics& semantics, const RequestInputs& request, std::int64_t row) {
   const Options& options = semantics.options;
   const bool is_plain_causal = options.window_left < 0 && (options.causal || options.window_right == 0);

@@ -8,7 +8,7 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// In several chains, which the processor runs side by side.
+/// Reduces an array in 16 independent chains, so that the processor can overlap them.
 template <class Combine>
 double fold(const double* first, const double* last, double start, Combine combine) {
   constexpr int kChains = 16;
@@ -30,7 +30,7 @@ double distance(const RowRule& rule, std::int64_t n) {
   return rule.alibi_signed ? back : std::abs(back);
 }
 
-/// Everything comes by value or unaliased, so that the loop vectorises.
+/// The arguments are passed by value or as __restrict, so that the compiler can vectorise the loop.
 void score_without_cap(const ScoreBound bound, const RowRule rule, double* __restrict values,
                        double* __restrict sizes, const Magnitudes* k) {
   const auto first = static_cast<double>(rule.alibi_position - rule.keys.begin);

@@ -1,4 +1,4 @@
-// One row's way from dot products to weights, in the fp64 oracle.
+// Turns one row's dot products into scores and then into weights, each with its error, in the CPU oracle.
 #pragma once
 
 #include <vector>
@@ -8,7 +8,7 @@
 
 namespace attnfuzz::oracle {
 
-/// Arrays with an entry for each of a rule's keys. The first two change in place.
+/// Arrays with an entry for each key in RowRule::keys. RowSoftmax overwrites `values` and `sizes`.
 struct KeyArrays {
   double* values = nullptr;
   double* sizes = nullptr;
@@ -19,15 +19,15 @@ struct KeyArrays {
 /// Holds scratch memory, so keep one per thread.
 class RowSoftmax {
  public:
-  /// Dot products and sums of |q·k| become scores and their errors. A hidden key's score is minus infinity.
+  /// Replaces dot products with scores, and sums of |q·k| with score errors. A hidden key's score is -inf.
   void score(const Semantics& semantics, const RequestInputs& request, std::int64_t row, const RowRule& rule,
              const Magnitudes& q, const KeyArrays& keys);
 
-  /// The same, with the errors that `bound` gives.
+  /// Does the same, but takes the errors from `bound`.
   void score(const ScoreBound& bound, const Semantics& semantics, const RequestInputs& request,
              std::int64_t row, const RowRule& rule, const KeyArrays& keys);
 
-  /// After score(): scores and their errors become weights and theirs.
+  /// Call this after score(). It replaces the scores with weights, and their errors with the weights' errors.
   WeighedRow weigh(const Semantics& semantics, const RequestInputs& request, const RowRule& rule,
                    const KeyArrays& keys);
 

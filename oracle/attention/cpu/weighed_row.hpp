@@ -1,4 +1,4 @@
-// The end of a row's way through the fp64 oracles, on either processor.
+// The last stage of both the CPU and the GPU oracle, which turns a row's sums into values with bounds.
 #pragma once
 
 #include <numbers>
@@ -8,11 +8,10 @@
 
 namespace attnfuzz::oracle {
 
-/// Stands for the score error of a key that a row does not see, since an infinite K can give the same score.
+/// The score error that marks a hidden key. A score of -inf cannot, since an infinite K gives that too.
 inline constexpr double kHiddenKey = -1;
 
-/// Well below a negligible weight. Dropping what is lower keeps slow subnormal numbers out of the second
-/// product.
+/// Weights below e to this power are set to zero, which keeps slow subnormals out of the product with V.
 inline constexpr double kLowestExponent = -500;
 static_assert(kLowestExponent < kNegligibleLogWeight);
 
@@ -22,13 +21,13 @@ struct WeighedRow {
   Element lse;
   double v_descale = 1;
 
-  /// Takes the sums over the keys of weight times v, and of the weight's error times |v|.
+  /// `value` is the sum over the keys of weight times v, and `spread` that of the weight's error times |v|.
   ATTNFUZZ_ANYWHERE Element output(double value, double spread) const {
     return has_keys ? bound.output(value * v_descale, spread * v_descale) : Element{};
   }
 };
 
-/// `bound` must have had every key and the sink.
+/// Every key and the sink must have been added to `bound`.
 ATTNFUZZ_ANYWHERE WeighedRow weighed_row(const Conventions& conventions, const RowRule& rule,
                                          const Softmax& softmax, const RowBound& bound) {
   const bool has_keys = softmax.keys > 0;

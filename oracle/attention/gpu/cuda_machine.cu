@@ -17,7 +17,7 @@ struct OnCuda {
   static ORACLE_DEVICE void sync_block() { __syncthreads(); }
   static ORACLE_DEVICE void sync_warp() { __syncwarp(); }
 
-  /// The value of the lane whose index differs by `mask`.
+  /// Returns the value that the lane with index `lane ^ mask` passed.
   template <class T>
   static ORACLE_DEVICE T shuffle_xor(T value, int mask) {
     static_assert(sizeof(T) % 4 == 0);
@@ -35,9 +35,9 @@ struct OnCuda {
     return *reinterpret_cast<T*>(shared_bytes);
   }
 
-  /// Adds the product of a 16 by 8 matrix and one of 8 by 8. Lane 4·g + t gives elements (g, t), (g + 8, t),
-  /// (g, t + 4) and (g + 8, t + 4) of the first and (t, g) and (t + 4, g) of the second. Of the sum it holds
-  /// columns 2·t and 2·t + 1 in row g, and then in row g + 8.
+  /// Adds the product of a 16 x 8 and an 8 x 8 matrix to `sums`. Lane 4·g + t holds elements (g, t), (g + 8,
+  /// t), (g, t + 4) and (g + 8, t + 4) of `a`, and (t, g) and (t + 4, g) of `b`. Of the sums it holds columns
+  /// 2·t and 2·t + 1, first of row g and then of row g + 8.
   static ORACLE_DEVICE void mma(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
 #if __CUDA_ARCH__ >= 900
     asm volatile(
@@ -65,7 +65,7 @@ struct OnCuda {
           "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
   }
 
-  /// Atomically. Doubles that are not negative order as their bits do.
+  /// Merges atomically. An integer maximum suits the ratio, since doubles >= 0 order as their bits do.
   static ORACLE_DEVICE void merge(Summary& total, const Summary& part) {
     const auto word = [](auto& number) { return reinterpret_cast<unsigned long long*>(&number); };
     atomicAdd(word(total.tally.judged), part.tally.judged);
@@ -79,7 +79,7 @@ struct OnCuda {
   }
 };
 
-/// The products use all the registers that a thread can have, to load their operands far ahead.
+/// The two product kernels run fewer blocks, because they need every register to prefetch their operands.
 constexpr int blocks_at_once(Kernel kernel) {
   return kernel == Kernel::score || kernel == Kernel::weigh ? 2 : 5;
 }
@@ -99,14 +99,14 @@ void check(cudaError_t status, const char* action) {
     throw Error(std::string("the GPU oracle cannot ") + action + ": " + cudaGetErrorString(status));
 }
 
-/// It has streams and a pool of its own, so that a subject in the same process notices nothing of it.
+/// It uses its own streams and memory pool, so that it does not disturb a subject in the same process.
 class CudaMachine final : public Machine {
  public:
   CudaMachine() {
     int driver = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
       throw Error("the GPU oracle needs a GPU, and no NVIDIA driver is installed");
-    // First, since it fails on a GPU that they were not built for.
+    // Do this first, because it is the call that fails if the kernels were not built for this GPU.
     for (const Kernel kernel : {Kernel::score, Kernel::weigh}) {
       check(
           cudaFuncSetAttribute(kKernels.at(static_cast<std::size_t>(kernel)),
@@ -121,8 +121,8 @@ class CudaMachine final : public Machine {
     properties.location.type = cudaMemLocationTypeDevice;
     check(cudaGetDevice(&properties.location.id), "find a GPU");
     check(cudaMemPoolCreate(&pool_, &properties), "make a memory pool");
-    // Mapping memory takes longer than judging, so this much stays in the pool between calls. Eight workers
-    // leave the subject seven eighths.
+    // Mapping memory takes longer than judging, so the pool keeps up to 1/64 of the GPU's memory between
+    // calls. Eight workers then still leave seven eighths to the subject.
     std::uint64_t kept = std::min<std::uint64_t>(std::uint64_t{1} << 30U, total / 64);
     check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept), "make a memory pool");
     for (cudaStream_t& stream : streams_)
@@ -160,13 +160,13 @@ class CudaMachine final : public Machine {
     check(cudaStreamSynchronize(joined()), "finish its work");
   }
 
-  /// These fail only with the whole context, which the next call reports.
+  /// Makes `then` wait for `first`. This fails only if the context is lost, which a later call reports.
   void order(cudaStream_t first, cudaStream_t then) {
     cudaEventRecord(event_, first);
     cudaStreamWaitEvent(then, event_);
   }
 
-  /// A stream that comes after all work so far.
+  /// Returns a stream that is ordered after all the work submitted so far.
   cudaStream_t joined() {
     if (std::exchange(forked_, false)) order(streams_[1], streams_[0]);
     return streams_[0];

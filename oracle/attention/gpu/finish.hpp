@@ -1,4 +1,4 @@
-// The kernel that adds up each row's segments, and stores its answers or counts its verdict.
+// The kernel that adds up each row's segments, and stores the answers or compares the output with them.
 #pragma once
 
 #include "oracle/attention/gpu/threads.hpp"
@@ -9,12 +9,12 @@ namespace attnfuzz::oracle::gpu {
 struct RowPart {
   Tally tally;
   RowErrors errors;
-  Place place = kNoPlace;  ///< It stays so for a slot without a row, and for a row that is left out.
+  Place place = kNoPlace;  ///< It stays kNoPlace for a slot without a row, or a row that is left out.
   const Setting* setting = nullptr;
   double largest_weight = 1;
 };
 
-/// One of kFinishLanes threads for a row.
+/// Finishes the columns of a row that belong to thread `part` of its kFinishLanes threads.
 template <class On>
 ORACLE_DEVICE RowPart finish_row(const Round& round, std::int64_t slot, int part) {
   const Tables& tables = round.tables;

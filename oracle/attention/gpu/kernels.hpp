@@ -15,7 +15,7 @@ constexpr std::size_t shared_bytes_of(Kernel kernel) {
   return kernel == Kernel::weigh ? sizeof(typename Weigh<On>::Shared) : 0;
 }
 
-/// For each thread of a block.
+/// The entry point of each thread.
 template <class On>
 ORACLE_DEVICE void run_thread(Kernel kernel, const Round& round) {
   switch (kernel) {

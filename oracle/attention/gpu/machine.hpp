@@ -1,4 +1,4 @@
-// What the GPU oracle needs of a device. Tests also supply one that runs the same kernels on the CPU.
+// The device interface that the GPU oracle runs on. The tests implement it on the CPU, for the same kernels.
 #pragma once
 
 #include <cstddef>
@@ -12,18 +12,17 @@ namespace attnfuzz::oracle::gpu {
 
 using Memory = std::unique_ptr<void, std::function<void(void*)>>;
 
-/// Work is done in the order of the calls, except between kernels of different queues. Any failure is thrown
-/// as an Error.
+/// Operations run in call order, but kernels in different queues may overlap. Any failure throws an Error.
 class Machine {
  public:
   virtual ~Machine() = default;
 
-  /// Aligned to 16 bytes at least.
+  /// The memory is aligned to at least 16 bytes.
   virtual Memory allocate(std::size_t bytes) = 0;
   /// The source may change as soon as this returns.
   virtual void upload(void* target, const void* source, std::size_t bytes) = 0;
   virtual void download(void* target, const void* source, std::size_t bytes) = 0;
-  /// On `blocks` blocks of kThreads threads.
+  /// Launches `blocks` blocks of kThreads threads.
   virtual void run(Kernel kernel, std::int64_t blocks, const Round& round) = 0;
 };
 

@@ -62,7 +62,7 @@ class Work {
     return array;
   }
 
-  /// Runs the round after the last one.
+  /// Launches the kernels of the plan's next round.
   void run(const Counts& counts) {
     round.key_sets += std::exchange(round.key_set_count, counts.key_sets);
     round.blocks += std::exchange(round.block_count, counts.blocks);

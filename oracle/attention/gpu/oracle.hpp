@@ -9,25 +9,24 @@
 
 namespace attnfuzz::oracle::gpu {
 
-/// The verdict before any row is rechecked.
+/// The GPU's verdict, before the multiprecision oracle rechecks any row.
 struct Count {
   Tally tally;
-  std::vector<RowNote> notes;  ///< In the order of RowIndex. Those of rows that are left out mean nothing.
+  std::vector<RowNote> notes;  ///< In the order of RowIndex, and undefined for rows that are left out.
   std::optional<RowId> first_wrong;
 };
 
 /// Every tensor of a problem, and every output, must lie in the machine's memory. Slopes stay on the host.
 struct Oracle {
   Machine& machine;
-  /// The scratch memory of a round, of which kQueues run at once. One block of rows takes 1.6 KiB per key
-  /// with heads of 128, and may exceed it.
+  /// The budget of scratch memory for each of the kQueues rounds that run at once. A single block of rows
+  /// needs 1.6 KiB per key at head size 128, and may exceed the budget.
   std::int64_t round_bytes = std::int64_t{448} << 20U;
 
-  /// Like oracle::evaluate.
+  /// Works as oracle::evaluate does.
   void evaluate(const Problem& problem, const Consumer& consume) const;
 
-  /// Compares on the device, and brings back only the counts and a note on each row. Leaves out some of the
-  /// wanted rows.
+  /// Compares all wanted rows except `left_out` on the device, and downloads only counts and row notes.
   Count count(const Problem& problem, std::span<const RequestOutputs> outputs,
               std::span<const RowId> left_out = {}) const;
 };

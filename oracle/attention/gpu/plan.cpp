@@ -14,7 +14,7 @@ class Planner {
   Planner(Plan& plan, const Heads& heads, std::int64_t round_bytes)
       : plan_(plan), heads_(heads), round_bytes_(round_bytes) {}
 
-  /// Takes the tokens [begin, end), which are of one request.
+  /// Adds the tokens [begin, end), which must belong to one request.
   void add_request(std::int64_t begin, std::int64_t end) {
     const int group = heads_.group();
     std::vector<RowBlock> blocks;

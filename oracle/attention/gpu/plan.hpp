@@ -1,4 +1,4 @@
-// Cuts a problem into the GPU oracle's rounds.
+// Divides a problem into rounds that fit in the GPU oracle's scratch memory.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace attnfuzz::oracle::gpu {
 
-/// How many of each thing a round has.
+/// The sizes of one round. round.hpp defines the terms.
 struct Counts {
   std::int64_t key_sets = 0;
   std::int64_t panels = 0;
@@ -41,11 +41,11 @@ std::int64_t scratch_bytes(const Heads& heads, const Counts& counts);
 
 struct Plan {
   std::vector<Token> tokens;
-  /// Those of all rounds, one round after another.
+  /// The key sets and blocks of all rounds, concatenated in order.
   std::vector<KeySet> key_sets;
   std::vector<RowBlock> blocks;
   std::vector<Counts> rounds;
-  Counts most;  ///< Of each thing, in any round.
+  Counts most;  ///< The maximum of each count over all rounds.
 };
 
 /// No round needs more scratch memory than `round_bytes`, unless it has only one block.

@@ -5,11 +5,11 @@
 
 namespace attnfuzz::oracle::gpu {
 
-/// A table in shared memory that gives exponential() in half the operations, which share a unit with the
-/// products. Its error is a few times 2^-53 · (1 + |x|), and the bound charges a kernel for |x| as well.
+/// Computes e^x from a table in shared memory, with half the fp64 operations of exponential(), which compete
+/// with the products. Its error is a few times 2^-53 · (1 + |x|), and the bound also grows with |x|.
 class Powers {
  public:
-  /// By all threads of a block, before a barrier.
+  /// All threads of a block must call this, and then pass a barrier before they call exp().
   ORACLE_DEVICE void fill(int thread) {
     for (int n = thread; n < kSteps; n += kThreads) table_[n] = 2 * exponential((n - kSteps) * kStep);
   }

@@ -1,5 +1,4 @@
-// What the GPU oracle's kernels are given. A problem is worked in rounds, each small enough that its scores
-// fit in memory.
+// The arguments of the GPU oracle's kernels. A problem runs in rounds, whose scores each fit in memory.
 #pragma once
 
 #include <cstdint>
@@ -21,21 +20,21 @@ inline constexpr int kThreads = kWarps * kLanes;
 /// Both products are made in tiles of this shape. A panel is the kTileColumns keys of one tile of scores.
 inline constexpr int kTileRows = 32;
 inline constexpr int kTileColumns = kWarps * kLanes;
-/// The steps of a product that a matrix unit takes at once.
+/// A slice is the part of the summed axis that one mma instruction covers.
 inline constexpr int kSliceDepth = 8;
-/// So many slices are loaded before they are needed.
+/// This many slices are prefetched.
 inline constexpr int kSlicesAhead = 4;
 inline constexpr int kTileDepth = kSlicesAhead * kSliceDepth;
 
-/// A long row's first product is cut into stretches, and its second into segments, which run side by side.
+/// To spread a long row over blocks, its keys are cut into stretches for Q·K and into segments for P·V.
 inline constexpr int kStretchPanels = 8;
 inline constexpr int kSegmentPanels = 16;
 inline constexpr int kSegmentKeys = kSegmentPanels * kTileColumns;
 
-/// So many threads share the end of a row.
+/// This many threads share each row in the finish kernel.
 inline constexpr int kFinishLanes = 8;
 
-/// A number, and what the bound needs beside it.
+/// A value, and the magnitude or error that the bound carries along with it.
 struct alignas(16) Pair {
   double value;
   double size;
@@ -52,7 +51,7 @@ struct RequestEntry {
   std::int64_t first_slope = -1;  ///< In Tables::slopes; negative without ALiBi.
 };
 
-/// A wanted row, in all heads. It holds what of its RowRule the request and the head do not decide.
+/// A wanted query token, with those parts of its RowRule that are the same in all heads.
 struct Token {
   std::int64_t request = 0;
   std::int64_t row = 0;
@@ -62,37 +61,36 @@ struct Token {
   double lse_slopes = 0;
 };
 
-/// Panels [begin, end) of one request and KV head.
+/// The panels of keys that a round needs from one request and KV head.
 struct KeySet {
   std::int64_t request = 0;
   int kv_head = 0;
   KeyRange panels;
-  std::int64_t first_panel = 0;  ///< Among those of the round.
+  std::int64_t first_panel = 0;  ///< The index of its first panel among all panels of the round.
 };
 
-/// Up to kTileRows rows of one key set. They count through the tokens and, within a token, through the query
-/// heads of the group.
+/// Up to kTileRows rows of one key set. Rows run through a group's query heads first, then the tokens.
 struct RowBlock {
-  std::int64_t key_set = 0;  ///< Among those of the round, as are all the firsts but the next.
+  std::int64_t key_set = 0;  ///< This and the `first_` indices count within the round, except `first_row`.
   std::int64_t first_row = 0;
   int rows = 0;
-  KeyRange panels;  ///< Those that hold a key that a row sees.
+  KeyRange panels;  ///< The panels that hold a key that any of the rows sees.
   std::int64_t first_stretch = 0;
   std::int64_t first_segment = 0;
   std::int64_t first_pair = 0;
 
   constexpr std::int64_t first_key() const { return panels.begin * kTileColumns; }
   constexpr std::int64_t keys() const { return panels.size() * kTileColumns; }
-  /// Shorter rows gain little by summing magnitudes in TF32.
+  /// Only long rows sum their magnitudes in TF32, since shorter ones would gain little.
   constexpr bool is_long() const { return panels.size() > 2; }
   constexpr std::int64_t stretches() const { return ceil_div(panels.size(), kStretchPanels); }
   constexpr std::int64_t segments() const { return ceil_div(panels.size(), kSegmentPanels); }
 };
 
-/// Of one vector of Q, K or V.
+/// The summary of one vector of Q, K or V, which is computed while the vector is widened to fp32.
 struct alignas(16) Widened {
   Magnitudes magnitudes;
-  int fits_tf32 = 1;  ///< Not a bool, whose padding would be copied byte by byte.
+  int fits_tf32 = 1;  ///< This is an int, because a bool's padding would be copied byte by byte.
 };
 
 struct Query {
@@ -100,16 +98,16 @@ struct Query {
   RowRule rule;
   ScoreBound bound;
   bool fits_tf32;
-  bool is_plain;  ///< Without a cap or a dense mask.
+  bool is_plain;  ///< The row has no soft cap and no dense mask.
 };
 
-/// Of some of a row's keys.
+/// The running softmax over some of a row's keys.
 struct Mass {
-  /// From the first visible one to the last, among those of the block.
+  /// The range from the first visible key to the last, counted from the block's first key.
   int begin = std::numeric_limits<int>::max();
   int end = 0;
   double max = -kInfinity;
-  double sum = 0;  ///< Of e to each score less `max`.
+  double sum = 0;  ///< The sum of e^(score - max).
 
   constexpr void widen(const Mass& other) {
     begin = std::min(begin, other.begin);
@@ -117,7 +115,7 @@ struct Mass {
     max = std::max(max, other.max);
   }
 
-  /// The same, and rescales the sum.
+  /// Works as widen() does, and also rescales the sum to the new maximum.
   ATTNFUZZ_ANYWHERE void raise(const Mass& other) {
     if (other.max > max) sum *= exponential(max - other.max);
     widen(other);
@@ -126,8 +124,8 @@ struct Mass {
 
 struct Normalised {
   Softmax softmax;
-  double share;    ///< One over the sum of the terms.
-  RowBound bound;  ///< Has had no key yet.
+  double share;    ///< The reciprocal of the softmax denominator.
+  RowBound bound;  ///< No key has been added to it yet.
 };
 
 /// A row's place in the order of reporting: its token's index times the query heads, plus its head.
@@ -139,7 +137,7 @@ struct Summary {
   Place first_wrong = kNoPlace;
 };
 
-/// What all rounds share.
+/// The data that all rounds share.
 struct Tables {
   Heads heads;
   double scale = 1;
@@ -157,7 +155,7 @@ struct Tables {
   constexpr int slabs() const { return static_cast<int>(ceil_div(heads.v_size, kTileColumns)); }
 };
 
-/// A slot is a block's index times kTileRows, plus a row of it.
+/// A slot numbers a row within the round: it is the block's index times kTileRows, plus the row in the block.
 struct Scratch {
   float* k = nullptr;          ///< [32 keys, depth, key]
   float* v = nullptr;          ///< [key, width]; a vector that is not finite is zeros, as in KeyCache.
@@ -174,8 +172,7 @@ struct Scratch {
   KeySums* part_sums = nullptr;      ///< [segment, warp, row]
 };
 
-/// Rounds in different queues run side by side, so that the small kernels and the last blocks of one leave no
-/// processor idle.
+/// Rounds in different queues overlap, to keep the GPU busy during a round's small kernels and last wave.
 inline constexpr int kQueues = 2;
 
 struct Round {
@@ -185,14 +182,14 @@ struct Round {
   std::int64_t key_set_count = 0;
   const RowBlock* blocks = nullptr;
   std::int64_t block_count = 0;
-  // Either the first of these is null, or the other two are.
+  // evaluate() sets only `answers`, and count() sets only `summary` and `notes`.
   Element* answers = nullptr;  ///< [slot, v_size + 1], the log-sum-exp last.
   Summary* summary = nullptr;
   RowNote* notes = nullptr;  ///< [place]
   int queue = 0;             ///< Below kQueues.
 };
 
-/// In the order in which they run.
+/// The kernels of a round, in the order in which they run.
 enum class Kernel { widen_keys, widen_queries, score, normalise, weigh, finish };
 
 constexpr RowId row_id(const Heads& heads, const Token* tokens, int kv_head, std::int64_t row) {

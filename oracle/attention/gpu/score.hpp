@@ -1,4 +1,4 @@
-// The kernels that make the scores with their errors, and each row's largest score and denominator.
+// The kernels that compute the scores with their errors, and then each row's maximum and denominator.
 #pragma once
 
 #include "oracle/attention/gpu/powers.hpp"
@@ -6,8 +6,8 @@
 
 namespace attnfuzz::oracle::gpu {
 
-/// A block takes a block of rows and a stretch of their keys. Of each panel a warp takes 32 keys, and once
-/// their products are made, a lane takes a row.
+/// A thread block scores one block of rows against one stretch of keys. Each warp multiplies 32 keys of each
+/// panel, and then each lane turns the dot products of one row into scores.
 template <class On>
 class Score {
  public:
@@ -65,7 +65,7 @@ class Score {
   }
 
  private:
-  /// Keys whose arithmetic runs side by side.
+  /// This many keys are scored together, so that their instructions can overlap.
   static constexpr int kAtOnce = 8;
 
   static ORACLE_DEVICE int lane() { return Threads<On>::lane(); }
@@ -85,8 +85,8 @@ class Score {
     ahead.q[slice] = load_slice<On>(q + offset, kTileRows);
   }
 
-  /// Leaves both products in shared memory, and the start of `next_k` in `ahead`. With `magnitudes`, it makes
-  /// only the sizes, in fp64, and puts them where the errors will be.
+  /// Writes the dot products and sums of |q·k| to shared memory, and prefetches `next_k` into `ahead`. With
+  /// `magnitudes` set, it computes only the sums of |q·k|, in fp64, and writes them to `scores`.
   ORACLE_DEVICE void multiply(Ahead& ahead, const float* k, const float* next_k, Pair* scores,
                               bool magnitudes, bool tf32) {
     const int depth = round_.tables.depth();
@@ -97,7 +97,7 @@ class Score {
       const int offset = done < depth ? done * kLanes : 0;
       ORACLE_UNROLL
       for (int s = 0; s < kSlicesAhead; ++s) {
-        // The branch also keeps the compiler from putting off all loads until the loop's end.
+        // The branch also stops the compiler from moving all the loads to the end of the loop.
         if (tf32) sizes.add(in_tf32(ahead.k[s]), in_tf32(ahead.q[s]));
         values.add(in_fp64(ahead.k[s], magnitudes), in_fp64(ahead.q[s], magnitudes));
         load(ahead, s, (done < depth ? k : next_k) + offset, q() + offset);
@@ -159,7 +159,7 @@ class Score {
     mass.sum += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
-  /// From a dot product and its sum of magnitudes to a score and its error.
+  /// Turns a dot product and its sum of magnitudes into a score and its error.
   ORACLE_DEVICE Pair score_of(std::int64_t key, const Pair& dot, const Magnitudes& k) const {
     const RequestEntry& request = round_.tables.requests[query_.id.request];
     const RowRule& rule = query_.rule;
@@ -182,7 +182,7 @@ class Score {
   typename Shared::OfWarp& own_;
 };
 
-/// A block takes a block of rows, and four threads a row, whose masses they join.
+/// Merges the partial softmaxes of each row. A thread block takes a block of rows, with four threads a row.
 template <class On>
 ORACLE_DEVICE void normalise(const Round& round) {
   const RowBlock& block = round.blocks[On::block()];

@@ -1,6 +1,5 @@
-// How the GPU oracle's threads find their work and pool their results.
-//
-// `On` supplies the device's primitives; cuda_machine.cu documents them.
+// Thread indices and warp reductions. `On` supplies the device's primitives, as OnCuda does in
+// cuda_machine.cu.
 #pragma once
 
 #include "oracle/attention/gpu/round.hpp"
@@ -22,14 +21,14 @@ struct Threads {
   static ORACLE_DEVICE int lane() { return On::thread() % kLanes; }
   static ORACLE_DEVICE int warp() { return On::thread() / kLanes; }
 
-  /// Combines the values of each `lanes` neighbours, and gives all of them the result.
+  /// Reduces the values of each group of `lanes` adjacent lanes, and returns the result to all of them.
   template <class T, class Combine>
   static ORACLE_DEVICE T across(int lanes, T value, const Combine& combine) {
     for (int mask = 1; mask < lanes; mask *= 2) value = combine(value, On::shuffle_xor(value, mask));
     return value;
   }
 
-  /// All threads copy a block's kTileRows records, so that neighbours touch neighbouring words.
+  /// Copies a block's kTileRows records with all threads, word by word, so that the accesses coalesce.
   template <class T>
   static ORACLE_DEVICE void copy_rows(T* target, const T* source) {
     using Word [[gnu::may_alias]] = std::uint64_t;
@@ -47,8 +46,8 @@ struct Threads {
   }
 };
 
-/// Every `step`-th column from `first` on, with the last of `size` standing in for those beyond it. No branch
-/// lies between the loads, so they wait together.
+/// Loads every `step`-th column from `first` on. Columns past `size` repeat the last one, which avoids
+/// branches between the loads and lets their latencies overlap.
 template <int kCount>
 ORACLE_DEVICE void load_columns(const TensorView& tensor, std::int64_t token, int head, int first, int step,
                                 int size, float (&elements)[kCount]) {
@@ -66,7 +65,7 @@ ORACLE_DEVICE void load_columns(const TensorView& tensor, std::int64_t token, in
   }
 }
 
-/// The index among the round's widened keys of a block's first.
+/// The index of a block's first key among the round's widened keys.
 ORACLE_DEVICE std::int64_t first_widened(const Round& round, const RowBlock& block) {
   const KeySet& set = round.key_sets[block.key_set];
   return (set.first_panel + block.panels.begin - set.panels.begin) * kTileColumns;

@@ -1,5 +1,5 @@
-// A warp's 32 by 32 results of a product on the matrix units: the values in fp64, and the bound's sums of
-// magnitudes in TF32. "The oracle's own error" in docs/bound.md has the reasons for the limits here.
+// One warp's 32 x 32 tile of a product on the matrix units. Values are summed in fp64, and the bound's
+// magnitudes in TF32. "The oracle's own error" in docs/bound.md explains the limits used here.
 #pragma once
 
 #include <bit>
@@ -8,8 +8,8 @@
 
 namespace attnfuzz::oracle::gpu {
 
-/// A lane's share of kSliceDepth steps of one operand. Lane 4·g + t has steps t and t + 4 of its four lines,
-/// which those with the same g share.
+/// A lane's part of kSliceDepth steps along the summed axis of one operand. Lane 4·g + t holds steps t and t
+/// + 4 of four lines, where a line is a row of the left operand or a column of the right one.
 template <class T>
 struct alignas(16) Slice {
   T at[2][4];
@@ -20,7 +20,7 @@ struct alignas(2 * sizeof(T)) Two {
   T at[2];
 };
 
-/// The lines of lanes with the same g are 4·g to 4·g + 3 of those that start at `first`.
+/// Lane 4·g + t loads lines 4·g to 4·g + 3, counted from `first`.
 template <class On>
 ORACLE_DEVICE Slice<float> load_slice(const float* first, int step_stride) {
   struct alignas(16) Four {
@@ -52,7 +52,7 @@ ORACLE_DEVICE Slice<double> in_fp64(const Slice<float>& slice, bool magnitudes) 
       slice, [&](float x) -> double { return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & kept); });
 }
 
-/// The magnitude, cut towards zero.
+/// Returns |x| truncated to TF32.
 ORACLE_DEVICE float tf32_magnitude(float x) {
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & 0x7fffe000U);
 }
@@ -67,16 +67,15 @@ ORACLE_DEVICE bool fits_tf32(float magnitude) {
          (magnitude >= 0x1p-40F && magnitude <= 0x1p24F && tf32_magnitude(magnitude) == magnitude);
 }
 
-/// The factor that makes a sum of so many products no less than the true one.
+/// The factor that turns an fp32 sum of `terms` TF32 products into an upper bound on the true sum.
 ORACLE_DEVICE double tf32_allowance(std::int64_t terms) {
   return 1 + static_cast<double>(2 * terms + 32) * kEpsilon;
 }
 
-/// The row to put on a line of the right operand, so that its sums lie in the lanes as Tile::store wants
-/// them.
+/// The query row that goes on each line of the right operand, so that Tile::store can write adjacent pairs.
 constexpr int row_on_line(int line) { return line % 4 * 8 + line / 4; }
 
-/// Sums of T: double, or float for operands in TF32.
+/// T is the accumulator's type: double, or float for TF32 operands.
 template <class On, class T>
 class Tile {
  public:
@@ -91,17 +90,17 @@ class Tile {
     }
   }
 
-  /// Of the lane's m-th left line and n-th right one, of which it has eight in a row.
+  /// The sum for the lane's m-th left line and its n-th right line. A lane has eight consecutive right lines.
   ORACLE_DEVICE T sum(int m, int n) const { return sums_[m / 2][n % 4][m % 2 * 2 + n / 4]; }
 
-  /// Calls `take(which of the lane's left lines, the right line among all 32, the sum)`.
+  /// Calls `take(m, right line within the tile, sum)` for each of the lane's sums.
   template <class Take>
   ORACLE_DEVICE void for_each_sum(const Take& take) const {
     ORACLE_UNROLL
     for (int i = 0; i < 32; ++i) take(i / 8, Threads<On>::lane() % 4 * 8 + i % 8, sum(i / 8, i % 8));
   }
 
-  /// As [left line, right row], where the lines are those of load_slice and row_on_line.
+  /// Stores the tile as [left line, query row], with lines numbered as in load_slice and row_on_line.
   template <int kStride>
   ORACLE_DEVICE void store(T (&cells)[kLanes][kStride]) const {
     const int lane = Threads<On>::lane();

@@ -6,8 +6,8 @@
 
 namespace attnfuzz::oracle::gpu {
 
-/// A block takes a block of rows, a segment of their keys, and kTileColumns columns of V. In each step of 32
-/// keys, a lane weighs one row's scores for eight keys. Then a warp multiplies all weights by 32 columns.
+/// A thread block takes one block of rows, one segment of keys and kTileColumns columns of V. In each step of
+/// 32 keys, a lane computes eight weights of one row, and then a warp multiplies all weights by 32 columns.
 template <class On>
 class Weigh {
  public:
@@ -38,7 +38,7 @@ class Weigh {
   ORACLE_DEVICE void run() {
     const Scratch& scratch = round_.scratch;
     const std::int64_t widened = first_widened(round_, block_) + begin_;
-    // Under narrow_partials a weight's error in the numerator has no limit.
+    // Under narrow_partials a weight's error in the numerator can be arbitrarily large, so TF32 is not used.
     int fits =
         block_.is_long() && !round_.tables.requests[0].setting.arithmetic.steps.has(Step::narrow_partials)
             ? 1
@@ -63,18 +63,18 @@ class Weigh {
 
  private:
   static constexpr int kOwnKeys = kLanes / kWarps;
-  /// For TF32, an error is scaled into fp32's range, and raised if it is tiny but not zero.
+  /// For TF32, an error is scaled into fp32's normal range, and raised to this minimum unless it is zero.
   static constexpr float kLeastScaledError = 0x1p-85F;
   static constexpr double kErrorScale = 0x1p85;
 
   static ORACLE_DEVICE int lane() { return Threads<On>::lane(); }
   static ORACLE_DEVICE int warp() { return Threads<On>::warp(); }
-  /// Lanes past the last row repeat it, and nobody takes their results.
+  /// Lanes past the last row repeat it, and their results are never used.
   ORACLE_DEVICE int own_row() const { return std::min(lane(), block_.rows - 1); }
-  /// Which row is the n-th of a lane's left lines.
+  /// The row that this lane's n-th left line holds.
   static ORACLE_DEVICE int row_of_line(int n) { return lane() / 4 * 2 + n % 2 + n / 2 * 16; }
 
-  /// Without TF32, a second pass with `errors_only` makes the spreads.
+  /// If TF32 cannot be used, a second pass with `errors_only` sums the weights' errors times |v| in fp64.
   ORACLE_DEVICE void multiply(const float* v, bool errors_only) {
     const int width = round_.tables.width();
     const int rows = block_.rows;
@@ -84,7 +84,7 @@ class Weigh {
     Tile<On, double> values;
     Tile<On, float> spreads;
     KeySums sums;
-    // A warp without columns loads the first ones, and leaves them.
+    // A warp that lies past the last column loads the first columns instead, and ignores them.
     if (!has_columns) v -= first_column_;
     Slice<float> v_ahead[kSlicesAhead];
     const auto load_v = [&](int first, int s) {
@@ -117,7 +117,7 @@ class Weigh {
     if (has_columns) store(values, spreads, errors_only);
   }
 
-  /// An error takes two numbers of TF32.
+  /// Each error is split into two TF32 numbers, its leading bits and the remainder, to keep enough precision.
   static ORACLE_DEVICE void add_spreads(Tile<On, float>& spreads, const Slice<float>& errors,
                                         const Slice<float>& v) {
     spreads.add(in_tf32(errors), v);
@@ -137,7 +137,7 @@ class Weigh {
     return slice;
   }
 
-  /// Fills this thread's cells of a step.
+  /// Writes this thread's weights and their errors for one step to shared memory.
   ORACLE_DEVICE KeySums weigh_keys(const Pair (&scores)[kOwnKeys], int first, bool errors_only,
                                    Cells& step) const {
     Normalised row = shared_.rows[own_row()];
@@ -165,7 +165,7 @@ class Weigh {
     } else {
       ORACLE_NO_UNROLL
       for (int n = 0; n < kOwnKeys; ++n) {
-        // An index that is not constant would move the scores out of their registers.
+        // Select instead of indexing, since a variable index would move the scores out of registers.
         Pair score{};
         ORACLE_UNROLL
         for (int i = 0; i < kOwnKeys; ++i) score = i == n ? scores[i] : score;
@@ -198,9 +198,9 @@ class Weigh {
   std::int64_t segment_;
   std::int64_t index_;
   const RowBlock& block_;
-  int begin_;  ///< Among the block's keys.
+  int begin_;  ///< The segment's first key, counted from the block's first.
   int keys_;
-  int first_column_;  ///< This warp's.
+  int first_column_;  ///< The first column of V for this warp.
 };
 
 }  // namespace attnfuzz::oracle::gpu

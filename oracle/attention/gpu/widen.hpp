@@ -1,5 +1,4 @@
-// The kernels that copy Q, K and V to fp32, in the order in which the products read them. A block takes 32
-// vectors.
+// The kernels that convert Q, K and V to fp32, in the products' layout. A thread block converts 32 vectors.
 #pragma once
 
 #include "oracle/attention/gpu/tile.hpp"
@@ -33,7 +32,7 @@ class Widen {
     round.scratch.v_facts[index] = of_v;
   }
 
-  /// Slots past a block's last row repeat it, and nobody takes their results.
+  /// Slots past a block's last row repeat it, and their results are never used.
   static ORACLE_DEVICE void queries(const Round& round, Shared& shared) {
     const Tables& tables = round.tables;
     const RowBlock block = round.blocks[On::block()];
@@ -72,7 +71,7 @@ class Widen {
   }
 
  private:
-  /// So many threads share a vector.
+  /// This many threads convert each vector.
   static constexpr int kParts = kThreads / kLanes;
   static ORACLE_DEVICE int vector() { return On::thread() / kParts; }
   static ORACLE_DEVICE int part() { return On::thread() % kParts; }

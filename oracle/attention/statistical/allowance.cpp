@@ -10,15 +10,14 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// The length of a right row's random error passes its limit with a chance below e to the minus this.
+/// The length of a correct row's random error exceeds its limit with a probability below e^-kRarity.
 constexpr double kRarity = 32;
 
 double sum_of_squares(std::span<const double> numbers) {
   return std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0);
 }
 
-/// An upper limit on the largest eigenvalue of a symmetric matrix: the 16th root of the sum of the 16th
-/// powers of all its eigenvalues.
+/// Bounds a symmetric matrix's largest eigenvalue by the 16-norm of all its eigenvalues.
 double largest_eigenvalue(std::vector<double> matrix, std::size_t size) {
   for (int squaring = 0; squaring < 3; ++squaring) {
     std::vector<double> square(matrix.size());

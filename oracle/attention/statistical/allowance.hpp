@@ -1,4 +1,4 @@
-// The errors that right rounding can plausibly give one row: "The limit" in docs/statistical-test.md.
+// The limit on the error that correct rounding can plausibly give one row. See docs/statistical-test.md.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@
 
 namespace attnfuzz::oracle {
 
-/// A sum of independent roundings passes this many standard deviations with a chance below 10^-17.
+/// A sum of independent roundings exceeds this many standard deviations with a probability below 10^-17.
 inline constexpr double kDeviations = 9;
 
 /// Measuring how the errors of a row's columns correlate costs about a hundred times more than the rest of
@@ -26,22 +26,22 @@ class Allowance {
 
   void add_common(double share) { common_ += share; }
   void add_fixed(std::size_t column, double error) { fixed_[column] += error; }
-  /// One rounding that moves the row by anything from -1 to 1 times `direction`.
+  /// Adds an independent rounding that moves the row by `direction` times a uniform number from -1 to 1.
   void add_random(std::span<const double> direction);
-  /// The same for a single column.
+  /// Adds one that moves only a single column.
   void add_random(std::size_t column, double half_width);
-  /// Call it last. `gain` multiplies all errors, to cover a denominator that is too small.
+  /// Call this after adding all errors. It multiplies them by `gain`, to allow for too small a denominator.
   void finish(double gain);
 
   bool admits(std::span<const double> got) const;
-  /// Measures an output that is not admitted.
+  /// Measures by how much an output that is not admitted exceeds the limit.
   Excess excess(std::span<const double> got) const;
   /// How far one element can be from its exact value.
   double element_limit(std::size_t column, double got) const;
 
  private:
   double fixed_limit(std::size_t column, double got) const;
-  /// The squared length, in standard deviations, of what the random errors must account for.
+  /// The squared length, in standard deviations, of the error that is left for the random part to explain.
   double residual(std::span<const double> got, double common) const;
 
   std::vector<double> exact_;

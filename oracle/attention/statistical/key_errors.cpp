@@ -10,19 +10,19 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// A cubic exponential's error goes through a whole period in ln 2, so it changes little within this.
+/// A cubic exponential's error has a period of ln 2 in the score, so it changes little over this distance.
 constexpr double kSmoothReach = 0.25;
 /// The errors of split-KV merges are modelled for this many splits. More of them average out better.
 constexpr double kModelledSplits = 8;
 /// Each rescaling takes an exponential (2.5 fp32 roundings) and a product.
 constexpr double kRescaleRoundings = 3.5;
 
-/// The products of Q with each key of a rule.
+/// For each key in a rule's range, statistics of the elementwise products of q and k.
 struct Products {
   std::vector<double> dots;
   std::vector<double> abs_dots;
   std::vector<double> lengths;     ///< The root of the sum of their squares.
-  std::vector<double> imbalances;  ///< How many more are positive than negative, or the other way round.
+  std::vector<double> imbalances;  ///< The absolute difference between the counts of each sign.
   std::vector<Magnitudes> k;
   Magnitudes q;
 };
@@ -56,7 +56,7 @@ Products products_of(const RowUnderTest& row) {
 
 struct Scores {
   std::vector<double> values;
-  std::vector<double> errors;  ///< As in the bound, but as if the products were made in fp32.
+  std::vector<double> errors;  ///< As in the bound, but assuming fp32 products.
 };
 
 Scores scores_of(const RowUnderTest& row, const Setting& setting, const Products& products) {
@@ -74,7 +74,7 @@ Scores scores_of(const RowUnderTest& row, const Setting& setting, const Products
   return scores;
 }
 
-/// How often a running maximum rises, if a new split begins every 256 keys.
+/// Counts how often a running maximum rises, assuming that a new split begins every 256 keys.
 double rescalings(auto&& scores) {
   double count = 0;
   double max = 0;
@@ -94,7 +94,7 @@ Softmax softmax_of(const std::vector<double>& scores, double sink) {
   return softmax;
 }
 
-/// The errors of one key's score, by how they vary from key to key.
+/// The errors of one key's score, grouped by how they vary from key to key.
 struct ScoreErrors {
   double of_dot = 0;
   double of_score = 0;
@@ -118,7 +118,7 @@ class RowModeller {
             bound_.softmax_error(setting_, row.rule.slope) +
             kRescaleRoundings * kEpsilon *
                 std::max(rescalings(scores_.values), rescalings(std::views::reverse(scores_.values)))) {
-    // A stored score's rounding is not smooth in the score, unless a bias is rounded with it.
+    // Rounding a stored score is not a smooth error, so leave it out, unless a bias is rounded with it.
     Setting unstored = setting_;
     unstored.arithmetic.steps.set(Step::narrow_scores, false);
     smooth_errors_ = has_bias_ || unstored.arithmetic == setting_.arithmetic
@@ -141,7 +141,7 @@ class RowModeller {
   }
 
  private:
-  /// What a matrix unit that keeps 13 fraction bits typically loses of one dot product.
+  /// The typical error of one dot product on a matrix unit that keeps only 13 fraction bits.
   double coarse_sum_error(std::int64_t n) const {
     if (dot_epsilon(setting_) == kEpsilon) return 0;
     const double partial_sum =

@@ -1,4 +1,4 @@
-// How far rounding typically moves the weight of each key of a row: "Weights" in docs/statistical-test.md.
+// Models the typical rounding error in each key's weight. See "Weights" in docs/statistical-test.md.
 #pragma once
 
 #include <vector>
@@ -14,14 +14,14 @@ struct RowUnderTest {
   const RequestInputs& request;
   RowId id;
   RowRule rule;
-  KeyRange hidden;  ///< The row does not see these keys, although its rule does.
+  KeyRange hidden;  ///< These keys are treated as hidden, even if `rule` includes them.
 };
 
-/// An error that keys share if they lie close together in some order.
+/// An error that keys have in common when they are close in some quantity, such as their score or position.
 struct SharedError {
-  double place = 0;  ///< The key's place in that order.
-  double reach = 0;  ///< Keys that are further apart err independently.
-  double size = 0;   ///< The most that it moves the key's weight.
+  double place = 0;  ///< The key's value of that quantity.
+  double reach = 0;  ///< Keys that are further apart than this have independent errors.
+  double size = 0;   ///< The most that the error changes the key's weight.
 };
 
 struct KeyErrors {
@@ -37,15 +37,15 @@ struct KeyErrors {
 };
 
 struct RowModel {
-  std::vector<KeyErrors> keys;  ///< The visible ones in order, and then the sink if there is one.
+  std::vector<KeyErrors> keys;  ///< The visible keys in order, and then the sink if there is one.
   double sink_weight = 0;
-  double score_errors = 0;  ///< The most that errors of scores can move the denominator, which is 1.
-  double common = 0;        ///< The share by which all weights can be off together.
-  double underflow = 0;     ///< What underflow can cost an element of the output.
+  double score_errors = 0;  ///< The most that score errors can change the normalised denominator.
+  double common = 0;        ///< The relative error that all weights can have in common.
+  double underflow = 0;     ///< The error that underflow can cause in an output element.
 };
 
-/// The roundings of Q are the same for all keys. If correlation is ignored they count as independent errors
-/// of the dot products. Otherwise they are left to the caller.
+/// Rounding Q affects all keys together. With Correlation::ignored it is modelled as an independent error in
+/// each dot product. With Correlation::measured it is left out, and the caller must add it.
 RowModel model_of(const RowUnderTest& row, Correlation correlation);
 
 }  // namespace attnfuzz::oracle

@@ -14,13 +14,13 @@ namespace {
 /// With fewer keys the worst-case bound is as narrow as the test's limit.
 constexpr std::int64_t kFewestKeys = 16;
 
-/// The second stage takes about 20 times as long as the fp64 oracle for each pair of row and key. So it
-/// examines the most suspect rows until it has spent this share of the call's pairs, or these few rows.
+/// The second stage is about 20 times slower than the fp64 oracle for each (row, key) pair. It takes the most
+/// suspect rows first, and stops after this share of the call's pairs, but not before kFewestRows rows.
 constexpr double kShareOfPairs = 1.0 / 32;
 constexpr std::int64_t kFewestRows = 4;
-/// Rows that the bound left unjudged have no other evidence, and may take this many multiply-adds besides.
+/// Rows that the bound left unjudged have no other evidence, so they get this many extra multiply-adds.
 constexpr double kWorkForEvidence = 0x1p33;
-/// They are given up once so many more of them have turned out to be beyond the test than within it.
+/// A request loses that budget once its inconclusive rows outnumber its judged ones by this many.
 constexpr std::int64_t kMostInVain = 4;
 
 /// Rows are examined in batches of a fixed size, so that the result does not depend on the thread count.
@@ -80,7 +80,7 @@ class Review {
   }
 
  private:
-  /// Visits the notes of each wanted row, in all its heads.
+  /// Calls `visit` for each wanted row, with the notes of all its heads.
   void for_each_row(const auto& visit) const {
     const int heads = problem_.semantics.heads.q;
     std::int64_t index = 0;
@@ -130,7 +130,7 @@ class Review {
 
   void examine(const std::vector<Suspect>& batch, int threads) {
     std::vector<RowResult> results(batch.size());
-    // A thread is worth starting for about a millisecond of work.
+    // A row with fewer than 1,024 keys takes under a millisecond, which does not justify starting a thread.
     const int workers =
         batch.empty() || batch.front().keys < 1024 ? 1 : std::min<int>(threads, std::ssize(batch));
     parallel_for(std::ssize(batch), workers, [&](int /*worker*/, std::int64_t n) {

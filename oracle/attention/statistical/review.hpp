@@ -1,5 +1,4 @@
-// Chooses the rows that take the second stage of the statistical test, and completes a verdict with the
-// result.
+// Chooses the rows for the second stage of the statistical test, and adds the results to a verdict.
 #pragma once
 
 #include "oracle/attention/judge.hpp"
@@ -7,9 +6,9 @@
 
 namespace attnfuzz::oracle {
 
-/// `verdict` holds what the bound found, which must be no mismatch, and `notes` are in the order of RowIndex.
-/// It sets the mismatch if a row fails. It also counts the rows that pass a test which zeros would fail as
-/// judged, and names a request that stays mostly unjudged.
+/// `verdict` is the bound's result, and must have no mismatch. `notes` are in the order of RowIndex. This
+/// sets the mismatch if a row fails, counts a row as judged if it passes where zeros would fail, and records
+/// a request that stays mostly unjudged.
 void review_rows(const Problem& problem, std::span<const RequestOutputs> outputs, std::span<RowNote> notes,
                  int threads, Verdict& verdict);
 

@@ -14,12 +14,12 @@ namespace {
 
 using Columns = std::vector<double>;
 
-/// The test linearises the effect of each error, which is safe while the denominator is known this well.
+/// The test linearises each error's effect, which is safe only while the denominator's error is below this.
 constexpr double kMostUncertainty = 0.5;
-/// A denominator that is summed on an FP8 matrix unit is moved to fp32 after at most so many keys.
+/// The test assumes that a denominator summed on an FP8 matrix unit moves to fp32 after this many keys.
 constexpr double kFp8TileKeys = 256;
 
-/// What the groups of one kind of error add up to.
+/// Totals over the groups of keys that share one kind of error.
 struct GroupTotals {
   double sizes = 0;
   double squared_sizes = 0;
@@ -65,7 +65,7 @@ class AllowanceBuilder {
     if (correlation == Correlation::measured && q_error(setting_) > 0) add_roundings_of_q(allowance);
     add_roundings_of_v(allowance);
 
-    // Equal weights make equal terms, whose losses in a running sum do not average out.
+    // Equal weights give equal terms, whose rounding errors in a running sum do not average out.
     const double alike = std::min(
         1.0, kDeviations * std::sqrt(weights.squared_counts / 3) / static_cast<double>(model_.keys.size()));
     add_running_sums(accumulator(sum_epsilon(setting_), alike), 1, allowance);
@@ -83,7 +83,7 @@ class AllowanceBuilder {
   }
 
  private:
-  /// The stored V, without its descale. It lasts until the next call.
+  /// Returns the key's V without its descale, or zeros for the sink. The result is valid until the next call.
   const float* v_of(const KeyErrors& key) {
     if (key.key == KeyErrors::kSink) {
       std::ranges::fill(v_, 0.0F);
@@ -93,8 +93,7 @@ class AllowanceBuilder {
     return v_.data();
   }
 
-  /// Adds the change in the output if the key's weight grows by `amount`, and returns the squared length of
-  /// the sum.
+  /// Adds to `sum` the output's change if the key's weight grows by `amount`. Returns its squared length.
   double move_weight(const KeyErrors& key, double amount, Columns& sum) {
     const float* v = v_of(key);
     const double descale = row_.rule.descale.v;
@@ -161,7 +160,7 @@ class AllowanceBuilder {
     for (const auto& entry : by_magnitude) allowance.add_random(entry.second);
   }
 
-  /// These are not random, since V is known. Each column may have the largest error of any rounding mode.
+  /// V is known, so this computes its rounding errors, and allows each column the worst of three modes.
   void add_roundings_of_v(Allowance& allowance) {
     const auto add = [&](unsigned bits) {
       std::vector<std::array<double, 3>> errors(size_);
@@ -183,17 +182,17 @@ class AllowanceBuilder {
       add(7);
   }
 
-  /// `alike` is the share of the terms that lose as much as they can, where the others lose half of that.
+  /// `alike` is the share of the terms that lose the maximum. The other terms lose half of it.
   Accumulator accumulator(double epsilon, double alike) const {
-    // A matrix unit cuts its result once in four keys, or three times if it builds fp32 from TF32. Under a
-    // dense mask those four may hold a single visible key. An FP8 unit cuts only when the sum gains a digit.
+    // A matrix unit truncates its result once per four keys, or three times if it builds fp32 from TF32. A
+    // dense mask may hide three of the four keys. An FP8 unit truncates only when the sum gains a bit.
     const double spread =
         static_cast<double>(row_.rule.keys.size()) / static_cast<double>(model_.keys.size());
     const double cuts = epsilon > kEpsilon ? 0 : setting_.working(setting_.v) == Dtype::fp32 ? 0.75 : 0.25;
     return {epsilon, epsilon * (1 + alike) / 2, epsilon * cuts * (1 + alike) * std::clamp(spread, 1.0, 4.0)};
   }
 
-  /// The accumulator takes the sum of `stride` keys at a time.
+  /// Adds the errors of a running sum that takes the total of `stride` keys in each step.
   void add_running_sums(const Accumulator& accumulator, std::int64_t stride, Allowance& allowance) {
     RunningSums sums(accumulator, exact_, std::ssize(model_.keys) / stride);
     Columns terms(size_);
@@ -239,7 +238,7 @@ class AllowanceBuilder {
   std::size_t size_;
   std::vector<float> v_;
   Columns exact_;
-  Columns units_;  ///< One over each column's sum of weight times |v|.
+  Columns units_;  ///< The reciprocal of each column's sum of weight times |v|.
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The second stage of the statistical test, which follows the roundings of one row through its keys.
+// The second stage of the statistical test, which models the roundings of one row key by key.
 #pragma once
 
 #include <optional>
@@ -11,10 +11,10 @@ namespace attnfuzz::oracle {
 /// Returns nothing if the row has no keys, or its scores are too uncertain for the test to apply.
 std::optional<Allowance> allowance_for(const RowUnderTest& row, Correlation correlation);
 
-/// The row as the call states it.
+/// Returns the row as the call specifies it, under no hypothesis.
 RowUnderTest stated_row(const Problem& problem, const RowId& id);
 
-/// What a kernel gave for one row.
+/// Reads one row of the kernel's output.
 std::vector<double> given_row(const Problem& problem, std::span<const RequestOutputs> outputs,
                               const RowId& id);
 

@@ -8,8 +8,8 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// A run of equal terms may round up as well as down, so the losses of different runs need not cancel. The
-/// loss of each of so many stretches therefore also counts as a random error.
+/// A run of equal terms may round either way, so the losses of different runs need not cancel. Each sum is
+/// therefore divided into this many stretches, and each stretch's loss also counts as a random error.
 constexpr std::int64_t kStretches = 16;
 
 }  // namespace
@@ -61,7 +61,7 @@ double RunningSums::drift(std::size_t column) const {
 
 double RunningSums::noise(std::size_t column) const {
   const auto in = [&](const Order& order) {
-    // A step rounds or cuts both its term and its result.
+    // Each step rounds or truncates twice: once for the term and once for the result.
     const double steps = std::pow(2 * accumulator_.unit, 2) * order.squares[column];
     return std::sqrt(steps + order.lost_squares[column] + order.lost[column] * order.lost[column]);
   };

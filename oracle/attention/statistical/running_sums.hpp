@@ -1,4 +1,4 @@
-// The error of a long sum that is rounded or cut as it grows: "Running sums" in docs/statistical-test.md.
+// Models the error of a long sum that is rounded or truncated at each step. See docs/statistical-test.md.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +7,17 @@
 
 namespace attnfuzz::oracle {
 
-/// How a kernel's accumulator loses digits. Each figure is a share of the running sum.
+/// The precision of a kernel's accumulator. Each figure is relative to the running sum.
 struct Accumulator {
-  double unit = 0;       ///< A term below this may be lost whole.
+  double unit = 0;       ///< A term below this may be lost entirely.
   double term_loss = 0;  ///< A larger term loses this on average.
   double sum_loss = 0;   ///< The sum itself loses this on average, for each term.
 };
 
-/// Follows several sums at once, both from the first term to the last and in the opposite order.
+/// Tracks one sum per column. A kernel may add the terms forwards or backwards, so it takes the worse order.
 class RunningSums {
  public:
-  /// Each sum has about so many `terms`. `carried` is what each accumulator may hold before its first term.
+  /// Each sum has about `terms` terms. `carried` is the most that an accumulator holds before its first term.
   RunningSums(const Accumulator& accumulator, std::span<const double> totals, std::int64_t terms,
               double carried = 0);
 
@@ -33,7 +33,7 @@ class RunningSums {
   struct Order {
     std::vector<double> sizes;         ///< The sum of the running sum's magnitudes.
     std::vector<double> squares;       ///< The sum of its squares.
-    std::vector<double> lost;          ///< What the terms of the present stretch lose, with their signs.
+    std::vector<double> lost;          ///< The signed losses of the terms in the current stretch.
     std::vector<double> lost_before;   ///< The sum of that over the earlier stretches.
     std::vector<double> lost_squares;  ///< The sum of its squares.
   };

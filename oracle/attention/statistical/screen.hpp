@@ -1,6 +1,5 @@
-// The first stage of the statistical test, which every oracle applies to every row while it checks the bound.
-// It clears a row whose error is no more than one rounding of its weights and one of its output. See
-// docs/statistical-test.md.
+// The first stage of the statistical test (docs/statistical-test.md), which runs on every row along with the
+// bound. It clears a row whose error is no more than one rounding of its weights and one of its output.
 #pragma once
 
 #include <bit>
@@ -10,7 +9,7 @@
 
 namespace attnfuzz::oracle {
 
-/// The share of a row's RMS value by which the roundings before the last one are expected to move it.
+/// The error expected from all roundings except that of the output, relative to the row's RMS value.
 constexpr double screen_share(const Setting& setting) {
   const Arithmetic& arithmetic = setting.arithmetic;
   const double scores =
@@ -18,19 +17,19 @@ constexpr double screen_share(const Setting& setting) {
   return weight_roundoff(setting) + q_error(setting) + scores + 64 * kEpsilon;
 }
 
-/// The most that the last rounding can have moved a number that it turned into `got`, if that is normal.
+/// The largest error of the final rounding that produced `got`, if `got` is a normal number.
 ATTNFUZZ_ANYWHERE double last_rounding(double got, double roundoff) {
   constexpr std::uint64_t kExponent = 0x7ffULL << 52U;
   return roundoff * std::bit_cast<double>(std::bit_cast<std::uint64_t>(got) & kExponent);
 }
 
-/// What the later stages need to know of one row in one head.
+/// The screen's result for one row in one head, which the second stage reads.
 struct RowNote {
   /// The row's error as a multiple of what the screen allows. It is 0 for a row with an infinite bound.
   float suspicion = 0;
   std::uint16_t not_judged = 0;  ///< Elements of the output that the bound did not judge.
   std::uint16_t unbounded = 0;   ///< Those of them whose bound is infinite.
-  /// Whether the row's size comes from many of its elements, so that a test of the row speaks for them all.
+  /// Whether many elements contribute to the row's norm, so that a test of the row also judges each one.
   bool is_even = false;
 };
 
@@ -79,7 +78,7 @@ struct RowErrors {
     const double averaged = largest_weight * columns;
     const double allowed = std::min(screen_share(setting) * screen_share(setting) * squared_values, averaged);
     note.suspicion = squares > 0 ? static_cast<float>(std::min(std::sqrt(squares / allowed), 1e30)) : 0;
-    // Normal values give 0.64 in place of the quarter, and one large element gives 1 / columns.
+    // This ratio is 0.64 for normally distributed values, and 1 / columns if one element dominates.
     note.is_even = squared_values > 0 && values * values >= squared_values * columns / 4;
     return note;
   }

@@ -1,4 +1,4 @@
-// Running a program without a shell, for attnfuzz/gtest.hpp. Not part of the interface.
+// Runs a program without a shell, for attnfuzz/gtest.hpp. This is not part of the public interface.
 #pragma once
 
 #include <fcntl.h>
@@ -18,10 +18,10 @@ namespace attnfuzz::gtest::detail {
 
 struct Ran {
   std::optional<int> exit_code;  ///< Empty if the program did not start, or did not exit by itself.
-  std::string output;            ///< Both of its streams, and then why there is no exit code.
+  std::string output;            ///< Its stdout and stderr, and the reason if there is no exit code.
 };
 
-/// Returns 0, or the number of the error.
+/// Returns 0, or an errno value.
 inline int spawn(std::vector<std::string> words, int output, pid_t& child) {
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
@@ -50,7 +50,7 @@ inline Ran run_program(const std::vector<std::string>& words) {
   const auto trouble = [&](const char* what, int error) {
     return Ran{std::nullopt, what + words.front() + ": " + std::strerror(error)};
   };
-  // Not a pipe, which a process that the subject left behind could hold open for ever.
+  // Use a file, because a process that the subject leaves behind could hold a pipe open for ever.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(std::tmpfile(), std::fclose);
   if (!output) return trouble("cannot make a file for the output of ", errno);
 

@@ -21,7 +21,7 @@ struct Tensor {
   std::int64_t token_stride = 0;
   std::int64_t head_stride = 0;
   std::int64_t column_stride = 1;
-  std::int64_t page_stride = 0;  ///< Of paged K and V only, whose `token_stride` steps within a page.
+  std::int64_t page_stride = 0;  ///< Only for paged K and V, where `token_stride` steps within a page.
 };
 using Input = Tensor<const void>;
 using Output = Tensor<void>;
@@ -64,10 +64,10 @@ struct TreeMask {
   std::int64_t key_stride = 1;
 };
 
-/// The host reads nothing through these pointers, so a captured graph sees lengths and tables that change in
-/// place. Later versions add members only at the end, with defaults that keep the function computed.
+/// The host never dereferences these pointers, so a captured graph sees lengths and tables that change in
+/// place. Later versions add members only at the end, with defaults that leave the result unchanged.
 struct Arguments {
-  Dtype dtype = Dtype::bf16;  ///< Of out, and by default of q, k and v.
+  Dtype dtype = Dtype::bf16;  ///< The type of out, and by default of q, k and v.
   int batch = 0;
   int q_heads = 0;
   int kv_heads = 0;
@@ -86,7 +86,7 @@ struct Arguments {
   BlockTable block_table;
   int total_q = 0;       ///< At least cu_seqlens_q[batch].
   int max_seqlen_q = 0;  ///< At least every request's number of rows.
-  int max_seqlen_k = 0;  ///< At least every request's number of keys. Only with 0 may K and V be null.
+  int max_seqlen_k = 0;  ///< At least every request's number of keys. If 0, K and V may be null.
 
   float softmax_scale = 1;  ///< Any finite value; usually 1 / sqrt(qk_size).
   bool causal = false;
@@ -95,40 +95,40 @@ struct Arguments {
   int window_left = -1;     ///< Keys seen before the row's position; negative is no limit.
   int window_right = -1;    ///< Keys seen after it; negative is no limit. `causal` makes it 0.
   float softcap = 0;        ///< 0 is off.
-  int temperature_len = 0;  ///< xAI's; 0 or less is off, and 1 is refused.
+  int temperature_len = 0;  ///< xAI's temperature length. 0 or less is off, and 1 is refused.
   AlibiSlopes alibi_slopes;
   const float* sinks = nullptr;  ///< [q_heads], optional.
 
   float dropout_p = 0;             ///< Refused unless 0.
   bool return_attn_probs = false;  ///< Refused if set.
 
-  /// Into how many parts `decode` cuts each request's keys; 0 lets it choose. Other kernels never split.
+  /// The number of splits of each request's keys in `decode`; 0 lets it choose. No other kernel splits.
   int num_splits = 0;
   /// Makes a request's output bits independent of the rest of the batch and of the upper bounds above.
-  /// `plain` and `prefill` are always so.
+  /// `plain` and `prefill` always behave that way.
   bool batch_invariant = false;
 
-  /// For `decode`: 16-byte aligned, with any contents. `prefill` leaves it alone, unless `hopper` is set.
-  /// Calls that may run at the same time must not have the same.
+  /// Scratch memory for `decode`. It must be 16-byte aligned, and may hold anything. `prefill` uses it only
+  /// if `hopper` is set. Calls that may run at the same time need separate workspaces.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
   void* stream = nullptr;  ///< A cudaStream_t. The CPU back end ignores it.
 
-  /// Lets the prefill kernel for sm_90 overwrite 8 bytes of the workspace, to share out tiles evenly.
+  /// Lets the sm_90 prefill kernel use 8 bytes of the workspace as a counter, to balance tiles over blocks.
   bool hopper = false;
-  /// Keeps `prefill` from that kernel, so that all GPUs run the same code.
+  /// Stops `prefill` from using the sm_90 kernel, so that all GPUs run the same code.
   bool portable = false;
 
-  std::optional<Dtype> kv_dtype;  ///< Of k and v; unset is `dtype`.
-  std::optional<Dtype> q_dtype;   ///< Unset is `dtype`. Only `plain` takes another.
+  std::optional<Dtype> kv_dtype;  ///< The type of k and v, or `dtype` if unset.
+  std::optional<Dtype> q_dtype;   ///< The type of q, or `dtype` if unset. Only `plain` allows another.
   Descale q_descale;              ///< Multiplies the dot products, before the cap.
   Descale k_descale;              ///< Likewise.
   Descale v_descale;              ///< Multiplies the output.
 
   /// A row at position p sees only keys j with floor(j / chunk) == floor(p / chunk). 0 is off.
   int chunk = 0;
-  /// Takes the place of `causal`, which is then ignored. Windows and chunks still apply. Entries past a
-  /// request's lengths are not read. Keys that it alone hides may be, and must be finite.
+  /// If set, it replaces `causal`, but windows and chunks still apply. Entries past a request's lengths are
+  /// not read. Keys that only this mask hides may still be read, so they must be finite.
   TreeMask tree_mask;
 
   /// Unless this is 0, column c of K lies at c / k_column_group * k_group_stride + c % k_column_group *
@@ -144,14 +144,14 @@ struct Partial {
 };
 
 struct MergeArguments {
-  Dtype dtype = Dtype::bf16;          ///< Of `out`.
-  Dtype partial_dtype = Dtype::bf16;  ///< Of a.out and b.out: `dtype` or fp32.
+  Dtype dtype = Dtype::bf16;          ///< The type of `out`.
+  Dtype partial_dtype = Dtype::bf16;  ///< The type of a.out and b.out: `dtype` or fp32.
   int tokens = 0;
   int heads = 0;
   int v_size = 0;
   Partial a;
   Partial b;
-  Output out;      ///< Must not overlap the parts, nor must `lse`.
+  Output out;      ///< Neither this nor `lse` may overlap the parts.
   Lse<float> lse;  ///< Optional.
   void* stream = nullptr;
 };
@@ -168,28 +168,28 @@ struct Status {
   bool ok() const { return code == Code::ok; }
 };
 
-// With a namespace each, a program that holds both builds cannot run one for the other.
+// Each build has its own namespace, so a program that links both cannot call one in place of the other.
 #ifdef ATTNFUZZ_SIMT_CPU
 inline namespace on_cpu {
 #else
 inline namespace on_cuda {
 #endif
 
-/// Any types and strides, and head sizes up to 576 for QK and 512 for V. Written to be read, not to be fast.
+/// The readable, slow kernel. It accepts any types and strides, and heads up to 576 for QK and 512 for V.
 [[nodiscard]] Status plain(const Arguments& arguments);
 
-/// Tensor cores, for many rows per request. Takes fp16 and bf16, and head sizes that are multiples of 8, up
-/// to 192 for QK and 128 for V; or FP8 K and V, and multiples of 16 up to 128. Columns must be contiguous,
-/// and pointers and other strides multiples of 16 bytes.
+/// The tensor-core kernel for many rows per request. It accepts fp16 and bf16 with head sizes that are
+/// multiples of 8, up to 192 for QK and 128 for V, or FP8 K and V with multiples of 16 up to 128. Columns
+/// must be contiguous, and pointers and other strides must be multiples of 16 bytes.
 [[nodiscard]] Status prefill(const Arguments& arguments);
 
-/// Tensor cores, for few rows per request, with the keys split over blocks. Takes what `prefill` takes, and
-/// without FP8 head sizes up to 576 for QK and 512 for V.
+/// The tensor-core kernel for few rows per request, which splits the keys over blocks. It accepts what
+/// `prefill` accepts and, without FP8, head sizes up to 576 for QK and 512 for V.
 [[nodiscard]] Status decode(const Arguments& arguments);
 
-/// The workspace that `decode` needs. It depends on total_q, q_heads, v_size, max_seqlen_k, num_splits and
-/// batch_invariant alone. It never falls as a size or a non-zero num_splits grows, so capacities give a size
-/// that serves every call within them.
+/// Returns the bytes of workspace that `decode` needs. This depends only on total_q, q_heads, v_size,
+/// max_seqlen_k, num_splits and batch_invariant. It never decreases as a size or a nonzero num_splits grows,
+/// so the result for the largest sizes is enough for every smaller call.
 std::size_t workspace_size(const Arguments& arguments);
 
 /// Joins attention over two disjoint sets of keys into attention over both.

@@ -1,5 +1,5 @@
-// Attention over a batch of decodes and prefills in any order, each on the kernel that suits it. Nothing is
-// copied: a launch takes a run of consecutive requests in place. See docs/batch-splitting.md.
+// Runs a batch of decodes and prefills in any order, each on the kernel that suits it. Nothing is copied:
+// each launch covers a run of consecutive requests in place. See docs/batch-splitting.md.
 #pragma once
 
 #include "attnfuzz/kernels/planner.hpp"
@@ -8,16 +8,16 @@ namespace attnfuzz::kernels {
 
 struct MixedOptions {
   int threshold = 1;  ///< Requests with at most this many rows are decodes.
-  /// A reordered batch has one run of decodes. If there are more than this, those with the most keys go to
-  /// `decode`, and the others to `prefill` along with their neighbours.
+  /// The most launches of `decode`; a reordered batch needs only one. If there are more runs of decodes,
+  /// those with the most keys go to `decode`, and the others go to `prefill` along with their neighbours.
   int max_decode_runs = 4;
-  /// Without this, a captured graph is right only while no request's lengths change. With it, launches are
-  /// sized by the upper bounds in Arguments, and the graph stays right for any lengths within those. Each
-  /// request then stays on the kernel that it had at capture, which can cost only speed and batch invariance.
+  /// If false, a captured graph is correct only while no request's lengths change. If true, launches are
+  /// sized by the upper bounds in Arguments, and the graph stays correct for any lengths within them. Each
+  /// request then keeps the kernel that it had at capture, which affects only speed and batch invariance.
   bool lengths_may_change = false;
 };
 
-/// Consecutive requests for one kernel, with the bounds of Arguments as they hold for these alone.
+/// Consecutive requests for one launch, with the upper bounds of Arguments computed for these requests alone.
 struct MixedRun {
   Range requests;
   bool decodes = false;
@@ -29,10 +29,10 @@ struct MixedRun {
 struct MixedPlan {
   std::vector<MixedRun> runs;  ///< They cover the batch, in order.
   bool lengths_may_change = false;
-  bool routes_every_decode = true;  ///< `mixed` refuses batch_invariant without it.
+  bool routes_every_decode = true;  ///< If this is false, `mixed` refuses batch_invariant.
 };
 
-/// Takes copies in host memory of cu_seqlens_q, [batch + 1], and of each request's number of keys, [batch].
+/// Both spans are in host memory: cu_seqlens_q is [batch + 1], and kv_lens is [batch].
 Expected<MixedPlan> plan_mixed(Ints cu_seqlens_q, Ints kv_lens, const MixedOptions& options = {});
 
 #ifdef ATTNFUZZ_SIMT_CPU
@@ -41,11 +41,11 @@ inline namespace on_cpu {
 inline namespace on_cuda {
 #endif
 
-/// Takes what `prefill` takes, `decode`'s workspace, and a plan for the same lengths. It only launches, and
-/// never waits.
+/// Runs `plan`, which must be for the same lengths. The arguments must suit `prefill`, and have a workspace
+/// for `decode`. It launches kernels and never synchronises.
 [[nodiscard]] Status mixed(const Arguments& arguments, const MixedPlan& plan);
 
-/// Serves every plan for every call within `capacities`, of which it reads what `workspace_size` reads.
+/// Returns a workspace size that is enough for any plan within `capacities`, read as by `workspace_size`.
 std::size_t mixed_workspace_size(const Arguments& capacities);
 
 }  // inline namespace

@@ -23,15 +23,15 @@ struct DenseTable {
   int row_gap = 0;
 };
 
-/// FlashInfer's: request b has the pages indices[indptr[b]] up to indices[indptr[b + 1]].
+/// FlashInfer's format, in which request b has the pages indices[indptr[b]] up to indices[indptr[b + 1]].
 struct CsrTable {
   std::span<const std::int32_t> indptr;         ///< [requests + 1], from 0.
   std::span<const std::int32_t> indices;        ///< Those from indptr[requests] on may hold anything.
   std::span<const std::int32_t> last_page_len;  ///< [requests]: 1 to page_size, or anything with no page.
-  std::span<const std::int32_t> kv_lens;        ///< Optional: the lengths that the table must come to.
+  std::span<const std::int32_t> kv_lens;        ///< Optional: the lengths that the table must imply.
 };
 
-/// SGLang's: key j of request b is in slot entries[rows[b] * width + j]. Other entries may hold anything.
+/// SGLang's format, with key j of request b in slot entries[rows[b] * width + j]. Other entries are ignored.
 struct TokenTable {
   std::span<const std::int32_t> entries;  ///< [any number of rows, width]
   std::span<const std::int32_t> kv_lens;  ///< [requests]
@@ -54,28 +54,28 @@ struct TableFault {
     rows
   };
   Field field = Field::entries;
-  std::int64_t index = -1;    ///< Into that span; -1 for a single number, or if the span's size is at fault.
-  std::int64_t request = -1;  ///< Whose entry it is, or -1.
-  std::string reason;         ///< Starts with the same, as in "indices[7] of request 2 is 40, ...".
+  std::int64_t index = -1;    ///< The index in that field, or -1 for a scalar or a span of the wrong size.
+  std::int64_t request = -1;  ///< The request that the entry belongs to, or -1.
+  std::string reason;         ///< Starts with the location, as in "indices[7] of request 2 is 40, ...".
 };
 
 [[nodiscard]] std::optional<TableFault> validate_table(const DenseTable& table, PagePool pool);
 [[nodiscard]] std::optional<TableFault> validate_table(const CsrTable& table, PagePool pool);
 [[nodiscard]] std::optional<TableFault> validate_table(const TokenTable& table, int pool_slots);
 
-/// What Arguments::block_table and Arguments::seqused_k take, or a fault and nothing else.
+/// The contents for Arguments::block_table and Arguments::seqused_k. If `fault` is set, the rest is empty.
 struct ConvertedTable {
   std::optional<TableFault> fault;
   std::vector<std::int32_t> entries;  ///< [requests, width], padded with -1.
   std::vector<std::int32_t> kv_lens;
-  int width = 0;  ///< That of the longest row.
+  int width = 0;  ///< The length of the longest row.
   int page_size = 0;
 };
 
-/// A short ragged table can stand for a huge dense one, so conversions refuse to make more entries than this.
+/// A small ragged table can expand to a huge dense one, so conversions refuse to make more entries than this.
 inline constexpr std::int64_t kMaxConvertedEntries = std::int64_t{1} << 28;
 
-/// Both validate first. A table of tokens gives pages of one slot.
+/// Both validate the table first. A TokenTable becomes a table with a page size of 1.
 [[nodiscard]] ConvertedTable to_dense(const CsrTable& table, PagePool pool);
 [[nodiscard]] ConvertedTable to_dense(const TokenTable& table, int pool_slots);
 

@@ -22,7 +22,7 @@ struct [[nodiscard]] Expected {
   bool ok() const { return status.ok(); }
 };
 
-/// From `begin` up to `end`.
+/// The half-open range [begin, end).
 struct Range {
   int begin = 0;
   int end = 0;
@@ -42,7 +42,7 @@ struct Schedule {
 
 struct SplitRules {
   int threshold = 1;     ///< The most tokens that a decode may have.
-  bool uniform = false;  ///< Decodes must be equally long, padding apart.
+  bool uniform = false;  ///< All decodes must have the same length, except for padding requests.
   /// If off, a request that is still in its prompt is a prefill however short it is.
   bool short_extends_as_decodes = true;
 };
@@ -71,29 +71,29 @@ struct MicroBatch {
   Range tokens;
   Range requests;  ///< From the first to the last that has a token in the range.
   std::vector<std::int32_t> q_lens;
-  std::vector<std::int32_t> kv_lens;  ///< Less the tokens that come after the range.
+  std::vector<std::int32_t> kv_lens;  ///< Each excludes its request's tokens after the range.
 };
 
-/// The threshold of a kernel that decodes up to `base` rows, or any number that speculation needs.
+/// Returns the most rows that a decode may have: `base`, or what speculation needs if that is more.
 Expected<int> decode_threshold(int base, int speculative_tokens, bool parallel_drafting = false);
 
-/// order[slot] is the request that moves to that slot: decodes, short extends, long extends, then requests
-/// with no context. A request that already stands among its kind stays.
+/// Returns `order`, where order[slot] is the request that moves to that slot. Decodes come first, then short
+/// extends, long extends, and requests with no context. A request that is already in its region stays.
 Expected<std::vector<std::int32_t>> reorder_batch(const Schedule& schedule, int threshold);
 
-/// Where the decodes at the front of the batch end.
+/// Splits the batch where its leading decodes end.
 Expected<TwoWaySplit> split_batch(const Schedule& schedule, const SplitRules& rules);
 
-/// Extends start at the first request past the threshold, and prefills at the first such with no context.
+/// Extends start at the first request over the threshold, and prefills at the first such with no context.
 Expected<ThreeWaySplit> split_three_ways(const Schedule& schedule, int threshold);
 
-/// The cu_seqlens of some of the requests, starting from 0.
+/// Returns the cu_seqlens of a range of requests, rebased to start at 0.
 Expected<std::vector<std::int32_t>> slice_requests(Ints cu_seqlens, Range requests);
 
 /// The range may start or end inside a request, or among the padding tokens after the last.
 Expected<MicroBatch> slice_tokens(Ints q_lens, Ints kv_lens, Range tokens, int padding_tokens = 0);
 
-/// One micro-batch more than there are cuts, which count packed tokens and must not fall.
+/// Cuts the batch at packed token indices, which must not decrease. It returns cuts.size() + 1 micro-batches.
 Expected<std::vector<MicroBatch>> cut_batch(Ints q_lens, Ints kv_lens, Ints cuts, int padding_tokens = 0);
 
 /// The first axis of [tokens, heads, columns].
@@ -114,10 +114,10 @@ struct QueryAxes {
 /// `packed` must have q_len tokens for each request, empty or not.
 Expected<QueryAxes> add_query_axis(TokenAxis packed, Ints q_lens);
 
-/// The way back. Refuses strides that would take a copy.
+/// The inverse of add_query_axis. It refuses strides that would require a copy.
 Expected<TokenAxis> drop_query_axis(QueryAxes axes);
 
-/// All but `order` speak of the batch in its new order.
+/// Every member except `order` describes the batch after it has been reordered.
 struct BatchPlan {
   std::vector<std::int32_t> order;
   bool moved = false;
@@ -126,7 +126,7 @@ struct BatchPlan {
   std::vector<MicroBatch> micro_batches;
 };
 
-/// The whole job: reorders if asked, splits both ways, and cuts.
+/// Reorders the batch if asked, computes the two-way and three-way splits, and cuts it into micro-batches.
 Expected<BatchPlan> plan_batch(const Schedule& schedule, const SplitRules& rules, bool reorder,
                                Ints cuts = {});
 

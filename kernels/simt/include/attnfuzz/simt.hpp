@@ -1,9 +1,8 @@
-// The primitives through which a kernel reaches the hardware. nvcc turns them into PTX for sm_80 and later;
-// any other compiler gets the CPU back end, and links attnfuzz::simt_cpu. docs/cpu-back-end.md describes
-// each.
+// The hardware primitives that the kernels use; see docs/cpu-back-end.md. nvcc compiles them to PTX for sm_80
+// and later. Any other compiler gets the CPU back end, and must link attnfuzz::simt_cpu.
 //
-// Wrap whatever both compilers build, and is not local to its file, in `inline namespace SIMT_BACK_END`.
-// Otherwise the linker may keep one build of it and run that for both.
+// Put code that both compilers build, unless it is local to its file, in `inline namespace SIMT_BACK_END`.
+// Otherwise the linker may keep only one build of it, and use that for both back ends.
 #pragma once
 
 #ifdef __CUDACC__

@@ -10,9 +10,9 @@
 #include "cpu_runtime.hpp"
 
 #define SIMT_BACK_END on_cpu
-// SIMT_KERNEL precedes a kernel's `void`, with the arguments of __launch_bounds__. The processor mispredicts
-// each return that follows a fiber switch, so a kernel runs quicker with everything inlined, as on the GPU.
-// That doubles its compile time, and is of no use with a sanitizer's checks in the way.
+// Write SIMT_KERNEL before a kernel's `void`, with the arguments of __launch_bounds__. The CPU mispredicts
+// each return after a fiber switch, so a kernel runs faster with everything inlined, as on the GPU. Inlining
+// doubles its compile time, and gains nothing under a sanitizer.
 #if defined(ATTNFUZZ_SIMT_FLATTEN) && !defined(__SANITIZE_ADDRESS__) && !defined(__clang__)
 #define SIMT_KERNEL(max_threads, min_blocks) __attribute__((flatten))
 #else
@@ -24,9 +24,9 @@
 #define SIMT_HOST_DEVICE inline
 /// Precedes a loop that the GPU must unroll to keep its arrays in registers.
 #define SIMT_UNROLL
-/// Precedes one that is not worth the code, or the registers, of unrolling.
+/// Precedes a loop that must not be unrolled, because that would cost too much code or too many registers.
 #define SIMT_KEEP_LOOP
-/// In place of SIMT_DEVICE, for a large function with several callers. The CPU compiles it only once.
+/// Use this instead of SIMT_DEVICE for a large function with several callers. The CPU compiles it only once.
 #define SIMT_STAGE __attribute__((noinline, flatten)) inline
 
 namespace attnfuzz::simt::inline on_cpu {
@@ -61,7 +61,7 @@ template <class... Parameters, class... Values>
       shape, [](const void* erased) { (*static_cast<Closure*>(erased))(); }, &closure);
 }
 
-/// For `Launch::starts_early`. Kernels never overlap here, so a missing wait does not show.
+/// These serve `Launch::starts_early`. Kernels never overlap on the CPU, so a missing wait goes undetected.
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 
@@ -72,8 +72,7 @@ inline int block_size() { return cpu::runtime::shape().threads; }
 inline Dim3 block_index() { return cpu::runtime::block_index(); }
 inline Dim3 grid_size() { return cpu::runtime::shape().grid; }
 
-/// The block's `Launch::shared_bytes`, aligned to 16 and to any power of two up to 128 that divides their
-/// number.
+/// Returns the block's shared memory, aligned to 16 and to any power of two up to 128 that divides its size.
 template <class T>
 T* shared_memory() {
   return static_cast<T*>(cpu::runtime::shared_memory());
@@ -86,7 +85,7 @@ inline void sync_block(detail::Site site = detail::Site::current()) { cpu::runti
 
 inline void sync_warp(detail::Site site = detail::Site::current()) { cpu::runtime::sync_warp(site); }
 
-/// The value that `lane` passed. A structure of several words costs no more here than one word.
+/// Returns the value that `lane` passed. On the CPU, a struct of several words costs no more than one word.
 template <class T>
 T shuffle(const T& value, int lane, detail::Site site = detail::Site::current()) {
   static_assert(sizeof(T) % 4 == 0 && std::is_trivially_copyable_v<T>);
@@ -100,7 +99,7 @@ T shuffle_xor(const T& value, int mask, detail::Site site = detail::Site::curren
   return simt::shuffle(value, thread_index() ^ mask, site);
 }
 
-/// One ldmatrix.x4 per fragment, the i-th with `row_of(i)` as this lane's address.
+/// Runs one ldmatrix.x4 for each fragment i, with `row_of(i)` as this lane's address.
 template <int kCount, class RowOf>
 void load_matrices(std::uint32_t (&fragments)[kCount][4], RowOf row_of,
                    detail::Site site = detail::Site::current()) {
@@ -117,7 +116,7 @@ void load_matrices_transposed(std::uint32_t (&fragments)[kCount][4], RowOf row_o
   cpu::runtime::load_matrices(fragments[0], rows, kCount, true, site);
 }
 
-/// One mma.m16n8k16 for each c[m][n], which gains the product of a[m] and the n-th pair of words in `b`.
+/// Runs one mma.m16n8k16 for each c[m][n], which adds the product of a[m] and the n-th pair of words in `b`.
 template <class T, int kM, int kN, int kGroups, int kWords>
 void mma(float (&c)[kM][kN][4], const std::uint32_t (&a)[kM][4], const std::uint32_t (&b)[kGroups][kWords],
          detail::Site site = detail::Site::current()) {
@@ -126,8 +125,8 @@ void mma(float (&c)[kM][kN][4], const std::uint32_t (&a)[kM][4], const std::uint
   cpu::runtime::mma(c[0][0], a[0], b[0], kM, kN, std::is_same_v<T, BFloat16>, site);
 }
 
-/// For each of kSteps: `load_matrices` of A with `a_row_of(step, m)` and of B with `b_row_of(step, n)`, and
-/// then `mma`. It is one warp operation here, where those would be three a step.
+/// In each of kSteps steps, loads A from `a_row_of(step, m)` and B from `b_row_of(step, n)`, and runs `mma`.
+/// On the CPU this is a single warp operation, where separate calls would need three for each step.
 template <class T, int kSteps, int kM, int kN, class RowOfA, class RowOfB>
 void mma_from_shared(float (&c)[kM][kN][4], RowOfA a_row_of, RowOfB b_row_of,
                      detail::Site site = detail::Site::current()) {
@@ -143,7 +142,7 @@ void mma_from_shared(float (&c)[kM][kN][4], RowOfA a_row_of, RowOfB b_row_of,
 
 // Moving data
 
-/// One access, whose address must be a multiple of the vector's alignment.
+/// Loads with one instruction, so the address must be a multiple of the vector's alignment.
 template <class Vector>
 Vector load_vector(const void* source) {
   detail::check_alignment(source, alignof(Vector));
@@ -158,7 +157,7 @@ void store_vector(void* target, const Vector& value) {
   std::memcpy(target, &value, sizeof value);
 }
 
-/// Starts to copy 16 aligned bytes, or without `read` to write zeros and leave the source alone.
+/// Starts a cp.async of 16 aligned bytes. If `read` is false, it writes zeros and does not touch the source.
 template <Reuse kReuse = Reuse::likely>
 void copy_async(void* shared_target, const void* global_source, bool read = true) {
   if (!read) return cpu::runtime::copy_async(shared_target, 0, 0);
@@ -171,7 +170,7 @@ void copy_async(void* shared_target, const void* global_source, bool read = true
   cpu::runtime::copy_async(shared_target, half(0), half(8));
 }
 
-/// Makes a group of the copies that this thread has started since its last group.
+/// Commits the copies that this thread has started since its last commit as one group.
 inline void commit_copies() { cpu::runtime::commit_copies(); }
 
 /// Waits for all of this thread's groups but the newest kPendingGroups.
@@ -185,7 +184,7 @@ void wait_copies() {
 /// ex2.approx.ftz: within 2 units in the last place, and 0 where the result would be subnormal.
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
-/// fmaxf, which on the CPU would be a call into the library.
+/// Works as fmaxf does, but avoids a library call on the CPU.
 inline float larger(float a, float b) { return b > a || std::isnan(a) ? b : a; }
 
 /// A product that nvcc does not fuse with a later sum.
@@ -216,7 +215,7 @@ T from_float(float value) {
     static_assert(std::is_same_v<T, Half>);
     std::uint32_t rounded = 0x7c00U;
     if (std::fabs(value) < 0x1p-14F) {
-      // Floats just above 1/2 are as far apart as fp16's subnormals.
+      // The spacing of floats just above 1/2 equals that of fp16's subnormals, so this addition rounds.
       rounded = std::bit_cast<std::uint32_t>(std::fabs(value) + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
     } else if (std::fabs(value) < 0x1p16F) {
       rounded = detail::round_off(magnitude - ((127U - 15U) << 23U), 13);

@@ -8,13 +8,13 @@
 namespace attnfuzz::simt::cpu {
 
 struct Settings {
-  /// With a block's index, this alone decides the order of blocks, warps and lanes.
+  /// The order in which blocks, warps and lanes run depends only on this seed and the block's index.
   std::uint64_t seed = 0;
   Dim3 grid_limit = kGpuGridLimit;
-  std::size_t shared_bytes_limit = std::size_t{227} * 1024;  ///< An H100's.
+  std::size_t shared_bytes_limit = std::size_t{227} * 1024;  ///< The default is an H100's limit.
 };
 
-/// The settings of the calling thread's launches, to read or to change between them.
+/// Returns the settings for the calling thread's launches. They may be changed between launches.
 Settings& settings();
 
 namespace runtime {
@@ -25,8 +25,8 @@ LaunchResult launch(const Launch& shape, void (*kernel)(const void*), const void
 
 struct Machine;
 
-/// The calling thread's, for use inside a kernel. Looking it up in a shared library takes as long as a fiber
-/// switch, so this lets the compiler do it once for a whole kernel.
+/// Returns the calling thread's emulator, inside a kernel. In a shared library the lookup costs as much as a
+/// fiber switch, so it is marked const to let the compiler do it once for a whole kernel.
 [[gnu::const]] Machine& machine();
 
 int thread_index(Machine& here = machine());

@@ -27,8 +27,8 @@ inline Dim3 grid_limit() { return kGpuGridLimit; }
 
 namespace detail {
 
-/// Code compiled for less than sm_90 has no instruction to wait with, even when it runs on a later GPU.
-/// Graphs can capture an early start since CUDA 12.3.
+/// Code compiled for an architecture before sm_90 lacks griddepcontrol.wait, even when it runs on a later
+/// GPU. Graphs can capture an early start only in CUDA 12.3 and later.
 template <class Kernel>
 bool can_start_early(Kernel kernel) {
   cudaFuncAttributes attributes{};
@@ -43,7 +43,7 @@ template <class... Parameters, class... Values>
                                   const Values&... values) {
   if (!fits(shape.grid, grid_limit())) return {"the grid is empty or past the device's limit"};
   cudaError_t error = cudaSuccess;
-  // A block gets more than this only if its kernel asks.
+  // A block gets more shared memory than this only if its kernel opts in.
   constexpr std::size_t kDefaultSharedBytes = std::size_t{48} * 1024;
   if (shape.shared_bytes > kDefaultSharedBytes) {
     error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -11,7 +11,7 @@ namespace attnfuzz::simt {
 /// e4m3 has no infinity, and one NaN of each sign. e5m2 is the upper half of fp16.
 enum class Fp8 { e4m3, e5m2 };
 
-/// Which bytes of a word go together when it is widened to two: 0, 1 and 2, 3; or 0, 2 and 1, 3.
+/// How a word's bytes are paired when it is widened to two words: (0, 1) and (2, 3), or (0, 2) and (1, 3).
 enum class Pairs { adjacent, alternate };
 
 inline namespace SIMT_BACK_END {
@@ -19,7 +19,7 @@ inline namespace SIMT_BACK_END {
 SIMT_DEVICE float to_float(Fp8 format, std::uint8_t bits) {
   const std::uint32_t byte = bits;
   if (format == Fp8::e5m2) return to_float(Half{static_cast<std::uint16_t>(byte << 8U)});
-  // With its fields moved to those of fp16 it is 2^8 times too small, whether it is subnormal or not.
+  // Moving the fields to their places in fp16 gives 2^-8 times the value, for subnormals too.
   const std::uint32_t magnitude = (byte & 0x7fU) == 0x7fU ? 0x7fffU : (byte & 0x7fU) << 7U;
   return to_float(Half{static_cast<std::uint16_t>((byte & 0x80U) << 8U | magnitude)}) * 256;
 }
@@ -73,7 +73,7 @@ SIMT_DEVICE void e4m3_to_halves(std::uint32_t (&halves)[2], std::uint32_t word) 
       : "=r"(halves[0]), "=r"(halves[1])
       : "r"(kPairs == Pairs::adjacent ? word : __byte_perm(word, 0, 0x3120)));
 #else
-  // As `to_float` does it. Only NaN carries into the top bit of the exponent.
+  // This follows `to_float`. The addition carries into the exponent's top bit only for NaN.
   e5m2_to_halves<kPairs>(halves, word);
   SIMT_UNROLL
   for (std::uint32_t& pair : halves) {
@@ -84,7 +84,7 @@ SIMT_DEVICE void e4m3_to_halves(std::uint32_t (&halves)[2], std::uint32_t word) 
 #endif
 }
 
-/// For four values that bf16 holds, which are the upper halves of their floats.
+/// Converts four fp16 values that are exact in bf16, by taking the upper half of each as a float.
 template <Pairs kPairs>
 SIMT_DEVICE void halves_to_bfloat16(std::uint32_t (&words)[2]) {
   const auto bits = [&](int i) {
@@ -100,7 +100,7 @@ SIMT_DEVICE void halves_to_bfloat16(std::uint32_t (&words)[2]) {
 template <class T, Pairs kPairs, int kCount>
 SIMT_DEVICE void widen(std::uint32_t (&wide)[4 * kCount][2], const std::uint32_t (&packed)[kCount][4],
                        Fp8 format) {
-  // The last stage for bf16 pairs its values at no cost.
+  // For bf16, the last conversion can reorder the values at no cost, so the pairing is left to it.
   constexpr Pairs kHalves = std::is_same_v<T, Half> ? kPairs : Pairs::adjacent;
   if (format == Fp8::e4m3) {
     SIMT_UNROLL

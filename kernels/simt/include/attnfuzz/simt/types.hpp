@@ -17,12 +17,12 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
-/// The most that a thread moves at once.
+/// The widest load or store that one thread can make.
 struct alignas(16) Bytes16 {
   std::uint32_t words[4];
 };
 
-/// A hint to the L2 cache, which evicts first what will be read only once.
+/// A hint to the L2 cache. Data marked `none` is read only once, and is evicted first.
 enum class Reuse { likely, none };
 
 struct Dim3 {
@@ -36,8 +36,8 @@ struct Launch {
   int threads = kWarpSize;  ///< Per block, along one axis.
   std::size_t shared_bytes = 0;
   void* stream = nullptr;  ///< A cudaStream_t.
-  /// Lets the kernel start before the previous one in the stream ends, where the GPU can. Its threads must
-  /// call `wait_for_previous_kernel` before they touch anything that the other does, and before they exit.
+  /// Lets the kernel start before the previous one in the stream ends, if the GPU supports that. Its threads
+  /// must call `wait_for_previous_kernel` before they touch the previous kernel's data, and before they exit.
   bool starts_early = false;
 };
 
