@@ -33,6 +33,6 @@ struct FurtherCalls {
 };
 
 /// Explains a call in which judge() found a mismatch. A cause must also match the further calls.
-Explanation explain(const Evidence& call, int threads = 1, const FurtherCalls& further = {});
+Explanation explain(const Evidence& failing, int threads = 1, const FurtherCalls& further = {});
 
 }  // namespace attnfuzz::oracle

@@ -10,41 +10,41 @@ namespace attnfuzz::oracle {
 namespace {
 
 // clang-format off
-enum class MergeSlip {
+enum class MergeFault {
   both_empty_nan, plus_infinity_not_empty, empty_output_read, empty_lse_sign, lse_base, result_lse_base,
   weights_swapped, equal_weights, not_normalised, lse_is_maximum, no_maximum, lse_transposed,
   parts_lse_transposed, result_lse_transposed
 };
-constexpr auto names(MergeSlip) {
+constexpr auto names(MergeFault) {
   return std::array{"both_empty_nan", "plus_infinity_not_empty", "empty_output_read", "empty_lse_sign",
                     "lse_base", "result_lse_base", "weights_swapped", "equal_weights", "not_normalised",
                     "lse_is_maximum", "no_maximum", "lse_transposed", "parts_lse_transposed",
                     "result_lse_transposed"};
 }
 // clang-format on
-using MergeSlips = EnumSet<MergeSlip>;
+using MergeFaults = EnumSet<MergeFault>;
 
-std::string words_for(MergeSlip slip, const Merged& merged) {
+std::string words_for(MergeFault fault, const Merged& merged) {
   const char* base = merged.conventions.lse_base == LseBase::e ? "2, not e" : "e, not 2";
   const char* axes = merged.lse_layout == LseLayout::ht ? "[tokens, heads], not [heads, tokens]"
                                                         : "[heads, tokens], not [tokens, heads]";
-  switch (slip) {
-    case MergeSlip::both_empty_nan: return "two empty parts merge to NaN, as from -inf less -inf, or 0 / 0";
-    case MergeSlip::plus_infinity_not_empty: return "a log-sum-exp of +inf is not read as an empty part";
-    case MergeSlip::empty_output_read:
+  switch (fault) {
+    case MergeFault::both_empty_nan: return "two empty parts merge to NaN, as from -inf less -inf, or 0 / 0";
+    case MergeFault::plus_infinity_not_empty: return "a log-sum-exp of +inf is not read as an empty part";
+    case MergeFault::empty_output_read:
       return "an empty part's output is read: multiplied by a weight of zero, or copied where both are empty";
-    case MergeSlip::empty_lse_sign: return "two empty parts give a log-sum-exp of the other infinity";
-    case MergeSlip::lse_base: return fmt::format("the log-sum-exps are taken to be in base {}", base);
-    case MergeSlip::result_lse_base: return fmt::format("the merged log-sum-exp is in base {}", base);
-    case MergeSlip::weights_swapped: return "the weights are swapped: each part gets the other's";
-    case MergeSlip::equal_weights: return "the parts are averaged, whatever their log-sum-exps";
-    case MergeSlip::not_normalised: return "the weights are not divided by their sum";
-    case MergeSlip::lse_is_maximum: return "the merged log-sum-exp is only the larger of the two";
-    case MergeSlip::no_maximum:
+    case MergeFault::empty_lse_sign: return "two empty parts give a log-sum-exp of the other infinity";
+    case MergeFault::lse_base: return fmt::format("the log-sum-exps are taken to be in base {}", base);
+    case MergeFault::result_lse_base: return fmt::format("the merged log-sum-exp is in base {}", base);
+    case MergeFault::weights_swapped: return "the weights are swapped: each part gets the other's";
+    case MergeFault::equal_weights: return "the parts are averaged, whatever their log-sum-exps";
+    case MergeFault::not_normalised: return "the weights are not divided by their sum";
+    case MergeFault::lse_is_maximum: return "the merged log-sum-exp is only the larger of the two";
+    case MergeFault::no_maximum:
       return "no maximum is subtracted, so the exponentials overflow or underflow fp32";
-    case MergeSlip::lse_transposed: return fmt::format("the log-sum-exps are indexed as {}", axes);
-    case MergeSlip::parts_lse_transposed: return fmt::format("the parts' log-sum-exps are read as {}", axes);
-    case MergeSlip::result_lse_transposed: break;
+    case MergeFault::lse_transposed: return fmt::format("the log-sum-exps are indexed as {}", axes);
+    case MergeFault::parts_lse_transposed: return fmt::format("the parts' log-sum-exps are read as {}", axes);
+    case MergeFault::result_lse_transposed: break;
   }
   return fmt::format("the merged log-sum-exp is written as {}", axes);
 }
@@ -62,36 +62,36 @@ double transposed_lse(const Merged& merged, const TensorView& lse, std::int64_t 
 /// One row, as a kernel with the given faults would compute it.
 class MisreadRow {
  public:
-  MisreadRow(const Merged& merged, MergeSlips slips, std::int64_t token, int head)
-      : slips_(slips),
+  MisreadRow(const Merged& merged, MergeFaults faults, std::int64_t token, int head)
+      : faults_(faults),
         conventions_(merged.conventions),
         dtype_(merged.result.out.dtype),
         has_lse_(merged.result.lse.data != nullptr),
         a_(read_row(merged.a, token, head, merged.size)),
         b_(read_row(merged.b, token, head, merged.size)),
         got_(read_row(merged.result, token, head, merged.size)) {
-    if (has(MergeSlip::lse_transposed) || has(MergeSlip::parts_lse_transposed)) {
+    if (has(MergeFault::lse_transposed) || has(MergeFault::parts_lse_transposed)) {
       a_.lse = transposed_lse(merged, merged.a.lse, token, head);
       b_.lse = transposed_lse(merged, merged.b.lse, token, head);
     }
-    if (has_lse_ && (has(MergeSlip::lse_transposed) || has(MergeSlip::result_lse_transposed)))
+    if (has_lse_ && (has(MergeFault::lse_transposed) || has(MergeFault::result_lse_transposed)))
       got_.lse = transposed_lse(merged, merged.result.lse, token, head);
-    if (has(MergeSlip::lse_base)) conventions_.lse_base = is_natural() ? LseBase::two : LseBase::e;
-    if (has(MergeSlip::result_lse_base)) got_.lse *= is_natural() ? std::numbers::ln2 : std::numbers::log2e;
-    if (has(MergeSlip::empty_lse_sign) && std::isinf(got_.lse)) got_.lse = -got_.lse;
+    if (has(MergeFault::lse_base)) conventions_.lse_base = is_natural() ? LseBase::two : LseBase::e;
+    if (has(MergeFault::result_lse_base)) got_.lse *= is_natural() ? std::numbers::ln2 : std::numbers::log2e;
+    if (has(MergeFault::empty_lse_sign) && std::isinf(got_.lse)) got_.lse = -got_.lse;
   }
 
   bool fits() const {
     const bool both_empty = a_.is_empty() && b_.is_empty();
-    if (has(MergeSlip::plus_infinity_not_empty) && std::max(a_.lse, b_.lse) == kInfinity)
+    if (has(MergeFault::plus_infinity_not_empty) && std::max(a_.lse, b_.lse) == kInfinity)
       return is_lost_or_from(a_.lse == kInfinity ? a_ : b_) && (!has_lse_ || !std::isfinite(got_.lse));
-    if (has(MergeSlip::both_empty_nan) && both_empty) {
+    if (has(MergeFault::both_empty_nan) && both_empty) {
       const auto fits_nan = [](double got) { return std::isnan(got) || got == 0; };
       return std::ranges::all_of(got_.values, fits_nan) &&
              (!has_lse_ || std::isnan(got_.lse) || answer_for(a_, b_).lse.admits(got_.lse));
     }
     const MergeAnswer answer = misread_answer();
-    if (has(MergeSlip::no_maximum) && !both_empty) {
+    if (has(MergeFault::no_maximum) && !both_empty) {
       if (const auto verdict = fits_without_maximum(answer)) return *verdict;
     }
     for (std::size_t c = 0; c < got_.values.size(); ++c) {
@@ -101,7 +101,7 @@ class MisreadRow {
   }
 
  private:
-  bool has(MergeSlip slip) const { return slips_.has(slip); }
+  bool has(MergeFault fault) const { return faults_.has(fault); }
   bool is_natural() const { return conventions_.lse_base == LseBase::e; }
   double top() const { return a_.is_empty() ? b_.lse : b_.is_empty() ? a_.lse : std::max(a_.lse, b_.lse); }
   double in_base_2(double lse) const { return is_natural() ? lse * std::numbers::log2e : lse; }
@@ -120,15 +120,15 @@ class MisreadRow {
     MergeAnswer answer = answer_for(a_, b_);
     PartRow a = a_;
     PartRow b = b_;
-    if (has(MergeSlip::weights_swapped)) std::swap(a.lse, b.lse);
-    if (has(MergeSlip::equal_weights)) a.lse = b.lse = 0;
+    if (has(MergeFault::weights_swapped)) std::swap(a.lse, b.lse);
+    if (has(MergeFault::equal_weights)) a.lse = b.lse = 0;
     if (!a_.is_empty() && !b_.is_empty()) {
       const double sum = 1 + std::exp2(in_base_2(-std::abs(a_.lse - b_.lse)));
-      for (std::size_t c = 0; has(MergeSlip::not_normalised) && c < a.values.size(); ++c) {
+      for (std::size_t c = 0; has(MergeFault::not_normalised) && c < a.values.size(); ++c) {
         a.values[c] *= sum;
         b.values[c] *= sum;
       }
-      if (has(MergeSlip::lse_is_maximum)) answer.lse.value = top();
+      if (has(MergeFault::lse_is_maximum)) answer.lse.value = top();
     }
     answer.out = answer_for(a, b).out;
     return answer;
@@ -157,7 +157,7 @@ class MisreadRow {
   bool fits_column(const Element& element, std::size_t c) const {
     const double got = got_.values[c];
     if (element.admits(got)) return true;
-    if (!has(MergeSlip::empty_output_read)) return false;
+    if (!has(MergeFault::empty_output_read)) return false;
     const auto shows = [&](const PartRow& part) {
       if (!part.is_empty()) return false;
       if (!std::isfinite(part.values[c])) return !std::isfinite(got);
@@ -166,7 +166,7 @@ class MisreadRow {
     return shows(a_) || shows(b_);
   }
 
-  MergeSlips slips_;
+  MergeFaults faults_;
   Conventions conventions_;
   Dtype dtype_;
   bool has_lse_;
@@ -175,12 +175,12 @@ class MisreadRow {
   PartRow got_;
 };
 
-bool fits_every_row(std::span<const Merged> evidence, MergeSlips slips) {
+bool fits_every_row(std::span<const Merged> evidence, MergeFaults faults) {
   for (const Merged& merged : evidence) {
     if (merged.has_unwritten) return false;
     for (std::int64_t token = 0; token < merged.tokens; ++token) {
       for (int head = 0; head < merged.heads; ++head) {
-        if (!MisreadRow(merged, slips, token, head).fits()) return false;
+        if (!MisreadRow(merged, faults, token, head).fits()) return false;
       }
     }
   }
@@ -190,20 +190,20 @@ bool fits_every_row(std::span<const Merged> evidence, MergeSlips slips) {
 /// Returns the single faults that match every row or, if none does, the pairs that do.
 std::vector<Cause> merge_causes(std::span<const Merged> evidence) {
   std::vector<Cause> causes;
-  const auto consider = [&](MergeSlips slips) {
+  const auto consider = [&](MergeFaults faults) {
     // If the result has no log-sum-exp, this fault is the same as lse_transposed.
-    if (slips.has(MergeSlip::parts_lse_transposed) && evidence.front().result.lse.data == nullptr) return;
-    if (!fits_every_row(evidence, slips)) return;
+    if (faults.has(MergeFault::parts_lse_transposed) && evidence.front().result.lse.data == nullptr) return;
+    if (!fits_every_row(evidence, faults)) return;
     Cause& cause = causes.emplace_back();
-    for (const MergeSlip slip : slips.members()) {
-      cause.departures.push_back({std::string(name_of(slip))});
-      cause.text += (cause.text.empty() ? "" : ", and ") + words_for(slip, evidence.front());
+    for (const MergeFault fault : faults.members()) {
+      cause.departures.push_back({std::string(name_of(fault))});
+      cause.text += (cause.text.empty() ? "" : ", and ") + words_for(fault, evidence.front());
     }
   };
-  for (const MergeSlip slip : every<MergeSlip>()) consider({slip});
+  for (const MergeFault fault : every<MergeFault>()) consider({fault});
   if (!causes.empty()) return causes;
-  for (const MergeSlip first : every<MergeSlip>()) {
-    for (const MergeSlip second : every<MergeSlip>()) {
+  for (const MergeFault first : every<MergeFault>()) {
+    for (const MergeFault second : every<MergeFault>()) {
       if (first < second) consider({first, second});
     }
   }

@@ -56,24 +56,25 @@ Call any_call(Random& random) {
 /// Only the names of what could be planted come from the oracle.
 std::vector<FaultModel> plantable(const Call& call) {
   const OtherInputs other{"other_keys"};
-  std::vector<FaultModel> slips =
-      slips_for({{call.semantics, call.inputs(), call.rows}, call.outputs(), {&other, 1}});
-  std::erase_if(slips, [](const FaultModel& slip) { return slip.aspect == Aspect::arithmetic; });
+  std::vector<FaultModel> faults =
+      fault_models_for({{call.semantics, call.inputs(), call.rows}, call.outputs(), {&other, 1}});
+  std::erase_if(faults, [](const FaultModel& fault) { return fault.aspect == Aspect::arithmetic; });
   // Any wrong log-sum-exp of a row or two is some offset away.
   if (call.requests.size() * call.semantics.heads.q < 3 && call.requests[0].q_len < 3)
-    std::erase_if(slips, [](const FaultModel& slip) { return slip.number == Number::offset; });
-  return slips;
+    std::erase_if(faults, [](const FaultModel& fault) { return fault.number == Number::offset; });
+  return faults;
 }
 
-double any_number(const FaultModel& slip, Random& random) {
+double any_number(const FaultModel& fault, Random& random) {
   const int step = one_of(random, {1, 1, 2, 3, 5, 11}) * one_of(random, {-1, 1});
-  if (slip.number == Number::none) return 0;
-  if (slip.number == Number::factor)
-    return slip.unit * std::pow(one_of(random, {1.1, 1.3, 1.9, 5.0}), step > 0 ? 1 : -1);
-  if (slip.name == "last_keys_lost") return std::abs(step);
-  if (slip.name == "key_limit") return 16 + step;
-  if (slip.name.starts_with("window")) return slip.origin + (slip.origin + step > 0 ? step : std::abs(step));
-  return slip.number == Number::offset ? 0.7 * step : step;
+  if (fault.number == Number::none) return 0;
+  if (fault.number == Number::factor)
+    return fault.unit * std::pow(one_of(random, {1.1, 1.3, 1.9, 5.0}), step > 0 ? 1 : -1);
+  if (fault.name == "last_keys_lost") return std::abs(step);
+  if (fault.name == "key_limit") return 16 + step;
+  if (fault.name.starts_with("window"))
+    return fault.origin + (fault.origin + step > 0 ? step : std::abs(step));
+  return fault.number == Number::offset ? 0.7 * step : step;
 }
 
 bool names(const Cause& cause, const Mistakes& mistakes) {
@@ -140,11 +141,11 @@ std::optional<Planting> plant_one(std::size_t at_once, std::uint64_t seed, Mista
   Call call = any_call(random);
   Call other = call;
   for (Request& request : other.requests) fill_keys(request, false, random);
-  std::vector<FaultModel> slips = plantable(call);
+  std::vector<FaultModel> faults = plantable(call);
   while (mistakes.size() < at_once) {
-    const FaultModel slip = slips[random.below(static_cast<int>(slips.size()))];
-    mistakes[slip.name] = any_number(slip, random);
-    std::erase_if(slips, [&](const FaultModel& one) { return one.aspect == slip.aspect; });
+    const FaultModel fault = faults[random.below(static_cast<int>(faults.size()))];
+    mistakes[fault.name] = any_number(fault, random);
+    std::erase_if(faults, [&](const FaultModel& one) { return one.aspect == fault.aspect; });
   }
   std::map<RowId, int> seen;
   int free_weights = 0;

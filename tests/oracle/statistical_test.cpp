@@ -21,7 +21,7 @@ double expect_no_alarm(EnumSet<Step> steps, int count, bool fp8 = false) {
     model.run(call);
     const std::vector<RequestInputs> inputs = call.inputs();
     const Problem problem{call.semantics, inputs, call.rows};
-    const std::vector<double> got = given_row(problem, call.outputs(), {});
+    const std::vector<double> got = output_row(problem, call.outputs(), {});
     if (call.answers().begin()->second.out[0].bound == kInfinity) continue;
     const auto allowance = allowance_for(stated_row(problem, {}), Correlation::measured);
     if (!allowance) continue;

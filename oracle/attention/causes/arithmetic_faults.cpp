@@ -5,7 +5,7 @@
 
 namespace attnfuzz::oracle {
 
-std::vector<FaultModel> slips_of_arithmetic(const Evidence& call) {
+std::vector<FaultModel> arithmetic_faults(const Evidence& call) {
   const Semantics& semantics = call.problem.semantics;
   EnumSet<Dtype> dtypes;
   bool descaled = false;
@@ -14,12 +14,12 @@ std::vector<FaultModel> slips_of_arithmetic(const Evidence& call) {
                               request.k.dtype, request.v.dtype};
     descaled = descaled || !request.descales.empty();
   }
-  std::vector<FaultModel> slips;
+  std::vector<FaultModel> faults;
   const auto step = [&](bool applies, Step taken, const char* text) {
     if (!applies || semantics.arithmetic.steps.has(taken)) return;
     const std::string name(name_of(taken));
-    slips.push_back({name, Aspect::arithmetic, fmt::format("{} (the step \"{}\")", text, name),
-                     [=](Semantics& s) { s.arithmetic.steps.set(taken); }});
+    faults.push_back({name, Aspect::arithmetic, fmt::format("{} (the step \"{}\")", text, name),
+                      [=](Semantics& s) { s.arithmetic.steps.set(taken); }});
   };
   const bool narrow = dtypes.has(Dtype::fp16) || dtypes.has(Dtype::bf16);
   const bool fp8 = !(dtypes & kFp8Dtypes).empty();
@@ -36,7 +36,7 @@ std::vector<FaultModel> slips_of_arithmetic(const Evidence& call) {
   step(dtypes.has(Dtype::fp16), Step::flush_fp16, "fp16 subnormals are flushed to zero");
   step(narrow, Step::truncation,
        "numbers are truncated to 16 bits instead of rounded, as in AMD's default kernels");
-  return slips;
+  return faults;
 }
 
 }  // namespace attnfuzz::oracle

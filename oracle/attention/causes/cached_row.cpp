@@ -78,10 +78,10 @@ double squared_miss(double got, double value, double size, Dtype dtype) {
 
 }  // namespace
 
-CachedRow::CachedRow(const JudgedCall& scene, const RowId& id, const Hypothesis& reading)
-    : scene_(&scene), id_(id), may_be_unbounded_(scene.may_be_unbounded(id)) {
-  const RequestOutputs& outputs = scene.evidence().outputs[id.request];
-  const OwnedAnswer answer = scene.answer(reading, id);
+CachedRow::CachedRow(const JudgedCall& call, const RowId& id, const Hypothesis& hypothesis)
+    : call_(&call), id_(id), may_be_unbounded_(call.may_be_unbounded(id)) {
+  const RequestOutputs& outputs = call.evidence().outputs[id.request];
+  const OwnedAnswer answer = call.answer(hypothesis, id);
   const auto got = [&](int column) { return outputs.out.at(id.row, id.head, column); };
   const auto first = [&](std::size_t from, std::size_t to, auto merit) {
     const auto at = [&](std::size_t n) { return columns_.begin() + std::min(n, columns_.size()); };
@@ -98,14 +98,14 @@ CachedRow::CachedRow(const JudgedCall& scene, const RowId& id, const Hypothesis&
   if (outputs.lse.data != nullptr) got_lse_ = outputs.lse.at(id.row, id.head, 0);
 }
 
-const CachedRow::Keys& CachedRow::keys_of(const CallUnderHypothesis& read, int kv_head) {
-  const auto [entry, is_new] = keys_.try_emplace({read.other_inputs(), kv_head});
+const CachedRow::Keys& CachedRow::keys_of(const CallUnderHypothesis& assumed, int kv_head) {
+  const auto [entry, is_new] = keys_.try_emplace({assumed.other_inputs(), kv_head});
   Keys& keys = entry->second;
   if (!is_new) return keys;
-  const RequestInputs& inputs = read.request(id_.request);
-  std::vector<float> q(scene_->heads().qk_size);
+  const RequestInputs& inputs = assumed.request(id_.request);
+  std::vector<float> q(call_->heads().qk_size);
   std::vector<float> k(q.size());
-  std::vector<float> v(scene_->heads().v_size);
+  std::vector<float> v(call_->heads().v_size);
   read_vector(inputs.q, id_.row, id_.head, q);
   keys.q = magnitudes_of(q, inputs.q.dtype);
   keys.dots.resize(inputs.kv_len);
@@ -126,21 +126,22 @@ const CachedRow::Keys& CachedRow::keys_of(const CallUnderHypothesis& read, int k
   return keys;
 }
 
-KeyArrays CachedRow::score(const CallUnderHypothesis& read, const RowRule& rule) {
-  const Keys& keys = keys_of(read, rule.kv_head);
+KeyArrays CachedRow::score(const CallUnderHypothesis& assumed, const RowRule& rule) {
+  const Keys& keys = keys_of(assumed, rule.kv_head);
   const auto [begin, end] = rule.keys;
   values_.assign(keys.dots.begin() + begin, keys.dots.begin() + end);
   sizes_.assign(keys.abs_dots.begin() + begin, keys.abs_dots.begin() + end);
   const KeyArrays arrays{values_.data(), sizes_.data(), keys.k.data() + begin, keys.v.data() + begin};
-  softmax_.score(read.semantics(), read.request(id_.request), id_.row, rule, keys.q, arrays);
+  softmax_.score(assumed.semantics(), assumed.request(id_.request), id_.row, rule, keys.q, arrays);
   return arrays;
 }
 
-CachedRow::RowFit CachedRow::test(const Hypothesis& reading) {
-  const CallUnderHypothesis read = scene_->under(reading);
-  const RowRule rule = read.rule(id_);
-  const WeighedRow row = softmax_.weigh(read.semantics(), read.request(id_.request), rule, score(read, rule));
-  const Columns* v = keys_of(read, rule.kv_head).values.data() + rule.keys.begin;
+CachedRow::RowFit CachedRow::test(const Hypothesis& hypothesis) {
+  const CallUnderHypothesis assumed = call_->under(hypothesis);
+  const RowRule rule = assumed.rule(id_);
+  const WeighedRow row =
+      softmax_.weigh(assumed.semantics(), assumed.request(id_.request), rule, score(assumed, rule));
+  const Columns* v = keys_of(assumed, rule.kv_head).values.data() + rule.keys.begin;
   std::array<double, kColumns> out{};
   std::array<double, kColumns> spread{};
   std::array<double, kColumns> size{};
@@ -152,45 +153,45 @@ CachedRow::RowFit CachedRow::test(const Hypothesis& reading) {
     }
   }
 
-  RowFit testimony{.fits = row.lse.bound < kInfinity || may_be_unbounded_, .lse_error = kInfinity};
+  RowFit fit{.fits = row.lse.bound < kInfinity || may_be_unbounded_, .lse_error = kInfinity};
   for (std::size_t c = 0; c < columns_.size(); ++c) {
     const Element element = row.output(out[c], spread[c]);
-    testimony.fits = testimony.fits && element.admits(got_[c]);
+    fit.fits = fit.fits && element.admits(got_[c]);
     if (element.bound < kInfinity || !may_be_unbounded_)
-      testimony.miss += squared_miss(got_[c], out[c] * rule.descale.v, size[c] * rule.descale.v,
-                                     read.semantics().out_dtype) /
-                        kColumns;
+      fit.miss += squared_miss(got_[c], out[c] * rule.descale.v, size[c] * rule.descale.v,
+                               assumed.semantics().out_dtype) /
+                  kColumns;
   }
   if (got_lse_) {
-    testimony.fits = testimony.fits && row.lse.admits(*got_lse_);
+    fit.fits = fit.fits && row.lse.admits(*got_lse_);
     if (row.lse.bound < kInfinity || !may_be_unbounded_)
-      testimony.miss += cut_square(row.lse.error(*got_lse_)) / kColumns;
-    const double unit = read.semantics().conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
-    if (row.has_keys) testimony.lse_error = (*got_lse_ - row.lse.value) * unit;
+      fit.miss += cut_square(row.lse.error(*got_lse_)) / kColumns;
+    const double unit = assumed.semantics().conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
+    if (row.has_keys) fit.lse_error = (*got_lse_ - row.lse.value) * unit;
   }
-  return testimony;
+  return fit;
 }
 
-void CachedRow::sweep(Hypothesis reading, const Placing& place, std::span<const double> values,
+void CachedRow::sweep(Hypothesis hypothesis, const Placing& place, std::span<const double> values,
                       std::span<double> losses) {
   // Score every key once with the mask removed, because a row with no visible key would get an empty rule.
   const FaultModel open{
       .on_edges = [&](const Site& site, Edges& edges) { edges = {0, site.request().kv_len}; }};
-  Hypothesis unmasked = reading;
+  Hypothesis unmasked = hypothesis;
   unmasked.push_back({&open});
-  const CallUnderHypothesis everything = scene_->under(unmasked);
+  const CallUnderHypothesis everything = call_->under(unmasked);
   const RowRule rule = everything.rule(id_);
   SlidingSum sliding(score(everything, rule).values, keys_of(everything, rule.kv_head).values.data());
 
-  const CallUnderHypothesis read = scene_->under(reading);
-  const Semantics& semantics = read.semantics();
+  const CallUnderHypothesis assumed = call_->under(hypothesis);
+  const Semantics& semantics = assumed.semantics();
   const double noise = unit_roundoff(semantics.out_dtype) / 100;
   const double lse_unit = semantics.conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
   std::optional<KeyRange> last;
   double loss = 0;
   for (std::size_t n = 0; n < values.size(); ++n) {
-    place(reading, values[n]);
-    const KeyRange keys = read.keys(id_);
+    place(hypothesis, values[n]);
+    const KeyRange keys = assumed.keys(id_);
     if (keys != last) {
       const Part part = sliding.over(keys) + Part(rule.sink, {});
       const double share = part.sum > 0 ? rule.descale.v / part.sum : 0;
@@ -206,10 +207,10 @@ void CachedRow::sweep(Hypothesis reading, const Placing& place, std::span<const 
   }
 }
 
-std::vector<float> CachedRow::weights(const Hypothesis& reading) {
-  const CallUnderHypothesis read = scene_->under(reading);
-  const RowRule rule = read.rule(id_);
-  softmax_.weigh(read.semantics(), read.request(id_.request), rule, score(read, rule));
+std::vector<float> CachedRow::weights(const Hypothesis& hypothesis) {
+  const CallUnderHypothesis assumed = call_->under(hypothesis);
+  const RowRule rule = assumed.rule(id_);
+  softmax_.weigh(assumed.semantics(), assumed.request(id_.request), rule, score(assumed, rule));
   std::vector<float> all(request().kv_len);
   std::copy(values_.begin(), values_.end(), all.begin() + rule.keys.begin);
   return all;

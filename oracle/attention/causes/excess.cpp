@@ -20,11 +20,11 @@ constexpr std::size_t kMostCauses = 3;
 
 class ExcessSearch {
  public:
-  ExcessSearch(const JudgedCall& scene, const RowId& first)
-      : scene_(scene), evidence_(scene.evidence()), slips_(slips_for(evidence_)), rows_{first} {
+  ExcessSearch(const JudgedCall& call, const RowId& first)
+      : call_(call), evidence_(call.evidence()), faults_(fault_models_for(evidence_)), rows_{first} {
     std::vector<RowId> failing;
-    for (std::int64_t index = 0; index < std::ssize(scene.ratios()); ++index) {
-      if (scene.ratios()[index] > 1 && scene.id_at(index) != first) failing.push_back(scene.id_at(index));
+    for (std::int64_t index = 0; index < std::ssize(call.ratios()); ++index) {
+      if (call.ratios()[index] > 1 && call.id_at(index) != first) failing.push_back(call.id_at(index));
     }
     const std::int64_t more = std::min(kConfirmingRows - 1, std::ssize(failing));
     for (std::int64_t n = 1; n <= more; ++n) rows_.push_back(failing[n * std::ssize(failing) / more - 1]);
@@ -40,14 +40,15 @@ class ExcessSearch {
   std::vector<Cause> causes() const {
     std::vector<Cause> causes;
     if (auto cause = common_factor()) causes.push_back(*std::move(cause));
-    FittingRows panel({&scene_, 1});
-    for (const FaultModel& slip : slips_) {
-      if (slip.aspect == Aspect::arithmetic || slip.number == Number::offset || causes.size() == kMostCauses)
+    FittingRows fitting({&call_, 1});
+    for (const FaultModel& fault : faults_) {
+      if (fault.aspect == Aspect::arithmetic || fault.number == Number::offset ||
+          causes.size() == kMostCauses)
         continue;
-      Hypothesis reading{{&slip}};
-      panel.fit(reading, 0);
-      if (panel.loss(reading) < panel.loss({}) && fits(reading, Correlation::ignored))
-        causes.push_back(cause_of({reading}));
+      Hypothesis hypothesis{{&fault}};
+      fitting.fit(hypothesis, 0);
+      if (fitting.loss(hypothesis) < fitting.loss({}) && fits(hypothesis, Correlation::ignored))
+        causes.push_back(cause_of({hypothesis}));
     }
     if (causes.empty()) {
       if (auto cause = lost_keys()) causes.push_back(*std::move(cause));
@@ -57,17 +58,17 @@ class ExcessSearch {
 
   std::vector<Cause> looser_steps() const {
     std::vector<Cause> steps;
-    for (const FaultModel& slip : slips_) {
-      const Hypothesis reading{{&slip}};
-      if (slip.aspect == Aspect::arithmetic && fits(reading, Correlation::measured))
-        steps.push_back(cause_of({reading}));
+    for (const FaultModel& fault : faults_) {
+      const Hypothesis hypothesis{{&fault}};
+      if (fault.aspect == Aspect::arithmetic && fits(hypothesis, Correlation::measured))
+        steps.push_back(cause_of({hypothesis}));
     }
     return steps;
   }
 
  private:
   std::vector<double> got(const RowId& id) const {
-    return given_row(evidence_.problem, evidence_.outputs, id);
+    return output_row(evidence_.problem, evidence_.outputs, id);
   }
 
   /// Whether the output passes and zeros would not. A hypothesis under which zeros pass explains nothing.
@@ -76,10 +77,10 @@ class ExcessSearch {
     return allowance && allowance->admits(output) && !allowance->admits(std::vector<double>(output.size()));
   }
 
-  bool fits(const Hypothesis& reading, Correlation correlation, KeyRange hidden = {}) const {
-    const CallUnderHypothesis read = scene_.under(reading);
+  bool fits(const Hypothesis& hypothesis, Correlation correlation, KeyRange hidden = {}) const {
+    const CallUnderHypothesis assumed = call_.under(hypothesis);
     return std::ranges::all_of(rows_, [&](const RowId& id) {
-      const RowUnderTest row{read.semantics(), read.request(id.request), id, read.rule(id), hidden};
+      const RowUnderTest row{assumed.semantics(), assumed.request(id.request), id, assumed.rule(id), hidden};
       return passes(row, got(id), Correlation::ignored) ||
              (correlation == Correlation::measured && passes(row, got(id), correlation));
     });
@@ -87,7 +88,7 @@ class ExcessSearch {
 
   std::optional<Cause> common_factor() const {
     const std::vector<double> first = got(rows_.front());
-    const OwnedAnswer answer = scene_.answer({}, rows_.front());
+    const OwnedAnswer answer = call_.answer({}, rows_.front());
     double products = 0;
     double squares = 0;
     for (std::size_t c = 0; c < first.size(); ++c) {
@@ -120,23 +121,23 @@ class ExcessSearch {
                      : fmt::format("keys {} to {}, or nearly those, are left out", keys.begin, keys.end - 1)};
   }
 
-  const JudgedCall& scene_;
+  const JudgedCall& call_;
   const Evidence& evidence_;
-  std::vector<FaultModel> slips_;
+  std::vector<FaultModel> faults_;
   std::vector<RowId> rows_;
 };
 
 }  // namespace
 
-Explanation explain_excess(JudgedCall& scene, int threads) {
-  const Evidence& call = scene.evidence();
-  const std::optional<Mismatch> mismatch = judge(call.problem, call.outputs, {.threads = threads}).mismatch;
+Explanation explain_excess(JudgedCall& call, int threads) {
+  const Evidence& evidence = call.evidence();
+  const auto mismatch = judge(evidence.problem, evidence.outputs, {.threads = threads}).mismatch;
   if (!mismatch || !mismatch->excess) return {};
   const RowId first{mismatch->request, mismatch->row, mismatch->head};
-  scene.blame_rows_like(first, mismatch->excess->error / mismatch->excess->limit);
+  call.blame_rows_like(first, mismatch->excess->error / mismatch->excess->limit);
 
-  const ExcessSearch search(scene, first);
-  Explanation explanation{.causes = search.causes(), .where = where_errors_lie(scene, false)};
+  const ExcessSearch search(call, first);
+  Explanation explanation{.causes = search.causes(), .where = where_errors_lie(call, false)};
   if (explanation.causes.empty()) explanation.consistent_with = search.looser_steps();
   return explanation;
 }

@@ -6,6 +6,6 @@
 namespace attnfuzz::oracle {
 
 /// Marks the rows of `call` that have excess errors as wrong. The result is empty if no row fails the test.
-Explanation explain_excess(JudgedCall& scene, int threads);
+Explanation explain_excess(JudgedCall& call, int threads);
 
 }  // namespace attnfuzz::oracle

@@ -38,7 +38,7 @@ class Table {
     several_ = call.problem.requests.size() > 1;
     add_alignment();
     add_edges();
-    add_all(slips_of_chunks_and_trees(call));
+    add_all(chunk_and_tree_faults(call));
     add_scales();
     add_positions();
     add_lengths();
@@ -49,19 +49,19 @@ class Table {
                     [](const auto& one) { return one.lse.data != nullptr; }))
       add_lse();
     for (const OtherInputs& other : call.other_inputs) {
-      slips.push_back({other.name, Aspect::inputs, other.text});
-      slips.back().other_inputs = static_cast<int>(&other - call.other_inputs.data());
+      faults.push_back({other.name, Aspect::inputs, other.text});
+      faults.back().other_inputs = static_cast<int>(&other - call.other_inputs.data());
     }
-    add_all(slips_of_arithmetic(call));
+    add_all(arithmetic_faults(call));
   }
 
-  std::vector<FaultModel> slips;
+  std::vector<FaultModel> faults;
 
  private:
-  void add(bool applies, FaultModel slip) {
-    if (applies) slips.push_back(std::move(slip));
+  void add(bool applies, FaultModel fault) {
+    if (applies) faults.push_back(std::move(fault));
   }
-  void add_all(const std::vector<FaultModel>& more) { slips.insert(slips.end(), more.begin(), more.end()); }
+  void add_all(const std::vector<FaultModel>& more) { faults.insert(faults.end(), more.begin(), more.end()); }
   void whole(bool applies, const char* name, Aspect aspect, std::string text,
              std::function<void(Semantics&)> change) {
     add(applies, {name, aspect, std::move(text), std::move(change)});
@@ -169,10 +169,11 @@ class Table {
   }
 
   void add_scales() {
-    const double given = scale_of(semantics_);
+    const double stated = scale_of(semantics_);
     const auto named = [&](const char* name, const char* text, double (*scale)(double, double)) {
-      const double value = scale(given, heads_.qk_size);
-      by_row(value != given, name, Aspect::scale, fmt::format("{} ({:.6g}, not {:.6g})", text, value, given),
+      const double value = scale(stated, heads_.qk_size);
+      by_row(value != stated, name, Aspect::scale,
+             fmt::format("{} ({:.6g}, not {:.6g})", text, value, stated),
              [=](const Site& site, RowRule& rule) {
                const double descale = double{rule.descale.q} * rule.descale.k;
                rule.scale = scale(rule.scale / descale, site.semantics.heads.qk_size) * descale;
@@ -191,15 +192,16 @@ class Table {
           [](double scale, double) { return scale * std::numbers::ln2; });
     named("scale_has_log2e", "the scale has a log2(e) too many",
           [](double scale, double) { return scale * std::numbers::log2e; });
-    add(true,
-        {.name = "scale",
-         .aspect = Aspect::scale,
-         .on_rule = [](const Site& site,
-                       RowRule& rule) { rule.scale = (rule.scale != 0 ? rule.scale : 1) * site.value; },
-         .number = Number::factor,
-         .describe =
-             [=](double scale) { return fmt::format("the scale is about {:.5g}, not {:.6g}", scale, given); },
-         .unit = given != 0 ? given : 1});
+    add(true, {.name = "scale",
+               .aspect = Aspect::scale,
+               .on_rule = [](const Site& site,
+                             RowRule& rule) { rule.scale = (rule.scale != 0 ? rule.scale : 1) * site.value; },
+               .number = Number::factor,
+               .describe =
+                   [=](double scale) {
+                     return fmt::format("the scale is about {:.5g}, not {:.6g}", scale, stated);
+                   },
+               .unit = stated != 0 ? stated : 1});
   }
 
   void add_positions() {
@@ -341,13 +343,13 @@ class Table {
   }
 
   void add_lse() {
-    const Conventions& given = semantics_.conventions;
-    const LseBase base = given.lse_base == LseBase::e ? LseBase::two : LseBase::e;
+    const Conventions& stated = semantics_.conventions;
+    const LseBase base = stated.lse_base == LseBase::e ? LseBase::two : LseBase::e;
     whole(true, base == LseBase::two ? "lse_base_2" : "lse_base_e", Aspect::lse_base,
           fmt::format("the log-sum-exp is in base {}", name_of(base)),
           [=](Semantics& s) { s.conventions.lse_base = base; });
     const EmptyLse empty =
-        given.empty_lse == EmptyLse::plus_infinity ? EmptyLse::minus_infinity : EmptyLse::plus_infinity;
+        stated.empty_lse == EmptyLse::plus_infinity ? EmptyLse::minus_infinity : EmptyLse::plus_infinity;
     whole(true, "empty_lse", Aspect::empty_lse,
           fmt::format("the log-sum-exp of a row without keys is {}", name_of(empty)),
           [=](Semantics& s) { s.conventions.empty_lse = empty; });
@@ -356,10 +358,10 @@ class Table {
                                   "the position, unless there is a left window"};
       // FlashAttention-2's convention is named only where it differs from `position`.
       const bool differs = options_.causal
-                               ? options_.window_left >= 0 && given.alibi_shift == AlibiShift::position
+                               ? options_.window_left >= 0 && stated.alibi_shift == AlibiShift::position
                                : options_.window_left < 0 && options_.window_right == 0;
       const bool applies = shift == AlibiShift::position_without_window ? differs : options_.causal;
-      whole(alibi_ && applies && shift != given.alibi_shift,
+      whole(alibi_ && applies && shift != stated.alibi_shift,
             fmt::format("lse_shift_{}", name_of(shift)).c_str(), Aspect::lse_shift,
             fmt::format("the log-sum-exp is shifted by the ALiBi slope times {}",
                         kTimes.at(static_cast<std::size_t>(shift))),
@@ -385,6 +387,6 @@ class Table {
 
 }  // namespace
 
-std::vector<FaultModel> slips_for(const Evidence& call) { return Table(call).slips; }
+std::vector<FaultModel> fault_models_for(const Evidence& call) { return Table(call).faults; }
 
 }  // namespace attnfuzz::oracle

@@ -17,22 +17,23 @@ std::string range_text(const Departure::Fit& fit, bool whole) {
 
 Cause cause_of(const Found& found) {
   Cause cause;
-  for (std::size_t i = 0; i < found.reading.size(); ++i) {
-    const auto& [slip, value] = found.reading[i];
+  for (std::size_t i = 0; i < found.hypothesis.size(); ++i) {
+    const auto& [fault, value] = found.hypothesis[i];
     if (i > 0) cause.text += ", and ";
-    Departure& departure = cause.departures.emplace_back(Departure{slip->name});
-    if (slip->number == Number::none) {
-      cause.text += slip->text;
+    Departure& departure = cause.departures.emplace_back(Departure{fault->name});
+    if (fault->number == Number::none) {
+      cause.text += fault->text;
       continue;
     }
     // The report measures a window from the row's position in the shifted mask.
-    const double origin = slip->origin + (slip->number == Number::window ? mask_shift_of(found.reading) : 0);
+    const double origin =
+        fault->origin + (fault->number == Number::window ? mask_shift_of(found.hypothesis) : 0);
     const auto [low, high] = found.ranges.empty() ? std::pair(value, value) : found.ranges[i];
-    const auto known_as = [&, unit = slip->unit](double number) { return origin + unit * number; };
+    const auto known_as = [&, unit = fault->unit](double number) { return origin + unit * number; };
     departure.fit = {known_as(value), std::min(known_as(low), known_as(high)),
                      std::max(known_as(low), known_as(high))};
-    cause.text += slip->describe(departure.fit->value);
-    if (!found.ranges.empty()) cause.text += range_text(*departure.fit, slip->is_whole());
+    cause.text += fault->describe(departure.fit->value);
+    if (!found.ranges.empty()) cause.text += range_text(*departure.fit, fault->is_whole());
   }
   return cause;
 }

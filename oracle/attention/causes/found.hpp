@@ -6,7 +6,7 @@
 namespace attnfuzz::oracle {
 
 struct Found {
-  Hypothesis reading;
+  Hypothesis hypothesis;
   /// For each change with a parameter, the range of values that match while the other change is held fixed.
   std::vector<std::pair<double, double>> ranges;
   std::int64_t squares = 0;  ///< As in Residual.

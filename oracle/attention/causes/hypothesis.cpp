@@ -3,16 +3,16 @@
 namespace attnfuzz::oracle {
 
 CallUnderHypothesis::CallUnderHypothesis(const Evidence& call, std::span<const std::int64_t> first_rows,
-                                         const Hypothesis& reading)
-    : reading_(reading),
+                                         const Hypothesis& hypothesis)
+    : hypothesis_(hypothesis),
       first_rows_(first_rows),
       meant_(call.problem.semantics.options),
       semantics_(call.problem.semantics),
       requests_(call.problem.requests) {
-  for (const Change& change : reading) {
-    if (change.slip->on_call) change.slip->on_call(semantics_);
-    if (change.slip->other_inputs < 0) continue;
-    other_inputs_ = change.slip->other_inputs;
+  for (const Change& change : hypothesis) {
+    if (change.fault->on_call) change.fault->on_call(semantics_);
+    if (change.fault->other_inputs < 0) continue;
+    other_inputs_ = change.fault->other_inputs;
     requests_ = call.other_inputs[other_inputs_].requests;
   }
 }
@@ -25,8 +25,8 @@ KeyRange CallUnderHypothesis::keys(const RowId& id) const {
   const std::int64_t right = options.causal ? 0 : options.window_right;
   Edges edges{options.window_left < 0 ? -kOpen : own - options.window_left, right < 0 ? kOpen : own + right};
   if (options.chunk > 0) edges.in_chunk = own;
-  for (const Change& change : reading_) {
-    if (change.slip->on_edges) change.slip->on_edges(site(id, change), edges);
+  for (const Change& change : hypothesis_) {
+    if (change.fault->on_edges) change.fault->on_edges(site(id, change), edges);
   }
   if (edges.in_chunk && options.chunk > 0) {
     if (*edges.in_chunk < 0) return {};
@@ -44,9 +44,9 @@ RowRule CallUnderHypothesis::rule(const RowId& id) const {
   rule.lse_shift = 0;
   std::int64_t row = id.row;
   const AlibiShift shift = semantics_.conventions.alibi_shift;
-  for (const Change& change : reading_) {
-    if (change.slip->on_rule) change.slip->on_rule(site(id, change), rule);
-    if (change.slip->is_position_shift() &&
+  for (const Change& change : hypothesis_) {
+    if (change.fault->on_rule) change.fault->on_rule(site(id, change), rule);
+    if (change.fault->is_position_shift() &&
         (shift == AlibiShift::position || shift == AlibiShift::position_without_window))
       row += std::llround(change.value);
   }

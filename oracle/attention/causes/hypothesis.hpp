@@ -89,14 +89,14 @@ struct FaultModel {
 };
 
 /// Returns the fault models that could affect the call, in the order in which they are applied.
-std::vector<FaultModel> slips_for(const Evidence& call);
+std::vector<FaultModel> fault_models_for(const Evidence& call);
 
 // These build parts of that list.
-std::vector<FaultModel> slips_of_chunks_and_trees(const Evidence& call);
-std::vector<FaultModel> slips_of_arithmetic(const Evidence& call);
+std::vector<FaultModel> chunk_and_tree_faults(const Evidence& call);
+std::vector<FaultModel> arithmetic_faults(const Evidence& call);
 
 struct Change {
-  const FaultModel* slip = nullptr;
+  const FaultModel* fault = nullptr;
   double value = 0;
 };
 
@@ -104,9 +104,9 @@ struct Change {
 using Hypothesis = std::vector<Change>;
 
 /// The shift of the whole mask. A window that is paired with it sets its edge from the unshifted position.
-inline double mask_shift_of(const Hypothesis& reading) {
-  for (const auto& [slip, value] : reading) {
-    if (slip->is_mask_shift()) return value;
+inline double mask_shift_of(const Hypothesis& hypothesis) {
+  for (const auto& [fault, value] : hypothesis) {
+    if (fault->is_mask_shift()) return value;
   }
   return 0;
 }
@@ -116,7 +116,7 @@ class CallUnderHypothesis {
  public:
   /// `first_rows` has the packed index of each request's first row.
   CallUnderHypothesis(const Evidence& call, std::span<const std::int64_t> first_rows,
-                      const Hypothesis& reading);
+                      const Hypothesis& hypothesis);
 
   const Semantics& semantics() const { return semantics_; }
   int other_inputs() const { return other_inputs_; }
@@ -132,7 +132,7 @@ class CallUnderHypothesis {
     return {semantics_, meant_, requests_, id, first_rows_[id.request] + id.row, change.value};
   }
 
-  const Hypothesis& reading_;
+  const Hypothesis& hypothesis_;
   std::span<const std::int64_t> first_rows_;
   const Options& meant_;
   Semantics semantics_;

@@ -11,7 +11,7 @@
 namespace attnfuzz::oracle {
 namespace {
 
-constexpr std::size_t kSceneRows = 48;
+constexpr std::size_t kRecheckRows = 48;
 constexpr std::int64_t kSampleRows = 32;
 constexpr std::int64_t kWrongSampleRows = 16;
 
@@ -24,13 +24,14 @@ struct HeadJob {
   KeyRange keys;
 };
 
-std::vector<HeadJob> scene_jobs(const CallUnderHypothesis& read, std::span<const RowRange> of_request) {
-  const Heads& heads = read.semantics().heads;
+std::vector<HeadJob> jobs_by_kv_head(const CallUnderHypothesis& assumed,
+                                     std::span<const RowRange> of_request) {
+  const Heads& heads = assumed.semantics().heads;
   std::vector<HeadJob> jobs(heads.kv);
   for (const RowRange& range : of_request) {
     for (RowId id{range.request, range.begin}; id.row < range.end; ++id.row) {
       for (id.head = 0; id.head < heads.q; ++id.head) {
-        const RowRule rule = read.rule(id);
+        const RowRule rule = assumed.rule(id);
         jobs[rule.kv_head].rows.push_back(id);
         jobs[rule.kv_head].keys = hull(jobs[rule.kv_head].keys, rule.keys);
       }
@@ -177,8 +178,8 @@ bool JudgedCall::may_be_unbounded(const RowId& id) const {
   return false;
 }
 
-Residual JudgedCall::recheck(const Hypothesis& reading, std::span<const RowRange> rows, Stop stop) const {
-  const CallUnderHypothesis read = under(reading);
+Residual JudgedCall::recheck(const Hypothesis& hypothesis, std::span<const RowRange> rows, Stop stop) const {
+  const CallUnderHypothesis assumed = under(hypothesis);
   const auto unbounded = [](const Element& element) { return element.bound == kInfinity; };
   std::vector<BlockSolver> solvers(threads_);
   KeyCache cache;
@@ -187,21 +188,21 @@ Residual JudgedCall::recheck(const Hypothesis& reading, std::span<const RowRange
     const std::int64_t request = rows.front().request;
     const auto others =
         std::find_if(rows.begin(), rows.end(), [&](const RowRange& r) { return r.request != request; });
-    const std::vector<HeadJob> jobs = scene_jobs(read, {rows.begin(), others});
+    const std::vector<HeadJob> jobs = jobs_by_kv_head(assumed, {rows.begin(), others});
     rows = {others, rows.end()};
     for (int kv_head = 0; kv_head < heads().kv; ++kv_head) {
       const HeadJob& job = jobs[kv_head];
-      cache.load(heads(), read.request(request), kv_head, job.keys);
-      std::vector<Residual> blocks((job.rows.size() + kSceneRows - 1) / kSceneRows);
+      cache.load(heads(), assumed.request(request), kv_head, job.keys);
+      std::vector<Residual> blocks((job.rows.size() + kRecheckRows - 1) / kRecheckRows);
       const auto threads =
           std::min<std::int64_t>(threads_, 1 + std::ssize(job.rows) * job.keys.size() / kPairsPerThread);
       parallel_for(std::ssize(blocks), static_cast<int>(threads), [&](int worker, std::int64_t block) {
-        const std::size_t first = block * kSceneRows;
-        const auto ids = std::span(job.rows).subspan(first, std::min(kSceneRows, job.rows.size() - first));
+        const std::size_t first = block * kRecheckRows;
+        const auto ids = std::span(job.rows).subspan(first, std::min(kRecheckRows, job.rows.size() - first));
         std::vector<RowRule> rules;
-        for (const RowId& id : ids) rules.push_back(read.rule(id));
+        for (const RowId& id : ids) rules.push_back(assumed.rule(id));
         for (const RowAnswer& answer :
-             solvers[worker].solve(read.semantics(), read.request(request), cache, ids, rules)) {
+             solvers[worker].solve(assumed.semantics(), assumed.request(request), cache, ids, rules)) {
           Residual row = compare(answer);
           if (std::all_of(answer.out.begin(), answer.out.end(), unbounded) && !may_be_unbounded(answer.id)) {
             row.wrong = row.elements;
@@ -217,22 +218,22 @@ Residual JudgedCall::recheck(const Hypothesis& reading, std::span<const RowRange
   return total;
 }
 
-OwnedAnswer JudgedCall::answer(const Hypothesis& reading, const RowId& id) const {
-  const CallUnderHypothesis read = under(reading);
-  const RowRule rule = read.rule(id);
+OwnedAnswer JudgedCall::answer(const Hypothesis& hypothesis, const RowId& id) const {
+  const CallUnderHypothesis assumed = under(hypothesis);
+  const RowRule rule = assumed.rule(id);
   KeyCache cache;
-  cache.load(heads(), read.request(id.request), rule.kv_head, rule.keys);
+  cache.load(heads(), assumed.request(id.request), rule.kv_head, rule.keys);
   BlockSolver solver;
   const RowAnswer row =
-      solver.solve(read.semantics(), read.request(id.request), cache, {&id, 1}, {&rule, 1})[0];
+      solver.solve(assumed.semantics(), assumed.request(id.request), cache, {&id, 1}, {&rule, 1})[0];
   return {{row.out.begin(), row.out.end()}, row.lse};
 }
 
-bool JudgedCall::has_free_weights(const Hypothesis& reading, std::int64_t count) const {
-  const CallUnderHypothesis read = under(reading);
+bool JudgedCall::has_free_weights(const Hypothesis& hypothesis, std::int64_t count) const {
+  const CallUnderHypothesis assumed = under(hypothesis);
   for (std::int64_t index = 0; index < std::ssize(ratios_) && count > 0; ++index) {
     if (ratios_[index] == ErrorMap::kNotJudged) continue;
-    count -= std::clamp<std::int64_t>(read.keys(id_at(index)).size() - 1, 0, heads().v_size);
+    count -= std::clamp<std::int64_t>(assumed.keys(id_at(index)).size() - 1, 0, heads().v_size);
   }
   return count <= 0;
 }
@@ -240,10 +241,10 @@ bool JudgedCall::has_free_weights(const Hypothesis& reading, std::int64_t count)
 bool JudgedCall::has_same_effect(const Hypothesis& a, const Hypothesis& b) const {
   const CallUnderHypothesis one = under(a);
   const CallUnderHypothesis other = under(b);
-  const auto outside_rules = [](const CallUnderHypothesis& read) {
-    const Semantics& s = read.semantics();
-    return std::tuple(read.other_inputs(), s.options.softcap, s.conventions.lse_base, s.conventions.empty_lse,
-                      s.arithmetic);
+  const auto outside_rules = [](const CallUnderHypothesis& assumed) {
+    const Semantics& s = assumed.semantics();
+    return std::tuple(assumed.other_inputs(), s.options.softcap, s.conventions.lse_base,
+                      s.conventions.empty_lse, s.arithmetic);
   };
   if (outside_rules(one) != outside_rules(other)) return false;
   for (std::int64_t index = 0; index < std::ssize(ratios_); ++index) {

@@ -47,7 +47,9 @@ class JudgedCall {
   const Evidence& evidence() const { return evidence_; }
   const Heads& heads() const { return evidence_.problem.semantics.heads; }
   /// The result holds a reference to `hypothesis`.
-  CallUnderHypothesis under(const Hypothesis& reading) const { return {evidence_, first_rows_, reading}; }
+  CallUnderHypothesis under(const Hypothesis& hypothesis) const {
+    return {evidence_, first_rows_, hypothesis};
+  }
 
   // These describe the comparison with the correct answer, under no hypothesis.
   const Residual& residual() const { return residual_; }
@@ -70,14 +72,14 @@ class JudgedCall {
   std::span<const RowRange> sample() const { return sample_; }
 
   enum class Stop { at_first_wrong, never };
-  Residual recheck(const Hypothesis& reading, std::span<const RowRange> rows, Stop stop) const;
-  OwnedAnswer answer(const Hypothesis& reading, const RowId& id) const;
+  Residual recheck(const Hypothesis& hypothesis, std::span<const RowRange> rows, Stop stop) const;
+  OwnedAnswer answer(const Hypothesis& hypothesis, const RowId& id) const;
 
   /// A hypothesis may leave a row without a bound only if it had none, or if its output is not finite.
   bool may_be_unbounded(const RowId& id) const;
 
   /// Whether the outputs of the judged rows determine at least `count` independent softmax weights.
-  bool has_free_weights(const Hypothesis& reading, std::int64_t count) const;
+  bool has_free_weights(const Hypothesis& hypothesis, std::int64_t count) const;
 
   bool has_same_effect(const Hypothesis& a, const Hypothesis& b) const;
 

@@ -43,25 +43,25 @@ void MisreadInputs::add_fp8(const RequestInputs& first) {
           if (is_fp8(view->dtype)) view->dtype = view->dtype == Dtype::e4m3 ? Dtype::e5m2 : Dtype::e4m3;
         }
       });
-  const Descales& given = first.descales;
-  add(!given.q.empty(), "no_q_descale", "Q's descale is left out",
+  const Descales& stated = first.descales;
+  add(!stated.q.empty(), "no_q_descale", "Q's descale is left out",
       [](RequestInputs& r) { r.descales.q = {}; });
-  add(!given.k.empty(), "no_k_descale", "K's descale is left out",
+  add(!stated.k.empty(), "no_k_descale", "K's descale is left out",
       [](RequestInputs& r) { r.descales.k = {}; });
-  add(!given.v.empty(), "no_v_descale", "V's descale is left out",
+  add(!stated.v.empty(), "no_v_descale", "V's descale is left out",
       [](RequestInputs& r) { r.descales.v = {}; });
-  add(!given.empty(), "no_descales", "all descales are left out", [](RequestInputs& r) { r.descales = {}; });
-  add(!given.empty(), "descales_swapped", "the descales of K and V are swapped",
+  add(!stated.empty(), "no_descales", "all descales are left out", [](RequestInputs& r) { r.descales = {}; });
+  add(!stated.empty(), "descales_swapped", "the descales of K and V are swapped",
       [](RequestInputs& r) { std::swap(r.descales.k, r.descales.v); });
-  add(!given.empty(), "k_descale_for_v", "V takes K's descale",
+  add(!stated.empty(), "k_descale_for_v", "V takes K's descale",
       [](RequestInputs& r) { r.descales.v = r.descales.k; });
-  add(std::max({given.q.size(), given.k.size(), given.v.size()}) > 1, "descales_of_first_head",
+  add(std::max({stated.q.size(), stated.k.size(), stated.v.size()}) > 1, "descales_of_first_head",
       "every KV head takes the first one's descales", [](RequestInputs& r) {
         for (auto* list : {&r.descales.q, &r.descales.k, &r.descales.v})
           *list = list->first(list->empty() ? 0 : 1);
       });
-  add(!given.empty() && call_.problem.requests.size() > 1, "descales_of_first_request",
-      "every request takes the first one's descales", [&](RequestInputs& r) { r.descales = given; });
+  add(!stated.empty() && call_.problem.requests.size() > 1, "descales_of_first_request",
+      "every request takes the first one's descales", [&](RequestInputs& r) { r.descales = stated; });
 }
 
 void MisreadInputs::add_mla() {

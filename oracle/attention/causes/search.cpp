@@ -29,42 +29,42 @@ constexpr std::size_t kShortlist = 3;
 /// Its result may leave at most this share of the squared error, or of what a simpler candidate leaves.
 constexpr double kNearShare = 1.0 / 3;
 
-bool has_number(const Change& change) { return change.slip->number != Number::none; }
-bool is_arithmetic(const FaultModel& slip) { return slip.aspect == Aspect::arithmetic; }
+bool has_number(const Change& change) { return change.fault->number != Number::none; }
+bool is_arithmetic(const FaultModel& fault) { return fault.aspect == Aspect::arithmetic; }
 
 /// A mask shift is not paired with a right edge, since pairing it with a left window covers the same masks.
 bool can_pair(const FaultModel& a, const FaultModel& b) {
   return a.aspect != b.aspect && !(a.is_mask_shift() && b.number == Number::edge && !b.is_length);
 }
 
-Hypothesis with(Hypothesis reading, const Change& change) {
-  const auto later = [&](const Change& other) { return other.slip > change.slip; };
-  reading.insert(std::find_if(reading.begin(), reading.end(), later), change);
-  return reading;
+Hypothesis with(Hypothesis hypothesis, const Change& change) {
+  const auto later = [&](const Change& other) { return other.fault > change.fault; };
+  hypothesis.insert(std::find_if(hypothesis.begin(), hypothesis.end(), later), change);
+  return hypothesis;
 }
 
 /// The hypothesis must have one or two changes.
-std::size_t index_of(const Hypothesis& reading, const FaultModel& slip) {
-  return reading[0].slip == &slip ? 0 : 1;
+std::size_t index_of(const Hypothesis& hypothesis, const FaultModel& fault) {
+  return hypothesis[0].fault == &fault ? 0 : 1;
 }
 
 /// Ties are broken by the order of the fault models.
 template <class T, class Key>
 void sort_by(std::vector<T>& items, Key key) {
   const auto rank = [&](const T& item) {
-    return std::tuple(key(item), item.reading.front().slip, item.reading.back().slip);
+    return std::tuple(key(item), item.hypothesis.front().fault, item.hypothesis.back().fault);
   };
   std::sort(items.begin(), items.end(), [&](const T& a, const T& b) { return rank(a) < rank(b); });
 }
 
 /// Ranks hypotheses. A parameter can match by chance, above all a factor, which can mimic other faults.
-int complexity(const Hypothesis& reading) {
+int complexity(const Hypothesis& hypothesis) {
   int sum = 0;
-  for (const Change& change : reading) {
+  for (const Change& change : hypothesis) {
     if (!has_number(change))
       sum += 10;
-    else if (!change.slip->is_whole())
-      sum += change.slip->number == Number::factor ? 27 : 14;
+    else if (!change.fault->is_whole())
+      sum += change.fault->number == Number::factor ? 27 : 14;
     else
       sum += std::abs(change.value) <= 2 ? 11 : 12;
   }
@@ -73,9 +73,9 @@ int complexity(const Hypothesis& reading) {
 
 }  // namespace
 
-Search::Search(std::span<const JudgedCall> scenes, std::span<const FaultModel> slips)
-    : scenes_(scenes), slips_(slips), panel_(scenes) {
-  for (const JudgedCall& scene : scenes) as_meant_ += scene.residual();
+Search::Search(std::span<const JudgedCall> calls, std::span<const FaultModel> faults)
+    : calls_(calls), faults_(faults), fitting_(calls) {
+  for (const JudgedCall& call : calls) as_meant_ += call.residual();
 }
 
 std::vector<Found> Search::causes() {
@@ -83,7 +83,7 @@ std::vector<Found> Search::causes() {
   try_pairs();
   if (found_.empty()) refit_factors();
   if (found_.empty()) step_through_pairs();
-  sort_by(found_, [](const Found& found) { return std::pair(complexity(found.reading), found.squares); });
+  sort_by(found_, [](const Found& found) { return std::pair(complexity(found.hypothesis), found.squares); });
   std::vector<Found> distinct;
   for (const Found& found : found_) {
     if (std::none_of(distinct.begin(), distinct.end(),
@@ -95,29 +95,29 @@ std::vector<Found> Search::causes() {
 
 void Search::try_singles() {
   for (const bool numbered : {false, true}) {
-    for (const FaultModel& slip : slips_) {
-      if (is_arithmetic(slip) || (slip.number != Number::none) != numbered) continue;
-      Hypothesis reading{{&slip}};
-      panel_.fit(reading, 0);
-      settle(reading);
-      singles_.push_back({reading});
+    for (const FaultModel& fault : faults_) {
+      if (is_arithmetic(fault) || (fault.number != Number::none) != numbered) continue;
+      Hypothesis hypothesis{{&fault}};
+      fitting_.fit(hypothesis, 0);
+      settle(hypothesis);
+      singles_.push_back({hypothesis});
     }
   }
-  for (Trial& trial : singles_) trial.loss = panel_.loss(trial.reading);
+  for (Trial& trial : singles_) trial.loss = fitting_.loss(trial.hypothesis);
   sort_by(singles_, [](const Trial& trial) { return trial.loss; });
 }
 
 void Search::try_pairs() {
   const bool explained = !found_.empty();
-  const std::size_t bases = std::max(kFewestBases, kPairBudget / panel_.keys());
+  const std::size_t bases = std::max(kFewestBases, kPairBudget / fitting_.keys());
   for (std::size_t i = 0; i < singles_.size(); ++i) {
-    const Change& base = singles_[i].reading.front();
+    const Change& base = singles_[i].hypothesis.front();
     for (std::size_t j = 0; j < singles_.size(); ++j) {
-      const Change& other = singles_[j].reading.front();
-      if (!can_pair(*base.slip, *other.slip) || !can_pair(*other.slip, *base.slip)) continue;
-      const bool free = !base.slip->is_whole() || !other.slip->is_whole();
+      const Change& other = singles_[j].hypothesis.front();
+      if (!can_pair(*base.fault, *other.fault) || !can_pair(*other.fault, *base.fault)) continue;
+      const bool free = !base.fault->is_whole() || !other.fault->is_whole();
       if (has_number(other) ? i >= bases || (explained && free) : has_number(base) || j < i) continue;
-      const Hypothesis pair = has_number(other) ? fitted_pair({base}, *other.slip) : with({base}, other);
+      const Hypothesis pair = has_number(other) ? fitted_pair({base}, *other.fault) : with({base}, other);
       settle(pair);
       if (!explained && std::min(i, j) < kShortlist) pairs_.push_back({pair});
     }
@@ -125,27 +125,27 @@ void Search::try_pairs() {
 }
 
 void Search::refit_factors() {
-  const auto is_factor = [](const FaultModel& slip) { return slip.number == Number::factor; };
-  const FaultModel& factor = *std::find_if(slips_.begin(), slips_.end(), is_factor);
+  const auto is_factor = [](const FaultModel& fault) { return fault.number == Number::factor; };
+  const FaultModel& factor = *std::find_if(faults_.begin(), faults_.end(), is_factor);
   const auto refit = [&](const Hypothesis& base) {
-    Hypothesis reading = with(base, {&factor});
-    panel_.fit_finely(reading, index_of(reading, factor));
-    settle(reading);
+    Hypothesis hypothesis = with(base, {&factor});
+    fitting_.fit_finely(hypothesis, index_of(hypothesis, factor));
+    settle(hypothesis);
   };
-  const std::size_t bases = std::min<std::size_t>(singles_.size(), kFineBudget / panel_.keys());
+  const std::size_t bases = std::min<std::size_t>(singles_.size(), kFineBudget / fitting_.keys());
   if (bases > 0) refit({});
   for (const Trial& single : std::span(singles_).first(bases)) {
-    const Change& base = single.reading.front();
-    if (!has_number(base) && can_pair(*base.slip, factor)) refit({base});
+    const Change& base = single.hypothesis.front();
+    if (!has_number(base) && can_pair(*base.fault, factor)) refit({base});
   }
 }
 
 /// Alternating fits can stall where neither parameter improves alone. This steps one parameter through its
 /// small values, and fits the other at each step.
 void Search::step_through_pairs() {
-  const auto most = static_cast<int>(std::min(kMostStepsEachWay, kSteppingBudget / panel_.keys()));
-  for (const FaultModel& stepped : slips_) {
-    for (const FaultModel& fitted : slips_) {
+  const auto most = static_cast<int>(std::min(kMostStepsEachWay, kSteppingBudget / fitting_.keys()));
+  for (const FaultModel& stepped : faults_) {
+    for (const FaultModel& fitted : faults_) {
       if (stepped.number == Number::none || !stepped.is_whole() || stepped.is_length) continue;
       if (fitted.number == Number::none || fitted.number == Number::offset) continue;
       if (!can_pair(stepped, fitted) || !can_pair(fitted, stepped)) continue;
@@ -153,7 +153,7 @@ void Search::step_through_pairs() {
         const int value = step % 2 == 1 ? (step + 1) / 2 : -step / 2;
         if (value < stepped.least) continue;
         Hypothesis pair = with({{&stepped, static_cast<double>(value)}}, {&fitted});
-        panel_.fit(pair, index_of(pair, fitted));
+        fitting_.fit(pair, index_of(pair, fitted));
         settle(pair);
       }
     }
@@ -162,27 +162,27 @@ void Search::step_through_pairs() {
 
 /// Each parameter was fitted while the other was wrong, so this refits them alternately while the loss falls.
 double Search::take_turns(Hypothesis& pair, std::size_t first) {
-  double loss = panel_.loss(pair);
-  for (std::size_t turn = 0; turn < kRefits && !panel_.fits(pair); ++turn) {
+  double loss = fitting_.loss(pair);
+  for (std::size_t turn = 0; turn < kRefits && !fitting_.fits(pair); ++turn) {
     Hypothesis next = pair;
-    panel_.fit(next, (first + turn) % 2);
-    const double next_loss = panel_.loss(next);
+    fitting_.fit(next, (first + turn) % 2);
+    const double next_loss = fitting_.loss(next);
     if (!(next_loss < loss - 0.01)) break;
     std::tie(pair, loss) = std::pair(next, next_loss);
   }
   return loss;
 }
 
-Hypothesis Search::fitted_pair(const Hypothesis& base, const FaultModel& slip) {
-  Hypothesis pair = with(base, {&slip});
-  const std::size_t added = index_of(pair, slip);
-  panel_.fit(pair, added);
+Hypothesis Search::fitted_pair(const Hypothesis& base, const FaultModel& fault) {
+  Hypothesis pair = with(base, {&fault});
+  const std::size_t added = index_of(pair, fault);
+  fitting_.fit(pair, added);
   if (!has_number(base.front())) return pair;
   double loss = take_turns(pair, 1 - added);
   // While one edge of a band is far off, the extra keys swamp the other edge, so fit both together.
-  if (slip.number == Number::window && base.front().slip->number == Number::edge && !panel_.fits(pair)) {
+  if (fault.number == Number::window && base.front().fault->number == Number::edge && !fitting_.fits(pair)) {
     Hypothesis band = pair;
-    panel_.fit_band(band);
+    fitting_.fit_band(band);
     for (const std::size_t first : {0, 1}) {
       Hypothesis next = band;
       const double next_loss = take_turns(next, first);
@@ -190,13 +190,13 @@ Hypothesis Search::fitted_pair(const Hypothesis& base, const FaultModel& slip) {
     }
   }
   // A position and a factor can offset each other so well that neither improves alone, so move both.
-  if (pair[0].slip->number != Number::factor || pair[1].slip->number != Number::position) return pair;
+  if (pair[0].fault->number != Number::factor || pair[1].fault->number != Number::position) return pair;
   for (const int direction : {-1, 1}) {
-    for (int steps = 0; steps < kMostSteps && !panel_.fits(pair); ++steps) {
+    for (int steps = 0; steps < kMostSteps && !fitting_.fits(pair); ++steps) {
       Hypothesis next = pair;
       next[1].value += next[1].value == -direction ? 2 * direction : direction;
-      panel_.fit(next, 0);
-      const double next_loss = panel_.loss(next);
+      fitting_.fit(next, 0);
+      const double next_loss = fitting_.loss(next);
       if (!(next_loss < loss - 0.01)) break;
       std::tie(pair, loss) = std::pair(next, next_loss);
     }
@@ -204,136 +204,136 @@ Hypothesis Search::fitted_pair(const Hypothesis& base, const FaultModel& slip) {
   return pair;
 }
 
-void Search::settle(Hypothesis reading) {
-  const bool numbered = std::any_of(reading.begin(), reading.end(), has_number);
+void Search::settle(Hypothesis hypothesis) {
+  const bool numbered = std::any_of(hypothesis.begin(), hypothesis.end(), has_number);
   for (int refits = 0; refits <= (numbered ? kRefits : 0); ++refits) {
-    for (std::size_t i = 0; i < reading.size() && refits > 0; ++i) panel_.fit(reading, i);
-    if (!panel_.fits(reading) || (reading.size() > 1 && has_part_that_fits(reading))) return;
-    const auto same = [&](const Found& earlier) { return has_same_effect(earlier.reading, reading); };
-    Found found{reading};
+    for (std::size_t i = 0; i < hypothesis.size() && refits > 0; ++i) fitting_.fit(hypothesis, i);
+    if (!fitting_.fits(hypothesis) || (hypothesis.size() > 1 && has_part_that_fits(hypothesis))) return;
+    const auto same = [&](const Found& earlier) { return has_same_effect(earlier.hypothesis, hypothesis); };
+    Found found{hypothesis};
     if (const auto twin = std::find_if(found_.begin(), found_.end(), same); twin != found_.end()) {
       found.squares = twin->squares;
-    } else if (const std::optional<Residual> left = verify(reading)) {
-      if (!is_convincing(reading, *left)) return;
+    } else if (const std::optional<Residual> left = verify(hypothesis)) {
+      if (!is_convincing(hypothesis, *left)) return;
       found.squares = left->squares;
     } else {
       continue;
     }
-    for (std::size_t i = 0; i < reading.size(); ++i) found.ranges.push_back(range_of(reading, i));
+    for (std::size_t i = 0; i < hypothesis.size(); ++i) found.ranges.push_back(range_of(hypothesis, i));
     found_.push_back(std::move(found));
     return;
   }
 }
 
 /// Whether there are too few values to test a fitted factor or offset, which can match any one or two.
-bool Search::is_underdetermined(const Hypothesis& reading, std::int64_t weights) const {
+bool Search::is_underdetermined(const Hypothesis& hypothesis, std::int64_t weights) const {
   // Count weights over all rows, since the fitting rows may happen to have only one or two keys each.
-  const auto has_enough = [&](const JudgedCall& scene) { return scene.has_free_weights(reading, weights); };
-  return std::any_of(reading.begin(), reading.end(), [&](const Change& change) {
-    if (change.slip->number == Number::offset) return panel_.rows() < kFewestNumbers;
-    return change.slip->number == Number::factor && std::none_of(scenes_.begin(), scenes_.end(), has_enough);
+  const auto has_enough = [&](const JudgedCall& call) { return call.has_free_weights(hypothesis, weights); };
+  return std::any_of(hypothesis.begin(), hypothesis.end(), [&](const Change& change) {
+    if (change.fault->number == Number::offset) return fitting_.rows() < kFewestNumbers;
+    return change.fault->number == Number::factor && std::none_of(calls_.begin(), calls_.end(), has_enough);
   });
 }
 
-bool Search::is_convincing(const Hypothesis& reading, const Residual& left) const {
+bool Search::is_convincing(const Hypothesis& hypothesis, const Residual& left) const {
   // A hypothesis that hides every key would match any kernel that writes zeros.
-  if (left.telling == 0 || is_underdetermined(reading, kFewestNumbers)) return false;
+  if (left.telling == 0 || is_underdetermined(hypothesis, kFewestNumbers)) return false;
   // An unrelated hypothesis can nudge errors that barely exceed their bounds back inside them.
-  if (is_underdetermined(reading, kEnoughNumbers) && as_meant_.squares < 100 * left.squares) return false;
+  if (is_underdetermined(hypothesis, kEnoughNumbers) && as_meant_.squares < 100 * left.squares) return false;
   // A fitted factor can also absorb the few wrong elements of a kernel that only rounds coarsely. A scale
   // that is really wrong accounts for much of the error in all elements.
-  const auto is_factor = [](const Change& change) { return change.slip->number == Number::factor; };
-  if (std::ranges::any_of(reading, is_factor) && 4 * left.squares > 3 * as_meant_.squares) return false;
+  const auto is_factor = [](const Change& change) { return change.fault->number == Number::factor; };
+  if (std::ranges::any_of(hypothesis, is_factor) && 4 * left.squares > 3 * as_meant_.squares) return false;
   return as_meant_.squares - left.squares >= as_meant_.wrong_squares / 2;
 }
 
 bool Search::has_part_that_fits(const Hypothesis& pair) {
   return std::any_of(pair.begin(), pair.end(), [&](const Change& part) {
     const auto covers = [&](const Found& found) {
-      if (found.reading.size() > 1 || found.reading[0].slip != part.slip) return false;
+      if (found.hypothesis.size() > 1 || found.hypothesis[0].fault != part.fault) return false;
       const auto [low, high] = found.ranges[0];
-      return !has_number(part) || !part.slip->is_whole() || (low <= part.value && part.value <= high);
+      return !has_number(part) || !part.fault->is_whole() || (low <= part.value && part.value <= high);
     };
     if (has_number(part) && std::none_of(found_.begin(), found_.end(), covers)) settle({part});
     return std::any_of(found_.begin(), found_.end(), covers);
   });
 }
 
-bool Search::fits_samples(const Hypothesis& reading) {
-  return std::all_of(scenes_.begin(), scenes_.end(), [&](const JudgedCall& scene) {
-    const Residual left = scene.recheck(reading, scene.sample(), JudgedCall::Stop::at_first_wrong);
-    if (left.first_wrong) panel_.add(scene, *left.first_wrong, reading);
+bool Search::fits_samples(const Hypothesis& hypothesis) {
+  return std::all_of(calls_.begin(), calls_.end(), [&](const JudgedCall& call) {
+    const Residual left = call.recheck(hypothesis, call.sample(), JudgedCall::Stop::at_first_wrong);
+    if (left.first_wrong) fitting_.add(call, *left.first_wrong, hypothesis);
     return !left.first_wrong;
   });
 }
 
-std::optional<Residual> Search::verify(const Hypothesis& reading) {
-  if (!fits_samples(reading)) return std::nullopt;
+std::optional<Residual> Search::verify(const Hypothesis& hypothesis) {
+  if (!fits_samples(hypothesis)) return std::nullopt;
   Residual total;
-  for (const JudgedCall& scene : scenes_) {
-    total += scene.recheck(reading, scene.evidence().problem.rows, JudgedCall::Stop::at_first_wrong);
+  for (const JudgedCall& call : calls_) {
+    total += call.recheck(hypothesis, call.evidence().problem.rows, JudgedCall::Stop::at_first_wrong);
     if (!total.first_wrong) continue;
-    panel_.add(scene, *total.first_wrong, reading);
+    fitting_.add(call, *total.first_wrong, hypothesis);
     return std::nullopt;
   }
   return total;
 }
 
-std::pair<double, double> Search::range_of(const Hypothesis& reading, std::size_t which) {
+std::pair<double, double> Search::range_of(const Hypothesis& hypothesis, std::size_t which) {
   const auto end = [&](int direction) {
     constexpr double kFar = 0x1p40;
-    Hypothesis moved = reading;
+    Hypothesis moved = hypothesis;
     double furthest = 0;
     for (int tries = 0; tries < 3; ++tries) {
-      furthest = panel_.furthest(reading, which, direction);
+      furthest = fitting_.furthest(hypothesis, which, direction);
       moved[which].value = std::clamp(furthest, -kFar, kFar);
-      if (furthest == reading[which].value || fits_samples(moved)) break;
+      if (furthest == hypothesis[which].value || fits_samples(moved)) break;
     }
     return furthest;
   };
-  if (!has_number(reading[which])) return {};
+  if (!has_number(hypothesis[which])) return {};
   const double low = end(-1);
   return {low, end(1)};
 }
 
 bool Search::has_same_effect(const Hypothesis& a, const Hypothesis& b) const {
-  return std::all_of(scenes_.begin(), scenes_.end(),
-                     [&](const JudgedCall& scene) { return scene.has_same_effect(a, b); });
+  return std::all_of(calls_.begin(), calls_.end(),
+                     [&](const JudgedCall& call) { return call.has_same_effect(a, b); });
 }
 
 /// Whether `later` adds nothing to `earlier`, and so should be left out of the report.
 bool Search::repeats(const Found& later, const Found& earlier) const {
-  if (later.reading.size() > 1 && has_same_effect(later.reading, earlier.reading)) return true;
+  if (later.hypothesis.size() > 1 && has_same_effect(later.hypothesis, earlier.hypothesis)) return true;
   const auto in_earlier = [&](const Change& change) {
-    return std::any_of(earlier.reading.begin(), earlier.reading.end(), [&](const Change& other) {
-      return other.slip == change.slip ||
-             (!change.slip->is_whole() && other.slip->aspect == change.slip->aspect);
+    return std::any_of(earlier.hypothesis.begin(), earlier.hypothesis.end(), [&](const Change& other) {
+      return other.fault == change.fault ||
+             (!change.fault->is_whole() && other.fault->aspect == change.fault->aspect);
     });
   };
-  if (later.reading.size() == earlier.reading.size() &&
-      std::all_of(later.reading.begin(), later.reading.end(), in_earlier))
+  if (later.hypothesis.size() == earlier.hypothesis.size() &&
+      std::all_of(later.hypothesis.begin(), later.hypothesis.end(), in_earlier))
     return true;
-  for (std::size_t i = 0; i < later.reading.size(); ++i) {
+  for (std::size_t i = 0; i < later.hypothesis.size(); ++i) {
     // Drop a hypothesis whose edge or position is so far away that its exact value has no effect.
     const auto [low, high] = later.ranges[i];
-    if ((std::isinf(low) || std::isinf(high)) && std::abs(later.reading[i].value) > 2) return true;
+    if ((std::isinf(low) || std::isinf(high)) && std::abs(later.hypothesis[i].value) > 2) return true;
   }
   return false;
 }
 
 std::optional<Search::Near> Search::nearest() {
-  const bool only_lse = std::all_of(scenes_.begin(), scenes_.end(), [](const JudgedCall& scene) {
-    return scene.residual().wrong == scene.symptoms().lse;
+  const bool only_lse = std::all_of(calls_.begin(), calls_.end(), [](const JudgedCall& call) {
+    return call.residual().wrong == call.symptoms().lse;
   });
   const std::size_t output = only_lse ? 1 : 0;
-  const auto on_samples = [&](const Hypothesis& reading) {
+  const auto on_samples = [&](const Hypothesis& hypothesis) {
     Residual sum;
-    for (const JudgedCall& scene : scenes_)
-      sum += scene.recheck(reading, scene.sample(), JudgedCall::Stop::never);
+    for (const JudgedCall& call : calls_)
+      sum += call.recheck(hypothesis, call.sample(), JudgedCall::Stop::never);
     return sum;
   };
   const Residual meant = on_samples({});
-  for (Trial& trial : pairs_) trial.loss = panel_.loss(trial.reading);
+  for (Trial& trial : pairs_) trial.loss = fitting_.loss(trial.hypothesis);
   sort_by(pairs_, [](const Trial& trial) { return trial.loss; });
 
   std::optional<Near> best;
@@ -341,14 +341,15 @@ std::optional<Search::Near> Search::nearest() {
   double limit = std::min(meant.errors.at(output), meant.sizes.at(output)) * kNearShare;
   for (const std::vector<Trial>* trials : {&singles_, &pairs_}) {
     std::vector<Trial> shortlist(trials->begin(), trials->begin() + std::min(trials->size(), kShortlist));
-    sort_by(shortlist, [](const Trial& trial) { return std::pair(complexity(trial.reading), trial.loss); });
+    sort_by(shortlist,
+            [](const Trial& trial) { return std::pair(complexity(trial.hypothesis), trial.loss); });
     for (const Trial& trial : shortlist) {
-      if (is_underdetermined(trial.reading, kEnoughNumbers)) continue;
-      const std::array errors = on_samples(trial.reading).errors;
+      if (is_underdetermined(trial.hypothesis, kEnoughNumbers)) continue;
+      const std::array errors = on_samples(trial.hypothesis).errors;
       const double left = errors.at(output);
       // If only the log-sum-exp is wrong, reject a hypothesis that makes the output worse.
       if (!(left < limit && errors[0] <= 2 * meant.errors[0])) continue;
-      best = {{trial.reading}, 1 - left / meant.errors.at(output)};
+      best = {{trial.hypothesis}, 1 - left / meant.errors.at(output)};
       limit = left * kNearShare;
     }
   }
@@ -357,22 +358,22 @@ std::optional<Search::Near> Search::nearest() {
 
 std::vector<Found> Search::looser() {
   std::vector<Found> excusing;
-  const auto consider = [&](const Hypothesis& reading) {
-    const std::optional<Residual> left = panel_.fits(reading) ? verify(reading) : std::nullopt;
+  const auto consider = [&](const Hypothesis& hypothesis) {
+    const std::optional<Residual> left = fitting_.fits(hypothesis) ? verify(hypothesis) : std::nullopt;
     // Reject steps that leave most elements unjudged, since bounds that wide would pass almost anything.
-    if (left && 2 * left->judged >= as_meant_.judged) excusing.push_back({reading, {}, left->squares});
+    if (left && 2 * left->judged >= as_meant_.judged) excusing.push_back({hypothesis, {}, left->squares});
   };
-  const auto steps = std::span(std::find_if(slips_.begin(), slips_.end(), is_arithmetic), slips_.end());
+  const auto steps = std::span(std::find_if(faults_.begin(), faults_.end(), is_arithmetic), faults_.end());
   for (const FaultModel& step : steps) consider({{&step}});
   const bool by_one = !excusing.empty();
   for (std::size_t i = 0; i < steps.size() && !by_one; ++i) {
     for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
   }
   // Truncation is the likeliest step if nearly all errors point towards zero.
-  const JudgedCall& scene = scenes_.front();
-  if (10 * scene.symptoms().too_small >= 9 * (scene.residual().wrong - scene.symptoms().lse)) {
+  const JudgedCall& call = calls_.front();
+  if (10 * call.symptoms().too_small >= 9 * (call.residual().wrong - call.symptoms().lse)) {
     std::ranges::stable_partition(excusing, [](const Found& found) {
-      return found.reading.back().slip->name == name_of(Step::truncation);
+      return found.hypothesis.back().fault->name == name_of(Step::truncation);
     });
   }
   return excusing;

@@ -9,7 +9,7 @@ namespace attnfuzz::oracle {
 class Search {
  public:
   /// The first call must have a wrong row.
-  Search(std::span<const JudgedCall> scenes, std::span<const FaultModel> slips);
+  Search(std::span<const JudgedCall> calls, std::span<const FaultModel> faults);
 
   /// Returns the single faults and pairs that match every row, simplest first. It leaves out arithmetic.
   std::vector<Found> causes();
@@ -25,7 +25,7 @@ class Search {
 
  private:
   struct Trial {
-    Hypothesis reading;
+    Hypothesis hypothesis;
     double loss = 0;
   };
 
@@ -35,21 +35,21 @@ class Search {
   void step_through_pairs();
   /// Returns the loss that remains.
   double take_turns(Hypothesis& pair, std::size_t first);
-  Hypothesis fitted_pair(const Hypothesis& base, const FaultModel& slip);
-  void settle(Hypothesis reading);
-  bool is_underdetermined(const Hypothesis& reading, std::int64_t weights) const;
-  bool is_convincing(const Hypothesis& reading, const Residual& left) const;
+  Hypothesis fitted_pair(const Hypothesis& base, const FaultModel& fault);
+  void settle(Hypothesis hypothesis);
+  bool is_underdetermined(const Hypothesis& hypothesis, std::int64_t weights) const;
+  bool is_convincing(const Hypothesis& hypothesis, const Residual& left) const;
   bool has_part_that_fits(const Hypothesis& pair);
   /// Checks every row. A row that refutes the hypothesis joins the fitting rows, and nothing is returned.
-  std::optional<Residual> verify(const Hypothesis& reading);
-  bool fits_samples(const Hypothesis& reading);
-  std::pair<double, double> range_of(const Hypothesis& reading, std::size_t which);
+  std::optional<Residual> verify(const Hypothesis& hypothesis);
+  bool fits_samples(const Hypothesis& hypothesis);
+  std::pair<double, double> range_of(const Hypothesis& hypothesis, std::size_t which);
   bool has_same_effect(const Hypothesis& a, const Hypothesis& b) const;
   bool repeats(const Found& later, const Found& earlier) const;
 
-  std::span<const JudgedCall> scenes_;
-  std::span<const FaultModel> slips_;
-  FittingRows panel_;
+  std::span<const JudgedCall> calls_;
+  std::span<const FaultModel> faults_;
+  FittingRows fitting_;
   Residual as_meant_;
   std::vector<Trial> singles_;
   std::vector<Trial> pairs_;

@@ -50,9 +50,9 @@ Vector project_out(const std::vector<Vector>& basis, Vector& vector) {
 
 /// Solves for a row's weights by least squares, with Gram-Schmidt. The result is empty if the V vectors are
 /// nearly dependent, or if no combination of them is close to the output.
-std::vector<float> solved(const JudgedCall& scene, const RowId& id) {
-  const RequestInputs& request = scene.evidence().problem.requests[id.request];
-  const int size = scene.heads().v_size;
+std::vector<float> solved(const JudgedCall& call, const RowId& id) {
+  const RequestInputs& request = call.evidence().problem.requests[id.request];
+  const int size = call.heads().v_size;
   if (4 * request.kv_len > 3 * std::int64_t{size}) return {};
   const auto vector_at = [&](const TensorView& tensor, std::int64_t token, int head) {
     std::vector<float> narrow(size);
@@ -62,7 +62,7 @@ std::vector<float> solved(const JudgedCall& scene, const RowId& id) {
   std::vector<Vector> basis;
   std::vector<Vector> triangle;
   for (std::int64_t key = 0; key < request.kv_len; ++key) {
-    Vector v = vector_at(request.v, key, id.head / scene.heads().group());
+    Vector v = vector_at(request.v, key, id.head / call.heads().group());
     const double before = dot(v, v);
     triangle.push_back(project_out(basis, v));
     if (!(dot(v, v) > before / 25)) return {};
@@ -70,7 +70,7 @@ std::vector<float> solved(const JudgedCall& scene, const RowId& id) {
     for (double& element : v) element /= length;
     basis.push_back(std::move(v));
   }
-  Vector out = vector_at(scene.evidence().outputs[id.request].out, id.row, id.head);
+  Vector out = vector_at(call.evidence().outputs[id.request].out, id.row, id.head);
   const double before = dot(out, out);
   Vector weights = project_out(basis, out);
   if (!(dot(out, out) <= before / 10)) return {};
@@ -79,7 +79,7 @@ std::vector<float> solved(const JudgedCall& scene, const RowId& id) {
     for (std::int64_t earlier = 0; earlier < key; ++earlier)
       weights[earlier] -= triangle[key][earlier] * weights[key];
   }
-  for (double& weight : weights) weight /= request.descales.of(id.head / scene.heads().group()).v;
+  for (double& weight : weights) weight /= request.descales.of(id.head / call.heads().group()).v;
   return {weights.begin(), weights.end()};
 }
 
@@ -91,19 +91,19 @@ struct ReadRow {
   bool are_weights = true;
 };
 
-ReadRow read_row(const JudgedCall& scene, std::span<const JudgedCall> probes, const RowId& id) {
-  const std::int64_t kv_len = scene.evidence().problem.requests[id.request].kv_len;
+ReadRow read_row(const JudgedCall& call, std::span<const JudgedCall> probes, const RowId& id) {
+  const std::int64_t kv_len = call.evidence().problem.requests[id.request].kv_len;
   ReadRow row{std::vector<float>(kv_len, NAN), std::vector(kv_len, Seen::unknown)};
   const float descale =
-      scene.evidence().problem.requests[id.request].descales.of(id.head / scene.heads().group()).v;
+      call.evidence().problem.requests[id.request].descales.of(id.head / call.heads().group()).v;
   double sum = 0;
-  std::vector<float> v(scene.heads().v_size);
+  std::vector<float> v(call.heads().v_size);
   for (const JudgedCall& probe : probes) {
     const OwnedAnswer answer = probe.answer({}, id);
     std::vector<float> got(v.size());
     read_vector(probe.evidence().outputs[id.request].out, id.row, id.head, got);
     for (std::int64_t key = 0; key < kv_len; ++key) {
-      read_vector(probe.evidence().problem.requests[id.request].v, key, id.head / scene.heads().group(), v);
+      read_vector(probe.evidence().problem.requests[id.request].v, key, id.head / call.heads().group(), v);
       const std::size_t c = std::find_if(v.begin(), v.end(), [](float x) { return x != 0; }) - v.begin();
       if (c == v.size()) continue;
       const Element& exact = answer.out[c];
@@ -139,18 +139,18 @@ std::string difference(const ReadRow& row) {
 
 }  // namespace
 
-Weights inferred_weights(const JudgedCall& scene, const Hypothesis* cause) {
-  const RowId id = *scene.residual().first_wrong;
-  CachedRow witness(scene, id, {});
-  return shown(row_text(scene.evidence().problem, id),
-               cause != nullptr ? WeightSource::cause : WeightSource::solved, witness.weights({}),
-               cause != nullptr ? witness.weights(*cause) : solved(scene, id));
+Weights inferred_weights(const JudgedCall& call, const Hypothesis* cause) {
+  const RowId id = *call.residual().first_wrong;
+  CachedRow row(call, id, {});
+  return shown(row_text(call.evidence().problem, id),
+               cause != nullptr ? WeightSource::cause : WeightSource::solved, row.weights({}),
+               cause != nullptr ? row.weights(*cause) : solved(call, id));
 }
 
-void read_back(const JudgedCall& scene, std::span<const JudgedCall> probes, Explanation& explanation) {
-  const Problem& problem = scene.evidence().problem;
-  const RowId first = *scene.residual().first_wrong;
-  const ReadRow row = read_row(scene, probes, first);
+void read_back(const JudgedCall& call, std::span<const JudgedCall> probes, Explanation& explanation) {
+  const Problem& problem = call.evidence().problem;
+  const RowId first = *call.residual().first_wrong;
+  const ReadRow row = read_row(call, probes, first);
   if (row.keys.empty()) return;
   const std::string name = row_text(problem, first);
   if (!row.are_weights) {
@@ -159,16 +159,16 @@ void read_back(const JudgedCall& scene, std::span<const JudgedCall> probes, Expl
     return;
   }
   explanation.weights =
-      shown(name, WeightSource::probed, CachedRow(scene, first, {}).weights({}), row.weights);
+      shown(name, WeightSource::probed, CachedRow(call, first, {}).weights({}), row.weights);
   const std::string words = difference(row);
   explanation.keys = {name + " " + (words.empty() ? "has the right weights under probe values" : words)};
 
   // Also report the last wrong row, which shows whether the affected keys move with the row or stay fixed.
-  const std::span<const float> ratios = scene.ratios();
-  const RowId last = scene.id_at(
+  const std::span<const float> ratios = call.ratios();
+  const RowId last = call.id_at(
       ratios.rend() - std::find_if(ratios.rbegin(), ratios.rend(), [](float r) { return r > 1; }) - 1);
   if (last.request != first.request || last.row != first.row) {
-    const ReadRow other = read_row(scene, probes, last);
+    const ReadRow other = read_row(call, probes, last);
     if (other.are_weights && !difference(other).empty())
       explanation.keys.push_back(row_text(problem, last) + " " + difference(other));
   }

@@ -7,10 +7,10 @@ namespace attnfuzz::oracle {
 
 /// Returns the weights of the call's first wrong row. They are computed under `cause` if it is not null.
 /// Otherwise they are solved from the output, if the request has few enough keys.
-Weights inferred_weights(const JudgedCall& scene, const Hypothesis* cause);
+Weights inferred_weights(const JudgedCall& call, const Hypothesis* cause);
 
 /// Sets the explanation's `keys`, and its `weights` if the probes' outputs are valid weights. Each probe
 /// repeats the call with a V in which every column is nonzero for at most one key.
-void read_back(const JudgedCall& scene, std::span<const JudgedCall> probes, Explanation& explanation);
+void read_back(const JudgedCall& call, std::span<const JudgedCall> probes, Explanation& explanation);
 
 }  // namespace attnfuzz::oracle

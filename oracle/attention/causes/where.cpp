@@ -18,36 +18,36 @@ std::string span_text(const std::string& noun, std::int64_t first, std::int64_t 
   return first == last ? fmt::format("{} {}", noun, first) : fmt::format("{}s {} to {}", noun, first, last);
 }
 
-std::string rows_text(const JudgedCall& scene, std::int64_t first_row, std::int64_t last_row) {
-  const RowId first = scene.id_at(first_row * scene.heads().q);
-  const RowId last = scene.id_at(last_row * scene.heads().q);
+std::string rows_text(const JudgedCall& call, std::int64_t first_row, std::int64_t last_row) {
+  const RowId first = call.id_at(first_row * call.heads().q);
+  const RowId last = call.id_at(last_row * call.heads().q);
   if (first.request != last.request)
     return fmt::format("request {}, row {} to request {}, row {}", first.request, first.row, last.request,
                        last.row);
-  const bool several = scene.evidence().problem.requests.size() > 1;
+  const bool several = call.evidence().problem.requests.size() > 1;
   return (several ? fmt::format("request {}, ", first.request) : "") + span_text("row", first.row, last.row);
 }
 
-std::string amount(const JudgedCall& scene) {
-  const JudgedCall::Symptoms& symptoms = scene.symptoms();
-  const std::int64_t rows = std::ssize(scene.ratios());
-  if (scene.residual().wrong == 0) {
-    const auto excessive = std::ranges::count_if(scene.ratios(), [](float ratio) { return ratio > 1; });
+std::string amount(const JudgedCall& call) {
+  const JudgedCall::Symptoms& symptoms = call.symptoms();
+  const std::int64_t rows = std::ssize(call.ratios());
+  if (call.residual().wrong == 0) {
+    const auto excessive = std::ranges::count_if(call.ratios(), [](float ratio) { return ratio > 1; });
     return fmt::format("every element is within its worst-case bound, but about {} of {} err too much",
                        with_commas(excessive), counted(rows, "row"));
   }
-  const std::int64_t wrong = scene.residual().wrong - symptoms.lse;
+  const std::int64_t wrong = call.residual().wrong - symptoms.lse;
   const std::string lse = fmt::format("{} of {}", with_commas(symptoms.lse), counted(rows, "log-sum-exp"));
   if (wrong == 0) return fmt::format("the output is right; wrong: {}", lse);
   std::string text =
-      fmt::format("wrong: {} of {}", with_commas(wrong), counted(rows * scene.heads().v_size, "element"));
+      fmt::format("wrong: {} of {}", with_commas(wrong), counted(rows * call.heads().v_size, "element"));
   const auto share = [&](std::int64_t count, const char* what) {
     if (count > 0) text += fmt::format(" ({} {})", count == wrong ? "all" : with_commas(count), what);
   };
   share(symptoms.not_finite, "NaN or infinite");
   // A few zeros can occur by chance, so mention them only if they are the majority.
   share(2 * symptoms.zero > wrong ? symptoms.zero : 0, "zero");
-  const bool has_lse = scene.residual().elements > rows * scene.heads().v_size;
+  const bool has_lse = call.residual().elements > rows * call.heads().v_size;
   return symptoms.lse > 0 ? text + " and " + lse : has_lse ? text + "; the log-sum-exp is right" : text;
 }
 
@@ -128,15 +128,15 @@ std::string row_text(const Problem& problem, const RowId& id) {
                      id.head);
 }
 
-std::vector<std::string> where_errors_lie(const JudgedCall& scene, bool with_edges) {
-  const Problem& problem = scene.evidence().problem;
+std::vector<std::string> where_errors_lie(const JudgedCall& call, bool with_edges) {
+  const Problem& problem = call.evidence().problem;
   Numbers requests;
   Numbers heads;
   Numbers columns;
   Numbers last_keys;
   const auto mark = [&](auto&& visit) {
-    for (std::int64_t index = 0; index < std::ssize(scene.ratios()); ++index) {
-      if (scene.ratios()[index] >= 0) visit(scene.id_at(index), scene.ratios()[index] > 1);
+    for (std::int64_t index = 0; index < std::ssize(call.ratios()); ++index) {
+      if (call.ratios()[index] >= 0) visit(call.id_at(index), call.ratios()[index] > 1);
     }
   };
   mark([&](const RowId& id, bool wrong) {
@@ -149,8 +149,8 @@ std::vector<std::string> where_errors_lie(const JudgedCall& scene, bool with_edg
   mark([&](const RowId& id, bool wrong) {
     if (requests[id.request]) rows[id.row] |= wrong;
   });
-  if (scene.residual().wrong > scene.symptoms().lse) {
-    for (int c = 0; c < scene.heads().v_size; ++c) columns[c] = scene.wrong_columns()[c];
+  if (call.residual().wrong > call.symptoms().lse) {
+    for (int c = 0; c < call.heads().v_size; ++c) columns[c] = call.wrong_columns()[c];
   }
 
   std::vector<std::string> places;
@@ -165,11 +165,11 @@ std::vector<std::string> where_errors_lie(const JudgedCall& scene, bool with_edg
                        : most                        ? "most columns"
                                                      : runs_text(noun, *numbers));
   }
-  std::vector<std::string> sentences{amount(scene)};
+  std::vector<std::string> sentences{amount(call)};
   if (!places.empty()) sentences.push_back(fmt::format("in {}", fmt::join(places, "; ")));
 
   if (!with_edges) return sentences;
-  const std::optional<Onset> key = onset(last_keys, scene.evidence().page_size);
+  const std::optional<Onset> key = onset(last_keys, call.evidence().page_size);
   if (key && key->wrong == key->right + 1) {
     sentences.push_back(
         fmt::format("errors begin with the rows that reach key {}, {}", key->edge, key->edge_text));
@@ -183,38 +183,38 @@ std::vector<std::string> where_errors_lie(const JudgedCall& scene, bool with_edg
   return sentences;
 }
 
-ErrorMap map_by_head(const JudgedCall& scene) {
-  const int heads = scene.heads().q;
+ErrorMap map_by_head(const JudgedCall& call) {
+  const int heads = call.heads().q;
   const Bins lines(heads, kMostLines);
-  const Bins cells(std::ssize(scene.ratios()) / heads, kMostCells);
-  ErrorMap map{.across = rows_text(scene, 0, cells.count - 1)};
+  const Bins cells(std::ssize(call.ratios()) / heads, kMostCells);
+  ErrorMap map{.across = rows_text(call, 0, cells.count - 1)};
   for (std::int64_t n = 0; n < lines.size(); ++n)
     map.lines.push_back(span_text("head", lines.first(n), lines.last(n)));
   for (std::int64_t n = 0; n < cells.size(); ++n)
-    map.cells.push_back(rows_text(scene, cells.first(n), cells.last(n)));
+    map.cells.push_back(rows_text(call, cells.first(n), cells.last(n)));
   map.ratios.assign(lines.size() * cells.size(), ErrorMap::kNotJudged);
-  for (std::int64_t index = 0; index < std::ssize(scene.ratios()); ++index) {
+  for (std::int64_t index = 0; index < std::ssize(call.ratios()); ++index) {
     float& cell = map.ratios[index % heads / lines.each * cells.size() + index / heads / cells.each];
-    cell = std::max(cell, scene.ratios()[index]);
+    cell = std::max(cell, call.ratios()[index]);
   }
   return map;
 }
 
-ErrorMap map_by_column(const JudgedCall& scene) {
-  const Bins cells(scene.heads().v_size, kMostCells);
-  const std::int64_t rows = std::ssize(scene.ratios());
-  const bool has_lse = scene.residual().elements > rows * cells.count;
+ErrorMap map_by_column(const JudgedCall& call) {
+  const Bins cells(call.heads().v_size, kMostCells);
+  const std::int64_t rows = std::ssize(call.ratios());
+  const bool has_lse = call.residual().elements > rows * cells.count;
   ErrorMap map{.across = span_text("column", 0, cells.count - 1) + (has_lse ? ", then the log-sum-exp" : "")};
   for (std::int64_t n = 0; n < cells.size(); ++n)
     map.cells.push_back(span_text("column", cells.first(n), cells.last(n)));
   if (has_lse) map.cells.emplace_back("log-sum-exp");
   for (std::int64_t index = 0; index < rows && std::ssize(map.lines) < kColumnLines; ++index) {
-    if (rows > kColumnLines && !(scene.ratios()[index] > 1)) continue;
-    const RowId id = scene.id_at(index);
-    const OwnedAnswer answer = scene.answer({}, id);
-    const RequestOutputs& outputs = scene.evidence().outputs[id.request];
+    if (rows > kColumnLines && !(call.ratios()[index] > 1)) continue;
+    const RowId id = call.id_at(index);
+    const OwnedAnswer answer = call.answer({}, id);
+    const RequestOutputs& outputs = call.evidence().outputs[id.request];
     const std::size_t start = map.ratios.size();
-    map.lines.push_back(row_text(scene.evidence().problem, id));
+    map.lines.push_back(row_text(call.evidence().problem, id));
     map.ratios.resize(start + map.cells.size(), ErrorMap::kNotJudged);
     const auto show = [&](float& cell, const Element& element, double got) {
       cell = std::max(cell, narrowed_ratio(error_over_bound(element, got), !element.admits(got)));

@@ -14,8 +14,8 @@ std::string runs_text(const std::string& noun, const std::map<std::int64_t, bool
 std::string row_text(const Problem& problem, const RowId& id);
 
 /// `with_edges` adds the tile or page boundary at which errors begin. Leave it off if the cause is known.
-std::vector<std::string> where_errors_lie(const JudgedCall& scene, bool with_edges);
-ErrorMap map_by_head(const JudgedCall& scene);
-ErrorMap map_by_column(const JudgedCall& scene);
+std::vector<std::string> where_errors_lie(const JudgedCall& call, bool with_edges);
+ErrorMap map_by_head(const JudgedCall& call);
+ErrorMap map_by_column(const JudgedCall& call);
 
 }  // namespace attnfuzz::oracle

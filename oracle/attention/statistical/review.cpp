@@ -135,7 +135,7 @@ class Review {
         batch.empty() || batch.front().keys < 1024 ? 1 : std::min<int>(threads, std::ssize(batch));
     parallel_for(std::ssize(batch), workers, [&](int /*worker*/, std::int64_t n) {
       results[n] = result_under(allowance_for(stated_row(problem_, batch[n].id), Correlation::ignored),
-                                given_row(problem_, outputs_, batch[n].id));
+                                output_row(problem_, outputs_, batch[n].id));
     });
     for (std::size_t n = 0; n < batch.size() && !verdict_.mismatch; ++n) {
       const Suspect& suspect = batch[n];
@@ -146,7 +146,7 @@ class Review {
   }
 
   RowResult examine_with_correlation(const RowId& id) {
-    const std::vector<double> got = given_row(problem_, outputs_, id);
+    const std::vector<double> got = output_row(problem_, outputs_, id);
     const std::optional<Allowance> allowance = allowance_for(stated_row(problem_, id), Correlation::measured);
     const RowResult result = result_under(allowance, got);
     if (allowance && result == RowResult::failed) {

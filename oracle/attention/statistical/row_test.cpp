@@ -254,8 +254,8 @@ RowUnderTest stated_row(const Problem& problem, const RowId& id) {
   return {problem.semantics, request, id, rule_of(problem.semantics, request, id)};
 }
 
-std::vector<double> given_row(const Problem& problem, std::span<const RequestOutputs> outputs,
-                              const RowId& id) {
+std::vector<double> output_row(const Problem& problem, std::span<const RequestOutputs> outputs,
+                               const RowId& id) {
   std::vector<double> got(problem.semantics.heads.v_size);
   for (int c = 0; c < std::ssize(got); ++c) got[c] = outputs[id.request].out.at(id.row, id.head, c);
   return got;

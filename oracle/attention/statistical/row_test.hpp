@@ -15,7 +15,7 @@ std::optional<Allowance> allowance_for(const RowUnderTest& row, Correlation corr
 RowUnderTest stated_row(const Problem& problem, const RowId& id);
 
 /// Reads one row of the kernel's output.
-std::vector<double> given_row(const Problem& problem, std::span<const RequestOutputs> outputs,
-                              const RowId& id);
+std::vector<double> output_row(const Problem& problem, std::span<const RequestOutputs> outputs,
+                               const RowId& id);
 
 }  // namespace attnfuzz::oracle

@@ -47,19 +47,19 @@ inline std::string contents_of(int file) {
 }
 
 inline Ran run_program(const std::vector<std::string>& words) {
-  const auto trouble = [&](const char* what, int error) {
+  const auto failure = [&](const char* what, int error) {
     return Ran{std::nullopt, what + words.front() + ": " + std::strerror(error)};
   };
   // Use a file, because a process that the subject leaves behind could hold a pipe open for ever.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(std::tmpfile(), std::fclose);
-  if (!output) return trouble("cannot make a file for the output of ", errno);
+  if (!output) return failure("cannot make a file for the output of ", errno);
 
   pid_t child = 0;
   if (const int error = spawn(words, fileno(output.get()), child); error != 0)
-    return trouble("cannot start ", error);
+    return failure("cannot start ", error);
   int status = 0;
   while (waitpid(child, &status, 0) < 0) {
-    if (errno != EINTR) return trouble("cannot wait for ", errno);
+    if (errno != EINTR) return failure("cannot wait for ", errno);
   }
   const std::string text = contents_of(fileno(output.get()));
   if (WIFEXITED(status)) return {WEXITSTATUS(status), text};
