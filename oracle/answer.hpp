@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <vector>
 
 #include "problem/result/verdict.hpp"
 #include "support/anywhere.hpp"
@@ -60,6 +61,11 @@ struct RowAnswer {
   std::span<const Element> out;  ///< [heads.v_size]
   Element lse;                   ///< In the conventions of the problem's semantics.
   double largest_weight = 1;
+};
+
+struct OwnedAnswer {
+  std::vector<Element> out;
+  Element lse;
 };
 
 }  // namespace attnfuzz::oracle

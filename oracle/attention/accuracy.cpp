@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "oracle/answer.hpp"
+#include "oracle/attention/geometry.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -43,9 +44,8 @@ void add_head(const Semantics& semantics, const RequestInputs& request, const Te
   };
 
   for (std::int64_t row = 0; row < request.q_len; ++row) {
-    const std::int64_t position =
-        semantics.options.alignment == Alignment::top_left ? row : request.kv_len - request.q_len + row;
-    std::vector<double> scores(semantics.options.causal ? position + 1 : request.kv_len);
+    const std::int64_t own = position(semantics.options, request, row);
+    std::vector<double> scores(semantics.options.causal ? own + 1 : request.kv_len);
     for (std::size_t j = 0; j < scores.size(); ++j) {
       scores[j] =
           std::inner_product(&q[row * size], &q[row * size] + size, &k[j * size], 0.0) / std::sqrt(size);

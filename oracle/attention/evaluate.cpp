@@ -18,12 +18,18 @@ constexpr std::int64_t kBlockRows = 48;
 /// A thread is started only for this many multiply-adds, which take about a millisecond.
 constexpr double kWorkPerThread = 0x1p21;
 
-/// The wanted rows of one request. For each KV head, blocks run through its query heads first, then the rows.
+/// The wanted rows of one request. Each KV head is computed in the same blocks.
 struct Job {
-  std::span<const RowRange> ranges;
+  /// Pairs [begin, end) of row and query head. They are numbered through a group's heads, and then the rows.
+  struct Block {
+    std::int64_t begin = 0;
+    std::int64_t end = 0;
+  };
+
+  std::int64_t request = 0;
   KeyRange keys;
-  std::int64_t blocks = 0;
-  double work = 0;  ///< Multiply-adds per KV head, at most.
+  std::vector<Block> blocks;
+  double work = 0;  ///< An upper bound on the multiply-adds for each KV head.
 };
 
 struct Worker {
@@ -32,23 +38,20 @@ struct Worker {
   std::vector<RowId> rows;
 };
 
-std::int64_t blocks_in(const RowRange& range, const Heads& heads) {
-  return ((range.end - range.begin) * heads.group() + kBlockRows - 1) / kBlockRows;
-}
-
 std::vector<Job> jobs_of(const Problem& problem) {
   const Heads& heads = problem.semantics.heads;
   std::vector<Job> jobs;
   for (const RowRange& range : problem.rows) {
-    if (jobs.empty() || jobs.back().ranges.front().request != range.request) jobs.push_back({{&range, 0}});
-    Job& job = jobs.back();
-    job.ranges = {job.ranges.data(), job.ranges.size() + 1};
     if (range.begin == range.end) continue;
+    if (jobs.empty() || jobs.back().request != range.request) jobs.push_back({range.request});
+    Job& job = jobs.back();
     const RequestInputs& request = problem.requests[range.request];
     const KeyRange keys{visible(problem.semantics.options, request, range.begin).begin,
                         visible(problem.semantics.options, request, range.end - 1).end};
     job.keys = hull(job.keys, keys);
-    job.blocks += blocks_in(range, heads);
+    const std::int64_t end = range.end * heads.group();
+    for (std::int64_t begin = range.begin * heads.group(); begin < end; begin += kBlockRows)
+      job.blocks.push_back({begin, std::min(begin + kBlockRows, end)});
     job.work += static_cast<double>(range.end - range.begin) * heads.group() *
                 static_cast<double>(keys.size() + 1) * (heads.qk_size + heads.v_size);
   }
@@ -67,9 +70,9 @@ class Evaluation {
     std::vector<const Job*> short_jobs;
     double short_work = 0;
     for (const Job& job : jobs) {
-      if (threads_ > 1 && job.blocks >= threads_ && job.work >= kWorkPerThread * threads_) {
+      if (threads_ > 1 && std::ssize(job.blocks) >= threads_ && job.work >= kWorkPerThread * threads_) {
         for (int kv_head = 0; kv_head < heads_.kv; ++kv_head) share(job, kv_head);
-      } else if (job.blocks > 0) {
+      } else {
         short_jobs.push_back(&job);
         short_work += job.work * heads_.kv;
       }
@@ -81,44 +84,27 @@ class Evaluation {
   }
 
  private:
-  void load(KeyCache& cache, const Job& job, int kv_head) const {
-    cache.load(heads_, problem_.requests[job.ranges.front().request], kv_head, job.keys);
-  }
-
   void do_alone(Worker& worker, const Job& job, int kv_head) const {
-    load(worker.cache, job, kv_head);
-    for (const RowRange& range : job.ranges) {
-      for (std::int64_t block = 0; block < blocks_in(range, heads_); ++block) {
-        do_block(worker, worker.cache, range, kv_head, block);
-      }
-    }
+    worker.cache.load(heads_, problem_.requests[job.request], kv_head, job.keys);
+    for (const Job::Block& block : job.blocks) do_block(worker, worker.cache, job.request, kv_head, block);
   }
 
   void share(const Job& job, int kv_head) {
-    std::vector<std::pair<const RowRange*, std::int64_t>> blocks;
-    for (const RowRange& range : job.ranges) {
-      for (std::int64_t block = 0; block < blocks_in(range, heads_); ++block)
-        blocks.emplace_back(&range, block);
-    }
-    // Under a causal mask this runs the longest blocks first, which sizes buffers once and balances threads.
-    std::reverse(blocks.begin(), blocks.end());
     KeyCache& cache = workers_.front().cache;
-    load(cache, job, kv_head);
-    parallel_for(job.blocks, threads_, [&](int worker, std::int64_t index) {
-      do_block(workers_[worker], cache, *blocks[index].first, kv_head, blocks[index].second);
+    cache.load(heads_, problem_.requests[job.request], kv_head, job.keys);
+    // Go backwards, so that under a causal mask the longest blocks come first. Buffers then grow only once.
+    parallel_for(std::ssize(job.blocks), threads_, [&](int worker, std::int64_t index) {
+      do_block(workers_[worker], cache, job.request, kv_head, job.blocks.rbegin()[index]);
     });
   }
 
-  void do_block(Worker& worker, const KeyCache& cache, const RowRange& range, int kv_head,
-                std::int64_t block) const {
+  void do_block(Worker& worker, const KeyCache& cache, std::int64_t request, int kv_head,
+                const Job::Block& block) const {
     const int group = heads_.group();
-    const std::int64_t end = std::min((block + 1) * kBlockRows, (range.end - range.begin) * group);
     worker.rows.clear();
-    for (std::int64_t n = block * kBlockRows; n < end; ++n) {
-      worker.rows.push_back(
-          {range.request, range.begin + n / group, kv_head * group + static_cast<int>(n % group)});
-    }
-    consume_(worker.solver.solve(problem_.semantics, problem_.requests[range.request], cache, worker.rows));
+    for (std::int64_t n = block.begin; n < block.end; ++n)
+      worker.rows.push_back({request, n / group, kv_head * group + static_cast<int>(n % group)});
+    consume_(worker.solver.solve(problem_.semantics, problem_.requests[request], cache, worker.rows));
   }
 
   const Problem& problem_;

@@ -90,7 +90,7 @@ class MisreadRow {
       return std::ranges::all_of(got_.values, fits_nan) &&
              (!has_lse_ || std::isnan(got_.lse) || answer_for(a_, b_).lse.admits(got_.lse));
     }
-    const MergeAnswer answer = misread_answer();
+    const OwnedAnswer answer = misread_answer();
     if (has(MergeFault::no_maximum) && !both_empty) {
       if (const auto verdict = fits_without_maximum(answer)) return *verdict;
     }
@@ -105,7 +105,7 @@ class MisreadRow {
   bool is_natural() const { return conventions_.lse_base == LseBase::e; }
   double top() const { return a_.is_empty() ? b_.lse : b_.is_empty() ? a_.lse : std::max(a_.lse, b_.lse); }
   double in_base_2(double lse) const { return is_natural() ? lse * std::numbers::log2e : lse; }
-  MergeAnswer answer_for(const PartRow& a, const PartRow& b) const {
+  OwnedAnswer answer_for(const PartRow& a, const PartRow& b) const {
     return merge_answer(a, b, conventions_, dtype_);
   }
 
@@ -116,8 +116,8 @@ class MisreadRow {
     return true;
   }
 
-  MergeAnswer misread_answer() const {
-    MergeAnswer answer = answer_for(a_, b_);
+  OwnedAnswer misread_answer() const {
+    OwnedAnswer answer = answer_for(a_, b_);
     PartRow a = a_;
     PartRow b = b_;
     if (has(MergeFault::weights_swapped)) std::swap(a.lse, b.lse);
@@ -135,7 +135,7 @@ class MisreadRow {
   }
 
   /// Returns nothing if the exponentials stay well within fp32's range, since the row must then be correct.
-  std::optional<bool> fits_without_maximum(const MergeAnswer& answer) const {
+  std::optional<bool> fits_without_maximum(const OwnedAnswer& answer) const {
     double largest = 1;
     for (std::size_t c = 0; c < a_.values.size(); ++c)
       largest = std::max({largest, std::abs(a_.values[c]), std::abs(b_.values[c])});
@@ -233,7 +233,7 @@ std::vector<std::string> where_merge_is_wrong(const Merged& merged) {
       const PartRow a = read_row(merged.a, token, head, merged.size);
       const PartRow b = read_row(merged.b, token, head, merged.size);
       const PartRow got = read_row(merged.result, token, head, merged.size);
-      const MergeAnswer answer = merge_answer(a, b, merged.conventions, merged.result.out.dtype);
+      const OwnedAnswer answer = merge_answer(a, b, merged.conventions, merged.result.out.dtype);
       bool is_wrong = merged.result.lse.data != nullptr && !answer.lse.admits(got.lse);
       in_lse = in_lse || is_wrong;
       for (int c = 0; c < merged.size; ++c) {

@@ -5,7 +5,7 @@
 
 namespace attnfuzz::oracle {
 
-MergedRow merge_exactly(const PartRow& a, const PartRow& b, LseBase base) {
+PartRow merge_exactly(const PartRow& a, const PartRow& b, LseBase base) {
   using Digits50 = boost::multiprecision::cpp_bin_float_50;
   const Digits50 unit = base == LseBase::two ? log(Digits50(2)) : Digits50(1);
   const Digits50 top = a.is_empty() ? b.lse : b.is_empty() ? a.lse : std::max(a.lse, b.lse);
@@ -18,7 +18,7 @@ MergedRow merge_exactly(const PartRow& a, const PartRow& b, LseBase base) {
   const Digits50 of_a = term_of(a);
   const Digits50 of_b = term_of(b);
   const Digits50 sum = of_a + of_b;
-  MergedRow row{Digits50(top + log(sum) / unit).convert_to<double>(), std::vector<double>(a.values.size())};
+  PartRow row{Digits50(top + log(sum) / unit).convert_to<double>(), std::vector<double>(a.values.size())};
   for (std::size_t c = 0; c < row.values.size(); ++c) {
     Digits50 value = 0;
     if (!a.is_empty()) value += of_a * Digits50(a.values[c]);

@@ -8,7 +8,7 @@ struct MergedRowVerdict : Verdict {
 };
 
 MergedRowVerdict judge_merged_row(const Merged& merged, std::int64_t token, int head, Precision precision) {
-  const MergeAnswer answer =
+  const OwnedAnswer answer =
       merge_answer(read_row(merged.a, token, head, merged.size), read_row(merged.b, token, head, merged.size),
                    merged.conventions, merged.result.out.dtype, precision);
   MergedRowVerdict verdict;

@@ -34,19 +34,19 @@ PartRow read_row(const Attended& from, std::int64_t token, int head, int size) {
   return row;
 }
 
-MergedRow merge_in_fp64(const PartRow& a, const PartRow& b, LseBase base) {
-  if (a.is_empty()) return {b.lse, b.values};
-  if (b.is_empty()) return {a.lse, a.values};
+PartRow merge_in_fp64(const PartRow& a, const PartRow& b, LseBase base) {
+  if (a.is_empty()) return b;
+  if (b.is_empty()) return a;
   const PartRow& higher = a.lse >= b.lse ? a : b;
   const PartRow& lower = a.lse >= b.lse ? b : a;
   const double ratio = std::exp((lower.lse - higher.lse) * natural_unit(base));
-  MergedRow row{higher.lse + std::log1p(ratio) / natural_unit(base), higher.values};
+  PartRow row{higher.lse + std::log1p(ratio) / natural_unit(base), higher.values};
   for (std::size_t c = 0; c < row.values.size(); ++c)
     row.values[c] = (row.values[c] + ratio * lower.values[c]) / (1 + ratio);
   return row;
 }
 
-MergeAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& conventions, Dtype out_dtype,
+OwnedAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& conventions, Dtype out_dtype,
                          Precision precision) {
   const std::size_t size = a.values.size();
   if (a.is_empty() && b.is_empty()) {
@@ -57,11 +57,11 @@ MergeAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& 
   const double top = unit * std::abs(a.is_empty() ? b.lse : b.is_empty() ? a.lse : std::max(a.lse, b.lse));
   const double gap = a.is_empty() || b.is_empty() ? 0 : unit * std::abs(a.lse - b.lse);
   const double log_weight_error = kEpsilon * (9 * top + 36);
-  MergeAnswer answer{std::vector<Element>(size, kUnbounded), kUnbounded};
+  OwnedAnswer answer{std::vector<Element>(size, kUnbounded), kUnbounded};
   if (std::isnan(a.lse) || std::isnan(b.lse) || log_weight_error > kWildestWeight) return answer;
 
-  const MergedRow row = precision == Precision::exact ? merge_exactly(a, b, conventions.lse_base)
-                                                      : merge_in_fp64(a, b, conventions.lse_base);
+  const PartRow row = precision == Precision::exact ? merge_exactly(a, b, conventions.lse_base)
+                                                    : merge_in_fp64(a, b, conventions.lse_base);
   const double weight_error = std::expm1(log_weight_error);
   for (std::size_t c = 0; c < size; ++c) {
     const double magnitudes =

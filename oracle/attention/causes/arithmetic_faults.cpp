@@ -1,4 +1,4 @@
-// Fault models for the steps of coarser arithmetic that a contract could declare, the most common first.
+// The steps of coarser arithmetic as fault models, the most common first.
 #include <fmt/core.h>
 
 #include "oracle/attention/causes/hypothesis.hpp"

@@ -103,23 +103,12 @@ const CachedRow::Keys& CachedRow::keys_of(const CallUnderHypothesis& assumed, in
   Keys& keys = entry->second;
   if (!is_new) return keys;
   const RequestInputs& inputs = assumed.request(id_.request);
-  std::vector<float> q(call_->heads().qk_size);
-  std::vector<float> k(q.size());
-  std::vector<float> v(call_->heads().v_size);
-  read_vector(inputs.q, id_.row, id_.head, q);
-  keys.q = magnitudes_of(q, inputs.q.dtype);
-  keys.dots.resize(inputs.kv_len);
-  keys.abs_dots.resize(inputs.kv_len);
+  keys = {products_of({assumed.semantics(), inputs, id_, {.kv_head = kv_head, .keys = {0, inputs.kv_len}}})};
   keys.values.resize(inputs.kv_len);
+  std::vector<float> v(call_->heads().v_size);
   for (std::int64_t j = 0; j < inputs.kv_len; ++j) {
-    read_vector(inputs.k, j, kv_head, k);
     read_vector(inputs.v, j, kv_head, v);
-    keys.k.push_back(magnitudes_of(k, inputs.k.dtype));
     keys.v.push_back(magnitudes_of(v, inputs.v.dtype));
-    for (std::size_t c = 0; c < q.size(); ++c) {
-      keys.dots[j] += double{q[c]} * k[c];
-      keys.abs_dots[j] += std::abs(double{q[c]} * k[c]);
-    }
     if (std::isinf(keys.v.back().largest)) continue;
     for (std::size_t c = 0; c < columns_.size(); ++c) keys.values[j][c] = v[columns_[c]];
   }

@@ -6,6 +6,7 @@
 
 #include "oracle/attention/causes/judged_call.hpp"
 #include "oracle/attention/cpu/row_softmax.hpp"
+#include "oracle/attention/statistical/key_errors.hpp"
 
 namespace attnfuzz::oracle {
 
@@ -40,13 +41,9 @@ class CachedRow {
 
  private:
   /// The cached data for all keys of the request, for one KV head and one choice of OtherInputs.
-  struct Keys {
-    std::vector<double> dots;
-    std::vector<double> abs_dots;
-    std::vector<Magnitudes> k;
+  struct Keys : Products {
     std::vector<Magnitudes> v;
     std::vector<Columns> values;
-    Magnitudes q;
   };
 
   const Keys& keys_of(const CallUnderHypothesis& assumed, int kv_head);

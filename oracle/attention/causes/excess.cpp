@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "oracle/attention/causes/fitting_rows.hpp"
 #include "oracle/attention/causes/found.hpp"
@@ -27,14 +26,12 @@ class ExcessSearch {
       if (call.ratios()[index] > 1 && call.id_at(index) != first) failing.push_back(call.id_at(index));
     }
     const std::int64_t more = std::min(kConfirmingRows - 1, std::ssize(failing));
-    for (std::int64_t n = 1; n <= more; ++n) rows_.push_back(failing[n * std::ssize(failing) / more - 1]);
-    // The screen alone also flags some correct rows, so keep only those that fail the full test.
-    std::erase_if(rows_, [&](const RowId& id) {
-      const auto allowance = id == first
-                                 ? std::nullopt
-                                 : allowance_for(stated_row(evidence_.problem, id), Correlation::measured);
-      return id != first && (!allowance || allowance->admits(got(id)));
-    });
+    for (std::int64_t n = 1; n <= more; ++n) {
+      // The screen alone also flags some correct rows, so keep only those that fail the full test.
+      const RowId id = failing[n * std::ssize(failing) / more - 1];
+      const auto allowance = allowance_for(stated_row(evidence_.problem, id), Correlation::measured);
+      if (allowance && !allowance->admits(got(id))) rows_.push_back(id);
+    }
   }
 
   std::vector<Cause> causes() const {

@@ -38,7 +38,7 @@ class Table {
     several_ = call.problem.requests.size() > 1;
     add_alignment();
     add_edges();
-    add_all(chunk_and_tree_faults(call));
+    add_trees_and_chunks(call.has_tree);
     add_scales();
     add_positions();
     add_lengths();
@@ -52,7 +52,7 @@ class Table {
       faults.push_back({other.name, Aspect::inputs, other.text});
       faults.back().other_inputs = static_cast<int>(&other - call.other_inputs.data());
     }
-    add_all(arithmetic_faults(call));
+    for (FaultModel& step : arithmetic_faults(call)) faults.push_back(std::move(step));
   }
 
   std::vector<FaultModel> faults;
@@ -61,7 +61,6 @@ class Table {
   void add(bool applies, FaultModel fault) {
     if (applies) faults.push_back(std::move(fault));
   }
-  void add_all(const std::vector<FaultModel>& more) { faults.insert(faults.end(), more.begin(), more.end()); }
   void whole(bool applies, const char* name, Aspect aspect, std::string text,
              std::function<void(Semantics&)> change) {
     add(applies, {name, aspect, std::move(text), std::move(change)});
@@ -143,6 +142,40 @@ class Table {
          .aspect = Aspect::alignment,
          .text = "the mask alone is aligned top-left",
          .on_edges = [](const Site& site, Edges& edges) { move_edges(edges, site.id.row - site.own()); }});
+  }
+
+  void add_trees_and_chunks(bool has_tree) {
+    add(has_tree,
+        {.name = "no_tree",
+         .aspect = Aspect::dense_mask,
+         .text = "the tree is left out, and each node sees all before it, as in a chain",
+         .on_edges = [](const Site& site, Edges& edges) { edges.last = std::min(edges.last, site.own()); },
+         .on_rule = [](const Site&, RowRule& rule) { rule.bias_gain = 0; }});
+    add(has_tree, {.name = "no_tree_or_causal",
+                   .aspect = Aspect::dense_mask,
+                   .text = "the tree is left out, and each node sees all others",
+                   .on_call = [](Semantics& s) { s.options.causal = false; },
+                   .on_rule = [](const Site&, RowRule& rule) { rule.bias_gain = 0; }});
+    const int chunk = options_.chunk;
+    whole(chunk != 0, "no_chunk", Aspect::chunk, "the chunks are left out",
+          [](Semantics& s) { s.options.chunk = 0; });
+    add(chunk != 0,
+        {.name = "chunk_as_window",
+         .aspect = Aspect::chunk,
+         .text = fmt::format("the chunk slides with each row, as a window of {} keys does", chunk),
+         .on_edges = [=](const Site& site, Edges& edges) {
+           edges = {std::max(edges.first, site.own() - (chunk - 1)), edges.last};
+         }});
+    add(chunk != 0, {.name = "chunk_at_row",
+                     .aspect = Aspect::chunk,
+                     .text = "the chunk takes the row's index in its request for the position",
+                     .on_edges = [](const Site& site, Edges& edges) { edges.in_chunk = site.id.row; }});
+    add(chunk != 0,
+        {.name = "chunk_shift",
+         .aspect = Aspect::chunk,
+         .on_edges = [](const Site& site, Edges& edges) { edges.in_chunk = site.own() + site.steps(); },
+         .number = Number::position,
+         .describe = [](double by) { return fmt::format("the chunk takes each row's position {:+}", by); }});
   }
 
   /// With a single request these two faults look the same, and with a single row so does a right window. They

@@ -91,8 +91,7 @@ struct FaultModel {
 /// Returns the fault models that could affect the call, in the order in which they are applied.
 std::vector<FaultModel> fault_models_for(const Evidence& call);
 
-// These build parts of that list.
-std::vector<FaultModel> chunk_and_tree_faults(const Evidence& call);
+/// Returns the end of that list: the steps of coarser arithmetic that a contract could declare.
 std::vector<FaultModel> arithmetic_faults(const Evidence& call);
 
 struct Change {

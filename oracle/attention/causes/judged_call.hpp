@@ -34,11 +34,6 @@ struct Residual {
   Residual& operator+=(const Residual& other);
 };
 
-struct OwnedAnswer {
-  std::vector<Element> out;
-  Element lse;
-};
-
 class JudgedCall {
  public:
   /// Judges every wanted row.

@@ -1,7 +1,6 @@
 #include "oracle/attention/causes/lost_keys.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "oracle/attention/cpu/key_cache.hpp"
 

@@ -7,6 +7,7 @@
 #include "oracle/attention/causes/cached_row.hpp"
 #include "oracle/attention/causes/where.hpp"
 #include "oracle/attention/cpu/key_cache.hpp"
+#include "oracle/attention/statistical/row_test.hpp"
 #include "problem/attention/describe.hpp"
 
 namespace attnfuzz::oracle {
@@ -54,15 +55,12 @@ std::vector<float> solved(const JudgedCall& call, const RowId& id) {
   const RequestInputs& request = call.evidence().problem.requests[id.request];
   const int size = call.heads().v_size;
   if (4 * request.kv_len > 3 * std::int64_t{size}) return {};
-  const auto vector_at = [&](const TensorView& tensor, std::int64_t token, int head) {
-    std::vector<float> narrow(size);
-    read_vector(tensor, token, head, narrow);
-    return Vector(narrow.begin(), narrow.end());
-  };
+  std::vector<float> stored(size);
   std::vector<Vector> basis;
   std::vector<Vector> triangle;
   for (std::int64_t key = 0; key < request.kv_len; ++key) {
-    Vector v = vector_at(request.v, key, id.head / call.heads().group());
+    read_vector(request.v, key, id.head / call.heads().group(), stored);
+    Vector v(stored.begin(), stored.end());
     const double before = dot(v, v);
     triangle.push_back(project_out(basis, v));
     if (!(dot(v, v) > before / 25)) return {};
@@ -70,7 +68,7 @@ std::vector<float> solved(const JudgedCall& call, const RowId& id) {
     for (double& element : v) element /= length;
     basis.push_back(std::move(v));
   }
-  Vector out = vector_at(call.evidence().outputs[id.request].out, id.row, id.head);
+  Vector out = output_row(call.evidence().problem, call.evidence().outputs, id);
   const double before = dot(out, out);
   Vector weights = project_out(basis, out);
   if (!(dot(out, out) <= before / 10)) return {};

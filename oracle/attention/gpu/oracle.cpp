@@ -1,10 +1,10 @@
 #include "oracle/attention/gpu/oracle.hpp"
 
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include "oracle/attention/gpu/plan.hpp"
+#include "oracle/attention/row_index.hpp"
 
 namespace attnfuzz::oracle::gpu {
 namespace {
@@ -88,13 +88,6 @@ class Work {
   std::vector<Memory> held_;
 };
 
-Place place_of(const std::vector<Token>& tokens, int heads, const RowId& id) {
-  const auto token = std::partition_point(tokens.begin(), tokens.end(), [&](const Token& other) {
-    return std::tie(other.request, other.row) < std::tie(id.request, id.row);
-  });
-  return (token - tokens.begin()) * heads + id.head;
-}
-
 }  // namespace
 
 void Oracle::evaluate(const Problem& problem, const Consumer& consume) const {
@@ -126,14 +119,14 @@ void Oracle::evaluate(const Problem& problem, const Consumer& consume) const {
 
 Count Oracle::count(const Problem& problem, std::span<const RequestOutputs> outputs,
                     std::span<const RowId> left_out) const {
-  const int heads = problem.semantics.heads.q;
+  const RowIndex index(problem);
   Work work(*this, problem, outputs);
   std::vector<Place> places;
-  for (const RowId& id : left_out) places.push_back(place_of(work.plan.tokens, heads, id));
+  for (const RowId& id : left_out) places.push_back(index.of(id));
   work.round.tables.left_out = work.send(places);
   work.round.tables.left_out_count = static_cast<int>(places.size());
   work.round.summary = work.send(std::vector<Summary>(1));
-  std::vector<RowNote> notes(work.plan.tokens.size() * heads);
+  std::vector<RowNote> notes(index.size());
   work.allocate(work.round.notes, std::ssize(notes));
   for (const Counts& counts : work.plan.rounds) work.run(counts);
 
@@ -141,9 +134,7 @@ Count Oracle::count(const Problem& problem, std::span<const RequestOutputs> outp
   machine.download(&summary, work.round.summary, sizeof summary);
   if (!notes.empty()) machine.download(notes.data(), work.round.notes, notes.size() * sizeof(RowNote));
   if (summary.first_wrong == kNoPlace) return {summary.tally, std::move(notes)};
-  const Token& token = work.plan.tokens.at(summary.first_wrong / heads);
-  return {summary.tally, std::move(notes),
-          RowId{token.request, token.row, static_cast<int>(summary.first_wrong % heads)}};
+  return {summary.tally, std::move(notes), index.at(static_cast<std::int64_t>(summary.first_wrong))};
 }
 
 }  // namespace attnfuzz::oracle::gpu

@@ -1,5 +1,4 @@
-// Thread indices and warp reductions. `On` supplies the device's primitives, as OnCuda does in
-// cuda_machine.cu.
+// Thread indices and warp reductions. `On` supplies the primitives; see OnCuda in cuda_machine.cu.
 #pragma once
 
 #include "oracle/attention/gpu/round.hpp"

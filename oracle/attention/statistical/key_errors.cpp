@@ -17,43 +17,6 @@ constexpr double kModelledSplits = 8;
 /// Each rescaling takes an exponential (2.5 fp32 roundings) and a product.
 constexpr double kRescaleRoundings = 3.5;
 
-/// For each key in a rule's range, statistics of the elementwise products of q and k.
-struct Products {
-  std::vector<double> dots;
-  std::vector<double> abs_dots;
-  std::vector<double> lengths;     ///< The root of the sum of their squares.
-  std::vector<double> imbalances;  ///< The absolute difference between the counts of each sign.
-  std::vector<Magnitudes> k;
-  Magnitudes q;
-};
-
-Products products_of(const RowUnderTest& row) {
-  std::vector<float> q(row.semantics.heads.qk_size);
-  std::vector<float> k(q.size());
-  read_vector(row.request.q, row.id.row, row.id.head, q);
-  Products products{.q = magnitudes_of(q, row.request.q.dtype)};
-  for (std::int64_t key = row.rule.keys.begin; key < row.rule.keys.end; ++key) {
-    read_vector(row.request.k, key, row.rule.kv_head, k);
-    double dot = 0;
-    double abs_dot = 0;
-    double squares = 0;
-    int signs = 0;
-    for (std::size_t c = 0; c < q.size(); ++c) {
-      const double product = double{q[c]} * k[c];
-      dot += product;
-      abs_dot += std::abs(product);
-      squares += product * product;
-      signs += static_cast<int>(product > 0) - static_cast<int>(product < 0);
-    }
-    products.dots.push_back(dot);
-    products.abs_dots.push_back(abs_dot);
-    products.lengths.push_back(std::sqrt(squares));
-    products.imbalances.push_back(std::abs(signs));
-    products.k.push_back(magnitudes_of(k, row.request.k.dtype));
-  }
-  return products;
-}
-
 struct Scores {
   std::vector<double> values;
   std::vector<double> errors;  ///< As in the bound, but assuming fp32 products.
@@ -214,6 +177,33 @@ class RowModeller {
 };
 
 }  // namespace
+
+Products products_of(const RowUnderTest& row) {
+  std::vector<float> q(row.semantics.heads.qk_size);
+  std::vector<float> k(q.size());
+  read_vector(row.request.q, row.id.row, row.id.head, q);
+  Products products{.q = magnitudes_of(q, row.request.q.dtype)};
+  for (std::int64_t key = row.rule.keys.begin; key < row.rule.keys.end; ++key) {
+    read_vector(row.request.k, key, row.rule.kv_head, k);
+    double dot = 0;
+    double abs_dot = 0;
+    double squares = 0;
+    int signs = 0;
+    for (std::size_t c = 0; c < q.size(); ++c) {
+      const double product = double{q[c]} * k[c];
+      dot += product;
+      abs_dot += std::abs(product);
+      squares += product * product;
+      signs += static_cast<int>(product > 0) - static_cast<int>(product < 0);
+    }
+    products.dots.push_back(dot);
+    products.abs_dots.push_back(abs_dot);
+    products.lengths.push_back(std::sqrt(squares));
+    products.imbalances.push_back(std::abs(signs));
+    products.k.push_back(magnitudes_of(k, row.request.k.dtype));
+  }
+  return products;
+}
 
 RowModel model_of(const RowUnderTest& row, Correlation correlation) {
   return row.rule.keys.empty() ? RowModel{} : RowModeller(row, correlation).model();

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "oracle/attention/bound/magnitudes.hpp"
 #include "oracle/attention/cpu/row_rule.hpp"
 #include "oracle/attention/statistical/allowance.hpp"
 
@@ -16,6 +17,18 @@ struct RowUnderTest {
   RowRule rule;
   KeyRange hidden;  ///< These keys are treated as hidden, even if `rule` includes them.
 };
+
+/// For each key in a rule's range, statistics of the elementwise products of q and k.
+struct Products {
+  std::vector<double> dots;
+  std::vector<double> abs_dots;
+  std::vector<double> lengths;     ///< The root of the sum of their squares.
+  std::vector<double> imbalances;  ///< The absolute difference between the counts of each sign.
+  std::vector<Magnitudes> k;
+  Magnitudes q;
+};
+
+Products products_of(const RowUnderTest& row);
 
 /// An error that keys have in common when they are close in some quantity, such as their score or position.
 struct SharedError {
