@@ -87,7 +87,7 @@ AttnfuzzStatus run_on_table(void* state, const AttnfuzzCall* given, AttnfuzzReas
 attention::Contract for_tables(attention::Contract contract, Form form) {
   contract.head_dims = {.listed = {8, 16, 24}};
   contract.max_heads = 2;
-  contract->features = contract->features - Features{Feature::packed, Feature::v_head_size};
+  contract.features = contract.features - Features{Feature::packed, Feature::v_head_size};
   if (form == Form::tokens) contract.page_sizes = {.listed = {1}};
   return contract;
 }

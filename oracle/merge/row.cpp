@@ -9,13 +9,12 @@ namespace {
 
 constexpr Element kUnbounded{.bound = kInfinity, .judged = false};
 
-/// Past this error of its logarithm, a right kernel's weight could overflow.
+/// If a weight's logarithm can be off by more than this, a correct kernel could overflow.
 constexpr double kWildestWeight = 64;
 
 double natural_unit(LseBase base) { return base == LseBase::two ? std::numbers::ln2 : 1; }
 
-/// `magnitudes` is |a| + |b|, over the parts that are not empty. Each weight is off by `weight_error` at
-/// most.
+/// `magnitudes` is |a| + |b| over the parts that are not empty. `weight_error` bounds each weight's error.
 Element merged_element(double value, double magnitudes, double weight_error, Dtype dtype) {
   if (magnitudes == 0) return {};
   const double before_rounding = weight_error * magnitudes + 8 * (1 + weight_error) * kFp32Flush;
@@ -35,19 +34,19 @@ PartRow read_row(const Attended& from, std::int64_t token, int head, int size) {
   return row;
 }
 
-MergedRow merge_in_fp64(const PartRow& a, const PartRow& b, LseBase base) {
-  if (a.is_empty()) return {b.lse, b.values};
-  if (b.is_empty()) return {a.lse, a.values};
+PartRow merge_in_fp64(const PartRow& a, const PartRow& b, LseBase base) {
+  if (a.is_empty()) return b;
+  if (b.is_empty()) return a;
   const PartRow& higher = a.lse >= b.lse ? a : b;
   const PartRow& lower = a.lse >= b.lse ? b : a;
   const double ratio = std::exp((lower.lse - higher.lse) * natural_unit(base));
-  MergedRow row{higher.lse + std::log1p(ratio) / natural_unit(base), higher.values};
+  PartRow row{higher.lse + std::log1p(ratio) / natural_unit(base), higher.values};
   for (std::size_t c = 0; c < row.values.size(); ++c)
     row.values[c] = (row.values[c] + ratio * lower.values[c]) / (1 + ratio);
   return row;
 }
 
-MergeAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& conventions, Dtype out_dtype,
+OwnedAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& conventions, Dtype out_dtype,
                          Precision precision) {
   const std::size_t size = a.values.size();
   if (a.is_empty() && b.is_empty()) {
@@ -58,11 +57,11 @@ MergeAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& 
   const double top = unit * std::abs(a.is_empty() ? b.lse : b.is_empty() ? a.lse : std::max(a.lse, b.lse));
   const double gap = a.is_empty() || b.is_empty() ? 0 : unit * std::abs(a.lse - b.lse);
   const double log_weight_error = kEpsilon * (9 * top + 36);
-  MergeAnswer answer{std::vector<Element>(size, kUnbounded), kUnbounded};
+  OwnedAnswer answer{std::vector<Element>(size, kUnbounded), kUnbounded};
   if (std::isnan(a.lse) || std::isnan(b.lse) || log_weight_error > kWildestWeight) return answer;
 
-  const MergedRow row = precision == Precision::exact ? merge_exactly(a, b, conventions.lse_base)
-                                                      : merge_in_fp64(a, b, conventions.lse_base);
+  const PartRow row = precision == Precision::exact ? merge_exactly(a, b, conventions.lse_base)
+                                                    : merge_in_fp64(a, b, conventions.lse_base);
   const double weight_error = std::expm1(log_weight_error);
   for (std::size_t c = 0; c < size; ++c) {
     const double magnitudes =
@@ -70,7 +69,7 @@ MergeAnswer merge_answer(const PartRow& a, const PartRow& b, const Conventions& 
     answer.out[c] = merged_element(row.values[c], magnitudes, weight_error, out_dtype);
   }
   const double lse_error = kEpsilon * (7 * top + 12 * gap + 18);
-  // Beyond that, the lower log-sum-exp can overflow in a change of base.
+  // With a larger gap, converting the lower log-sum-exp to another base can overflow, so there is no bound.
   if (gap < 0x1p126) answer.lse = {row.lse, lse_error / unit, lse_error < std::numbers::ln2};
   return answer;
 }

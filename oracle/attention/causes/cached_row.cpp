@@ -39,8 +39,7 @@ Part operator+(const Part& a, const Part& b) {
   return total;
 }
 
-/// The sum over a range of keys whose ends only rise. It never subtracts, since one key can outweigh all
-/// others.
+/// Sums over a range of keys that slides right. It never subtracts, since one key can dwarf all the others.
 class SlidingSum {
  public:
   SlidingSum(const double* scores, const CachedRow::Columns* values) : scores_(scores), values_(values) {}
@@ -65,24 +64,24 @@ class SlidingSum {
   std::int64_t first_ = 0;
   std::int64_t middle_ = 0;
   std::int64_t end_ = 0;
-  std::vector<Part> tails_{1};  ///< From each key in [first_, middle_] up to middle_.
-  Part rest_;                   ///< Of [middle_, end_).
+  std::vector<Part> tails_{1};  ///< The sum from each key in [first_, middle_] up to middle_.
+  Part rest_;                   ///< The sum over [middle_, end_).
 };
 
-/// Cut at 1, which NaN also gives.
+/// The square, capped at 1. NaN also gives 1.
 double cut_square(double ratio) { return std::abs(ratio) < 1 ? ratio * ratio : 1; }
 
-/// `size` is the sum of weight times |v|. Unlike the bound, it does not grow with a fitted scale.
+/// Errors are relative to `size`, the sum of weight times |v|. The bound would grow with a fitted scale.
 double squared_miss(double got, double value, double size, Dtype dtype) {
   return cut_square((got - value) / (size + std::abs(got) + smallest_normal(dtype)));
 }
 
 }  // namespace
 
-CachedRow::CachedRow(const JudgedCall& scene, const RowId& id, const Hypothesis& reading)
-    : scene_(&scene), id_(id), may_be_unbounded_(scene.may_be_unbounded(id)) {
-  const RequestOutputs& outputs = scene.evidence().outputs[id.request];
-  const OwnedAnswer answer = scene.answer(reading, id);
+CachedRow::CachedRow(const JudgedCall& call, const RowId& id, const Hypothesis& hypothesis)
+    : call_(&call), id_(id), may_be_unbounded_(call.may_be_unbounded(id)) {
+  const RequestOutputs& outputs = call.evidence().outputs[id.request];
+  const OwnedAnswer answer = call.answer(hypothesis, id);
   const auto got = [&](int column) { return outputs.out.at(id.row, id.head, column); };
   const auto first = [&](std::size_t from, std::size_t to, auto merit) {
     const auto at = [&](std::size_t n) { return columns_.begin() + std::min(n, columns_.size()); };
@@ -93,55 +92,45 @@ CachedRow::CachedRow(const JudgedCall& scene, const RowId& id, const Hypothesis&
   columns_.resize(answer.out.size());
   std::iota(columns_.begin(), columns_.end(), 0);
   first(0, kColumns / 2, [&](int c) { return error_over_bound(answer.out[c], got(c)); });
-  // With probe values most columns are zero under any reading.
+  // Prefer nonzero columns for the rest, because with a probe V most columns are zero under any hypothesis.
   columns_.erase(first(kColumns / 2, kColumns, [&](int c) { return got(c) != 0; }), columns_.end());
   for (std::size_t c = 0; c < columns_.size(); ++c) got_[c] = got(columns_[c]);
   if (outputs.lse.data != nullptr) got_lse_ = outputs.lse.at(id.row, id.head, 0);
 }
 
-const CachedRow::Keys& CachedRow::keys_of(const CallUnderHypothesis& read, int kv_head) {
-  const auto [entry, is_new] = keys_.try_emplace({read.other_inputs(), kv_head});
+const CachedRow::Keys& CachedRow::keys_of(const CallUnderHypothesis& assumed, int kv_head) {
+  const auto [entry, is_new] = keys_.try_emplace({assumed.other_inputs(), kv_head});
   Keys& keys = entry->second;
   if (!is_new) return keys;
-  const RequestInputs& inputs = read.request(id_.request);
-  std::vector<float> q(scene_->heads().qk_size);
-  std::vector<float> k(q.size());
-  std::vector<float> v(scene_->heads().v_size);
-  read_vector(inputs.q, id_.row, id_.head, q);
-  keys.q = magnitudes_of(q, inputs.q.dtype);
-  keys.dots.resize(inputs.kv_len);
-  keys.abs_dots.resize(inputs.kv_len);
+  const RequestInputs& inputs = assumed.request(id_.request);
+  keys = {products_of({assumed.semantics(), inputs, id_, {.kv_head = kv_head, .keys = {0, inputs.kv_len}}})};
   keys.values.resize(inputs.kv_len);
+  std::vector<float> v(call_->heads().v_size);
   for (std::int64_t j = 0; j < inputs.kv_len; ++j) {
-    read_vector(inputs.k, j, kv_head, k);
     read_vector(inputs.v, j, kv_head, v);
-    keys.k.push_back(magnitudes_of(k, inputs.k.dtype));
     keys.v.push_back(magnitudes_of(v, inputs.v.dtype));
-    for (std::size_t c = 0; c < q.size(); ++c) {
-      keys.dots[j] += double{q[c]} * k[c];
-      keys.abs_dots[j] += std::abs(double{q[c]} * k[c]);
-    }
     if (std::isinf(keys.v.back().largest)) continue;
     for (std::size_t c = 0; c < columns_.size(); ++c) keys.values[j][c] = v[columns_[c]];
   }
   return keys;
 }
 
-KeyArrays CachedRow::score(const CallUnderHypothesis& read, const RowRule& rule) {
-  const Keys& keys = keys_of(read, rule.kv_head);
+KeyArrays CachedRow::score(const CallUnderHypothesis& assumed, const RowRule& rule) {
+  const Keys& keys = keys_of(assumed, rule.kv_head);
   const auto [begin, end] = rule.keys;
   values_.assign(keys.dots.begin() + begin, keys.dots.begin() + end);
   sizes_.assign(keys.abs_dots.begin() + begin, keys.abs_dots.begin() + end);
   const KeyArrays arrays{values_.data(), sizes_.data(), keys.k.data() + begin, keys.v.data() + begin};
-  softmax_.score(read.semantics(), read.request(id_.request), id_.row, rule, keys.q, arrays);
+  softmax_.score(assumed.semantics(), assumed.request(id_.request), id_.row, rule, keys.q, arrays);
   return arrays;
 }
 
-CachedRow::RowFit CachedRow::test(const Hypothesis& reading) {
-  const CallUnderHypothesis read = scene_->under(reading);
-  const RowRule rule = read.rule(id_);
-  const WeighedRow row = softmax_.weigh(read.semantics(), read.request(id_.request), rule, score(read, rule));
-  const Columns* v = keys_of(read, rule.kv_head).values.data() + rule.keys.begin;
+CachedRow::RowFit CachedRow::test(const Hypothesis& hypothesis) {
+  const CallUnderHypothesis assumed = call_->under(hypothesis);
+  const RowRule rule = assumed.rule(id_);
+  const WeighedRow row =
+      softmax_.weigh(assumed.semantics(), assumed.request(id_.request), rule, score(assumed, rule));
+  const Columns* v = keys_of(assumed, rule.kv_head).values.data() + rule.keys.begin;
   std::array<double, kColumns> out{};
   std::array<double, kColumns> spread{};
   std::array<double, kColumns> size{};
@@ -153,45 +142,45 @@ CachedRow::RowFit CachedRow::test(const Hypothesis& reading) {
     }
   }
 
-  RowFit testimony{.fits = row.lse.bound < kInfinity || may_be_unbounded_, .lse_error = kInfinity};
+  RowFit fit{.fits = row.lse.bound < kInfinity || may_be_unbounded_, .lse_error = kInfinity};
   for (std::size_t c = 0; c < columns_.size(); ++c) {
     const Element element = row.output(out[c], spread[c]);
-    testimony.fits = testimony.fits && element.admits(got_[c]);
+    fit.fits = fit.fits && element.admits(got_[c]);
     if (element.bound < kInfinity || !may_be_unbounded_)
-      testimony.miss += squared_miss(got_[c], out[c] * rule.descale.v, size[c] * rule.descale.v,
-                                     read.semantics().out_dtype) /
-                        kColumns;
+      fit.miss += squared_miss(got_[c], out[c] * rule.descale.v, size[c] * rule.descale.v,
+                               assumed.semantics().out_dtype) /
+                  kColumns;
   }
   if (got_lse_) {
-    testimony.fits = testimony.fits && row.lse.admits(*got_lse_);
+    fit.fits = fit.fits && row.lse.admits(*got_lse_);
     if (row.lse.bound < kInfinity || !may_be_unbounded_)
-      testimony.miss += cut_square(row.lse.error(*got_lse_)) / kColumns;
-    const double unit = read.semantics().conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
-    if (row.has_keys) testimony.lse_error = (*got_lse_ - row.lse.value) * unit;
+      fit.miss += cut_square(row.lse.error(*got_lse_)) / kColumns;
+    const double unit = assumed.semantics().conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
+    if (row.has_keys) fit.lse_error = (*got_lse_ - row.lse.value) * unit;
   }
-  return testimony;
+  return fit;
 }
 
-void CachedRow::sweep(Hypothesis reading, const Placing& place, std::span<const double> values,
+void CachedRow::sweep(Hypothesis hypothesis, const Placing& place, std::span<const double> values,
                       std::span<double> losses) {
-  // The rule of a row without keys is blank, so the scores come from the reading without its mask.
+  // Score every key once with the mask removed, because a row with no visible key would get an empty rule.
   const FaultModel open{
       .on_edges = [&](const Site& site, Edges& edges) { edges = {0, site.request().kv_len}; }};
-  Hypothesis unmasked = reading;
+  Hypothesis unmasked = hypothesis;
   unmasked.push_back({&open});
-  const CallUnderHypothesis everything = scene_->under(unmasked);
+  const CallUnderHypothesis everything = call_->under(unmasked);
   const RowRule rule = everything.rule(id_);
   SlidingSum sliding(score(everything, rule).values, keys_of(everything, rule.kv_head).values.data());
 
-  const CallUnderHypothesis read = scene_->under(reading);
-  const Semantics& semantics = read.semantics();
+  const CallUnderHypothesis assumed = call_->under(hypothesis);
+  const Semantics& semantics = assumed.semantics();
   const double noise = unit_roundoff(semantics.out_dtype) / 100;
   const double lse_unit = semantics.conventions.lse_base == LseBase::two ? std::numbers::ln2 : 1;
   std::optional<KeyRange> last;
   double loss = 0;
   for (std::size_t n = 0; n < values.size(); ++n) {
-    place(reading, values[n]);
-    const KeyRange keys = read.keys(id_);
+    place(hypothesis, values[n]);
+    const KeyRange keys = assumed.keys(id_);
     if (keys != last) {
       const Part part = sliding.over(keys) + Part(rule.sink, {});
       const double share = part.sum > 0 ? rule.descale.v / part.sum : 0;
@@ -207,10 +196,10 @@ void CachedRow::sweep(Hypothesis reading, const Placing& place, std::span<const 
   }
 }
 
-std::vector<float> CachedRow::weights(const Hypothesis& reading) {
-  const CallUnderHypothesis read = scene_->under(reading);
-  const RowRule rule = read.rule(id_);
-  softmax_.weigh(read.semantics(), read.request(id_.request), rule, score(read, rule));
+std::vector<float> CachedRow::weights(const Hypothesis& hypothesis) {
+  const CallUnderHypothesis assumed = call_->under(hypothesis);
+  const RowRule rule = assumed.rule(id_);
+  softmax_.weigh(assumed.semantics(), assumed.request(id_.request), rule, score(assumed, rule));
   std::vector<float> all(request().kv_len);
   std::copy(values_.begin(), values_.end(), all.begin() + rule.keys.begin);
   return all;

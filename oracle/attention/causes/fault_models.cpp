@@ -1,4 +1,4 @@
-// The mistakes that a reading can hold. docs/causes.md lists them by name.
+// The mistakes that a hypothesis can assume. docs/causes.md lists them by name.
 #include <fmt/format.h>
 
 #include <numbers>
@@ -38,7 +38,7 @@ class Table {
     several_ = call.problem.requests.size() > 1;
     add_alignment();
     add_edges();
-    add_all(slips_of_chunks_and_trees(call));
+    add_trees_and_chunks(call.has_tree);
     add_scales();
     add_positions();
     add_lengths();
@@ -49,19 +49,18 @@ class Table {
                     [](const auto& one) { return one.lse.data != nullptr; }))
       add_lse();
     for (const OtherInputs& other : call.other_inputs) {
-      slips.push_back({other.name, Aspect::inputs, other.text});
-      slips.back().other_inputs = static_cast<int>(&other - call.other_inputs.data());
+      faults.push_back({other.name, Aspect::inputs, other.text});
+      faults.back().other_inputs = static_cast<int>(&other - call.other_inputs.data());
     }
-    add_all(slips_of_arithmetic(call));
+    for (FaultModel& step : arithmetic_faults(call)) faults.push_back(std::move(step));
   }
 
-  std::vector<FaultModel> slips;
+  std::vector<FaultModel> faults;
 
  private:
-  void add(bool applies, FaultModel slip) {
-    if (applies) slips.push_back(std::move(slip));
+  void add(bool applies, FaultModel fault) {
+    if (applies) faults.push_back(std::move(fault));
   }
-  void add_all(const std::vector<FaultModel>& more) { slips.insert(slips.end(), more.begin(), more.end()); }
   void whole(bool applies, const char* name, Aspect aspect, std::string text,
              std::function<void(Semantics&)> change) {
     add(applies, {name, aspect, std::move(text), std::move(change)});
@@ -90,7 +89,7 @@ class Table {
     whole(!options_.causal && options_.window_left != options_.window_right, "windows_swapped",
           Aspect::left_edge, "the left and right windows are swapped",
           [](Semantics& s) { std::swap(s.options.window_left, s.options.window_right); });
-    // Also without a mask: with a causal one, this is PyTorch's is_causal.
+    // This is offered even without a mask, since together with "causal" it gives PyTorch's is_causal.
     whole(!top_left(), "top_left", Aspect::alignment,
           "rows are aligned top-left: row i stands at key i, as under PyTorch's is_causal",
           [](Semantics& s) { s.options.alignment = Alignment::top_left; });
@@ -102,7 +101,7 @@ class Table {
   void add_edges() {
     const int left = options_.window_left;
     const int right = options_.causal ? 0 : options_.window_right;
-    // A window that pairs with it sets its own edge afresh, so that the two numbers can be fitted one by one.
+    // A window that is paired with this shift overwrites its edge, so each parameter can be fitted alone.
     add(options_.causal || (left >= 0 && right >= 0),
         {.name = "mask_shift",
          .aspect = Aspect::mask_position,
@@ -145,8 +144,42 @@ class Table {
          .on_edges = [](const Site& site, Edges& edges) { move_edges(edges, site.id.row - site.own()); }});
   }
 
-  /// For one request these two are the same, and so is a right window on its only row. They come after
-  /// all that moves a mask, which does not move a length.
+  void add_trees_and_chunks(bool has_tree) {
+    add(has_tree,
+        {.name = "no_tree",
+         .aspect = Aspect::dense_mask,
+         .text = "the tree is left out, and each node sees all before it, as in a chain",
+         .on_edges = [](const Site& site, Edges& edges) { edges.last = std::min(edges.last, site.own()); },
+         .on_rule = [](const Site&, RowRule& rule) { rule.bias_gain = 0; }});
+    add(has_tree, {.name = "no_tree_or_causal",
+                   .aspect = Aspect::dense_mask,
+                   .text = "the tree is left out, and each node sees all others",
+                   .on_call = [](Semantics& s) { s.options.causal = false; },
+                   .on_rule = [](const Site&, RowRule& rule) { rule.bias_gain = 0; }});
+    const int chunk = options_.chunk;
+    whole(chunk != 0, "no_chunk", Aspect::chunk, "the chunks are left out",
+          [](Semantics& s) { s.options.chunk = 0; });
+    add(chunk != 0,
+        {.name = "chunk_as_window",
+         .aspect = Aspect::chunk,
+         .text = fmt::format("the chunk slides with each row, as a window of {} keys does", chunk),
+         .on_edges = [=](const Site& site, Edges& edges) {
+           edges = {std::max(edges.first, site.own() - (chunk - 1)), edges.last};
+         }});
+    add(chunk != 0, {.name = "chunk_at_row",
+                     .aspect = Aspect::chunk,
+                     .text = "the chunk takes the row's index in its request for the position",
+                     .on_edges = [](const Site& site, Edges& edges) { edges.in_chunk = site.id.row; }});
+    add(chunk != 0,
+        {.name = "chunk_shift",
+         .aspect = Aspect::chunk,
+         .on_edges = [](const Site& site, Edges& edges) { edges.in_chunk = site.own() + site.steps(); },
+         .number = Number::position,
+         .describe = [](double by) { return fmt::format("the chunk takes each row's position {:+}", by); }});
+  }
+
+  /// With a single request these two faults look the same, and with a single row so does a right window. They
+  /// are applied after every fault that shifts the mask, because a shift must not move a length limit.
   void add_lengths() {
     add(true, {.name = "last_keys_lost",
                .aspect = Aspect::right_edge,
@@ -169,10 +202,11 @@ class Table {
   }
 
   void add_scales() {
-    const double given = scale_of(semantics_);
+    const double stated = scale_of(semantics_);
     const auto named = [&](const char* name, const char* text, double (*scale)(double, double)) {
-      const double value = scale(given, heads_.qk_size);
-      by_row(value != given, name, Aspect::scale, fmt::format("{} ({:.6g}, not {:.6g})", text, value, given),
+      const double value = scale(stated, heads_.qk_size);
+      by_row(value != stated, name, Aspect::scale,
+             fmt::format("{} ({:.6g}, not {:.6g})", text, value, stated),
              [=](const Site& site, RowRule& rule) {
                const double descale = double{rule.descale.q} * rule.descale.k;
                rule.scale = scale(rule.scale / descale, site.semantics.heads.qk_size) * descale;
@@ -191,15 +225,16 @@ class Table {
           [](double scale, double) { return scale * std::numbers::ln2; });
     named("scale_has_log2e", "the scale has a log2(e) too many",
           [](double scale, double) { return scale * std::numbers::log2e; });
-    add(true,
-        {.name = "scale",
-         .aspect = Aspect::scale,
-         .on_rule = [](const Site& site,
-                       RowRule& rule) { rule.scale = (rule.scale != 0 ? rule.scale : 1) * site.value; },
-         .number = Number::factor,
-         .describe =
-             [=](double scale) { return fmt::format("the scale is about {:.5g}, not {:.6g}", scale, given); },
-         .unit = given != 0 ? given : 1});
+    add(true, {.name = "scale",
+               .aspect = Aspect::scale,
+               .on_rule = [](const Site& site,
+                             RowRule& rule) { rule.scale = (rule.scale != 0 ? rule.scale : 1) * site.value; },
+               .number = Number::factor,
+               .describe =
+                   [=](double scale) {
+                     return fmt::format("the scale is about {:.5g}, not {:.6g}", scale, stated);
+                   },
+               .unit = stated != 0 ? stated : 1});
   }
 
   void add_positions() {
@@ -341,13 +376,13 @@ class Table {
   }
 
   void add_lse() {
-    const Conventions& given = semantics_.conventions;
-    const LseBase base = given.lse_base == LseBase::e ? LseBase::two : LseBase::e;
+    const Conventions& stated = semantics_.conventions;
+    const LseBase base = stated.lse_base == LseBase::e ? LseBase::two : LseBase::e;
     whole(true, base == LseBase::two ? "lse_base_2" : "lse_base_e", Aspect::lse_base,
           fmt::format("the log-sum-exp is in base {}", name_of(base)),
           [=](Semantics& s) { s.conventions.lse_base = base; });
     const EmptyLse empty =
-        given.empty_lse == EmptyLse::plus_infinity ? EmptyLse::minus_infinity : EmptyLse::plus_infinity;
+        stated.empty_lse == EmptyLse::plus_infinity ? EmptyLse::minus_infinity : EmptyLse::plus_infinity;
     whole(true, "empty_lse", Aspect::empty_lse,
           fmt::format("the log-sum-exp of a row without keys is {}", name_of(empty)),
           [=](Semantics& s) { s.conventions.empty_lse = empty; });
@@ -356,10 +391,10 @@ class Table {
                                   "the position, unless there is a left window"};
       // FlashAttention-2's convention is named only where it differs from `position`.
       const bool differs = options_.causal
-                               ? options_.window_left >= 0 && given.alibi_shift == AlibiShift::position
+                               ? options_.window_left >= 0 && stated.alibi_shift == AlibiShift::position
                                : options_.window_left < 0 && options_.window_right == 0;
       const bool applies = shift == AlibiShift::position_without_window ? differs : options_.causal;
-      whole(alibi_ && applies && shift != given.alibi_shift,
+      whole(alibi_ && applies && shift != stated.alibi_shift,
             fmt::format("lse_shift_{}", name_of(shift)).c_str(), Aspect::lse_shift,
             fmt::format("the log-sum-exp is shifted by the ALiBi slope times {}",
                         kTimes.at(static_cast<std::size_t>(shift))),
@@ -385,6 +420,6 @@ class Table {
 
 }  // namespace
 
-std::vector<FaultModel> slips_for(const Evidence& call) { return Table(call).slips; }
+std::vector<FaultModel> fault_models_for(const Evidence& call) { return Table(call).faults; }
 
 }  // namespace attnfuzz::oracle

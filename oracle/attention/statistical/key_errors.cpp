@@ -10,53 +10,16 @@
 namespace attnfuzz::oracle {
 namespace {
 
-/// A cubic exponential's error goes through a whole period in ln 2, so it changes little within this.
+/// A cubic exponential's error has a period of ln 2 in the score, so it changes little over this distance.
 constexpr double kSmoothReach = 0.25;
 /// The errors of split-KV merges are modelled for this many splits. More of them average out better.
 constexpr double kModelledSplits = 8;
 /// Each rescaling takes an exponential (2.5 fp32 roundings) and a product.
 constexpr double kRescaleRoundings = 3.5;
 
-/// The products of Q with each key of a rule.
-struct Products {
-  std::vector<double> dots;
-  std::vector<double> abs_dots;
-  std::vector<double> lengths;     ///< The root of the sum of their squares.
-  std::vector<double> imbalances;  ///< How many more are positive than negative, or the other way round.
-  std::vector<Magnitudes> k;
-  Magnitudes q;
-};
-
-Products products_of(const RowUnderTest& row) {
-  std::vector<float> q(row.semantics.heads.qk_size);
-  std::vector<float> k(q.size());
-  read_vector(row.request.q, row.id.row, row.id.head, q);
-  Products products{.q = magnitudes_of(q, row.request.q.dtype)};
-  for (std::int64_t key = row.rule.keys.begin; key < row.rule.keys.end; ++key) {
-    read_vector(row.request.k, key, row.rule.kv_head, k);
-    double dot = 0;
-    double abs_dot = 0;
-    double squares = 0;
-    int signs = 0;
-    for (std::size_t c = 0; c < q.size(); ++c) {
-      const double product = double{q[c]} * k[c];
-      dot += product;
-      abs_dot += std::abs(product);
-      squares += product * product;
-      signs += static_cast<int>(product > 0) - static_cast<int>(product < 0);
-    }
-    products.dots.push_back(dot);
-    products.abs_dots.push_back(abs_dot);
-    products.lengths.push_back(std::sqrt(squares));
-    products.imbalances.push_back(std::abs(signs));
-    products.k.push_back(magnitudes_of(k, row.request.k.dtype));
-  }
-  return products;
-}
-
 struct Scores {
   std::vector<double> values;
-  std::vector<double> errors;  ///< As in the bound, but as if the products were made in fp32.
+  std::vector<double> errors;  ///< As in the bound, but assuming fp32 products.
 };
 
 Scores scores_of(const RowUnderTest& row, const Setting& setting, const Products& products) {
@@ -74,7 +37,7 @@ Scores scores_of(const RowUnderTest& row, const Setting& setting, const Products
   return scores;
 }
 
-/// How often a running maximum rises, if a new split begins every 256 keys.
+/// Counts how often a running maximum rises, assuming that a new split begins every 256 keys.
 double rescalings(auto&& scores) {
   double count = 0;
   double max = 0;
@@ -94,7 +57,7 @@ Softmax softmax_of(const std::vector<double>& scores, double sink) {
   return softmax;
 }
 
-/// The errors of one key's score, by how they vary from key to key.
+/// The errors of one key's score, grouped by how they vary from key to key.
 struct ScoreErrors {
   double of_dot = 0;
   double of_score = 0;
@@ -118,7 +81,7 @@ class RowModeller {
             bound_.softmax_error(setting_, row.rule.slope) +
             kRescaleRoundings * kEpsilon *
                 std::max(rescalings(scores_.values), rescalings(std::views::reverse(scores_.values)))) {
-    // A stored score's rounding is not smooth in the score, unless a bias is rounded with it.
+    // Rounding a stored score is not a smooth error, so leave it out, unless a bias is rounded with it.
     Setting unstored = setting_;
     unstored.arithmetic.steps.set(Step::narrow_scores, false);
     smooth_errors_ = has_bias_ || unstored.arithmetic == setting_.arithmetic
@@ -141,7 +104,7 @@ class RowModeller {
   }
 
  private:
-  /// What a matrix unit that keeps 13 fraction bits typically loses of one dot product.
+  /// The typical error of one dot product on a matrix unit that keeps only 13 fraction bits.
   double coarse_sum_error(std::int64_t n) const {
     if (dot_epsilon(setting_) == kEpsilon) return 0;
     const double partial_sum =
@@ -214,6 +177,33 @@ class RowModeller {
 };
 
 }  // namespace
+
+Products products_of(const RowUnderTest& row) {
+  std::vector<float> q(row.semantics.heads.qk_size);
+  std::vector<float> k(q.size());
+  read_vector(row.request.q, row.id.row, row.id.head, q);
+  Products products{.q = magnitudes_of(q, row.request.q.dtype)};
+  for (std::int64_t key = row.rule.keys.begin; key < row.rule.keys.end; ++key) {
+    read_vector(row.request.k, key, row.rule.kv_head, k);
+    double dot = 0;
+    double abs_dot = 0;
+    double squares = 0;
+    int signs = 0;
+    for (std::size_t c = 0; c < q.size(); ++c) {
+      const double product = double{q[c]} * k[c];
+      dot += product;
+      abs_dot += std::abs(product);
+      squares += product * product;
+      signs += static_cast<int>(product > 0) - static_cast<int>(product < 0);
+    }
+    products.dots.push_back(dot);
+    products.abs_dots.push_back(abs_dot);
+    products.lengths.push_back(std::sqrt(squares));
+    products.imbalances.push_back(std::abs(signs));
+    products.k.push_back(magnitudes_of(k, row.request.k.dtype));
+  }
+  return products;
+}
 
 RowModel model_of(const RowUnderTest& row, Correlation correlation) {
   return row.rule.keys.empty() ? RowModel{} : RowModeller(row, correlation).model();

@@ -1,4 +1,4 @@
-// Running a program without a shell, for attnfuzz/gtest.hpp. Not part of the interface.
+// Runs a program without a shell, for attnfuzz/gtest.hpp. This is not part of the public interface.
 #pragma once
 
 #include <fcntl.h>
@@ -18,10 +18,10 @@ namespace attnfuzz::gtest::detail {
 
 struct Ran {
   std::optional<int> exit_code;  ///< Empty if the program did not start, or did not exit by itself.
-  std::string output;            ///< Both of its streams, and then why there is no exit code.
+  std::string output;            ///< Its stdout and stderr, and the reason if there is no exit code.
 };
 
-/// Returns 0, or the number of the error.
+/// Returns 0, or an errno value.
 inline int spawn(std::vector<std::string> words, int output, pid_t& child) {
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
@@ -47,19 +47,19 @@ inline std::string contents_of(int file) {
 }
 
 inline Ran run_program(const std::vector<std::string>& words) {
-  const auto trouble = [&](const char* what, int error) {
+  const auto failure = [&](const char* what, int error) {
     return Ran{std::nullopt, what + words.front() + ": " + std::strerror(error)};
   };
-  // Not a pipe, which a process that the subject left behind could hold open for ever.
+  // Use a file, because a process that the subject leaves behind could hold a pipe open for ever.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(std::tmpfile(), std::fclose);
-  if (!output) return trouble("cannot make a file for the output of ", errno);
+  if (!output) return failure("cannot make a file for the output of ", errno);
 
   pid_t child = 0;
   if (const int error = spawn(words, fileno(output.get()), child); error != 0)
-    return trouble("cannot start ", error);
+    return failure("cannot start ", error);
   int status = 0;
   while (waitpid(child, &status, 0) < 0) {
-    if (errno != EINTR) return trouble("cannot wait for ", errno);
+    if (errno != EINTR) return failure("cannot wait for ", errno);
   }
   const std::string text = contents_of(fileno(output.get()));
   if (WIFEXITED(status)) return {WEXITSTATUS(status), text};
