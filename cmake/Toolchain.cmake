@@ -20,6 +20,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/attnfuzz)
 # A switch that leaves out a number format or another enumerator is always an error.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Werror=switch;-Wextra;-Wshadow;-Wno-missing-field-initializers;-ffp-contract=off>")
+# GCC gives these two warnings wrongly for moves of a std::variant, and for a literal added to a std::string.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-restrict>")
 if(ATTNFUZZ_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-Werror>)
 endif()

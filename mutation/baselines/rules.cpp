@@ -111,7 +111,7 @@ Rejections judge_by_tolerance(const ObservedCall& observed) {
   double eager_error = 0;
   oracle::evaluate(
       {observed.semantics, requests, observed.rows}, {}, [&](std::span<const oracle::RowAnswer> answers) {
-        for (const auto& [id, out, lse] : answers) {
+        for (const auto& [id, out, lse, largest_weight] : answers) {
           const oracle::RequestOutputs& result = results[id.request];
           const Floats by_eager = eager.row(id);
           for (int c = 0; c < std::ssize(out); ++c) {

@@ -35,7 +35,9 @@ std::string as_json(std::string_view bytes) {
   check_depth(text);
   try {
     const toml::table table = toml::parse(text);
-    return (std::ostringstream() << toml::json_formatter(table)).str();
+    std::ostringstream converted;
+    converted << toml::json_formatter(table);
+    return converted.str();
   } catch (const toml::parse_error& error) {
     throw Error(fmt::format("line {}: not valid TOML: {}", error.source().begin.line, error.description()));
   }
