@@ -1,4 +1,4 @@
-"""Measures the fuzz targets on one core, and fails if one misses its goal. See docs/fuzzing.md.
+"""Measures the fuzz targets on one core, and fails if one misses its goal. See docs/reference/fuzzing.md.
 
 rate     executions a second, under sanitizers
 planted  how soon each planted fault is found from an empty corpus

@@ -1,4 +1,4 @@
-// The fuzz targets, for those who start them. See docs/fuzzing.md.
+// The fuzz targets, for those who start them. See docs/reference/fuzzing.md.
 #pragma once
 
 #include <array>

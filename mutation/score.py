@@ -16,7 +16,7 @@ from attnfuzz_mutate import Trouble
 # So that 300 are left beside those that cannot change a result.
 MECHANICAL = 380
 README_LEAD = (
-    "Faults planted in the bundled kernels, and which checks catch them ([method](docs/mutation.md)):"
+    "Faults planted in the bundled kernels, and which checks catch them ([method](docs/internals/mutation.md)):"
 )
 QUICK_FAULTS = ("infinity_is_50000", "page_id_taken_as_unique", "decodes_told_by_shape")
 
@@ -43,13 +43,13 @@ def whole(programs: Path, out: Path, scratch: Path) -> Bench:
     bench.compare()
     comparison = table.comparison(bench)
     table.write_between_marks(ROOT / "README.md", "comparison", f"{README_LEAD}\n\n{comparison}")
-    table.write_between_marks(ROOT / "docs/mutation.md", "comparison", comparison)
+    table.write_between_marks(ROOT / "docs/internals/mutation.md", "comparison", comparison)
     table.write_between_marks(
-        ROOT / "docs/mutation.md",
+        ROOT / "docs/internals/mutation.md",
         "details",
         f"## Figures\n\n{table.machine()}\n\n{table.details(bench.figures)}",
     )
-    table.write_between_marks(ROOT / "docs/mutation.md", "faults", table.faults(bench.figures))
+    table.write_between_marks(ROOT / "docs/internals/mutation.md", "faults", table.faults(bench.figures))
     return bench
 
 

@@ -6,7 +6,7 @@
 
 namespace attnfuzz::oracle {
 
-/// The relative error of one fp32 operation that rounds to nearest: ε in docs/bound.md.
+/// The relative error of one fp32 operation that rounds to nearest: ε in docs/internals/bound.md.
 inline constexpr double kEpsilon = unit_roundoff(Dtype::fp32);
 
 /// An upper bound on -ln(t / x), where t is an operand x truncated to TF32.

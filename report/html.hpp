@@ -1,4 +1,4 @@
-// One self-contained page: docs/report.md.
+// One self-contained page: docs/reference/report.md.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,4 @@
-// Results for programs: see docs/commands.md.
+// Results for programs: see docs/reference/commands.md.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-"""Checks the rules of docs/architecture.md on which folder may include files of which."""
+"""Checks the rules of docs/internals/architecture.md on which folder may include files of which."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-# attnfuzz_add_subject() and attnfuzz_add_check(). docs/check-your-own-kernel.md describes them.
+# attnfuzz_add_subject() and attnfuzz_add_check(). docs/guides/cuda-kernel.md describes them.
 include_guard(GLOBAL)
 
 # attnfuzz_add_subject(<name> SOURCES <file>... [LIBRARIES <item>...] [SIMT [FUZZ]])

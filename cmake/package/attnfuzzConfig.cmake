@@ -1,4 +1,4 @@
-# What find_package(attnfuzz) reads. docs/check-your-own-kernel.md lists the targets and functions.
+# What find_package(attnfuzz) reads. docs/guides/cuda-kernel.md lists the targets and functions.
 
 if(CMAKE_VERSION VERSION_LESS 3.22)
   set(attnfuzz_FOUND FALSE)

@@ -44,7 +44,7 @@ b then has `seqused_q[b]` rows and `seqused_k[b]` keys, and `lse` is [batch, que
 
 The options are strings, in each case and in `attnfuzz-export.json`. They mean what they do in FlashAttention:
 `causal`, `softmax_scale` (1 / sqrt(head size) if absent), `window_size_left`, `window_size_right` and `softcap`. Row i
-of a request stands at key `kv_len - q_len + i`, unless `alignment` is `top_left`. attnfuzz's docs/semantics.md has the rest.
+of a request stands at key `kv_len - q_len + i`, unless `alignment` is `top_left`. attnfuzz's docs/reference/semantics.md has the rest.
 
 The output must have the type of `q`, but may be saved widened to fp32. NumPy has no bf16, so it loads those arrays as
 pairs of bytes: `.view(ml_dtypes.bfloat16)` restores them.

@@ -34,10 +34,12 @@ recording::Array array_of(const PlacedTensor& tensor) {
   const recording::Array memory(std::string(tensor.name), Storage::named("uint8"), {bytes},
                                 recording::copy_of({reinterpret_cast<const char*>(tensor.buffer->before()),
                                                     static_cast<std::size_t>(bytes)}));
-  return memory
-      .viewed(storage, {passed.shape, passed.shape + passed.ndim},
-              {passed.strides, passed.strides + passed.ndim}, tensor.geometry.offset)
-      .packed();
+  recording::Array array = memory
+                               .viewed(storage, {passed.shape, passed.shape + passed.ndim},
+                                       {passed.strides, passed.strides + passed.ndim}, tensor.geometry.offset)
+                               .packed();
+  array.name = tensor.name;
+  return array;
 }
 
 /// The types of the tensors, and those keys of the contract that `judge` takes as options.

@@ -1,4 +1,4 @@
-// What a shard keeps on disk as it runs, for --resume and merge. See docs/campaigns.md.
+// What a shard keeps on disk as it runs, for --resume and merge. See docs/reference/campaigns.md.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,4 @@
-// Asks a live subject why it fails: docs/causes.md.
+// Asks a live subject why it fails: docs/reference/causes.md.
 #pragma once
 
 #include "harness/worker/worker.hpp"

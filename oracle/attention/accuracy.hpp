@@ -1,4 +1,5 @@
-// Detects small systematic errors, which stay within any worst-case bound. See "Accuracy" in docs/bound.md.
+// Detects small systematic errors, which stay within any worst-case bound. See "Accuracy" in
+// docs/internals/bound.md.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,5 @@
-// The definition in docs/semantics.md, step by step. It shares only the bound's formula with the fp64 oracle.
+// The definition in docs/reference/semantics.md, step by step. It shares only the bound's formula with the
+// fp64 oracle.
 #include "oracle/attention/exact.hpp"
 
 #include <boost/multiprecision/cpp_bin_float.hpp>

@@ -1,4 +1,4 @@
-// Finds the mistake that explains a wrong output. See docs/causes.md.
+// Finds the mistake that explains a wrong output. See docs/reference/causes.md.
 #pragma once
 
 #include <span>

@@ -1,4 +1,5 @@
-// The right merge of two partial results, its bound, and the causes of a wrong one. See docs/merge.md.
+// The right merge of two partial results, its bound, and the causes of a wrong one. See
+// docs/reference/merge.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// One row of a merge: its exact values, and the bound that docs/merge.md derives.
+// One row of a merge: its exact values, and the bound that docs/reference/merge.md derives.
 #pragma once
 
 #include <vector>

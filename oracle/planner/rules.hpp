@@ -1,4 +1,4 @@
-// What any right batch planner must do, and apart from that, what vLLM's does. See docs/batch-splitting.md.
+// What any right batch planner must do, and apart from that, what vLLM's does. See docs/reference/planner.md.
 #pragma once
 
 #include <optional>

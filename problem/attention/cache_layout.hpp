@@ -1,4 +1,5 @@
-// The dense layouts of a paged cache that serving stacks use. docs/case-format.md says who uses which.
+// The dense layouts of a paged cache that serving stacks use. docs/reference/case-format.md says who uses
+// which.
 #pragma once
 
 #include "problem/tensor/layout.hpp"

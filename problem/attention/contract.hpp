@@ -1,4 +1,4 @@
-// What a subject promises to handle. docs/contract.md describes the JSON form.
+// What a subject promises to handle. docs/reference/contract.md describes the JSON form.
 #pragma once
 
 #include <cstdint>

@@ -16,7 +16,7 @@ constexpr auto names(MaskType) { return std::array{"bool", "same", "fp16", "bf16
 
 constexpr MaskType mask_type_of(Dtype dtype) { return static_cast<MaskType>(static_cast<int>(dtype) + 2); }
 
-/// Which keys are hidden. docs/case-format.md defines each.
+/// Which keys are hidden. docs/reference/case-format.md defines each.
 enum class MaskPattern { none, random, sparse, leading, trailing, blocks, tree };
 constexpr auto names(MaskPattern) {
   return std::array{"none", "random", "sparse", "leading", "trailing", "blocks", "tree"};

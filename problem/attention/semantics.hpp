@@ -1,4 +1,4 @@
-// What an attention call is meant to compute. docs/semantics.md gives the mathematics.
+// What an attention call is meant to compute. docs/reference/semantics.md gives the mathematics.
 #pragma once
 
 #include "problem/attention/options.hpp"
@@ -26,7 +26,7 @@ constexpr bool have_same_sizes(const Heads& a, const Heads& b) {
 }
 
 /// A step beyond the plain arithmetic that a subject may declare. Each adds a term to the bound: see
-/// docs/bound.md.
+/// docs/internals/bound.md.
 enum class Step {
   scaled_q,         ///< Q is scaled, then rounded to its own type.
   approx_tanh,      ///< The cap uses the hardware's tanh.approx.

@@ -7,7 +7,7 @@
 
 namespace attnfuzz {
 
-/// docs/case-format.md states these.
+/// docs/reference/case-format.md states these.
 namespace limits {
 inline constexpr int kCalls = 256;
 inline constexpr int kRequests = 1 << 20;

@@ -13,7 +13,7 @@
 
 namespace attnfuzz {
 
-/// What Q and K make of the scores. docs/case-format.md defines each.
+/// What Q and K make of the scores. docs/reference/case-format.md defines each.
 enum class ScorePattern { normal, peaked, flat, rising, falling, far_below, far_apart, needle };
 constexpr auto names(ScorePattern) {
   return std::array{"normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle"};

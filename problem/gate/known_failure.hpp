@@ -1,4 +1,5 @@
-// Failures that a gate accepts for now, each matched by a condition on the case. See docs/gate-in-ci.md.
+// Failures that a gate accepts for now, each matched by a condition on the case. See
+// docs/guides/gate-in-ci.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Two partial results of attention for a subject to merge, as plain data. See docs/merge.md.
+// Two partial results of attention for a subject to merge, as plain data. See docs/reference/merge.md.
 #pragma once
 
 #include <array>

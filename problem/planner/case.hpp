@@ -1,4 +1,4 @@
-// A batch for a planner to split, and a planner's answer, as plain data. See docs/batch-splitting.md.
+// A batch for a planner to split, and a planner's answer, as plain data. See docs/reference/planner.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Why an output is wrong, as plain data. docs/causes.md says how each part is found.
+// Why an output is wrong, as plain data. docs/reference/causes.md says how each part is found.
 #pragma once
 
 #include <cstdint>

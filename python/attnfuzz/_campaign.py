@@ -1,4 +1,4 @@
-"""`attnfuzz campaign`: shards on a Ray cluster, and then `merge`. See docs/campaigns.md."""
+"""`attnfuzz campaign`: shards on a Ray cluster, and then `merge`. See docs/reference/campaigns.md."""
 
 from __future__ import annotations
 

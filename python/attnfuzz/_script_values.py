@@ -1,4 +1,4 @@
-"""Lines of a script that give a case's Q, K and V. They spell out docs/case-format.md, and a test holds
+"""Lines of a script that give a case's Q, K and V. They spell out docs/reference/case-format.md, and a test holds
 them to what the harness makes."""
 
 from __future__ import annotations

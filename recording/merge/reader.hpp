@@ -1,4 +1,4 @@
-// A dumped merge as the oracle takes it. docs/merge.md says how a file is read.
+// A dumped merge as the oracle takes it. docs/reference/merge.md says how a file is read.
 #pragma once
 
 #include <string>

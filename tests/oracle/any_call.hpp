@@ -14,7 +14,7 @@ enum class CallSize {
 /// Fails the test unless `check` passes on `count` seeded calls, and shrinks one on which it does not.
 void for_any_call(int count, CallSize size, const std::function<void(Call&)>& check);
 
-/// What docs/bound.md says that sizes summed in fp32 can add to a bound.
+/// What docs/internals/bound.md says that sizes summed in fp32 can add to a bound.
 inline constexpr double kMostExcess = 1e-3;
 
 /// Within for_any_call(). The error of `fast` must vanish beside the bound, and its bounds may exceed those

@@ -44,7 +44,7 @@ def listed(path):
 
 @pytest.mark.parametrize("path", [listed(path) for path in sorted(FAULTS.glob("*/*.json"))])
 def test_a_listed_fault_shows_and_its_script_agrees(path, command, run_script):
-    """With the versions that docs/public-kernels.md names. A later one may have mended it."""
+    """With the versions that docs/reference/public-kernels.md names. A later one may have mended it."""
     done = command("replay", path, "--subject", path.parent.name, "--strict", "--json")
     assert done.returncode == 1, done.stdout + done.stderr
     (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]

@@ -44,9 +44,9 @@ typedef struct AttnfuzzTensor {
   int64_t strides[6]; /* In elements. */
 } AttnfuzzTensor;
 
-/* B requests, Hq query heads, Hkv KV heads. docs/semantics.md defines the function. The shapes are those of
- * the form "thd". If the contract has a dense form, [total, H, D] is [B, S, H, D] or [B, H, S, D] instead,
- * and lse is [B, Hq, S]. */
+/* B requests, Hq query heads, Hkv KV heads. docs/reference/semantics.md defines the function. The shapes are
+ * those of the form "thd". If the contract has a dense form, [total, H, D] is [B, S, H, D] or [B, H, S, D]
+ * instead, and lse is [B, Hq, S]. */
 typedef struct AttnfuzzCall {
   AttnfuzzTensor q;            /* [total_q, Hq, Dqk] */
   AttnfuzzTensor k;            /* [total_k, Hkv, Dqk], or with a block table [pages, page_size, Hkv, Dqk] */
@@ -115,7 +115,8 @@ typedef struct AttnfuzzHostIndices {
   const int32_t* block_table; /* With the strides of the call's, or null. */
 } AttnfuzzHostIndices;
 
-/* One step of a serving engine, for a planner, all in host memory. docs/batch-splitting.md has the rules. */
+/* One step of a serving engine, for a planner, all in host memory. docs/reference/planner.md has the rules.
+ */
 typedef struct AttnfuzzBatch {
   int32_t requests;
   const int32_t* scheduled; /* Each request's tokens in this step; 0 is padding. */
@@ -154,7 +155,7 @@ typedef struct AttnfuzzSplit {
   int32_t piece_count;
 } AttnfuzzSplit;
 
-/* Attention over two disjoint sets of keys, to be joined. docs/merge.md defines the function. */
+/* Attention over two disjoint sets of keys, to be joined. docs/reference/merge.md defines the function. */
 typedef struct AttnfuzzMerge {
   AttnfuzzTensor a;     /* [tokens, heads, size], of the type of `out` or fp32 */
   AttnfuzzTensor a_lse; /* fp32 [heads, tokens], or [tokens, heads] if the contract says so */
@@ -192,7 +193,7 @@ typedef struct AttnfuzzSubject {
   const char* name;
   const char* summary; /* One line, or null. */
   AttnfuzzDevice device;
-  const char* contract; /* JSON, as in docs/contract.md, or null. */
+  const char* contract; /* JSON, as in docs/reference/contract.md, or null. */
 
   /* `*state` starts as null and `*workspace_bytes` as 0. */
   AttnfuzzStatus (*setup)(const AttnfuzzCapacities* capacities, void** state, size_t* workspace_bytes,

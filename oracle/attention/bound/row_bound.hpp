@@ -1,4 +1,5 @@
-// Turns a row's score errors into bounds on its output and log-sum-exp. See "Weights" in docs/bound.md.
+// Turns a row's score errors into bounds on its output and log-sum-exp. See "Weights" in
+// docs/internals/bound.md.
 #pragma once
 
 #include <algorithm>
@@ -130,7 +131,7 @@ class RowBound {
   constexpr double output_underflow() const { return floor_ + out_underflow_; }
 
  private:
-  // Counts of fp32 roundings; docs/bound.md itemises each.
+  // Counts of fp32 roundings; docs/internals/bound.md itemises each.
   static constexpr double kMaximumRoundings = 8;
   static constexpr double kGapRoundings = 16;
   static constexpr double kLogSumRoundings = 20;

@@ -1,4 +1,4 @@
-// Bounds the error of a correct kernel's scores. See "Scores" in docs/bound.md.
+// Bounds the error of a correct kernel's scores. See "Scores" in docs/internals/bound.md.
 #pragma once
 
 #include <algorithm>
@@ -60,7 +60,7 @@ class ScoreBound {
   }
 
  private:
-  // Counts of fp32 roundings; docs/bound.md itemises each.
+  // Counts of fp32 roundings; docs/internals/bound.md itemises each.
   static constexpr double kOperandRoundings = 2;
   static constexpr double kDescaleRoundings = 2;
   static constexpr double kScaleRoundings = 4;

@@ -1,4 +1,4 @@
-// The mistakes that a hypothesis can assume. docs/causes.md lists them by name.
+// The mistakes that a hypothesis can assume. docs/reference/causes.md lists them by name.
 #include <fmt/format.h>
 
 #include <numbers>

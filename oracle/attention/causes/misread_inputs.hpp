@@ -1,4 +1,5 @@
-// The inputs that a kernel would read after a mistake about FP8, descales, MLA or a tree. See docs/causes.md.
+// The inputs that a kernel would read after a mistake about FP8, descales, MLA or a tree. See
+// docs/reference/causes.md.
 #pragma once
 
 #include <deque>

@@ -1,5 +1,5 @@
 // One warp's 32 x 32 tile of a product on the matrix units. Values are summed in fp64, and the bound's
-// magnitudes in TF32. "The oracle's own error" in docs/bound.md explains the limits used here.
+// magnitudes in TF32. "The oracle's own error" in docs/internals/bound.md explains the limits used here.
 #pragma once
 
 #include <bit>

@@ -1,4 +1,5 @@
-// The limit on the error that correct rounding can plausibly give one row. See docs/statistical-test.md.
+// The limit on the error that correct rounding can plausibly give one row. See
+// docs/internals/statistical-test.md.
 #pragma once
 
 #include <span>

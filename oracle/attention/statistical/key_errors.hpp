@@ -1,4 +1,5 @@
-// Models the typical rounding error in each key's weight. See "Weights" in docs/statistical-test.md.
+// Models the typical rounding error in each key's weight. See "Weights" in
+// docs/internals/statistical-test.md.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,5 @@
-// Models the error of a long sum that is rounded or truncated at each step. See docs/statistical-test.md.
+// Models the error of a long sum that is rounded or truncated at each step. See
+// docs/internals/statistical-test.md.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,6 @@
-// The first stage of the statistical test (docs/statistical-test.md), which runs on every row along with the
-// bound. It clears a row whose error is no more than one rounding of its weights and one of its output.
+// The first stage of the statistical test (docs/internals/statistical-test.md), which runs on every row along
+// with the bound. It clears a row whose error is no more than one rounding of its weights and one of its
+// output.
 #pragma once
 
 #include <bit>

@@ -1,4 +1,4 @@
-// Attention over a ragged batch, with the arguments of flash_attn_varlen_func. See docs/kernels.md.
+// Attention over a ragged batch, with the arguments of flash_attn_varlen_func. See docs/internals/kernels.md.
 //
 // Link attnfuzz::kernels_cuda, and pass device pointers; or link attnfuzz::kernels_cpu, which runs the same
 // source on the calling thread, and pass host pointers. The latter target defines ATTNFUZZ_SIMT_CPU.

@@ -1,5 +1,5 @@
 // Runs a batch of decodes and prefills in any order, each on the kernel that suits it. Nothing is copied:
-// each launch covers a run of consecutive requests in place. See docs/batch-splitting.md.
+// each launch covers a run of consecutive requests in place. See docs/reference/planner.md.
 #pragma once
 
 #include "attnfuzz/kernels/planner.hpp"

@@ -1,5 +1,5 @@
 // Checks page tables in host memory, which the kernels cannot do. Whatever the tables hold, nothing outside
-// the given spans is read. Link attnfuzz::planner, or either kernel library. See docs/batch-splitting.md.
+// the given spans is read. Link attnfuzz::planner, or either kernel library. See docs/reference/planner.md.
 #pragma once
 
 #include <cstdint>

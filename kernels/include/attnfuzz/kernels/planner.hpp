@@ -1,5 +1,5 @@
 // Plans a serving step on the host: which requests are decodes, in what order, and in which micro-batches.
-// Link attnfuzz::planner, or either kernel library. See docs/batch-splitting.md.
+// Link attnfuzz::planner, or either kernel library. See docs/reference/planner.md.
 #pragma once
 
 #include <cstdint>
