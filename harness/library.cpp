@@ -95,7 +95,7 @@ std::vector<LoadedSubject> load_subjects(const std::string& path) {
   try {
     return load(path);
   } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", path, error.what()));
+    refuse(path, error.what());
   }
 }
 

@@ -8,6 +8,13 @@
 #include "harness/session.hpp"
 #include "problem/operations.hpp"
 
+namespace attnfuzz {
+inline constexpr auto kIdleStep = [](auto...) { return ATTNFUZZ_OK; };
+/// A subject that accepts the calls of every operation and does nothing.
+inline constexpr AttnfuzzSubject kIdleSubject{
+    .device = ATTNFUZZ_CPU, .run = kIdleStep, .split = kIdleStep, .merge = kIdleStep};
+}  // namespace attnfuzz
+
 namespace attnfuzz::attention {
 inline bool is_implemented_by(Operation, const AttnfuzzSubject& subject) { return subject.run != nullptr; }
 void run_case(Session& session, const Case& c, const Contract& contract);

@@ -83,9 +83,7 @@ Explanation Runner::explain(const Observations& observations) const {
 
 Outcome rehearse(const Case& c, const Contract& contract,
                  const std::function<void(const GuardedTensors&)>& visit, const AttnfuzzSubject* subject) {
-  constexpr auto kNothing = [](auto...) { return ATTNFUZZ_OK; };
-  const AttnfuzzSubject idle{.device = ATTNFUZZ_CPU, .run = kNothing, .split = kNothing, .merge = kNothing};
-  const LoadedSubject loaded{subject != nullptr ? subject : &idle};
+  const LoadedSubject loaded{subject != nullptr ? subject : &kIdleSubject};
   const std::unique_ptr<Device> device = open_cpu();
   Arena arena(*device);
   const OnSubjectEntry on_entry = [](int) {};

@@ -63,8 +63,14 @@ void Session::note_tuning() {
   if (loaded.has_tuned && loaded.has_tuned()) last_tuned = call;
 }
 
-SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const PlacedTensor& tensor,
-                      const PerAxis& at, std::vector<double> exact) {
+SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const GuardedTensors& tensors,
+                      std::int64_t token, std::vector<double> exact) {
+  const PlacedTensor& tensor = tensors[mismatch.output == Output::lse ? "lse" : "out"];
+  PerAxis at;
+  at[Axis::batch] = mismatch.request;
+  at[Axis::token] = token;
+  at[Axis::head] = mismatch.head;
+  at[Axis::column] = mismatch.column;
   ExpectedValue expected{std::string(tensor.name), {}, {mismatch.exact}, mismatch.bound};
   for (const Axis axis : tensor.geometry.axes) expected.index.push_back(at[axis]);
   if (const auto& excess = mismatch.excess) {

@@ -83,8 +83,8 @@ struct Session {
 
 /// The fault for a mismatch. `at` is the element's place in the tensor, and `exact` is set if its whole row
 /// is at fault.
-SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const PlacedTensor& tensor,
-                      const PerAxis& at, std::vector<double> exact = {});
+SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const GuardedTensors& tensors,
+                      std::int64_t token, std::vector<double> exact = {});
 /// An element with an infinite bound passes any comparison, so this checks separately that all were written.
 void check_written(const DenseTensor& output, Fault fault);
 

@@ -98,12 +98,7 @@ std::string case_text(const Case& c) {
 }
 
 bool is_valid(const Case& c) {
-  try {
-    validate_any(c);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
+  return succeeds([&] { validate_any(c); });
 }
 
 Features features_used(const Case& c) {
@@ -165,12 +160,13 @@ Contract parse_contract(std::string_view bytes) {
   });
   const Features foreign = (claimed | listed(root, "without")) - contract.operation().features;
   for (const OperationInfo& other : Operations::kInfos) {
-    if (const Features stray = foreign & other.features; !stray.empty() && other.marker)
-      root.refuse(fmt::format("{} can be said only of a subject with the feature {}", stray.text(),
+    if (const Features stray = foreign & other.features; !stray.empty() && !contract.operation().marker)
+      root.refuse(fmt::format("only a subject with the feature {1} can have or lack {0}", stray.text(),
                               name_of(*other.marker)));
   }
   if (!foreign.empty())
-    root.refuse(fmt::format("{} cannot be said of {}", foreign.text(), contract.operation().subject));
+    root.refuse(
+        fmt::format("the contract of {1} cannot list {0}", foreign.text(), contract.operation().subject));
   Members::read(root, members_of(contract.body));
   return contract;
 }

@@ -24,7 +24,10 @@ CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const st
     properties_.push_back(&property);
     if (is_main) main_ = &property;
   }
-  if (main_ != nullptr) directed_ = directed_cases_for(contract_);
+  // A contract that has not been probed yet can say which properties apply, but cannot generate a case.
+  const bool is_known =
+      !contract_->unstated.has(Probed::dtypes) && !contract_->unstated.has(Probed::features);
+  if (main_ != nullptr && is_known) directed_ = directed_cases_for(contract_);
 }
 
 std::vector<std::string> CaseSource::lacking(std::span<const std::string> names) const {
@@ -37,10 +40,10 @@ std::vector<std::string> CaseSource::lacking(std::span<const std::string> names)
 }
 
 const Property* CaseSource::pick(Choices& choices, bool fuzzing) const {
-  std::vector<const Property*> lots;
+  std::vector<const Property*> weighted;
   for (const Property* property : properties_)
-    lots.insert(lots.end(), property->fuzzed || !fuzzing ? property->weight : 0, property);
-  return choices.pick(lots);
+    weighted.insert(weighted.end(), property->fuzzed || !fuzzing ? property->weight : 0, property);
+  return choices.pick(weighted);
 }
 
 DrawnCase CaseSource::draw(Choices& choices, Size largest) const {

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "support/mix_bits.hpp"
+
 namespace attnfuzz {
 
 struct Call;
@@ -33,7 +35,7 @@ class Choices {
 
   /// Large calls are too few for chance to cross each with each option. So most take every option that
   /// depends on a position or a head, and leave the splits to the subject.
-  bool is_crowded() const { return extreme && *extreme % 3 != 0; }
+  bool forces_options() const { return extreme && *extreme % 3 != 0; }
 
   /// Both ends included; `low` if there is nothing above it.
   int between(int low, int high) {
@@ -49,8 +51,8 @@ class Choices {
     return options.begin()[below(options.size())];
   }
 
-  template <class T>
-  const T& pick(const std::vector<T>& options) {
+  template <class List>
+  const typename List::value_type& pick(const List& options) {
     return options[below(options.size())];
   }
 
@@ -65,7 +67,7 @@ class Choices {
 class DerivedChoices final : public Choices {
  public:
   explicit DerivedChoices(Choices& parent) : state_(parent.below(std::uint64_t{1} << 16U)) {}
-  std::uint64_t below(std::uint64_t bound) override;
+  std::uint64_t below(std::uint64_t bound) override { return mix_bits(state_ += kGoldenStep) % bound; }
 
  private:
   std::uint64_t state_;

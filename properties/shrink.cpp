@@ -36,12 +36,12 @@ class CompileBudget {
   bool allows(const Case& from, const Case& to) const {
     const bool known =
         std::ranges::all_of(configurations_of(to), [&](const auto& one) { return compiled_.contains(one); });
-    return known || (compiled_.size() < kMost && !in_vain_.contains(change(from, to)));
+    return known || (compiled_.size() < kMost && !unhelpful_.contains(change(from, to)));
   }
 
   void record(const Case& from, const Case& to, bool still_fails) {
     admit(to);
-    if (!still_fails) in_vain_.insert(change(from, to));
+    if (!still_fails) unhelpful_.insert(change(from, to));
   }
 
  private:
@@ -60,7 +60,7 @@ class CompileBudget {
   }
 
   std::set<Configuration> compiled_;
-  std::set<Configuration> in_vain_;
+  std::set<Configuration> unhelpful_;
 };
 
 }  // namespace

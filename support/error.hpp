@@ -26,4 +26,19 @@ inline void check_range(const std::string& path, const char* field, std::int64_t
            "is " + to_string(value) + ", but must be from " + to_string(low) + " to " + to_string(high));
 }
 
+inline void check_count(const std::string& field, std::size_t count, std::size_t most, const char* noun) {
+  if (count > most) refuse(field, "has more than the limit of " + std::to_string(most) + " " + noun);
+}
+
+/// Whether `check` returns without throwing an Error.
+template <class Check>
+bool succeeds(Check check) {
+  try {
+    check();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 }  // namespace attnfuzz

@@ -22,12 +22,8 @@ std::span<std::int32_t> bad_indices(const PlacedTensor& array) {
 
 /// The lowest id that no request uses, or 0 if the pool is full.
 std::int32_t spare_page(const Call& call) {
-  std::vector<std::int32_t> used;
-  for (const Request& request : call.requests)
-    used.insert(used.end(), request.pages.begin(), request.pages.end());
-  std::sort(used.begin(), used.end());
   std::int32_t spare = 0;
-  for (const std::int32_t page : used) spare += page == spare ? 1 : 0;
+  for (const std::int32_t page : sorted_pages(call)) spare += page == spare ? 1 : 0;
   return spare < call.placement.paging->pool_pages ? spare : 0;
 }
 

@@ -50,19 +50,13 @@ std::vector<double> exact_row(oracle::Problem problem, const Mismatch& mismatch)
 
 SubjectFault fault_in(const Call& call, const oracle::Problem& problem, const oracle::RequestOutputs& result,
                       const Mismatch& wrong, const GuardedTensors& tensors) {
-  const bool in_lse = wrong.output == Output::lse;
-  const TensorView& view = in_lse ? result.lse : result.out;
-  PerAxis at;
-  at[Axis::batch] = wrong.request;
-  at[Axis::token] = wrong.row;
+  const TensorView& view = wrong.output == Output::lse ? result.lse : result.out;
+  const bool unwritten = is_unwritten(view.dtype, view.address(wrong.row, wrong.head, wrong.column));
+  std::int64_t token = wrong.row;
   for (std::int64_t r = 0; call.placement.form == Form::thd && r < wrong.request; ++r)
-    at[Axis::token] += call.requests[r].q_len;
-  at[Axis::head] = wrong.head;
-  at[Axis::column] = wrong.column;
-  return fault_at(
-      wrong,
-      describe(wrong, call, is_unwritten(view.dtype, view.address(wrong.row, wrong.head, wrong.column))),
-      tensors[in_lse ? "lse" : "out"], at, wrong.excess ? exact_row(problem, wrong) : std::vector<double>{});
+    token += call.requests[r].q_len;
+  return fault_at(wrong, describe(wrong, call, unwritten), tensors, token,
+                  wrong.excess ? exact_row(problem, wrong) : std::vector<double>{});
 }
 
 class CaseRun {

@@ -68,14 +68,9 @@ void judge(Session& session, const LogicalMerge& logical, const Contract& contra
     session.outcome.unjudged =
         "most of the merged output could not be judged, because a right kernel could give any value there";
   if (const auto& wrong = verdict.mismatch) {
-    const bool in_lse = wrong->output == Output::lse;
-    const TensorView& view = in_lse ? merged.result.lse : merged.result.out;
-    PerAxis at;
-    at[Axis::token] = wrong->row;
-    at[Axis::head] = wrong->head;
-    at[Axis::column] = wrong->column;
+    const TensorView& view = wrong->output == Output::lse ? merged.result.lse : merged.result.out;
     const bool unwritten = is_unwritten(view.dtype, view.address(wrong->row, wrong->head, wrong->column));
-    throw fault_at(*wrong, describe(*wrong, "token", unwritten), tensors[in_lse ? "lse" : "out"], at);
+    throw fault_at(*wrong, describe(*wrong, "token", unwritten), tensors, wrong->row);
   }
   check_written(logical.tensors.at(MergeTensor::out), Fault::wrong_output);
   if (logical.c.with_lse) check_written(logical.tensors.at(MergeTensor::lse), Fault::wrong_lse);

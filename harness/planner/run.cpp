@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "harness/operations.hpp"
@@ -11,9 +12,8 @@ namespace attnfuzz::planner {
 namespace {
 
 std::vector<std::int32_t> column_of(const Case& c, int SplitRequest::* length) {
-  std::vector<std::int32_t> column;
-  column.reserve(c.requests.size());
-  for (const SplitRequest& request : c.requests) column.push_back(request.*length);
+  std::vector<std::int32_t> column(c.requests.size());
+  std::ranges::transform(c.requests, column.begin(), length);
   return column;
 }
 

@@ -11,9 +11,9 @@ enum class Tag : char {
   // From the parent.
   list,     ///< The path of a library. Answered by its subjects.
   probe,    ///< Asks for the GPU's name.
-  open,     ///< An Opening. Answered by the device's name.
+  open,     ///< An OpenRequest. Answered by the device's name.
   run,      ///< The text of a case. Answered by an Outcome.
-  observe,  ///< A Viewing. The same, and the worker keeps the tensors of one call.
+  observe,  ///< A ObserveRequest. The same, and the worker keeps the tensors of one call.
   explain,  ///< Answered by an Explanation of the calls kept since the last failing one.
   quit,
   // From the worker.

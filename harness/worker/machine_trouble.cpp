@@ -12,13 +12,13 @@ namespace {
 
 /// A library may pass on CUDA's message, the name of the runtime's or the driver's error, or only its number.
 /// The signs are in lower case, and end at the first empty one.
-struct Trouble {
+struct MachineError {
   const char* advice;
   std::array<std::string_view, 12> signs;
   std::array<int, 4> codes;
 };
 
-constexpr Trouble kBusyGpu{
+constexpr MachineError kBusyGpu{
     "the GPU is busy or in exclusive mode, and attnfuzz opens it from several processes. Set its compute "
     "mode "
     "to Default (nvidia-smi -c DEFAULT), choose another with CUDA_VISIBLE_DEVICES, or give --device cpu",
@@ -27,20 +27,20 @@ constexpr Trouble kBusyGpu{
      "cuda_error_context_already_in_use"},
     {46, 216}};
 
-constexpr std::array kTroubles{
-    Trouble{"the subject has no code for this GPU. Build it for this GPU's architecture "
-            "(CMAKE_CUDA_ARCHITECTURES, TORCH_CUDA_ARCH_LIST), or install a build that has it",
-            {"no kernel image is available", "cudaerrornokernelimagefordevice",
-             "cuda_error_no_binary_for_gpu", "device kernel image is invalid", "cudaerrorinvalidkernelimage",
-             "cuda_error_invalid_image", "cublas_status_arch_mismatch"},
-            {209, 200}},
-    Trouble{
+constexpr std::array kMachineErrors{
+    MachineError{"the subject has no code for this GPU. Build it for this GPU's architecture "
+                 "(CMAKE_CUDA_ARCHITECTURES, TORCH_CUDA_ARCH_LIST), or install a build that has it",
+                 {"no kernel image is available", "cudaerrornokernelimagefordevice",
+                  "cuda_error_no_binary_for_gpu", "device kernel image is invalid",
+                  "cudaerrorinvalidkernelimage", "cuda_error_invalid_image", "cublas_status_arch_mismatch"},
+                 {209, 200}},
+    MachineError{
         "the subject's PTX is newer than this driver can compile. Update the driver, or build machine code "
         "for this GPU's architecture, or use an older CUDA Toolkit",
         {"ptx was compiled with an unsupported toolchain", "cudaerrorunsupportedptxversion",
          "cuda_error_unsupported_ptx_version"},
         {222}},
-    Trouble{
+    MachineError{
         "the PTX compiler on this machine is missing, switched off, or too old for this code or GPU. Install "
         "a newer CUDA Toolkit or driver, or build machine code for this GPU's architecture",
         {"unsupported .version", "is not defined for option 'gpu-name'", "ptxas does not support cc",
@@ -48,7 +48,7 @@ constexpr std::array kTroubles{
          "cuda_error_jit_compiler_not_found", "ptx jit compilation was disabled",
          "cudaerrorjitcompilationdisabled", "cuda_error_jit_compilation_disabled"},
         {221, 223}},
-    Trouble{
+    MachineError{
         "the NVIDIA driver is too old for this CUDA runtime, or does not match it. Update the driver, or use "
         "a build for the CUDA version that nvidia-smi shows",
         {"driver version is insufficient", "cudaerrorinsufficientdriver", "driver on your system is too old",
@@ -59,16 +59,18 @@ constexpr std::array kTroubles{
          "cuda_error_compat_not_supported_on_device"},
         {35, 36, 803, 804}},
     kBusyGpu,
-    Trouble{"this machine lacks a library or a GPU that the subject needs. Install it, or run on a machine "
-            "that has it",
-            {"cudnn is not detected", "this pytorch has no ", "no cuda-capable device is detected",
-             "cudaerrornodevice", "cuda_error_no_device", "found no nvidia driver",
-             "cuda driver is a stub library"},
-            {34, 100}},
-    Trouble{"the GPU reported a hardware fault. Run on another GPU, and have this one checked",
-            {"uncorrectable ecc error", "cudaerroreccuncorrectable", "cuda_error_ecc_uncorrectable",
-             "uncorrectable nvlink error", "cudaerrornvlinkuncorrectable", "cuda_error_nvlink_uncorrectable"},
-            {214, 220}}};
+    MachineError{
+        "this machine lacks a library or a GPU that the subject needs. Install it, or run on a machine "
+        "that has it",
+        {"cudnn is not detected", "this pytorch has no ", "no cuda-capable device is detected",
+         "cudaerrornodevice", "cuda_error_no_device", "found no nvidia driver",
+         "cuda driver is a stub library"},
+        {34, 100}},
+    MachineError{
+        "the GPU reported a hardware fault. Run on another GPU, and have this one checked",
+        {"uncorrectable ecc error", "cudaerroreccuncorrectable", "cuda_error_ecc_uncorrectable",
+         "uncorrectable nvlink error", "cudaerrornvlinkuncorrectable", "cuda_error_nvlink_uncorrectable"},
+        {214, 220}}};
 
 /// The number in a line such as "cuda error 209" or "cuda error code: 209". 0 if it has none.
 int cuda_code_in(std::string_view line) {
@@ -85,7 +87,7 @@ int cuda_code_in(std::string_view line) {
 }
 
 /// The first line of the words that shows the trouble.
-std::optional<std::string_view> line_showing(const Trouble& trouble, std::string_view words) {
+std::optional<std::string_view> line_showing(const MachineError& error, std::string_view words) {
   while (!words.empty()) {
     const std::string_view line = words.substr(0, words.find('\n'));
     words.remove_prefix(std::min(line.size() + 1, words.size()));
@@ -95,8 +97,8 @@ std::optional<std::string_view> line_showing(const Trouble& trouble, std::string
     const auto is_there = [&](std::string_view sign) {
       return !sign.empty() && lower.find(sign) != std::string::npos;
     };
-    if (std::ranges::any_of(trouble.signs, is_there) ||
-        (code != 0 && std::ranges::count(trouble.codes, code) > 0))
+    if (std::ranges::any_of(error.signs, is_there) ||
+        (code != 0 && std::ranges::count(error.codes, code) > 0))
       return line;
   }
   return std::nullopt;
@@ -104,10 +106,10 @@ std::optional<std::string_view> line_showing(const Trouble& trouble, std::string
 
 }  // namespace
 
-std::optional<std::string> machine_trouble(std::string_view words) {
-  for (const Trouble& trouble : kTroubles) {
-    if (const auto line = line_showing(trouble, words))
-      return fmt::format("{}\nThe error was: {}", trouble.advice, line->substr(0, 400));
+std::optional<std::string> machine_error_advice(std::string_view words) {
+  for (const MachineError& error : kMachineErrors) {
+    if (const auto line = line_showing(error, words))
+      return fmt::format("{}\nThe error was: {}", error.advice, line->substr(0, 400));
   }
   return std::nullopt;
 }

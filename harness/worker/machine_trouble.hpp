@@ -9,7 +9,7 @@ namespace attnfuzz {
 
 /// If `words` (an error message, or what a process printed) tell of such trouble, returns a sentence on what
 /// is wrong and what to do, followed by the line that showed it.
-std::optional<std::string> machine_trouble(std::string_view words);
+std::optional<std::string> machine_error_advice(std::string_view words);
 
 /// Whether the words say that the GPU is there, but that another process has it to itself.
 bool tells_of_busy_gpu(std::string_view words);

@@ -25,14 +25,14 @@ struct Listing {
   bool has_default_budget = false;
 };
 
-struct Opening {
+struct OpenRequest {
   std::string library;
   int index = 0;
   std::string contract;  ///< The one to hold the subject to.
   oracle::Method method;
 };
 
-struct Viewing {
+struct ObserveRequest {
   std::string case_text;
   int call = 0;
   Purpose purpose = Purpose::failing;
@@ -43,7 +43,7 @@ ATTNFUZZ_STREAMED(Method, precision, threads)
 }  // namespace oracle
 
 ATTNFUZZ_STREAMED(Listing, name, summary, device, contract, amendable, untested, has_default_budget)
-ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
-ATTNFUZZ_STREAMED(Viewing, case_text, call, purpose)
+ATTNFUZZ_STREAMED(OpenRequest, library, index, contract, method)
+ATTNFUZZ_STREAMED(ObserveRequest, case_text, call, purpose)
 
 }  // namespace attnfuzz

@@ -57,9 +57,9 @@ class Server {
     switch (request.tag) {
       case Tag::list: return list(request.body);
       case Tag::probe: return open_cuda()->name();
-      case Tag::open: return open(decode<Opening>(request.body));
+      case Tag::open: return open(decode<OpenRequest>(request.body));
       case Tag::run: return run(request.body);
-      case Tag::observe: return observe(decode<Viewing>(request.body));
+      case Tag::observe: return observe(decode<ObserveRequest>(request.body));
       case Tag::explain: return encode(runner_->explain(std::exchange(observations_, {})));
       default: throw Error("the worker got a message that it does not know");
     }
@@ -77,13 +77,13 @@ class Server {
     return encode(listings);
   }
 
-  std::string open(const Opening& opening) {
-    const std::vector<LoadedSubject> subjects = load_(opening.library);
-    if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
-    const LoadedSubject& subject = subjects[opening.index];
+  std::string open(const OpenRequest& wanted) {
+    const std::vector<LoadedSubject> subjects = load_(wanted.library);
+    if (wanted.index >= std::ssize(subjects)) throw Error(wanted.library + " changed during the run");
+    const LoadedSubject& subject = subjects[wanted.index];
     device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
-    runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
-    if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = opening.library;
+    runner_.emplace(subject, parse_contract(wanted.contract), *device_, wanted.method);
+    if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = wanted.library;
     report_outside_signals(socket_to_parent);
     if (!subject.device_name.empty()) return subject.device_name;
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
@@ -101,11 +101,11 @@ class Server {
     return encode(outcome);
   }
 
-  std::string observe(const Viewing& viewing) {
-    if (viewing.purpose == Purpose::failing) observations_.clear();
-    Observer observer{viewing.call};
-    std::string outcome = run(viewing.case_text, &observer);
-    if (observer.seen.has_value()) observations_.emplace(viewing.purpose, std::move(observer.seen));
+  std::string observe(const ObserveRequest& wanted) {
+    if (wanted.purpose == Purpose::failing) observations_.clear();
+    Observer observer{wanted.call};
+    std::string outcome = run(wanted.case_text, &observer);
+    if (observer.seen.has_value()) observations_.emplace(wanted.purpose, std::move(observer.seen));
     return outcome;
   }
 

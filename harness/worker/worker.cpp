@@ -24,7 +24,7 @@ constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
 constexpr double kForever = std::numeric_limits<double>::infinity();
 
 /// The part of a process's output that most likely says why it died: a sanitizer's summary, or else the end.
-std::string last_words(std::string output) {
+std::string reason_in_output(std::string output) {
   constexpr std::size_t kLines = 4;
   constexpr std::size_t kBytes = 600;
   if (const std::size_t at = output.rfind("SUMMARY: "); at != std::string::npos) {
@@ -39,13 +39,13 @@ std::string last_words(std::string output) {
   return "\n" + output.substr(start);
 }
 
-Error with_advice(const std::string& message) { return Error(machine_trouble(message).value_or(message)); }
+Error with_advice(const std::string& message) {
+  return Error(machine_error_advice(message).value_or(message));
+}
 
 bool is_thin(const Case& c) {
-  const std::vector<CallSizes> calls = sizes_of(c);
-  return calls.size() == 1 && calls.front().requests == 1 &&
-         calls.front().quantities.contains(Quantity::kv_heads) &&
-         calls.front().quantities.at(Quantity::q_heads) <= 2;
+  std::vector<CallSizes> calls = sizes_of(c);
+  return calls.size() == 1 && calls[0].requests == 1 && calls[0].quantities[Quantity::q_heads] <= 2;
 }
 
 /// For requests that run none of the subject's steps, so that a death gives no verdict.
@@ -56,7 +56,7 @@ std::string answer_of(Process& process, const std::string& doing) {
   if (reply.silence == Process::Silence::timed_out)
     throw Error(fmt::format("{} took more than {} s", doing, kStartSeconds));
   throw with_advice(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
-                                last_words(process.take_output())));
+                                reason_in_output(process.take_output())));
 }
 
 std::string ask(Process& process, Tag tag, std::string_view body, const std::string& doing) {
@@ -82,8 +82,9 @@ std::unique_ptr<Process> Worker::launch() const {
   const Command& command = subject_.worker.empty() ? settings_.command : subject_.worker;
   auto process = std::make_unique<Process>(
       is_sanitized() ? under_sanitizer(settings_.sanitizer, command) : command, &cancelled_, settings_.gpu);
-  const Opening opening{subject_.library, subject_.index, contract_text(subject_.contract), settings_.method};
-  process->send(Tag::open, encode(opening));
+  const OpenRequest wanted{subject_.library, subject_.index, contract_text(subject_.contract),
+                           settings_.method};
+  process->send(Tag::open, encode(wanted));
   return process;
 }
 
@@ -122,7 +123,7 @@ const std::string& Worker::device_name() {
 Outcome Worker::run(const Case& c, double patience) { return run(c, patience, {Tag::run, case_text(c)}); }
 
 Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
-  return run(c, 1, {Tag::observe, encode(Viewing{case_text(c), call, purpose})});
+  return run(c, 1, {Tag::observe, encode(ObserveRequest{case_text(c), call, purpose})});
 }
 
 Explanation Worker::explain() {
@@ -159,13 +160,13 @@ void Worker::examine_output(Outcome& outcome) {
     // Libraries also print such errors as mere warnings, so the output counts only if the call had no effect.
     const bool no_effect =
         failure->fault == Fault::crash || failure->detail.find("never written") != std::string::npos;
-    if (const auto trouble = machine_trouble(failure->detail + '\n' + (no_effect ? output : "")))
-      throw Error(*trouble);
+    if (const auto advice = machine_error_advice(failure->detail + '\n' + (no_effect ? output : "")))
+      throw Error(*advice);
   }
   if (auto report = is_sanitized() ? sanitizer_report(output) : std::nullopt) {
     failure = Failure{Fault::sanitizer, failure ? failure->call : 0, *std::move(report)};
   } else if (outcome.failed_with(Fault::crash)) {
-    failure->detail += last_words(output);
+    failure->detail += reason_in_output(output);
   }
 }
 
@@ -209,7 +210,7 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
     if (call == kInHarness) {
       throw Error(fmt::format("the worker died outside the subject's code{}, with {}",
                               last_call == kInHarness ? "" : " (whose stray writes could be the reason)",
-                              how + last_words(process_->take_output())));
+                              how + reason_in_output(process_->take_output())));
     }
     return {Failure{Fault::crash, call, how}};
   }
@@ -228,7 +229,7 @@ std::vector<Listing> list_library(const Command& command, const std::string& lib
 }
 
 std::string gpu_name(const Command& command, const std::string& gpu) {
-  return ask_once(command, Tag::probe, "", "opening the GPU", gpu);
+  return ask_once(command, Tag::probe, "", "wanted the GPU", gpu);
 }
 
 }  // namespace attnfuzz

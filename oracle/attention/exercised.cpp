@@ -16,10 +16,10 @@ constexpr std::int64_t kMostTries = 16;
 constexpr std::int64_t kRowsPerTry = 16;
 
 /// A change of scores shows best among about this many keys: enough to compete, too few to average out.
-constexpr double kTellingKeys = 8;
+constexpr double kMostSensitiveKeys = 8;
 
 struct Candidate {
-  double promise = 0;
+  double chance = 0;
   std::int64_t request = 0;
   std::int64_t row = 0;
 };
@@ -99,13 +99,13 @@ class FeatureSearch {
   }
 
   /// How likely a row is to show the feature; 0 if it cannot.
-  double promise(Feature feature, const Options& other, const RequestInputs& request,
-                 std::int64_t row) const {
+  double chance(Feature feature, const Options& other, const RequestInputs& request, std::int64_t row) const {
     const Options& options = problem_.semantics.options;
     const KeyRange keys = visible(options, request, row);
     const auto count = static_cast<double>(unmasked(request, row, keys));
     const bool competing = count >= (options.sinks.empty() ? 2 : 1);
-    const double telling = competing ? std::sqrt(std::min(count / kTellingKeys, kTellingKeys / count)) : 0;
+    const double sensitivity =
+        competing ? std::sqrt(std::min(count / kMostSensitiveKeys, kMostSensitiveKeys / count)) : 0;
     const double changed = mask_change(request, row, keys, visible(other, request, row));
     switch (feature) {
       case Feature::causal:
@@ -115,19 +115,20 @@ class FeatureSearch {
         return 1 - count / std::max(static_cast<double>(visible(other, request, row).size()), 1.0);
       case Feature::top_left: {
         const bool positional = !request.slopes.empty() || options.temperature_len > 0;
-        return changed + (positional && request.q_len != request.kv_len ? telling : 0);
+        return changed + (positional && request.q_len != request.kv_len ? sensitivity : 0);
       }
       case Feature::temperature:
-        return telling * (temperature_factor(options, position(options, request, row)) - 1);
+        return sensitivity * (temperature_factor(options, position(options, request, row)) - 1);
       case Feature::alibi_per_request: {
         const std::span<const float> first = problem_.requests.front().slopes;
-        return std::equal(first.begin(), first.end(), request.slopes.begin(), request.slopes.end()) ? 0
-                                                                                                    : telling;
+        return std::equal(first.begin(), first.end(), request.slopes.begin(), request.slopes.end())
+                   ? 0
+                   : sensitivity;
       }
       case Feature::sinks:
       case Feature::descale:
       case Feature::gqa: return count == 0 ? 0 : 1 / count;
-      default: return changed + telling;
+      default: return changed + sensitivity;
     }
   }
 
@@ -139,9 +140,9 @@ class FeatureSearch {
       for (std::int64_t n = 0; n < count; ++n) {
         const std::int64_t row =
             range.begin + n * (range.end - 1 - range.begin) / std::max<std::int64_t>(count - 1, 1);
-        const double value = promise(feature, other, problem_.requests[range.request], row);
-        if (!(value > (std::ssize(best) < tries_ ? 0 : best.back().promise))) continue;
-        const auto worse = [&](const Candidate& candidate) { return candidate.promise < value; };
+        const double value = chance(feature, other, problem_.requests[range.request], row);
+        if (!(value > (std::ssize(best) < tries_ ? 0 : best.back().chance))) continue;
+        const auto worse = [&](const Candidate& candidate) { return candidate.chance < value; };
         best.insert(std::find_if(best.begin(), best.end(), worse), {value, range.request, row});
         if (std::ssize(best) > tries_) best.pop_back();
       }

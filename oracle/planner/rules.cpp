@@ -7,7 +7,6 @@
 namespace attnfuzz::planner {
 namespace {
 
-using Violation = std::optional<std::string>;
 using std::int64_t;
 
 Violation check_order(const Case& c, const std::vector<int>& order) {
@@ -37,23 +36,23 @@ class Model {
       : c_(c), plan_(plan), count_(static_cast<int>(c.requests.size())) {}
 
   Violation check_two_way() const {
-    if (Violation breach = check_parts({{"decodes", plan_.decodes}, {"prefills", plan_.prefills}}))
-      return breach;
-    if (Violation breach = check_short("decodes", plan_.decodes.requests)) return breach;
-    if (Violation breach = check_modes()) return breach;
-    if (Violation breach = check_longest()) return breach;
+    if (Violation broken = check_parts({{"decodes", plan_.decodes}, {"prefills", plan_.prefills}}))
+      return broken;
+    if (Violation broken = check_short("decodes", plan_.decodes.requests)) return broken;
+    if (Violation broken = check_modes()) return broken;
+    if (Violation broken = check_longest()) return broken;
     if (!c_.reorder) return {};
-    if (Violation breach = check_none_hidden()) return breach;
+    if (Violation broken = check_none_hidden()) return broken;
     return c_.uniform ? check_none_lost() : Violation();
   }
 
   Violation check_three_way(const ThreeWay& parts) const {
-    if (Violation breach = check_parts({{"three-way decodes", parts.decodes},
+    if (Violation broken = check_parts({{"three-way decodes", parts.decodes},
                                         {"three-way extends", parts.extends},
                                         {"three-way prefills", parts.prefills}}))
-      return breach;
+      return broken;
     const int extends = parts.decodes.requests;
-    if (Violation breach = check_short("three-way decodes", extends)) return breach;
+    if (Violation broken = check_short("three-way decodes", extends)) return broken;
     // It may follow the threshold alone, or the two-way split with all its modes.
     const int next = next_real(extends);
     if (next < count_ && at(next).scheduled <= c_.threshold && next != next_real(plan_.decodes.requests))
@@ -69,7 +68,7 @@ class Model {
     Cursor cursor{next_real(0)};
     for (std::size_t m = 0; m < batches.size(); ++m) {
       for (const SplitPiece& piece : batches[m]) {
-        if (Violation breach = advance(cursor, piece, m)) return breach;
+        if (Violation broken = advance(cursor, piece, m)) return broken;
       }
       const int64_t end = m < c_.cuts.size() ? std::min<int64_t>(c_.cuts[m], real) : real;
       if (cursor.token != end)
@@ -189,19 +188,19 @@ class Model {
   /// Sorting by length would put one short request ahead of a batch of speculative decodes, and lose them
   /// all.
   Violation check_none_lost() const {
-    int given = 0;
+    int leading = 0;
     for (const SplitRequest& r : c_.requests) {
       if (!may_decode(r) || r.computed == 0 || r.computed < r.prompt ||
           r.scheduled != c_.requests[0].scheduled)
         break;
-      ++given;
+      ++leading;
     }
     int kept = 0;
     for (int slot = next_real(0); slot < plan_.decodes.requests; slot = next_real(slot + 1)) ++kept;
-    if (kept >= given || at(next_real(0)).scheduled > c_.requests[0].scheduled) return {};
+    if (kept >= leading || at(next_real(0)).scheduled > c_.requests[0].scheduled) return {};
     return fmt::format(
         "reordering loses no decodes: the batch came with {} of q_len {} in front, and is left with {}",
-        given, c_.requests[0].scheduled, kept);
+        leading, c_.requests[0].scheduled, kept);
   }
 
   /// In a batch taken as it came, no boundary need exist with context on one side only.
@@ -252,11 +251,11 @@ class Model {
 }  // namespace
 
 std::optional<std::string> judge_split(const Case& c, const SplitPlan& plan) {
-  if (Violation breach = check_order(c, plan.order)) return breach;
+  if (Violation broken = check_order(c, plan.order)) return broken;
   const Model model(c, plan);
-  if (Violation breach = model.check_two_way()) return breach;
+  if (Violation broken = model.check_two_way()) return broken;
   if (plan.three_way) {
-    if (Violation breach = model.check_three_way(*plan.three_way)) return breach;
+    if (Violation broken = model.check_three_way(*plan.three_way)) return broken;
   }
   return plan.micro_batches ? model.check_micro_batches(*plan.micro_batches) : Violation();
 }

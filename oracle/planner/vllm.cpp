@@ -25,11 +25,11 @@ std::vector<int> order_of(const Case& c) {
   for (int wanted = 0, begin = 0; wanted < kClasses; ++wanted) {
     int end = begin;
     for (int i = 0; i < count; ++i) end += class_at(i) == wanted;
-    for (int slot = begin, outsider = 0; slot < end; ++slot) {
+    for (int slot = begin, misplaced = 0; slot < end; ++slot) {
       order[slot] = slot;
       if (class_at(slot) == wanted) continue;
-      while (class_at(outsider) != wanted || (outsider >= begin && outsider < end)) ++outsider;
-      order[slot] = outsider++;
+      while (class_at(misplaced) != wanted || (misplaced >= begin && misplaced < end)) ++misplaced;
+      order[slot] = misplaced++;
     }
     begin = end;
   }

@@ -32,6 +32,7 @@ struct Request {
   /// The last tokens take the values of these positions, as if they were a path through a draft tree.
   std::vector<int> path;
 
+  int total_len() const { return q_len + kv_len; }
   /// The position whose values the token at `index` has.
   std::int64_t position_at(std::int64_t index) const {
     const std::int64_t step = index - (kv_len - std::ssize(path));

@@ -4,6 +4,7 @@
 #include "problem/attention/case.hpp"
 #include "problem/attention/shapes.hpp"
 #include "problem/attention/validate.hpp"
+#include "support/error.hpp"
 #include "support/members.hpp"
 
 namespace attnfuzz {
@@ -171,6 +172,7 @@ Json table_json(const std::vector<Request>& requests) {
 void paging_members(Members& m, Call& call) {
   Paging& paging = *call.placement.paging;
   m.required("page_size", paging.page_size);
+  m.stated("pool_pages", paging.pool_pages);
   m("spare_columns", paging.spare_columns);
   m("table_pad", paging.table_pad);
   m("padding", paging.padding);
@@ -178,11 +180,13 @@ void paging_members(Members& m, Call& call) {
   m.custom(
       "table", [&](const Field& table) { read_table(table, call); },
       [&] { return table_json(call.requests); });
-  if (const Field* field = m.source(); field != nullptr && !field->find("table")) {
+  const Field* field = m.source();
+  if (field == nullptr) return;
+  if (!field->find("table")) {
     attention::validate_sizes(call, field->path().substr(0, field->path().find('.')));
     assign_pages_in_order(call);
   }
-  m.stated("pool_pages", paging.pool_pages);
+  field->read("pool_pages", paging.pool_pages);  // A stated size overrides the one that the table implies.
 }
 
 void placement_members(Members& m, Call& call) {
@@ -216,8 +220,7 @@ void placement_members(Members& m, Call& call) {
 }
 
 void read_calls(const Field& list, std::vector<Call>& calls) {
-  if (list.size() > limits::kCalls)
-    list.refuse(fmt::format("has more than the limit of {} calls", limits::kCalls));
+  check_count(list.path(), list.size(), limits::kCalls, "calls");
   std::int64_t table_entries = 0;
   for (std::size_t i = 0; i < list.size(); ++i) {
     Members::read_value(list.at(i), calls.emplace_back());

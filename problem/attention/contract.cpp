@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <tuple>
 
-#include "problem/attention/accuracy_case.hpp"
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
 
@@ -146,6 +145,14 @@ Features consistent(Features features) {
   if (!features.has(bool_mask) && !features.has(additive_mask)) features.set(broadcast_mask, false);
   if (!features.has(permuted_pages) && !features.has(strides)) features.set(far_offsets, false);
   return features;
+}
+
+bool accuracy_applies(const Contract& contract) {
+  const EnumSet<Step> harmless = EnumSet{Step::approx_tanh, Step::tf32, Step::bf16_operands} |
+                                 (contract.always.has(Feature::fp8_kv) ? EnumSet<Step>{} : kFp8Steps);
+  return harmless.has_all(contract.arithmetic.steps) && contract.max_kv_len >= kFewestAccuracyKeys &&
+         (!contract.lengths.has(LengthRule::q_equals_kv) || contract.max_q_len >= kFewestAccuracyKeys) &&
+         (contract.dtypes.has(Dtype::fp16) || contract.dtypes.has(Dtype::bf16));
 }
 
 Violation violation(const Contract& contract, const Case& c) {

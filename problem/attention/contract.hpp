@@ -81,6 +81,9 @@ struct Contract : TensorContract {
   const Sizes& head_dims_for(const Call& call) const {
     return call.fp8 && fp8_head_dims ? *fp8_head_dims : head_dims;
   }
+  bool has_alike_requests() const {
+    return lengths.has(LengthRule::same_q) || lengths.has(LengthRule::same_kv);
+  }
   /// Whether the call has a shape of MLA that is claimed, whatever the other head sizes are.
   bool takes_as_mla(const Call& call) const;
   bool operator==(const Contract&) const = default;
@@ -111,6 +114,9 @@ struct Operation {
 void members(Members& m, Contract& contract);
 Violation violation(const Contract& contract, const Case& c);
 Exclusions exclusions_of(const Contract& stated, const Contract& found);
+
+/// False if the contract declares arithmetic so coarse that an ideal kernel is no fair comparison.
+bool accuracy_applies(const Contract& contract);
 
 /// `features` without those that need one it lacks, and with packed K and V if it has no other form.
 Features consistent(Features features);

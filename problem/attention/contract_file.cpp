@@ -1,4 +1,6 @@
 // The JSON form of an attention kernel's contract, which docs/reference/contract.md describes.
+#include <fmt/core.h>
+
 #include "problem/attention/contract.hpp"
 #include "support/members.hpp"
 
@@ -66,10 +68,8 @@ void check_storage(const Field& root, Contract& contract) {
                                         {Feature::mla_absorbed, Feature::append},
                                         {Feature::top_left, Feature::tree}}) {
     if (contract.always.has(required) && contract.has(other))
-      root.at("always").refuse(std::string("has ")
-                                   .append(name_of(required))
-                                   .append(", which no call can combine with ")
-                                   .append(name_of(other)));
+      root.at("always").refuse(
+          fmt::format("has {}, which no call can combine with {}", name_of(required), name_of(other)));
   }
   if (contract.always.has(Feature::mla_absorbed) && contract.cache_layouts == EnumSet{CacheLayout::vllm_v0})
     root.at("cache_layouts").refuse("has only vllm_v0, which cannot hold V inside K");

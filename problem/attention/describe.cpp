@@ -47,8 +47,7 @@ std::string describe_mask(const Mask& mask, Dtype of_q) {
 
 std::string describe_tree(const Call& call) {
   constexpr int kShown = 12;
-  const auto longest = std::max_element(call.requests.begin(), call.requests.end(),
-                                        [](const Request& a, const Request& b) { return a.q_len < b.q_len; });
+  const auto longest = std::ranges::max_element(call.requests, {}, &Request::q_len);
   if (longest == call.requests.end() || longest->q_len == 0) return "tree";
   Words parents;
   for (int node = 0; node < std::min(longest->q_len, kShown); ++node)

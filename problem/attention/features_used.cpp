@@ -16,10 +16,8 @@ bool has_row_without_keys(const Options& options, const Request& request) {
 }
 
 bool mask_empties_a_row(const Call& call) {
-  if (call.has_tree()) {
-    return std::any_of(call.requests.begin(), call.requests.end(),
-                       [](const Request& request) { return request.q_len > request.kv_len; });
-  }
+  if (call.has_tree())
+    return std::ranges::any_of(call.requests, [](const Request& r) { return r.q_len > r.kv_len; });
   const Extents extents = extents_of(call);
   const int heads = call.mask->broadcast.has(Axis::head) ? 1 : call.heads.q;
   for (const Request& request : call.requests) {
@@ -39,17 +37,14 @@ bool mask_empties_a_row(const Call& call) {
 Features request_features(const Call& call) {
   Features used;
   used.set(Feature::permuted_pages, !pages_in_order(call.requests));
-  std::vector<std::int32_t> pages;
   bool any_row = false;
   for (const Request& request : call.requests) {
     any_row = any_row || request.q_len > 0;
     if (request.q_len == 0 || request.kv_len == 0) used.set(Feature::empty_requests);
     if (has_row_without_keys(call.options, request)) used.set(Feature::rows_without_keys);
     if (call.placement.paging && expired_pages(call, request) > 0) used.set(Feature::expired_pages);
-    if (used.has(Feature::permuted_pages))
-      pages.insert(pages.end(), request.pages.begin(), request.pages.end());
   }
-  std::sort(pages.begin(), pages.end());
+  const auto pages = used.has(Feature::permuted_pages) ? sorted_pages(call) : std::vector<std::int32_t>{};
   used.set(Feature::shared_pages, std::adjacent_find(pages.begin(), pages.end()) != pages.end());
   used.set(Feature::several_requests, call.requests.size() > 1);
   used.set(Feature::empty_batch, !any_row);

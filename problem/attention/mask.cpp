@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "problem/attention/values.hpp"
+#include "support/mix_bits.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 constexpr int kBlock = 32;
 
 std::uint64_t mixed(std::uint64_t bits, std::int64_t part) {
-  return mix_bits(bits + 0x9e3779b97f4a7c15U + static_cast<std::uint64_t>(part));
+  return mix_bits(bits + kGoldenStep + static_cast<std::uint64_t>(part));
 }
 
 }  // namespace

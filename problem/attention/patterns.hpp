@@ -21,12 +21,12 @@ class RowBits {
   ATTNFUZZ_ANYWHERE RowBits(std::uint32_t seed, Stream stream, RowId row) {
     for (const std::int64_t part : {std::int64_t{seed}, static_cast<std::int64_t>(stream),
                                     std::int64_t{row.sequence}, row.position, std::int64_t{row.head}}) {
-      key_ = mix_bits(key_ + kStep + static_cast<std::uint64_t>(part));
+      key_ = mix_bits(key_ + kGoldenStep + static_cast<std::uint64_t>(part));
     }
   }
 
   ATTNFUZZ_ANYWHERE std::uint64_t at(std::size_t column) const {
-    return mix_bits(key_ + (column + 1) * kStep);
+    return mix_bits(key_ + (column + 1) * kGoldenStep);
   }
 
   /// Close to a unit normal: the sum of four uniform numbers, so never beyond 3.47.
@@ -54,7 +54,6 @@ class RowBits {
   }
 
  private:
-  static constexpr std::uint64_t kStep = 0x9e3779b97f4a7c15U;
   std::uint64_t key_ = 0;
 };
 

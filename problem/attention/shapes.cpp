@@ -210,6 +210,13 @@ void assign_pages_in_order(Call& call) {
   paging.pool_pages = next + 1;
 }
 
+std::vector<std::int32_t> sorted_pages(const Call& call) {
+  std::vector<std::int32_t> pages;
+  for (const Request& request : call.requests) std::ranges::copy(request.pages, std::back_inserter(pages));
+  std::ranges::sort(pages);
+  return pages;
+}
+
 std::optional<std::int64_t> pages_in_order(std::span<const Request> requests) {
   std::int64_t next = 0;
   for (const Request& request : requests) {

@@ -73,6 +73,9 @@ int expired_pages(const Call& call, const Request& request);
 /// Gives the requests consecutive pages from 0, in a pool with one page to spare. The call must be paged.
 void assign_pages_in_order(Call& call);
 
+/// The page ids of all requests in ascending order. A shared page appears once for each use.
+std::vector<std::int32_t> sorted_pages(const Call& call);
+
 /// Whether the requests have consecutive pages from 0, and if so how many.
 std::optional<std::int64_t> pages_in_order(std::span<const Request> requests);
 

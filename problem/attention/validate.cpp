@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
-#include <string>
+#include <set>
 #include <unordered_map>
 
-#include "problem/attention/accuracy_case.hpp"
 #include "problem/attention/case.hpp"
+#include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
@@ -119,9 +119,7 @@ void check_values(const Values& values, const std::string& path) {
       refuse(path + field, fmt::format("must be within +/- {}", limits::kGain));
   }
   check_range(path, ".needle", values.needle, 0, limits::kLength);
-  if (std::ssize(values.probes) > limits::kProbes) {
-    refuse(path + ".probes", fmt::format("has more than {} entries", limits::kProbes));
-  }
+  check_count(path + ".probes", values.probes.size(), limits::kProbes, "entries");
   for (const int probe : values.probes) check_range(path, ".probes", probe, 0, limits::kLength);
   if (values.v == ValuePattern::probe && values.probes.empty()) {
     refuse(path + ".probes", "the probe pattern needs the position of at least one key");
@@ -272,6 +270,32 @@ void check_buffers(const Call& call, const Extents& extents, const std::string& 
   }
 }
 
+/// The statistics of an accuracy case hold only for plain calls with independent values.
+void check_accuracy(const Case& c) {
+  if (std::ssize(c.calls) < kAccuracyCalls)
+    throw Error(fmt::format("accuracy: needs at least {} calls", kAccuracyCalls));
+  constexpr Features kExcluded = (kMathFeatures | Features{Feature::bool_mask, Feature::additive_mask}) -
+                                 Features{Feature::causal, Feature::top_left, Feature::gqa};
+  std::set<std::uint32_t> seeds;
+  for (const Call& call : c.calls) {
+    const auto need = [&](bool holds, const std::string& what) {
+      if (!holds)
+        throw Error(
+            fmt::format("calls[{}]: with \"accuracy\", a call must have {}", &call - c.calls.data(), what));
+    };
+    need(call.dtype != Dtype::fp32, "a 16-bit dtype");
+    need((features_used(call) & kExcluded).empty(), "none of " + kExcluded.text());
+    need(call.values == Values{.seed = call.values.seed} && seeds.insert(call.values.seed).second,
+         "default values with a seed of its own");
+    for (const Request& request : call.requests) {
+      need(request.kv_len >= kFewestAccuracyKeys && request.kv_len <= kAccuracyKeys &&
+               request.q_len <= request.kv_len,
+           fmt::format("each kv_len from {} to {}, and no q_len above it", kFewestAccuracyKeys,
+                       kAccuracyKeys));
+    }
+  }
+}
+
 }  // namespace
 
 void validate_sizes(const Call& call, const std::string& path) {
@@ -280,9 +304,7 @@ void validate_sizes(const Call& call, const std::string& path) {
   check_types(call, compute);
   check_options(call, compute);
   check_cache_form(call, path);
-  if (std::ssize(call.requests) > limits::kRequests) {
-    refuse(compute + ".requests", fmt::format("has more than the limit of {} requests", limits::kRequests));
-  }
+  check_count(compute + ".requests", call.requests.size(), limits::kRequests, "requests");
   for (std::size_t r = 0; r < call.requests.size(); ++r) {
     check_request(call, call.requests[r], fmt::format("{}.requests[{}]", compute, r));
   }
@@ -340,16 +362,11 @@ void validate(const Case& c) {
     }
     check_buffers(group.front(), extents_of(group), path_of(group.front()) + ".placement");
   }
-  if (c.accuracy) validate_accuracy(c);
+  if (c.accuracy) check_accuracy(c);
 }
 
 bool is_valid(const Case& c) {
-  try {
-    validate(c);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
+  return succeeds([&] { validate(c); });
 }
 
 }  // namespace attnfuzz::attention

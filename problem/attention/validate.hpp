@@ -27,6 +27,13 @@ inline constexpr std::int64_t kBufferBytes = std::int64_t{1} << 32;  ///< Memory
 
 namespace attention {
 
+/// An accuracy case needs this many calls. Each call halves the chance of a false alarm.
+inline constexpr int kAccuracyCalls = 32;
+/// Its largest KV length. Tensor cores truncate their sums, which adds a bias of its own to longer rows.
+inline constexpr int kAccuracyKeys = 1024;
+/// Its smallest KV length. With fewer keys, weights are often exact, so an ideal kernel's error says little.
+inline constexpr int kFewestAccuracyKeys = 16;
+
 /// The part of validation that page tables do not enter, for a reader that has yet to build them.
 void validate_sizes(const Call& call, const std::string& path);
 

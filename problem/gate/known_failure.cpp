@@ -1,9 +1,12 @@
 #include "problem/gate/known_failure.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 namespace attnfuzz {
 namespace {
+
+auto call_indices(const Case& c) { return std::views::iota(0, static_cast<int>(sizes_of(c).size())); }
 
 /// One name, or a list of them.
 template <NamedEnum E>
@@ -75,10 +78,7 @@ bool Condition::holds_for(const Case& c, int call) const {
 }
 
 bool Condition::holds_for(const Case& c) const {
-  for (int call = 0, calls = static_cast<int>(sizes_of(c).size()); call < calls; ++call) {
-    if (holds_for(c, call)) return true;
-  }
-  return false;
+  return std::ranges::any_of(call_indices(c), [&](int call) { return holds_for(c, call); });
 }
 
 bool KnownFailure::excuses(const Case& c, const Failure& failure) const {
@@ -88,10 +88,7 @@ bool KnownFailure::excuses(const Case& c, const Failure& failure) const {
   // A sanitizer's report does not say which call it is about.
   if (failure.fault != Fault::bits_differ && failure.fault != Fault::sanitizer)
     return when.holds_for(c, failure.call);
-  for (int call = 0, calls = static_cast<int>(sizes_of(c).size()); call < calls; ++call) {
-    if (!when.holds_for(c, call)) return false;
-  }
-  return true;
+  return std::ranges::all_of(call_indices(c), [&](int call) { return when.holds_for(c, call); });
 }
 
 KnownFailure read_known_failure(const Field& field) {

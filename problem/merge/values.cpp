@@ -14,7 +14,7 @@ std::uint64_t merge_bits(const MergeValues& values, MergeRow row, MergeDraw draw
   std::uint64_t bits = 0x6d65726765U;
   for (const std::int64_t word :
        {std::int64_t{values.seed}, row.token, std::int64_t{row.head}, static_cast<std::int64_t>(draw) + part})
-    bits = mix_bits(bits + 0x9e3779b97f4a7c15U + static_cast<std::uint64_t>(word));
+    bits = mix_bits(bits + kGoldenStep + static_cast<std::uint64_t>(word));
   return bits;
 }
 

@@ -11,47 +11,16 @@
 namespace attnfuzz::planner {
 namespace {
 
-/// The field and what is wrong with it.
-using Complaint = std::optional<std::string>;
-
-Complaint out_of_range(const char* field, std::int64_t value, std::int64_t low, std::int64_t high) {
-  if (value >= low && value <= high) return {};
-  return fmt::format("{}: is {}, but must be from {} to {}", field, value, low, high);
-}
-
-Complaint check_request(const SplitRequest& request, bool reorder) {
-  if (auto wrong = out_of_range("scheduled", request.scheduled, 0, kSplitLength)) return wrong;
-  if (auto wrong = out_of_range("computed", request.computed, 0, kSplitLength)) return wrong;
-  // Engines pad after they reorder.
+/// The path is formatted only after a failure, because a batch can have a million requests.
+void check_request(const SplitRequest& request, bool reorder, std::size_t index) try {
+  check_range("", "scheduled", request.scheduled, 0, kSplitLength);
+  check_range("", "computed", request.computed, 0, kSplitLength);
+  // Engines add padding only after they have reordered the batch.
   if (reorder && request.scheduled == 0 && request.computed != 0)
-    return "computed: must be 0 in a padding request of a batch that is yet to be reordered";
-  return out_of_range("prompt", request.prompt, 0, kSplitLength);
-}
-
-Complaint check_cuts(const std::vector<int>& cuts, std::int64_t tokens) {
-  if (cuts.size() > kSplitCuts) return fmt::format("cuts: has more than the limit of {} entries", kSplitCuts);
-  for (std::size_t i = 0; i < cuts.size(); ++i) {
-    const int before = i == 0 ? 0 : cuts[i - 1];
-    if (cuts[i] > before && cuts[i] < tokens) continue;
-    return fmt::format("cuts[{}]: is {}, but must be above {} and below the batch's {}", i, cuts[i], before,
-                       counted(tokens, "token"));
-  }
-  return {};
-}
-
-Complaint check(const Case& c) {
-  if (auto wrong = out_of_range("threshold", c.threshold, 1, kSplitLength)) return wrong;
-  if (c.requests.size() > kSplitRequests)
-    return fmt::format("requests: has more than the limit of {} entries", kSplitRequests);
-  for (std::size_t i = 0; i < c.requests.size(); ++i) {
-    if (auto wrong = check_request(c.requests[i], c.reorder))
-      return fmt::format("requests[{}].{}", i, *wrong);
-  }
-  const std::int64_t real = c.real_tokens();
-  if (real > kSplitTokens)
-    return fmt::format("requests: schedule {} tokens, past the limit of {}", real, kSplitTokens);
-  if (auto wrong = out_of_range("padding_tokens", c.padding_tokens, 0, kSplitTokens - real)) return wrong;
-  return check_cuts(c.cuts, real + c.padding_tokens);
+    refuse("computed", "must be 0 in a padding request of a batch that is yet to be reordered");
+  check_range("", "prompt", request.prompt, 0, kSplitLength);
+} catch (const Error& error) {
+  throw Error(fmt::format("split.requests[{}].{}", index, error.what()));
 }
 
 template <class T, class Number>
@@ -72,10 +41,27 @@ std::int64_t Case::real_tokens() const {
 }
 
 void validate(const Case& c) {
-  if (const Complaint wrong = check(c)) throw Error("split." + *wrong);
+  check_range("split", ".threshold", c.threshold, 1, kSplitLength);
+  check_count("split.requests", c.requests.size(), kSplitRequests, "entries");
+  for (std::size_t i = 0; i < c.requests.size(); ++i) check_request(c.requests[i], c.reorder, i);
+  const std::int64_t real = c.real_tokens();
+  if (real > kSplitTokens)
+    refuse("split.requests", fmt::format("schedule {} tokens, past the limit of {}", real, kSplitTokens));
+  check_range("split", ".padding_tokens", c.padding_tokens, 0, kSplitTokens - real);
+  check_count("split.cuts", c.cuts.size(), kSplitCuts, "entries");
+  const std::int64_t tokens = real + c.padding_tokens;
+  for (std::size_t i = 0; i < c.cuts.size(); ++i) {
+    const int before = i == 0 ? 0 : c.cuts[i - 1];
+    if (c.cuts[i] > before && c.cuts[i] < tokens) continue;
+    refuse(fmt::format("split.cuts[{}]", i),
+           fmt::format("is {}, but must be above {} and below the batch's {}", c.cuts[i], before,
+                       counted(tokens, "token")));
+  }
 }
 
-bool is_valid(const Case& c) { return !check(c); }
+bool is_valid(const Case& c) {
+  return succeeds([&] { validate(c); });
+}
 
 std::vector<std::string> describe(const Case& c) {
   std::string text = counted(std::ssize(c.requests), "request");

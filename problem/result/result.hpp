@@ -172,12 +172,12 @@ inline std::string trouble_of(const SubjectResult& result) {
 
 inline Status status_of(const Result& result) {
   bool found = false;
-  bool trouble = !result.trouble.empty() || result.subjects.empty();
+  bool incomplete = !result.trouble.empty() || result.subjects.empty();
   for (const SubjectResult& subject : result.subjects) {
     found = found || !subject.findings.empty();
-    trouble = trouble || !trouble_of(subject).empty();
+    incomplete = incomplete || !trouble_of(subject).empty();
   }
-  if (trouble && (result.must_finish || !found)) return Status::no_verdict;
+  if (incomplete && (result.must_finish || !found)) return Status::no_verdict;
   return found ? Status::fail : Status::pass;
 }
 

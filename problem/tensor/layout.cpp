@@ -1,12 +1,12 @@
 #include "problem/tensor/layout.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "support/error.hpp"
 #include "support/members.hpp"
 #include "support/saturating.hpp"
-
-#include <fmt/format.h>
 
 namespace attnfuzz {
 

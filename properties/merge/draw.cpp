@@ -14,11 +14,6 @@ constexpr std::array kLseGaps{4.0F, 0.0F, 0x1p-10F, 1.0F, 20.0F, 120.0F, 1e3F, 1
 constexpr int kPastAGrid = 65'537;
 constexpr int kPastABlock = 1'025;
 
-template <class List>
-auto pick_listed(Choices& choices, const List& list) {
-  return list[choices.below(list.size())];
-}
-
 /// Often small, or next to a power of two.
 int draw_merge_count(Choices& choices, int most) {
   if (!choices.one_in(3)) return choices.between(1, std::min(most, choices.one_in(2) ? 40 : 8));
@@ -65,11 +60,11 @@ constexpr float kLargeGain = 0x1.8p15F;
 void draw_merge_values(Choices& choices, const Contract& contract, MergeValues& values) {
   values.seed = static_cast<std::uint32_t>(choices.below(1U << 16U));
   if (choices.one_in(2)) {
-    values.lse_level = pick_listed(choices, kLseLevels);
+    values.lse_level = choices.pick(kLseLevels);
     if (choices.one_in(2)) values.lse_level = -values.lse_level;
   }
   values.lse_spread = choices.pick({4.0F, 4.0F, 0.0F, 0.25F, 30.0F, 200.0F});
-  if (choices.one_in(2)) values.lse_gap = pick_listed(choices, kLseGaps);
+  if (choices.one_in(2)) values.lse_gap = choices.pick(kLseGaps);
   values.pattern =
       choices.pick({PartPattern::uniform, PartPattern::uniform, PartPattern::weights, PartPattern::opposite});
   if (choices.one_in(5)) values.gain = choices.pick({kLargeGain, 0x1p-16F});

@@ -13,12 +13,12 @@ class MergeEdits {
   Case& add() { return edited_.emplace_back(c_); }
 
   /// Values from `least` up, by ever smaller steps towards the present one.
-  void lessen(int Case::* count, int least) {
+  void reduce(int Case::* count, int least) {
     for (int step = c_.*count - least; step > 0; step /= 2) add().*count -= step;
   }
 
   /// The usual value, or one half as far from it. Whole numbers keep the steps few, and the file readable.
-  void calm(float MergeValues::* number) {
+  void approach_default(float MergeValues::* number) {
     const float usual = MergeValues{}.*number;
     const float present = c_.values.*number;
     add().values.*number = usual;
@@ -70,8 +70,8 @@ std::vector<Case> simpler_cases(const Case& c, const Contract& contract) {
   for (const EmptyParts kind : c.values.empty.members()) edits.add().values.empty = {kind};
   if (c.values.empty == EnumSet{EmptyParts::both}) edits.add().values.empty = {EmptyParts::a};
   for (const EmptyLse mark : c.values.empty_lse.members()) edits.add().values.empty_lse = {mark};
-  edits.lessen(&Case::tokens, 1);
-  edits.lessen(&Case::heads, 1);
+  edits.reduce(&Case::tokens, 1);
+  edits.reduce(&Case::heads, 1);
   for (int step = c.head_dim - 1; step > 0; step /= 2) {
     const int size = contract.head_dims.nearest(c.head_dim - step);
     if (size < c.head_dim) edits.add().head_dim = size;
@@ -87,7 +87,7 @@ std::vector<Case> simpler_cases(const Case& c, const Contract& contract) {
   edits.add().values.pattern = PartPattern::uniform;
   for (const auto number :
        {&MergeValues::gain, &MergeValues::lse_level, &MergeValues::lse_spread, &MergeValues::lse_gap})
-    edits.calm(number);
+    edits.approach_default(number);
   for (std::uint32_t seed = 0; seed < std::min(c.values.seed, kSeeds); ++seed) edits.add().values.seed = seed;
   return edits.take();
 }

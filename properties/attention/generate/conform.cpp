@@ -54,11 +54,9 @@ void remove_feature(Case& c, Feature feature, const Contract& contract) {
 }
 
 bool needs_fp8_q(const Contract& contract) {
-  const auto& pairs = contract.only_with;
+  const FeaturePair rule{Feature::fp8_kv, Feature::fp8_qkv};
   return contract.always.has(Feature::fp8_qkv) ||
-         (contract.has(Feature::fp8_qkv) &&
-          std::find(pairs.begin(), pairs.end(), FeaturePair{Feature::fp8_kv, Feature::fp8_qkv}) !=
-              pairs.end());
+         (contract.has(Feature::fp8_qkv) && std::ranges::count(contract.only_with, rule) > 0);
 }
 
 void make_mla(Call& call) {
@@ -84,9 +82,7 @@ void conform_lengths(Call& call, const Contract& contract) {
   using enum LengthRule;
   if (call.requests.empty()) return;
   const EnumSet<LengthRule> rules = contract.lengths;
-  const auto longest = std::max_element(call.requests.begin(), call.requests.end(), [](auto& a, auto& b) {
-    return a.q_len + a.kv_len < b.q_len + b.kv_len;
-  });
+  const auto longest = std::ranges::max_element(call.requests, {}, &Request::total_len);
   const int rows = longest->q_len;
   const int keys = longest->kv_len;
   const bool square = rules.has(q_equals_kv);

@@ -7,7 +7,6 @@
 #include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
-
 namespace {
 
 int most_splits(const Contract& contract, const Call& call) {
@@ -43,13 +42,6 @@ Call draw_like(Choices& choices, const Contract& contract, Size size, const Call
   return call;
 }
 
-Call draw_afresh(Choices& choices, const Contract& contract, Size size) {
-  Call call;
-  draw_shape(choices, contract, size, call);
-  draw_all_but_shape(choices, contract, call);
-  return call;
-}
-
 }  // namespace
 
 void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call) {
@@ -63,7 +55,7 @@ void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call) 
 
   Placement& placement = call.placement;
   if (contract.has(Feature::lse) && !choices.one_in(3)) placement.with_lse = true;
-  if (contract.has(Feature::splits) && !choices.is_crowded() && choices.one_in(2))
+  if (contract.has(Feature::splits) && !choices.forces_options() && choices.one_in(2))
     placement.splits = draw_splits(choices, contract, call);
   if (contract.has(Feature::stream) && choices.one_in(4)) placement.launch = Launch::stream;
   if (placement.paging) draw_pages(choices, contract, call);
@@ -82,9 +74,13 @@ int draw_splits(Choices& choices, const Contract& contract, const Call& call) {
 }
 
 Call draw_call(Choices& choices, const Contract& contract, Size size) {
-  Call call = choices.model != nullptr && size != Size::large
-                  ? draw_like(choices, contract, size, *choices.model)
-                  : draw_afresh(choices, contract, size);
+  Call call;
+  if (choices.model != nullptr && size != Size::large) {
+    call = draw_like(choices, contract, size, *choices.model);
+  } else {
+    draw_shape(choices, contract, size, call);
+    draw_all_but_shape(choices, contract, call);
+  }
   if (size <= Size::small && choices.one_in(24)) draw_far_offsets(choices, contract, call);
   conform_pairs(call, contract);
   return call;

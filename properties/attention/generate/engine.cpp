@@ -27,8 +27,7 @@ Engine::Engine(Choices& choices, const Contract& contract) : contract_(contract)
 }
 
 const Engine::Sequence* Engine::find(int id) const {
-  const auto found = std::find_if(sequences_.begin(), sequences_.end(),
-                                  [&](const Sequence& s) { return s.request.sequence == id; });
+  const auto found = std::ranges::find(sequences_, id, [](const Sequence& s) { return s.request.sequence; });
   return found == sequences_.end() ? nullptr : &*found;
 }
 
@@ -46,10 +45,8 @@ int Engine::forkable_pages(const Sequence& parent) const {
 bool Engine::allows(const EngineAction& action) const {
   const bool room = std::ssize(sequences_) < std::min(kMostSequences, contract_.max_batch);
   if (action.kind == Kind::admit) return room;
-  if (action.kind == Kind::execute) {
-    return std::any_of(sequences_.begin(), sequences_.end(),
-                       [](const Sequence& s) { return s.request.q_len > 0; });
-  }
+  if (action.kind == Kind::execute)
+    return std::ranges::any_of(sequences_, [](const Sequence& s) { return s.request.q_len > 0; });
   const Sequence* sequence = find(action.sequence);
   if (sequence == nullptr || sequence->request.q_len > 0) return false;
   if (action.kind == Kind::free) return true;
@@ -61,10 +58,10 @@ bool Engine::allows(const EngineAction& action) const {
 }
 
 EngineAction Engine::draw_action(Choices& choices) const {
-  std::vector<EngineAction> lots;
+  std::vector<EngineAction> weighted;
   const auto offer = [&](Kind kind, int sequence, int amount, int weight) {
     if (const EngineAction action{kind, sequence, amount}; allows(action))
-      lots.insert(lots.end(), weight, action);
+      weighted.insert(weighted.end(), weight, action);
   };
   const int many = choices.between(1, 24);
   const int few = choices.between(1, 5);
@@ -78,7 +75,7 @@ EngineAction Engine::draw_action(Choices& choices) const {
     offer(Kind::free, id, 1, 1);
   }
   offer(Kind::admit, 0, many, 3);
-  return choices.pick(lots);
+  return choices.pick(weighted);
 }
 
 void Engine::resize(Sequence& sequence, int kv_len) {

@@ -60,8 +60,9 @@ void draw_per_head(Choices& choices, Call& call) {
 void draw_options(Choices& choices, const Contract& contract, Call& call) {
   const int longest = longest_length(call);
   const auto with = [&](Feature feature, int one_in) {
-    constexpr Features kCrowd{Feature::temperature, Feature::sinks, Feature::alibi};
-    return contract.has(feature) && (choices.one_in(one_in) || (choices.is_crowded() && kCrowd.has(feature)));
+    constexpr Features kForced{Feature::temperature, Feature::sinks, Feature::alibi};
+    return contract.has(feature) &&
+           (choices.one_in(one_in) || (choices.forces_options() && kForced.has(feature)));
   };
   Options& options = call.options = {};
 

@@ -69,20 +69,14 @@ void set_batch(const Contract& contract, int batch, Call& call) {
   for (std::size_t i = 0; i < call.requests.size(); ++i) call.requests[i].sequence = static_cast<int>(i);
 }
 
-bool has_alike_requests(const Contract& contract) {
-  return contract.lengths.has(LengthRule::same_q) || contract.lengths.has(LengthRule::same_kv);
-}
-
 /// Halves the longest lengths until the work is within the budget, or nothing is long.
 void shorten(const Contract& contract, std::int64_t budget, Call& call) {
   constexpr int kShort = 24;
   while (work_of(call) > budget) {
-    Request& longest = *std::max_element(call.requests.begin(), call.requests.end(), [](auto& a, auto& b) {
-      return a.q_len + a.kv_len < b.q_len + b.kv_len;
-    });
-    if (longest.q_len + longest.kv_len <= kShort) return;
+    Request& longest = *std::ranges::max_element(call.requests, {}, &Request::total_len);
+    if (longest.total_len() <= kShort) return;
     for (Request& request :
-         has_alike_requests(contract) ? std::span(call.requests) : std::span(&longest, 1)) {
+         contract.has_alike_requests() ? std::span(call.requests) : std::span(&longest, 1)) {
       request.q_len = (request.q_len + 1) / 2;
       request.kv_len = (request.kv_len + 1) / 2;
     }
@@ -295,7 +289,7 @@ void draw_shape(Choices& choices, const Contract& contract, Size size, Call& cal
     draw_large(choices, contract, call);
     apply_limits(contract, call);
     const Extents extents = extents_of(call);
-    if (has_alike_requests(contract) && std::max(extents.max_q_len, extents.max_kv_len) > 1024)
+    if (contract.has_alike_requests() && std::max(extents.max_q_len, extents.max_kv_len) > 1024)
       call.requests.resize(std::min<std::size_t>(call.requests.size(), 2));
     return;
   }

@@ -58,8 +58,8 @@ void draw_scores(Choices& choices, Call& call) {
   using enum ScorePattern;
   Values& values = call.values;
   const double root = std::sqrt(call.heads.qk_size);
-  const double given = std::abs(call.options.scale.value_or(0));
-  const double scale = (given > 0 ? given : 1 / root) * (call.fp8 ? descale_of(*call.fp8) : 1);
+  const double stated = std::abs(call.options.scale.value_or(0));
+  const double scale = (stated > 0 ? stated : 1 / root) * (call.fp8 ? descale_of(*call.fp8) : 1);
   values.scores = choices.pick(
       {normal, normal, normal, normal, peaked, peaked, flat, rising, falling, far_below, far_apart, needle});
   switch (values.scores) {

@@ -45,8 +45,11 @@ std::optional<Fault> first_fault(Worker& worker, const std::vector<Case>& cases,
 
 class Prober {
  public:
-  Prober(const Subject& subject, const WorkerSettings& settings)
-      : stated_(subject.contract.as<Contract>()), settings_(settings), worker_(subject, settings) {}
+  Prober(const Subject& subject, const WorkerSettings& settings, std::vector<attnfuzz::Case>& failed)
+      : stated_(subject.contract.as<Contract>()),
+        settings_(settings),
+        worker_(subject, settings),
+        failed_(failed) {}
 
   Contract run() {
     const std::optional<Contract> taken = find_base();
@@ -82,8 +85,6 @@ class Prober {
     return found;
   }
 
-  const std::vector<Case>& failed() const { return failed_; }
-
  private:
   const std::string& label() const { return worker_.subject().label; }
   bool open(Probed part) const { return stated_.unstated.has(part); }
@@ -112,7 +113,7 @@ class Prober {
   bool accepts(const Case& c) {
     const Outcome outcome = try_case(c);
     if (!outcome.failed_with(Fault::refusal) && !is_unclear(outcome)) {
-      if (outcome.failure) failed_.push_back(c);
+      if (outcome.failure) failed_.emplace_back(c);
       return true;
     }
     const std::string& detail = outcome.failure->detail;
@@ -197,7 +198,8 @@ class Prober {
     Subject other = worker_.subject();
     const Form form = other.contract.as<Contract>().form =
         stated_.form == Form::bshd ? Form::bhsd : Form::bshd;
-    Prober exchanged(other, settings_);
+    std::vector<attnfuzz::Case> ignored;
+    Prober exchanged(other, settings_, ignored);
     exchanged.patience_ = patience_;
     if (!exchanged.is_right_in(exchanged.find_base())) return;
     throw Error(
@@ -264,17 +266,14 @@ class Prober {
   double patience_ = 1;
   std::string first_refusal_;
   std::string first_unclear_;
-  std::vector<Case> failed_;
+  std::vector<attnfuzz::Case>& failed_;
 };
 
 }  // namespace
 
 Contract probed(const Contract& /*stated*/, const Subject& subject, const WorkerSettings& settings,
                 std::vector<attnfuzz::Case>& failed) {
-  Prober prober(subject, settings);
-  Contract found = prober.run();
-  failed.assign(prober.failed().begin(), prober.failed().end());
-  return found;
+  return Prober(subject, settings, failed).run();
 }
 
 }  // namespace attnfuzz::attention

@@ -18,14 +18,11 @@ void resize_per_head(std::vector<float>& values, int heads) {
 }
 
 void repair_layout(const std::vector<Axis>& axes, Layout& layout) {
-  const auto among = [](const std::vector<Axis>& list, Axis axis) {
-    return std::find(list.begin(), list.end(), axis) != list.end();
-  };
   for (const Axis axis : every<Axis>()) {
-    if (!among(axes, axis)) {
+    if (std::ranges::count(axes, axis) == 0) {
       layout.pad[axis] = 0;
       std::erase(layout.order, axis);
-    } else if (!layout.order.empty() && !among(layout.order, axis)) {
+    } else if (!layout.order.empty() && std::ranges::count(layout.order, axis) == 0) {
       layout.order.insert(layout.order.begin(), axis);
     }
   }
@@ -197,10 +194,7 @@ void remove_feature(Case& c, Feature feature) {
 }
 
 void compact_pages(Call& call, int first) {
-  std::vector<std::int32_t> used;
-  for (const Request& request : call.requests)
-    used.insert(used.end(), request.pages.begin(), request.pages.end());
-  std::sort(used.begin(), used.end());
+  std::vector<std::int32_t> used = sorted_pages(call);
   used.erase(std::unique(used.begin(), used.end()), used.end());
   for (Request& request : call.requests) {
     for (std::int32_t& page : request.pages) {

@@ -122,8 +122,7 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
     });
   };
   // Requests that must be alike can only change together.
-  const bool alike = call.requests.size() > 1 &&
-                     (contract.lengths.has(LengthRule::same_q) || contract.lengths.has(LengthRule::same_kv));
+  const bool alike = call.requests.size() > 1 && contract.has_alike_requests();
   const auto change = [&](int sequence, int fewer_rows, int fewer_keys) {
     if (alike) change_one(-1, fewer_rows, fewer_keys);
     change_one(sequence, fewer_rows, fewer_keys);
@@ -218,7 +217,7 @@ void simpler_values(const Call& call, Edits& edits) {
 
 void simpler_mask(const Call& call, Edits& edits) {
   if (!call.mask) return;
-  const auto add = [&](void (*edit)(Mask&)) {
+  const auto add = [&](const std::function<void(Mask&)>& edit) {
     edits.emplace_back([edit](Call& c) {
       if (c.mask) edit(*c.mask);
     });
@@ -238,11 +237,7 @@ void simpler_mask(const Call& call, Edits& edits) {
   add([](Mask& m) { m.bias = std::min(m.bias, 4.0F); });
   add([](Mask& m) { m.seed = 0; });
   add([](Mask& m) { m.broadcasting = Broadcasting::size_one; });
-  for (const Axis axis : call.mask->broadcast.members()) {
-    edits.emplace_back([axis](Call& c) {
-      if (c.mask) c.mask->broadcast.set(axis, false);
-    });
-  }
+  for (const Axis axis : call.mask->broadcast.members()) add([=](Mask& m) { m.broadcast.set(axis, false); });
 }
 
 Edits call_edits(const Call& call, const Contract& contract) {

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "problem/attention/accuracy_case.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"

@@ -7,8 +7,7 @@ extern const Property kMatchesOracle{"matches-oracle",
                                      16,
                                      {},
                                      [](Choices& choices, const Contract& contract, Size largest) {
-                                       const Size size = draw_size(choices, largest);
-                                       return Case{{draw_call(choices, contract, size)}};
+                                       return Case{{draw_small_call(choices, contract, largest)}};
                                      }};
 
 }  // namespace attnfuzz::attention
