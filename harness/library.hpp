@@ -1,4 +1,3 @@
-// Loading a subject's shared library into this process.
 #pragma once
 
 #include <string>
@@ -8,8 +7,8 @@
 
 namespace attnfuzz {
 
-/// The library's subjects, which stay loaded for good. Throws an Error that says why the file is not a
-/// library of subjects that this release can run.
+/// Loads a shared library into this process for good, and returns its subjects. Throws an Error that says why
+/// if this release cannot run them.
 std::vector<LoadedSubject> load_subjects(const std::string& path);
 
 }  // namespace attnfuzz

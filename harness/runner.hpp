@@ -1,5 +1,4 @@
-// Runs cases on a subject in this process, which a crash of the subject ends. Worker does the same from
-// outside.
+// Runs cases on a subject in this process, which dies if the subject crashes. Worker runs them in another.
 #pragma once
 
 #include "harness/session.hpp"
@@ -9,7 +8,7 @@ namespace attnfuzz {
 
 /// The operations for which the subject has a function. A usable subject has exactly one.
 std::vector<const OperationInfo*> operations_of(const AttnfuzzSubject& subject);
-/// The subject's own contract, or the one that states nothing but its operation.
+/// Returns the subject's own contract or, if it has none, one that only names its operation.
 std::string contract_text_of(const AttnfuzzSubject& subject);
 
 class Runner {

@@ -31,7 +31,7 @@ class OutOfMemory : public Error {
 /// Calls one step of a subject. Throws a SubjectFault for anything but success, or OutOfMemory.
 void invoke(const char* name, const std::function<AttnfuzzStatus(AttnfuzzReason*)>& step);
 
-/// This is told the index of a call when control passes to the subject, and kInHarness once its work is done.
+/// This gets the call's index when control passes to the subject, and kInHarness when its work is done.
 using OnSubjectEntry = std::function<void(int)>;
 inline constexpr int kInHarness = -1;
 
@@ -81,8 +81,8 @@ struct Session {
   }
 };
 
-/// The fault for a mismatch. `at` is the element's place in the tensor, and `exact` is set if its whole row
-/// is at fault.
+/// Builds the fault for a mismatch in "out" or "lse". `token` is its index on that tensor's token axis.
+/// `exact` holds the row's exact values if the whole row is at fault.
 SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const GuardedTensors& tensors,
                       std::int64_t token, std::vector<double> exact = {});
 /// An element with an infinite bound passes any comparison, so this checks separately that all were written.

@@ -4,14 +4,14 @@
 
 namespace attnfuzz {
 
-/// What a call is to the search for a cause: the failing one, a larger one like it, or one with probe values.
+/// Why the search for a cause runs a call: it is the failing call, a larger similar one, or a probe.
 enum class Purpose { failing, alike, probe };
 constexpr auto names(Purpose) { return std::array{"failing", "alike", "probe"}; }
 
 namespace oracle {
 
-/// Which oracle answers. `cpu` and `gpu` are fp64 on that processor. So is `fp64` on the CPU, unless a caller
-/// that has a GPU at hand finds that it pays. `exact` is multiprecision.
+/// Selects the oracle. `cpu` and `gpu` compute in fp64 on that processor. `fp64` uses the CPU, unless the
+/// caller has a GPU and the call is large enough to benefit. `exact` is multiprecision.
 enum class Precision { fp64, exact, gpu, cpu };
 constexpr auto names(Precision) { return std::array{"fp64", "exact", "gpu", "cpu"}; }
 

@@ -18,7 +18,7 @@ struct Case : OfAnyOperation<Operations::Case> {
 
   std::string note;  ///< This is for people, and changes nothing.
 
-  /// Whether this stands for no case, as in a finding about a recording.
+  /// Whether this is a placeholder without a case, as in a finding about a recording.
   bool empty() const { return body == Operations::Case{}; }
   bool operator==(const Case&) const = default;
 };
@@ -45,7 +45,7 @@ std::vector<std::string> describe(const Case& c);
 Case call_alone(const Case& c, int index);
 /// A case with the calls of all of these, in order. It may be invalid.
 std::optional<Case> joined(std::span<const Case> cases);
-/// Empty for an operation that does not say what a compiler would specialise on.
+/// Has an entry for each call, or is empty if the operation defines no Configuration.
 std::vector<Configuration> configurations_of(const Case& c);
 
 }  // namespace attnfuzz

@@ -1,5 +1,4 @@
-// What a subject of any operation promises to handle, and its file, which docs/reference/contract.md
-// describes.
+// What a subject of any operation promises to handle. docs/reference/contract.md describes the file.
 #pragma once
 
 #include "problem/case.hpp"
@@ -36,8 +35,8 @@ auto visit_both(AnyCase& c, const Contract& contract, Visit visit) {
 Contract parse_contract(std::string_view bytes);
 /// Leaves out whatever has its default value, unless `with_defaults` is set.
 std::string contract_text(const Contract& contract, bool with_defaults = false);
-/// The text of a contract that has the keys of `changes`, and those of `base` that `changes` leaves out. The
-/// base's lists "always" and "without" stay in force unless `changes` contradicts them.
+/// Returns the contract `base` with each key of `changes` overriding its own. The base's lists "always" and
+/// "without" stay in force unless `changes` contradicts them.
 std::string amended_contract(std::string_view base, std::string_view changes);
 
 /// The case must be valid.

@@ -24,7 +24,6 @@ constexpr auto names(AlibiShift) {
   return std::array{"none", "position", "length_difference", "row", "position_without_window"};
 }
 
-/// How a library reports the log-sum-exp.
 struct Conventions {
   LseBase lse_base = LseBase::e;
   EmptyLse empty_lse = EmptyLse::minus_infinity;

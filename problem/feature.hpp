@@ -1,5 +1,4 @@
-// The features that a call can use, a contract can claim and a run counts. docs/reference/contract.md
-// describes each.
+// The features that a call can use, a contract can claim and a run counts. See docs/reference/contract.md.
 #pragma once
 
 #include <algorithm>

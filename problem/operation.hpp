@@ -19,8 +19,8 @@ struct OperationInfo {
   const char* case_key;  ///< The key under which a case file holds one of its cases.
   /// The feature by which a contract file names the operation. A file with no such feature is for attention.
   std::optional<Feature> marker;
-  Features features;  ///< All that its contracts can have.
-  Features expected;  ///< Those that a subject has unless its contract lists them under "without".
+  Features features;  ///< Every feature that its contracts can list.
+  Features expected;  ///< A subject has these unless its contract lists them under "without".
   const char* fuzz_target;
   const char* item = "request";    ///< What CallSizes::items counts.
   const char* judged = "element";  ///< What a Tally counts.
@@ -51,8 +51,7 @@ struct CallSizes {
   std::vector<Lengths> lengths;
 };
 
-/// The parts of a call that a just-in-time compiler is likely to build into a kernel, with one number for
-/// each.
+/// One number for each part of a call that a just-in-time compiler is likely to specialise on.
 using Configuration = std::vector<std::int64_t>;
 
 /// The fields that probing finds when a contract leaves them out.
@@ -81,8 +80,7 @@ inline constexpr std::int64_t kThinAllowance = 8;
 /// The line of a contract that puts a case outside it, or nothing if the case is inside.
 using Violation = std::optional<std::string>;
 
-/// Compares the features that a case uses with "always", and reports those that it uses but the contract
-/// lacks.
+/// Reports the features of "always" that a case does not use, or else those in `lacking`.
 inline Violation feature_violation(const BasicContract& contract, Features expected, Features used,
                                    Features lacking) {
   if (!used.has_all(contract.always)) return "\"always\" has " + (contract.always - used).text();

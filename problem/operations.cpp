@@ -1,4 +1,4 @@
-// Leads from the functions on any case or contract to those of its operation.
+// Dispatches the functions on any case or contract to those of its operation.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -32,7 +32,7 @@ static_assert([]<class... Operation>(OperationList<Operation...>) {
 template <class Body>
 concept HasCalls = requires(Body body) { body.calls; };
 
-/// The list of members changes nothing while it is written.
+/// The const_cast is for writing, which changes no member. Reading passes a body that is not const.
 template <class Variant>
 Members::List members_of(const Variant& body) {
   return [&body](Members& m) { std::visit([&](auto& own) { members(m, own); }, const_cast<Variant&>(body)); };

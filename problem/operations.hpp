@@ -46,8 +46,7 @@ struct OfAnyOperation {
   bool operator==(const OfAnyOperation&) const = default;
 };
 
-/// Converts to a T and no further. A check with this argument cannot be met by the function for all
-/// operations.
+/// Converts only to T. A concept uses it so that the overloads for any operation's Case cannot satisfy it.
 template <class T>
 struct Exactly {
   operator T&() const;

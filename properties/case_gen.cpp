@@ -7,7 +7,6 @@
 
 #include <memory>
 
-#include "problem/case.hpp"
 #include "properties/operations.hpp"
 
 namespace attnfuzz {
@@ -17,7 +16,7 @@ rc::Seq<Case> shrinks_of(const Case& c, const Contract& contract) {
   const auto original = std::make_shared<const Case>(c);
   const bool inside = !violation(contract, c);
   const bool near = inside || is_at_most_just_outside(contract, c);
-  // Fewer keys than rows is shorter, but no simpler.
+  // Shrinking must not add rows without keys, because such a case is shorter but no simpler.
   const bool keyless = features_used(c).has(Feature::rows_without_keys);
   return rc::seq::mapMaybe(
       rc::seq::fromContainer(simplifications(c, contract)), [=](const CaseEdit& edit) -> rc::Maybe<Case> {

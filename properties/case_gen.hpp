@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <functional>
 
-#include "problem/case.hpp"
 #include "problem/contract.hpp"
 #include "properties/choices.hpp"
 
@@ -27,15 +26,15 @@ inline rc::Random random_for(std::uint64_t seed, std::uint64_t index) {
   return {rc::Random::Key{seed, index, 0, 0}};
 }
 
-/// Which configuration a turn has, for a subject that compiles. Each configuration gets a run of turns. The
-/// runs start short, so that a short check crosses many features. After every 32 of them their length
-/// doubles, up to 16 times cases_per_configuration.
+/// Returns the number of a turn's configuration, for a subject that compiles. At first each configuration
+/// gets cases_per_configuration turns, so that a short run covers many features. After every 32
+/// configurations that count doubles, up to 16 times its starting value.
 std::int64_t configuration_number(std::int64_t turn, const BasicContract& contract);
 
 /// Draws with `draw`, and shrinks with simplifications(), to valid cases only. It ignores RapidCheck's size.
 rc::Gen<Case> case_gen(std::function<Case(Choices&)> draw, const Contract& contract);
 
-/// For RapidCheck's reports.
+/// RapidCheck prints a failing case through this.
 void showValue(const Case& c, std::ostream& stream);
 
 }  // namespace attnfuzz

@@ -58,8 +58,8 @@ std::optional<std::int64_t> CaseSource::run_of(std::int64_t index) const {
 }
 
 Features CaseSource::awaited(std::int64_t first, std::int64_t step) const {
-  // Without directed cases, any feature may still be waiting. A run that only left them out, by its choice of
-  // properties, needs at least as many cases as they would have been.
+  // If the operation has no directed cases, any feature may still be waiting. If the choice of properties
+  // left them out, the run needs at least as many cases as there would have been.
   if (directed_.empty())
     return main_ != nullptr || first < std::ssize(contract_->features.members()) ? contract_->features
                                                                                  : Features{};

@@ -1,4 +1,4 @@
-// The cases of a run: first the operation's directed cases, then one of each property, then any.
+// A run starts with the operation's directed cases, then has one case of each property, and then random ones.
 #pragma once
 
 #include "properties/operations.hpp"
@@ -8,20 +8,20 @@ namespace attnfuzz {
 /// Increment this whenever the same seed and index would generate a different case.
 inline constexpr int kGeneratorVersion = 2;
 
-/// Throws an Error for a name that is no property's.
+/// Throws an Error if a name does not belong to any property.
 void check_property_names(std::span<const std::string> names);
 
 class CaseSource {
  public:
   /// `only` names the properties wanted, or is empty for all.
   CaseSource(Contract contract, std::uint64_t seed, std::span<const std::string> only = {});
-  /// From now on, a case past the contract's max_work is replaced by a long, thin one.
+  /// After this call, a case above the contract's max_work is replaced by a long one with few heads.
   void thin_large_cases() { thins_ = true; }
   bool is_thinned(std::int64_t index) const { return thin_at(index).has_value(); }
 
-  /// The wanted properties that have a meaning under the contract.
+  /// The wanted properties that apply to the contract.
   const std::vector<const Property*>& properties() const { return properties_; }
-  /// Those of `names` that have none.
+  /// The members of `names` that do not apply to it.
   std::vector<std::string> lacking(std::span<const std::string> names) const;
 
   /// The case depends only on the contract, the seed, the properties and the index. There must be a property.
@@ -29,9 +29,9 @@ class CaseSource {
   /// The claimed features that have not had their turn if a run ends before the cases `first`, `first + step`
   /// and so on.
   Features awaited(std::int64_t first, std::int64_t step) const;
-  /// For a subject that compiles: a number that neighbouring cases of one configuration share.
+  /// For a subject that compiles, returns a number that consecutive cases of one configuration share.
   std::optional<std::int64_t> run_of(std::int64_t index) const;
-  /// For a fuzzer: a case of one of the properties that are `fuzzed`.
+  /// Draws a case for a fuzzer, from one of the properties that are `fuzzed`.
   DrawnCase draw(Choices& choices, Size largest) const;
 
  private:
@@ -42,7 +42,7 @@ class CaseSource {
   Contract contract_;
   std::uint64_t seed_;
   std::vector<const Property*> properties_;
-  const Property* main_ = nullptr;  ///< Null if it is not wanted.
+  const Property* main_ = nullptr;  ///< The main property, or null if it is not wanted.
   std::vector<DirectedCase> directed_;
   bool thins_ = false;
 };

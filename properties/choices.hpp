@@ -13,31 +13,30 @@ namespace attnfuzz {
 
 struct Call;
 
-/// `tiny` suits a fuzzer. `large` passes the limits of 8-bit and 16-bit integers and of grids.
+/// `tiny` suits a fuzzer. `large` exceeds the limits of 8-bit and 16-bit integers and of grids.
 enum class Size { tiny, small, medium, large };
 
-/// Backed by RapidCheck's random numbers or by a fuzzer's bytes. A choice of 0 is always the simplest.
+/// Choices come from RapidCheck or from a fuzzer's bytes. A choice of 0 is always the simplest.
 ///
 /// Draw once per statement: compilers evaluate the parts of an expression in different orders, and one seed
-/// must give the same cases everywhere. For the same reason, generators use no function of <cmath> that may
-/// round.
+/// must give the same cases everywhere. So generators also use no <cmath> function that rounds.
 class Choices {
  public:
   virtual ~Choices() = default;
 
-  /// From 0 to bound - 1. The bound is at least 1.
+  /// Returns a number from 0 to bound - 1. The bound is at least 1.
   virtual std::uint64_t below(std::uint64_t bound) = 0;
 
-  /// For a subject that compiles: the call whose type, heads, options and layouts the calls drawn keep.
+  /// For a subject that compiles, new calls keep this call's type, heads, options and layouts.
   const Call* model = nullptr;
-  /// For a large call: which count passes a limit, taken modulo their number. Unset, that is drawn too.
+  /// Selects which count of a large call exceeds a limit, modulo the number of kinds. If unset, it is drawn.
   std::optional<std::int64_t> extreme;
 
-  /// Large calls are too few for chance to cross each with each option. So most take every option that
-  /// depends on a position or a head, and leave the splits to the subject.
+  /// Large calls are too few to meet every option by chance. So two in three turn on every option that
+  /// depends on a position or a head, and leave the number of splits to the subject.
   bool forces_options() const { return extreme && *extreme % 3 != 0; }
 
-  /// Both ends included; `low` if there is nothing above it.
+  /// Both ends are included. Returns `low` if `high` is not above it.
   int between(int low, int high) {
     return high <= low
                ? low
@@ -63,7 +62,7 @@ class Choices {
   }
 };
 
-/// A fast stream of choices grown from one, for long lists that would otherwise use up a fuzzer's bytes.
+/// A stream of choices seeded by a single choice, for long lists that would use up a fuzzer's bytes.
 class DerivedChoices final : public Choices {
  public:
   explicit DerivedChoices(Choices& parent) : state_(parent.below(std::uint64_t{1} << 16U)) {}

@@ -1,5 +1,4 @@
-// Generating and simplifying the cases of any operation. Each function leads to the code in
-// properties/<operation>/.
+// Generates and simplifies the cases of any operation, by dispatching to properties/<operation>/.
 #pragma once
 
 #include "harness/worker/worker.hpp"
@@ -20,30 +19,30 @@ DrawnCase case_for_turn(const Contract& contract, const Turn& turn);
 std::optional<Case> thin_case_for(const Contract& contract, Choices& choices);
 
 using CaseEdit = std::function<void(Case&)>;
-/// The steps of the shrinker, with the boldest first. An edit may leave the case unchanged, invalid or
-/// outside the contract, and the caller skips those.
+/// The steps of the shrinker, with the largest simplifications first. An edit may leave the case unchanged,
+/// invalid or outside the contract, and the caller skips those.
 std::vector<CaseEdit> simplifications(const Case& c, const Contract& contract);
 /// Changes as little else as it can. The result may be invalid, or may still use the feature.
 Case without_feature(Case c, Feature feature, const Contract& contract);
-/// Cases that tell apart the causes that fit the failing call of a small case.
+/// Returns more cases, which tell apart the causes that all fit the failing call of a small case.
 std::vector<FurtherCase> further_cases_for(const Case& c, int call, const Contract& contract,
                                            const CanRun& can_run);
 
-/// The features of a case that say something about a fault, because other cases of the contract lack them.
+/// The case's features, without those that every case of the contract has and that so explain no fault.
 Features needs_of(const Case& c, const Contract& contract);
 /// Whether the case would be inside the contract if all its lines about memory and scales were loosened.
 bool is_at_most_just_outside(const Contract& contract, const Case& c);
-/// The key of a contract's optional claim without which the case would not be generated, or null.
+/// Returns the key of the optional claim that allowed this case to be generated, or null.
 const char* claim_behind(const Case& c);
 Traits traits_of(const Case& c, Features exercised);
 
-/// The subject's contract with nothing left unstated: small calls show what it refuses. Whatever it does not
-/// refuse counts as supported, even if the answer is wrong. Throws an Error if the subject refuses
+/// Fills in what the subject's contract leaves unstated, by trying which small calls it refuses. Whatever it
+/// does not refuse counts as supported, even if the answer is wrong. Throws an Error if the subject refuses
 /// everything, refuses a call only sometimes, gives an error that may be a refusal, or takes its axes in
 /// another order than its signature suggests.
 ///
-/// `failed` receives the calls within that contract that the subject took and failed. A short run may never
-/// draw their like, and must not pass over them.
+/// `failed` receives the calls within that contract that the subject took and failed. The run must report
+/// them, because a short run may never draw a similar case.
 Contract probe_contract(const Subject& subject, const WorkerSettings& settings,
                         std::vector<Case>* failed = nullptr);
 

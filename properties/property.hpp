@@ -1,6 +1,6 @@
-// A property is a way to draw cases. Judging is the same for all of them: the harness holds every call to the
-// oracle, and compares bits between calls where the contract claims it. So a saved case replays without its
-// property.
+// A property is a way to draw cases. Judging is the same for all of them: the harness checks every call
+// against the oracle, and compares bits between calls where the contract claims it. So a saved case replays
+// without its property.
 #pragma once
 
 #include <functional>
@@ -44,7 +44,7 @@ struct Property {
           return body != nullptr && body->features.has_all(own.needs) && own.applies(*body);
         }) {}
 
-  const char* case_key;  ///< This tells its operation.
+  const char* case_key;  ///< This identifies its operation.
   const char* name;
   const char* summary;
   int weight;
@@ -65,7 +65,7 @@ struct DirectedCase {
   Features features;
 };
 
-/// A place in a run after its directed cases. An operation may give some of these to cases of its own choice.
+/// A position in a run after the directed cases. An operation may use some turns for cases of its own choice.
 struct Turn {
   std::uint64_t seed;
   std::int64_t number;

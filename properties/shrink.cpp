@@ -7,7 +7,6 @@
 #include <unordered_set>
 
 #include "harness/worker/interrupt.hpp"
-#include "problem/case.hpp"
 #include "properties/case_gen.hpp"
 
 namespace attnfuzz {
@@ -15,7 +14,7 @@ namespace {
 
 constexpr std::int64_t kEffort = 6000;
 
-/// Roughly in milliseconds on a GPU, where a new process is dear.
+/// Estimates the cost of one run, in GPU milliseconds. Restarting a worker is expensive.
 std::int64_t effort_of(const Case& c, const Outcome& outcome, const ShrinkCosts& costs) {
   const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? 50 : 0;
   Tested sizes;
@@ -27,8 +26,8 @@ std::int64_t effort_of(const Case& c, const Outcome& outcome, const ShrinkCosts&
 
 struct OutOfEffort {};
 
-/// For a subject that compiles, each new configuration costs seconds. So a change to it that once made the
-/// failure go is not tried again, and there is a limit to them all.
+/// For a subject that compiles, each new configuration costs seconds. So their number is limited, and a
+/// change of configuration that once made the failure disappear is not tried again.
 class CompileBudget {
  public:
   explicit CompileBudget(const Case& start) { admit(start); }
@@ -51,7 +50,7 @@ class CompileBudget {
     for (const Configuration& one : configurations_of(c)) compiled_.insert(one);
   }
 
-  /// The new numbers of the last call, with a mark for those that stay.
+  /// Returns the last call's new configuration, with INT64_MIN for each entry that has not changed.
   static Configuration change(const Case& from, const Case& to) {
     const Configuration before = configurations_of(from).back();
     Configuration after = configurations_of(to).back();
@@ -88,7 +87,7 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     return true;
   };
   try {
-    // Joining keeps only the calls, and drops a test over all of them that is not what failed.
+    // joined() keeps only the calls. So it drops the accuracy test, which matters only if that test failed.
     const Case start = failure.fault == Fault::inaccurate ? failing : joined({&failing, 1}).value_or(failing);
     const rc::Gen<Case> from_failing = case_gen([&](Choices&) { return start; }, contract);
     rc::shrinkable::findLocalMin(from_failing(rc::Random()), still_fails);

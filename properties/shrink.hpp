@@ -1,18 +1,16 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 
-#include "problem/case.hpp"
 #include "problem/contract.hpp"
 #include "problem/result/outcome.hpp"
 
 namespace attnfuzz {
 
-/// What runs cost, against a fixed budget, so that the result does not depend on timing.
+/// The cost model for shrinking. Costs count against a fixed budget, so the result does not depend on timing.
 struct ShrinkCosts {
-  int per_run = 0;      ///< Besides the case's own.
-  bool on_cpu = false;  ///< There a large case takes far longer.
+  int per_run = 0;      ///< A fixed cost that is added to each case's own.
+  bool on_cpu = false;  ///< On the CPU, a large case takes far longer.
 };
 
 struct Shrunk {

@@ -1,6 +1,6 @@
 #pragma once
 
-/// Precedes a function that the GPU oracle calls too. One that is constexpr needs no mark.
+/// ATTNFUZZ_ANYWHERE marks a function that device code calls too. A constexpr function needs no mark.
 #ifdef __CUDACC__
 #define ATTNFUZZ_ANYWHERE __host__ __device__ inline
 #define ATTNFUZZ_UNROLL _Pragma("unroll")

@@ -1,7 +1,7 @@
 // Names and sets for enumerations.
 //
-// An enumeration numbered from 0 joins in by declaring `constexpr auto names(E)` beside it, which returns the
-// spelling of each value in files and reports.
+// An enumeration numbered from 0 takes part by declaring `constexpr auto names(E)` beside it, which returns
+// the spelling of each value in files and reports.
 #pragma once
 
 #include <array>

@@ -6,14 +6,14 @@
 
 namespace attnfuzz {
 
-/// Something that leaves a run without a verdict: bad usage or input, a missing device, no memory. The
+/// A problem that leaves a run without a verdict: bad usage or input, a missing device, no memory. The
 /// message is for the user, and the program exits with 2.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// Refuses the value of a field of a file.
+/// Throws an Error that says what is wrong with a field of a file.
 [[noreturn]] inline void refuse(const std::string& field, const std::string& why) {
   throw Error(field + ": " + why);
 }

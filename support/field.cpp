@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "support/error.hpp"
 #include "support/text_file.hpp"
@@ -44,14 +45,14 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-/// A number or truth value in quotes stands for itself.
+/// Reads a quoted number or boolean, such as "16" or "True", as if it had no quotes.
 json unquoted(const json& value) {
   if (!value.is_string()) return value.is_structured() ? json() : value;
   const auto& text = value.get_ref<const std::string&>();
   return text.size() > kLongestQuote ? json() : json::parse(lower_case(text), nullptr, false);
 }
 
-/// Blanks each comma that only a closing bracket follows, keeping line and column numbers.
+/// Replaces each trailing comma with a space, so that errors keep their line and column numbers.
 void blank_trailing_commas(std::string& text) {
   std::size_t comma = std::string::npos;
   char previous = '[';
@@ -72,8 +73,8 @@ void blank_trailing_commas(std::string& text) {
   }
 }
 
-/// Refuses what the library would let through: a repeated key, whose last value would silently win, and
-/// nesting that no file of ours has.
+/// Rejects two things that the JSON library accepts: a repeated key, whose last value would silently win, and
+/// nesting deeper than any of our formats.
 class StructureCheck final : public json::json_sax_t {
  public:
   bool null() override { return true; }
@@ -199,7 +200,7 @@ void Field::read(bool& target) const {
 void Field::read(float& target) const {
   const json number = unquoted(*value_);
   if (!number.is_number()) refuse_kind("a number");
-  // Half a step past the largest float, so that its shortest decimal form still reads back.
+  // The limit is half a step above FLT_MAX, so that the shortest decimal form of FLT_MAX still reads back.
   if (!(std::abs(number.get<double>()) < 0x1.ffffffp127)) refuse_kind("a number that fp32 holds");
   target = static_cast<float>(std::clamp<double>(number.get<double>(), -FLT_MAX, FLT_MAX));
 }

@@ -1,9 +1,8 @@
-// Reading a JSON document so that every complaint names the field it is about.
+// Reads a JSON document so that every error names the field that it is about.
 #pragma once
 
 #include <climits>
 #include <cstdint>
-#include <initializer_list>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -27,10 +26,9 @@ class Field {
 
   bool is_object() const;
   bool is_array() const;
-  /// As JSON.
   std::string text() const;
 
-  /// Refuses an object with any other key, and suggests the nearest known one.
+  /// Throws if the object has a key that is not in `keys`, and suggests the nearest known one.
   void expect_keys(const std::vector<std::string_view>& keys) const;
   /// A member that is null counts as absent.
   std::optional<Field> find(std::string_view key) const;
@@ -88,8 +86,8 @@ class Field {
   std::string path_;
 };
 
-/// Parses JSON as people save it, with comments and trailing commas. Throws an Error that
-/// gives the line of a syntax error, or names a key that appears twice.
+/// Parses JSON that may have comments and trailing commas. Throws an Error that gives the line of a syntax
+/// error, or names a key that appears twice.
 std::shared_ptr<const nlohmann::json> parse_json(std::string_view bytes);
 
 }  // namespace attnfuzz

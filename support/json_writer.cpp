@@ -58,7 +58,7 @@ Json json_of(float value) {
   const std::string digits = fmt::format("{}", value);
   double shortest = 0;
   std::from_chars(digits.data(), digits.data() + digits.size(), shortest);
-  // Readers round twice, through double, which for a few floats does not come back.
+  // Readers round to double and then to float. That changes a few floats, so those get all their digits.
   return static_cast<float>(shortest) == value ? shortest : static_cast<double>(value);
 }
 

@@ -1,4 +1,4 @@
-// Writing JSON that people will read.
+// Writes JSON for people to read.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -10,7 +10,7 @@ namespace attnfuzz {
 
 using Json = nlohmann::ordered_json;
 
-/// With the fewest digits that read back as the same float.
+/// Uses the fewest digits that read back as the same float.
 Json json_of(float value);
 
 template <class T>
@@ -36,7 +36,7 @@ Json json_of(EnumSet<E> set) {
   return json_of(set.members());
 }
 
-/// Indented, with whatever fits on one line kept on one line. Bytes that are not UTF-8 are replaced.
+/// Indents the value, but keeps on one line whatever fits there. Bytes that are not UTF-8 are replaced.
 std::string pretty(const Json& value);
 
 }  // namespace attnfuzz

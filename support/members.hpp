@@ -4,6 +4,7 @@
 // once, and runs in three modes: to collect the known keys, to read, and to write.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <nlohmann/json.hpp>
 
@@ -16,7 +17,7 @@ class Members {
  public:
   using List = std::function<void(Members&)>;
 
-  /// Refuses a key that neither the list nor `other_keys` names.
+  /// Throws if the object has a key that neither the list nor `other_keys` names.
   static void read(const Field& object, const List& list, std::vector<std::string_view> other_keys = {}) {
     Members pass;
     pass.keys_ = std::move(other_keys);
@@ -54,7 +55,7 @@ class Members {
     if (source_ != nullptr) source_->at(key);
     stated(key, value);
   }
-  /// A whole number of at least `low`. One above `high` is refused, unless `usual` is that limit itself.
+  /// An integer in [low, high]. If `usual` equals `high`, a larger value is clamped instead of refused.
   template <class T>
   void number(std::string_view key, T& value, T usual, std::int64_t low, std::int64_t high) {
     custom(

@@ -1,4 +1,4 @@
-// Arithmetic on sizes that come from files, which must be refused rather than wrap.
+// Arithmetic for sizes that come from files. It saturates, so a huge size is refused and cannot wrap around.
 #pragma once
 
 #include <algorithm>

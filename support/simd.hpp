@@ -1,11 +1,11 @@
-// Vector instructions, chosen at run time.
+// Chooses vector instructions at run time.
 #pragma once
 
 namespace attnfuzz {
 
 enum class Simd { baseline, avx2, avx512 };
 
-/// The best that this processor has. It has those before it too.
+/// The widest instruction set that this processor has. It also has all the narrower ones.
 inline Simd widest_simd() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -29,7 +29,7 @@ using File = std::unique_ptr<std::FILE, CloseFile>;
   throw Error(fmt::format("cannot {} {}: {}", action, path.string(), std::strerror(error)));
 }
 
-/// A file in `folder` that no other thread or process uses, removed again on destruction.
+/// A temporary file in `folder` that no other thread or process uses. The destructor removes it.
 class Draft {
  public:
   Draft(const fs::path& folder, std::string_view text) {
@@ -49,7 +49,7 @@ class Draft {
   Draft& operator=(const Draft&) = delete;
   ~Draft() { unlink(path_.c_str()); }
 
-  /// False if `target` exists.
+  /// Moves the file to `target`. Returns false if `target` already exists.
   bool publish(const fs::path& target) const {
     int result = renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, target.c_str(), RENAME_NOREPLACE);
     // NFS and some other file systems lack that flag.

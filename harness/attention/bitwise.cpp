@@ -15,7 +15,7 @@ bool same_rows(const Request& a, const Request& b) {
          a.slopes == b.slopes && a.path == b.path;
 }
 
-/// The placement without what the other variations cover.
+/// Clears the parts of the placement that other variations than `layout` cover.
 Placement layout_part(Placement placement) {
   if (placement.paging) placement.paging->pool_pages = 0;
   placement.splits = 0;
@@ -56,7 +56,7 @@ std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& 
   // A mask's entries can depend on the longest request.
   if (a.mask && !a.has_tree() && !same_batch) return std::nullopt;
   EnumSet<Variation> found{Variation::repeat};
-  // A graph's upper bounds come from its other replays, much as from other requests.
+  // A graph's maximum lengths depend on its other replays, as a batch's depend on its other requests.
   found.set(Variation::batch, !same_batch || (pa.launch == Launch::graph) != (pb.launch == Launch::graph));
   found.set(Variation::layout, layout_part(pa) != layout_part(pb));
   found.set(Variation::splits, pa.splits != pb.splits);

@@ -1,17 +1,16 @@
-// Comparing calls bit for bit, where a subject claims that their differences do not matter.
+// Compares the outputs of calls bit for bit, where a contract claims that they are identical.
 #pragma once
 
 #include <optional>
 #include <string>
 
 #include "harness/attention/logical.hpp"
-#include "problem/attention/call.hpp"
 #include "problem/attention/contract.hpp"
 
 namespace attnfuzz::attention {
 
-/// How two calls differ, with `repeat` always among the ways. Nothing if they do not compute the same
-/// function of the same values.
+/// Returns the ways in which two calls differ, which always include `repeat`. Returns nothing if they do not
+/// compute the same function of the same values.
 std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& b);
 
 struct BitComparison {

@@ -20,7 +20,7 @@ std::span<std::int32_t> bad_indices(const PlacedTensor& array) {
   return array.before<std::int32_t>();
 }
 
-/// The lowest id that no request uses, or 0 if the pool is full.
+/// Returns the lowest page id that no request uses, or 0 if the pool is full.
 std::int32_t spare_page(const Call& call) {
   std::int32_t spare = 0;
   for (const std::int32_t page : sorted_pages(call)) spare += page == spare ? 1 : 0;

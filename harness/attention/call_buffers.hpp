@@ -7,7 +7,6 @@
 
 namespace attnfuzz::attention {
 
-/// The buffers of one group of calls.
 class CallBuffers {
  public:
   CallBuffers(Arena& arena, const Contract& contract, CallGroup group);

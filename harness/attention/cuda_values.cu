@@ -11,9 +11,9 @@ namespace attnfuzz {
 namespace {
 
 constexpr int kGeneratingThreads = 128;
-/// The driver keeps room for a row on the stack of every thread that the GPU can hold.
+/// Each thread has a row on its stack, and the driver reserves that stack for every thread the GPU can hold.
 constexpr int kMostColumns = 256;
-/// Of values, on the device at a time.
+/// At most this many bytes of values are on the device at a time.
 constexpr std::int64_t kBatchBytes = 32 << 20;
 
 /// The fields of Values, with the probes on the device.
@@ -60,7 +60,7 @@ __global__ void generate_rows(const TokenBatch batch) {
   }
 }
 
-/// Null if there is no room.
+/// Returns null if the device has no room.
 template <class T>
 auto device_array(std::int64_t length) {
   T* data = nullptr;

@@ -9,16 +9,16 @@
 namespace attnfuzz {
 namespace {
 
-// Multiply-adds that an oracle spends on one call before it samples rows: a few seconds' worth at most.
+// An oracle samples rows if a call needs more multiply-adds than these, which take a few seconds at most.
 constexpr std::int64_t kExactBudget = std::int64_t{1} << 26U;
 constexpr std::int64_t kCpuBudget = std::int64_t{1} << 30U;
 constexpr std::int64_t kChosenGpuBudget = std::int64_t{1} << 38U;
 constexpr std::int64_t kForcedGpuBudget = std::int64_t{1} << 42U;
 
-/// Less is done on a core before a GPU that other workers share has had its turn.
+/// Below this many multiply-adds, one core finishes before a GPU that other workers share would be free.
 constexpr double kWorthTheGpu = 0x1p26;
 
-/// The last index that fits a narrow integer, or the first that does not.
+/// Whether this is the last index that fits a narrow integer type, or the first that does not.
 bool at_integer_edge(std::int64_t index) {
   const auto at = [&](std::int64_t edge) { return index == edge - 1 || index == edge; };
   return at(1 << 8) || at(1 << 15) || at(1 << 16) || at(1 << 17);
@@ -89,7 +89,7 @@ Judgement judge_call(const Call& call, const Semantics& semantics, const Logical
     try {
       return on_gpu(rows_to_judge(call, outputs, kChosenGpuBudget));
     } catch (const Error&) {
-      // The subject may hold all of its memory.
+      // The subject may hold all of the GPU's memory, so the CPU takes over.
       recover_gpu();
     }
   }

@@ -10,9 +10,9 @@ struct RowSample {
   bool complete = true;
 };
 
-/// Every row if the oracle needs at most `budget` multiply-adds for them. Otherwise rows at the edges of
-/// requests and of integer types, the first that holds a NaN or an infinity, and a seeded choice of about
-/// that cost.
+/// Chooses every row if the oracle needs at most `budget` multiply-adds for them. Otherwise it chooses the
+/// rows at the edges of requests and of integer ranges, the first row with a NaN or an infinity, and a seeded
+/// sample of about that cost.
 RowSample rows_to_judge(const Call& call, const LogicalOutputs& outputs, std::int64_t budget);
 
 struct Judgement {
@@ -20,14 +20,14 @@ struct Judgement {
   Verdict verdict;
 };
 
-/// Rows that the CPU can afford, or multiprecision if that is the method.
+/// Chooses the rows that the CPU oracle can afford, or the multiprecision oracle if `method` asks for it.
 RowSample rows_for_host(const Call& call, const LogicalOutputs& outputs, const oracle::Method& method);
 
-/// `gpu_at_hand` lets the fp64 oracle move there, and judge more rows, when the call is large enough.
+/// With `gpu_at_hand`, the fp64 oracle judges a large call on the GPU, where it can afford more rows.
 Judgement judge_call(const Call& call, const Semantics& semantics, const LogicalInputs& inputs,
                      const LogicalOutputs& outputs, const oracle::Method& method, bool gpu_at_hand);
 
-/// The host's rows and the wrong one, for the search for a cause.
+/// Adds the wrong row to the host's sample, for the search for a cause.
 std::vector<oracle::RowRange> rows_to_explain(const RowSample& for_host, const Verdict& verdict);
 
 }  // namespace attnfuzz

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "problem/attention/shapes.hpp"
 #include "problem/attention/validate.hpp"
 
 namespace attnfuzz {

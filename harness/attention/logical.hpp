@@ -1,7 +1,6 @@
-// A call's tensors in their logical order, with no pages or strides: what the oracle reads.
+// A call's tensors in logical order, with no pages or strides. This is what the oracle reads.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -24,22 +23,22 @@ struct LogicalInputs {
 
 struct LogicalOutputs {
   DenseTensor out;
-  DenseTensor lse;  ///< One column; empty if the call has none.
+  DenseTensor lse;  ///< It has one column, or is empty if the call has no log-sum-exp.
 };
 
-/// Fills Q, K or V as make_inputs would, or says that it has not. `tokens` are those of head 0.
+/// Fills Q, K or V as make_inputs would, or returns false. `tokens` identify the rows of head 0.
 using Generator = bool (*)(const Call& call, Tensor tensor, std::span<const RowId> tokens,
                            DenseTensor& target);
 
-/// The call's values, rounded to its type, and cut to the largest that the type holds. `for_large` is offered
-/// the tensors of a million elements or more.
+/// Generates the call's values, rounded to its type and clamped to that type's range. `for_large` gets the
+/// first try at each tensor of a million elements or more.
 LogicalInputs make_inputs(const Call& call, Generator for_large = nullptr);
 
 /// One request's [row, head, key] of LogicalInputs::bias. The call must have a mask, and `extents` are its
 /// own.
 TensorView bias_of(const Call& call, const Extents& extents, const DenseTensor& bias, std::int64_t request);
 
-// One entry per request. They point into the arguments.
+// These return one view per request. The views point into the arguments.
 std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs);
 std::vector<oracle::RequestOutputs> views_of(const Call& call, const LogicalOutputs& outputs);
 

@@ -15,7 +15,7 @@
 namespace attnfuzz {
 namespace {
 
-/// The inputs of a kernel that takes a request's n-th page to be page n + `pitch` · its index.
+/// The inputs that a kernel would read if it ignored the table, and took page n + r * pitch for request r.
 LogicalInputs without_table(const ObservedCall& seen, std::int64_t pitch) {
   const Call& call = seen.call;
   const int page_size = call.placement.paging->page_size;
@@ -48,10 +48,10 @@ LogicalInputs without_table(const ObservedCall& seen, std::int64_t pitch) {
   return read;
 }
 
-/// Each other layout takes a copy of K and V, made element by element.
+/// Other cache layouts are tried only up to this size, because each needs an element-wise copy of K and V.
 constexpr std::size_t kMostCacheBytes = 1 << 21;
 
-/// The inputs of a kernel that takes the call's cache to have the geometry that `taken` gives each tensor.
+/// The inputs that a kernel would read if it assumed that K and V have the geometry that `taken` returns.
 LogicalInputs in_other_cache(const ObservedCall& seen, const std::function<Geometry(Tensor)>& taken) {
   const Call& call = seen.call;
   const auto for_each_element = [&](Tensor tensor, const Geometry& geometry, const auto& visit) {
@@ -87,7 +87,7 @@ LogicalInputs in_other_cache(const ObservedCall& seen, const std::function<Geome
   return read;
 }
 
-/// Owns what a piece of evidence points to.
+/// Owns the data that an oracle::Evidence points to.
 class OwnedEvidence {
  public:
   OwnedEvidence(const ObservedCall& seen, bool with_other_caches)
@@ -100,7 +100,7 @@ class OwnedEvidence {
         without_table(seen, 0));
     if (seen.call.requests.size() < 2) return;
     add("pages_in_order",
-        "the page table is ignored, and each entry is taken to hold its own place in the table",
+        "the page table is ignored, and each entry's index in the table is used as its page id",
         without_table(seen, extents_of(seen.call).table_width));
   }
 

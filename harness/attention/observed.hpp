@@ -1,4 +1,4 @@
-// Calls whose tensors a worker keeps, so that the oracle can explain the first of them.
+// A call whose tensors a worker keeps for the search for a cause.
 #pragma once
 
 #include <vector>

@@ -48,7 +48,7 @@ void visit_mask(const Call& call, const Geometry& geometry, const RowVisitor& vi
   }
 }
 
-/// For the tensors that have a row for each query.
+/// Visits a tensor that has a row for each query.
 void visit_queries(const Call& call, Tensor tensor, const Geometry& geometry, const RowVisitor& visit) {
   const bool dense = call.placement.form != Form::thd;
   const bool of_keys = tensor == Tensor::k_new || tensor == Tensor::v_new;

@@ -1,7 +1,6 @@
 // Where each row of a call's tensors lies in its buffer.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "harness/memory/guarded_tensors.hpp"
@@ -11,7 +10,7 @@ namespace attnfuzz {
 
 void for_each_row(const Call& call, Tensor tensor, const Geometry& geometry, const RowVisitor& visit);
 
-/// Adds the bytes that those rows take.
+/// Appends the byte ranges that the tensor's rows occupy to `used`.
 void add_used_extents(const Call& call, Tensor tensor, const Geometry& geometry, std::vector<Extent>& used);
 
 }  // namespace attnfuzz

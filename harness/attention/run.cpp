@@ -93,7 +93,7 @@ class CaseRun {
     const std::int64_t bytes = round_up(static_cast<std::int64_t>(workspace_bytes_), 256);
     workspace_ = session_.arena.reserve("workspace", bytes, placement.guard);
     session_.device.select(placement.launch);
-    // All ones are NaN in every float type, and -1 as an integer.
+    // Bytes of 0xff are NaN in every float type, and -1 as an integer.
     session_.device.fill(workspace_, std::byte{0xff}, bytes);
   }
 
@@ -198,7 +198,7 @@ class CaseRun {
 }  // namespace
 
 void run_case(Session& session, const Case& c, const Contract& contract) {
-  // A subject cannot tell in which form its tensors are, so it could not refuse another one itself.
+  // A subject cannot tell the form of its tensors, so the harness refuses another form on its behalf.
   for (const Call& call : c.calls) {
     if (call.placement.form != contract.form)
       throw SubjectFault{Fault::refusal, *violation(contract, {{call}})};

@@ -10,7 +10,7 @@
 namespace attnfuzz {
 namespace {
 
-/// The kernel gives a page memory only when it is first written, so a sparse region needs nothing special.
+/// Linux backs a page with memory only when it is first written, so a sparse region needs nothing special.
 class HostRegion final : public Region {
  public:
   explicit HostRegion(std::int64_t bytes) : reserved_(bytes + 2 * kGranule) {
@@ -39,7 +39,7 @@ class HostRegion final : public Region {
   std::byte* start_ = nullptr;
 };
 
-/// Work is done by the time the subject returns, so streams mean nothing and a replay is another call.
+/// All work is finished when the subject returns, so streams have no effect and a replay is another call.
 class CpuDevice final : public Device {
  public:
   std::string name() const override { return "CPU"; }

@@ -18,12 +18,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-/// For calls that nothing a subject does can make fail.
+/// Checks a CUDA call that the subject cannot cause to fail.
 void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) throw Error(fmt::format("cannot {}: {}", action, cudaGetErrorString(status)));
 }
 
-/// For calls that report a failure of the subject's earlier work.
+/// Checks a CUDA call that also reports failures of the subject's earlier work.
 void blame(cudaError_t status, Fault fault, const char* context) {
   if (status == cudaErrorMemoryAllocation) check(status, "go on");
   if (status != cudaSuccess)
@@ -44,7 +44,7 @@ class PinnedBuffer {
   PinnedBuffer& operator=(const PinnedBuffer&) = delete;
   ~PinnedBuffer() { cudaFreeHost(data_); }
 
-  /// Room for the copies, end to end. Earlier contents are lost.
+  /// Returns room for all the copies, end to end. Earlier contents are lost.
   std::byte* hold(std::span<const Copy> copies) {
     std::size_t bytes = kGranule;
     for (const Copy& copy : copies) bytes += copy.bytes;
@@ -111,7 +111,7 @@ class CudaDevice final : public Device {
 
   void download(std::span<const Copy> copies) override {
     if (!released_) release();
-    // The copies wait only for the stream, as a caller's would; work elsewhere must have been joined to it.
+    // Like a real caller's, the copies wait only for this stream. The subject must join other streams to it.
     std::byte* staged = pinned_.hold(copies);
     std::byte* at = staged;
     for (const Copy& copy : copies) {
@@ -147,8 +147,8 @@ class CudaDevice final : public Device {
   void replay() override { blame(cudaGraphLaunch(graph_, stream_), Fault::error, "the replay failed: "); }
 
  private:
-  /// Zeroes the targets, so that what early work reads does not depend on the case before, then stalls the
-  /// stream. The stall ends by itself, because a subject may wait for its stream.
+  /// Zeroes the targets and then stalls the stream, so that work which ignores the stream reads zeros and not
+  /// the previous case. The stall has a time limit, because a subject may wait for its stream.
   void hold_back(std::span<const Copy> copies) {
     for (const Copy& copy : copies) fill(copy.device, std::byte{0}, copy.bytes);
     blame(cudaStreamSynchronize(stream_), Fault::crash, "");
@@ -161,7 +161,7 @@ class CudaDevice final : public Device {
     check(cudaLaunchHostFunc(stream_, stall, this), "stall the stream");
   }
 
-  /// Gives work on other streams its chance to run early.
+  /// Gives work on other streams time to run too early, and then ends the stall.
   void release() {
     wait_until([] { return cudaStreamQuery(nullptr) != cudaErrorNotReady; }, 20ms);
     std::this_thread::sleep_for(200us);

@@ -8,7 +8,7 @@
 
 namespace attnfuzz {
 
-/// For the current device, whose context must exist. It must outlive its regions.
+/// Maps memory on the current device, whose context must exist. It must outlive its regions.
 class CudaMemory {
  public:
   CudaMemory();
@@ -16,7 +16,7 @@ class CudaMemory {
   CudaMemory& operator=(const CudaMemory&) = delete;
   ~CudaMemory();
 
-  /// As Device::map.
+  /// See Device::map().
   std::unique_ptr<Region> map(std::int64_t bytes, std::span<const Extent> live);
 
   struct Driver;

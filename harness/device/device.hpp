@@ -44,14 +44,14 @@ struct SubjectFault {
   std::optional<ExpectedValue> expected;
 };
 
-/// Trouble that is not the subject's, such as running out of memory, is thrown as an Error.
+/// A problem that is not the subject's fault, such as running out of memory, is thrown as an Error.
 class Device {
  public:
   virtual ~Device() = default;
   virtual std::string name() const = 0;
 
   /// Maps `bytes`, a multiple of kGranule. Only the `live` extents, which are in order, need memory of their
-  /// own. All starts as zeros, and all can be read, as in a real pool.
+  /// own. The whole region starts as zeros and can be read, as in a real pool.
   virtual std::unique_ptr<Region> map(std::int64_t bytes, std::span<const Extent> live) = 0;
 
   /// Chooses the stream for what follows, and returns it for the subject.
@@ -59,14 +59,14 @@ class Device {
 
   virtual void fill(std::byte* target, std::byte value, std::size_t bytes) = 0;
 
-  /// On a stream other than the default, the copies are held back until download(), so that work which is not
-  /// ordered after them sees other data and has its results overwritten.
+  /// On a stream other than the default, the copies are delayed until download(). So work that is not ordered
+  /// after them reads the wrong inputs, and its results are overwritten.
   virtual void upload(std::span<const Copy> copies) = 0;
 
   /// Waits for all work, then copies. Throws a SubjectFault if the work failed.
   virtual void download(std::span<const Copy> copies) = 0;
 
-  /// Whether the last upload was held back, but had to be let go before download().
+  /// Whether the last upload's delay ran out before download(), as it does if the subject synchronises.
   virtual bool was_waited_for() const { return false; }
 
   /// Records the work that `enqueue` puts on the stream. `enqueue` must outlive the replays.

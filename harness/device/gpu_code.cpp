@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <fstream>
+#include <string_view>
 
 namespace attnfuzz {
 namespace {
@@ -24,7 +25,7 @@ T read_at(std::ifstream& file, std::uint64_t offset) {
   return value;
 }
 
-/// Its size is 0 if the file has no such section.
+/// Returns a header of size 0 if the file has no such section.
 Elf64_Shdr section_named(std::ifstream& file, std::string_view wanted) {
   const auto header = read_at<Elf64_Ehdr>(file, 0);
   if (std::string_view(reinterpret_cast<const char*>(header.e_ident), SELFMAG) != ELFMAG) return {};

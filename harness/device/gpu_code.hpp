@@ -6,11 +6,10 @@
 
 namespace attnfuzz {
 
-/// The fat binaries that nvcc embedded in a shared library, one for each source file. Any other file has
-/// none.
+/// Returns the fat binaries that nvcc embedded in a shared library, one per source file, if there are any.
 std::vector<std::string> fat_binaries_in(const std::string& library);
 
-/// Throws an Error with CUDA's words if there are some, and the current GPU can load none of them.
+/// Throws an Error with CUDA's message if the list is not empty and the current GPU can load none of it.
 void check_gpu_loads_any(const std::vector<std::string>& fat_binaries);
 
 }  // namespace attnfuzz

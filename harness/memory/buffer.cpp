@@ -9,7 +9,7 @@
 namespace attnfuzz {
 namespace {
 
-/// The chunks of [0, size) that the extents touch once moved by `shift`, and both ends, in order and joined.
+/// Returns the chunks of [0, size) that the shifted extents or the two ends touch, sorted and merged.
 std::vector<Extent> chunks_touched(std::vector<Extent> extents, std::int64_t shift, std::int64_t size) {
   for (Extent& extent : extents) extent = {extent.begin + shift, extent.end + shift};
   extents.push_back({0, kChunkBytes});

@@ -1,7 +1,6 @@
 // A buffer in device memory, with what it held before a call and what it holds after.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -14,8 +13,7 @@
 
 namespace attnfuzz {
 
-/// Bytes of filler on the side of a buffer that does not touch unmapped memory, so that writes there show
-/// too.
+/// The side of a buffer without unmapped memory has this many bytes of filler, which reveal stray writes.
 inline constexpr std::int64_t kMargin = 256;
 
 /// Keeps a region for each buffer's name from case to case, because mapping takes longer than a small case.
@@ -24,8 +22,7 @@ class Arena {
   explicit Arena(Device& device) : device_(device) {}
   Device& device() const { return device_; }
 
-  /// `bytes` of memory that touch unmapped memory on the guarded side. This ends the previous use of the
-  /// name.
+  /// Returns memory that touches unmapped addresses on the guarded side. It ends the name's previous use.
   std::byte* reserve(std::string_view name, std::int64_t bytes, Guard guard);
 
  private:

@@ -15,7 +15,7 @@ inline constexpr AttnfuzzDtype kBool{ATTNFUZZ_BOOL, 8, 1};
 constexpr AttnfuzzDtype passed_as(Dtype dtype) {
   return {format_of(dtype).dlpack_code, static_cast<std::uint8_t>(format_of(dtype).bits), 1};
 }
-/// Nothing for integers and truth values.
+/// Returns nothing for integers and booleans.
 std::optional<Dtype> format_in(AttnfuzzDtype passed);
 
 /// What the unused memory of an input holds.
@@ -27,7 +27,7 @@ std::optional<std::int64_t> first_unwritten(const DenseTensor& output);
 
 enum class RowRole {
   used,
-  padding,    ///< Past a request's rows in a dense tensor, or past the call's in a graph. Not for K and V.
+  padding,    ///< An unused row of a dense tensor or of a graph's buffer. K and V have none.
   to_append,  ///< A slot of K or V that the subject is to fill.
 };
 
@@ -36,13 +36,13 @@ struct Row {
   RowRole role = RowRole::used;
   std::int64_t request = 0;
   std::int64_t index = 0;  ///< Among the request's rows or keys.
-  std::int64_t token = 0;  ///< Its place in logical order; for a new key or value, among all keys.
+  std::int64_t token = 0;  ///< Its index in logical order. A new key or value counts among all keys.
   int head = 0;
-  std::int64_t offset = 0;  ///< Of its first element in the buffer.
+  std::int64_t offset = 0;  ///< The offset of its first element in the buffer.
 };
 
 using RowVisitor = std::function<void(const Row&)>;
-/// Visits each row of a tensor. Without one, token t of the logical tensor is entry t of the token axis.
+/// Visits each row of a tensor. If it is null, token t of the logical tensor is entry t of the token axis.
 using RowMap = std::function<void(const RowVisitor&)>;
 
 struct TensorSpec {
@@ -61,7 +61,7 @@ struct PlacedTensor : TensorSpec {
   AttnfuzzTensor passed{};  ///< What the subject is given.
 
   int element() const { return dtype.bits / 8; }
-  /// Fills all of the buffer, margins included. For integers and truth values, `value` goes in every byte.
+  /// Fills all of the buffer, margins included. For integers and booleans, `value` goes in every byte.
   void fill(float value) const;
   /// Fills it with the mark of an element that was never written.
   void fill_unwritten() const;
@@ -73,7 +73,7 @@ struct PlacedTensor : TensorSpec {
   /// After a download: returns an output's rows, and restores their old bytes in Buffer::after(), so that any
   /// remaining difference is a stray write. Rows of padding are restored too, since a subject may write them.
   DenseTensor take(std::int64_t tokens, const RowMap& rows = nullptr) const;
-  /// The same for all of an array.
+  /// Does the same for a whole array of integers.
   std::vector<std::int32_t> take_integers() const;
 };
 

@@ -66,7 +66,7 @@ void judge(Session& session, const LogicalMerge& logical, const Contract& contra
   session.outcome.tally = verdict.tally;
   if (verdict.tally.output_not_judged() > verdict.tally.output_judged())
     session.outcome.unjudged =
-        "most of the merged output could not be judged, because a right kernel could give any value there";
+        "most of the merged output could not be judged, because a correct kernel could give any value there";
   if (const auto& wrong = verdict.mismatch) {
     const TensorView& view = wrong->output == Output::lse ? merged.result.lse : merged.result.out;
     const bool unwritten = is_unwritten(view.dtype, view.address(wrong->row, wrong->head, wrong->column));

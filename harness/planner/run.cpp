@@ -28,8 +28,9 @@ std::vector<std::vector<SplitPiece>> micro_batches_of(std::span<const AttnfuzzPi
   std::vector<std::vector<SplitPiece>> batches(cuts + 1);
   for (const AttnfuzzPiece& piece : room.first(count)) {
     if (piece.micro_batch < 0 || piece.micro_batch >= std::ssize(batches)) {
-      throw SubjectFault{Fault::wrong_split, fmt::format("micro-batches: a piece is in number {} of {}",
-                                                         piece.micro_batch, batches.size())};
+      throw SubjectFault{Fault::wrong_split,
+                         fmt::format("micro-batches: a piece has micro_batch {}, but the count is {}",
+                                     piece.micro_batch, batches.size())};
     }
     batches[piece.micro_batch].push_back({piece.request, piece.q_len, piece.kv_len});
   }

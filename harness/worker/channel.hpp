@@ -8,18 +8,18 @@
 namespace attnfuzz {
 
 enum class Tag : char {
-  // From the parent.
-  list,     ///< The path of a library. Answered by its subjects.
+  // The parent sends these.
+  list,     ///< The body is a library's path. The answer lists its subjects.
   probe,    ///< Asks for the GPU's name.
-  open,     ///< An OpenRequest. Answered by the device's name.
-  run,      ///< The text of a case. Answered by an Outcome.
-  observe,  ///< A ObserveRequest. The same, and the worker keeps the tensors of one call.
-  explain,  ///< Answered by an Explanation of the calls kept since the last failing one.
+  open,     ///< The body is an Opening. The answer is the device's name.
+  run,      ///< The body is the text of a case. The answer is an Outcome.
+  observe,  ///< Like `run`, but with an ObserveRequest. The worker keeps the tensors of one call.
+  explain,  ///< The answer is an Explanation of the calls kept since the last failing one.
   quit,
-  // From the worker.
-  position,  ///< What a OnSubjectEntry is told, in decimal.
+  // The worker sends these.
+  position,  ///< The body is the argument of an OnSubjectEntry, in decimal.
   answer,
-  error,  ///< The message of an Error.
+  error,  ///< The body is the message of an Error.
 };
 
 struct Message {
@@ -30,10 +30,10 @@ struct Message {
 /// The bytes that send_message() sends.
 std::string framed(Tag tag, std::string_view body);
 
-/// False if the other end is gone.
+/// Returns false if the other end is gone.
 bool send_message(int socket, Tag tag, std::string_view body);
 
-/// Blocks. Nothing if the other end is gone.
+/// Waits for a message. Returns nothing if the other end is gone.
 std::optional<Message> receive_message(int socket);
 
 }  // namespace attnfuzz

@@ -30,7 +30,7 @@ std::set<std::string> loaded_libraries() {
   return paths;
 }
 
-/// The driver belongs to the machine, and a shard may go on on another.
+/// The GPU driver is left out, because a shard may be resumed on a machine with another one.
 bool is_driver(const std::filesystem::path& library) {
   const std::string name = library.filename();
   return name.starts_with("libcuda.so") || name.starts_with("libnvidia-");
@@ -74,7 +74,7 @@ void LibraryWatch::report() {
       paths += std::filesystem::absolute(library).string() + '\0';
   }
   if (paths.empty()) return;
-  // One write keeps the entries of several workers apart.
+  // A single write keeps the entries of several workers from interleaving.
   const int file = open(list, O_WRONLY | O_APPEND | O_CLOEXEC);
   const bool written = write(file, paths.data(), paths.size()) == std::ssize(paths);
   const int error = errno;

@@ -1,4 +1,4 @@
-// The files that workers load, by which a resumed run knows whether the subject is still the same code.
+// Records the files that workers load, so that a resumed run can tell whether the subject has changed.
 #pragma once
 
 #include <set>
@@ -6,7 +6,7 @@
 
 namespace attnfuzz {
 
-/// In the parent. While it lives, the workers that start append the paths of the files that they load, each
+/// This is for the parent. While it exists, new workers append the paths of the files that they load, each
 /// followed by a NUL, to the file that ATTNFUZZ_FILES_READ names. Create it before any thread.
 class FilesRead {
  public:
@@ -23,7 +23,7 @@ class FilesRead {
   long taken_ = 0;
 };
 
-/// In a worker. Reports the shared libraries that were loaded after its construction.
+/// This is for a worker. It reports the shared libraries that are loaded after its construction.
 class LibraryWatch {
  public:
   LibraryWatch();

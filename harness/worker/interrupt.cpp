@@ -31,7 +31,7 @@ void catch_interrupts() {
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     struct sigaction before{};
     sigaction(number, nullptr, &before);
-    // nohup ignores SIGHUP on purpose. Shells ignore SIGINT for any background job, which is no such wish.
+    // An ignored SIGHUP stays ignored, for nohup. SIGINT does not, as shells ignore it in any background job.
     if (number != SIGHUP || before.sa_handler != SIG_IGN) catch_signal(number);
   }
 }

@@ -1,19 +1,18 @@
-// Stopping cleanly on Ctrl-C.
 #pragma once
 
 #include <string>
 
 namespace attnfuzz {
 
-/// Thrown by whatever waits for a worker, once an interrupt has come.
+/// Code that waits for a worker throws this after an interrupt, such as Ctrl-C.
 struct Interrupted {};
 
-/// From now on SIGINT, SIGTERM and SIGHUP only make interrupted() true.
+/// After this call, SIGINT, SIGTERM and SIGHUP only make interrupted() true.
 void catch_interrupts();
 
 bool interrupted();
 
-/// Once interrupted(): by what, in words.
+/// Says what caused the interrupt.
 std::string interrupt_reason();
 
 /// Interrupts the process when the time is up, unless destroyed before.

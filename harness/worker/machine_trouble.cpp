@@ -11,7 +11,7 @@ namespace attnfuzz {
 namespace {
 
 /// A library may pass on CUDA's message, the name of the runtime's or the driver's error, or only its number.
-/// The signs are in lower case, and end at the first empty one.
+/// `signs` are lower-case substrings to search for, and empty ones are ignored.
 struct MachineError {
   const char* advice;
   std::array<std::string_view, 12> signs;
@@ -20,8 +20,7 @@ struct MachineError {
 
 constexpr MachineError kBusyGpu{
     "the GPU is busy or in exclusive mode, and attnfuzz opens it from several processes. Set its compute "
-    "mode "
-    "to Default (nvidia-smi -c DEFAULT), choose another with CUDA_VISIBLE_DEVICES, or give --device cpu",
+    "mode to Default (nvidia-smi -c DEFAULT), choose another with CUDA_VISIBLE_DEVICES, or give --device cpu",
     {"busy or unavailable", "cudaerrordevicesunavailable", "cuda_error_device_unavailable",
      "exclusive-thread device already in use", "cudaerrordevicealreadyinuse",
      "cuda_error_context_already_in_use"},
@@ -72,7 +71,7 @@ constexpr std::array kMachineErrors{
          "uncorrectable nvlink error", "cudaerrornvlinkuncorrectable", "cuda_error_nvlink_uncorrectable"},
         {214, 220}}};
 
-/// The number in a line such as "cuda error 209" or "cuda error code: 209". 0 if it has none.
+/// Returns the number in a line such as "cuda error 209" or "cuda error code: 209", or 0 if it has none.
 int cuda_code_in(std::string_view line) {
   for (const std::string_view lead : {"cuda error", "cudaerror_t", "cudaerror", "curesult"}) {
     const std::size_t at = line.find(lead);
@@ -86,7 +85,7 @@ int cuda_code_in(std::string_view line) {
   return 0;
 }
 
-/// The first line of the words that shows the trouble.
+/// Returns the first line of the text that shows this error.
 std::optional<std::string_view> line_showing(const MachineError& error, std::string_view words) {
   while (!words.empty()) {
     const std::string_view line = words.substr(0, words.find('\n'));

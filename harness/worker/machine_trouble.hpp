@@ -7,14 +7,14 @@
 
 namespace attnfuzz {
 
-/// If `words` (an error message, or what a process printed) tell of such trouble, returns a sentence on what
-/// is wrong and what to do, followed by the line that showed it.
+/// Searches an error message or a process's output for such a failure. If it finds one, it returns what is
+/// wrong and what to do, followed by the line that showed it.
 std::optional<std::string> machine_error_advice(std::string_view words);
 
-/// Whether the words say that the GPU is there, but that another process has it to itself.
+/// Whether the text says that the GPU exists, but that another process has exclusive use of it.
 bool tells_of_busy_gpu(std::string_view words);
 
-/// For a GPU's name as gpu_name() gives it: why the bundled kernels cannot run on it, if they cannot.
+/// Says why the bundled kernels cannot run on this GPU, if they cannot. The name comes from gpu_name().
 std::optional<std::string> too_old_for_bundled_kernels(std::string_view gpu);
 
 }  // namespace attnfuzz

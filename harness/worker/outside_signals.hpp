@@ -3,9 +3,9 @@
 
 namespace attnfuzz {
 
-/// From now on, a fatal signal from outside the worker's process group makes the worker send an error over
-/// `socket` and exit. Any other signal has the effect that it had before. Call it once, after loading the
-/// subject, whose libraries may install handlers of their own.
+/// After this call, a fatal signal from outside the worker's process group makes the worker send an error
+/// over `socket` and exit. Any other signal has the effect that it had before. Call it once, after loading
+/// the subject, whose libraries may install handlers of their own.
 void report_outside_signals(int socket);
 
 }  // namespace attnfuzz

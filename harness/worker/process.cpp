@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -30,7 +31,7 @@ constexpr int kTickMilliseconds = 25;
 constexpr int kTicksForOwnSignal = 40;
 constexpr off_t kMostOutput = 16 << 20;
 
-/// How long the main thread has been ready to run but without a processor. 0 where the kernel does not tell.
+/// How long the main thread has waited for a processor, or 0 if Linux does not report that.
 double seconds_starved(pid_t pid) {
   double running = 0;
   double waiting = 0;
@@ -111,7 +112,8 @@ void Process::reap() {
   status_ = status;
 }
 
-/// A batch scheduler signals every process of a job, in any order. That must not pass for a crash.
+/// A batch scheduler signals all processes of a job in any order, so this waits for the parent's own signal
+/// before it reports a crash.
 Process::Reply Process::after_death() const {
   if (!was_told_to_end()) return {};
   for (int tick = 0; tick < kTicksForOwnSignal && !interrupted(); ++tick)

@@ -16,7 +16,7 @@ using Command = std::vector<std::string>;
 
 inline constexpr const char* kGpuVariable = "CUDA_VISIBLE_DEVICES";
 
-/// Runs in a process group of its own, so that Ctrl-C reaches only the parent and cannot pass for a crash.
+/// It has its own process group, so Ctrl-C reaches only the parent and is not mistaken for a crash.
 class Process {
  public:
   /// Once `cancelled` is set, waiting for the process ends as after an interrupt. A `gpu` that is not empty
@@ -28,7 +28,7 @@ class Process {
   /// Kills the whole group.
   ~Process();
 
-  /// A process that has died shows in the next receive().
+  /// If the process has died, the next receive() reports that.
   void send(Tag tag, std::string_view body) const { send_message(socket_, tag, body); }
 
   enum class Silence { died, timed_out };
@@ -38,17 +38,17 @@ class Process {
   };
 
   /// Time in which the process waits for a processor, or the parent is stopped, does not count towards
-  /// `seconds`, so a loaded machine makes no hang. Throws Interrupted.
+  /// `seconds`, so a busy machine causes no false hang. Throws Interrupted.
   Reply receive(double seconds);
 
   /// Asks the process to end, and gives it `seconds` to do so.
   void quit(double seconds);
 
-  /// Once the process has died: how, such as "SIGSEGV (Segmentation fault)".
+  /// These three are for a process that has died. This one says how, such as "SIGSEGV (Segmentation fault)".
   std::string ending() const;
-  /// Once it has died: whether of SIGKILL, which is how the system reclaims memory.
+  /// Whether it died of SIGKILL, which is what the out-of-memory killer sends.
   bool was_killed() const;
-  /// Once it has died: whether of a signal that asks a process to end, such as SIGTERM.
+  /// Whether it died of a signal that asks a process to end, such as SIGTERM.
   bool was_told_to_end() const;
 
   /// What it printed since the last call.

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include "oracle/method.hpp"
 #include "problem/result/stream.hpp"
@@ -18,17 +16,17 @@ struct Listing {
   std::string name;
   std::string summary;
   DeviceKind device = DeviceKind::cpu;
-  std::string contract;    ///< As the subject wrote it.
-  bool amendable = false;  ///< The contract is attnfuzz's idea of the subject, so a file only amends it.
+  std::string contract;    ///< This is the text as the subject wrote it.
+  bool amendable = false;  ///< attnfuzz guessed the contract, so a contract file only amends it.
   Untested untested;
   /// The contract's max_work is attnfuzz's own guess for a slow device, and no limit of the subject's.
   bool has_default_budget = false;
 };
 
-struct OpenRequest {
+struct Opening {
   std::string library;
   int index = 0;
-  std::string contract;  ///< The one to hold the subject to.
+  std::string contract;  ///< The contract against which the subject is tested.
   oracle::Method method;
 };
 
@@ -43,7 +41,7 @@ ATTNFUZZ_STREAMED(Method, precision, threads)
 }  // namespace oracle
 
 ATTNFUZZ_STREAMED(Listing, name, summary, device, contract, amendable, untested, has_default_budget)
-ATTNFUZZ_STREAMED(OpenRequest, library, index, contract, method)
+ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
 ATTNFUZZ_STREAMED(ObserveRequest, case_text, call, purpose)
 
 }  // namespace attnfuzz

@@ -28,7 +28,7 @@ bool is_about_the_exit(std::string_view line) {
          line.starts_with("The application may have hit an error");
 }
 
-/// Of the reports on a kernel, only those of racecheck start with a severity as the tool's own messages do.
+/// The tool's own messages start with a severity. Among reports on a kernel, only racecheck's do too.
 bool is_about_the_tool(std::string_view line) {
   const bool has_severity =
       line.starts_with("Error") || line.starts_with("Warning") || line.starts_with("Fatal:");
@@ -41,7 +41,7 @@ bool is_about_the_tool(std::string_view line) {
 }  // namespace
 
 Command under_sanitizer(Sanitizer tool, const Command& command) {
-  // A failed call of the CUDA API is the subject's to report, and libraries make some on purpose.
+  // API errors are not reported, because the subject must report its own and libraries cause some on purpose.
   Command wrapped{find_program(),
                   "--tool",
                   std::string(name_of(tool)),
@@ -77,8 +77,7 @@ std::optional<std::string> sanitizer_report(std::string_view output) {
     if (count == 0 && is_about_the_tool(text)) {
       throw Error(
           "compute-sanitizer could not do its work. Use the one of a Toolkit that supports this GPU and "
-          "driver, "
-          "or run without --sanitizer\nThe error was: " +
+          "driver, or run without --sanitizer\nThe error was: " +
           text);
     }
     report += (count++ > 0 ? "\n" : "") + text;

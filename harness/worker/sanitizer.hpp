@@ -1,4 +1,4 @@
-// Running a worker under NVIDIA's compute-sanitizer.
+// Runs a worker under NVIDIA's compute-sanitizer.
 #pragma once
 
 #include <optional>
@@ -18,8 +18,8 @@ constexpr auto names(Sanitizer) {
 /// Throws an Error if compute-sanitizer is not installed.
 Command under_sanitizer(Sanitizer tool, const Command& command);
 
-/// The start of the first report in what such a process printed. Throws an Error if compute-sanitizer says
-/// that it could not do its own work.
+/// Returns the start of the first report in what such a process printed. Throws an Error if compute-sanitizer
+/// says that it could not do its own work.
 std::optional<std::string> sanitizer_report(std::string_view output);
 
 }  // namespace attnfuzz

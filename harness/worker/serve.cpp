@@ -15,7 +15,6 @@
 #include <utility>
 
 #include "harness/device/gpu_code.hpp"
-#include "harness/library.hpp"
 #include "harness/worker/channel.hpp"
 #include "harness/worker/files_read.hpp"
 #include "harness/worker/outside_signals.hpp"
@@ -30,7 +29,7 @@ std::atomic<int> socket_to_parent = -1;
 std::atomic<int> current_call = kInHarness;
 std::atomic<pid_t> serving_process = 0;
 
-/// A child that the subject forked can find its way back here, and must not answer in the worker's place.
+/// A child that the subject forked can return into this code, and must not answer in the worker's place.
 void tell_parent(Tag tag, std::string_view body) {
   if (serving_process != 0 && getpid() != serving_process) _exit(0);
   send_message(socket_to_parent, tag, body);
@@ -57,7 +56,7 @@ class Server {
     switch (request.tag) {
       case Tag::list: return list(request.body);
       case Tag::probe: return open_cuda()->name();
-      case Tag::open: return open(decode<OpenRequest>(request.body));
+      case Tag::open: return open(decode<Opening>(request.body));
       case Tag::run: return run(request.body);
       case Tag::observe: return observe(decode<ObserveRequest>(request.body));
       case Tag::explain: return encode(runner_->explain(std::exchange(observations_, {})));
@@ -77,13 +76,13 @@ class Server {
     return encode(listings);
   }
 
-  std::string open(const OpenRequest& wanted) {
-    const std::vector<LoadedSubject> subjects = load_(wanted.library);
-    if (wanted.index >= std::ssize(subjects)) throw Error(wanted.library + " changed during the run");
-    const LoadedSubject& subject = subjects[wanted.index];
+  std::string open(const Opening& opening) {
+    const std::vector<LoadedSubject> subjects = load_(opening.library);
+    if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
+    const LoadedSubject& subject = subjects[opening.index];
     device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
-    runner_.emplace(subject, parse_contract(wanted.contract), *device_, wanted.method);
-    if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = wanted.library;
+    runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
+    if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = opening.library;
     report_outside_signals(socket_to_parent);
     if (!subject.device_name.empty()) return subject.device_name;
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
@@ -117,7 +116,7 @@ class Server {
   Observations observations_;
 };
 
-/// However the parent ends, and whatever the subject is doing then, the worker's process group goes with it.
+/// Kills the worker's process group when the parent's socket closes, whatever the subject is doing.
 void die_with_parent(int socket) {
   std::thread([socket] {
     pollfd hangup{.fd = socket, .events = POLLRDHUP};
@@ -140,10 +139,10 @@ int serve(const Loader& load) {
   std::setvbuf(stdout, nullptr, _IONBF, 0);
   die_with_parent(socket);
 
-  // Crashes are findings, and there may be hundreds.
+  // Core dumps are turned off, because a run may cause hundreds of crashes.
   const rlimit no_core{0, 0};
   setrlimit(RLIMIT_CORE, &no_core);
-  // Each case frees a few megabytes that the next one needs again.
+  // malloc keeps freed memory, because each case frees a few megabytes that the next one needs again.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
 

@@ -8,7 +8,6 @@
 
 #include "harness/runner.hpp"
 #include "harness/worker/machine_trouble.hpp"
-#include "problem/case.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
 #include "support/stopwatch.hpp"
@@ -19,7 +18,7 @@ namespace {
 constexpr double kStartSeconds = 300;
 constexpr double kQuitSeconds = 5;
 constexpr double kSanitizerSlowdown = 30;
-constexpr double kCompileShare = 5;  ///< A compiler that gives no sign of life gets this many hang timeouts.
+constexpr double kCompileShare = 5;  ///< A silent compiler gets this many hang timeouts.
 constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
 constexpr double kForever = std::numeric_limits<double>::infinity();
 
@@ -48,7 +47,7 @@ bool is_thin(const Case& c) {
   return calls.size() == 1 && calls[0].requests == 1 && calls[0].quantities[Quantity::q_heads] <= 2;
 }
 
-/// For requests that run none of the subject's steps, so that a death gives no verdict.
+/// Waits for the answer to a request that runs no step of the subject. So a death is an Error, not a crash.
 std::string answer_of(Process& process, const std::string& doing) {
   const Process::Reply reply = process.receive(kStartSeconds);
   if (reply.message && reply.message->tag == Tag::answer) return reply.message->body;
@@ -64,7 +63,7 @@ std::string ask(Process& process, Tag tag, std::string_view body, const std::str
   return answer_of(process, doing);
 }
 
-/// In hang timeouts. Within the default one, a right subject does far more multiply-adds than these.
+/// The extra hang timeouts that a case gets. A correct subject does far more than this work in one timeout.
 double allowance(const Case& c, DeviceKind device) {
   return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e10 : 1e8);
 }
@@ -82,9 +81,8 @@ std::unique_ptr<Process> Worker::launch() const {
   const Command& command = subject_.worker.empty() ? settings_.command : subject_.worker;
   auto process = std::make_unique<Process>(
       is_sanitized() ? under_sanitizer(settings_.sanitizer, command) : command, &cancelled_, settings_.gpu);
-  const OpenRequest wanted{subject_.library, subject_.index, contract_text(subject_.contract),
-                           settings_.method};
-  process->send(Tag::open, encode(wanted));
+  const Opening opening{subject_.library, subject_.index, contract_text(subject_.contract), settings_.method};
+  process->send(Tag::open, encode(opening));
   return process;
 }
 
@@ -105,7 +103,7 @@ void Worker::stop() {
   if (!process) return;
   process->quit(is_sanitized() ? kStartSeconds : kQuitSeconds);
   if (const auto report = is_sanitized() ? sanitizer_report(process->take_output()) : std::nullopt) {
-    throw Error("compute-sanitizer reported this too late to tell in which case:\n" + *report);
+    throw Error("compute-sanitizer reported this too late to tell which case caused it:\n" + *report);
   }
 }
 
@@ -129,7 +127,7 @@ Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
 Explanation Worker::explain() {
   start();
   try {
-    return decode<Explanation>(ask(*process_, Tag::explain, "", "the search"));
+    return decode<Explanation>(ask(*process_, Tag::explain, "", "the search for a cause"));
   } catch (...) {
     process_.reset();
     throw;

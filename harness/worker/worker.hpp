@@ -1,4 +1,4 @@
-// run(Case) -> Outcome, with the subject in a process of its own.
+// Runs cases with the subject in a separate process, so that a crash or a hang becomes an Outcome.
 #pragma once
 
 #include <atomic>
@@ -10,15 +10,14 @@
 #include "harness/worker/process.hpp"
 #include "harness/worker/protocol.hpp"
 #include "harness/worker/sanitizer.hpp"
-#include "problem/case.hpp"
 #include "problem/contract.hpp"
 #include "problem/result/outcome.hpp"
 
 namespace attnfuzz {
 
-/// A subject that a parent can have workers load. The parent itself never loads it, nor initialises CUDA.
+/// Describes a subject for workers to load. The parent itself never loads it, and never initialises CUDA.
 struct Subject {
-  std::string label;  ///< What names it on a command line.
+  std::string label;  ///< Its name on a command line.
   std::string summary;
   std::string library;
   int index = 0;
@@ -28,24 +27,23 @@ struct Subject {
   bool amendable = false;  ///< As in Listing.
   Untested untested;
   bool has_default_budget = false;  ///< As in Listing.
-  std::string remark;               ///< What every report on it must say.
-  /// In seconds: its slowest call that came to an end, in any worker. That is how long its compiler can take.
+  std::string remark;               ///< Every report on the subject must include this.
+  /// The seconds of its slowest finished call in any worker. This estimates how long its compiler can take.
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
 };
 
 struct WorkerSettings {
   Command command;  ///< Starts a process that calls serve().
   oracle::Method method;
-  /// A call that takes longer, and more for a large case, hangs.
+  /// A call that takes longer than this counts as a hang. Large cases get more time.
   double hang_seconds = 10;
-  Sanitizer sanitizer = Sanitizer::none;  ///< For subjects on a GPU.
-  /// Where loading is slow, a worker keeps one more process loading ahead after each restart, up to this
-  /// many.
+  Sanitizer sanitizer = Sanitizer::none;  ///< This applies only to subjects on a GPU.
+  /// If loading is slow, each restart adds one process that loads in advance, up to this many.
   int standbys = 0;
-  std::string gpu;  ///< As CUDA_VISIBLE_DEVICES names it. Empty for the first that is visible.
+  std::string gpu;  ///< A value for CUDA_VISIBLE_DEVICES. If it is empty, the first visible GPU is used.
 };
 
-/// For one thread at a time. Starts its process when needed, and again after a crash or a hang.
+/// Only one thread may use a Worker at a time. It starts its process on demand, and after a crash or a hang.
 class Worker {
  public:
   Worker(Subject subject, WorkerSettings settings);
@@ -56,12 +54,11 @@ class Worker {
   const Subject& subject() const { return subject_; }
   const std::string& device_name();
 
-  /// The case must be valid. `patience` scales the time after which a call hangs. Throws an Error for trouble
-  /// that is not the subject's, and Interrupted.
+  /// The case must be valid. `patience` scales the time after which a call hangs. Throws an Error for a
+  /// problem that is not the subject's fault, and may throw Interrupted.
   Outcome run(const Case& c, double patience = 1);
 
-  /// Like run(), and the process keeps the tensors of one call until explain(), the next failing call or its
-  /// end.
+  /// Like run(), but the process keeps one call's tensors until explain(), the next failing call or its exit.
   Outcome observe(const Case& c, int call, Purpose purpose);
   Explanation explain();
 
@@ -72,7 +69,7 @@ class Worker {
   /// report.
   void stop();
 
-  /// From any thread: makes the current run, and all later ones, throw Interrupted.
+  /// Makes the current run and all later ones throw Interrupted. Any thread may call it.
   void cancel() { cancelled_ = true; }
 
  private:

@@ -5,17 +5,16 @@
 #include <vector>
 
 #include "oracle/attention/cpu/blocked.hpp"
-#include "problem/attention/option_features.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
 
-/// A feature gets between these many tries, more in a larger problem, whose judging costs more too.
+/// The number of tries for a feature lies between these. A larger problem gets more, as it costs more anyway.
 constexpr std::int64_t kFewestTries = 3;
 constexpr std::int64_t kMostTries = 16;
 constexpr std::int64_t kRowsPerTry = 16;
 
-/// A change of scores shows best among about this many keys: enough to compete, too few to average out.
+/// A change of scores shows best among about this many keys. With many more, it averages out.
 constexpr double kMostSensitiveKeys = 8;
 
 struct Candidate {
@@ -38,7 +37,7 @@ RequestInputs without(Feature feature, RequestInputs request, const RequestInput
   return request;
 }
 
-/// How many of the keys the dense mask leaves some weight, in the first head.
+/// Counts the keys that the dense mask does not hide, in the first head.
 std::int64_t unmasked(const RequestInputs& request, std::int64_t row, const KeyRange& keys) {
   constexpr float kMasked = -100;
   if (request.bias.data == nullptr) return keys.size();
@@ -98,7 +97,7 @@ class FeatureSearch {
     return other != problem_.semantics.options;
   }
 
-  /// How likely a row is to show the feature; 0 if it cannot.
+  /// Estimates how likely a row is to show the feature, or returns 0 if it cannot.
   double chance(Feature feature, const Options& other, const RequestInputs& request, std::int64_t row) const {
     const Options& options = problem_.semantics.options;
     const KeyRange keys = visible(options, request, row);
@@ -132,7 +131,7 @@ class FeatureSearch {
     }
   }
 
-  /// The most promising of each range's ends and a few rows between them.
+  /// Picks the rows with the best chance, among the ends of each range and a few rows between them.
   std::vector<Candidate> best_rows(Feature feature, const Options& other) const {
     std::vector<Candidate> best;
     for (const RowRange& range : problem_.rows) {

@@ -1,4 +1,4 @@
-// What the oracle is given. It sees each request's keys in their logical order, and never a page table.
+// The oracle's inputs. It sees each request's keys in their logical order, and never a page table.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace attnfuzz::oracle {
 
-/// What the stored Q, K and V of one KV head are multiplied by.
+/// The factors by which the stored Q, K and V of one KV head are multiplied.
 struct Descale {
   float q = 1;
   float k = 1;
@@ -41,8 +41,8 @@ struct RequestInputs {
   TensorView k;                   ///< [kv_len, heads.kv, heads.qk_size]
   TensorView v;                   ///< [kv_len, heads.kv, heads.v_size]
   std::span<const float> slopes;  ///< ALiBi: one per query head, or none.
-  /// [q_len, heads.q, kv_len], added to the score after ALiBi; minus infinity hides the key. `data` is null
-  /// for none.
+  /// [q_len, heads.q, kv_len]. It is added to the score after ALiBi, and minus infinity hides the key. `data`
+  /// is null if there is no mask.
   TensorView bias;
   Descales descales;
 };

@@ -29,11 +29,12 @@ std::string words_for(MergeFault fault, const Merged& merged) {
   const char* axes = merged.lse_layout == LseLayout::ht ? "[tokens, heads], not [heads, tokens]"
                                                         : "[heads, tokens], not [tokens, heads]";
   switch (fault) {
-    case MergeFault::both_empty_nan: return "two empty parts merge to NaN, as from -inf less -inf, or 0 / 0";
+    case MergeFault::both_empty_nan:
+      return "two empty parts merge to NaN, as -inf minus -inf, or 0 / 0, would give";
     case MergeFault::plus_infinity_not_empty: return "a log-sum-exp of +inf is not read as an empty part";
     case MergeFault::empty_output_read:
       return "an empty part's output is read: multiplied by a weight of zero, or copied where both are empty";
-    case MergeFault::empty_lse_sign: return "two empty parts give a log-sum-exp of the other infinity";
+    case MergeFault::empty_lse_sign: return "two empty parts give an infinite log-sum-exp of the wrong sign";
     case MergeFault::lse_base: return fmt::format("the log-sum-exps are taken to be in base {}", base);
     case MergeFault::result_lse_base: return fmt::format("the merged log-sum-exp is in base {}", base);
     case MergeFault::weights_swapped: return "the weights are swapped: each part gets the other's";

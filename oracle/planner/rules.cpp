@@ -17,7 +17,7 @@ Violation check_order(const Case& c, const std::vector<int>& order) {
   for (int slot = 0; slot < count; ++slot) {
     const int request = order[slot];
     if (request < 0 || request >= count)
-      return fmt::format("order is a permutation: slot {} holds {}, which is no request", slot, request);
+      return fmt::format("order is a permutation: slot {} holds {}, which is not a request", slot, request);
     if (seen[request])
       return fmt::format("order is a permutation: slot {} holds request {} again", slot, request);
     seen[request] = true;
@@ -53,10 +53,10 @@ class Model {
       return broken;
     const int extends = parts.decodes.requests;
     if (Violation broken = check_short("three-way decodes", extends)) return broken;
-    // It may follow the threshold alone, or the two-way split with all its modes.
+    // The three-way split may follow either the threshold alone, or the two-way split with all its modes.
     const int next = next_real(extends);
     if (next < count_ && at(next).scheduled <= c_.threshold && next != next_real(plan_.decodes.requests))
-      return fmt::format("three-way decodes are as many as allowed: {} could be one", name(next));
+      return fmt::format("three-way decodes are as many as allowed: {} could be a decode", name(next));
     return check_contexts(extends, extends + parts.extends.requests);
   }
 
@@ -102,7 +102,7 @@ class Model {
     return slot;
   }
 
-  /// The slot after the last decode that has a token. Which side the padding after it is on matters to none.
+  /// The slot after the last decode that has a token. The padding after it may belong to either part.
   int end_of_real_decodes() const {
     int end = plan_.decodes.requests;
     while (end > 0 && at(end - 1).scheduled == 0) --end;
@@ -114,7 +114,7 @@ class Model {
            (c_.short_extends_as_decodes || r.computed >= r.prompt);
   }
 
-  /// Whether it could join the real decodes, which end at `end`.
+  /// Whether the request could join the real decodes, which end at `end`.
   bool may_join(const SplitRequest& r, int end) const {
     return may_decode(r) && (!c_.uniform || end == 0 || r.scheduled == at(end - 1).scheduled);
   }
@@ -139,7 +139,7 @@ class Model {
                            part.tokens, own);
       counted += part.tokens;
     }
-    if (slot != count_) return fmt::format("{}: {} is in none", kRule, name(slot));
+    if (slot != count_) return fmt::format("{}: {} is in no part", kRule, name(slot));
     return {};
   }
 
@@ -167,9 +167,9 @@ class Model {
   Violation check_longest() const {
     const int end = end_of_real_decodes();
     const int next = next_real(end);
-    // Decodes with padding between them have no q_len axis, so a uniform planner may stop at padding.
+    // Uniform decodes are viewed as [requests, q_len], which padding breaks, so a planner may stop there.
     if (next == count_ || (c_.uniform && next != end) || !may_join(at(next), end)) return {};
-    return fmt::format("decodes are as many as allowed: {} could be one", name(next));
+    return fmt::format("decodes are as many as allowed: {} could be a decode", name(next));
   }
 
   /// A request with no context may stay behind, since engines group those for kernels that read no cache.
@@ -179,8 +179,8 @@ class Model {
     while (obstacle < count_ && may_decode(at(obstacle))) ++obstacle;
     for (int slot = obstacle; slot < count_; ++slot) {
       if (at(slot).computed > 0 && may_join(at(slot), end))
-        return fmt::format("reordering puts decodes first: {} is behind {} which cannot be one", name(slot),
-                           name(obstacle));
+        return fmt::format("reordering puts decodes first: {} is behind {} which cannot be a decode",
+                           name(slot), name(obstacle));
     }
     return {};
   }
@@ -203,11 +203,11 @@ class Model {
         leading, c_.requests[0].scheduled, kept);
   }
 
-  /// In a batch taken as it came, no boundary need exist with context on one side only.
+  /// Without reordering, a batch may have no boundary that separates the requests with and without context.
   Violation check_contexts(int extends, int prefills) const {
     for (int slot = next_real(prefills); slot < count_; slot = next_real(slot + 1)) {
       if (at(slot).computed > 0)
-        return fmt::format("three-way prefills have no context: {} has some", name(slot));
+        return fmt::format("three-way prefills have no context: {} has context", name(slot));
       if (!c_.reorder) break;
     }
     for (int slot = count_ - 1; slot >= extends; --slot) {
@@ -217,7 +217,7 @@ class Model {
         break;
       }
       if (slot < prefills && at(slot).scheduled > c_.threshold)
-        return fmt::format("three-way prefills are as many as allowed: {} could be one", name(slot));
+        return fmt::format("three-way prefills are as many as allowed: {} could be a prefill", name(slot));
     }
     return {};
   }
@@ -225,7 +225,7 @@ class Model {
   Violation advance(Cursor& cursor, const SplitPiece& piece, std::size_t m) const {
     constexpr const char* kRule = "every real token is in exactly one micro-batch";
     if (piece.request < 0 || piece.request >= count_)
-      return fmt::format("{}: micro-batch {} names slot {}, which there is not", kRule, m, piece.request);
+      return fmt::format("{}: micro-batch {} names slot {}, which does not exist", kRule, m, piece.request);
     if (piece.q_len == 0) return {};
     if (piece.request != cursor.slot)
       return fmt::format("{}: micro-batch {} gives token {} to slot {}, which does not own it", kRule, m,

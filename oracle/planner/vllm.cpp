@@ -17,7 +17,7 @@ int class_of(const SplitRequest& r, int threshold) {
   return r.computed < r.prompt ? 1 : 0;
 }
 
-/// Each class's region keeps its members, and takes the others in the order in which they stood.
+/// A request that is already in its class's region stays there. The others fill the gaps in their old order.
 std::vector<int> order_of(const Case& c) {
   const int count = static_cast<int>(c.requests.size());
   const auto class_at = [&](int i) { return c.reorder ? class_of(c.requests[i], c.threshold) : 0; };
@@ -36,7 +36,7 @@ std::vector<int> order_of(const Case& c) {
   return order;
 }
 
-/// The number of requests if there is none.
+/// Returns the index of the first request that passes the test, or the number of requests if none does.
 template <class Test>
 int first_that(const Requests& batch, Test test) {
   return static_cast<int>(std::ranges::find_if(batch, test) - batch.begin());
@@ -60,7 +60,7 @@ int boundary_of(const Case& c, const Requests& batch) {
   });
 }
 
-/// The end of the batch is the end of its padding.
+/// At the end of the batch, the count includes the padding tokens.
 int tokens_before(const Case& c, const Requests& batch, int slot) {
   int tokens = slot == std::ssize(batch) ? c.padding_tokens : 0;
   for (int i = 0; i < slot; ++i) tokens += batch[i].scheduled;

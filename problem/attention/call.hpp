@@ -23,11 +23,11 @@ struct Prefix {
 };
 
 struct Request {
-  int sequence = 0;  ///< Names the request's values.
+  int sequence = 0;  ///< Selects the request's values.
   int q_len = 0;
   int kv_len = 0;
   std::optional<Prefix> prefix;
-  std::vector<float> slopes;        ///< ALiBi slopes of its own, one per query head.
+  std::vector<float> slopes;        ///< Its own ALiBi slopes, one per query head.
   std::vector<std::int32_t> pages;  ///< Its row of the page table, without padding.
   /// The last tokens take the values of these positions, as if they were a path through a draft tree.
   std::vector<int> path;
@@ -50,15 +50,15 @@ struct Request {
 enum class TablePadding { spare_page, minus_one, huge };
 constexpr auto names(TablePadding) { return std::array{"spare_page", "minus_one", "huge"}; }
 
-/// What the table has for pages that lie wholly before every row's window, which an engine frees. `reused` is
-/// a page that comes later in the same row.
+/// What the table holds for pages that lie wholly before every row's window, which an engine frees. With
+/// `reused`, it holds a page that comes later in the same row of the table.
 enum class Expired { kept, padding, reused };
 constexpr auto names(Expired) { return std::array{"kept", "padding", "reused"}; }
 
 struct Paging {
   int page_size = 16;
   int pool_pages = 1;
-  int spare_columns = 0;  ///< By how much the table is wider than its longest row.
+  int spare_columns = 0;  ///< The table is this much wider than its longest row.
   int table_pad = 0;      ///< Entries between the end of one row of the table and the start of the next.
   TablePadding padding = TablePadding::spare_page;
   Expired expired = Expired::kept;
@@ -66,13 +66,13 @@ struct Paging {
   bool operator==(const Paging&) const = default;
 };
 
-/// The usual order of axes: all requests' tokens end to end, or a batch axis with each request padded to the
-/// longest. A paged K or V is the same in every form.
+/// The default order of axes. In `thd`, all requests' tokens lie end to end. The others have a batch axis,
+/// and pad each request to the longest. A paged K or V is the same in every form.
 enum class Form { thd, bshd, bhsd };
 constexpr auto names(Form) { return std::array{"thd", "bshd", "bhsd"}; }
 
 struct Placement {
-  std::optional<Paging> paging;  ///< Unset: K and V are packed like Q.
+  std::optional<Paging> paging;  ///< If this is unset, K and V are packed like Q.
   Layout q;
   Layout k;  ///< With `fused_kv`, the layout of the buffer that holds K and V.
   Layout v;
@@ -85,20 +85,20 @@ struct Placement {
   int splits = 0;  ///< 0 lets the subject choose.
   Launch launch = Launch::default_stream;
   Form form = Form::thd;
-  int spare_keys = 0;  ///< By how much a dense K and V are longer than the longest request.
+  int spare_keys = 0;  ///< A dense K and V are this much longer than the longest request.
   Layout mask;
   Layout k_new;
   Layout v_new;
-  std::optional<CacheLayout> cache;  ///< For a paged K and V, in place of `k`, `v` and `fused_kv`.
+  std::optional<CacheLayout> cache;  ///< If set, it replaces `k`, `v` and `fused_kv`. It needs paging.
 
   bool operator==(const Placement&) const = default;
 };
 
-/// K and V are stored in 8 bits, and mean the stored values times their descales.
+/// K and V are stored in 8 bits. Their real values are the stored ones times their descales.
 struct Fp8 {
   Dtype dtype = Dtype::e4m3;
-  bool with_q = false;  ///< Q too. The output keeps the call's type.
-  // None, one for all heads, or one per KV head.
+  bool with_q = false;  ///< Q is stored in 8 bits too. The output keeps the call's type.
+  // Each list has no entry, one for all heads, or one per KV head.
   std::vector<float> q_descale;
   std::vector<float> k_descale;
   std::vector<float> v_descale;
@@ -118,7 +118,7 @@ struct Call {
   Values values;
   Placement placement;
   std::optional<Mask> mask;
-  /// Each request's last q_len keys and values are passed apart, and the subject must put them in the cache.
+  /// Each request's last q_len keys and values come separately, and the subject must write them to the cache.
   bool append = false;
   std::optional<Fp8> fp8;
   bool v_in_k = false;  ///< V is the first columns of K, in the same memory.

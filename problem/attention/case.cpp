@@ -1,6 +1,7 @@
 #include "problem/attention/case.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "problem/attention/describe.hpp"
 #include "problem/attention/features_used.hpp"

@@ -1,4 +1,3 @@
-// A test case for an attention kernel.
 #pragma once
 
 #include "problem/attention/call.hpp"

@@ -224,7 +224,7 @@ void read_calls(const Field& list, std::vector<Call>& calls) {
   std::int64_t table_entries = 0;
   for (std::size_t i = 0; i < list.size(); ++i) {
     Members::read_value(list.at(i), calls.emplace_back());
-    // A short file can ask for a long table in each of its calls.
+    // Without a table, a few bytes of JSON can imply millions of entries, so the total is limited too.
     for (const Request& request : calls.back().requests) table_entries += std::ssize(request.pages);
     if (table_entries > limits::kTableEntries)
       list.refuse(

@@ -2,10 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <cstdlib>
-#include <tuple>
-
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
 
@@ -36,7 +32,7 @@ Violation size_violation(const Contract& contract, const Call& call) {
   return std::nullopt;
 }
 
-/// `extents` are those of the call's graph, to which a dense tensor is padded.
+/// `extents` cover all replays of the call's graph, because a dense tensor is padded to the largest.
 Violation length_violation(const Contract& contract, const Call& call, const Extents& extents) {
   const Extents own = call.placement.form == Form::thd ? extents_of(call) : extents;
   EnumSet<LengthRule> broken;
@@ -78,7 +74,7 @@ Violation layout_violation(const Contract& contract, const Call& call, const Ext
   for (const Tensor tensor : tensors_of(call)) {
     if (tensor == Tensor::lse || (is_cache(tensor) && call.placement.cache)) continue;
     const Geometry geometry = geometry_of(call, extents, tensor);
-    // A subject that takes a head size takes the dense tensor of that size, whatever its pitch.
+    // The default dense layout is allowed for every claimed head size, even if its rows are unaligned.
     if (layout_of(call.placement, tensor) == Layout{} && !(call.placement.fused_kv && is_cache(tensor)))
       continue;
     if (Violation found = stride_violation(contract, name_of(tensor), geometry, element_bytes(call, tensor)))

@@ -1,10 +1,7 @@
-// What a subject promises to handle. docs/reference/contract.md describes the JSON form.
+// What an attention kernel promises to handle. docs/reference/contract.md describes the JSON form.
 #pragma once
 
-#include <cstdint>
 #include <optional>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "problem/attention/case.hpp"
@@ -23,8 +20,8 @@ inline constexpr Features kExpectedFeatures{
     Feature::permuted_pages,   Feature::shared_pages,   Feature::strides,     Feature::fused_kv,
     Feature::far_offsets,      Feature::stream};
 
-/// Features that a subject would ignore rather than refuse if it knew nothing of them. They are probed only
-/// if its contract asks for that.
+/// A subject that does not know these features would ignore them instead of refusing the call. So they are
+/// probed only if its contract asks for that.
 inline constexpr Features kOptInFeatures =
     features_of_options([](const OptionInfo& option) { return option.is_opt_in; }) |
     Features{Feature::graph,          Feature::bool_mask,   Feature::additive_mask,
@@ -33,7 +30,7 @@ inline constexpr Features kOptInFeatures =
              Feature::fp8_kv,         Feature::fp8_qkv,     Feature::mla,
              Feature::mla_absorbed,   Feature::cache_layout};
 
-/// Those that a contract can list under "always".
+/// The features that a contract can list under "always".
 inline constexpr Features kMayBeRequired{Feature::causal, Feature::top_left,     Feature::lse,
                                          Feature::append, Feature::fp8_kv,       Feature::fp8_qkv,
                                          Feature::mla,    Feature::mla_absorbed, Feature::cache_layout};
@@ -49,17 +46,17 @@ using FeaturePair = std::array<Feature, 2>;
 struct Contract : TensorContract {
   Contract() { features = kExpectedFeatures; }
 
-  Features not_probed;   ///< Those listed under "without" while the features are unstated.
-  Features also_probed;  ///< Those of kOptInFeatures that probing should try.
+  Features not_probed;   ///< What "without" lists, if the features are left to probing.
+  Features also_probed;  ///< The members of kOptInFeatures that probing should try.
   Sizes page_sizes{.max = limits::kPageSize};
-  std::vector<FeaturePair> apart;      ///< No call uses both.
+  std::vector<FeaturePair> apart;      ///< No call uses both features of a pair.
   std::vector<FeaturePair> only_with;  ///< A call that uses the first uses the second.
 
   Form form = Form::thd;
   EnumSet<LengthRule> lengths;
-  EnumSet<Dtype> mask_dtypes;  ///< Besides Q's own.
+  EnumSet<Dtype> mask_dtypes;  ///< The types that a mask may have besides Q's.
   EnumSet<Dtype> fp8_dtypes = kFp8Dtypes;
-  std::optional<Sizes> fp8_head_dims;  ///< Unset is head_dims.
+  std::optional<Sizes> fp8_head_dims;  ///< If this is unset, head_dims applies.
   EnumSet<CacheLayout> cache_layouts;
   int min_window = 0;
 
@@ -84,7 +81,7 @@ struct Contract : TensorContract {
   bool has_alike_requests() const {
     return lengths.has(LengthRule::same_q) || lengths.has(LengthRule::same_kv);
   }
-  /// Whether the call has a shape of MLA that is claimed, whatever the other head sizes are.
+  /// Whether the call has an MLA shape that the contract claims. If so, head_dims does not apply to it.
   bool takes_as_mla(const Call& call) const;
   bool operator==(const Contract&) const = default;
 };
@@ -118,11 +115,11 @@ Exclusions exclusions_of(const Contract& stated, const Contract& found);
 /// False if the contract declares arithmetic so coarse that an ideal kernel is no fair comparison.
 bool accuracy_applies(const Contract& contract);
 
-/// `features` without those that need one it lacks, and with packed K and V if it has no other form.
+/// Removes each feature whose prerequisite is missing, and adds `packed` unless there is `paged`.
 Features consistent(Features features);
 
-/// The features that the call uses and the contract lacks. A shape of MLA needs only its own feature, and
-/// 192/128 is also a pair of head sizes like any other.
+/// The features that the call uses and the contract lacks. A claimed MLA shape does not need v_head_size.
+/// Without the feature mla, 192/128 counts as an ordinary pair of head sizes.
 Features unclaimed(const Contract& contract, const Call& call);
 
 }  // namespace attnfuzz::attention

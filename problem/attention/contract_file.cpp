@@ -7,7 +7,7 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// A claim of one feature is also one of those that it refines.
+/// Adds the broader features that the claimed ones imply.
 Features with_implied(Features claimed) {
   using enum Feature;
   for (const auto& [feature, implied] : {std::pair{right_window, window},
@@ -119,7 +119,7 @@ void members(Members& m, Contract& contract) {
   pairs_member(m, "apart", contract.apart);
   pairs_member(m, "only_with", contract.only_with);
   m("form", contract.form);
-  // A dense tensor tells a subject only one length.
+  // A dense tensor gives a subject only one length, so by default all requests must have that length.
   m("lengths", contract.lengths,
     contract.form == Form::thd ? EnumSet<LengthRule>{} : EnumSet{LengthRule::same_q, LengthRule::same_kv});
   m("mask_dtypes", contract.mask_dtypes);
@@ -138,8 +138,8 @@ void members(Members& m, Contract& contract) {
   m("zeroed_workspace", contract.zeroed_workspace);
   m("zeroed_output", contract.zeroed_output);
   m("bitwise", contract.bitwise);
-  // The text may amend what a signature implies, and leaving this key out would bring that signature's shift
-  // back.
+  // This text may amend the contract that a Python signature implies. So "none" must be written too, or that
+  // contract's shift would apply again.
   m.stated("alibi_shift", contract.conventions.alibi_shift,
            contract.conventions.alibi_shift != AlibiShift::none ||
                contract.features.has_all({Feature::alibi, Feature::lse}));

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/shapes.hpp"
@@ -142,8 +141,8 @@ std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten)
 std::string describe(const UnjudgedRequest& unjudged, const Call& call) {
   const char* reason =
       2 * unjudged.unbounded > unjudged.not_judged
-          ? "its rows read a NaN or an infinity, or numbers so large that a right kernel could overflow"
-          : "right rounding in this arithmetic can move it by more than its own size, so zeros would pass";
+          ? "its rows read a NaN or an infinity, or numbers so large that a correct kernel could overflow"
+          : "rounding errors in this arithmetic can exceed the values themselves, so zeros would pass";
   return fmt::format("{}% of the output{} could not be judged, because {}",
                      100 * unjudged.not_judged / unjudged.elements,
                      call.requests.size() > 1 ? fmt::format(" of request {}", unjudged.request) : "", reason);

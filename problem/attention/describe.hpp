@@ -1,9 +1,6 @@
-// Cases and mismatches in words.
 #pragma once
 
-#include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "problem/attention/call.hpp"
 #include "problem/result/verdict.hpp"

@@ -21,7 +21,7 @@ int parent_in_tree(const Mask& tree, int sequence, int node) {
   if (node == 0 || !tree.parents.empty()) return node - 1;
   const std::uint64_t request_bits = mixed(tree.seed, sequence);
   const std::uint64_t bits = mixed(request_bits, node);
-  // Bushy, deep or binary.
+  // The sequence's bits choose a bushy, a deep or a binary tree.
   if (request_bits % 3 == 0) return static_cast<int>(bits % static_cast<unsigned>(node));
   return request_bits % 3 == 1 ? std::max(node - 1 - static_cast<int>(bits % 3), 0) : (node - 1) / 2;
 }

@@ -1,4 +1,4 @@
-// The link between the table of options and the features.
+// Connects the table of options with the features.
 #pragma once
 
 #include "problem/feature.hpp"
@@ -22,7 +22,7 @@ constexpr Features features_of_options(Predicate is_wanted) {
   return features;
 }
 
-/// The features whose absence gives another answer.
+/// The features that change the exact answer.
 inline constexpr Features kMathFeatures =
     features_of_options([](const OptionInfo& option) { return *option.refines == 0; }) |
     Features{Feature::alibi, Feature::alibi_per_request, Feature::gqa, Feature::tree, Feature::descale};

@@ -12,7 +12,7 @@
 
 namespace attnfuzz {
 
-/// Where row i of a request stands among its keys: at kv_len - q_len + i, or at i. The causal mask, the
+/// The position of a request's row i among its keys is either kv_len - q_len + i, or i. The causal mask, the
 /// window, ALiBi and the temperature all follow from that position.
 enum class Alignment { bottom_right, top_left };
 constexpr auto names(Alignment) { return std::array{"bottom_right", "top_left"}; }

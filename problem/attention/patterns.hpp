@@ -29,7 +29,7 @@ class RowBits {
     return mix_bits(key_ + (column + 1) * kGoldenStep);
   }
 
-  /// Close to a unit normal: the sum of four uniform numbers, so never beyond 3.47.
+  /// Approximates a unit normal by the sum of four uniform numbers, so it never exceeds 3.47.
   ATTNFUZZ_ANYWHERE float normal(std::size_t column) const {
     const std::uint64_t bits = at(column);
     const std::uint64_t pairs = (bits & 0x0000ffff0000ffffU) + ((bits >> 16U) & 0x0000ffff0000ffffU);
@@ -37,7 +37,7 @@ class RowBits {
     return static_cast<float>(sum - 2 * 0xffff) * 0x1.bb67aep-16F;  // sqrt(3) / 2^16
   }
 
-  /// In [1, 2), and exact in every type.
+  /// Returns a value in [1, 2) that fp16, bf16 and fp32 all hold exactly.
   ATTNFUZZ_ANYWHERE float mark(std::size_t column) const {
     return static_cast<float>(128 + (at(column) & 127U)) * 0x1p-7F;
   }
@@ -57,14 +57,14 @@ class RowBits {
   std::uint64_t key_ = 0;
 };
 
-/// A ramp spells the key's position in base 64 over two columns, since bf16 holds only 8 bits.
+/// Rising and falling scores write a key's position in base 64 over two columns, as bf16 has only 8 bits.
 inline constexpr int kRampBase = 64;
 
 ATTNFUZZ_ANYWHERE void set_if_present(std::span<float> columns, std::size_t column, float value) {
   if (column < columns.size()) columns[column] = value;
 }
 
-/// Zeros, with noise in the last column. Each further term of a large score would widen its bound.
+/// Writes zeros, with noise in the last column only. More nonzero terms would widen a large score's bound.
 ATTNFUZZ_ANYWHERE void fill_sparse(const RowBits& bits, std::span<float> columns) {
   std::fill(columns.begin(), columns.end(), 0.0F);
   columns.back() = 4 * bits.normal(0);

@@ -25,8 +25,7 @@ constexpr bool have_same_sizes(const Heads& a, const Heads& b) {
   return a.qk_size == b.qk_size && a.v_size == b.v_size;
 }
 
-/// A step beyond the plain arithmetic that a subject may declare. Each adds a term to the bound: see
-/// docs/internals/bound.md.
+/// Extra rounding steps that a subject may declare. Each adds a term to the bound in docs/internals/bound.md.
 enum class Step {
   scaled_q,         ///< Q is scaled, then rounded to its own type.
   approx_tanh,      ///< The cap uses the hardware's tanh.approx.
@@ -51,7 +50,7 @@ inline constexpr EnumSet<Step> kFp8Steps{Step::descaled_kv, Step::fp8_q, Step::f
 
 struct Arithmetic {
   EnumSet<Step> steps;
-  /// With narrow_partials: the fewest keys between two roundings of a partial result.
+  /// With narrow_partials, a partial result is rounded at most once in this many keys.
   int keys_per_partial = 16;
 
   bool operator==(const Arithmetic&) const = default;

@@ -40,13 +40,12 @@ inline bool is_boolean(const Call& call, Tensor tensor) {
   return tensor == Tensor::mask && call.mask && call.mask->type == MaskType::boolean;
 }
 
-/// 1 for a boolean mask, whatever dtype_of() says.
+/// This is 1 for a boolean mask, whatever dtype_of() says.
 int element_bytes(const Call& call, Tensor tensor);
 
 /// Whether V lies in K's buffer.
 bool shares_buffer(const Call& call);
 
-/// The tensors that the call passes.
 std::vector<Tensor> tensors_of(const Call& call);
 
 /// Fused K and V get geometries that differ in offset and share a span.
@@ -59,15 +58,15 @@ struct KeysSeen {
 };
 KeysSeen keys_seen(const Options& options, const Request& request, int row);
 
-/// A row of the call's mask. `extents` are the call's own.
+/// `extents` must be those of this call alone.
 MaskRow mask_row(const Call& call, const Extents& extents, const Request& request, int head, int row);
 
-/// Elements by which K or V grows with each page of the pool. The call must be paged.
+/// The number of elements that each page of the pool adds to K or V. The call must be paged.
 std::int64_t page_pitch(const Call& call, Tensor tensor);
 
 int pages_needed(const Request& request, int page_size);
 
-/// How many of the request's first pages the table no longer names. The call must be paged.
+/// How many of the request's first pages have expired from the table. The call must be paged.
 int expired_pages(const Call& call, const Request& request);
 
 /// Gives the requests consecutive pages from 0, in a pool with one page to spare. The call must be paged.
@@ -76,11 +75,11 @@ void assign_pages_in_order(Call& call);
 /// The page ids of all requests in ascending order. A shared page appears once for each use.
 std::vector<std::int32_t> sorted_pages(const Call& call);
 
-/// Whether the requests have consecutive pages from 0, and if so how many.
+/// If the requests have consecutive pages from 0, returns how many there are.
 std::optional<std::int64_t> pages_in_order(std::span<const Request> requests);
 
-/// Multiply-adds, as if each request that has rows had 16 more rows and keys: a rough cost that allows for
-/// partly filled tiles.
+/// Estimates the call's multiply-adds. To allow for partly filled tiles, it adds 16 rows and 16 keys to each
+/// request that has rows.
 std::int64_t work_of(const Call& call);
 
 }  // namespace attnfuzz

@@ -62,7 +62,7 @@ void check_options(const Call& call, const std::string& path) {
 void check_types(const Call& call, const std::string& path) {
   if (is_fp8(call.dtype))
     refuse(path + ".dtype",
-           R"(is the output's type, and cannot have 8 bits; those of the inputs go under "fp8")");
+           R"(is the output's type, and cannot have 8 bits; the inputs' 8-bit type goes under "fp8")");
   if (!call.fp8) return;
   const Fp8& fp8 = *call.fp8;
   if (!is_fp8(fp8.dtype)) refuse(path + ".fp8.dtype", "must be one of " + kFp8Dtypes.text());
@@ -88,7 +88,7 @@ void check_cache_form(const Call& call, const std::string& path) {
   const std::string field = path + ".compute.v_in_k";
   if (call.heads.v_size >= call.heads.qk_size) refuse(field, "needs a v_size below qk_size");
   if (own_v || call.append || placement.cache == CacheLayout::vllm_v0)
-    refuse(field, "cannot go with append, the layouts v and kv, or the cache vllm_v0");
+    refuse(field, "cannot be combined with append, the layouts v and kv, or the cache vllm_v0");
 }
 
 void check_request(const Call& call, const Request& request, const std::string& path) {
@@ -181,9 +181,9 @@ void check_pages(const Call& call, const std::string& path) {
   }
 }
 
-/// The slots of the new keys start as unused memory, so nothing else may lie in them.
+/// The slots for the new keys start out as filler, so no other request may use their pages.
 void check_append(const Call& call, const std::string& path) {
-  if (call.broadcast_kv) refuse(path, "cannot go with broadcast_kv");
+  if (call.broadcast_kv) refuse(path, "cannot be combined with broadcast_kv");
   std::unordered_map<std::int32_t, int> users;
   for (const Request& request : call.requests) {
     if (request.q_len > request.kv_len) refuse(path, "needs every q_len to be at most its kv_len");
@@ -200,8 +200,9 @@ void check_append(const Call& call, const std::string& path) {
 
 void check_tree(const Call& call, const std::string& path) {
   const Mask& tree = *call.mask;
-  if (tree != tree_mask(tree.seed, tree.parents)) refuse(path, "has only a seed and parents");
-  if (call.options.alignment == Alignment::top_left) refuse(path, "cannot go with the alignment top_left");
+  if (tree != tree_mask(tree.seed, tree.parents)) refuse(path, "can have only a seed and parents");
+  if (call.options.alignment == Alignment::top_left)
+    refuse(path, "cannot be combined with the alignment top_left");
   for (int node = 0; node < std::ssize(tree.parents); ++node) {
     if (tree.parents[node] < -1 || tree.parents[node] >= node)
       refuse(fmt::format("{}.parents[{}]", path, node), "must be an earlier node, or -1 for none");

@@ -13,7 +13,7 @@
 
 namespace attnfuzz {
 
-/// What Q and K make of the scores. docs/reference/case-format.md defines each.
+/// The pattern of the scores that Q and K produce. docs/reference/case-format.md defines each.
 enum class ScorePattern { normal, peaked, flat, rising, falling, far_below, far_apart, needle };
 constexpr auto names(ScorePattern) {
   return std::array{"normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle"};
@@ -26,7 +26,7 @@ struct Values {
   std::uint32_t seed = 0;
   ScorePattern scores = ScorePattern::normal;
   float score_gain = 1;
-  int needle = 0;  ///< The position of the key that takes the weight.
+  int needle = 0;  ///< The position of the key that gets nearly all the weight.
   ValuePattern v = ValuePattern::normal;
   float v_gain = 1;
   std::vector<int> probes;  ///< With n entries, column c shows the key at probes[c % n] + c / n.
@@ -47,8 +47,8 @@ void fill_q(const Values& values, RowId row, std::span<float> columns);
 void fill_k(const Values& values, RowId row, std::span<float> columns);
 void fill_v(const Values& values, RowId row, std::span<float> columns);
 
-// The same where K starts with the `latent` columns of V. Those follow V's pattern, and the rest make the
-// scores, unless both patterns are random.
+// These are for absorbed MLA, where K starts with the `latent` columns of V. Those columns follow V's
+// pattern, and only the other columns make the scores, unless both patterns are random.
 void fill_absorbed_q(const Values& values, RowId row, std::size_t latent, std::span<float> columns);
 void fill_absorbed_k(const Values& values, RowId row, std::size_t latent, std::span<float> columns);
 inline bool scores_use_latent(const Values& values) {

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::size_t kMostBytes = 1 << 20;
 
-/// Tables nest as deep as a key has dots, and the library walks them by recursion.
+/// Each dot in a key nests a table, and the TOML library recurses into them, so many dots overflow the stack.
 void check_depth(std::string_view text) {
   constexpr int kMostDots = 256;
   int line = 1;
@@ -28,7 +28,7 @@ void check_depth(std::string_view text) {
   }
 }
 
-/// The same data as JSON, so that one reader names the keys of every file.
+/// Converts the TOML to JSON, so that Field can check its keys like those of any other file.
 std::string as_json(std::string_view bytes) {
   if (bytes.size() > kMostBytes) throw Error("is larger than the limit of 1 MiB");
   const std::string text = decode_text(bytes);
@@ -43,7 +43,7 @@ std::string as_json(std::string_view bytes) {
   }
 }
 
-/// `[subject]` for `[[subject]]`, and `saved = "x"` for `["x"]`, mean a list of one.
+/// A single value counts as a list of one, so `[subject]` works like `[[subject]]`, and "x" like ["x"].
 std::vector<Field> entries(const Field& parent, const char* key) {
   const auto field = parent.find(key);
   if (!field) return {};

@@ -14,17 +14,17 @@ namespace attnfuzz {
 inline constexpr int kGateVersion = 1;
 inline constexpr std::int64_t kMostCases = 1'000'000'000'000;
 
-/// Paths are as the file has them, relative to its folder.
+/// Paths are kept as the gate file has them, relative to its folder.
 struct GateSubject {
   std::string name;
-  std::string contract;  ///< Empty for the subject's own.
+  std::string contract;  ///< If this is empty, the subject's own contract applies.
   std::optional<std::int64_t> cases;
 };
 
 struct GateFile {
   std::uint64_t seed = 1;
   std::int64_t cases = 1000;
-  int jobs = 4;  ///< Not the runner's cores: with a subject that keeps state, the verdict could depend on it.
+  int jobs = 4;  ///< This is fixed, because the verdict on a subject that keeps state can depend on it.
   bool strict = false;
   bool corpus = true;
   double watchdog_seconds = 3600;
@@ -33,10 +33,10 @@ struct GateFile {
   std::vector<KnownFailure> known;
 };
 
-/// From TOML. Throws an Error that names the line or the key.
+/// Parses TOML. Throws an Error that names the line or the key.
 GateFile parse_gate_file(std::string_view bytes);
 
-/// The part of that which follows the syntax.
+/// Does the same for a document that has already been parsed.
 GateFile read_gate(const Field& root);
 
 }  // namespace attnfuzz

@@ -8,7 +8,7 @@ namespace {
 
 auto call_indices(const Case& c) { return std::views::iota(0, static_cast<int>(sizes_of(c).size())); }
 
-/// One name, or a list of them.
+/// Reads one name or a list of names.
 template <NamedEnum E>
 EnumSet<E> read_set(const Field& parent, const char* key) {
   const auto field = parent.find(key);

@@ -1,9 +1,7 @@
-// Failures that a gate accepts for now, each matched by a condition on the case. See
-// docs/guides/gate-in-ci.md.
+// Failures that a gate accepts, each matched by a condition on the case. See docs/guides/gate-in-ci.md.
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,7 +12,7 @@
 
 namespace attnfuzz {
 
-/// Whole numbers: those listed, or else those in a range.
+/// A set of integers: those that are listed or, if none are, those from `min` to `max`.
 struct Numbers {
   std::vector<std::int64_t> listed;
   std::int64_t min = 0;
@@ -23,26 +21,26 @@ struct Numbers {
   bool has(std::int64_t number) const;
 };
 
-/// Holds for a call if all its parts do, those about lengths for one and the same request.
+/// A condition holds for a call if all its parts do. Both lengths must match in the same request.
 struct Condition {
   Features features;
   Features without;
-  EnumSet<Dtype> dtypes;  ///< Empty is any.
+  EnumSet<Dtype> dtypes;  ///< An empty set matches anything.
   std::vector<std::pair<Quantity, Numbers>> quantities;
 
   /// Whether the condition holds for one call of the case.
   bool holds_for(const Case& c, int call) const;
-  /// The same for any of its calls.
+  /// Whether it holds for any call of the case.
   bool holds_for(const Case& c) const;
 };
 
 struct KnownFailure {
-  std::string subject;  ///< Empty is every subject.
+  std::string subject;  ///< If this is empty, it applies to every subject.
   std::string reason;
-  EnumSet<Fault> faults;  ///< Empty is any.
+  EnumSet<Fault> faults;  ///< An empty set matches anything.
   Condition when;
 
-  /// The condition must hold for the call that failed or, where calls are compared, for all.
+  /// The condition must hold for the call that failed. If no single call is at fault, it must hold for all.
   bool excuses(const Case& c, const Failure& failure) const;
 };
 

@@ -38,7 +38,7 @@ void check_layout(const Case& c, MergeTensor tensor) {
   }
 }
 
-/// A small case need not draw every kind of row that its values allow.
+/// This looks at the actual rows, because a small case may not draw every kind that its values allow.
 Features features_of_empty_parts(const Case& c) {
   const MergeValues& values = c.values;
   Features possible;
@@ -121,7 +121,7 @@ Features features_used(const Case& c) {
 }
 
 std::int64_t work_of(const Case& c) {
-  // Kernels give each row a block or a program, which costs an emulator more than its columns do.
+  // Kernels launch a block for each row, and in an emulator that costs more than the row's columns do.
   constexpr std::int64_t kPerRow = 1024;
   return 16 * (kPerRow + c.head_dim) * c.tokens * c.heads;
 }

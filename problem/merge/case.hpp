@@ -1,4 +1,4 @@
-// Two partial results of attention for a subject to merge, as plain data. See docs/reference/merge.md.
+// A case of the merge, which joins two partial results of attention. See docs/reference/merge.md.
 #pragma once
 
 #include <array>
@@ -31,21 +31,21 @@ constexpr auto names(PartPattern) { return std::array{"uniform", "weights", "opp
 /// Every element is a pure function of these, its token, its head and its column.
 struct MergeValues {
   std::uint32_t seed = 0;
-  float lse_level = 0;   ///< The larger log-sum-exp of a row lies within `lse_spread` of this,
-  float lse_spread = 4;  ///< and the other up to `lse_gap` below it.
-  float lse_gap = 4;
+  float lse_level = 0;   ///< A row's larger log-sum-exp is near this level.
+  float lse_spread = 4;  ///< It lies within this distance of the level.
+  float lse_gap = 4;     ///< The other log-sum-exp is up to this far below it.
   PartPattern pattern = PartPattern::uniform;
   float gain = 1;
-  EnumSet<EmptyParts> empty{EmptyParts::neither};         ///< Each row draws one of these,
-  EnumSet<EmptyLse> empty_lse{EmptyLse::minus_infinity};  ///< and each empty part one of these.
-  std::optional<Filler> empty_output;                     ///< Unset is zeros.
+  EnumSet<EmptyParts> empty{EmptyParts::neither};         ///< Each row draws one of these.
+  EnumSet<EmptyLse> empty_lse{EmptyLse::minus_infinity};  ///< Each empty part draws one of these.
+  std::optional<Filler> empty_output;                     ///< What an empty part holds. The default is zeros.
 
   bool operator==(const MergeValues&) const = default;
 };
 
 struct Case {
-  Dtype dtype = Dtype::bf16;   ///< Of the output, and of the parts unless the next is set.
-  bool fp32_partials = false;  ///< Only with a 16-bit output.
+  Dtype dtype = Dtype::bf16;   ///< The output's type, and the parts' too unless fp32_partials is set.
+  bool fp32_partials = false;  ///< This needs a 16-bit output.
   int tokens = 1;
   int heads = 1;
   int head_dim = 64;
@@ -53,7 +53,7 @@ struct Case {
   MergeValues values;
   std::array<Layout, names(MergeTensor{}).size()> layouts;
   Guard guard{};
-  Launch launch{};  ///< Not a graph.
+  Launch launch{};  ///< A merge is never captured in a graph.
 
   Layout& layout(MergeTensor tensor) { return layouts.at(static_cast<std::size_t>(tensor)); }
   const Layout& layout(MergeTensor tensor) const { return layouts.at(static_cast<std::size_t>(tensor)); }
@@ -64,9 +64,9 @@ struct Case {
   bool operator==(const Case&) const = default;
 };
 
-inline constexpr int kMergeRows = 1 << 22;      ///< Tokens times heads, and each alone.
-inline constexpr int kMergeElements = 1 << 26;  ///< Of one tensor; its buffer may span twice as many.
-inline constexpr float kMergeValue = 0x1p100F;  ///< Of the gain, and the level, spread and gap.
+inline constexpr int kMergeRows = 1 << 22;      ///< The limit on tokens times heads, and on each alone.
+inline constexpr int kMergeElements = 1 << 26;  ///< The limit for a tensor. Its buffer may span twice that.
+inline constexpr float kMergeValue = 0x1p100F;  ///< The limit on the gain, level, spread and gap.
 
 /// One head of one token.
 struct MergeRow {
@@ -76,17 +76,17 @@ struct MergeRow {
 
 // These two are part of the case format. `part` is 0 for a and 1 for b.
 float part_lse(const MergeValues& values, int part, MergeRow row);
-/// What the part holds unless it is empty, not yet rounded to its type.
+/// Writes the values of a part that is not empty, not yet rounded to its type.
 void fill_part(const MergeValues& values, int part, MergeRow row, std::span<float> columns);
 
-/// The case's layouts must be valid. `order` is that of the axes of a log-sum-exp.
+/// The case's layouts must be valid. `order` gives the axes of a log-sum-exp.
 Geometry geometry_of(const Case& c, MergeTensor tensor, LseLayout order);
 
 /// The features that a subject has unless its contract lists them under "without".
 inline constexpr Features kExpected{Feature::one_empty, Feature::both_empty, Feature::empty_batch,
                                     Feature::strides, Feature::stream};
 
-/// Probing does not apply, so whatever a contract's file leaves out has these values.
+/// A merge kernel is never probed, so whatever its contract file leaves out has these values.
 struct Contract : TensorContract {
   Contract() {
     features = kExpected | Features{Feature::merge};

@@ -7,15 +7,15 @@ namespace attnfuzz::merge {
 namespace {
 
 Violation layout_violation(const Contract& contract, const Case& c, MergeTensor tensor) {
-  // A subject that takes a head size takes the dense tensor of that size, whatever its pitch.
+  // The default dense layout is allowed for every claimed head size, even if its rows are unaligned.
   if (c.layout(tensor) == Layout{}) return std::nullopt;
   const Geometry geometry = geometry_of(c, tensor, contract.lse_layout);
   const int element = bytes_of(c.dtype_of(tensor));
   if (!is_lse(tensor)) return stride_violation(contract, name_of(tensor), geometry, element);
   if (!contract.strided_lse) return "\"strided_lse\" is false";
   if (geometry.offset * element % contract.index_alignment == 0) return std::nullopt;
-  return fmt::format("\"index_alignment\" is {} bytes, and {} is not so aligned", contract.index_alignment,
-                     name_of(tensor));
+  return fmt::format("\"index_alignment\" is {} bytes, and {} is not aligned to that",
+                     contract.index_alignment, name_of(tensor));
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ std::uint64_t merge_bits(const MergeValues& values, MergeRow row, MergeDraw draw
   return bits;
 }
 
-/// An odd multiple of 2^-24 between -1 and 1.
+/// Returns an odd multiple of 2^-24 between -1 and 1.
 float merge_uniform(std::uint64_t bits) {
   return static_cast<float>(static_cast<std::int32_t>((bits >> 39U) | 1U) - (1 << 24)) * 0x1p-24F;
 }

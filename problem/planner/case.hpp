@@ -10,7 +10,7 @@
 
 namespace attnfuzz::planner {
 
-/// With no scheduled token it is padding, and its other lengths are stale.
+/// A request with no scheduled token is padding, and its other lengths are stale.
 struct SplitRequest {
   int scheduled = 0;  ///< Its tokens in this step: q_len.
   int computed = 0;   ///< Its tokens from earlier steps, so that kv_len is computed + scheduled.
@@ -22,13 +22,13 @@ struct SplitRequest {
 struct Case {
   int threshold = 1;
   bool uniform = false;
-  bool short_extends_as_decodes = true;  ///< If off, no request that is still in its prompt is a decode.
-  bool reorder = false;                  ///< If off, the planner must take the batch as it is ordered.
+  bool short_extends_as_decodes = true;  ///< If this is off, a request in its prompt is never a decode.
+  bool reorder = false;                  ///< If this is off, the planner must keep the batch's order.
   std::vector<SplitRequest> requests;
   int padding_tokens = 0;  ///< Packed rows after the last request's.
-  std::vector<int> cuts;   ///< Where micro-batches meet, in packed tokens of the planned order.
+  std::vector<int> cuts;   ///< The micro-batch boundaries, as token indices in the planned order.
 
-  /// Without the padding tokens.
+  /// Counts the scheduled tokens, without the padding tokens.
   std::int64_t real_tokens() const;
   bool operator==(const Case&) const = default;
 };
@@ -49,7 +49,7 @@ struct ThreeWay {
   bool operator==(const ThreeWay&) const = default;
 };
 
-/// What a micro-batch has of one request. Pieces with no token may be listed or not.
+/// The part of one request that is in a micro-batch. Pieces with no token may be listed or left out.
 struct SplitPiece {
   int request = 0;  ///< Its slot in the planned order.
   int q_len = 0;
@@ -58,7 +58,7 @@ struct SplitPiece {
   bool operator==(const SplitPiece&) const = default;
 };
 
-/// What a planner answers. It may hold anything.
+/// A planner's answer. It is unchecked, so it may hold anything.
 struct SplitPlan {
   std::vector<int> order;  ///< order[slot] is the index in the case of the request in that slot.
   SplitPart decodes;
@@ -70,8 +70,8 @@ struct SplitPlan {
 };
 
 inline constexpr int kSplitRequests = 1 << 20;
-inline constexpr int kSplitLength = 1 << 24;  ///< Of the threshold, and of each length of a request.
-inline constexpr int kSplitTokens = 1 << 30;  ///< Of the batch, with its padding.
+inline constexpr int kSplitLength = 1 << 24;  ///< The limit on the threshold and on a request's lengths.
+inline constexpr int kSplitTokens = 1 << 30;  ///< The limit on a batch's tokens, with its padding.
 inline constexpr int kSplitCuts = 1 << 16;
 
 /// A planner has every feature that it does not list under "without".

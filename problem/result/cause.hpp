@@ -10,39 +10,39 @@
 
 namespace attnfuzz {
 
-/// One way in which a reading departs from the call.
+/// One way in which a hypothesis differs from the call as stated.
 struct Departure {
-  /// A number that was fitted. No value outside [low, high] fits; an infinite end is open.
+  /// A fitted parameter. No value outside [low, high] fits the output. An infinite end means no limit.
   struct Fit {
     double value = 0;
     double low = 0;
     double high = 0;
   };
 
-  std::string name;  ///< For programs, such as "window_left".
+  std::string name;  ///< A stable name for programs, such as "window_left".
   std::optional<Fit> fit;
 };
 
-/// Another reading of the call.
+/// A hypothesis about what the kernel computed instead.
 struct Cause {
   std::vector<Departure> departures;
   std::string text;
 };
 
-/// The largest error over bound in each cell of a picture, line by line.
+/// A grid of cells. Each holds the largest ratio of error to bound among its elements.
 struct ErrorMap {
   static constexpr float kNotJudged = -1;
 
   std::vector<std::string> lines;  ///< The name of each, such as "head 3".
   std::vector<std::string> cells;  ///< The name of each place along a line, such as "rows 8 to 15".
   std::string across;              ///< What a whole line spans, such as "rows 0 to 127".
-  std::vector<float> ratios;       ///< Above 1 is wrong. Infinite for NaN, or where only zero is right.
+  std::vector<float> ratios;       ///< Above 1 is wrong. It is infinite for a NaN or a bound of zero.
 
   float at(std::size_t line, std::size_t cell) const { return ratios[line * cells.size() + cell]; }
 };
 
-/// How a kernel's weights were learnt: read back with probe values, solved from its output, or worked out
-/// from the first cause.
+/// How a kernel's weights were found: read back with probe values, solved from its output, or computed from
+/// the first cause.
 enum class WeightSource { probed, solved, cause };
 constexpr auto names(WeightSource) { return std::array{"probed", "solved", "cause"}; }
 
@@ -52,15 +52,15 @@ struct Weights {
   WeightSource source = WeightSource::cause;
   std::int64_t first_key = 0;
   std::vector<float> expected;
-  std::vector<float> actual;  ///< Empty if they could not be learnt.
+  std::vector<float> actual;  ///< Empty if they could not be found.
 };
 
 struct Explanation {
-  /// Readings under which every element is within its bound, simplest first.
+  /// The hypotheses under which every element is within its bound, simplest first.
   std::vector<Cause> causes;
-  /// Only without causes: looser arithmetic that would excuse the errors, as it would some real faults.
+  /// If there is no cause: coarser arithmetic that would explain the errors, but could also hide a bug.
   std::vector<Cause> consistent_with;
-  /// Only without either: the reading that comes closest, if any comes much closer than the call itself.
+  /// If both lists are empty: the hypothesis that fits best, if it fits much better than the call itself.
   std::optional<Cause> nearest;
 
   std::vector<std::string> where;  ///< Sentences on where the errors lie.

@@ -1,4 +1,4 @@
-// What came of running one case on one subject.
+// The result of running one case on one subject.
 #pragma once
 
 #include <optional>
@@ -15,7 +15,7 @@ enum class Fault {
   wrong_lse,      ///< The same for the log-sum-exp.
   changed_input,  ///< The subject wrote to an input.
   stray_write,    ///< It wrote between or beside the elements of an output.
-  bits_differ,    ///< Two calls that it claims give the same bits did not.
+  bits_differ,    ///< Two calls differ although its contract claims the same bits.
   refusal,        ///< It refused the arguments.
   error,          ///< It reported an error, such as a failed launch.
   crash,          ///< An illegal address, an abort or an exit.
@@ -58,31 +58,31 @@ struct Failure {
   std::optional<ExpectedValue> expected;
 };
 
-/// Ends the detail of an error that could be either a refusal or a mistake of the subject's.
+/// This ends the detail of an error that could be either a refusal or a bug in the subject.
 inline constexpr std::string_view kMayBeRefusal = "; this may be meant as a refusal";
 
 struct Outcome {
   std::optional<Failure> failure;
   Tally tally;
-  /// Of kMathFeatures those that moved the answer; of the others those that the case uses.
+  /// The members of kMathFeatures that changed the answer, and all other features that the case uses.
   Features exercised;
   int compared_calls = 0;  ///< Calls whose bits were compared with an earlier call's.
   bool sampled = false;    ///< Some call was too large for all its rows to be judged.
   /// Why most of some request's output could not be judged. Empty if that happened to no request.
   std::string unjudged;
 
-  bool unlike_vllm = false;  ///< A planner's right answer is not the one that vLLM gives.
-  bool skipped =
-      false;  ///< The subject ran out of memory on a sparse buffer, which it must have copied whole.
+  bool unlike_vllm = false;  ///< A planner's right answer differs from vLLM's.
+  /// The subject ran out of memory on a sparse buffer, which it must have copied whole.
+  bool skipped = false;
   /// Wrong results that were set aside and run again, because a compiler or an autotuner ran during the call.
   int warm_ups = 0;
 
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
-  /// Whether this is the same kind of failure. An excess error that grows past the bound still is.
+  /// Whether the outcome has this kind of fault. An excess error that has grown past the bound counts too.
   bool shows(Fault fault) const {
     return failed_with(fault) || (fault == Fault::excess_error && failed_with(Fault::wrong_output));
   }
-  /// After these the worker's process is replaced.
+  /// Whether the worker's process must be replaced after this outcome.
   bool ends_worker() const {
     return failed_with(Fault::crash) || failed_with(Fault::hang) || failed_with(Fault::sanitizer);
   }

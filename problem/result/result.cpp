@@ -46,7 +46,7 @@ std::string mostly_excused(const SubjectResult& result) {
       part_of(result.excusable, run), with_commas(result.excused));
 }
 
-/// Each kind of loss may be small while together they are most of the run.
+/// Skipped and unjudged cases may each be a minority, while together they are most of the run.
 std::string mostly_lost(const SubjectResult& result) {
   const std::int64_t lost = cases_skipped(result) + result.unjudged;
   const std::int64_t all = cases_skipped(result) + cases_run(result);

@@ -22,16 +22,16 @@ struct Finding {
   Features needs;  ///< The features left in the smallest case.
   std::int64_t failing_cases = 1;
 
-  std::int64_t case_index = -1;  ///< Of the first case that showed it, in its seed; -1 for a saved case.
+  std::int64_t case_index = -1;  ///< The index of the first case that showed it, or -1 for a saved case.
   std::int64_t requests_before = 0;
   int shrink_runs = 0;
   double shrink_seconds = 0;
   bool shrink_finished = true;
 
-  int reruns = 0;  ///< Of the smallest case, each in a fresh worker.
+  int reruns = 0;  ///< How often the smallest case ran again, each time in a fresh worker.
   int reproduced = 0;
 
-  /// For a fuzzer's input that was shrunk as bytes: what it stands for, besides any case.
+  /// Describes a fuzzer's input that was shrunk as bytes, apart from any case that it decodes to.
   std::string input;
   std::int64_t bytes_before = -1;
 
@@ -41,10 +41,10 @@ struct Finding {
   std::string replay;         ///< A command for a shell.
   std::string script;         ///< The path of a script that shows the fault without attnfuzz, or empty.
 
-  std::string recorded_call;  ///< For a recording, which has no case: its call in one line.
-  /// For a wrong output or log-sum-exp.
+  std::string recorded_call;  ///< Describes the call of a recording, which has no case.
+  /// This is set for a wrong output or log-sum-exp.
   std::optional<Explanation> explanation;
-  /// Of `needs`: those without which the smallest case passes, and those without which it still fails.
+  /// These divide `needs` by whether the smallest case passes or still fails once the feature is removed.
   Features passes_without;
   Features fails_without;
 };
@@ -62,11 +62,11 @@ struct Fuzzing {
   std::int64_t executions = 0;
   std::int64_t reached = 0;  ///< Executions in which the code under test had work to do.
   double seconds = 0;
-  double cpu_seconds = 0;  ///< Without a subject's worker.
+  double cpu_seconds = 0;  ///< This leaves out the time of a subject's worker.
   std::int64_t kept = 0;   ///< Inputs in the working corpus.
 };
 
-/// Cases just outside the contract.
+/// Counts the outcomes of the cases just outside the contract.
 struct OutsideCounts {
   std::int64_t right = 0;
   std::int64_t refused = 0;
@@ -98,12 +98,12 @@ struct SubjectResult {
   std::optional<Fuzzing> fuzzing;
   Scope scope;
 
-  /// Cases without a fault that are no evidence either, since most of some request's output was not judged.
+  /// Cases that had no fault but do not count as passes, because most of a request's output was not judged.
   std::int64_t unjudged = 0;
   std::string why_unjudged;  ///< The reason in one such case.
   /// Those of `too_large` and `outside` that were offered to all subjects alike, as the corpus is.
   std::int64_t meant_for_others = 0;
-  std::int64_t thinned = 0;   ///< Cases too large for a slow device, in whose place a thin one ran.
+  std::int64_t thinned = 0;   ///< Cases too large for a slow device, which a thin case replaced.
   std::int64_t warm_ups = 0;  ///< As in Outcome.
   /// Claimed features whose turn had not come when a time limit ended the run.
   Features cut_off;
@@ -138,8 +138,8 @@ inline std::int64_t cases_skipped(const SubjectResult& result) {
 /// The claimed features that no passing case exercised.
 Features unreached_features(const SubjectResult& result);
 
-/// Why the counts are too little evidence for a pass, or nothing if they are enough. It looks only at what
-/// shards add up, so their joined result gets the verdict of a single run.
+/// Says why the counts are too little evidence for a pass, or is empty if they are enough. It uses only
+/// counts that add up over shards, so joined shards get the same verdict as a single run.
 std::string lack_of_evidence(const SubjectResult& result);
 
 /// The numbers are the program's exit codes.
@@ -161,11 +161,11 @@ struct Result {
   std::vector<SubjectResult> subjects;
   std::string trouble;  ///< What cut the run short, or kept it from starting.
   double seconds = 0;
-  bool must_finish = false;  ///< A run that was cut short has no verdict, whatever it found until then.
+  bool must_finish = false;  ///< If set, a run that was cut short has no verdict, even with findings.
   int merged_shards = 0;     ///< How many shards' results were joined to make this one.
 };
 
-/// Why the subject has no verdict, or its findings may not be all. Empty if nothing is amiss.
+/// Says why the subject has no verdict, or why its findings may be incomplete. Otherwise it is empty.
 inline std::string trouble_of(const SubjectResult& result) {
   return result.trouble.empty() && result.findings.empty() ? lack_of_evidence(result) : result.trouble;
 }

@@ -12,7 +12,7 @@
 
 namespace attnfuzz {
 
-/// What a subject can do that no case asks of it.
+/// The abilities of a subject that no case tests.
 struct Untested {
   std::vector<std::string> parameters;  ///< These always keep their defaults.
   bool gradients = false;               ///< The subject has a backward pass.
@@ -23,7 +23,7 @@ struct Untested {
 /// The types and sizes of the calls that were judged.
 struct Tested {
   EnumSet<Dtype> dtypes;
-  std::set<std::pair<int, int>> head_sizes;  ///< Of Q and K, and of V.
+  std::set<std::pair<int, int>> head_sizes;  ///< Pairs of Q's and V's head sizes.
   std::int64_t longest_q = 0;
   std::int64_t longest_kv = 0;
   std::int64_t largest_batch = 0;

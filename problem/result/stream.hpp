@@ -1,6 +1,6 @@
-// Results as bytes, for the messages of workers and the records of shards.
+// Serialises results, for the messages of workers and the records of shards.
 //
-// Each member is a length, a colon and that many bytes, because a subject's words need not be UTF-8 and a
+// Each member is a length, a colon and that many bytes, because a subject's messages need not be UTF-8 and a
 // number need not be finite. Enumerators are stored by name.
 #pragma once
 

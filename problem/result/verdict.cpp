@@ -11,7 +11,7 @@ std::string describe(const Mismatch& mismatch, const char* row, bool unwritten) 
   std::string place = fmt::format("{} {}, head {}", row, mismatch.row, mismatch.head);
   if (const auto& excess = mismatch.excess) {
     return fmt::format(
-        "{}: the row's RMS error is {:.3g}, where right rounding gives about {:.2g} and at most {:.3g}",
+        "{}: the row's RMS error is {:.3g}, where correct rounding gives about {:.2g} and at most {:.3g}",
         place, excess->error, excess->typical, excess->limit);
   }
   if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);

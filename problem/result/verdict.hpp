@@ -12,10 +12,10 @@ enum class Output { out, lse };
 constexpr auto names(Output) { return std::array{"output", "lse"}; }
 
 /// A row that fails the statistical test: every element is within its bound, but the row's error is far
-/// larger than right rounding gives. Each figure is a root mean square over the row's columns.
+/// larger than correct rounding gives. Each figure is a root mean square over the row's columns.
 struct Excess {
   double error = 0;
-  double typical = 0;  ///< The error that right rounding typically gives.
+  double typical = 0;  ///< The error that correct rounding typically gives.
   double limit = 0;    ///< The largest error that the test accepts.
 };
 
@@ -43,7 +43,7 @@ struct Tally {
   /// Elements whose bound is too wide to tell anything. They still fail if they lie outside it.
   std::int64_t not_judged = 0;
   std::int64_t wrong = 0;
-  /// The largest error over bound among the elements that passed.
+  /// The largest ratio of error to bound among the elements that passed.
   double worst_ratio = 0;
   /// The parts of `judged` and `not_judged` that belong to the log-sum-exp.
   std::int64_t lse_judged = 0;
@@ -74,11 +74,12 @@ struct UnjudgedRequest {
 
 struct Verdict {
   Tally tally;
-  /// Set exactly when `tally.wrong` is not 0: the first wrong element by request, row and head, with a row's
-  /// output before its log-sum-exp. If no element is wrong, it is the worst row that fails the statistical
-  /// test.
+  /// This is set exactly when `tally.wrong` is not 0. It is the first wrong element by request, row and head,
+  /// with a row's output before its log-sum-exp. If no element is wrong, it is the worst row that fails the
+  /// statistical test.
   std::optional<Mismatch> mismatch;
-  /// The first such request. If there is one, the lack of a mismatch is too little evidence for a pass.
+  /// The first request that is mostly unjudged. If there is one, the lack of a mismatch is too little
+  /// evidence for a pass.
   std::optional<UnjudgedRequest> unjudged;
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "support/members.hpp"
 
@@ -67,7 +68,7 @@ Violation stride_violation(const TensorContract& contract, std::string_view name
   };
   if (is_aligned(geometry.offset) && std::ranges::all_of(geometry.axes, has_aligned_stride))
     return std::nullopt;
-  return fmt::format("\"alignment\" is {} bytes, and {} is not so aligned", contract.alignment, name);
+  return fmt::format("\"alignment\" is {} bytes, and {} is not aligned to that", contract.alignment, name);
 }
 
 void exclude_types_and_sizes(const TensorContract& stated, const TensorContract& found,

@@ -14,12 +14,12 @@ inline constexpr int kHeadSize = 1024;
 
 /// Either a list of sizes, or every multiple of a step up to a limit.
 struct Sizes {
-  std::vector<int> listed;  ///< Ascending.
+  std::vector<int> listed;  ///< These are in ascending order.
   int multiple_of = 1;
   int max = 0;
 
   bool has(int size) const;
-  /// The member closest to `size`, the smaller of two equally close.
+  /// Returns the member closest to `size`. A tie goes to the smaller one.
   int nearest(int size) const;
   std::vector<int> lacking(std::vector<int> sizes) const {
     std::erase_if(sizes, [&](int size) { return has(size); });
@@ -44,10 +44,10 @@ struct TensorContract : BasicContract {
   bool operator==(const TensorContract&) const = default;
 };
 
-/// The keys from "max_work" on. Each operation reads the types, head sizes and features in its own way.
+/// Reads or writes the shared keys. Each operation handles its types, head sizes and features itself.
 void shared_members(Members& m, TensorContract& contract);
 
-/// Checks the strides and the offset of a tensor that has columns, and a layout other than the dense one.
+/// Checks the strides and offset of a tensor that has a column axis and is not in the default layout.
 Violation stride_violation(const TensorContract& contract, std::string_view name, const Geometry& geometry,
                            int element_bytes);
 

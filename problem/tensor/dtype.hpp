@@ -31,7 +31,7 @@ struct Format {
 };
 
 /// The table of number formats. It is a switch so that device code can read it, and so that a format without
-/// a row is a compile error. So is one that load() or store() does not convert.
+/// a row is a compile error. A format that load() or store() does not convert is one too.
 constexpr Format format_of(Dtype dtype) {
   switch (dtype) {
     case Dtype::fp16: return {"fp16", "float16", 2, 16, 0x1p-11, 0x1p-24, 0x1p-14, 0x1.ffcp15, 0x7dad7dadU};
@@ -69,7 +69,7 @@ inline constexpr auto kFp8Dtypes = EnumSet<Dtype>::where(is_fp8);
 constexpr float fp16_to_float(std::uint16_t bits) {
   const std::uint32_t sign = (bits & 0x8000U) << 16U;
   const std::uint32_t magnitude = bits & 0x7fffU;
-  // Selections, not branches, so that loops over it vectorise.
+  // This uses selects instead of branches, so that loops over it vectorise.
   const std::uint32_t normal = (magnitude << 13U) + (magnitude >= 0x7c00U ? 224U << 23U : 112U << 23U);
   const float subnormal = static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F;
   return std::bit_cast<float>(sign |
@@ -78,7 +78,7 @@ constexpr float fp16_to_float(std::uint16_t bits) {
 
 constexpr float bf16_to_float(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16U); }
 
-/// e5m2 is the upper half of fp16. So is e4m3, once moved a bit down and scaled, but for its NaN.
+/// e5m2 is the upper byte of an fp16. e4m3 is too, after a shift by one bit and a scale, except for its NaN.
 constexpr float fp8_to_float(Dtype dtype, std::uint8_t bits) {
   if (dtype == Dtype::e5m2) return fp16_to_float(bits << 8U);
   const unsigned magnitude = bits & 0x7fU;
@@ -109,7 +109,7 @@ constexpr std::uint16_t float_to_bf16(float value) {
   return shift_to_nearest(bits, 16);
 }
 
-/// What is too large becomes infinity, or in e4m3 NaN.
+/// A value that is too large becomes infinity in e5m2, and NaN in e4m3.
 constexpr std::uint8_t float_to_fp8(Dtype dtype, float value) {
   const bool e4m3 = dtype == Dtype::e4m3;
   const std::uint32_t dropped = e4m3 ? 20 : 21;
@@ -163,7 +163,7 @@ constexpr float saturated(Dtype dtype, float value) {
   return value < -largest ? -largest : value > largest ? largest : value;
 }
 
-/// Writes `values` end to end. One that is too large for `dtype` becomes its largest, not infinity.
+/// Writes `values` contiguously. A value that is too large for `dtype` is clamped to its finite range.
 void store_saturating(Dtype dtype, std::span<const float> values, std::byte* target);
 
 /// The nearest value that `dtype` holds.

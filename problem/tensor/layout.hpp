@@ -26,7 +26,7 @@ constexpr auto names(Guard) { return std::array{"after", "before"}; }
 enum class Launch { default_stream, stream, graph };
 constexpr auto names(Launch) { return std::array{"default_stream", "stream", "graph"}; }
 
-/// A buffer beyond kDenseBytes is sparse: only the chunks that hold elements in use take memory.
+/// A buffer larger than kDenseBytes is sparse: only the chunks that hold elements in use take memory.
 inline constexpr std::int64_t kDenseBytes = std::int64_t{1} << 26;
 inline constexpr std::int64_t kChunkBytes = 4096;
 
@@ -39,9 +39,9 @@ struct PerAxis {
 };
 
 struct Layout {
-  std::vector<Axis> order;  ///< Outermost first; empty is the tensor's usual order.
+  std::vector<Axis> order;  ///< The axes, outermost first. If it is empty, the default order applies.
   PerAxis pad;              ///< Elements added to each axis's stride.
-  std::int64_t offset = 0;  ///< Elements before the first.
+  std::int64_t offset = 0;  ///< The number of unused elements before the first one.
 
   bool operator==(const Layout&) const = default;
 };
@@ -56,17 +56,17 @@ void validate(const Layout& layout, const std::vector<Axis>& axes, std::int64_t 
 
 /// A layout applied to sizes. All figures count elements.
 struct Geometry {
-  std::vector<Axis> axes;  ///< In the order in which a subject indexes them.
+  std::vector<Axis> axes;  ///< These are in the order in which a subject indexes them.
   PerAxis sizes;
   PerAxis strides;
   std::int64_t offset = 0;
-  /// From the start of the buffer to just past the last element. Stops growing at kSaturated.
+  /// The distance from the start of the buffer to just past the last element. It saturates at kSaturated.
   std::int64_t span = 0;
-  /// Unless 0, the columns lie in groups of so many, which start `group_stride` apart.
+  /// If this is not 0, the columns lie in groups of this size, which start `group_stride` apart.
   std::int64_t group = 0;
   std::int64_t group_stride = 0;
 
-  /// From a row's first element.
+  /// The offset of a column from its row's first element.
   std::int64_t column_offset(std::int64_t column) const {
     if (group == 0) return column * strides[Axis::column];
     return column / group * group_stride + column % group * strides[Axis::column];

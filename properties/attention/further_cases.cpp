@@ -8,16 +8,15 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// Probes read as many keys a run as V has columns. They get between these many runs, as many as the budget
-/// allows.
+/// One probe run reads as many keys as V has columns. The budget sets the number of runs, within this range.
 constexpr std::int64_t kFewestProbes = 2;
 constexpr std::int64_t kMostProbes = 32;
 constexpr std::int64_t kProbeBudget = std::int64_t{1} << 26;
 
-/// A case with more work than this is evidence enough.
+/// A case with more work than this is large enough to tell hypotheses apart by itself.
 constexpr std::int64_t kMostAlikeWork = std::int64_t{1} << 28;
 
-/// With more rows and keys in each request, and nothing else new.
+/// Adds rows and keys to each request of one call, and changes nothing else.
 Case longer(Case c, int index, int rows, int keys) {
   Call& changed = c.calls[index];
   for (Request& request : changed.requests) {
@@ -29,8 +28,7 @@ Case longer(Case c, int index, int rows, int keys) {
   return c;
 }
 
-/// A shrunk case is so small that many readings fit it. These tell them apart, and refute those that fit by
-/// chance.
+/// Many hypotheses fit a small shrunk case. These larger cases rule out the ones that fit only by chance.
 void add_alike(const Case& failing, int index, const CanRun& can_run, std::vector<FurtherCase>& cases) {
   const Call& call = failing.calls[index];
   struct Change {
@@ -59,11 +57,11 @@ void add_alike(const Case& failing, int index, const CanRun& can_run, std::vecto
   }
 }
 
-/// Where the case's own probes are, if it has any, and then from both ends of the longest request inwards.
+/// Probes first where the case's own probes are, and then from both ends of the longest request inwards.
 void add_probes(const Case& failing, int index, const CanRun& can_run, std::vector<FurtherCase>& cases) {
   const Call& call = failing.calls[index];
   const int size = call.heads.v_size;
-  // Where V is inside K, other values of it can mean other weights.
+  // If V is part of K, then changing V could also change the weights.
   if (call.v_in_k && scores_use_latent(call.values)) return;
   const int blocks = (extents_of(call).max_kv_len + size - 1) / size;
   const std::int64_t most = std::clamp(kProbeBudget / (work_of(failing) + 1), kFewestProbes, kMostProbes);

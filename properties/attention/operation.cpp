@@ -14,13 +14,13 @@ extern const Property kMatchesOracle, kPageOrder, kOtherLayout, kAloneOrBatched,
 
 namespace {
 
-/// Left to chance, some kinds of large call would miss a run. A prime spreads them over workers and shards.
+/// Large calls get fixed turns, so that a run misses no kind. A prime period spreads them over the shards.
 constexpr std::int64_t kTurnsPerLargeCall = 47;
 constexpr std::int64_t kTurnsPerSweep = 331;
 constexpr std::int64_t kFirstSweep = 70;
 
 Call draw_model(Contract contract, std::uint64_t seed, std::int64_t number) {
-  // A stride that is far for the model's lengths could be past the limit for others.
+  // A stride that gives far offsets with the model's lengths could exceed the span limit with other lengths.
   contract.features = contract.features - Features{Feature::far_offsets, Feature::empty_batch};
   RandomChoices choices(random_for(seed, ~static_cast<std::uint64_t>(number)));
   return draw_call(choices, contract, Size::small);
@@ -54,8 +54,7 @@ DrawnCase draw_turn(const Contract& contract, const Turn& turn) {
   const Call model = draw_model(contract, turn.seed, configuration_number(turn.number, contract));
   choices.model = &model;
   DrawnCase drawn = turn.draw_any();
-  // Some properties change the configuration, which costs a compilation each time, so they give up most
-  // turns.
+  // A property that changes the configuration costs a compilation, so the main one takes most of its turns.
   const auto departs = [&](const Call& call) { return configuration_of(call) != configuration_of(model); };
   if (!turn.is_first_round && turn.main != nullptr && drawn.property != turn.main &&
       std::ranges::any_of(drawn.c.as<Case>().calls, departs) && !choices.one_in(4))

@@ -7,14 +7,14 @@
 namespace attnfuzz::merge {
 namespace {
 
-/// Around where e^x and 2^x leave fp32 and fp64, and past the finite numbers that kernels use for -inf.
+/// These lie near where e^x and 2^x overflow fp32 and fp64, and past the finite stand-ins for -inf.
 constexpr std::array kLseLevels{12.0F, 30.0F, 88.0F, 100.0F, 140.0F, 1200.0F, 2e4F, 7e4F, 2e5F};
 constexpr std::array kLseGaps{4.0F, 0.0F, 0x1p-10F, 1.0F, 20.0F, 120.0F, 1e3F, 1e5F, 1e30F};
 
 constexpr int kPastAGrid = 65'537;
 constexpr int kPastABlock = 1'025;
 
-/// Often small, or next to a power of two.
+/// Draws a count that is often small, or next to a power of two.
 int draw_merge_count(Choices& choices, int most) {
   if (!choices.one_in(3)) return choices.between(1, std::min(most, choices.one_in(2) ? 40 : 8));
   const int edge = 4 << choices.between(0, 8);
@@ -40,7 +40,7 @@ void draw_merge_sizes(Choices& choices, const Contract& contract, Size largest, 
   if (contract.has(Feature::empty_batch) && choices.one_in(40)) c.tokens = 0;
 }
 
-/// One of `all`, or each of them.
+/// Returns either one member of `all`, or the whole set.
 template <class E>
 EnumSet<E> draw_one_or_all(Choices& choices, EnumSet<E> all) {
   return choices.one_in(2) ? all : EnumSet{choices.pick(all.members())};
@@ -54,7 +54,7 @@ EnumSet<EmptyParts> empty_parts_in(const Contract& contract) {
   return kinds;
 }
 
-/// Large enough that a sum of the two parts overflows fp16.
+/// With this gain, the sum of the two parts overflows fp16.
 constexpr float kLargeGain = 0x1.8p15F;
 
 void draw_merge_values(Choices& choices, const Contract& contract, MergeValues& values) {
@@ -126,7 +126,7 @@ Case merge_with(const Contract& contract, Feature feature) {
   Case c = plain_merge(contract);
   MergeValues& values = c.values;
   const auto with_empty_parts = [&](EnumSet<EmptyParts> kinds) {
-    // In a contract of very few rows, all must be empty for any to be.
+    // With very few rows, a random mix might have no empty part, so then every row gets one.
     values.empty = kinds;
     values.empty.set(EmptyParts::neither, c.tokens * c.heads >= 32);
     c.with_lse = contract.has(Feature::lse);

@@ -9,11 +9,14 @@ namespace attnfuzz::merge {
 Case draw_merge(Choices& choices, const Contract& contract, Size largest);
 
 inline std::vector<Property> properties_of(Operation /*operation*/) {
-  return {PropertyOf<Operation>{
-      "merges-parts", "two partial results merge to within the bound, empty ones too", 1, {}, draw_merge}};
+  return {
+      PropertyOf<Operation>{"merges-parts",
+                            "the merge of two partial results is within the bound, even if they are empty",
+                            1,
+                            {},
+                            draw_merge}};
 }
-/// One for each feature and type of the contract, each kind of log-sum-exp, and each count past a limit of
-/// grids.
+/// Has a case for each feature, type and range of log-sum-exps, and for counts above CUDA's launch limits.
 std::vector<DirectedCase> directed_cases(const Contract& contract);
 void remove_feature(Case& c, Feature feature, const Contract& contract);
 std::vector<Case> simpler_cases(const Case& c, const Contract& contract);

@@ -12,12 +12,12 @@ class MergeEdits {
 
   Case& add() { return edited_.emplace_back(c_); }
 
-  /// Values from `least` up, by ever smaller steps towards the present one.
+  /// Tries values from `least` upwards, in ever smaller steps towards the present value.
   void reduce(int Case::* count, int least) {
     for (int step = c_.*count - least; step > 0; step /= 2) add().*count -= step;
   }
 
-  /// The usual value, or one half as far from it. Whole numbers keep the steps few, and the file readable.
+  /// Tries the default, and half the present value. Whole numbers keep the steps few and the file readable.
   void approach_default(float MergeValues::* number) {
     const float usual = MergeValues{}.*number;
     const float present = c_.values.*number;
@@ -66,7 +66,7 @@ std::vector<Case> simpler_cases(const Case& c, const Contract& contract) {
   constexpr std::uint32_t kSeeds = 4;
   MergeEdits edits(c);
   for (const Feature feature : kMergeFeatures.members()) remove_feature(edits.add(), feature, contract);
-  // With one kind of row, any row shows the fault, and so the first does.
+  // If all rows are of one kind, the first row shows the fault too, so the case can shrink to it.
   for (const EmptyParts kind : c.values.empty.members()) edits.add().values.empty = {kind};
   if (c.values.empty == EnumSet{EmptyParts::both}) edits.add().values.empty = {EmptyParts::a};
   for (const EmptyLse mark : c.values.empty_lse.members()) edits.add().values.empty_lse = {mark};

@@ -5,7 +5,7 @@
 namespace attnfuzz::planner {
 namespace {
 
-/// The usual serving step: a long run of equal decodes, past a count at which a planner might change course.
+/// Adds a long run of equal decodes, as in real serving, just past a count where a planner may switch paths.
 void add_many_decodes(Choices& choices, Case& c) {
   const int edge = 16 << choices.between(0, 7);
   const int count = edge + choices.between(1, 3);
@@ -30,7 +30,7 @@ Case draw_batch_split(Choices& choices, const Contract& contract, Size /*largest
 
 std::vector<Property> properties_of(Operation /*operation*/) {
   return {PropertyOf<Operation>{"batch-split",
-                                "a planner's order, decode part and micro-batches keep the rules",
+                                "a planner's order, decode part and micro-batches follow the rules",
                                 1,
                                 {},
                                 draw_batch_split}};
@@ -48,8 +48,7 @@ void remove_feature(Case& c, Feature feature, const Contract& /*contract*/) {
   std::erase_if(c.cuts, [tokens = c.real_tokens()](int cut) { return cut >= tokens; });
 }
 
-/// For each of the first pairs of neighbours: how the two stand to the threshold, to their prompts and to
-/// each other.
+/// Encodes how the first few neighbouring requests compare with the threshold, their prompts and each other.
 Traits own_traits(const Case& c) {
   const auto kind_of = [&](const SplitRequest& request) {
     const int length = request.scheduled == 0 ? 0 : 2 + std::clamp(request.scheduled - c.threshold, -1, 1);

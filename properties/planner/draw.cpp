@@ -57,7 +57,7 @@ void draw_requests(Choices& choices, int count, Case& c) {
   }
 }
 
-/// As for a graph that was captured with a larger batch.
+/// Pads the batch, as an engine does for a graph that was captured with a larger one.
 void draw_padding(Choices& choices, Case& c) {
   if (!choices.one_in(4)) return;
   const int requests = choices.between(0, 3);
@@ -79,11 +79,11 @@ void draw_cuts(Choices& choices, Case& c) {
   c.cuts.erase(std::ranges::unique(c.cuts).begin(), c.cuts.end());
 }
 
-/// Longer lists lose whole stretches first, so that the candidates of a huge case still fit in memory.
+/// Longer lists are shrunk by whole ranges first, so that the candidates of a huge case fit in memory.
 constexpr std::size_t kMostEditedSingly = 64;
 constexpr std::size_t kMostCopiedItems = std::size_t{1} << 23;
 
-/// Smaller values, down to `least`, the boldest first.
+/// Returns smaller values, down to `least`, with the smallest first.
 std::vector<int> below(int value, int least) {
   std::vector<int> values;
   for (const int smaller : {least, least + 1, least + 2, value / 2, value - value / 8, value - 1}) {
@@ -108,7 +108,7 @@ class Candidates {
     if (c != original_ && is_valid(c)) cases_.push_back(std::move(c));
   }
 
-  /// Halves, then quarters, and so on.
+  /// Tries dropping the whole list, then each half, then each quarter, and so on.
   template <class Drop>
   void drop_stretches(std::size_t size, Drop drop) {
     for (std::size_t length = size; length > 0; length /= 2) {
@@ -127,7 +127,7 @@ class Candidates {
   std::vector<Case> cases_;
 };
 
-/// Takes packed tokens from under the cuts, so that each stays at the token it was at.
+/// Shifts the cuts for the removal of some tokens, so that each cut stays at the same token.
 void close_up_cuts(Case& c, int first, int tokens) {
   for (int& cut : c.cuts) cut -= std::clamp(cut - first, 0, tokens);
   std::erase(c.cuts, 0);

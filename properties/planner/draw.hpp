@@ -5,7 +5,7 @@
 
 namespace attnfuzz::planner {
 
-/// The case is valid, mostly small, and drawn towards the edges of the rules.
+/// The case is valid and mostly small, and it favours the edge cases of the rules.
 Case draw_split(Choices& choices);
 
 std::vector<Property> properties_of(Operation);

@@ -37,7 +37,7 @@ typedef struct AttnfuzzDtype {
 
 /* An absent tensor is all zeros. One without elements still has an address, which must not be read. */
 typedef struct AttnfuzzTensor {
-  void* data; /* Of the first element, on the subject's device. */
+  void* data; /* The first element, on the subject's device. */
   int32_t ndim;
   AttnfuzzDtype dtype;
   int64_t shape[6];
@@ -55,7 +55,7 @@ typedef struct AttnfuzzCall {
   AttnfuzzTensor lse;          /* fp32 [Hq, total_q], or absent */
   AttnfuzzTensor cu_seqlens_q; /* int32 [B + 1] */
   AttnfuzzTensor cu_seqlens_k; /* int32 [B + 1] */
-  AttnfuzzTensor seqused_k;    /* int32 [B]: the differences of cu_seqlens_k. Use whichever suits. */
+  AttnfuzzTensor seqused_k;    /* int32 [B]: the differences of cu_seqlens_k. Use either. */
   AttnfuzzTensor block_table;  /* int32 [B, width], or absent */
   AttnfuzzTensor alibi_slopes; /* fp32 [Hq] or [B, Hq], or absent */
   AttnfuzzTensor sinks;        /* fp32 [Hq], or absent */
@@ -70,16 +70,16 @@ typedef struct AttnfuzzCall {
   int32_t top_left;        /* 1: row i has position i, not kv_len - q_len + i. */
   int32_t window_left;     /* Keys seen before the row's position; -1 is no limit. */
   int32_t window_right;    /* Keys seen after it; -1 is no limit. */
-  int32_t temperature_len; /* xAI's; 0 is off. */
+  int32_t temperature_len; /* The length in xAI's temperature; 0 is off. */
   int32_t num_splits;      /* 0 lets the subject choose. */
   int32_t in_graph;        /* 1: what `run` enqueues will be replayed with other lengths and tables. */
 
   void* workspace; /* 256-byte aligned, and the same from setup to teardown. */
   size_t workspace_bytes;
-  void* stream; /* A cudaStream_t. Inputs may still be on their way in it. Null on the CPU. */
+  void* stream; /* A cudaStream_t. Copies of the inputs may be pending in it. Null on the CPU. */
 
   /* These are absent unless the contract claims them. */
-  AttnfuzzTensor mask;  /* Broadcasts to [B, Hq, max_seqlen_q, max_seqlen_k]. Added, or true where seen. */
+  AttnfuzzTensor mask;  /* Broadcasts to [B, Hq, max_seqlen_q, max_seqlen_k]. Additive, or true if visible. */
   AttnfuzzTensor k_new; /* [total_q, Hkv, Dqk]: each request's last q_len keys, to be written into k. */
   AttnfuzzTensor v_new; /* [total_q, Hkv, Dv]. The lengths of K and V already count them. */
 
@@ -89,8 +89,8 @@ typedef struct AttnfuzzCall {
   AttnfuzzTensor k_descale;
   AttnfuzzTensor v_descale;
   int32_t chunk; /* A row sees only keys whose position / chunk is its own; 0 is off. */
-  /* One of the contract's "cache_layouts", or null. k and v keep their order of axes, and their strides tell
-   * the same. Under "vllm_v0", k is [pages, page_size, Hkv, Dqk / x, x]. */
+  /* One of the contract's "cache_layouts", or null. k and v keep their order of axes, and their strides imply
+   * the same layout. Under "vllm_v0", k is [pages, page_size, Hkv, Dqk / x, x]. */
   const char* cache_layout;
 } AttnfuzzCall;
 
@@ -115,8 +115,7 @@ typedef struct AttnfuzzHostIndices {
   const int32_t* block_table; /* With the strides of the call's, or null. */
 } AttnfuzzHostIndices;
 
-/* One step of a serving engine, for a planner, all in host memory. docs/reference/planner.md has the rules.
- */
+/* A planner's input: one step of a serving engine, in host memory. See docs/reference/planner.md. */
 typedef struct AttnfuzzBatch {
   int32_t requests;
   const int32_t* scheduled; /* Each request's tokens in this step; 0 is padding. */
@@ -128,7 +127,7 @@ typedef struct AttnfuzzBatch {
   int32_t short_extends_as_decodes;
   int32_t reorder;
   int32_t cut_count;
-  const int32_t* cuts; /* Where micro-batches meet, in packed tokens of the planned order. */
+  const int32_t* cuts; /* The micro-batch boundaries, as token indices in the planned order. */
 } AttnfuzzBatch;
 
 typedef struct AttnfuzzPart {
@@ -136,7 +135,7 @@ typedef struct AttnfuzzPart {
   int32_t tokens;
 } AttnfuzzPart;
 
-/* What one micro-batch has of the request in one slot. */
+/* The part of one slot's request that is in one micro-batch. */
 typedef struct AttnfuzzPiece {
   int32_t micro_batch;
   int32_t request;
@@ -148,14 +147,14 @@ typedef struct AttnfuzzSplit {
   int32_t* order; /* [requests]: which request is in each slot. Starts as 0, 1, 2, ... */
   AttnfuzzPart decodes;
   AttnfuzzPart prefills;
-  int32_t has_three_way;     /* Set to 1 with the next, which is optional. */
+  int32_t has_three_way;     /* Set this to 1 if you fill in the optional three_way. */
   AttnfuzzPart three_way[3]; /* Decodes, extends, prefills. */
-  AttnfuzzPiece* pieces;     /* If the batch has cuts: in order. Those without tokens may be left out. */
+  AttnfuzzPiece* pieces;     /* List these in order if there are cuts. Empty ones may be left out. */
   int32_t piece_capacity;
   int32_t piece_count;
 } AttnfuzzSplit;
 
-/* Attention over two disjoint sets of keys, to be joined. docs/reference/merge.md defines the function. */
+/* Two results of attention over disjoint sets of keys, to be merged. See docs/reference/merge.md. */
 typedef struct AttnfuzzMerge {
   AttnfuzzTensor a;     /* [tokens, heads, size], of the type of `out` or fp32 */
   AttnfuzzTensor a_lse; /* fp32 [heads, tokens], or [tokens, heads] if the contract says so */
@@ -163,13 +162,13 @@ typedef struct AttnfuzzMerge {
   AttnfuzzTensor b_lse;
   AttnfuzzTensor out;
   AttnfuzzTensor lse; /* May be absent. */
-  void* stream;       /* As in a call. */
+  void* stream;       /* The same as in AttnfuzzCall. */
 } AttnfuzzMerge;
 
 typedef enum AttnfuzzStatus {
   ATTNFUZZ_OK = 0,
   ATTNFUZZ_REFUSED = 1,      /* The arguments are not supported. Inside the contract this is a fault. */
-  ATTNFUZZ_FAILED = 2,       /* A launch failed, say. Always a fault. */
+  ATTNFUZZ_FAILED = 2,       /* For example, a launch failed. This is always a fault. */
   ATTNFUZZ_OUT_OF_MEMORY = 3 /* Leaves the run without a verdict. */
 } AttnfuzzStatus;
 
@@ -203,14 +202,14 @@ typedef struct AttnfuzzSubject {
   AttnfuzzStatus (*run)(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason);
   void (*teardown)(void* state);
 
-  /* A batch planner sets this instead of the four above, and its device is ATTNFUZZ_CPU. */
+  /* A batch planner sets this instead of the four functions above, and its device is ATTNFUZZ_CPU. */
   AttnfuzzStatus (*split)(const AttnfuzzBatch* batch, AttnfuzzSplit* answer, AttnfuzzReason* reason);
 
   /* A subject that merges sets this instead of all five above. */
   AttnfuzzStatus (*merge)(const AttnfuzzMerge* merge, AttnfuzzReason* reason);
 } AttnfuzzSubject;
 
-/* The library's subjects for index 0, 1, ..., then null. It must not need a GPU. */
+/* Returns the library's subjects for index 0, 1, ..., then null. It must not need a GPU. */
 __attribute__((visibility("default"))) const AttnfuzzSubject* attnfuzz_subject(uint32_t index);
 
 /* Optional, for kernels on the CPU back end, and supplied by attnfuzz_add_subject(). Called before each `run`

@@ -140,7 +140,7 @@ class Table {
     add(masked() && positional() && !top_left(),
         {.name = "mask_top_left",
          .aspect = Aspect::alignment,
-         .text = "the mask alone is aligned top-left",
+         .text = "only the mask is aligned top-left",
          .on_edges = [](const Site& site, Edges& edges) { move_edges(edges, site.id.row - site.own()); }});
   }
 
@@ -168,14 +168,17 @@ class Table {
          }});
     add(chunk != 0, {.name = "chunk_at_row",
                      .aspect = Aspect::chunk,
-                     .text = "the chunk takes the row's index in its request for the position",
+                     .text = "the chunk uses the row's index in its request as the position",
                      .on_edges = [](const Site& site, Edges& edges) { edges.in_chunk = site.id.row; }});
     add(chunk != 0,
         {.name = "chunk_shift",
          .aspect = Aspect::chunk,
          .on_edges = [](const Site& site, Edges& edges) { edges.in_chunk = site.own() + site.steps(); },
          .number = Number::position,
-         .describe = [](double by) { return fmt::format("the chunk takes each row's position {:+}", by); }});
+         .describe =
+             [](double by) {
+               return fmt::format("the chunk uses each row's position shifted by {:+}", by);
+             }});
   }
 
   /// With a single request these two faults look the same, and with a single row so does a right window. They
@@ -215,7 +218,7 @@ class Table {
     named("default_scale", "the scale is the default one",
           [](double, double size) { return 1 / std::sqrt(size); });
     if (have_same_sizes(heads_, kMlaHeads) || have_same_sizes(heads_, kAbsorbedHeads)) {
-      named("scale_of_v_size", "the scale is that of V's head size",
+      named("scale_of_v_size", "the scale is computed from V's head size",
             [](double, double size) { return 1 / std::sqrt(size - (kMlaHeads.qk_size - kMlaHeads.v_size)); });
     }
     named("no_scale", "the scale is left out", [](double, double) { return 1.0; });
@@ -223,7 +226,7 @@ class Table {
     named("scale_negated", "the scale is negated", [](double scale, double) { return -scale; });
     named("scale_lacks_log2e", "the scale lacks the log2(e) that exp2 needs",
           [](double scale, double) { return scale * std::numbers::ln2; });
-    named("scale_has_log2e", "the scale has a log2(e) too many",
+    named("scale_has_log2e", "the scale has an extra factor of log2(e)",
           [](double scale, double) { return scale * std::numbers::log2e; });
     add(true, {.name = "scale",
                .aspect = Aspect::scale,
@@ -240,19 +243,20 @@ class Table {
   void add_positions() {
     const auto shifted = [&](bool applies, const char* name, Aspect aspect, const char* what, bool edges,
                              std::function<void(const Site&, RowRule&)> change) {
-      add(applies,
-          {.name = name,
-           .aspect = aspect,
-           .on_edges =
-               [=](const Site& site, Edges& of_row) {
-                 if (!edges) return;
-                 move_edges(of_row, site.steps());
-                 if (of_row.in_chunk) *of_row.in_chunk += site.steps();
-               },
-           .on_rule = std::move(change),
-           .number = Number::position,
-           .describe =
-               [=](double by) { return fmt::format("{} takes each row's position {:+}", what, by); }});
+      add(applies, {.name = name,
+                    .aspect = aspect,
+                    .on_edges =
+                        [=](const Site& site, Edges& of_row) {
+                          if (!edges) return;
+                          move_edges(of_row, site.steps());
+                          if (of_row.in_chunk) *of_row.in_chunk += site.steps();
+                        },
+                    .on_rule = std::move(change),
+                    .number = Number::position,
+                    .describe =
+                        [=](double by) {
+                          return fmt::format("{} uses each row's position shifted by {:+}", what, by);
+                        }});
     };
     shifted(positional() && (masked() || (alibi_ && tempered())), "position_shift", Aspect::mask_position,
             "every option", true, [](const Site& site, RowRule& rule) {
@@ -262,13 +266,13 @@ class Table {
     whole(tempered(), "no_temperature", Aspect::temperature, "the temperature is left out",
           [](Semantics& s) { s.options.temperature_len = 0; });
     by_row(tempered(), "temperature_at_kv_len", Aspect::temperature_position,
-           "the temperature takes kv_len for the position",
+           "the temperature uses kv_len as the position",
            [](const Site& site, RowRule& rule) { temper_at(site, rule, site.request().kv_len); });
     by_row(tempered() && !top_left(), "temperature_at_row", Aspect::temperature_position,
-           "the temperature takes the row's index in its request for the position",
+           "the temperature uses the row's index in its request as the position",
            [](const Site& site, RowRule& rule) { temper_at(site, rule, site.id.row); });
     by_row(tempered() && several_, "temperature_at_packed_row", Aspect::temperature_position,
-           "the temperature takes the row's index in the packed batch for the position",
+           "the temperature uses the row's index in the packed batch as the position",
            [](const Site& site, RowRule& rule) { temper_at(site, rule, site.packed_row); });
     shifted(tempered(), "temperature_shift", Aspect::temperature_position, "the temperature", false,
             [](const Site& site, RowRule& rule) { temper_at(site, rule, site.own() + site.steps()); });
@@ -276,10 +280,10 @@ class Table {
            "scores are divided by the temperature's factor",
            [](const Site&, RowRule& rule) { rule.temperature = 1 / rule.temperature; });
     by_row(alibi_ && !top_left(), "alibi_at_row", Aspect::alibi_position,
-           "ALiBi takes the row's index in its request for the position",
+           "ALiBi uses the row's index in its request as the position",
            [](const Site& site, RowRule& rule) { rule.alibi_position = site.id.row; });
     by_row(alibi_ && !options_.causal, "alibi_signed", Aspect::alibi_position,
-           "ALiBi takes a signed distance, which favours later keys",
+           "ALiBi uses a signed distance, which favours later keys",
            [](const Site&, RowRule& rule) { rule.alibi_signed = true; });
     shifted(alibi_, "alibi_shift", Aspect::alibi_position, "ALiBi", false,
             [](const Site& site, RowRule& rule) { rule.alibi_position = site.own() + site.steps(); });
@@ -298,7 +302,7 @@ class Table {
           [](const Site& s) { return s.request().slopes[s.semantics.heads.q - 1 - s.id.head]; });
     slope(heads_.group() > 1, "slope_of_kv_head", "the ALiBi slope is looked up by KV head",
           [](const Site& s) { return s.request().slopes[s.id.head / s.semantics.heads.group()]; });
-    slope(several_, "slopes_of_first_request", "every request takes the first one's ALiBi slopes",
+    slope(several_, "slopes_of_first_request", "every request uses the first request's ALiBi slopes",
           [](const Site& s) { return s.requests[0].slopes.empty() ? 0 : s.requests[0].slopes[s.id.head]; });
 
     const bool sinks = !options_.sinks.empty();
@@ -371,7 +375,7 @@ class Table {
            "the dense mask lacks the log2(e) that exp2 needs",
            [](const Site&, RowRule& rule) { rule.bias_gain *= std::numbers::ln2; });
     by_row(dense_mask_ && heads_.q > 1, "dense_mask_of_first_head", Aspect::dense_mask,
-           "every head takes the first one's dense mask",
+           "every head uses the first head's dense mask",
            [](const Site&, RowRule& rule) { rule.bias_head = 0; });
   }
 

@@ -6,10 +6,11 @@ namespace attnfuzz::oracle {
 namespace {
 
 std::string range_text(const Departure::Fit& fit, bool whole) {
-  if (!whole) return fmt::format(" (it fits from {:.5g} to {:.5g})", fit.low, fit.high);
+  if (!whole) return fmt::format(" (any value from {:.5g} to {:.5g} fits)", fit.low, fit.high);
   if (fit.low == fit.high) return "";
-  if (std::isinf(fit.low)) return std::isinf(fit.high) ? "" : fmt::format(" (any up to {} fits)", fit.high);
-  return fmt::format(" (any from {} {} fits)", fit.low,
+  if (std::isinf(fit.low))
+    return std::isinf(fit.high) ? "" : fmt::format(" (any value up to {} fits)", fit.high);
+  return fmt::format(" (any value from {} {} fits)", fit.low,
                      std::isinf(fit.high) ? "up" : fmt::format("to {}", fit.high));
 }
 

@@ -53,15 +53,15 @@ void MisreadInputs::add_fp8(const RequestInputs& first) {
   add(!stated.empty(), "no_descales", "all descales are left out", [](RequestInputs& r) { r.descales = {}; });
   add(!stated.empty(), "descales_swapped", "the descales of K and V are swapped",
       [](RequestInputs& r) { std::swap(r.descales.k, r.descales.v); });
-  add(!stated.empty(), "k_descale_for_v", "V takes K's descale",
+  add(!stated.empty(), "k_descale_for_v", "V uses K's descale",
       [](RequestInputs& r) { r.descales.v = r.descales.k; });
   add(std::max({stated.q.size(), stated.k.size(), stated.v.size()}) > 1, "descales_of_first_head",
-      "every KV head takes the first one's descales", [](RequestInputs& r) {
+      "every KV head uses the first head's descales", [](RequestInputs& r) {
         for (auto* list : {&r.descales.q, &r.descales.k, &r.descales.v})
           *list = list->first(list->empty() ? 0 : 1);
       });
   add(!stated.empty() && call_.problem.requests.size() > 1, "descales_of_first_request",
-      "every request takes the first one's descales", [&](RequestInputs& r) { r.descales = stated; });
+      "every request uses the first request's descales", [&](RequestInputs& r) { r.descales = stated; });
 }
 
 void MisreadInputs::add_mla() {
@@ -99,8 +99,8 @@ void MisreadInputs::add_tree(const RequestInputs& first) {
       [&](RequestInputs& r) {
         between_nodes(r, [&](std::int64_t seeing, std::int64_t seen) { return entry(r, seen, seeing); });
       });
-  add(call_.problem.requests.size() > 1, "tree_of_first_request", "every request takes the first one's tree",
-      [&](RequestInputs& r) {
+  add(call_.problem.requests.size() > 1, "tree_of_first_request",
+      "every request uses the first request's tree", [&](RequestInputs& r) {
         between_nodes(r, [&](std::int64_t row, std::int64_t node) { return entry(first, row, node); });
       });
 }

@@ -153,7 +153,7 @@ void read_back(const JudgedCall& call, std::span<const JudgedCall> probes, Expla
   const std::string name = row_text(problem, first);
   if (!row.are_weights) {
     explanation.keys = {name +
-                        " does not turn probe values into weights: it is no average of its own keys' V"};
+                        " is not a weighted average of its own keys' V, so its weights could not be read"};
     return;
   }
   explanation.weights =

@@ -33,8 +33,9 @@ std::string amount(const JudgedCall& call) {
   const std::int64_t rows = std::ssize(call.ratios());
   if (call.residual().wrong == 0) {
     const auto excessive = std::ranges::count_if(call.ratios(), [](float ratio) { return ratio > 1; });
-    return fmt::format("every element is within its worst-case bound, but about {} of {} err too much",
-                       with_commas(excessive), counted(rows, "row"));
+    return fmt::format(
+        "every element is within its worst-case bound, but about {} of {} have too large an error",
+        with_commas(excessive), counted(rows, "row"));
   }
   const std::int64_t wrong = call.residual().wrong - symptoms.lse;
   const std::string lse = fmt::format("{} of {}", with_commas(symptoms.lse), counted(rows, "log-sum-exp"));
@@ -77,7 +78,7 @@ std::optional<Onset> onset(const Numbers& numbers, std::int64_t page_size) {
   }
   for (std::int64_t unit = std::int64_t{1} << 32; unit >= kSmallestTile; unit /= 2) {
     if (!has_edge(unit)) continue;
-    found.edge_text = fmt::format("the edge of a tile of up to {}", unit);
+    found.edge_text = fmt::format("which is a tile edge for tile sizes up to {}", unit);
     return found;
   }
   return std::nullopt;
@@ -175,7 +176,7 @@ std::vector<std::string> where_errors_lie(const JudgedCall& call, bool with_edge
         fmt::format("errors begin with the rows that reach key {}, {}", key->edge, key->edge_text));
   } else if (key) {
     sentences.push_back(fmt::format(
-        "rows that end by key {} are right and those that reach key {} are not; between is key {}, {}",
+        "rows that end by key {} are right and those that reach key {} are not; between them lies key {}, {}",
         key->right, key->wrong, key->edge, key->edge_text));
   }
   if (const std::optional<Onset> row = onset(rows, 0); row && row->edge == row->wrong)

@@ -9,10 +9,10 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// A square call costs the square of its length.
+/// This limits calls with q_len == kv_len, whose cost grows with the square of the length.
 constexpr int kLongestSquare = 4200;
 
-/// Pages that were shared may not hold the same keys after a change of lengths, and new keys need their own.
+/// Also unshares pages, which may hold different keys once lengths change or keys are appended.
 void conform_paged_lengths(Call& call, const Contract& contract) {
   if (contract.lengths.empty() && !call.append) return;
   const std::vector<Request> before = call.requests;
@@ -35,7 +35,7 @@ void add_required_storage(Call& call, const Contract& contract) {
   }
 }
 
-/// A call that has gained or lost FP8, or lost a shape of MLA, may have head sizes that only those allowed.
+/// FP8 and MLA have their own head sizes, so a call that gains or loses them may need other sizes.
 void conform_head_sizes(Call& call, const Contract& contract) {
   if ((contract.features & Features{Feature::fp8_kv, Feature::mla, Feature::mla_absorbed}).empty() ||
       contract.takes_as_mla(call))
@@ -103,7 +103,7 @@ void conform_lengths(Call& call, const Contract& contract) {
 }
 
 void conform_pairs(Call& call, const Contract& contract) {
-  // Mending one pair can break another that came before it.
+  // Fixing one pair can break a pair that was checked before it, so this repeats.
   for (std::size_t pass = 0; pass < contract.only_with.size() + contract.apart.size(); ++pass) {
     const Features before = features_used(call);
     for (const auto& [one, other] : contract.only_with) {
@@ -131,7 +131,7 @@ void conform(Call& call, const Contract& contract) {
   call.placement.form = contract.form;
   add_required_storage(call, contract);
   repair(call);
-  // Removing one feature can bring in another: a request without keys becomes one without rows, say.
+  // Removing one feature can add another. For example, a request without keys becomes one without rows.
   for (int pass = 0; pass < 2; ++pass) {
     conform_paged_lengths(call, contract);
     for (const Feature feature : unclaimed(contract, call).members()) remove_feature(call, feature);

@@ -1,22 +1,20 @@
 #pragma once
 
-#include "problem/attention/call.hpp"
 #include "problem/attention/contract.hpp"
 
 namespace attnfuzz::attention {
 
-/// Removes what the contract lacks, adds what it always needs, and keeps its rules for lengths and for pairs
-/// of features.
+/// Makes a call obey the contract. It removes the features that the contract lacks, adds those under
+/// "always", and applies the rules for lengths and for pairs of features.
 void conform(Call& call, const Contract& contract);
 
-/// Only the rules for lengths, for a call that has no pages yet. Requests that must be alike become like the
-/// longest.
+/// Applies only the rules for lengths, to a call without pages. Requests that must be alike copy the longest.
 void conform_lengths(Call& call, const Contract& contract);
 
-/// Only the rules for pairs of features.
+/// Applies only the rules for pairs of features.
 void conform_pairs(Call& call, const Contract& contract);
 
-/// Also brings head sizes that only the feature allowed back into the contract.
+/// Removes the feature, and also replaces head sizes that the contract allows only with it.
 void remove_feature(Case& c, Feature feature, const Contract& contract);
 
 /// Whether the subject takes FP8 K and V only with an FP8 Q.
@@ -26,7 +24,7 @@ bool needs_fp8_q(const Contract& contract);
 void make_mla(Call& call);
 void make_absorbed(const Contract& contract, Call& call);
 
-/// Those of the contract that the call can have.
+/// The contract's cache layouts that this call can have.
 std::vector<CacheLayout> cache_layouts_for(const Contract& contract, const Call& call);
 
 }  // namespace attnfuzz::attention

@@ -25,7 +25,7 @@ void use_pages(const Contract& contract, Call& call) {
   assign_pages_in_order(call);
 }
 
-/// Padding that keeps every stride aligned.
+/// Pads the rows of Q, K, V and the output, and keeps every stride aligned.
 void pad_rows(const Contract& contract, Call& call) {
   const int unit = std::max(1, contract.alignment / element_bytes(call, Tensor::k));
   int extra = 0;
@@ -56,7 +56,7 @@ void move_far(const Contract& contract, Call& call) {
   const std::int64_t pitch = geometry_of(call, extents_of(call), Tensor::k).strides[Axis::page];
   const auto far = static_cast<int>(std::min<std::int64_t>(ceil_div(kMark, pitch), INT32_MAX / 2 - 64));
   compact_pages(call, far);
-  // An unsigned product wraps only twice as far out.
+  // An unsigned 32-bit offset wraps only at 2^32, so one page goes twice as far.
   call.requests.front().pages.back() += far;
   call.placement.paging->pool_pages += far;
 }
@@ -221,7 +221,7 @@ Case alignment_sweep(const Contract& contract, std::int64_t lap) {
   call.v_in_k = false;
   call.options.causal = contract.has(Feature::causal);
   call.requests.clear();
-  // A warp's rows; a tile's; and part of a tile, in which the first row's window moves off key 0.
+  // The rows fill a warp, a tile, or part of a tile in which the first row's window moves past key 0.
   const auto [rows, window, keys] =
       std::array<std::array<int, 3>, 3>{{{32, 159, 144}, {128, 255, 192}, {96, 95, 127}}}.at(lap % 3);
   if (contract.has(Feature::window)) call.options.window_left = window;

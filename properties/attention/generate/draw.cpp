@@ -4,7 +4,6 @@
 
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -18,7 +17,7 @@ int most_splits(const Contract& contract, const Call& call) {
       std::clamp<std::int64_t>(kMostPartialRows / rows, 1, std::min(contract.max_splits, 256)));
 }
 
-/// New requests and values for the model's configuration. A property may have narrowed the contract.
+/// Draws new requests and values, and keeps the model's configuration as far as this contract allows.
 Call draw_like(Choices& choices, const Contract& contract, Size size, const Call& model) {
   Call call = model;
   auto& paging = call.placement.paging;

@@ -4,7 +4,6 @@
 
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/row_slices.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -36,7 +35,7 @@ int Engine::tokens_for(const EngineAction& action, const Sequence& sequence) con
   return std::min({action.amount, contract_.max_q_len, limit - sequence.request.kv_len});
 }
 
-/// Only full pages are shared. A request has one prefix, so the fork of a fork shares no more than that.
+/// Only full pages are shared. A request has one prefix, so a fork of a fork shares only that prefix.
 int Engine::forkable_pages(const Sequence& parent) const {
   const Request& request = parent.request;
   return (request.prefix ? request.prefix->len : request.kv_len) / model_.placement.paging->page_size;

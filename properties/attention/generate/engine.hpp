@@ -2,10 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
-#include "problem/attention/call.hpp"
 #include "problem/attention/contract.hpp"
 #include "properties/choices.hpp"
 
@@ -13,12 +11,12 @@ namespace attnfuzz::attention {
 
 struct EngineAction {
   enum class Kind {
-    admit,    ///< A new sequence, with a prompt of `amount` tokens.
+    admit,    ///< Adds a sequence with a prompt of `amount` tokens.
     chunk,    ///< Schedules up to `amount` tokens of a prompt.
     draft,    ///< Schedules a decode with `amount` - 1 draft tokens.
     execute,  ///< Runs all that is scheduled.
     accept,   ///< Keeps up to `amount` of the tokens last verified, and rolls the others back.
-    fork,     ///< A new sequence on the pages of another's prefix, with `amount` more tokens of prompt.
+    fork,     ///< Adds a sequence that shares another's prefix pages and has `amount` more tokens.
     free,
   };
   Kind kind = Kind::admit;
@@ -36,7 +34,7 @@ class Engine {
   Engine(Choices& choices, const Contract& contract);
 
   bool allows(const EngineAction& action) const;
-  /// One that it allows.
+  /// Draws an action that is allowed.
   EngineAction draw_action(Choices& choices) const;
   void apply(const EngineAction& action);
 
@@ -47,7 +45,7 @@ class Engine {
   struct Sequence {
     Request request;  ///< `kv_len` counts the scheduled tokens, which are `q_len`.
     int prompt = 0;
-    int unsettled = 0;  ///< Tokens verified, and neither accepted nor rolled back.
+    int unsettled = 0;  ///< Verified tokens that are not yet accepted or rolled back.
   };
 
   const Sequence* find(int id) const;
@@ -59,7 +57,7 @@ class Engine {
   Contract contract_;
   Call model_;
   std::vector<Sequence> sequences_;
-  std::vector<int> users_;                ///< Of each page.
+  std::vector<int> users_;                ///< The reference count of each page.
   std::vector<std::int32_t> free_pages_;  ///< The last freed is the first reused.
   int next_id_ = 0;
 };

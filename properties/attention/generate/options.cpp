@@ -26,8 +26,8 @@ float draw_scale(Choices& choices, const Contract& contract) {
   return choices.pick({1.0F, 0.25F, 0.3F, 0.05F, 0.0625F, 0x1p-10F, 0.001F, 4.0F, 10.0F});
 }
 
-/// Distinct and in no usual pattern, so that none can be derived. Their product with a length stays near
-/// 1,000 or below, since a larger bias only widens the bound.
+/// The slopes are random, so a kernel cannot derive them from the head's index. Slope times length stays at
+/// about 1,000 or below, because a larger bias only widens the bound.
 std::vector<float> draw_slopes(Choices& choices, int heads, int longest) {
   float unit = choices.pick({0x1p-8F, 0x1p-10F, 0x1p-6F});
   while (unit * 256 * static_cast<float>(longest) > 1024) unit /= 2;
@@ -38,7 +38,7 @@ std::vector<float> draw_slopes(Choices& choices, int heads, int longest) {
   return slopes;
 }
 
-/// Mostly about as heavy as the keys together, or else negligible or overwhelming.
+/// Most sinks weigh about as much as all keys together. The rest are negligible or overwhelming.
 std::vector<float> draw_sinks(Choices& choices, int heads) {
   const float unit = choices.pick({0.25F, 0.25F, 0.25F, 0.5F, 8.0F});
   DerivedChoices each(choices);

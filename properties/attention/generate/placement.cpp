@@ -11,7 +11,7 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// Makes the requests' rows start with the pages that their prefix fills in the request it comes from.
+/// Makes each request whose prefix comes from the first request share the pages that hold that prefix.
 void share_prefix_pages(Call& call) {
   const int page_size = call.placement.paging->page_size;
   const Request& first = call.requests.front();
@@ -46,7 +46,7 @@ int alignment_unit(const Contract& contract, const Call& call, Tensor tensor) {
   return tensor == Tensor::lse ? 1 : std::max(1, contract.alignment / element_bytes(call, tensor));
 }
 
-/// Pads the innermost outer axis so that every stride is aligned, whatever the head size.
+/// Pads the stride of the second-innermost axis so that every stride is aligned, whatever the head size.
 void align_rows(const Contract& contract, Call& call, Tensor tensor) {
   Layout& layout = layout_of(call.placement, tensor);
   const std::vector<Axis> order = layout.order.empty() ? axes_of(call.placement, tensor) : layout.order;
@@ -83,7 +83,7 @@ Layout draw_layout(Choices& choices, const Contract& contract, const Call& call,
 void move_pages_far(Choices& choices, std::int64_t mark, Call& call) {
   Placement& placement = call.placement;
   for (Layout* layout : {&placement.k, &placement.v}) {
-    // With the page axis further in, each row would lie in a granule of its own.
+    // The page axis goes outermost. Otherwise each row would need its own granule of mapped memory.
     const auto page = std::find(layout->order.begin(), layout->order.end(), Axis::page);
     if (page != layout->order.end()) std::rotate(layout->order.begin(), page, page + 1);
   }
@@ -99,8 +99,7 @@ void move_pages_far(Choices& choices, std::int64_t mark, Call& call) {
   placement.paging->pool_pages = static_cast<int>(pool + shift);
 }
 
-/// The strides themselves stay below 2^31: it is their product with an index that overflows in shipped
-/// kernels.
+/// Each stride stays below 2^31, because real kernels overflow in the product of a stride and an index.
 void stretch_outer_axis(const Contract& contract, std::int64_t mark, Tensor tensor, Call& call) {
   constexpr int kMostGranules = 48;
   Layout& layout = layout_of(call.placement, tensor);
@@ -152,7 +151,7 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
       placement.form != Form::thd && !placement.paging && !contract.lengths.has(LengthRule::same_kv);
   placement.spare_keys = spare ? choices.pick({0, 1, 7, 64}) : 0;
   if (!placement.paging) return;
-  // Pages that were far with another layout can be past the limit with this one.
+  // Page ids that were drawn for another layout can put this layout past the limit on a buffer's span.
   for (const Tensor tensor : {Tensor::k, Tensor::v}) {
     if (geometry_of(call, extents_of(call), tensor).span > limits::kSpan) compact_pages(call, 0);
   }

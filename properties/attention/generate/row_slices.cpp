@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "properties/attention/generate/conform.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 
 Contract causal_part(const Contract& contract) {
   Contract causal = contract;
   causal.always.set(Feature::causal);
-  // A stride that is far for all rows would be an ordinary one for a few.
+  // far_offsets goes too, because a stride that reaches 2^31 over all rows would not over a few.
   causal.features = causal.features - Features{Feature::top_left, Feature::rows_without_keys,
                                                Feature::far_offsets, Feature::tree};
   return causal;
@@ -31,7 +30,7 @@ void add_piece(Case& c, const Contract& contract, const std::function<Rows(const
   std::erase_if(piece.requests, [](const Request& request) { return request.q_len == 0; });
   if (piece.requests.empty()) return;
   conform(piece, contract);
-  // Rules for lengths can rule a piece out.
+  // The contract's rules for lengths may forbid the piece.
   if (!violation(contract, {{piece}})) c.calls.push_back(std::move(piece));
 }
 

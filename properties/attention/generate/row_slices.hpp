@@ -1,21 +1,19 @@
-// Cutting a causal call into calls for some of its rows. Each row keeps its position, and so its exact
-// answer.
+// Cuts a causal call into calls for some of its rows. Each row keeps its position, and so its exact answer.
 #pragma once
 
 #include <functional>
 
-#include "problem/attention/call.hpp"
 #include "problem/attention/contract.hpp"
 #include "properties/attention/generate/draw.hpp"
 
 namespace attnfuzz::attention {
 
-/// Only at the bottom right does cutting rows off keep the positions of the others.
+/// Cutting off rows keeps the positions of the other rows only under bottom-right alignment.
 inline bool allows_bottom_right(const Contract& contract) {
   return !contract.always.has(Feature::top_left) && !contract.lengths.has(LengthRule::q_equals_kv);
 }
 
-/// Only causal calls, aligned bottom-right, in which every row has its own key.
+/// Narrows the contract to causal calls, aligned bottom-right, in which every row has its own key.
 Contract causal_part(const Contract& contract);
 Call draw_causal_call(Choices& choices, const Contract& contract, Size largest);
 

@@ -31,7 +31,7 @@ void set_heads(const Contract& contract, int kv, int group, Heads& heads) {
   heads.q = heads.kv * group;
 }
 
-/// What a serving engine has in a batch.
+/// The kinds of batch that a serving engine runs.
 enum class Phase { mixed, decode, verify, prefill, chunk };
 
 void draw_request(Choices& choices, const Call& call, Phase phase, int drafts, Scale scale,
@@ -83,7 +83,7 @@ void shorten(const Contract& contract, std::int64_t budget, Call& call) {
   }
 }
 
-/// Gives up heads and requests before lengths, since tile edges lie in the lengths.
+/// Fits the call to the budget. It drops heads and requests before it cuts lengths, which test tile edges.
 void fit(Choices& choices, const Contract& contract, std::int64_t budget, Call& call) {
   while (work_of(call) > budget && (call.requests.size() > 2 || call.heads.q > 4)) {
     if (call.requests.size() > 1 && !choices.one_in(2)) {
@@ -108,7 +108,7 @@ void draw_prefixes(Choices& choices, Call& call) {
   }
 }
 
-/// What follows the lengths.
+/// Draws shared prefixes, broadcast K and V, and sometimes an empty batch. The lengths must be drawn first.
 void draw_sharing(Choices& choices, const Contract& contract, Call& call) {
   if (call.placement.paging && contract.has(Feature::shared_pages) && choices.one_in(3))
     draw_prefixes(choices, call);
@@ -120,7 +120,7 @@ void draw_sharing(Choices& choices, const Contract& contract, Call& call) {
   }
 }
 
-/// In the order in which a run takes them.
+/// The kinds of large call, in the order in which a run takes them.
 enum class Extreme {
   keys_past_15_bits,
   many_tiles,
@@ -135,14 +135,14 @@ enum class Extreme {
 };
 constexpr int kExtremes = static_cast<int>(Extreme::heads_past_16_bits) + 1;
 
-/// Padding costs next to nothing, so even a slow subject gets through a great deal of it.
+/// Empty requests cost almost nothing, so even a slow subject can run a very large batch of them.
 void empty_most_requests(Call& call) {
   for (std::size_t i = 0; i + 8 < call.requests.size(); ++i) {
     if (i % 1021 != 0) call.requests[i].q_len = call.requests[i].kv_len = 0;
   }
 }
 
-/// One count is large and all else small, so that the case stays affordable.
+/// Makes one count large and all others small, so that the case stays affordable.
 void draw_large(Choices& choices, const Contract& contract, Call& call) {
   const auto short_requests = [&](int batch, int q_len, int kv_len) {
     set_batch(contract, batch, call);
@@ -172,7 +172,7 @@ void draw_large(Choices& choices, const Contract& contract, Call& call) {
       static_cast<Extreme>(choices.extreme ? *choices.extreme % kExtremes : choices.below(kExtremes));
   switch (extreme) {
     case Extreme::keys_past_15_bits:
-    case Extreme::keys_past_16_bits:  // A long history among short ones.
+    case Extreme::keys_past_16_bits:  // One long request lies among short ones.
       if (contract.takes_as_mla(call)) {
         set_heads(contract, 1, std::min(call.heads.group(), 2), call.heads);
       } else {
@@ -190,7 +190,7 @@ void draw_large(Choices& choices, const Contract& contract, Call& call) {
       small_heads(choices.pick({1, 2, 4}), 64);
       return short_requests(256 + few, 4, 40);
     case Extreme::padding_past_16_bits:
-    case Extreme::requests_past_16_bits: {  // More than a grid's y or z.
+    case Extreme::requests_past_16_bits: {  // This exceeds a grid's limit in y or z.
       small_heads(1, 64);
       short_requests(small_pages(4) > 16 ? 1024 + few : 65536 + few, 1, 2);
       if (extreme == Extreme::requests_past_16_bits || !contract.has(Feature::empty_requests)) return;
@@ -259,7 +259,7 @@ void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& c
   const Phase phase =
       choices.pick({Phase::mixed, Phase::mixed, Phase::decode, Phase::verify, Phase::prefill, Phase::chunk});
   const int drafts = choices.between(2, 8);
-  // As in a graph that was captured for more requests than are left.
+  // This imitates a graph that was captured for more requests than are still running.
   const bool mostly_padding = contract.has(Feature::empty_requests) && call.requests.size() > 2 &&
                               choices.one_in(phase == Phase::decode ? 3 : 16);
   for (Request& request : call.requests) {

@@ -1,5 +1,4 @@
-// FP8, the shapes of MLA, and named cache layouts. None of these draws a choice unless the contract has its
-// feature.
+// Draws FP8, MLA shapes and named cache layouts. None consumes a choice unless the contract has its feature.
 #include <algorithm>
 
 #include "properties/attention/generate/conform.hpp"
@@ -12,8 +11,7 @@ bool uses(Choices& choices, const Contract& contract, Feature feature, int one_i
   return contract.always.has(feature) || (contract.has(feature) && choices.one_in(one_in));
 }
 
-/// Mostly not powers of two, which would hide a rounding, and never alike by design, which would hide a
-/// mix-up.
+/// Descales are seldom powers of two, which would hide a rounding, and seldom equal, which would hide a swap.
 std::vector<float> draw_descale(Choices& choices, int count) {
   const float unit = choices.pick({0x1p-6F, 0x1p-6F, 0x1p-5F, 0x1p-12F});
   DerivedChoices each(choices);

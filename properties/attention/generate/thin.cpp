@@ -8,7 +8,7 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// An interpreter's time grows with the number of tiles, however narrow they are.
+/// Lengths are limited because an interpreter's time grows with the number of tiles, however narrow.
 constexpr int kLongestThinCall = 4200;
 
 /// `rows` is 0 for as many queries as keys.
@@ -36,7 +36,7 @@ Call draw_thin_call(Choices& choices, const Contract& contract) {
   call.heads.kv = 1;
   call.broadcast_kv = false;
   const int rows = choices.pick({1, 0, 0, 2, 5, 19});
-  // The longest calls are the dearest, so most lengths are halved a few times.
+  // The longest calls cost the most, so most lengths are halved a few times.
   const bool stretched = choices.one_in(8);
   const int halvings = stretched ? 0 : choices.between(0, 3);
   const std::int64_t budget = saturating_product({contract.max_work, stretched ? kThinAllowance : 1});

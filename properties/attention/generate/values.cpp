@@ -7,10 +7,10 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// The power of two at or below `wanted`, within what keeps Q finite and normal in fp16.
+/// Rounds down to a power of two, within the range that keeps Q finite and normal in fp16.
 float gain_near(double wanted) { return std::ldexp(1.0F, std::clamp(std::ilogb(wanted), -10, 8)); }
 
-/// The position of a key next to an edge of a mask, page, tile, split or request.
+/// Draws the position of a key next to an edge of a mask, page, tile, split or request.
 int draw_edge(Choices& choices, const Call& call) {
   const Request& request = choices.pick(call.requests);
   const Options& options = call.options;
@@ -37,7 +37,7 @@ int draw_edge(Choices& choices, const Call& call) {
   return static_cast<int>(std::clamp<std::int64_t>(key, 0, std::max(request.kv_len - 1, 0)));
 }
 
-/// What the descales of the first head make of a score.
+/// The factor by which the first head's descales multiply a score.
 double descale_of(const Fp8& fp8) {
   const auto first = [](const std::vector<float>& descales) {
     return descales.empty() ? 1.0 : descales.front();
@@ -45,7 +45,7 @@ double descale_of(const Fp8& fp8) {
   return first(fp8.q_descale) * first(fp8.k_descale);
 }
 
-/// Random keys go to the top of the type's range, as a quantiser puts them, or among its subnormals.
+/// Scales random keys to the top of the type's range, as a quantiser does, or down into its subnormals.
 float draw_k_gain(Choices& choices, const Fp8& fp8) {
   const bool e4m3 = fp8.dtype == Dtype::e4m3;
   if (descale_of(fp8) < 0x1p-4) return choices.pick({128.0F, 16.0F, e4m3 ? 128.0F : 0x1p14F});
@@ -65,7 +65,7 @@ void draw_scores(Choices& choices, Call& call) {
   switch (values.scores) {
     case normal:
     case peaked: {
-      // A cap shows only on scores of about its size.
+      // A soft cap changes only scores that are about as large as the cap.
       const double spread = call.options.softcap > 8 && choices.one_in(2) ? 8 : 1;
       if (call.fp8 && !call.v_in_k) values.k_gain = draw_k_gain(choices, *call.fp8);
       values.score_gain = gain_near(1.4 * spread / (scale * root * values.k_gain));
@@ -94,7 +94,7 @@ void draw_scores(Choices& choices, Call& call) {
 void draw_v(Choices& choices, Call& call) {
   using enum ValuePattern;
   Values& values = call.values;
-  // On normal values the bound goes blind as rows grow long.
+  // With normal values, the effect of one key on a long row falls below the bound.
   const bool long_rows = extents_of(call).max_kv_len > 2048;
   values.v = long_rows ? choices.pick({probe, probe, stripes, one_sign})
                        : choices.pick({normal, normal, stripes, stripes, probe, probe, one_sign});
@@ -124,7 +124,7 @@ void draw_values(Choices& choices, Call& call) {
   if (call.requests.empty()) return;
   draw_scores(choices, call);
   draw_v(choices, call);
-  // A V that is all cut to the type's largest number would hide its weights.
+  // If all of V were clamped to the type's largest value, the output would not depend on the weights.
   if (call.fp8) call.values.v_gain = std::min(call.values.v_gain, gain_limit(call.fp8->dtype));
   if (call.v_in_k && scores_use_latent(call.values)) call.values.v_gain = 1;
 }

@@ -14,7 +14,7 @@ namespace {
 
 constexpr Features kMasks{Feature::bool_mask, Feature::additive_mask};
 
-/// Those that a kernel may well refuse to combine.
+/// The features that a kernel may refuse to combine.
 constexpr Features kCrossed =
     kMathFeatures | kMasks | Features{Feature::right_window, Feature::lse,    Feature::v_head_size,
                                       Feature::paged,        Feature::splits, Feature::append,
@@ -64,7 +64,7 @@ void probe_mask_dtypes(const Accepts& accepts, Contract& found) {
   }
 }
 
-/// Its types, whether Q must have them too, and its head sizes.
+/// Finds the FP8 types, whether Q must be FP8 too, and the head sizes for FP8.
 void probe_fp8(const Accepts& accepts, Features candidates, Contract& found) {
   Contract trial = found;
   trial.features.set(Feature::fp8_kv);
@@ -111,8 +111,8 @@ bool takes_together(const Accepts& accepts, const Contract& found, Features feat
   return !is_valid(c) || accepts(c);
 }
 
-/// Each try may be a compilation, so pairs are tried one by one only for a feature that the subject refuses
-/// to add to all before it.
+/// Each try may need a compilation. So a feature's pairs are tried one by one only if the subject refuses it
+/// together with all the earlier features.
 void probe_pairs(const Accepts& accepts, Contract& found) {
   const Features all = (found.features & kCrossed) - found.always;
   if (takes_together(accepts, found, all) &&
@@ -129,7 +129,7 @@ void probe_pairs(const Accepts& accepts, Contract& found) {
   }
 }
 
-/// A shape of MLA takes the place of any other head sizes, so it is crossed with the rest by itself.
+/// An MLA shape replaces the other head sizes, so its pairs with other features are probed separately.
 void probe_pairs_with(const Accepts& accepts, Feature shape, Contract& found) {
   if (!found.has(shape) || found.always.has(shape)) return;
   const Features others = (found.features & kCrossed) - found.always - Features{Feature::v_head_size};
@@ -142,8 +142,8 @@ void probe_pairs_with(const Accepts& accepts, Feature shape, Contract& found) {
 
 }  // namespace
 
-/// What every subject is expected to handle is not probed: refusing it is a fault until the contract lists it
-/// under "without". A graph cannot be refused, so it has to be claimed.
+/// Expected features are not probed, because refusing one is a fault unless the contract lists it under
+/// "without". A subject cannot refuse a graph, so that feature has to be claimed.
 void probe_features(const Accepts& accepts, Features candidates, Contract& found) {
   const Features settled = kExpectedFeatures | found.features |
                            Features{Feature::packed, Feature::paged, Feature::graph, Feature::cache_layout};

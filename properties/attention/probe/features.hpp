@@ -9,8 +9,8 @@ namespace attnfuzz::attention {
 /// Whether the subject takes the case without refusing it.
 using Accepts = std::function<bool(const Case&)>;
 
-/// Adds to a contract, whose types and sizes are known, those of `candidates` that the subject takes, and the
-/// pairs of them that it takes only together or only apart.
+/// Adds to `found` the `candidates` that the subject accepts, and the pairs of them that it accepts only
+/// together or only apart. The types and sizes in `found` must already be known.
 void probe_features(const Accepts& accepts, Features candidates, Contract& found);
 
 }  // namespace attnfuzz::attention

@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "problem/attention/describe.hpp"
-#include "problem/attention/option_features.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
@@ -77,9 +76,8 @@ class Prober {
     if (!first_unclear_.empty()) {
       throw Error(fmt::format(
           "probing cannot tell whether the subject refuses this call or has a fault: {}\nIf it should take "
-          "the call, "
-          "mend it. If not, make it raise NotImplementedError there, or give --contract a file that leaves "
-          "such calls out, as this one does:\n{}",
+          "the call, fix it. If not, make it raise NotImplementedError there, or give --contract a file that "
+          "leaves such calls out, as this one does:\n{}",
           first_unclear_, contract_text(found)));
     }
     return found;
@@ -101,7 +99,7 @@ class Prober {
 
   Outcome try_case(const Case& c) {
     Outcome outcome = worker_.run(c, patience_);
-    // A refusal comes at once, so a subject that hangs is not waited for again.
+    // A refusal is immediate, so after one hang the later calls get only a short timeout.
     if (outcome.failed_with(Fault::hang)) patience_ = 0.01;
     return outcome;
   }
@@ -125,11 +123,10 @@ class Prober {
     }
     for (int repeat = 0; repeat < kRefusalRepeats; ++repeat) {
       if (try_case(c).failed_with(Fault::refusal)) continue;
-      throw Error(
-          fmt::format("the subject refused a call and then took the very same one, so probing cannot find "
-                      "its contract. A refusal "
-                      "must depend only on the call's arguments. The call: {}\n{}",
-                      call, detail));
+      throw Error(fmt::format(
+          "the subject refused a call and then took the very same one, so probing cannot find its contract. "
+          "A refusal must depend only on the call's arguments. The call: {}\n{}",
+          call, detail));
     }
     return false;
   }
@@ -140,7 +137,7 @@ class Prober {
     return contract;
   }
 
-  /// The stated contract, then its narrowings to self-attention and to decoding.
+  /// Returns the stated contract, and then its restrictions to q_len == kv_len and to q_len == 1.
   std::vector<Contract> length_forms() const {
     std::vector<Contract> found(open(Probed::features) ? 3 : 1, stated_);
     if (found.size() == 1) return found;
@@ -149,7 +146,7 @@ class Prober {
     return found;
   }
 
-  /// The forms in which the subject might take its plainest call.
+  /// The variants of the contract under which the subject might accept a plain call.
   std::vector<Contract> forms(const Contract& lengths) const {
     std::vector<Contract> found;
     for (const Features always : {Features{}, Features{Feature::causal}, Features{Feature::lse},
@@ -170,7 +167,7 @@ class Prober {
     return found;
   }
 
-  /// A contract of one type and size whose plainest call the subject takes.
+  /// Finds a contract with one type and one head size whose plain call the subject accepts.
   std::optional<Contract> find_base() {
     for (const Contract& lengths : length_forms()) {
       for (Contract form : forms(lengths)) {
@@ -191,8 +188,8 @@ class Prober {
     return base && !try_case({{plain_call(*base)}}).failure;
   }
 
-  /// The names of a function's parameters only suggest the order of its axes. If it is wrong on its plainest
-  /// call, but right with heads and tokens exchanged, the guess is to blame.
+  /// The order of a function's axes is only guessed from its parameter names. If a plain call is wrong, but
+  /// right with heads and tokens exchanged, then the guess was wrong.
   void check_layout(const std::optional<Contract>& base) {
     if (!worker_.subject().amendable || stated_.form == Form::thd || is_right_in(base)) return;
     Subject other = worker_.subject();
@@ -202,11 +199,10 @@ class Prober {
     Prober exchanged(other, settings_, ignored);
     exchanged.patience_ = patience_;
     if (!exchanged.is_right_in(exchanged.find_base())) return;
-    throw Error(
-        fmt::format("{0} was given its tensors in the layout {1}, but it computes attention in the layout "
-                    "{2}. If that is "
-                    "what it should do, say so with @attnfuzz.subject(layout=\"{2}\")",
-                    label(), name_of(stated_.form), name_of(form)));
+    throw Error(fmt::format(
+        "{0} was given its tensors in the layout {1}, but it computes attention in the layout {2}. If that "
+        "is what it should do, say so with @attnfuzz.subject(layout=\"{2}\")",
+        label(), name_of(stated_.form), name_of(form)));
   }
 
   Sizes accepted_sizes(Contract trial, Sizes Contract::* member, const std::vector<int>& candidates) {
@@ -243,7 +239,7 @@ class Prober {
     found.features.set(Feature::paged, !found.page_sizes.listed.empty());
   }
 
-  /// Kernels with one signature differ in this convention, so it is tried wherever attnfuzz only guessed it.
+  /// Kernels with the same signature differ in their ALiBi shift, so a guessed shift is checked.
   void probe_alibi_shift(Contract& found) {
     if (!worker_.subject().amendable || !found.features.has_all({Feature::alibi, Feature::lse})) return;
     const std::vector<Case> cases = cases_for_alibi_shift(found);

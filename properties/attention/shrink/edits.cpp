@@ -95,7 +95,7 @@ void remove_storage(Call& call, Feature feature) {
   }
 }
 
-/// What a named layout or a V inside K leaves no room for.
+/// Removes the settings that conflict with a named cache layout, or with a V inside K.
 void repair_cache(Call& call) {
   Placement& placement = call.placement;
   if (!placement.paging || (call.v_in_k && placement.cache == CacheLayout::vllm_v0)) placement.cache.reset();

@@ -1,17 +1,15 @@
 // Changes to a call that generators, the shrinker and triage share.
 #pragma once
 
-#include "problem/attention/call.hpp"
 #include "problem/attention/contract.hpp"
 #include "problem/feature.hpp"
 
 namespace attnfuzz::attention {
 
-/// After a change of lengths, heads or form: brings slopes, sinks, pages and layouts back into agreement with
-/// them.
+/// Makes slopes, sinks, pages and layouts consistent again after a change of lengths, heads or form.
 void repair(Call& call);
 
-/// Changes as little else as it can. Packed K and V have nothing simpler to become, and stay.
+/// Changes as little else as it can. Removing `packed` does nothing, because no layout is simpler.
 void remove_feature(Call& call, Feature feature);
 void remove_feature(Case& c, Feature feature);
 

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "problem/attention/features_used.hpp"
-#include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/draw.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
@@ -17,12 +16,12 @@ namespace {
 
 /// Requests beyond this many are only dropped, not shortened one by one.
 constexpr std::size_t kFewRequests = 16;
-/// With more than these a run is dear, and what is at fault is most likely their count or the last ones.
+/// With more requests than this, a run is expensive, and the fault most likely needs their count or the last.
 constexpr std::size_t kManyRequests = 4096;
 /// Up to this many query heads are also tried with a KV head each.
 constexpr int kFewHeads = 16;
 
-/// Values from `low` up to just below `value`: the smallest few, then ever closer.
+/// Returns values in [low, value): the smallest few, and then values ever closer to `value`.
 std::vector<int> smaller(int value, int low) {
   std::set<int> values;
   for (int small = low; small < std::min(value, low + 3); ++small) values.insert(small);
@@ -70,7 +69,7 @@ void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
   set(1, 1);
   for (const int kv : smaller(heads.kv, 1)) set(kv, heads.group());
   for (const int group : smaller(heads.group(), 1)) set(heads.kv, group);
-  // A fault may need several query heads, and not that they share keys.
+  // A fault may need several query heads without needing them to share a KV head.
   if (heads.group() > 1 && heads.q <= kFewHeads) set(heads.q, 1);
   // The first head's slope or sink may be one that hides the fault.
   if (heads.kv > 1 && (!call.slopes.empty() || !call.options.sinks.empty())) {
@@ -90,7 +89,7 @@ void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
       c.v_in_k = false;
     });
   }
-  // The usual size is the simplest, and a smaller one is simpler only than an unusual one.
+  // The head size nearest to 64 is the simplest. Other sizes are tried only if the call does not have it.
   const int usual = contract.head_dims.nearest(64);
   for (const int wanted : {64, 8, 16, 32, 96, 128}) {
     const int size = contract.head_dims.nearest(wanted);
@@ -102,8 +101,8 @@ void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
   }
 }
 
-/// Values aimed at an edge miss it once the lengths change, so shorter lengths are also tried with plain
-/// values, which are sharp on short rows.
+/// Values that target an edge miss it once the lengths change. So shorter lengths are also tried with plain
+/// values, which reveal faults well on short rows.
 void shorter_requests(const Call& call, const Contract& contract, Edits& edits) {
   const bool aimed = call.values.v != ValuePattern::normal || call.values.scores != ScorePattern::normal;
   const auto change_one = [&](int sequence, int fewer_rows, int fewer_keys) {
@@ -127,7 +126,7 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
     if (alike) change_one(-1, fewer_rows, fewer_keys);
     change_one(sequence, fewer_rows, fewer_keys);
   };
-  // Longer, but the only way to be rid of rows without keys when all the rows are needed.
+  // This makes requests longer, but nothing else removes rows without keys if the fault needs all rows.
   if (features_used(call).has(Feature::rows_without_keys)) {
     edits.emplace_back([](Call& c) {
       for (Request& request : c.requests) request.kv_len = std::max(request.kv_len, request.q_len);
@@ -145,7 +144,7 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
     for (const int keys : smaller(kv, 1)) change(request.sequence, 0, kv - keys);
     for (const int both : smaller(std::min(q, kv), 1))
       change(request.sequence, std::min(q, kv) - both, std::min(q, kv) - both);
-    // A fault at a tile's edge needs the length's remainder.
+    // Removing whole tiles keeps the length's remainder, which a fault at a tile's edge needs.
     for (int tile = 1 << 15; tile >= 8; tile /= 2) {
       if (tile < kv) change(request.sequence, 0, tile);
       if (tile < q) change(request.sequence, tile, 0);
@@ -223,7 +222,7 @@ void simpler_mask(const Call& call, Edits& edits) {
     });
   };
   if (call.has_tree()) {
-    // The smallest trees with a fork, and then a chain.
+    // These try the smallest trees with a fork, and then a chain.
     add([](Mask& m) { m = m.parents.empty() ? tree_mask(0, {-1, 0, 0}) : m; });
     add([](Mask& m) { m = m.parents.empty() ? tree_mask(0, {-1, 0, 0, 1}) : m; });
     return add([](Mask& m) { m = tree_mask(0, {-1}); });
@@ -245,7 +244,7 @@ Edits call_edits(const Call& call, const Contract& contract) {
   drop_requests(call, edits);
   fewer_heads(call, contract, edits);
   for (const Feature feature : features_used(call).members()) {
-    // Removing these makes requests longer, or is what dropping requests does.
+    // Removing the first two would make requests longer, and drop_requests() covers the third.
     if (feature == Feature::empty_requests || feature == Feature::empty_batch ||
         feature == Feature::several_requests)
       continue;
@@ -284,7 +283,7 @@ void renumber_sequences(Case& c) {
 
 std::vector<CaseEdit> simpler_cases(const Case& c, const Contract& contract) {
   std::vector<CaseEdit> edits;
-  // A statistic needs all its calls, and they are plain already.
+  // An accuracy case needs all its calls, and they are already plain.
   if (c.accuracy) return edits;
   const auto count = std::ssize(c.calls);
   for (std::ptrdiff_t i = 0; count > 1 && i < count; ++i)
@@ -292,7 +291,7 @@ std::vector<CaseEdit> simpler_cases(const Case& c, const Contract& contract) {
   for (std::ptrdiff_t i = 0; count > 2 && i < count; ++i)
     edits.emplace_back([i](Case& d) { d.calls.erase(d.calls.begin() + i); });
 
-  // Calls that must stay alike for the failure to show can only change together; others only one at a time.
+  // Each edit is tried on all calls together, in case they must stay alike, and then on one call at a time.
   const auto shared = std::make_shared<const Contract>(contract);
   std::vector<CaseEdit> singly;
   for (std::ptrdiff_t i = 0; i < count; ++i) {

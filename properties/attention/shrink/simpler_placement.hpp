@@ -4,7 +4,6 @@
 #include <functional>
 #include <vector>
 
-#include "problem/attention/call.hpp"
 #include "problem/attention/contract.hpp"
 
 namespace attnfuzz::attention {
@@ -12,11 +11,11 @@ namespace attnfuzz::attention {
 using CallEdit = std::function<void(Call&)>;
 using Edits = std::vector<CallEdit>;
 
-// These add to `edits`, boldest first.
+// These append to `edits`, with the largest simplifications first.
 void simpler_pages(const Call& call, const Contract& contract, Edits& edits);
 void simpler_layouts(const Call& call, const Contract& contract, Edits& edits);
 
-/// An edit that makes pages smaller would bring far ones near, so this one also spreads their ids.
+/// Wraps an edit so that it also multiplies page ids. Otherwise smaller pages would remove far offsets.
 CallEdit keeping_pages_far(const CallEdit& edit);
 
 }  // namespace attnfuzz::attention

@@ -3,7 +3,6 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -33,13 +32,12 @@ Case draw_accuracy(Choices& choices, const Contract& contract, Size /*largest*/)
 
 }  // namespace
 
-extern const Property kAccuracy{
-    "accuracy",
-    "error and bias are near an ideal kernel's, which a truncated output's are not",
-    1,
-    {},
-    draw_accuracy,
-    accuracy_applies,
-    /*fuzzed=*/false};
+extern const Property kAccuracy{"accuracy",
+                                "error and bias are near an ideal kernel's (this catches a truncated output)",
+                                1,
+                                {},
+                                draw_accuracy,
+                                accuracy_applies,
+                                /*fuzzed=*/false};
 
 }  // namespace attnfuzz::attention

@@ -4,16 +4,15 @@
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/operation.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {
 
-/// Kernels choose tiles and splits by a batch's longest request, so few rows on a long history are likeliest
-/// to change their bits beside a prompt. Random lengths seldom make that pair.
+/// Kernels choose tiles and splits by a batch's longest request. So a decode with a long history is most
+/// likely to change its bits when a prompt is beside it. Random lengths seldom make that pair.
 std::optional<Case> draw_decode_beside_prompt(Choices& choices, const Contract& contract) {
   constexpr std::int64_t kMostWork = 1 << 25;
-  // Some of these would hide most of the history.
+  // Windows, chunks and top-left alignment would hide most of the history.
   Contract plain = contract;
   plain.features = consistent(plain.features - Features{Feature::far_offsets, Feature::shared_pages,
                                                         Feature::window, Feature::chunk, Feature::top_left});

@@ -4,7 +4,7 @@
 namespace attnfuzz::attention {
 
 extern const Property kAnySplitCount{"any-split-count",
-                                     "still right with the keys cut into any number of parts",
+                                     "the output is right with any number of KV splits",
                                      2,
                                      {Feature::splits},
                                      [](Choices& choices, const Contract& contract, Size largest) {

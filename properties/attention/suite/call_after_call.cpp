@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "problem/attention/validate.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
@@ -8,7 +7,7 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// Gives `call` one of the options of a fresh draw.
+/// Changes one option of `call`, mostly to a freshly drawn value.
 void change_one_option(Choices& choices, const Contract& contract, Call& call) {
   Call other = call;
   remove_feature(other, Feature::alibi);
@@ -62,8 +61,7 @@ Call next_call(Choices& choices, const Contract& contract, Size largest, const C
   return next;
 }
 
-/// There are many things that a cache can forget, so each case tries several, unless each could cost a
-/// compilation.
+/// A subject's cache key can omit many things. So each case changes several, unless the subject compiles.
 Case draw_call_after_call(Choices& choices, const Contract& contract, Size largest) {
   Case c{{draw_call(choices, contract, std::min(largest, Size::small))}};
   for (int changes = contract.compiles() ? 1 : choices.between(1, 5); changes > 0; --changes)
@@ -75,7 +73,7 @@ Case draw_call_after_call(Choices& choices, const Contract& contract, Size large
 
 extern const Property kCallAfterCall{
     "call-after-call",
-    "right after a call that differs in one thing, which a stale cache is not",
+    "a call is right after one that differs in one setting (this catches stale caches)",
     2,
     {},
     draw_call_after_call};

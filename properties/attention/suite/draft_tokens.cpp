@@ -3,7 +3,6 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/row_slices.hpp"
 #include "properties/attention/operation.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {

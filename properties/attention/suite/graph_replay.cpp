@@ -8,7 +8,7 @@ namespace attnfuzz::attention {
 namespace {
 
 Case draw_graph_replay(Choices& choices, const Contract& contract, Size largest) {
-  // Strides that are far for one replay's lengths could be past the limit for another's.
+  // A stride that gives far offsets in one replay could exceed the span limit in another.
   Contract near = contract;
   near.features.set(Feature::far_offsets, false);
   Case c{{draw_small_call(choices, near, largest)}};

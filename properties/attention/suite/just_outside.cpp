@@ -5,7 +5,7 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// The contract with one of its lines about memory or scales loosened, for each line that can be.
+/// Returns copies of the contract, each with one of its restrictions on memory or scales lifted.
 std::vector<Contract> loosened(const Contract& contract) {
   std::vector<Contract> found;
   const auto loosen = [&](bool Contract::* line, Features needs) {
@@ -33,7 +33,7 @@ Case draw_just_outside(Choices& choices, const Contract& contract, Size largest)
   Case c;
   for (int attempt = 0; attempt < 64 && (c.calls.empty() || !violation(contract, c)); ++attempt) {
     c.calls = {draw_call(choices, looser, std::min(largest, Size::small))};
-    // A model's layouts and scale are inside the contract.
+    // A call drawn from a model keeps its layouts and scale, which are inside the contract, so redraw them.
     if (choices.model != nullptr) draw_layouts(choices, looser, c.calls.front());
     if (choices.model != nullptr && looser.nonpositive_scale != contract.nonpositive_scale)
       c.calls.front().options.scale = choices.pick({0.0F, -0.125F});
@@ -45,7 +45,7 @@ Case draw_just_outside(Choices& choices, const Contract& contract, Size largest)
 
 extern const Property kJustOutside{
     "just-outside",
-    "just outside the contract, right or a clean refusal; fails a run only with --strict",
+    "a call just outside the contract is right or refused (fails a run only with --strict)",
     2,
     {},
     draw_just_outside,

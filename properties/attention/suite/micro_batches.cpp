@@ -24,11 +24,12 @@ Case draw_micro_batches(Choices& choices, const Contract& contract, Size largest
 
 }  // namespace
 
-extern const Property kMicroBatches{"micro-batches",
-                                    "a batch cut anywhere, also inside a request, equals the whole",
-                                    1,
-                                    {Feature::causal},
-                                    draw_micro_batches,
-                                    allows_bottom_right};
+extern const Property kMicroBatches{
+    "micro-batches",
+    "a batch that is cut anywhere, even inside a request, equals the whole batch",
+    1,
+    {Feature::causal},
+    draw_micro_batches,
+    allows_bottom_right};
 
 }  // namespace attnfuzz::attention

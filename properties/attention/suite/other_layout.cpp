@@ -1,12 +1,11 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/operation.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 
 extern const Property kOtherLayout{
     "other-layout",
-    "still right with other strides, another page size, or packed instead of paged",
+    "the output is right with other strides, another page size, or packed instead of paged",
     2,
     {},
     [](Choices& choices, const Contract& contract, Size largest) {

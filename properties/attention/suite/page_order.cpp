@@ -5,7 +5,7 @@
 namespace attnfuzz::attention {
 
 extern const Property kPageOrder{"page-order",
-                                 "still right with the same keys on other pages",
+                                 "the output is right with the same keys on other pages",
                                  2,
                                  {Feature::permuted_pages},
                                  [](Choices& choices, const Contract& contract, Size largest) {

@@ -3,7 +3,7 @@
 namespace attnfuzz::attention {
 
 extern const Property kRepeats{"repeats",
-                               "right every time that one call is repeated, which a race is not",
+                               "a repeated call is right every time (this catches races)",
                                1,
                                {},
                                [](Choices& choices, const Contract& contract, Size largest) {

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
@@ -32,7 +31,7 @@ Case draw_shared_prefix(Choices& choices, const Contract& contract, Size largest
 
 extern const Property kSharedPrefix{
     "shared-prefix",
-    "requests on the same pages of a prefix equal requests with copies of them",
+    "requests that share a prefix's pages equal requests with their own copies",
     1,
     {Feature::shared_pages},
     draw_shared_prefix};

@@ -4,12 +4,11 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/row_slices.hpp"
 #include "properties/attention/operation.hpp"
-#include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {
 
-/// Each request's node as a single token after the prefix and its ancestors, with no mask.
+/// Decodes one node of each request as a single token after the prefix and its ancestors, with no mask.
 Call decode_along_path(Choices& choices, const Contract& contract, const Call& whole, int node) {
   Call call = whole;
   call.mask.reset();
@@ -27,7 +26,7 @@ Call decode_along_path(Choices& choices, const Contract& contract, const Call& w
 }
 
 Case draw_tree_paths(Choices& choices, const Contract& contract, Size largest) {
-  // Options that depend on a position see a node's place in the batch, not its depth.
+  // Options that depend on position are removed, because they use a node's index and not its depth.
   Contract plain = contract;
   plain.features = consistent(
       plain.features - Features{Feature::top_left, Feature::window, Feature::chunk, Feature::temperature,
@@ -42,7 +41,7 @@ Case draw_tree_paths(Choices& choices, const Contract& contract, Size largest) {
   Case c{{whole}};
   for (int node = 1; whole.has_tree() && node < std::min(nodes, extents_of(whole).max_q_len); ++node) {
     const Case path{{decode_along_path(choices, plain, whole, node)}};
-    // Rules for lengths can rule a path out.
+    // The contract's rules for lengths may forbid the path.
     if (is_valid(path) && !violation(contract, path)) c.calls.push_back(path.calls.front());
   }
   return c;
