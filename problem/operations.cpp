@@ -74,8 +74,9 @@ Case parse_case(std::string_view bytes) {
   });
   if (found.size() > 1)
     root.at(found[1]).refuse(fmt::format("a case has either {} or {}, not both", found[0], found[1]));
+  std::erase(keys, c.operation().case_key);  // The operation lists its own key.
   Members::read(root, members_of(c.body), keys);
-  root.at(c.operation().case_key);
+  root.at(c.operation().case_key);  // This throws if the file holds no case at all.
   root.read("note", c.note);
   validate_any(c);
   return c;
