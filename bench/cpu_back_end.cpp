@@ -1,4 +1,4 @@
-// How many small calls a second each kernel runs on the CPU back end, on one core.
+// Measures how many small calls per second each kernel runs on one core of the CPU back end.
 #include <cstdio>
 #include <ctime>
 #include <numeric>
@@ -31,7 +31,7 @@ std::vector<simt::BFloat16> random_tokens(int count, unsigned seed) {
 
 bool report(const char* name, kernels::Status (*kernel)(const kernels::Arguments&),
             const kernels::Arguments& arguments) {
-  // Processor time, so that other programs on the machine matter little.
+  // This measures CPU time, so that other programs on the machine have little effect.
   const std::clock_t start = std::clock();
   const auto seconds = [&] { return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC; };
   int calls = 0;

@@ -22,11 +22,11 @@ struct BenchCall {
   int batch, total_q, max_q_len, max_kv_len, q_heads, kv_heads, head_size, page_size, table_width;
   int temperature_len, portable;
   float softcap;
-  const float* descale;  ///< If given, K and V are e4m3, and this one number is the descale of both.
+  const float* descale;  ///< If not null, K and V are e4m3, and this is the descale of both.
 };
 
-/// Goes through the planner, which gives a batch of one kind to one kernel. Returns 0, or prints the reason
-/// and returns 1.
+/// Runs the call through the planner, which sends a batch of only decodes or only prefills to one kernel.
+/// Returns 0, or prints the reason and returns 1.
 extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall* call) {
   namespace kernels = attnfuzz::kernels;
   const std::int64_t size = call->head_size;

@@ -12,11 +12,11 @@ struct OracleCall {
   const std::byte* v;
   const std::byte* out;
   int tokens, q_heads, kv_heads, head_size;
-  int threads;  ///< 0 for the GPU oracle, and then the tensors lie on the device.
+  int threads;  ///< 0 selects the GPU oracle, and the tensors must then be on the device.
 
   // Results.
   std::int64_t elements, wrong;
-  std::int64_t device_bytes;  ///< The most that the GPU oracle held at once.
+  std::int64_t device_bytes;  ///< The GPU oracle's peak memory use.
 };
 
 namespace attnfuzz::oracle {
@@ -72,7 +72,7 @@ Tally judge_call(OracleCall& call) {
 }  // namespace
 }  // namespace attnfuzz::oracle
 
-/// Returns 0 once the verdict is in, or prints why there is none and returns 1.
+/// Returns 0 if there is a verdict. Otherwise it prints the reason and returns 1.
 extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_judge(OracleCall* call) {
   try {
     const attnfuzz::Tally tally = attnfuzz::oracle::judge_call(*call);

@@ -22,7 +22,7 @@ struct Settings {
   std::string subject;
   std::string device;
   int jobs = 1;
-  int cases = 0;  ///< For each job.
+  int cases = 0;  ///< The number of cases for each job.
   int batch_times = 1;
   int length_times = 1;
 };
@@ -34,7 +34,7 @@ struct Sums {
   std::int64_t work = 0;
 };
 
-/// On average 4 requests of 8 rows and 64 keys. All but the shape is drawn as for `check`.
+/// Draws a call with on average 4 requests of 8 rows and 64 keys. All but its shape is drawn as in `check`.
 attention::Case small_case(const Settings& settings, const attention::Contract& contract, int job,
                            int index) {
   RandomChoices choices(random_for(job, index));

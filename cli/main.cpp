@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -6,23 +7,36 @@
 #include <span>
 
 #include "cli/command_line.hpp"
+#include "driver/fuzz/program.hpp"
 #include "driver/output/report_files.hpp"
+#include "driver/shards/journal.hpp"
 #include "harness/worker/interrupt.hpp"
 #include "harness/worker/serve.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"
-#include "support/error.hpp"
 
 namespace attnfuzz::driver {
 namespace {
 
-/// Output that did not arrive must not pass for a result.
-int run_and_deliver(int argc, char** argv, Options& options) {
+void settle_random_seed(Options& options) {
+  if (options.shards > 1) {
+    throw Error(
+        fmt::format("all shards need the same seed, so --seed random cannot go with --shard; give each "
+                    "of them one number, such as --seed {}",
+                    options.seed));
+  }
+  options.seed = Journal::seed_to_resume(options).value_or(options.seed);
+}
+
+int run_command(int argc, char** argv, Options& options) {
   if (fcntl(STDOUT_FILENO, F_GETFD) < 0) throw Error("cannot write to standard output, which is closed");
-  const int code = run_command_line(argc, argv, options);
-  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return code;
-  std::fputs("attnfuzz: cannot write to standard output\n", stderr);
-  return kNoVerdict;
+  const CommandFunction command = parse_command_line(argc, argv, options);
+  if (command == nullptr) return 0;
+  if (options.seed_is_random) settle_random_seed(options);
+  // These two commands never check for an interrupt, so a signal must end them at once.
+  if (command != judge && command != join_shards) catch_interrupts();
+  options.worker = sanitized_worker(options);
+  return command(options);
 }
 
 int give_up(const Options& options, std::span<char*> words, const std::string& why) {
@@ -48,7 +62,11 @@ int main(int argc, char** argv) {
   const std::span words(argv, argc);
   try {
     if (argc == 2 && std::string_view(argv[1]) == "worker") return serve();
-    return driver::run_and_deliver(argc, argv, options);
+    const int code = driver::run_command(argc, argv, options);
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return code;
+    // The user did not get the report, so the exit code must not claim a verdict.
+    std::fputs("attnfuzz: cannot write to standard output\n", stderr);
+    return driver::kNoVerdict;
   } catch (const Interrupted&) {
     return driver::give_up(options, words, "interrupted");
   } catch (const std::bad_alloc&) {

@@ -26,7 +26,7 @@ inline constexpr const char* kDefaultOut = "attnfuzz-out";
 inline constexpr const char* kDefaultGateFile = "attnfuzz.toml";
 
 struct Options {
-  std::string program;                ///< How the user starts this program.
+  std::string program;                ///< The command that started this program, for printed commands.
   std::optional<std::string> worker;  ///< The program that workers run, if not this one.
   std::vector<std::string> subjects;
   std::vector<std::string> paths;
@@ -43,14 +43,14 @@ struct Options {
   Sanitizer sanitizer = Sanitizer::none;
 
   std::uint64_t seed = 1;
-  bool seed_given = false;
+  bool seed_is_set = false;
   bool seed_is_random = false;
   std::optional<std::int64_t> cases;
   std::optional<std::int64_t> first_cases;
   std::optional<double> seconds;
   int shard = 1;
   int shards = 1;
-  bool shard_given = false;
+  bool shard_is_set = false;
   bool resume = false;
   bool mixed_builds = false;
   std::optional<int> jobs;
@@ -73,7 +73,7 @@ int list(const Options& options);
 int check(const Options& options);
 int replay(const Options& options);
 int gate(const Options& options);
-int merge(const Options& options);
+int join_shards(const Options& options);
 int contract(const Options& options);
 int fuzz(const Options& options);
 int judge(const Options& options);

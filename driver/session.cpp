@@ -10,6 +10,7 @@
 
 #include "driver/output/finding_files.hpp"
 #include "driver/subjects/python_subjects.hpp"
+#include "driver/suite/result_counter.hpp"
 #include "driver/triage/diagnose.hpp"
 #include "harness/worker/interrupt.hpp"
 #include "properties/case_source.hpp"
@@ -17,7 +18,6 @@
 #include "report/html.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"
-#include "support/error.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
 #include "support/words.hpp"
@@ -30,7 +30,7 @@ bool is_terminal(int file) {
   return isatty(file) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
-/// One line on a terminal's standard error, rewritten in place.
+/// A progress line that is rewritten in place, if standard error is a terminal.
 class Progress {
  public:
   explicit Progress(std::int64_t planned) : planned_(planned) {}
@@ -59,7 +59,8 @@ class Progress {
   double next_ = 0;
 };
 
-/// Probing takes a call that fails for one that the subject supports, and a short run may draw none like it.
+/// Probing counts a call that fails as supported. A short run may generate no similar case, so these calls
+/// are run again to report them.
 void run_failed_probes(const Options& options, const Subject& subject, const std::vector<Case>& probes,
                        const SuiteObserver& observer, SubjectResult& result) {
   for (const Case& c : probes) {
@@ -74,32 +75,29 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
                           const SubjectRun& run, Journal* journal, bool with_probes) {
   const Contract stated = subject.contract;
   std::vector<Case> failed_probes;
-  try {
-    subject.contract = probe_contract(subject, worker_settings(options), &failed_probes);
-  } catch (const Error& error) {
-    return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = error.what()};
-  } catch (const Interrupted&) {
-    return {.subject = subject.label, .contract = contract_text(subject.contract), .trouble = "interrupted"};
-  }
+  SubjectResult unprobed{.subject = subject.label, .contract = contract_text(stated)};
+  catch_errors(unprobed,
+               [&] { subject.contract = probe_contract(subject, worker_settings(options), &failed_probes); });
+  if (!unprobed.trouble.empty()) return unprobed;
   SubjectResult result = empty_result(subject);
   result.probed = !stated->unstated.empty();
   if (!subject.remark.empty()) result.remarks.push_back(subject.remark);
   if (result.probed) {
-    result.remarks.push_back(
-        fmt::format("probing filled in the contract's {}: what the subject does not refuse must be "
-                    "right.\nTo see it: {} contract {}",
-                    stated->unstated.text(), options.program, path_word(subject.label)));
+    result.remarks.push_back(fmt::format(
+        "probing filled in the contract's {}. Any call that the subject does not refuse must be right.\n"
+        "To see the contract: {} contract {}",
+        stated->unstated.text(), options.program, path_word(subject.label)));
   }
-  // Descales are parameters with defaults until a contract claims them.
+  // If the contract claims descales, cases set them, so they are not untested parameters.
   if (subject.contract->has(Feature::descale))
     std::erase_if(result.scope.untested.parameters,
                   [](const auto& name) { return name.ends_with("_descale"); });
-  // A fuzzer's own target has no contract.
+  // The code that is linked into a fuzz target has no library and no contract.
   if (!subject.library.empty()) result.scope.excluded = exclusions_of(stated, subject.contract);
   if (journal != nullptr) journal->restore(result);
   Progress progress(planned);
-  // It starts with the first finding, and leaves the state of the other workers alone.
-  Worker examiner(subject, worker_settings(options));
+  // Diagnosis has its own worker, so that it does not disturb the others. The process starts on first use.
+  Worker diagnosis_worker(subject, worker_settings(options));
   const auto keep = [&](Finding& finding) {
     try {
       if (finding.file.empty()) finding.file = save_case(options, finding);
@@ -109,12 +107,12 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     } catch (const Interrupted&) {
-      // The finding stands without its script, and the run stops next.
+      // Keep the finding without a script. The run is about to stop.
       return;
     }
-    // A fuzzer's target has no library: the finding is of one of the kernels in it.
+    // For a fuzz target's linked code, add_finding() diagnoses the bundled kernel that failed.
     if (subject.library.empty() || options.no_shrink) return;
-    if (auto remark = diagnose(examiner, finding)) result.remarks.push_back(*std::move(remark));
+    if (auto remark = diagnose(diagnosis_worker, finding)) result.remarks.push_back(*std::move(remark));
   };
   SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
   if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
@@ -123,21 +121,21 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   return result;
 }
 
-/// A line that says where the page is, if there is one. The verdict stands either way.
+/// Writes the HTML page and returns a line with its path. Failing to write it does not change the verdict.
 std::string write_page(const Options& options, const Result& result) {
   const auto saved_here = [](const Finding& finding) {
     return finding.case_index >= 0 && !finding.file.empty();
   };
-  const bool saved =
-      std::any_of(result.subjects.begin(), result.subjects.end(), [&](const SubjectResult& subject) {
-        return std::any_of(subject.findings.begin(), subject.findings.end(), saved_here);
-      });
+  const bool saved = std::ranges::any_of(result.subjects, [&](const SubjectResult& subject) {
+    return std::ranges::any_of(subject.findings, saved_here);
+  });
   if (!options.out && !saved) return "";
   try {
     return "\nReport: " +
            report::printable(report::write_page(options.out.value_or(kDefaultOut), result).string());
   } catch (const Error& error) {
-    std::fprintf(stderr, "attnfuzz: no page was written: %s\n", report::printable(error.what()).c_str());
+    std::fprintf(stderr, "attnfuzz: the HTML report was not written: %s\n",
+                 report::printable(error.what()).c_str());
     return "";
   }
 }
@@ -162,9 +160,7 @@ int usable_cores() {
 }
 
 Gpus gpus_for(const Options& options, const FoundSubjects& found, std::optional<int> jobs) {
-  if (std::none_of(found.subjects.begin(), found.subjects.end(),
-                   [](const Subject& subject) { return subject.device == DeviceKind::cuda; }))
-    return {};
+  if (std::ranges::count(found.subjects, DeviceKind::cuda, &Subject::device) == 0) return {};
   const Command command = worker_settings(options).command;
   return find_gpus(std::getenv(kGpuVariable), jobs.value_or(usable_cores()),
                    [&](const std::string& gpu) { return gpu_name(command, gpu); });
@@ -172,7 +168,7 @@ Gpus gpus_for(const Options& options, const FoundSubjects& found, std::optional<
 
 SuiteSettings suite_settings(const Options& options, const Subject& subject, const Gpus& gpus) {
   const bool on_gpu = subject.device == DeviceKind::cuda;
-  // Each worker on a GPU has a context of some hundred megabytes, and they take turns.
+  // Each GPU worker needs a context of several hundred megabytes, and their kernels run one at a time.
   const int most_workers = on_gpu ? 8 * std::max(static_cast<int>(gpus.used.size()), 1) : 64;
   return {.seed = options.seed,
           .shard = options.shard,
@@ -195,8 +191,8 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
       fmt::format("attnfuzz {} {}: {}, {} oracle\n", ATTNFUZZ_VERSION, command, banner, result.oracle));
   if (!found.why_no_gpu.empty())
     say(options, fmt::format("Not on a GPU: {}.\n", report::printable(found.why_no_gpu)));
-  if (journal != nullptr) say(options, journal->greeting());
-  // Other commands, and a choice of properties, ask about certain cases only.
+  if (journal != nullptr) say(options, journal->resume_notice());
+  // Only a full `check` reports failed probes. Other commands and --property ask about specific cases.
   const bool with_probes = command == "check" && options.properties.empty() && options.shard == 1;
   for (const Subject& subject : found.subjects) {
     if (interrupted()) {
@@ -220,7 +216,7 @@ int conclude(const Options& options, const Result& result) {
   const std::string text =
       options.json ? report::result_json(result)
                    : page + "\n" + report::scope_text(result) + report::verdict_text(result, in_colour());
-  // The Python package wants both the text and the record of one run.
+  // The Python package needs both the text and the JSON of the same run.
   if (const char* file = std::getenv("ATTNFUZZ_RESULT_FILE"))
     write_new_file(file, report::result_json(result));
   std::fputs(text.c_str(), stdout);

@@ -13,34 +13,33 @@
 
 namespace attnfuzz::driver {
 
-/// The cores that this process may use.
 int usable_cores();
 
-/// Whether standard output takes colours.
+/// Whether to print colours on standard output.
 bool in_colour();
 
-/// Prints at once, unless the result is to be JSON.
+/// Prints the text and flushes it, unless --json is set.
 void say(const Options& options, const std::string& text);
 
-/// For a shell. A word that starts with a dash would be read as a flag.
+/// Quotes a path for a shell. A path that starts with a dash gets "./", so that it is not read as a flag.
 std::string path_word(const std::string& path);
 
-/// The GPUs that workers can be spread over, for at most `jobs` of them. None if no subject is on a GPU.
+/// Chooses the GPUs for at most `jobs` workers. The result is empty if no subject runs on a GPU.
 Gpus gpus_for(const Options& options, const FoundSubjects& found, std::optional<int> jobs);
 
-/// All but the number of cases, the time and the place to go on from.
+/// Fills in everything except `cases`, `seconds` and `from`.
 SuiteSettings suite_settings(const Options& options, const Subject& subject, const Gpus& gpus = {});
 
 using SubjectRun = std::function<void(const Subject&, const SuiteObserver&, SubjectResult&)>;
 
-/// Probes each subject's contract, has `run` fill in its result, and prints as it goes. `planned` is the
-/// number of cases per subject, or 0 if that is not known. A `journal` that has begun is kept up to date.
+/// Probes each subject's contract, calls `run` to fill in its result, and prints it. `planned` is the number
+/// of cases per subject, or 0 if unknown. If there is a `journal`, its begin() must have been called.
 Result run_subjects(const Options& options, const FoundSubjects& found, const std::string& command,
                     const std::string& banner, std::int64_t planned, const SubjectRun& run,
                     Journal* journal = nullptr);
 
-/// Writes the page if --out was given or a case saved. Prints the verdict, or the whole result as JSON, and
-/// returns the exit code.
+/// Writes the HTML page if --out is set or a case was saved. Then it prints the verdict, or the whole result
+/// as JSON, and returns the exit code.
 int conclude(const Options& options, const Result& result);
 
 }  // namespace attnfuzz::driver

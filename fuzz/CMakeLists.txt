@@ -1,4 +1,4 @@
-# Apart from the rest, since the program shrinks inputs with it and must not link the kernels.
+# This is a separate library, because the program shrinks inputs with it and must not link the kernels.
 add_library(attnfuzz_json_edits STATIC json_mutator.cpp)
 target_include_directories(attnfuzz_json_edits PUBLIC ${PROJECT_SOURCE_DIR})
 
@@ -7,8 +7,8 @@ add_library(attnfuzz_fuzz_subjects OBJECT ../subjects/bundled.cpp)
 target_link_libraries(attnfuzz_fuzz_subjects PRIVATE attnfuzz_adapters_cpu)
 
 add_library(attnfuzz_fuzz STATIC
-  any_subject.cpp batch_split.cpp bundled.cpp case_file.cpp page_table.cpp planner_calls.cpp
-  recordings.cpp table_model.cpp)
+  any_subject.cpp bundled.cpp case_file.cpp recordings.cpp
+  attention/page_table.cpp attention/table_model.cpp planner/batch_split.cpp planner/calls.cpp)
 # Only the objects: a plug-in's link options would hide a sanitizer's allocator from shared libraries.
 target_sources(attnfuzz_fuzz PRIVATE $<TARGET_OBJECTS:attnfuzz_fuzz_subjects> $<TARGET_OBJECTS:attnfuzz_adapters_cpu>)
 target_link_libraries(attnfuzz_fuzz PUBLIC attnfuzz_json_edits attnfuzz_properties attnfuzz_recording

@@ -33,12 +33,15 @@ endfunction()
 
 add_library(attnfuzz_fuzz_driver OBJECT EXCLUDE_FROM_ALL driver.cpp)
 target_link_libraries(attnfuzz_fuzz_driver PRIVATE attnfuzz_fuzz)
+add_custom_target(attnfuzz_fuzzers ALL)
 foreach(name attention batch_split case_file merge page_table recordings)
+  add_dependencies(attnfuzz_fuzzers attnfuzz_fuzz_${name})
   add_library(attnfuzz_entry_${name} OBJECT EXCLUDE_FROM_ALL linked_target.cpp)
   target_include_directories(attnfuzz_entry_${name} PRIVATE ${PROJECT_SOURCE_DIR})
   # A target without a file of its own runs the bundled kernels of the operation that names it.
   set(target "bundled(\"${name}\")")
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cpp)
+  file(GLOB_RECURSE own_file ${name}.cpp)
+  if(own_file)
     set(target "${name}()")
   endif()
   target_compile_definitions(attnfuzz_entry_${name} PRIVATE ATTNFUZZ_FUZZ_TARGET=${target})
@@ -68,10 +71,6 @@ attnfuzz_add_fuzzer(attnfuzz_fuzz_case_file case_file attnfuzz_guiding_readers)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_merge merge attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_page_table page_table attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_recordings recordings)
-add_custom_target(attnfuzz_fuzzers ALL)
-add_dependencies(attnfuzz_fuzzers
-  attnfuzz_fuzz_attention attnfuzz_fuzz_batch_split attnfuzz_fuzz_case_file attnfuzz_fuzz_page_table
-  attnfuzz_fuzz_merge attnfuzz_fuzz_recordings)
 
 # For fuzz/coverage: the same programs, counting lines for llvm-cov instead.
 attnfuzz_compile_again(attnfuzz_counted_kernels attnfuzz_kernels_cpu)

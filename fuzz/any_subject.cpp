@@ -1,5 +1,5 @@
-// Whole cases on any subject. Its code may give no coverage, so a case is also worth keeping if it has a new
-// pair of traits: faults hide where features cross.
+// Fuzzes any subject with whole cases. The subject may give no code coverage, so an input is also kept if its
+// case has a new pair of traits, because faults tend to lie where features interact.
 
 #include "fuzz/target.hpp"
 #include "harness/library.hpp"
@@ -32,11 +32,11 @@ class AnySubject final : public Target {
     const Shown input = show(bytes);
     const Case& c = *input.c;
     if (work_of(c) > max_work_) return {.kind = input.kind, .reached = false, .too_large = true};
-    Execution trial{input.kind, run_(c)};
-    trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
-    trial.tested.add(sizes_of(c));
-    trial.traits = pairs_of(traits_of(c, trial.outcome.exercised));
-    return trial;
+    Execution execution{input.kind, run_(c)};
+    execution.reached = execution.outcome.failure || execution.outcome.tally.judged > 0;
+    execution.tested.add(sizes_of(c));
+    execution.traits = pairs_of(traits_of(c, execution.outcome.exercised));
+    return execution;
   }
 
   Shown show(std::string_view bytes) const override {

@@ -1,4 +1,4 @@
-// Whole cases of one operation, on the source of the bundled kernels.
+// Fuzzes the bundled kernels of one operation with whole cases. The kernels are linked into this program.
 #include <deque>
 
 #include "fuzz/linked_subject.hpp"
@@ -19,20 +19,20 @@ class Bundled final : public Target {
     std::vector<std::string> kinds;
     kinds.reserve(subjects_.size() + 1);
     for (const LinkedSubject& subject : subjects_) kinds.push_back(subject.name());
-    kinds.emplace_back("outside-contract");
+    if (subjects_.size() > 1) kinds.emplace_back("outside-contract");
     return kinds;
   }
 
   Execution run(std::string_view bytes) override {
     const Input input = decode(bytes);
-    Execution trial{input.kind, subjects_[input.subject].run(input.c)};
-    trial.reached = trial.outcome.failure || trial.outcome.tally.judged > 0;
-    if (input.kind != input.subject && trial.outcome.failed_with(Fault::refusal)) {
-      trial.outcome = {};
+    Execution execution{input.kind, subjects_[input.subject].run(input.c)};
+    execution.reached = execution.outcome.failure || execution.outcome.tally.judged > 0;
+    if (input.kind != input.subject && execution.outcome.failed_with(Fault::refusal)) {
+      execution.outcome = {};
     } else {
-      trial.tested.add(sizes_of(input.c));
+      execution.tested.add(sizes_of(input.c));
     }
-    return trial;
+    return execution;
   }
 
   Shown show(std::string_view bytes) const override {
@@ -48,8 +48,8 @@ class Bundled final : public Target {
     Case c;
   };
 
-  /// Now and then a kernel gets a case that was drawn for the first, which takes any type, size and strides.
-  /// Then it must be right or refuse.
+  /// One case in 16 is drawn for the first kernel, which accepts any type, size and strides. If it is outside
+  /// the chosen kernel's contract, that kernel must get it right or refuse it.
   Input decode(std::string_view bytes) const {
     ByteChoices choices(bytes);
     const std::size_t subject = choices.below(subjects_.size());

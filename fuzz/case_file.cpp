@@ -1,14 +1,11 @@
-// The readers of cases, contracts and gate files. A reader may refuse only with an Error, and what it accepts
-// must be safe to use and come back the same when written and read again.
+// Fuzzes the readers of cases, contracts and gate files. A reader may reject an input only with an Error.
+// Whatever it accepts must be safe to use, and must be unchanged after it is written and read again.
 
 #include "fuzz/json_mutator.hpp"
 #include "fuzz/target.hpp"
-#include "problem/case.hpp"
 #include "problem/gate/gate_file.hpp"
 #include "properties/attention/generate/draw.hpp"
-#include "properties/merge/draw.hpp"
-#include "properties/planner/draw.hpp"
-#include "support/error.hpp"
+#include "properties/case_source.hpp"
 #include "support/field.hpp"
 
 namespace attnfuzz::fuzz {
@@ -25,14 +22,14 @@ constexpr const char* kWideContract = R"({"dtypes": ["fp16", "bf16", "fp32"], "h
   "features": ["causal", "top_left", "right_window", "scale", "softcap", "temperature", "alibi_per_request",
     "sinks", "gqa", "lse", "v_head_size", "packed", "paged", "splits", "graph", "broadcast_kv"]})";
 
-/// What people may write, but the writers do not.
+/// This has spellings that users may write, but that attnfuzz itself never does.
 constexpr const char* kNarrowContract = R"({"dtypes": ["BF16"], "head_dims": [128, 64], "page_sizes": [16],
   "features": ["paged", "window"], "without": ["strides", "stream"], "always": ["causal"], "max_q_len": 1,
   "max_kv_len": 4096, "max_batch": 8, "max_heads": 32, "max_splits": 4, "max_work": 1000000,
   "index_alignment": 4, "zeroed_workspace": true, "zeroed_output": true, "bitwise": ["batch"], "lse_base": "2",
   "empty_lse": "+inf", "alibi_shift": "row", "arithmetic": ["narrow_partials"], "keys_per_partial": 64})";
 constexpr const char* kPlannerContract = R"({"features": ["planner"], "without": ["reorder"]})";
-/// A gate file as it is once a library has read its TOML.
+/// A gate file, after its TOML has been converted to JSON.
 constexpr const char* kGate = R"({"version": 1, "seed": 3, "cases": 9, "jobs": 2, "generator_version": 1,
   "watchdog": "10m", "saved": ["a"], "subject": [{"name": "plain", "contract": "c", "cases": 5}],
   "known": [{"subject": "plain", "reason": "r", "fault": "crash", "when": {"features": ["paged"],
@@ -41,36 +38,8 @@ constexpr const char* kShortCase = R"({"format": "attnfuzz-case", "version": 1, 
   {"compute": {"dtype": "fp16", "heads": {"q": 2, "qk_size": 8}, "cu_seqlens_q": [0, 1, 3],
    "cu_seqlens_k": [0, 5, 9]}, "placement": {"paging": {"page_size": 4}, "launch": "graph"}}]})";
 
-template <class Read>
-auto unless_refused(Read read) -> std::optional<decltype(read())> {
-  try {
-    return read();
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
-
-class CaseFile final : public Target {
+class CaseFile final : public ReaderTarget<Kind> {
  public:
-  std::vector<std::string> kinds() const override {
-    constexpr auto kNames = names(Kind{});
-    return {kNames.begin(), kNames.end()};
-  }
-
-  Execution run(std::string_view bytes) override {
-    Kind kind = Kind::not_json;
-    Outcome outcome;
-    try {
-      outcome = checked(read(bytes, kind));
-    } catch (const Error& error) {
-      outcome = checked(std::string("what was read and written is then refused: ") + error.what());
-    } catch (const std::exception& error) {
-      outcome.failure =
-          Failure{Fault::error, 0, std::string("threw something other than an Error: ") + error.what()};
-    }
-    return {static_cast<std::size_t>(kind), outcome, kind != Kind::not_json};
-  }
-
   Shown show(std::string_view bytes) const override {
     Shown shown;
     for (const char c : bytes) shown.text += c == '\0' ? std::string("\\0") : std::string(1, c);
@@ -88,8 +57,7 @@ class CaseFile final : public Target {
   }
 
  private:
-  /// Returns a complaint, and sets `kind` as it goes.
-  std::string read(std::string_view bytes, Kind& kind) const {
+  std::string read(std::string_view bytes, Kind& kind) const override {
     const auto document = unless_refused([&] { return parse_json(bytes); });
     if (!document) return "";
     const Field root(**document, "");
@@ -126,8 +94,13 @@ class CaseFile final : public Target {
     for (int i = 0; i < 32; ++i) {
       donors.emplace_back(
           random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract, kGate}));
-      donors.push_back(i % 2 == 0 ? kShortCase : case_text(planner::draw_split(random)));
-      donors.push_back(case_text(merge::draw_merge(random, {}, Size::tiny)));
+      if (i % 2 == 0) donors.emplace_back(kShortCase);
+      // Attention has no marker. Its cases come from the wide contract below.
+      Operations::for_each([&]<class Operation>(Operation) {
+        if (Operation::kInfo.marker)
+          donors.push_back(
+              case_text(CaseSource(typename Operation::Contract{}, 0).draw(random, Size::tiny).c));
+      });
       attention::Case c{{draw_call(random, wide_.as<attention::Contract>(), Size::tiny)}};
       donors.push_back(case_text(c));
       c.calls.front().placement.launch = Launch::graph;

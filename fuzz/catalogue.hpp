@@ -1,4 +1,4 @@
-// The fuzz targets, for those who start them. See docs/reference/fuzzing.md.
+// The table of fuzz targets. See docs/reference/fuzzing.md.
 #pragma once
 
 #include <array>
@@ -10,19 +10,19 @@ struct TargetInfo {
   const char* program;
   const char* summary;
   int max_bytes;
-  bool is_text;  ///< Otherwise the bytes are a generator's choices, and lower ones are simpler.
+  bool is_text;  ///< If false, the bytes are a generator's choices, and lower ones are simpler.
 };
 
 inline constexpr std::array kTargets{
     TargetInfo{"attention", "attnfuzz_fuzz_attention",
-               "whole cases on the kernels' source, or on any subject", 512, false},
-    TargetInfo{"batch-split", "attnfuzz_fuzz_batch_split", "the planner against the model of a right split",
-               256, false},
+               "attention cases, run on the bundled kernels or on any subject", 512, false},
+    TargetInfo{"batch-split", "attnfuzz_fuzz_batch_split",
+               "the planner, checked against the rules for a correct split", 256, false},
     TargetInfo{"case-file", "attnfuzz_fuzz_case_file", "the readers of cases and contracts", 4096, true},
-    TargetInfo{"merge", "attnfuzz_fuzz_merge", "whole cases on the merge kernel's source, or on any subject",
-               256, false},
-    TargetInfo{"page-table", "attnfuzz_fuzz_page_table", "dense, CSR and per-token tables, valid and invalid",
-               256, false},
+    TargetInfo{"merge", "attnfuzz_fuzz_merge",
+               "merge cases, run on the bundled merge kernel or on any subject", 256, false},
+    TargetInfo{"page-table", "attnfuzz_fuzz_page_table",
+               "valid and invalid block tables in dense, CSR and per-token form", 256, false},
     TargetInfo{"recordings", "attnfuzz_fuzz_recordings", "the readers of tensor files and pickles", 4096,
                true}};
 

@@ -1,14 +1,13 @@
-// libFuzzer's entry points. It leaves flags with two dashes alone, and `attnfuzz fuzz` passes these:
+// libFuzzer's entry points. libFuzzer ignores flags with two dashes, so `attnfuzz fuzz` can pass these:
 //
-//   --board=FILE     count, and leave the last input and its failure, in this SharedFuzzState
-//   --show=FILE      print what the input stands for, and run nothing
-//   --opening=FILE   run this subject instead, with --worker=PROGRAM, --device=NAME and --hang-seconds=N
-//   --in-process     and load it into this process
-//   --own-worker=W   once for each word of the command that starts its worker, if it has one of its own
+//   --shared-state=FILE  Keep the counts, the last input and its failure in this SharedFuzzState.
+//   --show=FILE          Print what this input decodes to, and run nothing.
+//   --opening=FILE       Fuzz the subject that this file describes instead of the linked code. It needs
+//                        --worker=PROGRAM, --device=NAME and --hang-seconds=N.
+//   --in-process         Load that subject into this process instead of a worker.
+//   --own-worker=WORD    One word of the command that starts the subject's own worker, if it has one.
 //
-// With the one word `worker`, the program is a worker that can load libraries built with sanitizers.
-#include "fuzz/driver.hpp"
-
+// With the single argument `worker`, the program is a worker that can load libraries built with sanitizers.
 #include <fmt/core.h>
 #include <sys/prctl.h>
 
@@ -20,7 +19,6 @@
 #include "fuzz/target.hpp"
 #include "harness/worker/serve.hpp"
 #include "harness/worker/worker.hpp"
-#include "problem/case.hpp"
 #include "support/text_file.hpp"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
@@ -32,12 +30,10 @@ extern "C" void __sanitizer_cov_pcs_init(const std::uintptr_t* begin, const std:
 namespace attnfuzz::fuzz {
 namespace {
 
-constexpr int kNoVerdict = 2;
-
 std::array<std::uint8_t, 1 << 14> trait_counters;
 
-/// libFuzzer then takes them as coverage. It clears and scans them for each input, which a target without
-/// traits is spared. It wants an address and flags for each counter.
+/// Registers the trait counters as coverage. libFuzzer clears and scans them for every input, so only targets
+/// with traits do this. It also needs an address and flags for each counter.
 void guide_by_traits() {
   static std::array<std::uintptr_t, 2 * trait_counters.size()> places;
   for (std::size_t i = 0; i < places.size(); i += 2)
@@ -47,7 +43,7 @@ void guide_by_traits() {
 }
 
 Target* target = nullptr;
-SharedFuzzState* board = nullptr;
+SharedFuzzState* shared = nullptr;
 
 using Words = std::span<char* const>;
 
@@ -76,7 +72,7 @@ std::unique_ptr<Target> choose_target(Words words) {
   return (flag(words, "--in-process") ? in_process : through_worker)(subject, settings);
 }
 
-/// Four parts, with a zero byte before and after each: the kind, the subject, the text and the case.
+/// Prints the kind, the subject, the text and the case, with a zero byte before and after each.
 void print_shown(const Shown& shown) {
   std::fputc(0, stdout);
   for (const std::string& part :
@@ -85,74 +81,74 @@ void print_shown(const Shown& shown) {
   std::fflush(stdout);
 }
 
-/// Without running handlers, since libFuzzer takes an exit during an input for a crash.
-[[noreturn]] void leave(SharedFuzzState::State state, int code) {
-  if (board != nullptr) board->state = state;
+/// Skips the exit handlers, because libFuzzer reports a normal exit during an input as a crash.
+[[noreturn]] void leave(FuzzPhase phase, int code) {
+  if (shared != nullptr) shared->phase = phase;
   std::_Exit(code);
 }
 
 [[noreturn]] void give_up(const char* why) {
   std::fprintf(stderr, "attnfuzz: %s\n", why);
-  if (board != nullptr) board->detail.set(why);
-  leave(SharedFuzzState::State::in_trouble, kNoVerdict);
+  if (shared != nullptr) shared->detail.set(why);
+  leave(FuzzPhase::gave_up, static_cast<int>(Status::no_verdict));
 }
 
 [[noreturn]] void fail(const Failure& failure) {
   fmt::print(stderr, "attnfuzz: {}: {}\n", name_of(failure.fault), failure.detail);
-  // On its own, libFuzzer saves the input when the target aborts.
-  if (board == nullptr) std::abort();
-  board->fault = failure.fault;
-  board->call = failure.call;
-  board->detail.set(failure.detail);
-  leave(SharedFuzzState::State::failed, 1);
+  // Without `attnfuzz fuzz`, abort so that libFuzzer saves the input.
+  if (shared == nullptr) std::abort();
+  shared->fault = failure.fault;
+  shared->call = failure.call;
+  shared->detail.set(failure.detail);
+  leave(FuzzPhase::failed, 1);
 }
 
 void start(Words words) {
   if (words.size() == 2 && std::string_view(words[1]) == "worker") std::_Exit(serve());
-  if (const auto path = flag(words, "--board=")) {
+  if (const auto path = flag(words, "--shared-state=")) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    board = map_board(*path).release();
+    shared = map_shared_state(*path).release();
   }
   target = choose_target(words).release();
   if (const auto path = flag(words, "--show=")) {
     print_shown(target->show(read_file(*path)));
-    leave(SharedFuzzState::State::stopped, 0);
+    leave(FuzzPhase::stopped, 0);
   }
   const std::vector<std::string> kinds = target->kinds();
-  for (std::size_t i = 0; board != nullptr && i < kinds.size(); ++i) board->kinds.at(i).name.set(kinds[i]);
+  for (std::size_t i = 0; shared != nullptr && i < kinds.size(); ++i) shared->kinds.at(i).name.set(kinds[i]);
 }
 
-void count(const Execution& trial) {
-  board->reached += trial.reached ? 1 : 0;
-  board->tally += trial.outcome.tally;
-  if (trial.outcome.failure) return;
-  board->state = SharedFuzzState::State::idle;
-  if (trial.too_large || trial.outcome.skipped) {
-    ++board->too_large;
+void count(const Execution& execution) {
+  shared->reached += execution.reached ? 1 : 0;
+  shared->tally += execution.outcome.tally;
+  if (execution.outcome.failure) return;
+  shared->phase = FuzzPhase::idle;
+  if (execution.too_large || execution.outcome.skipped) {
+    ++shared->too_large;
     return;
   }
-  if (!trial.outcome.unjudged.empty()) {
-    ++board->unjudged;
-    return board->why_unjudged.set(trial.outcome.unjudged);
+  if (!execution.outcome.unjudged.empty()) {
+    ++shared->unjudged;
+    return shared->why_unjudged.set(execution.outcome.unjudged);
   }
-  ++board->kinds.at(trial.kind).passed;
-  board->tested.add(trial.tested);
-  board->unlike_vllm += trial.outcome.unlike_vllm ? 1 : 0;
-  for (const Feature feature : trial.outcome.exercised.members())
-    ++board->features.at(static_cast<std::size_t>(feature));
+  ++shared->kinds.at(execution.kind).passed;
+  shared->tested.add(execution.tested);
+  shared->unlike_vllm += execution.outcome.unlike_vllm ? 1 : 0;
+  for (const Feature feature : execution.outcome.exercised.members())
+    ++shared->features.at(static_cast<std::size_t>(feature));
 }
 
 void execute(std::string_view bytes) {
-  if (board != nullptr) {
-    if (board->executions >= board->limit) leave(SharedFuzzState::State::stopped, 0);
-    board->input.set(bytes);
-    board->state = SharedFuzzState::State::running;
-    ++board->executions;
+  if (shared != nullptr) {
+    if (shared->executions >= shared->limit) leave(FuzzPhase::stopped, 0);
+    shared->input.set(bytes);
+    shared->phase = FuzzPhase::running;
+    ++shared->executions;
   }
-  const Execution trial = target->run(bytes);
-  if (board != nullptr) count(trial);
-  if (trial.outcome.failure) fail(*trial.outcome.failure);
-  for (const std::uint64_t trait : trial.traits) trait_counters[trait % trait_counters.size()] = 1;
+  const Execution execution = target->run(bytes);
+  if (shared != nullptr) count(execution);
+  if (execution.outcome.failure) fail(*execution.outcome.failure);
+  for (const std::uint64_t trait : execution.traits) trait_counters[trait % trait_counters.size()] = 1;
 }
 
 std::size_t mutate(std::uint8_t* data, std::size_t size, std::size_t max_size, unsigned seed) {

@@ -1,7 +1,6 @@
 #include "fuzz/json_mutator.hpp"
 
 #include <algorithm>
-#include <vector>
 
 namespace attnfuzz::fuzz {
 namespace {
@@ -24,7 +23,7 @@ std::size_t end_of_string(std::string_view text, std::size_t at) {
   return at;
 }
 
-/// At every depth. Any text will do.
+/// Finds the items at every depth. The text does not have to be valid JSON.
 std::vector<Item> items_of(std::string_view text) {
   std::vector<Item> items;
   std::vector<Item> open;
@@ -81,7 +80,8 @@ void drop(std::string& text, const Item& item) {
   text.erase(begin, item.end + (text[item.end] == ',' ? 1 : 0) - begin);
 }
 
-/// Adds the donor's member beside one that it stands beside in the donor, where it is likely to be known.
+/// Finds the item's key in the donor, and inserts a member that is next to it there, which the reader
+/// probably knows too. If there is none to insert, it copies the donor's value.
 void borrow(std::string& text, const Item& item, std::string_view donor, Choices& random) {
   std::vector<Item> offered = items_of(donor);
   random.shuffle(offered);
@@ -110,7 +110,7 @@ bool mutate_json(std::string& text, std::string_view donor, Choices& random) {
   switch (random.below(8)) {
     case 0: drop(text, item); break;
     case 1:
-      // A key that comes twice is refused along with the syntax.
+      // A duplicate key is a syntax error, so mostly only the elements of arrays are duplicated.
       if (item.begin == item.value || random.one_in(16)) {
         text.insert(item.begin, std::string(item.whole_in(text)) + ", ");
         break;

@@ -1,4 +1,4 @@
-// Changes JSON text so that it stays JSON, since nearly any change of bytes would stop at the syntax check.
+// Mutates JSON text so that it stays valid, because most random changes to bytes fail the syntax check.
 #pragma once
 
 #include <string>
@@ -13,7 +13,7 @@ namespace attnfuzz::fuzz {
 /// from a list of extremes. Returns false if the text has no member to work on.
 bool mutate_json(std::string& text, std::string_view donor, Choices& random);
 
-/// The text without one member or element, for each of them, shortest first.
+/// Returns every text that lacks one member or element, shortest first.
 std::vector<std::string> smaller_json(const std::string& text);
 
 }  // namespace attnfuzz::fuzz

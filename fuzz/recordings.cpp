@@ -1,5 +1,5 @@
-// The readers of recordings. A reader may refuse only with an Error, and the oracle must be able to judge
-// what it accepts without reading outside the file.
+// Fuzzes the readers of recordings. A reader may reject an input only with an Error, and the oracle must be
+// able to judge whatever it accepts without reading outside the file.
 #include "recording/attention/recording.hpp"
 
 #include <fmt/core.h>
@@ -11,7 +11,6 @@
 #include "recording/io/formats.hpp"
 #include "recording/io/pickle.hpp"
 #include "recording/merge/reader.hpp"
-#include "support/error.hpp"
 
 namespace attnfuzz::fuzz {
 namespace {
@@ -27,10 +26,10 @@ constexpr auto names(Kind) { return std::array{"file-refused", "call-refused", "
 constexpr double kMostWork = 1 << 16;
 constexpr std::int64_t kMostElements = 1 << 16;
 
-/// Draws a small recording in one of the forms that people save. Now and then a size or an entry is off.
-class Sketch {
+/// Draws a small recording in one of the forms that users save. Occasionally a size or an entry is wrong.
+class RandomRecording {
  public:
-  explicit Sketch(Choices& random) : random_(random) {}
+  explicit RandomRecording(Choices& random) : random_(random) {}
 
   Archive draw() && {
     batch_ = random_.between(1, 3);
@@ -68,7 +67,7 @@ class Sketch {
     return random_.one_in(96) ? value + random_.pick({1, -1, 2, 7}) : value;
   }
 
-  /// Without `values`, it holds small random numbers.
+  /// If `values` is empty, the array holds small random numbers.
   void add(const std::string& name, Storage storage, Shape shape, const Shape& values = {}) {
     std::int64_t count = 1;
     for (std::int64_t& size : shape) count *= size = std::max<std::int64_t>(nearly(size), 0);
@@ -101,7 +100,7 @@ class Sketch {
     add(name, indices_, {batch_ + 1}, {0, step, 2 * step, 3 * step});
   }
 
-  /// In absorbed MLA it has a further column, perhaps in an array of its own.
+  /// In absorbed MLA, Q and K have an extra column, which may be in a separate array.
   void add_operand(const std::string& name, Storage storage, Shape shape) {
     const bool in_parts = absorbed_ && random_.one_in(2);
     if (absorbed_ && !in_parts) ++shape.back();
@@ -243,7 +242,7 @@ class Sketch {
   std::int64_t kv_heads_ = 0;
 };
 
-/// Changes the header of a safetensors file by whole members, and mends its length.
+/// Mutates the JSON header of a safetensors file, and updates the stored length of the header.
 bool mutate_header(std::string& file, const std::string& donor, Choices& random) {
   const auto length_of = [](const std::string& bytes) {
     return recording::read_unsigned(reinterpret_cast<const std::byte*>(bytes.data()), 8);
@@ -256,28 +255,8 @@ bool mutate_header(std::string& file, const std::string& donor, Choices& random)
   return true;
 }
 
-class Recordings final : public Target {
+class Recordings final : public ReaderTarget<Kind> {
  public:
-  std::vector<std::string> kinds() const override {
-    constexpr auto kNames = names(Kind{});
-    return {kNames.begin(), kNames.end()};
-  }
-
-  Execution run(std::string_view bytes) override {
-    Kind kind = Kind::file_refused;
-    Outcome outcome;
-    try {
-      outcome = checked(read(bytes, kind));
-    } catch (const Error& error) {
-      if (kind == Kind::judged)
-        outcome = checked(std::string("what was accepted is then refused: ") + error.what());
-    } catch (const std::exception& error) {
-      outcome.failure =
-          Failure{Fault::error, 0, std::string("threw something other than an Error: ") + error.what()};
-    }
-    return {static_cast<std::size_t>(kind), outcome, kind != Kind::file_refused};
-  }
-
   Shown show(std::string_view bytes) const override {
     Shown shown;
     for (const char c : bytes.substr(0, 1024)) shown.text += c >= ' ' && c <= '~' ? c : '.';
@@ -285,10 +264,10 @@ class Recordings final : public Target {
   }
 
   bool mutate(std::string& bytes, std::size_t max_bytes, Choices& random) const override {
-    // Sketch draws no pickles, so those among the seeds are mostly left to the fuzzer's own changes.
+    // RandomRecording draws no pickles, so the pickles among the seeds are mostly mutated by libFuzzer.
     const bool is_pickled = recording::is_pickle(bytes) || bytes.find("data.pkl") != std::string::npos;
     if (is_pickled ? !random.one_in(16) : random.one_in(3)) return false;
-    const Archive archive = Sketch(random).draw();
+    const Archive archive = RandomRecording(random).draw();
     std::string fresh = recording::safetensors_bytes(archive);
     if (random.one_in(12) && mutate_header(bytes, fresh, random) && bytes.size() <= max_bytes) return true;
     if (random.one_in(4)) {
@@ -302,18 +281,17 @@ class Recordings final : public Target {
   }
 
  private:
-  /// Returns a complaint, and sets `kind` as it goes.
-  static std::string read(std::string_view bytes, Kind& kind) {
+  bool may_refuse(Kind kind) const override { return kind != Kind::judged; }
+
+  std::string read(std::string_view bytes, Kind& kind) const override {
     Archive archive = recording::read_any(recording::copy_of(bytes), "q");
     kind = Kind::call_refused;
     // A few bytes can hold a huge expanded tensor, and walking it would only waste the fuzzer's time.
     const auto is_huge = [](const recording::Array& array) { return array.count() > kMostElements; };
     if (std::ranges::any_of(archive.arrays, is_huge)) return "";
     const recording::RecordedCall call = recording::calls_in(std::move(archive), {}).back();
-    if (recording::is_merge(call.archive, call.flags)) {
-      recording::read_merges(call.archive, call.flags);
-      return "";
-    }
+    // The reader of each operation gets every call, and must either read it or refuse it.
+    unless_refused([&] { return recording::read_merges(call.archive, call.flags); });
     recording::Recording recorded = recording::Recording::read(call.archive, call.flags);
     kind = Kind::judged;
     const recording::RecordedOutput& output = recorded.outputs().front();
@@ -334,9 +312,9 @@ class Recordings final : public Target {
     const Heads& heads = output.semantics.heads;
     for (const oracle::RowRange& range : rows)
       elements += (range.end - range.begin) * heads.q * (heads.v_size + (output.has_lse ? 1 : 0));
-    std::vector<std::span<const oracle::RequestInputs>> readings{recorded.requests()};
-    for (const oracle::OtherInputs& other : recorded.other_inputs()) readings.push_back(other.requests);
-    for (const auto& requests : readings) {
+    std::vector<std::span<const oracle::RequestInputs>> variants{recorded.requests()};
+    for (const oracle::OtherInputs& other : recorded.other_inputs()) variants.push_back(other.requests);
+    for (const auto& requests : variants) {
       const Tally tally = oracle::judge({output.semantics, requests, rows}, output.views).tally;
       if (tally.judged + tally.not_judged != elements)
         return fmt::format("the oracle saw {} of its {} elements", tally.judged + tally.not_judged, elements);

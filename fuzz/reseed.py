@@ -1,6 +1,6 @@
 """Rebuilds corpus/fuzz: fuzzes each target from its seeds, then keeps the few inputs that cover most edges.
 
-A change to the generators gives the seeds' bytes other meanings, so run this after one, then fuzz/coverage.
+After a change to the generators, the seeds decode to different cases. Run this then, and fuzz/coverage next.
 """
 
 import argparse
@@ -11,11 +11,11 @@ import tempfile
 from pathlib import Path
 
 CORPUS = Path(__file__).resolve().parent.parent / "corpus/fuzz"
-MOST_SEEDS = {"attention": 32, "batch-split": 50, "case-file": 28, "page-table": 38, "recordings": 30}
+SEEDS = {"attention": 32, "batch-split": 50, "case-file": 28, "merge": 16, "page-table": 38, "recordings": 30}
 
 
 def edges_of_inputs(program: Path, folders: list[Path], scratch: Path) -> dict[bytes, set[str]]:
-    """libFuzzer's merge leaves the edges of every input in its control file."""
+    """Reads the edges that each input covers from the control file of libFuzzer's corpus minimisation."""
     control, merged = scratch / "control", scratch / "merged"
     merged.mkdir()
     flags = ["-set_cover_merge=1", "-use_counters=0", f"-merge_control_file={control}"]
@@ -28,7 +28,7 @@ def edges_of_inputs(program: Path, folders: list[Path], scratch: Path) -> dict[b
 
 
 def choose(edges: dict[bytes, set[str]], most: int) -> tuple[list[bytes], set[str]]:
-    """Each time the input that adds most edges, and of those the shortest."""
+    """Repeatedly picks the input that adds the most edges, preferring the shortest in a tie."""
     chosen: list[bytes] = []
     covered: set[str] = set()
     while len(chosen) < most:
@@ -53,8 +53,8 @@ def reseed(target: str, arguments: argparse.Namespace, scratch: Path) -> None:
         folders.append(grown)
 
     edges = edges_of_inputs(programs / f"attnfuzz_fuzz_{target.replace('-', '_')}", folders, scratch)
-    chosen, covered = choose(edges, MOST_SEEDS[target])
-    # Files with other names stay. They are pickles, which are not drawn, or inputs that once failed.
+    chosen, covered = choose(edges, SEEDS[target])
+    # Files with other names stay. They are pickles, which are not generated, or inputs that once failed.
     for old in seeds.glob("[0-9a-f]" * 12):
         old.unlink()
     for data in chosen:
@@ -65,15 +65,15 @@ def reseed(target: str, arguments: argparse.Namespace, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path("build/sanitize"), help="of the sanitize preset")
-    parser.add_argument("--time", default="60s", help="to fuzz each target")
-    parser.add_argument("--add", type=Path, help="instead of fuzzing, draw on ADD/TARGET from earlier runs")
-    parser.add_argument("--target", action="append", choices=list(MOST_SEEDS), help="only this one")
+    parser.add_argument("--build", type=Path, default=Path("build/sanitize"), help="a sanitize build folder")
+    parser.add_argument("--time", default="60s", help="how long to fuzz each target")
+    parser.add_argument("--add", type=Path, help="take inputs from ADD/TARGET instead of fuzzing")
+    parser.add_argument("--target", action="append", choices=list(SEEDS), help="reseed only this target")
     arguments = parser.parse_args()
     subprocess.run(
         ["cmake", "--build", arguments.build, "--target", "attnfuzz", "attnfuzz_fuzzers"], check=True
     )
-    for target in arguments.target or MOST_SEEDS:
+    for target in arguments.target or SEEDS:
         with tempfile.TemporaryDirectory() as scratch:
             reseed(target, arguments, Path(scratch))
 

@@ -1,5 +1,5 @@
-// What a fuzzing process shares with the command that started it. It is a mapped file, so that counting costs
-// next to nothing and the last input outlives any crash.
+// The state that a fuzzing process shares with the command that started it. It is a mapped file, so counting
+// is cheap and the last input survives a crash.
 #pragma once
 
 #include <fcntl.h>
@@ -22,7 +22,7 @@
 
 namespace attnfuzz::fuzz {
 
-/// Cuts what does not fit.
+/// A string of fixed capacity, which truncates longer text.
 template <std::size_t kCapacity>
 class FixedText {
  public:
@@ -34,7 +34,7 @@ class FixedText {
   std::array<char, kCapacity> letters_;
 };
 
-/// What Tested holds, without the pointers that one process could not share with another.
+/// The same data as Tested, but without pointers, so that it can be in shared memory.
 class FixedTested {
  public:
   void add(const Tested& more) {
@@ -61,27 +61,28 @@ class FixedTested {
   std::array<std::int64_t, 3> longest_;
 };
 
-/// Starts as zeros. While the process lives, the command touches only the atomic members.
+/// `gave_up` means that an error ended the process which is not the fault of the code under test.
+enum class FuzzPhase { idle, running, failed, gave_up, stopped };
+
+/// This starts as all zeros. While the process runs, the command accesses only the atomic members.
 struct SharedFuzzState {
   static constexpr std::size_t kMaxKinds = 64;
   static constexpr std::size_t kMaxInput = 1 << 16;
-
-  enum class State { idle, running, failed, in_trouble, stopped };
 
   struct Kind {
     FixedText<32> name;
     std::int64_t passed;
   };
 
-  /// Set by the command: the process ends rather than begin an execution past this many.
+  /// The command sets this. The process exits after this many executions.
   std::atomic<std::int64_t> limit;
-  std::atomic<std::int64_t> executions;  ///< Those begun.
+  std::atomic<std::int64_t> executions;  ///< This includes the one that is running.
   std::atomic<std::int64_t> reached;
 
-  State state;
+  FuzzPhase phase;
   Fault fault;
   int call;
-  FixedText<4096> detail;  ///< Of the failure or the trouble.
+  FixedText<4096> detail;  ///< Describes the failure, or why the process gave up.
   FixedText<kMaxInput> input;
 
   std::array<Kind, kMaxKinds> kinds;
@@ -94,15 +95,15 @@ struct SharedFuzzState {
   std::int64_t unlike_vllm;
 };
 
-struct UnmapBoard {
-  void operator()(SharedFuzzState* board) const { munmap(board, sizeof(SharedFuzzState)); }
+struct UnmapFuzzState {
+  void operator()(SharedFuzzState* shared) const { munmap(shared, sizeof(SharedFuzzState)); }
 };
-using MappedFuzzState = std::unique_ptr<SharedFuzzState, UnmapBoard>;
+using MappedFuzzState = std::unique_ptr<SharedFuzzState, UnmapFuzzState>;
 
 /// Creates the file if it is not there.
-inline MappedFuzzState map_board(const std::string& path) {
+inline MappedFuzzState map_shared_state(const std::string& path) {
   const int file = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-  // With the space taken now, a full disk is an error here rather than a SIGBUS later.
+  // Allocate the space now, so that a full disk gives an error here and not a SIGBUS later.
   int error = file < 0 ? errno : posix_fallocate(file, 0, sizeof(SharedFuzzState));
   void* memory = error == 0
                      ? mmap(nullptr, sizeof(SharedFuzzState), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)

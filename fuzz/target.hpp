@@ -13,6 +13,7 @@
 #include "problem/result/outcome.hpp"
 #include "problem/result/scope.hpp"
 #include "properties/choices.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 struct Subject;
@@ -21,7 +22,7 @@ struct WorkerSettings;
 
 namespace attnfuzz::fuzz {
 
-/// A choice takes as few bytes as can hold it. Past their end all choices are 0, so any bytes will do.
+/// Each choice consumes as few bytes as can hold it. After the last byte, every choice is 0.
 class ByteChoices final : public Choices {
  public:
   explicit ByteChoices(std::string_view bytes) : rest_(bytes) {}
@@ -39,21 +40,21 @@ class ByteChoices final : public Choices {
   std::string_view rest_;
 };
 
-/// What came of one input.
+/// The result of running one input.
 struct Execution {
   std::size_t kind = 0;  ///< An index into Target::kinds().
   Outcome outcome;
   bool reached = true;     ///< Whether the code under test had work to do.
-  bool too_large = false;  ///< Not run, because of the contract's max_work.
+  bool too_large = false;  ///< The case was skipped because of the contract's max_work.
   /// Hashes of what is notable about the input, to guide the search where there is no code coverage.
   std::vector<std::uint64_t> traits;
   Tested tested;
 };
 
-/// What an input stands for.
+/// What an input decodes to.
 struct Shown {
   std::size_t kind = 0;
-  std::string text;  ///< Whatever the case does not say.
+  std::string text;  ///< Describes whatever is not in the case.
   std::optional<Case> c;
   std::string subject;  ///< The bundled subject that would run the same code on the case.
 };
@@ -62,17 +63,17 @@ class Target {
  public:
   virtual ~Target() = default;
 
-  /// The sorts of input that are counted apart.
+  /// Returns the names of the kinds of input, which are counted separately.
   virtual std::vector<std::string> kinds() const = 0;
 
-  /// Throws an Error for trouble that is not the fault of the code under test.
+  /// Throws an Error for a problem that is not the fault of the code under test.
   virtual Execution run(std::string_view bytes) = 0;
 
-  /// Runs none of the code under test.
+  /// Decodes the input without running any of the code under test.
   virtual Shown show(std::string_view bytes) const = 0;
 
-  /// Changes the input with knowledge of its structure, or returns false to leave that to the fuzzer. By
-  /// default it now and then draws all choices from some point on afresh, which single bytes do slowly.
+  /// Mutates the input using its structure, or returns false to let libFuzzer mutate it. By default, one call
+  /// in four redraws all choices after some point, which changes to single bytes would take long to do.
   virtual bool mutate(std::string& bytes, std::size_t max_bytes, Choices& random) const {
     if (!random.one_in(4)) return false;
     bytes.resize(random.one_in(2) ? 0 : random.below(bytes.size() + 1));
@@ -82,24 +83,67 @@ class Target {
   }
 };
 
-/// The outcome of a check that the target makes itself: a failure, unless there is no complaint.
+/// Turns the target's own check into an outcome, which is a failure unless `complaint` is empty.
 inline Outcome checked(const std::string& complaint) {
   if (complaint.empty()) return {};
   return {Failure{Fault::wrong_output, 0, complaint}};
 }
 
-// These run the code that is linked into this program.
-/// `target` is the fuzz target of an operation.
+/// Returns `read()`, or nothing if that throws an Error.
+auto unless_refused(auto read) -> std::optional<decltype(read())> {
+  try {
+    return read();
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+/// A target for file readers, which may reject an input only by throwing an Error. The first Kind is for an
+/// input that did not get past the syntax check.
+template <NamedEnum Kind>
+class ReaderTarget : public Target {
+ public:
+  std::vector<std::string> kinds() const override {
+    constexpr auto kNames = names(Kind{});
+    return {kNames.begin(), kNames.end()};
+  }
+
+  Execution run(std::string_view bytes) override {
+    Kind kind{};
+    Outcome outcome;
+    try {
+      outcome = checked(read(bytes, kind));
+    } catch (const Error& error) {
+      if (!may_refuse(kind))
+        outcome = checked(std::string("an input was accepted and then refused: ") + error.what());
+    } catch (const std::exception& error) {
+      outcome.failure =
+          Failure{Fault::error, 0, std::string("threw something other than an Error: ") + error.what()};
+    }
+    return {static_cast<std::size_t>(kind), outcome, kind != Kind{}};
+  }
+
+ private:
+  /// Returns what is wrong, or an empty string. It updates `kind` after each stage that the input passes.
+  virtual std::string read(std::string_view bytes, Kind& kind) const = 0;
+  /// Whether read() may throw an Error at this stage.
+  virtual bool may_refuse(Kind /*kind*/) const { return false; }
+};
+
+/// The target that this program was linked with.
+std::unique_ptr<Target> linked_target();
+
+// These run code that is linked into this program. `target` is an operation's OperationInfo::fuzz_target.
 std::unique_ptr<Target> bundled(std::string_view target);
 std::unique_ptr<Target> batch_split();
 std::unique_ptr<Target> case_file();
 std::unique_ptr<Target> page_table();
 std::unique_ptr<Target> recordings();
 
-/// Cases for any subject, be it a kernel or a planner, guided by their traits.
+/// Fuzzes a subject of any operation in a worker, guided by the traits of its cases.
 std::unique_ptr<Target> through_worker(const Subject& subject, const WorkerSettings& settings);
 
-/// The same with the subject's library loaded into this process, so that its own coverage guides too.
+/// Does the same with the subject loaded into this process, so that its code coverage guides the search too.
 std::unique_ptr<Target> in_process(const Subject& subject, const WorkerSettings& settings);
 
 }  // namespace attnfuzz::fuzz

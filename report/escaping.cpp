@@ -1,4 +1,4 @@
-// Keeps a subject's words, and names of files, from being read as anything but text.
+// Escapes a subject's messages and file names, so that a terminal, a browser or a shell treats them as text.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -10,8 +10,8 @@
 namespace attnfuzz::report {
 namespace {
 
-/// The bytes of the first character, or 0 if it is not UTF-8, or is a control character other than a line
-/// break, or one that XML forbids.
+/// Returns the length in bytes of the first character. It is 0 for invalid UTF-8, for a control character
+/// other than a newline, and for a character that XML forbids.
 std::size_t printable_length(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   const std::size_t length = std::countl_one(lead);

@@ -24,7 +24,8 @@ void add_causes(const Explanation& explanation, std::vector<Line>& lines) {
     const bool first = &cause == &explanation.consistent_with.front();
     lines.push_back(
         {first ? "maybe" : "or",
-         (first ? "consistent with looser arithmetic, which excuses some real faults too: " : "") +
+         (first ? "Less precise arithmetic would explain this output, but a real fault can look the same: "
+                : "") +
              cause.text});
   }
   if (explanation.nearest) lines.push_back({"nearest", explanation.nearest->text});
@@ -36,7 +37,7 @@ std::string needs_text(const Finding& finding) {
     parts.push_back(fmt::format("{}: the case passes without {}", needed.text(),
                                 needed.members().size() > 1 ? "any one of them" : "it"));
   if (!finding.fails_without.empty())
-    parts.push_back("it fails also without " + finding.fails_without.text());
+    parts.push_back("it still fails without " + finding.fails_without.text());
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 

@@ -1,4 +1,4 @@
-// An explanation in words, and its map in characters.
+// Renders an Explanation as text, with its error map drawn in characters.
 #pragma once
 
 #include <string>
@@ -10,23 +10,22 @@ namespace attnfuzz::report {
 
 struct Line {
   std::string label;
-  std::string text;  ///< May hold a subject's own words.
+  std::string text;  ///< This may hold a subject's own message, so it needs escaping.
 };
 
-/// The causes, the difference in keys, where the errors lie and what the failure needs.
+/// Returns lines for the causes, the wrongly seen keys, the errors' location and the features needed.
 std::vector<Line> explanation_lines(const Finding& finding);
 
-/// The first cause, or nothing.
 std::string first_cause(const Finding& finding);
 
-/// The classes of error over bound that maps tell apart.
+/// The ranges of error divided by bound that a map distinguishes.
 enum class Shade { not_judged, well_within, within, outside, far_outside };
 Shade shade_of(float ratio);
 
-/// One line of a map, in no more than `width` characters. Each shows the worst of its cells.
+/// Draws one line of a map in at most `width` characters. Each character shows the worst cell that it covers.
 std::string map_line(const ErrorMap& map, std::size_t line, std::size_t width);
 
-/// A few lines for a terminal, or nothing.
+/// Draws a map of a few lines for a terminal. The result is empty if there is no map.
 std::string small_map(const Explanation& explanation);
 
 }  // namespace attnfuzz::report

@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Keeps the page of a folder of many wrong recordings to a few megabytes.
+/// Only this many findings get pictures, which keeps the page to a few megabytes.
 constexpr int kMostIllustrated = 40;
 
 constexpr std::string_view kHead = R"(<!DOCTYPE html>
@@ -70,22 +70,15 @@ std::string figures_of(const Explanation& explanation) {
   std::string html = explanation.weights ? weights_figure(*explanation.weights) : "";
   // An excess error has no maps, since they show errors against the bound.
   if (explanation.by_head.ratios.empty() && explanation.by_column.ratios.empty()) return html;
-  html += map_figure(explanation.by_head, "Error over bound by row and head");
+  html += map_figure(explanation.by_head, "Error as a multiple of its bound, by row and head");
   return html + map_figure(explanation.by_column, "By column") + map_legend();
 }
 
-struct Listed {
-  const SubjectResult* subject;
-  const Finding* finding;
-  bool outside;
-};
-
-std::string finding_html(const Listed& listed, int number) {
-  const Finding& finding = *listed.finding;
+std::string finding_html(const std::string& subject, const Finding& finding, bool outside, int number) {
   std::string html =
       fmt::format("<article id=\"finding-{}\">\n<h3><span class=\"{}\">{}</span> {} <small>{}</small></h3>\n",
-                  number, listed.outside ? "no-verdict" : "fail", listed.outside ? "OUTSIDE" : "FAIL",
-                  markup_text(listed.subject->subject), markup_text(finding.property + origin_text(finding)));
+                  number, outside ? "no-verdict" : "fail", outside ? "OUTSIDE" : "FAIL", markup_text(subject),
+                  markup_text(finding.property + origin_text(finding)));
   html += list_of(finding_lines(finding, false));
   if (finding.explanation && number <= kMostIllustrated) html += figures_of(*finding.explanation);
   if (const std::string excerpt = case_excerpt(finding); !excerpt.empty())
@@ -94,45 +87,21 @@ std::string finding_html(const Listed& listed, int number) {
 }
 
 std::string findings_html(const Result& result) {
-  std::vector<Listed> all;
-  for (const bool outside : {false, true}) {
-    for (const SubjectResult& subject : result.subjects) {
-      for (const Finding& finding : outside ? subject.outside_findings : subject.findings)
-        all.push_back({&subject, &finding, outside});
-    }
-  }
-  if (all.empty()) return "";
   std::string index;
   std::string articles;
   int number = 0;
-  for (const Listed& listed : all) {
-    const std::string cause = first_cause(*listed.finding);
-    const std::string& detail = listed.finding->failure.detail;
-    index += fmt::format("<li><a href=\"#finding-{}\">{}</a>{}: {}</li>\n", ++number,
-                         markup_text(listed.subject->subject), listed.outside ? ", outside its contract" : "",
+  for_each_finding(result, [&](const std::string& subject, const Finding& finding, bool outside) {
+    const std::string cause = first_cause(finding);
+    const std::string& detail = finding.failure.detail;
+    index += fmt::format("<li><a href=\"#finding-{}\">{}</a>{}: {}</li>\n", ++number, markup_text(subject),
+                         outside ? ", outside its contract" : "",
                          markup_text(cause.empty() ? detail.substr(0, detail.find('\n')) : cause));
-    articles += finding_html(listed, number);
-  }
+    articles += finding_html(subject, finding, outside, number);
+  });
+  if (number == 0) return "";
   if (number > kMostIllustrated)
     articles += fmt::format("<p>Only the first {} findings have pictures.</p>\n", kMostIllustrated);
-  return "<h2>Findings</h2>\n" + (all.size() > 1 ? "<ol>\n" + index + "</ol>\n" : "") + articles;
-}
-
-std::vector<Line> feature_lines(const SubjectResult& result) {
-  std::vector<std::string> exercised;
-  std::vector<std::string> missed;
-  for (const auto& [feature, count] : result.features) {
-    if (count > 0) {
-      exercised.push_back(fmt::format("{}\u00a0{}", name_of(feature), with_commas(count)));
-    } else {
-      missed.emplace_back(name_of(feature));
-    }
-  }
-  std::vector<Line> lines;
-  if (!exercised.empty()) lines.push_back({"covered", fmt::format("{}", fmt::join(exercised, ", "))});
-  if (!missed.empty())
-    lines.push_back({"missed", fmt::format("no passing case exercised {}", fmt::join(missed, ", "))});
-  return lines;
+  return "<h2>Findings</h2>\n" + (number > 1 ? "<ol>\n" + index + "</ol>\n" : "") + articles;
 }
 
 std::string subject_html(const SubjectResult& result) {
@@ -153,12 +122,16 @@ std::string subject_html(const SubjectResult& result) {
     }
     html += "</table>\n";
   }
-  std::vector<Line> lines = feature_lines(result);
+  std::vector<Line> lines;
+  if (const auto exercised = exercised_features(result, "\u00a0"); !exercised.empty())
+    lines.push_back({"covered", exercised});
+  if (const Features missed = unreached_features(result); !missed.empty())
+    lines.push_back({"missed", "no passing case exercised " + missed.text()});
   for (Line& line : summary_lines(result, true)) lines.push_back(std::move(line));
   return html + list_of(lines) + "</article>\n";
 }
 
-/// The page's last line, by which it is known to be as it was written.
+/// The page ends with a hash of itself, which shows later whether it has been edited.
 std::string seal_of(std::string_view page) {
   std::uint64_t hash = 0;
   for (const char letter : page) hash = mix_bits(hash + static_cast<unsigned char>(letter) + 1);
@@ -176,7 +149,7 @@ bool is_own_page(const fs::path& path) {
   }
 }
 
-/// The first name that is free, or has an unedited page.
+/// Returns the first name that is unused, or that holds an unedited page.
 fs::path place_for_page(const fs::path& folder) {
   for (int n = 1;; ++n) {
     fs::path path = folder / (n == 1 ? "report.html" : fmt::format("report-{}.html", n));
@@ -195,7 +168,7 @@ std::string result_html(const Result& result) {
   if (result.generator_version > 0 && result.command != "replay")
     run += fmt::format(", seed {}, generator version {}", result.seed, result.generator_version);
   if (result.shards > 1) run += fmt::format(", shard {}/{}", result.shard, result.shards);
-  if (result.merged_shards > 0) run += ", merged from " + counted(result.merged_shards, "shard");
+  if (result.merged_shards > 0) run += ", joined from " + counted(result.merged_shards, "shard");
 
   std::string html(kHead);
   html += fmt::format(

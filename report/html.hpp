@@ -1,4 +1,4 @@
-// One self-contained page: docs/reference/report.md.
+// The report as one self-contained HTML page. See docs/reference/report.md.
 #pragma once
 
 #include <filesystem>
@@ -10,8 +10,8 @@ namespace attnfuzz::report {
 
 std::string result_html(const Result& result);
 
-/// Writes `folder`/report.html, and returns the path used. It replaces an earlier page that is as it was
-/// written; beside any other file of that name it takes the next free one. Throws an Error.
+/// Writes `folder`/report.html, and returns the path used. It replaces an earlier page only if that is
+/// unedited, and otherwise uses the next free name. Throws an Error.
 std::filesystem::path write_page(const std::filesystem::path& folder, const Result& result);
 
 /// Replaces the page that write_page() would replace, and does nothing if there is none.

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "problem/case.hpp"
 #include "report/explanation.hpp"
 #include "report/scope.hpp"
 #include "support/json_writer.hpp"
@@ -16,6 +15,12 @@ Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json
 
 /// JSON has no infinity and no NaN.
 Json finite_or_null(double number) { return std::isfinite(number) ? Json(number) : Json(); }
+
+Json list_json(const auto& items, auto convert) {
+  Json list = Json::array();
+  for (const auto& item : items) list.push_back(convert(item));
+  return list;
+}
 
 Json cause_json(const Cause& cause) {
   Json departures = Json::array();
@@ -36,27 +41,18 @@ Json map_json(const ErrorMap& map) {
 }
 
 Json weights_json(const Weights& weights) {
-  const auto numbers = [](const std::vector<float>& series) {
-    Json list = Json::array();
-    for (const float weight : series) list.push_back(std::isfinite(weight) ? json_of(weight) : Json());
-    return list;
-  };
+  const auto number = [](float weight) { return std::isfinite(weight) ? json_of(weight) : Json(); };
   const bool known = !weights.actual.empty();
   return {{"row", weights.row},
           {"first_key", weights.first_key},
-          {"expected", numbers(weights.expected)},
-          {"actual", known ? numbers(weights.actual) : Json()},
+          {"expected", list_json(weights.expected, number)},
+          {"actual", known ? list_json(weights.actual, number) : Json()},
           {"source", known ? json_of(weights.source) : Json()}};
 }
 
 Json explanation_json(const Explanation& explanation) {
-  const auto list = [](const std::vector<Cause>& causes) {
-    Json all = Json::array();
-    for (const Cause& cause : causes) all.push_back(cause_json(cause));
-    return all;
-  };
-  return {{"causes", list(explanation.causes)},
-          {"consistent_with", list(explanation.consistent_with)},
+  return {{"causes", list_json(explanation.causes, cause_json)},
+          {"consistent_with", list_json(explanation.consistent_with, cause_json)},
           {"nearest", explanation.nearest ? cause_json(*explanation.nearest) : Json()},
           {"keys", explanation.keys},
           {"where", explanation.where},
@@ -109,10 +105,6 @@ Json subject_json(const SubjectResult& result) {
   }
   Json features = Json::object();
   for (const auto& [feature, count] : result.features) features[std::string(name_of(feature))] = count;
-  Json findings = Json::array();
-  for (const Finding& finding : result.findings) findings.push_back(finding_json(finding));
-  Json outside_findings = Json::array();
-  for (const Finding& finding : result.outside_findings) outside_findings.push_back(finding_json(finding));
   Json known = Json::array();
   for (const KnownCount& count : result.known)
     known.push_back({{"reason", count.reason}, {"matched", count.matched}, {"failed", count.failed}});
@@ -143,13 +135,13 @@ Json subject_json(const SubjectResult& result) {
             {"worst_ratio", tally.worst_ratio}}},
           {"properties", properties},
           {"features", features},
-          {"findings", findings},
+          {"findings", list_json(result.findings, finding_json)},
           {"known", known},
           {"just_outside",
            {{"right", apart.right},
             {"refused", apart.refused},
             {"failed", apart.failed},
-            {"findings", outside_findings}}},
+            {"findings", list_json(result.outside_findings, finding_json)}}},
           {"fuzzing", result.fuzzing ? fuzzing_json(*result.fuzzing) : Json()},
           {"remarks", result.remarks},
           {"contract", result.contract.empty() ? Json() : Json::parse(result.contract)},
@@ -160,8 +152,6 @@ Json subject_json(const SubjectResult& result) {
 }  // namespace
 
 std::string result_json(const Result& result) {
-  Json subjects = Json::array();
-  for (const SubjectResult& subject : result.subjects) subjects.push_back(subject_json(subject));
   return pretty({{"format", "attnfuzz-result"},
                  {"version", kResultVersion},
                  {"attnfuzz", ATTNFUZZ_VERSION},
@@ -174,7 +164,7 @@ std::string result_json(const Result& result) {
                  {"shard", {{"index", result.shard}, {"of", result.shards}}},
                  {"merged_shards", result.merged_shards > 0 ? Json(result.merged_shards) : Json()},
                  {"seconds", milliseconds_only(result.seconds)},
-                 {"subjects", subjects}});
+                 {"subjects", list_json(result.subjects, subject_json)}});
 }
 
 }  // namespace attnfuzz::report

@@ -1,4 +1,4 @@
-// Results for programs: see docs/reference/commands.md.
+// The result as JSON. See docs/reference/commands.md.
 #pragma once
 
 #include <string>

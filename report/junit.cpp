@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "problem/case.hpp"
 #include "report/text.hpp"
 
 namespace attnfuzz::report {
@@ -49,7 +48,7 @@ class Suite {
 std::string subject_xml(const SubjectResult& result) {
   Suite suite(result.device.empty() ? result.subject : result.subject + " on " + result.device);
   for (const PropertyCount& count : result.properties) {
-    // A property with failures shows as the findings that they came to.
+    // A property with failures is represented by its findings, below.
     if (count.cases == 0) suite.skip(count.name, "no case was run");
     if (count.cases > 0 && count.failed == 0) suite.pass(count.name);
   }

@@ -6,8 +6,7 @@
 
 namespace attnfuzz::report {
 
-/// A test suite per subject, with a test per property, per finding and per known failure. No verdict is an
-/// error.
+/// Each subject is a suite, with a test per property, finding and known failure. "No verdict" is an error.
 std::string result_junit(const Result& result);
 
 }  // namespace attnfuzz::report

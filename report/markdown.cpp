@@ -1,9 +1,8 @@
 #include "report/markdown.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "report/text.hpp"
 #include "support/words.hpp"
@@ -11,36 +10,64 @@
 namespace attnfuzz::report {
 namespace {
 
-/// On one line, with every character that could be markup escaped.
-std::string inline_text(std::string_view text) {
-  std::string safe;
-  for (const char c : printable(text)) {
-    if (std::ispunct(static_cast<unsigned char>(c)) != 0 && c != ',') safe += '\\';
-    safe += c == '\n' ? ' ' : c;
-  }
-  return safe;
+/// Lengthens `fence` until `text` does not contain it, so that the text cannot close it.
+std::string fence_for(const std::string& text, std::string fence) {
+  while (text.find(fence) != std::string::npos) fence += '`';
+  return fence;
 }
 
-/// In a fence longer than any run of backticks inside.
+/// Puts the text on one line in a code span, where Markdown interprets nothing and so needs no escapes.
+std::string code_span(std::string_view text) {
+  std::string shown = printable(text);
+  std::ranges::replace(shown, '\n', ' ');
+  const std::string fence = fence_for(shown, "`");
+  // The spaces keep a backtick at either end of the text apart from the fence.
+  return shown.empty() ? "" : fmt::format("{0}{1}{2}{1}{0}", fence, fence.size() > 1 ? " " : "", shown);
+}
+
+/// A pipe ends a table's cell even inside a code span, and parsers disagree on how to escape it.
+std::string code_cell(std::string_view text) {
+  std::string cell;
+  for (const char c : code_span(text)) cell += c == '|' ? "\\x7c" : std::string(1, c);
+  return cell;
+}
+
 std::string block(std::string_view text, const char* language) {
   const std::string shown = printable(text);
-  std::string fence = "```";
-  while (shown.find(fence) != std::string::npos) fence += '`';
-  return fmt::format("{0}{1}\n{2}{3}{0}\n\n", fence, language, shown, shown.ends_with('\n') ? "" : "\n");
+  return fmt::format("{0}{1}\n{2}{3}{0}\n\n", fence_for(shown, "```"), language, shown,
+                     shown.ends_with('\n') ? "" : "\n");
 }
 
-std::string findings_section(const SubjectResult& result, const std::vector<Finding>& findings,
-                             const char* title) {
-  std::string text;
-  for (const Finding& finding : findings) {
-    text += fmt::format("### {}: {}, {}\n\n", title, inline_text(result.subject), finding.property);
-    if (const std::string cause = first_cause(finding); !cause.empty())
-      text += "**Cause:** " + inline_text(cause) + "\n\n";
-    text +=
-        block(finding_text(result.subject, finding, false, &findings == &result.outside_findings), "text");
-    if (const std::string excerpt = case_excerpt(finding); !excerpt.empty())
-      text += "<details><summary>The case</summary>\n\n" + block(excerpt, "json") + "</details>\n\n";
+/// The cells are padded, so that the columns line up in plain text too.
+std::string subject_table(const Result& result) {
+  std::vector<std::array<std::string, 7>> table{
+      {"Subject", "Device", "Verdict", "Passed", "Failed", "Known", "Not run"},
+      {"---", "---", "---", "--:", "--:", "--:", "--:"}};
+  for (const SubjectResult& one : result.subjects) {
+    table.push_back({code_cell(one.subject), code_cell(one.device), std::string(name_of(status_of(one))),
+                     with_commas(one.passed), with_commas(one.failed), with_commas(one.excused),
+                     with_commas(one.too_large + one.outside)});
   }
+  std::string text;
+  for (const auto& cells : table) {
+    for (std::size_t i = 0; i < cells.size(); ++i) {
+      std::size_t width = 0;
+      for (const auto& other : table) width = std::max(width, other[i].size());
+      text += fmt::format("| {:<{}} ", cells[i], width);
+    }
+    text += "|\n";
+  }
+  return text;
+}
+
+std::string finding_section(const std::string& subject, const Finding& finding, bool outside) {
+  std::string text = fmt::format("### {}: {}, {}\n\n", outside ? "Outside the contract" : "Fault",
+                                 code_span(subject), code_span(finding.property));
+  if (const std::string cause = first_cause(finding); !cause.empty())
+    text += "**Cause:** " + code_span(cause) + "\n\n";
+  text += block(finding_text(subject, finding, false, outside), "text");
+  if (const std::string excerpt = case_excerpt(finding); !excerpt.empty())
+    text += "<details><summary>The case</summary>\n\n" + block(excerpt, "json") + "</details>\n\n";
   return text;
 }
 
@@ -48,31 +75,15 @@ std::string findings_section(const SubjectResult& result, const std::vector<Find
 
 std::string result_markdown(const Result& result) {
   std::string text =
-      fmt::format("## attnfuzz {}\n\n{}\n\n", result.command, inline_text(verdict_text(result, false)));
+      fmt::format("## attnfuzz {}\n\n{}", result.command, block(verdict_text(result, false), "text"));
   if (result.subjects.empty()) return text;
-  text +=
-      "| Subject | Device | Verdict | Passed | Failed | Known | Not run |\n|---|---|---|--:|--:|--:|--:|\n";
+  text += fmt::format("{}\nSeed {}, generator version {}.\n\n", subject_table(result), result.seed,
+                      result.generator_version);
   std::string notes;
-  for (const SubjectResult& subject : result.subjects) {
-    text += fmt::format("| {} | {} | {} | {} | {} | {} | {} |\n", inline_text(subject.subject),
-                        inline_text(subject.device), name_of(status_of(subject)), with_commas(subject.passed),
-                        with_commas(subject.failed), with_commas(subject.excused),
-                        with_commas(subject.too_large + subject.outside));
-    const auto note = [&](const std::string& words) {
-      notes += fmt::format("- {}: {}\n", inline_text(subject.subject), inline_text(words));
-    };
-    if (const std::string why = trouble_of(subject); !why.empty()) note(why);
-    if (subject.warm_ups > 0) note(warm_up_text(subject));
-    for (const std::string& remark : subject.remarks) note(remark);
-    for (const KnownCount& known : subject.known)
-      note(fmt::format("known failure \"{}\" {}", known.reason, known_text(known)));
-  }
-  text += fmt::format("\nSeed {}, generator version {}.\n\n{}{}", result.seed, result.generator_version,
-                      notes, notes.empty() ? "" : "\n");
   for (const SubjectResult& subject : result.subjects)
-    text += findings_section(subject, subject.findings, "Fault");
-  for (const SubjectResult& subject : result.subjects)
-    text += findings_section(subject, subject.outside_findings, "Outside the contract");
+    notes += subject.subject + '\n' + summary_text(subject);
+  text += block(notes, "text");
+  for_each_finding(result, [&](const auto&... finding) { text += finding_section(finding...); });
   if (const std::string scope = scope_text(result); !scope.empty())
     text += "### Scope\n\n" + block(scope, "text");
   return text;

@@ -42,7 +42,7 @@ std::string swatch(const std::string& kind, const std::string& words) {
 
 std::string class_of(Shade shade) { return fmt::format("s{}", static_cast<int>(shade)); }
 
-/// To one significant digit.
+/// Rounds up to one significant digit.
 double round_up(double size) {
   const double power = std::pow(10, std::floor(std::log10(size)));
   return power * std::ceil(size / power);
@@ -76,7 +76,7 @@ std::string weights_figure(const Weights& weights) {
     const std::string tip = fmt::format("key {}: expected {:.4g}", key, weights.expected[n]) +
                             (known ? fmt::format(", actual {:.4g}", weights.actual[n]) : "");
     const auto bar = [&](const char* kind, double from, double weight) {
-      // A weight that is not zero always shows.
+      // A nonzero weight is always at least one pixel high.
       const double height = std::clamp(weight / top * (kBase - kTop), 1.0, kBase - kTop);
       if (weight > 0) drawing += box(kind, x + from * step, kBase - height, 0.42 * step, height, tip);
     };
@@ -85,13 +85,13 @@ std::string weights_figure(const Weights& weights) {
     if (key % ticks == 0) drawing += label(x + step / 2, kBase + 15, "middle", std::to_string(key));
   }
   constexpr std::array kSources{"read back with probe values", "solved from the output",
-                                "as the cause has them"};
+                                "as the cause predicts them"};
   const std::string actual =
       weights.actual.empty()
-          ? "<span class=\"key\">the actual ones cannot be told from this output</span>"
+          ? "<span class=\"key\">the actual weights cannot be recovered from this output</span>"
           : swatch("actual",
                    fmt::format("actual, {}", kSources.at(static_cast<std::size_t>(weights.source))));
-  return figure("Weight by key in " + weights.row, swatch("expected", "expected") + actual,
+  return figure("Attention weight of each key in " + weights.row, swatch("expected", "expected") + actual,
                 kBase + kAxisHeight, drawing);
 }
 
@@ -108,7 +108,7 @@ std::string map_figure(const ErrorMap& map, const std::string& title) {
   double y = 0;
   for (std::size_t line = 0; line < map.lines.size(); ++line, y += height) {
     drawing += label(left - 8, y + height / 2 + 3, "end", map.lines[line]);
-    // In a large map, neighbours of one shade share a box.
+    // In a large map, adjacent cells of the same shade are drawn as one rectangle.
     const bool joined = map.ratios.size() > 512;
     for (std::size_t first = 0, end = 1; first < map.cells.size(); first = end++) {
       float worst = map.at(line, first);
@@ -131,7 +131,7 @@ std::string map_figure(const ErrorMap& map, const std::string& title) {
 }
 
 std::string map_legend() {
-  std::string legend = "<p class=\"legend\">Error over bound:";
+  std::string legend = "<p class=\"legend\">Error as a multiple of its bound:";
   for (const auto& [shade, words] : {std::pair{Shade::well_within, "up to 0.5"},
                                      {Shade::within, "up to 1"},
                                      {Shade::outside, "wrong, up to 10"},

@@ -25,7 +25,7 @@ double not_judged_share(const SubjectResult& result) {
   return share_of(result.tally.output_not_judged(), result.tally.output_judged());
 }
 
-/// A share is never rounded to none or to all.
+/// This never rounds to 0% or 100%, which would claim none or all.
 std::string percent(double share) {
   if (share > 0 && share < 0.001) return "under 0.1%";
   if (share > 0.99 && share < 1) return "over 99%";
@@ -47,7 +47,7 @@ std::string head_sizes_text(const std::set<std::pair<int, int>>& sizes) {
   return (all.size() <= kMostListed
               ? fmt::format("head sizes {}", fmt::join(all, ", "))
               : fmt::format("{} head sizes from {} to {}", all.size(), *all.begin(), *all.rbegin())) +
-         (unequal ? ", also with another size for V" : "");
+         (unequal ? ", some with a different size for V" : "");
 }
 
 std::string tested_text(const SubjectResult& result) {
@@ -75,7 +75,7 @@ std::string shares_text(const SubjectResult& result) {
   if (result.sampled > 0)
     text += fmt::format("\nonly a sample of the rows was judged in {}", counted(result.sampled, "case"));
   if (result.thinned > 0) {
-    text += fmt::format("\nthis device is slow, so calls of one request took the place of {}",
+    text += fmt::format("\nthis device is slow, so calls with a single request were run instead of {}",
                         counted(result.thinned, "larger case"));
   }
   return text;

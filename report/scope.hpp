@@ -15,7 +15,7 @@ struct ScopeBlock {
   std::vector<Line> lines;
 };
 
-/// A block for each subject that had cases. All the recordings of `judge` share one.
+/// Returns a block for each subject that ran cases. The recordings of one `judge` command share a block.
 std::vector<ScopeBlock> scope_blocks(const Result& result);
 
 Json scope_json(const SubjectResult& result);

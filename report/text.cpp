@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "problem/case.hpp"
 #include "report/scope.hpp"
 #include "support/words.hpp"
 
@@ -22,7 +21,7 @@ std::string painted(std::string_view word, Status status, bool colour) {
                 : std::string(word);
 }
 
-/// A labelled line. Further lines of `text` are indented, so none can pass for a line of the report.
+/// Formats a labelled line. Further lines of `text` are indented, so they cannot imitate a report line.
 std::string row(std::string_view label, std::string_view text, std::size_t indent = kIndent) {
   std::string line = fmt::format("  {:<{}}", label, indent - 2);
   for (const char c : printable(text)) {
@@ -35,39 +34,6 @@ std::string row(std::string_view label, std::string_view text, std::size_t inden
 std::string rows(const std::vector<Line>& lines) {
   std::string text;
   for (const Line& line : lines) text += row(line.label, line.text);
-  return text;
-}
-
-/// Breaks long lines at spaces.
-std::string folded(std::string text, std::size_t indent = kIndent) {
-  std::size_t start = 0;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '\n') start = at + 1;
-    const std::size_t space = at >= start + kWidth - indent ? text.rfind(' ', at) : std::string::npos;
-    if (space == std::string::npos || space <= start) continue;
-    text[space] = '\n';
-    start = space + 1;
-  }
-  return text;
-}
-
-std::vector<Line> explained(const Finding& finding) {
-  std::vector<Line> lines = explanation_lines(finding);
-  for (Line& line : lines) line.text = folded(line.text);
-  if (const std::string map = finding.explanation ? small_map(*finding.explanation) : ""; !map.empty())
-    lines.push_back({"map", map});
-  return lines;
-}
-
-std::string wrapped(const std::vector<std::string>& items) {
-  std::string text;
-  std::size_t column = kIndent;
-  for (const std::string& item : items) {
-    const bool fits = column + item.size() + 3 <= kWidth;
-    if (!text.empty()) text += fits ? ", " : ",\n";
-    column = (fits ? column + 2 : kIndent) + item.size();
-    text += item;
-  }
   return text;
 }
 
@@ -104,31 +70,30 @@ std::string count_line(const SubjectResult& result, bool colour) {
 }
 
 std::string coverage_lines(const SubjectResult& result) {
-  std::vector<std::string> exercised;
-  std::vector<std::string> missed;
-  for (const auto& [feature, count] : result.features) {
-    if (count > 0) exercised.push_back(fmt::format("{} {}", name_of(feature), with_commas(count)));
-    if (count == 0) missed.emplace_back(name_of(feature));
+  // A tab stands in for the space between a name and its count, so that no line is broken there.
+  std::string covered = folded(exercised_features(result, "\t"), kIndent);
+  if (covered.empty()) return "";
+  std::ranges::replace(covered, '\t', ' ');
+  const std::string missed = result.findings.empty() ? unreached_features(result).text() : "";
+  return row("covered", covered) + (missed.empty() ? "" : row("missed", folded(missed, kIndent)));
+}
+
+/// A result counts each feature of its contract, and so also the feature that names the contract's operation.
+const OperationInfo& operation_of(const SubjectResult& result) {
+  for (const OperationInfo& operation : Operations::kInfos) {
+    if (operation.marker && result.features.contains(*operation.marker)) return operation;
   }
-  std::string text;
-  if (!exercised.empty()) text += row("covered", wrapped(exercised));
-  if (!missed.empty() && !exercised.empty() && result.findings.empty())
-    text += row("missed", wrapped(missed));
-  return text;
+  return Operations::kInfos.front();
 }
 
 void add_tally(const SubjectResult& result, bool verbose, std::vector<Line>& lines) {
   const Tally& tally = result.tally;
-  const auto* operation = std::ranges::find_if(Operations::kInfos, [&](const OperationInfo& one) {
-    return one.marker && result.features.contains(*one.marker);
-  });
-  const bool plans = operation != Operations::kInfos.end() && !operation->has_tensors;
-  std::string judged = counted(tally.judged, plans ? operation->judged : "element");
-  if (plans)
-    judged += fmt::format("; of the right ones, {} differ from vLLM's exact choice",
-                          with_commas(result.unlike_vllm));
-  if (!plans && tally.judged > 0 && tally.wrong == 0)
+  const OperationInfo& operation = operation_of(result);
+  std::string judged = counted(tally.judged, operation.judged);
+  if (operation.has_tensors && tally.judged > 0 && tally.wrong == 0)
     judged += fmt::format(", the worst at {:.3f} of its bound", std::floor(tally.worst_ratio * 1000) / 1000);
+  if (result.unlike_vllm > 0)
+    judged += fmt::format("; {} of them are right, but differ from vLLM's", with_commas(result.unlike_vllm));
   if (verbose && tally.not_judged > 0)
     judged += fmt::format("; {} more could not be judged", with_commas(tally.not_judged));
   if (tally.judged > 0 || !result.fuzzing) lines.push_back({"judged", judged});
@@ -155,6 +120,26 @@ std::string fuzzing_text(const Fuzzing& fuzzing) {
 
 }  // namespace
 
+std::string folded(std::string text, std::size_t indent) {
+  std::size_t start = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '\n') start = at + 1;
+    const std::size_t space = at >= start + kWidth - indent ? text.rfind(' ', at) : std::string::npos;
+    if (space == std::string::npos || space <= start) continue;
+    text[space] = '\n';
+    start = space + 1;
+  }
+  return text;
+}
+
+std::string exercised_features(const SubjectResult& result, std::string_view gap) {
+  std::vector<std::string> exercised;
+  for (const auto& [feature, count] : result.features) {
+    if (count > 0) exercised.push_back(fmt::format("{}{}{}", name_of(feature), gap, with_commas(count)));
+  }
+  return fmt::format("{}", fmt::join(exercised, ", "));
+}
+
 std::string origin_text(const Finding& finding) {
   if (finding.case_index < 0) return "";
   if (!finding.shrink_finished && finding.shrink_runs == 0) return "  (not shrunk)";
@@ -169,29 +154,33 @@ std::vector<Line> finding_lines(const Finding& finding, bool for_terminal) {
   std::vector<Line> lines;
   const std::vector<std::string> calls = describe(finding.smallest);
   const bool recorded = !finding.recorded_call.empty();
-  const bool one_of_a_kind = calls.size() <= 1 || finding.failure.fault == Fault::inaccurate;
+  const bool is_inaccurate = finding.failure.fault == Fault::inaccurate;
   if (!finding.input.empty()) lines.push_back({"input", finding.input});
   if (recorded) lines.push_back({"call", finding.recorded_call});
-  if (finding.failure.fault == Fault::inaccurate)
+  if (is_inaccurate)
     lines.push_back(
         {"case", counted(std::ssize(calls), "call") + " like this, with other seeds:\n" + calls.front()});
-  for (std::size_t i = 0; i < calls.size() && finding.failure.fault != Fault::inaccurate; ++i)
+  for (std::size_t i = 0; i < calls.size() && !is_inaccurate; ++i)
     lines.push_back({calls.size() == 1 ? "case" : fmt::format("call {}", i), calls[i]});
   const bool ran_a_case =
       recorded || !finding.smallest.empty() || finding.failure.fault != Fault::wrong_output;
-  lines.push_back(
-      {ran_a_case ? label_of(finding.failure.fault) : "wrong",
-       (one_of_a_kind ? "" : fmt::format("call {}, ", finding.failure.call)) + finding.failure.detail});
-  for (Line& line : for_terminal ? explained(finding) : explanation_lines(finding))
-    lines.push_back(std::move(line));
+  const std::string call =
+      calls.size() <= 1 || is_inaccurate ? "" : fmt::format("call {}, ", finding.failure.call);
+  lines.push_back({ran_a_case ? label_of(finding.failure.fault) : "wrong", call + finding.failure.detail});
+  for (const auto& [label, text] : explanation_lines(finding))
+    lines.push_back({label, for_terminal ? folded(text, kIndent) : text});
+  if (const std::string map = for_terminal && finding.explanation ? small_map(*finding.explanation) : "";
+      !map.empty())
+    lines.push_back({"map", map});
   if (finding.reruns > 0) {
-    lines.push_back({"seen", fmt::format("in {}, first case {}; again in {} of {}",
+    lines.push_back({"seen", fmt::format("in {}, first in case {}; reproduced in {} of {}",
                                          counted(finding.failing_cases, "case"), finding.case_index,
                                          finding.reproduced, counted(finding.reruns, "fresh worker"))});
   } else if (finding.case_index >= 0) {
     lines.push_back(
-        {"seen", fmt::format("in {}, first case {}; the run ended before fresh workers had confirmed it",
-                             counted(finding.failing_cases, "case"), finding.case_index)});
+        {"seen",
+         fmt::format("in {}, first in case {}; the run ended before it was reproduced in a fresh worker",
+                     counted(finding.failing_cases, "case"), finding.case_index)});
   } else if (finding.failing_cases > 1) {
     lines.push_back({"seen", "in " + counted(finding.failing_cases, "case")});
   }
@@ -212,10 +201,6 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
       printable(subject), finding.property, origin_text(finding), rows(finding_lines(finding, true)));
 }
 
-std::string explanation_text(const Explanation& explanation) {
-  return rows(explained({.explanation = explanation}));
-}
-
 std::string case_excerpt(const Finding& finding) {
   constexpr std::size_t kMostBytes = 8192;
   if (finding.smallest.empty()) return "";
@@ -233,11 +218,6 @@ std::string known_text(const KnownCount& known) {
   return fmt::format("still fails, in {} of {}", with_commas(known.failed), counted(known.matched, "case"));
 }
 
-std::string warm_up_text(const SubjectResult& result) {
-  return counted(result.warm_ups, "wrong result") +
-         " came while a compiler or an autotuner ran, and each such case was run again";
-}
-
 std::vector<Line> summary_lines(const SubjectResult& result, bool verbose) {
   std::vector<Line> lines;
   if (cases_done(result) > 0) add_tally(result, verbose, lines);
@@ -249,7 +229,11 @@ std::vector<Line> summary_lines(const SubjectResult& result, bool verbose) {
                                             counted(right + refused + failed, "case"), with_commas(right),
                                             with_commas(refused), with_commas(failed))});
   }
-  if (result.warm_ups > 0) lines.push_back({"warm-up", warm_up_text(result)});
+  if (result.warm_ups > 0) {
+    lines.push_back(
+        {"warm-up", counted(result.warm_ups, "wrong result") +
+                        " came while a compiler or an autotuner ran, and each such case was run again"});
+  }
   for (const KnownCount& known : result.known)
     lines.push_back({"known", fmt::format("\"{}\" {}", known.reason, known_text(known))});
   for (const std::string& remark : result.remarks) lines.push_back({"note", remark});
@@ -257,6 +241,8 @@ std::vector<Line> summary_lines(const SubjectResult& result, bool verbose) {
     lines.push_back({result.trouble.empty() ? "unsure" : "stopped", why});
   return lines;
 }
+
+std::string summary_text(const SubjectResult& result) { return rows(summary_lines(result, false)); }
 
 std::string subject_text(const SubjectResult& result, bool colour, bool verbose) {
   std::string text =
@@ -283,13 +269,13 @@ std::string verdict_text(const Result& result, bool colour) {
   std::int64_t passed = 0;
   std::int64_t failed = 0;
   std::int64_t findings = 0;
-  std::string trouble = result.trouble;
+  std::string error = result.trouble;
   for (const SubjectResult& subject : result.subjects) {
     passed += subject.passed;
     failed += subject.failed;
     findings += std::ssize(subject.findings);
-    if (trouble.empty() && !trouble_of(subject).empty())
-      trouble = fmt::format("{}: {}", subject.subject, trouble_of(subject));
+    if (error.empty() && !trouble_of(subject).empty())
+      error = fmt::format("{}: {}", subject.subject, trouble_of(subject));
   }
   const Status status = status_of(result);
   switch (status) {
@@ -303,7 +289,7 @@ std::string verdict_text(const Result& result, bool colour) {
     case Status::no_verdict: break;
   }
   return fmt::format("{}  {}\n", painted("NO VERDICT", status, colour),
-                     printable(trouble.substr(0, trouble.find('\n'))));
+                     printable(error.substr(0, error.find('\n'))));
 }
 
 }  // namespace attnfuzz::report

@@ -1,4 +1,4 @@
-// Exports attention calls under the names, and in the forms, that libraries use.
+// Exports attention calls with the tensor names and layouts that attention libraries use.
 #include <fmt/format.h>
 
 #include <numeric>
@@ -19,57 +19,50 @@ using recording::Array;
 
 constexpr std::int64_t kMostPoolElements = std::int64_t{1} << 27;
 
-/// What nearly every kernel takes.
+/// The default contract, which nearly every kernel supports.
 constexpr const char* kUsualContract = R"({"dtypes": ["bf16"], "head_dims": [64, 128],
   "features": ["causal", "window", "scale", "gqa", "packed"],
   "without": ["empty_requests", "empty_batch", "rows_without_keys"]})";
 
-constexpr const char* kInstructions = R"(# Attention calls to run
-
-Each case holds the inputs of one call. Run your kernel on each, and save its output beside the case as
-`case-N.out.npy`, or add it to the case as `out`. Then `attnfuzz judge` on this folder gives one report. Delete any
-case that the kernel does not take.
-
-| Tensor | Shape |
+constexpr const char* kInstructions = R"(| Tensor | Shape |
 |---|---|
 | `q`, `out` | [all rows, query heads, head size]; request b has rows `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]` |
-| `k`, `v` | [all keys, KV heads, head size], cut by `cu_seqlens_k` |
+| `k`, `v` | [all keys, KV heads, head size]; `cu_seqlens_k` gives each request's keys in the same way |
 | `k`, `v` with `block_table` | [pages, page size, KV heads, head size]; request b has `seqused_k[b]` keys |
-| `alibi_slopes`, `sinks`, if there | [query heads]; slopes may be [requests, query heads] |
-| `lse`, if you have one | [query heads, all rows], in fp32 |
+| `alibi_slopes`, `sinks` (optional) | [query heads]; the slopes may also be [requests, query heads] |
+| `lse`, if your kernel returns it | [query heads, all rows], in fp32 |
 
-If the option `layout` is `bshd` or `bhsd`, the tensors have those axes instead: batch, tokens, heads and columns. Request
-b then has `seqused_q[b]` rows and `seqused_k[b]` keys, and `lse` is [batch, query heads, rows]. An `attn_mask` broadcasts to
-[batch, query heads, rows, keys]: true keeps a key, and numbers are added to the scores.
+If the option `layout` is `bshd` or `bhsd`, the tensors are padded, and the letters give the order of their axes: batch,
+sequence, heads and head dimension. Request b then has `seqused_q[b]` rows and `seqused_k[b]` keys, and `lse` is [batch, query
+heads, rows]. An `attn_mask` broadcasts to [batch, query heads, rows, keys]. A boolean mask is true for each key that a row
+sees, and a floating-point mask is added to the scores.
 
-The options are strings, in each case and in `attnfuzz-export.json`. They mean what they do in FlashAttention:
-`causal`, `softmax_scale` (1 / sqrt(head size) if absent), `window_size_left`, `window_size_right` and `softcap`. Row i
-of a request stands at key `kv_len - q_len + i`, unless `alignment` is `top_left`. attnfuzz's docs/reference/semantics.md has the rest.
-
-The output must have the type of `q`, but may be saved widened to fp32. NumPy has no bf16, so it loads those arrays as
-pairs of bytes: `.view(ml_dtypes.bfloat16)` restores them.
+Your kernel's output must have the type of `q`. The options `causal`, `softmax_scale` (1 / sqrt(head size) if absent),
+`window_size_left`, `window_size_right` and `softcap` mean the same as in FlashAttention. Row i of a request is at position
+`kv_len - q_len + i`, unless `alignment` is `top_left`. attnfuzz's docs/reference/semantics.md defines the other options.
 )";
 
-/// Further instructions, for a contract that has the feature.
+/// Each of these paragraphs is added to the instructions if the contract has its feature.
 constexpr std::pair<Feature, const char*> kFeatureInstructions[] = {{Feature::chunk, R"(
-With `attention_chunk` C, a row at position p sees only keys j with `j // C == p // C`.
+If `attention_chunk` is C, a row at position p sees only keys j with `j // C == p // C`.
 )"},
                                                                     {Feature::tree, R"(
-A `custom_mask` is flat, as in SGLang and FlashInfer: request b has [its rows, its keys] from `mask_indptr[b]`. True
-keeps a key, and the mask replaces the causal test.
+A `custom_mask` is flattened, as in SGLang and FlashInfer: request b has a [rows, keys] matrix that starts at
+`mask_indptr[b]`. It is true for each key that a row sees, and it replaces the causal mask.
 )"},
                                                                     {Feature::fp8_kv, R"(
-With `kv_dtype`, `k` and `v` are FP8: `e4m3` is `float8_e4m3fn`, and `e5m2` is `float8_e5m2`. So is `q` if there is a
-`q_descale`, and the output then has the type in `dtype`. Each means its stored values times `q_descale`, `k_descale` or
-`v_descale`, which have one number or one for each KV head. NumPy loads FP8 as single bytes, and `.view` restores it.
+If a case has `kv_dtype`, `k` and `v` are FP8: `e4m3` is `float8_e4m3fn`, and `e5m2` is `float8_e5m2`. If it has
+`q_descale`, `q` is FP8 too, and `dtype` gives the type of the output. Multiply the stored values by `q_descale`, `k_descale`
+or `v_descale`, which hold one number or one for each KV head. NumPy loads FP8 as single bytes, so call `.view` on it too.
 )"},
                                                                     {Feature::mla_absorbed, R"(
-A case without `v` or `kv` is absorbed MLA: V is the first `head_dim_v` columns of `k`. Without `softmax_scale` its scale
-is 1 / sqrt(576), not a model's.
+A case without `v` or `kv` is absorbed MLA, where V is the first `head_dim_v` columns of `k`. If it has no `softmax_scale`,
+the scale is 1 / sqrt(576), and not the one that a model would use.
 )"},
                                                                     {Feature::cache_layout, R"(
-`kv_layout` spells a cache's axes: pages, slots, heads and depth. With a 2 in it, `kv` holds K and then V along that
-axis; in `PSH2D` and `PHS2D` they lie end to end in the last. `vllm_v0` has K as [P, H, D / x, S, x] and V as [P, H, D, S].
+`kv_layout` gives the order of the cache's axes: pages (P), slots (S), heads (H) and head dimension (D). If it has a 2, `kv`
+holds K and then V along that axis, except that `PSH2D` and `PHS2D` concatenate them along the last axis. In `vllm_v0`, K is
+[P, H, D / x, S, x] and V is [P, H, D, S].
 )"}};
 
 std::string instructions_for(const Contract& contract) {
@@ -78,10 +71,9 @@ std::string instructions_for(const Contract& contract) {
   return text;
 }
 
-/// There is no kernel to probe, so whatever the contract leaves out gets a usual value.
+/// There is no kernel to probe, so each field that the contract omits gets a default value.
 Contract completed(Contract contract) {
   const auto usual = parse_contract(kUsualContract).as<Contract>();
-  if (contract == parse_contract("{}").as<Contract>()) contract = usual;
   if (contract.unstated.has(Probed::dtypes)) contract.dtypes = usual.dtypes;
   if (contract.unstated.has(Probed::head_dims)) contract.head_dims = usual.head_dims;
   if (contract.unstated.has(Probed::page_sizes)) contract.page_sizes.listed = {16};
@@ -92,12 +84,12 @@ Contract completed(Contract contract) {
                         contract.always | implied;
   }
   contract.unstated = {};
-  contract.always = contract.always - driver::kOfMemory;
-  contract.features = consistent(contract.features - driver::kOfMemory);
+  contract.always = contract.always - driver::kNotExportable;
+  contract.features = consistent(contract.features - driver::kNotExportable);
   return contract;
 }
 
-/// One for each option, form of storage and layout of the cache.
+/// Returns one directed call for each option, storage format and cache layout of the contract.
 std::vector<Call> plain_calls(const Contract& contract) {
   using enum Feature;
   constexpr Features kOthers{bool_mask, additive_mask, broadcast_mask, descale_per_head, fp8_kv,
@@ -114,7 +106,7 @@ std::vector<Call> plain_calls(const Contract& contract) {
   return calls;
 }
 
-/// Every second case has probes. The others are first the plain ones, then any.
+/// Even cases have probe values in V. Odd cases are the `plain` calls first, and then random calls.
 Call draw_exported(const Contract& contract, std::span<const Call> plain, std::uint64_t seed,
                    std::int64_t index) {
   const bool probes = index % 2 == 0;
@@ -136,13 +128,12 @@ Call draw_exported(const Contract& contract, std::span<const Call> plain, std::u
   throw Error("the contract leaves no case that is small enough; see its max_work and page_sizes");
 }
 
-/// Whether V follows K in the last axis.
 bool is_side_by_side(CacheLayout layout) {
   return layout == CacheLayout::psh_kv_d || layout == CacheLayout::phs_kv_d;
 }
 
-/// The layout in which the cache is written. A contract's layout for K and V together cannot hold a V that is
-/// part of K, nor on an axis of 2 one of another size; their common order of axes is then all that is left.
+/// Returns the layout in which the cache is written. A fused layout cannot hold a V that is part of K, and an
+/// axis of 2 cannot hold K and V of different sizes. Those get separate tensors with the same order of axes.
 CacheLayout written_layout(const Call& call) {
   const CacheLayout layout = call.placement.cache.value_or(CacheLayout::pshd);
   if (!is_fused(layout) ||
@@ -152,7 +143,6 @@ CacheLayout written_layout(const Call& call) {
                                                                             : CacheLayout::pshd;
 }
 
-/// Joins the entries along `axis` of two packed arrays.
 Array concatenated(const Array& a, const Array& b, int axis) {
   recording::Shape shape = a.shape;
   shape[axis] += b.shape[axis];
@@ -168,7 +158,7 @@ Array concatenated(const Array& a, const Array& b, int axis) {
   return {"kv", a.storage, shape, recording::copy_of(bytes)};
 }
 
-/// Rearranges a cache of [pages, slots, heads, depth]. The axis that holds K and V gets one entry.
+/// Transposes a cache of [pages, slots, heads, depth] into `layout`. The K/V axis, if any, gets size 1.
 Array in_layout(Array cache, CacheLayout layout, bool of_v) {
   std::vector<int> order;
   if (layout == CacheLayout::vllm_v0 && !of_v) {
@@ -197,6 +187,19 @@ Array integers(const char* name, std::span<const std::int32_t> values) {
           recording::Storage::named("int32"),
           {std::ssize(values)},
           recording::copy_of({reinterpret_cast<const char*>(values.data()), values.size_bytes()})};
+}
+
+/// The harness fills the padded rows of a dense Q with 1000 or NaN. An exported Q has zeros there instead.
+Array with_zero_padding(const Array& q, const Call& call) {
+  const std::int64_t width = q.shape.back() * q.storage.bytes;
+  std::string bytes(reinterpret_cast<const char*>(q.bytes().data()), q.count() * q.storage.bytes);
+  for (std::int64_t row = 0; row * width < std::ssize(bytes); ++row) {
+    const std::int64_t token =
+        call.placement.form == Form::bshd ? row / q.shape[2] % q.shape[1] : row % q.shape[2];
+    if (token >= call.requests[row / (q.shape[1] * q.shape[2])].q_len)
+      std::fill_n(&bytes[row * width], width, 0);
+  }
+  return {q.name, q.storage, q.shape, recording::copy_of(bytes)};
 }
 
 /// A tree's mask is written flat, as SGLang and FlashInfer take it.
@@ -233,7 +236,7 @@ std::vector<recording::Entry> metadata_of(const Call& call, const Contract& cont
   return entries;
 }
 
-/// The same call with separate, plainly laid out tensors. Page 0 is spare, and every descale is explicit.
+/// Returns the call with separate, contiguous tensors. No request uses page 0, and every descale is explicit.
 Call plainly_placed(Call call) {
   const Placement drawn = call.placement;
   call.placement = {.paging = drawn.paging,
@@ -259,7 +262,9 @@ Archive archive_of(const Call& call, const Contract& contract) {
   Archive archive{.metadata = metadata_of(call, contract)};
   for (Array array : placed.arrays) {
     if (array.name == unused_lengths) continue;
-    if (array.name == "cu_seqlens_q" && !packed) {
+    if (array.name == "q" && !packed) {
+      array = with_zero_padding(array, call);
+    } else if (array.name == "cu_seqlens_q" && !packed) {
       std::vector<std::int32_t> rows(call.requests.size());
       std::ranges::transform(call.requests, rows.begin(), &Request::q_len);
       array = integers("seqused_q", rows);

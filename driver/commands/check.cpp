@@ -7,6 +7,7 @@
 #include "support/words.hpp"
 
 namespace attnfuzz::driver {
+
 int check(const Options& options) {
   check_property_names(options.properties);
   if (options.out) prepare_folder(*options.out);
@@ -37,7 +38,7 @@ int check(const Options& options) {
   const auto run = [&](const Subject& subject, const SuiteObserver& observer, SubjectResult& result) {
     if (const auto lacking = source_for(subject).lacking(options.properties);
         !options.subjects.empty() && !lacking.empty()) {
-      result.trouble = "its contract gives no meaning to the property " + lacking.front();
+      result.trouble = "its contract lacks the features needed by the property " + lacking.front();
       return;
     }
     SuiteSettings settings = suite_settings(options, subject, gpus);

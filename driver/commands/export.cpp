@@ -34,21 +34,13 @@ void write_case(const fs::path& stem, ExportFormat format, const Archive& archiv
   write_new_file(stem / "metadata.json", recording::metadata_text(archive.metadata));
 }
 
-Exporter exporter_of(const Options& options) {
-  try {
-    return exporter_for(
-        parse_contract(options.contract_file.empty() ? "{}" : read_file(options.contract_file)),
-        options.seed);
-  } catch (const Error& error) {
-    refuse(options.contract_file, error.what());
-  }
-}
-
 }  // namespace
 
 int export_cases(const Options& options) {
   const fs::path folder = options.paths.front();
-  const Exporter exporter = exporter_of(options);
+  const std::string text = options.contract_file.empty() ? "{}" : read_file(options.contract_file);
+  const Exporter exporter =
+      naming_file(options.contract_file, [&] { return exporter_for(parse_contract(text), options.seed); });
   const Contract& contract = exporter.contract;
   const std::int64_t count = options.cases.value_or(kDefaultExportedCases);
   if (count > kMostFiles)

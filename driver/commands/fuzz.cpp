@@ -8,7 +8,6 @@
 #include "driver/fuzz/finding.hpp"
 #include "driver/session.hpp"
 #include "driver/suite/result_counter.hpp"
-#include "harness/worker/interrupt.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
 #include "support/words.hpp"
@@ -64,7 +63,7 @@ FoundSubjects subjects_for(const Options& options, const fuzz::TargetInfo& targe
   return found;
 }
 
-/// Of the processes that have ended.
+/// Counts only the child processes that have ended.
 double children_cpu_seconds() {
   rusage usage{};
   getrusage(RUSAGE_CHILDREN, &usage);
@@ -77,16 +76,16 @@ std::int64_t files_in(const fs::path& folder) {
   return std::distance(fs::directory_iterator(folder, ignored), fs::directory_iterator());
 }
 
-/// The jobs of one run, which share what they find through the corpus folder.
-class Campaign {
+/// The fuzzing processes of one run. They share new inputs through the corpus folder.
+class FuzzJobs {
  public:
-  Campaign(const Options& options, const FuzzProgram& program, const std::optional<fs::path>& seeds)
+  FuzzJobs(const Options& options, const FuzzProgram& program, const std::optional<fs::path>& seeds)
       : corpus_(fs::absolute(options.corpus ? fs::path(*options.corpus) : program.scratch() / "corpus")) {
     prepare_folder(corpus_);
     const std::int64_t cases = options.cases.value_or(INT64_MAX / 2);
     const auto jobs = static_cast<int>(std::min<std::int64_t>(options.jobs.value_or(1), cases));
     for (int i = 0; i < jobs; ++i) {
-      // libFuzzer takes a seed of 0 from the clock.
+      // The seed is never 0, which libFuzzer would replace with one from the clock.
       Command arguments{fmt::format("-seed={}", 1 + mix_bits(mix_bits(options.seed) + i) % (INT_MAX - 1)),
                         fmt::format("-max_len={}", program.target().max_bytes),
                         fmt::format("-reload={}", jobs > 1 ? 5 : 0), corpus_.string()};
@@ -95,18 +94,18 @@ class Campaign {
     }
   }
 
-  /// When the time is up, each job still finishes its input, so that a hang cannot pass unseen.
+  /// When the time is up, each job still finishes its current input, so that a hang in it is reported.
   std::optional<FailedInput> run(std::optional<double> seconds,
-                                 const std::function<void(std::int64_t)>& tell) {
+                                 const std::function<void(std::int64_t)>& report_progress) {
     for (bool running = true; running;) {
       running = false;
       const bool time_is_up = seconds && watch_.seconds() >= *seconds;
       std::int64_t executions = 0;
       for (FuzzJob& job : jobs_) {
-        if (time_is_up) job.board().limit = 0;
-        executions += job.board().executions;
+        if (time_is_up) job.shared().limit = 0;
+        executions += job.shared().executions;
       }
-      tell(executions);
+      report_progress(executions);
       for (FuzzJob& job : jobs_) {
         if (!job.has_ended()) {
           running = true;
@@ -118,7 +117,7 @@ class Campaign {
     return std::nullopt;
   }
 
-  /// Ends the jobs that are left, and adds up their boards.
+  /// Kills the remaining jobs, and adds the counts of all jobs to the result.
   void finish(SubjectResult& result) {
     for (FuzzJob& job : jobs_) job.kill();
     *result.fuzzing = {.jobs = static_cast<int>(jobs_.size()),
@@ -126,26 +125,26 @@ class Campaign {
                        .cpu_seconds = children_cpu_seconds() - cpu_before_,
                        .kept = files_in(corpus_)};
     result.passed = 0;
-    for (const FuzzJob& job : jobs_) add(job.board(), result);
+    for (const FuzzJob& job : jobs_) add(job.shared(), result);
   }
 
  private:
-  static void add(const fuzz::SharedFuzzState& board, SubjectResult& result) {
-    result.fuzzing->executions += board.executions;
-    result.fuzzing->reached += board.reached;
-    result.tally += board.tally;
-    result.scope.tested.add(board.tested.get());
-    result.unjudged += board.unjudged;
-    if (board.unjudged > 0) result.why_unjudged = board.why_unjudged.get();
-    result.too_large += board.too_large;
-    result.unlike_vllm += board.unlike_vllm;
-    for (std::size_t i = 0; i < board.kinds.size() && !board.kinds[i].name.get().empty(); ++i) {
-      if (i == result.properties.size()) result.properties.push_back({board.kinds[i].name.get()});
-      result.properties[i].cases += board.kinds[i].passed;
-      result.passed += board.kinds[i].passed;
+  static void add(const fuzz::SharedFuzzState& shared, SubjectResult& result) {
+    result.fuzzing->executions += shared.executions;
+    result.fuzzing->reached += shared.reached;
+    result.tally += shared.tally;
+    result.scope.tested.add(shared.tested.get());
+    result.unjudged += shared.unjudged;
+    if (shared.unjudged > 0) result.why_unjudged = shared.why_unjudged.get();
+    result.too_large += shared.too_large;
+    result.unlike_vllm += shared.unlike_vllm;
+    for (std::size_t i = 0; i < shared.kinds.size() && !shared.kinds[i].name.get().empty(); ++i) {
+      if (i == result.properties.size()) result.properties.push_back({shared.kinds[i].name.get()});
+      result.properties[i].cases += shared.kinds[i].passed;
+      result.passed += shared.kinds[i].passed;
     }
     for (const Feature feature : every<Feature>()) {
-      const std::int64_t count = board.features[static_cast<std::size_t>(feature)];
+      const std::int64_t count = shared.features[static_cast<std::size_t>(feature)];
       if (count > 0) result.features[feature] += count;
     }
   }
@@ -156,39 +155,37 @@ class Campaign {
   std::deque<FuzzJob> jobs_;
 };
 
-void count_failure(const FuzzProgram& program, const FailedInput& failed, SubjectResult& result) {
-  ++result.failed;
-  const std::string kind = program.show(failed.bytes).kind;
-  auto count = std::ranges::find(result.properties, kind, &PropertyCount::name);
-  if (count == result.properties.end()) count = result.properties.insert(count, {kind});
-  ++count->cases;
-  ++count->failed;
-}
-
 void search(const Options& options, const FuzzProgram& program, const Subject* subject,
             std::optional<double> seconds, const SuiteObserver& observer, SubjectResult& result) {
   const auto seeds = options.no_seeds ? std::nullopt : find_seeds(program.target());
   if (!seeds && !options.no_seeds)
-    result.remarks.emplace_back("started without seeds; ATTNFUZZ_CORPUS can name a checkout's corpus/fuzz");
+    result.remarks.emplace_back(
+        "started without seeds; set ATTNFUZZ_CORPUS to the corpus/fuzz folder of a checkout");
   if (subject != nullptr) result.device = Worker(*subject, worker_settings(options)).device_name();
-  Campaign campaign(options, program, seeds);
+  FuzzJobs jobs(options, program, seeds);
   std::optional<FailedInput> failed;
-  guarded(result, [&] {
-    failed = campaign.run(seconds, [&](std::int64_t executions) {
+  catch_errors(result, [&] {
+    failed = jobs.run(seconds, [&](std::int64_t executions) {
       result.passed = executions;
       observer.progress(result);
     });
   });
-  campaign.finish(result);
+  jobs.finish(result);
   if (result.fuzzing->executions == 0 && result.trouble.empty())
     result.trouble = "the time was up before anything was executed";
-  // A fuzzer has no directed cases, but after this many it has had its chance at every feature.
+  // A fuzzer has no directed cases. A timed run with fewer executions than this may have missed features, so
+  // it passes only if it exercised all those that change the answer.
   constexpr std::int64_t kEnoughExecutions = 1000;
   const std::int64_t wanted = std::min(options.cases.value_or(kEnoughExecutions), kEnoughExecutions);
   if (subject != nullptr && seconds && result.fuzzing->executions < wanted)
-    result.cut_off = subject->contract->features - subject->contract.operation().expected;
+    result.cut_off = subject->contract->features & kMathFeatures;
   if (!failed) return;
-  guarded(result, [&] { count_failure(program, *failed, result); });
+  ++result.failed;
+  catch_errors(result, [&] {
+    PropertyCount& count = ResultCounter(result, {}).count_of(program.show(failed->bytes).kind);
+    ++count.cases;
+    ++count.failed;
+  });
   add_finding(options, program, subject, *failed, observer, result);
 }
 
@@ -216,7 +213,7 @@ int fuzz(const Options& options) {
     const Subject* driven = needs_worker(options) ? &subject : nullptr;
     result.fuzzing.emplace();
     if (driven == nullptr) result.device = "the CPU, under sanitizers";
-    guarded(result, [&] {
+    catch_errors(result, [&] {
       const FuzzProgram program(options, target, driven);
       if (options.input) return replay_input(options, program, result);
       search(options, program, driven, seconds, observer, result);

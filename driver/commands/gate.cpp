@@ -8,11 +8,8 @@
 #include "driver/session.hpp"
 #include "driver/subjects/python_subjects.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "problem/case.hpp"
 #include "problem/gate/gate_file.hpp"
-#include "properties/case_source.hpp"
 #include "report/text.hpp"
-#include "support/error.hpp"
 #include "support/text_file.hpp"
 
 namespace attnfuzz::driver {
@@ -35,12 +32,8 @@ class Gate {
     gpus_ = gpus_for(options_, found_, options_.jobs.value_or(file_.jobs));
     banner += gpus_text(gpus_);
     if (journal_) journal_->begin(options_, "gate", found_, own_settings());
-    return run_subjects(
-        options_, found_, "gate", banner, 0,
-        [&](const Subject& subject, const SuiteObserver& observer, SubjectResult& result) {
-          run_one(subject, observer, result);
-        },
-        journal_.get());
+    return run_subjects(options_, found_, "gate", banner, 0, std::bind_front(&Gate::run_one, this),
+                        journal_.get());
   }
 
  private:
@@ -60,28 +53,24 @@ class Gate {
 
   void read_settings() {
     const fs::path path = options_.gate_file.value_or(kDefaultGateFile);
-    // Without a subject, a missing file must not turn into a pass of the bundled kernels.
+    // With no subject named, the file is required, or the gate would test the bundled kernels and pass.
     if (options_.gate_file || options_.subjects.empty() || fs::exists(path)) {
       const std::string bytes = read_file(path);
-      try {
-        file_ = parse_gate_file(bytes);
-      } catch (const Error& error) {
-        throw Error(fmt::format("{}: {}", path.string(), error.what()));
-      }
+      file_ = naming_file(path, [&] { return parse_gate_file(bytes); });
       text_ = decode_text(bytes);
       std::erase(text_, '\r');
       source_ = path.string();
       folder_ = path.parent_path();
     }
     if (file_.subjects.empty() && options_.subjects.empty()) throw Error(source_ + ": names no [[subject]]");
-    options_.seed = file_.seed = options_.seed_given ? options_.seed : file_.seed;
+    options_.seed = file_.seed = options_.seed_is_set ? options_.seed : file_.seed;
     file_.watchdog_seconds = options_.seconds.value_or(file_.watchdog_seconds);
   }
 
   std::string located(const std::string& path) const { return (folder_ / path).string(); }
 
-  /// A bundled name has no slash, dot or colon, and wins over a file of that name. A module is no path
-  /// either.
+  /// Resolves a subject's path against the gate file's folder. Bundled names (with no slash, dot or colon)
+  /// and Python modules are not paths, and a bundled name wins over a file of that name.
   std::string word_of(const GateSubject& subject) const {
     const std::string& name = subject.name;
     const bool module =
@@ -105,29 +94,25 @@ class Gate {
       return subject.name == word ||
              fs::absolute(word_of(subject)).lexically_normal() == fs::absolute(word).lexically_normal();
     };
-    const auto listed = std::find_if(file_.subjects.begin(), file_.subjects.end(), same);
+    const auto listed = std::ranges::find_if(file_.subjects, same);
     if (listed != file_.subjects.end()) return *listed;
     if (!file_.subjects.empty()) throw Error(fmt::format("{} is not a [[subject]] of {}", word, source_));
     return {};
   }
 
   void find() {
-    std::vector<std::pair<std::string, GateSubject>> wanted;
-    for (const std::string& word : options_.subjects) {
-      const GateSubject entry = entry_for(word);
-      wanted.emplace_back(entry.name.empty() ? word : word_of(entry), entry);
-    }
-    for (const GateSubject& entry : options_.subjects.empty() ? file_.subjects : std::vector<GateSubject>{})
-      wanted.emplace_back(word_of(entry), entry);
-
+    std::vector<GateSubject> wanted = options_.subjects.empty() ? file_.subjects : std::vector<GateSubject>{};
+    for (const std::string& word : options_.subjects) wanted.push_back(entry_for(word));
     std::vector<SubjectWord> words;
     words.reserve(wanted.size());
-    for (const auto& [word, entry] : wanted)
-      words.push_back({word, entry.contract.empty() ? "" : located(entry.contract)});
+    for (const GateSubject& entry : wanted) {
+      words.push_back({file_.subjects.empty() ? options_.subjects.at(words.size()) : word_of(entry),
+                       entry.contract.empty() ? "" : located(entry.contract)});
+    }
     found_ = find_subjects(options_, words);
     for (std::size_t i = 0; i < found_.subjects.size(); ++i) {
       const Subject& subject = found_.subjects[i];
-      entries_[subject.label] = wanted[found_.word_of_subject[i]].second;
+      entries_[subject.label] = wanted[found_.word_of_subject[i]];
       if (subject.contract->unstated.empty()) continue;
       throw Error(
           fmt::format("the contract of {} leaves out {}, and a gate does not probe. Save the output of `{} "
@@ -144,9 +129,9 @@ class Gate {
     settings.cases = std::min(settings.cases, options_.first_cases.value_or(settings.cases));
     settings.jobs = options_.jobs.value_or(file_.jobs);
     settings.strict = settings.strict || file_.strict;
-    std::copy_if(
-        file_.known.begin(), file_.known.end(), std::back_inserter(settings.known),
-        [&](const KnownFailure& known) { return known.subject.empty() || known.subject == entry.name; });
+    std::ranges::copy_if(file_.known, std::back_inserter(settings.known), [&](const KnownFailure& known) {
+      return known.subject.empty() || known.subject == entry.name;
+    });
     const WorkerSettings worker = worker_settings(options_);
     if (options_.shard == 1 && !settings.from) {
       if (!corpus_.empty())
@@ -160,7 +145,7 @@ class Gate {
 
   Options options_;
   GateFile file_;
-  std::string text_;  ///< Of the file, whatever its line ends.
+  std::string text_;  ///< The gate file without carriage returns, for its checksum.
   std::string source_ = "default settings";
   fs::path folder_;
   std::vector<SavedCase> corpus_;

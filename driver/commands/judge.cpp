@@ -6,6 +6,7 @@
 
 #include "driver/judge/judge_recording.hpp"
 #include "driver/session.hpp"
+#include "driver/shards/join_results.hpp"
 #include "recording/folders.hpp"
 #include "report/text.hpp"
 #include "support/stopwatch.hpp"
@@ -19,7 +20,7 @@ using recording::Judged;
 using recording::Source;
 using Names = std::vector<std::string>;
 
-/// The oracle cannot be stopped midway, and nothing needs tidying.
+/// Signals exit at once, because the oracle cannot be interrupted and there is nothing to clean up.
 void leave_on_signals() {
   for (const int number : {SIGINT, SIGTERM, SIGBUS}) {
     std::signal(number, [](int caught) {
@@ -40,7 +41,7 @@ std::string some_of(const Names& names) {
   return names.size() > kShown ? fmt::format("{} and {} more", shown, names.size() - kShown) : shown;
 }
 
-/// The recordings of an exported folder are cases of one kernel, so failures with one cause are one finding.
+/// Judges an exported folder as cases of one kernel, so failures with the same cause become one finding.
 class ExportedRun {
  public:
   explicit ExportedRun(std::string folder) : folder_(std::move(folder)) {}
@@ -50,13 +51,14 @@ class ExportedRun {
     const recording::Flags& flags = options.recording;
     for (const std::string& output : flags.outputs) kernel_of(output);
     if (judge_present(options, source)) return;
-    if (flags.outputs.empty()) kernel_of("").waiting.push_back(source.path.filename());
-    // One kernel's missing output must not deny another its verdict.
+    if (flags.outputs.empty()) kernel_of("").without_output.push_back(source.path.filename());
+    // Judge the outputs one by one, so that a kernel whose output is missing does not hold up the others.
     for (std::size_t i = 0; i < flags.outputs.size(); ++i) {
       Options one = options;
       one.recording.outputs = {flags.outputs[i]};
       if (flags.lses.size() == flags.outputs.size()) one.recording.lses = {flags.lses[i]};
-      if (!judge_present(one, source)) kernel_of(flags.outputs[i]).waiting.push_back(source.path.filename());
+      if (!judge_present(one, source))
+        kernel_of(flags.outputs[i]).without_output.push_back(source.path.filename());
     }
   }
 
@@ -66,28 +68,29 @@ class ExportedRun {
     for (Kernel& kernel : kernels_) {
       SubjectResult& result = results.emplace_back(std::move(kernel.result));
       result.subject = kernels_.size() > 1 ? folder_ + ":" + kernel.output : folder_;
-      Names troubles = troubles_;
-      if (!kernel.waiting.empty()) {
-        troubles.insert(
-            troubles.begin(),
+      Names errors = errors_;
+      if (!kernel.without_output.empty()) {
+        errors.insert(
+            errors.begin(),
             fmt::format(
                 "no output yet in {} of {}: {}\nAdd them, or delete the cases that the kernel does not take",
-                kernel.waiting.size(), counted(recordings_, "recording"), some_of(kernel.waiting)));
+                kernel.without_output.size(), counted(recordings_, "recording"),
+                some_of(kernel.without_output)));
       }
-      // Some generated values are so extreme that no bound is of use. Such cases are not the user's to mend,
-      // so they deny the folder its verdict only if they are most of it, as in `check`.
-      if (!kernel.unjudged.empty()) {
+      // Some generated values are so extreme that the error bound is useless. The user cannot fix that, so as
+      // in `check`, such cases prevent a verdict only if they are the majority.
+      if (!kernel.unjudged.empty())
         result.remarks.push_back("too little of the output could be judged in " + some_of(kernel.unjudged));
-      }
-      result.trouble = fmt::format("{}", fmt::join(troubles, "\n"));
-      if (!missing.empty()) result.remarks.push_back("exported, but no longer there: " + some_of(missing));
+      result.trouble = fmt::format("{}", fmt::join(errors, "\n"));
+      if (!missing.empty())
+        result.remarks.push_back("these exported cases are missing from the folder: " + some_of(missing));
       for (Group& group : kernel.groups) {
         if (group.names.size() > 1)
           result.remarks.push_back(fmt::format(
               "{} fail {}, and the smallest is shown: {}", counted(std::ssize(group.names), "recording"),
               group.finding.explanation && group.finding.explanation->causes.empty()
-                  ? "with no known cause, perhaps not the same"
-                  : "alike",
+                  ? "with no known cause, so their causes may differ"
+                  : "in the same way",
               some_of(group.names)));
         group.finding.failing_cases = std::ssize(group.names);
         result.findings.push_back(std::move(group.finding));
@@ -98,7 +101,7 @@ class ExportedRun {
 
  private:
   struct Group {
-    std::string likeness;
+    std::string signature;
     Finding finding;
     double work = 0;
     Names names;
@@ -107,7 +110,7 @@ class ExportedRun {
     std::string output;
     SubjectResult result;
     std::vector<Group> groups;
-    Names waiting;
+    Names without_output;
     Names unjudged;
   };
 
@@ -116,7 +119,7 @@ class ExportedRun {
     return found != kernels_.end() ? *found : kernels_.emplace_back(Kernel{output});
   }
 
-  /// False if an output is missing.
+  /// Returns false if an output is missing.
   bool judge_present(const Options& options, const Source& source) {
     const std::string name = source.path.filename();
     try {
@@ -124,12 +127,12 @@ class ExportedRun {
     } catch (const recording::NoOutput&) {
       return false;
     } catch (const Error& error) {
-      troubles_.push_back(name + ": " + error.what());
+      errors_.push_back(name + ": " + error.what());
     }
     return true;
   }
 
-  static std::string likeness_of(const Finding& finding) {
+  static std::string signature_of(const Finding& finding) {
     if (!finding.explanation) return finding.failure.detail;
     const Explanation& why = *finding.explanation;
     std::string key(name_of(finding.failure.fault));
@@ -141,29 +144,17 @@ class ExportedRun {
 
   void add(Judged judged, const std::string& name) {
     Kernel* kernel = &kernel_of(judged.output);
-    SubjectResult& total = kernel->result;
     SubjectResult& one = judged.result;
-    total.passed += one.passed;
-    total.failed += one.failed;
-    total.sampled += one.sampled;
-    total.tally += one.tally;
-    total.seconds += one.seconds;
-    total.scope.tested.add(one.scope.tested);
-    total.unjudged += one.unjudged;
-    for (const auto& [feature, count] : one.features) total.features[feature] += count;
-    for (const std::string& remark : one.remarks) {
-      if (std::ranges::count(total.remarks, remark) == 0) total.remarks.push_back(remark);
-    }
+    add_counts_and_remarks(kernel->result, one);
     if (one.unjudged > 0) {
-      total.why_unjudged = one.why_unjudged;
       kernel->unjudged.push_back(name);
     } else if (!one.trouble.empty()) {
-      troubles_.push_back(name + ": " + one.trouble);
+      errors_.push_back(name + ": " + one.trouble);
     }
     if (one.findings.empty()) return;
-    const std::string likeness = likeness_of(one.findings.front());
-    auto group = std::ranges::find(kernel->groups, likeness, &Group::likeness);
-    if (group == kernel->groups.end()) group = kernel->groups.insert(group, {likeness});
+    const std::string signature = signature_of(one.findings.front());
+    auto group = std::ranges::find(kernel->groups, signature, &Group::signature);
+    if (group == kernel->groups.end()) group = kernel->groups.insert(group, {signature});
     if (group->names.empty() || judged.work < group->work) {
       group->finding = std::move(one.findings.front());
       group->work = judged.work;
@@ -174,7 +165,7 @@ class ExportedRun {
   std::string folder_;
   std::int64_t recordings_ = 0;
   std::vector<Kernel> kernels_;
-  Names troubles_;
+  Names errors_;
 };
 
 std::string comparison(std::span<const SubjectResult> results) {

@@ -2,7 +2,6 @@
 
 #include "driver/session.hpp"
 #include "driver/suite/saved_cases.hpp"
-#include "support/error.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::driver {
@@ -10,23 +9,20 @@ namespace attnfuzz::driver {
 int replay(const Options& options) {
   const std::vector<SavedCase> cases = load_cases(options.paths);
   FoundSubjects found = find_subjects(options);
-  // A subject that the user names gets every case. Of the bundled ones, each gets those within its contract.
+  // A subject that the user names runs every case. A bundled subject runs only those within its contract.
   const OutOfContract out_of_contract = options.subjects.empty() ? OutOfContract::skip : OutOfContract::run;
   if (out_of_contract == OutOfContract::skip) {
     const auto takes = [](const Subject& subject, const SavedCase& saved) {
       return !violation(subject.contract, saved.c);
     };
     for (const SavedCase& saved : cases) {
-      if (std::any_of(found.subjects.begin(), found.subjects.end(),
-                      [&](const Subject& s) { return takes(s, saved); }))
-        continue;
+      if (std::ranges::any_of(found.subjects, [&](const Subject& s) { return takes(s, saved); })) continue;
       const Subject& first = found.subjects.front();
       throw Error(saved.file + ": is outside the contract of every bundled kernel (for " + first.label +
                   ", " + *violation(first.contract, saved.c) + "); name a subject with --subject");
     }
     std::erase_if(found.subjects, [&](const Subject& subject) {
-      return std::none_of(cases.begin(), cases.end(),
-                          [&](const SavedCase& saved) { return takes(subject, saved); });
+      return std::ranges::none_of(cases, [&](const SavedCase& saved) { return takes(subject, saved); });
     });
   }
   WorkerSettings worker = worker_settings(options);

@@ -10,18 +10,23 @@
 namespace attnfuzz::driver {
 namespace {
 
-constexpr const char* kGeneralInstructions = R"(# Calls to run
+/// The README of an exported folder, with gaps for the kind of subject and the operation's instructions.
+constexpr const char* kReadme = R"(# Calls to run
 
-Each case holds the inputs of one call of {}. Run your kernel on each, and save each output beside the case, as in
-`case-N.out.npy`, or add it to the case under its name. Then `attnfuzz judge` on this folder gives one report. Delete any
-case that the kernel does not take.
+Each case holds the inputs of one call of {}. Run your kernel on each, and save each output
+beside the case, as in `case-N.out.npy`, or add it to the case under its name. Then run `attnfuzz judge` on this folder to
+get one report for all of them. Delete any case that your kernel does not support.
 
-| Tensor | Axes | Use |
+The options of a call are stored as strings, both in its case and in `attnfuzz-export.json`. You may save any output as
+fp32. NumPy has no bf16, so it loads such arrays as pairs of bytes. Call `.view(ml_dtypes.bfloat16)` to get their values.
+
+{})";
+
+constexpr const char* kGeneralInstructions = R"(| Tensor | Axes | Use |
 |---|---|---|
 {}
-The options are strings, in each case and in `attnfuzz-export.json`. `dtype` is the type of the first input, and `out_dtype`
-is the type of the first output, which may be saved widened to fp32. The other options are the keys of the same names in the
-contract. NumPy has no bf16, so it loads those arrays as pairs of bytes: `.view(ml_dtypes.bfloat16)` restores them.
+The option `dtype` is the type of the first input, and `out_dtype` is the type of the first output. The other options mean
+the same as the contract's keys of those names.
 )";
 
 recording::Array array_of(const PlacedTensor& tensor) {
@@ -42,20 +47,14 @@ recording::Array array_of(const PlacedTensor& tensor) {
   return array;
 }
 
-/// The types of the tensors, and those keys of the contract that `judge` takes as options.
-std::vector<recording::Entry> metadata_for(const Case& c, const Contract& contract) {
-  std::vector<recording::Entry> entries;
-  rehearse(c, contract, [&](const GuardedTensors& tensors) {
-    for (const bool is_output : {false, true}) {
-      const PlacedTensor& first = *std::ranges::find(tensors.all(), is_output, &PlacedTensor::is_output);
-      entries.push_back({is_output ? "out_dtype" : "dtype", std::string(name_of(*format_in(first.dtype)))});
-    }
-  });
+/// The metadata has the types of the tensors, and those keys of the contract that `judge` takes as options.
+recording::Archive general_archive(const Case& c, const Contract& contract) {
+  recording::Archive archive = placed_inputs(c, contract);
   const Json keys = Json::parse(contract_text(contract, /*with_defaults=*/true));
   for (const auto& [key, value] : keys.items()) {
-    if (value.is_string() && recording::is_setting(key)) entries.push_back({key, value});
+    if (value.is_string() && recording::is_setting(key)) archive.metadata.push_back({key, value});
   }
-  return entries;
+  return archive;
 }
 
 std::string general_instructions(const Contract& contract) {
@@ -71,20 +70,20 @@ std::string general_instructions(const Contract& contract) {
       }
     });
   }
-  return fmt::format(kGeneralInstructions, contract.operation().subject, fmt::join(rows, ""));
+  return fmt::format(kGeneralInstructions, fmt::join(rows, ""));
 }
 
-/// This is for an operation without an exporter of its own. It exports the cases that `check` would run.
+/// The default for an operation without an exporter of its own. It exports the cases that `check` would run.
 template <class Own>
 Exporter own_exporter(Own own, std::uint64_t seed) {
-  own.features = own.features - kOfMemory;
+  own.features = own.features - kNotExportable;
   const Contract contract = own;
   auto next = [contract, source = CaseSource(contract, seed), index = 0]() mutable {
     constexpr int kTries = 1000;
     for (int attempt = 0; attempt < kTries; ++attempt) {
       const Case c = source.at(index++).c;
       if (work_of(c) > contract->max_work || violation(contract, c)) continue;
-      return Exported{{placed_inputs(c, contract).arrays, metadata_for(c, contract)}, describe(c).front()};
+      return Exported{general_archive(c, contract), describe(c).front()};
     }
     throw Error("the contract leaves no case that is small enough; see its max_work");
   };
@@ -99,6 +98,11 @@ recording::Archive placed_inputs(const Case& c, const Contract& contract) {
     for (const PlacedTensor& tensor : tensors.all()) {
       if (!tensor.is_output && tensor.inside.empty()) archive.arrays.push_back(array_of(tensor));
     }
+    for (const bool is_output : {false, true}) {
+      const PlacedTensor& first = *std::ranges::find(tensors.all(), is_output, &PlacedTensor::is_output);
+      archive.metadata.push_back(
+          {is_output ? "out_dtype" : "dtype", std::string(name_of(*format_in(first.dtype)))});
+    }
   });
   return archive;
 }
@@ -107,7 +111,9 @@ Exporter exporter_for(const Contract& contract, std::uint64_t seed) {
   if (!contract.operation().has_tensors)
     throw Error(
         fmt::format("the contract is for {}, which has no tensors to export", contract.operation().subject));
-  return std::visit([&](const auto& own) { return own_exporter(own, seed); }, contract.body);
+  Exporter exporter = std::visit([&](const auto& own) { return own_exporter(own, seed); }, contract.body);
+  exporter.instructions = fmt::format(kReadme, contract.operation().subject, exporter.instructions);
+  return exporter;
 }
 
 }  // namespace attnfuzz::driver

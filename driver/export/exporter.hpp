@@ -1,5 +1,4 @@
-// Turns generated cases into recordings that lack only their outputs. This works for any operation on
-// tensors.
+// Turns the generated cases of any operation on tensors into recordings that lack only their outputs.
 #pragma once
 
 #include "problem/contract.hpp"
@@ -7,10 +6,10 @@
 
 namespace attnfuzz::driver {
 
-/// A file holds values, but not where they lie or how the kernel is called.
-inline constexpr Features kOfMemory{Feature::strides,     Feature::fused_kv, Feature::broadcast_kv,
-                                    Feature::far_offsets, Feature::stream,   Feature::graph,
-                                    Feature::splits,      Feature::append,   Feature::empty_batch};
+/// These features are about memory placement or how the kernel is launched, which a file cannot hold.
+inline constexpr Features kNotExportable{Feature::strides,     Feature::fused_kv, Feature::broadcast_kv,
+                                         Feature::far_offsets, Feature::stream,   Feature::graph,
+                                         Feature::splits,      Feature::append,   Feature::empty_batch};
 
 struct Exported {
   recording::Archive archive;
@@ -18,12 +17,12 @@ struct Exported {
 };
 
 struct Exporter {
-  Contract contract;  ///< The contract that the cases keep to.
+  Contract contract;  ///< The contract that the cases satisfy.
   std::string instructions;
   std::function<Exported()> next;
 };
 
-/// Each input of the case's first call, as the subject would get it, but without gaps.
+/// Returns contiguous copies of the first call's inputs, with `dtype` and `out_dtype` as metadata.
 recording::Archive placed_inputs(const Case& c, const Contract& contract);
 
 Exporter exporter_for(const Contract& contract, std::uint64_t seed);

@@ -11,7 +11,6 @@
 #include "driver/triage/diagnose.hpp"
 #include "fuzz/json_mutator.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "problem/case.hpp"
 #include "report/text.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
@@ -22,7 +21,8 @@ namespace {
 constexpr const char* kHeading = "attnfuzz-input";
 constexpr int kReruns = 3;
 
-/// Each is shorter than the input, or as long and lower, so any chain of them ends. The boldest come first.
+/// Returns candidates for shrinking, with the largest cuts first. Each is shorter than the input, or as long
+/// but with lower bytes, so shrinking always ends.
 std::vector<std::string> simpler_choices(const std::string& bytes) {
   std::vector<std::string> simpler;
   for (std::size_t cut = bytes.size(); cut > 0; cut /= 2)
@@ -41,7 +41,7 @@ std::vector<std::string> simpler_choices(const std::string& bytes) {
   return simpler;
 }
 
-/// Whole members go first. Blind cuts are for text that is not JSON.
+/// The first candidates each lack a JSON member. The rest lack a span of bytes, for text that is not JSON.
 std::vector<std::string> simpler_texts(const std::string& text) {
   constexpr std::size_t kMostCuts = 32;
   std::vector<std::string> simpler = fuzz::smaller_json(text);
@@ -52,7 +52,7 @@ std::vector<std::string> simpler_texts(const std::string& text) {
   return simpler;
 }
 
-/// A process takes candidates until one fails, so effort is counted in processes.
+/// Each process runs a batch of candidates until one fails, so the budget is a number of processes.
 void shrink_input(const FuzzProgram& program, FailedInput& failed, Finding& finding) {
   constexpr std::size_t kBatch = 128;
   std::size_t next = 0;
@@ -95,7 +95,7 @@ void describe_in(Finding& finding, const FuzzProgram& program, const FailedInput
   finding.smallest = shown.c.value_or(Case{});
 }
 
-/// Two lines for the program, and the rest for people.
+/// The first two lines of the file are for --replay. The rest describes the failure to the user.
 std::string save_input(const Options& options, const FuzzProgram& program, const FailedInput& failed,
                        const Finding& finding) {
   std::string text = fmt::format("{} {}\nbytes ", kHeading, program.target().name);
@@ -114,10 +114,11 @@ std::string save_input(const Options& options, const FuzzProgram& program, const
 
 std::string load_input(const std::string& path, const fuzz::TargetInfo& target) {
   std::string raw = read_file(path);
-  // An input from a corpus is any bytes. One that attnfuzz saved is text, and is named so.
-  const std::string text = path.ends_with(".txt") ? decode_text(raw) : raw;
+  // A corpus input is raw bytes. A saved input is text, and an editor may have added a byte-order mark to it.
+  const bool is_saved = path.ends_with(".txt") || raw.find(kHeading) <= 3;
+  const std::string text = is_saved ? naming_file(path, [&] { return decode_text(raw); }) : raw;
   if (!text.starts_with(kHeading)) {
-    // Any bytes are the choices of some case, but not of the one that the file describes.
+    // A case file would decode without an error, but to an unrelated case.
     if (!target.is_text && text.find(kCaseFormat) != std::string::npos)
       throw Error(path + ": is a case, not a fuzzer's input; run it with `attnfuzz replay`");
     return raw;
@@ -130,23 +131,21 @@ std::string load_input(const std::string& path, const fuzz::TargetInfo& target) 
   if (name != target.name) throw Error(fmt::format("{}: is an input of {}, not {}", path, name, target.name));
   std::erase_if(line, [](char c) { return c == ' ' || c == '\r'; });
   std::string bytes;
-  bool sound = word == "bytes" && line.size() % 2 == 0;
-  for (const char* at = line.c_str(); sound && *at != 0; at += 2) {
+  bool is_well_formed = word == "bytes" && line.size() % 2 == 0;
+  for (const char* at = line.c_str(); is_well_formed && *at != 0; at += 2) {
     unsigned char byte = 0;
-    sound = std::from_chars(at, at + 2, byte, 16).ptr == at + 2;
+    is_well_formed = std::from_chars(at, at + 2, byte, 16).ptr == at + 2;
     bytes.push_back(static_cast<char>(byte));
   }
-  if (!sound) throw Error(path + ": its second line must be \"bytes\" and pairs of hexadecimal digits");
+  if (!is_well_formed)
+    throw Error(path + ": its second line must be \"bytes\" and pairs of hexadecimal digits");
   return bytes;
 }
 
 std::string input_replay_command(const Options& options, const FuzzProgram& program,
                                  const std::string& file) {
-  std::string command =
-      fmt::format("{} fuzz {} --replay {}", options.program, program.target().name, path_word(file));
-  if (options.hang_seconds != kDefaultHangSeconds)
-    command += fmt::format(" --hang-timeout {}s", options.hang_seconds);
-  return command;
+  return fmt::format("{} fuzz {} --replay {}{}", options.program, program.target().name, path_word(file),
+                     hang_timeout_flag(options));
 }
 
 void add_input_finding(const Options& options, const FuzzProgram& program, const FailedInput& first,
@@ -182,7 +181,7 @@ void add_input_finding(const Options& options, const FuzzProgram& program, const
   result.findings.push_back(std::move(finding));
 }
 
-/// Returns false if the bundled subject, without the fuzzer's sanitizers, passes the case.
+/// Reruns the case on the bundled subject, which has no sanitizers. Returns false if it passes there.
 bool add_bundled_finding(Options options, const ShownInput& shown, std::int64_t index,
                          const SuiteObserver& observer, SubjectResult& result) {
   options.subjects = {shown.subject};
@@ -214,7 +213,7 @@ void add_finding(const Options& options, const FuzzProgram& program, const Subje
         .add({*shown.c, failed.failure, shown.kind, failed.execution});
     return;
   }
-  // Whatever goes wrong on the way to a case, the input is still a finding.
+  // If the input cannot be turned into a failing case, for any reason, the input itself is the finding.
   try {
     const ShownInput shown = program.show(failed.bytes);
     if (shown.c && add_bundled_finding(options, shown, failed.execution, observer, result)) return;

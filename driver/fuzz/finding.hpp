@@ -1,4 +1,4 @@
-// From an input that failed to a finding.
+// Turns a fuzzer's failing input into a finding.
 #pragma once
 
 #include "driver/fuzz/program.hpp"
@@ -6,14 +6,12 @@
 
 namespace attnfuzz::driver {
 
-/// Where a subject shows the fault on the input's case, the finding is that case, shrunk and saved as by
-/// `check`. Otherwise it is the input, shrunk as bytes and saved for `fuzz --replay`. `subject` is the one
-/// that the program ran instead of its own code, if any.
+/// If the input decodes to a case that a subject fails, the case is shrunk and saved as in `check`. Otherwise
+/// the bytes are shrunk and saved for `fuzz --replay`. `subject` is null if the program ran its linked code.
 void add_finding(const Options& options, const FuzzProgram& program, const Subject* subject,
                  const FailedInput& failed, const SuiteObserver& observer, SubjectResult& result);
 
-/// Runs the input in a file that add_finding() saved, or in one of a corpus, and adds its finding if it
-/// fails.
+/// Runs an input that add_finding() saved, or one from a corpus. If it fails, this adds a finding.
 void replay_input(const Options& options, const FuzzProgram& program, SubjectResult& result);
 
 }  // namespace attnfuzz::driver

@@ -8,15 +8,12 @@
 #include <sstream>
 
 #include "driver/subjects/find_subjects.hpp"
-#include "problem/case.hpp"
-#include "support/error.hpp"
+#include "support/text_file.hpp"
 
 namespace attnfuzz::driver {
 namespace {
 
 namespace fs = std::filesystem;
-
-fs::path own_folder() { return fs::read_symlink("/proc/self/exe").parent_path(); }
 
 std::optional<fs::path> folder_in(const char* variable) {
   const char* value = std::getenv(variable);
@@ -30,7 +27,8 @@ fs::path make_scratch() {
   return name;
 }
 
-/// The start of a command. `env` would take a program's path with an equals sign in it for a setting.
+/// Returns a command prefix that sets the sanitizers' options. It uses `sh`, because `env` would mistake a
+/// program whose path has an equals sign for a variable.
 Command start_for(CrashReport report) {
   if (report == CrashReport::whole) return {};
   const char* symbols = report == CrashReport::bare ? ":symbolize=0" : "";
@@ -42,15 +40,14 @@ Command start_for(CrashReport report) {
       "sh"};
 }
 
-/// Whether the file asks for libFuzzer's counters. The names that a library imports lie near its start.
+/// Whether the library is instrumented for libFuzzer. Its imported symbols are near the start of the file.
 bool gives_coverage(const std::string& library) {
   if (std::error_code ignored; !fs::is_regular_file(library, ignored)) return false;
-  std::string start(std::size_t{1} << 20U, 0);
-  std::ifstream(library, std::ios::binary).read(start.data(), std::ssize(start));
-  return start.find("__sanitizer_cov_8bit_counters_init") != std::string::npos;
+  return read_start(library, std::size_t{1} << 20U).find("__sanitizer_cov_8bit_counters_init") !=
+         std::string::npos;
 }
 
-/// From `start` to the end of its line, or nothing.
+/// Returns the text from the last occurrence of `start` to the end of that line, or an empty string.
 std::string line_from(const std::string& text, std::string_view start) {
   const std::size_t at = text.rfind(start);
   return at == std::string::npos ? "" : text.substr(at, text.find('\n', at) - at);
@@ -64,10 +61,11 @@ std::string last_of(const std::string& output) {
 }  // namespace
 
 fs::path find_fuzz_program(const fuzz::TargetInfo& target) {
-  fs::path path = folder_in("ATTNFUZZ_FUZZERS").value_or(own_folder()) / target.program;
-  if (std::error_code ignored; fs::exists(path, ignored)) return path;
+  fs::path path = folder_in("ATTNFUZZ_FUZZERS").value_or(fs::read_symlink("/proc/self/exe").parent_path()) /
+                  target.program;
+  if (is_there(path)) return path;
   throw Error(fmt::format(
-      "{} is not there. Fuzz targets are programs of their own, built by clang. In a checkout, `./run fuzz "
+      "{} is not there. Each fuzz target is a separate program, built by clang. In a checkout, `./run fuzz "
       "{}` "
       "builds and runs this one. Or build `attnfuzz_fuzzers` with the CMake preset `sanitize`, and set "
       "ATTNFUZZ_FUZZERS to its bin folder",
@@ -96,7 +94,7 @@ FuzzProgram::FuzzProgram(const Options& options, const fuzz::TargetInfo& target,
       command_{find_fuzz_program(target).string(), "-verbosity=0", "-print_funcs=0", "-detect_leaks=0"},
       scratch_(make_scratch()) {
   command_.push_back(fmt::format("-artifact_prefix={}/", scratch_.string()));
-  // A worker has a clock of its own, which allows for large cases and a loaded machine.
+  // A worker has its own timeout, which allows for large cases and a busy machine.
   command_.push_back(fmt::format("-timeout={:.0f}", through_worker_ ? 0 : std::ceil(options.hang_seconds)));
   if (subject == nullptr) return;
   if (!through_worker_) command_.emplace_back("--in-process");
@@ -125,7 +123,7 @@ ShownInput FuzzProgram::show(std::string_view bytes) const {
   FuzzJob job(*this, "show", {"--show=" + write("shown", bytes)}, 0);
   while (!job.has_ended()) {
   }
-  if (job.board().state != fuzz::SharedFuzzState::State::stopped)
+  if (job.shared().phase != fuzz::FuzzPhase::stopped)
     throw Error("the fuzz target cannot describe its input:\n" + last_of(job.output()));
   std::istringstream parts(job.output());
   ShownInput shown;
@@ -133,7 +131,7 @@ ShownInput FuzzProgram::show(std::string_view bytes) const {
   std::string text;
   for (std::string* part : {&before, &shown.kind, &shown.subject, &shown.text, &text})
     std::getline(parts, *part, '\0');
-  // What sort of text it is, only the readers could say.
+  // The kind of a text input is known only after the readers have run, and --show does not run them.
   if (target_.is_text) shown.kind = "readers";
   if (!text.empty()) shown.c = parse_case(text);
   return shown;
@@ -152,12 +150,12 @@ std::optional<FailedInput> FuzzProgram::first_failure(std::span<const std::strin
 FuzzJob::FuzzJob(const FuzzProgram& program, const std::string& name, const Command& arguments,
                  std::int64_t limit, CrashReport report)
     : program_(program) {
-  const std::string path = program.write(name + ".board", "");
-  board_ = fuzz::map_board(path);
-  board_->limit = limit;
+  const std::string path = program.write(name + ".shared", "");
+  shared_ = fuzz::map_shared_state(path);
+  shared_->limit = limit;
   Command command = start_for(report);
   command.insert(command.end(), program.command().begin(), program.command().end());
-  command.push_back("--board=" + path);
+  command.push_back("--shared-state=" + path);
   command.insert(command.end(), arguments.begin(), arguments.end());
   process_ = std::make_unique<Process>(command);
 }
@@ -170,18 +168,18 @@ bool FuzzJob::has_ended() {
 }
 
 std::optional<FailedInput> FuzzJob::failure() const {
-  using enum fuzz::SharedFuzzState::State;
-  const fuzz::SharedFuzzState& board = *board_;
-  if (board.state == in_trouble) throw Error(board.detail.get());
-  if (board.state == failed) {
-    return FailedInput{board.input.get(),
-                       {board.fault, board.call, board.detail.get()},
-                       std::string(name_of(board.fault)),
+  using enum fuzz::FuzzPhase;
+  const fuzz::SharedFuzzState& shared = *shared_;
+  if (shared.phase == gave_up) throw Error(shared.detail.get());
+  if (shared.phase == failed) {
+    return FailedInput{shared.input.get(),
+                       {shared.fault, shared.call, shared.detail.get()},
+                       std::string(name_of(shared.fault)),
                        "",
-                       board.executions - 1};
+                       shared.executions - 1};
   }
-  if (board.state != running && board.executions > 0 && process_->ending() == "exit code 0") return {};
-  if (board.state == stopped) return {};
+  if (shared.phase != running && shared.executions > 0 && process_->ending() == "exit code 0") return {};
+  if (shared.phase == stopped) return {};
   return crash();
 }
 
@@ -190,9 +188,8 @@ FailedInput FuzzJob::crash() const {
   std::string summary = line_from(output_, kSummary);
   if (process_->was_killed() || summary.find("out-of-memory") != std::string::npos)
     throw Error("the fuzz target ran out of memory, or was killed");
-  // A subject's crash ends its worker, and not this process.
-  if (summary.empty() || board_->state != fuzz::SharedFuzzState::State::running ||
-      program_.through_worker()) {
+  // If the subject runs in a worker, a crash of this process cannot be the subject's fault.
+  if (summary.empty() || shared_->phase != fuzz::FuzzPhase::running || program_.through_worker()) {
     throw Error(fmt::format("the fuzz target ended outside the code under test, with {}\n{}",
                             process_->ending(), summary.empty() ? last_of(output_) : summary));
   }
@@ -202,7 +199,7 @@ FailedInput FuzzJob::crash() const {
   for (const char* start : {"simt: ", "runtime error: ", "what(): "}) {
     if (const std::string line = line_from(output_, start); !line.empty()) failure.detail += "\n" + line;
   }
-  return {board_->input.get(), failure, symptom, output_, board_->executions - 1};
+  return {shared_->input.get(), failure, symptom, output_, shared_->executions - 1};
 }
 
 }  // namespace attnfuzz::driver

@@ -1,4 +1,4 @@
-// Starting a fuzz target's libFuzzer program, and reading how it ended.
+// Starts the libFuzzer program of a fuzz target, and finds out how it ended.
 #pragma once
 
 #include <filesystem>
@@ -13,7 +13,7 @@
 
 namespace attnfuzz::driver {
 
-/// What an input stands for: see fuzz::Shown.
+/// What an input decodes to. fuzz::Shown describes the members.
 struct ShownInput {
   std::string kind;
   std::string subject;
@@ -24,25 +24,25 @@ struct ShownInput {
 struct FailedInput {
   std::string bytes;
   Failure failure;
-  std::string symptom;  ///< What shrinking keeps: the kind of fault, and of a sanitizer's complaint.
-  std::string report;   ///< All that a sanitizer said.
+  std::string symptom;  ///< The kind of fault or sanitizer error, which shrinking preserves.
+  std::string report;   ///< The sanitizer's whole output.
   std::int64_t execution = 0;
 };
 
 /// Throws an Error that says how to build the program if it is not there.
 std::filesystem::path find_fuzz_program(const fuzz::TargetInfo& target);
 
-/// A subject built for fuzzing takes its runtimes from the process, so a fuzz program must be its worker.
+/// A subject that was built for fuzzing needs the sanitizers' runtimes in the process that loads it. If there
+/// is such a subject, this returns a fuzz program to use as the worker.
 std::optional<std::string> sanitized_worker(const Options& options);
 
-/// The target's seed corpus, if there is one.
 std::optional<std::filesystem::path> find_seeds(const fuzz::TargetInfo& target);
 
-/// A program, with a scratch folder that lasts as long as this.
+/// A fuzz target's program, with a temporary folder that the destructor removes.
 class FuzzProgram {
  public:
-  /// With a subject, the program runs that instead of the code linked into it: through a worker, unless
-  /// the subject was built for fuzzing.
+  /// If `subject` is not null, the program runs it instead of the linked code. The subject runs in a worker,
+  /// unless it was built for fuzzing.
   FuzzProgram(const Options& options, const fuzz::TargetInfo& target, const Subject* subject);
   FuzzProgram(const FuzzProgram&) = delete;
   FuzzProgram& operator=(const FuzzProgram&) = delete;
@@ -58,8 +58,8 @@ class FuzzProgram {
 
   ShownInput show(std::string_view bytes) const;
 
-  /// Runs the inputs in one fresh process until one fails. Naming the lines in a report takes far longer than
-  /// all else.
+  /// Runs the inputs in one fresh process until one fails. `name_lines` symbolises the stack trace, which
+  /// takes far longer than the rest.
   std::optional<FailedInput> first_failure(std::span<const std::string> inputs, bool name_lines) const;
 
  private:
@@ -69,35 +69,33 @@ class FuzzProgram {
   std::filesystem::path scratch_;
 };
 
-/// How much a sanitizer tells. Keeping the stack of every allocation slows a search by a fifth, so that is
-/// left to the rerun of a finding. A bare report names no lines either.
+/// The detail in a sanitizer's report. Recording the stack of every allocation slows fuzzing by a fifth, so
+/// only the rerun of a finding does it. A bare report is not symbolised either.
 enum class CrashReport { bare, without_allocations, whole };
 
-/// One process of a program.
+/// One process of a FuzzProgram.
 class FuzzJob {
  public:
   FuzzJob(const FuzzProgram& program, const std::string& name, const Command& arguments, std::int64_t limit,
           CrashReport report = CrashReport::without_allocations);
 
-  fuzz::SharedFuzzState& board() const { return *board_; }
+  fuzz::SharedFuzzState& shared() const { return *shared_; }
 
-  /// Waits for a moment. Throws Interrupted.
+  /// Waits briefly for the process to end. Throws Interrupted.
   bool has_ended();
 
-  /// Once it has ended. Throws an Error if what ended it gives no verdict.
+  /// Call these two after the process has ended. failure() throws an Error if the ending gives no verdict.
   std::optional<FailedInput> failure() const;
-
-  /// Once it has ended: all that it printed.
   const std::string& output() const { return output_; }
 
-  /// Leaves the board to be read.
+  /// The shared state can still be read after this.
   void kill() { process_.reset(); }
 
  private:
   FailedInput crash() const;
 
   const FuzzProgram& program_;
-  fuzz::MappedFuzzState board_;
+  fuzz::MappedFuzzState shared_;
   std::unique_ptr<Process> process_;
   bool ended_ = false;
   std::string output_;

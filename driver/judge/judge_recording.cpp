@@ -7,12 +7,11 @@
 
 #include "driver/session.hpp"
 #include "report/text.hpp"
-#include "support/error.hpp"
 
 namespace attnfuzz::driver {
 namespace {
 
-/// An output that is no array of the recording may be a file of its own.
+/// An --output or --lse that is not an array of the recording may name a separate file.
 void add_output_files(const recording::Flags& flags, bool is_only_call, recording::Archive& archive) {
   for (const std::vector<std::string>* names : {&flags.outputs, &flags.lses}) {
     for (const std::string& name : *names) {
@@ -20,12 +19,8 @@ void add_output_files(const recording::Flags& flags, bool is_only_call, recordin
       if (archive.find(name) != nullptr || !std::filesystem::is_regular_file(name, ignored)) continue;
       if (!is_only_call)
         throw Error("has several calls, and does not say to which of them " + name + " belongs");
-      try {
-        recording::add_result_file(
-            name, names == &flags.outputs ? recording::Role::out : recording::Role::lse, archive);
-      } catch (const Error& error) {
-        throw Error(name + ": " + error.what());
-      }
+      const recording::Role role = names == &flags.outputs ? recording::Role::out : recording::Role::lse;
+      naming_file(name, [&] { recording::add_result_file(name, role, archive); });
     }
   }
 }
@@ -81,7 +76,7 @@ std::vector<recording::Judged> judge_recording(const Options& options, const rec
         all.push_back(std::move(judged));
       }
     } catch (const Error& error) {
-      // One call that cannot be read must not deny the others their verdicts.
+      // If one call cannot be read, the others are still judged.
       if (calls.size() == 1) throw;
       all.push_back({.result = {.subject = subject, .trouble = error.what()}});
     }

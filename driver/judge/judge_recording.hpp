@@ -8,8 +8,7 @@
 
 namespace attnfuzz::driver {
 
-/// The verdict on each output of each call in one recording. Throws an Error, which does not name the path,
-/// if the recording cannot be read.
+/// Judges each output of each call. If the recording is unreadable, it throws an Error that omits the path.
 std::vector<recording::Judged> judge_recording(const Options& options, const recording::Source& source);
 
 }  // namespace attnfuzz::driver

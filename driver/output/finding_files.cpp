@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "driver/session.hpp"
-#include "problem/case.hpp"
 #include "support/text_file.hpp"
 
 namespace attnfuzz::driver {
@@ -17,7 +16,7 @@ std::string save_as(const Options& options, const std::string& name, const std::
 
 }  // namespace
 
-/// Named for what the case needs and a hash of it, so that one case found twice is saved once.
+/// The name has a feature that the case needs and a hash of the case, so a case found twice is saved once.
 std::string save_case(const Options& options, const Finding& finding) {
   Case c = finding.smallest;
   c.note = fmt::format("{}: {}", finding.property, name_of(finding.failure.fault));
@@ -30,8 +29,14 @@ std::string save_case(const Options& options, const Finding& finding) {
 }
 
 std::string save_script(const Options& options, const Finding& finding, const std::string& script) {
-  // A dash keeps the script from being imported in place of a module that it needs.
+  // With a dash in its name, the script cannot shadow a Python module that it imports.
   return save_as(options, fs::path(finding.file).stem().string() + "-script.py", script);
+}
+
+std::string hang_timeout_flag(const Options& options) {
+  return options.hang_seconds == kDefaultHangSeconds
+             ? ""
+             : fmt::format(" --hang-timeout {}s", options.hang_seconds);
 }
 
 std::string replay_flags(const Options& options, const Subject& subject) {
@@ -42,9 +47,7 @@ std::string replay_flags(const Options& options, const Subject& subject) {
   if (!options.python.empty()) flags += " --python " + path_word(options.python);
   if (options.sanitizer != Sanitizer::none)
     flags += fmt::format(" --sanitizer {}", name_of(options.sanitizer));
-  if (options.hang_seconds != kDefaultHangSeconds)
-    flags += fmt::format(" --hang-timeout {}s", options.hang_seconds);
-  return flags;
+  return flags + hang_timeout_flag(options);
 }
 
 std::string replay_line(const Options& options, const std::string& file, const std::string& flags) {

@@ -1,4 +1,4 @@
-// A finding's files in the --out folder, and the command that replays it.
+// Saves a finding's files in the --out folder, and builds the command that replays it.
 #pragma once
 
 #include <string>
@@ -13,16 +13,17 @@ namespace attnfuzz::driver {
 std::string save_case(const Options& options, const Finding& finding);
 std::string save_script(const Options& options, const Finding& finding, const std::string& script);
 
-/// What follows the file in a command that runs a case on the subject as these options would.
+/// Returns the flags with which `replay` runs a case on the subject as these options did.
 std::string replay_flags(const Options& options, const Subject& subject);
+std::string hang_timeout_flag(const Options& options);
 std::string replay_line(const Options& options, const std::string& file, const std::string& flags);
 
-/// For a finding that has its file. A case outside the contract replays only with --strict.
+/// The finding's file must be set. If the case is outside the contract, the command gets --strict.
 void set_replay_line(const Options& options, const Contract& contract, const std::string& flags,
                      Finding& finding);
 
-/// For findings out of a record, whose paths may be another machine's: saves each case in the --out folder,
-/// with its script if that is still where the finding says, and points its replay line there.
+/// The paths in a shard's record may be from another machine. This saves each finding's case in the --out
+/// folder, copies its script there if that still exists, and updates its replay command.
 void adopt_findings(const Options& options, SubjectResult& result, const std::string& flags);
 
 }  // namespace attnfuzz::driver

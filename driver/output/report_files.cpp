@@ -12,7 +12,6 @@
 #include "report/junit.hpp"
 #include "report/markdown.hpp"
 #include "report/text.hpp"
-#include "support/error.hpp"
 #include "support/text_file.hpp"
 
 namespace attnfuzz::driver {
@@ -22,7 +21,7 @@ namespace fs = std::filesystem;
 
 struct ReportFile {
   const char* name;
-  std::array<const char*, 3> marks;  ///< One of them is near the start of every such report.
+  std::array<const char*, 3> marks;  ///< Every such report has one of these near its start.
   std::string (*render)(const Result&);
 };
 constexpr std::array kReports{
@@ -32,21 +31,20 @@ constexpr std::array kReports{
                {"## attnfuzz gate\n", "## attnfuzz check\n", "## attnfuzz merge\n"},
                report::result_markdown}};
 
-/// It holds the checksums of the reports as they were last written.
+/// This file holds the checksums of the reports as last written, to detect edits.
 constexpr const char* kChecksumFile = ".attnfuzz-reports";
 
 bool starts_as_report(const fs::path& path, const ReportFile& file) {
   constexpr std::size_t kStart = 128;
   const std::string start = read_start(path, kStart);
-  return std::any_of(file.marks.begin(), file.marks.end(), [&](const char* mark) {
-    return mark != nullptr && start.find(mark) != std::string::npos;
-  });
+  return std::ranges::any_of(
+      file.marks, [&](const char* mark) { return mark != nullptr && start.find(mark) != std::string::npos; });
 }
 
 enum class Missing { create, leave };
 
-/// CI needs fixed names, so earlier reports are replaced, and a copy is kept of one that has been edited. Any
-/// other file of such a name is the user's, and is left alone. Returns the first of those.
+/// CI needs fixed names, so earlier reports are replaced, after making a copy of any that was edited. A file
+/// that is not a report belongs to the user and is left alone. Returns the first such file.
 std::optional<fs::path> write_reports(const fs::path& folder, const Result& result,
                                       Missing missing = Missing::create) {
   const std::string written = is_there(folder / kChecksumFile) ? read_file(folder / kChecksumFile) : "";
@@ -95,7 +93,7 @@ int with_report_files(const Options& options, const std::string& command,
                       const std::function<Result()>& work) {
   const fs::path out = options.out.value_or(kDefaultOut);
   prepare_folder(out);
-  // Reports of an earlier pass must not outlive a run that is killed, or cannot start.
+  // Write "no verdict" first, so that an earlier PASS does not remain if this run is killed.
   Result result{.command = command, .trouble = fmt::format("the {} did not finish", command)};
   if (const auto foreign = write_reports(out, result)) {
     throw Error(fmt::format(

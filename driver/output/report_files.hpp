@@ -10,14 +10,13 @@
 
 namespace attnfuzz::driver {
 
-/// Writes the reports and the page of what `work` returns, or of what kept it from returning, and concludes.
-/// A result with any trouble has no verdict.
+/// Runs `work`, writes the reports and the HTML page of its result or its error, and calls conclude(). A run
+/// that was cut short has no verdict, even if it has findings.
 int with_report_files(const Options& options, const std::string& command,
                       const std::function<Result()>& work);
 
-/// For a command line that ended in an error, perhaps before it was parsed. The reports and the page that an
-/// earlier run left in its folder are made to say so, and no longer stand as this run's. It creates no file
-/// where there was none.
+/// Call this after any error, even one in parsing the arguments. It rewrites an earlier run's reports in the
+/// --out folder to show the error, so that nobody takes them for this run's. It creates no new file.
 void withdraw_reports(const std::vector<std::string>& words, const std::string& why);
 
 }  // namespace attnfuzz::driver

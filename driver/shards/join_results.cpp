@@ -9,16 +9,14 @@
 namespace attnfuzz {
 namespace {
 
-constexpr std::string_view kBetweenDevices = " + ";
-
-/// Triage's test of a later case, on what the search for a cause has already run: it needs all that the
-/// earlier finding does, and passes without any one of those features.
+/// Applies Triage's test for a duplicate, using the runs that diagnose() has made. The later finding must
+/// need all of the earlier one's features, and pass when any one of them is removed.
 bool accounts_for(const Finding& earlier, const Finding& later) {
   return may_explain(earlier.failure.fault, later.failure.fault) && later.needs.has_all(earlier.needs) &&
          !(earlier.needs & later.passes_without).empty() && (earlier.needs & later.fails_without).empty();
 }
 
-/// The finding that a single run would have counted this one's cases with, by Triage's rules in their order.
+/// Returns the finding that an unsharded run would have grouped this one with. The rules are Triage's.
 Finding* counterpart(std::vector<Finding>& kept, const Finding& finding) {
   const auto first = [&](const std::function<bool(const Finding&)>& matches) -> Finding* {
     for (Finding& earlier : kept) {
@@ -36,7 +34,7 @@ Finding* counterpart(std::vector<Finding>& kept, const Finding& finding) {
 
 std::vector<Finding> each_fault_once(std::span<const SubjectResult> parts,
                                      std::vector<Finding> SubjectResult::* list) {
-  // As a single run has them: saved cases, generated ones, and then those that only --strict makes faults.
+  // Use the order of an unsharded run: saved cases, generated cases, and then cases outside the contract.
   std::multimap<std::pair<bool, std::int64_t>, const Finding*> all;
   for (const SubjectResult& part : parts) {
     for (const Finding& finding : part.*list)
@@ -53,7 +51,9 @@ std::vector<Finding> each_fault_once(std::span<const SubjectResult> parts,
   return kept;
 }
 
-void add_counts(SubjectResult& sum, const SubjectResult& part) {
+}  // namespace
+
+void add_counts_and_remarks(SubjectResult& sum, const SubjectResult& part) {
   for (const auto count :
        {&SubjectResult::passed, &SubjectResult::failed, &SubjectResult::too_large, &SubjectResult::sampled,
         &SubjectResult::outside, &SubjectResult::unlike_vllm, &SubjectResult::excused,
@@ -80,12 +80,13 @@ void add_counts(SubjectResult& sum, const SubjectResult& part) {
   sum.cut_off = sum.cut_off | part.cut_off;
   keep_reason_for_unjudged(sum, part.why_unjudged);
   sum.seconds += part.seconds;
+  for (const std::string& remark : part.remarks) {
+    if (std::ranges::count(sum.remarks, remark) == 0) sum.remarks.push_back(remark);
+  }
 }
 
-}  // namespace
-
 void add_device(SubjectResult& result, const std::string& device) {
-  const std::string gap(kBetweenDevices);
+  const std::string gap = " + ";
   if (const std::size_t at = device.find(gap); at != std::string::npos) {
     add_device(result, device.substr(0, at));
     add_device(result, device.substr(at + gap.size()));
@@ -100,11 +101,7 @@ SubjectResult join_results(std::span<const SubjectResult> parts) {
       .subject = first.subject, .contract = first.contract, .probed = first.probed, .scope = first.scope};
   for (const SubjectResult& part : parts) {
     add_device(sum, part.device);
-    add_counts(sum, part);
-    for (const std::string& remark : part.remarks) {
-      if (std::find(sum.remarks.begin(), sum.remarks.end(), remark) == sum.remarks.end())
-        sum.remarks.push_back(remark);
-    }
+    add_counts_and_remarks(sum, part);
   }
   sum.findings = each_fault_once(parts, &SubjectResult::findings);
   sum.outside_findings = each_fault_once(parts, &SubjectResult::outside_findings);

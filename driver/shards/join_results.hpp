@@ -1,4 +1,4 @@
-// One subject's results in several shards, as one.
+// Joins one subject's results from several shards.
 #pragma once
 
 #include <span>
@@ -8,11 +8,14 @@
 
 namespace attnfuzz {
 
-/// Adds to the devices that the result names, unless it is among them.
+/// Adds every count of `part` to `sum`, and every remark that `sum` lacks.
+void add_counts_and_remarks(SubjectResult& sum, const SubjectResult& part);
+
+/// Adds a device to the result's list of devices, unless it is already there.
 void add_device(SubjectResult& result, const std::string& device);
 
-/// Adds up the counts, and keeps each fault once, as the lowest-numbered case showed it. The parts must be of
-/// one subject, contract and seed, and there must be one. Their trouble is left out.
+/// Adds up the counts, and keeps one finding for each fault, from the lowest-numbered case. There must be at
+/// least one part, and all must have the same subject, contract and seed. Their `trouble` is dropped.
 SubjectResult join_results(std::span<const SubjectResult> parts);
 
 }  // namespace attnfuzz

@@ -6,10 +6,8 @@
 #include <set>
 
 #include "driver/output/finding_files.hpp"
-#include "driver/shards/record_members.hpp"
 #include "properties/case_source.hpp"
 #include "report/text.hpp"
-#include "support/error.hpp"
 #include "support/text_file.hpp"
 #include "support/words.hpp"
 
@@ -18,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A library, a Python file, or a module below the working folder. Empty for an installed module.
+/// Returns the subject's library or Python file. The result is empty for a module outside the working folder.
 std::string code_file_of(const Subject& subject) {
   std::error_code ignored;
   std::string name = subject.library;
@@ -33,9 +31,9 @@ std::string code_file_of(const Subject& subject) {
   return "";
 }
 
-/// All that decides which cases run and how they are judged. The number of workers and their patience do not.
+/// Returns every setting that affects which cases run or how they are judged. Jobs and timeouts do not.
 std::vector<Setting> shared_settings(const Options& options, const FoundSubjects& found) {
-  const auto given = [](bool flag) { return flag ? "given" : "not given"; };
+  const auto presence = [](bool flag) { return flag ? "given" : "not given"; };
   const std::set<std::string> properties(options.properties.begin(), options.properties.end());
   std::vector<std::string> labels;
   labels.reserve(found.subjects.size());
@@ -43,9 +41,9 @@ std::vector<Setting> shared_settings(const Options& options, const FoundSubjects
   std::vector<Setting> settings{
       {"the subjects", fmt::format("{}", fmt::join(labels, ", "))},
       {"--property", properties.empty() ? "all" : fmt::format("{}", fmt::join(properties, ", "))},
-      {"--strict", given(options.strict)},
-      {"--fail-fast", given(options.fail_fast)},
-      {"--no-shrink", given(options.no_shrink)},
+      {"--strict", presence(options.strict)},
+      {"--fail-fast", presence(options.fail_fast)},
+      {"--no-shrink", presence(options.no_shrink)},
       {"--sanitizer", std::string(name_of(options.sanitizer))}};
   for (const Subject& subject : found.subjects) {
     settings.push_back({"the device of " + subject.label, std::string(name_of(subject.device))});
@@ -68,7 +66,7 @@ std::optional<std::uint64_t> Journal::seed_to_resume(const Options& options) {
 }
 
 std::unique_ptr<Journal> Journal::open(const Options& options) {
-  if (!options.shard_given && !options.resume) return nullptr;
+  if (!options.shard_is_set && !options.resume) return nullptr;
   auto journal = std::make_unique<Journal>(options);
   const fs::path& path = journal->path_;
   prepare_folder(path.parent_path());
@@ -113,7 +111,8 @@ void Journal::resume() {
   const auto is_new = [&](const auto& file) { return !earlier.files.contains(file.first); };
   const auto added = std::ranges::find_if(record_.files, is_new);
   const std::string added_path = added == record_.files.end() ? "" : added->first;
-  // Some files are loaded only once a case runs. One that is gone may have been a compiler's scratch file.
+  // Some files are loaded only when a case runs, so check the earlier run's files too. One that is gone may
+  // have been a compiler's temporary file, and counts as unchanged.
   for (const auto& [path, checksum] : earlier.files) {
     if (record_.files.contains(path)) continue;
     const std::string now = checksum_of_file(path);
@@ -139,7 +138,7 @@ void Journal::resume() {
   }
   record_.finished = earlier.finished;
   earlier_seconds_ = earlier.seconds;
-  greeting_ = fmt::format(
+  resume_notice_ = fmt::format(
       "{} {} and {}, from {}.\n", earlier.finished ? "Nothing is left to run after" : "Resuming after",
       counted(cases, "case"), counted(findings, "finding"), report::printable(path_.string()));
 }
@@ -147,7 +146,7 @@ void Journal::resume() {
 SubjectResult Journal::next_subject(const std::function<SubjectResult()>& work) {
   SubjectRecord& subject = record_.subjects.at(current_);
   SubjectResult result = subject.result && !subject.position ? *subject.result : work();
-  // After trouble the last checkpoint stands, since the case in hand may be half counted.
+  // After an error, keep the last checkpoint, because the current case may be only partly counted.
   if (result.trouble.empty()) {
     subject.result = result;
     subject.position.reset();
@@ -161,15 +160,15 @@ void Journal::restore(SubjectResult& result) const {
   const std::optional<SubjectResult>& so_far = record_.subjects.at(current_).result;
   if (!so_far) return;
   if (so_far->contract != result.contract) {
-    throw Error(
-        fmt::format("cannot resume: probing gave {} another contract than in {}; fix it with --contract",
-                    result.subject, path_.string()));
+    throw Error(fmt::format(
+        "cannot resume: the probed contract of {} differs from the one in {}; pin it with --contract",
+        result.subject, path_.string()));
   }
   result = *so_far;
 }
 
 void Journal::checkpoint(const SubjectResult& result, const SuitePosition& position) {
-  // A sanitizer can report as late as its worker's end, so until then no case has passed for good.
+  // A sanitizer may report only when its worker exits, so passing cases are not recorded before then.
   if (options_.sanitizer != Sanitizer::none && result.findings.empty()) return;
   SubjectRecord& subject = record_.subjects.at(current_);
   subject.result = result;
@@ -178,12 +177,11 @@ void Journal::checkpoint(const SubjectResult& result, const SuitePosition& posit
 }
 
 void Journal::end(Result& result) {
-  std::string trouble = result.trouble;
+  std::string& error = record_.trouble = result.trouble;
   for (const SubjectResult& subject : result.subjects) {
-    if (trouble.empty() && !subject.trouble.empty()) trouble = subject.subject + ": " + subject.trouble;
+    if (error.empty() && !subject.trouble.empty()) error = subject.subject + ": " + subject.trouble;
   }
-  record_.finished = record_.finished || trouble.empty();
-  record_.trouble = trouble;
+  record_.finished = record_.finished || error.empty();
   store();
   result.seconds += earlier_seconds_;
 }

@@ -1,4 +1,4 @@
-// Keeps the record of a run up to date, and gives back what an earlier run left in it.
+// Keeps a run's ShardRecord up to date on disk, and resumes from it.
 #pragma once
 
 #include <functional>
@@ -14,8 +14,8 @@ namespace attnfuzz::driver {
 
 class Journal {
  public:
-  /// Null unless the run is a shard or is to be resumable. Without --resume, it sets an earlier record aside,
-  /// which must not stand for a run that then fails to start.
+  /// Returns null unless --shard or --resume is set. Without --resume, it renames an earlier record, so that
+  /// the record is not taken for this run's if this run fails to start.
   static std::unique_ptr<Journal> open(const Options& options);
 
   /// The seed of the record that a run with these options would resume, if there is one.
@@ -23,18 +23,17 @@ class Journal {
 
   explicit Journal(Options options);
 
-  /// `own` are the settings that only this command has. Throws an Error if the record is of another run.
+  /// `own` lists the settings that only this command has. Throws an Error if the record is from another run.
   void begin(const Options& options, const std::string& command, const FoundSubjects& found,
              const std::vector<Setting>& own);
 
-  /// A line on what was resumed, or nothing.
-  const std::string& greeting() const { return greeting_; }
+  /// A line that says what was resumed, or an empty string.
+  const std::string& resume_notice() const { return resume_notice_; }
 
-  /// For each subject in turn: its result from the record if that is whole, or else from `work`.
+  /// Call this for each subject in order. It calls `work` unless the record has the subject's whole result.
   SubjectResult next_subject(const std::function<SubjectResult()>& work);
 
-  // Within that work.
-  /// Replaces a result in which nothing is counted yet by the one so far, if there is one.
+  /// `work` calls these three. restore() replaces an empty result with the recorded one, if there is one.
   void restore(SubjectResult& result) const;
   std::optional<SuitePosition> position() const { return record_.subjects.at(current_).position; }
   void checkpoint(const SubjectResult& result, const SuitePosition& position);
@@ -51,7 +50,7 @@ class Journal {
   std::filesystem::path path_;
   ShardRecord record_;
   FilesRead files_read_;
-  std::string greeting_;
+  std::string resume_notice_;
   std::size_t current_ = 0;
   double earlier_seconds_ = 0;
   Stopwatch watch_;

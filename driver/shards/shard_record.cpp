@@ -1,4 +1,4 @@
-// A record is a line for people and for the Python package, its members, and a checksum.
+// A record has a header line (which the Python package also reads), the streamed members, and a checksum.
 #include "driver/shards/shard_record.hpp"
 
 #include <fmt/core.h>
@@ -6,11 +6,52 @@
 
 #include <fstream>
 
-#include "driver/shards/record_members.hpp"
-#include "support/error.hpp"
+#include "problem/result/stream.hpp"
 #include "support/text_file.hpp"
 
-namespace attnfuzz::driver {
+namespace attnfuzz {
+
+// Increment kRecordVersion after any change to the members that are listed here.
+ATTNFUZZ_STREAMED(Finding, property, failure, smallest, needs, failing_cases, case_index, requests_before,
+                  shrink_runs, shrink_seconds, shrink_finished, reruns, reproduced, input, bytes_before,
+                  contract_hint, outside_line, file, replay, script, recorded_call, explanation,
+                  passes_without, fails_without)
+ATTNFUZZ_STREAMED(PropertyCount, name, cases, failed, compared_bitwise)
+ATTNFUZZ_STREAMED(KnownCount, reason, matched, failed)
+ATTNFUZZ_STREAMED(LeftOut, dtypes, head_sizes, page_sizes, features)
+ATTNFUZZ_STREAMED(Tested, dtypes, head_sizes, longest_q, longest_kv, largest_batch)
+ATTNFUZZ_STREAMED(Exclusions, refused, unclaimed, limits)
+ATTNFUZZ_STREAMED(Scope, tested, untested, excluded)
+ATTNFUZZ_STREAMED(SuitePosition, next_case, triage_cost, seconds, failed, earlier)
+
+/// `fuzzing` is not stored, because only `check` and `gate` write records.
+void stream_members(MemberStream& stream, SubjectResult& result) {
+  auto& [subject, device, contract, probed, passed, failed, too_large, sampled, outside, unlike_vllm,
+         properties, features, tally, findings, fuzzing, scope, unjudged, why_unjudged, meant_for_others,
+         thinned, warm_ups, cut_off, just_outside, outside_findings, excused, excusable, known, remarks,
+         trouble, seconds] = result;
+  auto& [right, refused, failed_outside] = just_outside;
+  stream(subject, device, contract, probed, passed, failed, too_large, sampled, outside, unlike_vllm,
+         properties, features, tally, findings, right, refused, failed_outside, outside_findings, excused,
+         known, remarks, trouble, seconds);
+  if (stream.version() >= 2)
+    stream(scope, unjudged, why_unjudged, meant_for_others, thinned, warm_ups, cut_off, excusable);
+}
+
+namespace driver {
+
+ATTNFUZZ_STREAMED(Setting, name, value)
+ATTNFUZZ_STREAMED(SubjectRecord, label, file, build, replay_flags, result, position)
+
+void stream_members(MemberStream& stream, ShardRecord& record) {
+  auto& [release, generator_version, command, seed, oracle, shard, shards, settings, subjects, seconds,
+         trouble, finished, files, version] = record;
+  stream(release, generator_version, command, seed, oracle, shard, shards, settings, subjects, seconds,
+         trouble, finished);
+  if (stream.version() >= 2) stream(files);
+  version = stream.version();
+}
+
 namespace {
 
 namespace fs = std::filesystem;
@@ -35,7 +76,7 @@ void point_scripts_into(const fs::path& folder, SubjectResult& result) {
   }
 }
 
-std::string both(const std::string& what, const std::string& a, const std::string& b) {
+std::string both(const std::string& what, const auto& a, const auto& b) {
   return fmt::format("{} ({} and {})", what, a, b);
 }
 
@@ -58,7 +99,7 @@ ShardRecord load_record(const fs::path& path) {
                              path.string(), how));
   };
   if (!body.starts_with(kRecordMark) || !bytes.ends_with(last_line_for(body)))
-    throw damaged("it was cut short, or changed as text");
+    throw damaged("it was cut short, or its contents were changed");
   const std::string_view line = body.substr(0, body.find('\n'));
   const std::string_view stated = line.substr(line.find(": ") + 2);
   int version = kRecordVersion;
@@ -69,13 +110,16 @@ ShardRecord load_record(const fs::path& path) {
   }
   ShardRecord record;
   try {
-    record = record_with(body.substr(line.size() + 1), version);
+    record = decode<ShardRecord>(body.substr(line.size() + 1), version);
   } catch (const std::exception& error) {
     throw damaged(error.what());
   }
   if (record.shard < 1 || record.shard > record.shards) throw damaged("there is no such shard");
   for (SubjectRecord& subject : record.subjects) {
-    if (subject.result) point_scripts_into(path.parent_path(), *subject.result);
+    if (!subject.result) continue;
+    point_scripts_into(path.parent_path(), *subject.result);
+    // Version 1 did not count the skipped cases of the corpus apart from a gate's own skipped cases.
+    if (version == 1 && record.command == "gate") subject.result->meant_for_others = subject.result->outside;
   }
   return record;
 }
@@ -83,21 +127,18 @@ ShardRecord load_record(const fs::path& path) {
 void store_record(const fs::path& path, const ShardRecord& record) {
   const std::string body =
       fmt::format("{}{}: {}\n{}", kRecordMark, record.finished ? "finished" : "unfinished", version_text(),
-                  members_of(record));
+                  encode(record, kRecordVersion));
   replace_file(path, body + last_line_for(body));
 }
 
 std::optional<std::string> difference(const ShardRecord& a, const ShardRecord& b, Builds builds) {
   if (a.release != b.release) return both("the release of attnfuzz", a.release, b.release);
-  if (a.version != b.version)
-    return both("the version of the record", std::to_string(a.version), std::to_string(b.version));
+  if (a.version != b.version) return both("the version of the record", a.version, b.version);
   if (a.generator_version != b.generator_version)
-    return both("the generator's version", std::to_string(a.generator_version),
-                std::to_string(b.generator_version));
+    return both("the generator's version", a.generator_version, b.generator_version);
   if (a.command != b.command) return both("the command", a.command, b.command);
-  if (a.shards != b.shards)
-    return both("the number of shards", std::to_string(a.shards), std::to_string(b.shards));
-  if (a.seed != b.seed) return both("the seed", std::to_string(a.seed), std::to_string(b.seed));
+  if (a.shards != b.shards) return both("the number of shards", a.shards, b.shards);
+  if (a.seed != b.seed) return both("the seed", a.seed, b.seed);
   if (a.oracle != b.oracle) return both("--oracle", a.oracle, b.oracle);
   for (std::size_t i = 0; i < std::min(a.settings.size(), b.settings.size()); ++i) {
     if (a.settings[i].value != b.settings[i].value)
@@ -127,4 +168,5 @@ std::string checksum_of_file(const fs::path& path) {
   return file.eof() ? crc_text(crc) : "";
 }
 
-}  // namespace attnfuzz::driver
+}  // namespace driver
+}  // namespace attnfuzz

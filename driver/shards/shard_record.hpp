@@ -1,4 +1,4 @@
-// What a shard keeps on disk as it runs, for --resume and merge. See docs/reference/campaigns.md.
+// The record that a shard keeps on disk, for --resume and `attnfuzz merge`. See docs/reference/campaigns.md.
 #pragma once
 
 #include <filesystem>
@@ -13,7 +13,7 @@
 
 namespace attnfuzz::driver {
 
-/// Something that the parts of one run must agree on.
+/// A setting that all shards of a run, and a resumed run, must share.
 struct Setting {
   std::string name;
   std::string value;
@@ -21,16 +21,13 @@ struct Setting {
 
 struct SubjectRecord {
   std::string label;
-  std::string file;   ///< That holds its code, or empty if that is not known.
+  std::string file;   ///< The file with its code, or empty if that is unknown.
   std::string build;  ///< The checksum of that file.
   std::string replay_flags;
 
   std::optional<SubjectResult> result;    ///< Unset until some case has been counted.
   std::optional<SuitePosition> position;  ///< Set while there is more to run.
 };
-
-/// By path. A path below the working folder is relative.
-using FileChecksums = std::map<std::string, std::string>;
 
 struct ShardRecord {
   std::string release;
@@ -43,34 +40,38 @@ struct ShardRecord {
   std::vector<Setting> settings;
   std::vector<SubjectRecord> subjects;
   double seconds = 0;
-  std::string trouble;  ///< Why it last stopped early, if it had the time to say.
+  std::string trouble;  ///< Why the shard last stopped early. It is empty if the process was killed.
   bool finished = false;
-  FileChecksums files;  ///< The modules, libraries and data files that workers loaded with the subjects.
-  int version = 0;      ///< Of the record's format.
+  /// The checksum of each module, library and data file that workers loaded with the subjects, by its path.
+  /// A path below the working folder is relative.
+  std::map<std::string, std::string> files;
+  int version = 0;  ///< The version of the record's format.
 };
 
+/// Records of earlier versions must still open. tests/cli/records has one of each.
+inline constexpr int kRecordVersion = 2;
 inline constexpr const char* kRecordExtension = ".record";
 
 std::string record_name(int shard, int shards);
 
-/// Whether the file starts as a record of any release does.
+/// Whether the file starts like a record of any version.
 bool is_record(const std::filesystem::path& path);
 
-/// Throws an Error that names the file, also if it is damaged or of a later version. Its findings' scripts
-/// are taken to lie beside it.
+/// Throws an Error that names the file if it is unreadable, damaged or of a later version. The findings'
+/// scripts are assumed to be in the same folder.
 ShardRecord load_record(const std::filesystem::path& path);
 
-/// Replaces the file in one step.
+/// Replaces the file atomically.
 void store_record(const std::filesystem::path& path, const ShardRecord& record);
 
 enum class Builds { same, any };
 
-/// How the two are not parts of one run, such as "--seed (1 and 2)". Nothing if they are.
+/// Returns the first setting in which the records differ, such as "the seed (1 and 2)", if there is one.
 std::optional<std::string> difference(const ShardRecord& a, const ShardRecord& b, Builds builds);
 
 std::string checksum_of(std::string_view bytes);
 
-/// Empty if the file cannot be read.
+/// Returns an empty string if the file cannot be read.
 std::string checksum_of_file(const std::filesystem::path& path);
 
 }  // namespace attnfuzz::driver

@@ -3,11 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "driver/subjects/python_subjects.hpp"
 #include "harness/worker/machine_trouble.hpp"
-#include "support/error.hpp"
 #include "support/text_file.hpp"
 
 namespace attnfuzz::driver {
@@ -28,18 +26,14 @@ using Candidates = std::vector<Candidate>;
 std::vector<std::string> names_in(const Candidates& candidates) {
   std::vector<std::string> names;
   for (const Candidate& candidate : candidates) {
-    if (std::find(names.begin(), names.end(), candidate.listing.name) == names.end())
-      names.push_back(candidate.listing.name);
+    if (std::ranges::count(names, candidate.listing.name) == 0) names.push_back(candidate.listing.name);
   }
   return names;
 }
 
 Contract read_contract(const std::string& text, const std::string& source, const std::string& amends = "") {
-  try {
-    return parse_contract(amends.empty() ? text : amended_contract(amends, text));
-  } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", source, error.what()));
-  }
+  return naming_file(source,
+                     [&] { return parse_contract(amends.empty() ? text : amended_contract(amends, text)); });
 }
 
 class Finder {
@@ -69,8 +63,8 @@ class Finder {
         gpu_ = gpu_name(command_);
         why_no_gpu_ = "";
       } catch (const Error& error) {
-        // A GPU that is only taken must not quietly turn a check of GPU code into one on the CPU. A subject
-        // that needs it gets no verdict when its worker starts.
+        // A busy GPU counts as present, so that a check of GPU code does not silently run on the CPU. A
+        // subject that needs it then gets no verdict when its worker starts.
         why_no_gpu_ = tells_of_busy_gpu(error.what()) ? "" : error.what();
       }
     }
@@ -97,8 +91,7 @@ class Finder {
     return bundled_;
   }
 
-  /// Triton's interpreter must be chosen before a kernel is imported, so each device takes a worker of its
-  /// own.
+  /// Triton's interpreter must be chosen before a kernel is imported, so the device is fixed for each worker.
   void add_python(const std::string& word, const std::string& target) {
     const bool wants_gpu = options_.device != DeviceChoice::cpu && has_gpu();
     if (options_.device == DeviceChoice::automatic && !wants_gpu) found_.why_no_gpu = *why_no_gpu_;
@@ -114,7 +107,7 @@ class Finder {
     if (const auto target = python_target(word)) return add_python(word, *target);
     if (word.find_first_of("/.:") == std::string::npos) {
       const std::vector<std::string> names = names_in(bundled());
-      if (std::find(names.begin(), names.end(), word) != names.end()) return add(word, bundled(), word);
+      if (std::ranges::count(names, word) > 0) return add(word, bundled(), word);
       if (!is_there(word))
         throw Error(
             fmt::format("{} is neither a file nor a bundled subject ({}), nor a ready one that `list` shows",
@@ -131,16 +124,15 @@ class Finder {
       return;
     }
     const std::string name = word.substr(colon + 1);
-    if (std::find(names.begin(), names.end(), name) == names.end()) {
+    if (std::ranges::count(names, name) == 0)
       throw Error(fmt::format("{} has no subject named {}, only: {}", library, name, fmt::join(names, ", ")));
-    }
     add(word, candidates, name);
   }
 
   const Candidate& choose_device(const std::string& label, const Candidates& candidates,
                                  const std::string& name) {
     const auto on = [&](DeviceKind device) {
-      const auto found = std::find_if(candidates.begin(), candidates.end(), [&](const Candidate& c) {
+      const auto found = std::ranges::find_if(candidates, [&](const Candidate& c) {
         return c.listing.name == name && c.listing.device == device;
       });
       return found == candidates.end() ? nullptr : &*found;
@@ -176,7 +168,8 @@ class Finder {
     if (!contract_file_.empty()) {
       contract = read_contract(read_file(contract_file_), contract_file_,
                                chosen.listing.amendable ? chosen.listing.contract : "");
-      // One file serves both devices, and a subject must not get out of cases by lowering its own limit.
+      // Use the larger limit, because one file serves both devices and a subject must not be able to lower
+      // it.
       contract->max_work = std::max(contract->max_work, own_limit);
       found_.contract_files[label] = contract_file_;
     }
@@ -200,11 +193,6 @@ class Finder {
 };
 
 }  // namespace
-
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
 
 std::string installed_path(const std::string& relative) {
   return own_path().parent_path().parent_path() / relative;

@@ -1,24 +1,21 @@
 #include "driver/subjects/python_subjects.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
 #include <filesystem>
 
 #include "driver/subjects/find_subjects.hpp"
-#include "problem/case.hpp"
-#include "support/error.hpp"
 #include "support/json_writer.hpp"
-
-#include <fmt/format.h>
 
 namespace attnfuzz::driver {
 namespace {
 
 bool is_module_name(const std::string& text) {
   const auto fits = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.' || c >= 0x80; };
-  return !text.empty() && text.front() != '.' && !text.ends_with(".so") &&
-         std::all_of(text.begin(), text.end(), fits);
+  return !text.empty() && text.front() != '.' && !text.ends_with(".so") && std::ranges::all_of(text, fits);
 }
 
 }  // namespace
@@ -37,7 +34,7 @@ std::optional<std::string> python_target(const std::string& word) {
 }
 
 Command python_worker(const Options& options, bool has_gpu) {
-  // In a wheel the package is the installation's prefix. Elsewhere it lies below it.
+  // In a wheel, the package folder is the installation's prefix. In other builds it is below the prefix.
   std::string start = installed_path("_start.py");
   if (!is_there(start)) start = installed_path("python/attnfuzz/_start.py");
   if (!is_there(start)) {

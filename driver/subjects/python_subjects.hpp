@@ -56,15 +56,15 @@ inline constexpr std::array kReadySubjects{
 };
 // clang-format on
 
-/// What a Python worker is to load for a word: a ready name, FILE.py[:NAME], MODULE:NAME or FILE.pkl.
+/// Returns what a worker must load, if the word is a ready name, FILE.py[:NAME], MODULE:NAME or FILE.pkl.
 std::optional<std::string> python_target(const std::string& word);
 
-/// Starts a worker. `has_gpu` settles a choice that was left open. Throws an Error if this build has no
-/// Python package.
+/// Returns the command that starts a Python worker. `has_gpu` decides --device auto. Throws an Error if this
+/// build has no Python package.
 Command python_worker(const Options& options, bool has_gpu);
 
-/// For a Python subject: a script that shows the finding and needs only the subject's own library. Nothing
-/// for a loss of accuracy, which no one element shows. Throws an Error.
+/// Returns a script that reproduces the finding with only the subject's own library. There is none for a
+/// subject that is not Python, or for a loss of accuracy, which no single element shows. Throws an Error.
 std::optional<std::string> standalone_script(const Subject& subject, const Finding& finding);
 
 }  // namespace attnfuzz::driver

@@ -32,7 +32,7 @@ Gpus find_gpus(const char* visible, int most, const OpenGpu& open) {
   for (std::size_t i = 1; i < candidates.size() && std::ssize(gpus.used) < most; ++i) {
     try {
       const std::string name = open(candidates[i]);
-      // Only now, so that a machine with one GPU is not kept waiting for a context.
+      // The first GPU is opened only if there is a second, because creating a context is slow.
       if (model.empty()) model = open(candidates.front());
       (name == model ? gpus.used : gpus.other_models).push_back(candidates[i]);
     } catch (const Error&) {

@@ -1,7 +1,5 @@
 #include "driver/suite/out_of_contract.hpp"
 
-#include "properties/operations.hpp"
-
 namespace attnfuzz {
 
 std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& property, std::int64_t index) {
@@ -12,7 +10,7 @@ std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& p
     return std::nullopt;
 
   const Contract& contract = worker_.subject().contract;
-  // The line's name, without the tensor or the figure that follows it.
+  // Failures are grouped by the contract's key, which is the first word of the violation.
   const std::string line = *violation(contract, c);
   const std::string key = line.substr(0, line.find(' '));
   for (Finding& earlier : result_.outside_findings) {

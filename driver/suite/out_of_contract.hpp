@@ -1,4 +1,4 @@
-// Cases just outside a contract, where a subject should be right or refuse. What it does there is kept apart.
+// Runs and separately counts cases just outside a contract, which a subject should get right or refuse.
 #pragma once
 
 #include <optional>
@@ -8,15 +8,15 @@
 
 namespace attnfuzz {
 
-/// They have a worker of their own, since what they leave behind in a subject must not spoil cases inside.
+/// These cases have their own worker, so that any state that they corrupt cannot affect the other cases.
 class OutsideCases {
  public:
   OutsideCases(const Subject& subject, const WorkerSettings& settings, SubjectResult& result,
                Triage::Keep keep, Excuse excuse)
       : worker_(subject, settings), result_(result), keep_(std::move(keep)), excuse_(std::move(excuse)) {}
 
-  /// Runs and counts the case, and shrinks the first failure for each line of the contract. If that leads to
-  /// a case inside the contract which fails by itself, returns it for ordinary triage.
+  /// Runs and counts the case, and shrinks the first failure for each key of the contract. If shrinking
+  /// reaches a case inside the contract that fails in a fresh worker, this returns it for normal triage.
   std::optional<FailingCase> run(const Case& c, const std::string& property, std::int64_t index);
 
  private:

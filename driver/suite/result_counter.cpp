@@ -15,10 +15,9 @@ ResultCounter::ResultCounter(SubjectResult& result, std::span<const KnownFailure
 
 PropertyCount& ResultCounter::count_of(const std::string& property) {
   std::vector<PropertyCount>& counts = result_.properties;
-  const auto found = std::find_if(counts.begin(), counts.end(),
-                                  [&](const PropertyCount& count) { return count.name == property; });
+  const auto found = std::ranges::find(counts, property, &PropertyCount::name);
   if (found != counts.end()) return *found;
-  // The property that every case checks stays last.
+  // The memory property, which every case checks, stays last in the table.
   const bool before_last = !counts.empty() && counts.back().name == kMemoryProperty;
   return *counts.insert(counts.end() - (before_last ? 1 : 0), {property});
 }
@@ -37,7 +36,7 @@ bool ResultCounter::record(const Case& c, const Outcome& outcome, const std::str
     result_.known[i].matched += matches ? 1 : 0;
     result_.known[i].failed += excuses ? 1 : 0;
     excused = excused || excuses;
-    // One that names other kinds of fault still leaves the case's numbers to be judged.
+    // A known failure that lists only other kinds of fault would not excuse a wrong output.
     excusable =
         excusable || (matches && (known_[i].faults.empty() || known_[i].faults.has(Fault::wrong_output)));
   }
@@ -61,7 +60,7 @@ bool ResultCounter::record(const Case& c, const Outcome& outcome, const std::str
   result_.sampled += outcome.sampled ? 1 : 0;
   result_.unlike_vllm += outcome.unlike_vllm ? 1 : 0;
   Tally tally = outcome.tally;
-  // Among wrong values some fall just inside their bounds, which says nothing about rounding.
+  // A wrong output has some elements just inside their bounds by chance, so its worst ratio means nothing.
   if (outcome.failure) tally.worst_ratio = 0;
   result_.tally += tally;
   if (!outcome.failure && !outcome.unjudged.empty()) {
@@ -78,8 +77,7 @@ bool ResultCounter::record(const Case& c, const Outcome& outcome, const std::str
 
 Excuse ResultCounter::excuse() const {
   return [known = known_](const Case& c, const Failure& failure) {
-    return std::any_of(known.begin(), known.end(),
-                       [&](const KnownFailure& one) { return one.excuses(c, failure); });
+    return std::ranges::any_of(known, [&](const KnownFailure& one) { return one.excuses(c, failure); });
   };
 }
 
@@ -88,7 +86,7 @@ void keep_reason_for_unjudged(SubjectResult& result, const std::string& reason) 
     result.why_unjudged = reason;
 }
 
-void guarded(SubjectResult& result, const std::function<void()>& body) {
+void catch_errors(SubjectResult& result, const std::function<void()>& body) {
   try {
     body();
     if (interrupted()) result.trouble = interrupt_reason();
@@ -97,14 +95,6 @@ void guarded(SubjectResult& result, const std::function<void()>& body) {
   } catch (const Error& error) {
     result.trouble = error.what();
   }
-}
-
-void hold_strictly(SubjectResult& result) {
-  for (Finding& finding : result.outside_findings) {
-    result.failed += finding.failing_cases;
-    result.findings.push_back(std::move(finding));
-  }
-  result.outside_findings.clear();
 }
 
 }  // namespace attnfuzz

@@ -1,4 +1,4 @@
-// Counting outcomes into a subject's result.
+// Counts the outcomes of cases in a subject's result.
 #pragma once
 
 #include <functional>
@@ -15,10 +15,10 @@ class ResultCounter {
  public:
   ResultCounter(SubjectResult& result, std::span<const KnownFailure> known);
 
-  /// Makes the property show in the result even if no case of it runs.
+  /// Adds the property to the result if it is missing, so that it is listed even if none of its cases runs.
   PropertyCount& count_of(const std::string& property);
 
-  /// Returns whether the outcome is a failure that no known one excuses.
+  /// Counts the outcome. Returns true if it is a failure that matches no known failure.
   bool record(const Case& c, const Outcome& outcome, const std::string& property);
 
   Excuse excuse() const;
@@ -31,10 +31,7 @@ class ResultCounter {
 /// Keeps the reason that sorts first, so that the choice does not depend on how cases are spread over shards.
 void keep_reason_for_unjudged(SubjectResult& result, const std::string& reason);
 
-/// Runs `body`, and turns whatever ends it early into the result's trouble.
-void guarded(SubjectResult& result, const std::function<void()>& body);
-
-/// For --strict: failures just outside the contract become findings like any other.
-void hold_strictly(SubjectResult& result);
+/// Runs `body`. If an Error or an interrupt ends it, the reason is stored in `result.trouble`.
+void catch_errors(SubjectResult& result, const std::function<void()>& body);
 
 }  // namespace attnfuzz

@@ -3,13 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "driver/shards/join_results.hpp"
 #include "driver/suite/out_of_contract.hpp"
 #include "driver/suite/result_counter.hpp"
 #include "driver/suite/trial_stream.hpp"
 #include "harness/worker/interrupt.hpp"
-#include "support/error.hpp"
 #include "support/stopwatch.hpp"
 #include "support/words.hpp"
 
@@ -37,22 +37,22 @@ class Checkpoints {
         result_(result),
         seconds_before_(start.seconds),
         position_(start),
-        told_findings_(findings()) {}
+        saved_findings_(findings()) {}
 
   double seconds() const { return seconds_before_ + watch_.seconds(); }
 
   void advance(std::int64_t next_case, int triage_cost) {
     position_ = {next_case, triage_cost};
-    if (findings() != told_findings_ || watch_.seconds() >= told_at_ + kCheckpointSeconds) tell();
+    if (findings() != saved_findings_ || watch_.seconds() >= saved_at_ + kCheckpointSeconds) save();
   }
 
-  /// The result must not have changed since the last advance().
+  /// Returns the next trial, and checkpoints a failure at once. The result must be unchanged since advance().
   std::optional<Trial> next_of(TrialStream& trials) {
     std::optional<Trial> trial;
     try {
       trial = trials.next();
     } catch (const Interrupted&) {
-      tell();
+      save();
       throw;
     }
     if (trial && position_.failed) {
@@ -60,20 +60,20 @@ class Checkpoints {
       trial->earlier = position_.earlier;
     } else if (trial && trial->outcome && trial->outcome->failure &&
                !trial->outcome->failed_with(Fault::hang)) {
-      // A hang counts only if it recurs.
+      // A hang is not saved, because it counts only if it happens again.
       position_.failed = trial->outcome;
       position_.earlier = trial->earlier;
-      tell();
+      save();
     }
     return trial;
   }
 
  private:
-  void tell() {
+  void save() {
     position_.seconds = seconds();
     if (observer_.checkpoint) observer_.checkpoint(result_, position_);
-    told_findings_ = findings();
-    told_at_ = watch_.seconds();
+    saved_findings_ = findings();
+    saved_at_ = watch_.seconds();
   }
 
   std::size_t findings() const { return result_.findings.size() + result_.outside_findings.size(); }
@@ -83,8 +83,8 @@ class Checkpoints {
   Stopwatch watch_;
   double seconds_before_;
   SuitePosition position_;
-  std::size_t told_findings_;
-  double told_at_ = 0;
+  std::size_t saved_findings_;
+  double saved_at_ = 0;
 };
 
 void run_generated(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
@@ -102,9 +102,9 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
                      settings.jobs, settings.gpus);
   WorkerSettings searching = worker;
   searching.standbys = std::min(settings.jobs - 1, kMostStandbys);
-  Worker spare(subject, searching);
-  add_device(result, spare.device_name());
-  Triage triage(spare, result.findings, observer.keep, counter.excuse());
+  Worker triage_worker(subject, searching);
+  add_device(result, triage_worker.device_name());
+  Triage triage(triage_worker, result.findings, observer.keep, counter.excuse());
   triage.add_cost(start.triage_cost);
   if (!settings.shrink) triage.skip_shrinking();
   OutsideCases outside(subject, searching, result, observer.keep, counter.excuse());
@@ -116,7 +116,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
     result.thinned += source.is_thinned(trial.index) ? 1 : 0;
     return counter.record(trial.drawn.c, *trial.outcome, property->name);
   };
-  // Workers run ahead, so a run that ends early without a finding may have seen a failure all the same.
+  // Workers run ahead of this loop. If the run ends early with no finding, report a failure that they saw.
   const auto keep_failure_ahead = [&] {
     for (const Trial& trial : trials.failures_ahead()) {
       if (result.findings.empty() && is_new_failure(trial)) triage.add(failing_case(trial, source));
@@ -132,10 +132,10 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   };
   while (const auto trial = next_trial()) {
     const auto& [property, c] = trial->drawn;
-    if (!trial->outcome && !spare.affords(c)) {
+    if (!trial->outcome && !triage_worker.affords(c)) {
       ++result.too_large;
     } else if (!trial->outcome && !property->leaves_contract) {
-      // A few pages of a huge size are far offsets already, say.
+      // A generated case can violate the contract by accident, as when a few huge pages need far offsets.
       ++result.outside;
     } else if (!trial->outcome) {
       if (const auto inside = outside.run(c, property->name, trial->index)) {
@@ -153,11 +153,12 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
       return;
     }
     if (triage.exhausted()) {
-      result.remarks.push_back(fmt::format("{} after {}: failures were taking too long to sort", stopped,
-                                           counted(result.passed + result.failed, "case")));
+      result.remarks.push_back(
+          fmt::format("{} after {}: shrinking and grouping the failures was taking too long", stopped,
+                      counted(result.passed + result.failed, "case")));
       return;
     }
-    // An interrupt may have cut the shrinking of this case short, so a later run must take it up again.
+    // An interrupt may have cut shrinking short. Do not advance, so that a resumed run repeats this case.
     if (interrupted()) return keep_failure_ahead();
     const std::int64_t next_case = trial->index + settings.shards;
     checkpoints.advance(next_case, triage.cost());
@@ -168,13 +169,13 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   }
 }
 
-void run_one_saved(Worker& worker, const SavedCase& saved, bool own, const SuiteObserver& observer,
+void run_one_saved(Worker& worker, const SavedCase& saved, bool is_users, const SuiteObserver& observer,
                    ResultCounter& counter, SubjectResult& result) {
   const Contract& contract = worker.subject().contract;
   const auto line = violation(contract, saved.c);
   const Outcome outcome = worker.run(saved.c);
   if (line) worker.stop();
-  if (own && !outcome.failure && !outcome.unjudged.empty())
+  if (is_users && !outcome.failure && !outcome.unjudged.empty())
     result.trouble = saved.file + ": " + outcome.unjudged;
   if (line && outcome.failure) {
     ++result.outside;
@@ -182,8 +183,8 @@ void run_one_saved(Worker& worker, const SavedCase& saved, bool own, const Suite
     return;
   }
   if (line && outcome.failed_with(Fault::refusal)) {
-    result.remarks.push_back(
-        fmt::format("{} was refused, as it may be ({}): {}", saved.file, *line, outcome.failure->detail));
+    result.remarks.push_back(fmt::format("{} was refused, which the contract allows ({}): {}", saved.file,
+                                         *line, outcome.failure->detail));
     return;
   }
   Finding finding{.property = kSavedCases,
@@ -202,9 +203,14 @@ void run_one_saved(Worker& worker, const SavedCase& saved, bool own, const Suite
 
 void timed(SubjectResult& result, bool strict, const std::function<void()>& body) {
   const Stopwatch watch;
-  guarded(result, body);
-  if (strict) hold_strictly(result);
+  catch_errors(result, body);
   result.seconds += watch.seconds();
+  if (!strict) return;
+  // With --strict, failures just outside the contract are findings like any other.
+  for (Finding& finding : std::exchange(result.outside_findings, {})) {
+    result.failed += finding.failing_cases;
+    result.findings.push_back(std::move(finding));
+  }
 }
 
 }  // namespace
@@ -232,21 +238,21 @@ void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<c
     for (const SavedCase& saved : cases) {
       const auto line =
           out_of_contract == OutOfContract::run ? std::nullopt : violation(subject.contract, saved.c);
-      const bool own = out_of_contract != OutOfContract::corpus;
-      if (line && !(own && settings.strict && is_at_most_just_outside(subject.contract, saved.c))) {
+      const bool is_users = out_of_contract != OutOfContract::corpus;
+      if (line && !(is_users && settings.strict && is_at_most_just_outside(subject.contract, saved.c))) {
         ++result.outside;
         result.meant_for_others += out_of_contract == OutOfContract::name ? 0 : 1;
         if (out_of_contract == OutOfContract::name)
           result.remarks.push_back(fmt::format("{} was skipped: {}", saved.file, *line));
       } else if (!runner.affords(saved.c)) {
         ++result.too_large;
-        result.meant_for_others += own ? 0 : 1;
-        if (own)
-          result.trouble =
-              saved.file +
-              ": was not run, for more work than the contract's \"max_work\" or a sanitizer allows";
+        result.meant_for_others += is_users ? 0 : 1;
+        if (is_users)
+          result.trouble = saved.file +
+                           ": was not run, because it needs more work than the contract's \"max_work\" or a "
+                           "sanitizer allows";
       } else {
-        run_one_saved(runner, saved, own, observer, counter, result);
+        run_one_saved(runner, saved, is_users, observer, counter, result);
       }
       observer.progress(result);
     }

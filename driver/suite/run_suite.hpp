@@ -1,4 +1,4 @@
-// Running generated or saved cases on one subject.
+// Runs generated or saved cases on one subject.
 #pragma once
 
 #include <cstdint>
@@ -16,19 +16,19 @@
 
 namespace attnfuzz {
 
-/// A place between two generated cases. With the result so far, it is all that a run needs to go on.
+/// A position between two generated cases. A run can resume from this and the result so far.
 struct SuitePosition {
   std::int64_t next_case = 0;
   int triage_cost = 0;
-  double seconds = 0;  ///< Not yet in the result.
-  /// How the next case failed, if that was seen and not yet sorted. A race may not show a second time.
+  double seconds = 0;  ///< The time so far, which the result does not include yet.
+  /// The next case's failure, if it was seen but not yet triaged. It is kept because a race may not recur.
   std::optional<Outcome> failed;
-  std::vector<std::int64_t> earlier;  ///< As in a Trial.
+  std::vector<std::int64_t> earlier;  ///< The same as Trial::earlier.
 };
 
 struct SuiteSettings {
   std::uint64_t seed = 1;
-  std::int64_t cases = 0;  ///< Of all shards together.
+  std::int64_t cases = 0;  ///< The total over all shards.
   std::optional<double> seconds;
   int shard = 1;
   int shards = 1;
@@ -38,34 +38,32 @@ struct SuiteSettings {
   bool fail_fast = false;               ///< No case is drawn after the first finding.
   bool shrink = true;
   std::vector<KnownFailure> known;
-  std::vector<std::string> gpus;  ///< For the workers to take in turn. Empty leaves the choice to CUDA.
+  std::vector<std::string> gpus;  ///< Assigned to the workers in turn. If empty, CUDA chooses.
   std::optional<SuitePosition> from;
 };
 
 struct SuiteObserver {
   Triage::Keep keep = [](Finding&) {};
   std::function<void(const SubjectResult&)> progress = [](const SubjectResult&) {};
-  /// Told of places to go on from: at each failure and new finding, every second, and where a run is cut
-  /// short.
+  /// This is called at each failure and new finding, every second, and when a run is interrupted.
   std::function<void(const SubjectResult&, const SuitePosition&)> checkpoint;
 };
 
-/// A result with the subject's name and contract, and nothing counted yet.
 SubjectResult empty_result(const Subject& subject);
 
-/// The contract must leave nothing unstated. Adds to `result`; trouble and interrupts end up in it too.
+/// Adds the outcomes, and any error or interrupt, to `result`. The contract must have no unstated fields.
 void run_suite(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
                const SuiteObserver& observer, SubjectResult& result);
 
 /// What to do with a saved case that is outside the subject's contract.
 enum class OutOfContract {
   run,
-  skip,    ///< Unless it is just outside, and the run is strict.
-  name,    ///< The same, with a remark for each.
-  corpus,  ///< Skip it, and too large a case as well, which otherwise leaves no verdict.
+  skip,    ///< Skip it, unless it is just outside the contract and the run is strict.
+  name,    ///< Do the same, and add a remark for each skipped case.
+  corpus,  ///< Always skip it. Also skip a case that is too large, which otherwise means no verdict.
 };
 
-/// Runs each case as it is, without shrinking. Of the settings, `strict` and `known` apply.
+/// Runs each case without shrinking it. Only `strict` and `known` of the settings apply.
 void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<const SavedCase> cases,
                OutOfContract out_of_contract, const SuiteSettings& settings, const SuiteObserver& observer,
                SubjectResult& result);

@@ -15,8 +15,8 @@ struct SavedCase {
 
 enum class EmptyFolders { refuse, allow };
 
-/// Loads each file, and the cases anywhere below each folder in order of their paths, except hidden
-/// ones and results. Throws an Error if a case is bad or a path is missing.
+/// Loads each file, and all cases below each folder in the order of their paths. Hidden files and results are
+/// skipped. Throws an Error if a case is invalid or a path is missing.
 std::vector<SavedCase> load_cases(std::span<const std::string> paths,
                                   EmptyFolders empty = EmptyFolders::refuse);
 

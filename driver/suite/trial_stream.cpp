@@ -8,10 +8,10 @@
 namespace attnfuzz {
 namespace {
 
-/// How far the workers may run ahead of a slow case, or of a shrink.
+/// The number of cases that the workers may run ahead while one case is slow or is being shrunk.
 constexpr std::int64_t kLookahead = 1024;
 
-/// How far back a failure that needs an earlier call is followed.
+/// The number of earlier cases that are remembered, for failures that depend on an earlier call.
 constexpr std::size_t kRemembered = 1024;
 
 }  // namespace
@@ -57,7 +57,7 @@ void TrialStream::work(int share) {
   std::deque<std::int64_t> history;
   bool thrown = false;
   for (std::int64_t index = range_.first; !thrown && index < range_.end; index += range_.step) {
-    // Workers that shared a run would all compile its configuration at once.
+    // Cases of one configuration go to one worker, so that the subject compiles it only once.
     if (source_.run_of(index).value_or(index / range_.step) % std::ssize(workers_) != share) continue;
     if (!await_turn(index)) break;
     Slot slot{{.index = index}};

@@ -1,11 +1,10 @@
-// Runs cases on several workers at once and hands back their outcomes in order. Each worker has a fixed share
-// of the cases, so not even a subject that keeps state makes the result depend on timing.
+// Runs cases on several workers at once and returns their outcomes in order. Each worker has a fixed share of
+// the cases, so the result does not depend on timing even if the subject keeps state.
 #pragma once
 
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
-#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -34,20 +33,20 @@ struct IndexRange {
 
 class TrialStream {
  public:
-  /// The workers take the `gpus` in turn, if there are any.
+  /// If there are `gpus`, they are assigned to the workers in turn.
   TrialStream(const Subject& subject, const WorkerSettings& settings, const CaseSource& source,
               IndexRange range, int jobs, std::span<const std::string> gpus);
   TrialStream(const TrialStream&) = delete;
   TrialStream& operator=(const TrialStream&) = delete;
   ~TrialStream() { close(); }
 
-  /// Stops the workers. There is no next() after this.
+  /// Stops the workers. Do not call next() after this.
   void close();
 
-  /// Closes the stream, and returns the trials that workers had seen fail ahead of their turn, in order.
+  /// Closes the stream, and returns the failed trials that next() has not returned yet, in order.
   std::vector<Trial> failures_ahead();
 
-  /// Nothing after the last. Throws what running that case, or stopping the workers after the last, threw.
+  /// Returns nothing after the last case. It rethrows any exception from running a case or stopping a worker.
   std::optional<Trial> next();
 
  private:
@@ -57,7 +56,7 @@ class TrialStream {
   };
 
   void work(int share);
-  /// Waits until the case is not too far ahead. False if it is not to be run.
+  /// Waits until the case is within the lookahead. Returns false if the stream is closing.
   bool await_turn(std::int64_t index);
 
   const CaseSource& source_;

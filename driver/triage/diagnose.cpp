@@ -23,8 +23,8 @@ class Diagnosis {
         outside_(violation(worker.subject().contract, case_)) {}
 
   void explain() {
-    std::vector<FurtherCase> trials = further_cases_for(case_, index_, worker_.subject().contract,
-                                                        [&](const Case& c) { return can_run(c); });
+    std::vector<FurtherCase> further = further_cases_for(case_, index_, worker_.subject().contract,
+                                                         [&](const Case& c) { return can_run(c); });
     for (int tries = kTriesToFail; tries > 0;) {
       const Outcome outcome = worker_.observe(case_, index_, Purpose::failing);
       if (!is_wrong_value(outcome.failure) || outcome.failure->call != index_) {
@@ -32,19 +32,19 @@ class Diagnosis {
         worker_.stop();
         continue;
       }
-      const auto fatal = std::find_if(trials.begin(), trials.end(), [&](const FurtherCase& trial) {
-        return worker_.observe(trial.c, index_, trial.purpose).ends_worker();
+      const auto fatal = std::ranges::find_if(further, [&](const FurtherCase& one) {
+        return worker_.observe(one.c, index_, one.purpose).ends_worker();
       });
-      if (fatal == trials.end()) {
-        // An element that was never written, under an infinite bound, has nothing to explain.
+      if (fatal == further.end()) {
+        // There is nothing to explain if the only fault is an unwritten element with an infinite bound.
         if (Explanation found = worker_.explain(); !found.where.empty())
           finding_.explanation = std::move(found);
         return;
       }
-      // What the worker had kept went with it. The later trials of that kind would most likely end it too.
-      trials.erase(fatal, std::find_if(fatal, trials.end(), [&](const FurtherCase& trial) {
-                     return trial.purpose != fatal->purpose;
-                   }));
+      // The worker died and lost its observations. Start again without the remaining cases of that purpose,
+      // which would probably kill it too.
+      const auto has_other_purpose = [&](const FurtherCase& one) { return one.purpose != fatal->purpose; };
+      further.erase(fatal, std::find_if(fatal, further.end(), has_other_purpose));
     }
   }
 
@@ -60,7 +60,7 @@ class Diagnosis {
     }
   }
 
-  /// Else a stale scale would pass for one that is always ignored.
+  /// Runs the failing call alone, to tell stale state (such as an old scale) from an option that is ignored.
   void try_alone() {
     if (index_ == 0 || !finding_.explanation) return;
     const Case alone = call_alone(case_, index_);
@@ -70,10 +70,12 @@ class Diagnosis {
     if (outcome.failure || outcome.skipped) return;
     for (Cause& cause : finding_.explanation->causes) cause.text.insert(0, "after an earlier call, ");
     finding_.explanation->where.emplace_back(
-        "alone in a fresh worker the call is right, so an earlier one leaves something behind");
+        "the call is right when it runs alone in a fresh worker, so an earlier call leaves some state "
+        "behind");
   }
 
-  /// What such a case leaves in a process must not reach another finding's runs, nor theirs this one.
+  /// A case with several calls, or outside the contract, may leave state in the process or depend on it. So
+  /// it gets a fresh worker, and so does the next finding.
   void isolate() {
     if (sizes_of(case_).size() > 1 || outside_) worker_.stop();
   }
@@ -100,7 +102,7 @@ std::optional<std::string> diagnose(Worker& worker, Finding& finding) {
     Diagnosis diagnosis(worker, finding);
     diagnosis.isolate();
     if (is_wrong_value(finding.failure)) diagnosis.explain();
-    // That a case passed says nothing of a fault that comes and goes.
+    // If the fault is intermittent, a passing variant proves nothing.
     if (finding.reproduced == finding.reruns) {
       diagnosis.find_needs();
       diagnosis.try_alone();

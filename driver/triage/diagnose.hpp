@@ -1,4 +1,4 @@
-// Asks a live subject why it fails: docs/reference/causes.md.
+// Reruns a subject to find out why it fails. See docs/reference/causes.md.
 #pragma once
 
 #include "harness/worker/worker.hpp"
@@ -6,8 +6,8 @@
 
 namespace attnfuzz {
 
-/// Runs the finding's case without each of its features and, for a wrong value, longer and with probes. Sets
-/// what it learns, and returns a remark if trouble cut that short.
+/// Runs the finding's case without each of its features and, for a wrong value, with longer sequences and
+/// with probe values. Stores the results in the finding, and returns a remark if an error cut this short.
 std::optional<std::string> diagnose(Worker& worker, Finding& finding);
 
 }  // namespace attnfuzz

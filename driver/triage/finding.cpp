@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "harness/worker/interrupt.hpp"
 #include "properties/case_source.hpp"
 #include "properties/shrink.hpp"
 #include "support/stopwatch.hpp"
@@ -22,7 +21,7 @@ Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, c
     const Outcome outcome = worker.run(c, kSearchPatience);
     return outcome.failure && excuse(c, *outcome.failure) ? Outcome{} : outcome;
   };
-  // A GPU's context takes as long to make as a few hundred small cases.
+  // Creating a GPU context takes as long as a few hundred small cases.
   const int start_effort = subject.device == DeviceKind::cuda ? 50 : 5;
   const Shrunk shrunk =
       shrink(failing.c, failing.failure, subject.contract, run,
@@ -51,7 +50,7 @@ bool fails_after(Worker& worker, std::span<const Case> earlier, const FailingCas
   return worker.run(failing.c, kSearchPatience).shows(failing.failure.fault);
 }
 
-/// The failing case behind the calls of those earlier cases that it needs, if that can be found by halving.
+/// Bisects the worker's history for the earlier cases that the failure needs, and puts their calls first.
 std::optional<FailingCase> with_earlier_calls(Worker& worker, const FailingCase& failing) {
   const std::vector<Case> history = joined({&failing.c, 1}) ? failing.history() : std::vector<Case>{};
   std::span<const Case> needed = history;
@@ -79,7 +78,7 @@ void search_afresh(Worker& worker, const FailingCase& failing, const Excuse& exc
     finding = unshrunk(failing, worker.subject().contract);
     rerun(worker, finding);
   }
-  // A fault that comes and goes would only mislead another search, and a hang would take too long.
+  // An intermittent fault would mislead a second search, and a hang would make it too slow.
   if ((finding.reproduced > 0 && finding.reproduced < finding.reruns) || failing.failure.fault == Fault::hang)
     return;
   const std::optional<FailingCase> whole =
@@ -87,6 +86,13 @@ void search_afresh(Worker& worker, const FailingCase& failing, const Excuse& exc
   if (!whole) return;
   finding = shrunk_in(Workers::fresh, worker, *whole, excuse);
   rerun(worker, finding);
+}
+
+/// The property under which a failure is reported, which may differ from the one that generated the case.
+std::string property_failed(const Failure& failure, const Case& c, const std::string& drawn_for) {
+  if (failure.fault == Fault::changed_input || failure.fault == Fault::stray_write) return kMemoryProperty;
+  const bool plain = sizes_of(c).size() == 1 && !features_used(c).has(Feature::graph);
+  return plain ? main_property(c.operation()).name : drawn_for;
 }
 
 }  // namespace
@@ -115,20 +121,13 @@ bool is_unconfirmed_hang(const Finding& finding) {
   return finding.failure.fault == Fault::hang && finding.reproduced == 0;
 }
 
-std::string property_failed(const Failure& failure, const Case& c, const std::string& drawn_for) {
-  if (failure.fault == Fault::changed_input || failure.fault == Fault::stray_write) return kMemoryProperty;
-  const bool plain = sizes_of(c).size() == 1 && !features_used(c).has(Feature::graph);
-  return plain ? main_property(c.operation()).name : drawn_for;
-}
-
 std::string contract_hint(const Finding& finding, const Contract& contract) {
   if (const auto line = violation(contract, finding.smallest))
     return "the case is outside the contract: " + *line;
   const Features expected =
       finding.needs & (contract.operation().expected - Features{Feature::several_requests});
-  if (finding.failure.fault == Fault::refusal && !expected.empty()) {
+  if (finding.failure.fault == Fault::refusal && !expected.empty())
     return fmt::format("if this is not meant to work, list it under \"without\": {}", expected.text());
-  }
   const char* claim = claim_behind(finding.smallest);
   return claim != nullptr ? fmt::format("the case arises only because \"{}\" is true", claim) : "";
 }

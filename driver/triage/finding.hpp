@@ -1,4 +1,4 @@
-// From one failing case to a finding: shrunk, and rerun to see how reliably it shows.
+// Turns a failing case into a finding: it shrinks the case, and reruns it to see how reliably it fails.
 #pragma once
 
 #include <functional>
@@ -19,10 +19,10 @@ struct FailingCase {
   std::function<std::vector<Case>()> history = [] { return std::vector<Case>{}; };
 };
 
-/// Whether a failure is a known one. The search for a smaller case must not slip from a new fault into those.
+/// Returns whether a failure is a known one. Shrinking must not turn a new fault into a known one.
 using Excuse = std::function<bool(const Case&, const Failure&)>;
 
-/// While searching, a short wait is enough: the result is confirmed with the full one.
+/// Shrinking uses this fraction of the hang timeout. The result is confirmed with the full timeout.
 inline constexpr double kSearchPatience = 0.1;
 
 Finding unshrunk(const FailingCase& failing, const Contract& contract);
@@ -30,18 +30,15 @@ Finding unshrunk(const FailingCase& failing, const Contract& contract);
 /// If interrupted, returns the simplest case so far.
 Finding shrunk_finding(Worker& worker, const FailingCase& failing, const Excuse& excuse);
 
-/// Reruns the finding in fresh workers. If it does not show there, it owed something to what earlier calls
-/// left in the process, or to chance, and is replaced by one that is shrunk in fresh workers, with the
-/// earlier calls it needs. If this throws, the finding is as far as the search had come.
+/// Reruns the finding in fresh workers. If it does not reproduce, it depended on earlier calls or on chance.
+/// It is then shrunk again in fresh workers, together with the earlier calls that it needs. If this throws,
+/// the finding holds the progress so far.
 void confirm(Worker& worker, const FailingCase& failing, const Excuse& excuse, Finding& finding);
 
-/// The machine may have been at fault.
+/// A hang that did not recur may have been caused by the machine.
 bool is_unconfirmed_hang(const Finding& finding);
 
-/// The property that a failure of a case drawn for `drawn_for` belongs to.
-std::string property_failed(const Failure& failure, const Case& c, const std::string& drawn_for);
-
-/// The line of the contract that puts the case outside it, or would if it were stricter, or nothing.
+/// Returns a hint about the line of the contract that excludes the case or could exclude it, if there is one.
 std::string contract_hint(const Finding& finding, const Contract& contract);
 
 }  // namespace attnfuzz

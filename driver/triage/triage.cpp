@@ -10,8 +10,8 @@
 namespace attnfuzz {
 namespace {
 
-// What failures may cost in all. Wrong values are cheap, so a frequent fault does not end the search for
-// others.
+// The run ends when its failures have cost kBudget in total. A duplicate wrong value costs nothing, so a
+// frequent fault does not end the search for others.
 constexpr int kBudget = 240;
 constexpr int kShrinkCost = 12;
 constexpr int kHangCost = 60;
@@ -24,7 +24,7 @@ bool is_complaint(Fault fault) { return fault == Fault::refusal || fault == Faul
 }  // namespace
 
 bool is_same_fault(const Finding& a, const Finding& b) {
-  // A fault in one feature spoils the output in some cases, and only the log-sum-exp in others.
+  // The same fault can show in the output in some cases, and only in the log-sum-exp in others.
   const Features lse{Feature::lse};
   const bool same_needs = a.needs == b.needs || (a.needs - lse == b.needs - lse && !(b.needs - lse).empty());
   return same_needs && same_symptom(a.failure.fault, b.failure.fault);
@@ -34,7 +34,7 @@ bool is_same_complaint(const Failure& a, const Failure& b) {
   return is_complaint(a.fault) && a.fault == b.fault && a.detail == b.detail;
 }
 
-/// A stray access can crash one case and spoil another, but a subject's complaint explains only its like.
+/// A stray access can crash one case and corrupt another. A refusal or error explains only its own kind.
 bool may_explain(Fault earlier, Fault later) {
   return earlier == later || (!is_complaint(earlier) && !is_complaint(later));
 }
@@ -45,8 +45,8 @@ void Triage::charge(const Outcome& outcome) {
   cost_ += outcome.failed_with(Fault::hang) ? kHangCost : outcome.ends_worker() ? kCrashCost : 0;
 }
 
-/// An earlier finding explains a case that has all it needs, and passes without any one of those features. If
-/// the case still fails without one, it shows another fault, and is left without that feature.
+/// A case is a duplicate of an earlier finding if it uses all of that finding's features, and removing any
+/// one makes it pass. If it still fails without one, it shows another fault, and that feature stays removed.
 Finding* Triage::explain_by_earlier(FailingCase& failing) {
   const Contract& contract = worker_.subject().contract;
   for (Finding& finding : findings_) {
@@ -59,7 +59,7 @@ Finding* Triage::explain_by_earlier(FailingCase& failing) {
       if (!is_valid(without) || violation(contract, without) || features_used(without).has(feature)) continue;
       tried = true;
       const Outcome outcome = worker_.run(without, kSearchPatience);
-      // A short wait proves no hang.
+      // The timeout is shortened here, so a hang does not count as a failure.
       if (!outcome.failure || outcome.failed_with(Fault::hang) || excuse_(without, *outcome.failure))
         continue;
       charge(outcome);
@@ -73,30 +73,26 @@ Finding* Triage::explain_by_earlier(FailingCase& failing) {
   return nullptr;
 }
 
-Finding* Triage::same_as(const Finding& finding) {
-  const auto found = std::find_if(findings_.begin(), findings_.end(),
-                                  [&](const Finding& earlier) { return is_same_fault(earlier, finding); });
-  return found == findings_.end() ? nullptr : &*found;
-}
-
-/// A subject that refuses a whole type would otherwise use up the budget on shrinks that all end alike.
-Finding* Triage::same_complaint(const Failure& failure) {
-  const auto found = std::find_if(findings_.begin(), findings_.end(), [&](const Finding& earlier) {
-    return is_same_complaint(earlier.failure, failure);
-  });
+Finding* Triage::first_where(const std::function<bool(const Finding&)>& matches) {
+  const auto found = std::ranges::find_if(findings_, matches);
   return found == findings_.end() ? nullptr : &*found;
 }
 
 /// Returns the earlier finding that accounts for the case. If there is none, `finding` is the new one.
 Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding) {
-  if (Finding* earlier = same_complaint(failing.failure)) return earlier;
+  const auto same_fault = [&](const Finding& earlier) { return is_same_fault(earlier, *finding); };
+  const auto same_message = [&](const Finding& earlier) {
+    return is_same_complaint(earlier.failure, failing.failure);
+  };
+  // Match by message first, or a subject that refuses a dtype would spend the budget on identical shrinks.
+  if (Finding* earlier = first_where(same_message)) return earlier;
   if (Finding* earlier = explain_by_earlier(failing)) return earlier;
   finding =
       shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
   cost_ += kShrinkCost;
-  if (Finding* earlier = same_as(*finding)) return earlier;
+  if (Finding* earlier = first_where(same_fault)) return earlier;
   confirm(worker_, failing, excuse_, *finding);
-  return same_as(*finding);
+  return first_where(same_fault);
 }
 
 void Triage::add(FailingCase failing) {
@@ -108,7 +104,7 @@ void Triage::add(FailingCase failing) {
       return;
     }
   } catch (...) {
-    // A smaller case that no fresh worker has confirmed may fail only because of what ran before it.
+    // Save the original case, because an unconfirmed smaller one may fail only after earlier calls.
     if (!finding || finding->reproduced == 0) finding = unshrunk(failing, worker_.subject().contract);
     keep_(*finding);
     if (!is_unconfirmed_hang(*finding)) findings_.push_back(*std::move(finding));

@@ -1,6 +1,6 @@
 // The lengths, head sizes and options follow the tests of FlashAttention and vLLM. Batches and head counts
-// are about half of theirs, so that the CPU back end gets through more points, and the options that only
-// other libraries test are crossed in.
+// are about half of theirs, so that the CPU back end runs more points. Options that only other libraries test
+// are added.
 #include "mutation/baselines/grid.hpp"
 
 #include <cmath>
@@ -14,7 +14,7 @@ namespace {
 
 using Lengths = std::pair<int, int>;
 
-/// vLLM's tests have a pool of this many pages, to overflow an index.
+/// vLLM's tests use a pool of this many pages, so that a 32-bit index overflows.
 constexpr int kVllmPool = 32768;
 
 void add_request(int q_len, int kv_len, Call& call) {
@@ -22,7 +22,7 @@ void add_request(int q_len, int kv_len, Call& call) {
       {.sequence = static_cast<int>(call.requests.size()), .q_len = q_len, .kv_len = kv_len});
 }
 
-/// FlashAttention's tests of variable lengths: each request is up to 20 short of the longest.
+/// Follows FlashAttention's varlen tests, where each request is up to 20 tokens shorter than the maximum.
 void prefills(Choices& choices, Call& call) {
   const auto [rows, keys] = choices.pick<Lengths>({{1, 147},
                                                    {113, 203},
@@ -40,7 +40,7 @@ void prefills(Choices& choices, Call& call) {
   }
 }
 
-/// Its tests with a cache: the same rows for each request, over any part of the capacity.
+/// Follows FlashAttention's KV cache tests: all requests have the same Q length, and any KV length that fits.
 void decodes(Choices& choices, Call& call) {
   const auto [rows, capacity] = choices.pick<Lengths>(
       {{1, 128}, {1, 339}, {3, 1024}, {64, 800}, {64, 256}, {3, 799}, {16, 2048}, {1, 8192}, {128, 128}});
@@ -48,7 +48,7 @@ void decodes(Choices& choices, Call& call) {
   if (!choices.one_in(3)) call.placement.paging = Paging{choices.pick({256, 16, 1})};
 }
 
-/// vLLM's paged batches.
+/// Follows vLLM's tests of paged attention.
 void served(Choices& choices, Call& call) {
   using Batch = std::array<Lengths, 3>;
   for (const auto& [q_len, kv_len] :
@@ -66,7 +66,7 @@ void cross_options(Choices& choices, Call& call) {
   if (options.window_left >= 0 && !options.causal) options.window_right = choices.between(0, longest);
   if (choices.one_in(8)) options.scale = 0.3F;
   if (choices.one_in(3)) {
-    // As upstream, Q grows with the cap, or the cap would do nothing.
+    // As in FlashAttention's tests, Q is scaled up with the cap. Otherwise the cap would have no effect.
     options.softcap = choices.pick({15.0F, 50.0F});
     call.values.score_gain = options.softcap / 4;
   }
@@ -81,7 +81,7 @@ void cross_options(Choices& choices, Call& call) {
   for (Request& request : call.requests) request.slopes = per_head(0.3F);
 }
 
-/// A random table into a pool with pages to spare. Half the requests start with the same pages.
+/// Scatters the pages over a larger pool. In half of the calls, the requests share their first pages.
 void shuffle_pages(Choices& choices, int least_pool, Call& call) {
   Paging& paging = *call.placement.paging;
   paging.pool_pages = std::max(3 * paging.pool_pages, least_pool);

@@ -1,12 +1,12 @@
-// A fixed grid of usual shapes on normal values, such as kernels' own tests run.
+// A fixed grid of common shapes with normally distributed values, like the tests that kernels ship with.
 #pragma once
 
 #include "problem/contract.hpp"
 
 namespace attnfuzz::baselines {
 
-/// One point of the grid, cut down to the contract. The whole product would take days, so the points come in
-/// a fixed random order.
+/// Returns one point of the grid, adjusted to the contract. The whole grid would take days to run, so the
+/// points come in a fixed random order.
 attention::Case grid_case(const attention::Contract& contract, std::int64_t index);
 
 }  // namespace attnfuzz::baselines

@@ -3,8 +3,9 @@
 //
 //   index  hash of the outputs  allclose rejects  twice eager rejects  processor seconds so far
 //
-// Given those lines for the right kernel, it runs the same cases, prints only where a rule now rejects what
-// it had passed, and stops once both have. A crash of the kernel ends the program.
+// With `like FILE`, it reads those lines as printed for the correct kernel and runs the same cases. It prints
+// only the cases that a rule newly rejects, and stops once both rules have. A crash of the kernel ends the
+// program.
 #include <fmt/core.h>
 
 #include <ctime>
@@ -44,7 +45,7 @@ class Baseline {
         source_(contract_, seed),
         grid_(grid) {}
 
-  /// Nothing for a case that a gate would skip. Outputs with the hash `known` are not judged again.
+  /// Returns nothing for a case that a gate would skip. Outputs with the hash `known` are not judged again.
   std::optional<Line> run(std::int64_t index, std::optional<std::size_t> known = {}) {
     const Case c = grid_ ? grid_case(contract_.as<attention::Contract>(), index) : source_.at(index).c;
     validate(c.as<attention::Case>());
@@ -54,7 +55,7 @@ class Baseline {
         .other_judge = [&](const std::any& call) { calls.push_back(std::any_cast<ObservedCall>(call)); }};
     const Outcome outcome = runner_.run(c, [](int) {}, &observer);
     Line line{index};
-    // Their tests see an exception, but do not look for changed inputs or stray writes.
+    // A tolerance test notices an exception, but does not check for changed inputs or stray writes.
     if (outcome.failed_with(Fault::refusal) || outcome.failed_with(Fault::error))
       line.rejected = {true, true};
     for (const ObservedCall& call : calls) {

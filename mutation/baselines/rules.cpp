@@ -12,8 +12,8 @@ namespace {
 
 using Floats = std::vector<float>;
 
-/// Attention as separate PyTorch operations in the input's type: each sums in fp32 and rounds its result. As
-/// in FlashAttention's tests, K is scaled before the product.
+/// Emulates eager PyTorch attention in the input's type, where each operation accumulates in fp32 and rounds
+/// its result. As in FlashAttention's tests, K is scaled before the product.
 class Eager {
  public:
   Eager(const Semantics& semantics, std::span<const oracle::RequestInputs> requests)
@@ -85,7 +85,7 @@ class Eager {
   const Semantics& semantics_;
   std::span<const oracle::RequestInputs> requests_;
   std::pair<std::int64_t, int> loaded_{-1, -1};
-  Floats k_;  ///< By column, then key.
+  Floats k_;  ///< [columns, keys]
   Floats v_;
 };
 
@@ -94,7 +94,7 @@ bool is_close(const oracle::Element& exact, double got) {
          (std::isfinite(exact.value) && exact.error(got) <= 2e-2 + 1e-2 * std::abs(exact.value));
 }
 
-/// Like a tensor's max(), it keeps a NaN.
+/// Like torch.max(), this propagates NaN.
 void raise_to(double& largest, double error) {
   if (std::isnan(error) || error > largest) largest = error;
 }

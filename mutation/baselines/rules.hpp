@@ -1,4 +1,4 @@
-// The verdicts that kernels' own tests give.
+// The tolerance rules that kernels' own tests use.
 #pragma once
 
 #include "harness/attention/observed.hpp"
@@ -11,7 +11,7 @@ struct Rejections {
   bool twice_eager = false;  ///< A largest error above twice eager PyTorch's, or eight times with ALiBi.
 };
 
-/// FlashAttention's rule says nothing of a log-sum-exp, so both rules hold that to `allclose`.
+/// FlashAttention's rule does not cover the log-sum-exp, so both rules check that with `allclose`.
 Rejections judge_by_tolerance(const ObservedCall& observed);
 
 }  // namespace attnfuzz::baselines

@@ -1,4 +1,4 @@
-// Page tables in each form, and what they mean, worked out with none of the library's code.
+// A model of block tables in each form. It shares no code with the kernel library that it checks.
 #pragma once
 
 #include <attnfuzz/kernels/page_table.hpp>
@@ -16,7 +16,7 @@ constexpr auto names(Form) { return std::array{"dense", "csr", "tokens"}; }
 using TableField = kernels::TableFault::Field;
 using Numbers = std::vector<std::int32_t>;
 
-/// The members of all three forms. Each form leaves some empty.
+/// This has the members of all three forms, and each form leaves some of them empty.
 struct Table {
   Form form = Form::dense;
   int page_size = 1;
@@ -31,17 +31,17 @@ struct Table {
   Numbers rows;
 };
 
-/// As in a TableFault.
+/// A location in a table, as kernels::TableFault reports it.
 struct Place {
   TableField field = TableField::entries;
   std::int64_t index = -1;
   std::int64_t request = -1;
 };
 
-/// Such as "indices[7]".
+/// Returns a name such as "indices[7]".
 std::string name_of(const Place& place);
 
-/// The call's table, with junk wherever the form allows it. A table of tokens needs pages of one slot.
+/// Builds the call's table, with junk in every unused entry. Form::tokens needs a page size of 1.
 Table draw_table(Choices& choices, Form form, const Call& call);
 
 /// Changes one number, or the size of one array. The table may stay valid.
@@ -49,13 +49,12 @@ Place edit_table(Choices& choices, Table& table);
 
 struct Meaning {
   std::vector<Place> wrong;    ///< Every place that breaks a rule.
-  std::vector<Numbers> pages;  ///< Of each request, if nothing is wrong.
+  std::vector<Numbers> pages;  ///< Each request's pages, if nothing is wrong.
   Numbers kv_lens;
 };
 
 Meaning meaning_of(const Table& table);
 
-/// A line for each member of the form.
 std::string describe(const Table& table);
 
 }  // namespace attnfuzz::fuzz

@@ -1,6 +1,6 @@
-// The planner against the model of a right split.
+// Fuzzes the planner, and checks its plans against the rules for a correct split.
 #include "fuzz/linked_subject.hpp"
-#include "fuzz/planner_calls.hpp"
+#include "fuzz/planner/calls.hpp"
 #include "fuzz/target.hpp"
 #include "properties/planner/draw.hpp"
 #include "subjects/adapter.hpp"
@@ -8,7 +8,7 @@
 namespace attnfuzz::fuzz {
 namespace {
 
-/// Kind 0 is a split case, and the others are planner_functions().
+/// Kind 0 is a planner::Case, and the other kinds are the planner_functions().
 std::size_t draw_kind(Choices& choices) {
   return choices.one_in(4) ? 1 + choices.below(planner_functions().size()) : 0;
 }

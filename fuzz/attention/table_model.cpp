@@ -1,4 +1,4 @@
-#include "fuzz/table_model.hpp"
+#include "fuzz/attention/table_model.hpp"
 
 #include <fmt/format.h>
 
@@ -14,7 +14,7 @@ namespace {
 using enum TableField;
 using std::int64_t;
 
-/// Has either a number or an array.
+/// Exactly one of `number` and `array` is set.
 struct Member {
   TableField field;
   const char* name;

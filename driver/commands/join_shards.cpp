@@ -1,14 +1,11 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "driver/output/finding_files.hpp"
 #include "driver/output/report_files.hpp"
 #include "driver/session.hpp"
 #include "driver/shards/join_results.hpp"
 #include "driver/shards/shard_record.hpp"
 #include "report/text.hpp"
-#include "support/error.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::driver {
@@ -22,19 +19,10 @@ struct Shard {
 };
 using Shards = std::map<int, Shard>;
 
-std::vector<fs::path> records_below(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (auto entry = fs::recursive_directory_iterator(folder, fs::directory_options::follow_directory_symlink);
-       entry != fs::recursive_directory_iterator(); ++entry) {
-    const std::string name = entry->path().filename();
-    if (name.starts_with('.')) {
-      entry.disable_recursion_pending();
-    } else if (name.ends_with(kRecordExtension) && (name.starts_with("shard-") || is_record(entry->path()))) {
-      files.push_back(entry->path());
-    }
-  }
-  std::sort(files.begin(), files.end());
-  return files;
+/// A file with a record's name counts even if it is damaged, so that loading it reports the damage.
+bool may_be_record(const fs::path& path) {
+  const std::string name = path.filename();
+  return name.ends_with(kRecordExtension) && (name.starts_with("shard-") || is_record(path));
 }
 
 void add_shard(Shards& shards, const fs::path& path, Builds builds) {
@@ -43,9 +31,9 @@ void add_shard(Shards& shards, const fs::path& path, Builds builds) {
     const Shard& first = shards.begin()->second;
     if (const auto what = difference(first.record, shard.record, builds)) {
       const bool only_builds = !difference(first.record, shard.record, Builds::any);
-      throw Error(fmt::format("{} and {} are not shards of one run: they differ in {}{}", first.path,
-                              shard.path, *what,
-                              only_builds ? "; if both are of one source, add --mixed-builds" : ""));
+      throw Error(fmt::format(
+          "{} and {} are not shards of one run: they differ in {}{}", first.path, shard.path, *what,
+          only_builds ? "; if both were built from the same source, add --mixed-builds" : ""));
     }
   }
   const int index = shard.record.shard;
@@ -57,7 +45,7 @@ void add_shard(Shards& shards, const fs::path& path, Builds builds) {
   shards.emplace(index, std::move(shard));
 }
 
-/// Such as "shards 2/8 and 5/8 to 7/8 are missing". Empty if none is.
+/// Returns a sentence such as "shards 2/8, 5/8 are missing", or an empty string if none is.
 std::string missing_text(const Shards& shards) {
   const int all = shards.begin()->second.record.shards;
   std::vector<std::string> runs;
@@ -66,7 +54,7 @@ std::string missing_text(const Shards& shards) {
     const auto next = shards.upper_bound(first);
     const int last = next == shards.end() ? all : next->first - 1;
     runs.push_back(fmt::format("{}/{}", first, all));
-    // A few are named one by one, as a scheduler takes them.
+    // A short gap is listed shard by shard, so that each can be passed to --shard. A long gap is a range.
     if (last - first < 8) continue;
     runs.back() += fmt::format(" to {}/{}", last, all);
     first = last;
@@ -76,22 +64,22 @@ std::string missing_text(const Shards& shards) {
                                        : fmt::format("shards {} are missing", fmt::join(runs, ", "));
 }
 
-/// What keeps the shards from being a whole run.
+/// Returns the reasons why the shards do not make up a complete run.
 std::vector<std::string> gaps_in(const Shards& shards) {
   std::vector<std::string> gaps;
   if (std::string missing = missing_text(shards); !missing.empty()) gaps.push_back(std::move(missing));
   for (const auto& [index, shard] : shards) {
     const std::string& why = shard.record.trouble;
     if (shard.record.finished) continue;
-    gaps.push_back(fmt::format("shard {}/{} in {} did not finish ({}), and --resume goes on with it", index,
-                               shard.record.shards, shard.path,
-                               why.empty() ? "it was killed, or still runs" : why.substr(0, why.find('\n'))));
+    gaps.push_back(fmt::format(
+        "shard {}/{} in {} did not finish ({}); run it again with --resume", index, shard.record.shards,
+        shard.path, why.empty() ? "it was killed, or is still running" : why.substr(0, why.find('\n'))));
   }
   return gaps;
 }
 
-/// Nothing if no shard got as far as this subject.
-std::optional<SubjectResult> merged_subject(const Options& options, const Shards& shards, std::size_t which) {
+/// Returns nothing if no shard reached this subject.
+std::optional<SubjectResult> joined_subject(const Options& options, const Shards& shards, std::size_t which) {
   const SubjectRecord& first = shards.begin()->second.record.subjects[which];
   std::vector<SubjectResult> parts;
   std::string source;
@@ -108,7 +96,7 @@ std::optional<SubjectResult> merged_subject(const Options& options, const Shards
     if (parts.back().contract != parts.front().contract) {
       throw Error(
           fmt::format("{} and {} are not shards of one run: probing gave {} different contracts, and so "
-                      "different cases; give all one with --contract",
+                      "different cases; give every shard the same --contract",
                       source, shard.path, subject.label));
     }
   }
@@ -116,7 +104,7 @@ std::optional<SubjectResult> merged_subject(const Options& options, const Shards
   SubjectResult result = join_results(parts);
   if (!whole) result.trouble = "not all of its cases have run";
   if (mixed) {
-    result.remarks.emplace_back("the shards ran different builds of it");
+    result.remarks.emplace_back("the shards ran different builds of this subject");
   } else if (const std::string here = checksum_of_file(first.file); !here.empty() && here != first.build) {
     result.remarks.push_back(first.file + " is no longer the file that the shards ran");
   }
@@ -124,15 +112,14 @@ std::optional<SubjectResult> merged_subject(const Options& options, const Shards
   return result;
 }
 
-Result merged(const Options& options) {
+Result joined_result(const Options& options) {
   Shards shards;
   std::vector<std::string> empty;
   for (const std::string& path : options.paths) {
-    // The folder of a shard that never started is not there, and that shard is to be named.
-    const std::vector<fs::path> files = !is_there(path)          ? std::vector<fs::path>{}
-                                        : fs::is_directory(path) ? records_below(path)
-                                        : is_record(path)        ? std::vector<fs::path>{path}
-                                                                 : std::vector<fs::path>{};
+    // A shard that never started has no folder. That is reported below, with the number of the shard.
+    std::vector<fs::path> files;
+    if (is_there(path) && fs::is_directory(path)) files = files_below(path, may_be_record);
+    if (is_there(path) && is_record(path)) files = {path};
     if (files.empty()) empty.push_back(path);
     for (const fs::path& file : files)
       add_shard(shards, file, options.mixed_builds ? Builds::any : Builds::same);
@@ -151,7 +138,7 @@ Result merged(const Options& options) {
   result.trouble = fmt::format("{}", fmt::join(gaps, "; "));
   for (const auto& [index, shard] : shards) result.seconds += shard.record.seconds;
   for (std::size_t which = 0; which < first.subjects.size(); ++which) {
-    if (auto subject = merged_subject(options, shards, which)) result.subjects.push_back(*std::move(subject));
+    if (auto subject = joined_subject(options, shards, which)) result.subjects.push_back(*std::move(subject));
   }
   say(options, fmt::format("attnfuzz {} merge: {} of {} of a {}, seed {}, {} oracle\n", ATTNFUZZ_VERSION,
                            with_commas(result.merged_shards), counted(first.shards, "shard"), first.command,
@@ -163,8 +150,8 @@ Result merged(const Options& options) {
 
 }  // namespace
 
-int merge(const Options& options) {
-  return with_report_files(options, "merge", [&] { return merged(options); });
+int join_shards(const Options& options) {
+  return with_report_files(options, "merge", [&] { return joined_result(options); });
 }
 
 }  // namespace attnfuzz::driver

@@ -1,12 +1,12 @@
-// A table goes through the library's validator and conversion. If it is valid, a kernel then reads what came
-// out, and the oracle, which never sees a table, judges the result.
+// Fuzzes the kernel library's validation and conversion of block tables. If a table is valid, a kernel then
+// reads the converted table, and the oracle, which never sees a table, judges the output.
 #include <fmt/format.h>
 
 #include <deque>
 #include <stdexcept>
 
+#include "fuzz/attention/table_model.hpp"
 #include "fuzz/linked_subject.hpp"
-#include "fuzz/table_model.hpp"
 #include "fuzz/target.hpp"
 #include "properties/attention/generate/draw.hpp"
 
@@ -15,7 +15,7 @@ namespace {
 
 using kernels::ConvertedTable;
 
-/// A dense table needs no conversion: its rows lie `width` apart, with their gaps.
+/// A dense table is only validated. Its rows stay where they are, `width + row_gap` apart.
 ConvertedTable through_library(const Table& t) {
   switch (t.form) {
     case Form::csr:
@@ -29,7 +29,7 @@ ConvertedTable through_library(const Table& t) {
   return {{}, t.entries, t.kv_lens, t.width + t.row_gap, t.page_size};
 }
 
-/// A changed length or width can put other entries in the wrong, and any of those may be named.
+/// Changing a length or a width can make other entries invalid, and the refusal may name any of them.
 std::string judge_refusal(const Meaning& meaning, const ConvertedTable& result) {
   const std::string wrong = name_of(meaning.wrong.front());
   if (!result.fault) return "the table was accepted, but " + wrong + " is wrong";
@@ -66,15 +66,15 @@ bool is_table_of(const Call& call, const Table& table, const Meaning& meaning) {
          std::ranges::equal(call.requests, meaning.kv_lens, {}, &Request::kv_len);
 }
 
-/// For run_on_table, since a subject's steps are plain functions.
+/// run_on_table() gets its arguments through this, because a subject's callbacks are plain function pointers.
 struct Substitution {
   const AttnfuzzSubject* subject;
   ConvertedTable* table;
 };
 thread_local Substitution substitution;
 
-AttnfuzzStatus run_on_table(void* state, const AttnfuzzCall* given, AttnfuzzReason* reason) {
-  AttnfuzzCall call = *given;
+AttnfuzzStatus run_on_table(void* state, const AttnfuzzCall* original, AttnfuzzReason* reason) {
+  AttnfuzzCall call = *original;
   if (ConvertedTable& table = *substitution.table; !table.entries.empty()) {
     call.block_table.data = table.entries.data();
     call.block_table.shape[1] = call.block_table.strides[0] = table.width;
@@ -83,7 +83,7 @@ AttnfuzzStatus run_on_table(void* state, const AttnfuzzCall* given, AttnfuzzReas
   return substitution.subject->run(state, &call, reason);
 }
 
-/// Few and small heads, so that the time goes to lengths and pages.
+/// Limits the heads to a few small ones, so that the time is spent on lengths and pages.
 attention::Contract for_tables(attention::Contract contract, Form form) {
   contract.head_dims = {.listed = {8, 16, 24}};
   contract.max_heads = 2;
@@ -120,9 +120,9 @@ class PageTable final : public Target {
                                             : judge_conversion(input.table, input.meaning, result));
     if (outcome.failure || input.fate != Fate::judged) return {input.kind(), outcome};
     substitution = {entries_[input.subject], &result};
-    Execution trial{input.kind(), subjects_[input.subject].run(attention::Case{{input.call}})};
+    Execution execution{input.kind(), subjects_[input.subject].run(attention::Case{{input.call}})};
     substitution = {};
-    return trial;
+    return execution;
   }
 
   Shown show(std::string_view bytes) const override {
@@ -137,7 +137,7 @@ class PageTable final : public Target {
   }
 
  private:
-  /// A table that stays valid when changed may no longer be the call's. Then it is only accepted.
+  /// If an edited table is still valid but no longer describes the call, it is accepted and no kernel runs.
   enum class Fate { judged, accepted, refused };
 
   struct Input {
@@ -161,7 +161,7 @@ class PageTable final : public Target {
     input.call =
         draw_call(for_call, for_tables(subjects_[input.subject].contract().as<attention::Contract>(), form),
                   Size::tiny);
-    // As in the table that the kernel gets, so that the case alone shows a fault in reading it.
+    // Match the table that the kernel gets, so that the case alone reproduces a fault in reading it.
     Placement& placement = input.call.placement;
     placement.guard = Guard::after;
     if (form != Form::dense) placement.paging->spare_columns = placement.paging->table_pad = 0;

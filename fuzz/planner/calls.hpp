@@ -1,5 +1,5 @@
-// The planner's functions that a split case does not reach, on arguments valid and invalid. Each is held to a
-// plain restatement of its header: it must refuse exactly the invalid arguments, and be right on the rest.
+// Calls the planner's functions that a planner::Case does not reach, with valid and invalid arguments. Each
+// must refuse exactly the arguments that its header calls invalid, and be right on the rest.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@ namespace attnfuzz::fuzz {
 
 struct PlannerCall {
   std::string text;
-  std::function<std::string()> complaint;  ///< Makes the call. Empty if all is well.
+  std::function<std::string()> complaint;  ///< Makes the call, and returns what is wrong, if anything.
 };
 
 struct PlannerFunction {

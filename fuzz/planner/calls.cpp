@@ -1,4 +1,4 @@
-#include "fuzz/planner_calls.hpp"
+#include "fuzz/planner/calls.hpp"
 
 #include <fmt/format.h>
 
@@ -14,7 +14,7 @@ using namespace kernels;
 using std::int64_t;
 using Numbers = std::vector<std::int32_t>;
 
-/// Mostly from `low` to `high`, and now and then out of all bounds.
+/// Draws a number from `low` to `high`, or occasionally an extreme one.
 int draw_number(Choices& choices, int low, int high) {
   return choices.one_in(24) ? choices.pick({low - 1, -1, 1 << 30, INT_MAX, INT_MIN})
                             : choices.between(low, high);
@@ -52,11 +52,13 @@ bool is_within(Range range, int64_t size) {
   return range.begin >= 0 && range.begin <= range.end && range.end <= size;
 }
 
-/// `is_right` is asked only about the answer to valid arguments.
+/// `is_right` is called only if the arguments are valid.
 template <class T, class IsRight>
 std::string judge(const Expected<T>& answer, bool valid, const IsRight& is_right) {
   if (!valid)
-    return answer.ok() ? "invalid arguments were accepted" : answer.status.reason.empty() ? "no reason" : "";
+    return answer.ok()                    ? "invalid arguments were accepted"
+           : answer.status.reason.empty() ? "the refusal gives no reason"
+                                          : "";
   if (!answer.ok()) return "valid arguments were refused: " + answer.status.reason;
   return is_right(answer.value) ? "" : "the answer is wrong";
 }
@@ -73,7 +75,7 @@ PlannerCall threshold(Choices& choices) {
           }};
 }
 
-/// Split cases are always valid, and the model judges what is made of them. This is for the refusals.
+/// A planner::Case is always valid and its plan is judged elsewhere, so this mainly tests refusals.
 PlannerCall any_schedule(Choices& choices) {
   const Numbers scheduled = draw_numbers(choices, choices.below(4), 0, 4);
   const Numbers computed = draw_numbers(choices, scheduled.size(), 0, 4);
@@ -118,7 +120,7 @@ PlannerCall requests_slice(Choices& choices) {
           }};
 }
 
-/// Whether each request has its tokens that lie in the range, and ends at the position of the last of them.
+/// Whether the micro-batch has each request's tokens in the range, and a KV length that ends at the last.
 bool keeps_positions(const Numbers& q_lens, const Numbers& kv_lens, Range range, const MicroBatch& batch) {
   const std::size_t count = batch.requests.end - batch.requests.begin;
   if (batch.tokens != range || batch.q_lens.size() != count || batch.kv_lens.size() != count) return false;
