@@ -16,11 +16,11 @@ SEEDS = {"attention": 32, "batch-split": 50, "case-file": 28, "merge": 16, "page
 
 def edges_of_inputs(program: Path, folders: list[Path], scratch: Path) -> dict[bytes, set[str]]:
     """Reads the edges that each input covers from the control file of libFuzzer's corpus minimisation."""
-    control, merged = scratch / "control", scratch / "merged"
-    merged.mkdir()
+    control, kept = scratch / "control", scratch / "kept"
+    kept.mkdir()
     flags = ["-set_cover_merge=1", "-use_counters=0", f"-merge_control_file={control}"]
     flags += [f"-artifact_prefix={scratch}/"]
-    subprocess.run([program, *flags, merged, *folders], check=True, capture_output=True)
+    subprocess.run([program, *flags, kept, *folders], check=True, capture_output=True)
     lines = control.read_text().splitlines()
     names = lines[2 : 2 + int(lines[0])]
     rows = (line.split() for line in lines[2 + len(names) :] if line.startswith("FT "))

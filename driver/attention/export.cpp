@@ -26,20 +26,21 @@ constexpr const char* kUsualContract = R"({"dtypes": ["bf16"], "head_dims": [64,
 
 constexpr const char* kInstructions = R"(| Tensor | Shape |
 |---|---|
-| `q`, `out` | [all rows, query heads, head size]; request b has rows `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]` |
+| `q`, `out` | [all rows, query heads, head size]; request b starts at row `cu_seqlens_q[b]` |
 | `k`, `v` | [all keys, KV heads, head size]; `cu_seqlens_k` gives each request's keys in the same way |
 | `k`, `v` with `block_table` | [pages, page size, KV heads, head size]; request b has `seqused_k[b]` keys |
 | `alibi_slopes`, `sinks` (optional) | [query heads]; the slopes may also be [requests, query heads] |
 | `lse`, if your kernel returns it | [query heads, all rows], in fp32 |
 
-If the option `layout` is `bshd` or `bhsd`, the tensors are padded, and the letters give the order of their axes: batch,
-sequence, heads and head dimension. Request b then has `seqused_q[b]` rows and `seqused_k[b]` keys, and `lse` is [batch, query
-heads, rows]. An `attn_mask` broadcasts to [batch, query heads, rows, keys]. A boolean mask is true for each key that a row
-sees, and a floating-point mask is added to the scores.
+If the option `layout` is `bshd` or `bhsd`, the tensors are padded, and the letters give the order of their
+axes: batch, sequence, heads and head dimension. Request b then has `seqused_q[b]` rows and `seqused_k[b]`
+keys, and `lse` is [batch, query heads, rows]. An `attn_mask` broadcasts to [batch, query heads, rows, keys].
+A boolean mask is true for each key that a row sees, and a floating-point mask is added to the scores.
 
-Your kernel's output must have the type of `q`. The options `causal`, `softmax_scale` (1 / sqrt(head size) if absent),
-`window_size_left`, `window_size_right` and `softcap` mean the same as in FlashAttention. Row i of a request is at position
-`kv_len - q_len + i`, unless `alignment` is `top_left`. attnfuzz's docs/reference/semantics.md defines the other options.
+Your kernel's output must have the type of `q`. The options `causal`, `softmax_scale` (1 / sqrt(head size) if
+absent), `window_size_left`, `window_size_right` and `softcap` mean the same as in FlashAttention. Row i of a
+request is at position `kv_len - q_len + i`, unless `alignment` is `top_left`. attnfuzz's
+docs/reference/semantics.md defines the other options.
 )";
 
 /// Each of these paragraphs is added to the instructions if the contract has its feature.
@@ -51,18 +52,19 @@ A `custom_mask` is flattened, as in SGLang and FlashInfer: request b has a [rows
 `mask_indptr[b]`. It is true for each key that a row sees, and it replaces the causal mask.
 )"},
                                                                     {Feature::fp8_kv, R"(
-If a case has `kv_dtype`, `k` and `v` are FP8: `e4m3` is `float8_e4m3fn`, and `e5m2` is `float8_e5m2`. If it has
-`q_descale`, `q` is FP8 too, and `dtype` gives the type of the output. Multiply the stored values by `q_descale`, `k_descale`
-or `v_descale`, which hold one number or one for each KV head. NumPy loads FP8 as single bytes, so call `.view` on it too.
+If a case has `kv_dtype`, `k` and `v` are FP8: `e4m3` is `float8_e4m3fn`, and `e5m2` is `float8_e5m2`. If it
+has `q_descale`, `q` is FP8 too, and `dtype` gives the type of the output. Multiply the stored values by
+`q_descale`, `k_descale` or `v_descale`, which hold one number or one for each KV head. NumPy loads FP8 as
+single bytes, so call `.view` on it too.
 )"},
                                                                     {Feature::mla_absorbed, R"(
-A case without `v` or `kv` is absorbed MLA, where V is the first `head_dim_v` columns of `k`. If it has no `softmax_scale`,
-the scale is 1 / sqrt(576), and not the one that a model would use.
+A case without `v` or `kv` is absorbed MLA, where V is the first `head_dim_v` columns of `k`. If it has no
+`softmax_scale`, the scale is 1 / sqrt(576), and not the one that a model would use.
 )"},
                                                                     {Feature::cache_layout, R"(
-`kv_layout` gives the order of the cache's axes: pages (P), slots (S), heads (H) and head dimension (D). If it has a 2, `kv`
-holds K and then V along that axis, except that `PSH2D` and `PHS2D` concatenate them along the last axis. In `vllm_v0`, K is
-[P, H, D / x, S, x] and V is [P, H, D, S].
+`kv_layout` gives the order of the cache's axes: pages (P), slots (S), heads (H) and head dimension (D). If it
+has a 2, `kv` holds K and then V along that axis, except that `PSH2D` and `PHS2D` concatenate them along the
+last axis. In `vllm_v0`, K is [P, H, D / x, S, x] and V is [P, H, D, S].
 )"}};
 
 std::string instructions_for(const Contract& contract) {

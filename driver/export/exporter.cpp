@@ -13,20 +13,21 @@ namespace {
 /// The README of an exported folder, with gaps for the kind of subject and the operation's instructions.
 constexpr const char* kReadme = R"(# Calls to run
 
-Each case holds the inputs of one call of {}. Run your kernel on each, and save each output
-beside the case, as in `case-N.out.npy`, or add it to the case under its name. Then run `attnfuzz judge` on this folder to
-get one report for all of them. Delete any case that your kernel does not support.
+Each case holds the inputs of one call of {}. Run your kernel on each, and save each output beside the case,
+as in `case-N.out.npy`, or add it to the case under its name. Then run `attnfuzz judge` on this folder to get
+one report for all of them. Delete any case that your kernel does not support.
 
-The options of a call are stored as strings, both in its case and in `attnfuzz-export.json`. You may save any output as
-fp32. NumPy has no bf16, so it loads such arrays as pairs of bytes. Call `.view(ml_dtypes.bfloat16)` to get their values.
+The options of a call are stored as strings, both in its case and in `attnfuzz-export.json`. You may save any
+output as fp32. NumPy has no bf16, so it loads such arrays as pairs of bytes. Call `.view(ml_dtypes.bfloat16)`
+to get their values.
 
 {})";
 
 constexpr const char* kGeneralInstructions = R"(| Tensor | Axes | Use |
 |---|---|---|
 {}
-The option `dtype` is the type of the first input, and `out_dtype` is the type of the first output. The other options mean
-the same as the contract's keys of those names.
+The option `dtype` is the type of the first input, and `out_dtype` is the type of the first output. The other
+options mean the same as the contract's keys of those names.
 )";
 
 recording::Array array_of(const PlacedTensor& tensor) {
