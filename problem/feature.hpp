@@ -10,13 +10,14 @@ namespace attnfuzz {
 // clang-format off
 /// Each feature that code refers to by name. A run takes its directed cases in this order.
 #define ATTNFUZZ_FEATURES(X) \
-  X(causal) X(top_left) X(window) X(scale) X(softcap) X(temperature) X(alibi) X(alibi_per_request) X(sinks) X(gqa) \
-  X(right_window) X(lse) X(v_head_size) X(packed) X(paged) X(splits) X(graph) X(several_requests) X(empty_requests) \
-  X(empty_batch) X(rows_without_keys) X(permuted_pages) X(shared_pages) X(strides) X(fused_kv) X(broadcast_kv) \
-  X(far_offsets) X(stream) X(bool_mask) X(additive_mask) X(broadcast_mask) X(append) X(expired_pages) \
-  X(planner) X(reorder) X(uniform) X(prompt_phase) X(padding) X(micro_batches) \
-  X(chunk) X(tree) X(descale) X(descale_per_head) X(fp8_kv) X(fp8_qkv) X(mla) X(mla_absorbed) X(cache_layout) \
-  X(merge) X(one_empty) X(both_empty) X(plus_infinity) X(dirty_empty) X(fp32_partials)
+  X(causal) X(top_left) X(window) X(scale) X(softcap) X(temperature) X(alibi) X(alibi_per_request) \
+  X(sinks) X(gqa) X(right_window) X(lse) X(v_head_size) X(packed) X(paged) X(splits) X(graph) \
+  X(several_requests) X(empty_requests) X(empty_batch) X(rows_without_keys) X(permuted_pages) \
+  X(shared_pages) X(strides) X(fused_kv) X(broadcast_kv) X(far_offsets) X(stream) X(bool_mask) \
+  X(additive_mask) X(broadcast_mask) X(append) X(expired_pages) X(planner) X(reorder) X(uniform) \
+  X(prompt_phase) X(padding) X(micro_batches) X(chunk) X(tree) X(descale) X(descale_per_head) X(fp8_kv) \
+  X(fp8_qkv) X(mla) X(mla_absorbed) X(cache_layout) X(merge) X(one_empty) X(both_empty) X(plus_infinity) \
+  X(dirty_empty) X(fp32_partials)
 #define ATTNFUZZ_ENUMERATOR(name) name,
 #define ATTNFUZZ_NAME(name) #name,
 // clang-format on

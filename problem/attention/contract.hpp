@@ -55,7 +55,7 @@ struct Contract : TensorContract {
   Form form = Form::thd;
   EnumSet<LengthRule> lengths;
   EnumSet<Dtype> mask_dtypes;  ///< The types that a mask may have besides Q's.
-  EnumSet<Dtype> fp8_dtypes = kFp8Dtypes;
+  EnumSet<Dtype> fp8_dtypes{Dtype::e4m3, Dtype::e5m2};
   std::optional<Sizes> fp8_head_dims;  ///< If this is unset, head_dims applies.
   EnumSet<CacheLayout> cache_layouts;
   int min_window = 0;

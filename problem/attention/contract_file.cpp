@@ -123,7 +123,7 @@ void members(Members& m, Contract& contract) {
   m("lengths", contract.lengths,
     contract.form == Form::thd ? EnumSet<LengthRule>{} : EnumSet{LengthRule::same_q, LengthRule::same_kv});
   m("mask_dtypes", contract.mask_dtypes);
-  m("fp8_dtypes", contract.fp8_dtypes, kFp8Dtypes);
+  m("fp8_dtypes", contract.fp8_dtypes, Contract{}.fp8_dtypes);
   Sizes fp8_sizes = contract.fp8_head_dims.value_or(Sizes{.max = 256});
   sizes_member(m, "fp8_head_dims", fp8_sizes, limits::kHeadSize, contract.fp8_head_dims.has_value());
   m("cache_layouts", contract.cache_layouts);

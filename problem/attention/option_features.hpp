@@ -27,6 +27,10 @@ inline constexpr Features kMathFeatures =
     features_of_options([](const OptionInfo& option) { return *option.refines == 0; }) |
     Features{Feature::alibi, Feature::alibi_per_request, Feature::gqa, Feature::tree, Feature::descale};
 
+inline constexpr Features kPositionalFeatures =
+    features_of_options([](const OptionInfo& option) { return option.is_positional; }) |
+    Features{Feature::alibi};
+
 inline Features features_used(const Options& options) {
   Features used;
   std::size_t row = 0;

@@ -43,7 +43,8 @@ struct OptionInfo {
   int one_in = 4;            ///< Generators turn it on in one of this many calls.
   /// Set if a kernel would ignore the option rather than refuse it, so that probing cannot find it.
   bool is_opt_in = false;
-  const char* refines = "";  ///< A broader feature, which the call then uses too.
+  bool is_positional = false;  ///< Its effect depends on a row's position among the keys.
+  const char* refines = "";    ///< A broader feature, which the call then uses too.
   const char* exported_as = name;
   const char* in_python = name;
 };
@@ -70,34 +71,45 @@ struct Option : OptionInfo {
 
 // clang-format off
 inline constexpr std::tuple kOptions{
-    Option(ATTNFUZZ_MEMBERS(causal, causal), {.name = "causal", .feature = "causal", .text = "causal",
-           .help = "Each row sees only the keys up to its own; --no-causal says the opposite",
-           .aliases = "is_causal use_causal_mask"}),
-    Option(ATTNFUZZ_MEMBERS(alignment, top_left), {.name = "alignment", .feature = "top_left", .text = "top-left",
-           .help = "Where the rows stand among the keys; PyTorch's is_causal means top_left", .one_in = 5,
-           .in_python = "top_left"}),
-    Option(ATTNFUZZ_MEMBERS(window_left, window_left), {.name = "window_left", .feature = "window", .text = "window {}",
-           .help = "How many keys a row sees before its own; -1 means all", .aliases = "window_size_left left_window",
-           .example = 3, .one_in = 3, .exported_as = "window_size_left"}),
-    Option(ATTNFUZZ_MEMBERS(window_right, window_right), {.name = "window_right", .feature = "right_window",
-           .text = "right window {}", .help = "How many keys a row sees after its own; -1 means all",
-           .aliases = "window_size_right right_window", .one_in = 3, .refines = "window",
-           .exported_as = "window_size_right"}),
-    Option(ATTNFUZZ_MEMBERS(chunk, chunk), {.name = "chunk", .feature = "chunk", .text = "chunks of {}",
-           .help = "The keys form chunks of this size, and a row sees only its own chunk",
-           .aliases = "attention_chunk attention_chunk_size", .example = 7, .least = 1, .one_in = 6, .is_opt_in = true,
-           .exported_as = "attention_chunk"}),
-    Option(ATTNFUZZ_MEMBERS(scale, softmax_scale), {.name = "scale", .feature = "scale", .text = "scale {}",
-           .help = "The factor on the scores [1/sqrt(head size)]", .aliases = "softmax_scale sm_scale scaling scale_value",
-           .example = 0.4, .one_in = 3, .exported_as = "softmax_scale"}),
-    Option(ATTNFUZZ_MEMBERS(softcap, softcap), {.name = "softcap", .feature = "softcap", .text = "cap {}",
-           .help = "The soft cap on the scores", .aliases = "soft_cap logit_cap logits_soft_cap attn_logit_softcapping "
-           "attn_logits_soft_cap logit_soft_cap logits_cap"}),
-    Option(ATTNFUZZ_MEMBERS(temperature_len, temperature_len), {.name = "temperature_len", .feature = "temperature",
-           .text = "temperature {}", .help = "The length in xAI's temperature", .aliases = "xai_temperature_len",
-           .example = 2, .least = 2, .exported_as = "xai_temperature_len"}),
-    Option(ATTNFUZZ_MEMBERS(sinks, sinks), {.name = "sinks", .feature = "sinks", .text = "sinks",
-           .help = "One logit for each query head", .example = 3})};
+  Option(ATTNFUZZ_MEMBERS(causal, causal), {
+    .name = "causal", .feature = "causal", .text = "causal",
+    .help = "Each row sees only the keys up to its own; --no-causal says the opposite",
+    .aliases = "is_causal use_causal_mask"}),
+  Option(ATTNFUZZ_MEMBERS(alignment, top_left), {
+    .name = "alignment", .feature = "top_left", .text = "top-left",
+    .help = "Where the rows stand among the keys; PyTorch's is_causal means top_left",
+    .one_in = 5, .is_positional = true, .in_python = "top_left"}),
+  Option(ATTNFUZZ_MEMBERS(window_left, window_left), {
+    .name = "window_left", .feature = "window", .text = "window {}",
+    .help = "How many keys a row sees before its own; -1 means all",
+    .aliases = "window_size_left left_window",
+    .example = 3, .one_in = 3, .is_positional = true, .exported_as = "window_size_left"}),
+  Option(ATTNFUZZ_MEMBERS(window_right, window_right), {
+    .name = "window_right", .feature = "right_window", .text = "right window {}",
+    .help = "How many keys a row sees after its own; -1 means all",
+    .aliases = "window_size_right right_window",
+    .one_in = 3, .is_positional = true, .refines = "window", .exported_as = "window_size_right"}),
+  Option(ATTNFUZZ_MEMBERS(chunk, chunk), {
+    .name = "chunk", .feature = "chunk", .text = "chunks of {}",
+    .help = "The keys form chunks of this size, and a row sees only its own chunk",
+    .aliases = "attention_chunk attention_chunk_size", .example = 7, .least = 1, .one_in = 6,
+    .is_opt_in = true, .is_positional = true, .exported_as = "attention_chunk"}),
+  Option(ATTNFUZZ_MEMBERS(scale, softmax_scale), {
+    .name = "scale", .feature = "scale", .text = "scale {}",
+    .help = "The factor on the scores [1/sqrt(head size)]",
+    .aliases = "softmax_scale sm_scale scaling scale_value",
+    .example = 0.4, .one_in = 3, .exported_as = "softmax_scale"}),
+  Option(ATTNFUZZ_MEMBERS(softcap, softcap), {
+    .name = "softcap", .feature = "softcap", .text = "cap {}", .help = "The soft cap on the scores",
+    .aliases = "soft_cap logit_cap logits_soft_cap attn_logit_softcapping attn_logits_soft_cap "
+               "logit_soft_cap logits_cap"}),
+  Option(ATTNFUZZ_MEMBERS(temperature_len, temperature_len), {
+    .name = "temperature_len", .feature = "temperature", .text = "temperature {}",
+    .help = "The length in xAI's temperature", .aliases = "xai_temperature_len",
+    .example = 2, .least = 2, .is_positional = true, .exported_as = "xai_temperature_len"}),
+  Option(ATTNFUZZ_MEMBERS(sinks, sinks), {
+    .name = "sinks", .feature = "sinks", .text = "sinks", .help = "One logit for each query head",
+    .example = 3})};
 // clang-format on
 #undef ATTNFUZZ_MEMBERS
 

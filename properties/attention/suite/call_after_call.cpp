@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
 
@@ -16,10 +17,18 @@ void change_one_option(Choices& choices, const Contract& contract, Call& call) {
   Options& to = call.options;
   if (call.fp8 && contract.has(Feature::descale) && choices.one_in(3))
     return draw_descales(choices, contract, call);
-  if (contract.has(Feature::chunk) && choices.one_in(9)) {
-    to.chunk = to.chunk > 0 ? from.chunk : 5;
-    return;
-  }
+  // Few contracts claim an opt-in option, so each has a draw of its own, which other contracts do not make.
+  bool changed = false;
+  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
+    if (changed || !option.is_opt_in || !contract.has(feature_of(option)) || !choices.one_in(9)) return;
+    changed = true;
+    if (option.is_on(to)) {
+      to.*option.member = from.*option.member;
+    } else {
+      add_feature(contract, feature_of(option), call);
+    }
+  });
+  if (changed) return;
   switch (choices.between(0, 8)) {
     case 0: to.causal = !to.causal; return;
     case 1: to.window_left = from.window_left; return;

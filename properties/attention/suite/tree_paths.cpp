@@ -28,10 +28,9 @@ Call decode_along_path(Choices& choices, const Contract& contract, const Call& w
 Case draw_tree_paths(Choices& choices, const Contract& contract, Size largest) {
   // Options that depend on position are removed, because they use a node's index and not its depth.
   Contract plain = contract;
-  plain.features = consistent(
-      plain.features - Features{Feature::top_left, Feature::window, Feature::chunk, Feature::temperature,
-                                Feature::alibi, Feature::rows_without_keys, Feature::far_offsets,
-                                Feature::shared_pages, Feature::bool_mask, Feature::additive_mask});
+  plain.features = consistent(plain.features - kPositionalFeatures -
+                              Features{Feature::rows_without_keys, Feature::far_offsets,
+                                       Feature::shared_pages, Feature::bool_mask, Feature::additive_mask});
   Call whole = draw_small_call(choices, plain, std::min(largest, Size::small));
   const int nodes = std::min(choices.between(3, 7), contract.max_q_len);
   for (Request& request : whole.requests) request.q_len = std::min(nodes, request.kv_len);
