@@ -1,4 +1,4 @@
-# What `cmake --install` lays out. Nothing in it names the prefix, so it may be moved.
+# This file says what `cmake --install` lays out. No installed file names the prefix, so an installation can move.
 # The folders are not GNUInstallDirs', because the program looks for its plug-ins in ../lib/attnfuzz.
 # A wheel takes only the component `runtime`.
 
@@ -20,7 +20,7 @@ foreach(library IN LISTS libraries)
   install(TARGETS attnfuzz_${library} EXPORT attnfuzz ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
 endforeach()
 
-# The CPU back end fits only the Boost.Context that it was compiled with, so it brings that along.
+# The CPU back end works only with the Boost.Context that it was compiled with, so that library is installed too.
 install(FILES $<TARGET_FILE:Boost::context> DESTINATION lib RENAME libattnfuzz_boost_context.a)
 set_property(TARGET attnfuzz_simt_cpu APPEND PROPERTY
   INTERFACE_LINK_LIBRARIES $<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/libattnfuzz_boost_context.a>)

@@ -1,4 +1,4 @@
-# Languages, flags and output folders shared by every target.
+# This file sets the languages, flags and output folders of every target.
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -21,7 +21,11 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/attnfuzz)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Werror=switch;-Wextra;-Wshadow;-Wno-missing-field-initializers;-ffp-contract=off>")
 # GCC gives these two warnings wrongly for moves of a std::variant, and for a literal added to a std::string.
-add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-restrict>")
+# It compiles faster if it collects no garbage until it holds 1 GiB.
+add_compile_options(
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-restrict;--param=ggc-min-heapsize=1048576>")
+# __FILE__ leaves out the checkout's path, so that ccache can reuse the objects of another checkout.
+add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>)
 if(ATTNFUZZ_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-Werror>)
 endif()
@@ -29,6 +33,10 @@ if(ATTNFUZZ_SANITIZE)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
   add_link_options(-fsanitize=address,undefined)
+  # This build links two dozen large programs, which lld does several times as fast as GNU ld.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=lld ATTNFUZZ_HAVE_LLD)
+  add_link_options($<$<BOOL:${ATTNFUZZ_HAVE_LLD}>:-fuse-ld=lld>)
 endif()
 
 if(ATTNFUZZ_CUDA)
@@ -42,7 +50,7 @@ if(ATTNFUZZ_CUDA AND CMAKE_CUDA_COMPILER)
   attnfuzz_choose_cuda_architectures()
   enable_language(CUDA)
   find_package(CUDAToolkit 12 REQUIRED)
-  # Earlier versions do not know how to ask nvcc for C++20.
+  # Earlier versions of CMake do not know how to ask nvcc for C++20.
   if(CMAKE_VERSION VERSION_LESS 3.25.2)
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
@@ -63,10 +71,35 @@ if(SKBUILD)
   endif()
 endif()
 
-# Most of a file's compile time goes to its headers, so the files of a target are compiled several at a time.
-# Names in unnamed namespaces must therefore differ within a target.
+# Most of a file's compile time goes to parsing headers and instantiating their templates, so all the files of a
+# target are compiled as one. Names in unnamed namespaces must therefore differ within a target.
 function(attnfuzz_compile_together)
-  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${ATTNFUZZ_UNITY} UNITY_BUILD_BATCH_SIZE 12)
+  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${ATTNFUZZ_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+# attnfuzz_compile_with(<target> <options> <source>...) gives some of a target's sources options of their own.
+# CMake would compile each such file alone, so this joins them in a second unity file.
+function(attnfuzz_compile_with target options)
+  set(sources ${ARGN})
+  if(ATTNFUZZ_UNITY AND sources)
+    set_source_files_properties(${sources} PROPERTIES HEADER_FILE_ONLY ON)
+    list(TRANSFORM sources REPLACE .+ "#include \"${CMAKE_CURRENT_SOURCE_DIR}/\\0\"\n")
+    list(JOIN sources "" includes)
+    cmake_path(GET ARGV2 STEM first)
+    set(sources ${CMAKE_CURRENT_BINARY_DIR}/Unity/${target}_${first}.cpp)
+    file(CONFIGURE OUTPUT ${sources} CONTENT "@includes@" @ONLY)
+    target_sources(${target} PRIVATE ${sources})
+  endif()
+  set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${options})
+endfunction()
+
+# attnfuzz_optimise_less(<target> <level>) is for code that takes longer to optimise than to run. GCC compiles as
+# fast at -Og as at -O0, because early inlining leaves less code to emit. Under sanitizers, only -O0 is fast.
+function(attnfuzz_optimise_less target level)
+  if(ATTNFUZZ_SANITIZE)
+    set(level -O0)
+  endif()
+  target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:${level}>)
 endfunction()
 
 # attnfuzz_add_layer(<name> <library>...) builds all sources below the current folder as attnfuzz_<name>. Files

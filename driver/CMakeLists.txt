@@ -1,1 +1,2 @@
 attnfuzz_add_layer(driver attnfuzz_json_edits attnfuzz_properties attnfuzz_recording attnfuzz_report)
+attnfuzz_optimise_less(attnfuzz_driver -Og)

@@ -3,6 +3,12 @@ add_subdirectory(simt)
 set(ATTNFUZZ_KERNEL_INCLUDE_DIR ${CMAKE_CURRENT_SOURCE_DIR}/include)
 add_subdirectory(planner)
 
+attnfuzz_compile_together(attnfuzz_simt_cpu)
+# The fuzz tests replace single objects of the planner with faulty ones, as other tests do with the kernels.
+if(NOT ATTNFUZZ_SANITIZE)
+  attnfuzz_compile_together(attnfuzz_planner)
+endif()
+
 set(ATTNFUZZ_KERNEL_SOURCES decode.cu merge.cu mixed.cu plain.cu prefill.cu refusals.cu splits.cu)
 list(TRANSFORM ATTNFUZZ_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/src/)
 

@@ -1,27 +1,57 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-# Optimising GoogleTest's macros takes longer than running them. Models that do real arithmetic are named.
-set(ATTNFUZZ_OPTIMISED_TEST_SOURCES "flash_model|long_rows|emulated_gpu|hostile|^climb[.]|misread|^call[.]|^batch[.]|back_end_cpu|primitives|strictness")
+# Tests are hardly optimised, except for the files that match this, whose models do real arithmetic.
+set(ATTNFUZZ_OPTIMISED_TEST_SOURCES
+  "flash_model|long_rows|emulated_gpu|hostile|misread|back_end_cpu|primitives|strictness|(^|/)(climb|call|batch)[.]")
+
+# These tests get the label `slow`, which CI leaves out under sanitizers. They repeat on large inputs what other
+# tests do on small ones. A * stands for any text, and CTest fails if an entry matches no test.
+set(ATTNFUZZ_SLOW_TESTS
+  Causes.APlanted*
+  Causes.OtherFaultsGetNone
+  Causes.PairsThatAreHardToFitAreFound
+  DrawSplit.ReachesTheEdgesAndThePlannerIsRightThere
+  Findings.APlannerMayDifferFromVllm
+  Findings.OfAPlannerAreShrunkAndReplayedToo
+  Findings.ReachAPlannersLargeBatches
+  Generators.GiveEveryGateEachKindOfLargeCall
+  Generators.KeepEveryCase*
+  Generators.KeepSplitCasesInsideAPlannersContract
+  Generators.ReachTheEdges
+  Harness.Reaches*
+  Mutant/*/dense_q_at_head_size_256
+  Mutant/*/page_offset_wraps
+  Mutant/*/scale_not_in_cache_key
+  Sharpness.ProbesCatchPlantedFaults
+  Soundness*)
 
 # attnfuzz_add_test(<name> SOURCES <file>... LIBRARIES <target>...) makes one GoogleTest program.
 function(attnfuzz_add_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   attnfuzz_compile_together(${name})
-  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  attnfuzz_optimise_less(${name} -Og)
   list(FILTER ARG_SOURCES INCLUDE REGEX "${ATTNFUZZ_OPTIMISED_TEST_SOURCES}")
-  set_property(SOURCE ${ARG_SOURCES} APPEND PROPERTY COMPILE_OPTIONS -O1)
+  attnfuzz_compile_with(${name} -O1 ${ARG_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(${name} PRIVATE ATTNFUZZ_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES TIMEOUT 600)
+  set_property(GLOBAL APPEND PROPERTY ATTNFUZZ_TEST_PROGRAMS ${name})
 endfunction()
 
-# Deliberately wrong subjects, for the tests of the program.
+# This folder gets the deliberately wrong subjects that the tests of the program use.
 set(ATTNFUZZ_TEST_SUBJECTS ${PROJECT_BINARY_DIR}/test-subjects)
 
 foreach(folder problem oracle kernels planner properties report recording mutants faulty cli fuzz)
   add_subdirectory(${folder})
 endforeach()
+
+# CTest learns the tests' names as it reads each folder, so an empty folder at the end sets the labels.
+set(last ${CMAKE_CURRENT_BINARY_DIR}/labels)
+get_property(ATTNFUZZ_TEST_PROGRAMS GLOBAL PROPERTY ATTNFUZZ_TEST_PROGRAMS)
+configure_file(${PROJECT_SOURCE_DIR}/cmake/LabelSlowTests.cmake.in ${last}/label.cmake @ONLY)
+file(CONFIGURE OUTPUT ${last}/CMakeLists.txt CONTENT "set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES label.cmake)")
+add_subdirectory(${last} ${last})

@@ -1,4 +1,4 @@
-# attnfuzz_add_subject() and attnfuzz_add_check(). docs/guides/cuda-kernel.md describes them.
+# This file defines attnfuzz_add_subject() and attnfuzz_add_check(), which docs/guides/cuda-kernel.md describes.
 include_guard(GLOBAL)
 
 # attnfuzz_add_subject(<name> SOURCES <file>... [LIBRARIES <item>...] [SIMT [FUZZ]])
@@ -55,7 +55,7 @@ function(_attnfuzz_add_ordinary_sources name)
   if(NOT "${ARGN}" MATCHES "\\.cu(;|$)")
     return()
   elseif(NOT CMAKE_CUDA_COMPILER_LOADED)
-    # CMake would leave the file out without a word.
+    # CMake would silently leave the file out.
     message(FATAL_ERROR "attnfuzz_add_subject(${name}): a .cu file needs SIMT, or the language CUDA in project()")
   endif()
   target_compile_definitions(${name} PRIVATE ATTNFUZZ_SUBJECT_DEVICE=ATTNFUZZ_CUDA)
@@ -82,7 +82,7 @@ function(_attnfuzz_wrap_sources target suffix sources)
   endforeach()
 endfunction()
 
-# The objects of the sources for one device, compiled with whatever the project sets on the target `subject`.
+# This compiles the sources for one device, with whatever the project sets on the target `subject`.
 function(_attnfuzz_add_build target subject device sources libraries)
   add_library(${target} OBJECT)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -98,7 +98,7 @@ function(_attnfuzz_add_build target subject device sources libraries)
     return()
   endif()
   _attnfuzz_wrap_sources(${target} cu "${sources}")
-  # Earlier versions do not know how to ask nvcc for C++20.
+  # Earlier versions of CMake do not know how to ask nvcc for C++20.
   if(CMAKE_VERSION VERSION_LESS 3.25.2)
     set_property(TARGET ${target} PROPERTY CUDA_STANDARD)
     target_compile_options(${target} PRIVATE -std=c++20)
@@ -107,7 +107,7 @@ function(_attnfuzz_add_build target subject device sources libraries)
   endif()
 endfunction()
 
-# Of an inline function or a template that both builds define, the linker keeps one, and a check "on the GPU"
+# If both builds define an inline function or a template, the linker keeps one copy, and a check "on the GPU"
 # could then pass on CPU code. So the CPU build becomes one object whose symbols are all local but one.
 function(_attnfuzz_join_builds name)
   find_program(ATTNFUZZ_GNU_LD NAMES ld.bfd ld REQUIRED)
@@ -129,7 +129,7 @@ function(_attnfuzz_join_builds name)
     "${sealed}" $<TARGET_OBJECTS:${name}_on_cuda> "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/both_devices.cpp")
 endfunction()
 
-# It is linked without the sanitizers' flags, so that it uses the runtimes of the program that loads it.
+# The library is linked without the sanitizers' flags, so that it uses the runtimes of the program that loads it.
 function(_attnfuzz_add_fuzz_build name sources libraries)
   _attnfuzz_add_build(${name}_instrumented ${name} CPU "${sources}" "${libraries}")
   target_compile_options(${name}_instrumented PRIVATE

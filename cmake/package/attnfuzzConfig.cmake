@@ -1,4 +1,4 @@
-# What find_package(attnfuzz) reads. docs/guides/cuda-kernel.md lists the targets and functions.
+# find_package(attnfuzz) reads this file. docs/guides/cuda-kernel.md lists the targets and functions.
 
 if(CMAKE_VERSION VERSION_LESS 3.22)
   set(attnfuzz_FOUND FALSE)
@@ -12,7 +12,7 @@ include("${CMAKE_CURRENT_LIST_DIR}/AddSubject.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake")
 get_filename_component(attnfuzz_CORPUS_DIR "${CMAKE_CURRENT_LIST_DIR}/../../../share/attnfuzz/corpus" ABSOLUTE)
 
-# Not required: only a project that links attnfuzz::kernels_cuda misses it.
+# The Toolkit is optional here, because only a project that links attnfuzz::kernels_cuda needs it.
 if(TARGET attnfuzz::kernels_cuda AND NOT TARGET CUDA::cudart_static AND CMAKE_CXX_COMPILER_LOADED)
   find_package(CUDAToolkit QUIET)
 endif()

@@ -1,5 +1,5 @@
-# Each bundled subject as a library of its own, for the CPU back end. A mutant is tried on one after another, so
-# building one compiles no file that it does not need.
+# This project builds each bundled subject as a library of its own, for the CPU back end. A mutant is tried on one
+# library after another, and building one compiles only the files that it needs.
 cmake_minimum_required(VERSION 3.22)
 project(attnfuzz_mutant_libraries LANGUAGES CXX)
 cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../../)
@@ -32,7 +32,7 @@ function(add_subject name adapter)
     if(NOT TARGET ${object})
       set_source_files_properties(${root}${file} PROPERTIES LANGUAGE CXX)
       add_library(${object} OBJECT ${root}${file})
-      # An index past a kernel's own array may change no result with one compiler, and any with the next.
+      # The effect of an index past a kernel's own array depends on the compiler, so it is made to trap.
       if(file MATCHES ^kernels/)
         target_compile_options(${object} PRIVATE -fsanitize=bounds-strict -fsanitize-undefined-trap-on-error)
       endif()
