@@ -1,7 +1,7 @@
-# Python subjects from a checkout, for ./run to source after setup.sh.
+# These functions set up Python for subjects, tools and tests. Scripts source them after setup.sh.
 # shellcheck shell=bash disable=SC2154
 
-# Whether the words, or the gate file that they imply, name a Python function or a ready subject.
+# Succeeds if the words, or the gate file that they imply, name a Python function or a ready subject.
 names_python_subject() {
   local pattern='(^|=)([^/]*[[:alnum:]_]:[[:alpha:]_][[:alnum:]_.]*|.*[.](py|pkl)(:.*)?|(torch|jax|sglang|vllm|flashinfer)-[a-z0-9-]+)$'
   local words=("$@") file=attnfuzz.toml previous=
@@ -16,7 +16,7 @@ names_python_subject() {
   printf '%s\n' "${words[@]}" | grep -v '[.]so:' | grep -qE "$pattern"
 }
 
-# The interpreter that workers will run in.
+# Prints the interpreter that workers will run in.
 chosen_python() {
   local python=${ATTNFUZZ_PYTHON:-python3} previous=
   for word; do
@@ -51,20 +51,56 @@ print(*(name for name in ("cloudpickle", "numpy", "typing_extensions") if not fi
     "${pip[@]}" install -q --disable-pip-version-check --no-deps --target "$extras" $missing >&2 ||
       give_up "pip could not install $missing"
   fi
-  if ! grep -qsx "Python_EXECUTABLE:[A-Z]*=$python" "$root/build/default/CMakeCache.txt"; then
-    cmake -S "$root" --preset default -U '*Python*' -U 'NB_*' >/dev/null
+  # CMake keeps what it found out about another interpreter, unless it is told to forget it.
+  if grep -s '^Python_EXECUTABLE:' "$root/build/default/CMakeCache.txt" | grep -qvx "Python_EXECUTABLE:[A-Z]*=$python"; then
+    cmake -S "$root" -B "$root/build/default" -U '*Python*' -U 'NB_*' >/dev/null
   fi
   build default attnfuzz_python -DATTNFUZZ_PYTHON=ON "-DPython_EXECUTABLE=$python" "-Dnanobind_DIR=$extras/nanobind/cmake"
   export ATTNFUZZ_PYTHON_EXTRAS=$extras
 }
 
-# run_with_mutate WORD... becomes a Python that can import attnfuzz_mutate.
-run_with_mutate() {
-  local tools=$root/build/mutate
-  if [[ ! -f $tools/ready ]]; then
-    install_packages python3-venv
-    { python3 -m venv "$tools" && "$tools/bin/pip" install -q --disable-pip-version-check tree-sitter tree-sitter-cuda &&
-      touch "$tools/ready"; } >&2 || give_up "pip could not install tree-sitter"
+# Prints what tells one interpreter from another: its real path and its version.
+identity_of() { "$1" -c 'import os, sys; print(os.path.realpath(sys.executable), sys.version)'; }
+
+with_pip() { python3 -m venv "$1" && "$1/bin/pip" install -q "${@:2}"; }
+
+# Runs uv, which installs far faster than pip, with the package index that pip is set up to use.
+run_uv() {
+  local tools index
+  tools=$(cached uv "$(identity_of python3)" with_pip uv) || exit 2
+  index=$("$tools/bin/pip" config get global.index-url 2>/dev/null || echo "${PIP_INDEX_URL:-}")
+  env UV_NATIVE_TLS=1 ${index:+"UV_DEFAULT_INDEX=$index"} "$tools/bin/uv" -q "$@"
+}
+
+with_uv() { "$2" -m venv --without-pip "$1" && run_uv pip install --python "$1/bin/python" "${@:3}"; }
+
+# python_environment NAME INTERPRETER REQUIREMENT... prints the folder of a virtual environment in the cache.
+python_environment() { cached "$1" "$(identity_of "$2")" with_uv "${@:2}"; }
+
+can_run_jax() { "$1" -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else 1)'; }
+
+# Prints the interpreter for tests/python. JAX needs Python 3.12, so conda-forge's replaces an older one if it can.
+test_interpreter() {
+  local folder
+  if can_run_jax python3 || ! command -v micromamba >/dev/null; then
+    echo python3
+  else
+    folder=$(cached python "" from_conda_forge python=3.12) && echo "$folder/bin/python"
   fi
+}
+
+# Prints the folder of an environment with all that tests/python needs. The first time, this downloads 3 GB.
+test_environment() {
+  local python requirements
+  python=$(test_interpreter) || exit 2
+  mapfile -t requirements < <(grep '^[^#]' "$root/tests/python/requirements.txt")
+  python_environment tests "$python" "${requirements[@]}"
+}
+
+# run_with_mutate WORD... replaces the shell with a Python that can import attnfuzz_mutate.
+run_with_mutate() {
+  local tools
+  install_packages python3-venv
+  tools=$(python_environment mutate python3 tree-sitter tree-sitter-cuda) || exit 2
   PYTHONPATH=$root/python exec "$tools/bin/python" "$@"
 }
