@@ -47,7 +47,7 @@ class Block:
 
 
 def blocks_of(page: Path) -> Iterator[Block]:
-    """A mark that cannot be obeyed is an error, so that no command goes unchecked by a slip."""
+    """A mark that cannot be obeyed is an error, so that a typo cannot leave a command unchecked."""
     text = page.read_text()
     for match in MARK.finditer(text):
         line = text.count("\n", 0, match.start()) + 1
@@ -63,12 +63,19 @@ def blocks_of(page: Path) -> Iterator[Block]:
         yield Block(place, kind, options, match[2])
 
 
+def marked_pages() -> list[Path]:
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    if marked := [page for page in pages if MARK.search(page.read_text())]:
+        return marked
+    raise Failure("no page of the manual has a marked block")
+
+
 class Reader:
-    """Follows one page."""
+    """Follows the blocks of one page."""
 
     def __init__(self, prefix: Path, folder: Path) -> None:
         self.folder = folder
-        self.output: str | None = ""  # None after a run that was skipped.
+        self.output: str | None = ""  # This is None after a run that was skipped.
         self.runs = 0
         # The fuzz targets are not installed, so the guide has its reader name their folder.
         self.environment = {
@@ -93,7 +100,7 @@ class Reader:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(block.text)
         elif block.text not in (ROOT / block.options["file"]).read_text():
-            raise Failure(f"{block.place}: this is no longer in {block.options['file']}")
+            raise Failure(f"{block.place}: this text is not in {block.options['file']}")
 
     def bash(self, script: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -142,7 +149,7 @@ def install(build: Path, scratch: Path) -> Path:
 
 
 def lint_entries(prefix: Path, folder: Path) -> Iterator[dict[str, str]]:
-    """The compile commands under `folder`, with the checkout's files in place of their copies."""
+    """Yields the compile commands under `folder`, with the checkout's files in place of their copies."""
     includes = [f"-I{ROOT / name}" for name in INCLUDE_FOLDERS]
     for database in sorted(folder.rglob("compile_commands.json")):
         for entry in json.loads(database.read_text()):
@@ -158,16 +165,19 @@ def lint_entries(prefix: Path, folder: Path) -> Iterator[dict[str, str]]:
                 del words[words.index("--options-file") : words.index("--options-file") + 2]
             for original in filter(Path.exists, originals):
                 command = shlex.join([compiler, *includes, *words[:-1], str(original)])
+                # The folder's name is random, and would keep tidy.py from reusing a clean result.
+                command = command.replace(str(folder), "/scratch")
                 yield {"directory": str(ROOT), "file": str(original), "command": command}
 
 
 def check(build: Path, pages: list[Path], scratch: Path) -> None:
     prefix = install(build, scratch)
-    for page in pages:
+    for page in pages or marked_pages():
         reader = Reader(prefix, Path(tempfile.mkdtemp(prefix=f"{page.stem}-", dir=scratch)))
-        for block in list(blocks_of(page)):
+        blocks = list(blocks_of(page))
+        for block in blocks:
             reader.follow(block)
-        if reader.runs == 0:
+        if reader.runs == 0 and {block.kind for block in blocks} != {"quote"}:
             raise Failure(f"{page.name}: no block was run")
     database = ROOT / "build/examples/compile_commands.json"
     database.parent.mkdir(parents=True, exist_ok=True)
