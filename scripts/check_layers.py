@@ -41,6 +41,8 @@ OPERATIONS = {"attention", "merge", "planner"}
 # layer's operations.* files, which dispatch to it, and from these.
 MAY_NAME_OPERATIONS = [
     "problem/feature.hpp",  # It joins the features of all operations.
+    "fuzz/case_file.cpp",  # These two fuzz the readers of all operations.
+    "fuzz/recordings.cpp",
     "mutation/baselines",  # This program applies the usual tolerance checks to attention kernels.
 ]
 INCLUDE_FOLDERS = [".", SUBJECT_INTERFACE, "kernels/include", "kernels/simt/include"]

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "driver/subjects/python_subjects.hpp"
-#include "harness/worker/machine_trouble.hpp"
+#include "harness/worker/machine_errors.hpp"
 #include "support/text_file.hpp"
 
 namespace attnfuzz::driver {

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "harness/runner.hpp"
-#include "harness/worker/machine_trouble.hpp"
+#include "harness/worker/machine_errors.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
 #include "support/stopwatch.hpp"

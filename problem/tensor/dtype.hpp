@@ -59,6 +59,7 @@ constexpr bool is_fp8(Dtype dtype) { return format_of(dtype).bits == 8; }
 constexpr int bytes_of(Dtype dtype) { return format_of(dtype).bits / 8; }
 constexpr double unit_roundoff(Dtype dtype) { return format_of(dtype).roundoff; }
 constexpr double smallest_step(Dtype dtype) { return format_of(dtype).smallest; }
+constexpr double smallest_normal(Dtype dtype) { return format_of(dtype).smallest_normal; }
 constexpr double largest_finite(Dtype dtype) { return format_of(dtype).largest; }
 
 /// The types that outputs and masks can have.

@@ -9,8 +9,6 @@
 
 namespace attnfuzz::oracle {
 
-constexpr double smallest_normal(Dtype dtype) { return format_of(dtype).smallest_normal; }
-
 /// The summary of one vector of Q, K or V that the bound uses.
 struct Magnitudes {
   float largest = 0;  ///< Infinite if an element is infinite or NaN.

@@ -9,8 +9,8 @@
 #include <numbers>
 
 #include "oracle/answer.hpp"
+#include "oracle/attention/bound/rounding.hpp"
 #include "oracle/attention/setting.hpp"
-#include "oracle/rounding.hpp"
 
 namespace attnfuzz::oracle {
 

@@ -7,8 +7,8 @@
 
 #include "oracle/answer.hpp"
 #include "oracle/attention/bound/magnitudes.hpp"
+#include "oracle/attention/bound/rounding.hpp"
 #include "oracle/attention/setting.hpp"
-#include "oracle/rounding.hpp"
 
 namespace attnfuzz::oracle {
 

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <map>
 
+#include "oracle/attention/bound/rounding.hpp"
 #include "oracle/attention/cpu/key_cache.hpp"
 #include "oracle/attention/statistical/running_sums.hpp"
-#include "oracle/rounding.hpp"
 
 namespace attnfuzz::oracle {
 namespace {

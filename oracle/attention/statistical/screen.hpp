@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "oracle/answer.hpp"
-#include "oracle/rounding.hpp"
+#include "oracle/attention/bound/rounding.hpp"
 
 namespace attnfuzz::oracle {
 

@@ -1,4 +1,4 @@
-#include "harness/worker/machine_trouble.hpp"
+#include "harness/worker/machine_errors.hpp"
 
 #include <fmt/core.h>
 
