@@ -1,4 +1,4 @@
-"""Times `attnfuzz judge` against PyTorch's fp64 attention on the same recording and cores. See docs/guides/judge-a-dump.md.
+"""Times `attnfuzz judge` against PyTorch's fp64 attention on the same recording and cores. See docs/reference/judge.md.
 
 It fails if judging takes more than three times as long, or does not pass the recording.
 """

@@ -1,4 +1,4 @@
-// The options of a recorded call, from its metadata and from flags. docs/guides/judge-a-dump.md lists them.
+// The options of a recorded call, from its metadata and from flags. docs/reference/judge.md lists them.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-# This file defines attnfuzz_add_subject() and attnfuzz_add_check(), which docs/guides/cuda-kernel.md describes.
+# This file defines attnfuzz_add_subject() and attnfuzz_add_check(), which docs/reference/c-interface.md describes.
 include_guard(GLOBAL)
 
 # attnfuzz_add_subject(<name> SOURCES <file>... [LIBRARIES <item>...] [SIMT [FUZZ]])

@@ -1,4 +1,4 @@
-# find_package(attnfuzz) reads this file. docs/guides/cuda-kernel.md lists the targets and functions.
+# find_package(attnfuzz) reads this file. docs/reference/c-interface.md lists the targets and functions.
 
 if(CMAKE_VERSION VERSION_LESS 3.22)
   set(attnfuzz_FOUND FALSE)

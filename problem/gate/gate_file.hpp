@@ -1,4 +1,4 @@
-// The checked-in file that says what `attnfuzz gate` runs. See docs/guides/gate-in-ci.md.
+// The checked-in file that says what `attnfuzz gate` runs. See docs/reference/gate-file.md.
 #pragma once
 
 #include <cstdint>

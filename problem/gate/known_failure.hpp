@@ -1,4 +1,4 @@
-// Failures that a gate accepts, each matched by a condition on the case. See docs/guides/gate-in-ci.md.
+// Failures that a gate accepts, each matched by a condition on the case. See docs/reference/gate-file.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// A recorded call as the oracle takes it. docs/guides/judge-a-dump.md says how a file is read.
+// A recorded call as the oracle takes it. docs/reference/judge.md says how a file is read.
 #pragma once
 
 #include <list>
