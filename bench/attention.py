@@ -1,4 +1,4 @@
-"""The bundled kernels beside their peers."""
+"""Times the bundled kernels against public ones."""
 
 import ctypes
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ PREFILLS = [
     Batch.even(4, 4096, 4096, 64),
 ]
 CACHES = [(64, 4096), (256, 1024), (1, 131072)]
-# 56 decodes and 8 drafts, the n-th on 32,768 / n keys, and three prompts or chunks of one.
+# This has 56 decodes and 8 drafts, of which the n-th has 32,768 / n keys, and three prefills.
 MIXED = Batch(
     (*[1] * 56, *[4] * 8, 2048, 512, 128),
     (*(2048 // n * 16 for n in range(1, 65)), 4096, 512, 8192),
@@ -32,7 +32,7 @@ class Contest:
     batch: Batch
     peer: str
     target: float
-    """The least speed allowed, over the peer's."""
+    """The lowest ratio of our speed to the peer's that is allowed."""
     portable: bool = False
 
     def peer_on(self, call: Call, library: ctypes.CDLL) -> Run:
@@ -65,7 +65,7 @@ CONTESTS = [
 
 
 def kernel_rows(paths: list[Path]) -> Iterator[Row]:
-    """A row for each contest and library."""
+    """Yields a row for each contest and library."""
     if not torch.cuda.is_available():
         yield Row.needs_gpu("Prefill, decode and a mixed batch")
         return

@@ -20,7 +20,7 @@ ROUNDS = 15
 CALLS_PER_ROUND = 5
 
 Run = Callable[[], torch.Tensor]
-"""Gives the output as [tokens, heads, columns]."""
+"""A run returns the output as [tokens, heads, columns]."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Batch:
     kv_lens: tuple[int, ...]
     head_size: int = 128
     options: bool = False
-    """ALiBi, a cap and a temperature."""
+    """Whether the call has ALiBi, a soft cap and a temperature."""
     page_size: int = 16
     fp8: bool = False
     """K and V have values that e4m3 holds, once they are divided by DESCALE."""
@@ -53,7 +53,7 @@ class Batch:
 
 
 class BenchCall(ctypes.Structure):
-    """As in kernel_bridge.cpp."""
+    """This must match the struct in kernel_bridge.cpp."""
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("q", "k", "v", "out", "cu_seqlens_q", "seqused_k")),
@@ -91,7 +91,7 @@ class Call:
         self.slopes = torch.exp2(-8 * torch.arange(1, Q_HEADS + 1, device="cuda") / Q_HEADS)
 
     def bundled(self, library: ctypes.CDLL, portable: bool = False, fp8: bool = False) -> Run:
-        """On permuted pages."""
+        """Runs a bundled kernel on a cache whose pages are permuted."""
         batch, size = self.batch, self.batch.page_size
         pages = torch.randperm(sum(batch.kv_lens) // size, dtype=torch.int32)
         rows = pages.split([keys // size for keys in batch.kv_lens])
@@ -157,7 +157,7 @@ class Call:
         return run
 
     def flex(self) -> Run:
-        """With the three options. Temperatures come from a table, which is quicker than logarithms."""
+        """Runs with all three options. Temperatures come from a table, which is quicker than logarithms."""
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
         q, k, v = self._dense()
@@ -183,14 +183,14 @@ class Call:
         )
 
     def difference(self, got: torch.Tensor, expected: torch.Tensor) -> float:
-        """The norm of the difference over the peer's. Two right bf16 kernels differ by a few thousandths."""
+        """Returns the relative error in norm. Two correct bf16 kernels differ by a few thousandths."""
         drafts = max(self.batch.q_lens)
         rows = slice(drafts - 1, None, drafts) if drafts <= 4 else slice(None)
         return float((got[rows].float() - expected[rows].float()).norm() / expected[rows].float().norm())
 
 
 def median_seconds(runs: list[Run]) -> list[float]:
-    """Replays graphs, to leave the host out, and by turns, so that all meet the same clock speeds."""
+    """Replays graphs to leave out the host's time, and alternates them so that all see the same clocks."""
     graphs = [torch.cuda.CUDAGraph() for _ in runs]
     for graph, run in zip(graphs, runs, strict=True):
         with torch.cuda.graph(graph):

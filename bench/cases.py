@@ -14,9 +14,9 @@ from rows import Row
 
 SUBJECTS = ["plain", "prefill", "decode", "mixed"]
 MOST_GPU_WORKERS = 8
-# Of growth in time or memory over that in work. Two runs of one command differ by about a tenth.
+# Time and memory may grow this much faster than the work, since two runs differ by about a tenth.
 MOST_GROWTH = 1.1
-# Cases so small that a million take minutes. Whatever grows with their number does so whatever their size.
+# A million of these cases take only minutes. A cost that grows with the number of cases shows at any size.
 TINY = {
     "dtypes": ["fp16", "bf16"],
     "head_dims": [8],
@@ -28,7 +28,7 @@ TINY = {
 
 @dataclass(frozen=True)
 class Sums:
-    """As small_cases.cpp prints them."""
+    """The totals that small_cases.cpp prints."""
 
     cases: int
     seconds: float
@@ -70,7 +70,7 @@ def growth(work: str, size: str, what: str, factor: float, allowed: float) -> Ro
 
 
 def peak_kib(pid: int) -> int:
-    """Of a process and its children together, each at its highest so far."""
+    """Returns the sum of the peak memory of a process and of each of its children."""
     total = 0
     with suppress(OSError, IndexError):
         total += int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
@@ -80,7 +80,7 @@ def peak_kib(pid: int) -> int:
 
 
 def long_run(build: Path, cases: int) -> tuple[float, int]:
-    """Seconds and peak memory."""
+    """Returns the seconds and the peak memory in KiB."""
     with tempfile.TemporaryDirectory() as folder:
         contract = Path(folder, "tiny.json")
         contract.write_text(json.dumps(TINY))

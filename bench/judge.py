@@ -21,7 +21,7 @@ MOST_RATIO = 3
 
 
 def timed(work: Callable[[], object], whose: int) -> tuple[float, float]:
-    """Seconds on the clock, and of processor time."""
+    """Returns the wall time and the processor time, in seconds."""
 
     def now() -> tuple[float, float]:
         usage = resource.getrusage(whose)
@@ -38,7 +38,7 @@ def compare(arguments: argparse.Namespace, causal: bool, file: Path) -> bool:
     q, k, v = (
         torch.randn(arguments.tokens, arguments.heads, arguments.head_dim).bfloat16() for _ in range(3)
     )
-    # Contiguous and with four axes, which is what PyTorch's fused kernel is fastest on.
+    # PyTorch's fused kernel is fastest on contiguous tensors with four axes.
     wide = [x.double().transpose(0, 1)[None].contiguous() for x in (q, k, v)]
 
     def attend() -> torch.Tensor:

@@ -125,7 +125,7 @@ def drawn_calls(lengths: list[int]) -> Iterator[tuple[str, Tensors, bool]]:
 
 
 def activations(model_name: str, text: str) -> list[Tensors]:
-    """Q, K and V of every layer, as the model hands them to PyTorch."""
+    """Returns Q, K and V of every layer, as the model hands them to PyTorch."""
     from transformers import AutoModel, AutoTokenizer
 
     seen: list[Tensors] = []
@@ -157,7 +157,7 @@ def model_calls(layers: list[Tensors]) -> Iterator[tuple[str, Tensors, bool]]:
 
 
 def smallest_found(sizes: list[float], is_found: Callable[[float], bool]) -> str:
-    """`sizes` rise, and a larger fault is taken to be found whenever a smaller one is."""
+    """Bisects the rising `sizes`, assuming that a larger fault is found whenever a smaller one is."""
     low, high = 0, len(sizes)
     while low < high:
         middle = (low + high) // 2
@@ -201,7 +201,9 @@ def main() -> None:
     parser.add_argument(
         "--types", nargs="+", default=[name for name in TYPES if name != "fp32"], choices=TYPES
     )
-    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "docs" / "bound.md")
+    parser.add_argument(
+        "--text", type=Path, default=Path(__file__).parents[1] / "docs" / "internals" / "bound.md"
+    )
     options = parser.parse_args()
     torch.manual_seed(0)
     if options.what == "alarms":

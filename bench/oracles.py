@@ -1,4 +1,4 @@
-"""The fp64 oracles, with bound and verdict, beside PyTorch's fp64 attention, which gives only values."""
+"""Times the fp64 oracles, which also compute bounds and a verdict, against PyTorch's fp64 attention."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ MOST_GIB = 2
 
 
 class OracleCall(ctypes.Structure):
-    """As in oracle_bridge.cpp."""
+    """This must match the struct in oracle_bridge.cpp."""
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("q", "k", "v", "out")),
@@ -41,7 +41,7 @@ class Prefill:
         self.out = out[0].transpose(0, 1).bfloat16().contiguous()
 
     def peer(self, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        """Contiguous, with four axes and a KV head for each query head, as its fused kernels want it."""
+        """PyTorch's fused kernels want contiguous tensors with four axes and one KV head per query head."""
         q, k, v = (
             x.to(dtype).repeat_interleave(Q_HEADS // x.shape[1], 1).transpose(0, 1)[None].contiguous()
             for x in self.inputs

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the table of docs/internals/speed.md. Exits with 1 if a target is missed, and 2 if a measurement failed."""
+"""Prints the table of docs/internals/speed.md. It exits with 1 for a missed target, and 2 for an error."""
 
 import argparse
 import os

@@ -11,7 +11,7 @@ from pathlib import Path
 from shipped import Shipped
 from tolerances import SOURCES, Baselines, children_seconds
 
-from attnfuzz_mutate import Trouble
+from attnfuzz_mutate import NoResult
 from attnfuzz_mutate.campaign import Campaign, Journal, fingerprint
 from attnfuzz_mutate.equivalents import read_equivalents
 from attnfuzz_mutate.mutants import Mutant, shuffled
@@ -32,7 +32,7 @@ GATE_CASES = 1000
 
 
 def mechanical_mutants(seed: int) -> list[Mutant]:
-    """The checks of arguments are left out: a gate passes only valid ones."""
+    """The kernels' argument checks are not mutated, because a gate passes only valid arguments."""
     files = sorted(path for path in (ROOT / "kernels/src").iterdir() if path.stem != "refusals")
     return shuffled(ROOT, [str(path.relative_to(ROOT)) for path in files], seed)
 
@@ -58,7 +58,7 @@ class Figures:
         default_factory=lambda: Tally(read_equivalents(ROOT / "mutation/equivalent.txt"))
     )
     baselines: dict[str, list[str]] = field(default_factory=dict)
-    """By a mutant's name, those that catch it."""
+    """The baselines that catch each mutant, by the mutant's name."""
     gate_seconds: dict[str, float] = field(default_factory=dict)
     """Processor time on each right kernel."""
 
@@ -94,7 +94,7 @@ class Bench:
         def processor_time(library: str) -> float:
             before = children_seconds()
             if (outcome := workspace.gate(library)).status != "survived":
-                raise Trouble(f"{library} does not pass its gate without any change: {outcome.detail}")
+                raise NoResult(f"{library} does not pass its gate without any change: {outcome.detail}")
             return round(children_seconds() - before, 1)
 
         for library in libraries:
@@ -102,14 +102,14 @@ class Bench:
             self.figures.gate_seconds[library] = seconds
 
     def shipped(self, faults: Iterable[Shipped], seeds: Sequence[int]) -> None:
-        """One at a time, since these are timed."""
+        """Runs the faults one at a time, because they are timed."""
         workspace = self.campaign.workspaces[0]
 
         def measure(fault: Shipped) -> list[dict[str, object]]:
             with workspace.restoring(fault.files):
                 fault.plant(workspace.folder)
                 if complaint := workspace.build(fault.library):
-                    raise Trouble(f"{fault.patch} does not build:\n{complaint}")
+                    raise NoResult(f"{fault.patch} does not build:\n{complaint}")
                 return [
                     dataclasses.asdict(workspace.gate(fault.library, ["--seed", str(seed)])) for seed in seeds
                 ]

@@ -11,12 +11,13 @@ import table
 from measure import KERNELS, PLANNER, ROOT, Bench, mechanical_mutants
 from shipped import all_shipped
 
-from attnfuzz_mutate import Trouble
+from attnfuzz_mutate import NoResult
 
-# So that 300 are left beside those that cannot change a result.
+# This leaves 300 mutants after those that cannot change a result are set aside.
 MECHANICAL = 380
 README_LEAD = (
-    "Faults planted in the bundled kernels, and which checks catch them ([method](docs/internals/mutation.md)):"
+    "Faults planted in the bundled kernels, and which checks catch them "
+    "([method](docs/internals/mutation.md)):"
 )
 QUICK_FAULTS = ("infinity_is_50000", "page_id_taken_as_unique", "decodes_told_by_shape")
 
@@ -54,7 +55,7 @@ def whole(programs: Path, out: Path, scratch: Path) -> Bench:
 
 
 def quick(programs: Path, scratch: Path) -> Bench:
-    """Only the plain kernel and the planner, which compile quickest. The other patches need only apply."""
+    """Gates only the plain kernel and the planner, which compile quickest. Other patches need only apply."""
     bench = Bench(programs, scratch, scratch, 1, [KERNELS[0], PLANNER], cases=200)
     workspace = bench.campaign.workspaces[0]
     for fault in all_shipped():
@@ -62,7 +63,7 @@ def quick(programs: Path, scratch: Path) -> Bench:
             fault.plant(workspace.folder)
     mutants = mechanical_mutants(1)
     if stale := set(bench.figures.mechanical.reasons) - {mutant.name for mutant in mutants}:
-        raise Trouble(f"equivalent.txt names mutants that no longer exist: {', '.join(sorted(stale))}")
+        raise NoResult(f"equivalent.txt names mutants that no longer exist: {', '.join(sorted(stale))}")
     bench.right_kernels([KERNELS[0]])
     bench.shipped([fault for fault in all_shipped() if fault.name in QUICK_FAULTS], (1,))
     bench.mechanical([mutant for mutant in mutants if mutant.path.endswith("plain.cu")], 3)
@@ -84,8 +85,8 @@ def main() -> int:
                 if options.quick
                 else whole(options.programs, out, Path(scratch))
             )
-    except Trouble as trouble:
-        print(f"mutation/run: {trouble}", file=sys.stderr)
+    except NoResult as error:
+        print(f"mutation/run: {error}", file=sys.stderr)
         return 2
     print(table.comparison(bench), table.details(bench.figures), sep="\n\n")
     short = shortfalls(bench, timed=not options.quick)

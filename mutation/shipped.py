@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from attnfuzz_mutate import Trouble
+from attnfuzz_mutate import NoResult
 from attnfuzz_mutate.campaign import fingerprint
 
 
@@ -38,7 +38,7 @@ class Shipped:
             str(self.patch),
         ]
         if subprocess.run(command, cwd=folder).returncode != 0:
-            raise Trouble(f"{self.patch} no longer applies")
+            raise NoResult(f"{self.patch} no longer applies")
 
 
 def all_shipped() -> list[Shipped]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from attnfuzz_mutate import Trouble
+from attnfuzz_mutate import NoResult
 from attnfuzz_mutate.campaign import Journal
 from attnfuzz_mutate.workspace import Workspace, refuse_if_killed
 
 SOURCES = ("grid", "own")
 RULES = ("allclose", "twice")
-# On the libraries other than that in which the gate caught a mutant, a baseline runs this share of its cases.
+# A baseline runs all its cases on the library where the gate caught a mutant, and this share on the others.
 ELSEWHERE = 0.06
 
 
@@ -36,12 +36,12 @@ class Baselines:
 
         def measure() -> list[str]:
             if complaint := workspace.build(library):
-                raise Trouble(complaint)
+                raise NoResult(complaint)
             limit = ("cases", cases) if source == "own" else ("seconds", seconds)
             command = self._command(library, source, *limit)
             done = subprocess.run(command, cwd=workspace.folder, stdout=subprocess.PIPE, text=True)
             if done.returncode != 0:
-                raise Trouble(f"the baseline fails on {library} without any change")
+                raise NoResult(f"the baseline fails on {library} without any change")
             return done.stdout.splitlines()
 
         self.journal.recall(f"right {source} {library}", measure)
@@ -50,7 +50,7 @@ class Baselines:
         return list(self.journal.get(f"right {source} {library}"))
 
     def false_alarms(self, libraries: Sequence[str], source: str, rule: str) -> tuple[int, int]:
-        """How many cases of the right kernels the rule rejects, and of how many."""
+        """Returns how many cases of the correct kernels the rule rejects, and the number of cases."""
         lines = [line.split() for library in libraries for line in self.right_lines(library, source)]
         return sum(line[2 + RULES.index(rule)] == "1" for line in lines), len(lines)
 
@@ -76,14 +76,14 @@ class Baselines:
         return {rule for column, rule in enumerate(RULES, 2) if any(line[column] == "1" for line in found)}
 
     def catches(self, workspace: Workspace, library: str, others: Sequence[str]) -> list[str]:
-        """Such as "grid allclose", for the change that the workspace holds."""
+        """Returns the baselines, such as "grid allclose", that catch the change in the workspace."""
         found: dict[str, set[str]] = {source: set() for source in SOURCES}
         for one in [library, *(other for other in others if other != library)]:
             wanting = [source for source in SOURCES if found[source] != set(RULES)]
             if not wanting:
                 break
             if complaint := workspace.build(one):
-                raise Trouble(complaint)
+                raise NoResult(complaint)
             run = partial(self._rules_that_catch, workspace, one)
             for source in wanting if workspace.digest(one) != workspace.originals[one] else []:
                 found[source] |= run(source, 1 if one == library else ELSEWHERE)

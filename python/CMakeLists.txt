@@ -6,24 +6,24 @@ endif()
 find_package(nanobind 2.10 CONFIG REQUIRED)
 
 nanobind_add_module(attnfuzz_python NB_SUPPRESS_WARNINGS NOMINSIZE
-  src/module.cpp src/oracle.cpp src/subject.cpp src/tensor.cpp)
+  src/attention.cpp src/merge.cpp src/module.cpp src/oracle.cpp src/planner.cpp src/subject.cpp src/tensor.cpp)
 target_link_libraries(attnfuzz_python PRIVATE attnfuzz_harness attnfuzz_recording attnfuzz_report)
 target_compile_options(nanobind-static PRIVATE -w)
-# The process also holds the CUDA runtimes of PyTorch and JAX, which must not take this one's symbols for theirs.
+# Hide the static CUDA runtime's symbols, so that PyTorch and JAX in the same process keep using their own runtimes.
 target_link_options(attnfuzz_python PRIVATE LINKER:--exclude-libs,ALL)
 
-# In the build tree the package is made of links, so that it follows the source.
+# In the build tree the package is made of links, so that edits to the source need no build.
 set(package ${PROJECT_BINARY_DIR}/python/attnfuzz)
 set_target_properties(attnfuzz_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
-file(GLOB parts CONFIGURE_DEPENDS attnfuzz/*.py attnfuzz/*.pyi attnfuzz/py.typed)
-foreach(part IN LISTS parts ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/attnfuzz/ready ${PROJECT_BINARY_DIR}/bin)
+file(GLOB parts CONFIGURE_DEPENDS attnfuzz/*.* attnfuzz/_[a-z]* attnfuzz/ready)
+foreach(part IN LISTS parts ITEMS ${PROJECT_BINARY_DIR}/bin)
   cmake_path(GET part FILENAME name)
   file(CREATE_LINK ${part} ${package}/${name} SYMBOLIC)
 endforeach()
 
 if(SKBUILD)
-  # The package is the installation's prefix. It carries the one library that not every machine has.
+  # The package is the installation's prefix. It also carries fmt, which not every machine has.
   install(TARGETS attnfuzz_python LIBRARY DESTINATION . COMPONENT runtime)
   set_target_properties(attnfuzz_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
   set_target_properties(attnfuzz PROPERTIES INSTALL_RPATH $ORIGIN/../lib)

@@ -1,4 +1,4 @@
-"""The `attnfuzz` command: the native program, with this interpreter for Python subjects."""
+"""The `attnfuzz` command. It runs the native program, and has it use this interpreter for Python subjects."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from attnfuzz._program import become_program
 
 def main() -> None:
     if sys.argv[1:2] == ["campaign"]:
-        from attnfuzz._campaign import campaign
+        from attnfuzz._campaign.command import campaign
 
         sys.exit(campaign(sys.argv[2:]))
     os.environ["ATTNFUZZ_PYTHON"] = sys.executable

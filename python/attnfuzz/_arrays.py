@@ -1,26 +1,33 @@
-"""Arrays of the libraries that subjects use. None is imported before it is needed."""
-
-from __future__ import annotations
+"""Converts between the harness's tensors and the arrays of other libraries. It imports torch on demand."""
 
 import contextlib
+import functools
 import math
-import struct
 import sys
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnfuzz import _core
-from attnfuzz._caches import raw_cache
-from attnfuzz._call import Array, Call
 
-FP8_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-# NumPy has none of these. On the host they are words, and those of FP8 carry the name of their type.
+Array = Any
+
+
+class Format(NamedTuple):
+    name: str
+    library_name: str
+    bits: int
+    largest: float
+    fillers: dict[str, float]
+    """The value in unused memory, for each kind of filler that a case can name."""
+
+
+FORMATS = {row[1]: Format(*row) for row in _core.formats()}
+# An array of a type that NumPy lacks is held as unsigned words, in a field that has the type's name.
 _WORDS: dict[str, np.dtype[Any]] = {
-    "bfloat16": np.dtype(np.uint16),
-    **{name: np.dtype([(name, np.uint8)]) for name in FP8_NAMES},
+    name: np.dtype([(name, f"u{one.bits // 8}")]) for name, one in FORMATS.items() if not hasattr(np, name)
 }
 
 
@@ -28,14 +35,8 @@ class WrongResult(Exception):
     """What a subject returned cannot be its output."""
 
 
-def short_type_name(dtype: object) -> str | None:
-    """What a contract calls a type of torch, NumPy or JAX."""
-    short = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", **FP8_NAMES}
-    return short.get(str(getattr(dtype, "__name__", dtype)).rpartition(".")[2])
-
-
 def type_name(array: Array) -> str:
-    """Such as "bfloat16", for an array of any library."""
+    """Returns a name such as "bfloat16", for an array of any library."""
     return str(getattr(array, "dtype", "")).rpartition(".")[2]
 
 
@@ -43,93 +44,60 @@ def is_torch(array: object) -> bool:
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
+def is_contiguous(tensor: _core.Tensor) -> bool:
+    sizes = [max(size, 1) for size in tensor.shape]
+    return tensor.strides == [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+
+def tensors_in(fields: dict[str, Any]) -> dict[str, _core.Tensor]:
+    return {name: one for name, one in fields.items() if isinstance(one, _core.Tensor)}
+
+
 def _as_torch(tensor: _core.Tensor) -> Array:
     import torch
 
+    dtype = getattr(torch, tensor.dtype)
     if 0 in tensor.shape:
-        # Its address is that of unmapped memory, which torch would ask CUDA about.
+        # An empty tensor points at unmapped memory, and torch would ask CUDA about that address.
         device = "cuda" if tensor.on_gpu else "cpu"
-        return torch.empty_strided(
-            tensor.shape, tensor.strides, dtype=getattr(torch, tensor.dtype), device=device
-        )
-    if tensor.dtype in FP8_NAMES:
-        # Not every release takes these through DLPack.
-        return torch.from_dlpack(tensor.dlpack_words()).view(getattr(torch, tensor.dtype))
+        return torch.empty_strided(tensor.shape, tensor.strides, dtype=dtype, device=device)
+    if tensor.dtype in FORMATS and tensor.itemsize == 1:
+        # Some releases of torch do not take FP8 through DLPack.
+        return torch.from_dlpack(tensor.dlpack_words()).view(dtype)
     return torch.from_dlpack(tensor.dlpack())
 
 
-def _rare_type(dtype: str) -> Any:
+def _numpy_type(dtype: str) -> Any:
     try:
-        import ml_dtypes
+        return getattr(__import__("ml_dtypes"), dtype) if dtype in _WORDS else dtype
     except ImportError:
-        name = FP8_NAMES.get(dtype, "bf16")
+        name = FORMATS[dtype].name
         raise NotImplementedError(f"NumPy has no {name} unless the package ml_dtypes is installed") from None
-    return getattr(ml_dtypes, dtype)
 
 
-def _as_numpy(tensor: _core.Tensor) -> Array:
-    return tensor.numpy().view(_rare_type(tensor.dtype)) if tensor.dtype in _WORDS else tensor.numpy()
+VIEW_AS: dict[str, Callable[[_core.Tensor], Array]] = {
+    "torch": _as_torch,
+    "numpy": lambda tensor: tensor.numpy().view(_numpy_type(tensor.dtype)),
+    "dlpack": _core.Tensor.dlpack,
+    # This is the form that `to_host` returns. It needs no other library than NumPy.
+    "words": lambda tensor: tensor.numpy().view(_WORDS.get(tensor.dtype, tensor.dtype)),
+}
 
 
-def as_words(tensor: _core.Tensor) -> NDArray[Any]:
-    """What `to_host` makes of any other array."""
-    host = tensor.numpy()
-    return host.view(_WORDS.get(tensor.dtype, host.dtype))
+def with_arrays(fields: dict[str, Any], arrays: str) -> dict[str, Any]:
+    return fields | {name: VIEW_AS[arrays](tensor) for name, tensor in tensors_in(fields).items()}
 
 
-def _share_storage(fields: dict[str, Any], given: dict[str, Any]) -> None:
-    """Makes views of the tensors that start in another. Triton's interpreter needs one storage an address."""
-    k, v = fields["k"], fields["v"]
-    if 0 in k.shape or (not given["cache"] and v.address != k.address):
-        return
-    whole = given["cache"] or (given["k"],)
-    for name, base in (("k", whole[0]), ("v", whole[-1])):
-        tensor = fields[name]
-        offset = (tensor.address - base.data_ptr()) // tensor.itemsize
-        given[name] = base.as_strided(tensor.shape, tensor.strides, offset)
-
-
-def from_host(values: Any, dtype: str, arrays: str, on_gpu: bool) -> Array:
+def from_host(values: Any, dtype: str = "int32", *, arrays: str, on_gpu: bool) -> Array:
     if arrays != "torch":
-        return np.array(values, dtype=_rare_type(dtype) if dtype in _WORDS else dtype)
+        return np.array(values, dtype=_numpy_type(dtype))
     import torch
 
     return torch.tensor(values, dtype=getattr(torch, dtype), device="cuda" if on_gpu else "cpu")
 
 
-def make_call(fields: dict[str, Any], arrays: str) -> Call:
-    wrap = {
-        "torch": _as_torch,
-        "numpy": _as_numpy,
-        "dlpack": _core.Tensor.dlpack,
-        "words": as_words,
-    }
-    q: _core.Tensor = fields["q"]
-    on_gpu = q.on_gpu
-
-    def indices(values: list[int], dtype: str = "int32") -> Array:
-        return from_host(values, dtype, arrays, on_gpu)
-
-    given = {
-        name: wrap[arrays](value) if isinstance(value, _core.Tensor) else value
-        for name, value in fields.items()
-        if name != "q_starts"
-    }
-    given["cache"] = tuple(map(wrap[arrays], raw_cache(fields)))
-    if arrays == "torch":
-        _share_storage(fields, given)
-    (usual_scale,) = struct.unpack("f", struct.pack("f", 1 / math.sqrt(q.shape[-1])))
-    return Call(
-        **given,
-        default_scale=fields["scale"] == usual_scale,
-        q_lens=[end - start for start, end in pairwise(fields["q_starts"])],
-        indices=indices,
-        page_size=0 if fields["block_table"] is None else fields["k"].shape[1],
-    )
-
-
 def on_stream(fields: dict[str, Any], arrays: str) -> contextlib.AbstractContextManager[object]:
-    """Makes torch, which is the one library with a current stream, use the call's."""
+    """Turns off torch's gradients and selects the call's stream. Other libraries have no current stream."""
     stack = contextlib.ExitStack()
     if arrays == "torch":
         import torch
@@ -140,24 +108,8 @@ def on_stream(fields: dict[str, Any], arrays: str) -> contextlib.AbstractContext
     return stack
 
 
-def forget_launch_error() -> None:
-    """CUDA keeps a failed launch's error until someone asks, and torch would in the next case."""
-    import torch
-
-    with contextlib.suppress(RuntimeError):
-        torch.ones(1, device="cuda")
-
-
-def release_large_cache() -> None:
-    """A copy of a sparse buffer takes gigabytes, which torch would keep from the other workers."""
-    import torch
-
-    if torch.cuda.memory_reserved() > 2 << 30:
-        torch.cuda.empty_cache()
-
-
 def deliver(result: Any, out: Array, lse: Array | None) -> None:
-    """Copies what a subject returned, if anything, to where the harness reads it."""
+    """Copies what a subject returned, if anything, into the tensors that the harness reads."""
     first, second, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)
     if first is not None:
         _copy(first, out, "an output", type_name(out))
@@ -184,34 +136,23 @@ def _copy(result: Array, target: Array, name: str, *types: str) -> None:
 
 
 def to_host(array: Array) -> NDArray[Any]:
-    """Any library's array in NumPy, with bf16 and FP8 as words."""
+    """Converts any library's array to NumPy, with bf16 and FP8 as words."""
     if is_torch(array):
-        torch = sys.modules["torch"]
+        torch, name = sys.modules["torch"], type_name(array)
         array = array.detach().cpu().resolve_neg()
-        kind = _WORDS.get(str(array.dtype).removeprefix("torch."))
-        if kind is not None:
-            array = array.view(torch.int16 if kind.itemsize == 2 else torch.uint8)
-        words: NDArray[Any] = array.numpy()
-        return words if kind is None else words.view(kind)
-    # CuPy refuses an implicit copy to the host.
-    host = np.asarray(
-        array.get() if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get") else array
-    )
+        if name in _WORDS:
+            array = array.view(getattr(torch, f"int{FORMATS[name].bits}")).numpy().view(_WORDS[name])
+    elif hasattr(array, "__cuda_array_interface__") and hasattr(array, "get"):
+        array = array.get()  # CuPy refuses an implicit copy to the host.
+    host = np.asarray(array)
     return host.view(_WORDS[host.dtype.name]) if host.dtype.name in _WORDS else host
 
 
-def fp8_name(host: NDArray[Any]) -> str | None:
-    return next((short for name, short in FP8_NAMES.items() if host.dtype == _WORDS[name]), None)
+@functools.cache
+def _values_of_words(dtype: str) -> NDArray[np.float32]:
+    return np.array(_core.values_of_words(FORMATS[dtype].name), np.float32)
 
 
 def as_floats(host: NDArray[Any]) -> NDArray[np.float32]:
-    if host.dtype == np.uint16:
-        return (host.astype(np.uint32) << 16).view(np.float32)
-    if name := fp8_name(host):
-        # e5m2 is the upper half of fp16. So is e4m3, once moved a bit down and scaled, but for its NaN.
-        bits = host.view(np.uint8).astype(np.uint16)
-        if name == "e5m2":
-            return np.asarray(bits << 8, np.uint16).view(np.float16).astype(np.float32)
-        halves = np.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x80) << 8 | (bits & 0x7F) << 7)
-        return halves.astype(np.uint16).view(np.float16).astype(np.float32) * np.float32(256)
-    return host.astype(np.float32)
+    names = host.dtype.names
+    return _values_of_words(names[0])[host[names[0]]] if names else host.astype(np.float32)

@@ -1,6 +1,4 @@
-"""`check` for tests and notebooks: it runs the native program, and raises what that finds."""
-
-from __future__ import annotations
+"""`check`, for tests and notebooks. It runs the native program, and turns a failure into an exception."""
 
 import hashlib
 import inspect
@@ -16,20 +14,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from attnfuzz._live_state import is_importable
-from attnfuzz._program import command_name, native_program
+from attnfuzz._program import command_name, native_program, program_environment
 from attnfuzz._shipping import CannotShip, Shipment, import_path
 from attnfuzz._subject import contract_text
 
 overrides: dict[str, Any] = {}
-"""Arguments that win over those of every call. The pytest plugin sets them."""
+"""These replace the arguments of every `check`. The pytest plugin sets them."""
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     text: str
-    """As the command prints it."""
+    """The report as the command prints it."""
     result: dict[str, Any]
-    """As `attnfuzz check --json` prints it."""
+    """The result as `attnfuzz check --json` prints it."""
 
     @property
     def scope(self) -> dict[str, Any]:
@@ -49,7 +47,7 @@ class Failed(AssertionError):
 
 
 class NoVerdict(RuntimeError):
-    """Nothing can be said of the kernel, such as for want of a device or because too little was judged."""
+    """The run has no verdict, for example because a device is missing or too little could be judged."""
 
     def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
@@ -57,7 +55,7 @@ class NoVerdict(RuntimeError):
 
 
 def _keep(folder: Path, name: str, suffix: str, content: bytes, made: list[Path]) -> str:
-    """Saves a file that the report's commands name. It is named for its content, to overwrite none."""
+    """Saves a file that the report's commands refer to. Its name has a hash, so it overwrites no other."""
     stem = re.sub(r"\W+", "-", name).strip("-") or "subject"
     path = folder / f"{stem}-{hashlib.sha256(content).hexdigest()[:12]}{suffix}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +66,7 @@ def _keep(folder: Path, name: str, suffix: str, content: bytes, made: list[Path]
 
 
 def _word_for(thing: object) -> str | None:
-    """What names the function on a command line, if another process can import it."""
+    """Returns the function's name for a command line, or None if another process cannot import it."""
     module = sys.modules.get(getattr(thing, "__module__", None) or "")
     name = getattr(thing, "__name__", "")
     if module is None or getattr(module, name, None) is not thing or not is_importable(module.__name__):
@@ -140,12 +138,7 @@ def check(
 
 
 def _run(words: list[str]) -> tuple[int, Report]:
-    environment = {
-        **os.environ,
-        "ATTNFUZZ_PYTHON": sys.executable,
-        "ATTNFUZZ_COMMAND": command_name(),
-        "PYTHONPATH": import_path(),
-    }
+    environment = program_environment(command_name()) | {"PYTHONPATH": import_path()}
     with tempfile.TemporaryDirectory() as scratch:
         record = Path(scratch) / "result.json"
         done = subprocess.run(
@@ -154,7 +147,6 @@ def _run(words: list[str]) -> tuple[int, Report]:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            check=False,
         )
         result = json.loads(record.read_bytes()) if record.exists() else {}
     return done.returncode, Report(done.stdout.decode(errors="replace").rstrip(), result)

@@ -4,8 +4,6 @@ A worker imports the subject's modules anew. It would otherwise miss what a test
 edits on disk that this process has not loaded.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import dis
 import enum
@@ -16,14 +14,16 @@ import inspect
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib.machinery import PathFinder
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from attnfuzz._repro.source import codes_in
+
 _SCALARS = (type(None), int, float, complex, str, bytes, bytearray, range, slice, enum.Enum, os.PathLike)
-# A library's objects hold caches that differ between processes. These attributes hold what the user gave.
-_GIVEN = ("fn", "func", "__wrapped__", "__func__", "__self__", "args", "keywords", "kwargs", "configs")
+# A library's objects hold caches that differ between processes, so only these attributes are compared.
+_COMPARED = ("fn", "func", "__wrapped__", "__func__", "__self__", "args", "keywords", "kwargs", "configs")
 
 
 class Slot(NamedTuple):
@@ -58,27 +58,18 @@ def is_importable(module: str) -> bool:
     return spec is not None and loaded is not None and spec.origin == loaded.origin
 
 
-def _is_given_by_python(module: str) -> bool:
+def _is_standard_or_ours(module: str) -> bool:
     top = module.partition(".")[0]
     return top == "attnfuzz" or top in sys.stdlib_module_names
 
 
 def _is_users(module: object) -> bool:
-    name = str(module)
-    return not _is_given_by_python(name) and not _is_installed(
-        getattr(sys.modules.get(name), "__file__", None)
-    )
-
-
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
+    file = getattr(sys.modules.get(str(module)), "__file__", None)
+    return not _is_standard_or_ours(str(module)) and not _is_installed(file)
 
 
 def _home_of(function: FunctionType) -> str:
-    """`functools.wraps` changes `__module__`, but not the globals."""
+    """Names the defining module by the function's globals, because `functools.wraps` changes `__module__`."""
     return str(function.__globals__.get("__name__", function.__module__))
 
 
@@ -92,7 +83,7 @@ def _class_attributes(kind: type) -> dict[str, Any]:
 
 
 def _parts_of(value: Any, compare_code: bool) -> tuple[object, Iterable[Any]]:
-    """What identifies the value apart from other objects, and the objects that it holds."""
+    """Returns a label that describes the value itself, and the objects that it holds."""
     kind = type(value)
     if isinstance(value, _SCALARS) or kind.__name__ == "dtype":
         return repr(value), ()
@@ -123,17 +114,13 @@ def _parts_of(value: Any, compare_code: bool) -> tuple[object, Iterable[Any]]:
     is_plain = kind.__name__.endswith("Namespace") or dataclasses.is_dataclass(value)
     if is_plain or _is_users(kind.__module__) or kind.__module__.startswith("torch.nn."):
         names = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[0] != "_"]
-        return "object", [
-            kind,
-            getattr(value, "__dict__", None),
-            *(getattr(value, one, None) for one in names),
-        ]
-    given = [
-        getattr(value, one, None) for one in _GIVEN if inspect.getattr_static(value, one, None) is not None
-    ]
-    # Whether Triton compiles a kernel or interprets it is up to each process.
+        return "object", [kind, *(getattr(value, one, None) for one in ("__dict__", *names))]
+    names = [name for name in _COMPARED if inspect.getattr_static(value, name, None) is not None]
+    # A Triton kernel's class depends on whether this process compiles or interprets, so it is left out.
     label = "triton" if kind.__module__.startswith("triton") else kind.__qualname__
-    return (label, value.__name__ if inspect.isbuiltin(value) else ""), given
+    return (label, value.__name__ if inspect.isbuiltin(value) else ""), [
+        getattr(value, one, None) for one in names
+    ]
 
 
 def digest_of(value: object, rewritten: frozenset[str]) -> bytes:
@@ -155,7 +142,7 @@ def digest_of(value: object, rewritten: frozenset[str]) -> bytes:
 
 
 class Survey:
-    """All that a subject can reach by name, as far as its code shows."""
+    """Collects every global and class attribute that a subject's code can reach by name."""
 
     def __init__(self, subject: object) -> None:
         self.slots: dict[Slot, Any] = {}
@@ -181,12 +168,12 @@ class Survey:
         # pytest adds globals whose names start with @ to the modules whose assertions it rewrites.
         if module.partition(".")[0] == "attnfuzz" or path[:1] == "@" or path[:2] == path[-2:] == "__":
             return
-        # Of a library, only a setting counts, or a function that the user has put in the place of its own.
+        # In a library, only upper-case settings and the functions that the user has replaced are compared.
         is_setting = path.isupper() and isinstance(value, int | float | str | dict | list)
         is_patch = isinstance(value, FunctionType) and _is_users(_home_of(value))
         is_mock = type(value).__module__ == "unittest.mock"
-        if _is_users(module) or is_patch or is_mock or (is_setting and not _is_given_by_python(module)):
-            if module in sys.modules and (is_importable(module) or _is_given_by_python(module)):
+        if _is_users(module) or is_patch or is_mock or (is_setting and not _is_standard_or_ours(module)):
+            if module in sys.modules and (is_importable(module) or _is_standard_or_ours(module)):
                 self.slots[Slot(module, path)] = value
             else:
                 self.unimportable.add(module)
@@ -196,8 +183,8 @@ class Survey:
             self._pending.append(value)
 
     def _add_globals(self, function: FunctionType) -> None:
-        for code in _codes_in(function.__code__):
-            # A name in a string may be given to getattr() or looked up in globals().
+        for code in codes_in(function.__code__):
+            # A name in a string may be passed to getattr() or looked up in globals().
             quoted = {one for one in code.co_consts if isinstance(one, str) and one.isidentifier()}
             loaded = {one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"}
             self._names |= quoted | set(code.co_names)
@@ -223,7 +210,7 @@ class Survey:
                     self._add(value.__module__, f"{value.__qualname__}.{name}", attribute)
 
     def _add_own_name(self, value: Any) -> bool:
-        """A function or a class that has a name in its module is sent as that name."""
+        """Adds a function or class under its own name, because pickle sends it as that name."""
         module, name = str(getattr(value, "__module__", "")), str(getattr(value, "__qualname__", ""))
         is_named = getattr(sys.modules.get(module), name, None) is value
         if is_named:

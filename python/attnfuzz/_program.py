@@ -1,8 +1,9 @@
-"""Where the native program is, and handing over to it."""
+"""Finds the native program, and starts it."""
 
 import os
 import shutil
 import signal
+import sys
 import sysconfig
 from pathlib import Path
 from typing import NoReturn
@@ -16,7 +17,7 @@ def native_program() -> str:
 
 
 def command_name() -> str:
-    """What starts this installation from a shell, for the commands in reports."""
+    """Returns the word that starts this installation from a shell, for the commands in reports."""
     for scheme in (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")):
         paths = sysconfig.get_paths(scheme)
         script = Path(paths["scripts"]) / "attnfuzz"
@@ -25,8 +26,12 @@ def command_name() -> str:
     return native_program()
 
 
+def program_environment(command: str) -> dict[str, str]:
+    return {**os.environ, "ATTNFUZZ_PYTHON": sys.executable, "ATTNFUZZ_COMMAND": command}
+
+
 def become_program(words: list[str]) -> NoReturn:
-    # Python ignores these two, and an exec would hand that on.
+    # Python ignores these two signals, and the program would inherit that through exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execv(native_program(), [command_name(), *words])

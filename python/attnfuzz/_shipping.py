@@ -1,7 +1,5 @@
-"""Takes a subject to a worker process as this process has it: a closure, a function of a notebook, or one
-whose globals have been changed."""
-
-from __future__ import annotations
+"""Pickles a subject that a worker could not import as this process has it: a closure, a notebook's function,
+or a function whose globals have been changed."""
 
 import contextlib
 import io
@@ -45,6 +43,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(thing)
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # A stored file names the private module that defined a public name when the file was written.
+        is_public = module.startswith("attnfuzz._") and name in sys.modules["attnfuzz"].__all__
+        return super().find_class("attnfuzz" if is_public else module, name)
+
+
 class _WhenLoaded:
     """Unpickling it calls the function, and gives the result."""
 
@@ -61,12 +66,12 @@ def _set_all(changes: dict[Slot, Any]) -> None:
 
 
 def import_path() -> str:
-    """For PYTHONPATH, so that another process finds the modules that this one does."""
+    """Returns a PYTHONPATH with which another process finds the same modules as this one."""
     return os.pathsep.join(folder for folder in sys.path if folder)
 
 
 def write_digests() -> None:
-    """In a fresh process: answers the request in the file that the command line names, in the same file."""
+    """Runs in a fresh process. It replaces the request in the file on its command line with the answer."""
     exchange = Path(sys.argv.pop())
     slots, rewritten, packed = pickle.loads(exchange.read_bytes())
     if packed is not None:
@@ -81,7 +86,7 @@ def write_digests() -> None:
 
 
 class Shipment:
-    """Its constructor and `pack` raise CannotShip."""
+    """A subject, with the globals that must travel with it. The constructor and `pack` raise CannotShip."""
 
     def __init__(self, subject: object) -> None:
         self._subject = subject
@@ -106,7 +111,6 @@ class Shipment:
                 env={**os.environ, "PYTHONPATH": import_path()},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                check=False,
             )
             if done.returncode != 0:
                 last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -115,7 +119,7 @@ class Shipment:
         return sorted(slot for slot in slots if fresh.get(slot) != digest_of(slots[slot], self._rewritten))
 
     def pack(self) -> bytes:
-        """With the import path, the changed globals, and the source of notebook cells, which Triton reads."""
+        """The pickle has the import path, the changed globals, and notebook cells, which Triton reads."""
         cells = {
             name: entry
             for name, entry in linecache.cache.items()
@@ -148,10 +152,11 @@ def _advice_on(changed: list[Slot]) -> str:
 
 
 def unpack(path: Path) -> Any:
+    """The scripts that users have stored import this function from this module."""
     with path.open("rb") as file:
         folders, cells = pickle.load(file)
         sys.path[:] = [*folders, *(folder for folder in sys.path if folder not in folders)]
         linecache.cache.update(
             {name: (size, None, lines, full) for name, (size, _, lines, full) in cells.items()}
         )
-        return pickle.load(file)
+        return _Unpickler(file).load()

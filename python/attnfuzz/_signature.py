@@ -1,6 +1,4 @@
-"""The parameters of a function, also of a compiled one."""
-
-from __future__ import annotations
+"""Reads a function's parameters. For a compiled function they come from its docstring or its schema."""
 
 import ast
 import inspect
@@ -14,16 +12,16 @@ UNKNOWN = object()
 
 class Parameter(NamedTuple):
     default: object
-    """REQUIRED for none, and UNKNOWN for one that a docstring gives as no literal."""
+    """This is REQUIRED if there is no default, and UNKNOWN if a docstring shows one that is not a literal."""
     positional: bool = False
-    """It cannot be passed by name."""
+    """Whether the parameter is positional-only."""
 
 
 Parameters = dict[str, Parameter]
 
 
 def _split(text: str) -> list[str]:
-    """The comma-separated parts of `text`, up to the parenthesis that it closes without opening."""
+    """Splits `text` at its top-level commas, and stops at the first unmatched closing parenthesis."""
     parts, depth = [""], 0
     for token in re.findall(r"""'[^']*'|"[^"]*"|->|.""", text, re.DOTALL):
         depth += (token in "([{<") - (token in ")]}>")
@@ -59,12 +57,12 @@ def _from_text(function: object) -> Parameters:
     schema = getattr(getattr(function, "default", function), "_schema", None)
     text = str(schema) if schema is not None else inspect.getdoc(function) or ""
     lines = re.finditer(r"^\s*(?:\d+\. )?[\w.:]+\(", text, re.MULTILINE)
-    # Of several overloads, the fullest.
+    # Of several overloads, take the one with the most parameters.
     return max((_from_line(text[line.end() :]) for line in lines), key=len, default={})
 
 
 def parameters_of(function: Callable[..., Any]) -> Parameters:
-    """Those with a name. A module's are those of its `forward`."""
+    """Leaves out *args and **kwargs. For a torch module it returns the parameters of `forward`."""
     try:
         listed = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except (TypeError, ValueError):

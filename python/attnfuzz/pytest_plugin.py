@@ -1,14 +1,10 @@
 """Options that set the seed and budget of every `attnfuzz.check` in a run of pytest."""
 
-from __future__ import annotations
-
 import secrets
-from typing import TYPE_CHECKING
+
+import pytest
 
 from attnfuzz import _check
-
-if TYPE_CHECKING:
-    import pytest
 
 _OPTIONS = {
     "seed": ("N", 'Chooses the cases; "random" draws a seed, and shows it'),
@@ -20,14 +16,14 @@ _OPTIONS = {
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("attnfuzz", "attnfuzz (each wins over the argument of attnfuzz.check)")
+    group = parser.getgroup("attnfuzz", "attnfuzz (each overrides the argument of attnfuzz.check)")
     for name, (value, text) in _OPTIONS.items():
         group.addoption(f"--attnfuzz-{name}", metavar=value, help=text)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.attnfuzz_seed == "random":
-        # Workers of pytest-xdist are given the options as they are here.
+        # pytest-xdist copies the options to its workers, so they all get this seed.
         config.option.attnfuzz_seed = str(secrets.randbelow(2**31))
     before = dict(_check.overrides)
     for name in _OPTIONS:

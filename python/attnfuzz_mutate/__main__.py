@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from attnfuzz_mutate import Trouble
+from attnfuzz_mutate import NoResult
 from attnfuzz_mutate.equivalents import read_equivalents
 from attnfuzz_mutate.workspace import Project, project_files
 
@@ -17,8 +17,8 @@ try:
     from attnfuzz_mutate.campaign import Campaign, Journal, fingerprint
     from attnfuzz_mutate.mutants import shuffled
     from attnfuzz_mutate.tally import Tally
-except ModuleNotFoundError as lack:
-    print(f"attnfuzz-mutate: needs {lack.name}; install attnfuzz with the extra [mutate]", file=sys.stderr)
+except ModuleNotFoundError as error:
+    print(f"attnfuzz-mutate: needs {error.name}; install attnfuzz with the extra [mutate]", file=sys.stderr)
     sys.exit(2)
 
 
@@ -37,25 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="the C++ or CUDA files to change")
     add("--build", metavar="COMMAND", help="builds the library $SUBJECT for the CPU back end, from the root")
-    add(
-        "--subject",
-        action="append",
-        default=[],
-        metavar="LIBRARY",
-        help="as the build makes it; may be repeated",
-    )
+    add("--subject", action="append", metavar="LIBRARY", help="a library that --build makes; may be repeated")
     add("--root", type=Path, default=Path(), metavar="DIR", help="the folder to copy [this one]")
     add("--file", metavar="FILE", help="the gate file, inside the root [attnfuzz.toml, if there is one]")
     add("--cases", type=_positive, metavar="N", help="cases per gate, instead of the file's")
     add("--count", type=_positive, default=100, metavar="N", help="how many mutants [100]")
     add("--seed", type=int, default=1, metavar="N", help="chooses the mutants [1]")
-    add(
-        "--equivalent",
-        type=Path,
-        metavar="FILE",
-        help="the mutants that cannot change a result, with reasons",
-    )
-    add("-j", "--jobs", type=_positive, default=1, metavar="N", help="copies that work at once [1]")
+    add("--equivalent", type=Path, metavar="FILE", help="lists mutants that cannot change a result, and why")
+    add("-j", "--jobs", type=_positive, default=1, metavar="N", help="how many mutants to try at once [1]")
     add("--out", type=Path, default=Path("attnfuzz-out"), metavar="DIR", help="keeps outcomes [attnfuzz-out]")
     add("--program", metavar="FILE", help="the attnfuzz program [the one installed with this]")
     add("--list", action="store_true", help="only print the mutants")
@@ -67,7 +56,7 @@ def _inside(root: Path, name: str) -> str:
     path = Path(os.path.abspath(name))
     path = path.parent.resolve() / path.name
     if not path.is_relative_to(root):
-        raise Trouble(f"{name} is outside {root}; give --root a folder that holds it")
+        raise NoResult(f"{name} is outside {root}; give --root a folder that holds it")
     return path.relative_to(root).as_posix()
 
 
@@ -75,7 +64,7 @@ def _program(named: str | None) -> str:
     installed = Path(__file__).parent.parent / "attnfuzz" / "bin" / "attnfuzz"
     found = shutil.which(named or (str(installed) if installed.exists() else "attnfuzz"))
     if found is None:
-        raise Trouble(f"cannot find the program {named or 'attnfuzz'}; give --program")
+        raise NoResult(f"cannot find the program {named or 'attnfuzz'}; give --program")
     return os.path.abspath(found)
 
 
@@ -87,7 +76,7 @@ def _run(options: argparse.Namespace) -> int:
         print("\n".join(f"{one.name}  {one}" for one in mutants[: options.count]))
         return 0
     if not options.build or not options.subject:
-        raise Trouble("give --build and --subject")
+        raise NoResult("give --build and --subject")
     flags = [] if options.file is None else ["--file", _inside(root, options.file)]
     flags += [] if options.cases is None else ["--cases", str(options.cases)]
     subjects = [_inside(root, name) for name in options.subject]
@@ -96,8 +85,8 @@ def _run(options: argparse.Namespace) -> int:
 
     files = project_files(root, options.out.resolve())
     if stray := [name for name in sources if Path(name) not in files]:
-        raise Trouble(f"{stray[0]} lies in a folder that is not copied")
-    # Adding a reason, or sending this run's output to a file, is no cause to start again.
+        raise NoResult(f"{stray[0]} lies in a folder that is not copied")
+    # Leave out notes and logs, so that adding a reason or saving the output does not discard the outcomes.
     inputs = [
         root / file
         for file in files
@@ -122,7 +111,7 @@ def _run(options: argparse.Namespace) -> int:
     record = {"format": "attnfuzz-mutants", "version": 1, "mutants": records}
     print(json.dumps(record, indent=2) if options.json else tally.text())
     if not tally.group("caught", "missed", "no-verdict", "equivalent"):
-        raise Trouble("no mutant changed a library; does --build compile these sources, by relative paths?")
+        raise NoResult("no mutant changed a library; does --build compile these sources, by relative paths?")
     return 1 if tally.group("missed", "no-verdict") or tally.contradictions() else 0
 
 
@@ -130,10 +119,10 @@ def main() -> None:
     options = _parser().parse_args()
     try:
         sys.exit(_run(options))
-    except (Trouble, OSError) as trouble:
-        print(f"attnfuzz-mutate: {trouble}", file=sys.stderr)
+    except (NoResult, OSError) as error:
+        print(f"attnfuzz-mutate: {error}", file=sys.stderr)
     except KeyboardInterrupt:
-        print("attnfuzz-mutate: interrupted; the same command goes on from here", file=sys.stderr)
+        print("attnfuzz-mutate: interrupted; run the same command again to continue", file=sys.stderr)
     sys.exit(2)
 
 

@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from attnfuzz_mutate import Trouble
+from attnfuzz_mutate import NoResult
 from attnfuzz_mutate.mutants import Mutant
 from attnfuzz_mutate.workspace import Outcome, Project, Workspace
 
-# Every library first gets the start of its gate, where most mutants end. One that is listed as equivalent
-# gets no more, as a check on its reason. With the usual flags, an endless loop would hold up four workers.
+# Each mutant first gets the start of its gate, which catches most. A mutant that is listed as equivalent gets
+# only this, as a check on its reason. One job and a short timeout keep an endless loop cheap.
 SHORT_GATE = ("--first", "60", "--jobs", "1", "--hang-timeout", "2s")
 # A hang counts only with the gate's own timeout, since a mutant may just be slow.
 PATIENT_GATE = ("--first", "60", "--jobs", "1", "--no-shrink")
@@ -33,7 +33,7 @@ def fingerprint(files: Iterable[Path], words: Iterable[str] = ()) -> str:
 
 
 class Journal:
-    """A file that is only added to, so that a run which was cut short goes on where it stopped."""
+    """An append-only file of outcomes, from which an interrupted run continues."""
 
     def __init__(self, path: Path, setting: str) -> None:
         self._path, self._setting = path, setting
@@ -60,7 +60,7 @@ class Journal:
         return self._known[key]
 
     def outcome(self, key: str, measure: Callable[[], Outcome]) -> Outcome:
-        """A later run tries again what gave no result, which an interrupt or a full disk can cause."""
+        """An outcome without a result is not saved, because an interrupt or a full disk may be its cause."""
 
         def keep(value: dict[str, Any]) -> bool:
             return value["status"] not in ("no-build", "no-verdict")
@@ -92,7 +92,7 @@ class Campaign:
             pool.shutdown(cancel_futures=True)
 
     def check_original(self) -> None:
-        """Otherwise every mutant would count as caught."""
+        """The unchanged source must pass its gate, or else every mutant would count as caught."""
         workspace = self.workspaces[0]
 
         def gate(subject: str) -> float:
@@ -100,7 +100,7 @@ class Campaign:
             if outcome.status == "survived":
                 outcome = workspace.gate(subject)
             if outcome.status != "survived":
-                raise Trouble(f"{subject} does not pass its gate without any change: {outcome.detail}")
+                raise NoResult(f"{subject} does not pass its gate without any change: {outcome.detail}")
             return outcome.seconds
 
         for subject in workspace.project.subjects:
@@ -124,9 +124,9 @@ class Campaign:
     def run(
         self, mutants: Sequence[Mutant], count: int, listed: Collection[str]
     ) -> Iterator[tuple[Mutant, Outcome]]:
-        """Tries the first `count` that build."""
+        """Tries the first `count` mutants that build."""
         while count > 0 and mutants:
-            # File by file, since a change to a header costs a second build when it is taken back.
+            # Go file by file, because restoring a changed header forces a second build.
             batch = sorted(mutants[:count], key=lambda mutant: (mutant.path, mutant.start))
             mutants = mutants[count:]
             outcomes = self.each(batch, lambda workspace, one: self._try(workspace, one, one.name in listed))

@@ -12,14 +12,14 @@ from tree_sitter import Language, Node, Parser
 
 from attnfuzz_mutate.operators import OPERATORS
 
-# A change to any of these is for the compiler to catch, or is no change to the code that runs.
+# A change inside one of these either fails to compile or leaves the running code the same.
 _LEFT_ALONE = ("static_assert_declaration", "template_parameter_list", "alignas_qualifier", "launch_bounds")
 
 
 @dataclass(frozen=True)
 class Mutant:
     name: str
-    """Stays the same while the file's path and the text of the line do."""
+    """A hash that stays the same as long as the file's path and the line's text do."""
     kind: str
     path: str
     line: int
@@ -47,7 +47,7 @@ def _without_macros(source: bytes) -> bytes:
 
 
 def _nodes(node: Node, inside: bool = False) -> Iterator[Node]:
-    """Those of functions. Constants outside them mostly tune a kernel, and leave it right."""
+    """Yields the nodes inside functions. A constant outside them usually only tunes a kernel."""
     if node.type in _LEFT_ALONE:
         return
     inside = inside or node.type == "function_definition"
@@ -77,6 +77,6 @@ def mutants_of(path: str, source: bytes) -> Iterator[Mutant]:
 
 
 def shuffled(root: Path, paths: Iterable[str], seed: int) -> list[Mutant]:
-    """Each mutant draws its own place, so a change to the source leaves the others in their order."""
+    """Sorts by a hash of each name, so an edit to the source leaves the other mutants in their order."""
     found = [mutant for path in paths for mutant in mutants_of(path, (root / path).read_bytes())]
     return sorted(found, key=lambda mutant: hashlib.sha256(f"{seed} {mutant.name}".encode()).digest())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from tree_sitter import Node
 
-# Each gives the texts that could stand in the node's place. The second argument is the whole file.
+# An operator yields the texts that could replace the node. Its second argument is the whole file.
 Operator = Callable[[Node, str], Iterator[str]]
 
 _COMPARISONS = {"<": "<=", "<=": "<", ">": ">=", ">=": ">", "==": "!=", "!=": "=="}
@@ -77,7 +77,7 @@ def swapped_stride(node: Node, source: str) -> Iterator[str]:
     text = text_of(node)
     if node.type in ("identifier", "field_identifier") and _STRIDE.fullmatch(text):
         yield from sorted(set(_STRIDE.findall(source)) - {text, "stride", "strides", "pitch"})
-    # The same stride of K and of V.
+    # Exchange a stride of K for the same stride of V, or the reverse.
     if node.type == "field_expression" and _STRIDE.fullmatch(text_of(node.child_by_field_name("field"))):
         yield re.sub(r"\b[kv](?=\.)", lambda name: "v" if name[0] == "k" else "k", text)
 

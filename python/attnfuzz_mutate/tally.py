@@ -27,8 +27,8 @@ class Tally:
     def text(self) -> str:
         lines = []
         for mutant in self.group("missed", "no-verdict"):
-            trouble = " ".join(self.outcomes[mutant].detail.split())
-            lines += [f"# {mutant}", f"# no verdict: {trouble!r}"][: 2 if trouble else 1] + [mutant.name]
+            error = " ".join(self.outcomes[mutant].detail.split())
+            lines += [f"# {mutant}", f"# no verdict: {error!r}"][: 2 if error else 1] + [mutant.name]
         if lines:
             lines.insert(
                 0,

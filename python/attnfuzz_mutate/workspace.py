@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from attnfuzz_mutate import Trouble
+from attnfuzz_mutate import NoResult
 
 MOST_BYTES = 1 << 30
 
@@ -36,14 +36,14 @@ class Outcome:
     subject: str = ""
     detail: str = ""
     seconds: float = 0
-    """Of the gate that caught it, from its start to its exit."""
+    """The wall time of the gate that caught it."""
     case_index: int | None = None
     requests: int | None = None
-    """In the shrunk case."""
+    """The number of requests in the shrunk case."""
 
 
 def _is_left_out(folder: Path) -> bool:
-    """Version control, environments, and CMake's build folders, which name the original's paths."""
+    """The copy omits version control, and environments and build folders, which hold the original's paths."""
     return folder.name in (".git", "attnfuzz-out", "__pycache__") or any(
         (folder / name).exists() for name in ("CMakeCache.txt", "pyvenv.cfg")
     )
@@ -57,7 +57,7 @@ def _links_into(root: Path, path: Path) -> bool:
 
 
 def project_files(root: Path, out: Path) -> list[Path]:
-    """Files and folders. A link that would leave the copy is followed, so that no build writes through it."""
+    """Lists what to copy. A link that points outside is followed, so that no build writes through it."""
     found, size = [], 0
     for folder, folders, files in os.walk(root, followlinks=True):
         here = Path(folder)
@@ -75,21 +75,22 @@ def project_files(root: Path, out: Path) -> list[Path]:
         found += [(here / name).relative_to(root) for name in [*files, *folders]]
         size += sum((here / name).stat().st_size for name in files)
         if size > MOST_BYTES:
-            raise Trouble(f"{root} holds over 1 GiB, with what it links to; give --root a folder with less")
+            raise NoResult(f"{root} holds over 1 GiB, with what it links to; give --root a folder with less")
     return sorted(found)
 
 
 def refuse_if_killed(done: "subprocess.CompletedProcess[str]") -> None:
-    """Such an end says nothing about a mutant."""
+    """Stops the run if a command was killed from outside, which says nothing about the mutant."""
     if -done.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-        raise Trouble("a command was interrupted or killed; the same command goes on from here")
+        raise NoResult("a command was interrupted or killed; run the same command again to continue")
 
 
 def _requests_of(case: dict[str, Any] | None) -> int | None:
     if case is None:
         return None
-    parts = [case["split"]] if "split" in case else [call["compute"] for call in case["calls"]]
-    return max(len(part["requests"]) for part in parts)
+    parts = [*case.values(), *(call["compute"] for call in case.get("calls", []))]
+    lists = [part["requests"] for part in parts if isinstance(part, dict) and "requests" in part]
+    return max(map(len, lists), default=None)
 
 
 class Workspace:
@@ -105,14 +106,14 @@ class Workspace:
             elif source.is_dir():
                 target.mkdir(exist_ok=True)
             else:
-                # With the time of now, so that a build which was copied too is not taken as up to date.
+                # The copy gets the current time, so that copied build outputs do not look up to date.
                 shutil.copy(source, target)
                 target.chmod(target.stat().st_mode | 0o200)
         self.originals: dict[str, str] = {}
         for subject in project.subjects:
             (folder / self.library_of(subject)).unlink(missing_ok=True)
             if complaint := self.build(subject):
-                raise Trouble(
+                raise NoResult(
                     f"the build fails without any change, in a copy of {project.root}:\n{complaint}"
                 )
             self.originals[subject] = self.digest(subject)
@@ -124,11 +125,11 @@ class Workspace:
     def digest(self, subject: str) -> str:
         library = self.folder / self.library_of(subject)
         if not library.is_file():
-            raise Trouble(f"the build does not make {self.library_of(subject)}")
+            raise NoResult(f"the build does not make {self.library_of(subject)}")
         return hashlib.sha256(library.read_bytes()).hexdigest()
 
     def build(self, subject: str) -> str:
-        """What a build that fails says last, or else nothing."""
+        """Returns the end of a failed build's output, or an empty string if the build succeeds."""
         # With these, ccache serves all copies from one cache.
         cache = {"CCACHE_BASEDIR": str(self.folder), "CCACHE_NOHASHDIR": "1"}
         done = subprocess.run(
@@ -176,8 +177,8 @@ class Workspace:
         result = json.loads(done.stdout) if done.stdout.startswith("{") else {}
         subjects = result.get("subjects", [])
         if done.returncode != 1 or not subjects:
-            troubles = [one["trouble"] for one in [result, *subjects] if one.get("trouble")]
-            return Outcome("no-verdict", subject, "; ".join(troubles) or done.stderr.strip())
+            errors = [one["trouble"] for one in [result, *subjects] if one.get("trouble")]
+            return Outcome("no-verdict", subject, "; ".join(errors) or done.stderr.strip())
         finding = next(finding for one in subjects for finding in one["findings"])
         return Outcome(
             "caught",
@@ -189,7 +190,7 @@ class Workspace:
         )
 
     def changed_subjects(self) -> Iterator[str]:
-        """Builds each library only when it is asked for. Raises NoBuild."""
+        """Yields the libraries that a change alters, building each on demand. Raises NoBuild."""
         for subject in self.project.subjects:
             if complaint := self.build(subject):
                 raise NoBuild(complaint)

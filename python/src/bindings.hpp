@@ -1,4 +1,4 @@
-// The parts of the extension attnfuzz._core. _core.pyi says what each gives Python.
+// The parts of the extension attnfuzz._core. _core.pyi documents what Python sees.
 #pragma once
 
 #include <attnfuzz/subject.h>
@@ -11,8 +11,9 @@ namespace nb = nanobind;
 void bind_tensor(nb::module_& module);
 void bind_subject(nb::module_& module);
 void bind_oracle(nb::module_& module);
+void bind_options(nb::module_& module);
 
-/// None for an absent tensor. It owns no memory.
+/// Returns a view that owns no memory, or None for an absent tensor.
 nb::object tensor_object(const AttnfuzzTensor& tensor, AttnfuzzDevice device);
 
 }  // namespace attnfuzz::python

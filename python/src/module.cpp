@@ -9,4 +9,5 @@ NB_MODULE(_core, module) {
   bind_tensor(module);
   bind_subject(module);
   bind_oracle(module);
+  bind_options(module);
 }

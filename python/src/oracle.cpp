@@ -1,5 +1,5 @@
-// Verdicts and exact answers for arrays that a Python program has in hand. The arrays and keywords are read
-// as a recording is, where they lie.
+// Computes verdicts and exact answers for a Python program's own arrays. The arrays and keywords go through
+// the reader of recordings, without a copy.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -71,8 +71,7 @@ std::tuple<std::string, std::string, std::string> judge(const Arrays& arrays, co
   return {report::result_json(result), finding, report::scope_text(result)};
 }
 
-/// Fills one array from `allocate` with the output and one with the log-sum-exp. Returns them after Q's
-/// layout.
+/// Returns Q's layout, the output and the log-sum-exp. `allocate` makes the two arrays.
 nb::tuple evaluate(const Arrays& arrays, const Keywords& keywords, const nb::callable& allocate,
                    int threads) {
   const recording::RecordedCall call =

@@ -1,5 +1,6 @@
-// The harness's buffers as arrays, without a copy.
+// Shows the harness's buffers to Python as arrays, without a copy, and lists the number formats.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -23,7 +24,7 @@ struct Tensor {
     return view.dtype.code == ATTNFUZZ_BOOL ? "bool" : view.dtype.bits == 8 ? "int8" : "int32";
   }
 
-  /// For libraries that lack the type.
+  /// The DLPack code that presents bf16 and FP8 as unsigned words, for libraries that lack those types.
   std::uint8_t word_code() const {
     const std::uint8_t code = view.dtype.code;
     const bool is_rare = code != ATTNFUZZ_FLOAT && format_in(view.dtype);
@@ -49,6 +50,26 @@ struct Tensor {
   }
 };
 
+nb::list format_rows() {
+  nb::list rows;
+  for (const Dtype dtype : every<Dtype>()) {
+    nb::dict fillers;
+    for (const Filler filler : every<Filler>())
+      fillers[nb::cast(name_of(filler))] = round_to(dtype, filler_value(filler, dtype));
+    const Format format = format_of(dtype);
+    rows.append(nb::make_tuple(format.name, format.library_name, format.bits, format.largest, fillers));
+  }
+  return rows;
+}
+
+std::vector<float> values_of_words(std::string_view name) {
+  const Dtype dtype = from_name<Dtype>(name).value();
+  std::vector<float> values(1U << std::min(format_of(dtype).bits, 16));
+  for (std::size_t word = 0; word < values.size(); ++word)
+    values[word] = load(dtype, reinterpret_cast<const std::byte*>(&word));
+  return values;
+}
+
 }  // namespace
 
 nb::object tensor_object(const AttnfuzzTensor& tensor, AttnfuzzDevice device) {
@@ -56,6 +77,8 @@ nb::object tensor_object(const AttnfuzzTensor& tensor, AttnfuzzDevice device) {
 }
 
 void bind_tensor(nb::module_& module) {
+  module.def("formats", format_rows);
+  module.def("values_of_words", values_of_words);
   nb::class_<Tensor>(module, "Tensor")
       .def_prop_ro("shape", &Tensor::shape)
       .def_prop_ro("strides", &Tensor::strides)

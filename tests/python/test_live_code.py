@@ -1,6 +1,7 @@
 """`check` and `--resume` test the code that the user has now, or say that they cannot."""
 
 import importlib
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 import attnfuzz
 from attnfuzz._program import native_program
-from attnfuzz._shipping import CannotShip, Shipment
+from attnfuzz._shipping import CannotShip, Shipment, unpack
 
 HELPER = """
 import numpy as np
@@ -93,6 +94,13 @@ def test_an_edit_after_the_import_is_no_verdict(modules):
     Path("live_helper.py").write_text("not Python at all")
     with pytest.raises(CannotShip, match="SyntaxError"):
         Shipment(kernel.kernel)
+
+
+@pytest.mark.parametrize(("module", "name"), [("_call", "Call"), ("_merge", "Merge"), ("_planner", "Split")])
+def test_a_stored_subject_finds_a_public_name_whatever_module_it_names(module, name, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    Path("stored.pkl").write_bytes(pickle.dumps(([], {})) + f"cattnfuzz.{module}\n{name}\n.".encode())
+    assert unpack(Path("stored.pkl")) is getattr(attnfuzz, name)
 
 
 def test_resume_sees_every_file_that_the_subject_loads(modules):

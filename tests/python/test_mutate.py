@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from attnfuzz_mutate import NoResult
 from attnfuzz_mutate.equivalents import read_equivalents
 from attnfuzz_mutate.mutants import mutants_of, shuffled
 
@@ -103,10 +104,19 @@ def test_names_and_order_survive_edits_elsewhere(tmp_path):
     ] == before
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_reasons_are_read_as_editors_save_them(tmp_path, encoding):
     (tmp_path / "list").write_text("# why\r\n\r\n  0123ABCD:\tcafé  \r\n", encoding=encoding, newline="")
     assert read_equivalents(tmp_path / "list") == {"0123abcd": "café"}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "reason"), [("utf-16", "why"), ("utf-16-le", "why"), ("utf-32", "why"), ("cp1252", "café")]
+)
+def test_reasons_in_another_encoding_are_refused(tmp_path, encoding, reason):
+    (tmp_path / "list").write_text(f"0123abcd {reason}\n", encoding=encoding)
+    with pytest.raises(NoResult, match="list is not UTF-8 text"):
+        read_equivalents(tmp_path / "list")
 
 
 def test_survivors_are_named_and_can_be_explained(mutate, tmp_path):
@@ -158,13 +168,13 @@ def test_a_build_that_was_cut_short_is_tried_again(mutate, tmp_path, tmp_path_fa
 
 
 def test_no_score_without_a_right_original_that_the_changes_reach(mutate, tmp_path):
-    def trouble(ran):
+    def error(ran):
         assert ran.returncode == 2
         return ran.stderr
 
-    assert "the build fails without any change" in trouble(mutate(build="false"))
-    assert "does not make mine.so" in trouble(mutate(build="true"))
+    assert "the build fails without any change" in error(mutate(build="false"))
+    assert "does not make mine.so" in error(mutate(build="true"))
     elsewhere = BUILD.replace("kernel.cpp", f"'{tmp_path}/kernel.cpp'")
-    assert "no mutant changed a library" in trouble(mutate("--count", "1", build=elsewhere))
+    assert "no mutant changed a library" in error(mutate("--count", "1", build=elsewhere))
     (tmp_path / "keys.hpp").write_text(KEYS.replace("key < end", "key + 1 < end"))
-    assert "does not pass its gate without any change" in trouble(mutate())
+    assert "does not pass its gate without any change" in error(mutate())

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from rehearsal import script_that_checks
 
 import attnfuzz
 import kernels
-from attnfuzz._families import family_of
-from attnfuzz._script import script_for
+from attnfuzz._ops.attention.families import family_of
 from attnfuzz._signature import REQUIRED, UNKNOWN, parameters_of
 
 QUICK = {"max_work": 1 << 24, "head_dims": [32, 72], "cases_per_configuration": 1}
@@ -212,10 +212,7 @@ def test_the_script_for_a_wrong_shape_fails(run_script):
 def script_of(name, placement, **compute):
     heads = {"q": 2, "kv": 1, "qk_size": 16}
     compute = {"dtype": "bf16", "heads": heads, "requests": [{"q_len": 2, "kv_len": 9}], **compute}
-    case = {"format": "attnfuzz-case", "version": 2, "calls": [{"compute": compute, "placement": placement}]}
-    failure = {"call": 0, "fault": "wrong-output", "detail": "row 1, head 0, column 1: wrong"}
-    subject = {"target": f"{__name__}:{name}", "contract": "{}", "on_gpu": False, "about": ""}
-    return script_for({**subject, **failure, "case": json.dumps(case)})
+    return script_that_checks((1, 0, 1), f"{__name__}:{name}", {"compute": compute, "placement": placement})
 
 
 def counts_its_own_key(

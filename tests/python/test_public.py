@@ -31,6 +31,28 @@ def sanitized(script):
     return subprocess.run(command, env=environment, capture_output=True, text=True).stdout
 
 
+ASSERTIONS = {
+    "wrong-output": r"out\[[\d, ]+\] is ",
+    "wrong-lse": r"lse\[[\d, ]+\] is ",
+    "excess-error": r"out\[[\d, ]+\] has an RMS error",
+    "wrong-cache": r"key \d+ of request \d+ is not in its slot",
+}
+
+
+def failure_in(fault, detail):
+    """Returns what a script must print too: CUDA's error, or the exception's type and its first line."""
+    first_line = detail.partition("\n")[0]
+    if fault == "crash":
+        return re.split(r" \(|;", first_line)[0]
+    # The step comes first. A place or a hint may follow, and a long message has its middle cut out.
+    return re.split(r" \(\S+, line \d+\)|; this may be| \.\.\. ", first_line.partition(": ")[2])[0]
+
+
+def without_addresses(text):
+    """Addresses differ from one process to the next."""
+    return re.sub(r"0x[0-9a-f]+", "0x", text)
+
+
 def listed(path):
     subject = path.parent.name
     needs_gpu = any(word in subject for word in ONLY_ON_A_GPU) or path.stem.endswith("-on-gpu")
@@ -48,15 +70,17 @@ def test_a_listed_fault_shows_and_its_script_agrees(path, command, run_script):
     done = command("replay", path, "--subject", path.parent.name, "--strict", "--json")
     assert done.returncode == 1, done.stdout + done.stderr
     (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
-    if "merge" in json.loads(path.read_text()):
-        # A merge has no script.
-        assert "invalid argument" in finding["detail"]
-    elif path.stem in ("offset-in-32-bits", "read-past-block-table"):
+    fault, detail = finding["fault"], finding["detail"]
+    if path.stem in ("offset-in-32-bits", "read-past-block-table"):
         # Without guard pages, a stray read may go unseen, or change the result, or crash.
         if HAS_GPU:
             assert "Invalid __global__" in sanitized(finding["script"])
-    elif finding["fault"] in ("wrong-output", "wrong-lse"):
-        assert re.search(r"AssertionError: (out|lse)\[", run_script(finding["script"]).stderr)
+        return
+    script = run_script(finding["script"])
+    assert script.returncode != 0
+    if "merge" in json.loads(path.read_text()):
+        assert "invalid argument" in detail
+    if fault in ASSERTIONS:
+        assert re.match(f"AssertionError: {ASSERTIONS[fault]}", script.stderr.splitlines()[-1]), script.stderr
     else:
-        word = finding["detail"].split()[0 if finding["fault"] == "crash" else 1]
-        assert word in run_script(finding["script"]).stderr
+        assert without_addresses(failure_in(fault, detail)) in without_addresses(script.stderr), script.stderr

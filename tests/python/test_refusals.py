@@ -10,18 +10,19 @@ import torch
 from host_kernels import packed
 
 import attnfuzz
-from attnfuzz._refusals import Given, Status, classify
+from attnfuzz._ops.subject import Traits
+from attnfuzz._worker.refusals import Status, classify
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
 HALF = torch.zeros(1, 2, 5, 16, dtype=torch.float16)
-PLAIN_CALL = Given(frozenset({"float16"}))
+PLAIN_CALL = Traits(frozenset({"float16"}))
 OPEN_TYPES = {"arrays": "numpy", "head_dims": [16], "features": [], "max_work": 1 << 24}
 
 
-def status_of(function, given=PLAIN_CALL):
+def status_of(function, traits=PLAIN_CALL):
     with pytest.raises(BaseException) as caught:
         function(HALF)
-    return classify(caught.value, given)[0]
+    return classify(caught.value, traits)[0]
 
 
 def throw(error):
@@ -156,14 +157,14 @@ def test_a_message_is_not_cut_at_a_nul_or_inside_a_character():
 
 def test_a_mistake_in_one_type_is_a_fault_and_not_a_narrower_contract():
     @attnfuzz.subject(**OPEN_TYPES)
-    def slips(call):
+    def mistaken(call):
         packed(call)
         if call.q.dtype == np.float16:
             call.out[...] += np.zeros(3)
 
     with pytest.raises(attnfuzz.Failed, match="could not be broadcast"):
         # The run's own first case is in bf16, so only probing meets the mistake.
-        attnfuzz.check(slips, cases=1, jobs=1)
+        attnfuzz.check(mistaken, cases=1, jobs=1)
 
 
 def test_an_unclear_error_gives_no_verdict_until_a_contract_leaves_the_call_out():
@@ -175,8 +176,8 @@ def test_an_unclear_error_gives_no_verdict_until_a_contract_leaves_the_call_out(
 
     with pytest.raises(attnfuzz.NoVerdict, match="cannot tell.*fp16\n.*status 7") as caught:
         attnfuzz.check(doubtful, cases=30, jobs=1)
-    trouble = caught.value.report.result["subjects"][0]["trouble"]
-    Path("offered.json").write_text(trouble[trouble.index("{") :])
+    reason = caught.value.report.result["subjects"][0]["trouble"]
+    Path("offered.json").write_text(reason[reason.index("{") :])
     assert json.loads(Path("offered.json").read_text())["dtypes"] == ["bf16", "fp32"]
     attnfuzz.check(doubtful, cases=30, jobs=1, contract="offered.json")
 

@@ -1,19 +1,19 @@
 """A script builds the very tensors that the harness does."""
 
-import itertools
+import dataclasses
 import json
-import math
+import runpy
+import sys
+from pathlib import Path
 
-import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
-import torch
+from rehearsal import rehearse, request_for
 
-from attnfuzz import Call, _core
-from attnfuzz._arrays import as_floats, make_call, to_host
-from attnfuzz._script import _MEMBERS, _comment
-from attnfuzz._script_call import call_lines, helpers
-from attnfuzz._script_values import NOISE
+import attnfuzz
+from attnfuzz import _core
+from attnfuzz._arrays import VIEW_AS, as_floats, tensors_in, to_host
+from attnfuzz._repro.script import _comment, script_for
 
 SCORES = ["normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle"]
 VALUES = ["normal", "stripes", "probe", "spelled", "one_sign"]
@@ -86,34 +86,68 @@ def test_every_kind_of_storage(compute, values, placement, arrays):
     assert ("k_descale" in compared) == (compute.get("fp8") == FP8)
 
 
+@pytest.fixture(autouse=True)
+def keep_import_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+
+@attnfuzz.subject(arrays="torch")
+def idle_in_torch(call): ...
+
+
+@attnfuzz.subject(arrays="numpy")
+def idle_in_numpy(call): ...
+
+
 def compare_with_script(spec, arrays):
-    """The names of the members that were compared."""
-    compared = set()
+    """Returns the names of the tensors that were compared."""
+    Path("script.py").write_text(script_for(request_for(spec) | {"target": f"{__name__}:idle_in_{arrays}"}))
+    script = runpy.run_path("script.py")["call"]
 
-    def visit(fields):
-        call = make_call(fields, "words")
-        names = {
-            "torch": torch,
-            "np": np,
-            "DEVICE": "cpu",
-            "Call": Call,
-            "product": itertools.product,
-            "nan": math.nan,
-            "inf": math.inf,
-        }
-        lines = [NOISE, helpers(arrays, with_view=True), *call_lines(spec, fields, call, _MEMBERS)]
-        exec("\n".join(["import base64, zlib", *lines]), names)
-        script = names["call"]
-        tensors = [name for name, value in fields.items() if isinstance(value, _core.Tensor)]
-        pairs = [(name, getattr(script, name), getattr(call, name)) for name in tensors]
+    def compare(call):
+        members = {field.name: getattr(call, field.name) for field in dataclasses.fields(call)}
+        tensors = [name for name, value in members.items() if isinstance(value, np.ndarray)]
+        for name in members.keys() - {*tensors, "cache", "indices"}:
+            assert getattr(script, name) == members[name], name
+        pairs = [(name, getattr(script, name), members[name]) for name in tensors]
         pairs += [("cache", *pair) for pair in zip(script.cache, call.cache, strict=True)]
-        for name, built, given in pairs:
-            np.testing.assert_array_equal(as_floats(to_host(built)), as_floats(given), name)
-            assert (to_host(built).dtype, to_host(built).strides) == (given.dtype, given.strides)
-            compared.add(name)
+        for name, built, placed in pairs:
+            np.testing.assert_array_equal(as_floats(to_host(built)), as_floats(placed), name)
+            assert (to_host(built).dtype, to_host(built).strides) == (placed.dtype, placed.strides)
+        return {name for name, _, _ in pairs}
 
-    _core.rehearse(json.dumps({"format": "attnfuzz-case", "version": 2, "calls": [spec]}), "{}", visit)
-    return compared
+    return rehearse(spec, "words", compare)
+
+
+@pytest.mark.parametrize("arrays", ["torch", "numpy"])
+@pytest.mark.parametrize(("tokens", "dtype"), [(0, "fp16"), (3, "bf16"), (40, "fp32")])
+def test_a_merges_tensors_are_spelled_out(tokens, dtype, arrays):
+    values = {"empty": ["neither", "a", "both"], "empty_lse": ["-inf", "+inf"], "empty_output": "nan"}
+    layouts = {"a": {"pad": {"token": 8}, "offset": 3}, "b_lse": {"pad": {"head": 1}}, "out": {"offset": 8}}
+    merge = {"dtype": dtype, "tokens": tokens, "heads": 2, "head_dim": 8, "with_lse": True, "values": values}
+    case = json.dumps({"format": "attnfuzz-case", "version": 2, "merge": merge | {"placement": layouts}})
+    request = {"case": case, "contract": '{"features": ["merge"]}', "target": f"{__name__}:merge_in_{arrays}"}
+    Path("script.py").write_text(script_for(request_for({}) | request))
+    script = runpy.run_path("script.py")["call"]
+    compared = []
+
+    def compare(step, fields):
+        for name, tensor in tensors_in(fields).items():
+            built, placed = to_host(getattr(script, name)), VIEW_AS["words"](tensor)
+            np.testing.assert_array_equal(as_floats(built), as_floats(placed), name, strict=True)
+            assert built.dtype == placed.dtype and (built.strides == placed.strides or tokens == 0)
+            compared.append(name)
+
+    _core.rehearse(case, request["contract"], compare)
+    assert compared == ["a", "a_lse", "b", "b_lse", "out", "lse"]
+
+
+@attnfuzz.merger(arrays="torch")
+def merge_in_torch(merge): ...
+
+
+@attnfuzz.merger(arrays="numpy")
+def merge_in_numpy(merge): ...
 
 
 def test_a_subjects_words_stay_a_comment():

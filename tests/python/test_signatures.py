@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import attnfuzz
-from attnfuzz import _families
-from attnfuzz._no_glue import NoGlue
+from attnfuzz._ops.attention import families
+from attnfuzz._ops.attention.no_glue import NoGlue
 from attnfuzz._signature import parameters_of
 from attnfuzz._subject import Declaration
 
@@ -163,15 +163,15 @@ def test_a_function_of_jax_arrays_is_pointed_to_the_jax_subjects(command):
 
 def test_an_optional_cu_seqlens_q_does_not_make_a_function_packed():
     def family(name, function):
-        return _families.family_of(name, parameters_of(function))
+        return families.family_of(name, parameters_of(function))
 
     def with_cache(q, k_cache, v_cache, cache_seqlens=None, cu_seqlens_q=None, max_seqlen_q=None): ...
 
     def either(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, softmax_scale=None): ...
 
-    assert family("flash_attn_with_kvcache", with_cache) is _families.KVCACHE
-    assert family("flash_attn_func", either) is _families.DENSE
-    assert family("flash_attn_varlen_func", either) is family("mine", either) is _families.VARLEN
+    assert family("flash_attn_with_kvcache", with_cache) is families.KVCACHE
+    assert family("flash_attn_func", either) is families.DENSE
+    assert family("flash_attn_varlen_func", either) is family("mine", either) is families.VARLEN
 
 
 def test_a_parameter_that_no_call_uses_is_named():
@@ -180,7 +180,7 @@ def test_a_parameter_that_no_call_uses_is_named():
         sliding_window=None, sink_ptr=None, qv=None,
     ): ...  # fmt: skip
 
-    glue = NoGlue(function, parameters_of(function), _families.VARLEN, Declaration())
+    glue = NoGlue(function, parameters_of(function), families.VARLEN, Declaration())
     assert glue.default_parameters() == ["seqused_k", "sliding_window", "qv"]
     members = dict.fromkeys(attnfuzz.Call.__dataclass_fields__)
     call = attnfuzz.Call(**members | {"window_left": 3, "window_right": -1})

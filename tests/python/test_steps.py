@@ -13,7 +13,7 @@ from host_kernels import SMALL, packed
 
 import attnfuzz
 from attnfuzz._arrays import WrongResult, deliver
-from attnfuzz._untested import default_parameters, has_gradients
+from attnfuzz._worker.untested import default_parameters, has_gradients
 
 FIRST_CASE = {"cases": 1, "jobs": 1}
 
@@ -92,7 +92,7 @@ COMPILERS = """
 import subprocess
 from types import SimpleNamespace
 from attnfuzz import _core
-from attnfuzz._compilers import Watch
+from attnfuzz._worker.compilers import Watch
 
 _core.report_progress = lambda: None
 watch = Watch()

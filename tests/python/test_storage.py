@@ -1,21 +1,19 @@
 """FP8, MLA, chunks, trees and named caches, as a Python subject gets them and as the oracle takes them."""
 
 import dataclasses
-import json
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
+import rehearsal
 import torch
 from host_kernels import STORAGE, of_any_storage, weighed
 
 import attnfuzz
-from attnfuzz import _core
-from attnfuzz._arrays import as_floats, make_call, to_host
-from attnfuzz._families import VARLEN
-from attnfuzz._no_glue import NoGlue
-from attnfuzz._script import script_for
+from attnfuzz._arrays import as_floats, to_host
+from attnfuzz._ops.attention.families import VARLEN
+from attnfuzz._ops.attention.no_glue import NoGlue
 from attnfuzz._signature import parameters_of
 from attnfuzz._subject import Declaration, declaration_of
 
@@ -33,12 +31,9 @@ UNPACK = {
 
 
 def rehearse(compute, placement, arrays, visit):
-    spec = {"compute": {"dtype": "fp16", **compute}, "placement": placement}
-    case = json.dumps({"format": "attnfuzz-case", "version": 2, "calls": [spec]})
-    results = []
-    _core.rehearse(case, "{}", lambda fields: results.append(visit(make_call(fields, arrays))))
-    (result,) = results
-    return result
+    return rehearsal.rehearse(
+        {"compute": {"dtype": "fp16", **compute}, "placement": placement}, arrays, visit
+    )
 
 
 def test_a_right_kernel_passes_with_every_feature():
@@ -62,17 +57,7 @@ def test_a_script_fails_only_while_the_subject_ignores_a_member(member, monkeypa
         "tree": {"parents": [-1, 0, 0]},
         "requests": [{"q_len": 3, "kv_len": 7}],
     }
-    request = {
-        "target": "host_kernels:of_any_storage",
-        "case": json.dumps({"format": "attnfuzz-case", "version": 2, "calls": [{"compute": compute}]}),
-        "contract": "{}",
-        "on_gpu": False,
-        "about": "",
-        "call": 0,
-        "fault": "wrong-output",
-        "detail": "row 2, head 0, column 1: wrong",
-    }
-    script = script_for(request)
+    script = rehearsal.script_that_checks((2, 0, 1), "host_kernels:of_any_storage", {"compute": compute})
     monkeypatch.setattr(sys, "path", sys.path[:])
     exec(script, {})
 

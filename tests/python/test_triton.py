@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attnfuzz
-from attnfuzz._interpreter import mend_fp8
+from attnfuzz._worker.interpreter import mend_fp8
 
 pytestmark = pytest.mark.needs("triton")
 

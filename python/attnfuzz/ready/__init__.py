@@ -1,4 +1,4 @@
-"""Adapters for public kernels. Each imports its library, so none is imported before it is asked for.
+"""Adapters for public kernels. Each module imports its library, so this package imports none of them.
 
-A standalone script repeats an adapter's source, so it and its helpers use only the library and the call.
+A standalone script copies an adapter's source, so an adapter may use only its library and the call.
 """

@@ -1,4 +1,4 @@
-"""FlashInfer's wrappers for a paged cache. It compiles for minutes for each type, head size and option."""
+"""FlashInfer's wrappers for a paged cache. Each type, head size and option takes minutes to compile."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import flashinfer
 import torch
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
-# A last page holds at least one key, and a causal request has its rows among its keys.
+# FlashInfer needs at least one key on a request's last page, and no more query rows than keys.
 _PAGED: dict[str, Any] = {
     "device": "cuda",
     "dtypes": ["fp16", "bf16"],
@@ -50,7 +50,7 @@ def plan_with(wrapper: Any, call: attnfuzz.Call, *rows: Any, **options: Any) -> 
 def run_with(wrapper: Any, call: attnfuzz.Call) -> None:
     k, v = call.k, call.v
     if k.stride() != v.stride():
-        # Most of its kernels refuse these, which a contract cannot say.
+        # Most of its kernels need K and V to have equal strides, which a contract cannot state.
         k, v = (one.clone(memory_format=torch.contiguous_format) for one in (k, v))
     if call.lse is None:
         call.out[...] = wrapper.run(call.q, (k, v))
@@ -80,7 +80,7 @@ class Prefill:
 @attnfuzz.subject(**_PAGED, features=_FEATURES, max_q_len=1)
 @adapts(lambda: steps_of(flashinfer.BatchDecodeWithPagedKVCacheWrapper))
 class Decode:
-    """BatchDecodeWithPagedKVCacheWrapper, on tensor cores for the groups that it has no other kernel for."""
+    """BatchDecodeWithPagedKVCacheWrapper, using tensor cores for GQA group sizes that need them."""
 
     def __init__(self) -> None:
         self.memory = workspace()

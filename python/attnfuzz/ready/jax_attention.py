@@ -1,4 +1,4 @@
-"""JAX's dot_product_attention. Arrays are copied to JAX's default device, so their strides mean nothing."""
+"""JAX's dot_product_attention. Arrays are copied to JAX's default device, so strides are not tested."""
 
 from typing import Any
 
@@ -6,23 +6,23 @@ import jax
 import numpy as np
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
 
 def attend(call: attnfuzz.Call, implementation: Any) -> None:
-    # A mask has no columns for spare keys.
+    # A mask has no columns for the spare keys after the longest request, so those are cut off.
     keys = call.k.shape[1] if call.mask is None else call.max_seqlen_k
     reach = call.max_seqlen_q + keys
     right = 0 if call.causal else call.window_right
     window = tuple(reach if side < 0 else side for side in (call.window_left, right))
-    # A window that ends at its row is causal already, so both ways to say that are tried.
+    # A window that ends at its row is already causal, so odd sizes test that by leaving out is_causal.
     by_window_alone = call.window_left > 0 and call.window_left % 2 == 1
     padded = min(call.q_lens) < call.q.shape[1] or min(call.kv_lens) < keys
     arrays = {"query": call.q, "key": call.k[:, :keys], "value": call.v[:, :keys]}
     if call.mask is not None:
         mask = call.mask[(None,) * (4 - call.mask.ndim)]
         if implementation == "cudnn":
-            # It broadcasts only over requests and heads.
+            # cuDNN broadcasts a mask only over requests and heads.
             mask = np.broadcast_to(mask, (*mask.shape[:2], call.q.shape[1], keys))
         arrays.update({"mask": mask} if mask.dtype == bool else {"bias": mask})
     if padded:
@@ -39,8 +39,8 @@ def attend(call: attnfuzz.Call, implementation: Any) -> None:
     )
 
 
-# Its documentation does not say what a row without keys gives. Every shape is compiled anew, so runs of
-# one configuration save nothing.
+# JAX does not document the output of a row without keys. It compiles again for every shape, so repeating
+# a configuration would save no time.
 _ANY_IMPLEMENTATION: dict[str, Any] = {
     "layout": "bshd",
     "arrays": "numpy",
@@ -65,7 +65,7 @@ _FEATURES = ["causal", "scale", "gqa", "bool_mask", "additive_mask", "broadcast_
 )
 @adapts(lambda: [jax.nn.dot_product_attention])
 def xla(call: attnfuzz.Call) -> None:
-    """Padded requests pass their lengths."""
+    """The XLA implementation. Requests that are padded pass their lengths."""
     attend(call, "xla")
 
 
@@ -78,7 +78,7 @@ def xla(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [jax.nn.dot_product_attention])
 def cudnn(call: attnfuzz.Call) -> None:
-    """It takes no window that reaches past its row."""
+    """The cuDNN implementation, which takes no window that reaches past a row's own key."""
     attend(call, "cudnn")
 
 

@@ -17,11 +17,11 @@ import sgl_jax.srt.kernels.ragged_paged_attention.ragged_paged_attention as v2
 import sgl_jax.srt.kernels.ragged_paged_attention.ragged_paged_attention_v3 as v3
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
 
 def locate(places: Any, dtype: Any, transforms: Any) -> tuple[Any, Any]:
-    """Transforms a buffer's indices as a reference does. Their last axis lists the parts of one element."""
+    """Applies a Pallas reference's transforms to a buffer's indices, whose last axis is within an element."""
     for transform in transforms:
         if hasattr(transform, "indices"):
             index = []
@@ -44,8 +44,8 @@ def locate(places: Any, dtype: Any, transforms: Any) -> tuple[Any, Any]:
 
 
 def mend_interpreter() -> None:
-    """It takes no reshaped or bitcast reference, waits for ever for a copy that was never started, and stands
-    in for the TPU's approximate reciprocal with one in bf16. This is for one core, without race detection."""
+    """The interpreter takes no reshaped or bitcast reference, hangs on a copy that was never started, and
+    computes the approximate reciprocal in bf16. These patches work for one core, without race detection."""
     if interpreter.get.__module__ == __name__:
         return
     indices = functools.lru_cache(16)(np.arange)
@@ -78,12 +78,12 @@ def mend_interpreter() -> None:
     )
     interpreter.memory.Semaphore.wait = wait
     interpreter.register_tpu_interpret_impl(primitives.reciprocal_p)(lambda x, **_: 1 / x)
-    # Most of its time goes to making a JAX array of every argument of every access.
+    # The interpreter spends most of its time turning the arguments of each access into JAX arrays.
     callbacks.io_callback_impl = lambda *args, callback, **_: jax.tree.map(np.asarray, callback(*args))
 
 
 def padded(array: Any, least: int, mode: Any = "constant") -> Any:
-    """Few sizes, since each is compiled anew."""
+    """Pads the first axis to one of a few sizes, because each size is compiled separately."""
     while least < len(array):
         least *= 4
     return np.pad(array, [(0, least - len(array))] + [(0, 0)] * (array.ndim - 1), mode)
@@ -100,7 +100,7 @@ def attend(kernel: Any, call: attnfuzz.Call, heads_axes: tuple[int, ...], **opti
         padded(np.array(lens, np.int32), 64) for lens in (call.q_lens, call.kv_lens, [*map(len, call.pages)])
     )
     mend_interpreter()
-    # Either would repeat the error of an earlier call.
+    # Both of these keep the error of an earlier call, and would raise it again.
     pltpu.reset_tpu_interpret_mode_state()
     dispatch.runtime_tokens.clear()
     with pltpu.force_tpu_interpret_mode(), jax.default_device(jax.devices("cpu")[0]):
@@ -125,7 +125,7 @@ def attend(kernel: Any, call: attnfuzz.Call, heads_axes: tuple[int, ...], **opti
     call.k[...], call.v[...] = updated[..., 0, :], updated[..., 1, :]
 
 
-# The lengths are those that its dynamic_validate_inputs takes. Arrays are copied, so strides mean nothing.
+# The lengths follow the kernel's dynamic_validate_inputs. Arrays are copied, so strides are not tested.
 _SERVING: dict[str, Any] = {
     "arrays": "numpy",
     "device": "host",
@@ -137,7 +137,7 @@ _SERVING: dict[str, Any] = {
         *("packed", "empty_requests", "empty_batch", "rows_without_keys"),
         *("strides", "fused_kv", "far_offsets", "stream"),
     ],
-    # Its loop over KV heads is unrolled.
+    # The kernel unrolls its loop over KV heads, so many heads take long to compile.
     "max_heads": 8,
     "max_work": 50_000_000,
 }
@@ -147,13 +147,13 @@ _FEATURES = ["paged", "append", "causal", "window", "scale", "softcap", "tempera
 @attnfuzz.subject(**_SERVING, features=_FEATURES, always=["append", "causal"])
 @adapts(lambda: [v2.ragged_paged_attention])
 def ragged_paged(call: attnfuzz.Call) -> None:
-    """The second version. Only a TPU has tuned block sizes; these are small, so that cases span several."""
+    """Version 2. Tuned block sizes exist only for TPUs, so this uses small ones that cases exceed."""
     _, page_size, heads, _ = call.k.shape
     blocks = {"num_kv_pages_per_block": max(64 // page_size, 1), "num_queries_per_block": 16}
     attend(v2.ragged_paged_attention, call, (2 * heads,), **blocks)
 
 
-# It keeps its running output in Q's type.
+# This kernel keeps its running output in Q's type.
 @attnfuzz.subject(
     **_SERVING,
     features=[*_FEATURES, "sinks"],
@@ -163,7 +163,7 @@ def ragged_paged(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [v3.ragged_paged_attention])
 def ragged_paged_v3(call: attnfuzz.Call) -> None:
-    """The third version, which the server calls. Positions are int32 here, and int16 from TPU v6 on."""
+    """Version 3, which the server calls. Positions are int32 here, and int16 from TPU v6 on."""
     _, page_size, heads, _ = call.k.shape
     packing = 4 // call.k.itemsize
     keys = max(page_size, 16) * 2

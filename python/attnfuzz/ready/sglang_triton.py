@@ -1,4 +1,4 @@
-"""SGLang's Triton kernels. Its cache is [slots, H, D], with a slot for each key: pages of one key."""
+"""SGLang's Triton kernels. Their cache is [slots, H, D], which is a paged cache with one key on each page."""
 
 import importlib
 import inspect
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
-# Its window of 0 is no window. Every request of a serving step has a new token, which is among its keys.
+# In SGLang a window of 0 means no window. Every request of a serving step has a new token among its keys.
 _SERVING: dict[str, Any] = {
     "dtypes": ["fp16", "bf16"],
     "head_dims": [32, 64, 72, 80, 96, 128, 192, 256],
@@ -69,7 +69,7 @@ def run_decode(function: Any, call: attnfuzz.Call) -> None:
     )
 
 
-# It multiplies Q by K, and adds up, in their own type.
+# This kernel computes and sums the products of Q and K in their own type.
 @attnfuzz.subject(
     **_SERVING,
     features=[*_FEATURES, "splits"],
@@ -79,14 +79,14 @@ def run_decode(function: Any, call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [kernels("decode_attention").decode_attention_fwd_normal])
 def decode(call: attnfuzz.Call) -> None:
-    """What decode_attention_fwd takes for one query head per KV head."""
+    """The kernel that decode_attention_fwd chooses for one query head per KV head."""
     run_decode(kernels("decode_attention").decode_attention_fwd_normal, call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_FEATURES, "splits", "gqa"], max_q_len=1, max_splits=16)
 @adapts(lambda: [kernels("decode_attention").decode_attention_fwd_grouped])
 def decode_grouped(call: attnfuzz.Call) -> None:
-    """What decode_attention_fwd takes for groups of query heads."""
+    """The kernel that decode_attention_fwd chooses for groups of query heads."""
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
 
 
@@ -95,7 +95,7 @@ def decode_grouped(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [kernels("decode_attention").decode_attention_fwd_grouped])
 def decode_absorbed(call: attnfuzz.Call) -> None:
-    """The same for DeepSeek's latent cache."""
+    """The grouped decode kernel on DeepSeek's latent cache."""
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
 
 
@@ -113,7 +113,7 @@ _DECODE_ROUNDS_Q = "q.to(K_Buffer.dtype" in inspect.getsource(kernels("decode_at
 )
 @adapts(lambda: [kernels("decode_attention").decode_attention_fwd_grouped])
 def decode_fp8(call: attnfuzz.Call) -> None:
-    """The same over an FP8 cache, to whose type it rounds the weights."""
+    """The grouped decode kernel on an FP8 cache. It rounds the weights to FP8."""
     run_decode(kernels("decode_attention").decode_attention_fwd_grouped, call)
 
 
@@ -142,14 +142,14 @@ def run_extend(call: attnfuzz.Call, mask_indptr: Any = None, custom_mask: Any = 
 @attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
 @adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend(call: attnfuzz.Call) -> None:
-    """The prefix comes from the cache, and the new keys come apart."""
+    """The extend kernel, which reads the prefix from the cache and gets the new keys separately."""
     run_extend(call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_PLAIN_FEATURES, "causal", "window", "tree"])
 @adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_tree(call: attnfuzz.Call) -> None:
-    """The same with a draft tree as its custom mask, which covers every key, also under a window."""
+    """The extend kernel with a draft tree as its custom mask, which covers every key even under a window."""
     if call.mask is None:
         return run_extend(call)
     run_extend(call, *call.flat_mask(), window_kv_offsets=call.indices([0] * len(call.q_lens)))
@@ -158,14 +158,14 @@ def extend_tree(call: attnfuzz.Call) -> None:
 @attnfuzz.subject(**_SERVING, features=[*_MLA_FEATURES, "causal"], always=["mla"])
 @adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_mla(call: attnfuzz.Call) -> None:
-    """The same with heads of 192 and a V of 128."""
+    """The extend kernel with a head size of 192 for Q and K, and 128 for V."""
     run_extend(call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_MLA_FEATURES, "causal"], always=["mla_absorbed"])
 @adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_absorbed(call: attnfuzz.Call) -> None:
-    """The same for DeepSeek's latent cache."""
+    """The extend kernel on DeepSeek's latent cache."""
     run_extend(call)
 
 
@@ -177,14 +177,14 @@ def extend_absorbed(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [kernels("extend_attention").extend_attention_fwd])
 def extend_fp8(call: attnfuzz.Call) -> None:
-    """The same over an FP8 cache, to whose type it rounds Q and the weights."""
+    """The extend kernel on an FP8 cache. It rounds Q and the weights to FP8."""
     run_extend(call)
 
 
 @attnfuzz.subject(**_SERVING, features=[*_FEATURES, "gqa", "causal", "window"])
 @adapts(lambda: [kernels("extend_attention").extend_attention_fwd_unified])
 def extend_unified(call: attnfuzz.Call) -> None:
-    """All keys come from the cache, in one loop."""
+    """The unified extend kernel, which reads all keys from the cache in one loop."""
     kv_indptr, kv_indices = call.token_table()
     launch(
         kernels("extend_attention").extend_attention_fwd_unified,
@@ -210,7 +210,7 @@ def extend_unified(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [kernels("prefill_attention").context_attention_fwd])
 def prefill(call: attnfuzz.Call) -> None:
-    """Self-attention on packed keys."""
+    """The prefill kernel, which does self-attention on packed keys."""
     kernels("prefill_attention").context_attention_fwd(
         call.q,
         call.k,
@@ -223,5 +223,5 @@ def prefill(call: attnfuzz.Call) -> None:
     )
 
 
-# So that a missing library is no verdict, rather than a fault in every case.
+# Import the kernels here, so that a missing library gives no verdict rather than a fault in every case.
 kernels("decode_attention"), kernels("extend_attention"), kernels("prefill_attention")  # noqa: B018

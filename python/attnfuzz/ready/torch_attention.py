@@ -1,6 +1,6 @@
 """PyTorch's attention. The contracts follow its documentation, which limits neither strides nor the scale.
 
-On a GPU they ask for aligned tensors all the same, so that the crashes on others hide no further fault.
+On a GPU they still ask for aligned tensors, because the crashes on unaligned ones would hide other faults.
 """
 
 import inspect
@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
 _ANY_VALUES: dict[str, Any] = {
     "any_unused_memory": True,
@@ -40,7 +40,7 @@ def attend(call: attnfuzz.Call) -> None:
 
 
 def attend_with(backend: SDPBackend, call: attnfuzz.Call) -> None:
-    """What the back end declines goes to the plain one, as it does by default. It must not decline all."""
+    """Calls that the back end declines go to the math back end, as by default. A usual call must not."""
     usual = call.q.new_empty((1, 1, 64, 64), dtype=torch.float16)
     cuda = torch.backends.cuda
     usable = getattr(cuda, f"can_use_{backend.name.lower()}")
@@ -65,7 +65,7 @@ def attend_with(backend: SDPBackend, call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def cpu(call: attnfuzz.Call) -> None:
-    """The fused kernel, or the plain one wherever PyTorch chooses that."""
+    """The fused CPU kernel, or the math back end wherever PyTorch chooses that."""
     attend(call)
 
 
@@ -79,7 +79,7 @@ def cpu(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def flash(call: attnfuzz.Call) -> None:
-    """A bottom-right diagonal is given as causal_lower_right."""
+    """The FlashAttention back end. A bottom-right causal mask is passed as causal_lower_right."""
     attend_with(SDPBackend.FLASH_ATTENTION, call)
 
 
@@ -96,7 +96,7 @@ def flash(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def cudnn(call: attnfuzz.Call) -> None:
-    """It builds a plan for every new shape."""
+    """The cuDNN back end, which builds a plan for every new shape."""
     attend_with(SDPBackend.CUDNN_ATTENTION, call)
 
 
@@ -112,7 +112,7 @@ def cudnn(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
 def efficient(call: attnfuzz.Call) -> None:
-    """It has no GQA, other than K and V expanded over the heads."""
+    """The memory-efficient back end. It has no GQA, but takes K and V that are expanded over the heads."""
     attend_with(SDPBackend.EFFICIENT_ATTENTION, call)
 
 
@@ -128,7 +128,7 @@ def efficient(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [resolve_name("torch.nn.attention.varlen:varlen_attn")])
 def varlen(call: attnfuzz.Call) -> None:
-    """Packed requests, with a causal mask given as a window that ends at each row."""
+    """varlen_attn on packed requests. A causal mask is passed as a window that ends at each row."""
     from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
     # Later releases take fewer KV heads only with this flag, which earlier ones lack.
@@ -171,7 +171,7 @@ def varlen(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [resolve_name("torch.nn.attention.flex_attention:flex_attention")])
 def flex(call: attnfuzz.Call) -> None:
-    """Masks go into a block mask, and score options into a score_mod."""
+    """FlexAttention, with the masks in a block mask and the score options in a score_mod."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 20

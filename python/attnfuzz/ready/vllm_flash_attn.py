@@ -5,7 +5,7 @@ from typing import Any
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
 _COMMON: dict[str, Any] = {
     "device": "cuda",
@@ -40,11 +40,11 @@ def launch(call: attnfuzz.Call, q: Any, k: Any, **more: Any) -> None:
         **more,
     )
     if call.lse is not None:
-        # Its kernels mark a row without keys by either infinity.
+        # The kernels mark a row without keys by either infinity.
         call.lse[...] = lse.where(lse != float("inf"), -float("inf"))
 
 
-# It takes sinks for no more than 64 heads.
+# The kernel takes sinks for at most 64 heads.
 @attnfuzz.subject(
     **_COMMON,
     dtypes=["fp16", "bf16"],
@@ -55,7 +55,7 @@ def launch(call: attnfuzz.Call, q: Any, k: Any, **more: Any) -> None:
 )
 @adapts(lambda: [flash_attn_varlen_func])
 def third(call: attnfuzz.Call) -> None:
-    """It chooses its own splits."""
+    """FlashAttention-3 in fp16 and bf16. It chooses its own number of splits."""
     launch(call, call.q, call.k)
 
 
@@ -72,14 +72,14 @@ def third(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [flash_attn_varlen_func])
 def fp8(call: attnfuzz.Call) -> None:
-    """Q, K and V in e4m3, and the output in bf16."""
+    """FlashAttention-3 with Q, K and V in e4m3, and the output in bf16."""
     launch(call, call.q, call.k, q_descale=call.q_descale, k_descale=call.k_descale, v_descale=call.v_descale)
 
 
 @attnfuzz.subject(**_COMMON, dtypes=["fp16", "bf16"], head_dims=[192], features=_MLA_FEATURES, always=["mla"])
 @adapts(lambda: [flash_attn_varlen_func])
 def mla(call: attnfuzz.Call) -> None:
-    """Heads of 192 and a V of 128."""
+    """FlashAttention-3 with a head size of 192 for Q and K, and 128 for V."""
     launch(call, call.q, call.k)
 
 
@@ -88,6 +88,6 @@ def mla(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [flash_attn_varlen_func])
 def absorbed(call: attnfuzz.Call) -> None:
-    """The columns of Q that meet V go apart, as q_v."""
+    """FlashAttention-3 on a latent cache. The latent columns of Q are passed separately, as q_v."""
     latent = call.v.shape[-1]
     launch(call, call.q[..., latent:], call.k[..., latent:], q_v=call.q[..., :latent])

@@ -3,10 +3,10 @@
 from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
 
-# It takes a token's stride to be that of all its heads, and the second part's strides to be the first's.
+# The kernel assumes that a token's heads are contiguous, and that both parts have the same strides.
 @attnfuzz.merger(
     dtypes=["fp16", "bf16", "fp32"],
     head_dims={"multiple_of": 1, "max": 512},
@@ -15,5 +15,5 @@ from attnfuzz._untested import adapts
 )
 @adapts(lambda: [merge_attn_states])
 def in_triton(merge: attnfuzz.Merge) -> None:
-    """What merge_attn_states takes where its CUDA kernel does not apply."""
+    """The kernel that merge_attn_states chooses where its CUDA kernel does not apply."""
     merge_attn_states(merge.out, merge.a, merge.a_lse, merge.b, merge.b_lse, output_lse=merge.lse)

@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 
 SERVING: dict[str, Any] = {
     "dtypes": ["fp16", "bf16"],
@@ -61,7 +61,7 @@ def launch(call: attnfuzz.Call, **changes: Any) -> None:
 @attnfuzz.subject(**SERVING, features=[*FEATURES, "alibi"], always=["causal"])
 @adapts(lambda: [unified_attention])
 def unified(call: attnfuzz.Call) -> None:
-    """With and without segments."""
+    """unified_attention, with and without splitting the keys into segments."""
     launch(call)
 
 
@@ -69,14 +69,14 @@ def unified(call: attnfuzz.Call) -> None:
 @attnfuzz.subject(**SERVING, features=[*FEATURES, "tree"], always=["causal"], device="cuda")
 @adapts(lambda: [unified_attention])
 def tree(call: attnfuzz.Call) -> None:
-    """Its qq_bias is one tree for a whole batch, so here each request has a launch of its own."""
+    """unified_attention with draft trees. Its qq_bias holds one tree, so each request is launched alone."""
     if call.mask is None or call.block_table is None:
         return launch(call)
     start = 0
     for b, (rows, keys) in enumerate(zip(call.q_lens, call.kv_lens, strict=True)):
         if rows == 0:
             continue
-        # It reads the rows of a whole block, without a mask.
+        # The kernel reads a whole block of bias rows without a mask, so the bias needs spare rows.
         bias = torch.zeros(rows + 32, rows, device=call.q.device)
         bias[:rows].masked_fill_(~call.mask[b, 0, :rows, keys - rows : keys], float("-inf"))
         launch(

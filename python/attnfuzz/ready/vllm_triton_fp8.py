@@ -7,7 +7,7 @@ from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 import attnfuzz
-from attnfuzz._untested import adapts
+from attnfuzz._worker.untested import adapts
 from attnfuzz.ready.vllm_triton import FEATURES, SERVING, launch
 
 _FP8: dict[str, Any] = {
@@ -34,7 +34,7 @@ def launch_fp8(call: attnfuzz.Call) -> None:
 @attnfuzz.subject(**_FP8, always=["causal", "fp8_kv"], arithmetic=["descaled_kv"])
 @adapts(lambda: [unified_attention])
 def cache(call: attnfuzz.Call) -> None:
-    """K and V are descaled and rounded to Q's type."""
+    """unified_attention on an FP8 cache. It descales K and V and rounds them to Q's type."""
     launch_fp8(call)
 
 
@@ -43,5 +43,5 @@ def cache(call: attnfuzz.Call) -> None:
 )
 @adapts(lambda: [unified_attention])
 def with_q(call: attnfuzz.Call) -> None:
-    """Both products are in FP8. vLLM quantises Q only to e4m3."""
+    """unified_attention with both products in FP8. vLLM quantises Q only to e4m3."""
     launch_fp8(call)

@@ -1,0 +1,89 @@
+"""The formulas with which a script computes Q, K and V. docs/reference/case-format.md defines them, and a
+test compares their results with the harness's tensors."""
+
+from typing import Any
+
+from attnfuzz._arrays import FORMATS
+
+NOISE = '''def bits(*key):
+    """SplitMix64 of a seed, a tensor, a sequence, a position, a head and a column."""
+    x, step = 0, 0x9E3779B97F4A7C15
+    for part in (*key[:-1], key[-1] * step):
+        x = (x + step + part) % 2**64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            x = (x ^ x >> shift) * factor % 2**64
+    return x
+
+
+def normal(*key):
+    x = bits(*key)
+    total = sum(x >> shift & 0xFFFF for shift in (0, 16, 32, 48))
+    return (total - 0x1FFFE) * float.fromhex("1.bb67aep-16")'''
+
+
+def _times(text: str, gain: float) -> str:
+    return text if gain == 1 else f"{gain!r} * {text}"
+
+
+def _scores(values: dict[str, Any], last: int) -> tuple[str, str]:
+    seed, gain = values.get("seed", 0), values.get("score_gain", 1)
+    q, k = (f"normal({seed}, {tensor}, s, p, h, c)" for tensor in (0, 1))
+    sparse = f"4 * normal({seed}, 0, s, p, h, 0) if c == {last} else 0"
+    step = gain if values.get("scores") == "rising" else -gain
+    ramp = (
+        f"{64 * step} if c == 0 else {step} if c == 1 else {sparse}",
+        f"p // 64 if c == 0 else p % 64 if c == 1 else {k}",
+    )
+    far = f"{16 * gain} if c == 0 else {sparse}"
+    return {
+        "normal": (_times(q, gain), k),
+        "peaked": (_times(q, 8 * gain), k),
+        "flat": ("0", k),
+        "rising": ramp,
+        "falling": ramp,
+        "far_below": (far, f"-256 if c == 0 else {k}"),
+        "far_apart": (far, f"256 * (bits({seed}, 1, s, p, h, 0) % 3 - 1) if c == 0 else {k}"),
+        "needle": (
+            f"{16 * gain} if c == 0 else {q}",
+            f"16 * (p == {values.get('needle', 0)}) if c == 0 else {k}",
+        ),
+    }[values.get("scores", "normal")]
+
+
+def _v(values: dict[str, Any], size: int) -> str:
+    seed, gain, probes = values.get("seed", 0), values.get("v_gain", 1), values.get("probes", [])
+
+    def mark(column: str) -> str:
+        return _times(f"(1 + bits({seed}, 2, s, p, h, {column}) % 128 / 128)", gain)
+
+    return {
+        "normal": _times(f"normal({seed}, 2, s, p, h, c)", gain),
+        "stripes": f"{mark('0')} if c == p % {size} else 0",
+        "probe": f"{mark('0')} if p == {probes}[c % {len(probes)}] + c // {len(probes)} else 0",
+        "spelled": _times("(1 + [s, h, p, p // 256][c % 4] % 256)", gain),
+        "one_sign": mark("c"),
+    }[values.get("v", "normal")]
+
+
+def rows(compute: dict[str, Any], values: dict[str, Any], dtypes: dict[str, str]) -> dict[str, str]:
+    """Returns, for each tensor, a list of columns in terms of a sequence s, a position p and a head h."""
+    qk_size = compute["heads"]["qk_size"]
+    v_size = compute["heads"].get("v_size", qk_size)
+    latent = v_size if compute.get("v_in_k") else 0
+    q, k = _scores(values, qk_size - latent - 1)
+    v = _v(values, v_size)
+    if values.get("k_gain", 1) != 1:
+        k = _times(f"({k})", values["k_gain"])
+    parts = {"q": [(q, qk_size)], "k": [(k, qk_size)], "v": [(v, v_size)]}
+    if latent:
+        parts["k"] = [(v, latent), (k, qk_size - latent)]
+        is_random = values.get("scores", "normal") in ("normal", "peaked")
+        if values.get("v", "normal") != "normal" or not is_random:
+            parts["q"] = [("0", latent), (q, qk_size - latent)]
+
+    def columns(name: str, formula: str, size: int) -> str:
+        if (stored := FORMATS[dtypes[name]]).bits == 8:  # FP8 values saturate.
+            formula = f"max(-{stored.largest:g}, min({stored.largest:g}, {formula}))"
+        return f"[{formula} for c in range({size})]"
+
+    return {name: " + ".join(columns(name, *part) for part in parts[name]) for name in parts}
