@@ -1,6 +1,7 @@
-"""Times `attnfuzz judge` against PyTorch's fp64 attention on the same recording and cores. See docs/reference/judge.md.
+"""Times `attnfuzz judge` against PyTorch's fp64 attention on the same recording and cores.
 
 It fails if judging takes more than three times as long, or does not pass the recording.
+See docs/reference/judge.md.
 """
 
 import argparse

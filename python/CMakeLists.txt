@@ -5,8 +5,8 @@ if(NOT nanobind_DIR)
 endif()
 find_package(nanobind 2.10 CONFIG REQUIRED)
 
-nanobind_add_module(attnfuzz_python NB_SUPPRESS_WARNINGS NOMINSIZE
-  src/attention.cpp src/merge.cpp src/module.cpp src/oracle.cpp src/planner.cpp src/subject.cpp src/tensor.cpp)
+nanobind_add_module(attnfuzz_python NB_SUPPRESS_WARNINGS NOMINSIZE src/attention/oracle.cpp src/attention/steps.cpp
+  src/merge.cpp src/module.cpp src/planner.cpp src/subject.cpp src/tensor.cpp)
 target_link_libraries(attnfuzz_python PRIVATE attnfuzz_harness attnfuzz_recording attnfuzz_report)
 target_compile_options(nanobind-static PRIVATE -w)
 # Hide the static CUDA runtime's symbols, so that PyTorch and JAX in the same process keep using their own runtimes.
