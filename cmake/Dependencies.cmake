@@ -7,8 +7,14 @@ find_package(CLI11 2 CONFIG REQUIRED)
 find_package(fmt 8 CONFIG REQUIRED)
 find_package(nlohmann_json 3.10 CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
-# As headers only: the package's target would add a shared library for every installation to carry.
+# Only the headers of toml++ are used, because its target would add a shared library to every installation.
 find_path(ATTNFUZZ_TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
-# Static where CMake can ask for that, so that an installation does not need it.
+# zlib is linked statically where CMake supports that.
 set(ZLIB_USE_STATIC_LIBS ON)
 find_package(ZLIB REQUIRED)
+# The CMake package of libzip is not used: on Debian 12 it fails unless libzip's programs are installed too.
+find_path(ATTNFUZZ_ZIP_INCLUDE_DIR zip.h REQUIRED)
+find_library(ATTNFUZZ_ZIP_LIBRARY zip REQUIRED)
+add_library(libzip::zip UNKNOWN IMPORTED)
+set_target_properties(libzip::zip PROPERTIES
+  IMPORTED_LOCATION ${ATTNFUZZ_ZIP_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${ATTNFUZZ_ZIP_INCLUDE_DIR})

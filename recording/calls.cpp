@@ -1,13 +1,10 @@
 #include "recording/calls.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "recording/io/metadata.hpp"
-#include "recording/merge/reader.hpp"
+#include "recording/operations.hpp"
 #include "recording/roles.hpp"
 #include "recording/unknown.hpp"
 #include "support/words.hpp"
@@ -15,7 +12,7 @@
 namespace attnfuzz::recording {
 namespace {
 
-/// Every call gets a copy of the names that all share.
+/// Each call gets its own copy of the items that calls share, so the total needs a limit.
 constexpr std::size_t kMostCopiedNames = 1 << 20;
 
 std::string& path_of(Array& array) { return array.name; }
@@ -28,13 +25,13 @@ void for_both_lists(Archive& archive, Visit visit) {
   visit(archive.metadata);
 }
 
-/// "a/b/" for "a/b/c" and for "a/b/c/". It is empty at the top.
+/// Returns "a/b/" for both "a/b/c" and "a/b/c/", and an empty string at the top level.
 std::string parent_of(std::string_view path) {
   if (path.ends_with('/')) path.remove_suffix(1);
   return std::string(path.substr(0, path.rfind('/') + 1));
 }
 
-/// A name can be ignored by its path, by its last part, or with a whole dict that it lies in.
+/// --ignore can name an item's whole path, its last part, or a dict that contains it.
 void drop_ignored(Archive& archive, const Flags& flags) {
   for (const std::string& name : flags.ignored) {
     for_both_lists(archive, [&](auto& list) {
@@ -46,13 +43,13 @@ void drop_ignored(Archive& archive, const Flags& flags) {
   }
 }
 
-/// Names such as layer0.q are paths too, as in a PyTorch state dict.
+/// Treats names such as layer0.q as paths, as in a PyTorch state dict.
 void take_dots_for_slashes(Archive& archive) {
   std::set<std::string> starts;
   const auto start_of = [](const std::string& name) { return name.substr(0, name.rfind('.') + 1); };
   for (const Array& array : archive.arrays) {
     const std::string start = start_of(array.name);
-    if (!start.empty() && is_query_name(array.name.substr(start.size()))) starts.insert(start);
+    if (!start.empty() && starts_call(array.name.substr(start.size()))) starts.insert(start);
   }
   for_both_lists(archive, [&](auto& list) {
     for (auto& item : list) {
@@ -61,13 +58,16 @@ void take_dots_for_slashes(Archive& archive) {
   });
 }
 
-/// The places that hold a Q. Each is widened to the largest dict that holds no other Q.
+/// Finds the dict of each call: the largest dict that holds its key input, such as Q, and no other one.
 std::set<std::string> places_of_calls(const Archive& archive, const Flags& flags) {
-  const auto named =
-      std::ranges::find_if(flags.tensors, [](const auto& pair) { return pair.starts_with("q="); });
+  std::optional<std::string> chosen;
+  for (const std::string& pair : flags.tensors) {
+    const std::size_t equals = pair.find('=');
+    if (!chosen && starts_call(pair.substr(0, equals))) chosen = pair.substr(equals + 1);
+  }
   std::set<std::string> narrowest;
   for (const Array& array : archive.arrays) {
-    if (named == flags.tensors.end() ? starts_call(array.name) : leaf_of(array.name) == named->substr(2))
+    if (chosen ? leaf_of(array.name) == chosen : starts_call(array.name))
       narrowest.insert(parent_of(array.name));
   }
   std::map<std::string, int> calls_within;
@@ -82,7 +82,7 @@ std::set<std::string> places_of_calls(const Archive& archive, const Flags& flags
   return places;
 }
 
-/// The items of a file by the dict that they lie in, where a call's place counts as one dict.
+/// Groups the items by the dict of their call, or else by the nearest dict that contains calls.
 std::map<std::string, Archive> sorted_by_place(Archive archive, const std::set<std::string>& places) {
   std::set<std::string> holders;
   for (std::string place : places) {
@@ -97,11 +97,10 @@ std::map<std::string, Archive> sorted_by_place(Archive archive, const std::set<s
   for (Array& array : archive.arrays) {
     const std::string home = home_of(array.name);
     if (!places.contains(home) && is_result_name(array.name.substr(home.size()))) {
-      throw Error(
-          fmt::format("has {0}, and does not say to which of them {1} belongs; save it beside its Q, or give "
-                      "--ignore for "
-                      "what is no call",
-                      counted(std::ssize(places), "call"), excerpt(array.name)));
+      reject(
+          "has {0}, and does not say to which of them {1} belongs; save it beside the inputs of its call, or "
+          "give --ignore for the arrays that are not calls",
+          counted(std::ssize(places), "call"), excerpt(array.name));
     }
     array.name.erase(0, home.size());
     sorted[home].arrays.push_back(std::move(array));
@@ -114,7 +113,7 @@ std::map<std::string, Archive> sorted_by_place(Archive archive, const std::set<s
   return sorted;
 }
 
-/// Adds what an enclosing dict holds for all its calls, unless the call has its own.
+/// Copies into a call the items of an enclosing dict, except outputs and items that the call has itself.
 void inherit(Archive outer, Archive& call) {
   std::set<std::string> own;
   for_both_lists(call, [&](auto& list) {
@@ -155,8 +154,7 @@ class Namer {
  private:
   [[noreturn]] static void refuse_pair(const std::string& one, const std::string& other) {
     if (one == other) throw Error("has two different values named " + excerpt(one));
-    throw Error(fmt::format("has both {} and {}; give --ignore for the one that the kernel did not take",
-                            excerpt(one), excerpt(other)));
+    reject_both(one, other);
   }
 
   bool loses_path(const std::string& path) const {
@@ -175,7 +173,7 @@ class Namer {
       const auto is_source = [&](const std::string& path) {
         return path == source || leaf_of(path) == source;
       };
-      // Lengths are often among the keys, where they are found under their role's name.
+      // Lengths are often saved as metadata, which is looked up by the name of its role.
       const bool is_list = role_named(target) > Role::lse &&
                            std::ranges::none_of(call_.archive.arrays, is_source, &Array::name);
       if (!is_setting(target) && !is_list) return false;
@@ -187,12 +185,12 @@ class Namer {
           found = true;
         }
       });
-      if (!found && !is_list) throw Error(fmt::format("has no key {} for --tensor", excerpt(source)));
+      if (!found && !is_list) reject("has no key {} for --tensor", excerpt(source));
       return found;
     });
   }
 
-  /// An array like the output in another dict may be the very one that the user wants judged.
+  /// An array of the output's shape in another dict may be the one that the user wants judged, so ask.
   void rule_out_other_outputs(const std::vector<std::string>& outputs) const {
     const Shape& shape = call_.archive.find(outputs.front())->shape;
     for (const Array& array : call_.archive.arrays) {
@@ -200,13 +198,11 @@ class Namer {
       const auto is_beside = [&](const std::string& path) {
         return parent_of(path) == parent_of(array.name);
       };
-      if (array.shape != shape || is_tensor_name(leaf) || is_merge_name(leaf) ||
-          is_spare_result(array.name) || chosen_.contains(array.name) || chosen_.contains(leaf) ||
-          std::ranges::any_of(outputs, is_beside))
+      if (array.shape != shape || is_operation_tensor(leaf) || is_spare_result(array.name) ||
+          chosen_.contains(array.name) || chosen_.contains(leaf) || std::ranges::any_of(outputs, is_beside))
         continue;
-      throw Error(fmt::format(
-          "{0} has the shape of {1}, and may be an output too; give --output {1},{0} or --ignore {0}",
-          excerpt(array.name), excerpt(outputs.front())));
+      reject("{0} has the shape of {1}, and may be an output too; give --output {1},{0} or --ignore {0}",
+             excerpt(array.name), excerpt(outputs.front()));
     }
   }
 
@@ -222,42 +218,36 @@ class Namer {
       outputs.push_back(array.name);
       homes_of_outputs.insert(parent_of(array.name));
     }
-    const bool has_rival_outputs = homes_of_outputs.size() > 1;
-    const auto assigns_output = [](const std::string& pair) { return pair.starts_with("out="); };
-    if (!outputs.empty() && call_.flags.outputs.empty() &&
-        std::ranges::none_of(call_.flags.tensors, assigns_output)) {
+    const bool has_competing_outputs = homes_of_outputs.size() > 1;
+    if (!outputs.empty() && call_.flags.outputs.empty() && !call_.flags.assigns("out")) {
       rule_out_other_outputs(outputs);
-      if (has_rival_outputs) call_.flags.outputs = outputs;
+      if (has_competing_outputs) call_.flags.outputs = outputs;
     }
     std::set<std::string> names;
     for (Array& array : arrays) {
       const std::string leaf = leaf_of(array.name);
       if (is_setting(leaf) && loses_path(array.name)) {
-        array.name = leaf;  // Options that disagree are refused when they are read.
+        array.name = leaf;  // read_settings() refuses options that disagree.
         continue;
       }
       const std::vector<std::string>& namesakes = by_leaf[leaf];
       if (namesakes.size() > 1 && !is_result_name(leaf) && role_named(leaf))
         refuse_pair(namesakes[0], namesakes[1]);
-      if (namesakes.size() == 1 && loses_path(array.name) && !(has_rival_outputs && is_result_name(leaf)))
+      if (namesakes.size() == 1 && loses_path(array.name) && !(has_competing_outputs && is_result_name(leaf)))
         array.name = leaf;
       if (!names.insert(array.name).second) refuse_pair(array.name, array.name);
     }
   }
 
   RecordedCall& call_;
-  std::set<std::string> chosen_;  ///< The names that flags give.
+  std::set<std::string> chosen_;  ///< The names that flags refer to.
 };
 
 }  // namespace
 
-bool starts_call(const std::string& path) {
-  return is_query_name(leaf_of(path)) || is_first_parts_lse(leaf_of(path));
-}
-
 std::vector<RecordedCall> calls_in(Archive archive, const Flags& flags) {
   drop_ignored(archive, flags);
-  // Flags that choose arrays spell them as the file does.
+  // These two flags spell names as the file does, so the dots must stay if either is used.
   if (flags.tensors.empty() && flags.outputs.empty()) {
     take_dots_for_slashes(archive);
     drop_ignored(archive, flags);
@@ -275,8 +265,7 @@ std::vector<RecordedCall> calls_in(Archive archive, const Flags& flags) {
         const Archive& shared = sorted[outer = parent_of(outer)];
         copied += shared.arrays.size() + shared.metadata.size();
         if (copied > kMostCopiedNames)
-          throw Error(
-              fmt::format("its calls share more than the limit of {} names", with_commas(kMostCopiedNames)));
+          reject("its calls share more than the limit of {} names", with_commas(kMostCopiedNames));
         inherit(shared, own);
       }
       calls.push_back({place.empty() ? "top" : place.substr(0, place.size() - 1), std::move(own), flags});

@@ -1,8 +1,7 @@
-// Sorting a file's names into calls. A nested file can hold several calls, and several outputs of each.
+// Sorts a file's items into calls. A nested file can hold several calls, each with several outputs.
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "recording/flags.hpp"
@@ -11,18 +10,15 @@
 namespace attnfuzz::recording {
 
 struct RecordedCall {
-  std::string place;  ///< Where it lies in the file, such as "layers/3". It is empty for a file's only call.
-  /// Known names have lost their paths, and what the flags ignore is gone.
+  std::string place;  ///< Its path in the file, such as "layers/3". It is empty for a file's only call.
+  /// Items with known names are stored without their paths. Items that --ignore names have been removed.
   Archive archive;
-  /// If the call has several outputs and the caller chose none, these name them all.
+  /// If the call has several outputs and the user chose none, `flags.outputs` lists them all.
   Flags flags;
 };
 
-/// Whether an array at this path is a call's Q, or the first log-sum-exp of a merge.
-bool starts_call(const std::string& path);
-
-/// There is always at least one. Throws an Error for a name that could belong to several calls, or for two
-/// arrays that have the same claim to a role.
+/// Returns at least one call. Throws an Error if an output could belong to several calls, or if two arrays
+/// could fill the same role.
 std::vector<RecordedCall> calls_in(Archive archive, const Flags& flags);
 
 }  // namespace attnfuzz::recording

@@ -1,7 +1,5 @@
 #include "recording/files.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
 #include "recording/io/formats.hpp"
@@ -14,37 +12,36 @@ namespace {
 namespace fs = std::filesystem;
 
 void add_metadata_file(const fs::path& path, Archive& archive) {
-  // As in `judge DIR --json > DIR/result.json`.
+  // Skip the file to which this run is printing, as in `judge DIR --json > DIR/result.json`.
   if (std::error_code ignored; fs::equivalent(path, "/dev/stdout", ignored)) return;
   const std::string text = read_file(path);
-  try {
-    const std::vector<Entry> entries = parse_metadata(text);
-    const auto is_ours = [](const Entry& entry) {
-      return entry.key == "format" && entry.value.starts_with("attnfuzz-");
-    };
-    if (std::ranges::none_of(entries, is_ours))
-      archive.metadata.insert(archive.metadata.end(), entries.begin(), entries.end());
-  } catch (const Error& error) {
-    throw Error(path.filename().string() + ": " + error.what());
-  }
+  const std::vector<Entry> entries = in_context(path.filename(), [&] { return parse_metadata(text); });
+  const auto is_ours = [](const Entry& entry) {
+    return entry.key == "format" && entry.value.starts_with("attnfuzz-");
+  };
+  if (std::ranges::none_of(entries, is_ours))
+    archive.metadata.insert(archive.metadata.end(), entries.begin(), entries.end());
 }
 
-/// A file with an output may repeat the inputs too.
+bool are_identical(const Array& a, const Array& b) {
+  const auto data = [](const Array& array) {
+    return array.packed().bytes().part(0, array.count() * array.storage.bytes);
+  };
+  return a.storage == b.storage && a.shape == b.shape && data(a).text() == data(b).text();
+}
+
+/// A file of outputs, such as x.out.npz, may repeat the inputs. An input whose name also sounds like an
+/// output's, such as a_lse, must be an exact copy.
 void add_file(const fs::path& path, Archive& archive) {
   if (extension_of(path) == ".json") return add_metadata_file(path, archive);
   const std::string word = companion_word(path);
-  Archive more;
-  try {
-    more = read_any(map_file(path), word.empty() ? path.stem().string() : word);
-  } catch (const Error& error) {
-    throw Error(path.filename().string() + ": " + error.what());
-  }
+  Archive more = in_context(
+      path.filename(), [&] { return read_any(map_file(path), word.empty() ? path.stem().string() : word); });
   for (Array& array : more.arrays) {
-    if (archive.find(array.name) == nullptr) {
+    if (const Array* earlier = archive.find(array.name); earlier == nullptr) {
       archive.arrays.push_back(std::move(array));
-    } else if (word.empty() || is_result_name(array.name)) {
-      throw Error(
-          fmt::format("{}: has a second array named {}", path.filename().string(), excerpt(array.name)));
+    } else if (word.empty() || (is_result_name(array.name) && !are_identical(*earlier, array))) {
+      reject("{}: has a second array named {}", path.filename().string(), excerpt(array.name));
     }
   }
   archive.metadata.insert(archive.metadata.end(), more.metadata.begin(), more.metadata.end());
@@ -65,11 +62,10 @@ void add_result_file(const std::string& path, Role role, Archive& archive) {
     const std::optional<Role> own = file.arrays.size() == 1 ? role : role_named(leaf_of(array.name));
     if (own != role && own != Role::lse) continue;
     array.name = own == role ? path : path + "_lse";
-    if (archive.find(array.name) != nullptr)
-      throw Error(fmt::format("has several arrays that could be {}", name_of(*own)));
+    if (archive.find(array.name) != nullptr) reject("has several arrays that could be {}", name_of(*own));
     archive.arrays.push_back(std::move(array));
   }
-  if (archive.find(path) == nullptr) throw Error(fmt::format("has no array named {}", name_of(role)));
+  if (archive.find(path) == nullptr) reject("has no array named {}", name_of(role));
 }
 
 Archive read_recording(const Source& source) {
@@ -82,9 +78,7 @@ Archive read_recording(const Source& source) {
   for (const fs::path& companion : source.companions) add_file(companion, archive);
   for (const Entry& entry : source.exported_metadata) {
     const auto is_same = [&](const std::string& name) { return leaf_of(name) == entry.key; };
-    if (std::ranges::none_of(archive.arrays, is_same, &Array::name) &&
-        std::ranges::none_of(archive.metadata, is_same, &Entry::key))
-      archive.metadata.push_back(entry);
+    if (!archive.has_name(is_same)) archive.metadata.push_back(entry);
   }
   return archive;
 }

@@ -1,4 +1,4 @@
-// Reading all the files of one recording.
+// Reads all the files of one recording.
 #pragma once
 
 #include <filesystem>
@@ -11,27 +11,27 @@
 namespace attnfuzz::recording {
 
 struct Source {
-  std::filesystem::path path;  ///< A file, or a folder whose files hold an array each.
-  /// The folder's own files; files such as x.out.npy beside x.safetensors; or the other files of one array
-  /// that were named with this one.
+  std::filesystem::path path;  ///< A file, or a folder with one file for each array.
+  /// The further files to read: the files in the folder, outputs such as x.out.npy beside x.safetensors, or
+  /// the other single-array files on the command line.
   std::vector<std::filesystem::path> companions;
-  bool from_exported_folder = false;  ///< Found in one, not named by itself.
-  /// The manifest's options, for a file that lost its own when an output was added.
+  bool from_exported_folder = false;  ///< It was found by searching a folder that `export` wrote.
+  /// The options from the export's manifest, in case the file lost its own when an output was added to it.
   std::vector<Entry> exported_metadata;
   bool is_loose = false;  ///< The command line named each of its files.
 };
 
-/// The file's extension in lower case, with its dot.
+/// Returns the file's extension in lower case, with its dot.
 std::string extension_of(const std::filesystem::path& path);
 
-/// "out" for x.out.npy, and nothing for a name with any other word than an output's in that place.
+/// Returns "out" for x.out.npy. The result is empty unless that word names an output or a log-sum-exp.
 std::string companion_word(const std::filesystem::path& path);
 
 /// Throws an Error that does not name `source.path`.
 Archive read_recording(const Source& source);
 
-/// Adds, under the name `path`, the file's only array or the one that has the role. An output brings the
-/// file's log-sum-exp along.
+/// Adds the file's only array, or its array for `role`, under the name `path`. If the file also has a
+/// log-sum-exp, that is added too.
 void add_result_file(const std::string& path, Role role, Archive& archive);
 
 }  // namespace attnfuzz::recording

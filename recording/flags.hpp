@@ -1,5 +1,7 @@
+// What the user says about a recording, with flags of `attnfuzz judge` or with Python keywords.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <span>
 #include <string>
@@ -8,28 +10,35 @@
 
 namespace attnfuzz::recording {
 
-/// What the command line says of a recording. It wins over the file.
+/// A flag overrides whatever the file says.
 struct Flags {
-  std::map<std::string, std::string> settings;  ///< By the name of the SettingInfo.
-  std::vector<std::string> tensors;             ///< ROLE=NAME
+  std::map<std::string, std::string> settings;  ///< Keyed by SettingInfo::name.
+  std::vector<std::string> tensors;             ///< Each is ROLE=NAME.
   std::vector<std::string> outputs;
   std::vector<std::string> lses;
   std::vector<std::string> ignored;
   bool inputs_only = false;  ///< The caller wants the exact answer, and has no output.
-  /// is_causal is PyTorch's for packed tensors too, as a keyword of assert_attention is. Otherwise it is
-  /// SGLang's for those.
+  /// Whether is_causal means top-left alignment for packed tensors too, as it does in assert_attention.
+  /// Otherwise it means bottom-right for packed tensors, as in SGLang.
   bool prefers_top_left = false;
+
+  /// Whether a --tensor flag names the array for this role.
+  bool assigns(const std::string& role) const {
+    return std::ranges::any_of(tensors,
+                               [&](const std::string& pair) { return pair.starts_with(role + "="); });
+  }
 };
 
+/// One option that a file or a flag can set. `attnfuzz judge --help` prints these.
 struct SettingInfo {
-  const char* name;   ///< With dashes for its underscores, that of its flag.
+  const char* name;   ///< The key in a file. The flag has dashes in place of the underscores.
   std::string value;  ///< What its flag takes. It is empty for a flag that is only on or off.
-  const char* help;
+  std::string help;
   const char* other_names = "";  ///< Separated by spaces.
 };
 std::span<const SettingInfo> all_settings();
 
-/// Such as "--window-left".
+/// Returns the flag for a setting, such as "--window-left" for "window_left".
 std::string flag_of(std::string_view name);
 
 }  // namespace attnfuzz::recording

@@ -1,13 +1,11 @@
 #include "recording/folders.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <set>
 
-#include "recording/calls.hpp"
 #include "recording/io/formats.hpp"
 #include "recording/io/metadata.hpp"
+#include "recording/operations.hpp"
 #include "support/field.hpp"
 #include "support/text_file.hpp"
 
@@ -18,9 +16,10 @@ namespace fs = std::filesystem;
 using Paths = std::vector<fs::path>;
 using Manifest = std::map<std::string, std::vector<Entry>>;
 
-/// Files of these kinds often hold a single array, which the file's name then names.
+/// Files with these extensions often hold a single array, which takes the file's name.
 constexpr std::string_view kOneArrayExtensions = ".npy .pt .pth .pkl .pickle";
-/// These hold tensors too. attnfuzz cannot read most of them, and then says so instead of passing them over.
+/// Files with these extensions hold tensors too. attnfuzz cannot read most of them, and reports that rather
+/// than skipping them silently.
 constexpr std::string_view kTensorExtensions =
     ".safetensors .npz .ckpt .bin .raw .dat .dump .h5 .hdf5 .mat .gguf .onnx .pb .msgpack .joblib .dill "
     ".parquet .arrow .zip .tar .gz .tgz .bz2 .xz .zst .lz4 .7z";
@@ -32,7 +31,7 @@ bool is_folder(const fs::path& path) {
   return fs::is_directory(path, ignored);
 }
 
-/// The result is sorted. It lacks Git's own folder, and the files that macOS adds to others.
+/// Lists a folder in sorted order, without .git and the attribute files of macOS.
 Paths entries_of(const fs::path& folder) {
   Paths entries;
   std::error_code error;
@@ -41,7 +40,7 @@ Paths entries_of(const fs::path& folder) {
     const std::string name = entry->path().filename();
     if (name != ".git" && name != ".DS_Store" && !name.starts_with("._")) entries.push_back(folder / name);
   }
-  if (error) throw Error(fmt::format("cannot list {}: {}", folder.string(), error.message()));
+  if (error) reject("cannot list {}: {}", folder.string(), error.message());
   std::ranges::sort(entries);
   return entries;
 }
@@ -53,19 +52,19 @@ bool may_hold_tensors(const fs::path& file) {
   try {
     return looks_like_recording(map_file(file).text());
   } catch (const Error&) {
-    return true;  // Reading it as a recording will give the reason.
+    return true;  // The error is reported when the file is read as a recording.
   }
 }
 
-/// Whether the file holds only a part of a call, as q.npy and mask.pt do. Beside such a file for Q, so does
-/// any other file without a Q of its own.
-bool is_part(const fs::path& file, bool beside_q = false) {
+/// Whether the file holds only part of a call, as q.npy and mask.pt do. If the folder has a file for a call's
+/// key input, such as Q, then every file without a key input of its own is a part too.
+bool is_part(const fs::path& file, bool beside_key_input = false) {
   const bool may_be_one = is_among(extension_of(file), kOneArrayExtensions);
-  if (!may_be_one && !beside_q) return false;
+  if (!may_be_one && !beside_key_input) return false;
   try {
     const Archive archive = read_any(map_file(file), file.stem());
     return (may_be_one && archive.arrays.size() <= 1) ||
-           (beside_q && std::ranges::none_of(archive.arrays, starts_call, &Array::name));
+           (beside_key_input && std::ranges::none_of(archive.arrays, starts_call, &Array::name));
   } catch (const Error&) {
     return extension_of(file) == ".npy";
   }
@@ -79,7 +78,7 @@ Manifest read_manifest(const fs::path& folder) {
   Manifest manifest;
   if (!fs::exists(path, ignored)) return manifest;
   const std::string text = read_file(path);
-  try {
+  in_context(path, [&] {
     const auto document = parse_json(text);
     const Field root(*document, "");
     if (root.at("version").integer(1, INT_MAX) > kManifestVersion)
@@ -87,13 +86,11 @@ Manifest read_manifest(const fs::path& folder) {
     const Field cases = root.at("cases");
     for (std::size_t i = 0; i < cases.size(); ++i)
       manifest[cases.at(i).at("name").as<std::string>()] = parse_metadata(cases.at(i).at("options").text());
-  } catch (const Error& error) {
-    throw Error(path.string() + ": " + error.what());
-  }
+  });
   return manifest;
 }
 
-/// What lies in one folder.
+/// The entries of one folder, with its manifest and its files of outputs.
 struct FolderListing {
   explicit FolderListing(const fs::path& folder)
       : entries(entries_of(folder)), manifest(read_manifest(folder)) {
@@ -103,9 +100,9 @@ struct FolderListing {
     }
   }
 
-  /// The entry as a recording, with what this folder adds to it.
+  /// Describes an entry as a recording, with its files of outputs and its options from the manifest.
   Source source(const fs::path& path) const {
-    Source source{path};
+    Source source{.path = path, .from_exported_folder = manifest.contains(case_name(path))};
     if (const auto found = companions.find(case_name(path)); found != companions.end())
       source.companions = found->second;
     if (const auto found = manifest.find(case_name(path)); found != manifest.end())
@@ -128,7 +125,7 @@ class Search {
     }
   }
 
-  /// `own` is the recording that the folder itself would be, if it has files of one array.
+  /// `own` is the recording that the folder itself forms if it holds single-array files.
   void add_folder(Source own) {
     // A link can lead back to a folder that has been searched.
     if (!is_new(own.path)) return;
@@ -137,17 +134,17 @@ class Search {
     std::set<fs::path> taken;
     Paths parts;
     Paths others;
-    const bool has_q = std::ranges::any_of(
+    const bool has_key_input = std::ranges::any_of(
         listing.entries, [](const fs::path& entry) { return starts_call(entry.stem()) && is_part(entry); });
     for (const fs::path& entry : listing.entries) {
       if (is_folder(entry)) {
-        add_folder(listed_source(listing, entry));
+        add_folder(listing.source(entry));
       } else if (!may_hold_tensors(entry)) {
         others.push_back(entry);
-      } else if (is_part(entry, has_q)) {
+      } else if (is_part(entry, has_key_input)) {
         parts.push_back(entry);
       } else {
-        sources.found.push_back(listed_source(listing, entry));
+        sources.found.push_back(listing.source(entry));
         taken.insert(fs::path(entry).replace_extension(".json"));
       }
     }
@@ -179,12 +176,6 @@ class Search {
   Sources sources;
 
  private:
-  static Source listed_source(const FolderListing& listing, const fs::path& entry) {
-    Source source = listing.source(entry);
-    source.from_exported_folder = listing.manifest.contains(case_name(entry));
-    return source;
-  }
-
   void add_own(Source own, Paths parts, const Paths& others) {
     const bool is_recording = !parts.empty();
     for (const fs::path& file : others) {
@@ -204,11 +195,14 @@ class Search {
   std::set<fs::path> seen_;  ///< The folders that have been searched, and the files that are outputs.
 };
 
-/// A file can be readable in a folder that is not.
+/// The folder is listed only if possible, because a file can be readable in a folder that is not.
 Source named_source(const fs::path& path) {
   std::error_code ignored;
   const fs::directory_iterator first(path.has_parent_path() ? path.parent_path() : ".", ignored);
-  return first != fs::directory_iterator() ? FolderListing(path.parent_path()).source(path) : Source{path};
+  Source source =
+      first != fs::directory_iterator() ? FolderListing(path.parent_path()).source(path) : Source{path};
+  source.from_exported_folder = false;
+  return source;
 }
 
 }  // namespace
@@ -217,19 +211,18 @@ Sources find_recordings(const std::vector<std::string>& paths, const Flags& flag
   Search search(flags);
   std::vector<Source>& found = search.sources.found;
   std::optional<std::size_t> loose;
-  for (const std::string& given : paths) {
+  for (const std::string& argument : paths) {
     std::error_code error;
-    if (!fs::exists(given, error))
-      throw Error(
-          fmt::format("cannot read {}: {}", given, error ? error.message() : "No such file or directory"));
-    fs::path path = given;
+    if (!fs::exists(argument, error))
+      reject("cannot read {}: {}", argument, error ? error.message() : "No such file or directory");
+    fs::path path = argument;
     if (!path.has_filename()) path = path.parent_path();
     if (is_folder(path)) {
       const std::size_t before = found.size();
       const bool searched = search.is_seen(path);
       search.add_folder(named_source(path));
       if (found.size() == before && !searched)
-        throw Error(given + ": holds no .safetensors, .npz, .npy, .pt or .pkl file");
+        throw Error(argument + ": holds no .safetensors, .npz, .npy, .pt or .pkl file");
     } else if (!is_part(path)) {
       found.push_back(named_source(path));
     } else if (loose) {

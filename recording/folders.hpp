@@ -1,4 +1,4 @@
-// Finding every recording that the command line names, in folders and their subfolders.
+// Finds every recording that the command line names, searching folders and their subfolders.
 #pragma once
 
 #include <map>
@@ -10,7 +10,7 @@
 
 namespace attnfuzz::recording {
 
-/// What `attnfuzz export` leaves beside its recordings: their names and options.
+/// The manifest that `attnfuzz export` writes beside its recordings lists their names and options.
 inline constexpr const char* kManifestName = "attnfuzz-export.json";
 inline constexpr const char* kManifestFormat = "attnfuzz-export";
 inline constexpr int kManifestVersion = 1;
@@ -18,14 +18,14 @@ inline constexpr int kManifestVersion = 1;
 struct Sources {
   /// Everything that may be a recording, even if it cannot be read.
   std::vector<Source> found;
-  /// By folder: what its manifest lists, but is no longer there.
+  /// For each folder, the cases that its manifest lists but that are missing.
   std::map<std::string, std::vector<std::string>> missing;
-  /// The other files of the folders, such as logs.
+  /// The files in the folders that hold no tensors, such as logs.
   std::vector<std::string> passed_over;
 };
 
-/// Each path is a recording, or a folder of recordings. All that are files of one array make up one
-/// recording. A file that `flags` names as an output is no recording.
+/// Each path is a recording or a folder of recordings. The paths that are single-array files together make up
+/// one recording. A file that `flags` names as an output is not a recording.
 Sources find_recordings(const std::vector<std::string>& paths, const Flags& flags = {});
 
 }  // namespace attnfuzz::recording

@@ -1,24 +1,32 @@
-// An array whose axes have a meaning.
+// A grid is an array whose axes are known: batch or pages, tokens, heads and columns.
 //
 // A layout spells the axes in order: b for the batch or p for pages, s or t for tokens, h for heads and d for
-// columns. An axis that it leaves out has size 1.
+// columns. An axis that the layout leaves out has size 1.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
+#include "recording/flags.hpp"
 #include "recording/io/array.hpp"
-#include "recording/settings.hpp"
 
 namespace attnfuzz::recording {
 
+using Layouts = std::vector<std::string>;
+
+// These layouts are tried, in this order, if neither the file nor a flag states one.
+inline const Layouts kDenseLayouts{"bshd", "bhsd", "sbhd"};
+inline const Layouts kPackedLayouts{"thd", "htd"};
+inline const Layouts kPagedLayouts{"pshd", "phsd", "hpsd"};
+inline const Layouts kDenseLseLayouts{"bhs", "bsh"};
+inline const Layouts kPackedLseLayouts{"ht", "th"};
+
 struct Extent {
   std::int64_t size = 1;
-  std::int64_t stride = 0;  ///< 0 if the size is 1, so that equal readings compare equal.
+  std::int64_t stride = 0;  ///< It is 0 if the size is 1, so that equivalent layouts compare equal.
 
   bool operator==(const Extent&) const = default;
 };
@@ -32,58 +40,93 @@ struct Axes {
   bool operator==(const Axes&) const = default;
 };
 
-/// A part of a grid that lies in another array, of the same storage.
-struct Piece {
-  Axes axes;
+/// An array with the sizes and strides of its axes. A grid can extend over several, of one element type.
+struct Piece : Axes {
   Array array;
 };
 
-struct Grid : Axes {
-  Array array;
+struct Grid : Piece {
   std::string layout;
-  std::vector<Piece> further_columns;  ///< After the array's own. `column.size` counts them too.
-  std::optional<Piece> new_tokens;     ///< Packed; see Place.
-  /// For a mask over packed tensors: it counts rows and keys within each request, and not end to end.
+  std::vector<Piece> further_columns;  ///< They follow the array's columns. `column.size` includes them.
+  std::optional<Piece> new_tokens;     ///< Packed tokens that follow the cached ones. See Place.
+  /// For a mask over packed tensors: whether its rows and keys are indexed within each request.
   bool by_request = false;
 
   bool is_dense() const { return layout.find('b') != std::string::npos; }
 };
 
-/// Where one request's tokens lie: from `start` in the entry `outer` of the batch, or else in pages.
+/// Where one request's tokens lie: from token `start` of its `pages`, or else of batch entry `outer`.
 struct Place {
   std::int64_t len = 0;
   std::int64_t outer = 0;
   std::int64_t start = 0;
   std::vector<std::int32_t> pages;
-  /// So many of its last tokens lie in the grid's `new_tokens` instead, from `new_start`.
+  /// The last `new_len` tokens lie in the grid's `new_tokens` instead, starting at `new_start`.
   std::int64_t new_len = 0;
   std::int64_t new_start = 0;
 
-  /// In elements from the grid's first.
+  /// Returns the offset of a token from the grid's first element, in elements.
   std::int64_t offset(const Axes& axes, std::int64_t token) const {
-    if (pages.empty()) return outer * axes.outer.stride + (start + token) * axes.token.stride;
+    token += start;
+    if (pages.empty()) return outer * axes.outer.stride + token * axes.token.stride;
     return pages[token / axes.token.size] * axes.outer.stride + token % axes.token.size * axes.token.stride;
   }
 };
 using Places = std::vector<Place>;
 
-/// The largest of their lengths, or 0.
+/// Returns the largest length, or 0 if there are no places.
 std::int64_t longest_of(const Places& places);
+std::int64_t total_length(const Places& places);
 
-/// The letters for what a flag or file says, which may be another library's name such as NHD or BNSD.
+/// Converts a layout setting to letters. It also accepts other libraries' names, such as NHD and BNSD.
 std::string layout_letters(std::string_view setting, const std::string& text, int rank);
 
-/// Such as "[B, S, H, D]".
+/// Formats a layout as "[B, S, H, D]".
 std::string layout_text(std::string_view layout);
+
+/// Offers the user the layouts of two grids, as in "--layout bshd or --layout bhsd".
+std::string layout_choices(const char* setting, const Grid& one, const Grid& other);
+[[noreturn]] void reject_ambiguous_layout(const char* setting, const Grid& one, const Grid& other);
 
 /// Throws an Error unless the array has an axis for each letter.
 Grid grid_of(const Array& array, const std::string& layout);
 
-/// Unset unless the array has the sizes of `wanted` in this order, axes of size 1 apart.
+/// Returns nothing unless the array has the sizes of `wanted` in this layout, ignoring axes of size 1.
 std::optional<Grid> fitted(const Array& array, const std::string& layout, const Axes& wanted);
 
-/// Puts the array's columns after the grid's. Throws an Error unless it has the same tokens, and the same
-/// heads or one for all.
+/// Appends the array's columns to the grid's. Throws an Error unless the array has the same tokens, and
+/// either the same heads or a single head that all share.
 void add_columns(Grid& grid, const Array& array);
+
+/// Visits the elements by request, token, head and column. Returns false as soon as `visit` does.
+template <class Visit>
+bool walk(const Grid& grid, const Places& places, Visit visit) {
+  using Run = std::pair<Axes, Bytes>;
+  std::vector<Run> stored{Run(grid, grid.array.bytes())};
+  for (const Piece& piece : grid.further_columns) {
+    stored.front().first.column.size -= piece.column.size;
+    stored.emplace_back(piece, piece.array.bytes());
+  }
+  std::vector<Run> apart;
+  if (grid.new_tokens) apart.emplace_back(*grid.new_tokens, grid.new_tokens->array.bytes());
+
+  const int width = grid.array.storage.bytes;
+  for (const Place& place : places) {
+    for (std::int64_t token = 0; token < place.len; ++token) {
+      const std::int64_t past = token - (place.len - place.new_len);
+      for (std::int64_t head = 0; head < grid.head.size; ++head) {
+        for (const auto& [axes, bytes] : past < 0 ? stored : apart) {
+          const std::int64_t offset =
+              past < 0 ? place.offset(axes, token) : (place.new_start + past) * axes.token.stride;
+          const std::byte* first = bytes.data() + (offset + head * axes.head.stride) * width;
+          for (std::int64_t column = 0; column < axes.column.size; ++column) {
+            if (!visit(first + column * axes.column.stride * width)) return false;
+          }
+        }
+      }
+    }
+  }
+  return true;
+}
 
 }  // namespace attnfuzz::recording

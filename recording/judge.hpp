@@ -1,4 +1,4 @@
-// From a recorded call to its verdict. `attnfuzz judge` and Python's assert_attention both end here.
+// Judges a recorded call. `attnfuzz judge` and Python's assert_attention both use this.
 #pragma once
 
 #include <functional>
@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "oracle/attention/inputs.hpp"
+#include "oracle/method.hpp"
 #include "problem/result/result.hpp"
 #include "recording/calls.hpp"
 
@@ -14,22 +14,21 @@ namespace attnfuzz::recording {
 
 struct Judging {
   oracle::Method method;
-  std::optional<std::int64_t> rows;  ///< If set, only so many rows are judged.
-  /// The call is one of many exported cases, so remarks that would differ for each are left out.
+  std::optional<std::int64_t> rows;  ///< If set, only a sample of this many rows is judged.
+  /// Whether the call is one of many exported cases. If so, remarks that differ between cases are left out.
   bool is_exported = false;
-  /// This is told the multiply-adds of the call before they are done.
+  /// Called with the number of multiply-adds before the oracle starts on them.
   std::function<void(double)> announce = [](double) {};
 };
 
 struct Judged {
-  std::string output;  ///< Its name; empty for the one that the file itself calls its output.
-  /// It lacks the subject's name, and its finding lacks a file and a command.
+  std::string output;  ///< The output's name. It is empty unless the flags chose the outputs.
+  /// The caller fills in the subject's name, and the file and replay command of a finding.
   SubjectResult result;
-  double work = 0;
+  double work = 0;  ///< In multiply-adds. Of several calls that fail alike, the smallest is shown.
 };
 
-/// The verdict on each output of a call of attention, or of a merge. Throws an Error if the call cannot be
-/// read.
+/// Returns the verdict on each output of the call. Throws an Error if the call cannot be read.
 std::vector<Judged> judge_call(const RecordedCall& call, const Judging& judging);
 
 }  // namespace attnfuzz::recording

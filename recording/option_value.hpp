@@ -1,6 +1,9 @@
 // The value of one option, as a flag or a file spells it.
 #pragma once
 
+#include <fmt/format.h>
+
+#include <cmath>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,44 +14,48 @@
 
 namespace attnfuzz::recording {
 
-/// Whether `word` is among the `words`, which spaces separate.
-bool is_among(std::string_view word, std::string_view words);
-std::vector<std::string_view> words_of_list(std::string_view words);
+inline constexpr auto k16BitDtypes = EnumSet<Dtype>::where([](Dtype dtype) { return bytes_of(dtype) == 2; });
 
-/// A reader throws an Error that names the origin if the text is not what it wants.
+/// Offers the user a choice of types, such as "--dtype fp16 or --dtype bf16".
+std::string type_choices(std::string_view flag, EnumSet<Dtype> types);
+
+/// Converts to fp32. A value beyond the range of fp32 becomes an infinity.
+inline float to_fp32(double value) {
+  return std::abs(value) > largest_finite(Dtype::fp32) ? std::copysign(INFINITY, value) : value;
+}
+
+/// Each accessor throws an Error that names the origin if the text is not of the kind that it reads.
 struct OptionValue {
   std::string origin;  ///< The flag, or the key in the file.
   std::string text;
-  std::optional<Array> array;  ///< Set if the text lists an array's numbers.
+  std::optional<Array> array;  ///< Set if the value came from an array, whose numbers `text` lists.
 
   [[noreturn]] void refuse(const std::string& wanted) const;
   bool is_flag() const { return origin.starts_with("--"); }
   bool is_none() const;
 
   double number(const char* wanted = "a number") const;
-  /// Anything larger than an int holds is as good as the largest.
+  /// A value beyond the range of int is clamped to it.
   int whole() const;
   int whole(int low, int high) const;
   bool truth() const;
+  std::vector<float> descales() const;
 
   template <NamedEnum E>
   E choice(const std::string& word) const {
-    EnumSet<E> others;
     for (const E value : every<E>()) {
       if (plain_word(name_of(value)) == word) return value;
-      others.set(value);
     }
-    refuse("one of " + others.text());
+    refuse(fmt::format("one of {}", fmt::join(names(E{}), ", ")));
   }
   template <NamedEnum E>
   E choice() const {
     return choice<E>(plain_word(text));
   }
 
-  // Both also take what str() makes of a PyTorch or NumPy type.
-  /// One of 16 or 32 bits.
+  /// Reads a type of 16 or 32 bits. It also accepts the str() of a PyTorch or NumPy type, as fp8() does.
   Dtype dtype() const;
-  /// Unset for a type that is not FP8, or no type. Plain fp8 is e4m3, as in vLLM.
+  /// Returns nothing unless the text names an FP8 type. Plain "fp8" means e4m3, as in vLLM.
   std::optional<Storage> fp8() const;
 };
 

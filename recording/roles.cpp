@@ -1,5 +1,7 @@
 #include "recording/roles.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <unordered_map>
 
@@ -21,8 +23,7 @@ constexpr std::pair<Role, std::string_view> kOtherNames[] = {
     {Role::q_lens, "seqused_q seqlens_q seq_lens_q query_lens query_seq_lengths extend_seq_lens"},
     {Role::kv_lens,
      "seqused_k seq_lens seqlens seqlens_k seq_lens_k seq_lens_kv kv_seq_lens cache_seqlens context_lens "
-     "lengths "
-     "key_value_seq_lengths"},
+     "lengths key_value_seq_lengths"},
     {Role::block_table, "block_tables page_table page_tables page_indices"},
     {Role::kv_indptr, "paged_kv_indptr"},
     {Role::kv_indices, "paged_kv_indices"},
@@ -38,8 +39,6 @@ constexpr std::pair<Role, std::string_view> kOtherNames[] = {
     {Role::k_nope, "ckv ckv_cache kv_c kv_c_cache compressed_kv"},
     {Role::k_pe, "kpe kpe_cache k_pe_cache k_rope"},
     {Role::qv, "q_v"},
-    {Role::k_extend, ""},
-    {Role::v_extend, ""},
     {Role::table_rows, "req_pool_indices b_req_idx"}};
 
 }  // namespace
@@ -47,8 +46,8 @@ constexpr std::pair<Role, std::string_view> kOtherNames[] = {
 std::optional<Role> role_named(std::string_view name) {
   static const auto kRoles = [] {
     std::unordered_map<std::string_view, Role> roles;
+    for (const Role role : every<Role>()) roles.emplace(name_of(role), role);
     for (const auto& [role, others] : kOtherNames) {
-      roles.emplace(name_of(role), role);
       for (const std::string_view other : words_of_list(others)) roles.emplace(other, role);
     }
     return roles;
@@ -60,7 +59,7 @@ std::optional<Role> role_named(std::string_view name) {
 bool is_tensor_name(std::string_view name) {
   const auto lists = {kSpareQ, kSpareCache, kSlotTables, kSpareLengths, kSpareTrees};
   return role_named(name) ||
-         std::ranges::any_of(lists, [&](std::string_view list) { return is_among(plain_word(name), list); });
+         std::ranges::any_of(lists, [&](std::string_view list) { return is_spelled(name, list); });
 }
 
 std::vector<std::string_view> optional_tensor_names() {
@@ -75,7 +74,7 @@ std::vector<std::string_view> optional_tensor_names() {
 
 bool is_query_name(std::string_view name) {
   const auto role = role_named(name);
-  return role == Role::q || role == Role::q_nope || is_among(plain_word(name), kSpareQ);
+  return role == Role::q || role == Role::q_nope || is_spelled(name, kSpareQ);
 }
 
 std::optional<std::string> tag_of(std::string_view name, Role role) {
@@ -90,5 +89,36 @@ std::optional<std::string> tag_of(std::string_view name, Role role) {
 }
 
 bool is_result_name(std::string_view name) { return tag_of(name, Role::out) || tag_of(name, Role::lse); }
+
+std::string listed(const std::vector<std::string>& names) {
+  constexpr std::size_t kShown = 12;
+  std::vector<std::string> shown;
+  for (std::size_t i = 0; i < std::min(names.size(), kShown); ++i) shown.push_back(excerpt(names[i]));
+  if (names.size() > kShown) shown.emplace_back("...");
+  return names.empty() ? "none" : fmt::format("{}", fmt::join(shown, ", "));
+}
+
+std::string contents_of(const Archive& archive) {
+  std::vector<std::string> names(archive.arrays.size());
+  std::ranges::transform(archive.arrays, names.begin(), &Array::name);
+  std::string text = "its arrays are: " + listed(names);
+  if (const auto unread = std::ranges::find_if(archive.metadata, &Entry::unread);
+      unread != archive.metadata.end())
+    text += fmt::format("; and {} is {}, which attnfuzz does not read", excerpt(unread->key), unread->value);
+  return text;
+}
+
+const Array& array_for_flag(const Archive& archive, const std::string& name, std::string_view flag) {
+  if (const Array* array = archive.find(name)) return *array;
+  const std::string lack =
+      fmt::format("has no array {} for {}; {}", excerpt(name), flag, contents_of(archive));
+  if (flag == "--output") throw NoOutput(lack);
+  throw Error(lack);
+}
+
+void check_lse_count(std::size_t lses, std::size_t outputs) {
+  if (lses > 0 && lses != std::max<std::size_t>(outputs, 1))
+    throw Error("--lse must name one array for each output");
+}
 
 }  // namespace attnfuzz::recording

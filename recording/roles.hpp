@@ -1,14 +1,14 @@
-// Which array is which, by the names that libraries and people give them.
+// The role of an array in a call, such as Q or the output, as told by the names that libraries give it.
 #pragma once
 
-#include <map>
+#include <fmt/format.h>
+
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "recording/io/array.hpp"
-#include "recording/settings.hpp"
-#include "support/error.hpp"
+#include "recording/io/metadata.hpp"
 
 namespace attnfuzz::recording {
 
@@ -16,7 +16,7 @@ namespace attnfuzz::recording {
 enum class Role {
   q, k, v, kv, out, lse, cu_seqlens, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, block_table, kv_indptr,
   kv_indices, kv_last_page_len, alibi_slopes, sinks, mask, bias, tree_mask, mask_indptr,
-  // The rest are looked for only where a call needs them, since a file may hold them as spares.
+  // The roles below are filled only if the call needs them, since a file may hold such arrays unused.
   q_nope, q_pe, k_nope, k_pe, qv, k_extend, v_extend, table_rows
 };
 constexpr auto names(Role) {
@@ -27,7 +27,7 @@ constexpr auto names(Role) {
 }
 // clang-format on
 
-// These names count only where no array has a usual name for the role.
+// These names are used only if no array has one of the usual names for the role.
 inline constexpr std::string_view kSpareQ = "q_extend";
 inline constexpr std::string_view kSpareCache = "kv_buffer kv_cache_fused kv_c_and_k_pe_cache blocked_k";
 inline constexpr std::string_view kSlotTables = "req_to_token req_to_tokens";
@@ -36,55 +36,52 @@ inline constexpr std::string_view kSpareTrees = "packed_custom_mask tree_attn_bi
 
 std::optional<Role> role_named(std::string_view name);
 
-/// Whether the reader takes an array of this name for some role, if a call needs that role.
+/// Whether an array of this name could fill some role.
 bool is_tensor_name(std::string_view name);
 
-/// Every name for the lengths, tables, masks and other tensors that a call can do without.
+/// Returns every name for the tensors that a call can do without, such as lengths, tables and masks.
 std::vector<std::string_view> optional_tensor_names();
 
-/// Whether it is a name for Q, or for its first part.
+/// Whether this is a name for Q, or for the first of its two parts in MLA.
 bool is_query_name(std::string_view name);
 
-/// The name without its word for an output or a log-sum-exp: "_tpu" for out_tpu. Unset if it has no such
-/// word.
+/// Removes the role's word from a name, so "out_tpu" gives "_tpu". Returns nothing if there is none.
 std::optional<std::string> tag_of(std::string_view name, Role role);
 
-/// Whether the name is that of an output or a log-sum-exp, or has one as a word, as out_tpu does.
+/// Whether the name is, or contains as a word, a name for an output or a log-sum-exp, as out_tpu does.
 bool is_result_name(std::string_view name);
 
-/// The recording has inputs, but not the output that was named, or nothing that could be one.
+/// Thrown if a recording has its inputs, but lacks the output that is to be judged.
 class NoOutput : public Error {
  public:
   using Error::Error;
 };
 
-struct OutputArrays {
-  Array out;
-  std::optional<Array> lse;
-};
+/// Joins names for a message, and shortens a long list.
+std::string listed(const std::vector<std::string>& names);
+/// Lists the arrays of a file, for a message that says that one is missing.
+std::string contents_of(const Archive& archive);
 
-struct TensorsByRole {
-  std::map<Role, Array> inputs;       ///< With Q, and with K and V even where the file has them in one array.
-  std::vector<OutputArrays> outputs;  ///< Empty only if the flags ask for the inputs alone.
-  /// Of Q or K: the arrays whose columns follow those of its entry in `inputs`.
-  std::map<Role, std::vector<Array>> further_columns;
-  bool v_in_k = false;
-  std::string kv_layout;  ///< Empty unless the form of the cache leaves only one.
-  /// The axis by which a fused cache was parted, if it could also hold alternating heads. Else empty.
-  std::string doubtful_parting;
-  Archive
-      unused;  ///< The arrays and keys that have no role, and are neither options nor known to be harmless.
+/// Returns the array that `flag` names. A missing one is an Error, or NoOutput if the flag is --output.
+const Array& array_for_flag(const Archive& archive, const std::string& name, std::string_view flag);
 
-  const Array* find(Role role) const {
-    const auto found = inputs.find(role);
-    return found == inputs.end() ? nullptr : &found->second;
-  }
-  /// The size of the last axis, with further columns.
-  std::int64_t columns_of(Role role) const;
-  bool is_paged() const { return inputs.contains(Role::block_table) || inputs.contains(Role::kv_indices); }
-};
+/// Splits the ROLE=NAME of a --tensor flag. `find_role` looks the role up in the operation's enumeration.
+template <NamedEnum E>
+std::pair<E, std::string> split_assignment(const std::string& pair,
+                                           std::optional<E> (*find_role)(std::string_view)) {
+  const std::size_t equals = pair.find('=');
+  const std::optional<E> role = find_role(plain_word(pair.substr(0, equals)));
+  if (role && equals != std::string::npos) return {*role, pair.substr(equals + 1)};
+  reject("--tensor must be ROLE=NAME with one of the roles {}, not \"{}\"", fmt::join(names(E{}), ", "),
+         pair);
+}
 
-/// Throws an Error that names the flag with which to settle a role that is missing or taken twice.
-TensorsByRole cast_roles(const Archive& archive, const Flags& flags, const Settings& settings, Notes& notes);
+/// Throws an Error unless the user named no log-sum-exp, or one for each output.
+void check_lse_count(std::size_t lses, std::size_t outputs);
+
+[[noreturn]] inline void reject_both(const std::string& one, const std::string& other) {
+  reject("has both {} and {}; give --ignore for the one that the kernel did not use", excerpt(one),
+         excerpt(other));
+}
 
 }  // namespace attnfuzz::recording

@@ -4,49 +4,71 @@
 
 #include <algorithm>
 
+#include "problem/attention/cache_layout.hpp"
 #include "problem/attention/validate.hpp"
-#include "recording/attention/descales.hpp"
-#include "recording/io/metadata.hpp"
-#include "support/error.hpp"
+#include "recording/grid.hpp"
 
 namespace attnfuzz::recording {
 namespace {
 
+template <NamedEnum E>
+std::string choices(EnumSet<E> values = EnumSet<E>::where([](E) { return true; })) {
+  std::string text;
+  for (const E value : values.members()) text.append(text.empty() ? "" : "|").append(name_of(value));
+  return text;
+}
+
+std::string layout_help(const char* tensor, const Layouts& dense, const Layouts& packed) {
+  return fmt::format("The order of the axes of {}, such as {} (dense) or {} (packed)", tensor,
+                     fmt::join(dense, ", "), fmt::join(packed, ", "));
+}
+
 const SettingInfo kOtherSettings[] = {
-    {"dtype", "fp16|bf16|fp32|e4m3|e5m2", "The type that the kernel was given", "q_dtype"},
-    {"out_dtype", "fp16|bf16|fp32", "The type that it wrote", "output_dtype"},
-    {"kv_dtype", "e4m3|e5m2", "The FP8 type of K and V", "kv_cache_dtype kv_data_type"},
-    {"q_descale", "X,X", "What an FP8 Q is multiplied by: one, or one per KV head", "q_scale descale_q"},
-    {"k_descale", "X,X", "The same for K", "k_scale descale_k"},
-    {"v_descale", "X,X", "The same for V", "v_scale descale_v"},
-    {"layout", "AXES", "Of Q, such as thd, bshd or bhsd", "q_layout input_layout"},
-    {"kv_layout", "AXES", "Of K and V, such as those or, for pages, pshd, phsd or p2hsd"},
-    {"out_layout", "AXES", "Of the output"},
-    {"lse_layout", "AXES", "Of the log-sum-exp, such as ht, th, bhs or bsh"},
-    {"fused_kv", "AXIS|heads|columns", "What parts K from V in a tensor that holds both"},
-    {"head_dim", "N", "The head size, where heads and columns are one axis", "head_size"},
-    {"head_dim_v", "N", "V's head size, where V lies in one tensor with K [the output's]"},
-    {"q_lens", "N,N", "The rows of each request"},
-    {"kv_lens", "N,N", "The keys of each request"},
-    {"mask_true", "keeps|hides|adds", "What true or 1 in a mask does to a key; adds is for a floating one"},
-    {"masked_rows", "skip|zero|padding",
-     "Rows that a mask leaves no key are not judged, or must be zero; padding also skips rows whose own key "
-     "it hides [skip]"},
-    {"tree_keys", "all|draft", "The keys for which a tree's mask has entries"},
-    {"lse_base", "e|2", "Of the log-sum-exp [e]"},
-    {"empty_lse", "-inf|+inf", "The log-sum-exp of a row without keys [either]"},
-    {"alibi_shift", "NAME",
-     "What ALiBi shifts the log-sum-exp by: position, position_without_window, length_difference or row "
-     "[none]"},
-    {"arithmetic", "STEP,STEP", "Coarser steps that the kernel takes, as in a contract"},
-    {"keys_per_partial", "N", "With narrow_partials, as in a contract"}};
+    {"dtype", choices<Dtype>(), "The type of the inputs that the kernel received", "q_dtype"},
+    {"out_dtype", choices(kWideDtypes), "The type of the output that the kernel wrote", "output_dtype"},
+    {"kv_dtype", choices(kFp8Dtypes), "The FP8 type of K and V", "kv_cache_dtype kv_data_type"},
+    {"q_descale", "X,X", "The factor on an FP8 Q: one number, or one for each KV head", "q_scale descale_q"},
+    {"k_descale", "X,X", "The factor on an FP8 K", "k_scale descale_k"},
+    {"v_descale", "X,X", "The factor on an FP8 V", "v_scale descale_v"},
+    {"layout", "AXES",
+     layout_help("Q", kDenseLayouts, kPackedLayouts) +
+         "; b is the batch, s or t the tokens, h the heads and d the columns",
+     "q_layout input_layout"},
+    {"kv_layout", "AXES",
+     fmt::format("The order of the axes of K and V: as for Q, or for a paged cache {}, {}; p is the pages, "
+                 "and 2 separates K from V",
+                 kPagedLayouts.back(), fmt::join(names(CacheLayout{}), ", "))},
+    {"out_layout", "AXES", layout_help("the output", kDenseLayouts, kPackedLayouts)},
+    {"lse_layout", "AXES", layout_help("the log-sum-exp", kDenseLseLayouts, kPackedLseLayouts)},
+    {"fused_kv", "AXIS|heads|columns",
+     "What separates K from V in a tensor that holds both: an axis of size 2, alternating heads, or the "
+     "halves of the last axis"},
+    {"head_dim", "N", "The head size, if heads and columns share one axis", "head_size"},
+    {"head_dim_v", "N", "V's head size, if V lies in one tensor with K [the output's]"},
+    {"q_lens", "N,N", "The number of query rows in each request"},
+    {"kv_lens", "N,N", "The number of keys in each request"},
+    {"mask_true", choices<MaskTrue>(),
+     "What true or 1 in a mask does to a key; only a floating-point mask can be added"},
+    {"masked_rows", choices<MaskedRows>(),
+     "Whether fully masked rows are skipped or must be zero; padding also skips rows whose own key is masked "
+     "[skip]"},
+    {"tree_keys", choices<TreeKeys>(),
+     "Whether a tree mask covers all keys, or only those of the draft tokens"},
+    {"lse_base", choices<LseBase>(), "The base of the log-sum-exp [e]"},
+    {"empty_lse", choices<EmptyLse>(), "The log-sum-exp of a row without keys [either]"},
+    {"alibi_shift", choices<AlibiShift>(),
+     "The multiple of the ALiBi slope that the kernel adds to the log-sum-exp [none]"},
+    {"arithmetic", "STEP,STEP",
+     fmt::format("The lower-precision steps that the kernel takes, each of which widens the bound: {}",
+                 fmt::join(names(Step{}), ", "))},
+    {"keys_per_partial", "N", "With narrow_partials, the fewest keys that one partial result covers"}};
 
 const std::vector<SettingInfo> kSettings = [] {
   std::vector<SettingInfo> all;
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
     std::string values = std::is_same_v<T, bool> ? "" : std::is_same_v<T, int> ? "N" : "X";
-    if constexpr (NamedEnum<T>) values = fmt::format("{}", fmt::join(names(T{}), "|"));
-    // An option with a number for each head is a tensor.
+    if constexpr (NamedEnum<T>) values = choices<T>();
+    // An option with one number for each head is read as a tensor, and has no flag.
     if (!option.kIsPerHead) all.push_back({option.name, values, option.help, option.aliases});
   });
   std::ranges::copy(kOtherSettings, std::back_inserter(all));
@@ -56,16 +78,15 @@ const std::vector<SettingInfo> kSettings = [] {
 constexpr std::string_view kWindows =
     "window window_size sliding_window sliding_window_size local_window_size";
 
-constexpr std::string_view kBothDescales = "kv_scale";
-/// A truth value that stands for the alignment.
-constexpr std::string_view kTopLeft = "top_left";
+/// These have no flag: one descale for K and V, a boolean for the alignment, and FlashInfer's type of Q.
+constexpr std::string_view kOnlyInFiles = "kv_scale top_left q_data_type";
 
-// Only libraries of one dense layout have these names.
+// Each of these names belongs to libraries with one dense layout, so it is evidence for that layout.
 constexpr std::string_view kHeadsFirstNames = "attn_mask enable_gqa";
 constexpr std::string_view kTokensFirstNames =
     "softmax_scale window_size softcap alibi_slopes cache_seqlens block_table local_window_size";
 
-/// Options that change the answer in a way that the oracle does not model, unless they have a neutral value.
+/// The oracle does not model these options, so they are refused unless they have a neutral value.
 constexpr std::string_view kOffAtZero = "dropout dropout_p cache_leftpad leftpad_k";
 constexpr std::string_view kOffAtOne = "keep_prob";
 constexpr std::string_view kNeverOff =
@@ -75,7 +96,7 @@ bool is_unmodelled(std::string_view key) {
   return is_among(key, kOffAtZero) || is_among(key, kOffAtOne) || is_among(key, kNeverOff);
 }
 
-/// Lengths in a file are tensors.
+/// q_lens and kv_lens are settings only as flags. In a file they are tensors.
 const SettingInfo* setting_named(std::string_view key) {
   const auto found = std::ranges::find_if(kSettings, [&](const SettingInfo& info) {
     return key == info.name || is_among(key, info.other_names);
@@ -83,38 +104,47 @@ const SettingInfo* setting_named(std::string_view key) {
   return found == std::end(kSettings) || key.ends_with("_lens") ? nullptr : &*found;
 }
 
-/// The one value of each setting.
+/// Whether both give the same fp32 numbers. One of them may repeat a number that the other gives once.
+bool are_same_descales(const OptionValue& a, const OptionValue& b) {
+  std::vector<float> both = a.descales();
+  const std::vector<float> other = b.descales();
+  if (both == other || both.empty()) return both == other;
+  both.insert(both.end(), other.begin(), other.end());
+  return std::ranges::count(both, both.front()) == std::ssize(both);
+}
+
+/// Collects one value for each setting from the flags and the file, and refuses keys that disagree.
 class Gatherer {
  public:
-  Gatherer(const Flags& flags, Notes& notes) : flags_(flags), notes_(notes) {
+  Gatherer(const Flags& flags, Settings& settings, Notes& notes)
+      : flags_(flags), settings_(settings), notes_(notes) {
     for (const auto& [name, text] : flags.settings) values_[name] = {flag_of(name), text};
   }
 
-  void add(const OptionValue& given) {
-    const std::string key = plain_word(given.origin);
-    if (given.is_none()) return;
-    if (key == "local_window_size" || (key == "is_causal" && given.truth())) top_left_key = key;
-    if (key == kTopLeft) put("alignment", {given.origin, given.truth() ? "top_left" : "bottom_right"});
-    // A file may give the model's type beside that of an FP8 Q.
-    if (is_among(key, "dtype q_dtype q_data_type") && given.fp8()) {
-      if (!flags_.settings.contains("dtype")) q_fp8 = given;
+  void add(const OptionValue& stated) {
+    const std::string key = plain_word(stated.origin);
+    if (stated.is_none()) return;
+    if (key == "local_window_size" || (key == "is_causal" && stated.truth())) settings_.top_left_key = key;
+    if (key == "top_left") put("alignment", {stated.origin, stated.truth() ? "top_left" : "bottom_right"});
+    // An FP8 type for Q is kept separately, because the file may also give the model's 16-bit type as dtype.
+    if (is_among(key, "dtype q_dtype q_data_type") && stated.fp8()) {
+      if (!flags_.settings.contains("dtype")) settings_.q_fp8 = stated;
       return;
     }
     const SettingInfo* setting = setting_named(key);
-    // Of a cache's type only FP8 is news, and not vLLM's "auto", say.
-    if (setting != nullptr && (setting != setting_named("kv_dtype") || given.fp8()))
-      put(setting->name, given);
-    if (key == kBothDescales) {
-      put("k_descale", given);
-      put("v_descale", given);
+    // The type of the cache matters only if it is FP8. Other values, such as vLLM's "auto", are ignored.
+    if (setting != nullptr && (setting != setting_named("kv_dtype") || stated.fp8()))
+      put(setting->name, stated);
+    if (key == "kv_scale") {
+      put("k_descale", stated);
+      put("v_descale", stated);
     }
-    if (is_among(key, kWindows)) add_window(key, given);
+    if (is_among(key, kWindows)) add_window(key, stated);
     if (!is_unmodelled(key)) return;
-    const auto numbers = numbers_in(given.text);
+    const auto numbers = numbers_in(stated.text);
     const auto neutral = [&](double value) { return value == (is_among(key, kOffAtOne) ? 1 : 0); };
     if (numbers && !is_among(key, kNeverOff) && std::ranges::all_of(*numbers, neutral)) return;
-    throw Error(fmt::format(
-        "has {0}, which the oracle does not model; if it had no effect, give --ignore {0}", given.origin));
+    reject_unmodelled(stated.origin);
   }
 
   const OptionValue* find(const char* name) const {
@@ -122,34 +152,37 @@ class Gatherer {
     return found == values_.end() || found->second.is_none() ? nullptr : &found->second;
   }
 
-  std::string top_left_key;
-  bool window_is_one_number = false;
-  std::optional<OptionValue> q_fp8;
-
- private:
-  void put(const std::string& name, const OptionValue& given) {
-    if (flags_.settings.contains(name)) return;
-    const OptionValue& first = values_.try_emplace(name, given).first->second;
-    const auto numbers = numbers_in(given.text);
-    if (plain_word(first.text) == plain_word(given.text) || (numbers && numbers == numbers_in(first.text)))
-      return;
-    if (name == "causal" && first.truth() == given.truth()) return;
-    if (name.ends_with("descale") ? are_same_descales(first, given)
-                                  : given.fp8() && given.fp8() == first.fp8())
-      return;
-    throw Error(fmt::format(R"({} is "{}" but {} is "{}"; {} settles it)", first.origin, excerpt(first.text),
-                            given.origin, excerpt(given.text), flag_of(name)));
+  /// Sets `target` if the setting, whose values are those of the enumeration E, is stated.
+  template <NamedEnum E>
+  void choose(const char* name, auto& target) const {
+    if (const OptionValue* stated = find(name)) target = stated->choice<E>();
   }
 
-  /// Libraries agree on a pair. A single number counts the row's own key in some of them.
-  void add_window(const std::string& key, const OptionValue& given) {
-    const auto sides = numbers_in(open_sides(given.text));
+ private:
+  void put(const std::string& name, const OptionValue& stated) {
+    if (flags_.settings.contains(name)) return;
+    const OptionValue& first = values_.try_emplace(name, stated).first->second;
+    const auto numbers = numbers_in(stated.text);
+    if (plain_word(first.text) == plain_word(stated.text) || (numbers && numbers == numbers_in(first.text)))
+      return;
+    if (name == "causal" && first.truth() == stated.truth()) return;
+    if (name.ends_with("descale") ? are_same_descales(first, stated)
+                                  : stated.fp8() && stated.fp8() == first.fp8())
+      return;
+    reject(R"({} is "{}" but {} is "{}"; {} settles it)", first.origin, excerpt(first.text), stated.origin,
+           excerpt(stated.text), flag_of(name));
+  }
+
+  /// Libraries agree on what a (left, right) pair means. A single number includes the row's own key in some
+  /// libraries, but not in others.
+  void add_window(const std::string& key, const OptionValue& stated) {
+    const auto sides = numbers_in(open_sides(stated.text));
     if (!sides || sides->empty() || sides->size() > 2) {
       if (flags_.settings.contains("window_left")) return;
-      given.refuse("a pair such as (15, 0)");
+      stated.refuse("a pair such as (15, 0)");
     }
     const auto side = [&](const char* name, double keys) {
-      put(name, {given.origin, fmt::format("{}", keys)});
+      put(name, {stated.origin, fmt::format("{}", keys)});
     };
     if (sides->size() == 2 || key == "local_window_size") {
       side("window_left", sides->front());
@@ -157,24 +190,18 @@ class Gatherer {
     }
     const double size = sides->front();
     if (size < 0 || flags_.settings.contains("window_left")) return;
-    if (size == 0) {
-      throw Error(given.origin +
-                  " is 0, which libraries read differently; give --window-left 0 if a row sees no key before "
-                  "its own, "
-                  "or --window-left -1 if there is no window");
-    }
-    if (key != "sliding_window") {
-      throw Error(
-          fmt::format("{0} is {1}, which libraries read differently; give --window-left {1} if a row sees "
-                      "that many keys before its own, or --window-left {2} if the count includes its own",
-                      given.origin, size, size - 1));
+    if (size == 0 || key != "sliding_window") {
+      reject(
+          "{0} is {1}, which libraries read differently; give --window-left {1} if a row sees that many keys "
+          "before its own, or --window-left {2} if {3}",
+          stated.origin, size, size - 1, size == 0 ? "there is no window" : "the count includes its own");
     }
     side("window_left", size - 1);
-    window_is_one_number = true;
-    notes_.push_back(
-        fmt::format("{} {} is taken to count the row's own key, as in Hugging Face and vLLM; if it "
-                    "does not, give --window-left {}",
-                    given.origin, size, size));
+    settings_.window_is_one_number = true;
+    add_note(notes_,
+             "{} {} is taken to count the row's own key, as in Hugging Face and vLLM; if it does not, give "
+             "--window-left {}",
+             stated.origin, size, size);
   }
 
   static std::string open_sides(std::string text) {
@@ -185,34 +212,32 @@ class Gatherer {
   }
 
   const Flags& flags_;
+  Settings& settings_;
   Notes& notes_;
   std::map<std::string, OptionValue> values_;
 };
 
-int window_side(const OptionValue& given) {
-  if (given.whole() >= -1) return given.whole();
-  throw Error(
-      fmt::format("{} has the side {}, which FlashAttention-2 takes for no limit and FlashAttention-4 for an "
-                  "offset; write -1 "
-                  "for no limit, and give an offset as a mask",
-                  given.origin, given.whole()));
+int window_side(const OptionValue& stated) {
+  if (stated.whole() >= -1) return stated.whole();
+  reject(
+      "{} has the side {}, which means no limit in FlashAttention-2 but an offset in FlashAttention-4; write "
+      "-1 for no limit, or express an offset as a mask",
+      stated.origin, stated.whole());
 }
 
 void read_library_names(const Archive& archive, Settings& settings) {
   const auto has_any = [&](std::string_view list) {
-    const auto is_listed = [&](const std::string& name) { return is_among(plain_word(name), list); };
-    return std::ranges::any_of(archive.arrays, is_listed, &Array::name) ||
-           std::ranges::any_of(archive.metadata, is_listed, &Entry::key);
+    return archive.has_name([&](const std::string& name) { return is_spelled(name, list); });
   };
   const bool heads_first = has_any(kHeadsFirstNames) || has_any("is_causal");
   if (heads_first == has_any(kTokensFirstNames)) return;
   settings.names_put_heads_first = heads_first;
-  settings.names_are_telling = !heads_first || has_any(kHeadsFirstNames) || settings.prefers_top_left;
+  settings.names_fix_layout = !heads_first || has_any(kHeadsFirstNames) || settings.prefers_top_left;
 }
 
-/// Hugging Face's configurations give a window's size also when the model does not use it.
+/// Hugging Face's configurations give a window size even if the model does not use it.
 bool turns_window_off(const Entry& entry) {
-  return plain_word(entry.key) == "use_sliding_window" && is_among(plain_word(entry.value), "false 0");
+  return plain_word(entry.key) == "use_sliding_window" && is_spelled(entry.value, "false 0");
 }
 
 void read_options(const Gatherer& all, Settings& settings) {
@@ -221,68 +246,61 @@ void read_options(const Gatherer& all, Settings& settings) {
   settings.alignment_stated = all.find("alignment") != nullptr;
   settings.window_right_stated = all.find("window_right") != nullptr;
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
-    const OptionValue* given = all.find(option.name);
-    if (given == nullptr) return;
+    const OptionValue* stated = all.find(option.name);
+    if (stated == nullptr) return;
     T& value = options.*option.member;
     if constexpr (std::is_same_v<T, bool>) {
-      value = given->truth();
+      value = stated->truth();
     } else if constexpr (NamedEnum<T>) {
-      value = given->choice<T>();
+      value = stated->choice<T>();
     } else if constexpr (std::is_same_v<T, int>) {
-      value = option.off() < 0 ? window_side(*given) : std::max(given->whole(), 0);
+      value = option.off() < 0 ? window_side(*stated) : std::max(stated->whole(), 0);
       if (value != option.off() && value < option.least)
-        given->refuse(fmt::format("{} or more, or {} for none", option.least, option.off()));
+        stated->refuse(fmt::format("{} or more, or {} for none", option.least, option.off()));
     } else if constexpr (!Option<T, Slot>::kIsPerHead) {
-      value = static_cast<float>(given->number());
-      if (std::is_same_v<T, float> && value < 0) given->refuse("positive, or 0 for none");
+      value = static_cast<float>(stated->number());
+      if (std::is_same_v<T, float> && value < 0) stated->refuse("positive, or 0 for none");
     }
   });
 }
 
 void read_conventions(const Gatherer& all, Settings& settings) {
   Conventions& conventions = settings.conventions;
-  if (const OptionValue* given = all.find("lse_base")) conventions.lse_base = given->choice<LseBase>();
-  if (const OptionValue* given = all.find("alibi_shift"))
-    conventions.alibi_shift = given->choice<AlibiShift>();
-  if (const OptionValue* given = all.find("empty_lse")) {
+  all.choose<LseBase>("lse_base", conventions.lse_base);
+  all.choose<AlibiShift>("alibi_shift", conventions.alibi_shift);
+  if (const OptionValue* stated = all.find("empty_lse")) {
     conventions.empty_lse =
-        plain_word(given->text) == "inf" ? EmptyLse::plus_infinity : given->choice<EmptyLse>();
+        plain_word(stated->text) == "inf" ? EmptyLse::plus_infinity : stated->choice<EmptyLse>();
     settings.empty_lse_stated = true;
   }
-  if (const OptionValue* given = all.find("keys_per_partial"))
-    settings.arithmetic.keys_per_partial = given->whole(1, limits::kLength);
+  if (const OptionValue* stated = all.find("keys_per_partial"))
+    settings.arithmetic.keys_per_partial = stated->whole(1, limits::kLength);
   const OptionValue* steps = all.find("arithmetic");
   if (steps == nullptr) return;
-  constexpr std::string_view kBetween = "[]()'\", ";
-  const std::string list = plain_word(steps->text);
-  for (std::size_t at = list.find_first_not_of(kBetween); at != std::string::npos;) {
-    const std::size_t end = list.find_first_of(kBetween, at);
-    settings.arithmetic.steps.set(steps->choice<Step>(list.substr(at, end - at)));
-    at = list.find_first_not_of(kBetween, end);
-  }
+  for (const std::string_view step : words_of_list(steps->text, "[]()'\", \t\r\n"))
+    settings.arithmetic.steps.set(steps->choice<Step>(plain_word(step)));
 }
 
 void read_types(const Gatherer& all, Settings& settings) {
-  settings.q_fp8 = all.q_fp8;
-  if (const OptionValue* given = all.find("dtype")) {
-    if (given->fp8()) {
-      settings.q_fp8 = *given;
+  if (const OptionValue* stated = all.find("dtype")) {
+    if (stated->fp8()) {
+      settings.q_fp8 = *stated;
     } else {
-      settings.dtype = given->dtype();
+      settings.dtype = stated->dtype();
     }
   }
-  if (const OptionValue* given = all.find("out_dtype")) settings.out_dtype = given->dtype();
-  if (const OptionValue* given = all.find("kv_dtype")) {
-    if (!given->fp8()) given->refuse("one of " + kFp8Dtypes.text());
-    settings.kv_fp8 = *given;
+  if (const OptionValue* stated = all.find("out_dtype")) settings.out_dtype = stated->dtype();
+  if (const OptionValue* stated = all.find("kv_dtype")) {
+    if (!stated->fp8()) stated->refuse("one of " + kFp8Dtypes.text());
+    settings.kv_fp8 = *stated;
   }
   for (std::size_t i = 0; i < kDescaleNames.size(); ++i) {
-    if (const OptionValue* given = all.find(kDescaleNames.at(i))) settings.descales.at(i) = *given;
+    if (const OptionValue* stated = all.find(kDescaleNames.at(i))) settings.descales.at(i) = *stated;
   }
 }
 
-/// In a layout such as P2HSD or PSH2D, the 2 says what parts K from V.
-void take_parting_from_layout(Settings& settings) {
+/// In a layout such as P2HSD or PSH2D, the 2 is the axis that separates K from V.
+void take_kv_axis_from_layout(Settings& settings) {
   std::string& layout = settings.kv_layout;
   std::erase_if(layout, [](char c) { return std::string_view("[], ").find(c) != std::string_view::npos; });
   const std::size_t two = layout.find('2');
@@ -297,21 +315,22 @@ void read_form(const Gatherer& all, Settings& settings) {
                                      {"out_layout", &settings.out_layout},
                                      {"lse_layout", &settings.lse_layout},
                                      {"fused_kv", &settings.fused_kv}}) {
-    if (const OptionValue* given = all.find(name)) *target = plain_word(given->text);
+    if (const OptionValue* stated = all.find(name)) *target = plain_word(stated->text);
   }
-  take_parting_from_layout(settings);
-  if (const OptionValue* given = all.find("head_dim")) settings.head_dim = given->whole(1, limits::kHeadSize);
-  if (const OptionValue* given = all.find("head_dim_v"))
-    settings.head_dim_v = given->whole(1, limits::kHeadSize);
+  take_kv_axis_from_layout(settings);
+  if (const OptionValue* stated = all.find("head_dim"))
+    settings.head_dim = stated->whole(1, limits::kHeadSize);
+  if (const OptionValue* stated = all.find("head_dim_v"))
+    settings.head_dim_v = stated->whole(1, limits::kHeadSize);
   for (const auto& [name, target] : {std::pair{"q_lens", &settings.q_lens}, {"kv_lens", &settings.kv_lens}}) {
-    const OptionValue* given = all.find(name);
-    if (given == nullptr) continue;
-    *target = numbers_in(given->text);
-    if (!*target) given->refuse("a list such as 3,5");
+    const OptionValue* stated = all.find(name);
+    if (stated == nullptr) continue;
+    *target = numbers_in(stated->text);
+    if (!*target) stated->refuse("a list such as 3,5");
   }
-  if (const OptionValue* given = all.find("mask_true")) settings.mask_true = given->choice<MaskTrue>();
-  if (const OptionValue* given = all.find("masked_rows")) settings.masked_rows = given->choice<MaskedRows>();
-  if (const OptionValue* given = all.find("tree_keys")) settings.tree_keys = given->choice<TreeKeys>();
+  all.choose<MaskTrue>("mask_true", settings.mask_true);
+  all.choose<MaskedRows>("masked_rows", settings.masked_rows);
+  all.choose<TreeKeys>("tree_keys", settings.tree_keys);
 }
 
 }  // namespace
@@ -327,25 +346,22 @@ std::string flag_of(std::string_view name) {
 bool is_setting(std::string_view name) {
   const std::string key = plain_word(name);
   return setting_named(key) != nullptr || is_among(key, kWindows) || is_unmodelled(key) ||
-         key == kBothDescales || key == kTopLeft || key == "q_data_type";
+         is_among(key, kOnlyInFiles);
 }
 
 std::vector<std::string_view> setting_names() {
-  std::vector<std::string_view> all{kBothDescales, kTopLeft};
-  const auto add = [&](std::string_view list) {
-    std::ranges::copy(words_of_list(list), std::back_inserter(all));
-  };
-  for (const SettingInfo& info : kSettings) {
-    add(info.name);
-    add(info.other_names);
-  }
-  for (const std::string_view list : {kWindows, kOffAtZero, kOffAtOne, kNeverOff}) add(list);
+  std::vector<std::string_view> lists{"kv_scale top_left"};
+  for (const SettingInfo& info : kSettings) lists.insert(lists.end(), {info.name, info.other_names});
+  lists.insert(lists.end(), {kWindows, kOffAtZero, kOffAtOne, kNeverOff});
+  std::vector<std::string_view> all;
+  for (const std::string_view list : lists) std::ranges::copy(words_of_list(list), std::back_inserter(all));
   return all;
 }
 
 Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes) {
   constexpr std::int64_t kMostNumbers = 1 << 16;
-  Gatherer all(flags, notes);
+  Settings settings{.prefers_top_left = flags.prefers_top_left};
+  Gatherer all(flags, settings, notes);
   const bool has_no_window = std::ranges::any_of(archive.metadata, turns_window_off);
   for (const Entry& entry : archive.metadata) {
     if (!has_no_window || plain_word(entry.key) != "sliding_window") all.add({entry.key, entry.value});
@@ -358,9 +374,6 @@ Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes)
                       : "an array " + shape_text(array.shape),
              array});
   }
-  Settings settings{.top_left_key = all.top_left_key,
-                    .prefers_top_left = flags.prefers_top_left,
-                    .window_is_one_number = all.window_is_one_number};
   read_library_names(archive, settings);
   read_options(all, settings);
   read_conventions(all, settings);
@@ -383,8 +396,7 @@ std::vector<Entry> metadata_of(const Semantics& semantics) {
     } else if constexpr (NamedEnum<T>) {
       put(option.is_on(options), option.exported_as, name_of(value));
     } else if constexpr (!Option<T, Slot>::kIsPerHead) {
-      // The shortest form of an fp32 number is another number to a reader in fp64, so all its digits are
-      // written.
+      // All digits are written, since an fp32 number's shortest form is another number in fp64.
       put(option.is_on(options), option.exported_as, double{std::optional<float>(value).value_or(0)});
     }
   });

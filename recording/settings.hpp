@@ -13,23 +13,28 @@
 
 namespace attnfuzz::recording {
 
-/// What was assumed, in words for the user.
+/// Sentences that tell the user what the reader assumed.
 using Notes = std::vector<std::string>;
 
-/// Whether read_settings() takes care of metadata or an array of this name.
+template <class... Args>
+void add_note(Notes& notes, fmt::format_string<Args...> format, Args&&... args) {
+  notes.push_back(fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Whether read_settings() handles a metadata key or an array of this name.
 bool is_setting(std::string_view name);
 
-/// Every name under which an option is known.
+/// Returns every name under which an option is known.
 std::vector<std::string_view> setting_names();
 
-/// What true, or a one, does in a mask.
+/// What a true entry, or a one, in a mask does to its key.
 enum class MaskTrue { keeps, hides, adds };
 constexpr auto names(MaskTrue) { return std::array{"keeps", "hides", "adds"}; }
 
 enum class MaskedRows { skip, zero, padding };
 constexpr auto names(MaskedRows) { return std::array{"skip", "zero", "padding"}; }
 
-/// The keys for which a tree's mask has entries: all of a request's, or as many of the last as it has rows.
+/// The keys that a tree mask covers: all of a request's keys, or only the last q_len, which are the draft's.
 enum class TreeKeys { all, draft };
 constexpr auto names(TreeKeys) { return std::array{"all", "draft"}; }
 
@@ -41,24 +46,25 @@ struct Settings {
   bool alignment_stated = false;
   bool window_right_stated = false;
   bool empty_lse_stated = false;
-  /// A key that PyTorch or JAX uses for dense calls, which they align top-left. Empty for none.
+  /// The key, if any, that implies PyTorch's or JAX's top-left alignment for dense calls, such as is_causal.
   std::string top_left_key;
   bool prefers_top_left = false;  ///< As in Flags.
-  /// Set if the names are those of one library: true for PyTorch's, whose heads come before its tokens.
+  /// Set if the names belong to one library. It is true for PyTorch, which puts heads before tokens.
   std::optional<bool> names_put_heads_first;
   /// Whether those names rule out the other dense layout. is_causal alone does not, since JAX has it too.
-  bool names_are_telling = false;
+  bool names_fix_layout = false;
   bool window_is_one_number = false;
 
-  std::optional<Dtype> dtype;  ///< Never FP8, and nor is the next.
+  std::optional<Dtype> dtype;  ///< Neither this nor `out_dtype` is ever FP8.
   std::optional<Dtype> out_dtype;
-  // Each is set only if it names an FP8 type.
+  // These two are set only if the stated type is FP8.
   std::optional<OptionValue> q_fp8;
   std::optional<OptionValue> kv_fp8;
-  /// No file or flag sets this. It reads bytes of an unnamed type as the fnuz kind of this type.
+  /// Makes the reader take bytes of an unnamed 8-bit type as the fnuz variant of this type. No file or flag
+  /// sets it. It serves to test whether that would explain a mismatch.
   std::optional<Dtype> fnuz;
   std::array<std::optional<OptionValue>, 3> descales;  ///< Of Q, K and V.
-  // Each is empty if unstated.
+  // Each of these is empty unless the file or a flag states it.
   std::string layout;
   std::string kv_layout;
   std::string out_layout;
@@ -66,7 +72,7 @@ struct Settings {
   std::string fused_kv;
   std::optional<int> head_dim;
   std::optional<int> head_dim_v;
-  std::optional<std::vector<double>> q_lens;  ///< Only from a flag.
+  std::optional<std::vector<double>> q_lens;  ///< Only flags set these. In a file, lengths are tensors.
   std::optional<std::vector<double>> kv_lens;
 
   std::optional<MaskTrue> mask_true;
@@ -74,10 +80,14 @@ struct Settings {
   std::optional<TreeKeys> tree_keys;
 };
 
+[[noreturn]] inline void reject_unmodelled(const std::string& name, const char* aside = "") {
+  reject("has {0}{1}, which the oracle does not model; if it had no effect, give --ignore {0}", name, aside);
+}
+
 /// Throws an Error for a value that makes no sense, or an option that the oracle does not have.
 Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes);
 
-/// The metadata from which read_settings() gets these again. Sinks are a tensor.
+/// Returns metadata from which read_settings() recovers `semantics`. Sinks are saved as a tensor instead.
 std::vector<Entry> metadata_of(const Semantics& semantics);
 
 }  // namespace attnfuzz::recording

@@ -1,15 +1,16 @@
-// Names that the reader does not use. A label such as `layer` is harmless. An option under an unknown name is
-// not: a kernel that ignored it would pass, and one that obeyed it would fail.
+// Checks the names in a file that the reader does not use. A label such as `layer` is harmless. An option
+// under an unknown name is not, because a kernel that ignored it would pass and one that obeyed it would
+// fail.
 #pragma once
 
 #include <string_view>
 
-#include "recording/attention/arrangement.hpp"
+#include "recording/io/array.hpp"
 
 namespace attnfuzz::recording {
 
-/// Whether callers pass or save something under this name on which the answer does not depend.
-bool is_harmless(std::string_view name);
+/// Returns the items of a call that are not used, are not None, and are neither options nor harmless labels.
+Archive unused_items(Archive archive, const std::function<bool(const std::string&)>& is_used);
 
 /// Whether the name is that of a reference's output or of a gradient.
 bool is_spare_result(std::string_view name);
@@ -20,8 +21,29 @@ bool may_name_output(std::string_view name);
 /// Whether the name is that of a tensor, of an option, or of something harmless.
 bool is_known_name(std::string_view name);
 
-/// Throws an Error for the first of the unused arrays and keys that looks as if it changes the function.
-/// `call` is null for a merge.
-void rule_out_unknown(const Archive& unused, const Arrangement* call);
+/// Whether any word of the name is in `list`. Words end at punctuation, digits and changes of case.
+bool has_word(std::string_view name, std::string_view list);
+
+/// Whether the name sounds like sequence lengths, and not like an option.
+bool sounds_like_lengths(std::string_view name);
+
+/// An unused array or metadata key, with what is known of its value.
+struct Unused {
+  std::string name;
+  std::string text;                            ///< After plain_word(). It is empty for an array.
+  std::optional<std::vector<double>> numbers;  ///< Set for a number or a short list.
+  const Array* array = nullptr;
+
+  bool is_all(double value) const {
+    return numbers && std::ranges::count(*numbers, value) == std::ssize(*numbers);
+  }
+};
+
+/// Returns why an unused item is suspect, as words that follow its name, or else an empty string.
+using Suspicion = std::function<std::string(const Unused&)>;
+
+/// Throws an Error for the first unused item that looks as if it changes the answer. `also` is an operation's
+/// own further check.
+void rule_out_unknown(const Archive& unused, const Suspicion& also = nullptr);
 
 }  // namespace attnfuzz::recording

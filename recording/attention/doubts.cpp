@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "recording/attention/fp8.hpp"
+#include "recording/attention/input_types.hpp"
 #include "recording/attention/mask.hpp"
 
 namespace attnfuzz::recording {
@@ -15,15 +15,16 @@ std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput
     return doubts.emplace_back(Doubt{std::move(condition), call, settings});
   };
 
-  // The inputs may have been widened before they were saved, or cast afterwards, as autocast does.
+  // The inputs may have been widened before they were saved, or narrowed afterwards by autocast.
   const InputTypes& types = recording.input_types();
   const Dtype narrow = types.also_fits.value_or(output.semantics.out_dtype);
   if (!settings.dtype && types.q == Dtype::fp32 && narrow != Dtype::fp32) {
-    add(fmt::format("the kernel was given its fp32 inputs as {0}; give --dtype {0} or --dtype fp32",
+    add(fmt::format("the kernel received its fp32 inputs as {0}; give --dtype {0} or --dtype fp32",
                     name_of(narrow)))
         .settings.dtype = narrow;
   }
-  if (has_unnamed_fp8(call, settings)) {
+  const auto is_unnamed = [&](const Grid& grid) { return is_unnamed_fp8(grid.array, settings); };
+  if (is_unnamed(call.q) || is_unnamed(call.k) || is_unnamed(call.v)) {
     for (const Dtype type : kFp8Dtypes.members()) {
       add(fmt::format("its 8-bit inputs are {}fnuz, which the oracle does not model; if they are e4m3, give "
                       "--kv-dtype e4m3",
@@ -34,18 +35,18 @@ std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput
   if (!settings.mask_true && may_choose_keys(call)) {
     // GPT-2 and nanoGPT keep their causal triangle in a buffer named bias.
     const std::string& name = call.masks.front().array.name;
-    Doubt& doubt =
-        add(fmt::format("the ones and zeros of {} choose keys; give {}--mask-true keeps or --mask-true adds",
-                        name, call.first_is_mask ? "" : "--tensor mask=" + name + " with "));
+    Doubt& doubt = add(fmt::format(
+        "the ones and zeros of {} are a boolean mask; give {}--mask-true keeps or --mask-true adds", name,
+        call.first_is_mask ? "" : "--tensor mask=" + name + " with "));
     doubt.call.first_is_mask = true;
     doubt.settings.mask_true = MaskTrue::keeps;
   }
   if (recording.judges_masked_rows()) {
-    add("the rows that the mask leaves no key go unjudged. Libraries differ on such rows, so "
-        "give --masked-rows zero or --masked-rows skip")
+    add("fully masked rows are not judged. Libraries differ on such rows, so give --masked-rows zero or "
+        "--masked-rows skip")
         .settings.masked_rows = MaskedRows::skip;
   }
-  // A model's attention module says is_causal in a decode too, where it passes no mask to its kernel.
+  // A model keeps is_causal set during decoding, although it then passes no mask to its kernel.
   const bool is_decode = longest_of(call.lengths.q) == 1;
   if (!settings.alignment_stated && settings.top_left_key == "is_causal" &&
       (call.q.layout == "thd" || is_decode)) {
@@ -64,12 +65,11 @@ std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput
         .settings.options.window_right = options.window_left;
   }
   if (!settings.masked_rows && call.first_is_mask && call.masks.front().token.size == 1 && !is_decode) {
-    add("the rows of the keys that the mask hides are padding; give --masked-rows padding or --masked-rows "
-        "skip")
+    add("the rows whose own key is masked are padding; give --masked-rows padding or --masked-rows skip")
         .settings.masked_rows = MaskedRows::padding;
   }
   if (call.lengths.may_count_rows) {
-    add("the keys' lengths also count the rows, and the rows after them are padding; give --q-lens")
+    add("the KV lengths are also the query lengths, and the remaining rows are padding; give --q-lens")
         .call.lengths.q = call.lengths.kv;
   }
   return doubts;

@@ -1,5 +1,6 @@
-// Some recordings can honestly be read in two ways. The output is judged under the stricter or more usual
-// one. If it fails there but would pass under the other, the kernel may be right, and so there is no verdict.
+// Some recordings can reasonably be interpreted in two ways. The output is judged under the stricter or more
+// usual interpretation. If it fails there but passes under the other, the kernel may be right, so there is no
+// verdict.
 #pragma once
 
 #include <string>
@@ -9,8 +10,9 @@
 
 namespace attnfuzz::recording {
 
+/// Another interpretation of a recording.
 struct Doubt {
-  /// Words that follow "the output is wrong as it was read, but not if". They name the flag that settles it.
+  /// Completes the sentence "the output is right if", and names the flag that removes the doubt.
   std::string condition;
   Arrangement call;
   Settings settings;

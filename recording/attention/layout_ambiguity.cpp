@@ -1,7 +1,5 @@
 #include "recording/attention/layout_ambiguity.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -14,12 +12,12 @@ namespace {
 constexpr std::int64_t kRows = 8;
 /// Rounding leaves a misfit of about 1e-5.
 constexpr double kClose = 1e-3;
-/// One key too many leaves one of a few hundredths.
+/// One extra key leaves a misfit of a few hundredths.
 constexpr double kAlike = 0.1;
-/// A missing mask leaves one of about a half.
+/// A missing mask leaves a misfit of about a half.
 constexpr double kUnrelated = 0.7;
 
-/// The squared error over the squared sizes: 0 for the exact answer, and about 1 for an unrelated one.
+/// Squared errors divided by squared values: 0 for the exact answer, and about 1 for an unrelated one.
 class Misfit {
  public:
   void add(double got, const oracle::Element& exact) {
@@ -40,7 +38,7 @@ struct Misfits {
   Misfit lse;
 };
 
-/// For each output, on a few rows of the first requests.
+/// Measures the misfit of each output on a few rows of the first requests.
 std::vector<Misfits> misfits(Arrangement call, const Settings& settings) {
   std::size_t requests = 0;
   for (std::int64_t rows = 0; requests < call.lengths.q.size() && rows < 4 * kRows; ++requests)
@@ -65,49 +63,45 @@ std::vector<Misfits> misfits(Arrangement call, const Settings& settings) {
   return all;
 }
 
-bool suits_better(const Misfit& rival, const Misfit& chosen) {
-  return chosen.value() > kClose && rival.value() < kUnrelated * std::min(chosen.value(), 1.0);
+bool suits_better(const Misfit& alternative, const Misfit& chosen) {
+  return chosen.value() > kClose && alternative.value() < kUnrelated * std::min(chosen.value(), 1.0);
 }
 
-/// All log-sum-exps are much alike, so only a far better fit tells.
-bool suits_far_better(const Misfit& rival, const Misfit& chosen) {
-  return rival.value() < 1e-3 * chosen.value();
-}
-
-[[noreturn]] void refuse(const Grid& chosen, const Grid& rival, const char* setting,
-                         const std::string& output) {
-  throw Error(
-      fmt::format("{0} would usually be {1}, but the values of {2} suit {3} better; give {4} {5} or {4} {6} "
-                  "for what the caller meant",
-                  chosen.array.title(), layout_text(chosen.layout), excerpt(output),
-                  layout_text(rival.layout), flag_of(setting), chosen.layout, rival.layout));
+[[noreturn]] void refuse_layout(const Grid& chosen, const Grid& alternative, const char* setting,
+                                const std::string& output) {
+  reject("{} would usually be {}, but the values of {} fit {} better; give {} to say which the caller meant",
+         chosen.array.title(), layout_text(chosen.layout), excerpt(output), layout_text(alternative.layout),
+         layout_choices(setting, chosen, alternative));
 }
 
 [[noreturn]] void refuse_rare(const Arrangement& chosen) {
-  throw Error(fmt::format("{}; if the tensors are in another layout, give --layout {} --kv-layout {}",
-                          chosen.why_not_usual, chosen.q.layout, chosen.k.layout));
+  reject("{}; if the tensors are in another layout, give --layout {} --kv-layout {}", chosen.why_not_usual,
+         chosen.q.layout, chosen.k.layout);
 }
 
-}  // namespace
-
+/// Returns the dense layout that the names imply, if the shapes chose another but every output fits this one
+/// much better. If the outputs do not, and the names rule out the choice made from the shapes, it throws an
+/// Error that names the flag. Otherwise it returns an empty string.
 std::string layout_by_names_and_values(const std::vector<Arrangement>& all, const Settings& settings) {
   if (!settings.names_put_heads_first || !all.front().q.is_dense()) return "";
   std::string named = *settings.names_put_heads_first ? "bhsd" : "bshd";
-  const auto rival = std::ranges::find_if(all, [&](const Arrangement& one) { return one.q.layout == named; });
-  if (rival == all.begin() || rival == all.end()) return "";
+  const auto alternative =
+      std::ranges::find_if(all, [&](const Arrangement& one) { return one.q.layout == named; });
+  if (alternative == all.begin() || alternative == all.end()) return "";
   const auto suits = [](const Misfits& other, const Misfits& own) {
     return suits_better(other.out, own.out);
   };
-  if (std::ranges::equal(misfits(*rival, settings), misfits(all.front(), settings), suits)) return named;
-  // A paged call is tied to no library by its names, and one row for each request leaves little doubt.
-  if (!settings.names_are_telling || rival->paged || all.front().q.token.size == 1) return "";
+  if (std::ranges::equal(misfits(*alternative, settings), misfits(all.front(), settings), suits))
+    return named;
+  // Names do not tie a paged call to one library, and the shapes of a decode leave little doubt.
+  if (!settings.names_fix_layout || alternative->paged || all.front().q.token.size == 1) return "";
   const Grid& chosen = all.front().q;
-  throw Error(fmt::format(
-      "the shape of {0} suggests {1}, but the names of the options imply {2}; give --layout {3} or --layout "
-      "{4}",
-      chosen.array.title(), layout_text(chosen.layout), layout_text(named), chosen.layout, named));
+  reject("the shape of {} suggests {}, but the names of the options imply {}; give {}", chosen.array.title(),
+         layout_text(chosen.layout), layout_text(named), layout_choices("layout", chosen, alternative->q));
 }
 
+/// Without an output, values cannot reveal a wrong layout. So this throws an Error unless the first
+/// arrangement is the only usual one, or the names agree with the shapes.
 void rule_out_guess(const std::vector<Arrangement>& all, const Settings& settings) {
   const Arrangement& chosen = all.front();
   const bool heads_first = is_among(chosen.q.layout, "bhsd htd");
@@ -115,15 +109,14 @@ void rule_out_guess(const std::vector<Arrangement>& all, const Settings& setting
   // Packed tensors have a usual layout, and dense ones have two.
   const bool suits_names = named ? *named == heads_first : !chosen.q.is_dense() && !heads_first;
   if (!chosen.why_not_usual.empty() && !(suits_names && chosen.q.layout == "htd")) refuse_rare(chosen);
-  for (const Arrangement& rival : all) {
-    if (suits_names || rival.q.layout == chosen.q.layout || rival.q.layout == "sbhd") continue;
-    throw Error(fmt::format("{} can be {} or {}; give --layout {} or --layout {}", chosen.q.array.title(),
-                            layout_text(chosen.q.layout), layout_text(rival.q.layout), chosen.q.layout,
-                            rival.q.layout));
+  for (const Arrangement& alternative : all) {
+    if (suits_names || alternative.q.layout == chosen.q.layout || alternative.q.layout == "sbhd") continue;
+    reject_ambiguous_layout("layout", chosen.q, alternative.q);
   }
 }
 
-void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settings) {
+/// Throws an Error if an output is much closer to the exact answer under any arrangement but the first.
+void rule_out_other_layouts(const std::vector<Arrangement>& all, const Settings& settings) {
   const Arrangement& chosen = all.front();
   const auto has_choice = [](const OutputGrids& grids) {
     return grids.out.size() > 1 || grids.lse.size() > 1;
@@ -136,35 +129,69 @@ void rule_out_rivals(const std::vector<Arrangement>& all, const Settings& settin
   for (std::size_t i = 0; i < own.size(); ++i) {
     const OutputGrids& grids = chosen.outputs[i];
     const std::string& name = grids.out.front().array.name;
-    for (const Arrangement& rival : std::span(all).subspan(1)) {
+    for (const Arrangement& alternative : std::span(all).subspan(1)) {
       if (own[i].out.value() <= kClose) break;
-      if (!suits_better(misfits(rival, settings)[i].out, own[i].out)) continue;
-      if (rival.q.layout != chosen.q.layout) refuse(chosen.q, rival.q, "layout", name);
-      refuse(chosen.k, rival.k, "kv_layout", name);
+      if (!suits_better(misfits(alternative, settings)[i].out, own[i].out)) continue;
+      if (alternative.q.layout != chosen.q.layout) refuse_layout(chosen.q, alternative.q, "layout", name);
+      refuse_layout(chosen.k, alternative.k, "kv_layout", name);
     }
     if (!has_choice(grids)) continue;
     Arrangement turned = chosen;
     std::ranges::reverse(turned.outputs[i].out);
     std::ranges::reverse(turned.outputs[i].lse);
     const Misfits other = misfits(std::move(turned), settings)[i];
-    if (suits_better(other.out, own[i].out)) refuse(grids.out.front(), grids.out.back(), "out_layout", name);
-    if (grids.lse.size() > 1 && suits_far_better(other.lse, own[i].lse))
-      refuse(grids.lse.front(), grids.lse.back(), "lse_layout", grids.lse.front().array.name);
+    if (suits_better(other.out, own[i].out))
+      refuse_layout(grids.out.front(), grids.out.back(), "out_layout", name);
+    // The log-sum-exps of different rows are close to each other, so only a far better fit is evidence.
+    if (grids.lse.size() > 1 && other.lse.value() < 1e-3 * own[i].lse.value())
+      refuse_layout(grids.lse.front(), grids.lse.back(), "lse_layout", grids.lse.front().array.name);
   }
 }
 
-void rule_out_parting(const Arrangement& chosen, const Arrangement& rival, const std::string& axis,
-                      const Settings& settings) {
+/// Throws an Error if a fused cache that was split along `axis` may hold alternating heads instead.
+void rule_out_alternating_heads(const Archive& archive, const Flags& flags, const Arrangement& chosen,
+                                const std::string& axis, Settings settings) {
+  settings.fused_kv = "heads";
+  Arrangement alternative;
+  try {
+    Notes discarded;
+    alternative = arrangements(assign_roles(archive, flags, settings, discarded), settings).front();
+  } catch (const Error&) {
+    return;  // The shapes rule that out.
+  }
   if (chosen.outputs.empty())
-    throw Error(fmt::format("cannot tell what parts K from V; give --fused-kv {} or --fused-kv heads", axis));
+    reject("cannot tell what separates K from V; give --fused-kv {} or --fused-kv heads", axis);
   const std::vector<Misfits> own = misfits(chosen, settings);
   for (std::size_t i = 0; i < own.size(); ++i) {
-    if (own[i].out.value() <= kClose || !suits_better(misfits(rival, settings)[i].out, own[i].out)) continue;
-    throw Error(fmt::format(
-        "K and V would usually lie along axis {0}, but the values of {1} suit alternating heads better; give "
-        "--fused-kv {0} or --fused-kv heads for what the caller meant",
-        axis, excerpt(chosen.outputs[i].out.front().array.name)));
+    if (own[i].out.value() <= kClose || !suits_better(misfits(alternative, settings)[i].out, own[i].out))
+      continue;
+    reject(
+        "K and V would usually lie along axis {0}, but the values of {1} fit alternating heads better; give "
+        "--fused-kv {0} or --fused-kv heads to say which the caller meant",
+        axis, excerpt(chosen.outputs[i].out.front().array.name));
   }
+}
+
+}  // namespace
+
+Arrangement choose_arrangement(const Archive& archive, const Flags& flags, Settings& settings, Notes& notes) {
+  const TensorsByRole tensors = assign_roles(archive, flags, settings, notes);
+  std::vector<Arrangement> all = arrangements(tensors, settings);
+  rule_out_unused(tensors.unused, all.front());
+  if (!tensors.ambiguous_kv_axis.empty())
+    rule_out_alternating_heads(archive, flags, all.front(), tensors.ambiguous_kv_axis, settings);
+  if (flags.inputs_only) {
+    rule_out_guess(all, settings);
+    return std::move(all.front());
+  }
+  if (const std::string named = layout_by_names_and_values(all, settings); !named.empty()) {
+    settings.layout = named;
+    all = arrangements(tensors, settings);
+    add_note(notes, "the names and the output's values both give the layout {} (--layout)",
+             layout_text(named));
+  }
+  rule_out_other_layouts(all, settings);
+  return std::move(all.front());
 }
 
 }  // namespace attnfuzz::recording

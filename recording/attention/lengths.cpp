@@ -1,7 +1,5 @@
 #include "recording/attention/lengths.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -14,17 +12,16 @@ namespace {
 
 using Counts = std::vector<std::int64_t>;
 
-/// FlashAttention's names for the keys' lengths. They never count rows, and one number holds for every
-/// request.
+/// FlashAttention's names for KV lengths. They never count rows, and one number applies to every request.
 constexpr std::string_view kFlashLengths = "cache_seqlens seqused_k";
 
-/// Lengths or offsets, one for each request.
+/// Reads a list of lengths or offsets.
 Counts counts_of(const Array& array) {
   if (array.squeezed().rank() > 1) throw Error(array.title() + " must be a list");
   Counts counts;
   for (const double value : array.values(limits::kRequests + 1)) {
     if (!(value >= 0 && value < 0x1p40) || value != std::floor(value))
-      throw Error(fmt::format("{}[{}] is {}, which is no length", array.name, counts.size(), value));
+      reject("{}[{}] is {}, which is not a valid length", array.name, counts.size(), value);
     counts.push_back(static_cast<std::int64_t>(value));
   }
   return counts;
@@ -34,13 +31,13 @@ Places between_offsets(const Array& array) {
   const Counts starts = counts_of(array);
   if (starts.empty() || starts.front() != 0) {
     throw Error(array.name +
-                " must start with 0 and have one entry more than there are requests; lengths go in "
-                "--q-lens and --kv-lens");
+                " must start with 0 and have one more entry than there are requests; to give lengths "
+                "instead, use --q-lens and --kv-lens");
   }
   Places places;
   for (std::size_t i = 1; i < starts.size(); ++i) {
     if (starts[i] < starts[i - 1])
-      throw Error(fmt::format("{} falls from {} to {} at entry {}", array.name, starts[i - 1], starts[i], i));
+      reject("{} falls from {} to {} at entry {}", array.name, starts[i - 1], starts[i], i);
     places.push_back({.len = starts[i] - starts[i - 1], .start = starts[i - 1]});
   }
   return places;
@@ -58,11 +55,10 @@ Places end_to_end(const Counts& lengths) {
 
 void check_batch(std::int64_t has, const std::string& name, std::int64_t wanted, const std::string& other) {
   if (has != wanted)
-    throw Error(fmt::format("{} is for {}, but {} is for {}", name, counted(has, "request"), other,
-                            with_commas(wanted)));
+    reject("{} is for {}, but {} is for {}", name, counted(has, "request"), other, with_commas(wanted));
 }
 
-/// What the file says of Q's lengths, or of K's.
+/// What the file says about the lengths of Q, or about those of K.
 struct Side {
   const Grid& grid;
   const Array* offsets;
@@ -72,7 +68,7 @@ struct Side {
     return lengths != nullptr ? lengths->name : offsets != nullptr ? offsets->name : grid.array.title();
   }
 
-  /// As if packed.
+  /// Returns the places that the lengths and offsets give, treating the tensor as packed.
   std::optional<Places> stated() const {
     if (lengths == nullptr)
       return offsets == nullptr ? std::nullopt : std::optional(between_offsets(*offsets));
@@ -84,7 +80,7 @@ struct Side {
     return places;
   }
 
-  /// Unset for a packed tensor of which nothing is said.
+  /// Returns nothing for a packed tensor that has neither lengths nor offsets.
   std::optional<Places> places() const {
     std::optional<Places> places = stated();
     if (grid.is_dense() && !places) places = Places(grid.outer.size, {.len = grid.token.size});
@@ -96,8 +92,8 @@ struct Side {
     for (std::size_t b = 0; places && b < places->size(); ++b) {
       const std::int64_t end = (*places)[b].start + (*places)[b].len;
       if (end <= grid.token.size) continue;
-      throw Error(fmt::format("by {}, request {} ends at token {}, but {} has {}", origin(), b,
-                              with_commas(end), grid.array.title(), with_commas(grid.token.size)));
+      reject("according to {}, request {} ends at token {}, but {} has only {}", origin(), b,
+             with_commas(end), grid.array.title(), with_commas(grid.token.size));
     }
     return places;
   }
@@ -107,26 +103,25 @@ struct Side {
 void take_pages(const Array& table, std::int64_t first, std::int64_t step, std::int64_t width, const Grid& k,
                 std::size_t request, Place& place) {
   if (!table.storage.is_integer() && !table.storage.is_floating())
-    throw Error(fmt::format("{} must hold page ids, not {}", table.name, table.storage.name()));
+    reject("{} must hold page ids, not {}", table.name, table.storage.name());
   const std::int64_t needed = ceil_div(place.len, k.token.size);
   if (needed > width) {
-    throw Error(fmt::format("request {} has {}, which take {} of {}, but {} lists {}", request,
-                            counted(place.len, "key"), counted(needed, "page"), k.token.size, table.title(),
-                            width));
+    reject("request {} has {}, which take {} of {} tokens, but {} lists {}", request,
+           counted(place.len, "key"), counted(needed, "page"), k.token.size, table.title(), width);
   }
   const Bytes entries = table.bytes();
   place = {.len = place.len};
   for (std::int64_t i = 0; i < needed; ++i) {
     const double id = table.storage.read(entries.data() + (first + i * step) * table.storage.bytes);
     if (!(id >= 0 && id < std::min<double>(k.outer.size, INT32_MAX)) || id != std::floor(id)) {
-      throw Error(fmt::format("{} has {} for page {} of request {}, but {} has {}", table.name, id, i,
-                              request, k.array.title(), counted(k.outer.size, "page")));
+      reject("{} has {} for page {} of request {}, but {} has {}", table.name, id, i, request,
+             k.array.title(), counted(k.outer.size, "page"));
     }
     place.pages.push_back(static_cast<std::int32_t>(id));
   }
 }
 
-/// All requests' pages in one list, as on TPUs. sglang-jax finds a request's first by its offset in keys.
+/// Reads a flat page table, as on TPUs. sglang-jax finds a request's first page from its offset in keys.
 Places flat_table_places(const Array& table, Places places, const Side& side, Notes& notes) {
   const std::int64_t page_size = side.grid.token.size;
   const std::int64_t batch = std::ssize(places);
@@ -136,13 +131,13 @@ Places flat_table_places(const Array& table, Places places, const Side& side, No
   if (side.offsets != nullptr) {
     starts = counts_of(*side.offsets);
     for (std::int64_t& start : starts) start = ceil_div(start, page_size);
-    notes.push_back(fmt::format("{} is taken to say where each request starts in {}, as in sglang-jax",
-                                side.offsets->name, table.name));
+    add_note(notes, "{} is taken to say where each request starts in {}, as in sglang-jax",
+             side.offsets->name, table.name);
   } else if (starts.back() != table.count()) {
-    throw Error(fmt::format(
+    reject(
         "{} does not say where each of the {} starts; save it as [requests, width], or add cu_kv_lens with "
         "their offsets in keys",
-        table.title(), counted(batch, "request")));
+        table.title(), counted(batch, "request"));
   }
   for (std::size_t b = 0; b < places.size(); ++b) {
     const std::int64_t width = std::max<std::int64_t>(std::min(starts[b + 1], table.count()) - starts[b], 0);
@@ -151,7 +146,7 @@ Places flat_table_places(const Array& table, Places places, const Side& side, No
   return places;
 }
 
-/// `chosen` says which row each request has, if they are not simply in order.
+/// Reads a page table with a row for each request. If `chosen` is not null, it gives each request's row.
 Places dense_table_places(const Array& table, const Array* chosen, Places places, const Side& side) {
   if (table.rank() != 2 && !(table.rank() == 1 && places.size() == 1))
     throw Error(table.title() + " must have a row for each request");
@@ -161,18 +156,17 @@ Places dense_table_places(const Array& table, const Array* chosen, Places places
               std::ssize(places), side.origin());
   for (std::size_t b = 0; b < places.size(); ++b) {
     const std::int64_t row = rows.empty() ? static_cast<std::int64_t>(b) : rows[b];
-    if (row >= height)
-      throw Error(fmt::format("request {} has row {}, which {} lacks", b, row, table.title()));
+    if (row >= height) reject("request {} has row {}, which {} lacks", b, row, table.title());
     take_pages(table, row * table.strides[0], table.strides.back(), table.shape.back(), side.grid, b,
                places[b]);
   }
   return places;
 }
 
-/// FlashInfer's table, or SGLang's slot for each token.
-Places csr_places(const TensorsByRole& cast, const Array& indices, const Side& side) {
-  const Array* offsets = cast.find(Role::kv_indptr);
-  const Array* last = cast.find(Role::kv_last_page_len);
+/// Reads a page table in CSR form: FlashInfer's pages, or SGLang's slot for each token.
+Places csr_places(const TensorsByRole& tensors, const Array& indices, const Side& side) {
+  const Array* offsets = tensors.find(Role::kv_indptr);
+  const Array* last = tensors.find(Role::kv_last_page_len);
   if (offsets == nullptr || indices.rank() != 1)
     throw Error(indices.name + " must be a list, and needs kv_indptr");
   const std::int64_t page_size = side.grid.token.size;
@@ -189,92 +183,114 @@ Places csr_places(const TensorsByRole& cast, const Array& indices, const Side& s
   check_batch(std::ssize(*places), side.origin(), std::ssize(rows), offsets->name);
   for (std::size_t b = 0; b < rows.size(); ++b) {
     if (rows[b].start + rows[b].len > indices.count())
-      throw Error(fmt::format("{} runs past the end of {}", offsets->name, indices.title()));
+      reject("{} runs past the end of {}", offsets->name, indices.title());
     take_pages(indices, rows[b].start, 1, rows[b].len, side.grid, b, (*places)[b]);
   }
   return *std::move(places);
 }
 
-Places paged_places(const TensorsByRole& cast, const Side& side, Notes& notes) {
-  const Array* table = cast.find(Role::block_table);
-  const Array& entries = table != nullptr ? *table : cast.inputs.at(Role::kv_indices);
+Places paged_places(const TensorsByRole& tensors, const Side& side, Notes& notes) {
+  const Array* table = tensors.find(Role::block_table);
+  const Array& entries = table != nullptr ? *table : tensors.inputs.at(Role::kv_indices);
   if (entries.count() > 16 * limits::kTableEntries)
-    throw Error(fmt::format("{} is past the limit of {} entries", entries.title(),
-                            with_commas(16 * limits::kTableEntries)));
+    reject("{} is past the limit of {} entries", entries.title(), with_commas(16 * limits::kTableEntries));
   if (side.grid.token.size == 0) throw Error(side.grid.array.title() + " has pages without slots");
-  // SGLang's lengths count the new keys too, and its slots do not.
-  const bool by_slots = cast.find(Role::k_extend) != nullptr && side.grid.token.size == 1;
-  if (table == nullptr) return csr_places(cast, entries.packed(), by_slots ? Side{side.grid} : side);
+  // SGLang's lengths include the new keys, but its list of slots does not, so the lengths are ignored.
+  const bool by_slots = tensors.has(Role::k_extend) && side.grid.token.size == 1;
+  if (table == nullptr) return csr_places(tensors, entries.packed(), by_slots ? Side{side.grid} : side);
   std::optional<Places> places = side.stated();
   if (!places)
-    throw Error(
-        fmt::format("has {} but no seqused_k with the keys of each request; give --kv-lens", table->name));
+    reject("has {}, but no seqused_k with the KV length of each request; give --kv-lens", table->name);
   if (table->rank() == 1 && places->size() > 1)
     return flat_table_places(table->packed(), *std::move(places), side, notes);
-  return dense_table_places(*table, cast.find(Role::table_rows), *std::move(places), side);
-}
-
-std::int64_t total(const Places& places) {
-  std::int64_t sum = 0;
-  for (const Place& place : places) sum = saturating_sum(sum, std::min(place.len, kSaturated));
-  return sum;
+  return dense_table_places(*table, tensors.find(Role::table_rows), *std::move(places), side);
 }
 
 Counts lengths_of(const Places& places) {
-  Counts lengths;
-  for (const Place& place : places) lengths.push_back(place.len);
+  Counts lengths(places.size());
+  std::ranges::transform(places, lengths.begin(), &Place::len);
   return lengths;
 }
 
-/// For a packed side of which nothing is said, from the other.
+/// Infers the lengths of a packed tensor that has none from those of the other side, Q or K.
 Places inferred(const Grid& grid, const Places& other, bool is_q, Notes& notes) {
   const char* flag = is_q ? "--q-lens" : "--kv-lens";
   if (other.size() == 1) return {{.len = grid.token.size}};
   if (is_q && grid.token.size == std::ssize(other)) {
-    notes.emplace_back("no lengths for Q, so each request is taken to have one row (--q-lens)");
+    notes.emplace_back(
+        "the recording has no lengths for Q, so each request is taken to have one row (--q-lens)");
     return end_to_end(Counts(other.size(), 1));
   }
-  if (grid.token.size != total(other)) {
-    throw Error(fmt::format("does not say how {} is cut into its {}; give {}", grid.array.title(),
-                            counted(std::ssize(other), "request"), flag));
+  if (grid.token.size != total_length(other)) {
+    reject("does not say how {} is cut into its {}; give {}", grid.array.title(),
+           counted(std::ssize(other), "request"), flag);
   }
-  notes.push_back(fmt::format("each request is taken to have as many rows as keys ({})", flag));
+  add_note(notes, "each request is taken to have as many rows as keys ({})", flag);
   return end_to_end(lengths_of(other));
+}
+
+Grid new_tokens_of(const Array& array, const Grid& cache, const Grid& q) {
+  const Shape wanted{q.token.size, cache.head.size, cache.column.size};
+  if (array.shape != wanted || q.is_dense() || !cache.further_columns.empty())
+    reject("{} must be {}, with a token for each row of a packed Q", array.title(), shape_text(wanted));
+  if (array.storage != cache.array.storage) {
+    reject("{} is stored as {} and {} as {}, but all of a request's keys must have the same type", array.name,
+           array.storage.name(), cache.array.name, cache.array.storage.name());
+  }
+  return grid_of(array, "thd");
+}
+
+/// Whether each request's cached tokens end with its new tokens, bit for bit.
+bool ends_with_them(const Grid& cache, const Grid& fresh, const Lengths& lengths) {
+  Places tails = lengths.kv;
+  for (std::size_t b = 0; b < tails.size(); ++b) {
+    tails[b].start = tails[b].len - lengths.q[b].len;
+    tails[b].len = lengths.q[b].len;
+    if (tails[b].start < 0) return false;
+  }
+  const auto bits_of = [](const Grid& grid, const Places& places) {
+    std::string bits;
+    walk(grid, places, [&](const std::byte* element) {
+      bits.append(reinterpret_cast<const char*>(element), grid.array.storage.bytes);
+      return true;
+    });
+    return bits;
+  };
+  return bits_of(cache, tails) == bits_of(fresh, lengths.q);
 }
 
 }  // namespace
 
-Lengths find_lengths(const TensorsByRole& cast, const Grid& q, const Grid& k, Notes& notes) {
+Lengths find_lengths(const TensorsByRole& tensors, const Grid& q, const Grid& k, Notes& notes) {
   const auto first_of = [&](std::initializer_list<Role> roles, Role lengths) -> const Array* {
     for (const Role role : roles) {
-      const bool overruled = cast.find(lengths) != nullptr && cast.find(lengths)->name.starts_with("--");
-      if (cast.find(role) != nullptr && !overruled && !(role == Role::kv_indptr && cast.is_paged()))
-        return cast.find(role);
+      const bool overruled = tensors.has(lengths) && tensors.find(lengths)->name.starts_with("--");
+      if (tensors.has(role) && !overruled && !(role == Role::kv_indptr && tensors.is_paged()))
+        return tensors.find(role);
     }
     return nullptr;
   };
   const Side q_side{q, first_of({Role::cu_seqlens_q, Role::cu_seqlens}, Role::q_lens),
-                    cast.find(Role::q_lens)};
+                    tensors.find(Role::q_lens)};
   Side k_side{k, first_of({Role::cu_seqlens_k, Role::kv_indptr, Role::cu_seqlens}, Role::kv_lens),
-              cast.find(Role::kv_lens)};
-  if (std::max(q.outer.size, k.is_dense() ? k.outer.size : 0) > limits::kRequests)
-    throw Error(fmt::format("has more than the limit of {} requests", with_commas(limits::kRequests)));
+              tensors.find(Role::kv_lens)};
+  check_limit(std::max(q.outer.size, k.is_dense() ? k.outer.size : 0), limits::kRequests, "requests");
 
   std::optional<Places> rows = q_side.places();
-  const bool as_in_flash =
-      k_side.lengths != nullptr && is_among(plain_word(k_side.lengths->name), kFlashLengths);
+  const bool as_in_flash = k_side.lengths != nullptr && is_spelled(k_side.lengths->name, kFlashLengths);
   Array for_each;
   if (as_in_flash && rows && k_side.lengths->count() == 1) {
     for_each = Array::of(k_side.lengths->name, std::vector(rows->size(), k_side.lengths->values(1).front()));
     k_side.lengths = &for_each;
   }
-  std::optional<Places> keys = cast.is_paged() ? paged_places(cast, k_side, notes) : k_side.places();
+  std::optional<Places> keys = tensors.is_paged() ? paged_places(tensors, k_side, notes) : k_side.places();
   // PyTorch lets a batch share one K and V.
   if (q.is_dense() && q.outer.size > 1 && k.is_dense() && k.outer.size == 1 && !k_side.stated())
     keys = Places(q.outer.size, keys->front());
   if (!rows && !keys) keys = Places{{.len = k.token.size}};
-  if (!q_side.stated() && !k_side.stated() && !cast.is_paged() && (keys ? keys : rows)->size() == 1)
-    notes.emplace_back("no lengths, so this is taken to be one request (--q-lens, --kv-lens)");
+  if (!q_side.stated() && !k_side.stated() && !tensors.is_paged() && (keys ? keys : rows)->size() == 1)
+    notes.emplace_back(
+        "the recording has no lengths, so it is taken to be one request (--q-lens, --kv-lens)");
   if (!rows) rows = inferred(q, *keys, true, notes);
   if (!keys) keys = inferred(k, *rows, false, notes);
   const bool may_count_rows = q.is_dense() && k.is_dense() && q.token.size == k.token.size &&
@@ -289,16 +305,35 @@ Lengths find_lengths(const TensorsByRole& cast, const Grid& q, const Grid& k, No
     notes.push_back(k_side.origin() +
                     " is taken to count the rows too, and the padding after them is not judged (--q-lens)");
     rows = keys;
-  } else if (const std::int64_t spare = q.outer.size * q.token.size - total(*rows); spare > 0) {
-    notes.push_back(fmt::format("{} of {} belong to no request, and are not judged", counted(spare, "row"),
-                                q.array.name));
+  } else if (const std::int64_t spare = q.outer.size * q.token.size - total_length(*rows); spare > 0) {
+    add_note(notes, "{} of {} belong to no request, and are not judged", counted(spare, "row"), q.array.name);
   }
   check_batch(std::ssize(*rows), q_side.origin(), std::ssize(*keys), k_side.origin());
-  for (const Places* places : {&*rows, &*keys}) {
-    if (std::ranges::any_of(*places, [](const Place& place) { return place.len > limits::kLength; }))
-      throw Error(fmt::format("has a request past the limit of {} tokens", with_commas(limits::kLength)));
-  }
+  check_limit(std::max(longest_of(*rows), longest_of(*keys)), limits::kLength, "tokens in a request");
   return {*std::move(rows), *std::move(keys), may_count_rows && as_in_flash};
+}
+
+void add_new_keys(const TensorsByRole& tensors, const Grid& q, Grid& k, Grid& v, Lengths& lengths,
+                  Notes& notes) {
+  const Array* keys = tensors.find(Role::k_extend);
+  const Array* values = tensors.find(Role::v_extend);
+  if (keys == nullptr && values == nullptr) return;
+  if (keys == nullptr || values == nullptr || !tensors.is_paged())
+    throw Error("k_extend and v_extend must both be present, together with a cache and its page table");
+  const Grid new_k = new_tokens_of(*keys, k, q);
+  const Grid new_v = new_tokens_of(*values, v, q);
+  if (ends_with_them(k, new_k, lengths) && ends_with_them(v, new_v, lengths))
+    return add_note(notes, "the keys that the table lists already end with {}", keys->name);
+  add_note(notes, "{} and {} come after the keys that the table lists", keys->name, values->name);
+  k.new_tokens = new_k;
+  v.new_tokens = new_v;
+  for (std::size_t b = 0; b < lengths.q.size(); ++b) {
+    Place& place = lengths.kv[b];
+    place.new_start = lengths.q[b].start;
+    place.new_len = lengths.q[b].len;
+    place.len += place.new_len;
+  }
+  check_limit(longest_of(lengths.kv), limits::kLength, "tokens in a request");
 }
 
 }  // namespace attnfuzz::recording

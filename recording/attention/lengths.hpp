@@ -1,20 +1,26 @@
-// Cutting Q and K into requests.
+// Finds where each request's rows and keys lie in Q and K.
 #pragma once
 
+#include "recording/attention/tensors_by_role.hpp"
 #include "recording/grid.hpp"
-#include "recording/roles.hpp"
 
 namespace attnfuzz::recording {
 
 struct Lengths {
   Places q;
   Places kv;
-  /// Q has a row for each slot of a dense K, and no lengths of its own. The keys' lengths could count its
-  /// rows.
+  /// Whether the KV lengths may be the query lengths too. That is possible if Q is as long as a dense K and
+  /// has no lengths of its own.
   bool may_count_rows = false;
 };
 
-/// Every place lies within its grid. Throws an Error that names the array, and the entry, that is impossible.
-Lengths find_lengths(const TensorsByRole& cast, const Grid& q, const Grid& k, Notes& notes);
+/// Every place in the result lies within its grid. For an impossible length or page id, this throws an Error
+/// that names the array and the entry.
+Lengths find_lengths(const TensorsByRole& tensors, const Grid& q, const Grid& k, Notes& notes);
+
+/// SGLang's extend kernel reads earlier keys from the cache, and the new ones from k_extend and v_extend.
+/// This appends the new ones to each request, unless the cached keys already end with them.
+void add_new_keys(const TensorsByRole& tensors, const Grid& q, Grid& k, Grid& v, Lengths& lengths,
+                  Notes& notes);
 
 }  // namespace attnfuzz::recording

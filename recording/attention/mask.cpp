@@ -1,13 +1,9 @@
 #include "recording/attention/mask.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "oracle/attention/geometry.hpp"
-#include "recording/io/metadata.hpp"
-#include "recording/walk.hpp"
 #include "support/saturating.hpp"
 
 namespace attnfuzz::recording {
@@ -17,84 +13,52 @@ bool is_boolean(const Array& mask) {
   return !mask.storage.is_floating() && mask.storage.kind != Storage::Kind::opaque;
 }
 
-struct Truths {
-  bool ones = false;
-  bool zeros = false;
-};
-
-/// Both are false if the mask has any other number.
-Truths truths_in(const Grid& mask) {
-  Truths found;
-  Places entries;
-  for (std::int64_t b = 0; b < mask.outer.size; ++b) entries.push_back({.len = mask.token.size, .outer = b});
-  walk(mask, entries, [&](const std::byte* element) {
-    const double value = mask.array.storage.read(element);
-    const bool is_truth = value == 0 || value == 1;
-    found = is_truth ? Truths{found.ones || value == 1, found.zeros || value == 0} : Truths{};
-    return is_truth;
-  });
-  return found;
-}
-
-/// What true or 1 does in a mask. It is unset for one that is added to the scores.
+/// Decides what true or 1 does in a mask. Returns nothing for a mask that is added to the scores.
 std::optional<MaskTrue> truth_of(const Grid& grid, bool is_mask, const Settings& settings, Notes& notes) {
   const std::string& name = grid.array.name;
   const std::string word = plain_word(name);
   if (!is_boolean(grid.array)) {
     if (!is_mask || settings.mask_true == MaskTrue::adds) return std::nullopt;
     if (settings.mask_true) return settings.mask_true;
-    // PyTorch says that it adds a floating attn_mask, whatever it holds.
+    // PyTorch always adds a floating-point attn_mask, whatever its values.
     if (const Truths found = truths_in(grid); found.ones && found.zeros && word != "attn_mask") {
       throw Error(name +
-                  " is floating, but has only ones and zeros; give --mask-true keeps if a one keeps a key, "
-                  "--mask-true hides if it hides one, or --mask-true adds if it is added to the score");
+                  " is floating-point, but has only ones and zeros; give --mask-true keeps if a one keeps a "
+                  "key, --mask-true hides if it hides one, or --mask-true adds if it is added to the score");
     }
     notes.push_back(name + " is added to the scores");
     return std::nullopt;
   }
   if (settings.mask_true == MaskTrue::adds)
-    throw Error(
-        fmt::format("{} is of {}, but only a floating mask can be added", name, grid.array.storage.name()));
+    reject("{} is stored as {}, but only a floating-point mask can be added", name,
+           grid.array.storage.name());
   if (settings.mask_true) return settings.mask_true;
   if (word == "key_padding_mask") {
     throw Error(name +
-                " hides the keys marked true in PyTorch, but keeps them in FlashAttention; give "
-                "--mask-true hides or --mask-true keeps");
+                " hides the keys marked true in PyTorch, but keeps them in FlashAttention; give --mask-true "
+                "hides or --mask-true keeps");
   }
-  // Ascend's libraries spell it so, and mark what is hidden.
+  // Ascend's libraries use the name atten_mask, and in it true hides a key.
   const MaskTrue truth = word == "atten_mask" ? MaskTrue::hides : MaskTrue::keeps;
-  notes.push_back(fmt::format("true in {} {} a key (--mask-true)", name, name_of(truth)));
+  add_note(notes, "true in {} {} a key (--mask-true)", name, name_of(truth));
   return truth;
 }
 
-/// One mask, as a term of the score.
-class Term {
- public:
-  Term(const Grid& grid, std::optional<MaskTrue> truth)
-      : grid_(grid), bytes_(grid.array.bytes()), truth_(truth) {}
-
-  bool chooses() const { return truth_.has_value(); }
+/// Reads one mask as a term that is added to the scores.
+struct Term {
+  const Grid& grid;
+  std::optional<MaskTrue> truth;
+  Bytes bytes = grid.array.bytes();
 
   float at(std::int64_t outer, std::int64_t head, std::int64_t row, std::int64_t key) const {
-    const std::int64_t element = outer * grid_.outer.stride + head * grid_.head.stride +
-                                 row * grid_.token.stride + key * grid_.column.stride;
-    const double value = grid_.array.storage.read(bytes_.data() + element * grid_.array.storage.bytes);
-    if (!truth_)
-      return std::abs(value) > largest_finite(Dtype::fp32) ? std::copysign(INFINITY, value) : value;
-    if (value != 0 && value != 1) {
-      throw Error(fmt::format("{} has {}, so it is no boolean mask; save an additive one in a floating type",
-                              grid_.array.name, value));
-    }
-    return (value == 1) == (truth_ == MaskTrue::keeps) ? 0 : -INFINITY;
+    const std::int64_t element = outer * grid.outer.stride + head * grid.head.stride +
+                                 row * grid.token.stride + key * grid.column.stride;
+    const double value = grid.array.storage.read(bytes.data() + element * grid.array.storage.bytes);
+    return score_term(value, truth, grid.array, "in a floating-point type");
   }
-
- private:
-  const Grid& grid_;
-  Bytes bytes_;
-  std::optional<MaskTrue> truth_;
 };
 
-/// The least sizes to which all the masks broadcast, laid out end to end.
+/// Returns the smallest shape to which all the masks broadcast, with contiguous strides.
 Axes joint_axes(const std::vector<Grid>& masks) {
   Axes joint;
   std::int64_t stride = 1;
@@ -129,15 +93,33 @@ Bytes summed(const std::vector<Term>& terms, const Axes& axes, Dtype dtype) {
 
 }  // namespace
 
+Truths truths_in(const Grid& mask) {
+  Truths found;
+  Places entries;
+  for (std::int64_t b = 0; b < mask.outer.size; ++b) entries.push_back({.len = mask.token.size, .outer = b});
+  const bool only_truths = walk(mask, entries, [&](const std::byte* element) {
+    const double value = mask.array.storage.read(element);
+    (value == 1 ? found.ones : found.zeros) = true;
+    return value == 0 || value == 1;
+  });
+  return only_truths ? found : Truths{};
+}
+
+float score_term(double entry, std::optional<MaskTrue> truth, const Array& mask, const char* advice) {
+  if (!truth) return to_fp32(entry);
+  if (entry != 0 && entry != 1)
+    reject("{} has {}, so it is not a boolean mask; save an additive mask {}", mask.name, entry, advice);
+  return (entry == 1) == (truth == MaskTrue::keeps) ? 0 : -INFINITY;
+}
+
 Grid mask_grid(const Array& mask, const Arrangement& call) {
-  if (!mask.storage.is_plain()) throw Error(mask.title() + " is of " + mask.storage.name());
+  if (!mask.storage.is_plain()) throw Error(mask.title() + " is stored as " + mask.storage.name());
   const std::int64_t batch = std::ssize(call.lengths.q);
-  std::int64_t keys = call.paged ? 0 : call.k.token.size;
-  for (const Place& place : call.lengths.kv) keys = std::max(keys, place.len);
+  const std::int64_t keys = std::max(call.paged ? 0 : call.k.token.size, longest_of(call.lengths.kv));
   const auto holds = [](const Extent& extent, std::int64_t size, bool or_more = false) {
     return extent.size == 1 || extent.size == size || (or_more && extent.size > size);
   };
-  // Hugging Face's models cut a longer mask down to the keys that there are, but PyTorch refuses one.
+  // Hugging Face's models trim a mask that is longer than the keys, but PyTorch refuses such a mask.
   const bool may_be_longer = plain_word(mask.name) != "attn_mask" || call.paged || call.k.layout == "thd";
   const auto fits = [&](const Grid& grid) {
     return holds(grid.outer, batch) && holds(grid.head, call.q.head.size) &&
@@ -147,7 +129,7 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
   if (mask.rank() >= 1 && mask.rank() <= 4) layouts.push_back(std::string("bhsd").substr(4 - mask.rank()));
   if (mask.rank() == 3) {
     layouts.emplace_back("bsd");
-    // PyTorch broadcasts an attn_mask from its last axis, but models give one mask for each request.
+    // With three axes, PyTorch takes the first for the heads, but models use it for the requests.
     if (batch > 1 && plain_word(mask.name) != "attn_mask" && mask.shape[0] == batch &&
         batch == call.q.head.size) {
       throw Error(mask.title() +
@@ -156,7 +138,7 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
     }
   }
   if (mask.rank() == 2) {
-    const bool pads = is_among(plain_word(mask.name), "attention_mask key_padding_mask");
+    const bool pads = is_spelled(mask.name, "attention_mask key_padding_mask");
     layouts.insert(pads ? layouts.begin() : layouts.end(), "bd");
   }
   for (const std::string& layout : layouts) {
@@ -170,12 +152,11 @@ Grid mask_grid(const Array& mask, const Arrangement& call) {
         holds(grid.column, longest_of(call.lengths.kv), true))
       return grid;
   }
-  throw Error(fmt::format(
-      "{} does not broadcast to [batch, heads, rows, keys], which is {}{}", mask.title(),
-      shape_text({batch, call.q.head.size, call.q.token.size, keys}),
-      call.q.is_dense()
-          ? ""
-          : "; if it has rows by keys for each request, give --tensor tree_mask=" + excerpt(mask.name)));
+  reject("{} does not broadcast to [batch, heads, rows, keys], which is {}{}", mask.title(),
+         shape_text({batch, call.q.head.size, call.q.token.size, keys}),
+         call.q.is_dense() ? ""
+                           : "; if it holds a [rows, keys] block for each request, give --tensor tree_mask=" +
+                                 excerpt(mask.name));
 }
 
 bool may_choose_keys(const Arrangement& call) {
@@ -186,7 +167,7 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
                                    std::vector<Bytes>& kept, Notes& notes) {
   std::vector<TensorView> views(call.lengths.q.size());
   if (call.masks.empty()) return views;
-  // Where Q is saved as raw words, so is an additive mask.
+  // If Q is saved as raw 16-bit words, a mask of 16-bit integers is an additive mask saved the same way.
   const auto is_words = [](const Storage& storage) { return storage.bytes == 2 && storage.is_integer(); };
   std::vector<Grid> masks = call.masks;
   std::vector<Term> terms;
@@ -195,28 +176,29 @@ std::vector<TensorView> bias_views(const Arrangement& call, const Settings& sett
     if (Storage& stored = mask.array.storage; is_words(stored) && is_words(call.q.array.storage))
       stored.kind = Storage::of(settings.dtype == Dtype::fp16 ? Dtype::fp16 : Dtype::bf16).kind;
     if (mask.by_request != masks.front().by_request)
-      throw Error("one of the mask and the bias has rows for each request, and the other for all end to end");
-    terms.emplace_back(mask, truth_of(mask, call.first_is_mask && terms.empty(), settings, notes));
+      throw Error(
+          "the mask and the bias are indexed differently: one within each request, and the other across all "
+          "requests");
+    terms.push_back({mask, truth_of(mask, call.first_is_mask && terms.empty(), settings, notes)});
     if (mask.array.rank() == 2 || mask.array.rank() == 3) {
       const char* axes = mask.layout == "sd"    ? "rows, keys"
                          : mask.layout == "bd"  ? "batch, keys"
                          : mask.layout == "hsd" ? "heads, rows, keys"
                                                 : "batch, rows, keys";
-      notes.push_back(fmt::format("{} is read as [{}]; with four axes it would leave no doubt",
-                                  mask.array.title(), axes));
+      add_note(notes, "{} is read as [{}]; save it with four axes to remove the ambiguity",
+               mask.array.title(), axes);
     }
   }
   Axes axes = call.masks.front();
-  std::optional<Dtype> dtype;
-  for (const Dtype type : kWideDtypes.members()) {
-    if (terms.size() == 1 && !terms.front().chooses() && masks.front().array.storage == Storage::of(type))
-      dtype = type;
-  }
-  if (dtype) {
+  const Storage& first_storage = masks.front().array.storage;
+  std::optional<Dtype> dtype = first_storage.dtype_among(kWideDtypes);
+  // A single additive mask is used in place.
+  if (dtype && !first_storage.big_endian && terms.size() == 1 && !terms.front().truth) {
     kept.push_back(call.masks.front().array.bytes());
   } else {
     axes = joint_axes(call.masks);
-    dtype = std::ranges::all_of(terms, &Term::chooses) ? Dtype::bf16 : Dtype::fp32;
+    dtype = std::ranges::all_of(terms, [](const Term& term) { return term.truth.has_value(); }) ? Dtype::bf16
+                                                                                                : Dtype::fp32;
     kept.push_back(summed(terms, axes, *dtype));
   }
   for (std::size_t b = 0; b < views.size(); ++b) {
@@ -237,7 +219,7 @@ int heads_masked_out(const Semantics& semantics, const oracle::RequestInputs& re
   int count = 0;
   for (int head = 0; head < distinct; ++head) {
     std::int64_t key = keys.begin;
-    while (key < keys.end && request.bias.at(row, head, key) <= kHidden) ++key;
+    while (key < keys.end && request.bias.at(row, head, key) <= kMaskedScore) ++key;
     if (key == keys.end) ++count;
   }
   return count * (semantics.heads.q / distinct);
@@ -246,7 +228,7 @@ int heads_masked_out(const Semantics& semantics, const oracle::RequestInputs& re
 bool is_padding(const Semantics& semantics, const oracle::RequestInputs& request, std::int64_t row) {
   const std::int64_t own = oracle::position(semantics.options, request, row);
   return request.bias.data != nullptr && own >= 0 && own < request.kv_len &&
-         request.bias.at(row, 0, own) <= kHidden;
+         request.bias.at(row, 0, own) <= kMaskedScore;
 }
 
 }  // namespace attnfuzz::recording

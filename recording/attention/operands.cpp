@@ -1,88 +1,86 @@
-#include "recording/attention/operands.hpp"
-
+// Finds Q, K and V in arrays that hold several of them, or only part of one.
 #include <fmt/format.h>
 
 #include <cctype>
 
 #include "problem/attention/validate.hpp"
+#include "recording/attention/tensors_by_role.hpp"
 
 namespace attnfuzz::recording {
 namespace {
 
-/// A token of FlashMLA's FP8 cache: 512 of e4m3, four fp32 descales and 64 of bf16.
+/// A token of FlashMLA's FP8 cache has 512 e4m3 values, four fp32 descales and 64 bf16 values.
 constexpr std::int64_t kMixedTokenBytes = 656;
 
-std::int64_t last_size(const Array& array) { return array.rank() == 0 ? 0 : array.shape.back(); }
-
-void join_columns(TensorsByRole& cast, Role whole, Array first, Array second) {
+void join_columns(TensorsByRole& tensors, Role whole, Array first, Array second) {
   if (second.rank() >= 1 && second.rank() + 1 == first.rank())
     second = second.with_new_axis(second.rank() - 1);
   if (first.storage != second.storage) {
-    throw Error(fmt::format("{} is of {} and {} of {}, but the parts of {} must have one type", first.name,
-                            first.storage.name(), second.name, second.storage.name(), name_of(whole)));
+    reject("{} is stored as {} and {} as {}, but the parts of {} must have the same type", first.name,
+           first.storage.name(), second.name, second.storage.name(), name_of(whole));
   }
-  cast.inputs.insert_or_assign(whole, std::move(first));
-  cast.further_columns[whole] = {std::move(second)};
+  tensors.inputs.insert_or_assign(whole, std::move(first));
+  tensors.further_columns[whole] = {std::move(second)};
 }
 
-void join_parts(TensorsByRole& cast, Notes& notes) {
-  const auto& all = cast.inputs;
-  if (const Array* qv = cast.find(Role::qv)) {
+void join_parts(TensorsByRole& tensors, Notes& notes) {
+  const auto& all = tensors.inputs;
+  if (const Array* qv = tensors.find(Role::qv)) {
     if (!all.contains(Role::k) || !all.contains(Role::v)) throw Error(qv->name + " needs both k and v");
-    notes.push_back(fmt::format("{} times {} is added to the scores, as in FlashAttention-3", qv->name,
-                                all.at(Role::v).name));
-    join_columns(cast, Role::q, *qv, all.at(Role::q));
-    join_columns(cast, Role::k, all.at(Role::v), all.at(Role::k));
+    add_note(notes, "{} times {} is added to the scores, as in FlashAttention-3", qv->name,
+             all.at(Role::v).name);
+    join_columns(tensors, Role::q, *qv, all.at(Role::q));
+    join_columns(tensors, Role::k, all.at(Role::v), all.at(Role::k));
     return;
   }
   if (all.contains(Role::q_nope) && all.contains(Role::q_pe))
-    join_columns(cast, Role::q, all.at(Role::q_nope), all.at(Role::q_pe));
+    join_columns(tensors, Role::q, all.at(Role::q_nope), all.at(Role::q_pe));
   if (all.contains(Role::k_nope) && all.contains(Role::k_pe))
-    join_columns(cast, Role::k, all.at(Role::k_nope), all.at(Role::k_pe));
+    join_columns(tensors, Role::k, all.at(Role::k_nope), all.at(Role::k_pe));
 }
 
-/// V's head size, from the setting or else the output. 0 if neither tells.
-std::int64_t v_size_of(const TensorsByRole& cast, const Settings& settings) {
+/// Returns V's head size from the setting, or else from the output. It is 0 if neither gives it.
+std::int64_t v_size_of(const TensorsByRole& tensors, const Settings& settings) {
   if (settings.head_dim_v) return *settings.head_dim_v;
-  if (cast.outputs.empty()) return 0;
-  const Array& q = cast.inputs.at(Role::q);
-  const std::int64_t rows = q.count() == 0 || q.rank() == 0 ? 0 : q.count() / q.shape.back();
-  const std::int64_t count = cast.outputs.front().out.count();
+  if (tensors.outputs.empty()) return 0;
+  const Array& q = tensors.inputs.at(Role::q);
+  const std::int64_t rows = q.last_size() == 0 ? 0 : q.count() / q.last_size();
+  const std::int64_t count = tensors.outputs.front().out.count();
   return rows == 0 || count % rows != 0 ? 0 : count / rows;
 }
 
-/// Absorbed MLA: the cache is as wide as Q, and its first columns are V.
-bool find_v_in_k(TensorsByRole& cast, const Settings& settings, Notes& notes) {
-  const Role role = cast.find(Role::k) != nullptr ? Role::k : Role::kv;
-  const Array cache = cast.inputs.at(role);
-  const std::int64_t columns = v_size_of(cast, settings);
-  if (cache.storage.bytes == 1 && last_size(cache) == kMixedTokenBytes && columns == kAbsorbedHeads.v_size) {
+/// Recognises absorbed MLA, where the cache is as wide as Q and its first columns are V.
+bool find_v_in_k(TensorsByRole& tensors, const Settings& settings, Notes& notes) {
+  const Role role = tensors.has(Role::k) ? Role::k : Role::kv;
+  const Array cache = tensors.inputs.at(role);
+  const std::int64_t columns = v_size_of(tensors, settings);
+  if (cache.storage.bytes == 1 && cache.last_size() == kMixedTokenBytes && columns == kAbsorbedHeads.v_size) {
     throw Error(cache.title() +
                 " looks like fp8_ds_mla, whose tokens have descales of their own and a part in bf16; the "
                 "oracle does not model that");
   }
-  if (cast.columns_of(role) != cast.columns_of(Role::q) || columns == 0 || columns >= cast.columns_of(role) ||
-      columns > last_size(cache) || cache.rank() > 4)
+  if (tensors.columns_of(role) != tensors.columns_of(Role::q) || columns == 0 ||
+      columns >= tensors.columns_of(role) || columns > cache.last_size() || cache.rank() > 4)
     return false;
-  // These are the sizes of MLA before it is absorbed, when V is no part of K.
-  if (cast.columns_of(role) == kMlaHeads.qk_size && columns == kMlaHeads.v_size) return false;
+  // These are the sizes of MLA before it is absorbed, where V is not part of K.
+  if (tensors.columns_of(role) == kMlaHeads.qk_size && columns == kMlaHeads.v_size) return false;
   const auto values_in = [&](const Array& keys) {
     Array values = keys.sliced(keys.rank() - 1, 0, columns);
     values.name = "V of " + keys.name;
     return values;
   };
-  cast.inputs.insert_or_assign(Role::k, cache);
-  cast.inputs.emplace(Role::v, values_in(cache));
-  if (const Array* keys = cast.find(Role::k_extend); keys != nullptr && last_size(*keys) > columns)
-    cast.inputs.emplace(Role::v_extend, values_in(*keys));
-  cast.v_in_k = true;
-  notes.push_back(
-      fmt::format("there is no v, so it is taken to be the first {} columns of {}, as in absorbed MLA",
-                  columns, cache.name));
+  tensors.inputs.insert_or_assign(Role::k, cache);
+  tensors.inputs.emplace(Role::v, values_in(cache));
+  if (const Array* keys = tensors.find(Role::k_extend); keys != nullptr && keys->last_size() > columns)
+    tensors.inputs.emplace(Role::v_extend, values_in(*keys));
+  tensors.v_in_k = true;
+  add_note(notes, "there is no v, so it is taken to be the first {} columns of {}, as in absorbed MLA",
+           columns, cache.name);
   return true;
 }
 
-/// The only way to part the array that its shape allows. `both_sizes` are K's and V's together.
+/// Infers the value of --fused-kv from the shape, or throws an Error if the shape does not decide it.
+/// `both_sizes` is the sum of K's and V's head sizes.
 std::string fused_form(const Array& both, const Array& q, bool paged, std::int64_t both_sizes,
                        const Settings& settings) {
   std::vector<std::string> forms;
@@ -91,27 +89,26 @@ std::string fused_form(const Array& both, const Array& q, bool paged, std::int64
       if (both.shape[axis] == 2) forms.push_back(std::to_string(axis));
     }
   }
-  // FlashInfer's names are for the last three axes.
+  // FlashInfer's NHD and HND name the last three axes, so axis 2 cannot be the one between K and V.
   if (forms.size() > 1 && is_among(settings.kv_layout, "nhd hnd")) std::erase(forms, "2");
   if (forms.empty() && both.rank() >= 3 && q.rank() > 0) {
     const bool wide = both.shape.back() == 2 * q.shape.back() || both.shape.back() == both_sizes;
     forms.emplace_back(wide ? "columns" : "heads");
   }
   if (forms.size() == 1) return forms.front();
-  throw Error(fmt::format("cannot tell what parts K from V in {}; give --fused-kv {}", both.title(),
-                          forms.empty() ? "AXIS" : fmt::format("{}", fmt::join(forms, " or --fused-kv "))));
+  reject("cannot tell what separates K from V in {}; give --fused-kv {}", both.title(),
+         forms.empty() ? "AXIS" : fmt::format("{}", fmt::join(forms, " or --fused-kv ")));
 }
 
-/// On a TPU the alternating heads are cut into groups that fill 32 bits: [P, S, 2H / n, n, D].
+/// On a TPU, alternating heads are packed in groups that fill 32 bits: [P, S, 2H / n, n, D].
 bool may_have_grouped_heads(const Array& both) {
   return both.rank() == 5 && both.shape[3] <= 4 && both.strides[2] == both.shape[3] * both.strides[3];
 }
 
-std::pair<Array, Array> parted(Array both, const std::string& how, std::int64_t k_size) {
+std::pair<Array, Array> split_kv(Array both, const std::string& how, std::int64_t k_size) {
   const bool own_axis = how.size() == 1 && std::isdigit(static_cast<unsigned char>(how[0])) != 0;
   if (!own_axis && how != "heads" && how != "columns")
-    throw Error(
-        fmt::format("--fused-kv must be the number of an axis, heads or columns, not \"{}\"", excerpt(how)));
+    reject("--fused-kv must be the number of an axis, heads or columns, not \"{}\"", excerpt(how));
   if (how == "heads" && may_have_grouped_heads(both)) {
     both.shape[3] *= both.shape[2];
     both = both.at(2, 0);
@@ -120,7 +117,7 @@ std::pair<Array, Array> parted(Array both, const std::string& how, std::int64_t 
   const bool uneven = how == "columns" && k_size > 0;
   if (axis < 0 || axis >= both.rank() || (!uneven && both.shape[axis] % 2 != 0) ||
       (own_axis && both.shape[axis] != 2))
-    throw Error(fmt::format("{} cannot be parted into K and V by --fused-kv {}", both.title(), how));
+    reject("{} cannot be split into K and V by --fused-kv {}", both.title(), how);
   const std::int64_t size = both.shape[axis];
   if (own_axis) return {both.at(axis, 0), both.at(axis, 1)};
   if (how == "heads") return {both.sliced(axis, 0, size / 2, 2), both.sliced(axis, 1, size / 2, 2)};
@@ -128,70 +125,69 @@ std::pair<Array, Array> parted(Array both, const std::string& how, std::int64_t 
   return {both.sliced(axis, 0, cut), both.sliced(axis, cut, size - cut)};
 }
 
-void part_fused(TensorsByRole& cast, const Settings& settings, Notes& notes) {
-  const Array& both = cast.inputs.at(Role::kv);
-  const std::int64_t k_size = cast.columns_of(Role::q);
-  const std::int64_t v_size = v_size_of(cast, settings);
+void split_fused(TensorsByRole& tensors, const Settings& settings, Notes& notes) {
+  const Array& both = tensors.inputs.at(Role::kv);
+  const std::int64_t k_size = tensors.columns_of(Role::q);
+  const std::int64_t v_size = v_size_of(tensors, settings);
   const std::int64_t both_sizes = v_size > 0 ? k_size + v_size : -1;
   std::string how = settings.fused_kv;
-  if (how.empty()) how = fused_form(both, cast.inputs.at(Role::q), cast.is_paged(), both_sizes, settings);
+  if (how.empty())
+    how = fused_form(both, tensors.inputs.at(Role::q), tensors.is_paged(), both_sizes, settings);
   // [P, S, H, 2, D] is the same memory as [P, S, H, 2D].
   if (how == "columns" && both.rank() == 5 && both.shape[3] == 2) how = "3";
-  // A layout such as [P, S, 2H, D].
+  // In a layout such as [P, S, 2H, D], the 2 belongs to the axis of the heads.
   if (how == "2" && both.rank() == 4 && settings.kv_layout.size() == 4) how = "heads";
-  auto [k, v] = parted(both, how, last_size(both) == both_sizes ? k_size : 0);
+  auto [k, v] = split_kv(both, how, both.last_size() == both_sizes ? k_size : 0);
   if (settings.fused_kv.empty()) {
-    notes.push_back(fmt::format("{} is taken to hold {} (--fused-kv)", both.name,
-                                how == "heads"     ? "K and V in alternating heads"
-                                : how == "columns" ? "V after K in its last axis"
-                                                   : "K and V along axis " + how));
-    if (how == "2" && may_have_grouped_heads(both)) cast.doubtful_parting = how;
+    add_note(notes, "{} is taken to hold {} (--fused-kv)", both.name,
+             how == "heads"     ? "K and V in alternating heads"
+             : how == "columns" ? "V after K in its last axis"
+                                : "K and V along axis " + how);
+    if (how == "2" && may_have_grouped_heads(both)) tensors.ambiguous_kv_axis = how;
   }
   k.name = "K of " + both.name;
   v.name = "V of " + both.name;
-  cast.inputs.emplace(Role::k, std::move(k));
-  cast.inputs.emplace(Role::v, std::move(v));
+  tensors.inputs.emplace(Role::k, std::move(k));
+  tensors.inputs.emplace(Role::v, std::move(v));
 }
 
 /// K [P, H, D / x, S, x] and V [P, H, D, S] both become [P, H, S, D].
-void ungroup_columns(TensorsByRole& cast, Notes& notes) {
-  const Array k = cast.inputs.at(Role::k);
-  Array& v = cast.inputs.at(Role::v);
+void ungroup_columns(TensorsByRole& tensors, Notes& notes) {
+  const Array k = tensors.inputs.at(Role::k);
+  Array& v = tensors.inputs.at(Role::v);
   if (v.rank() != 4 || k.shape[0] != v.shape[0] || k.shape[1] != v.shape[1] || k.shape[3] != v.shape[3] ||
-      k.shape[2] == 0 || k.shape[2] > limits::kHeadSize || !cast.is_paged()) {
-    throw Error(
-        fmt::format("{} has five axes, as only the older vLLM's [P, H, D / x, S, x] does; that needs a "
-                    "block_table and a V "
-                    "of [P, H, D, S], and V is {}",
-                    k.title(), v.title()));
+      k.shape[2] == 0 || k.shape[2] > limits::kHeadSize || !tensors.is_paged()) {
+    reject(
+        "{} has five axes, as only the older vLLM's [P, H, D / x, S, x] does; that needs a block_table and a "
+        "V of [P, H, D, S], and V is {}",
+        k.title(), v.title());
   }
-  notes.push_back(fmt::format("{} and {} are read as the older vLLM's [P, H, D / x, S, x] and [P, H, D, S]",
-                              k.title(), v.title()));
+  add_note(notes, "{} and {} are read as the older vLLM's [P, H, D / x, S, x] and [P, H, D, S]", k.title(),
+           v.title());
   std::swap(v.shape[2], v.shape[3]);
   std::swap(v.strides[2], v.strides[3]);
-  cast.inputs.at(Role::k) = k.at(2, 0);
+  tensors.inputs.at(Role::k) = k.at(2, 0);
   for (std::int64_t group = 1; group < k.shape[2]; ++group)
-    cast.further_columns[Role::k].push_back(k.at(2, group));
-  cast.kv_layout = "phsd";
+    tensors.further_columns[Role::k].push_back(k.at(2, group));
+  tensors.kv_layout = "phsd";
 }
 
 }  // namespace
 
-void assemble_operands(TensorsByRole& cast, const Settings& settings, Notes& notes) {
-  join_parts(cast, notes);
-  const Array* both = cast.find(Role::kv);
+void assemble_operands(TensorsByRole& tensors, const Settings& settings, Notes& notes) {
+  join_parts(tensors, notes);
+  const Array* both = tensors.find(Role::kv);
   for (const Role role : {Role::k, Role::v}) {
-    if (const Array* own = cast.find(role); own != nullptr && both != nullptr) {
-      throw Error(fmt::format("has both {0} and {1}; give --ignore for what the kernel did not attend to",
-                              own->name, both->name));
-    }
+    if (const Array* own = tensors.find(role); own != nullptr && both != nullptr)
+      reject_both(own->name, both->name);
   }
-  if (cast.find(Role::v) != nullptr) {
-    if (cast.inputs.at(Role::k).rank() == 5 && cast.further_columns.empty()) ungroup_columns(cast, notes);
+  if (tensors.has(Role::v)) {
+    if (tensors.inputs.at(Role::k).rank() == 5 && tensors.further_columns.empty())
+      ungroup_columns(tensors, notes);
   } else if (both == nullptr) {
-    find_v_in_k(cast, settings, notes);
-  } else if (!settings.fused_kv.empty() || !find_v_in_k(cast, settings, notes)) {
-    part_fused(cast, settings, notes);
+    find_v_in_k(tensors, settings, notes);
+  } else if (!settings.fused_kv.empty() || !find_v_in_k(tensors, settings, notes)) {
+    split_fused(tensors, settings, notes);
   }
 }
 

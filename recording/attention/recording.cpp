@@ -11,10 +11,8 @@
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/option_features.hpp"
 #include "problem/attention/shapes.hpp"
-#include "recording/attention/fp8.hpp"
 #include "recording/attention/layout_ambiguity.hpp"
 #include "recording/attention/mask.hpp"
-#include "recording/unknown.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::recording {
@@ -22,8 +20,8 @@ namespace {
 
 using oracle::RowRange;
 
-/// A coarser log-sum-exp among so many numbers is no chance.
-constexpr std::int64_t kTellingCount = 16;
+/// If at least this many log-sum-exps all fit a 16-bit type, they were almost certainly rounded to it.
+constexpr std::int64_t kEnoughToInferType = 16;
 
 void add_row(std::int64_t request, std::int64_t row, std::vector<RowRange>& rows) {
   if (rows.empty() || rows.back().request != request || rows.back().end != row)
@@ -40,16 +38,15 @@ std::int64_t count_of(const std::vector<RowRange>& rows) {
 Alignment choose_alignment(const Settings& settings, Arrangement& call) {
   const Options& options = settings.options;
   if (settings.alignment_stated) return options.alignment;
-  // PyTorch also takes three axes, with the heads first.
+  // PyTorch also accepts tensors of three axes, with the heads first.
   const bool dense = (call.q.is_dense() && call.k.is_dense()) || call.q.layout == "htd";
   const bool top_left = (dense || settings.prefers_top_left) && !settings.top_left_key.empty() && !call.tree;
   const bool positions_matter = options.causal || options.window_left >= 0 || options.window_right >= 0 ||
                                 options.temperature_len > 0 || options.chunk > 0 || !call.slopes.empty();
   const bool square = std::ranges::equal(call.lengths.q, call.lengths.kv, {}, &Place::len, &Place::len);
   if (positions_matter && !square && top_left) {
-    call.notes.push_back(
-        fmt::format("{} is taken as PyTorch and JAX mean it, with rows aligned top-left (--alignment)",
-                    settings.top_left_key));
+    add_note(call.notes, "{} is taken as PyTorch and JAX mean it, with rows aligned top-left (--alignment)",
+             settings.top_left_key);
   } else if (positions_matter && !square && (dense || !settings.top_left_key.empty())) {
     call.notes.emplace_back(
         "rows are aligned bottom-right, as in FlashAttention; for PyTorch's is_causal, give --alignment "
@@ -58,7 +55,8 @@ Alignment choose_alignment(const Settings& settings, Arrangement& call) {
   return top_left && !square ? Alignment::top_left : Alignment::bottom_right;
 }
 
-/// Either sign is a convention, so the first infinity among rows that see no key sets it for the rest.
+/// Libraries use either infinity for the log-sum-exp of a row without keys. The first such row shows which
+/// one this kernel uses, and the other rows must agree.
 std::optional<EmptyLse> empty_lse_of(const RecordedOutput& output,
                                      std::span<const oracle::RequestInputs> requests) {
   for (std::size_t b = 0; b < requests.size(); ++b) {
@@ -73,26 +71,14 @@ std::optional<EmptyLse> empty_lse_of(const RecordedOutput& output,
   return std::nullopt;
 }
 
-/// A model with MLA scales by the head size that it was trained with, whatever its kernel is given.
+/// An MLA model scales by the head size that it was trained with, not by the one that its kernel receives.
 void note_default_scale(const Heads& heads, Arrangement& call) {
   const bool absorbed = call.v_in_k || have_same_sizes(heads, kAbsorbedHeads);
   if (!absorbed && !have_same_sizes(heads, kMlaHeads) && call.q.further_columns.empty()) return;
-  call.notes.push_back(fmt::format(
-      "nothing gives the scale, so it is taken as 1/sqrt({}); DeepSeek's models pass 1/sqrt(192){}, times a "
-      "factor for YaRN (--scale)",
-      heads.qk_size, absorbed ? " also when absorbed" : ""));
-}
-
-/// What the fused cache would give if it held alternating heads. Unset if the shapes rule that out.
-std::optional<Arrangement> with_alternating_heads(const Archive& archive, const Flags& flags,
-                                                  Settings settings) {
-  settings.fused_kv = "heads";
-  Notes unheard;
-  try {
-    return arrangements(cast_roles(archive, flags, settings, unheard), settings).front();
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+  add_note(call.notes,
+           "the scale is not stated, so it is taken as 1/sqrt({}); DeepSeek's models pass 1/sqrt(192){}, "
+           "times a factor for YaRN (--scale)",
+           heads.qk_size, absorbed ? " also when absorbed" : "");
 }
 
 }  // namespace
@@ -100,29 +86,13 @@ std::optional<Arrangement> with_alternating_heads(const Archive& archive, const 
 Recording Recording::read(const Archive& archive, const Flags& flags) {
   Notes notes;
   Settings settings = read_settings(archive, flags, notes);
-  const TensorsByRole cast = cast_roles(archive, flags, settings, notes);
-  std::vector<Arrangement> all = arrangements(cast, settings);
-  rule_out_unknown(cast.unused, &all.front());
-  if (!cast.doubtful_parting.empty()) {
-    if (const auto rival = with_alternating_heads(archive, flags, settings))
-      rule_out_parting(all.front(), *rival, cast.doubtful_parting, settings);
-  }
-  if (flags.inputs_only) {
-    rule_out_guess(all, settings);
-  } else {
-    if (const std::string named = layout_by_names_and_values(all, settings); !named.empty()) {
-      settings.layout = named;
-      all = arrangements(cast, settings);
-      notes.push_back(fmt::format("the names and the output's values both give the layout {} (--layout)",
-                                  layout_text(named)));
-    }
-    rule_out_rivals(all, settings);
-  }
-  all.front().notes.insert(all.front().notes.end(), notes.begin(), notes.end());
-  return {std::move(all.front()), settings};
+  Arrangement call = choose_arrangement(archive, flags, settings, notes);
+  call.notes.insert(call.notes.end(), notes.begin(), notes.end());
+  return {std::move(call), settings};
 }
 
-Recording::Recording(Arrangement call, Settings given) : call_(std::move(call)), settings_(std::move(given)) {
+Recording::Recording(Arrangement call, Settings stated)
+    : call_(std::move(call)), settings_(std::move(stated)) {
   const Settings& settings = settings_;
   const auto size = [](const Extent& extent) { return static_cast<int>(extent.size); };
   const Heads heads{size(call_.q.head), size(call_.k.head), size(call_.q.column), size(call_.v.column)};
@@ -130,64 +100,41 @@ Recording::Recording(Arrangement call, Settings given) : call_(std::move(call)),
   semantics_.options.sinks = call_.sinks;
   semantics_.options.alignment = choose_alignment(settings, call_);
   if (!settings.causal_stated && call_.masks.empty() && !call_.tree)
-    call_.notes.emplace_back("nothing says whether the call is causal, so it is taken not to be (--causal)");
+    call_.notes.emplace_back(
+        "the recording does not say whether the call is causal, so it is taken not to be (--causal)");
   if (!settings.options.scale) note_default_scale(heads, call_);
 
   types_ = recording::input_types(call_, settings, call_.notes);
   semantics_.out_dtype =
       settings.out_dtype.value_or(is_fp8(types_.q) ? settings.dtype.value_or(Dtype::bf16) : types_.q);
-  settle_descales();
+  settle_descales(types_, settings, call_);
   if (is_fp8(types_.q) && (settings.arithmetic.steps & kFp8Steps).empty()) {
     call_.notes.emplace_back(
         "the kernel is taken to widen FP8 before it multiplies; for one that multiplies in FP8, as "
         "FlashAttention-3 does, give --arithmetic fp8_weights,fp8_sums");
   }
   const auto q = views_of(call_.q, call_.lengths.q, types_.q, kept_);
-  const auto k = views_of(call_.k, call_.lengths.kv, types_.k, kept_);
-  const auto v = call_.v_in_k ? k : views_of(call_.v, call_.lengths.kv, types_.v, kept_);
   const auto bias = call_.tree ? tree_views(*call_.tree, call_.lengths, settings, semantics_.options.causal,
                                             kept_, call_.notes)
                                : bias_views(call_, settings, kept_, call_.notes);
-  const auto& [q_descale, k_descale, v_descale] = call_.descales;
   for (std::size_t b = 0; b < q.size(); ++b) {
-    std::span<const float> slopes = call_.slopes;
-    if (std::ssize(slopes) > heads.q) slopes = slopes.subspan(b * heads.q, heads.q);
-    requests_.push_back({call_.lengths.q[b].len,
-                         call_.lengths.kv[b].len,
-                         q[b],
-                         k[b],
-                         v[b],
-                         slopes,
-                         bias[b],
-                         {q_descale.of(b), k_descale.of(b), v_descale.of(b)}});
+    oracle::RequestInputs request{
+        call_.lengths.q[b].len, call_.lengths.kv[b].len, q[b], {}, {}, call_.slopes, bias[b]};
+    if (std::ssize(call_.slopes) > heads.q) request.slopes = request.slopes.subspan(b * heads.q, heads.q);
+    request.descales = {call_.descales[0].of(b), call_.descales[1].of(b), call_.descales[2].of(b)};
+    requests_.push_back(request);
   }
+  set_keys(call_.lengths.kv, requests_);
   choose_rows(settings.masked_rows == MaskedRows::zero || call_.outputs.empty());
   for (const OutputGrids& grids : call_.outputs) add_output(grids);
 }
 
-void Recording::settle_descales() {
-  const std::array operands{std::pair{&call_.q, types_.q}, std::pair{&call_.k, types_.k},
-                            std::pair{&call_.v, types_.v}};
-  for (std::size_t i = 0; i < operands.size(); ++i) {
-    const auto& [grid, type] = operands.at(i);
-    const std::optional<OptionValue>& given = settings_.descales.at(i);
-    if (!given || is_fp8(type)) continue;
-    dismiss_descale(*given, grid->array.name, i == 0 ? "--dtype" : "--kv-dtype", call_.notes);
-    call_.descales.at(i) = {};
-  }
-  if (is_fp8(types_.k) && !settings_.descales[1])
-    call_.notes.emplace_back("nothing gives K's descale, so it is taken as 1 (--k-descale)");
-  if (is_fp8(types_.v) && !settings_.descales[2]) {
-    if (call_.v_in_k) call_.descales[2] = call_.descales[1];
-    call_.notes.push_back(fmt::format("nothing gives V's descale, so it is taken as {} (--v-descale)",
-                                      call_.v_in_k ? "K's" : "1"));
-  }
-  // An fnuz type's exponent has a bias that is larger by one, so the same bits mean half as much.
-  for (std::size_t i = 0; settings_.fnuz && i < operands.size(); ++i) {
-    if (!is_unnamed_fp8(operands.at(i).first->array, settings_)) continue;
-    std::vector<float>& values = call_.descales.at(i).values;
-    if (values.empty()) values = {1};
-    for (float& value : values) value /= 2;
+void Recording::set_keys(const Places& places, std::vector<oracle::RequestInputs>& requests) {
+  const auto k = views_of(call_.k, places, types_.k, kept_);
+  const auto v = call_.v_in_k ? k : views_of(call_.v, places, types_.v, kept_);
+  for (std::size_t b = 0; b < requests.size(); ++b) {
+    requests[b].k = k[b];
+    requests[b].v = v[b];
   }
 }
 
@@ -213,10 +160,11 @@ void Recording::choose_rows(bool judges_all) {
     judges_masked_rows_ = true;
     return choose_rows(true);
   }
-  call_.notes.push_back(fmt::format(
-      "the mask leaves {} no key{}; libraries differ there, so they are not judged (--masked-rows)",
-      counted(masked_rows_, "row"),
-      settings_.masked_rows == MaskedRows::padding ? ", or makes them padding" : ""));
+  add_note(call_.notes,
+           "the mask hides every key of {}{}; libraries differ on such rows, so they are not judged "
+           "(--masked-rows)",
+           counted(masked_rows_, "row"),
+           settings_.masked_rows == MaskedRows::padding ? ", or makes them padding" : "");
 }
 
 void Recording::add_output(const OutputGrids& grids) {
@@ -229,10 +177,8 @@ void Recording::add_output(const OutputGrids& grids) {
     // Among several outputs, the stated type may be meant for only some.
     if (call_.outputs.size() > 1) throw;
     output.wrong_type = wrong.what();
-    output.semantics.out_dtype = Dtype::fp32;
-    if (out.array.storage.bytes == 2)
-      output.semantics.out_dtype =
-          out.array.storage.kind == Storage::Kind::floating ? Dtype::fp16 : Dtype::bf16;
+    const Dtype of_words = out.array.storage.is_raw_words() ? Dtype::bf16 : Dtype::fp32;
+    output.semantics.out_dtype = out.array.storage.dtype_among(kWideDtypes).value_or(of_words);
   }
   for (const TensorView& view : views_of(out, rows, output.semantics.out_dtype, kept_))
     output.views.push_back({view});
@@ -241,11 +187,11 @@ void Recording::add_output(const OutputGrids& grids) {
   const Grid& lse = grids.lse.front();
   const Storage& stored = lse.array.storage;
   if (!stored.is_floating() && stored.bytes != 2)
-    throw Error(lse.array.name + " must be of fp32, not " + stored.name());
-  // JAX returns it in the output's type, which the bound does not allow for.
+    throw Error(lse.array.name + " must be stored as fp32, not " + stored.name());
+  // JAX rounds the log-sum-exp to the output's type, and the bound does not allow for that.
   const Dtype type = output.semantics.out_dtype;
   const bool widened =
-      type != Dtype::fp32 && out.array.storage.bytes > 2 && lse.array.count() >= kTellingCount;
+      type != Dtype::fp32 && out.array.storage.bytes > 2 && lse.array.count() >= kEnoughToInferType;
   if (stored.bytes == 2 || (widened && types_that_hold(lse, rows).has(type) && varies(lse, rows))) {
     return output.notes.push_back(
         lse.array.name + " has only 16 bits, and is not judged: the bound is for an fp32 log-sum-exp");
@@ -256,9 +202,8 @@ void Recording::add_output(const OutputGrids& grids) {
   if (settings_.empty_lse_stated) return;
   if (const auto sign = empty_lse_of(output, requests_)) {
     output.semantics.conventions.empty_lse = *sign;
-    output.notes.push_back(
-        fmt::format("{} is {} for rows without keys, which is taken as its convention (--empty-lse)",
-                    lse.array.name, name_of(*sign)));
+    add_note(output.notes, "{} is {} for rows without keys, which is taken as its convention (--empty-lse)",
+             lse.array.name, name_of(*sign));
   }
 }
 
@@ -310,7 +255,7 @@ Call Recording::outline() const {
 
 Features Recording::math_features() const {
   Features used = features_used(outline()) & kMathFeatures;
-  used.set(Feature::tree, has_tree());
+  used.set(Feature::tree, call_.tree.has_value());
   return used;
 }
 
@@ -326,10 +271,6 @@ std::string Recording::describe(const RecordedOutput& output) const {
   if (!call_.masks.empty()) text += ", explicit mask";
   if (call_.paged) text += fmt::format(", pages of {}", call_.k.token.size);
   return output.has_lse ? text + ", with LSE" : text;
-}
-
-int Recording::page_size() const {
-  return call_.paged ? static_cast<int>(std::min<std::int64_t>(call_.k.token.size, INT32_MAX)) : 0;
 }
 
 const std::vector<oracle::OtherInputs>& Recording::other_inputs() {
@@ -349,14 +290,8 @@ const std::vector<oracle::OtherInputs>& Recording::other_inputs() {
     };
     if (same(call_.lengths.kv) || same(earlier)) return;
     earlier = places;
-    const auto k = views_of(call_.k, places, types_.k, kept_);
-    const auto v = call_.v_in_k ? k : views_of(call_.v, places, types_.v, kept_);
-    std::vector<oracle::RequestInputs>& requests = other_requests_.emplace_back(requests_);
-    for (std::size_t b = 0; b < requests.size(); ++b) {
-      requests[b].k = k[b];
-      requests[b].v = v[b];
-    }
-    other_inputs_.push_back({name, text, requests});
+    set_keys(places, other_requests_.emplace_back(requests_));
+    other_inputs_.push_back({name, text, other_requests_.back()});
   };
   add(false, "page_table_ignored",
       "the page table is ignored, and each request reads pages 0, 1, 2 and so on");

@@ -1,4 +1,4 @@
-// A recorded call as the oracle takes it. docs/reference/judge.md says how a file is read.
+// Reads a recorded call of attention for the oracle. docs/reference/judge.md gives the rules.
 #pragma once
 
 #include <list>
@@ -8,7 +8,7 @@
 #include "oracle/attention/explain.hpp"
 #include "problem/attention/call.hpp"
 #include "problem/feature.hpp"
-#include "recording/attention/arrangement.hpp"
+#include "recording/attention/input_types.hpp"
 #include "recording/numbers.hpp"
 
 namespace attnfuzz::recording {
@@ -24,10 +24,10 @@ struct RecordedOutput {
 
 class Recording {
  public:
-  /// Throws an Error that gives the cause, and the flag that settles it if one does.
+  /// An Error from this gives the cause, and names the flag that would resolve it, if any.
   static Recording read(const Archive& archive, const Flags& flags);
 
-  Recording(Arrangement call, Settings given);
+  Recording(Arrangement call, Settings stated);
   Recording(Recording&&) = default;
   Recording& operator=(Recording&&) = default;
 
@@ -37,36 +37,35 @@ class Recording {
   const Arrangement& arrangement() const { return call_; }
   const Settings& settings() const { return settings_; }
   const InputTypes& input_types() const { return types_; }
-  /// Its output type is the stated one, or else that of Q, or bf16 for an FP8 Q. Each output has its own.
+  /// The output type in these is the stated one, or else that of Q, or bf16 for an FP8 Q. Each output also
+  /// has semantics of its own.
   const Semantics& semantics() const { return semantics_; }
-  /// The rows that are not judged because the mask leaves them no key.
+  /// The number of rows that are not judged because the mask hides all their keys.
   std::int64_t masked_rows() const { return masked_rows_; }
-  /// Whether some such rows are judged although nothing says what is right there. That is done if the mask
-  /// empties a row in only some heads, or empties most rows.
+  /// Whether fully masked rows are judged although no flag says what is right for them. That happens if a row
+  /// is fully masked in only some heads, or if most rows are fully masked.
   bool judges_masked_rows() const { return judges_masked_rows_; }
 
-  /// All that are to be judged.
+  /// All the rows that are to be judged.
   const std::vector<oracle::RowRange>& rows() const { return rows_; }
-  /// At most `count` of them, spread evenly from the first to the last.
+  /// Returns at most `count` of those rows, spread evenly from the first to the last.
   std::vector<oracle::RowRange> some_rows(std::int64_t count) const;
-  /// Multiply-adds, at most.
+  /// Returns an upper bound on the multiply-adds for these rows.
   double work(const std::vector<oracle::RowRange>& rows) const;
 
-  /// The lengths, heads and options as a case would have them, without values or placement.
+  /// Returns the lengths, heads and options in the form of a case, without values or memory layout.
   Call outline() const;
-  /// Those that change the answer.
+  /// Returns the features of the call that change the answer.
   Features math_features() const;
-  /// One line, as for a case.
+  /// Describes the call in one line, in the same way as a case.
   std::string describe(const RecordedOutput& output) const;
 
-  bool has_tree() const { return call_.tree.has_value(); }
-  /// 0 without pages.
-  int page_size() const;
-  /// What a kernel would read that ignored the page table. Made when first asked for.
+  /// Returns the inputs that a kernel would read if it ignored the page table. They are built lazily.
   const std::vector<oracle::OtherInputs>& other_inputs();
 
  private:
-  void settle_descales();
+  /// Points the requests' K and V at these places in the file's K and V.
+  void set_keys(const Places& places, std::vector<oracle::RequestInputs>& requests);
   void add_output(const OutputGrids& grids);
   void choose_rows(bool judges_all);
 

@@ -1,7 +1,5 @@
 #include "recording/attention/tree.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -13,8 +11,8 @@
 namespace attnfuzz::recording {
 namespace {
 
-/// vLLM adds this one to the scores of the draft's keys, after its causal test.
-bool is_vllm_bias(const Array& mask) { return is_among(plain_word(mask.name), "qq_bias tree_attn_bias"); }
+/// vLLM adds this kind of mask to the scores of the draft's keys, on top of its causal mask.
+bool is_vllm_bias(const Array& mask) { return is_spelled(mask.name, "qq_bias tree_attn_bias"); }
 
 std::int64_t width_of(TreeKeys keys, const Lengths& lengths, std::size_t request) {
   return (keys == TreeKeys::all ? lengths.kv : lengths.q)[request].len;
@@ -32,7 +30,7 @@ std::int64_t lay_flat(Tree& tree, const Lengths& lengths) {
   return tree.in_bits ? end / 8 : end;
 }
 
-/// Moves the blocks to the offsets, if each lies between its own and the next.
+/// Moves the blocks to the stated offsets. Returns false unless each exactly reaches the next offset.
 bool follow_offsets(Tree& tree, const Array& offsets, const Lengths& lengths) {
   const std::vector<double> starts = offsets.values(limits::kRequests + 1);
   if (starts.size() <= lengths.q.size()) return false;
@@ -47,7 +45,7 @@ bool follow_offsets(Tree& tree, const Array& offsets, const Lengths& lengths) {
 }
 
 Tree flat_tree(Tree tree, const Array* offsets, const Lengths& lengths, std::optional<TreeKeys> stated) {
-  // FlashInfer's offsets for packed bits count bits or bytes, and say nothing that the lengths do not.
+  // FlashInfer's offsets for a packed mask may count bits or bytes, so only the lengths are used.
   if (tree.in_bits) offsets = nullptr;
   tree.keys = stated.value_or(TreeKeys::all);
   const std::int64_t usual = lay_flat(tree, lengths);
@@ -59,14 +57,15 @@ Tree flat_tree(Tree tree, const Array* offsets, const Lengths& lengths, std::opt
       return tree;
   }
   if (offsets != nullptr) {
-    throw Error(fmt::format(
-        "{0} does not cut {1} into rows times keys for each request; to go by the lengths, give --ignore {0}",
-        offsets->name, tree.array.title()));
+    reject(
+        "{0} does not divide {1} into a block of rows times keys for each request; to use the lengths "
+        "instead, give --ignore {0}",
+        offsets->name, tree.array.title());
   }
-  throw Error(
-      fmt::format("{} must have rows times keys for each request, which takes {}; a longer one needs "
-                  "mask_indptr",
-                  tree.array.title(), counted(usual, tree.in_bits ? "byte" : "element")));
+  reject(
+      "{} must have a block of rows times keys for each request, which takes {}; a longer mask needs "
+      "mask_indptr",
+      tree.array.title(), counted(usual, tree.in_bits ? "byte" : "element"));
 }
 
 Tree padded_tree(Tree tree, const Lengths& lengths, std::optional<TreeKeys> stated) {
@@ -77,15 +76,15 @@ Tree padded_tree(Tree tree, const Lengths& lengths, std::optional<TreeKeys> stat
   const std::int64_t rows = longest_of(lengths.q);
   const std::int64_t keys = longest_of(lengths.kv);
   const bool batched = mask.rank() == 3 && (mask.shape[0] == 1 || mask.shape[0] == batch) && !tree.in_bits;
-  // One for all requests that has more rows may be meant for their rows end to end.
+  // A shared mask with extra rows may be indexed across all requests, so it needs --tree-keys.
   const bool has_rows =
       batched && (mask.shape[1] == rows || (mask.shape[1] > rows && (stated || mask.shape[0] == batch)));
   const bool of_all = has_rows && stated != TreeKeys::draft && mask.shape[2] >= keys;
   const bool of_draft = has_rows && stated != TreeKeys::all && mask.shape[2] == mask.shape[1];
   if (!of_all && !of_draft) {
-    throw Error(fmt::format(
+    reject(
         "{} must be [requests, rows, keys], which is {}; or [rows, rows] for the draft's own keys; or flat",
-        tree.array.title(), shape_text({batch, rows, keys})));
+        tree.array.title(), shape_text({batch, rows, keys}));
   }
   if (of_all && of_draft && !std::ranges::equal(lengths.q, lengths.kv, {}, &Place::len, &Place::len)) {
     throw Error(tree.array.title() +
@@ -99,55 +98,34 @@ Tree padded_tree(Tree tree, const Lengths& lengths, std::optional<TreeKeys> stat
   return tree;
 }
 
-/// A tree's entries, as terms of the score.
+/// Reads a tree mask as a term that is added to the scores.
 class TreeTerms {
  public:
   TreeTerms(const Tree& tree, const Settings& settings)
       : tree_(tree),
         bytes_(tree.array.bytes()),
-        keeps_(settings.mask_true != MaskTrue::hides),
-        chooses_(!tree.array.storage.is_floating() ||
-                 (!is_vllm_bias(tree.array) && settings.mask_true != MaskTrue::adds && has_only_truths())) {}
+        truth_(settings.mask_true == MaskTrue::hides ? MaskTrue::hides : MaskTrue::keeps) {
+    const bool adds = is_vllm_bias(tree.array) || settings.mask_true == MaskTrue::adds;
+    const Grid flat{{{.column = {tree.array.count(), 1}}, tree.array}};
+    // A floating-point mask of only zeros may be additive, so it must have a one to count as boolean.
+    if (tree.array.storage.is_floating() && (adds || !truths_in(flat).ones)) truth_.reset();
+  }
 
-  bool chooses() const { return chooses_; }
+  bool is_boolean_mask() const { return truth_.has_value(); }
 
   float at(std::size_t request, std::int64_t row, std::int64_t key) const {
     const Tree::Block& block = tree_.blocks[request];
     const std::int64_t index = block.first + row * block.row_stride + key * tree_.key_stride;
-    const double value = tree_.in_bits ? bit(index) : element(index);
-    if (!chooses_)
-      return std::abs(value) > largest_finite(Dtype::fp32) ? std::copysign(INFINITY, value) : value;
-    if (value != 0 && value != 1) {
-      throw Error(
-          fmt::format("{} has {}, so it is no boolean mask; save an additive one as fp32, and packed bits as "
-                      "packed_custom_mask",
-                      tree_.array.name, value));
-    }
-    return (value == 1) == keeps_ ? 0 : -INFINITY;
+    const Storage& storage = tree_.array.storage;
+    const double value = tree_.in_bits ? read_unsigned(bytes_.data() + index / 8, 1) >> (index % 8) & 1U
+                                       : storage.read(bytes_.data() + index * storage.bytes);
+    return score_term(value, truth_, tree_.array, "as fp32, and packed bits as packed_custom_mask");
   }
 
  private:
-  double element(std::int64_t index) const {
-    return tree_.array.storage.read(bytes_.data() + index * tree_.array.storage.bytes);
-  }
-  double bit(std::int64_t index) const {
-    return std::to_integer<unsigned>(bytes_.data()[index / 8]) >> static_cast<unsigned>(index % 8) & 1U;
-  }
-  /// Ones and zeros; an additive mask may have only zeros.
-  bool has_only_truths() const {
-    bool any = false;
-    for (std::int64_t index = 0, count = tree_.array.count(); index < count; ++index) {
-      const double value = element(index);
-      if (value != 0 && value != 1) return false;
-      any = any || value == 1;
-    }
-    return any;
-  }
-
   const Tree& tree_;
   Bytes bytes_;
-  bool keeps_;
-  bool chooses_;
+  std::optional<MaskTrue> truth_;
 };
 
 }  // namespace
@@ -156,9 +134,9 @@ Tree find_tree(const Array& mask, const Array* offsets, const Lengths& lengths, 
   Tree tree{.array = mask.packed(), .in_bits = plain_word(mask.name).starts_with("packed")};
   const Storage& stored = mask.storage;
   if (tree.in_bits && (stored.bytes != 1 || !stored.is_integer()))
-    throw Error(fmt::format("{} must be of uint8, not {}", mask.name, stored.name()));
+    reject("{} must be stored as uint8, not {}", mask.name, stored.name());
   if (stored.kind == Storage::Kind::opaque) tree.array.storage.kind = Storage::Kind::brain_floating;
-  if (!stored.is_plain()) throw Error(mask.title() + " is of " + stored.name());
+  if (!stored.is_plain()) throw Error(mask.title() + " is stored as " + stored.name());
   std::optional<TreeKeys> stated = settings.tree_keys;
   if (!stated && is_vllm_bias(mask)) stated = TreeKeys::draft;
   return mask.rank() == 1 ? flat_tree(tree, offsets, lengths, stated) : padded_tree(tree, lengths, stated);
@@ -167,7 +145,7 @@ Tree find_tree(const Array& mask, const Array* offsets, const Lengths& lengths, 
 std::vector<TensorView> tree_views(const Tree& tree, const Lengths& lengths, const Settings& settings,
                                    bool& causal, std::vector<Bytes>& kept, Notes& notes) {
   const TreeTerms terms(tree, settings);
-  const Dtype dtype = terms.chooses() ? Dtype::bf16 : Dtype::fp32;
+  const Dtype dtype = terms.is_boolean_mask() ? Dtype::bf16 : Dtype::fp32;
   std::int64_t entries = 0;
   for (std::size_t b = 0; b < lengths.q.size(); ++b)
     entries = saturating_sum(entries, lengths.q[b].len * lengths.kv[b].len);
@@ -186,22 +164,22 @@ std::vector<TensorView> tree_views(const Tree& tree, const Lengths& lengths, con
       for (std::int64_t key = 0; key < keys; ++key, target += bytes_of(dtype)) {
         const float term = key < first ? 0 : terms.at(b, row, key - first);
         store(dtype, term, target);
-        looks_ahead = looks_ahead || (key > context + row && term > kHidden);
+        looks_ahead = looks_ahead || (key > context + row && term > kMaskedScore);
       }
     }
   }
 
   const std::string& name = tree.array.name;
   if (tree.keys == TreeKeys::draft)
-    notes.push_back(name +
-                    " is for the draft's own keys, and every row sees those before them (--tree-keys)");
+    notes.push_back(
+        name + " covers only the draft's own keys, so every row also sees all earlier keys (--tree-keys)");
   if (is_vllm_bias(tree.array)) {
     causal = causal || !settings.causal_stated;
     if (causal && looks_ahead)
-      notes.push_back(name + " is added after the causal test, as in vLLM (--no-causal)");
+      notes.push_back(name + " is added on top of the causal mask, as in vLLM (--no-causal)");
   } else if (causal && looks_ahead) {
     causal = false;
-    notes.push_back(name + " shows rows keys after their own, and replaces the causal test");
+    notes.push_back(name + " lets some rows see later keys, so it replaces the causal mask");
   }
   return views;
 }

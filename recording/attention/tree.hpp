@@ -1,4 +1,4 @@
-// The mask of speculative decoding: rows by keys for each request, the same in every head.
+// The tree mask of speculative decoding. It has a [rows, keys] block for each request, which all heads share.
 #pragma once
 
 #include <vector>
@@ -19,14 +19,14 @@ struct Tree {
   std::vector<Block> blocks;
   std::int64_t key_stride = 1;
   TreeKeys keys = TreeKeys::all;
-  bool in_bits = false;  ///< Eight entries to a byte, the first in its lowest bit.
+  bool in_bits = false;  ///< Whether eight entries are packed in each byte, lowest bit first.
 };
 
-/// Throws an Error unless the array can be read in just one way. `offsets` is mask_indptr, or null.
+/// Throws an Error unless the array has exactly one interpretation. `offsets` is mask_indptr, or null.
 Tree find_tree(const Array& mask, const Array* offsets, const Lengths& lengths, const Settings& settings);
 
-/// The oracle's bias for each request; `kept` gets what they point into. Settles `causal`, whose test the
-/// mask replaces.
+/// Returns the oracle's bias for each request, and adds the memory behind it to `kept`. It also updates
+/// `causal`, because in most libraries a tree mask replaces the causal mask.
 std::vector<TensorView> tree_views(const Tree& tree, const Lengths& lengths, const Settings& settings,
                                    bool& causal, std::vector<Bytes>& kept, Notes& notes);
 

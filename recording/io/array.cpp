@@ -2,53 +2,66 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
-#include "support/error.hpp"
 #include "support/saturating.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::recording {
+namespace {
 
-std::string Storage::name() const {
-  switch (kind) {
-    case Kind::boolean: return "bool";
-    case Kind::signed_integer: return fmt::format("int{}", 8 * bytes);
-    case Kind::unsigned_integer: return fmt::format("uint{}", 8 * bytes);
-    case Kind::floating: return fmt::format("fp{}", 8 * bytes);
-    case Kind::brain_floating: return "bf16";
-    case Kind::opaque: return "raw 16-bit words";
-    case Kind::opaque_byte: return "an 8-bit type such as FP8";
-    case Kind::e4m3: return "e4m3";
-    case Kind::e5m2: return "e5m2";
-    case Kind::e4m3fnuz: return "e4m3fnuz";
-    case Kind::e5m2fnuz: return "e5m2fnuz";
-    case Kind::other: break;
-  }
-  return "a type that attnfuzz does not read";
+using Kind = Storage::Kind;
+
+constexpr std::string_view kUnreadType = "a type that attnfuzz does not read";
+
+constexpr StorageType type_for(Dtype dtype, Kind kind, const char* safetensors,
+                               const char* torch_class = "") {
+  return {{kind, bytes_of(dtype)}, name_of(dtype), format_of(dtype).library_name, safetensors, torch_class};
 }
 
-Storage Storage::named(std::string_view name) {
-  constexpr std::pair<std::string_view, Storage> kNamed[] = {{"bool", {Kind::boolean}},
-                                                             {"bfloat16", {Kind::brain_floating, 2}},
-                                                             {"float16", {Kind::floating, 2}},
-                                                             {"float32", {Kind::floating, 4}},
-                                                             {"float64", {Kind::floating, 8}},
-                                                             {"float8_e4m3fn", {Kind::e4m3}},
-                                                             {"float8_e5m2", {Kind::e5m2}},
-                                                             {"float8_e4m3fnuz", {Kind::e4m3fnuz}},
-                                                             {"float8_e5m2fnuz", {Kind::e5m2fnuz}},
-                                                             {"void8", {Kind::opaque_byte}},
-                                                             {"void16", {Kind::opaque, 2}}};
-  for (const auto& [known, storage] : kNamed) {
-    if (name == known) return storage;
-  }
-  for (const Kind integer : {Kind::signed_integer, Kind::unsigned_integer}) {
-    for (const int width : {1, 2, 4, 8}) {
-      if (const Storage storage{integer, width}; name == storage.name()) return storage;
-    }
-  }
-  return {Kind::other, 0};
+constexpr StorageType kStorageTypes[] = {
+    type_for(Dtype::fp16, Kind::floating, "F16", "HalfStorage"),
+    type_for(Dtype::bf16, Kind::brain_floating, "BF16", "BFloat16Storage"),
+    type_for(Dtype::fp32, Kind::floating, "F32", "FloatStorage"),
+    type_for(Dtype::e4m3, Kind::e4m3, "F8_E4M3"),
+    type_for(Dtype::e5m2, Kind::e5m2, "F8_E5M2"),
+    {{Kind::e4m3fnuz}, "e4m3fnuz", "float8_e4m3fnuz", "F8_E4M3FNUZ"},
+    {{Kind::e5m2fnuz}, "e5m2fnuz", "float8_e5m2fnuz", "F8_E5M2FNUZ"},
+    {{Kind::floating, 8}, "fp64", "float64", "F64", "DoubleStorage"},
+    {{Kind::boolean}, "bool", "bool", "BOOL", "BoolStorage"},
+    {{Kind::signed_integer, 1}, "int8", "int8", "I8", "CharStorage"},
+    {{Kind::signed_integer, 2}, "int16", "int16", "I16", "ShortStorage"},
+    {{Kind::signed_integer, 4}, "int32", "int32", "I32", "IntStorage"},
+    {{Kind::signed_integer, 8}, "int64", "int64", "I64", "LongStorage"},
+    {{Kind::unsigned_integer, 1}, "uint8", "uint8", "U8", "ByteStorage"},
+    {{Kind::unsigned_integer, 2}, "uint16", "uint16", "U16"},
+    {{Kind::unsigned_integer, 4}, "uint32", "uint32", "U32"},
+    {{Kind::unsigned_integer, 8}, "uint64", "uint64", "U64"},
+    {{Kind::opaque_byte}, "an 8-bit type such as FP8", "void8"},
+    {{Kind::opaque, 2}, "raw 16-bit words", "void16"},
+    {{Kind::other, 8}, kUnreadType, "", "C64", "ComplexFloatStorage"},
+    {{Kind::other, 16}, kUnreadType, "", "", "ComplexDoubleStorage"}};
+static_assert(std::ranges::all_of(names(Dtype{}), [](std::string_view name) {
+  return std::ranges::count(kStorageTypes, name, &StorageType::name) == 1;
+}));
+
+}  // namespace
+
+std::span<const StorageType> storage_types() { return kStorageTypes; }
+
+Storage storage_named(std::string_view StorageType::* column, std::string_view name) {
+  const StorageType* type = std::ranges::find(kStorageTypes, name, column);
+  return name.empty() || type == std::end(kStorageTypes) ? Storage{Kind::other, 0} : type->storage;
+}
+
+Storage Storage::named(std::string_view name) { return storage_named(&StorageType::library, name); }
+
+std::string Storage::name() const {
+  const StorageType* type = std::ranges::find(kStorageTypes, Storage{kind, bytes}, &StorageType::storage);
+  return std::string(type == std::end(kStorageTypes) ? kUnreadType : type->name);
+}
+
+std::optional<Dtype> Storage::dtype_among(EnumSet<Dtype> formats) const {
+  const std::optional<Dtype> dtype = from_name<Dtype>(name());
+  return dtype && formats.has(*dtype) ? dtype : std::nullopt;
 }
 
 double Storage::read(const std::byte* element) const {
@@ -75,9 +88,8 @@ Array::Array(std::string called, Storage stored, Shape sizes, bool fortran_order
       shape(std::move(sizes)),
       strides(shape.size()),
       source_(std::make_shared<Source>(Source{std::move(load)})) {
-  if (shape.size() > kMostAxes)
-    throw Error(fmt::format("{} has more than the limit of {} axes", excerpt(name), kMostAxes));
-  // An empty array counts as if it were not, so that no product of its sizes and strides can overflow.
+  if (shape.size() > kMostAxes) reject("{} has more than the limit of {} axes", excerpt(name), kMostAxes);
+  // An axis of size 0 counts as 1 here, so that no later product of sizes and strides can overflow.
   std::int64_t stride = 1;
   for (int i = 0; i < rank(); ++i) {
     const int axis = fortran_order ? i : rank() - 1 - i;
@@ -86,8 +98,8 @@ Array::Array(std::string called, Storage stored, Shape sizes, bool fortran_order
     if (shape[axis] < 0 || stride > kSaturated >> 10) throw Error(title() + " has an impossible shape");
   }
   if (const std::int64_t needed = saturating_product({count(), storage.bytes}); needed != size) {
-    throw Error(fmt::format("{}{} of {} takes {}, but has {}", size < needed ? "is cut short: " : "", title(),
-                            storage.name(), counted(needed, "byte"), with_commas(size)));
+    reject("{}{} of {} takes {}, but has {}", size < needed ? "is cut short: " : "", title(), storage.name(),
+           counted(needed, "byte"), with_commas(size));
   }
 }
 
@@ -111,13 +123,12 @@ std::string Array::title() const { return excerpt(name) + " " + shape_text(shape
 
 Bytes Array::bytes() const {
   if (!source_->loaded) source_->loaded = source_->load();
-  const std::int64_t skipped = count() == 0 ? 0 : offset * storage.bytes;
-  return source_->loaded->part(skipped, source_->loaded->size - skipped);
+  return source_->loaded->from(count() == 0 ? 0 : offset * storage.bytes);
 }
 
 std::vector<double> Array::values(std::int64_t most) const {
-  if (!storage.is_plain() && !storage.fp8()) throw Error(title() + " is of " + storage.name());
-  if (count() > most) throw Error(fmt::format("{} has more than {}", title(), counted(most, "number")));
+  if (!storage.is_plain() && !storage.fp8()) throw Error(title() + " is stored as " + storage.name());
+  if (count() > most) reject("{} has more than {}", title(), counted(most, "number"));
   const Bytes stored = bytes();
   std::vector<double> all(count());
   for (std::int64_t i = 0; i < std::ssize(all); ++i)
@@ -132,7 +143,7 @@ std::int64_t Array::place_of(std::int64_t index) const {
 }
 
 Array Array::viewed(Storage stored, Shape sizes, Shape steps, std::int64_t first) const {
-  // An array of elements without a size checks the shape, and needs no memory.
+  // Building an array whose elements have size 0 validates the shape without needing any memory.
   Array view("a tensor", {Storage::Kind::other, 0}, std::move(sizes), Bytes());
   const auto is_impossible = [](std::int64_t step) { return step < 0 || step > kSaturated >> 10; };
   if (steps.size() != view.shape.size() || is_impossible(first) || std::ranges::any_of(steps, is_impossible))
@@ -145,11 +156,10 @@ Array Array::viewed(Storage stored, Shape sizes, Shape steps, std::int64_t first
     span = saturating_sum(span, saturating_product({view.shape[axis] - 1, steps[axis]}));
   }
   if (saturating_product({saturating_sum(first, span), stored.bytes}) > count())
-    throw Error(fmt::format("is cut short: {} reaches past the end of its data", view.title()));
+    reject("is cut short: {} reaches past the end of its data", view.title());
   if (view.count() > std::max(span, kMostRepeated)) {
-    throw Error(
-        fmt::format("{} repeats its data past the limit of {} elements; save it before it is expanded",
-                    view.title(), with_commas(kMostRepeated)));
+    reject("{} repeats its data past the limit of {} elements; save it before it is expanded", view.title(),
+           with_commas(kMostRepeated));
   }
   view.offset = first;
   view.source_ = source_;
@@ -222,10 +232,5 @@ std::string path_to(const std::string& parent, const std::string& key) {
 std::string leaf_of(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
 std::string shape_text(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
-
-std::string excerpt(std::string_view text) {
-  constexpr std::size_t kMostBytes = 80;
-  return std::string(text.substr(0, kMostBytes)) + (text.size() > kMostBytes ? "..." : "");
-}
 
 }  // namespace attnfuzz::recording

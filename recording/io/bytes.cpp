@@ -1,7 +1,6 @@
 #include "recording/io/bytes.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -12,7 +11,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "support/error.hpp"
+#include "recording/io/errors.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::recording {
@@ -34,13 +33,12 @@ class Descriptor {
 
 std::shared_ptr<std::byte> map(const Descriptor& file, std::int64_t size, int protection) {
   void* start = mmap(nullptr, size, protection, MAP_SHARED, file.number, 0);
-  if (start == MAP_FAILED)
-    throw Error(fmt::format("cannot map {}: {}", counted(size, "byte"), std::strerror(errno)));
+  if (start == MAP_FAILED) reject("cannot map {}: {}", counted(size, "byte"), std::strerror(errno));
   return {static_cast<std::byte*>(start), [size](std::byte* mapped) { munmap(mapped, size); }};
 }
 
 std::shared_ptr<std::byte> map_scratch_file(std::int64_t size) {
-  // /tmp is often memory.
+  // /var/tmp is preferred, because /tmp is often held in memory.
   const char* chosen = std::getenv("TMPDIR");
   const char* usual = access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
   const std::string folder = chosen != nullptr && *chosen != 0 ? chosen : usual;
@@ -52,12 +50,12 @@ std::shared_ptr<std::byte> map_scratch_file(std::int64_t size) {
     struct statvfs disk{};
     const bool full =
         fstatvfs(file.number, &disk) == 0 && disk.f_bavail * disk.f_frsize < static_cast<std::uint64_t>(size);
-    // Reserved now, since a full disk under a mapping would show only as a signal.
+    // The space is reserved first, because writing to a mapping on a full disk raises SIGBUS.
     error = full ? ENOSPC : posix_fallocate(file.number, 0, size);
   }
   if (error != 0) {
-    throw Error(fmt::format("cannot keep a working copy of {} in {}: {}; TMPDIR can name another folder",
-                            counted(size, "byte"), folder, std::strerror(error)));
+    reject("cannot keep a working copy of {} in {}: {}; TMPDIR can name another folder",
+           counted(size, "byte"), folder, std::strerror(error));
   }
   return map(file, size, PROT_READ | PROT_WRITE);
 }
@@ -65,11 +63,10 @@ std::shared_ptr<std::byte> map_scratch_file(std::int64_t size) {
 }  // namespace
 
 Bytes map_file(const std::filesystem::path& path) {
-  // Opening a pipe would otherwise wait for its writer.
+  // Without O_NONBLOCK, opening a pipe would wait for its writer.
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
-  if (file.number < 0 || fstat(file.number, &status) != 0)
-    throw Error(fmt::format("cannot be read: {}", std::strerror(errno)));
+  if (file.number < 0 || fstat(file.number, &status) != 0) reject("cannot be read: {}", std::strerror(errno));
   if (!S_ISREG(status.st_mode)) throw Error("is not an ordinary file, so it cannot be mapped");
   if (status.st_size == 0) return {};
   return {map(file, status.st_size, PROT_READ), status.st_size};
@@ -82,8 +79,7 @@ Bytes copy_of(std::string_view text) {
 }
 
 Scratch::Scratch(std::int64_t size) : size_(size) {
-  if (size > kMostBytes)
-    throw Error(fmt::format("needs a working copy past the limit of {} GiB", kMostBytes >> 30));
+  if (size > kMostBytes) reject("needs a working copy past the limit of {} GiB", kMostBytes >> 30);
   if (size > kMostHeapBytes) {
     start_ = map_scratch_file(size);
   } else {

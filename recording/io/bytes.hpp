@@ -1,4 +1,4 @@
-// Runs of bytes that may be larger than memory.
+// Blocks of bytes that may be larger than memory.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace attnfuzz::recording {
 
-/// Copies share the bytes, and keep them alive.
+/// A view of bytes. Copies of it share the bytes and keep them alive.
 struct Bytes {
   std::shared_ptr<const std::byte> start;
   std::int64_t size = 0;
@@ -18,17 +18,18 @@ struct Bytes {
   std::string_view text() const {
     return {reinterpret_cast<const char*>(data()), static_cast<std::size_t>(size)};
   }
-  /// The part must lie within.
+  /// The caller must have checked that the range lies within these bytes.
   Bytes part(std::int64_t offset, std::int64_t count) const { return {{start, data() + offset}, count}; }
+  Bytes from(std::int64_t offset) const { return part(offset, size - offset); }
 };
 
-/// Throws an Error with the cause, but not the path.
+/// Maps the file read-only. An Error from this gives the cause, but not the path.
 Bytes map_file(const std::filesystem::path& path);
 
 Bytes copy_of(std::string_view text);
 
-/// Zeros to write over. Large ones lie in a nameless file in TMPDIR, or else /var/tmp, so that they need not
-/// fit in memory.
+/// A writable buffer that starts as zeros. A large one is backed by an unlinked file in TMPDIR, or else in
+/// /var/tmp, so that it need not fit in memory.
 class Scratch {
  public:
   static constexpr std::int64_t kMostBytes = std::int64_t{1} << 38;
@@ -43,7 +44,7 @@ class Scratch {
   std::int64_t size_;
 };
 
-/// The unsigned number in `count` bytes, at most 8.
+/// Reads an unsigned integer of `count` bytes, at most 8.
 inline std::uint64_t read_unsigned(const std::byte* source, int count, bool big_endian = false) {
   std::uint64_t value = 0;
   for (int i = 0; i < count; ++i)

@@ -1,5 +1,5 @@
-// The formats in which people save tensors. A reader looks only at headers, and throws an Error that gives
-// the cause but not the path. A writer takes little-endian arrays whose last axis is the fastest.
+// The file formats in which people save tensors. A reader parses only the headers, and its errors give the
+// cause but not the path. A writer takes contiguous, row-major, little-endian arrays.
 #pragma once
 
 #include <string>
@@ -7,49 +7,45 @@
 
 #include "recording/io/array.hpp"
 #include "recording/io/zip.hpp"
-#include "support/error.hpp"
 
 namespace attnfuzz::recording {
 
 /// Whether the first bytes of a file are those of a format that read_any() takes.
 bool looks_like_recording(std::string_view start);
 
-/// Goes by the first bytes, whatever the file is called. A lone array gets `name`.
+/// Detects the format from the first bytes, not from the file name. An unnamed array is called `name`.
 Archive read_any(const Bytes& file, const std::string& name);
 
 Archive read_safetensors(const Bytes& file);
-/// Reads an .npz file or a torch.save file.
-Archive read_zip(const Bytes& file, const std::string& name);
-/// `pickle` is the member named data.pkl.
-Archive read_torch_zip(const std::vector<ZipMember>& members, const ZipMember& pickle,
-                       const std::string& name);
+/// Reads a torch.save file. `folder` is the part of the member names before data.pkl.
+Archive read_torch_zip(std::vector<ZipMember> members, const std::string& folder, const std::string& name);
 
-/// Adds the data in a run of pickles, or in torch.save's older format. A lone value gets `name`. For a member
-/// of a larger file, the name also starts every path.
+/// Adds the data of one or more pickles, or of torch.save's older format. An unnamed value is called `name`.
+/// With `as_member`, the bytes are part of a larger file, and `name` is also the prefix of every path.
 void add_pickles(const Bytes& bytes, const std::string& name, bool as_member, Archive& archive);
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
-/// Enough of an .npy file for its header.
+/// The header of an .npy file lies within this many bytes of its start.
 inline constexpr std::int64_t kNpyStartBytes = 1 << 16;
 
-/// Adds an .npy file of `size` bytes, of which `start` has the first kNpyStartBytes or more and `load` gives
-/// all. Text becomes metadata, and Python objects are read as by add_pickles().
+/// Adds an .npy file of `size` bytes. `start` holds at least its first kNpyStartBytes, and `load` returns all
+/// of it. A string becomes metadata, and Python objects are read by add_pickles().
 void add_npy(const std::string& name, bool as_member, const Bytes& start, std::int64_t size,
              const std::function<Bytes()>& load, Archive& archive);
 
-// Each takes the code of a NumPy type, such as "<f4".
-/// Elements of a kind that attnfuzz does not read get no size.
+/// Takes the code of a NumPy type, such as "<f4". A type that attnfuzz does not read gets size 0.
 Storage numpy_storage(std::string_view code);
 /// Whether an array of this type and shape is a single short string.
 bool is_numpy_text(std::string_view code, const Shape& shape);
-/// Characters that are not ASCII cannot be part of an option, and become question marks.
+/// Decodes such a string. No option contains non-ASCII characters, so those become question marks.
 std::string numpy_text(std::string_view code, const Bytes& data);
 
 std::string safetensors_bytes(const Archive& archive);
 std::string npz_bytes(const Archive& archive, bool compressed);
-/// bf16 and FP8 are written as opaque bytes. So does ml_dtypes, but for e5m2, which NumPy then cannot load.
+/// bf16 and FP8 are written as opaque bytes. ml_dtypes does the same except for e5m2, whose files NumPy then
+/// cannot load.
 std::string npy_bytes(const Array& array);
-/// One string of ASCII.
+/// Writes one ASCII string as an .npy file.
 std::string npy_bytes(std::string_view text);
 
 }  // namespace attnfuzz::recording

@@ -4,7 +4,6 @@
 #include <cctype>
 #include <charconv>
 
-#include "support/error.hpp"
 #include "support/field.hpp"
 #include "support/json_writer.hpp"
 #include "support/text_file.hpp"
@@ -27,14 +26,14 @@ void add_members(const nlohmann::json& object, const std::string& parent, std::v
   }
 }
 
-/// What JSON has no word for, such as inf or torch.bfloat16, becomes a string.
+/// A word that JSON lacks, such as inf or torch.bfloat16, becomes a string.
 std::string word_as_json(std::string_view word) {
   if (word == "None") return "null";
   if (word == "True" || word == "False") return plain_word(word);
   return nlohmann::json::accept(word) ? std::string(word) : '"' + std::string(word) + '"';
 }
 
-/// Copies the string that starts at `at`, and returns the place of its closing quote.
+/// Copies the string literal that starts at `at`, and returns the index of its closing quote.
 std::size_t copy_string(std::string_view literal, std::size_t at, std::string& json) {
   const char quote = literal[at];
   json += '"';
@@ -60,7 +59,7 @@ std::string python_as_json(std::string_view literal) {
       const std::size_t start = at;
       while (at + 1 < literal.size() && is_word_letter(literal[at + 1])) ++at;
       const std::string_view word = literal.substr(start, at + 1 - start);
-      // Of np.float32(0.5) or tensor([1, 2]) only the numbers count.
+      // Drop the name of a call such as np.float32(0.5) or tensor([1, 2]), and keep its arguments.
       if (!literal.substr(at + 1).starts_with('(')) json += word_as_json(word);
     } else {
       json += c == '(' ? '[' : c == ')' ? ']' : c;
@@ -94,33 +93,20 @@ std::string metadata_text(const std::vector<Entry>& entries) {
 
 void add_entry(Entry entry, std::vector<Entry>& entries) {
   if (!plain_word(entry.value).starts_with('{')) return entries.push_back(std::move(entry));
-  try {
-    for (const Entry& member : parse_metadata(entry.value))
-      entries.push_back({path_to(excerpt(entry.key), member.key), member.value});
-  } catch (const Error& error) {
-    // It may well hold the options, so the call cannot be known without it.
-    throw Error(excerpt(entry.key) + " looks like a dict of options, but: " + error.what());
-  }
+  // A dict that cannot be parsed is an error, because it may hold options that change the answer.
+  const auto parse = [&] { return parse_metadata(entry.value); };
+  for (const Entry& member : in_context(excerpt(entry.key) + " looks like a dict of options, but", parse))
+    entries.push_back({path_to(excerpt(entry.key), member.key), member.value});
 }
 
 std::optional<std::vector<double>> numbers_in(std::string_view text) {
-  std::string words(text);
-  const auto is_separator = [](char c) {
-    return std::string_view("[](),\"\t\r\n").find(c) != std::string::npos;
-  };
-  std::ranges::replace_if(words, is_separator, ' ');
   std::vector<double> numbers;
-  for (std::size_t at = words.find_first_not_of(' '); at != std::string::npos;) {
-    const std::size_t end = std::min(words.find(' ', at), words.size());
-    const std::string word = plain_word(std::string_view(words).substr(at, end - at));
-    double number = word == "true" ? 1 : 0;
-    const char* first = &words[at] + (words[at] == '+' ? 1 : 0);
-    if (word != "true" && word != "false") {
-      const auto [stop, error] = std::from_chars(first, &words[end], number);
-      if (error != std::errc() || stop != &words[end]) return std::nullopt;
-    }
-    numbers.push_back(number);
-    at = words.find_first_not_of(' ', end);
+  for (std::string_view word : words_of_list(text, "[](),\"\t\r\n ")) {
+    double& number = numbers.emplace_back(is_spelled(word, "true") ? 1 : 0);
+    if (is_spelled(word, "true false")) continue;
+    if (word.starts_with('+')) word.remove_prefix(1);
+    const auto [stop, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+    if (error != std::errc() || stop != word.data() + word.size()) return std::nullopt;
   }
   return numbers;
 }
@@ -131,6 +117,24 @@ std::string plain_word(std::string_view text) {
   std::string word(text.substr(0, text.find_last_not_of(kSpace) + 1));
   for (char& c : word) c = c == '-' ? '_' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return word;
+}
+
+std::vector<std::string_view> words_of_list(std::string_view text, std::string_view separators) {
+  std::vector<std::string_view> words;
+  for (std::size_t at = 0; (at = text.find_first_not_of(separators, at)) != std::string_view::npos;) {
+    words.push_back(text.substr(at, text.find_first_of(separators, at) - at));
+    at += words.back().size();
+  }
+  return words;
+}
+
+bool is_among(std::string_view word, std::string_view words) {
+  for (std::size_t at = 0; at < words.size();) {
+    const std::size_t end = std::min(words.find(' ', at), words.size());
+    if (words.substr(at, end - at) == word) return true;
+    at = end + 1;
+  }
+  return false;
 }
 
 }  // namespace attnfuzz::recording

@@ -1,4 +1,4 @@
-// The text that travels with tensors: JSON, or what Python's str() makes of a value.
+// The text that is saved with tensors: JSON, or the output of Python's str(). It is always UTF-8.
 #pragma once
 
 #include <optional>
@@ -10,21 +10,29 @@
 
 namespace attnfuzz::recording {
 
-/// The members of a JSON object or a Python dict, and of those nested in it under their paths. Throws an
-/// Error.
+/// Parses a JSON object or a Python dict. The members of a nested one are named by their paths.
 std::vector<Entry> parse_metadata(std::string_view bytes);
 std::string metadata_text(const std::vector<Entry>& entries);
 
-/// Adds the entry or, if its value is itself such an object, its members.
+/// Adds the entry. If its value is itself an object or a dict, adds the members instead.
 void add_entry(Entry entry, std::vector<Entry>& entries);
 
-/// For a Python literal of dicts, lists, tuples, strings, numbers and constants.
+/// Translates a Python literal made of dicts, lists, tuples, strings, numbers and constants.
 std::string python_as_json(std::string_view literal);
 
-/// One number or truth value, or a flat list of them. Unset for anything else.
+/// Parses a number, a boolean, or a flat list of them. Returns nothing for any other text.
 std::optional<std::vector<double>> numbers_in(std::string_view text);
 
-/// Trimmed, in lower case, and with underscores for dashes.
+/// Normalises a name or value: trims it, converts it to lower case, and turns dashes into underscores.
 std::string plain_word(std::string_view text);
+
+/// Splits `text` at any of the `separators`, and drops the empty pieces.
+std::vector<std::string_view> words_of_list(std::string_view text, std::string_view separators = " ");
+/// Whether `word` is in `words`, a list separated by spaces.
+bool is_among(std::string_view word, std::string_view words);
+/// The same after `text` has been normalised by plain_word().
+inline bool is_spelled(std::string_view text, std::string_view words) {
+  return is_among(plain_word(text), words);
+}
 
 }  // namespace attnfuzz::recording

@@ -15,7 +15,7 @@ namespace {
 
 using Kind = Storage::Kind;
 
-/// NumPy itself refuses one of more than 10,000.
+/// NumPy itself refuses a header of more than 10,000 bytes.
 constexpr std::uint64_t kMostHeaderBytes = 1 << 15;
 
 struct NumpyType {
@@ -34,11 +34,23 @@ NumpyType numpy_type(std::string_view code) {
 }
 
 struct Header {
-  std::string code;  ///< Empty for a structured array.
+  std::string code;  ///< The type code. It is empty for a structured array.
   bool fortran_order = false;
   Shape shape;
   std::int64_t end = 0;
 };
+
+/// The header is Latin-1 in versions 1 and 2 and UTF-8 in version 3. It never has a byte-order mark.
+std::string header_as_utf8(std::string_view header, int version) {
+  if (header.starts_with("\xef\xbb\xbf")) throw Error("it starts with a byte-order mark");
+  std::string utf8;
+  for (const unsigned char c : header) {
+    const bool takes_two_bytes = version < 3 && c >= 0x80;
+    if (takes_two_bytes) utf8 += static_cast<char>(0xc0U | c >> 6U);
+    utf8 += static_cast<char>(takes_two_bytes ? c & 0xbfU : c);
+  }
+  return utf8;
+}
 
 Header read_header(const Bytes& start) {
   const std::string_view text = start.text();
@@ -47,24 +59,22 @@ Header read_header(const Bytes& start) {
   if (text.size() < 12) throw Error(kCutShort);
   const int version = static_cast<unsigned char>(text[6]);
   if (version < 1 || version > 3)
-    throw Error(fmt::format("is in version {} of NumPy's format, and only 1 to 3 are known", version));
+    reject("is in version {} of NumPy's format, and only 1 to 3 are known", version);
   const int length_bytes = version == 1 ? 2 : 4;
   const std::uint64_t length = read_unsigned(start.data() + 8, length_bytes);
-  if (length > kMostHeaderBytes)
-    throw Error(fmt::format("its header is past the limit of {} KiB", kMostHeaderBytes >> 10U));
+  if (length > kMostHeaderBytes) reject("its header is past the limit of {} KiB", kMostHeaderBytes >> 10U);
   Header header{.end = 8 + length_bytes + static_cast<std::int64_t>(length)};
   if (header.end > start.size) throw Error(kCutShort);
-  try {
-    const auto document = parse_json(python_as_json(text.substr(8 + length_bytes, length)));
+  in_context("its header is damaged", [&] {
+    const auto document =
+        parse_json(python_as_json(header_as_utf8(text.substr(8 + length_bytes, length), version)));
     const Field root(*document, "");
     root.at("fortran_order").read(header.fortran_order);
     root.at("shape").read(header.shape);
-    if (root.at("descr").is_array()) return header;
+    if (root.at("descr").is_array()) return;
     root.at("descr").read(header.code);
     if (numpy_type(header.code).letter == 0) root.at("descr").refuse("names no type");
-  } catch (const Error& error) {
-    throw Error(std::string("its header is damaged: ") + error.what());
-  }
+  });
   return header;
 }
 
@@ -116,7 +126,7 @@ std::string numpy_text(std::string_view code, const Bytes& data) {
 void add_npy(const std::string& name, bool as_member, const Bytes& start, std::int64_t size,
              const std::function<Bytes()>& load, Archive& archive) {
   const Header header = read_header(start);
-  const auto data = [&] { return load().part(header.end, size - header.end); };
+  const auto data = [&] { return load().from(header.end); };
   if (header.code.empty()) throw Error("is a structured array; save each field as an array of its own");
   if (numpy_type(header.code).letter == 'O') return add_pickles(data(), name, as_member, archive);
   if (is_numpy_text(header.code, header.shape))
@@ -139,6 +149,15 @@ std::string npy_bytes(std::string_view text) {
   std::string bytes = header_bytes(fmt::format("<U{}", text.size()), {});
   for (const char letter : text) bytes += {letter, 0, 0, 0};
   return bytes;
+}
+
+std::string npz_bytes(const Archive& archive, bool compressed) {
+  std::vector<std::pair<std::string, std::string>> members;
+  members.reserve(archive.arrays.size() + archive.metadata.size());
+  for (const Array& array : archive.arrays) members.emplace_back(array.name + ".npy", npy_bytes(array));
+  for (const Entry& entry : archive.metadata)
+    members.emplace_back(entry.key + ".npy", npy_bytes(entry.value));
+  return zip_bytes(members, compressed);
 }
 
 }  // namespace attnfuzz::recording

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "recording/io/array.hpp"
-#include "support/error.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::recording {
@@ -17,7 +16,7 @@ namespace {
 
 [[noreturn]] void refuse_pickle(const std::string& why) { throw Error("its pickle is damaged: " + why); }
 
-/// A two's complement number of any length, with its lowest byte first.
+/// Reads a little-endian two's complement integer of any length.
 double signed_number(const Bytes& bytes) {
   double value = bytes.size > 0 && std::to_integer<int>(bytes.data()[bytes.size - 1]) >= 0x80 ? -1 : 0;
   for (std::int64_t i = bytes.size; i-- > 0;) value = value * 256 + std::to_integer<int>(bytes.data()[i]);
@@ -34,8 +33,8 @@ class PickleReader::Machine {
   const Pickled& run() {
     for (;;) {
       if (++reader_.instructions_ > kMostInstructions) {
-        throw Error(fmt::format("its pickle is past the limit of {} instructions; save long lists as arrays",
-                                with_commas(kMostInstructions)));
+        reject("its pickle is past the limit of {} instructions; save long lists as arrays",
+               with_commas(kMostInstructions));
       }
       const auto code = static_cast<unsigned char>(number(1));
       if (code == '.') return *pop();
@@ -52,7 +51,7 @@ class PickleReader::Machine {
     Bytes& rest = reader_.rest_;
     if (count > static_cast<std::uint64_t>(rest.size)) throw Error("is cut short within a pickle");
     const auto size = static_cast<std::int64_t>(count);
-    return std::exchange(rest, rest.part(size, rest.size - size)).part(0, size);
+    return std::exchange(rest, rest.from(size)).part(0, size);
   }
   std::uint64_t number(int width, bool big_endian = false) {
     return read_unsigned(take(width).data(), width, big_endian);
@@ -112,7 +111,7 @@ class PickleReader::Machine {
       target.has_appended_items = true;
       return;
     }
-    if (target.kind != sequence) refuse_pickle("it appends to something that is no list");
+    if (target.kind != sequence) refuse_pickle("it appends to something that is not a list");
     target.items.insert(target.items.end(), more.begin(), more.end());
   }
   void set_items(const Values& pairs) {
@@ -154,14 +153,14 @@ class PickleReader::Machine {
         push({.kind = call, .callee = parts[0], .arguments = parts[1]});
         break;
       }
-      case 0x92: {  // An instance that is also given keywords.
+      case 0x92: {  // An instance whose constructor also takes keywords.
         const Values parts = pop(3);
         push({.kind = call, .callee = parts[0], .arguments = make({.kind = sequence, .items = parts})});
         break;
       }
       case 'b': {
         const Pickled* state = pop();
-        if (top()->kind != call) refuse_pickle("it gives a state to something that is no object");
+        if (top()->kind != call) refuse_pickle("it sets the state of something that is not an object");
         top()->state = state;
         break;
       }
@@ -180,7 +179,7 @@ class PickleReader::Machine {
   bool move_values(unsigned char code) {
     switch (code) {
       case 0x80: take(1); break;  // The protocol's number.
-      case 0x95: take(8); break;  // The length of a frame, which only helps to buffer.
+      case 0x95: take(8); break;  // The length of a frame, which only matters for buffering.
       case '(': marks_.push_back(stack_.size()); break;
       case '0': pop(); break;
       case '1': pop_to_mark(); break;

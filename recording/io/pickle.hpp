@@ -31,13 +31,13 @@ struct Pickled {
   double number = 0;  ///< Integers past 2^53 are rounded.
   Bytes data;
   std::vector<Pickled*> items;
-  // These are for a call. Its `items` are the keys and values that were then set in its result.
+  // The members below describe a call. Its `items` are the keys and values that were then set on its result.
   const Pickled* callee = nullptr;
   const Pickled* arguments = nullptr;
   const Pickled* state = nullptr;
   bool has_appended_items = false;
 
-  /// "module.name" for a global, and for a call of one. It is empty for anything else.
+  /// Returns "module.name" for a global or for a call of one, and an empty string for anything else.
   std::string name() const;
 
   // These throw an Error if the value is of another kind.
@@ -51,10 +51,10 @@ struct Pickled {
 /// Whether the bytes start as a pickle of protocol 2 or later does.
 bool is_pickle(std::string_view start);
 
-/// Reads pickles that follow each other in a run of bytes. The values live as long as the reader.
+/// Reads pickles that are stored one after another. The values live as long as the reader.
 class PickleReader {
  public:
-  /// The limit is on all the pickles together. A tensor takes about 30 instructions.
+  /// This limit applies to all the pickles together. A tensor takes about 30 instructions.
   static constexpr std::int64_t kMostInstructions = 1 << 22;
 
   explicit PickleReader(Bytes bytes) : rest_(std::move(bytes)) {}
@@ -62,7 +62,7 @@ class PickleReader {
   /// Throws an Error if the next pickle is damaged or past the limit.
   const Pickled& next();
 
-  /// The bytes after the pickles that have been read.
+  /// Returns the bytes that follow the pickles read so far.
   const Bytes& rest() const { return rest_; }
   const std::deque<Pickled>& values() const { return values_; }
 

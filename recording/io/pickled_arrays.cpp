@@ -4,8 +4,7 @@
 #include <numeric>
 
 #include "recording/io/formats.hpp"
-#include "recording/option_value.hpp"
-#include "support/error.hpp"
+#include "recording/io/metadata.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -14,17 +13,10 @@ constexpr Storage kRawBytes{Storage::Kind::unsigned_integer, 1};
 
 std::string last_word(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
-/// The type that a class such as torch.HalfStorage holds.
+/// Returns the element type of a class such as torch.HalfStorage.
 Storage storage_of_class(const Pickled& storage_class) {
-  constexpr std::pair<std::string_view, std::string_view> kClasses[] = {
-      {"Double", "float64"}, {"Float", "float32"}, {"Half", "float16"}, {"BFloat16", "bfloat16"},
-      {"Long", "int64"},     {"Int", "int32"},     {"Short", "int16"},  {"Char", "int8"},
-      {"Byte", "uint8"},     {"Untyped", "uint8"}, {"Bool", "bool"}};
   const std::string name = last_word(storage_class.name());
-  for (const auto& [start, type] : kClasses) {
-    if (name == std::string(start) + "Storage") return Storage::named(type);
-  }
-  return {Storage::Kind::other, name == "ComplexDoubleStorage" ? 16 : name == "ComplexFloatStorage" ? 8 : 0};
+  return name == "UntypedStorage" ? kRawBytes : storage_named(&StorageType::torch_class, name);
 }
 
 std::string_view storage_key(const Pickled& key) {
@@ -34,7 +26,7 @@ std::string_view storage_key(const Pickled& key) {
 }
 
 /// `reference` is ("storage", class, key, device, elements). The device does not matter, since the bytes are
-/// in the file. The result is an array of bytes, but has the storage's type.
+/// in the file. The shape of the result counts bytes, but its `storage` is the element type.
 Array referenced_storage(const Pickled& reference, const TorchMemory& memory) {
   const auto found = memory.by_key.find(storage_key(reference.argument(2)));
   if (found == memory.by_key.end()) throw Error("is damaged: the data of a tensor is missing");
@@ -44,13 +36,13 @@ Array referenced_storage(const Pickled& reference, const TorchMemory& memory) {
   return bytes;
 }
 
-/// What NumPy pickles of an array, whichever of its three calls it uses.
+/// The parts of a pickled NumPy array, which are the same for each of the three calls that NumPy uses.
 struct NumpyParts {
   const Pickled& type;
   const Pickled& data;
   Shape shape;
   bool fortran_order = false;
-  Shape axis_order;  ///< If there is one, the array is transposed by it afterwards.
+  Shape axis_order;  ///< If not empty, the array is transposed into this order afterwards.
 };
 
 /// The state is (version, shape, type, Fortran order, data).
@@ -72,7 +64,7 @@ std::optional<NumpyParts> numpy_parts(const Pickled& value) {
                     order == "K" ? value.argument(4).integers() : Shape()};
 }
 
-/// The code of a NumPy type as an .npy header has it, such as "<f4". It is empty for a type of ml_dtypes.
+/// Returns the code of a NumPy type as in an .npy header, such as "<f4". It is empty for an ml_dtypes type.
 std::string numpy_code(const Pickled& type) {
   if (type.argument(0).kind != Pickled::Kind::text) return "";
   return excerpt(type.state != nullptr ? type.state->at(1).text() : "|") + excerpt(type.argument(0).text());
@@ -95,7 +87,7 @@ Array transposed_by(const Array& array, const Shape& order) {
   return turned;
 }
 
-/// Protocol 2 has no bytes, so Python saves them as the text that they spell in Latin-1, encoded as UTF-8.
+/// Protocol 2 has no bytes type. Python decodes the bytes as Latin-1 and saves the resulting text as UTF-8.
 Bytes latin1_bytes(std::string_view utf8) {
   const Scratch decoded(std::ssize(utf8));
   std::int64_t size = 0;
@@ -114,13 +106,13 @@ Bytes latin1_bytes(std::string_view utf8) {
 }  // namespace
 
 bool is_older_torch_file(std::string_view start) {
-  // The file starts with a pickle of one long number. From protocol 4 on, a frame's header comes before it.
+  // The file starts with a pickled magic number. From protocol 4 on, a frame header comes before it.
   constexpr std::string_view kNumber = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
   return is_pickle(start) && start.substr(0, 11 + kNumber.size()).find(kNumber) != std::string_view::npos;
 }
 
 const Pickled& read_older_torch_file(PickleReader& reader, TorchMemory& memory) {
-  // The first three pickles are that number, a version, and a description of the machine.
+  // The first three pickles are the magic number, a version, and a description of the machine.
   for (int i = 0; i < 3; ++i) reader.next();
   const Pickled& saved = reader.next();
   const Pickled& keys = reader.next();
@@ -138,7 +130,7 @@ const Pickled& read_older_torch_file(PickleReader& reader, TorchMemory& memory) 
       throw Error("is cut short within a tensor");
     const std::int64_t size = static_cast<std::int64_t>(read_unsigned(rest.data(), 8)) * width;
     memory.by_key.emplace(storage_key(*key), Array("", kRawBytes, {size}, rest.part(8, size)));
-    rest = rest.part(8 + size, rest.size - 8 - size);
+    rest = rest.from(8 + size);
   }
   if (rest.size > 0) throw Error("has more data after its last tensor; save each call in a file of its own");
   return saved;
@@ -152,7 +144,8 @@ std::optional<Array> PickledArrays::array(const Pickled& value) {
   const Pickled* arguments = value.arguments;
   if (!maker.starts_with("torch.")) return numpy_array(value);
   for (int i = 0; i < kMostWrappers; ++i) {
-    // A subclass may mean something else than its memory holds, as PyTorch's causal masks do.
+    // Other subclasses are not unwrapped, since their memory may not hold their values. PyTorch's causal
+    // masks are an example.
     if (maker == "torch._tensor._rebuild_from_type_v2" &&
         is_among(arguments->at(1).name(), "torch.Tensor torch.nn.parameter.Parameter")) {
       maker = arguments->at(0).name();
@@ -172,7 +165,7 @@ std::optional<Array> PickledArrays::array(const Pickled& value) {
 std::optional<Array> PickledArrays::tensor(const std::string& maker, const Pickled& arguments) {
   const bool has_type = maker == "torch._utils._rebuild_tensor_v3";
   if (!has_type && maker != "torch._utils._rebuild_tensor_v2") return std::nullopt;
-  // A further dict says that the tensor is the negation or the conjugate of its memory.
+  // An extra dict marks the tensor as the negation or the conjugate of its memory, which is not supported.
   const std::size_t extra = has_type ? 7 : 6;
   if (arguments.items.size() > extra && !arguments.at(extra).items.empty()) return std::nullopt;
   Array bytes = torch_storage(arguments.at(0));

@@ -1,7 +1,6 @@
-// The calls by which NumPy, PyTorch and JAX pickle their arrays, recognised by name and never made.
+// Recognises the calls with which NumPy, PyTorch and JAX pickle their arrays. The calls are never executed.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -11,30 +10,30 @@
 
 namespace attnfuzz::recording {
 
-/// The memory of a torch.save file's tensors by its key, each as an array of bytes.
+/// The storages of a torch.save file by key, each as an array of bytes.
 struct TorchMemory {
   std::map<std::string, Array, std::less<>> by_key;
   bool big_endian = false;
 };
 
-/// Whether the bytes start as torch.save's older format does, which is no zip file.
+/// Whether the bytes start like torch.save's older format, which is not a zip file.
 bool is_older_torch_file(std::string_view start);
 
 /// Reads such a file from `reader`, fills `memory`, and returns the value that was saved.
 const Pickled& read_older_torch_file(PickleReader& reader, TorchMemory& memory);
 
-/// Each function returns nothing for a value of another sort, and throws an Error for a damaged one.
+/// Each function returns nothing for a value of another kind, and throws an Error for a damaged value.
 class PickledArrays {
  public:
   explicit PickledArrays(TorchMemory memory) : memory_(std::move(memory)) {}
 
-  /// A tensor, or a NumPy array or scalar that holds numbers.
+  /// Reads a PyTorch tensor, or a numeric NumPy array or scalar.
   std::optional<Array> array(const Pickled& value);
-  /// A NumPy string.
+  /// Reads a NumPy string.
   std::optional<std::string> text(const Pickled& value);
-  /// The list of a NumPy array of Python objects, or its only element if it has no axes.
+  /// For a NumPy array of Python objects, returns its list, or its only element if it has no axes.
   static const Pickled* objects(const Pickled& value);
-  /// The name of a NumPy type, such as "fp16".
+  /// Returns the name of a NumPy dtype object, such as "fp16".
   static std::optional<std::string> type_name(const Pickled& value);
 
  private:
@@ -44,7 +43,7 @@ class PickledArrays {
   Bytes bytes_in(const Pickled& value);
 
   TorchMemory memory_;
-  // Many arrays can share one value, which must then be decoded only once.
+  // Many arrays can share one pickled value, so decoded values are cached.
   std::map<const Pickled*, Bytes> decoded_;
   std::map<const std::byte*, Array> embedded_;
 };

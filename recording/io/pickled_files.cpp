@@ -1,4 +1,4 @@
-// Turns what a pickle holds into arrays and options. Each is named by its path, such as "inputs/q".
+// Turns a pickle into arrays and metadata. Each item is named by its path, such as "inputs/q".
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -9,8 +9,6 @@
 #include "recording/io/formats.hpp"
 #include "recording/io/metadata.hpp"
 #include "recording/io/pickled_arrays.hpp"
-#include "recording/option_value.hpp"
-#include "support/error.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::recording {
@@ -18,20 +16,20 @@ namespace {
 
 constexpr int kMostNesting = 32;
 constexpr std::size_t kMostPathBytes = 1024;
-// A value counts each time that it is reached, since a small pickle can share one list a billion times.
+// A shared value counts on every visit, because a small pickle can refer to one list a billion times.
 constexpr std::int64_t kMostVisits = 1 << 22;
 constexpr std::int64_t kMostPickledText = 1 << 24;
 
-/// Objects that describe a run and cannot hold a tensor.
+/// Objects of these classes describe a run, and cannot hold a tensor.
 constexpr std::string_view kDescribingClasses =
     "torch.device torch.torch_version.TorchVersion datetime.datetime datetime.date datetime.timedelta "
     "pathlib.PosixPath pathlib.WindowsPath pathlib._local.PosixPath uuid.UUID";
 constexpr std::string_view kMappingClasses =
     "collections.OrderedDict collections.defaultdict argparse.Namespace types.SimpleNamespace";
-/// Their only argument is the list of their items.
+/// These classes are pickled with one argument, the list of their items.
 constexpr std::string_view kSequenceClasses = "torch.Size __builtin__.set __builtin__.frozenset";
 
-/// The numbers of lists that are nested as the rows of an array are.
+/// The numbers in nested lists that have the regular shape of an array.
 struct NumberTable {
   Shape shape;
   std::vector<double> numbers;
@@ -47,9 +45,9 @@ class Unpacker {
   void add(const Pickled& value, const std::string& path, int depth = 0) {
     visit(depth);
     if (path.size() > kMostPathBytes)
-      throw Error(fmt::format("has a name past the limit of {} bytes", with_commas(kMostPathBytes)));
-    if (archive_.arrays.size() + archive_.metadata.size() >= Archive::kMostArrays)
-      throw Error(fmt::format("has more than the limit of {} names", with_commas(Archive::kMostArrays)));
+      reject("has a name past the limit of {} bytes", with_commas(kMostPathBytes));
+    check_limit(std::ssize(archive_.arrays) + std::ssize(archive_.metadata) + 1, Archive::kMostArrays,
+                "names");
     const std::string& name = path.empty() ? name_ : path;
     if (auto words = plain_text(value)) return add_entry({name, *std::move(words)}, archive_.metadata);
     if (auto array = arrays_.array(value)) return add_array(*std::move(array), name);
@@ -65,19 +63,18 @@ class Unpacker {
 
   void visit(int depth) {
     if (depth > kMostNesting)
-      throw Error(fmt::format("contains itself, or is nested past the limit of {} levels", kMostNesting));
-    if (++visits_ > kMostVisits)
-      throw Error(fmt::format("unpacks to more than the limit of {} values", with_commas(kMostVisits)));
+      reject("contains itself, or is nested past the limit of {} levels", kMostNesting);
+    check_limit(++visits_, kMostVisits, "values when it is unpacked");
   }
 
   std::string counted_text(std::string_view words) {
     text_bytes_ += std::ssize(words);
     if (text_bytes_ > kMostPickledText)
-      throw Error(fmt::format("unpacks to more than the limit of {} MiB of text", kMostPickledText >> 20));
+      reject("unpacks to more than the limit of {} MiB of text", kMostPickledText >> 20);
     return std::string(words);
   }
 
-  /// Unset for a container, an array of numbers or an unknown object.
+  /// Returns a simple value as text. Returns nothing for a container, a numeric array or an unknown object.
   std::optional<std::string> plain_text(const Pickled& value) {
     switch (value.kind) {
       case none: return "None";
@@ -94,7 +91,7 @@ class Unpacker {
     return PickledArrays::type_name(value);
   }
 
-  /// The same, but it also takes a number that NumPy or PyTorch holds.
+  /// Works like plain_text(), but also accepts a NumPy or PyTorch scalar.
   std::optional<std::string> scalar_text(const Pickled& value) {
     if (auto words = plain_text(value)) return words;
     const std::optional<Array> array = arrays_.array(value);
@@ -103,8 +100,7 @@ class Unpacker {
   }
 
   void add_array(Array array, const std::string& name) {
-    array.name = name;
-    archive_.arrays.push_back(std::move(array));
+    archive_.arrays.emplace_back(std::move(array)).name = name;
   }
 
   bool fill_table(const Pickled& value, std::size_t axis, NumberTable& table) {
@@ -156,8 +152,8 @@ class Unpacker {
     }
   }
 
-  /// An instance of a class, such as a dataclass, is read as the dict of its attributes. Its class may also
-  /// mean something, as xFormers' masks do, so it stays as an entry.
+  /// An instance of a class, such as a dataclass, is read as the dict of its attributes. The class itself may
+  /// affect the call, as xFormers' mask classes do, so its name is also kept as metadata.
   void add_object(const Pickled& value, const std::string& path, int depth) {
     if (value.kind == bytes || value.name() == "_codecs.encode")
       return archive_.metadata.push_back({path.empty() ? name_ : path, "a string of bytes"});
@@ -201,24 +197,20 @@ void add_pickles(const Bytes& bytes, const std::string& name, bool as_member, Ar
     unpacker.add(*saved[i], saved.size() == 1 ? root : path_to(root, std::to_string(i)));
 }
 
-Archive read_torch_zip(const std::vector<ZipMember>& members, const ZipMember& pickle,
-                       const std::string& name) {
-  const std::string folder = pickle.name.substr(0, pickle.name.rfind('/') + 1);
+Archive read_torch_zip(std::vector<ZipMember> members, const std::string& folder, const std::string& name) {
+  const std::string storages = folder + "data/";
   TorchMemory memory;
-  // torch.save can be told to leave the checksums out, and then writes zeros for them.
-  const auto whole = [](const ZipMember& member) {
-    return member.checksum == 0 && !member.deflated ? member.packed.part(0, member.size)
-                                                    : member.read_whole();
-  };
-  for (const ZipMember& member : members) {
+  for (ZipMember& member : members) {
+    // torch.save can be told to leave the checksums out, and then writes zeros for them.
+    if (member.checksum == 0 && !member.deflated) member.checksum.reset();
     if (member.name == folder + "byteorder")
-      memory.big_endian = member.size == 3 && whole(member).text() == "big";
-    if (!member.name.starts_with(folder + "data/")) continue;
-    memory.by_key.emplace(member.name.substr(folder.size() + std::string_view("data/").size()),
-                          Array("", Storage::named("uint8"), {member.size}, false, member.size,
-                                [whole, member] { return whole(member); }));
+      memory.big_endian = member.size == 3 && member.read_whole().text() == "big";
+    if (!member.name.starts_with(storages)) continue;
+    const auto load = [member] { return member.read_whole(); };
+    memory.by_key.emplace(member.name.substr(storages.size()),
+                          Array("", Storage::named("uint8"), {member.size}, false, member.size, load));
   }
-  PickleReader reader(whole(pickle));
+  PickleReader reader(std::ranges::find(members, folder + "data.pkl", &ZipMember::name)->read_whole());
   Archive archive;
   Unpacker(std::move(memory), name, archive).add(reader.next(), "");
   return archive;

@@ -1,33 +1,35 @@
-// As much of PKWARE's zip format as .npz and torch.save files use, with the 64-bit sizes that NumPy needs
-// past 2 GiB. Debian 12's minizip misreads those.
+// Reading and writing zip files with libzip. Both .npz and torch.save files are zip files.
 #pragma once
 
-#include <cstdint>
+#include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "recording/io/bytes.hpp"
+
+struct zip;
 
 namespace attnfuzz::recording {
 
 struct ZipMember {
   std::string name;
-  Bytes packed;  ///< As it lies in the file.
   std::int64_t size = 0;
   bool deflated = false;
-  std::uint32_t checksum = 0;
+  std::optional<std::uint32_t> checksum;  ///< If set, it is verified whenever the whole member is read.
+  std::optional<Bytes> mapped;            ///< The bytes within the file, for an uncompressed member.
+  std::shared_ptr<zip> archive;
+  std::int64_t index = 0;
 
-  /// The first `count` bytes, of at most `size`. Those of a member that is not deflated stay where they lie.
+  /// Returns the first `count` bytes, where `count` is at most `size`. A mapped member is not copied.
   Bytes read(std::int64_t count) const;
-  /// All of the bytes. An Error from this names the member.
+  /// Returns all the bytes. An Error from this names the member.
   Bytes read_whole() const;
 };
 
-/// Throws an Error for a damaged index, or more than `most` members.
-std::vector<ZipMember> zip_members(const Bytes& file, std::size_t most);
+/// Throws an Error for a damaged index, a member that cannot be read, or more than `most` members.
+std::vector<ZipMember> zip_members(const Bytes& file, std::int64_t most);
 
-/// From names and contents, of less than 4 GiB in all.
+/// Builds a zip file from names and contents. The same members always give the same bytes.
 std::string zip_bytes(const std::vector<std::pair<std::string, std::string>>& members, bool deflated);
 
 }  // namespace attnfuzz::recording

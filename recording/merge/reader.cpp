@@ -3,10 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
-#include "problem/attention/validate.hpp"
 #include "problem/merge/case.hpp"
-#include "recording/io/metadata.hpp"
 #include "recording/numbers.hpp"
 #include "recording/roles.hpp"
 #include "recording/unknown.hpp"
@@ -16,7 +15,7 @@ namespace {
 
 using merge::MergeTensor;
 
-/// In the order of MergeTensor: attnfuzz's own name, vLLM's and SGLang's, FlashInfer's, and others.
+/// The names of each MergeTensor: attnfuzz's own, then vLLM's and SGLang's, then FlashInfer's, then others.
 constexpr std::array<std::string_view, names(MergeTensor{}).size()> kMergeNames{
     "a prefix_output v_a prefix_out out_a output_a o_a",
     "b suffix_output v_b suffix_out out_b output_b o_b",
@@ -26,97 +25,70 @@ constexpr std::array<std::string_view, names(MergeTensor{}).size()> kMergeNames{
     "lse output_lse s_merged merged_lse out_lse s"};
 
 bool is_named_as(MergeTensor tensor, std::string_view name) {
-  return is_among(plain_word(name), kMergeNames.at(static_cast<std::size_t>(tensor)));
+  return is_spelled(name, kMergeNames.at(static_cast<std::size_t>(tensor)));
 }
 
 class MergeReader {
  public:
   MergeReader(const Archive& archive, const Flags& flags) : archive_(archive), flags_(flags) {
-    for (const std::string& pair : flags.tensors) assign(pair);
+    for (const std::string& pair : flags.tensors) {
+      const auto [tensor, name] = split_assignment(pair, from_name<MergeTensor>);
+      assigned_[tensor] = &array_for_flag(archive, name, "--tensor");
+      taken_.insert(name);
+    }
     refuse_unmodelled(archive);
     Notes about_attention;
     settings_ = read_settings(archive, flags, about_attention);
-    states_base_ = flags.settings.contains("lse_base") || archive.find("lse_base") != nullptr ||
-                   std::ranges::any_of(archive.metadata, [](const Entry& entry) {
-                     return plain_word(entry.key) == "lse_base";
-                   });
-    rule_out_unknown(unused(), nullptr);
-    if (settings_.q_fp8) throw Error("the types of a merge are among " + kWideDtypes.text());
-    if (!settings_.arithmetic.steps.empty()) throw Error("--arithmetic has no step that a merge could take");
+    states_base_ = flags.settings.contains("lse_base") ||
+                   archive.has_name([](const std::string& name) { return is_spelled(name, "lse_base"); });
+    rule_out_unknown(unused_items(archive, [&](const std::string& name) {
+      return is_known_name(name) || taken_.contains(name) ||
+             std::ranges::count(flags.outputs, name) + std::ranges::count(flags.lses, name) > 0;
+    }));
+    if (settings_.q_fp8)
+      throw Error("a merge cannot be in FP8; its types must be among " + kWideDtypes.text());
+    if (!settings_.arithmetic.steps.empty())
+      throw Error("--arithmetic is only for attention, and none of its steps applies to a merge");
   }
 
   std::vector<RecordedMerge> read() const {
     const bool without_lse = flags_.lses == std::vector<std::string>{"none"};
-    if (!without_lse && !flags_.lses.empty() &&
-        flags_.lses.size() != std::max<std::size_t>(flags_.outputs.size(), 1))
-      throw Error("--lse must be given once for each --output");
-    // The file's own log-sum-exp belongs to its own output.
+    if (!without_lse) check_lse_count(flags_.lses.size(), flags_.outputs.size());
+    // Without --lse, the file's log-sum-exp is judged only together with the file's default output.
     const auto lse_of = [&](std::size_t index, const Array& out) -> const Array* {
       if (without_lse) return nullptr;
-      if (!flags_.lses.empty()) return &named(flags_.lses[index], "--lse");
+      if (!flags_.lses.empty()) return &array_for_flag(archive_, flags_.lses[index], "--lse");
       return &out == find(MergeTensor::out) ? find(MergeTensor::lse) : nullptr;
     };
     std::vector<RecordedMerge> all;
     for (std::size_t i = 0; i < std::max<std::size_t>(flags_.outputs.size(), 1); ++i) {
-      const Array& out =
-          flags_.outputs.empty() ? require(MergeTensor::out) : named(flags_.outputs[i], "--output");
+      const Array& out = flags_.outputs.empty() ? require(MergeTensor::out)
+                                                : array_for_flag(archive_, flags_.outputs[i], "--output");
       all.push_back(read_one(out, lse_of(i, out)));
     }
     return all;
   }
 
  private:
-  Archive unused() const {
-    Archive rest = archive_;
-    std::erase_if(rest.arrays, [&](const Array& array) {
-      const auto is_it = [&](const auto& assigned) { return assigned.second->name == array.name; };
-      return is_known_name(array.name) || std::ranges::any_of(assigned_, is_it) ||
-             std::ranges::count(flags_.outputs, array.name) + std::ranges::count(flags_.lses, array.name) > 0;
-    });
-    std::erase_if(rest.metadata, [](const Entry& entry) { return is_known_name(entry.key); });
-    return rest;
-  }
-
-  /// vLLM's options for an FP8 output, and for tokens whose first part is not read.
+  /// Refuses vLLM's options for an FP8 output, and for tokens that skip the first part.
   static void refuse_unmodelled(const Archive& archive) {
     const auto check = [](const std::string& name) {
-      if (!is_among(plain_word(name), "output_scale prefill_tokens_with_context")) return;
-      throw Error(fmt::format(
-          "has {0}, which the oracle does not model; if it had no effect, give --ignore {0}", name));
+      if (is_spelled(name, "output_scale prefill_tokens_with_context")) reject_unmodelled(name);
     };
     for (const Array& array : archive.arrays) check(array.name);
     for (const Entry& entry : archive.metadata) {
-      if (!is_among(plain_word(entry.value), "none null")) check(entry.key);
+      if (!is_spelled(entry.value, "none null")) check(entry.key);
     }
-  }
-
-  const Array& named(const std::string& name, const char* flag) const {
-    if (const Array* array = archive_.find(name)) return *array;
-    const std::string lack = fmt::format("has no array {} for {}", excerpt(name), flag);
-    if (flag == std::string_view("--output")) throw NoOutput(lack);
-    throw Error(lack);
-  }
-
-  void assign(const std::string& pair) {
-    const std::size_t equals = pair.find('=');
-    const auto tensor = from_name<MergeTensor>(plain_word(pair.substr(0, equals)));
-    if (!tensor || equals == std::string::npos) {
-      throw Error(fmt::format("for a merge, --tensor takes ROLE=NAME with one of the roles {}",
-                              fmt::join(names(MergeTensor{}), ", ")));
-    }
-    assigned_[*tensor] = &named(pair.substr(equals + 1), "--tensor");
   }
 
   const Array* find(MergeTensor tensor) const {
-    if (const auto given = assigned_.find(tensor); given != assigned_.end()) return given->second;
+    if (const auto chosen = assigned_.find(tensor); chosen != assigned_.end()) return chosen->second;
     const Array* found = nullptr;
     for (const Array& array : archive_.arrays) {
-      const bool taken =
-          std::ranges::any_of(assigned_, [&](const auto& one) { return one.second == &array; });
-      if (taken || !is_named_as(tensor, array.name)) continue;
+      if (taken_.contains(array.name) || !is_named_as(tensor, array.name)) continue;
       if (found != nullptr) {
-        throw Error(fmt::format("both {0} and {1} could be the merge's {2}; give --tensor {2}=NAME",
-                                excerpt(found->name), excerpt(array.name), name_of(tensor)));
+        reject("both {0} and {1} could be the merge's {2}; give --tensor {2}=NAME", excerpt(found->name),
+               excerpt(array.name), name_of(tensor));
       }
       found = &array;
     }
@@ -134,55 +106,39 @@ class MergeReader {
   Dtype type_of_parts(const Grid& a, const Grid& b, const Places& rows, Notes& notes) const {
     const Storage& storage = a.array.storage;
     if (storage.kind != b.array.storage.kind || storage.bytes != b.array.storage.bytes)
-      throw Error(fmt::format("{} and {} are of different types", a.array.title(), b.array.title()));
-    const bool is_raw = storage.bytes == 2 && (storage.is_integer() || storage.kind == Storage::Kind::opaque);
-    if (is_raw) {
+      reject("{} and {} are of different types", a.array.title(), b.array.title());
+    if (storage.is_raw_words()) {
       if (settings_.dtype == Dtype::fp16 || settings_.dtype == Dtype::bf16) return *settings_.dtype;
       if (storage.kind == Storage::Kind::opaque) return Dtype::bf16;
-      throw Error(a.array.title() + " holds raw 16-bit words; give --dtype fp16 or --dtype bf16");
+      reject("{} holds raw 16-bit words; give {}", a.array.title(), type_choices("--dtype", k16BitDtypes));
     }
-    if (!storage.is_floating() || storage.bytes < 2)
-      throw Error(fmt::format("{} is of {}, but must be of fp16, bf16, fp32 or fp64", a.array.title(),
-                              storage.name()));
-    if (storage.bytes == 2) return storage.kind == Storage::Kind::floating ? Dtype::fp16 : Dtype::bf16;
+    check_numeric(a.array);
+    if (const auto own = storage.dtype_among(k16BitDtypes)) return *own;
     if (settings_.dtype) return *settings_.dtype;
     const EnumSet<Dtype> fitting = types_that_hold(a, rows) & types_that_hold(b, rows);
-    if (fitting.empty())
-      throw Error(
-          "the parts have fp64 values that fp32 does not hold; give --dtype with the type that the kernel "
-          "was given");
-    const Dtype type = fitting.has(Dtype::bf16)   ? Dtype::bf16
-                       : fitting.has(Dtype::fp16) ? Dtype::fp16
-                                                  : Dtype::fp32;
-    if (type != Dtype::fp32) {
-      notes.push_back(
-          fmt::format("the parts are stored wider than {}, but every value fits it, so that is taken as the "
-                      "type (--dtype)",
-                      name_of(type)));
-    }
-    return type;
+    check_fits_fp32("the parts are", fitting);
+    return widened_type("the parts are", narrowest_of(fitting), "--dtype", notes);
   }
 
   Dtype type_of_result(const Grid& out, const Places& rows, Dtype of_parts, Notes& notes) const {
     const Storage& storage = out.array.storage;
-    if (storage.bytes < 2)
-      throw Error(fmt::format("{} is of {}, which a merge does not give", out.array.title(), storage.name()));
-    if (of_parts == Dtype::fp32 && !settings_.out_dtype && storage.is_floating() && storage.bytes > 2 &&
+    if (of_parts == Dtype::fp32 && !settings_.out_dtype && storage.is_wider_than_16_bits() &&
         varies(out, rows)) {
-      const EnumSet<Dtype> narrow = types_that_hold(out, rows) & EnumSet{Dtype::fp16, Dtype::bf16};
+      const EnumSet<Dtype> narrow = types_that_hold(out, rows) & k16BitDtypes;
       if (!narrow.empty()) {
-        throw Error(fmt::format(
-            "the parts are fp32, but {} has only values of {}; --out-dtype says which type the kernel wrote",
-            excerpt(out.array.name), name_of(narrow.members().back())));
+        reject(
+            "the parts are fp32, but every value of {} fits {}; give --out-dtype with the type that the "
+            "kernel wrote",
+            excerpt(out.array.name), name_of(narrow.members().back()));
       }
     }
-    // With the parts' type stated, a narrow result is not taken for a sign of a cast.
+    // Stating the parts' type keeps output_type() from taking a 16-bit result as a sign of autocast.
     Settings typed = settings_;
     typed.dtype = of_parts;
     return output_type(out, rows, of_parts, typed, notes);
   }
 
-  /// Those that the shapes and --lse-layout allow.
+  /// Returns the layouts of the log-sum-exps that their shapes and --lse-layout allow.
   std::vector<LseLayout> layouts_for(const std::vector<const Array*>& lses, const Axes& rows) const {
     std::vector<LseLayout> layouts;
     const std::string stated =
@@ -196,11 +152,10 @@ class MergeReader {
     if (layouts.empty()) {
       std::string titles;
       for (const Array* lse : lses) titles += (titles.empty() ? "" : ", ") + lse->title();
-      throw Error(fmt::format(
-          "{} must all be [heads, tokens] or all be [tokens, heads]{}, for {} tokens and {} heads", titles,
-          stated.empty() ? "" : ", as --lse-layout says", rows.token.size, rows.head.size));
+      reject("{} must all be [heads, tokens] or all be [tokens, heads]{}, for {} tokens and {} heads", titles,
+             stated.empty() ? "" : ", as --lse-layout says", rows.token.size, rows.head.size);
     }
-    // With one token or one head they are the same.
+    // With one token or one head, the two layouts are the same.
     if (rows.token.size == 1 || rows.head.size == 1) layouts.resize(1);
     return layouts;
   }
@@ -208,18 +163,16 @@ class MergeReader {
   RecordedMerge read_one(const Array& out, const Array* lse) const {
     const Array& a = require(MergeTensor::a);
     const Array& b = require(MergeTensor::b);
-    if (a.rank() != 3 || a.shape != b.shape || a.shape != out.shape) {
-      throw Error(fmt::format("{}, {} and {} must have one shape, [tokens, heads, size]", a.title(),
-                              b.title(), out.title()));
-    }
+    if (a.rank() != 3 || a.shape != b.shape || a.shape != out.shape)
+      reject("{}, {} and {} must have one shape, [tokens, heads, size]", a.title(), b.title(), out.title());
     if (a.shape[1] < 1 || a.shape[1] > merge::kMergeRows || a.shape[2] < 1 ||
         a.shape[2] > merge::kMergeElements)
-      throw Error(a.title() + " has no heads or columns, or too many");
+      throw Error(a.title() + " has no heads or no columns, or more of them than the limit");
     std::vector<const Array*> lses{&require(MergeTensor::a_lse), &require(MergeTensor::b_lse)};
     if (lse != nullptr) lses.push_back(lse);
     for (const Array* one : lses) {
-      if (!one->storage.is_floating() || one->storage.bytes < 4)
-        throw Error(fmt::format("{} is of {}, but must be of fp32", one->title(), one->storage.name()));
+      if (!one->storage.is_wider_than_16_bits())
+        reject("{} is stored as {}, but must be stored as fp32", one->title(), one->storage.name());
     }
 
     RecordedMerge recorded{out.name};
@@ -249,42 +202,41 @@ class MergeReader {
         *targets.at(i) = view(*fitted(*lses[i], letters, per_row), Dtype::fp32);
       Notes with_layout = notes;
       if (layouts.size() > 1) {
-        with_layout.push_back(
-            fmt::format("with as many tokens as heads, the log-sum-exps are read as {}, "
-                        "which fits best (--lse-layout)",
-                        layout_text(letters)));
+        add_note(
+            with_layout,
+            "with as many tokens as heads, the log-sum-exps are read as {}, which fits best (--lse-layout)",
+            layout_text(letters));
       }
-      add_readings({merged, with_layout}, plain_word(lses[0]->name) == "s_a", recorded.readings);
+      add_hypotheses({merged, with_layout}, plain_word(lses[0]->name) == "s_a", recorded);
     }
     return recorded;
   }
 
-  /// FlashInfer has the name s_a for base 2, and SGLang's kernels have it for base e too.
-  void add_readings(const RecordedMerge::Reading& stated, bool either_base,
-                    std::vector<RecordedMerge::Reading>& readings) const {
-    std::vector<RecordedMerge::Reading> bases{stated};
-    if (either_base && !states_base_) {
-      bases.clear();
-      for (const LseBase base : {LseBase::two, LseBase::e}) {
-        RecordedMerge::Reading& reading = bases.emplace_back(stated);
-        reading.merged.conventions.lse_base = base;
-        reading.notes.push_back(
-            fmt::format("libraries use the name s_a for either base, and {} fits best; --lse-base holds the "
-                        "kernel to one",
-                        name_of(base)));
-      }
-    }
-    for (RecordedMerge::Reading& reading : bases) {
-      readings.push_back(reading);
-      if (settings_.empty_lse_stated || reading.merged.result.lse.data == nullptr) continue;
-      reading.merged.conventions.empty_lse = EmptyLse::plus_infinity;
-      readings.push_back(reading);
+  /// Adds a hypothesis for each convention that is not stated. The base is open if the file uses the name
+  /// s_a, which means base 2 in FlashInfer but base e in SGLang's kernels.
+  void add_hypotheses(const RecordedMerge::Hypothesis& stated, bool either_base,
+                      RecordedMerge& recorded) const {
+    const bool base_is_open = either_base && !states_base_;
+    for (const LseBase base : {LseBase::two, LseBase::e}) {
+      if (!base_is_open && base != settings_.conventions.lse_base) continue;
+      RecordedMerge::Hypothesis hypothesis = stated;
+      hypothesis.merged.conventions.lse_base = base;
+      if (base_is_open)
+        add_note(hypothesis.notes,
+                 "libraries use the name s_a for both bases, and base {} fits best; give --lse-base to "
+                 "require one",
+                 name_of(base));
+      recorded.hypotheses.push_back(hypothesis);
+      if (settings_.empty_lse_stated || hypothesis.merged.result.lse.data == nullptr) continue;
+      hypothesis.merged.conventions.empty_lse = EmptyLse::plus_infinity;
+      recorded.hypotheses.push_back(hypothesis);
     }
   }
 
   const Archive& archive_;
   const Flags& flags_;
   std::map<MergeTensor, const Array*> assigned_;
+  std::set<std::string> taken_;  ///< The arrays that --tensor names.
   Settings settings_;
   bool states_base_ = false;
 };
@@ -299,13 +251,8 @@ bool is_merge_name(std::string_view name) {
 }
 
 bool is_merge(const Archive& archive, const Flags& flags) {
-  const auto assigns = [&](std::string_view start) {
-    return std::ranges::any_of(flags.tensors,
-                               [&](const std::string& pair) { return pair.starts_with(start); });
-  };
-  if (assigns("a_lse=")) return true;
-  const auto is_q = [](const Array& array) { return is_query_name(array.name); };
-  return !assigns("q=") && std::ranges::none_of(archive.arrays, is_q) &&
+  if (flags.assigns("a_lse")) return true;
+  return !flags.assigns("q") && std::ranges::none_of(archive.arrays, is_query_name, &Array::name) &&
          std::ranges::any_of(archive.arrays, is_first_parts_lse, &Array::name);
 }
 

@@ -1,4 +1,4 @@
-// A dumped merge as the oracle takes it. docs/reference/merge.md says how a file is read.
+// Reads a dumped merge into the form that the oracle takes. docs/reference/merge.md gives the rules.
 #pragma once
 
 #include <string>
@@ -10,28 +10,28 @@
 
 namespace attnfuzz::recording {
 
-/// Whether libraries call the log-sum-exp of a merge's first part so.
+/// Whether this is a name for the log-sum-exp of a merge's first part.
 bool is_first_parts_lse(std::string_view name);
 
-/// Whether libraries call any tensor of a merge so.
+/// Whether this is a name for any tensor of a merge.
 bool is_merge_name(std::string_view name);
 
-/// Whether there is a first part's log-sum-exp, and no Q.
+/// Whether the call is a merge: it has a first part's log-sum-exp, and no Q.
 bool is_merge(const Archive& archive, const Flags& flags);
 
 struct RecordedMerge {
-  /// One way to settle the conventions that neither the file nor a flag states.
-  struct Reading {
+  /// One choice for the conventions that neither the file nor a flag states.
+  struct Hypothesis {
     oracle::Merged merged;
     Notes notes;
   };
 
-  std::string output;             ///< Its name.
-  std::vector<Reading> readings;  ///< The likeliest first.
-  std::vector<Bytes> kept;        ///< What the readings point into.
+  std::string output;                  ///< The name of the output array.
+  std::vector<Hypothesis> hypotheses;  ///< The likeliest first.
+  std::vector<Bytes> kept;             ///< The memory that the hypotheses point into.
 };
 
-/// One for each output. Throws an Error that gives the cause, and the flag that settles it if one does.
+/// Returns one merge for each output. An Error from this names the flag that would resolve it, if any.
 std::vector<RecordedMerge> read_merges(const Archive& archive, const Flags& flags);
 
 }  // namespace attnfuzz::recording

@@ -1,0 +1,221 @@
+// Judges a recorded call of attention.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "oracle/attention/exercised.hpp"
+#include "oracle/attention/geometry.hpp"
+#include "problem/attention/case.hpp"
+#include "problem/attention/describe.hpp"
+#include "recording/attention/doubts.hpp"
+#include "recording/operations.hpp"
+#include "recording/unknown.hpp"
+#include "support/stopwatch.hpp"
+
+namespace attnfuzz::recording {
+namespace {
+
+using Rows = std::vector<oracle::RowRange>;
+
+/// The oracle would take days for more multiply-adds than this.
+constexpr double kMostWork = 0x1p50;
+
+/// Returns the flag that makes a departure from the definition expected, or an empty string if there is none.
+std::string flag_allowing(const Departure& departure) {
+  if (departure.name == "top_left") return "--alignment top_left";
+  if (departure.name == "lse_base_2") return "--lse-base 2";
+  for (const std::string shift : names(AlibiShift{})) {
+    if (departure.name == "lse_shift_" + shift) return "--alibi-shift " + shift;
+  }
+  return "";
+}
+
+/// Lower-precision steps that well-known kernels take.
+constexpr std::pair<Step, std::string_view> kKnownSteps[] = {
+    {Step::narrow_scores, "eager attention keeps its scores in 16 bits"},
+    {Step::truncation, "AMD's default kernels round towards zero"},
+    {Step::bf16_operands, "a TPU rounds fp32 operands to bf16"}};
+
+double largest_difference(const RecordedOutput& a, const RecordedOutput& b, const Rows& rows) {
+  const Heads& heads = a.semantics.heads;
+  double largest = 0;
+  for (const auto& [request, begin, end] : rows) {
+    for (std::int64_t row = begin; row < end; ++row) {
+      for (int head = 0; head < heads.q; ++head) {
+        for (int c = 0; c < heads.v_size; ++c)
+          largest = std::max<double>(largest, std::abs(a.views[request].out.at(row, head, c) -
+                                                       b.views[request].out.at(row, head, c)));
+      }
+    }
+  }
+  return largest;
+}
+
+void suggest_convention(const Explanation& explanation, Assessment& found) {
+  Notes& remarks = found.remarks;
+  const std::size_t before = remarks.size();
+  for (const auto& [step, kernels] : kKnownSteps) {
+    const auto is_it = [name = name_of(step)](const Cause& cause) {
+      return cause.departures.size() == 1 && cause.departures.front().name == name;
+    };
+    if (std::ranges::any_of(explanation.consistent_with, is_it))
+      add_note(remarks, "{}; if your kernel does the same, give --arithmetic {}", kernels, name_of(step));
+  }
+  if (remarks.size() == before && !explanation.consistent_with.empty())
+    remarks.emplace_back("if the kernel uses lower precision on purpose, --arithmetic declares that");
+  if (explanation.causes.empty()) return;
+  std::vector<std::string> flags;
+  std::ranges::transform(explanation.causes.front().departures, std::back_inserter(flags), flag_allowing);
+  if (std::ranges::count(flags, "") == 0) found.suggest_flags(fmt::format("{}", fmt::join(flags, " ")));
+}
+
+Verdict verdict_of(const oracle::Problem& problem, const RecordedOutput& output,
+                   const oracle::Method& method) {
+  // Below 2^34 multiply-adds, the CPU finishes before CUDA initialises.
+  constexpr double kWorthStartingTheGpu = 0x1p34;
+  if (method.precision == oracle::Precision::fp64 && oracle::pays_on_gpu(problem, kWorthStartingTheGpu)) {
+    try {
+      return oracle::judge(problem, output.views, {oracle::Precision::gpu, method.threads});
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is no GPU, or no room on it.
+    }
+  }
+  return oracle::judge(problem, output.views, method);
+}
+
+Rows rows_to_judge(const Recording& recorded, const Judging& judging) {
+  return judging.rows ? recorded.some_rows(*judging.rows) : recorded.rows();
+}
+
+bool matches(const Recording& recorded, std::size_t index, const Judging& judging) {
+  const RecordedOutput& output = recorded.outputs()[index];
+  const Rows rows = rows_to_judge(recorded, judging);
+  return !verdict_of({output.semantics, recorded.requests(), rows}, output, judging.method).mismatch;
+}
+
+/// Returns why a mismatching output may be right, or an empty string if no interpretation makes it right.
+std::string excuse_for(const Recording& recorded, std::size_t index, const Judging& judging) {
+  for (Doubt& doubt : doubts_about(recorded, recorded.outputs()[index])) {
+    if (matches({std::move(doubt.call), std::move(doubt.settings)}, index, judging))
+      return "the output is wrong under the default assumptions, but it is right if " + doubt.condition;
+  }
+  return "";
+}
+
+/// Returns why too little was judged for a pass, or an empty string if enough was.
+std::string why_no_pass(const Recording& recorded, const Verdict& verdict) {
+  if (verdict.unjudged && recorded.judges_masked_rows()) {
+    return "the mask hides every key of many rows, and most of a request could not be judged; to leave those "
+           "rows out, give --masked-rows skip";
+  }
+  if (verdict.unjudged) return describe(*verdict.unjudged, recorded.outline());
+  if (verdict.tally.output_judged() > 0) return "";
+  return longest_of(recorded.arrangement().lengths.q) == 0
+             ? "there is no row to judge, because every request's length is 0"
+             : "there is no row to judge, because the mask hides every key of every row (--mask-true, "
+               "--masked-rows)";
+}
+
+/// Losing one of N keys with ordinary values moves a row by about 1 / sqrt(N) of its size. In long rows that
+/// is no more than rounding to 16 bits does, so the statistical test cannot be relied on to see it.
+bool hides_one_lost_key(const oracle::Problem& problem) {
+  constexpr std::int64_t kLongRow = 8192;
+  if (problem.semantics.out_dtype == Dtype::fp32) return false;
+  return std::ranges::any_of(problem.rows, [&](const oracle::RowRange& range) {
+    const auto keys =
+        oracle::visible(problem.semantics.options, problem.requests[range.request], range.end - 1);
+    return keys.size() > kLongRow;
+  });
+}
+
+SubjectResult judge_output(Recording& recorded, std::size_t index, const Rows& rows, const Judging& judging) {
+  const Stopwatch watch;
+  const RecordedOutput& output = recorded.outputs()[index];
+  const oracle::Problem problem{output.semantics, recorded.requests(), rows};
+  const Verdict verdict = verdict_of(problem, output, judging.method);
+  Assessment found{.call = recorded.describe(output), .tally = verdict.tally, .remarks = recorded.notes()};
+  found.tested.add({attention::sizes_of(recorded.outline())});
+  found.remarks.insert(found.remarks.end(), output.notes.begin(), output.notes.end());
+  found.tally.not_judged += recorded.masked_rows() * output.semantics.heads.q * output.semantics.heads.v_size;
+  if (!output.wrong_type.empty()) {
+    found.finding = Finding{"matches-oracle", {Fault::wrong_output, 0, output.wrong_type}};
+  } else if (!verdict.mismatch) {
+    found.why_unjudged = why_no_pass(recorded, verdict);
+  } else if (found.ambiguity = excuse_for(recorded, index, judging); found.ambiguity.empty()) {
+    const std::string detail = describe(*verdict.mismatch, recorded.outline(), false);
+    found.finding = Finding{"matches-oracle", {fault_of(*verdict.mismatch), 0, detail}};
+    const Arrangement& call = recorded.arrangement();
+    const int page_size = call.paged ? std::min<std::int64_t>(call.k.token.size, INT32_MAX) : 0;
+    found.finding->explanation =
+        oracle::explain({problem, output.views, recorded.other_inputs(), page_size, call.tree.has_value()},
+                        judging.method.threads);
+    suggest_convention(*found.finding->explanation, found);
+  }
+  const Features used = recorded.math_features();
+  const Features exercised = verdict.mismatch ? Features() : oracle::exercised(problem, used);
+  SubjectResult result = found.result(judging, watch.seconds());
+  for (const Feature feature : used.members()) result.features[feature] = exercised.has(feature) ? 1 : 0;
+  if (judging.is_exported) return result;
+  if (const RecordedOutput& first = recorded.outputs().front(); index > 0)
+    add_note(result.remarks, "differs from {} by up to {:.3g}", first.name,
+             largest_difference(first, output, rows));
+  if (result.passed > 0 && hides_one_lost_key(problem)) {
+    result.remarks.emplace_back(
+        "in rows this long, losing a single key with ordinary values can change the output less than "
+        "rounding does; `attnfuzz export` writes inputs that show it");
+  }
+  return result;
+}
+
+/// A pass on `out` must not hide a wrong array such as out_triton beside it. That array may not be an output
+/// at all, so it cannot be a finding. Returns why there is no verdict, or an empty string if all such arrays
+/// are right.
+std::string doubt_about_other_outputs(const RecordedCall& call, const std::string& judged,
+                                      const Judging& judging) {
+  const Array* out = call.archive.find(judged);
+  for (const Array& array : call.archive.arrays) {
+    if (out == nullptr || &array == out || array.shape != out->shape || !may_name_output(array.name))
+      continue;
+    Flags flags = call.flags;
+    flags.outputs = {array.name};
+    flags.lses = {"none"};
+    std::string reason = "it is wrong";
+    try {
+      if (matches(Recording::read(call.archive, flags), 0, judging)) continue;
+    } catch (const Error&) {
+      reason = "it cannot be judged as one";
+    }
+    return fmt::format(
+        "{0} is right, but {1} may be an output too, and {2}; give --output {0},{1} or --ignore {1}", judged,
+        array.name, reason);
+  }
+  return "";
+}
+
+std::vector<Judged> judge_attention(const RecordedCall& call, const Judging& judging) {
+  Recording recorded = Recording::read(call.archive, call.flags);
+  const Rows rows = rows_to_judge(recorded, judging);
+  const double work = recorded.work(rows);
+  if (work > kMostWork)
+    reject("takes {:.1e} multiply-adds, past the limit of 2^50; give --rows 1000 to judge a sample", work);
+  judging.announce(work);
+  std::vector<Judged> all;
+  for (std::size_t i = 0; i < recorded.outputs().size(); ++i) {
+    const std::string& name = recorded.outputs()[i].name;
+    SubjectResult result = judge_output(recorded, i, rows, judging);
+    if (call.flags.outputs.empty() && call.flags.tensors.empty() && result.passed > 0) {
+      result.trouble = doubt_about_other_outputs(call, name, judging);
+      result.passed = result.trouble.empty() ? 1 : 0;
+    }
+    result.sampled = work < recorded.work(recorded.rows()) ? 1 : 0;
+    all.push_back({name, std::move(result), work});
+  }
+  return all;
+}
+
+}  // namespace
+
+const OperationReader kAttentionReader{[](const Archive&, const Flags&) { return true; }, is_query_name,
+                                       is_tensor_name, judge_attention};
+
+}  // namespace attnfuzz::recording
