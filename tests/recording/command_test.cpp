@@ -3,9 +3,12 @@
 #include <gmock/gmock.h>
 #include <sys/resource.h>
 
+#include <cmath>
 #include <fstream>
+#include <numbers>
 
 #include "oracle/attention/evaluate.hpp"
+#include "problem/attention/cache_layout.hpp"
 #include "problem/attention/option_features.hpp"
 #include "problem/feature.hpp"
 #include "recording/attention/recording.hpp"
@@ -36,8 +39,8 @@ class Judge : public attnfuzz::testing::ProgramTest {
     return ran;
   }
 
-  /// The output of a kernel that is exact, but for what `slip` does to the call.
-  static Array answer(const Source& source, void (*slip)(Options&) = [](Options&) {}) {
+  /// Returns the output of an exact kernel, after `mistake` has changed the options of the call.
+  static Array answer(const Source& source, void (*mistake)(Options&) = [](Options&) {}) {
     Archive archive = read_recording(source);
     const auto option = [&](const char* key) {
       const auto found = std::ranges::find(archive.metadata, key, &Entry::key);
@@ -56,7 +59,7 @@ class Judge : public attnfuzz::testing::ProgramTest {
     const RecordedOutput& output = recording.outputs().front();
     const std::byte* start = archive.find("out")->bytes().data();
     Semantics semantics = output.semantics;
-    slip(semantics.options);
+    mistake(semantics.options);
     oracle::evaluate({semantics, recording.requests(), recording.rows()}, {}, [&](auto answers) {
       for (const oracle::RowAnswer& row : answers) {
         const std::byte* first = output.views[row.id.request].out.address(row.id.row, row.id.head, 0);
@@ -397,6 +400,133 @@ TEST_F(Judge, ExportsTheSameCallsInADenseFormWithTheirMasks) {
   expect("attnfuzz judge bhsd", 0, {"12 cases"});
   expect("attnfuzz judge bhsd --ignore attn_mask", 1);
 }
+
+TEST_F(Judge, HelpListsTheValuesOfEachFlag) {
+  const std::string help = expect("attnfuzz judge --help", 0).out;
+  const auto expect_listed = [&](const auto& values) {
+    for (const auto& value : values) EXPECT_THAT(help, HasSubstr(value));
+  };
+  expect_listed(names(Step{}));
+  expect_listed(names(AlibiShift{}));
+  expect_listed(names(Dtype{}));
+  expect_listed(names(CacheLayout{}));
+  expect_listed(kDenseLayouts);
+  expect_listed(kDenseLseLayouts);
+}
+
+TEST_F(Judge, ExportsTheSameNpzBytesInEveryTimeZone) {
+  write("contract.json", R"({"head_dims": [8], "features": [], "max_work": 20000})");
+  const std::string command = " attnfuzz export --cases 2 --contract contract.json --format npz ";
+  expect("TZ=AAA-13" + command + "east && TZ=BBB+11" + command + "west && diff -r east west", 0);
+}
+
+struct MergeExport {
+  const char* name;
+  const char* format;
+  const char* contract_keys;
+  double base;
+  bool fp32_partials;
+};
+
+class ExportedMerges : public Judge, public ::testing::WithParamInterface<MergeExport> {
+ protected:
+  static constexpr int kCases = 12;
+
+  /// Merges the parts in fp64, with log-sum-exps in `base`. Returns the output and its log-sum-exp.
+  static Archive merged(const Archive& inputs, double base) {
+    const auto option = [&](const char* key) {
+      return std::ranges::find(inputs.metadata, key, &Entry::key)->value;
+    };
+    const Shape& shape = inputs.find("a")->shape;
+    const auto [a, b] = std::pair{values_of(*inputs.find("a")), values_of(*inputs.find("b"))};
+    const auto [a_lse, b_lse] = std::pair{values_of(*inputs.find("a_lse")), values_of(*inputs.find("b_lse"))};
+    std::vector<double> out(a.size());
+    std::vector<double> lse(a_lse.size(), -HUGE_VAL);
+    for (std::int64_t row = 0; row < shape[0] * shape[1]; ++row) {
+      const std::int64_t at = option("lse_layout") == "th" ? row : row % shape[1] * shape[0] + row / shape[1];
+      const double top = std::max(a_lse[at], b_lse[at]);
+      if (std::isinf(top)) continue;
+      const double of_a = std::pow(base, a_lse[at] - top);
+      const double of_b = std::pow(base, b_lse[at] - top);
+      lse[at] = top + std::log(of_a + of_b) / std::log(base);
+      for (std::int64_t i = row * shape[2]; i < (row + 1) * shape[2]; ++i)
+        out[i] = (of_a * a[i] + of_b * b[i]) / (of_a + of_b);
+    }
+    return {{make("out", Storage::of(*from_name<Dtype>(option("out_dtype"))), shape, out),
+             make("lse", kFp32, inputs.find("a_lse")->shape, lse)}};
+  }
+
+  std::vector<Source> exported(const std::string& folder) {
+    write("contract.json", fmt::format(R"({{"dtypes": ["fp16", "bf16"], "head_dims": [8, 16], "max_tokens": 9,
+      "max_heads": 3, {}}})",
+                                       GetParam().contract_keys));
+    expect(fmt::format("attnfuzz export {} --cases {} --contract contract.json --format {}", folder, kCases,
+                       GetParam().format),
+           0);
+    return cases_in(folder);
+  }
+
+  static void save_outputs(const Source& source, double base) {
+    for (const Array& array : merged(read_recording(source), base).arrays)
+      replace_file(fs::path(source.path).replace_extension("." + array.name + ".npy"), npy_bytes(array));
+  }
+};
+
+TEST_P(ExportedMerges, PassWithRightOutputs) {
+  const std::vector<Source> cases = exported("calls");
+  ASSERT_EQ(std::ssize(cases), kCases);
+  EXPECT_EQ(std::ranges::any_of(
+                cases, [](const Source& one) { return read_recording(one).find("a")->storage == kFp32; }),
+            GetParam().fp32_partials);
+  expect("attnfuzz judge calls", 2, {"no output yet in 12 of 12"});
+  for (const Source& source : std::span(cases).subspan(2)) save_outputs(source, GetParam().base);
+
+  // The second case gets one file of outputs, which repeats the inputs.
+  const auto with_outputs = [](const Source& source) {
+    Archive archive{read_recording(source).arrays};
+    for (const Array& array : merged(read_recording(source), GetParam().base).arrays) put(archive, array);
+    return archive;
+  };
+  write("calls/case-002.out.npz", npz_bytes(with_outputs(cases[1]), false));
+  expect("attnfuzz judge calls", 2, {"no output yet in 1 of 12 recordings: case-001"});
+
+  // The first is saved again with its outputs inside, and without its metadata.
+  const Archive first = with_outputs(cases[0]);
+  const std::string bytes = npz_bytes(first, true);
+  fs::remove_all(cases[0].path);
+  write("calls/case-001.npz", bytes);
+  Ran ran = expect("attnfuzz judge calls --json", 0);
+  EXPECT_EQ(ran.json().at("subjects").size(), 1U);
+  EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), kCases);
+  EXPECT_THAT(ran.out, ::testing::Not(HasSubstr("read as")));
+}
+
+TEST_P(ExportedMerges, FailInGroupsWithWrongOutputs) {
+  const double other_base = GetParam().base == 2 ? std::numbers::e : 2;
+  for (const Source& source : exported("calls")) save_outputs(source, other_base);
+  Ran ran = expect("attnfuzz judge calls --json", 1);
+  ASSERT_EQ(ran.json().at("subjects").size(), 1U);
+  // As for attention, cases with a wrong output are one finding, and those with only a wrong LSE another.
+  const Field findings = ran.subject().at("findings");
+  ASSERT_EQ(findings.size(), 2U);
+  int grouped = 0;
+  for (std::size_t i = 0; i < findings.size(); ++i) {
+    EXPECT_EQ(findings.at(i).at("fault").as<std::string>(), i == 0 ? "wrong-output" : "wrong-lse");
+    EXPECT_EQ(first_departure(findings.at(i).at("explanation").at("causes").at(0)), "lse_base");
+    grouped += findings.at(i).at("failing_cases").as<int>();
+  }
+  EXPECT_EQ(grouped, ran.subject().at("cases").at("failed").as<int>());
+  EXPECT_GT(grouped, kCases / 2);
+  expect(ran.finding().at("replay").as<std::string>(), 1, {"--lse-base"});
+}
+
+const MergeExport kMergeExports[] = {
+    {"plain", "safetensors", R"("features": ["merge", "lse"])", std::numbers::e, false},
+    {"fp32_partials", "npz", R"("features": ["merge", "lse", "fp32_partials"])", std::numbers::e, true},
+    {"base_2", "npy", R"("features": ["merge", "lse"], "lse_base": "2", "lse_layout": "th")", 2, false}};
+
+INSTANTIATE_TEST_SUITE_P(Each, ExportedMerges, ::testing::ValuesIn(kMergeExports),
+                         [](const auto& one) { return one.param.name; });
 
 }  // namespace
 }  // namespace attnfuzz::recording::test

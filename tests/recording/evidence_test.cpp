@@ -1,4 +1,5 @@
-// There is no pass on too little evidence, and no fault that only one of two honest readings shows.
+// There is no pass on too little evidence, and no fault that only one of two reasonable interpretations
+// shows.
 #include <cmath>
 #include <numbers>
 
@@ -97,7 +98,8 @@ TEST(Doubts, TheLengthsOfKeysMayCountRowsToo) {
 }
 
 TEST(Types, AnOutputOfAnotherTypeThanIsStatedIsAFault) {
-  EXPECT_THAT(verdict(means(kBf16, kMeans), stating("out_dtype", "fp32")), is("wrong", "out is of bf16"));
+  EXPECT_THAT(verdict(means(kBf16, kMeans), stating("out_dtype", "fp32")),
+              is("wrong", "out is stored as bf16"));
   EXPECT_THAT(verdict(means(kFp32, kMeans), stating("out_dtype", "fp16")), is("wrong", "fp16 does not hold"));
 }
 

@@ -28,14 +28,14 @@ void remove(Archive& archive, const std::string& name);
 /// A copy whose axis i is the array's axis order[i].
 Array transposed(const Array& array, const std::vector<int>& order);
 
-// Each gives the same call.
+// Each of these returns the same call in another form.
 Archive with_raw_words(Archive archive);
 Archive widened(Archive archive, int bytes);
 Archive with_other_names(Archive archive);
-/// Padded with NaN, and with lengths. A paged K and V stay paged.
+/// Pads packed tensors with NaN, and adds their lengths. A paged K and V stay paged.
 Archive dense(Archive archive, bool heads_first);
 
-/// As .npy files and a metadata.json.
+/// Writes the archive as .npy files and a metadata.json.
 void write_folder(const std::filesystem::path& folder, const Archive& archive, bool fortran_order);
 
 }  // namespace attnfuzz::recording::test

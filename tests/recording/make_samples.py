@@ -118,7 +118,7 @@ def from_jax():
 
 
 def attend(q, k, v, keep=None, scale=None):
-    """One request of [tokens, heads, columns], causal unless `keep` is given."""
+    """One request of [tokens, heads, columns], causal unless `keep` is passed."""
     if keep is None:
         keep = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
     heads_first = (x.double().transpose(0, 1) for x in (q, k, v))

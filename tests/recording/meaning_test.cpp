@@ -51,7 +51,7 @@ TEST(Shapes, ImpossibleOnesAreNamed) {
   const Archive packed = recorded(kPacked);
   const Archive paged = recorded(kPaged);
   EXPECT_THAT(verdict(with_entry(packed, "cu_seqlens_k", 5, 142)),
-              is("refused", "by cu_seqlens_k, request 4 ends at token 142"));
+              is("refused", "according to cu_seqlens_k, request 4 ends at token 142"));
   EXPECT_THAT(verdict(with_entry(packed, "cu_seqlens_q", 1, 27)), is("refused", "cu_seqlens_q falls"));
   EXPECT_THAT(verdict(with_entry(packed, "cu_seqlens_q", 1, -1)), is("refused", "cu_seqlens_q[1] is -1"));
   EXPECT_THAT(verdict(reshaped(packed, "v", {94, 3, 64})), is("refused", "may differ only in head size"));
@@ -142,12 +142,12 @@ TEST(Types, AreWorkedOutAndSaid) {
   EXPECT_THAT(verdict(words), is("refused", "--dtype fp16"));
   EXPECT_THAT(verdict(with(words, "dtype", "torch.float16")), is("right"));
 
-  // Inputs that were dumped before they were cast.
+  // Inputs that were dumped before they were rounded to bf16.
   const Archive wide = widened(recorded(kPacked), 4);
-  const Archive uncast = with_entry(wide, "q", 0, values_of(*wide.find("q"))[0] * (1 + 0x1p-12));
-  EXPECT_THAT(verdict(uncast), is("refused", "give --dtype bf16"));
-  EXPECT_THAT(verdict(uncast, {{{"dtype", "fp32"}}}), is("wrong"));
-  EXPECT_THAT(verdict(uncast, {{{"dtype", "bf16"}}}), is("right", "rounded to bf16"));
+  const Archive unrounded = with_entry(wide, "q", 0, values_of(*wide.find("q"))[0] * (1 + 0x1p-12));
+  EXPECT_THAT(verdict(unrounded), is("refused", "give --dtype bf16"));
+  EXPECT_THAT(verdict(unrounded, {{{"dtype", "fp32"}}}), is("wrong"));
+  EXPECT_THAT(verdict(unrounded, {{{"dtype", "bf16"}}}), is("right", "rounded to bf16"));
   EXPECT_THAT(verdict(with_entry(widened(wide, 8), "q", 0, 0.1)), is("refused", "--dtype"));
   EXPECT_THAT(verdict(with_entry(wide, "out", 9, 0.1)), is("wrong", "fp32"));
   EXPECT_THAT(verdict(with_entry(wide, "out", 9, NAN)), is("wrong"));
@@ -198,12 +198,19 @@ TEST(Metadata, AnOptionUnderAnUnknownNameIsNotPassedOver) {
 
 TEST(Metadata, SurvivesEditorsAndPythonsOwnSpelling) {
   const Archive bare{recorded("right-fa2-noncausal-scale").arrays};
-  for (const char* text :
-       {"\xef\xbb\xbf{\r\n\"scale\": 0.3,\r\n}\r\n", "```json\r// Typed\r{\"scale\": \"0.3\"}\r```\r",
-        R"({"scale": 3e-1, "mask_value": -Infinity})",
-        "{'kwargs': {'scale': np.float32(0.3), 'dtype': torch.float16, 'softcap': None}}"})
+  for (const char* text : {"\xef\xbb\xbf{\r\n\"scale\": 0.3,\r\n}\r\n", "// Typed\r{\"scale\": \"0.3\"}\r",
+                           R"({"scale": 3e-1, "mask_value": -Infinity})",
+                           "{'kwargs': {'scale': np.float32(0.3), 'dtype': torch.float16, 'softcap': None}}"})
     EXPECT_THAT(verdict(Archive{bare.arrays, parse_metadata(text)}), is("right", "scale 0.3")) << text;
   EXPECT_THROW(parse_metadata(""), Error);
+}
+
+TEST(Metadata, MustBeUtf8) {
+  using namespace std::string_literals;
+  EXPECT_EQ(parse_metadata("{\"note\": \"caf\xc3\xa9\"}").at(0).value, "caf\xc3\xa9");
+  for (const std::string& text : {"{\"note\": \"caf\xe9\"}"s, "\xff\xfe{\0}\0"s})
+    EXPECT_THAT(verdict([&] { return Archive{{}, parse_metadata(text)}; }), is("refused", "is not UTF-8"));
+  EXPECT_THROW(parse_metadata("```json\n{}\n```\n"), Error);
 }
 
 TEST(Metadata, EitherInfinityIsAConventionButNotBoth) {
@@ -228,7 +235,7 @@ TEST(Masks, AreTheSameAsTheOptionsThatTheySpell) {
   EXPECT_THAT(verdict(with(archive, causal("attn_mask", kBoolean, 1, 0))), is("right"));
   EXPECT_THAT(verdict(with(archive, causal("attn_mask", kBoolean, 1, 1))), is("wrong"));
   EXPECT_THAT(verdict(with(archive, causal("atten_mask", kBoolean, 0, 1))), is("right", "hides a key"));
-  EXPECT_THAT(verdict(with(archive, causal("mask", kInt32, 0, -10000))), is("refused", "no boolean mask"));
+  EXPECT_THAT(verdict(with(archive, causal("mask", kInt32, 0, -10000))), is("refused", "not a boolean mask"));
   EXPECT_THAT(verdict(with(archive, causal("mask", kFp32, 1, 0))), is("refused", "--mask-true keeps"));
   EXPECT_THAT(verdict(with(archive, causal("mask", kFp32, 1, 0)), {{{"mask_true", "keeps"}}}), is("right"));
   for (const double hidden : {-1e4, -1e9, -largest_finite(Dtype::fp32), -HUGE_VAL}) {

@@ -64,7 +64,7 @@ TEST(EightBits, TheOutputKeepsATypeOfItsOwn) {
   EXPECT_THAT(verdict(with(with(fa3, "dtype", "torch.bfloat16"), "q_dtype", "torch.float8_e4m3fn")),
               is("right"));
   EXPECT_THAT(verdict(with(fa3, make("mask", Storage::of(Dtype::e4m3), {1}, {1}))),
-              is("refused", "is of e4m3"));
+              is("refused", "is stored as e4m3"));
 }
 
 TEST(EightBits, ItsTypeIsSaidAndNeverFoundFromValues) {
@@ -75,13 +75,14 @@ TEST(EightBits, ItsTypeIsSaidAndNeverFoundFromValues) {
   EXPECT_THAT(verdict(e5m2), is("right", "e5m2 K and V"));
   EXPECT_THAT(verdict(e5m2, flag("kv_dtype", "e4m3")), is("refused", "stored as e5m2"));
   EXPECT_THAT(verdict(with(e5m2, "q_scale", "2")), is("refused", "--ignore q_scale"));
-  EXPECT_THAT(verdict(tensors("fnuz")), is("refused", "k is of e4m3fnuz"));
+  EXPECT_THAT(verdict(tensors("fnuz")), is("refused", "k is stored as e4m3fnuz"));
 
   const Archive raw = stored_as(e5m2, kBytes, {"k", "v"});
   EXPECT_THAT(verdict(with(raw, "kv_cache_dtype", "auto")), is("refused", "--kv-dtype e5m2"));
   EXPECT_THAT(verdict(with(with(raw, "kv_cache_dtype", "fp8_e5m2"), "kv_data_type", "torch.float8_e5m2")),
               is("right"));
-  EXPECT_THAT(verdict(with(raw, "kv_dtype", "torch.float8_e5m2fnuz")), is("refused", "is of e5m2fnuz"));
+  EXPECT_THAT(verdict(with(raw, "kv_dtype", "torch.float8_e5m2fnuz")),
+              is("refused", "is stored as e5m2fnuz"));
   EXPECT_THAT(verdict(stored_as(with_entry(raw, "k", 0, 0x7f), {Storage::Kind::opaque_byte}, {"k"})),
               is("refused", "largest number of e4m3fnuz"));
 
@@ -89,7 +90,7 @@ TEST(EightBits, ItsTypeIsSaidAndNeverFoundFromValues) {
   EXPECT_THAT(verdict(wide), is("refused", "k is not FP8"));
   EXPECT_THAT(verdict(without(wide, {"k_scale", "v_scale"})), ::testing::Not(::testing::HasSubstr("e5m2")));
   EXPECT_THAT(verdict(wide, flag("kv_dtype", "e5m2")), is("right", "e5m2 K and V"));
-  EXPECT_THAT(verdict(wide, flag("kv_dtype", "fp8_e4m3fnuz")), is("refused", "is of e4m3fnuz"));
+  EXPECT_THAT(verdict(wide, flag("kv_dtype", "fp8_e4m3fnuz")), is("refused", "is stored as e4m3fnuz"));
   EXPECT_THAT(verdict(with_entry(wide, "k", 0, 1.125), flag("kv_dtype", "e5m2")),
               is("refused", "does not hold"));
 
@@ -211,9 +212,9 @@ TEST(Trees, ReplaceTheCausalTestButForVllms) {
     for (std::size_t b = 1; b < rows.size(); ++b) count += std::pow(rows[b] - rows[b - 1], 2);
     return with(archive, make(name, kFp32, {std::llround(count)}, std::vector(std::llround(count), entry)));
   };
-  EXPECT_THAT(verdict(showing_all(full, "custom_mask", 1)), is("right", "replaces the causal test"));
+  EXPECT_THAT(verdict(showing_all(full, "custom_mask", 1)), is("right", "replaces the causal mask"));
   EXPECT_THAT(verdict(showing_all(causal, "custom_mask", 1)), is("wrong"));
-  EXPECT_THAT(verdict(showing_all(causal, "qq_bias", 0)), is("right", "after the causal test"));
+  EXPECT_THAT(verdict(showing_all(causal, "qq_bias", 0)), is("right", "on top of the causal mask"));
 }
 
 TEST(Chunks, AreReadUnderEachName) {
@@ -288,7 +289,8 @@ TEST(Caches, TablesMayBeFlatOrListSlots) {
   EXPECT_THAT(verdict(with_entry(extend, "v_extend", 0, 9)), is("wrong"));
   Archive cached = with(with(extend, *by_slot.find("k_buffer")), named("v_buffer", *by_slot.find("v")));
   cached = with(cached, make("kv_indices", kInt32, {12}, {12, 13, 14, 15, 4, 5, 6, 0, 1, 2, 3, 8}));
-  EXPECT_THAT(verdict(with(cached, make("kv_indptr", kInt32, {3}, {0, 7, 12}))), is("right", "already"));
+  EXPECT_THAT(verdict(with(cached, make("kv_indptr", kInt32, {3}, {0, 7, 12}))),
+              is("right", "already end with"));
 }
 
 }  // namespace
