@@ -23,7 +23,7 @@ foreach(part IN LISTS parts ITEMS ${PROJECT_BINARY_DIR}/bin)
 endforeach()
 
 if(SKBUILD)
-  # The package is the installation's prefix. It also carries fmt, which not every machine has.
+  # The package is the installation's prefix. It also carries fmt and libzip, which not every machine has.
   install(TARGETS attnfuzz_python LIBRARY DESTINATION . COMPONENT runtime)
   set_target_properties(attnfuzz_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
   set_target_properties(attnfuzz PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
@@ -31,6 +31,10 @@ if(SKBUILD)
   if(fmt_type STREQUAL SHARED_LIBRARY)
     install(FILES $<TARGET_FILE:fmt::fmt> DESTINATION lib RENAME $<TARGET_SONAME_FILE_NAME:fmt::fmt>
       COMPONENT runtime)
+  endif()
+  file(REAL_PATH ${ATTNFUZZ_ZIP_LIBRARY} libzip)
+  if(libzip MATCHES "libzip[.]so[.][0-9]+")
+    install(FILES ${libzip} DESTINATION lib RENAME ${CMAKE_MATCH_0} COMPONENT runtime)
   endif()
 else()
   install(TARGETS attnfuzz_python LIBRARY DESTINATION python/attnfuzz)

@@ -57,7 +57,7 @@ library_packages() {
     sed -n 's/^installed libboost\(1[.][0-9]*\)-dev$/\1/p' || true)
   [[ -z $version ]] || boost=libboost-context$version-dev
   printf '%s\n' "$boost" libcli11-dev libfmt-dev nlohmann-json3-dev librapidcheck-dev libtomlplusplus-dev \
-    zlib1g-dev
+    libzip-dev zlib1g-dev
 }
 
 # install_build_tools [PACKAGE...] installs the further packages in the same call of apt-get.

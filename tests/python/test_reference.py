@@ -90,7 +90,7 @@ def test_the_reference_has_the_shape_of_the_output_and_the_value_of_fp64(layout)
         ({"softcap": float("nan")}, ValueError, "softcap must be a number"),
         ({"window_size": 4}, ValueError, "give window_left=4 if"),
         ({"window_size": (-1, -1, 0)}, ValueError, "must be a pair"),
-        ({"window_size": (8, -2)}, ValueError, "FlashAttention-4 for an offset"),
+        ({"window_size": (8, -2)}, ValueError, "an offset in FlashAttention-4"),
         ({"attn_mask": torch.ones(3, 3, dtype=torch.bool)}, ValueError, "does not broadcast"),
         ({"attn_mask": torch.ones(4, 5, dtype=torch.bool)}, ValueError, "does not broadcast"),
         ({"attn_mask": object()}, ValueError, "cannot be read as a tensor"),
@@ -107,7 +107,7 @@ def test_unclear_arguments_are_named(options, error, words):
     ("kv_type", "options", "words"),
     [
         (torch.uint8, {}, 'give kv_dtype="e4m3" or kv_dtype="e5m2"'),
-        (torch.float8_e4m3fnuz, {}, "k is of e4m3fnuz"),
+        (torch.float8_e4m3fnuz, {}, "k is stored as e4m3fnuz"),
         (torch.float16, {"k_descale": 2}, "k is not FP8"),
         (torch.float8_e5m2, {"v_descale": 0}, "a descale must be from"),
         (torch.float8_e5m2, {"v_descale": torch.rand(3)}, "one for each KV head"),
