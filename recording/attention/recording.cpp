@@ -41,8 +41,8 @@ Alignment choose_alignment(const Settings& settings, Arrangement& call) {
   // PyTorch also accepts tensors of three axes, with the heads first.
   const bool dense = (call.q.is_dense() && call.k.is_dense()) || call.q.layout == "htd";
   const bool top_left = (dense || settings.prefers_top_left) && !settings.top_left_key.empty() && !call.tree;
-  const bool positions_matter = options.causal || options.window_left >= 0 || options.window_right >= 0 ||
-                                options.temperature_len > 0 || options.chunk > 0 || !call.slopes.empty();
+  const bool positions_matter =
+      options.causal || !(features_used(options) & kPositionalFeatures).empty() || !call.slopes.empty();
   const bool square = std::ranges::equal(call.lengths.q, call.lengths.kv, {}, &Place::len, &Place::len);
   if (positions_matter && !square && top_left) {
     add_note(call.notes, "{} is taken as PyTorch and JAX mean it, with rows aligned top-left (--alignment)",
