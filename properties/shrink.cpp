@@ -88,7 +88,7 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
   };
   try {
     // joined() keeps only the calls. So it drops the accuracy test, which matters only if that test failed.
-    const Case start = failure.fault == Fault::inaccurate ? failing : joined({&failing, 1}).value_or(failing);
+    Case start = failure.fault == Fault::inaccurate ? failing : joined({&failing, 1}).value_or(failing);
     const rc::Gen<Case> from_failing = case_gen([&](Choices&) { return start; }, contract);
     rc::shrinkable::findLocalMin(from_failing(rc::Random()), still_fails);
   } catch (const OutOfEffort&) {

@@ -63,8 +63,8 @@ std::string general_instructions(const Contract& contract) {
   for (const DirectedCase& directed : directed_cases_for(contract)) {
     rehearse(directed.c, contract, [&](const GuardedTensors& tensors) {
       for (const PlacedTensor& tensor : tensors.all()) {
-        std::vector<std::string_view> axes;
-        for (const Axis axis : tensor.geometry.axes) axes.push_back(name_of(axis));
+        std::vector<std::string_view> axes(tensor.geometry.axes.size());
+        std::ranges::transform(tensor.geometry.axes, axes.begin(), name_of<Axis>);
         std::string row = fmt::format("| `{}` | {} | {} |\n", tensor.name, fmt::join(axes, ", "),
                                       tensor.is_output ? "output" : "input");
         if (std::ranges::count(rows, row) == 0) rows.push_back(std::move(row));

@@ -38,8 +38,8 @@ std::string reason_in_output(std::string output) {
   return "\n" + output.substr(start);
 }
 
-Error with_advice(const std::string& message) {
-  return Error(machine_error_advice(message).value_or(message));
+[[noreturn]] void fail_with_advice(const std::string& message) {
+  throw Error(machine_error_advice(message).value_or(message));
 }
 
 bool is_thin(const Case& c) {
@@ -51,11 +51,11 @@ bool is_thin(const Case& c) {
 std::string answer_of(Process& process, const std::string& doing) {
   const Process::Reply reply = process.receive(kStartSeconds);
   if (reply.message && reply.message->tag == Tag::answer) return reply.message->body;
-  if (reply.message) throw with_advice(reply.message->body);
+  if (reply.message) fail_with_advice(reply.message->body);
   if (reply.silence == Process::Silence::timed_out)
     throw Error(fmt::format("{} took more than {} s", doing, kStartSeconds));
-  throw with_advice(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
-                                reason_in_output(process.take_output())));
+  fail_with_advice(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
+                               reason_in_output(process.take_output())));
 }
 
 std::string ask(Process& process, Tag tag, std::string_view body, const std::string& doing) {
@@ -190,7 +190,7 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
     if (reply.message && small && call != kInHarness)
       *subject_.slowest = std::max<double>(*subject_.slowest, watch.seconds());
     if (reply.message && reply.message->tag == Tag::answer) return decode<Outcome>(reply.message->body);
-    if (reply.message && reply.message->tag == Tag::error) throw with_advice(reply.message->body);
+    if (reply.message && reply.message->tag == Tag::error) fail_with_advice(reply.message->body);
     if (reply.message) {
       call = std::stoi(reply.message->body);
       last_call = std::max(last_call, call);

@@ -114,7 +114,7 @@ struct Operation {
 };
 
 // problem/case.hpp and problem/contract.hpp describe these.
-void members(Members& m, Case& c);
+void members(Members& root, Case& c);
 void validate(const Case& c);
 Features features_used(const Case& c);
 std::int64_t work_of(const Case& c);

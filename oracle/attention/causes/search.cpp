@@ -372,9 +372,10 @@ std::vector<Found> Search::looser() {
   // Truncation is the likeliest step if nearly all errors point towards zero.
   const JudgedCall& call = calls_.front();
   if (10 * call.symptoms().too_small >= 9 * (call.residual().wrong - call.symptoms().lse)) {
-    std::ranges::stable_partition(excusing, [](const Found& found) {
-      return found.hypothesis.back().fault->name == name_of(Step::truncation);
-    });
+    for (auto front = excusing.begin(), found = front; found != excusing.end(); ++found) {
+      if (found->hypothesis.back().fault->name == name_of(Step::truncation))
+        std::rotate(front++, found, found + 1);
+    }
   }
   return excusing;
 }

@@ -66,8 +66,10 @@ class Review {
 
   void run(int threads) {
     screen();
-    std::ranges::stable_sort(suspects_, std::greater{},
-                             [&](const Suspect& suspect) { return notes_[suspect.index].suspicion; });
+    std::ranges::sort(suspects_, std::greater{}, [&](const Suspect& suspect) {
+      const double suspicion = notes_[suspect.index].suspicion;
+      return std::pair(std::isnan(suspicion) ? kInfinity : suspicion, -suspect.index);
+    });
     for (auto next = suspects_.begin(); next != suspects_.end() && !verdict_.mismatch;) {
       std::vector<Suspect> batch;
       for (; next != suspects_.end() && batch.size() < (taken_ > kFewestRows ? kBatchRows : kFewestRows);

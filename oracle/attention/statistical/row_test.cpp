@@ -126,7 +126,8 @@ class AllowanceBuilder {
         count += 1;
         const double length = move_weight(key, (key.*kind).size, sum);
         if (length >= longest) std::tie(longest, direction) = std::tie(length, sum);
-      } while (++next != order.end() && first.place - next->first <= first.reach);
+        ++next;
+      } while (next != order.end() && first.place - next->first <= first.reach);
       allowance.add_random(direction);
       totals = {totals.sizes + size, totals.squared_sizes + size * size,
                 totals.squared_counts + count * count};
