@@ -45,7 +45,7 @@ endfunction()
 # This folder gets the deliberately wrong subjects that the tests of the program use.
 set(ATTNFUZZ_TEST_SUBJECTS ${PROJECT_BINARY_DIR}/test-subjects)
 
-foreach(folder problem oracle kernels planner properties report recording mutants faulty cli fuzz)
+foreach(folder problem oracle kernels properties driver harness report recording mutants faulty cli fuzz)
   add_subdirectory(${folder})
 endforeach()
 

@@ -61,7 +61,7 @@ TEST_F(Campaign, AMergedFolderStandsAlone) {
   ASSERT_EQ(sh("mv parts fetched && attnfuzz merge fetched/2 fetched/1 --out 'all of it' > log").code, 1);
   EXPECT_THAT(sh("cat all*/junit.xml").out, HasSubstr("<failure message="));
   EXPECT_THAT(sh("cat all*/summary.md").out, HasSubstr("### Fault"));
-  EXPECT_THAT(sh("cat all*/report.html").out, HasSubstr("merged from 2 shards"));
+  EXPECT_THAT(sh("cat all*/report.html").out, HasSubstr("joined from 2 shards"));
   EXPECT_THAT(sh("cat all*/report.html").out, Not(HasSubstr("<b>&")));
   EXPECT_THAT(sh("cat all*/result.json").out, HasSubstr("\"merged_shards\": 2"));
   // A terminal is shown the last byte of that name spelled out.
@@ -208,7 +208,7 @@ TEST_F(Campaign, AFailureThatShowedOnceOutlivesAKill) {
                     "shard 1/1 in attnfuzz-out/shard-1-of-1.record did not finish");
   const Ran ran = sh("rm stall; " + command);
   EXPECT_EQ(ran.code, 1);
-  EXPECT_THAT(ran.out, HasSubstr("again in 0 of 3"));
+  EXPECT_THAT(ran.out, HasSubstr("reproduced in 0 of 3"));
 }
 
 TEST_F(Campaign, AJobWhoseEveryProcessIsTerminatedHasNoFinding) {

@@ -92,6 +92,19 @@ TEST_F(Commands, ProbingFindsWhatAContractLeavesOut) {
   EXPECT_EQ(contract.at("always").as<Features>().text(), "causal");
 }
 
+TEST_F(Commands, ProbingFindsTheTypesIfOnlyTheyAreLeftOut) {
+  write(
+      "untyped.json",
+      R"({"head_dims": [128], "page_sizes": [32], "features": ["paged", "scale"], "always": ["causal"], "without": ["packed"]})");
+  for (const std::string flags : {"", " --property matches-oracle"}) {
+    Ran ran =
+        sh("attnfuzz check subjects/faulty_cpu.so:picky --contract untyped.json --json --cases 4" + flags);
+    ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
+    EXPECT_EQ(ran.subject().at("contract").at("dtypes").text(), R"(["fp16"])");
+    EXPECT_EQ(ran.subject().at("cases").at("passed").as<int>(), 4);
+  }
+}
+
 TEST_F(Commands, ProbingLeavesOutWhatAContractExcludes) {
   write("partial.json", R"({"dtypes": ["bf16"], "head_dims": [32], "without": ["softcap", "packed"]})");
   Ran ran = sh("attnfuzz contract plain --contract partial.json");
@@ -120,7 +133,7 @@ TEST_F(Commands, ARunThatJudgesNothingDoesNotPass) {
   expect_no_verdict("attnfuzz replay empty.json", "nothing was judged");
   expect_no_verdict("attnfuzz check plain --cases 2 --shard 3/3", "nothing was judged");
   expect_no_verdict("attnfuzz check plain --property repeats --property any-split-count",
-                    "no meaning to the property any-split-count");
+                    "lacks the features needed by the property any-split-count");
   EXPECT_EQ(sh("attnfuzz check --property any-split-count --cases 2").code, 0);
 }
 
@@ -166,6 +179,8 @@ TEST_F(Commands, BadLibrariesAreNamed) {
   expect_no_verdict("attnfuzz check $(ldd $(which attnfuzz) | awk '/libm[.]so/ {print $3}')",
                     "does not export attnfuzz_subject");
   expect_no_verdict("attnfuzz check subjects/newer_interface.so", "interface version 2.0");
+  expect_no_verdict("attnfuzz check subjects/older_interface.so", "interface version 1.0");
+  expect_no_verdict("attnfuzz check subjects/older_interface.so", "rebuild it with this release's subject.h");
   expect_no_verdict("attnfuzz check subjects/faulty_cpu.so:nobody", "no subject named nobody");
   expect_no_verdict("attnfuzz check subjects/faulty_cpu.so:misspelt", "did you mean \"head_dims\"?");
 }

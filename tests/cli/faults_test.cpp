@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
+#include "tests/support/attention.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -57,7 +57,8 @@ TEST_P(Faults, AreCaughtShrunkAndReplayed) {
   }
   EXPECT_TRUE(finding.at("fails_without").as<Features>().empty());
 
-  for (const Call& call : load_case(folder_ / finding.at("file").as<std::string>()).calls) {
+  const Case saved = load_case(folder_ / finding.at("file").as<std::string>());
+  for (const Call& call : saved.as<attention::Case>().calls) {
     EXPECT_EQ(call.requests.size(), 1U);
     for (const Request& request : call.requests)
       EXPECT_LE(std::max(request.q_len, request.kv_len), planted.longest);
@@ -198,13 +199,13 @@ TEST_F(Findings, ProbesGiveTheDifferenceInKeysAndIdleFeaturesAreToldApart) {
   const Call call{.heads = {1, 1, 32, 32},
                   .options = {.causal = true, .softcap = 30},
                   .requests = {{.q_len = 64, .kv_len = 128}}};
-  write("case.json", case_text({{call}}));
+  write("case.json", attention::file_of({call}));
   const Ran ran = sh("attnfuzz replay case.json --subject subjects/faulty_cpu.so:two_faults");
   EXPECT_THAT(ran.out, HasSubstr("\n  cause   the causal mask is missing."));
   EXPECT_THAT(ran.out, HasSubstr("\n  keys    row 0, head 0 also sees keys 65 to 127\n          row 62, head "
                                  "0 also sees key 127\n"));
   EXPECT_THAT(ran.out,
-              HasSubstr("\n  needs   causal: the case passes without it; it fails also without softcap\n"));
+              HasSubstr("\n  needs   causal: the case passes without it; it still fails without softcap\n"));
 }
 
 TEST_F(Findings, GetAPageBesideTheirCases) {
@@ -229,7 +230,7 @@ TEST_F(Findings, OfAPlannerAreShrunkAndReplayedToo) {
     ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
     EXPECT_EQ(ran.finding().at("fault").as<Fault>(), fault);
     const auto file = ran.finding().at("file").as<std::string>();
-    EXPECT_EQ(load_case(folder_ / file).split->requests.size(), requests);
+    EXPECT_EQ(load_case(folder_ / file).as<planner::Case>().requests.size(), requests);
     EXPECT_EQ(sh(ran.finding().at("replay").as<std::string>()).code, 1);
     EXPECT_EQ(sh("attnfuzz replay " + file).code, 0);
     EXPECT_EQ(sh("attnfuzz replay --subject plain " + file).code, 2);
@@ -239,7 +240,9 @@ TEST_F(Findings, OfAPlannerAreShrunkAndReplayedToo) {
 TEST_F(Findings, ReachAPlannersLargeBatches) {
   Ran ran = sh("attnfuzz check --json --cases 24 subjects/faulty_cpu.so:few_decodes");
   ASSERT_EQ(ran.code, 1) << ran.out;
-  EXPECT_EQ(load_case(folder_ / ran.finding().at("file").as<std::string>()).split->requests.size(), 257U);
+  EXPECT_EQ(
+      load_case(folder_ / ran.finding().at("file").as<std::string>()).as<planner::Case>().requests.size(),
+      257U);
 }
 
 TEST_F(Findings, APlannerMayDifferFromVllm) {

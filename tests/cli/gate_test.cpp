@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "problem/case.hpp"
+#include "tests/support/attention.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -37,7 +37,7 @@ TEST_F(Gate, PassesARightSubjectAndWritesItsReports) {
   EXPECT_GT(ran.subject().at("properties").at("saved-cases").at("cases").as<int>(), 0);
   EXPECT_EQ(report("result.json"), ran.out);
   EXPECT_THAT(report("junit.xml"), HasSubstr(R"(failures="0" errors="0")"));
-  EXPECT_THAT(report("summary.md"), HasSubstr("| pass |"));
+  EXPECT_THAT(report("summary.md"), HasSubstr("| pass    |"));
 }
 
 TEST_F(Gate, FailsAWrongOneWithTheCaseAttached) {
@@ -74,7 +74,7 @@ TEST_F(Gate, AKnownFailureExcusesOnlyItsConditionAndKind) {
 TEST_F(Gate, AKnownFailureExcusesNoOtherCallOfItsCase) {
   const Call fine{.heads = {1, 1, 32, 32}, .requests = {{.q_len = 1, .kv_len = 2}}};
   const Call wrong{.heads = fine.heads, .options = {.softcap = 1}, .requests = {{.q_len = 1, .kv_len = 30}}};
-  write("two.json", case_text({{wrong, fine}}));
+  write("two.json", attention::file_of({wrong, fine}));
   const std::string file = "cases = 1\nsaved = 'two.json'\n" + subject("writes_nothing");
   EXPECT_EQ(gate(file + known("{ kv_len = 2 }")).code, 1);
   EXPECT_EQ(gate(file + known("{ kv_len = 30 }")).code, 0);
@@ -82,14 +82,14 @@ TEST_F(Gate, AKnownFailureExcusesNoOtherCallOfItsCase) {
 
 TEST_F(Gate, SkipsNoSavedCaseInSilence) {
   Call call{.heads = {1, 1, 32, 32}, .options = {.scale = 0}, .requests = {{.q_len = 1, .kv_len = 9}}};
-  write("kept.json", case_text({{call}}));
+  write("kept.json", attention::file_of({call}));
   const std::string file = "cases = 1\nsaved = 'kept.json'\n" + subject("zero_scale_is_default");
   EXPECT_THAT(gate(file).out, HasSubstr("kept.json was skipped: \"nonpositive_scale\" is false"));
   EXPECT_EQ(gate(file, "--strict").code, 1);
 
   call.options = {};
   call.requests.front().kv_len = 20000;
-  write("kept.json", case_text({{call}}));
+  write("kept.json", attention::file_of({call}));
   expect_no_verdict(file, "kept.json: was not run");
   // A frozen contract is not held to the subject's own, lower limit.
   write("frozen.json", R"({"dtypes": ["bf16"], "head_dims": [32], "features": [], "max_work": 99000000})");
@@ -132,19 +132,17 @@ TEST_F(Gate, NamesWhatIsWrongWithItsFile) {
   const std::string right = subject("right");
   expect_no_verdict("", "names no [[subject]]");
   expect_no_verdict("case = 5\n" + right, R"(attnfuzz.toml: unknown key "case"; did you mean "cases"?)");
-  expect_no_verdict(right + "contrat = 'x'\n", "subject[0]: unknown key \"contrat\"");
-  expect_no_verdict(right + "seed = 3\n", "subject[0]: unknown key \"seed\"");
-  expect_no_verdict("cases = \n", "line 1: not valid TOML");
-  expect_no_verdict("cases = 0\n" + right, "cases: is 0");
-  expect_no_verdict("version = 2\n" + right, "upgrade attnfuzz");
-  expect_no_verdict("generator_version = 99\n" + right, "generator_version: is 99");
   expect_no_verdict("saved = 'nowhere'\n" + right, "cannot read nowhere");
-  expect_no_verdict(right + "[[known]]\nwhen = { q_len = 1 }\n", "known[0]: \"reason\" is missing");
-  expect_no_verdict(right + known("{}"), "would excuse every failure");
-  expect_no_verdict(right + known("{ kvlen = 3 }"), "did you mean \"kv_len\"?");
   expect_no_verdict(right, "plain is not a [[subject]]", "plain");
   expect_no_verdict("[[subject]]\nname = './cut.so'\n", "cut.so: cannot be read");
   EXPECT_THAT(report("result.json"), HasSubstr("\"no-verdict\""));
+}
+
+TEST_F(Gate, RunsTheFileAndContractsOfTheFirstRelease) {
+  Ran ran = sh("attnfuzz gate --json --device cpu --cases 3 --file '" ATTNFUZZ_SOURCE_DIR
+               "/tests/problem/released/attnfuzz.toml' prefill planner merge");
+  ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
+  EXPECT_EQ(ran.json().at("subjects").size(), 3U);
 }
 
 TEST_F(Gate, TakesItsFileAsWindowsSavesIt) {
@@ -168,7 +166,7 @@ TEST_F(Gate, KeepsASubjectsNameAsText) {
   ASSERT_EQ(sh(R"sh(attnfuzz gate --cases 8 "$(printf 'subjects/faulty_cpu.so:<b>&"|`\377')")sh").code, 1);
   EXPECT_THAT(report("junit.xml"), HasSubstr(":&#60;b&#62;&#38;&#34;|`\\xff on "));
   EXPECT_THAT(report("junit.xml"), Not(HasSubstr("<b>")));
-  EXPECT_THAT(report("summary.md"), HasSubstr(R"(\:\<b\>\&\"\|\`\\xff |)"));
+  EXPECT_THAT(report("summary.md"), HasSubstr(R"(| `` subjects/faulty_cpu.so:<b>&"\x7c`\xff `` |)"));
 }
 
 }  // namespace

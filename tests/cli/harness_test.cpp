@@ -1,8 +1,8 @@
 // Faults that only large cases, statistics, sanitizers or cases outside the contract show.
 #include <gmock/gmock.h>
 
-#include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
+#include "tests/support/attention.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -13,7 +13,7 @@ using ::testing::HasSubstr;
 class Harness : public ProgramTest {
  protected:
   void expect_wrong(const Call& call, const std::string& subject, const std::string& words) {
-    write("case.json", case_text({{call}}));
+    write("case.json", attention::file_of({call}));
     const Ran ran = sh("attnfuzz replay case.json --subject subjects/" + subject);
     EXPECT_EQ(ran.code, 1) << ran.out << ran.err;
     EXPECT_THAT(ran.out, HasSubstr(words));
@@ -92,7 +92,7 @@ TEST_F(Harness, NeverPassesACaseThatItCouldNotJudge) {
             .requests = {{.q_len = 1, .kv_len = 30}}};
   expect_wrong(call, "faulty_cpu.so:writes_nothing", "never written");
   call.options = {};
-  write("easy.json", case_text({{call}}));
+  write("easy.json", attention::file_of({call}));
   const Ran ran = sh("attnfuzz replay easy.json case.json --subject plain");
   EXPECT_EQ(ran.code, 2);
   EXPECT_THAT(ran.out, HasSubstr("case.json: 100% of the output could not be judged"));
@@ -111,9 +111,9 @@ TEST_P(Sanitizers, ReportWhatLeavesResultsRight) {
   const std::string& tool = GetParam();
   const std::string flags = " --json --subject subjects/faulty_cuda.so:" + tool + " --sanitizer " + tool;
   Call call{.heads = {1, 1, 32, 32}, .requests = {{.q_len = 1, .kv_len = 2}}};
-  write("a.json", case_text({{call}}));
+  write("a.json", attention::file_of({call}));
   call.options.causal = true;
-  write("b.json", case_text({{call}}));
+  write("b.json", attention::file_of({call}));
   if (!has_gpu()) {
     EXPECT_THAT(sh("attnfuzz replay a.json" + flags).err, HasSubstr("--sanitizer needs a GPU"));
     GTEST_SKIP() << "needs a GPU";

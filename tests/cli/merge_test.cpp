@@ -6,6 +6,7 @@
 #include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
 #include "recording/io/formats.hpp"
+#include "support/text_file.hpp"
 #include "tests/faulty/merge_models.hpp"
 #include "tests/support/program.hpp"
 
@@ -81,7 +82,7 @@ TEST_F(Merges, WithAMistakeFailForThatCauseAlone) {
     Ran ran = check(name);
     ASSERT_EQ(ran.code, 1) << name << ran.out << ran.err;
     EXPECT_THAT(causes_of(ran), ::testing::ElementsAre(name));
-    const merge::Case smallest = *load_case(folder_ / ran.finding().at("file").as<std::string>()).merge;
+    const auto smallest = load_case(folder_ / ran.finding().at("file").as<std::string>()).as<merge::Case>();
     EXPECT_LE(smallest.tokens * smallest.heads, 6) << name;
   }
 }
@@ -119,7 +120,7 @@ TEST_F(Merges, AreJudgedFromDumpsUnderTheUsualNames) {
   dump("own.safetensors", {"x", "lx", "y", "ly", "out", "lse"}, {}, LseLayout::th);
   for (const auto& [words, code, said] : std::initializer_list<std::tuple<const char*, int, const char*>>{
            {"vllm.safetensors", 0, "5 tokens, 3 heads of 4, fp32, LSEs [heads, tokens] in base e"},
-           {"vllm.safetensors --empty-lse +inf", 1, "the other infinity"},
+           {"vllm.safetensors --empty-lse +inf", 1, "an infinite log-sum-exp of the wrong sign"},
            {"vllm.safetensors --lse-base 2", 1, "give --lse-base e"},
            {"square.safetensors", 0, "read as [T, H]"},
            {"square.safetensors --lse-layout ht", 1, "indexed as [tokens, heads], not"},
@@ -132,6 +133,20 @@ TEST_F(Merges, AreJudgedFromDumpsUnderTheUsualNames) {
   }
   expect_no_verdict("attnfuzz judge vllm.safetensors --lse-layout th", "as --lse-layout says");
   expect_no_verdict("attnfuzz judge own.safetensors --tensor a_lse=lx", "give --tensor a=NAME");
+}
+
+TEST_F(Merges, AreExportedWithTheirFourInputs) {
+  write("merge.json", R"({"features": ["merge"], "dtypes": ["fp32"], "head_dims": [8]})");
+  const Ran ran = sh("attnfuzz export --contract merge.json --cases 3 --out cases");
+  ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
+  int exported = 0;
+  for (const auto& file : std::filesystem::directory_iterator(folder_ / "cases")) {
+    if (file.path().extension() != ".safetensors") continue;
+    for (const char* name : {"\"a\"", "\"a_lse\"", "\"b\"", "\"b_lse\""})
+      EXPECT_THAT(read_start(file.path(), 1024), HasSubstr(name));
+    ++exported;
+  }
+  EXPECT_EQ(exported, 3);
 }
 
 TEST_F(Merges, InADumpGetTheirCause) {

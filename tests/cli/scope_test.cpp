@@ -1,8 +1,7 @@
 // A verdict says what it covers, and too little evidence is no verdict.
 #include <gmock/gmock.h>
 
-#include "problem/case.hpp"
-#include "problem/result/result.hpp"
+#include "tests/support/attention.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -10,26 +9,6 @@ namespace {
 
 using ::testing::HasSubstr;
 using ::testing::Not;
-
-TEST(Evidence, OnlyTheOutputCounts) {
-  SubjectResult result{.passed = 1, .tally = {.judged = 8, .not_judged = 512, .lse_judged = 8}};
-  EXPECT_EQ(trouble_of(result), "nothing was judged");
-  ++result.tally.judged;
-  result.passed = 9;
-  result.unjudged = 1;
-  EXPECT_EQ(status_of(result), Status::pass) << "one huge case does not outweigh the others";
-  result.unjudged = 4;
-  EXPECT_THAT(trouble_of(result), HasSubstr("not judged in 4 of 13 cases"));
-}
-
-TEST(Evidence, LossesOfDifferentKindsAddUp) {
-  SubjectResult result{.passed = 4, .too_large = 2, .outside = 2, .tally = {.judged = 100}};
-  EXPECT_EQ(status_of(result), Status::pass);
-  result.unjudged = 1;
-  EXPECT_THAT(trouble_of(result), HasSubstr("most cases gave no evidence"));
-  result.meant_for_others = 2;
-  EXPECT_EQ(status_of(result), Status::pass);
-}
 
 class Verdicts : public ProgramTest {
  protected:
@@ -80,7 +59,7 @@ TEST_F(Verdicts, ARandomSeedIsPrintedAndResumed) {
 }
 
 TEST_F(Verdicts, MostCasesSkippedIsNoneInOneRunOrInShards) {
-  const std::string command = "attnfuzz check subjects/troubled.so:slow -j 1 --cases 60";
+  const std::string command = "attnfuzz check subjects/machine_errors.so:slow -j 1 --cases 60";
   Ran whole = sh(command + " --json");
   EXPECT_EQ(whole.code, 2);
   EXPECT_THAT(whole.subject().at("trouble").as<std::string>(), HasSubstr("most cases were skipped"));
@@ -115,10 +94,10 @@ TEST_F(Verdicts, KnownFailuresMustLeaveSomethingToFail) {
 }
 
 TEST_F(Verdicts, ASavedCaseWithAnUnjudgedRequestIsNoEvidence) {
-  write("vague.json", case_text({{{.heads = {1, 1, 32, 32},
-                                   .options = {.causal = true, .scale = 1e9F},
-                                   .requests = {{.q_len = 1, .kv_len = 30}},
-                                   .values = {.scores = ScorePattern::normal}}}}));
+  write("vague.json", attention::file_of({{.heads = {1, 1, 32, 32},
+                                           .options = {.causal = true, .scale = 1e9F},
+                                           .requests = {{.q_len = 1, .kv_len = 30}},
+                                           .values = {.scores = ScorePattern::normal}}}));
   Ran ran = sh("attnfuzz replay vague.json --subject plain --device cpu --json");
   EXPECT_EQ(ran.code, 2);
   EXPECT_THAT(ran.subject().at("trouble").as<std::string>(), HasSubstr("of the output could not be judged"));

@@ -1,7 +1,7 @@
 // Faults in FP8, MLA, trees, chunks and cache layouts are caught, shrunk and explained.
 #include <gtest/gtest.h>
 
-#include "problem/contract.hpp"
+#include "tests/support/attention.hpp"
 #include "tests/support/program.hpp"
 
 namespace attnfuzz::testing {
@@ -10,7 +10,7 @@ namespace {
 struct ServingFault {
   const char* subject;
   Feature needs;
-  const char* cause;  ///< The first one's name. Empty if no reading fits.
+  const char* cause;  ///< The first one's name. Empty if no fault model fits.
 };
 
 void PrintTo(const ServingFault& fault, std::ostream* stream) { *stream << fault.subject; }
@@ -39,10 +39,10 @@ TEST_F(ServingContracts, ProbingFindsWhereFp8Stops) {
       R"({"dtypes": ["bf16"], "head_dims": [8, 64], "page_sizes": [16], "probe": ["descale_per_head", "mla"]})");
   Ran ran = sh("attnfuzz contract decode --device cpu --contract probed.json");
   ASSERT_EQ(ran.code, 0) << ran.err;
-  const Contract found = parse_contract(ran.out);
+  const auto found = attention::contract_from(ran.out);
   EXPECT_TRUE(found.features.has_all({Feature::fp8_kv, Feature::descale_per_head, Feature::mla})) << ran.out;
   EXPECT_EQ(found.fp8_head_dims.value_or(Sizes{}).listed, std::vector{64});
-  EXPECT_TRUE((found.apart == std::vector{FeaturePair{Feature::fp8_kv, Feature::mla}})) << ran.out;
+  EXPECT_TRUE((found.apart == std::vector{attention::FeaturePair{Feature::fp8_kv, Feature::mla}})) << ran.out;
 }
 
 TEST_F(ServingContracts, ThatNoCallCanMeetAreRefused) {

@@ -65,20 +65,20 @@ AttnfuzzStatus waits(void* state, const AttnfuzzCall* call, AttnfuzzReason* reas
 }
 
 /// Each of these leaves the results right, so only a sanitizer can tell.
-enum class Slip { overrun, race, unset, bad_mask };
+enum class Mistake { overrun, race, unset, bad_mask };
 
-template <Slip kSlip>
-AttnfuzzStatus slips(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
+template <Mistake kMistake>
+AttnfuzzStatus makes_mistake(void* state, const AttnfuzzCall* call, AttnfuzzReason* reason) {
   static int* const memory = [] {
     void* allocated = nullptr;
     cudaMalloc(&allocated, 100 * sizeof(int));
     return static_cast<int*>(allocated);
   }();
   if (call->causal != 0) {
-    if (kSlip == Slip::overrun) read_to<<<1, 1, 0, stream_of(call)>>>(memory + 100, memory);
-    if (kSlip == Slip::race) race<<<1, 64, 0, stream_of(call)>>>(memory);
-    if (kSlip == Slip::unset) read_to<<<1, 1, 0, stream_of(call)>>>(memory + 1, memory);
-    if (kSlip == Slip::bad_mask) sync_others<<<1, 32, 0, stream_of(call)>>>();
+    if (kMistake == Mistake::overrun) read_to<<<1, 1, 0, stream_of(call)>>>(memory + 100, memory);
+    if (kMistake == Mistake::race) race<<<1, 64, 0, stream_of(call)>>>(memory);
+    if (kMistake == Mistake::unset) read_to<<<1, 1, 0, stream_of(call)>>>(memory + 1, memory);
+    if (kMistake == Mistake::bad_mask) sync_others<<<1, 32, 0, stream_of(call)>>>();
   }
   return right(state, call, reason);
 }
@@ -137,9 +137,9 @@ const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
       with_contract(kWithoutGraphs, named("waits", waits)),
       bakes_lengths(),
       wraps_offsets(),
-      with_contract(kWithoutGraphs, named("memcheck", slips<Slip::overrun>)),
-      with_contract(kWithoutGraphs, named("racecheck", slips<Slip::race>)),
-      with_contract(kWithoutGraphs, named("initcheck", slips<Slip::unset>)),
-      with_contract(kWithoutGraphs, named("synccheck", slips<Slip::bad_mask>))};
+      with_contract(kWithoutGraphs, named("memcheck", makes_mistake<Mistake::overrun>)),
+      with_contract(kWithoutGraphs, named("racecheck", makes_mistake<Mistake::race>)),
+      with_contract(kWithoutGraphs, named("initcheck", makes_mistake<Mistake::unset>)),
+      with_contract(kWithoutGraphs, named("synccheck", makes_mistake<Mistake::bad_mask>))};
   return index < all.size() ? &all[index] : nullptr;
 }

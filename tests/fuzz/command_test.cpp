@@ -27,7 +27,7 @@ class Fuzz : public ProgramTest {
 
 TEST_F(Fuzz, NamesItsTargetsAndSaysHowToBuildThem) {
   EXPECT_THAT(run("attnfuzz list --device cpu").out, HasSubstr("page-table"));
-  expect_no_verdict("attnfuzz fuzz tables", "only: attention, batch-split, case-file, page-table");
+  expect_no_verdict("attnfuzz fuzz tables", "only: attention, batch-split, case-file, merge, page-table");
   expect_no_verdict("ATTNFUZZ_FUZZERS=. attnfuzz fuzz case-file", "./run fuzz case-file");
 }
 
@@ -57,7 +57,7 @@ TEST_F(Fuzz, CountsEveryJobAndWritesOnlyToTheWorkingCorpus) {
 TEST_F(Fuzz, GivesNoVerdictOnBadUsage) {
   expect_no_verdict("attnfuzz fuzz page-table --subject plain", "takes no --subject");
   expect_no_verdict("attnfuzz fuzz attention --subject planner", "fuzz batch-split");
-  expect_no_verdict("attnfuzz fuzz attention --subject merge", "a subject that merges");
+  expect_no_verdict("attnfuzz fuzz attention --subject merge", "for a merge kernel, fuzz merge");
   expect_no_verdict("ATTNFUZZ_CORPUS=missing attnfuzz fuzz case-file", "is not a folder");
   write("other.txt", "attnfuzz-input attention\nbytes 00\n");
   expect_no_verdict("attnfuzz fuzz case-file --replay other.txt", "is an input of attention");
@@ -95,6 +95,21 @@ TEST_F(Fuzz, DrivesAStrangersSubjectThroughAWorker) {
   EXPECT_GT(right.subject().at("fuzzing").at("kept").as<int>(), 10) << "traits guide the search";
 }
 
+TEST_F(Fuzz, RunsTheBundledMerge) {
+  Ran ran = run("attnfuzz fuzz merge --cases 200 --json");
+  ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
+  EXPECT_EQ(ran.subject().at("fuzzing").at("executions").as<int>(), 200);
+  EXPECT_GT(ran.subject().at("features").at("one_empty").as<int>(), 0);
+}
+
+TEST_F(Fuzz, FindsAPlantedFaultInAMergeSubject) {
+  Ran ran = run(
+      "attnfuzz fuzz merge --subject subjects/faulty_merges.so:both_empty_nan --no-seeds --cases 500 --json");
+  ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
+  EXPECT_TRUE(ran.finding().at("needs").as<Features>().has(Feature::both_empty));
+  EXPECT_EQ(run(ran.finding().at("replay").as<std::string>()).code, 1);
+}
+
 /// The faulty fuzz target beside sound subjects stands for a fault that shows only under sanitizers.
 TEST_F(Fuzz, SavesTheInputIfNoSubjectShowsTheFault) {
   const std::string faulty = "export ATTNFUZZ_FUZZERS=" + planted("next_page_id_prefetched") + "; ";
@@ -125,7 +140,7 @@ TEST_F(Fuzz, RunsNothingOtherThanWhatWasAskedFor) {
   EXPECT_EQ(ran.code, 2);
   EXPECT_THAT(ran.out, HasSubstr("is a case, not a fuzzer's input"));
   EXPECT_THAT(run("attnfuzz fuzz batch-split --subject planner --subject plain").err,
-              HasSubstr("plain: batch-split is for planners"));
+              HasSubstr("plain: the target batch-split is for a planner"));
   write("planner.json", R"({"features": ["planner"], "without": ["uniform"]})");
   EXPECT_EQ(run("attnfuzz fuzz batch-split --contract planner.json --cases 100").code, 0);
 }
@@ -143,7 +158,7 @@ struct Planted {
   const char* name;
   const char* target;
   Fault fault;
-  std::size_t requests;  ///< The fewest that can show it.
+  std::int64_t requests;  ///< The fewest that can show it.
 };
 
 class PlantedFaults : public Fuzz, public ::testing::WithParamInterface<Planted> {};
@@ -157,7 +172,7 @@ TEST_P(PlantedFaults, AreFoundFromAnEmptyCorpusShrunkAndReplayed) {
   EXPECT_EQ(finding.at("fault").as<Fault>(), fault.fault);
   const auto file = finding.at("file").as<std::string>();
   const Case c = load_case(folder_ / file);
-  EXPECT_EQ(c.split ? c.split->requests.size() : c.calls.at(0).requests.size(), fault.requests);
+  EXPECT_EQ(sizes_of(c).at(0).requests, fault.requests);
   EXPECT_EQ(run(finding.at("replay").as<std::string>()).code, 1);
   EXPECT_EQ(run("attnfuzz replay --device cpu " + file).code, 0);
 }

@@ -4,9 +4,11 @@
 #include <filesystem>
 #include <set>
 
+#include "fuzz/attention/table_model.hpp"
 #include "fuzz/json_mutator.hpp"
-#include "fuzz/table_model.hpp"
+#include "fuzz/linked_subject.hpp"
 #include "fuzz/target.hpp"
+#include "harness/worker/worker.hpp"
 #include "problem/case.hpp"
 #include "support/error.hpp"
 #include "support/field.hpp"
@@ -36,9 +38,9 @@ TEST_P(Targets, PassTheirWholeCorpus) {
   int reached = 0;
   const auto folder = std::filesystem::path(ATTNFUZZ_SOURCE_DIR) / "corpus/fuzz" / GetParam().name;
   for (const auto& file : std::filesystem::directory_iterator(folder)) {
-    const Execution trial = target->run(read_file(file.path()));
-    EXPECT_FALSE(trial.outcome.failure) << file.path() << ": " << trial.outcome.failure->detail;
-    reached += trial.reached ? 1 : 0;
+    const Execution execution = target->run(read_file(file.path()));
+    EXPECT_FALSE(execution.outcome.failure) << file.path() << ": " << execution.outcome.failure->detail;
+    reached += execution.reached ? 1 : 0;
   }
   EXPECT_GE(reached, 10);
 }
@@ -52,19 +54,21 @@ TEST_P(Targets, MutateInputsSoThatNearlyAllReachTheCode) {
   for (int i = 0; i < GetParam().random_inputs; ++i) {
     while (!target->mutate(bytes, 2048, random)) {
     }
-    const Execution trial = target->run(bytes);
-    ASSERT_FALSE(trial.outcome.failure) << target->show(bytes).text << "\n" << trial.outcome.failure->detail;
-    reached += trial.reached ? 1 : 0;
-    kinds.insert(trial.kind);
+    const Execution execution = target->run(bytes);
+    ASSERT_FALSE(execution.outcome.failure) << target->show(bytes).text << "\n"
+                                            << execution.outcome.failure->detail;
+    reached += execution.reached ? 1 : 0;
+    kinds.insert(execution.kind);
   }
   EXPECT_GE(reached, GetParam().random_inputs * 9 / 10);
   EXPECT_GE(kinds.size(), target->kinds().size() - 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Targets,
-                         ::testing::Values(Named{"attention", attention, 40},
+                         ::testing::Values(Named{"attention", [] { return bundled("attention"); }, 40},
                                            Named{"batch-split", batch_split, 2000},
                                            Named{"case-file", case_file, 1000},
+                                           Named{"merge", [] { return bundled("merge"); }, 200},
                                            Named{"page-table", page_table, 200},
                                            Named{"recordings", recordings, 500}),
                          [](const auto& named) {
@@ -72,6 +76,39 @@ INSTANTIATE_TEST_SUITE_P(Each, Targets,
                            std::ranges::replace(name, '-', '_');
                            return name;
                          });
+
+TEST(MergeTarget, HasSeedsForEveryFeatureOfTheBundledMerge) {
+  const auto target = bundled("merge");
+  Features exercised;
+  for (const auto& file : std::filesystem::directory_iterator(ATTNFUZZ_SOURCE_DIR "/corpus/fuzz/merge"))
+    exercised = exercised | target->run(read_file(file.path())).outcome.exercised;
+  EXPECT_EQ(exercised.text(),
+            parse_contract(contract_text_of(*linked_subjects("merge").at(0)))->features.text());
+}
+
+TEST(MergeTarget, FindsAPlantedFaultThroughAWorker) {
+  const auto build = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  const std::string library = build / "test-subjects/faulty_merges.so";
+  const Command command{build / "bin/attnfuzz", "worker"};
+  const std::vector<Listing> listings = list_library(command, library);
+  const auto first_failing = [&](const char* name) -> std::optional<Case> {
+    const auto index = static_cast<int>(std::ranges::find(listings, name, &Listing::name) - listings.begin());
+    const auto target = through_worker({.label = name,
+                                        .library = library,
+                                        .index = index,
+                                        .contract = parse_contract(listings.at(index).contract)},
+                                       {command});
+    DerivedChoices random = seeded();
+    std::string bytes;
+    for (int i = 0; i < 200; ++i) {
+      if (target->mutate(bytes, 256, random) && target->run(bytes).outcome.failure)
+        return target->show(bytes).c;
+    }
+    return std::nullopt;
+  };
+  EXPECT_FALSE(first_failing("right"));
+  EXPECT_TRUE(features_used(first_failing("both_empty_nan").value()).has(Feature::both_empty));
+}
 
 TEST(CaseFile, AShortFileWithALongTableStaysShort) {
   const std::string text = read_file(ATTNFUZZ_SOURCE_DIR "/corpus/cases/long-table-in-order.json");

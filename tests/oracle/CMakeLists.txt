@@ -1,27 +1,2 @@
-attnfuzz_add_test(oracle_test
-  SOURCES
-    agreement_test.cpp
-    any_call.cpp
-    call.cpp
-    causes_test.cpp
-    climb.cpp
-    climb_test.cpp
-    definition_test.cpp
-    dense_mask_test.cpp
-    emulated_gpu.cpp
-    exercised_test.cpp
-    flash_model.cpp
-    gpu_test.cpp
-    hostile.cpp
-    judge_test.cpp
-    long_rows.cpp
-    misread.cpp
-    planted_test.cpp
-    product_test.cpp
-    recording.cpp
-    recordings_test.cpp
-    sharpness_test.cpp
-    soundness_test.cpp
-    split_model_test.cpp
-    statistical_test.cpp
-  LIBRARIES attnfuzz_kernels_cpu attnfuzz_oracle attnfuzz_recording rapidcheck)
+add_subdirectory(attention)
+target_sources(oracle_test PRIVATE merge/merge_test.cpp planner/rules_test.cpp)

@@ -3,7 +3,8 @@
 
 #include "problem/case.hpp"
 #include "problem/contract.hpp"
-#include "support/error.hpp"
+#include "tests/support/attention.hpp"
+#include "tests/support/errors.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -26,16 +27,6 @@ std::string edited(const std::string& from, const std::string& to, std::string t
   return text;
 }
 
-template <class Parse>
-std::string complaint(Parse parse, const std::string& text) {
-  try {
-    parse(text);
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no complaint";
-}
-
 std::string utf16(const std::string& ascii, bool little_endian) {
   std::string wide;
   for (const char c : ascii) wide += little_endian ? std::string{c, 0} : std::string{0, c};
@@ -45,7 +36,7 @@ std::string utf16(const std::string& ascii, bool little_endian) {
 TEST(CaseFile, ReadsWhatItSays) {
   const Case c = parse_case(kCase);
   EXPECT_EQ(c.note, "a // b, ]");
-  const Call& call = c.calls.at(0);
+  const Call& call = c.as<attention::Case>().calls.at(0);
   EXPECT_EQ(call.heads, (Heads{4, 2, 64, 64}));
   EXPECT_EQ(call.options, (Options{.causal = true, .softcap = 0.3F}));
   EXPECT_EQ(call.requests.at(1), (Request{.sequence = 1, .q_len = 1, .kv_len = 20, .pages = {1, 2}}));
@@ -55,7 +46,6 @@ TEST(CaseFile, ReadsWhatItSays) {
 TEST(CaseFile, SurvivesOrdinaryEditing) {
   for (const std::string& text :
        {"\xef\xbb\xbf" + kCase, edited("\n", "\r\n"), edited("  ", "\t"), "\n\n" + kCase + "\n\n",
-        "\xff\xfe" + utf16(kCase, true), "\xfe\xff" + utf16(kCase, false), utf16(kCase, true),
         "// found in CI\n" + kCase, edited("true,", "true, /* yes */"),
         edited("[1, 2]]", "[1, 2,], /* last */ ]"), edited("18", "18.0"), edited("20", "2e1"),
         edited("18", "\"18\""), edited("true", "\"True\""), edited("true", "1"), edited("bf16", "BF16"),
@@ -64,6 +54,16 @@ TEST(CaseFile, SurvivesOrdinaryEditing) {
                R"("cu_seqlens_q": [0, 2, 3], "cu_seqlens_k": [0, 18, 38])")}) {
     EXPECT_TRUE(parse_case(text) == parse_case(kCase)) << text;
   }
+}
+
+TEST(CaseFile, MustBeUtf8) {
+  for (const std::string& text : {"\xff\xfe" + utf16(kCase, true), "\xfe\xff" + utf16(kCase, false),
+                                  utf16(kCase, true), edited("a // b", "caf\xe9")})
+    EXPECT_THAT(error_of(parse_case, text), HasSubstr("is not UTF-8 text; save it as UTF-8"));
+}
+
+TEST(CaseFile, IsNotTakenOutOfAMarkdownFence) {
+  EXPECT_THAT(error_of(parse_case, "```json\n" + kCase + "\n```\n"), HasSubstr("line 1"));
 }
 
 TEST(CaseFile, NamesTheFieldAtFault) {
@@ -99,7 +99,7 @@ TEST(CaseFile, NamesTheFieldAtFault) {
       {edited("{\"paging\"", R"({"q": {"order": ["head"]}, "paging")"), "placement.q.order: must name each"},
       {edited("{\"paging\"", R"({"q": {"pad": {"page": 8}}, "paging")"), "placement.q.pad.page"},
       {edited("{\"paging\"", R"({"out": {"offset": -8}, "paging")"), "placement.out.offset"}};
-  for (const auto& [text, words] : bad) EXPECT_THAT(complaint(parse_case, text), HasSubstr(words));
+  for (const auto& [text, words] : bad) EXPECT_THAT(error_of(parse_case, text), HasSubstr(words));
 }
 
 TEST(CaseFile, SharesOnlyPagesThatACommonPrefixFills) {
@@ -107,19 +107,49 @@ TEST(CaseFile, SharesOnlyPagesThatACommonPrefixFills) {
     return edited("[1, 2]", "[3, 2]",
                   edited("20}", R"(20, "prefix": {"sequence": 0, "len": )" + length + "}}"));
   };
-  EXPECT_EQ(complaint(parse_case, with_prefix("16")), "no complaint");
-  EXPECT_THAT(complaint(parse_case, with_prefix("15")), HasSubstr("already holds other keys"));
+  EXPECT_EQ(error_of(parse_case, with_prefix("16")), "no error");
+  EXPECT_THAT(error_of(parse_case, with_prefix("15")), HasSubstr("already holds other keys"));
+}
+
+/// A case of version 2 whose call computes `more` as well.
+std::string case_with(const std::string& more) {
+  return R"({"format": "attnfuzz-case", "version": 2, "calls": [{"compute": {"dtype": "fp16",
+      "heads": {"q": 3, "qk_size": 32}, "requests": [{"q_len": 1, "kv_len": 7}], )" +
+         more + R"(}, "placement": {"paging": {"page_size": 4, "pool_pages": 5, "table": [[3, 1]]}}}]})";
+}
+
+TEST(CaseFile, IsAlwaysWrittenAsVersion2) {
+  EXPECT_THAT(case_text(parse_case(kCase)), HasSubstr(R"("version": 2)"));
+  for (const char* more : {R"("causal": true)", R"("chunk": 4)", R"("tree": {"parents": [-1]})",
+                           R"("fp8": {"dtype": "e5m2", "k_descale": 2, "v_descale": [1, 2, 3]})"}) {
+    const Case c = parse_case(case_with(more));
+    EXPECT_THAT(case_text(c), HasSubstr(R"("version": 2)"));
+    EXPECT_TRUE(parse_case(case_text(c)) == c) << more;
+  }
+}
+
+TEST(CaseFile, NamesTheFieldAtFaultAmongThoseOfVersion2) {
+  for (const auto& [more, words] :
+       {std::pair{R"("chunk": -1)", "compute.chunk"},
+        {R"("tree": {"parents": [-1, 1]})", "tree.parents[1]: must be an earlier node"},
+        {R"("tree": {}, "alignment": "top_left")", "compute.tree: cannot be combined with"},
+        {R"("fp8": {"dtype": "bf16"})", "fp8.dtype"},
+        {R"("fp8": {"dtype": "e4m3", "k_descale": 0})", "fp8.k_descale: must be from"},
+        {R"("fp8": {"dtype": "e4m3", "v_descale": [1, 2]})", "there are 3 KV heads"},
+        {R"("fp8": {"dtype": "e4m3", "q_descale": 2})", "needs with_q"},
+        {R"("v_in_k": true)", "needs a v_size below qk_size"}})
+    EXPECT_THAT(error_of(parse_case, case_with(more)), HasSubstr(words));
 }
 
 TEST(Contract, LeavesTheUsualUnsaid) {
-  const Contract contract =
-      parse_contract(R"({"dtypes": ["bf16"], "head_dims": [128, 64], "features": ["causal"]})");
+  const auto contract =
+      attention::contract_from(R"({"dtypes": ["bf16"], "head_dims": [128, 64], "features": ["causal"]})");
   EXPECT_TRUE(contract.unstated.empty());
   EXPECT_TRUE(contract.features.has_all(
       {Feature::causal, Feature::packed, Feature::strides, Feature::empty_requests}));
   EXPECT_FALSE(contract.has(Feature::permuted_pages));
   EXPECT_EQ(contract.head_dims.nearest(100), 128);
-  EXPECT_EQ(parse_contract("{}").unstated.text(), "dtypes, head_dims, page_sizes, features");
+  EXPECT_EQ(parse_contract("{}")->unstated.text(), "dtypes, head_dims, page_sizes, features");
 }
 
 TEST(Contract, KeepsWhatItExcludesWhileItsFeaturesAreOpen) {
@@ -146,12 +176,12 @@ TEST(Contract, NamesTheLineThatACaseBreaks) {
 }
 
 TEST(Contract, NamesTheFieldAtFault) {
-  EXPECT_THAT(complaint(parse_contract, R"({"features": ["casual"]})"),
+  EXPECT_THAT(error_of(parse_contract, R"({"features": ["casual"]})"),
               HasSubstr("features[0]: is \"casual\""));
-  EXPECT_THAT(complaint(parse_contract, R"({"head_dims": []})"), HasSubstr("head_dims: must list"));
-  EXPECT_THAT(complaint(parse_contract, R"({"alignment": 24})"),
+  EXPECT_THAT(error_of(parse_contract, R"({"head_dims": []})"), HasSubstr("head_dims: must list"));
+  EXPECT_THAT(error_of(parse_contract, R"({"alignment": 24})"),
               HasSubstr("alignment: must be a power of two"));
-  EXPECT_THAT(complaint(parse_contract, R"({"features": [], "page_sizes": [16]})"),
+  EXPECT_THAT(error_of(parse_contract, R"({"features": [], "page_sizes": [16]})"),
               HasSubstr("page_sizes: has no meaning"));
 }
 

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "problem/attention/shapes.hpp"
@@ -11,15 +12,15 @@
 namespace attnfuzz {
 namespace {
 
-struct Format {
+struct Conversions {
   float (*widen)(std::uint16_t);
   std::uint16_t (*narrow)(float);
   std::uint16_t infinity;
 };
 
 TEST(Dtype, RoundsEveryValueAndEveryTieToNearestEven) {
-  for (const Format& format :
-       {Format{fp16_to_float, float_to_fp16, 0x7c00}, Format{bf16_to_float, float_to_bf16, 0x7f80}}) {
+  for (const Conversions& format : {Conversions{fp16_to_float, float_to_fp16, 0x7c00},
+                                    Conversions{bf16_to_float, float_to_bf16, 0x7f80}}) {
     for (std::uint16_t bits = 0; bits + 1 < format.infinity; ++bits) {
       const float low = format.widen(bits);
       const float tie = low + (format.widen(bits + 1) - low) / 2;
@@ -54,6 +55,37 @@ TEST(Dtype, RoundsEveryFp8ValueAndEveryTieToNearestEven) {
   EXPECT_EQ(fp8_to_float(Dtype::e5m2, 0x3d), 1.25F);
   EXPECT_TRUE(std::isnan(round_to(Dtype::e4m3, 465)));
   EXPECT_EQ(round_to(Dtype::e5m2, 61440), INFINITY);
+}
+
+/// The value that the low bytes of `bits` hold.
+double value_of(Dtype dtype, std::uint32_t bits) {
+  return load(dtype, std::as_bytes(std::span(&bits, 1)).data());
+}
+
+std::uint32_t bits_of(Dtype dtype, double value) {
+  std::uint32_t bits = 0;
+  store(dtype, static_cast<float>(value), std::as_writable_bytes(std::span(&bits, 1)).data());
+  return bits;
+}
+
+TEST(Dtype, EachRowOfTheTableAgreesWithItsConversions) {
+  for (const Dtype dtype : every<Dtype>()) {
+    const Format format = format_of(dtype);
+    SCOPED_TRACE(format.name);
+    EXPECT_EQ(from_name<Dtype>(format.name), dtype);
+    EXPECT_EQ(bits_of(dtype, -0.0), 1U << (format.bits - 1U)) << "the sign is the highest bit";
+    EXPECT_EQ(value_of(dtype, bits_of(dtype, 1) + 1), 1 + 2 * format.roundoff);
+    EXPECT_EQ(value_of(dtype, 1), format.smallest);
+    // The smallest normal number has an exponent field of 1 and a fraction of 0.
+    EXPECT_EQ(value_of(dtype, static_cast<std::uint32_t>(0.5 / format.roundoff)), format.smallest_normal);
+    EXPECT_EQ(value_of(dtype, bits_of(dtype, format.largest)), format.largest);
+    EXPECT_FALSE(std::isfinite(value_of(dtype, bits_of(dtype, format.largest) + 1)));
+    if (format.unwritten == 0) continue;
+    EXPECT_TRUE(std::isnan(value_of(dtype, format.unwritten)));
+    EXPECT_EQ(std::rotl(format.unwritten, format.bits), format.unwritten) << "the NaN fills the word";
+    for (const double nan : {NAN, -NAN})
+      EXPECT_NE(bits_of(dtype, nan), format.unwritten >> (32U - format.bits));
+  }
 }
 
 TEST(Dtype, KnowsItsEdges) {

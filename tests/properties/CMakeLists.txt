@@ -1,5 +1,5 @@
 attnfuzz_add_test(properties_test
-  SOURCES generators_test.cpp judging_test.cpp serving_test.cpp shrink_test.cpp spreading_test.cpp storage_test.cpp
-    merge_test.cpp
-  LIBRARIES attnfuzz_driver)
+  SOURCES attention/generators_test.cpp attention/options_test.cpp attention/serving_test.cpp attention/shrink_test.cpp
+    merge/cases_test.cpp planner/cases_test.cpp
+  LIBRARIES attnfuzz_properties attnfuzz_planner)
 add_dependencies(properties_test attnfuzz attnfuzz_mutants)

@@ -1,1 +1,1 @@
-attnfuzz_add_test(report_test SOURCES report_test.cpp LIBRARIES attnfuzz_report)
+target_sources(driver_test PRIVATE report_test.cpp)

@@ -83,8 +83,19 @@ TEST(Report, EveryFormHasTheCauseAndKeepsWordsAsText) {
   EXPECT_THAT(result_junit(result), HasSubstr("; cause: the window is too wide\">"));
   EXPECT_THAT(result_junit(result), Not(::testing::ContainsRegex("<script|<img|]]>|\x1b")));
   const std::string markdown = result_markdown(result);
-  EXPECT_THAT(markdown, HasSubstr("**Cause:** the window is too wide\n\n````text\n"));
-  EXPECT_THAT(markdown.substr(0, markdown.find("````")), Not(HasSubstr("<script>")));
+  EXPECT_THAT(markdown, HasSubstr("**Cause:** `the window is too wide`\n\n````text\n"));
+  // The hostile text has three backticks, so only four or more can enclose it.
+  std::string outside_code;
+  for (std::size_t at = 0;;) {
+    const std::size_t open = markdown.find("````", at);
+    outside_code += markdown.substr(at, open - at);
+    if (open == std::string::npos) break;
+    const std::size_t close = markdown.find("````", open + 4);
+    ASSERT_NE(close, std::string::npos);
+    at = close + 4;
+  }
+  EXPECT_THAT(markdown, HasSubstr("<script>"));
+  EXPECT_THAT(outside_code, Not(::testing::ContainsRegex("<script|<img")));
 
   const auto json = nlohmann::json::parse(result_json(result))["subjects"][0]["findings"][0]["explanation"];
   EXPECT_EQ(json["causes"][0]["departures"].dump(),

@@ -1,0 +1,26 @@
+attnfuzz_add_test(oracle_test
+  SOURCES
+    agreement_test.cpp
+    any_call.cpp
+    bound/climb_test.cpp
+    bound/sharpness_test.cpp
+    bound/soundness_test.cpp
+    call.cpp
+    causes/causes_test.cpp
+    causes/misread.cpp
+    causes/planted_test.cpp
+    climb.cpp
+    cpu/product_test.cpp
+    definition_test.cpp
+    dense_mask_test.cpp
+    exercised_test.cpp
+    flash_model.cpp
+    gpu/emulated_gpu.cpp
+    gpu/gpu_test.cpp
+    hostile.cpp
+    judge_test.cpp
+    long_rows.cpp
+    recording.cpp
+    recordings_test.cpp
+    statistical/statistical_test.cpp
+  LIBRARIES attnfuzz_kernels_cpu attnfuzz_oracle attnfuzz_recording rapidcheck)
