@@ -155,6 +155,11 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
 void simpler_options(const Call& call, const Contract& contract, Edits& edits) {
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
     const auto member = option.member;
+    // Removing a feature turns off the options that refine it too, as a right window refines a window.
+    if (!features_of_options([&](const OptionInfo& other) {
+           return other.refines == std::string_view(option.feature);
+         }).empty())
+      edits.emplace_back([member, off = option.off()](Call& c) { c.options.*member = off; });
     if constexpr (std::is_same_v<T, int>) {
       for (const int less : smaller(call.options.*member, option.least))
         edits.emplace_back([=](Call& c) { c.options.*member = std::min(c.options.*member, less); });
