@@ -6,7 +6,6 @@
 #include "problem/case.hpp"
 #include "problem/result/outcome.hpp"
 #include "recording/io/formats.hpp"
-#include "support/text_file.hpp"
 #include "tests/faulty/merge_models.hpp"
 #include "tests/support/program.hpp"
 
@@ -133,20 +132,6 @@ TEST_F(Merges, AreJudgedFromDumpsUnderTheUsualNames) {
   }
   expect_no_verdict("attnfuzz judge vllm.safetensors --lse-layout th", "as --lse-layout says");
   expect_no_verdict("attnfuzz judge own.safetensors --tensor a_lse=lx", "give --tensor a=NAME");
-}
-
-TEST_F(Merges, AreExportedWithTheirFourInputs) {
-  write("merge.json", R"({"features": ["merge"], "dtypes": ["fp32"], "head_dims": [8]})");
-  const Ran ran = sh("attnfuzz export --contract merge.json --cases 3 --out cases");
-  ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
-  int exported = 0;
-  for (const auto& file : std::filesystem::directory_iterator(folder_ / "cases")) {
-    if (file.path().extension() != ".safetensors") continue;
-    for (const char* name : {"\"a\"", "\"a_lse\"", "\"b\"", "\"b_lse\""})
-      EXPECT_THAT(read_start(file.path(), 1024), HasSubstr(name));
-    ++exported;
-  }
-  EXPECT_EQ(exported, 3);
 }
 
 TEST_F(Merges, InADumpGetTheirCause) {

@@ -1,7 +1,7 @@
 // A worker tells the errors of the machine from the faults of a kernel.
 #include <gmock/gmock.h>
 
-#include "harness/worker/machine_trouble.hpp"
+#include "harness/worker/machine_errors.hpp"
 #include "harness/worker/sanitizer.hpp"
 #include "support/error.hpp"
 

@@ -257,9 +257,9 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
   };
   // After a deliberate change to the generators, raise the version together with the hashes.
   EXPECT_EQ(kGeneratorVersion, 2);
-  EXPECT_EQ(hash_for(general_contract()), 1U);
-  EXPECT_EQ(hash_for(widest_contract()), 2U);
-  EXPECT_EQ(hash_for(widest_contract(Form::bhsd)), 3U);
+  EXPECT_EQ(hash_for(general_contract()), 2817980737349551814U);
+  EXPECT_EQ(hash_for(widest_contract()), 11403133741948964034U);
+  EXPECT_EQ(hash_for(widest_contract(Form::bhsd)), 11640610582183003650U);
 }
 
 TEST(Generators, StartWithOneCasePerFeature) {

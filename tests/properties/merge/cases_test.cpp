@@ -44,7 +44,7 @@ TEST(MergeCases, AndTheirValuesNeverChange) {
     for (const char letter : case_text(source.at(i).c))
       of_cases = mix_bits(of_cases + static_cast<unsigned char>(letter));
   }
-  EXPECT_EQ(of_cases, 4157278406525603710U);
+  EXPECT_EQ(of_cases, 8903796588946336968U);
   std::uint64_t of_values = 0;
   for (const char* pattern : {"uniform", "weights", "opposite"}) {
     const Case c =

@@ -67,7 +67,8 @@ struct Climber {
 void PrintTo(const Climber& climber, std::ostream* stream) { *stream << climber.name; }
 
 /// Climbs from the start that `seed` draws, and returns the largest error over bound that it reaches.
-double climb_from(const Climber& climber, int seed, Output output, EnumSet<Step> declared) {
+double climb_from(const Climber& climber, int seed, Output output, EnumSet<Step> declared,
+                  int moves = kMoves) {
   Random random(seed);
   const int keys = 1 + random.below(one_of(random, {2, 4, 8, 8, 70}));
   Hostile start = draw_hostile(random, declared,
@@ -81,7 +82,7 @@ double climb_from(const Climber& climber, int seed, Output output, EnumSet<Step>
     call.semantics.arithmetic.steps = declared;
     return true;
   };
-  const double ratio = climb(start.call, kernel, output, kMoves, random);
+  const double ratio = climb(start.call, kernel, output, moves, random);
   if (const auto wrong = start.call.verdict().mismatch; wrong && declared == climber.steps) {
     ADD_FAILURE() << fmt::format("start {}, {}: {} of row {}, column {} is {}, not {} +/- {}\n{}", seed,
                                  start.text, name_of(wrong->output), wrong->row, wrong->column, wrong->got,
@@ -92,17 +93,33 @@ double climb_from(const Climber& climber, int seed, Output output, EnumSet<Step>
 
 class Climbing : public testing::TestWithParam<Climber> {};
 
+/// The steps that round the scores. Without one, only fp32 rounding moves the log-sum-exp, and it stays far
+/// below the bound.
+constexpr EnumSet<Step> kStepsInScores{Step::scaled_q, Step::approx_tanh, Step::tf32, Step::narrow_scores,
+                                       Step::bf16_operands};
+
 TEST_P(Climbing, StaysWithinTheBound) {
+  const Climber& climber = GetParam();
   std::array<double, 2> worst{};
+  std::array<double, 2> sum_before{};
+  std::array<double, 2> sum_after{};
   for (int seed = 0; seed < trials(20); ++seed) {
-    double& of_output = worst.at(seed % 2);
-    of_output =
-        std::max(of_output, climb_from(GetParam(), seed, kEvery<Output>.at(seed % 2), GetParam().steps));
+    const int i = seed % 2;
+    const double ratio = climb_from(climber, seed, kEvery<Output>.at(i), climber.steps);
+    worst.at(i) = std::max(worst.at(i), ratio);
+    sum_after.at(i) += ratio;
+    sum_before.at(i) += climb_from(climber, seed, kEvery<Output>.at(i), climber.steps, 0);
   }
   std::cout << fmt::format("{}: largest error over bound {:.4f} in the output, {:.4f} in the log-sum-exp\n",
-                           GetParam().name, worst[0], worst[1]);
-  EXPECT_GT(worst[0], 0.4) << "the search on the output is too weak";
-  EXPECT_GT(worst[1], 0.4) << "the search on the log-sum-exp is too weak";
+                           climber.name, worst[0], worst[1]);
+  // The bound for several steps adds up their worst cases, which few inputs reach together.
+  EXPECT_GT(worst[0], climber.steps.members().size() > 1 ? 0.3 : 0.5)
+      << "the search on the output is too weak";
+  EXPECT_GT(worst[1], (climber.steps & kStepsInScores).empty() ? 0.1 : 0.4)
+      << "the search on the log-sum-exp is too weak";
+  for (const int i : {0, 1})
+    EXPECT_GT(sum_after.at(i), 1.5 * sum_before.at(i))
+        << "the moves gain too little in the " << name_of(kEvery<Output>.at(i));
 }
 
 std::vector<Climber> climbers() {

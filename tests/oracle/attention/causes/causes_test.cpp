@@ -151,8 +151,9 @@ TEST(Causes, WithoutOneTheErrorsAreLocatedAndTheWeightsSolved) {
   EXPECT_THAT(explanation.causes, IsEmpty());
   EXPECT_THAT(
       explanation.where,
-      ElementsAre(HasSubstr("of 5,632 elements"), "in request 1; rows 12 to 19; heads 1 and 3; every column",
-                  "errors begin with the rows that reach key 32, the edge of a tile of up to 32"));
+      ElementsAre(
+          HasSubstr("of 5,632 elements"), "in request 1; rows 12 to 19; heads 1 and 3; every column",
+          "errors begin with the rows that reach key 32, which is a tile edge for tile sizes up to 32"));
   for (std::size_t head = 0; head < 4; ++head) {
     for (std::size_t row = 0; row < 22; ++row)
       EXPECT_EQ(explanation.by_head.at(head, row) > 1, head % 2 == 1 && row >= 14);
