@@ -247,7 +247,7 @@ TEST_F(Judge, GivesNoVerdictOnWhatIsNoRecording) {
   expect("mkdir empty; attnfuzz judge empty --json", 2, {"holds no .safetensors", "\"no-verdict\""});
   expect("mkfifo pipe; attnfuzz judge pipe", 2, {"not an ordinary file"});
   expect("echo some other text > a.npz; attnfuzz judge a.npz", 2, {"a.npz: is not a safetensors"});
-  expect("attnfuzz replay a.npz", 2, {"dumped tensors go to `attnfuzz judge`"});
+  expect("attnfuzz replay a.npz", 2, {"use `attnfuzz judge` for dumped tensors"});
   expect(
       "mkdir two; cp recordings/right-fa2-window.safetensors two; head -c 9000 two/* > cut; mv cut "
       "two/cut.safetensors; attnfuzz judge two",
@@ -310,7 +310,7 @@ TEST_F(Judge, AnExportedFolderGetsOneReport) {
   Ran wrong = expect("attnfuzz judge again --json", 1);
   EXPECT_EQ(first_departure(wrong.finding().at("explanation").at("causes").at(0)), "window_left");
   expect(wrong.finding().at("replay").as<std::string>(), 1, {"cause"});
-  expect("rm calls/case-002.*; attnfuzz judge calls", 0, {"no longer there: case-002"});
+  expect("rm calls/case-002.*; attnfuzz judge calls", 0, {"missing from the folder: case-002"});
   expect("rm calls/case-00[134678].*; attnfuzz judge calls", 2, {"not judged in 1 of 1 case"});
 }
 
