@@ -89,7 +89,9 @@ void add_jobs(CLI::App& command, Options& options, const char* help) {
 }
 
 void add_seed(CLI::App& command, Options& options, const std::string& chosen) {
-  add_flag(command, "--seed", "N|random", "The seed that decides the " + chosen + " [1]",
+  add_flag(command, "--seed", "N|random",
+           fmt::format("The seed that decides the {} [{}]", chosen,
+                       command.get_name() == "gate" ? "the gate file's" : "1"),
            [&](const std::string& text) {
              options.seed_is_set = true;
              options.seed_is_random = text == "random";
@@ -117,7 +119,8 @@ void add_verbose(CLI::App& command, Options& options) {
 void add_subject_flags(CLI::App& command, Options& options, bool with_contract = true) {
   add_choice(command, "--device", options.device, "Where the subject runs; auto prefers a GPU [auto]");
   if (with_contract)
-    add_text(command, "--contract", "FILE", options.contract_file, "Replaces the subject's own contract");
+    add_text(command, "--contract", "FILE", options.contract_file,
+             "Replaces a declared contract, or amends the one that a function's signature implies");
   add_text(command, "--python", "PROGRAM", options.python, "The interpreter that runs Python subjects");
   command.add_flag("--json", options.json, "Print the result as JSON");
 }

@@ -58,7 +58,7 @@ std::unique_ptr<Target> choose_target(Words words) {
   const auto file = flag(words, "--opening=");
   if (!file) return linked_target();
   guide_by_traits();
-  const Opening opening = decode<Opening>(read_file(*file));
+  const auto opening = decode<Opening>(read_file(*file));
   Subject subject{.library = opening.library,
                   .index = opening.index,
                   .device = from_name<DeviceKind>(flag(words, "--device=").value()).value(),

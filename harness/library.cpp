@@ -47,7 +47,7 @@ void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
   if (subject.abi_major != ATTNFUZZ_ABI_MAJOR || subject.abi_minor != ATTNFUZZ_ABI_MINOR) {
     throw Error(
         fmt::format("was built for interface version {}.{}, but this attnfuzz has {}.{}; rebuild it with "
-                    "this release's subject.h",
+                    "this release's subject.h, and with abi_major and abi_minor set from its macros",
                     subject.abi_major, subject.abi_minor, ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR));
   }
   if (subject.name == nullptr || subject.name[0] == 0)

@@ -116,7 +116,8 @@ Dtype output_type(const Grid& out, const Places& rows, Dtype q_type, const Setti
   if (settings.out_dtype) {
     if (fitting.has(*settings.out_dtype) || settings.out_dtype == Dtype::fp32) return *settings.out_dtype;
     throw WrongType(
-        fmt::format("{} has values that {} does not hold, but that is its stated type (--out-dtype)",
+        fmt::format("{0} has values that {1} cannot hold, although {1} is its stated type; round it to {1} "
+                    "before saving it, or give its real type with --out-dtype",
                     array.name, name_of(*settings.out_dtype)));
   }
   const Dtype narrowest = narrowest_of(fitting);

@@ -46,7 +46,7 @@ std::string subject_table(const Result& result) {
   for (const SubjectResult& one : result.subjects) {
     table.push_back({code_cell(one.subject), code_cell(one.device), std::string(name_of(status_of(one))),
                      with_commas(one.passed), with_commas(one.failed), with_commas(one.excused),
-                     with_commas(one.too_large + one.outside)});
+                     with_commas(cases_skipped(one))});
   }
   std::string text;
   for (const auto& cells : table) {

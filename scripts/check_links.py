@@ -40,7 +40,8 @@ def broken_links(file: Path) -> Iterator[str]:
 
 
 def main() -> int:
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    released = ":!tests/problem/released"  # These are frozen copies of what an earlier release stored.
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", released]
     files = [ROOT / name for name in subprocess.check_output(command, cwd=ROOT, text=True).split("\0")]
     found = [line for file in files if file.is_file() for line in broken_links(file)]
     print("\n".join(found) or "links: every page and anchor exists")

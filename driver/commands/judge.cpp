@@ -81,17 +81,21 @@ class ExportedRun {
       // in `check`, such cases prevent a verdict only if they are the majority.
       if (!kernel.unjudged.empty())
         result.remarks.push_back("too little of the output could be judged in " + some_of(kernel.unjudged));
+      if (!kernel.without_lse.empty())
+        result.remarks.push_back("no log-sum-exp was saved, so none was judged, in " +
+                                 some_of(kernel.without_lse));
       result.trouble = fmt::format("{}", fmt::join(errors, "\n"));
       if (!missing.empty())
         result.remarks.push_back("these exported cases are missing from the folder: " + some_of(missing));
       for (Group& group : kernel.groups) {
         if (group.names.size() > 1)
-          result.remarks.push_back(fmt::format(
-              "{} fail {}, and the smallest is shown: {}", counted(std::ssize(group.names), "recording"),
-              group.finding.explanation && group.finding.explanation->causes.empty()
-                  ? "with no known cause, so their causes may differ"
-                  : "in the same way",
-              some_of(group.names)));
+          result.remarks.push_back(
+              fmt::format("{} fail {}: {}. The finding shows the smallest of them",
+                          counted(std::ssize(group.names), "recording"),
+                          group.finding.explanation && group.finding.explanation->causes.empty()
+                              ? "with no known cause, so their causes may differ"
+                              : "in the same way",
+                          some_of(group.names)));
         group.finding.failing_cases = std::ssize(group.names);
         result.findings.push_back(std::move(group.finding));
       }
@@ -111,6 +115,7 @@ class ExportedRun {
     SubjectResult result;
     std::vector<Group> groups;
     Names without_output;
+    Names without_lse;
     Names unjudged;
   };
 
@@ -146,6 +151,8 @@ class ExportedRun {
     Kernel* kernel = &kernel_of(judged.output);
     SubjectResult& one = judged.result;
     add_counts_and_remarks(kernel->result, one);
+    if (one.tally.judged > 0 && one.tally.lse_judged + one.tally.lse_not_judged == 0)
+      kernel->without_lse.push_back(name);
     if (one.unjudged > 0) {
       kernel->unjudged.push_back(name);
     } else if (!one.trouble.empty()) {

@@ -14,12 +14,12 @@ namespace {
 constexpr const char* kReadme = R"(# Calls to run
 
 Each case holds the inputs of one call of {}. Run your kernel on each, and save each output beside the case,
-as in `case-N.out.npy`, or add it to the case under its name. Then run `attnfuzz judge` on this folder to get
-one report for all of them. Delete any case that your kernel does not support.
+as in `case-N.out.npy` and `case-N.lse.npy`, or add it to the case under its name. Then run `attnfuzz judge`
+on this folder to get one report for all of them. Delete any case that your kernel does not support.
 
 The options of a call are stored as strings, both in its case and in `attnfuzz-export.json`. You may save any
-output as fp32. NumPy has no bf16, so it loads such arrays as pairs of bytes. Call `.view(ml_dtypes.bfloat16)`
-to get their values.
+output as fp32, after rounding it to its own type. NumPy has no bf16, so it loads such arrays as pairs of
+bytes. Call `.view(ml_dtypes.bfloat16)` to get their values.
 
 {})";
 

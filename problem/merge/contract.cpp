@@ -69,7 +69,8 @@ Exclusions exclusions_of(const Contract& stated, const Contract& found) {
   exclude_types_and_sizes(stated, found, excluded);
   excluded.add_limit("max_tokens", found.max_tokens, kMergeRows);
   excluded.add_limit("max_heads", found.max_heads, kMergeRows);
-  excluded.add_basic_limits(found, kMergeFeatures);
+  excluded.unclaimed.features = kMergeFeatures - kExpected - found.features;
+  excluded.add_basic_limits(found, kExpected);
   return excluded;
 }
 

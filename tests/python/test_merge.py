@@ -85,7 +85,7 @@ def test_a_wrong_merges_script_fails_until_the_kernel_is_mended(mistake, fault, 
 
 
 def test_a_bad_declaration_of_a_merge_is_refused():
-    with pytest.raises(ValueError, match="causal cannot be said"):
+    with pytest.raises(ValueError, match="a merge kernel cannot list causal"):
         attnfuzz.merger(features=["causal"])
     with pytest.raises(ValueError, match="arrays must be one of"):
         attnfuzz.merger(arrays="jax")

@@ -40,7 +40,8 @@ static AttnfuzzStatus run(void*, const AttnfuzzCall* c, AttnfuzzReason*) {
   return ATTNFUZZ_OK;
 }
 
-static const AttnfuzzSubject subject{.abi_major = ATTNFUZZ_ABI_MAJOR, .name = "mine", .device = ATTNFUZZ_CPU,
+static const AttnfuzzSubject subject{.abi_major = ATTNFUZZ_ABI_MAJOR, .abi_minor = ATTNFUZZ_ABI_MINOR,
+    .name = "mine", .device = ATTNFUZZ_CPU,
     .contract = R"({"dtypes": ["fp32"], "head_dims": [8], "features": ["packed"], "max_work": 1000000})",
     .run = run};
 const AttnfuzzSubject* attnfuzz_subject(uint32_t index) { return index == 0 ? &subject : nullptr; }

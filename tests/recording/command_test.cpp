@@ -310,7 +310,8 @@ TEST_F(Judge, AnExportedFolderGetsOneReport) {
   Ran wrong = expect("attnfuzz judge again --json", 1);
   EXPECT_EQ(first_departure(wrong.finding().at("explanation").at("causes").at(0)), "window_left");
   expect(wrong.finding().at("replay").as<std::string>(), 1, {"cause"});
-  expect("rm calls/case-002.*; attnfuzz judge calls", 0, {"missing from the folder: case-002"});
+  expect("rm calls/case-002.*; attnfuzz judge calls", 0,
+         {"missing from the folder: case-002", "no log-sum-exp was saved"});
   expect("rm calls/case-00[134678].*; attnfuzz judge calls", 2, {"not judged in 1 of 1 case"});
 }
 

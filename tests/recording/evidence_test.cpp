@@ -100,7 +100,7 @@ TEST(Doubts, TheLengthsOfKeysMayCountRowsToo) {
 TEST(Types, AnOutputOfAnotherTypeThanIsStatedIsAFault) {
   EXPECT_THAT(verdict(means(kBf16, kMeans), stating("out_dtype", "fp32")),
               is("wrong", "out is stored as bf16"));
-  EXPECT_THAT(verdict(means(kFp32, kMeans), stating("out_dtype", "fp16")), is("wrong", "fp16 does not hold"));
+  EXPECT_THAT(verdict(means(kFp32, kMeans), stating("out_dtype", "fp16")), is("wrong", "fp16 cannot hold"));
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ def script_for(request: dict[str, Any]) -> str:
     imports = [line for line in imports if line not in "\n".join(device).splitlines()]
     body = "\n\n\n".join(filter(None, [*device, "\n".join(imports), *definitions, *calls]))
     head = [
-        "# attnfuzz wrote this script. It fails for as long as the kernel has this fault:",
+        "# attnfuzz wrote this script. It repeats the call, and checks only the following fault:",
         *_comment(f"{request['about']}\n{request['fault']}: {request['detail']}"),
     ]
     if request["fault"] in ("crash", "sanitizer"):
