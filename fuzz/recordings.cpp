@@ -20,8 +20,8 @@ using recording::Shape;
 using recording::Storage;
 using Stored = Storage::Kind;
 
-enum class Kind { file_refused, call_refused, judged };
-constexpr auto names(Kind) { return std::array{"file-refused", "call-refused", "judged"}; }
+enum class Reading { file_refused, call_refused, judged };
+constexpr auto names(Reading) { return std::array{"file-refused", "call-refused", "judged"}; }
 
 constexpr double kMostWork = 1 << 16;
 constexpr std::int64_t kMostElements = 1 << 16;
@@ -255,7 +255,7 @@ bool mutate_header(std::string& file, const std::string& donor, Choices& random)
   return true;
 }
 
-class Recordings final : public ReaderTarget<Kind> {
+class Recordings final : public ReaderTarget<Reading> {
  public:
   Shown show(std::string_view bytes) const override {
     Shown shown;
@@ -281,11 +281,11 @@ class Recordings final : public ReaderTarget<Kind> {
   }
 
  private:
-  bool may_refuse(Kind kind) const override { return kind != Kind::judged; }
+  bool may_refuse(Reading kind) const override { return kind != Reading::judged; }
 
-  std::string read(std::string_view bytes, Kind& kind) const override {
+  std::string read(std::string_view bytes, Reading& kind) const override {
     Archive archive = recording::read_any(recording::copy_of(bytes), "q");
-    kind = Kind::call_refused;
+    kind = Reading::call_refused;
     // A few bytes can hold a huge expanded tensor, and walking it would only waste the fuzzer's time.
     const auto is_huge = [](const recording::Array& array) { return array.count() > kMostElements; };
     if (std::ranges::any_of(archive.arrays, is_huge)) return "";
@@ -293,7 +293,7 @@ class Recordings final : public ReaderTarget<Kind> {
     // The reader of each operation gets every call, and must either read it or refuse it.
     unless_refused([&] { return recording::read_merges(call.archive, call.flags); });
     recording::Recording recorded = recording::Recording::read(call.archive, call.flags);
-    kind = Kind::judged;
+    kind = Reading::judged;
     const recording::RecordedOutput& output = recorded.outputs().front();
     std::string complaint = judge_some_rows(recorded);
     for (const recording::Doubt& doubt : recording::doubts_about(recorded, output)) {

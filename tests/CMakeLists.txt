@@ -8,23 +8,38 @@ set(ATTNFUZZ_OPTIMISED_TEST_SOURCES
 # These tests get the label `slow`, which CI leaves out under sanitizers. They repeat on large inputs what other
 # tests do on small ones. A * stands for any text, and CTest fails if an entry matches no test.
 set(ATTNFUZZ_SLOW_TESTS
+  Campaign.MergedShardsEqualOneRun
   Causes.APlanted*
   Causes.OtherFaultsGetNone
   Causes.PairsThatAreHardToFitAreFound
+  Commands.BundledKernelsPassOnTheCpuBackEnd
   DrawSplit.ReachesTheEdgesAndThePlannerIsRightThere
+  Each/Forms.*/bhsd_in_fp64
   Findings.APlannerMayDifferFromVllm
   Findings.OfAPlannerAreShrunkAndReplayedToo
   Findings.ReachAPlannersLargeBatches
+  Gate.HoldsASubjectToItsFrozenContractAndNeverProbes
+  Generators.DrawFewConfigurations*
+  Generators.GiveASlowDevice*
+  Generators.GiveCasesThatSurviveBeingSaved
   Generators.GiveEveryGateEachKindOfLargeCall
+  Generators.GiveTheSameCasesOnEveryMachine
   Generators.KeepEveryCase*
   Generators.KeepSplitCasesInsideAPlannersContract
+  Generators.KeepThinCases*
+  Generators.PutADecodeBesideAPrompt*
   Generators.ReachTheEdges
   Harness.Reaches*
+  Harness.SeesATruncatedOutputInsideTheBound
   Mutant/*/dense_q_at_head_size_256
   Mutant/*/page_offset_wraps
   Mutant/*/scale_not_in_cache_key
   Sharpness.ProbesCatchPlantedFaults
-  Soundness*)
+  Soundness*
+  StatisticalSoundness*
+  StatisticalTest.FindsAndNames*
+  StatisticalTest.JudgesFp8
+  Verdicts.RefusalsAreNamedAndTablesNeedVerbose)
 
 # attnfuzz_add_test(<name> SOURCES <file>... LIBRARIES <target>...) makes one GoogleTest program.
 function(attnfuzz_add_test name)
