@@ -41,15 +41,15 @@ from importlib.util import find_spec
 print(*(name for name in ("cloudpickle", "numpy", "typing_extensions") if not find_spec(name)))')
   [[ -d $extras/nanobind ]] || missing+=" nanobind>=2.10,<3"
   if [[ -n $missing ]]; then
-    echo "attnfuzz: installing with pip, into $extras: $missing" >&2
-    local pip=("$python" -m pip)
-    if ! "${pip[@]}" --version &>/dev/null; then
-      install_packages python3-pip
-      pip=(/usr/bin/python3 -m pip --python "$python")
+    echo "attnfuzz: installing into $extras: $missing" >&2
+    local install=("$python" -m pip install -q --disable-pip-version-check)
+    # An environment that uv made has no pip, and the system's pip may be too old for its interpreter.
+    if ! "$python" -m pip --version &>/dev/null; then
+      install_packages python3-venv
+      install=(run_uv pip install --python "$python")
     fi
     # shellcheck disable=SC2086
-    "${pip[@]}" install -q --disable-pip-version-check --no-deps --target "$extras" $missing >&2 ||
-      give_up "pip could not install $missing"
+    "${install[@]}" --no-deps --target "$extras" $missing >&2 || give_up "could not install $missing"
   fi
   # CMake keeps what it found out about another interpreter, unless it is told to forget it.
   if grep -s '^Python_EXECUTABLE:' "$root/build/default/CMakeCache.txt" | grep -qvx "Python_EXECUTABLE:[A-Z]*=$python"; then

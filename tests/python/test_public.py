@@ -48,9 +48,9 @@ def failure_in(fault, detail):
     return re.split(r" \(\S+, line \d+\)|; this may be| \.\.\. ", first_line.partition(": ")[2])[0]
 
 
-def without_addresses(text):
-    """Addresses differ from one process to the next."""
-    return re.sub(r"0x[0-9a-f]+", "0x", text)
+def stable_part(text):
+    """Addresses differ from one process to the next, and so do the runs of spaces in protobuf's errors."""
+    return re.sub(r"0x[0-9a-f]+| +", "", text)
 
 
 def listed(path):
@@ -83,4 +83,4 @@ def test_a_listed_fault_shows_and_its_script_agrees(path, command, run_script):
     if fault in ASSERTIONS:
         assert re.match(f"AssertionError: {ASSERTIONS[fault]}", script.stderr.splitlines()[-1]), script.stderr
     else:
-        assert without_addresses(failure_in(fault, detail)) in without_addresses(script.stderr), script.stderr
+        assert stable_part(failure_in(fault, detail)) in stable_part(script.stderr), script.stderr
