@@ -8,6 +8,7 @@ set(ATTNFUZZ_OPTIMISED_TEST_SOURCES
 # These tests get the label `slow`, which CI leaves out under sanitizers. They repeat on large inputs what other
 # tests do on small ones. A * stands for any text, and CTest fails if an entry matches no test.
 set(ATTNFUZZ_SLOW_TESTS
+  AllSmallBatches.InEveryMode
   Campaign.MergedShardsEqualOneRun
   Causes.APlanted*
   Causes.OtherFaultsGetNone
@@ -16,8 +17,12 @@ set(ATTNFUZZ_SLOW_TESTS
   DrawSplit.ReachesTheEdgesAndThePlannerIsRightThere
   Each/Forms.*/bhsd_in_fp64
   Findings.APlannerMayDifferFromVllm
+  Findings.DoNotDependOnTheNumberOfWorkers
+  Findings.EachFaultIsReportedOnceAndHidesNoOther
   Findings.OfAPlannerAreShrunkAndReplayedToo
+  Findings.OneComplaintInTheSameWordsIsOneFinding
   Findings.ReachAPlannersLargeBatches
+  Gate.AKnownFailureExcusesOnlyItsConditionAndKind
   Gate.HoldsASubjectToItsFrozenContractAndNeverProbes
   Generators.DrawFewConfigurations*
   Generators.GiveASlowDevice*
@@ -29,6 +34,7 @@ set(ATTNFUZZ_SLOW_TESTS
   Generators.KeepThinCases*
   Generators.PutADecodeBesideAPrompt*
   Generators.ReachTheEdges
+  Harness.KeepsCasesOutside*
   Harness.Reaches*
   Harness.SeesATruncatedOutputInsideTheBound
   Mutant/*/dense_q_at_head_size_256
