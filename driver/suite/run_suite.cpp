@@ -179,6 +179,8 @@ void run_one_saved(Worker& worker, const SavedCase& saved, bool is_users, const 
     result.trouble = saved.file + ": " + outcome.unjudged;
   if (line && outcome.failure) {
     ++result.outside;
+    // `check` saves these cases beside its findings. They were never evidence, so none is missing.
+    result.meant_for_others += saved.c.note.starts_with("just-outside:") ? 1 : 0;
   } else if (!counter.record(saved.c, outcome, kSavedCases)) {
     return;
   }

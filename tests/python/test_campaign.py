@@ -44,6 +44,8 @@ def cluster():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         # Else it takes 127.0.0.1 to mean the address by which the machine reaches the internet.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        # By default Ray's workers have a low priority, and would wait behind the other tests.
+        patch.setenv("RAY_worker_niceness", "0")
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         words = [sys.executable, HERE / "ray_cluster.py"]
         with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
