@@ -101,7 +101,7 @@ struct SubjectResult {
   /// Cases that had no fault but do not count as passes, because most of a request's output was not judged.
   std::int64_t unjudged = 0;
   std::string why_unjudged;  ///< The reason in one such case.
-  /// Those of `too_large` and `outside` that were offered to all subjects alike, as the corpus is.
+  /// Those of `too_large` and `outside` that were never meant as evidence, such as the corpus's other cases.
   std::int64_t meant_for_others = 0;
   std::int64_t thinned = 0;   ///< Cases too large for a slow device, which a thin case replaced.
   std::int64_t warm_ups = 0;  ///< As in Outcome.
