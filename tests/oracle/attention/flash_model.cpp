@@ -21,28 +21,28 @@ float keep_bits(float x, std::uint32_t mask) {
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & mask);
 }
 
+/// Cuts `sum` and each product towards zero at `bits` bits below the largest of them, and adds them exactly.
+double aligned_sum(float sum, const float* a, const float* b, std::size_t count, int bits) {
+  double largest = std::abs(sum);
+  for (std::size_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(double{a[i]} * b[i]));
+  if (largest == 0 || !std::isfinite(largest)) return largest;
+  const double unit = std::ldexp(1.0, std::ilogb(largest) - bits);
+  double units = std::trunc(sum / unit);
+  for (std::size_t i = 0; i < count; ++i) units += std::trunc(double{a[i]} * b[i] / unit);
+  return units * unit;
+}
+
 /// The coarsest matrix unit that the bound allows: a step cuts its few terms towards zero at 24 bits below
 /// the largest, and cuts their sum to fp32.
 float matrix_step(float sum, const float* a, const float* b, std::size_t count) {
-  double largest = std::abs(sum);
-  for (std::size_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(double{a[i]} * b[i]));
-  if (largest == 0 || !std::isfinite(largest)) return static_cast<float>(largest);
-  const double unit = std::ldexp(1.0, std::ilogb(largest) - 24);
-  double units = std::trunc(sum / unit);
-  for (std::size_t i = 0; i < count; ++i) units += std::trunc(double{a[i]} * b[i] / unit);
-  const auto nearest = static_cast<float>(units * unit);
-  return std::abs(nearest) > std::abs(units * unit) ? std::nextafter(nearest, 0.0F) : nearest;
+  const double total = aligned_sum(sum, a, b, count, 24);
+  const auto nearest = static_cast<float>(total);
+  return std::abs(nearest) > std::abs(total) ? std::nextafter(nearest, 0.0F) : nearest;
 }
 
 /// The same for FP8, with 13 fraction bits in the terms and in the sum.
 float fp8_matrix_step(float sum, const float* a, const float* b, std::size_t count) {
-  double largest = std::abs(sum);
-  for (std::size_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(double{a[i]} * b[i]));
-  if (largest == 0 || !std::isfinite(largest)) return static_cast<float>(largest);
-  const double unit = std::ldexp(1.0, std::ilogb(largest) - 13);
-  double units = std::trunc(sum / unit);
-  for (std::size_t i = 0; i < count; ++i) units += std::trunc(double{a[i]} * b[i] / unit);
-  return keep_bits(static_cast<float>(units * unit), 0xfffffc00U);
+  return keep_bits(static_cast<float>(aligned_sum(sum, a, b, count, 13)), 0xfffffc00U);
 }
 
 struct Partial {

@@ -87,24 +87,28 @@ Contract draw_unusual_contract(Choices& choices) {
   return contract_from(contract_text(contract));
 }
 
+/// Checks that cases are valid and inside the contract, and that some of them survive being saved.
+void check_cases_of(const Contract& contract, int seed, int saved_every) {
+  ASSERT_TRUE(contract_from(contract_text(contract)) == contract) << contract_text(contract);
+  const CaseSource source(contract, seed);
+  for (const std::int64_t index : some_indices(contract, seed)) {
+    const auto [property, drawn] = source.at(index);
+    const auto& c = drawn.as<Case>();
+    ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
+    if (index % saved_every == 0) {
+      ASSERT_TRUE(case_from(case_text(c)) == c) << case_text(c).substr(0, 3000);
+    }
+    if (property->leaves_contract) continue;
+    ASSERT_EQ(violation(contract, c).value_or(""), "")
+        << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
+  }
+}
+
 TEST(Generators, KeepEveryCaseValidAndInsideAnUnusualContract) {
   for (int seed = 0; seed < 150; ++seed) {
     RandomChoices choices(random_for(98, seed));
     const Contract contract = draw_unusual_contract(choices);
-    ASSERT_TRUE(contract_from(contract_text(contract)) == contract) << contract_text(contract);
-    const CaseSource source(contract, seed);
-    for (const std::int64_t index : some_indices(contract, seed)) {
-      const auto [property, drawn] = source.at(index);
-      const auto& c = drawn.as<Case>();
-      ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract)
-                                   << case_text(c).substr(0, 3000);
-      if (index % 10 == 0) {
-        ASSERT_TRUE(case_from(case_text(c)) == c) << case_text(c).substr(0, 3000);
-      }
-      if (property->leaves_contract) continue;
-      ASSERT_EQ(violation(contract, c).value_or(""), "")
-          << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
-    }
+    ASSERT_NO_FATAL_FAILURE(check_cases_of(contract, seed, 10));
   }
 }
 
@@ -171,20 +175,7 @@ TEST(Generators, KeepEveryCaseValidAndInsideAServingContract) {
   for (int seed = 0; seed < (trials != nullptr ? std::stoi(trials) : 40); ++seed) {
     RandomChoices choices(random_for(97, seed));
     const Contract contract = draw_serving_contract(choices);
-    ASSERT_TRUE(contract_from(contract_text(contract)) == contract) << contract_text(contract);
-    const CaseSource source(contract, seed);
-    for (const std::int64_t index : some_indices(contract, seed)) {
-      const auto [property, drawn] = source.at(index);
-      const auto& c = drawn.as<Case>();
-      ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract)
-                                   << case_text(c).substr(0, 3000);
-      if (index % 5 == 0) {
-        ASSERT_TRUE(case_from(case_text(c)) == c) << case_text(c).substr(0, 3000);
-      }
-      if (property->leaves_contract) continue;
-      ASSERT_EQ(violation(contract, c).value_or(""), "")
-          << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
-    }
+    ASSERT_NO_FATAL_FAILURE(check_cases_of(contract, seed, 5));
   }
 }
 
