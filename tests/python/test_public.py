@@ -50,7 +50,7 @@ def failure_in(fault, detail):
 
 def stable_part(text):
     """Addresses differ from one process to the next, and so do the runs of spaces in protobuf's errors."""
-    return re.sub(r"0x[0-9a-f]+| +", "", text)
+    return re.sub(" +", " ", re.sub(r"0x[0-9a-f]+", "0x", text))
 
 
 def listed(path):
