@@ -97,6 +97,15 @@ def verdict(out: torch.Tensor, tensors: Tensors, causal: bool = False) -> tuple[
     return "pass", ""
 
 
+def twice_the_eager_error(tensors: Tensors, dtype: torch.dtype) -> Callable[[torch.Tensor], bool]:
+    """Returns FlashAttention's rule for a call without a mask, as a function that is true if an output fails."""
+    exact = sdpa(*(x.double() for x in tensors))
+    q, k, v = (x.to(dtype) for x in tensors)
+    # For FP8, FlashAttention-3's tests round the eager weights to FP8 as well.
+    eager = ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1).to(tensors[0].dtype).to(dtype) @ v
+    return lambda out: bool((out - exact).abs().max() > 2 * (eager - exact).abs().max())
+
+
 def count_alarms(calls: Iterable[tuple[str, Tensors, bool]]) -> None:
     counts: Counter[tuple[str, str]] = Counter()
     for label, tensors, causal in calls:
@@ -108,20 +117,31 @@ def count_alarms(calls: Iterable[tuple[str, Tensors, bool]]) -> None:
                 continue
             status, text = verdict(out, tensors, causal)
             counts[name, status] += 1
+            if (
+                not causal
+                and tensors[0].dtype.itemsize == 2
+                and twice_the_eager_error(tensors, out.dtype)(out)
+            ):
+                counts[name, "fails the 2x rule"] += 1
+                print(f"{name}, {label}: fails the 2x rule", flush=True)
             if text:
                 print(f"{name}, {label}: {status}\n{text}", flush=True)
-    statuses = ("pass", "fail", "no verdict", "refused")
+    statuses = ("pass", "fail", "no verdict", "refused", "fails the 2x rule")
     print(f"| Kernel | {' | '.join(statuses)} |")
     for name in dict.fromkeys(name for name, _ in counts):
         print(f"| {name} | {' | '.join(str(counts[name, status]) for status in statuses)} |")
 
 
-def drawn_calls(lengths: list[int]) -> Iterator[tuple[str, Tensors, bool]]:
+def drawn_calls(lengths: list[int], types: list[str]) -> Iterator[tuple[str, Tensors, bool]]:
     for keys in lengths:
-        for name, dtype in TYPES.items():
+        for name in types:
             for values in VALUES:
                 for rows in (1, 16):
-                    yield f"{name}, {values}, {rows} by {keys}", inputs(values, dtype, rows, keys), False
+                    yield (
+                        f"{name}, {values}, {rows} by {keys}",
+                        inputs(values, TYPES[name], rows, keys),
+                        False,
+                    )
 
 
 def activations(model_name: str, text: str) -> list[Tensors]:
@@ -170,18 +190,15 @@ def power_row(values: str, name: str, keys: int) -> str:
     is_fp8 = q.dtype.itemsize == 1
     kernel: Kernel = functools.partial(in_fp8, causal=False) if is_fp8 else sdpa
     right = kernel(q, k, v)
-    exact = sdpa(q.double(), k.double(), v.double())
-    # For FP8, FlashAttention-3's tests round the eager weights to FP8 as well.
-    wide = [x.to(right.dtype) for x in tensors]
-    eager = ((wide[0] * 128**-0.5) @ wide[1].mT).softmax(-1).to(q.dtype).to(right.dtype) @ wide[2]
     rules: list[Callable[[torch.Tensor], bool]] = [
         lambda out: verdict(out, tensors)[0] == "fail",
-        lambda out: bool((out - exact).abs().max() > 2 * (eager - exact).abs().max()),
+        twice_the_eager_error(tensors, right.dtype),
     ]
     percents = [round(0.05 * 2 ** (n / 2), 2) for n in range(22)]
     counts = [2.0**n for n in range(4 * is_fp8, 16) if 2**n < keys]
     faults: list[tuple[list[float], Callable[[float], torch.Tensor]]] = [
         (percents, lambda size: right.float() * (1 - size / 100)),
+        (percents, lambda size: right.float() * (1 + size / 100)),
         (counts, lambda lost: kernel(q, k[:, :, int(lost) :], v[:, :, int(lost) :])),
     ]
     cells = [
@@ -198,20 +215,20 @@ def main() -> None:
     parser.add_argument("name", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--keys", type=int, nargs="+")
     parser.add_argument("--values", nargs="+", default=["normal", "peaked", "offset"], choices=VALUES)
-    parser.add_argument(
-        "--types", nargs="+", default=[name for name in TYPES if name != "fp32"], choices=TYPES
-    )
+    parser.add_argument("--types", nargs="+", default=list(TYPES), choices=TYPES)
     parser.add_argument(
         "--text", type=Path, default=Path(__file__).parents[1] / "docs" / "internals" / "bound.md"
     )
     options = parser.parse_args()
     torch.manual_seed(0)
     if options.what == "alarms":
-        count_alarms(drawn_calls(options.keys or [1, 2, 17, 64, 256, 1024, 4096, 32_768, 131_072]))
+        lengths = options.keys or [1, 2, 17, 64, 256, 1024, 4096, 32_768, 131_072]
+        count_alarms(drawn_calls(lengths, options.types))
     elif options.what == "model":
         count_alarms(model_calls(activations(options.name, options.text.read_text())))
     else:
-        print("| Type | Values | Keys | % too small: ours | the 2x rule | Keys lost: ours | the 2x rule |")
+        faults = ("% too small", "% too large", "Keys lost")
+        print(f"| Type | Values | Keys | {' | '.join(f'{fault}: ours | the 2x rule' for fault in faults)} |")
         for name in options.types:
             for values in options.values:
                 for keys in options.keys or [1024, 8192, 32_768, 131_072]:

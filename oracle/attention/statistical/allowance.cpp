@@ -77,24 +77,53 @@ void Allowance::finish(double gain) {
   }
   // This is the tail inequality of Hsu, Kakade and Zhang for the length of a sub-Gaussian vector.
   residual_limit_ = columns + 2 * std::sqrt(kRarity * squares) + 2 * kRarity * largest;
-  common_ *= gain;
-  for (double& error : fixed_) error *= gain;
+  common_.scale(gain);
+  for (Limits& limits : fixed_) limits.scale(gain);
   for (double& variance : variance_) variance *= gain * gain;
+
+  double variance = 0;
+  for (std::size_t i = 0; i < size; ++i) {
+    const double share = share_of_factor(i);
+    variance += share * share * variance_[i];
+    for (std::size_t j = 0; j < i && !covariance_.empty(); ++j)
+      variance += 2 * share * share_of_factor(j) * covariance_[i * size + j] * gain * gain;
+  }
+  factor_limit_ = kDeviations * std::sqrt(std::max(variance, 0.0));
 }
 
-double Allowance::fixed_limit(std::size_t column, double got) const {
-  return fixed_[column] + last_rounding(got, out_roundoff_);
+double Allowance::share_of_factor(std::size_t column) const {
+  return variance_[column] > 0 ? exact_[column] / variance_[column] : 0;
+}
+
+bool Allowance::admits_factor(std::span<const double> got) const {
+  double too_small = 0;
+  double too_large = 0;
+  for (std::size_t c = 0; c < got.size(); ++c) {
+    const double share = std::abs(share_of_factor(c));
+    const double outwards = std::copysign(1.0, exact_[c]);
+    const double growth = (got[c] - exact_[c]) * outwards;
+    too_small += share * (-growth - common_.below * std::abs(exact_[c]) - fixed_limit(c, got[c], -outwards));
+    too_large += share * (growth - common_.above * std::abs(exact_[c]) - fixed_limit(c, got[c], outwards));
+  }
+  return std::max(too_small, too_large) <= factor_limit_;
+}
+
+double Allowance::fixed_limit(std::size_t column, double got, double error) const {
+  return fixed_[column].on_side_of(error) + last_rounding(got, out_roundoff_);
 }
 
 double Allowance::element_limit(std::size_t column, double got) const {
-  return fixed_limit(column, got) + common_ * std::abs(exact_[column]) +
+  const double exact = exact_[column];
+  const double error = got - exact;
+  return fixed_limit(column, got, error) + common_.on_side_of(exact < 0 ? -error : error) * std::abs(exact) +
          kDeviations * std::sqrt(variance_[column]);
 }
 
 double Allowance::residual(std::span<const double> got, double common) const {
   double sum = 0;
   for (std::size_t c = 0; c < got.size(); ++c) {
-    const double left = std::abs(got[c] - (1 + common) * exact_[c]) - fixed_limit(c, got[c]);
+    const double error = got[c] - (1 + common) * exact_[c];
+    const double left = std::abs(error) - fixed_limit(c, got[c], error);
     if (left > 0 && variance_[c] > 0) sum += left * left / variance_[c];
   }
   return sum;
@@ -104,9 +133,10 @@ bool Allowance::admits(std::span<const double> got) const {
   for (std::size_t c = 0; c < got.size(); ++c) {
     if (!std::isfinite(got[c]) || !(std::abs(got[c] - exact_[c]) <= element_limit(c, got[c]))) return false;
   }
+  if (!admits_factor(got)) return false;
   // The residual is convex in the common factor, so a ternary search finds its least value.
-  double low = -common_;
-  double high = common_;
+  double low = -common_.below;
+  double high = common_.above;
   for (int step = 0; step < 24; ++step) {
     const double third = (high - low) / 3;
     const double at_low = residual(got, low + third);
@@ -126,7 +156,7 @@ Excess Allowance::excess(std::span<const double> got) const {
   double typical = 0;
   for (std::size_t c = 0; c < got.size(); ++c) {
     errors += std::pow(got[c] - exact_[c], 2);
-    typical += variance_[c] + std::pow(fixed_limit(c, exact_[c]), 2) / 3;
+    typical += variance_[c] + std::pow(fixed_limit(c, exact_[c], got[c] - exact_[c]), 2) / 3;
   }
   // The limit depends on the error's direction, so find the largest share of this error that is admitted.
   double admitted = 0;

@@ -25,8 +25,10 @@ class Allowance {
 
   const std::vector<double>& exact() const { return exact_; }
 
-  void add_common(double share) { common_ += share; }
-  void add_fixed(std::size_t column, double error) { fixed_[column] += error; }
+  /// Lets the common factor fall below 1 by a further `below`, or exceed it by a further `above`.
+  void add_common(double below, double above) { common_.widen(below, above); }
+  void add_fixed(std::size_t column, double below, double above) { fixed_[column].widen(below, above); }
+  void add_fixed(std::size_t column, double error) { add_fixed(column, error, error); }
   /// Adds an independent rounding that moves the row by `direction` times a uniform number from -1 to 1.
   void add_random(std::span<const double> direction);
   /// Adds one that moves only a single column.
@@ -37,21 +39,36 @@ class Allowance {
   bool admits(std::span<const double> got) const;
   /// Measures by how much an output that is not admitted exceeds the limit.
   Excess excess(std::span<const double> got) const;
-  /// How far one element can be from its exact value.
+  /// How far one element can be from its exact value, on the side where `got` lies.
   double element_limit(std::size_t column, double got) const;
 
  private:
-  double fixed_limit(std::size_t column, double got) const;
+  /// Limits on the size of a negative error and of a positive one.
+  struct Limits {
+    double below = 0;
+    double above = 0;
+
+    void widen(double more_below, double more_above) { *this = {below + more_below, above + more_above}; }
+    void scale(double gain) { *this = {below * gain, above * gain}; }
+    double on_side_of(double error) const { return error < 0 ? below : above; }
+  };
+
+  double fixed_limit(std::size_t column, double got, double error) const;
+  /// The column's weight in the least-squares estimate of a factor on the whole row.
+  double share_of_factor(std::size_t column) const;
+  /// Tests the part of the error that is parallel to the exact row, in which the columns' noise averages out.
+  bool admits_factor(std::span<const double> got) const;
   /// The squared length, in standard deviations, of the error that is left for the random part to explain.
   double residual(std::span<const double> got, double common) const;
 
   std::vector<double> exact_;
   double out_roundoff_;
-  double common_ = 0;
-  std::vector<double> fixed_;
+  Limits common_;
+  std::vector<Limits> fixed_;
   std::vector<double> variance_;
   std::vector<double> covariance_;  ///< [column, column], or empty if correlation is ignored.
   double residual_limit_ = 0;
+  double factor_limit_ = 0;
 };
 
 }  // namespace attnfuzz::oracle

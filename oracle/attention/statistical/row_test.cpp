@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "oracle/attention/bound/rounding.hpp"
 #include "oracle/attention/cpu/key_cache.hpp"
@@ -59,24 +60,30 @@ class AllowanceBuilder {
   std::optional<Allowance> build(Correlation correlation) {
     if (!std::ranges::all_of(exact_, [](double value) { return std::isfinite(value); })) return std::nullopt;
     Allowance allowance(setting_, exact_, correlation);
-    for (const auto kind : {&KeyErrors::of_dot, &KeyErrors::smooth, &KeyErrors::of_split})
-      add_groups(kind, allowance);
-    const GroupTotals weights = add_groups(&KeyErrors::of_weight, allowance);
+    GroupTotals weights;  // These are the totals of the last kind.
+    vectorised([&] {
+      for (const auto kind :
+           {&KeyErrors::of_dot, &KeyErrors::smooth, &KeyErrors::of_split, &KeyErrors::of_weight})
+        weights = add_groups(kind, allowance);
+    });
     if (correlation == Correlation::measured && q_error(setting_) > 0) add_roundings_of_q(allowance);
     add_roundings_of_v(allowance);
 
     // Equal weights give equal terms, whose rounding errors in a running sum do not average out.
     const double alike = std::min(
-        1.0, kDeviations * std::sqrt(weights.squared_counts / 3) / static_cast<double>(model_.keys.size()));
+        1.0, kDeviations * std::sqrt(std::max(weights.squared_counts, squared_counts_in_last_place()) / 3) /
+                 static_cast<double>(model_.keys.size()));
     add_running_sums(accumulator(sum_epsilon(setting_), alike), 1, allowance);
     if (setting_.arithmetic.steps.has(Step::narrow_partials)) add_narrow_partials(allowance);
 
     // A kernel may sum its denominator from weights that are not rounded.
-    const double common = model_.common + denominator_error(alike) +
-                          std::min(weights.sizes, kDeviations * std::sqrt(weights.squared_sizes / 3));
-    allowance.add_common(common);
+    const double common =
+        model_.common + std::min(weights.sizes, kDeviations * std::sqrt(weights.squared_sizes / 3));
+    // A denominator that is too large makes the output too small.
+    const SumError denominator = denominator_error(alike);
+    allowance.add_common(common + denominator.above, common + denominator.below);
     for (std::size_t c = 0; c < size_; ++c) allowance.add_fixed(c, model_.underflow);
-    const double uncertainty = common + model_.score_errors;
+    const double uncertainty = common + std::max(denominator.below, denominator.above) + model_.score_errors;
     if (!(uncertainty < kMostUncertainty)) return std::nullopt;
     allowance.finish(1 / (1 - uncertainty));
     return allowance;
@@ -93,14 +100,16 @@ class AllowanceBuilder {
     return v_.data();
   }
 
-  /// Adds to `sum` the output's change if the key's weight grows by `amount`. Returns its squared length.
-  double move_weight(const KeyErrors& key, double amount, Columns& sum) {
+  /// Adds to `sum` the output's change if the key's weight grows by `amount`.
+  void move_weight(const KeyErrors& key, double amount, Columns& sum) {
     const float* v = v_of(key);
     const double descale = row_.rule.descale.v;
     for (std::size_t c = 0; c < size_; ++c) sum[c] += amount * (descale * v[c] - exact_[c]);
-    double length = 0;
-    for (std::size_t c = 0; c < size_; ++c) length += sum[c] * units_[c] * sum[c] * units_[c];
-    return length;
+  }
+
+  double squared_length(const Columns& change) const {
+    return std::transform_reduce(change.begin(), change.end(), units_.begin(), 0.0, std::plus{},
+                                 [](double column, double unit) { return column * unit * column * unit; });
   }
 
   /// Each group of keys that share an error counts as one rounding. The error may change its sign inside the
@@ -124,7 +133,8 @@ class AllowanceBuilder {
         const KeyErrors& key = *next->second;
         size += (key.*kind).size;
         count += 1;
-        const double length = move_weight(key, (key.*kind).size, sum);
+        move_weight(key, (key.*kind).size, sum);
+        const double length = squared_length(sum);
         if (length >= longest) std::tie(longest, direction) = std::tie(length, sum);
         ++next;
       } while (next != order.end() && first.place - next->first <= first.reach);
@@ -183,14 +193,30 @@ class AllowanceBuilder {
       add(7);
   }
 
-  /// `alike` is the share of the terms that lose the maximum. The other terms lose half of it.
+  /// Groups the weights that differ by less than an fp32 sum can resolve, and sums the squared group sizes.
+  double squared_counts_in_last_place() const {
+    std::vector<double> places;
+    places.reserve(model_.keys.size());
+    for (const KeyErrors& key : model_.keys) places.push_back(std::floor(key.weight / (2 * kEpsilon)));
+    std::ranges::sort(places);
+    double sum = 0;
+    for (auto first = places.begin(); first != places.end();) {
+      const auto end = std::find_if(first + 1, places.end(), [&](double place) { return place != *first; });
+      sum += std::pow(static_cast<double>(end - first), 2);
+      first = end;
+    }
+    return sum;
+  }
+
+  /// `alike` is the share of the terms that lose or gain the maximum. The other terms lose half of it.
   Accumulator accumulator(double epsilon, double alike) const {
     // A matrix unit truncates its result once per four keys, or three times if it builds fp32 from TF32. A
     // dense mask may hide three of the four keys. An FP8 unit truncates only when the sum gains a bit.
     const double spread =
         static_cast<double>(row_.rule.keys.size()) / static_cast<double>(model_.keys.size());
     const double cuts = epsilon > kEpsilon ? 0 : setting_.working(setting_.v) == Dtype::fp32 ? 0.75 : 0.25;
-    return {epsilon, epsilon * (1 + alike) / 2, epsilon * cuts * (1 + alike) * std::clamp(spread, 1.0, 4.0)};
+    return {epsilon, epsilon * (1 + alike) / 2, epsilon * cuts * (1 + alike) * std::clamp(spread, 1.0, 4.0),
+            epsilon * alike};
   }
 
   /// Adds the errors of a running sum that takes the total of `stride` keys in each step.
@@ -208,29 +234,33 @@ class AllowanceBuilder {
       sums.add(terms);
     }
     for (std::size_t c = 0; c < size_; ++c) {
-      allowance.add_fixed(c, sums.drift(c));
-      allowance.add_random(c, sums.noise(c));
+      const SumError error = sums.error(c);
+      allowance.add_fixed(c, error.below, error.above);
+      allowance.add_random(c, error.noise);
     }
   }
 
   void add_narrow_partials(Allowance& allowance) {
     const Dtype dtype = partials_type(setting_);
     const double unit = roundoff(dtype, setting_.arithmetic);
-    add_running_sums({unit, unit, truncates(dtype, setting_.arithmetic) ? unit : 0},
+    add_running_sums({unit, unit, truncates(dtype, setting_.arithmetic) ? unit : 0, unit},
                      std::max(setting_.arithmetic.keys_per_partial, 1), allowance);
     // The partial results of all splits may be equal, and then round alike.
     for (std::size_t c = 0; c < size_; ++c) allowance.add_fixed(c, unit * std::abs(exact_[c]));
   }
 
-  double denominator_error(double alike) const {
+  /// The noise is included in the limits on either side.
+  SumError denominator_error(double alike) const {
     const double total = 1 - model_.sink_weight;
     RunningSums sum(accumulator(kEpsilon, alike), {&total, 1}, std::ssize(model_.keys), model_.sink_weight);
     for (const KeyErrors& key : model_.keys) {
       if (key.key != KeyErrors::kSink) sum.add({&key.weight, 1});
     }
     const double tile = std::min(kFp8TileKeys, static_cast<double>(model_.keys.size()));
-    return sum.drift(0) + kDeviations * sum.noise(0) / std::numbers::sqrt3 +
-           (sum_epsilon(setting_) - kEpsilon) * tile / 2;
+    const SumError error = sum.error(0);
+    const double rest =
+        kDeviations * error.noise / std::numbers::sqrt3 + (sum_epsilon(setting_) - kEpsilon) * tile / 2;
+    return {error.below + rest, error.above + rest};
   }
 
   const RowUnderTest& row_;

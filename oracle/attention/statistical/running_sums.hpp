@@ -13,6 +13,14 @@ struct Accumulator {
   double unit = 0;       ///< A term below this may be lost entirely.
   double term_loss = 0;  ///< A larger term loses this on average.
   double sum_loss = 0;   ///< The sum itself loses this on average, for each term.
+  double term_gain = 0;  ///< A term gains at most this on average, if the accumulator rounds to nearest.
+};
+
+/// The error of one sum.
+struct SumError {
+  double below = 0;  ///< How far below its exact value the sum can drift.
+  double above = 0;  ///< How far above it.
+  double noise = 0;  ///< The half-width of the part that is random.
 };
 
 /// Tracks one sum per column. A kernel may add the terms forwards or backwards, so it takes the worse order.
@@ -25,10 +33,7 @@ class RunningSums {
   /// Takes the next term of each sum.
   void add(std::span<const double> terms);
 
-  /// The part of the error that does not average out.
-  double drift(std::size_t column) const;
-  /// The half-width of the rest, which is random.
-  double noise(std::size_t column) const;
+  SumError error(std::size_t column) const;
 
  private:
   struct Order {
@@ -45,6 +50,9 @@ class RunningSums {
   std::int64_t added_ = 0;
   std::vector<double> before_;
   std::vector<double> after_;
+  std::vector<double> before_stretch_;
+  std::vector<int>
+      rises_;  ///< The number of whole stretches over which each sum rose, less those where it fell.
   Order forwards_;
   Order backwards_;
 };

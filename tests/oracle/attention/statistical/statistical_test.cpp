@@ -98,12 +98,24 @@ TEST(StatisticalTest, JudgesALongRowThatTheBoundCannot) {
 
 TEST(StatisticalTest, FindsAndNamesAFactorOnTheOutput) {
   for (const auto& [dtype, factor] :
-       {std::pair{Dtype::bf16, 0.97}, {Dtype::fp16, 1.01}, {Dtype::fp32, 0.99}}) {
+       {std::pair{Dtype::bf16, 0.97}, {Dtype::fp16, 1.004}, {Dtype::fp32, 0.99}}) {
     Call call = long_decode(dtype, 32'768);
     scale_output(call, factor);
     const Departure found = explained_excess(call).causes.at(0).departures.at(0);
     EXPECT_EQ(found.name, "output_factor");
     EXPECT_NEAR(found.fit.value().value, factor, 0.002);
+  }
+}
+
+TEST(StatisticalTest, AllowsForATruncatedSumInFp16ButNotForAFactorOfOneInFiveHundred) {
+  Call call = long_decode(Dtype::fp16, 32'768);
+  call.requests[0].v.fill([&](std::int64_t key, int, int c) { return call.requests[0].v.at(key, 0, c) + 4; });
+  FlashModel{.truncating = true}.run(call);
+  EXPECT_FALSE(call.verdict().mismatch);
+  for (const double factor : {0.998, 1.002}) {
+    FlashModel{}.run(call);
+    scale_output(call, factor);
+    EXPECT_TRUE(call.verdict().mismatch) << factor;
   }
 }
 
