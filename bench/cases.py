@@ -13,7 +13,7 @@ from pathlib import Path
 from rows import Row
 
 SUBJECTS = ["plain", "prefill", "decode", "mixed"]
-MOST_GPU_WORKERS = 8
+MOST_GPU_WORKERS = 16
 # Time and memory may grow this much faster than the work, since two runs differ by about a tenth.
 MOST_GROWTH = 1.1
 # A million of these cases take only minutes. A cost that grows with the number of cases shows at any size.
@@ -58,7 +58,7 @@ def rate_rows(build: Path, has_gpu: bool) -> Iterator[Row]:
         yield Row.needs_gpu("Small cases on a GPU")
     for subject in SUBJECTS if has_gpu else ():
         sums = Sums.of(build, subject, "cuda", jobs, 1000, 1, 1)
-        yield sums.rate(f"Small cases on a GPU, `{subject}`, {jobs} workers", 1000)
+        yield sums.rate(f"Small cases on a GPU, `{subject}`, {jobs} workers", 4000)
     for subject in SUBJECTS:
         yield Sums.of(build, subject, "cpu", 1, 1000, 1, 1).rate(f"Small cases on a core, `{subject}`", 50)
 

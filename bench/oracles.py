@@ -88,7 +88,7 @@ def oracle_rows(path: Path) -> Iterator[Row]:
     library = ctypes.CDLL(str(path.resolve()))
     if torch.cuda.is_available():
         for tokens in (4096, 8192):
-            yield Prefill(library, tokens, "cuda").contest("GPU oracle", 2)
+            yield Prefill(library, tokens, "cuda").contest("GPU oracle", 3)
         torch.cuda.empty_cache()
         for tokens in (LONGEST // 10, LONGEST):
             yield Prefill(library, tokens, "cuda").memory()
@@ -96,4 +96,4 @@ def oracle_rows(path: Path) -> Iterator[Row]:
         yield Row.needs_gpu("GPU oracle, and its memory")
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     for tokens in (2048, 4096):
-        yield Prefill(library, tokens, "cpu").contest("CPU oracle", 0.6)
+        yield Prefill(library, tokens, "cpu").contest("CPU oracle", 1)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the table of docs/internals/speed.md. It exits with 1 for a missed target, and 2 for an error."""
+"""Prints the tables of docs/internals/speed.md. It exits with 1 for a missed target, and 2 for an error."""
 
 import argparse
 import os
@@ -10,16 +10,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+import verdicts
 from attention import kernel_rows
 from cases import growth_rows, rate_rows
 from oracles import oracle_rows
 from rows import COLUMNS, Row
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ["oracles", "rates", "growth", "kernels"]
+VERDICT_PARTS = ["cpu-checks", "gpu-checks", "flex", "large"]
+PARTS = [*VERDICT_PARTS, "oracles", "rates", "growth", "kernels"]
 
 
 def build_all() -> Path:
+    # Listing a Python subject makes ./run build the extension for this interpreter.
+    subject = f"{verdicts.SUBJECTS}:flash_attn_func"
+    subprocess.run([ROOT / "run", "list", subject, "--python", sys.executable], check=True, stdout=sys.stderr)
     for words in (["--preset=default"], ["--build", "--preset=default", "--target", "attnfuzz_benchmarks"]):
         subprocess.run(["cmake", *words], cwd=ROOT, check=True, stdout=sys.stderr)
     return ROOT / "build/default"
@@ -44,15 +49,27 @@ def main() -> int:
     arguments = parser.parse_args()
     build = arguments.build or build_all()
     parts: dict[str, Callable[[], Iterator[Row]]] = {
+        "cpu-checks": lambda: verdicts.cpu_rows(build),
+        "gpu-checks": lambda: verdicts.gpu_rows(build),
+        "flex": lambda: verdicts.flex_rows(build),
+        "large": lambda: verdicts.large_rows(build),
         "oracles": lambda: oracle_rows(build / "bench/libattnfuzz_bench_oracle.so"),
         "rates": lambda: rate_rows(build, torch.cuda.is_available()),
         "growth": lambda: growth_rows(build, arguments.most_cases),
         "kernels": lambda: kernel_rows(arguments.kernels or [build / "bench/libattnfuzz_bench.so"]),
     }
     torch.manual_seed(0)
-    print(machine(), "", Row(COLUMNS, None), Row(["---"] * len(COLUMNS), None), sep="\n", flush=True)
-    missed = False
+    print(machine())
+    missed, last_columns = False, None
     for part in arguments.only:
+        if part in VERDICT_PARTS[1:] and not torch.cuda.is_available():
+            print(f"\n{part}: not measured, because there is no GPU")
+            last_columns = None
+            continue
+        columns = verdicts.COLUMNS if part in VERDICT_PARTS else COLUMNS
+        if columns is not last_columns:
+            print("", Row(columns, None), Row(["---"] * len(columns), None), sep="\n", flush=True)
+        last_columns = columns
         for row in parts[part]():
             print(row, flush=True)
             missed = missed or row.met is False

@@ -88,10 +88,8 @@ void add_jobs(CLI::App& command, Options& options, const char* help) {
            [&](const std::string& text) { options.jobs = whole_number("--jobs", text, 1, kMostJobs); });
 }
 
-void add_seed(CLI::App& command, Options& options, const std::string& chosen) {
-  add_flag(command, "--seed", "N|random",
-           fmt::format("The seed that decides the {} [{}]", chosen,
-                       command.get_name() == "gate" ? "the gate file's" : "1"),
+void add_seed(CLI::App& command, Options& options, const char* chosen, const char* usual = "1") {
+  add_flag(command, "--seed", "N|random", fmt::format("The seed that decides the {} [{}]", chosen, usual),
            [&](const std::string& text) {
              options.seed_is_set = true;
              options.seed_is_random = text == "random";
@@ -128,6 +126,7 @@ void add_subject_flags(CLI::App& command, Options& options, bool with_contract =
 void add_running_flags(CLI::App& command, Options& options, bool with_contract = true) {
   add_subject_flags(command, options, with_contract);
   add_verbose(command, options);
+  command.add_flag("--profile", options.profile, "Print where the time went, on standard error");
   add_oracle(command, options);
   add_time(command, "--hang-timeout", options.hang_seconds,
            fmt::format("Report a hang if a small call takes longer than this [{}s]", kDefaultHangSeconds));
@@ -139,8 +138,8 @@ void add_harness_flags(CLI::App& command, Options& options) {
              "Run the subject on the GPU under this tool of compute-sanitizer [none]");
 }
 
-void add_generating_flags(CLI::App& command, Options& options) {
-  add_seed(command, options, "cases");
+void add_generating_flags(CLI::App& command, Options& options, const char* usual_seed) {
+  add_seed(command, options, "cases", usual_seed);
   command.add_flag("--fail-fast", options.fail_fast, "Stop at the first finding");
   command.add_flag("--no-shrink", options.no_shrink,
                    "Stop at the first failing case, and neither shrink nor explain it");
@@ -172,7 +171,7 @@ void declare_check(CLI::App& command, Options& options) {
                              names_in(all_properties()), kMemoryProperty));
   add_running_flags(command, options);
   add_harness_flags(command, options);
-  add_generating_flags(command, options);
+  add_generating_flags(command, options, "1");
 }
 
 void declare_replay(CLI::App& command, Options& options) {
@@ -194,7 +193,7 @@ void declare_gate(CLI::App& command, Options& options) {
            "Stop with no verdict after this much time, such as 10m [the gate file's watchdog]");
   add_running_flags(command, options, /*with_contract=*/false);
   add_harness_flags(command, options);
-  add_generating_flags(command, options);
+  add_generating_flags(command, options, "the gate file's");
 }
 
 void declare_join_shards(CLI::App& command, Options& options) {

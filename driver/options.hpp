@@ -37,6 +37,7 @@ struct Options {
   double hang_seconds = kDefaultHangSeconds;
   bool json = false;
   bool verbose = false;
+  bool profile = false;
   bool strict = false;
   bool fail_fast = false;
   bool no_shrink = false;

@@ -12,7 +12,9 @@
 #include "driver/subjects/python_subjects.hpp"
 #include "driver/suite/result_counter.hpp"
 #include "driver/triage/diagnose.hpp"
+#include "driver/triage/finding.hpp"
 #include "harness/worker/interrupt.hpp"
+#include "harness/worker/profile.hpp"
 #include "properties/case_source.hpp"
 #include "properties/operations.hpp"
 #include "report/html.hpp"
@@ -47,6 +49,12 @@ class Progress {
                      planned_ > 0 ? " of " + with_commas(planned_) : "", with_commas(failed_)));
   }
 
+  /// Prints text that stays on the screen.
+  void interject(const std::string& text) const {
+    show("");
+    std::fputs(text.c_str(), stderr);
+  }
+
  private:
   void show(const std::string& line) const {
     if (on_) std::fprintf(stderr, "\r\x1b[K%s", line.c_str());
@@ -76,8 +84,9 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   const Contract stated = subject.contract;
   std::vector<Case> failed_probes;
   SubjectResult unprobed{.subject = subject.label, .contract = contract_text(stated)};
-  catch_errors(unprobed,
-               [&] { subject.contract = probe_contract(subject, worker_settings(options), &failed_probes); });
+  WorkerSettings probing = worker_settings(options);
+  probing.standbys = std::min(suite_settings(options, subject).jobs - 1, kMostStandbys);
+  catch_errors(unprobed, [&] { subject.contract = probe_contract(subject, probing, &failed_probes); });
   if (!unprobed.trouble.empty()) return unprobed;
   SubjectResult result = empty_result(subject);
   result.probed = !stated->unstated.empty();
@@ -113,6 +122,9 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     // For a fuzz target's linked code, add_finding() diagnoses the bundled kernel that failed.
     if (subject.library.empty() || options.no_shrink) return;
     if (auto remark = diagnose(diagnosis_worker, finding)) result.remarks.push_back(*std::move(remark));
+    // The report may be minutes away. It follows at once with --fail-fast, and soon for saved cases.
+    if (!options.json && !options.fail_fast && finding.case_index >= 0 && !is_unconfirmed_hang(finding))
+      progress.interject(report::finding_notice(subject.label, finding));
   };
   SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
   if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
@@ -204,6 +216,8 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
     };
     result.subjects.push_back(journal != nullptr ? journal->next_subject(work) : work());
     say(options, "\n" + report::subject_text(result.subjects.back(), in_colour(), options.verbose));
+    if (subject.forks && (&subject == &found.subjects.back() || std::next(&subject)->forks != subject.forks))
+      subject.forks->stop();
     if ((options.fail_fast || options.no_shrink) && !result.subjects.back().findings.empty()) break;
   }
   result.seconds = watch.seconds();
@@ -219,6 +233,7 @@ int conclude(const Options& options, const Result& result) {
   // The Python package needs both the text and the JSON of the same run.
   if (const char* file = std::getenv("ATTNFUZZ_RESULT_FILE"))
     write_new_file(file, report::result_json(result));
+  if (options.profile) std::fputs(profile_text().c_str(), stderr);
   std::fputs(text.c_str(), stdout);
   return static_cast<int>(status_of(result));
 }

@@ -65,9 +65,10 @@ Runner::Runner(LoadedSubject subject, Contract contract, Device& device, oracle:
 Outcome Runner::run(const Case& c, const OnSubjectEntry& on_entry, Observer* observer) {
   if (&c.operation() != &contract_.operation()) return {Failure{Fault::refusal, 0, *violation(contract_, c)}};
   Observer nobody;
+  cost_ = {};
   // A session ends at its first failure, so each call of the case may need a warm-up of its own.
   for (int warm_ups = 0, warmed = -1;; ++warm_ups) {
-    Session session{subject_, arena_, method_, on_entry, observer != nullptr ? *observer : nobody};
+    Session session{subject_, arena_, method_, on_entry, observer != nullptr ? *observer : nobody, cost_};
     run_session(session, c, contract_);
     session.outcome.warm_ups = warm_ups;
     if (!is_spoiled_by_tuning(session) || session.outcome.failure->call <= warmed) return session.outcome;
@@ -88,7 +89,8 @@ Outcome rehearse(const Case& c, const Contract& contract,
   Arena arena(*device);
   const OnSubjectEntry on_entry = [](int) {};
   Observer observer{.rehearse = visit};
-  Session session{loaded, arena, {}, on_entry, observer};
+  CaseCost cost;
+  Session session{loaded, arena, {}, on_entry, observer, cost};
   run_session(session, c, contract);
   return session.outcome;
 }

@@ -20,7 +20,10 @@ class Runner {
   /// Finds the cause of the failing call among those that observers have kept.
   Explanation explain(const Observations& observations) const;
 
+  const CaseCost& last_cost() const { return cost_; }
+
  private:
+  CaseCost cost_;
   LoadedSubject subject_;
   Contract contract_;
   Arena arena_;

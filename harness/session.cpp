@@ -32,7 +32,7 @@ void Session::launch(const GuardedTensors& tensors, Launch how, const Steps& ste
       work();
     } catch (const SubjectFault&) {
       // Synchronise first, so that an illegal address is reported as a crash and not as the subject's error.
-      device.download({});
+      tensors.download();
       throw;
     }
     tensors.download();
@@ -61,6 +61,7 @@ void Session::launch(const GuardedTensors& tensors, Launch how, const Steps& ste
 
 void Session::note_tuning() {
   if (loaded.has_tuned && loaded.has_tuned()) last_tuned = call;
+  cost.has_compiled = cost.has_compiled || last_tuned;
 }
 
 SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const GuardedTensors& tensors,

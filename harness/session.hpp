@@ -9,6 +9,7 @@
 #include "problem/result/cause.hpp"
 #include "problem/result/scope.hpp"
 #include "support/error.hpp"
+#include "support/stopwatch.hpp"
 
 namespace attnfuzz {
 
@@ -62,6 +63,7 @@ struct Session {
   oracle::Method method;
   const OnSubjectEntry& on_entry;
   Observer& observer;
+  CaseCost& cost;
   const AttnfuzzSubject& subject = *loaded.entry;
   Device& device = arena.device();
 
@@ -74,6 +76,14 @@ struct Session {
   /// graph is captured unless `is_replay` is set.
   void launch(const GuardedTensors& tensors, Launch how, const Steps& steps, bool is_replay = false);
   void note_tuning();
+
+  /// Returns the result of `work`, whose time counts as the oracle's.
+  auto as_oracle(const auto& work) {
+    const Stopwatch watch;
+    auto result = work();
+    cost.oracle_seconds += watch.seconds();
+    return result;
+  }
 
   /// Keeps the tensors that `make` returns if the observer asked for this call.
   void offer(const std::function<std::any()>& make) const {

@@ -201,6 +201,18 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
       printable(subject), finding.property, origin_text(finding), rows(finding_lines(finding, true)));
 }
 
+std::string finding_notice(const std::string& subject, const Finding& finding) {
+  std::vector<Line> lines = finding_lines(finding, true);
+  std::erase_if(lines, [&](const Line& line) {
+    const bool is_case = line.label == "case" || line.label.starts_with("call");
+    return !is_case && line.label != label_of(finding.failure.fault) && line.label != "cause" &&
+           line.label != "replay";
+  });
+  const bool outside = !finding.outside_line.empty();
+  return fmt::format("Found a failure of {}{}. The run goes on.\n{}", printable(subject),
+                     outside ? " just outside its contract" : "", rows(lines));
+}
+
 std::string case_excerpt(const Finding& finding) {
   constexpr std::size_t kMostBytes = 8192;
   if (finding.smallest.empty()) return "";

@@ -18,6 +18,9 @@ std::string scope_text(const Result& result);
 std::string finding_text(const std::string& subject, const Finding& finding, bool colour,
                          bool outside = false);
 
+/// A short form of the finding, which is printed while the run goes on.
+std::string finding_notice(const std::string& subject, const Finding& finding);
+
 /// Calls `visit(subject, finding, outside)` for all faults, and then for all findings outside the contracts.
 void for_each_finding(const Result& result, auto visit) {
   for (const bool outside : {false, true}) {

@@ -9,7 +9,9 @@ enum class Simd { baseline, avx2, avx512 };
 inline Simd widest_simd() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return __builtin_cpu_supports("avx512f") ? Simd::avx512 : Simd::avx2;
+    const bool has_avx512 = __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+                            __builtin_cpu_supports("avx512bw");
+    return has_avx512 ? Simd::avx512 : Simd::avx2;
   }
 #endif
   return Simd::baseline;
@@ -17,7 +19,7 @@ inline Simd widest_simd() {
 
 #if defined(__x86_64__)
 template <class Loops>
-[[gnu::target("avx512f"), gnu::flatten]] void run_avx512(const Loops& loops) {
+[[gnu::target("avx512f,avx512vl,avx512dq,avx512bw,fma"), gnu::flatten]] void run_avx512(const Loops& loops) {
   loops();
 }
 

@@ -13,6 +13,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int kMostIdleServers = 3;
+
 fs::path own_path() { return fs::read_symlink("/proc/self/exe"); }
 
 struct Candidate {
@@ -20,6 +22,7 @@ struct Candidate {
   int index = 0;
   Listing listing;
   Command worker;
+  std::shared_ptr<ForkServer> forks;
 };
 using Candidates = std::vector<Candidate>;
 
@@ -96,10 +99,14 @@ class Finder {
     const bool wants_gpu = options_.device != DeviceChoice::cpu && has_gpu();
     if (options_.device == DeviceChoice::automatic && !wants_gpu) found_.why_no_gpu = *why_no_gpu_;
     const Command worker = python_worker(options_, wants_gpu);
-    const std::vector<Listing> listings = list_library(worker, target);
+    const auto forks = std::make_shared<ForkServer>(worker, target);
+    const std::vector<Listing> listings = forks->list();
+    // Each server holds hundreds of megabytes, so a long list of subjects starts them again when they are
+    // due.
+    if (++fork_servers_ > kMostIdleServers) forks->stop();
     for (const Listing& listing : listings) {
       const std::string suffix = listings.size() == 1 ? "" : ":" + listing.name;
-      add(word + suffix, {target + suffix, 0, listing, worker});
+      add(word + suffix, {target + suffix, 0, listing, worker, forks});
     }
   }
 
@@ -181,6 +188,7 @@ class Finder {
                                chosen.listing.device, contract, chosen.worker, chosen.listing.amendable,
                                chosen.listing.untested,
                                chosen.listing.has_default_budget && contract->max_work == own_limit});
+    found_.subjects.back().forks = chosen.forks;
   }
 
   const Options& options_;
@@ -190,6 +198,7 @@ class Finder {
   Candidates bundled_;
   std::string gpu_;
   FoundSubjects found_;
+  int fork_servers_ = 0;
 };
 
 }  // namespace

@@ -53,7 +53,7 @@ Command python_worker(const Options& options, bool has_gpu) {
 std::optional<std::string> standalone_script(const Subject& subject, const Finding& finding) {
   const Failure& failure = finding.failure;
   const Case& c = finding.smallest;
-  if (subject.worker.empty() || failure.fault == Fault::inaccurate || c.empty()) return std::nullopt;
+  if (!subject.forks || failure.fault == Fault::inaccurate || c.empty()) return std::nullopt;
   Json request{{"target", subject.library},
                {"on_gpu", subject.device == DeviceKind::cuda},
                {"contract", contract_text(subject.contract)},
@@ -69,9 +69,7 @@ std::optional<std::string> standalone_script(const Subject& subject, const Findi
         {"tensor", expected->tensor}, {"index", expected->index}, {"bound", text(expected->bound)}};
     for (const double value : expected->exact) check["exact"].push_back(text(value));
   }
-  Command command = subject.worker;
-  command.emplace_back("script");
-  return ask_once(command, Tag::run, pretty(request), "writing a script");
+  return subject.forks->launch("")->ask(Tag::script, pretty(request), "writing a script");
 }
 
 }  // namespace attnfuzz::driver

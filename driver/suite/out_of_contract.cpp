@@ -1,5 +1,7 @@
 #include "driver/suite/out_of_contract.hpp"
 
+#include "harness/worker/profile.hpp"
+
 namespace attnfuzz {
 
 std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& property, std::int64_t index) {
@@ -18,6 +20,7 @@ std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& p
     ++earlier.failing_cases;
     return std::nullopt;
   }
+  const ProfiledPhase phase(Activity::shrinking);
   const FailingCase failing{c, *outcome.failure, property, index};
   Finding finding = shrunk_finding(worker_, failing, excuse_);
   confirm(worker_, failing, excuse_, finding);

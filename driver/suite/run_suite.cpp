@@ -17,7 +17,6 @@ namespace attnfuzz {
 namespace {
 
 constexpr const char* kSavedCases = "saved-cases";
-constexpr int kMostStandbys = 5;
 constexpr double kCheckpointSeconds = 1;
 
 FailingCase failing_case(const Trial& trial, const CaseSource& source) {

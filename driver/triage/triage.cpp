@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 
+#include "harness/worker/profile.hpp"
 #include "properties/operations.hpp"
 #include "support/error.hpp"
 
@@ -20,6 +22,35 @@ constexpr int kCrashCost = 1;
 bool same_symptom(Fault a, Fault b) { return a == b || (is_numerical(a) && is_numerical(b)); }
 
 bool is_complaint(Fault fault) { return fault == Fault::refusal || fault == Fault::error; }
+
+std::string_view first_line(std::string_view text) { return text.substr(0, text.find('\n')); }
+
+/// Whether `large` has at least the heads, requests and lengths of `small`.
+bool is_at_least(const CallSizes& large, const CallSizes& small) {
+  const auto covers = [&](const CallSizes::Lengths& needed) {
+    return std::ranges::any_of(large.lengths, [&](const CallSizes::Lengths& own) {
+      return own.q >= needed.q && own.kv >= needed.kv;
+    });
+  };
+  const auto heads = [](const CallSizes& sizes) {
+    return sizes.quantities.contains(Quantity::q_heads) ? sizes.quantities.at(Quantity::q_heads) : 0;
+  };
+  return large.requests >= small.requests && heads(large) >= heads(small) &&
+         std::ranges::all_of(small.lengths, covers);
+}
+
+/// Shrinking a crash restarts the worker dozens of times. So a case that contains a known crash's smallest
+/// case, and dies with the same message, counts as that crash. The 2nd, 3rd, 5th, 9th and so on are shrunk
+/// anyway, in case they hide another fault.
+bool is_known_crash(const Finding& known, const FailingCase& failing, const Contract& contract) {
+  if (known.failure.fault != Fault::crash || failing.failure.fault != Fault::crash ||
+      known.smallest.empty() || std::has_single_bit(static_cast<std::uint64_t>(known.failing_cases)))
+    return false;
+  return first_line(known.failure.detail) == first_line(failing.failure.detail) &&
+         needs_of(failing.c, contract).has_all(known.needs) &&
+         is_at_least(sizes_of(failing.c).at(failing.failure.call),
+                     sizes_of(known.smallest).at(known.failure.call));
+}
 
 }  // namespace
 
@@ -87,6 +118,10 @@ Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding)
   // Match by message first, or a subject that refuses a dtype would spend the budget on identical shrinks.
   if (Finding* earlier = first_where(same_message)) return earlier;
   if (Finding* earlier = explain_by_earlier(failing)) return earlier;
+  const auto same_crash = [&](const Finding& earlier) {
+    return is_known_crash(earlier, failing, worker_.subject().contract);
+  };
+  if (Finding* earlier = first_where(same_crash)) return earlier;
   finding =
       shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
   cost_ += kShrinkCost;
@@ -96,6 +131,7 @@ Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding)
 }
 
 void Triage::add(FailingCase failing) {
+  const ProfiledPhase phase(Activity::shrinking);
   charge({failing.failure});
   std::optional<Finding> finding;
   try {

@@ -27,14 +27,28 @@ std::int32_t spare_page(const Call& call) {
   return spare < call.placement.paging->pool_pages ? spare : 0;
 }
 
+RowMap rows_of(const Call& call, Tensor tensor) {
+  return [&call, tensor](const Geometry& geometry, const RowVisitor& visit) {
+    for_each_row(call, tensor, geometry, visit);
+  };
+}
+
+/// Whether the call's elements take up at least half of the tensor's buffer, so that its gaps save little.
+bool is_mostly_used(const Call& call, Tensor tensor, const Geometry& geometry) {
+  const Extents own = extents_of(call);
+  const std::int64_t tokens = is_cache(tensor) ? own.kv_rows : own.q_rows;
+  return tensor != Tensor::mask &&
+         2 * tokens * geometry.sizes[Axis::head] * geometry.sizes[Axis::column] >= geometry.span;
+}
+
 }  // namespace
 
-CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group)
+CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu)
     : contract_(contract),
       first_(group.front()),
       extents_(extents_of(group)),
       tensors_(arena, first_.placement.guard) {
-  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group);
+  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group, may_use_gpu);
   const std::int64_t batch = extents_.batch;
   const Placement& placement = first_.placement;
   AttnfuzzCall& a = arguments_;
@@ -83,7 +97,7 @@ void CallBuffers::add_options() {
   });
 }
 
-void CallBuffers::add_tensor(Tensor tensor, CallGroup group) {
+void CallBuffers::add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu) {
   const bool shared = shares_buffer(first_);
   TensorSpec spec{name_of(tensor),
                   tensor == Tensor::out || tensor == Tensor::lse,
@@ -91,7 +105,9 @@ void CallBuffers::add_tensor(Tensor tensor, CallGroup group) {
                   geometry_of(first_, extents_, tensor),
                   std::max(contract_.alignment, 16),
                   tensor == Tensor::v && shared ? "k" : ""};
-  if (spec.inside.empty() && spec.geometry.span * element_bytes(first_, tensor) > kDenseBytes) {
+  spec.may_stay_on_gpu = may_use_gpu && tensor != Tensor::mask;
+  if (spec.inside.empty() && spec.geometry.span * element_bytes(first_, tensor) > kDenseBytes &&
+      !is_mostly_used(first_, tensor, spec.geometry)) {
     spec.used.emplace();
     for (const Call& call : group) {
       add_used_extents(call, tensor, spec.geometry, *spec.used);
@@ -102,12 +118,6 @@ void CallBuffers::add_tensor(Tensor tensor, CallGroup group) {
   AttnfuzzCall& a = arguments_;
   const std::array passed{&a.q, &a.k, &a.v, &a.out, &a.lse, &a.mask, &a.k_new, &a.v_new};
   *passed.at(static_cast<std::size_t>(tensor)) = tensors_.add(std::move(spec)).passed;
-}
-
-RowMap CallBuffers::rows_of(const Call& call, Tensor tensor) const {
-  return [&call, tensor, &geometry = placed(tensor).geometry](const RowVisitor& visit) {
-    for_each_row(call, tensor, geometry, visit);
-  };
 }
 
 AttnfuzzHostIndices CallBuffers::host_indices() const {

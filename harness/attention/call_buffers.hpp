@@ -9,7 +9,8 @@ namespace attnfuzz::attention {
 
 class CallBuffers {
  public:
-  CallBuffers(Arena& arena, const Contract& contract, CallGroup group);
+  /// With `may_use_gpu`, large tensors are laid out and checked on the GPU.
+  CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu = false);
 
   const GuardedTensors& tensors() const { return tensors_; }
   /// The subject's arguments, apart from the workspace and the stream. They are the same for every call of
@@ -17,21 +18,20 @@ class CallBuffers {
   const AttnfuzzCall& arguments() const { return arguments_; }
   AttnfuzzHostIndices host_indices() const;
 
-  /// Lays out one of the group's calls on the host, with filler wherever no element lies.
+  /// Lays out one of the group's calls, with filler wherever no element lies.
   void prepare(const Call& call, const LogicalInputs& inputs) const;
   /// After a download: returns the call's outputs. Throws a SubjectFault if a key to append is not in its
   /// slot.
   LogicalOutputs collect(const Call& call, const LogicalInputs& inputs) const;
 
  private:
-  void add_tensor(Tensor tensor, CallGroup group);
+  void add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu);
   AttnfuzzTensor add_array(const char* name, AttnfuzzDtype dtype, std::vector<std::int64_t> shape,
                            std::int64_t row_pad = 0) {
     return tensors_.add_array(name, dtype, std::move(shape), contract_.index_alignment, row_pad).passed;
   }
   void add_options();
   const PlacedTensor& placed(Tensor tensor) const { return tensors_[name_of(tensor)]; }
-  RowMap rows_of(const Call& call, Tensor tensor) const;
 
   void write_mask(const Call& call, const DenseTensor& bias) const;
   void write_lengths(const Call& call) const;

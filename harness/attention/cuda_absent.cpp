@@ -2,9 +2,9 @@
 
 namespace attnfuzz {
 
-bool generate_on_gpu(const Call& /*call*/, Tensor /*tensor*/, std::span<const RowId> /*tokens*/,
-                     DenseTensor& /*target*/) {
-  return false;
+std::optional<DenseTensor> generate_on_gpu(const Call& /*call*/, Tensor /*tensor*/,
+                                           std::span<const RowId> /*tokens*/) {
+  return std::nullopt;
 }
 
 void recover_gpu() {}

@@ -13,8 +13,6 @@ namespace {
 constexpr int kGeneratingThreads = 128;
 /// Each thread has a row on its stack, and the driver reserves that stack for every thread the GPU can hold.
 constexpr int kMostColumns = 256;
-/// At most this many bytes of values are on the device at a time.
-constexpr std::int64_t kBatchBytes = 32 << 20;
 
 /// The fields of Values, with the probes on the device.
 struct PlainValues {
@@ -72,15 +70,15 @@ bool copied(void* target, const void* source, std::size_t bytes) {
   return bytes == 0 || cudaMemcpy(target, source, bytes, cudaMemcpyDefault) == cudaSuccess;
 }
 
-bool generate_batches(const Call& call, Tensor tensor, std::span<const RowId> tokens, DenseTensor& target) {
+bool generate_into(DenseTensor& target, const Call& call, Tensor tensor, std::span<const RowId> tokens) {
   const Values& values = call.values;
-  const std::int64_t token_bytes = std::int64_t{target.heads()} * target.columns() * bytes_of(target.dtype());
-  const std::int64_t at_once = std::min(ceil_div(kBatchBytes, token_bytes), std::ssize(tokens));
+  const std::size_t bytes = target.bytes().size();
   const auto probes = device_array<int>(std::ssize(values.probes));
-  const auto ids = device_array<RowId>(at_once);
-  const auto made = device_array<std::byte>(at_once * token_bytes);
-  if (!probes || !ids || !made) return false;
-  if (!copied(probes.get(), values.probes.data(), values.probes.size() * sizeof(int))) return false;
+  const auto ids = device_array<RowId>(std::ssize(tokens));
+  const auto staged = device_array<std::byte>(target.is_on_gpu() ? 0 : bytes);
+  if (!probes || !ids || !staged || !copied(ids.get(), tokens.data(), tokens.size_bytes()) ||
+      !copied(probes.get(), values.probes.data(), values.probes.size() * sizeof(int)))
+    return false;
   const PlainValues plain{values.seed,
                           values.scores,
                           values.score_gain,
@@ -89,33 +87,33 @@ bool generate_batches(const Call& call, Tensor tensor, std::span<const RowId> to
                           values.v_gain,
                           {probes.get(), values.probes.size()},
                           values.k_gain};
-  for (std::int64_t first = 0; first < std::ssize(tokens); first += at_once) {
-    const std::int64_t count = std::min(at_once, std::ssize(tokens) - first);
-    if (!copied(ids.get(), &tokens[first], count * sizeof(RowId))) return false;
-    cudaLaunchConfig_t config{};
-    config.gridDim = dim3(ceil_div(count * target.heads(), kGeneratingThreads));
-    config.blockDim = dim3(kGeneratingThreads);
-    const TokenBatch batch{plain,
-                           tensor,
-                           target.dtype(),
-                           target.heads(),
-                           call.broadcast_kv && tensor != Tensor::q,
-                           target.columns(),
-                           {ids.get(), static_cast<std::size_t>(count)},
-                           made.get()};
-    if (cudaLaunchKernelEx(&config, generate_rows, batch) != cudaSuccess) return false;
-    if (!copied(target.row(first, 0), made.get(), count * token_bytes)) return false;
-  }
-  return true;
+  const TokenBatch batch{plain,
+                         tensor,
+                         target.dtype(),
+                         target.heads(),
+                         call.broadcast_kv && tensor != Tensor::q,
+                         target.columns(),
+                         {ids.get(), tokens.size()},
+                         target.is_on_gpu() ? target.row(0, 0) : staged.get()};
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(ceil_div(std::ssize(tokens) * target.heads(), kGeneratingThreads));
+  config.blockDim = dim3(kGeneratingThreads);
+  if (cudaLaunchKernelEx(&config, generate_rows, batch) != cudaSuccess) return false;
+  return target.is_on_gpu() ? cudaStreamSynchronize(nullptr) == cudaSuccess
+                            : copied(target.row(0, 0), staged.get(), bytes);
 }
 
 }  // namespace
 
-bool generate_on_gpu(const Call& call, Tensor tensor, std::span<const RowId> tokens, DenseTensor& target) {
-  if (target.columns() > kMostColumns) return false;
-  if (generate_batches(call, tensor, tokens, target)) return true;
+std::optional<DenseTensor> generate_on_gpu(const Call& call, Tensor tensor, std::span<const RowId> tokens) {
+  const auto [heads, size] = row_shape(call, tensor);
+  if (size > kMostColumns) return std::nullopt;
+  const Dtype dtype = dtype_of(call, tensor);
+  const bool is_large = std::ssize(tokens) * heads * size * bytes_of(dtype) >= kLargeBytes;
+  DenseTensor made(dtype, std::ssize(tokens), heads, size, is_large ? gpu_memory() : nullptr);
+  if (generate_into(made, call, tensor, tokens)) return made;
   recover_gpu();
-  return false;
+  return std::nullopt;
 }
 
 void recover_gpu() {

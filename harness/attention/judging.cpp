@@ -12,8 +12,7 @@ namespace {
 // An oracle samples rows if a call needs more multiply-adds than these, which take a few seconds at most.
 constexpr std::int64_t kExactBudget = std::int64_t{1} << 26U;
 constexpr std::int64_t kCpuBudget = std::int64_t{1} << 30U;
-constexpr std::int64_t kChosenGpuBudget = std::int64_t{1} << 38U;
-constexpr std::int64_t kForcedGpuBudget = std::int64_t{1} << 42U;
+constexpr std::int64_t kGpuBudget = std::int64_t{1} << 42U;
 
 /// Below this many multiply-adds, one core finishes before a GPU that other workers share would be free.
 constexpr double kWorthTheGpu = 0x1p26;
@@ -76,24 +75,25 @@ Judgement judge_call(const Call& call, const Semantics& semantics, const Logical
   const auto requests = views_of(call, inputs);
   const auto results = views_of(call, outputs);
   const auto on_gpu = [&](const RowSample& sample) -> Judgement {
-    return {sample, oracle::judge({semantics, requests, sample.rows}, results,
-                                  {oracle::Precision::gpu, method.threads})};
+    return {
+        sample,
+        oracle::judge({semantics, requests, sample.rows}, results, {oracle::Precision::gpu, method.threads}),
+        true};
   };
-  if (method.precision == oracle::Precision::gpu)
-    return on_gpu(rows_to_judge(call, outputs, kForcedGpuBudget));
+  if (method.precision == oracle::Precision::gpu) return on_gpu(rows_to_judge(call, outputs, kGpuBudget));
 
-  const RowSample sample = rows_for_host(call, outputs, method);
-  const oracle::Problem problem{semantics, requests, sample.rows};
-  if (method.precision == oracle::Precision::fp64 && gpu_at_hand &&
-      oracle::pays_on_gpu(problem, kWorthTheGpu)) {
+  if (method.precision == oracle::Precision::fp64 && gpu_at_hand) {
+    const RowSample sample = rows_to_judge(call, outputs, kGpuBudget);
     try {
-      return on_gpu(rows_to_judge(call, outputs, kChosenGpuBudget));
+      if (inputs.k.is_on_gpu() || oracle::pays_on_gpu({semantics, requests, sample.rows}, kWorthTheGpu))
+        return on_gpu(sample);
     } catch (const Error&) {
       // The subject may hold all of the GPU's memory, so the CPU takes over.
       recover_gpu();
     }
   }
-  return {sample, oracle::judge(problem, results, method)};
+  const RowSample sample = rows_for_host(call, outputs, method);
+  return {sample, oracle::judge({semantics, requests, sample.rows}, results, method)};
 }
 
 std::vector<oracle::RowRange> rows_to_explain(const RowSample& for_host, const Verdict& verdict) {

@@ -18,6 +18,7 @@ RowSample rows_to_judge(const Call& call, const LogicalOutputs& outputs, std::in
 struct Judgement {
   RowSample sample;
   Verdict verdict;
+  bool is_from_gpu = false;
 };
 
 /// Chooses the rows that the CPU oracle can afford, or the multiprecision oracle if `method` asks for it.

@@ -10,12 +10,11 @@ namespace {
 constexpr std::int64_t kLargeTensor = 1 << 20;
 
 DenseTensor make_tensor(const Call& call, Tensor tensor, std::span<const RowId> tokens, Generator for_large) {
-  const int heads = tensor == Tensor::q ? call.heads.q : call.heads.kv;
-  const int size = tensor == Tensor::v ? call.heads.v_size : call.heads.qk_size;
+  const auto [heads, size] = row_shape(call, tensor);
+  if (for_large != nullptr && !call.v_in_k && std::ssize(tokens) * heads * size >= kLargeTensor) {
+    if (std::optional<DenseTensor> made = for_large(call, tensor, tokens)) return *std::move(made);
+  }
   DenseTensor made(dtype_of(call, tensor), std::ssize(tokens), heads, size);
-  if (for_large != nullptr && !call.v_in_k && std::ssize(tokens) * heads * size >= kLargeTensor &&
-      for_large(call, tensor, tokens, made))
-    return made;
   const auto fill = tensor == Tensor::q ? fill_q : tensor == Tensor::k ? fill_k : fill_v;
   std::array<float, limits::kHeadSize> scratch;
   const std::span columns(scratch.data(), size);
@@ -58,9 +57,15 @@ DenseTensor make_bias(const Call& call, const Extents& extents) {
 
 }  // namespace
 
+std::pair<int, int> row_shape(const Call& call, Tensor tensor) {
+  return {tensor == Tensor::q ? call.heads.q : call.heads.kv,
+          tensor == Tensor::v ? call.heads.v_size : call.heads.qk_size};
+}
+
 LogicalInputs make_inputs(const Call& call, Generator for_large) {
   std::vector<RowId> queries;
   std::vector<RowId> keys;
+  keys.reserve(extents_of(call).kv_rows);
   for (const Request& request : call.requests) {
     for (int index = request.kv_len - request.q_len; index < request.kv_len; ++index)
       queries.push_back({request.sequence, request.position_at(index)});

@@ -26,9 +26,12 @@ struct LogicalOutputs {
   DenseTensor lse;  ///< It has one column, or is empty if the call has no log-sum-exp.
 };
 
-/// Fills Q, K or V as make_inputs would, or returns false. `tokens` identify the rows of head 0.
-using Generator = bool (*)(const Call& call, Tensor tensor, std::span<const RowId> tokens,
-                           DenseTensor& target);
+/// Returns Q, K or V as make_inputs would, or nothing. `tokens` identify the rows of head 0.
+using Generator = std::optional<DenseTensor> (*)(const Call& call, Tensor tensor,
+                                                 std::span<const RowId> tokens);
+
+/// The number of heads and the head size of Q, K or V.
+std::pair<int, int> row_shape(const Call& call, Tensor tensor);
 
 /// Generates the call's values, rounded to its type and clamped to that type's range. `for_large` gets the
 /// first try at each tensor of a million elements or more.

@@ -98,7 +98,7 @@ class CaseRun {
   }
 
   void run_group(CallGroup group) {
-    const CallBuffers buffers(session_.arena, contract_, group);
+    const CallBuffers buffers(session_.arena, contract_, group, may_use_gpu());
     const Launch launch = group.front().placement.launch;
     const AttnfuzzHostIndices host = buffers.host_indices();
     AttnfuzzCall arguments = buffers.arguments();
@@ -135,7 +135,8 @@ class CaseRun {
     if (const auto& other = session_.observer.other_judge)
       return other(ObservedCall{call, semantics, inputs, outputs, rows_for_host(call, outputs, method).rows});
     tensors.check_the_rest();
-    const Judgement judgement = judge_call(call, semantics, inputs, outputs, method, may_use_gpu());
+    const Judgement judgement = session_.as_oracle(
+        [&] { return judge_call(call, semantics, inputs, outputs, method, may_use_gpu()); });
     const Verdict& verdict = judgement.verdict;
     session_.offer([&] {
       return ObservedCall{call, semantics, inputs, outputs,
@@ -156,13 +157,16 @@ class CaseRun {
     }
     if (case_.accuracy) {
       accuracy_.resize(session_.call + 1);
-      accuracy_.back() = oracle::measure_accuracy(problem, results);
+      accuracy_.back() = session_.as_oracle([&] { return oracle::measure_accuracy(problem, results); });
     }
     // To a subject that does not claim mla, 192 and 128 are head sizes like any others.
     const Features used = features_used(call) - (Features{Feature::mla} - contract_.features);
     outcome.exercised = outcome.exercised | (used - kMathFeatures);
-    if (!outcome.exercised.has_all(used))
-      outcome.exercised = outcome.exercised | oracle::exercised(problem, used - outcome.exercised);
+    if (outcome.exercised.has_all(used)) return;
+    const bool on_gpu = inputs.k.is_on_gpu() && judgement.is_from_gpu;
+    outcome.exercised = outcome.exercised | session_.as_oracle([&] {
+      return oracle::exercised(problem, used - outcome.exercised, on_gpu);
+    });
   }
 
   void compare_with_earlier(const Call& call, LogicalOutputs outputs) {

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "harness/device/cuda_memory.hpp"
 #include "harness/device/device.hpp"
@@ -44,10 +45,10 @@ class PinnedBuffer {
   PinnedBuffer& operator=(const PinnedBuffer&) = delete;
   ~PinnedBuffer() { cudaFreeHost(data_); }
 
-  /// Returns room for all the copies, end to end. Earlier contents are lost.
-  std::byte* hold(std::span<const Copy> copies) {
+  /// Returns the address that the GPU should use for the far side of each copy. Earlier contents are lost.
+  std::vector<std::byte*> hold(std::span<const Copy> copies) {
     std::size_t bytes = kGranule;
-    for (const Copy& copy : copies) bytes += copy.bytes;
+    for (const Copy& copy : copies) bytes += copy.is_on_gpu ? 0 : copy.bytes;
     if (bytes > capacity_) {
       cudaFreeHost(data_);
       data_ = nullptr;
@@ -55,7 +56,11 @@ class PinnedBuffer {
       check(cudaMallocHost(&data_, std::bit_ceil(bytes)), "allocate pinned memory");
       capacity_ = std::bit_ceil(bytes);
     }
-    return static_cast<std::byte*>(data_);
+    std::vector<std::byte*> places;
+    places.reserve(copies.size());
+    for (auto* next = static_cast<std::byte*>(data_); const Copy& copy : copies)
+      places.push_back(copy.is_on_gpu ? copy.host : std::exchange(next, next + copy.bytes));
+    return places;
   }
 
  private:
@@ -96,33 +101,26 @@ class CudaDevice final : public Device {
   }
 
   void upload(std::span<const Copy> copies) override {
-    std::byte* staged = pinned_.hold(copies);
-    std::byte* at = staged;
-    for (const Copy& copy : copies)
-      at = static_cast<std::byte*>(std::memcpy(at, copy.host, copy.bytes)) + copy.bytes;
-    waited_for_ = false;
-    if (stream_ != nullptr) hold_back(copies);
-    at = staged;
-    for (const Copy& copy : copies) {
-      blame(cudaMemcpyAsync(copy.device, at, copy.bytes, cudaMemcpyHostToDevice, stream_), Fault::crash, "");
-      at += copy.bytes;
+    const std::vector<std::byte*> staged = pinned_.hold(copies);
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      if (!copies[i].is_on_gpu) std::memcpy(staged[i], copies[i].host, copies[i].bytes);
     }
+    waited_for_ = false;
+    if (stream_ != nullptr) hold_back();
+    for (std::size_t i = 0; i < copies.size(); ++i) copy(copies[i].device, staged[i], copies[i].bytes);
   }
 
   void download(std::span<const Copy> copies) override {
     if (!released_) release();
     // Like a real caller's, the copies wait only for this stream. The subject must join other streams to it.
-    std::byte* staged = pinned_.hold(copies);
-    std::byte* at = staged;
-    for (const Copy& copy : copies) {
-      blame(cudaMemcpyAsync(at, copy.device, copy.bytes, cudaMemcpyDeviceToHost, stream_), Fault::crash, "");
-      at += copy.bytes;
-    }
+    const std::vector<std::byte*> staged = pinned_.hold(copies);
+    for (std::size_t i = 0; i < copies.size(); ++i) copy(staged[i], copies[i].device, copies[i].bytes);
+    // Work that ignores the next call's stream must read zeros, and not this call's inputs. Clearing them now
+    // saves a wait for the GPU, which is long when other workers have their turns on it.
+    for (const Copy& done : copies) fill(done.device, std::byte{0}, done.bytes);
     blame(cudaDeviceSynchronize(), Fault::crash, "");
-    at = staged;
-    for (const Copy& copy : copies) {
-      std::memcpy(copy.host, at, copy.bytes);
-      at += copy.bytes;
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      if (!copies[i].is_on_gpu) std::memcpy(copies[i].host, staged[i], copies[i].bytes);
     }
   }
 
@@ -147,11 +145,13 @@ class CudaDevice final : public Device {
   void replay() override { blame(cudaGraphLaunch(graph_, stream_), Fault::error, "the replay failed: "); }
 
  private:
-  /// Zeroes the targets and then stalls the stream, so that work which ignores the stream reads zeros and not
-  /// the previous case. The stall has a time limit, because a subject may wait for its stream.
-  void hold_back(std::span<const Copy> copies) {
-    for (const Copy& copy : copies) fill(copy.device, std::byte{0}, copy.bytes);
-    blame(cudaStreamSynchronize(stream_), Fault::crash, "");
+  void copy(std::byte* target, const std::byte* source, std::size_t bytes) {
+    blame(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream_), Fault::crash, "");
+  }
+
+  /// Stalls the stream, so that work which ignores it runs before the inputs arrive. The stall has a time
+  /// limit, because a subject may wait for its stream.
+  void hold_back() {
     released_ = false;
     const auto stall = [](void* self) {
       auto& device = *static_cast<CudaDevice*>(self);

@@ -35,6 +35,7 @@ struct Copy {
   std::byte* device;
   std::byte* host;
   std::size_t bytes;
+  bool is_on_gpu = false;  ///< `host` points into gpu_memory().
 };
 
 /// Thrown when the subject is at fault and its case cannot go on.
@@ -63,7 +64,8 @@ class Device {
   /// after them reads the wrong inputs, and its results are overwritten.
   virtual void upload(std::span<const Copy> copies) = 0;
 
-  /// Waits for all work, then copies. Throws a SubjectFault if the work failed.
+  /// Waits for all work, then copies, after which the sources are undefined. Throws a SubjectFault if the
+  /// work failed.
   virtual void download(std::span<const Copy> copies) = 0;
 
   /// Whether the last upload's delay ran out before download(), as it does if the subject synchronises.

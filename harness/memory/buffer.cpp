@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "support/saturating.hpp"
 
@@ -42,47 +41,51 @@ std::byte* Arena::reserve(std::string_view name, std::int64_t bytes, Guard guard
 
 Buffer::Buffer(Arena& arena, const BufferShape& shape) : lead_(shape.guard == Guard::after ? kMargin : 0) {
   const std::int64_t size = round_up(shape.bytes, shape.alignment) + kMargin;
-  if (shape.bytes <= kDenseBytes) {
-    const std::int64_t pitch = round_up(size, alignof(std::max_align_t));
-    live_ = {{0, size}};
-    dense_images_ = std::make_unique_for_overwrite<std::byte[]>(2 * pitch);
-    before_ = dense_images_.get();
-    after_ = before_ + pitch;
+  const bool is_dense = shape.bytes <= kDenseBytes;
+  live_ = is_dense ? std::vector<Extent>{{0, size}} : chunks_touched(shape.used, lead_, size);
+  make_images(size, shape);
+  if (is_dense) {
     device_ = arena.reserve(shape.name, size, shape.guard);
     return;
   }
   const std::int64_t mapped = round_up(size, kGranule);
   const std::int64_t start = shape.guard == Guard::after ? mapped - size : 0;
-  live_ = chunks_touched(shape.used, lead_, size);
-  sparse_images_ = open_cpu()->map(2 * mapped, {});
-  before_ = sparse_images_->data();
-  after_ = before_ + mapped;
   std::vector<Extent> in_region = live_;
   for (Extent& extent : in_region) extent = {extent.begin + start, extent.end + start};
   sparse_region_ = arena.device().map(mapped, in_region);
   device_ = sparse_region_->data() + start;
 }
 
-void Buffer::fill(std::span<const std::byte> element) {
-  for (const Extent& extent : live_) {
-    std::byte* start = before_ + extent.begin;
-    std::memcpy(start, element.data(), element.size());
-    for (std::size_t done = element.size(); done < extent.size(); done *= 2) {
-      std::memcpy(start + done, start, std::min(done, extent.size() - done));
-    }
+void Buffer::make_images(std::int64_t size, const BufferShape& shape) {
+  const std::int64_t pitch = round_up(size, kMargin);
+  TensorMemory* gpu =
+      shape.may_stay_on_gpu && size >= kLargeBytes && live_.size() == 1 ? gpu_memory() : nullptr;
+  if (gpu != nullptr) dense_images_ = gpu->allocate(2 * pitch);
+  if (dense_images_) {
+    memory_ = gpu;
+  } else if (shape.bytes <= kDenseBytes) {
+    dense_images_ = memory_->allocate(2 * pitch);
+  } else {
+    sparse_images_ = open_cpu()->map(round_up(2 * pitch, kGranule), {});
   }
+  before_ = dense_images_ ? dense_images_.get() : sparse_images_->data();
+  after_ = before_ + pitch;
 }
 
-void Buffer::add_copies(std::byte* host, std::vector<Copy>& copies) const {
+void Buffer::fill(ElementBits element) {
+  for (const Extent& extent : live_) memory_->fill({before_ + extent.begin, extent.size()}, element);
+}
+
+void Buffer::add_copies(std::byte* image, std::vector<Copy>& copies) const {
   for (const Extent& extent : live_)
-    copies.push_back({device_ + extent.begin, host + extent.begin, extent.size()});
+    copies.push_back({device_ + extent.begin, image + extent.begin, extent.size(), is_on_gpu()});
 }
 
 std::optional<std::int64_t> Buffer::first_change() const {
   for (const Extent& extent : live_) {
-    if (std::memcmp(before_ + extent.begin, after_ + extent.begin, extent.size()) == 0) continue;
-    return std::mismatch(before_ + extent.begin, before_ + extent.end, after_ + extent.begin).first -
-           before();
+    if (const auto at =
+            memory_->first_difference(before_ + extent.begin, after_ + extent.begin, extent.size()))
+      return extent.begin + static_cast<std::int64_t>(*at) - lead_;
   }
   return std::nullopt;
 }

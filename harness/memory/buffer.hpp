@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "harness/device/device.hpp"
+#include "harness/memory/tensor_memory.hpp"
 
 namespace attnfuzz {
 
@@ -41,6 +42,8 @@ struct BufferShape {
   Guard guard = Guard::after;
   /// For a buffer beyond kDenseBytes: the bytes that hold elements in use, in any order.
   std::vector<Extent> used;
+  /// If set, a large buffer without gaps keeps before() and after() on the GPU.
+  bool may_stay_on_gpu = false;
 };
 
 /// Offsets count from the buffer's start, and are negative in a margin before it.
@@ -52,8 +55,12 @@ class Buffer {
   std::byte* before() const { return before_ + lead_; }
   std::byte* after() const { return after_ + lead_; }
 
+  /// The memory that holds before() and after().
+  TensorMemory& memory() const { return *memory_; }
+  bool is_on_gpu() const { return memory_ != &host_memory(); }
+
   /// Repeats one element over before(), margins included.
-  void fill(std::span<const std::byte> element);
+  void fill(ElementBits element);
 
   void add_uploads(std::vector<Copy>& copies) const { add_copies(before_, copies); }
   void add_downloads(std::vector<Copy>& copies) const { add_copies(after_, copies); }
@@ -62,11 +69,13 @@ class Buffer {
   std::optional<std::int64_t> first_change() const;
 
  private:
-  void add_copies(std::byte* host, std::vector<Copy>& copies) const;
+  void make_images(std::int64_t size, const BufferShape& shape);
+  void add_copies(std::byte* image, std::vector<Copy>& copies) const;
 
   std::int64_t lead_;
   std::vector<Extent> live_;
-  std::unique_ptr<std::byte[]> dense_images_;
+  TensorMemory* memory_ = &host_memory();
+  std::shared_ptr<std::byte[]> dense_images_;
   std::unique_ptr<Region> sparse_images_;
   std::unique_ptr<Region> sparse_region_;
   std::byte* before_ = nullptr;

@@ -8,16 +8,32 @@
 namespace attnfuzz {
 namespace {
 
-void visit_rows(const RowMap& rows, const Geometry& geometry, const RowVisitor& visit) {
-  if (rows) return rows(visit);
-  Row row;
-  for (; row.token < geometry.sizes[Axis::token]; ++row.token) {
-    for (row.head = 0; row.head < geometry.sizes[Axis::head]; ++row.head) {
-      row.offset = geometry.offset + row.token * geometry.strides[Axis::token] +
-                   row.head * geometry.strides[Axis::head];
-      visit(row);
-    }
+/// Visits the first head of each token.
+void visit_tokens(const RowMap& rows, Geometry geometry, const RowVisitor& visit) {
+  geometry.sizes[Axis::head] = 1;
+  if (rows) return rows(geometry, visit);
+  for (Row row; row.token < geometry.sizes[Axis::token]; ++row.token) {
+    row.offset = geometry.offset + row.token * geometry.strides[Axis::token];
+    visit(row);
   }
+}
+
+/// Describes a copy between two buffers that are both laid out as `tensor` is.
+RowCopy copy_of_rows(const PlacedTensor& tensor, std::int64_t columns) {
+  const Geometry& shape = tensor.geometry;
+  const RowCopy::Strides strides{shape.strides[Axis::head], shape.strides[Axis::column], shape.group_stride};
+  const std::int64_t run = shape.group > 0 ? shape.group : std::max<std::int64_t>(columns, 1);
+  return {.to = strides,
+          .from = strides,
+          .heads = static_cast<int>(shape.sizes[Axis::head]),
+          .groups = static_cast<int>(columns / run),
+          .group_columns = static_cast<int>(run),
+          .element = tensor.element()};
+}
+
+ElementBits unwritten_mark(Dtype dtype) {
+  const int bytes = bytes_of(dtype);
+  return {format_of(dtype).unwritten & (~0U >> (32 - 8 * bytes)), bytes};
 }
 
 }  // namespace
@@ -45,22 +61,7 @@ bool is_unwritten(Dtype dtype, const std::byte* element) {
 }
 
 std::optional<std::int64_t> first_unwritten(const DenseTensor& output) {
-  const int element = bytes_of(output.dtype());
-  for (std::size_t at = 0; at < output.bytes().size(); at += element) {
-    if (is_unwritten(output.dtype(), &output.bytes()[at])) return at / element;
-  }
-  return std::nullopt;
-}
-
-void copy_columns(std::byte* target, std::int64_t target_stride, const std::byte* source,
-                  std::int64_t source_stride, std::int64_t columns, int element) {
-  if (target_stride == 1 && source_stride == 1) {
-    std::memcpy(target, source, columns * element);
-    return;
-  }
-  for (std::int64_t c = 0; c < columns; ++c) {
-    std::memcpy(target + c * target_stride * element, source + c * source_stride * element, element);
-  }
+  return output.memory().find(output.bytes(), unwritten_mark(output.dtype()));
 }
 
 void PlacedTensor::fill(float value) const {
@@ -68,36 +69,50 @@ void PlacedTensor::fill(float value) const {
   if (const auto format = format_in(dtype)) {
     store(*format, value, bytes.data());
   } else {
-    bytes.fill(static_cast<std::byte>(static_cast<int>(value)));
+    std::fill_n(bytes.begin(), element(), static_cast<std::byte>(static_cast<int>(value)));
   }
-  buffer->fill(std::span(bytes).first(element()));
+  buffer->fill({std::bit_cast<std::uint32_t>(bytes), element()});
 }
 
-void PlacedTensor::fill_unwritten() const {
-  buffer->fill(std::bit_cast<std::array<std::byte, 4>>(format_of(*format_in(dtype)).unwritten));
-}
+void PlacedTensor::fill_unwritten() const { buffer->fill(unwritten_mark(*format_in(dtype))); }
 
 void PlacedTensor::write(const DenseTensor& values, const RowMap& rows) const {
-  const std::int64_t run = geometry.group > 0 ? geometry.group : values.columns();
-  visit_rows(rows, geometry, [&](const Row& row) {
-    for (std::int64_t first = 0; row.role == RowRole::used && first < values.columns(); first += run) {
-      copy_columns(buffer->before() + (row.offset + geometry.column_offset(first)) * element(),
-                   geometry.strides[Axis::column], values.row(row.token, row.head) + first * element(), 1,
-                   run, element());
-    }
+  std::vector<RowCopy::Token> tokens;
+  visit_tokens(rows, geometry, [&](const Row& row) {
+    if (row.role == RowRole::used)
+      tokens.push_back({row.offset, row.token * values.heads() * values.columns()});
   });
+  RowCopy copy = copy_of_rows(*this, values.columns());
+  copy.target = buffer->before();
+  copy.source = values.bytes();
+  copy.from = {values.columns(), 1, copy.group_columns};
+  copy.tokens = tokens;
+  buffer->memory().copy_rows(copy);
 }
 
 DenseTensor PlacedTensor::take(std::int64_t tokens, const RowMap& rows) const {
   const auto columns = static_cast<int>(geometry.sizes[Axis::column]);
-  const std::int64_t stride = geometry.strides[Axis::column];
-  DenseTensor values(*format_in(dtype), tokens, static_cast<int>(geometry.sizes[Axis::head]), columns);
-  visit_rows(rows, geometry, [&](const Row& row) {
-    std::byte* written = buffer->after() + row.offset * element();
-    if (row.role == RowRole::used)
-      copy_columns(values.row(row.token, row.head), 1, written, stride, columns, element());
-    copy_columns(written, stride, buffer->before() + row.offset * element(), stride, columns, element());
+  RowCopy copy = copy_of_rows(*this, columns);
+  DenseTensor values(*format_in(dtype), tokens, copy.heads, columns,
+                     buffer->is_on_gpu() ? &buffer->memory() : nullptr);
+  std::vector<RowCopy::Token> wanted;
+  std::vector<RowCopy::Token> all;
+  visit_tokens(rows, geometry, [&](const Row& row) {
+    if (row.role == RowRole::used) wanted.push_back({row.token * copy.heads * columns, row.offset});
+    all.push_back({row.offset, row.offset});
   });
+  const auto bytes = static_cast<std::size_t>(geometry.span * element());
+  RowCopy gather = copy;
+  gather.target = values.row(0, 0);
+  gather.to = {columns, 1, copy.group_columns};
+  gather.source = {buffer->after(), bytes};
+  gather.tokens = wanted;
+  values.memory().copy_rows(gather);
+
+  copy.target = buffer->after();
+  copy.source = {buffer->before(), bytes};
+  copy.tokens = all;
+  buffer->memory().copy_rows(copy);
   return values;
 }
 
@@ -116,7 +131,8 @@ const PlacedTensor& GuardedTensors::add(TensorSpec spec) {
   if (buffer == nullptr) {
     tensor.buffer = &buffers_.emplace_back(
         arena_, BufferShape{tensor.name, bytes, std::max(tensor.alignment, tensor.element()), guard_,
-                            std::move(tensor.used).value_or(std::vector<Extent>{{0, bytes}})});
+                            std::move(tensor.used).value_or(std::vector<Extent>{{0, bytes}}),
+                            tensor.may_stay_on_gpu});
   }
   AttnfuzzTensor& passed = tensor.passed = {.data = tensor.buffer->device() + shape.offset * tensor.element(),
                                             .dtype = tensor.dtype};

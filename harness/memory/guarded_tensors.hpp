@@ -42,8 +42,9 @@ struct Row {
 };
 
 using RowVisitor = std::function<void(const Row&)>;
-/// Visits each row of a tensor. If it is null, token t of the logical tensor is entry t of the token axis.
-using RowMap = std::function<void(const RowVisitor&)>;
+/// Visits each row of a tensor with this geometry. If it is null, token t of the logical tensor is entry t of
+/// the token axis.
+using RowMap = std::function<void(const Geometry&, const RowVisitor&)>;
 
 struct TensorSpec {
   std::string_view name;
@@ -54,6 +55,7 @@ struct TensorSpec {
   std::string_view inside;  ///< If not empty, the tensor lies in the buffer of this earlier one.
   /// For a buffer beyond kDenseBytes: the bytes that hold elements. If this is unset, all of them do.
   std::optional<std::vector<Extent>> used;
+  bool may_stay_on_gpu = false;  ///< As in BufferShape. It suits a tensor that the host seldom reads.
 };
 
 struct PlacedTensor : TensorSpec {
@@ -101,9 +103,5 @@ class GuardedTensors {
   std::deque<Buffer> buffers_;
   std::deque<PlacedTensor> tensors_;
 };
-
-/// Strides count elements of `element` bytes.
-void copy_columns(std::byte* target, std::int64_t target_stride, const std::byte* source,
-                  std::int64_t source_stride, std::int64_t columns, int element);
 
 }  // namespace attnfuzz

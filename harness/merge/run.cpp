@@ -62,7 +62,8 @@ LogicalMerge make_parts(const Case& c) {
 void judge(Session& session, const LogicalMerge& logical, const Contract& contract,
            const GuardedTensors& tensors) {
   const oracle::Merged merged = logical.view(contract);
-  const Verdict verdict = oracle::judge_merge(merged, session.method.precision);
+  const Verdict verdict =
+      session.as_oracle([&] { return oracle::judge_merge(merged, session.method.precision); });
   session.outcome.tally = verdict.tally;
   if (verdict.tally.output_not_judged() > verdict.tally.output_judged())
     session.outcome.unjudged =

@@ -7,6 +7,8 @@
 #include <cctype>
 #include <charconv>
 
+#include "support/error.hpp"
+
 namespace attnfuzz {
 namespace {
 
@@ -124,6 +126,10 @@ std::optional<std::string> too_old_for_bundled_kernels(std::string_view gpu) {
     std::from_chars(gpu.data() + at + kMark.size(), gpu.data() + gpu.size(), capability);
   if (capability >= kOldest) return std::nullopt;
   return fmt::format("the bundled kernels need sm_{} or later, and this GPU is a {}", kOldest, gpu);
+}
+
+void fail_with_advice(const std::string& message) {
+  throw Error(machine_error_advice(message).value_or(message));
 }
 
 }  // namespace attnfuzz

@@ -17,4 +17,7 @@ bool tells_of_busy_gpu(std::string_view words);
 /// Says why the bundled kernels cannot run on this GPU, if they cannot. The name comes from gpu_name().
 std::optional<std::string> too_old_for_bundled_kernels(std::string_view gpu);
 
+/// Throws an Error with the advice for the message, or with the message itself if there is none.
+[[noreturn]] void fail_with_advice(const std::string& message);
+
 }  // namespace attnfuzz

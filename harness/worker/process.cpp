@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <spawn.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -18,8 +19,10 @@
 #include <cstring>
 #include <fstream>
 #include <thread>
+#include <utility>
 
 #include "harness/worker/interrupt.hpp"
+#include "harness/worker/machine_errors.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -77,24 +80,44 @@ int spawn(const Command& command, const std::string& gpu, int input, int output,
 
 }  // namespace
 
-Process::Process(const Command& command, const std::atomic<bool>* cancelled, const std::string& gpu)
-    : cancelled_(cancelled), output_(memfd_create("attnfuzz-worker", MFD_CLOEXEC)) {
+Process::Process() : output_(memfd_create("attnfuzz-worker", MFD_CLOEXEC)) {
   std::array<int, 2> ends{-1, -1};
-  const bool ready = output_ >= 0 && fcntl(output_, F_SETFL, O_APPEND) == 0 &&
-                     socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0;
-  const int error = ready ? spawn(command, gpu, ends[1], output_, pid_) : errno;
+  if (output_ < 0 || fcntl(output_, F_SETFL, O_APPEND) != 0 ||
+      socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    const int error = errno;
+    close(output_);
+    throw Error(fmt::format("cannot start a worker: {}", std::strerror(error)));
+  }
   socket_ = ends[0];
-  close(ends[1]);
-  if (error == 0) return;
-  close(socket_);
-  close(output_);
-  throw Error(fmt::format("cannot start {}: {}", command.front(), std::strerror(error)));
+  far_socket_ = ends[1];
+}
+
+Process::Process(const Command& command, const std::string& gpu) : Process() {
+  pid_t pid = 0;
+  if (const int error = spawn(command, gpu, far_socket_, output_, pid); error != 0)
+    throw Error(fmt::format("cannot start {}: {}", command.front(), std::strerror(error)));
+  pid_ = pid;
+  close(std::exchange(far_socket_, -1));
 }
 
 Process::~Process() {
-  reap();
-  close(socket_);
-  close(output_);
+  if (pid_ != 0) reap();
+  for (const int file : {socket_, far_socket_, output_}) close(file);
+}
+
+std::unique_ptr<Process> Process::fork(const std::string& gpu) {
+  // The copy's own parent exits at once. As a subreaper this process inherits it, and learns how it ends.
+  if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) return nullptr;
+  std::unique_ptr<Process> copy(new Process);
+  send(Tag::fork, gpu);
+  send_files(socket_, {copy->far_socket_, copy->output_});
+  close(std::exchange(copy->far_socket_, -1));
+  const std::optional<Message> reply = receive(kStartSeconds).message;
+  if (!reply || reply->tag != Tag::answer || reply->body.empty()) return nullptr;
+  const std::optional<Message> id = receive_message(copy->socket_);
+  if (!id) return nullptr;
+  copy->pid_ = std::stoi(id->body);
+  return copy;
 }
 
 /// Leaves the process unreaped, so that its id cannot be reused before its group is killed.
@@ -110,6 +133,9 @@ void Process::reap() {
   while (waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
   }
   status_ = status;
+  // A subreaper also inherits the subject's own children.
+  while (waitpid(-pid_, nullptr, 0) > 0 || errno == EINTR) {
+  }
 }
 
 /// A batch scheduler signals all processes of a job in any order, so this waits for the parent's own signal
@@ -129,7 +155,7 @@ Process::Reply Process::receive(double seconds) {
     pollfd readable{.fd = socket_, .events = POLLIN};
     if (poll(&readable, 1, kTickMilliseconds) > 0) {
       if (auto message = receive_message(socket_)) return {std::move(message)};
-      quit(5);
+      quit(kQuitSeconds);
       return after_death();
     }
     // A child of the subject can keep the socket open.
@@ -143,6 +169,21 @@ Process::Reply Process::receive(double seconds) {
     const double waited = static_cast<double>(ticks * kTickMilliseconds) * 1e-3;
     if (waited - (starved - *starved_at_start) > seconds) return {.silence = Silence::timed_out};
   }
+}
+
+std::string Process::answer(const std::string& doing) {
+  const Reply reply = receive(kStartSeconds);
+  if (reply.message && reply.message->tag == Tag::answer) return reply.message->body;
+  if (reply.message) fail_with_advice(reply.message->body);
+  if (reply.silence == Silence::timed_out)
+    throw Error(fmt::format("{} took more than {} s", doing, kStartSeconds));
+  fail_with_advice(
+      fmt::format("{} ended the worker with {}{}", doing, ending(), reason_in_output(take_output())));
+}
+
+std::string Process::ask(Tag tag, std::string_view body, const std::string& doing) {
+  send(tag, body);
+  return answer(doing);
 }
 
 void Process::quit(double seconds) {
@@ -174,6 +215,21 @@ std::string Process::take_output() const {
   text.resize(std::max<ssize_t>(pread(output_, text.data(), text.size(), 0), 0));
   empty(output_);
   return text;
+}
+
+std::string reason_in_output(std::string output) {
+  constexpr std::size_t kLines = 4;
+  constexpr std::size_t kBytes = 600;
+  if (const std::size_t at = output.rfind("SUMMARY: "); at != std::string::npos) {
+    return "\n" + output.substr(at, std::min(output.find('\n', at) - at, kBytes));
+  }
+  output.erase(output.find_last_not_of(" \r\n") + 1);
+  if (output.empty()) return "";
+  std::size_t start = output.size();
+  for (std::size_t lines = 0; start > 0 && output.size() - start < kBytes; --start) {
+    if (output[start - 1] == '\n' && ++lines == kLines) break;
+  }
+  return "\n" + output.substr(start);
 }
 
 }  // namespace attnfuzz

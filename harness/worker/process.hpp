@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <atomic>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,18 +16,25 @@ namespace attnfuzz {
 using Command = std::vector<std::string>;
 
 inline constexpr const char* kGpuVariable = "CUDA_VISIBLE_DEVICES";
+/// The longest that a process may take to load a subject, and to end when it is asked to.
+inline constexpr double kStartSeconds = 300;
+inline constexpr double kQuitSeconds = 5;
 
 /// It has its own process group, so Ctrl-C reaches only the parent and is not mistaken for a crash.
 class Process {
  public:
-  /// Once `cancelled` is set, waiting for the process ends as after an interrupt. A `gpu` that is not empty
-  /// becomes its CUDA_VISIBLE_DEVICES.
-  explicit Process(const Command& command, const std::atomic<bool>* cancelled = nullptr,
-                   const std::string& gpu = "");
+  /// A `gpu` that is not empty becomes its CUDA_VISIBLE_DEVICES.
+  explicit Process(const Command& command, const std::string& gpu = "");
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   /// Kills the whole group.
   ~Process();
+
+  /// Has the process copy itself, and adopts the copy. Returns null if it cannot, or if it has died.
+  std::unique_ptr<Process> fork(const std::string& gpu);
+
+  /// Once `cancelled` is set, waiting for the process ends as after an interrupt.
+  void cancel_with(const std::atomic<bool>& cancelled) { cancelled_ = &cancelled; }
 
   /// If the process has died, the next receive() reports that.
   void send(Tag tag, std::string_view body) const { send_message(socket_, tag, body); }
@@ -41,8 +49,15 @@ class Process {
   /// `seconds`, so a busy machine causes no false hang. Throws Interrupted.
   Reply receive(double seconds);
 
+  /// Waits for the answer to a request that runs no step of the subject. So a death is not a crash, but an
+  /// Error that starts with `doing`.
+  std::string answer(const std::string& doing);
+  std::string ask(Tag tag, std::string_view body, const std::string& doing);
+
   /// Asks the process to end, and gives it `seconds` to do so.
   void quit(double seconds);
+
+  bool has_died();
 
   /// These three are for a process that has died. This one says how, such as "SIGSEGV (Segmentation fault)".
   std::string ending() const;
@@ -55,15 +70,21 @@ class Process {
   std::string take_output() const;
 
  private:
-  bool has_died();
+  /// Makes the files, but no process yet.
+  Process();
+
   void reap();
   Reply after_death() const;
 
-  const std::atomic<bool>* cancelled_;
+  const std::atomic<bool>* cancelled_ = nullptr;
   pid_t pid_ = 0;
   int socket_ = -1;
+  int far_socket_ = -1;  ///< The other end, until a process has taken it.
   int output_ = -1;
   std::optional<int> status_;
 };
+
+/// The part of a process's output that most likely says why it died: a sanitizer's summary, or else the end.
+std::string reason_in_output(std::string output);
 
 }  // namespace attnfuzz

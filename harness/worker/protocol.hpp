@@ -36,10 +36,17 @@ struct ObserveRequest {
   Purpose purpose = Purpose::failing;
 };
 
+struct CaseAnswer {
+  Outcome outcome;
+  CaseCost cost;
+};
+
 namespace oracle {
 ATTNFUZZ_STREAMED(Method, precision, threads)
 }  // namespace oracle
 
+ATTNFUZZ_STREAMED(CaseCost, oracle_seconds, has_compiled)
+ATTNFUZZ_STREAMED(CaseAnswer, outcome, cost)
 ATTNFUZZ_STREAMED(Listing, name, summary, device, contract, amendable, untested, has_default_budget)
 ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
 ATTNFUZZ_STREAMED(ObserveRequest, case_text, call, purpose)

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -35,12 +36,40 @@ void tell_parent(Tag tag, std::string_view body) {
   send_message(socket_to_parent, tag, body);
 }
 
+/// Kills the worker's process group when the parent's socket closes, whatever the subject is doing.
+void die_with_parent(int socket) {
+  std::thread([socket] {
+    pollfd hangup{.fd = socket, .events = POLLRDHUP};
+    while (poll(&hangup, 1, -1) <= 0) {
+    }
+    kill(0, SIGKILL);
+  }).detach();
+}
+
+/// Runs in a child of the server, which makes the new worker and exits, so that the program inherits it. Only
+/// the new worker returns.
+void become_worker(const WorkerHooks& hooks, const WorkerFiles& files, const std::string& gpu) {
+  dup3(files.socket, socket_to_parent, O_CLOEXEC);
+  dup2(files.output, STDOUT_FILENO);
+  dup2(files.output, STDERR_FILENO);
+  const pid_t worker = hooks.fork(gpu);
+  if (worker != 0) {
+    if (worker > 0 && setpgid(worker, worker) == 0)
+      send_message(socket_to_parent, Tag::answer, std::to_string(worker));
+    _exit(0);
+  }
+  setpgid(0, 0);
+  serving_process = getpid();
+  die_with_parent(socket_to_parent);
+}
+
 class Server {
  public:
-  explicit Server(Loader load) : load_(std::move(load)) {}
+  explicit Server(WorkerHooks hooks) : hooks_(std::move(hooks)) {}
 
   void answer(const Message& request) {
     try {
+      if (request.tag == Tag::fork) return fork_worker(request.body);
       const std::string body = answer_to(request);
       libraries_.report();
       tell_parent(Tag::answer, body);
@@ -60,13 +89,26 @@ class Server {
       case Tag::run: return run(request.body);
       case Tag::observe: return observe(decode<ObserveRequest>(request.body));
       case Tag::explain: return encode(runner_->explain(std::exchange(observations_, {})));
+      case Tag::script: return hooks_.write_script(request.body);
       default: throw Error("the worker got a message that it does not know");
     }
   }
 
+  void fork_worker(const std::string& gpu) const {
+    const std::optional<WorkerFiles> files = receive_files(socket_to_parent);
+    if (!files) return tell_parent(Tag::answer, "");
+    const pid_t child = hooks_.can_fork(files->socket) ? fork() : -1;
+    if (child == 0) become_worker(hooks_, *files, gpu);
+    close(files->socket);
+    close(files->output);
+    if (child == 0) return;
+    if (child > 0) TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
+    tell_parent(Tag::answer, child > 0 ? "forked" : "");
+  }
+
   std::string list(const std::string& library) const {
     std::vector<Listing> listings;
-    for (const LoadedSubject& subject : load_(library)) {
+    for (const LoadedSubject& subject : hooks_.load(library)) {
       const AttnfuzzSubject& entry = *subject.entry;
       listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
                           entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
@@ -77,10 +119,11 @@ class Server {
   }
 
   std::string open(const Opening& opening) {
-    const std::vector<LoadedSubject> subjects = load_(opening.library);
+    const std::vector<LoadedSubject> subjects = hooks_.load(opening.library);
     if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
     const LoadedSubject& subject = subjects[opening.index];
     device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
+    hooks_.open();
     runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
     if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = opening.library;
     report_outside_signals(socket_to_parent);
@@ -97,7 +140,7 @@ class Server {
     // If a subject does not look at CUDA's errors, a launch that failed shows only as a wrong output.
     if (outcome.failed_with(Fault::wrong_output) && !unchecked_library_.empty())
       check_gpu_loads_any(fat_binaries_in(std::exchange(unchecked_library_, {})));
-    return encode(outcome);
+    return encode(CaseAnswer{outcome, runner_->last_cost()});
   }
 
   std::string observe(const ObserveRequest& wanted) {
@@ -108,7 +151,7 @@ class Server {
     return outcome;
   }
 
-  Loader load_;
+  WorkerHooks hooks_;
   LibraryWatch libraries_;
   std::string unchecked_library_;  ///< Set until its device code is known to load on this GPU.
   std::unique_ptr<Device> device_;
@@ -116,21 +159,11 @@ class Server {
   Observations observations_;
 };
 
-/// Kills the worker's process group when the parent's socket closes, whatever the subject is doing.
-void die_with_parent(int socket) {
-  std::thread([socket] {
-    pollfd hangup{.fd = socket, .events = POLLRDHUP};
-    while (poll(&hangup, 1, -1) <= 0) {
-    }
-    kill(0, SIGKILL);
-  }).detach();
-}
-
 }  // namespace
 
 void report_progress() { tell_parent(Tag::position, std::to_string(current_call)); }
 
-int serve(const Loader& load) {
+int serve(const WorkerHooks& hooks) {
   struct stat input{};
   if (fstat(STDIN_FILENO, &input) != 0 || !S_ISSOCK(input.st_mode))
     throw Error("only attnfuzz itself starts workers");
@@ -148,7 +181,7 @@ int serve(const Loader& load) {
 
   socket_to_parent = socket;
   serving_process = getpid();
-  Server server(load);
+  Server server(hooks);
   while (const auto request = receive_message(socket)) {
     if (request->tag == Tag::quit) break;
     server.answer(*request);

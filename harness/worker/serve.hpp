@@ -8,10 +8,22 @@
 
 namespace attnfuzz {
 
-using Loader = std::function<std::vector<LoadedSubject>(const std::string&)>;
+/// What differs between a worker for libraries and one for an interpreter's subjects. Each may throw an
+/// Error.
+struct WorkerHooks {
+  std::function<std::vector<LoadedSubject>(const std::string& library)> load = load_subjects;
+  /// Prepares the subject that was loaded last to run. Only from here on may the process start CUDA or
+  /// threads.
+  std::function<void()> open = [] {};
+  std::function<std::string(const std::string& request)> write_script;
+  /// `new_socket` is meant for the copy, so it does not count as a file that the subject has opened.
+  std::function<bool(int new_socket)> can_fork = [](int) { return false; };
+  /// Like fork(). The child gets `gpu` as its CUDA_VISIBLE_DEVICES, unless that is empty.
+  std::function<int(const std::string& gpu)> fork;
+};
 
 /// Runs a worker process, which answers its parent over the socket on standard input. Returns the exit code.
-int serve(const Loader& load = load_subjects);
+int serve(const WorkerHooks& hooks = {});
 
 /// Tells the parent that the subject is not hanging. Any thread may call it while the subject runs.
 void report_progress();

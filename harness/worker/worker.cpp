@@ -8,6 +8,7 @@
 
 #include "harness/runner.hpp"
 #include "harness/worker/machine_errors.hpp"
+#include "harness/worker/profile.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
 #include "support/stopwatch.hpp"
@@ -15,57 +16,28 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kStartSeconds = 300;
-constexpr double kQuitSeconds = 5;
 constexpr double kSanitizerSlowdown = 30;
 constexpr double kCompileShare = 5;  ///< A silent compiler gets this many hang timeouts.
 constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
 constexpr double kForever = std::numeric_limits<double>::infinity();
-
-/// The part of a process's output that most likely says why it died: a sanitizer's summary, or else the end.
-std::string reason_in_output(std::string output) {
-  constexpr std::size_t kLines = 4;
-  constexpr std::size_t kBytes = 600;
-  if (const std::size_t at = output.rfind("SUMMARY: "); at != std::string::npos) {
-    return "\n" + output.substr(at, std::min(output.find('\n', at) - at, kBytes));
-  }
-  output.erase(output.find_last_not_of(" \r\n") + 1);
-  if (output.empty()) return "";
-  std::size_t start = output.size();
-  for (std::size_t lines = 0; start > 0 && output.size() - start < kBytes; --start) {
-    if (output[start - 1] == '\n' && ++lines == kLines) break;
-  }
-  return "\n" + output.substr(start);
-}
-
-[[noreturn]] void fail_with_advice(const std::string& message) {
-  throw Error(machine_error_advice(message).value_or(message));
-}
 
 bool is_thin(const Case& c) {
   std::vector<CallSizes> calls = sizes_of(c);
   return calls.size() == 1 && calls[0].requests == 1 && calls[0].quantities[Quantity::q_heads] <= 2;
 }
 
-/// Waits for the answer to a request that runs no step of the subject. So a death is an Error, not a crash.
-std::string answer_of(Process& process, const std::string& doing) {
-  const Process::Reply reply = process.receive(kStartSeconds);
-  if (reply.message && reply.message->tag == Tag::answer) return reply.message->body;
-  if (reply.message) fail_with_advice(reply.message->body);
-  if (reply.silence == Process::Silence::timed_out)
-    throw Error(fmt::format("{} took more than {} s", doing, kStartSeconds));
-  fail_with_advice(fmt::format("{} ended the worker with {}{}", doing, process.ending(),
-                               reason_in_output(process.take_output())));
-}
-
-std::string ask(Process& process, Tag tag, std::string_view body, const std::string& doing) {
-  process.send(tag, body);
-  return answer_of(process, doing);
-}
-
 /// The extra hang timeouts that a case gets. A correct subject does far more than this work in one timeout.
 double allowance(const Case& c, DeviceKind device) {
   return static_cast<double>(work_of(c)) / (device == DeviceKind::cuda ? 1e10 : 1e8);
+}
+
+std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing,
+                     const std::string& gpu = "") {
+  const ProfiledPhase phase(Activity::import);
+  Process process(command, gpu);
+  std::string answer = process.ask(tag, body, doing);
+  process.quit(kQuitSeconds);
+  return answer;
 }
 
 }  // namespace
@@ -77,10 +49,14 @@ Worker::~Worker() {
   if (process_) process_->quit(kQuitSeconds);
 }
 
-std::unique_ptr<Process> Worker::launch() const {
+std::unique_ptr<Process> Worker::launch() {
   const Command& command = subject_.worker.empty() ? settings_.command : subject_.worker;
-  auto process = std::make_unique<Process>(
-      is_sanitized() ? under_sanitizer(settings_.sanitizer, command) : command, &cancelled_, settings_.gpu);
+  auto process =
+      subject_.forks && !is_sanitized()
+          ? subject_.forks->launch(settings_.gpu)
+          : std::make_unique<Process>(
+                is_sanitized() ? under_sanitizer(settings_.sanitizer, command) : command, settings_.gpu);
+  process->cancel_with(cancelled_);
   const Opening opening{subject_.library, subject_.index, contract_text(subject_.contract), settings_.method};
   process->send(Tag::open, encode(opening));
   return process;
@@ -88,14 +64,16 @@ std::unique_ptr<Process> Worker::launch() const {
 
 void Worker::start() {
   if (process_) return;
+  const Stopwatch watch;
   // An interpreter's imports and a GPU's context take seconds, and shrinking a crash needs dozens of each.
   const bool slow = !subject_.worker.empty() || subject_.device == DeviceKind::cuda;
   const int ahead = slow && !is_sanitized() ? std::min(starts_++, settings_.standbys) : 0;
   while (std::ssize(standbys_) <= ahead) standbys_.push_back(launch());
   std::unique_ptr<Process> process = std::move(standbys_.front());
   standbys_.pop_front();
-  device_name_ = answer_of(*process, "loading " + subject_.library);
+  device_name_ = process->answer("loading " + subject_.library);
   process_ = std::move(process);
+  add_worker_time(Activity::import, watch.seconds());
 }
 
 void Worker::stop() {
@@ -127,7 +105,7 @@ Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
 Explanation Worker::explain() {
   start();
   try {
-    return decode<Explanation>(ask(*process_, Tag::explain, "", "the search for a cause"));
+    return decode<Explanation>(process_->ask(Tag::explain, "", "the search for a cause"));
   } catch (...) {
     process_.reset();
     throw;
@@ -139,6 +117,9 @@ Outcome Worker::run(const Case& c, double patience, const Message& request) {
   try {
     Outcome outcome = await_outcome(c, patience, request);
     examine_output(outcome);
+    // Releasing a GPU context takes a tenth of a second, so the next worker starts meanwhile.
+    if (outcome.failed_with(Fault::crash))
+      ending_ = std::async(std::launch::async, [dead = std::move(process_)]() mutable { dead.reset(); });
     if (outcome.ends_worker()) process_.reset();
     return outcome;
   } catch (...) {
@@ -184,18 +165,28 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
   process_->send(request.tag, request.body);
   int call = kInHarness;
   int last_call = kInHarness;
+  const Stopwatch whole;
+  double in_subject = 0;
   for (;;) {
     const Stopwatch watch;
     const Process::Reply reply = process_->receive(call == kInHarness ? kForever : limit);
     if (reply.message && small && call != kInHarness)
       *subject_.slowest = std::max<double>(*subject_.slowest, watch.seconds());
-    if (reply.message && reply.message->tag == Tag::answer) return decode<Outcome>(reply.message->body);
+    if (call != kInHarness) in_subject += watch.seconds();
+    if (reply.message && reply.message->tag == Tag::answer) {
+      auto [outcome, cost] = decode<CaseAnswer>(reply.message->body);
+      add_worker_time(cost.has_compiled ? Activity::compilation : Activity::kernel, in_subject);
+      add_worker_time(Activity::oracle, cost.oracle_seconds);
+      add_worker_time(Activity::rest, whole.seconds() - in_subject - cost.oracle_seconds);
+      return std::move(outcome);
+    }
     if (reply.message && reply.message->tag == Tag::error) fail_with_advice(reply.message->body);
     if (reply.message) {
       call = std::stoi(reply.message->body);
       last_call = std::max(last_call, call);
       continue;
     }
+    add_worker_time(Activity::kernel, in_subject);
     if (reply.silence == Process::Silence::timed_out) {
       return {Failure{Fault::hang, call, fmt::format("no answer within {:.3g} s", limit)}};
     }
@@ -212,14 +203,6 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
     }
     return {Failure{Fault::crash, call, how}};
   }
-}
-
-std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing,
-                     const std::string& gpu) {
-  Process process(command, nullptr, gpu);
-  std::string answer = ask(process, tag, body, doing);
-  process.quit(kQuitSeconds);
-  return answer;
 }
 
 std::vector<Listing> list_library(const Command& command, const std::string& library) {

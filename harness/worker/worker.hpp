@@ -3,10 +3,12 @@
 
 #include <atomic>
 #include <deque>
+#include <future>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "harness/worker/fork_server.hpp"
 #include "harness/worker/process.hpp"
 #include "harness/worker/protocol.hpp"
 #include "harness/worker/sanitizer.hpp"
@@ -30,6 +32,7 @@ struct Subject {
   std::string remark;               ///< Every report on the subject must include this.
   /// The seconds of its slowest finished call in any worker. This estimates how long its compiler can take.
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
+  std::shared_ptr<ForkServer> forks;  ///< If set, workers are copies of its process.
 };
 
 struct WorkerSettings {
@@ -38,10 +41,13 @@ struct WorkerSettings {
   /// A call that takes longer than this counts as a hang. Large cases get more time.
   double hang_seconds = 10;
   Sanitizer sanitizer = Sanitizer::none;  ///< This applies only to subjects on a GPU.
-  /// If loading is slow, each restart adds one process that loads in advance, up to this many.
+  /// The most processes that may work ahead. If loading is slow, each restart adds one that loads in advance.
+  /// Probing has them compile the calls that it will try.
   int standbys = 0;
   std::string gpu;  ///< A value for CUDA_VISIBLE_DEVICES. If it is empty, the first visible GPU is used.
 };
+
+inline constexpr int kMostStandbys = 7;
 
 /// Only one thread may use a Worker at a time. It starts its process on demand, and after a crash or a hang.
 class Worker {
@@ -74,7 +80,7 @@ class Worker {
 
  private:
   void start();
-  std::unique_ptr<Process> launch() const;
+  std::unique_ptr<Process> launch();
   bool is_sanitized() const {
     return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
   }
@@ -89,13 +95,9 @@ class Worker {
   std::atomic<bool> cancelled_ = false;
   std::unique_ptr<Process> process_;
   std::deque<std::unique_ptr<Process>> standbys_;
+  std::future<void> ending_;
   int starts_ = 0;
 };
-
-/// Starts a process for one request, and returns its answer. Throws an Error that starts with `doing` if it
-/// dies.
-std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing,
-                     const std::string& gpu = "");
 
 /// Has a worker load the library. Throws an Error that says what is wrong with it.
 std::vector<Listing> list_library(const Command& command, const std::string& library);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "oracle/attention/cpu/blocked.hpp"
+#include "oracle/attention/evaluate.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -55,16 +56,34 @@ double mask_change(const RequestInputs& request, std::int64_t row, const KeyRang
   return either == 0 ? 0 : static_cast<double>(either - both) / static_cast<double>(either);
 }
 
-bool differ(const RowAnswer& a, const RowAnswer& b) {
-  for (std::size_t c = 0; c < a.out.size(); ++c) {
-    if (std::abs(a.out[c].value - b.out[c].value) > a.out[c].bound + b.out[c].bound) return true;
+bool differ(std::span<const Element> a, std::span<const Element> b) {
+  for (std::size_t c = 0; c < a.size(); ++c) {
+    if (std::abs(a[c].value - b[c].value) > a[c].bound + b[c].bound) return true;
   }
   return false;
 }
 
+/// Computes one row on the GPU, as if every query head read `kv_head`.
+std::vector<Element> row_on_gpu(const Semantics& semantics, RequestInputs request, const RowId& id,
+                                int kv_head) {
+  for (TensorView* view : {&request.k, &request.v}) {
+    view->data = view->address(0, kv_head, 0);
+    view->head_stride = 0;
+  }
+  const RowRange row{0, id.row, id.row + 1};
+  std::vector<Element> out;
+  evaluate({semantics, {&request, 1}, {&row, 1}}, {Precision::gpu}, [&](std::span<const RowAnswer> answers) {
+    for (const RowAnswer& answer : answers) {
+      if (answer.id.head == id.head) out.assign(answer.out.begin(), answer.out.end());
+    }
+  });
+  return out;
+}
+
 class FeatureSearch {
  public:
-  explicit FeatureSearch(const Problem& problem) : problem_(problem), heads_(problem.semantics.heads) {
+  FeatureSearch(const Problem& problem, bool on_gpu)
+      : problem_(problem), heads_(problem.semantics.heads), on_gpu_(on_gpu) {
     std::int64_t rows = 0;
     for (const RowRange& range : problem.rows) rows += (range.end - range.begin) * heads_.q;
     tries_ = std::clamp(rows / kRowsPerTry, kFewestTries, kMostTries);
@@ -176,15 +195,15 @@ class FeatureSearch {
     const KeyRange keys =
         hull(visible(problem_.semantics.options, request, id.row), visible(other.options, request, id.row));
     const int kv_head = id.head / heads_.group();
-    const RowAnswer with =
-        with_.solve(problem_.semantics, request, cached(id.request, kv_head, keys), {&id, 1})[0];
-    if (feature == Feature::gqa && heads_.kv == 1) {
-      return std::any_of(with.out.begin(), with.out.end(),
-                         [](const Element& element) { return element.judged; });
-    }
-    const KeyCache& cache = cached(id.request, feature == Feature::gqa ? id.head % heads_.kv : kv_head, keys);
-    return differ(with, without_.solve(other, without(feature, request, problem_.requests.front()), cache,
-                                       {&id, 1})[0]);
+    const auto solve = [&](const Semantics& semantics, const RequestInputs& inputs, int from_head) {
+      if (on_gpu_) return row_on_gpu(semantics, inputs, id, from_head);
+      const auto out = solver_.solve(semantics, inputs, cached(id.request, from_head, keys), {&id, 1})[0].out;
+      return std::vector<Element>(out.begin(), out.end());
+    };
+    const std::vector<Element> with = solve(problem_.semantics, request, kv_head);
+    if (feature == Feature::gqa && heads_.kv == 1) return std::ranges::any_of(with, &Element::judged);
+    return differ(with, solve(other, without(feature, request, problem_.requests.front()),
+                              feature == Feature::gqa ? id.head % heads_.kv : kv_head));
   }
 
   const KeyCache& cached(std::int64_t request, int kv_head, const KeyRange& keys) {
@@ -200,19 +219,19 @@ class FeatureSearch {
 
   const Problem& problem_;
   const Heads& heads_;
+  bool on_gpu_;
   std::int64_t tries_ = 0;
   KeyCache cache_;
   std::int64_t cached_request_ = -1;
   int cached_head_ = 0;
   KeyRange cached_keys_;
-  BlockSolver with_;
-  BlockSolver without_;
+  BlockSolver solver_;
 };
 
 }  // namespace
 
-Features exercised(const Problem& problem, Features wanted) {
-  FeatureSearch search(problem);
+Features exercised(const Problem& problem, Features wanted, bool on_gpu) {
+  FeatureSearch search(problem, on_gpu);
   Features found;
   for (const Feature feature : (kMathFeatures & wanted).members()) found.set(feature, search.finds(feature));
   return found;

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "oracle/attention/cpu/key_cache.hpp"
 #include "oracle/attention/evaluate.hpp"
 #include "oracle/attention/exact.hpp"
 #include "oracle/attention/geometry.hpp"
@@ -52,8 +53,11 @@ RowVerdict compare(const RowAnswer& answer, const Problem& problem, std::span<co
     if (!mismatch)
       mismatch = {output, id.request, id.row, id.head, column, got, element.value, element.bound};
   };
+  thread_local std::vector<float> row;
+  row.resize(answer.out.size());
+  read_vector(outputs.out, id.row, id.head, row);
   for (int c = 0; c < std::ssize(answer.out); ++c) {
-    const double got = outputs.out.at(id.row, id.head, c);
+    const double got = row[c];
     errors.add(answer.out[c], got, out_roundoff);
     if (!count_in(tally, answer.out[c], got)) blame(Output::out, c, got, answer.out[c]);
   }

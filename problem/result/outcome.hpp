@@ -88,4 +88,10 @@ struct Outcome {
   }
 };
 
+/// Where the time of a case went. Unlike its outcome, this differs from run to run.
+struct CaseCost {
+  double oracle_seconds = 0;
+  bool has_compiled = false;  ///< A compiler or an autotuner ran.
+};
+
 }  // namespace attnfuzz

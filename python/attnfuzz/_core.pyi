@@ -43,13 +43,10 @@ def evaluate(
     """Returns Q's layout, and the output and log-sum-exp as [value or bound, batch, token, head, column]."""
 
 def is_known_name(name: str, /) -> bool: ...
-def serve(load: Callable[[bytes], Sequence[object] | str], /) -> int:
-    """Runs a worker's main loop. `load` returns a target's subjects, or the reason why it cannot."""
+def serve(worker: object, /) -> int:
+    """Runs a worker's main loop, which calls the methods of a `_worker.main.Worker`."""
 
 def report_progress() -> None: ...
-def answer_once(answer: Callable[[str], str], /) -> None:
-    """Answers the one request of a parent that started this process for it."""
-
 def rehearse(case: str, contract: str, visit: Callable[[str, dict[str, Any]], None], /) -> None:
     """Lays out a case in host memory, and shows `visit` each step's name and fields. It judges nothing."""
 

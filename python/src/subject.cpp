@@ -3,11 +3,9 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <deque>
 
-#include "harness/worker/channel.hpp"
 #include "harness/worker/serve.hpp"
 #include "problem/case.hpp"
 #include "support/error.hpp"
@@ -59,30 +57,43 @@ LoadedSubject add_entry(nb::handle steps) {
           .has_default_budget = flag("has_default_budget")};
 }
 
-int serve_python(nb::handle load) {
-  const nb::gil_scoped_release unlocked;
-  return serve([load](const std::string& target) {
+/// Wraps a function that calls Python, so that it takes the interpreter's lock and throws only an Error.
+auto with_python(auto function) {
+  return [function](const auto&... arguments) {
     const nb::gil_scoped_acquire lock;
     try {
-      const nb::object loaded = load(nb::bytes(target.data(), target.size()));
-      if (nb::isinstance<nb::str>(loaded)) throw Error(nb::cast<std::string>(loaded));
-      std::vector<LoadedSubject> subjects;
-      for (const nb::handle steps : loaded) subjects.push_back(add_entry(steps));
-      return subjects;
+      return function(arguments...);
     } catch (const nb::python_error& error) {
       throw Error(error.what());
     }
-  });
+  };
 }
 
-void answer_once(nb::handle answer) {
-  const auto request = receive_message(STDIN_FILENO);
-  if (!request) return;
-  try {
-    send_message(STDIN_FILENO, Tag::answer, nb::cast<std::string>(answer(request->body)));
-  } catch (const nb::python_error& error) {
-    send_message(STDIN_FILENO, Tag::error, error.what());
-  }
+/// The worker's methods return a string to report an error that needs no traceback.
+nb::object unless_reason(nb::object result) {
+  if (nb::isinstance<nb::str>(result)) throw Error(nb::cast<std::string>(result));
+  return result;
+}
+
+int serve_python(nb::handle worker) {
+  const auto load = [worker](const std::string& target) {
+    std::vector<LoadedSubject> subjects;
+    for (const nb::handle steps : unless_reason(worker.attr("load")(nb::bytes(target.data(), target.size()))))
+      subjects.push_back(add_entry(steps));
+    return subjects;
+  };
+  const nb::gil_scoped_release unlocked;
+  return serve({
+      .load = with_python(load),
+      .open = with_python([worker] { unless_reason(worker.attr("open")()); }),
+      .write_script = with_python([worker](const std::string& request) {
+        return nb::cast<std::string>(worker.attr("write_script")(request));
+      }),
+      .can_fork =
+          with_python([worker](int socket) { return nb::cast<bool>(worker.attr("can_fork")(socket)); }),
+      .fork =
+          with_python([worker](const std::string& gpu) { return nb::cast<int>(worker.attr("fork")(gpu)); }),
+  });
 }
 
 void rehearse_python(const std::string& case_file, const std::string& contract_file, nb::handle steps) {
@@ -132,7 +143,6 @@ void bind_subject(nb::module_& module) {
   module.def("serve", serve_python);
   module.def("report_progress", report_progress);
   module.def("rehearse", rehearse_python);
-  module.def("answer_once", answer_once);
   module.def("check_contract", [](const std::string& text) { parse_contract(text); });
   module.def("amended_contract", [](const std::string& base, const std::string& changes) {
     return amended_contract(base, changes);

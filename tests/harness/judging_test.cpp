@@ -31,15 +31,13 @@ Call call_of_lengths(int q_len, int kv_len) {
 
 TEST(DeviceValues, AreTheBitsThatTheHostMakes) {
   if (!has_a_gpu()) GTEST_SKIP() << "there is no GPU";
-  const Generator insisting = [](const Call& call, Tensor tensor, std::span<const RowId> tokens,
-                                 DenseTensor& target) {
-    EXPECT_TRUE(generate_on_gpu(call, tensor, tokens, target));
-    return true;
+  const Generator insisting = [](const Call& call, Tensor tensor, std::span<const RowId> tokens) {
+    return std::optional(generate_on_gpu(call, tensor, tokens).value());
   };
   std::size_t n = 0;
   for (const ScorePattern scores : every<ScorePattern>()) {
     for (const Dtype dtype : kWideDtypes.members()) {
-      // The first takes several batches.
+      // The first is large enough to stay on the GPU.
       Call call = call_of_lengths(n == 0 ? 70'000 : 4200, 4000);
       call.requests.push_back({.sequence = 7, .q_len = 3, .kv_len = 4400});
       call.dtype = dtype;
@@ -63,11 +61,10 @@ TEST(DeviceValues, AreTheBitsThatTheHostMakes) {
 TEST(DeviceValues, AreAskedForLargeTensorsAndMayBeDeclined) {
   static std::vector<Tensor> asked;
   const Call call = call_of_lengths(4096, 10);
-  const LogicalInputs inputs =
-      make_inputs(call, [](const Call&, Tensor tensor, std::span<const RowId>, DenseTensor&) {
-        asked.push_back(tensor);
-        return false;
-      });
+  const LogicalInputs inputs = make_inputs(call, [](const Call&, Tensor tensor, std::span<const RowId>) {
+    asked.push_back(tensor);
+    return std::optional<DenseTensor>();
+  });
   EXPECT_EQ(asked, std::vector{Tensor::q});
   EXPECT_TRUE(std::ranges::equal(inputs.q.bytes(), make_inputs(call).q.bytes()));
 }

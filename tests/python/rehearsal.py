@@ -6,6 +6,7 @@ import attnfuzz
 from attnfuzz import _core
 from attnfuzz._ops.attention.views import make_call
 from attnfuzz._repro.script import script_for
+from attnfuzz._worker.load import load
 
 
 def request_for(spec):
@@ -15,6 +16,10 @@ def request_for(spec):
         "contract": json.dumps({"form": spec.get("placement", {}).get("form", "thd")}),
         **{"on_gpu": False, "about": "", "call": 0, "fault": "crash", "detail": ""},
     }
+
+
+def script_of(request):
+    return script_for(*load(request["target"]), request)
 
 
 def rehearse(spec, arrays, visit):
@@ -44,4 +49,4 @@ def script_that_checks(index, target, spec):
         return {"tensor": "out", "index": [*index], "exact": [right.out[index]], "bound": right.bound[index]}
 
     failure = {"fault": "wrong-output", "expected": rehearse(spec, "torch", expected)}
-    return script_for(request_for(spec) | failure | {"target": target})
+    return script_of(request_for(spec) | failure | {"target": target})

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rehearsal import rehearse, request_for
+from rehearsal import rehearse, request_for, script_of
 
 import attnfuzz
 from attnfuzz import _core
 from attnfuzz._arrays import VIEW_AS, as_floats, tensors_in, to_host
-from attnfuzz._repro.script import _comment, script_for
+from attnfuzz._repro.script import _comment
 
 SCORES = ["normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle"]
 VALUES = ["normal", "stripes", "probe", "spelled", "one_sign"]
@@ -101,7 +101,7 @@ def idle_in_numpy(call): ...
 
 def compare_with_script(spec, arrays):
     """Returns the names of the tensors that were compared."""
-    Path("script.py").write_text(script_for(request_for(spec) | {"target": f"{__name__}:idle_in_{arrays}"}))
+    Path("script.py").write_text(script_of(request_for(spec) | {"target": f"{__name__}:idle_in_{arrays}"}))
     script = runpy.run_path("script.py")["call"]
 
     def compare(call):
@@ -127,7 +127,7 @@ def test_a_merges_tensors_are_spelled_out(tokens, dtype, arrays):
     merge = {"dtype": dtype, "tokens": tokens, "heads": 2, "head_dim": 8, "with_lse": True, "values": values}
     case = json.dumps({"format": "attnfuzz-case", "version": 2, "merge": merge | {"placement": layouts}})
     request = {"case": case, "contract": '{"features": ["merge"]}', "target": f"{__name__}:merge_in_{arrays}"}
-    Path("script.py").write_text(script_for(request_for({}) | request))
+    Path("script.py").write_text(script_of(request_for({}) | request))
     script = runpy.run_path("script.py")["call"]
     compared = []
 

@@ -96,6 +96,7 @@ from attnfuzz._worker.compilers import Watch
 
 _core.report_progress = lambda: None
 watch = Watch()
+watch.start()
 
 def tunes(work):
     with watch.step():

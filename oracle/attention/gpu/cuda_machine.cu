@@ -143,6 +143,12 @@ class CudaMachine final : public Machine {
     copy(target, source, bytes, cudaMemcpyDeviceToHost);
   }
 
+  bool holds(const void* address) const override {
+    cudaPointerAttributes attributes{};
+    return cudaPointerGetAttributes(&attributes, address) == cudaSuccess &&
+           attributes.type == cudaMemoryTypeManaged;
+  }
+
   void run(Kernel kernel, std::int64_t blocks, const Round& round) override {
     if (!std::exchange(forked_, true)) order(streams_[0], streams_[1]);
     cudaLaunchConfig_t config{};

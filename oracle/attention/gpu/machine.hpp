@@ -22,6 +22,8 @@ class Machine {
   /// The source may change as soon as this returns.
   virtual void upload(void* target, const void* source, std::size_t bytes) = 0;
   virtual void download(void* target, const void* source, std::size_t bytes) = 0;
+  /// Whether kernels can read this address without an upload.
+  virtual bool holds(const void* /*address*/) const { return false; }
   /// Launches `blocks` blocks of kThreads threads.
   virtual void run(Kernel kernel, std::int64_t blocks, const Round& round) = 0;
 };

@@ -41,6 +41,7 @@ Resident::Resident(Machine& machine, const Problem& problem, std::span<const Req
     add_footprint(footprints, outputs_[r].out, request.q_len, heads.q, heads.v_size);
     add_footprint(footprints, outputs_[r].lse, request.q_len, heads.q, 1);
   }
+  std::erase_if(footprints, [&](const Footprint& one) { return machine.holds(one.begin); });
   constexpr std::less<> kBefore;
   std::sort(footprints.begin(), footprints.end(),
             [&](const Footprint& a, const Footprint& b) { return kBefore(a.begin, b.begin); });

@@ -4,12 +4,14 @@
 #include <algorithm>
 #include <optional>
 
+#include "harness/worker/spare_workers.hpp"
 #include "problem/attention/describe.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/probe/features.hpp"
 #include "support/error.hpp"
+#include "support/stopwatch.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -19,6 +21,11 @@ const std::vector<int> kPageSizes{16, 256, 1, 2, 3, 4, 7, 8, 12, 24, 32, 48, 64,
 
 /// A refusal is believed only if the subject repeats it this many times.
 constexpr int kRefusalRepeats = 2;
+
+/// If one size takes this long, the subject probably compiles for each, so spare workers try the others at
+/// once. Only their passes are believed. Any other call is repeated by the one worker that does all the
+/// probing.
+constexpr double kSlowProbeSeconds = 0.25;
 
 /// A causal mask tells most conventions apart. Only a left window, or a right window of 0 without a causal
 /// mask, tells `position` from `position_without_window`.
@@ -48,6 +55,7 @@ class Prober {
       : stated_(subject.contract.as<Contract>()),
         settings_(settings),
         worker_(subject, settings),
+        spares_(subject, settings),
         failed_(failed) {}
 
   Contract run() {
@@ -206,10 +214,19 @@ class Prober {
   }
 
   Sizes accepted_sizes(Contract trial, Sizes Contract::* member, const std::vector<int>& candidates) {
-    Sizes accepted = stated_.*member;
+    std::vector<attnfuzz::Case> cases;
     for (const int size : candidates) {
       (trial.*member).listed = {size};
-      if (accepts_plain(trial)) accepted.listed.push_back(size);
+      cases.emplace_back(Case{{plain_call(trial)}});
+    }
+    Sizes accepted = stated_.*member;
+    std::vector<bool> passed;
+    for (std::size_t i = 0; i < cases.size(); ++i) {
+      const Stopwatch watch;
+      if ((!passed.empty() && passed[i]) || accepts(cases[i].as<Case>()))
+        accepted.listed.push_back(candidates[i]);
+      if (passed.empty() && watch.seconds() > kSlowProbeSeconds && stated_.compiles())
+        passed = spares_.passes(cases, i + 1, patience_);
     }
     std::sort(accepted.listed.begin(), accepted.listed.end());
     return accepted;
@@ -259,6 +276,7 @@ class Prober {
   Contract stated_;
   WorkerSettings settings_;
   Worker worker_;
+  SpareWorkers spares_;
   double patience_ = 1;
   std::string first_refusal_;
   std::string first_unclear_;

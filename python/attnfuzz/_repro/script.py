@@ -8,7 +8,7 @@ from attnfuzz._arrays import FORMATS
 from attnfuzz._ops.subject import Subject
 from attnfuzz._repro.source import source_of, with_needs
 from attnfuzz._worker import interpreter
-from attnfuzz._worker.load import import_root, load, split_target
+from attnfuzz._worker.load import import_root, split_target
 
 # A script gets each import whose pattern starts a word in it.
 _STANDARD_IMPORTS = {
@@ -64,9 +64,8 @@ def _device_parts(arrays: str, on_gpu: bool, calls: str) -> list[str]:
     ]
 
 
-def script_for(request: dict[str, Any]) -> str:
+def script_for(subject: Subject, request: dict[str, Any]) -> str:
     """`request` has the target, the case, the contract, the failure and its description."""
-    (subject,) = load(request["target"])
     imports, definitions = _subject_parts(request["target"], subject)
     calls = subject.writer_type(subject, request, "\n".join(definitions)).write()
     device = _device_parts(subject.arrays, request["on_gpu"], "".join(calls)) if subject.has_tensors else []

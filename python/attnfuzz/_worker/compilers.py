@@ -66,6 +66,10 @@ class Watch:
         self._main = threading.get_ident()
         for module, functions in _COMPILER_FUNCTIONS.items():
             after_import(module, functools.partial(self._hook, functions.split()))
+
+    def start(self) -> None:
+        """Call this in the process that will run the steps, because a fork does not copy the thread."""
+        self._process = os.getpid()
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
     @contextlib.contextmanager

@@ -1,23 +1,29 @@
 """The entry point of a Python worker process."""
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import json
 import os
 import runpy
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from attnfuzz import _core
 from attnfuzz._ops.subject import LoadError, Subject
 from attnfuzz._worker.compilers import Watch
 from attnfuzz._worker.files_read import report_files_read
+from attnfuzz._worker.fork_server import ForkServer
 from attnfuzz._worker.forks import ending_forked_children
 from attnfuzz._worker.interpreter import interpret_triton
-from attnfuzz._worker.load import load
+from attnfuzz._worker.load import load, split_target
 from attnfuzz._worker.refusals import describe
 from attnfuzz._worker.steps import Steps
+
+_NO_GPU_FOR_TORCH = "this PyTorch cannot use the GPU or its driver; --device cpu runs without it"
 
 
 def _torch_lacks_gpu() -> bool:
@@ -37,6 +43,8 @@ def prepare(device: str) -> bool:
         "OMP_WAIT_POLICY": "passive",
         "OPENBLAS_NUM_THREADS": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        # With this, torch.cuda.is_available() does not start CUDA, after which a process cannot fork.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         # Telling a refusal from a fault needs the whole traceback.
         "JAX_TRACEBACK_FILTERING": "off",
     }.items():
@@ -64,29 +72,85 @@ def _on_gpu(subject: Subject, device: str, with_gpu: bool) -> bool:
         raise LoadError(
             "it needs a GPU" if only == "cuda" else "--device cuda: this PyTorch has no GPU to use"
         )
-    if with_gpu and only != "cpu" and subject.arrays == "torch":
+    if subject.arrays == "torch" and subject.has_tensors:
         import torch
 
-        if not torch.cuda.is_available():
-            raise LoadError("this PyTorch cannot use the GPU or its driver; --device cpu runs without it")
+        if with_gpu and only != "cpu" and not torch.cuda.is_available():
+            raise LoadError(_NO_GPU_FOR_TORCH)
     return with_gpu and only != "cpu"
 
 
-def _load_steps(device: str, watch: Watch, word: bytes) -> list[Steps] | str:
-    target = os.fsdecode(word)
-    shown = word.decode(errors="backslashreplace")
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing PyTorch makes many objects and little garbage, so collecting would only cost time."""
+    gc.disable()
     try:
-        with_gpu = prepare(device)
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+class Worker:
+    """The extension calls these methods for its parent's requests. A string result reports an error."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self._with_gpu = device, prepare(device)
+        self._watch = Watch()
+        self._loaded: dict[tuple[str, str], list[Steps]] = {}
+        self._last: list[Steps] = []
+
+    @functools.cached_property
+    def _forks(self) -> ForkServer:
+        return ForkServer(self._with_gpu)
+
+    def _steps_for(self, target: str) -> list[Steps]:
+        """A forked worker finds what its server has listed, and so loads nothing a second time."""
+        source, _ = key = split_target(target)
+        if key not in self._loaded:
+            after_step = self._forks.note_imports
+            with ending_forked_children(), _without_collections():
+                self._loaded[key] = [
+                    Steps(one, _on_gpu(one, self._device, self._with_gpu), self._watch, after_step)
+                    for one in load(target)
+                ]
+            self._loaded |= {(source, steps.name): [steps] for steps in self._loaded[key]}
+        return self._loaded[key]
+
+    def load(self, word: bytes) -> list[Steps] | str:
+        shown = word.decode(errors="backslashreplace")
+        try:
+            self._last = self._steps_for(os.fsdecode(word))
+        except LoadError as error:
+            return f"{shown}: {error}"
+        except ModuleNotFoundError as error:
+            return f"{shown}: {describe(error)}; the interpreter is {sys.executable}, and --python chooses another"
+        except BaseException as error:
+            return f"{shown}: cannot be loaded: {describe(error)}"
+        return self._last
+
+    def open(self) -> str | None:
+        self._watch.start()
+        try:
+            if torch := self._last[-1].torch_on_gpu:
+                torch.cuda.init()
+        except RuntimeError as error:
+            return f"{_NO_GPU_FOR_TORCH}: {error}"
+        return None
+
+    def write_script(self, request: str) -> str:
+        from attnfuzz._repro.script import script_for
+
+        wanted = json.loads(request)
+        (steps,) = self._steps_for(wanted["target"])
         with ending_forked_children():
-            return [Steps(one, _on_gpu(one, device, with_gpu), watch) for one in load(target)]
-    except LoadError as error:
-        return f"{shown}: {error}"
-    except ModuleNotFoundError as error:
-        return (
-            f"{shown}: {describe(error)}; the interpreter is {sys.executable}, and --python chooses another"
-        )
-    except BaseException as error:
-        return f"{shown}: cannot be loaded: {describe(error)}"
+            return script_for(steps.subject, wanted)
+
+    def can_fork(self, new_socket: int) -> bool:
+        return self._forks.can_fork(new_socket)
+
+    def fork(self, gpu: str) -> int:
+        return self._forks.fork(gpu)
 
 
 def main(arguments: list[str]) -> None:
@@ -94,14 +158,8 @@ def main(arguments: list[str]) -> None:
     del sys.argv[1:]
     # The interpreter warns of harmless overflow in masked lanes, which would bury the message of a crash.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
-    if arguments[1:2] == ["script"]:
-        from attnfuzz._repro.script import script_for
-
-        prepare(arguments[0])
-        _core.answer_once(ending_forked_children()(lambda request: script_for(json.loads(request))))
-    else:
-        report_files_read()
-        _core.serve(functools.partial(_load_steps, arguments[0], Watch()))
+    report_files_read()
+    _core.serve(Worker(arguments[0]))
     sys.stdout.flush()
     # Tearing down a library that has seen a fault can take long, or crash.
     os._exit(0)

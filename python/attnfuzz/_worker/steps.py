@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from attnfuzz._ops.subject import Subject
@@ -14,8 +15,9 @@ from attnfuzz._worker.untested import has_gradients
 
 
 class Steps:
-    def __init__(self, subject: Subject, on_gpu: bool, watch: Watch) -> None:
-        self._subject, self._watch = subject, watch
+    def __init__(self, subject: Subject, on_gpu: bool, watch: Watch, after_step: Callable[[], None]) -> None:
+        self.subject, self._watch, self._after_step = subject, watch, after_step
+        self.torch_on_gpu = sys.modules.get("torch") if on_gpu and subject.arrays == "torch" else None
         self.name, self.marker, self.on_gpu = subject.name, subject.marker, on_gpu
         self.summary = (inspect.getdoc(subject.thing) or "").partition("\n")[0]
         self.has_tuned = watch.has_tuned
@@ -33,10 +35,10 @@ class Steps:
 
     def __call__(self, step: str, fields: dict[str, Any]) -> tuple[Status, str, Any]:
         """Returns the status, its reason, and the step's result."""
-        torch = sys.modules["torch"] if self.on_gpu and self._subject.arrays == "torch" else None
+        torch = self.torch_on_gpu
         try:
             with self._watch.step(), ending_forked_children():
-                result = getattr(self._subject, step)(fields)
+                result = getattr(self.subject, step)(fields)
                 # After a copy of a sparse buffer, torch would withhold gigabytes from the other workers.
                 if torch and step == "teardown" and torch.cuda.memory_reserved() > 2 << 30:
                     torch.cuda.empty_cache()
@@ -46,4 +48,6 @@ class Steps:
                 # CUDA keeps a failed launch's error until it is read. Read it, or the next case would.
                 with contextlib.suppress(RuntimeError):
                     torch.ones(1, device="cuda")
-            return *classify(error, self._subject.traits()), None
+            return *classify(error, self.subject.traits()), None
+        finally:
+            self._after_step()

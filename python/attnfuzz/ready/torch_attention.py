@@ -77,7 +77,12 @@ def cpu(call: attnfuzz.Call) -> None:
     head_dims={"max": 256},
     features=["causal", "top_left", "scale", "gqa", "broadcast_kv"],
 )
-@adapts(lambda: [torch.nn.functional.scaled_dot_product_attention])
+@adapts(
+    lambda: [
+        torch.nn.functional.scaled_dot_product_attention,
+        resolve_name("torch.nn.attention.bias:causal_lower_right"),
+    ]
+)
 def flash(call: attnfuzz.Call) -> None:
     """The FlashAttention back end. A bottom-right causal mask is passed as causal_lower_right."""
     attend_with(SDPBackend.FLASH_ATTENTION, call)
