@@ -22,13 +22,15 @@ TRITON = ROOT / "examples/triton/paged_attention.py"
 PARTS = ["import", "compilation", "kernel", "oracle", "shrinking", "rest"]
 COLUMNS = ["Work", "Time", *(part.capitalize() for part in PARTS), "Target"]
 REPEATS = 5
+NOTICES = {"Shrinking case": "Its first failure on the screen", "Found a failure": "Its first shrunk finding"}
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
     parts: list[float]
-    first_finding: float | None
+    firsts: dict[str, float]
+    """When a line that starts with each key of NOTICES was first printed."""
     text: str
 
     def row(self, work: str, most: float, unit: float = 1, unit_name: str = "s") -> Row:
@@ -52,7 +54,8 @@ class Program:
 
     def run(self, *words: object, exits: tuple[int, ...] = (0,)) -> Run:
         command = [str(word) for word in (self._path, *words, "--profile")]
-        start, first_finding, text = time.perf_counter(), None, ""
+        start, text = time.perf_counter(), ""
+        firsts: dict[str, float] = {}
         with subprocess.Popen(
             command,
             cwd=self.folder,
@@ -63,14 +66,14 @@ class Program:
         ) as process:
             for line in process.stdout or ():
                 text += line
-                if first_finding is None and line.startswith("Found a failure"):
-                    first_finding = time.perf_counter() - start
+                for notice in filter(line.startswith, NOTICES):
+                    firsts.setdefault(notice, time.perf_counter() - start)
         seconds = time.perf_counter() - start
         if process.returncode not in exits:
             raise RuntimeError(f"{' '.join(command)} exited with {process.returncode}:\n{text}")
         profile = re.search(r"^Profile: .* in all, (.*)", text, re.MULTILINE)
         parts = [float(part.split()[1]) for part in profile[1].split(", ")] if profile else []
-        return Run(seconds, parts, first_finding, text)
+        return Run(seconds, parts, firsts, text)
 
 
 def large_case(program: Program, work: str, subject: str, call: dict[str, Any], most: float) -> Iterator[Row]:
@@ -85,7 +88,7 @@ def large_case(program: Program, work: str, subject: str, call: dict[str, Any], 
     if "sample of the rows" in several.text:
         raise RuntimeError(f"not every row was judged:\n{several.text}")
     parts = [max(b - a, 0) / REPEATS for a, b in zip(one.parts, several.parts, strict=True)]
-    yield Run((several.seconds - one.seconds) / REPEATS, parts, None, "").row(work, most)
+    yield Run((several.seconds - one.seconds) / REPEATS, parts, {}, "").row(work, most)
 
 
 def paged_call(heads: int, requests: int, rows: int, keys: int) -> dict[str, Any]:
@@ -119,8 +122,8 @@ def gpu_rows(build: Path) -> Iterator[Row]:
         for subject, most in (("torch-flash", 30), ("torch-varlen", 45)):
             run = program.run("check", subject, exits=(0, 1))
             yield run.row(f"`check {subject}`", most)
-            if run.first_finding is not None:
-                yield Run(run.first_finding, [], None, "").row("Its first finding on the screen", 15)
+            for notice, seconds in run.firsts.items():
+                yield Run(seconds, [], {}, "").row(NOTICES[notice], 15)
         for cache, most in (("cold", 30), ("warm", 12)):
             run = program.run("check", f"{TRITON}:flash_attn_varlen_func")
             yield run.row(f"`check` of the Triton example, with a {cache} cache", most)

@@ -127,6 +127,11 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
       progress.interject(report::finding_notice(subject.label, finding));
   };
   SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
+  if (!options.json && !options.no_shrink) {
+    observer.shrinking = [&](const FailingCase& failing) {
+      progress.interject(report::failure_notice(subject.label, failing.index, failing.failure));
+    };
+  }
   if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
   run(subject, observer, result);
   if (with_probes) run_failed_probes(options, subject, failed_probes, observer, result);
@@ -172,16 +177,21 @@ int usable_cores() {
 }
 
 Gpus gpus_for(const Options& options, const FoundSubjects& found, std::optional<int> jobs) {
-  if (std::ranges::count(found.subjects, DeviceKind::cuda, &Subject::device) == 0) return {};
+  if (std::ranges::count(found.subjects, DeviceKind::cuda, &Subject::device) == 0 || found.gpu.visible < 2)
+    return {};
   const Command command = worker_settings(options).command;
   return find_gpus(std::getenv(kGpuVariable), jobs.value_or(usable_cores()),
-                   [&](const std::string& gpu) { return gpu_name(command, gpu); });
+                   [&](const std::string& gpu) { return probe_gpu(command, gpu).name; });
 }
 
 SuiteSettings suite_settings(const Options& options, const Subject& subject, const Gpus& gpus) {
   const bool on_gpu = subject.device == DeviceKind::cuda;
-  // Each GPU worker needs a context of several hundred megabytes, and their kernels run one at a time.
-  const int most_workers = on_gpu ? 8 * std::max(static_cast<int>(gpus.used.size()), 1) : 64;
+  // Each GPU worker needs a context of several hundred megabytes, and their kernels run one at a time. More
+  // than eight pay only for a subject that compiles.
+  const bool has_room = subject.gpu_bytes >= (std::int64_t{32} << 30U);
+  const bool compiles = subject.contract->compiles() && subject.forks;
+  const int per_gpu = has_room && compiles ? 16 : 8;
+  const int most_workers = on_gpu ? per_gpu * std::max(static_cast<int>(gpus.used.size()), 1) : 64;
   return {.seed = options.seed,
           .shard = options.shard,
           .shards = options.shards,

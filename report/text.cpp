@@ -201,6 +201,11 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
       printable(subject), finding.property, origin_text(finding), rows(finding_lines(finding, true)));
 }
 
+std::string failure_notice(const std::string& subject, std::int64_t case_index, const Failure& failure) {
+  return printable(fmt::format("Shrinking case {} of {}, which failed with {}: {}\n", case_index, subject,
+                               name_of(failure.fault), failure.detail.substr(0, failure.detail.find('\n'))));
+}
+
 std::string finding_notice(const std::string& subject, const Finding& finding) {
   std::vector<Line> lines = finding_lines(finding, true);
   std::erase_if(lines, [&](const Line& line) {
@@ -208,6 +213,9 @@ std::string finding_notice(const std::string& subject, const Finding& finding) {
     return !is_case && line.label != label_of(finding.failure.fault) && line.label != "cause" &&
            line.label != "replay";
   });
+  for (Line& line : lines) {
+    if (line.label == label_of(finding.failure.fault)) line.text = line.text.substr(0, line.text.find('\n'));
+  }
   const bool outside = !finding.outside_line.empty();
   return fmt::format("Found a failure of {}{}. The run goes on.\n{}", printable(subject),
                      outside ? " just outside its contract" : "", rows(lines));

@@ -18,6 +18,9 @@ std::string scope_text(const Result& result);
 std::string finding_text(const std::string& subject, const Finding& finding, bool colour,
                          bool outside = false);
 
+/// One line about a failing case, which is printed before the case is shrunk.
+std::string failure_notice(const std::string& subject, std::int64_t case_index, const Failure& failure);
+
 /// A short form of the finding, which is printed while the run goes on.
 std::string finding_notice(const std::string& subject, const Finding& finding);
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <future>
 
 #include "driver/subjects/python_subjects.hpp"
 #include "harness/worker/machine_errors.hpp"
@@ -63,7 +64,7 @@ class Finder {
   bool has_gpu() {
     if (!why_no_gpu_) {
       try {
-        gpu_ = gpu_name(command_);
+        found_.gpu = probe_.valid() ? probe_.get() : probe_gpu(command_);
         why_no_gpu_ = "";
       } catch (const Error& error) {
         // A busy GPU counts as present, so that a check of GPU code does not silently run on the CPU. A
@@ -85,7 +86,7 @@ class Finder {
     const fs::path folder = installed_path("lib/attnfuzz");
     load(folder / "libattnfuzz_bundled_cpu.so", bundled_);
     if (options_.device == DeviceChoice::cpu) return bundled_;
-    if (const auto why_not = has_gpu() ? too_old_for_bundled_kernels(gpu_) : why_no_gpu_) {
+    if (const auto why_not = has_gpu() ? too_old_for_bundled_kernels(found_.gpu.name) : why_no_gpu_) {
       if (options_.device == DeviceChoice::cuda) throw Error("--device cuda: " + *why_not);
       found_.why_no_gpu = *why_not;
     } else {
@@ -94,13 +95,28 @@ class Finder {
     return bundled_;
   }
 
+  /// Opening a GPU takes most of a second. If there is a driver and no quick refusal, this does not wait for
+  /// that.
+  bool probably_has_gpu() {
+    using namespace std::chrono_literals;
+    if (why_no_gpu_ || !is_there("/dev/nvidiactl")) return has_gpu();
+    probe_ = std::async(std::launch::async, [this] { return probe_gpu(command_); });
+    return probe_.wait_for(100ms) == std::future_status::timeout || has_gpu();
+  }
+
   /// Triton's interpreter must be chosen before a kernel is imported, so the device is fixed for each worker.
   void add_python(const std::string& word, const std::string& target) {
-    const bool wants_gpu = options_.device != DeviceChoice::cpu && has_gpu();
+    const bool wants_gpu = options_.device != DeviceChoice::cpu && probably_has_gpu();
     if (options_.device == DeviceChoice::automatic && !wants_gpu) found_.why_no_gpu = *why_no_gpu_;
     const Command worker = python_worker(options_, wants_gpu);
     const auto forks = std::make_shared<ForkServer>(worker, target);
-    const std::vector<Listing> listings = forks->list();
+    std::vector<Listing> listings;
+    try {
+      listings = forks->list();
+    } catch (const Error&) {
+      if (!wants_gpu || has_gpu()) throw;
+    }
+    if (wants_gpu && !has_gpu()) return add_python(word, target);
     // Each server holds hundreds of megabytes, so a long list of subjects starts them again when they are
     // due.
     if (++fork_servers_ > kMostIdleServers) forks->stop();
@@ -165,7 +181,7 @@ class Finder {
     add(label, chosen);
     const bool prefills =
         &candidates == &bundled_ && (name == "prefill" || name == "mixed" || name == "cascade");
-    if (prefills && !(chosen.listing.device == DeviceKind::cuda && gpu_.ends_with("(sm_90)")))
+    if (prefills && !(chosen.listing.device == DeviceKind::cuda && found_.gpu.name.ends_with("(sm_90)")))
       found_.subjects.back().remark = "this does not cover the kernel for Hopper, which runs only on sm_90";
   }
 
@@ -189,6 +205,7 @@ class Finder {
                                chosen.listing.untested,
                                chosen.listing.has_default_budget && contract->max_work == own_limit});
     found_.subjects.back().forks = chosen.forks;
+    found_.subjects.back().gpu_bytes = found_.gpu.bytes;
   }
 
   const Options& options_;
@@ -196,7 +213,7 @@ class Finder {
   std::string contract_file_;
   std::optional<std::string> why_no_gpu_;
   Candidates bundled_;
-  std::string gpu_;
+  std::future<GpuInfo> probe_;
   FoundSubjects found_;
   int fork_servers_ = 0;
 };

@@ -22,6 +22,7 @@ struct FoundSubjects {
   std::map<std::string, std::string> contract_files;  ///< By label, if a file replaces the contract.
   /// If --device auto fell back to the CPU, this says why.
   std::string why_no_gpu;
+  GpuInfo gpu;  ///< It is set only if a subject asked for a GPU.
 };
 
 /// Returns the named subjects, or all bundled ones, on the chosen device. Their contracts may need probing.

@@ -22,6 +22,7 @@ std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& p
   }
   const ProfiledPhase phase(Activity::shrinking);
   const FailingCase failing{c, *outcome.failure, property, index};
+  if (observer_.shrinking) observer_.shrinking(failing);
   Finding finding = shrunk_finding(worker_, failing, excuse_);
   confirm(worker_, failing, excuse_, finding);
   const bool inside = !violation(contract, finding.smallest);
@@ -30,7 +31,7 @@ std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& p
   if (inside || is_unconfirmed_hang(finding)) return std::nullopt;
   finding.property = property;
   finding.outside_line = key;
-  keep_(finding);
+  observer_.keep(finding);
   result_.outside_findings.push_back(std::move(finding));
   return std::nullopt;
 }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "driver/triage/triage.hpp"
+#include "driver/suite/run_suite.hpp"
 
 namespace attnfuzz {
 
@@ -12,8 +12,8 @@ namespace attnfuzz {
 class OutsideCases {
  public:
   OutsideCases(const Subject& subject, const WorkerSettings& settings, SubjectResult& result,
-               Triage::Keep keep, Excuse excuse)
-      : worker_(subject, settings), result_(result), keep_(std::move(keep)), excuse_(std::move(excuse)) {}
+               const SuiteObserver& observer, Excuse excuse)
+      : worker_(subject, settings), result_(result), observer_(observer), excuse_(std::move(excuse)) {}
 
   /// Runs and counts the case, and shrinks the first failure for each key of the contract. If shrinking
   /// reaches a case inside the contract that fails in a fresh worker, this returns it for normal triage.
@@ -22,7 +22,7 @@ class OutsideCases {
  private:
   Worker worker_;
   SubjectResult& result_;
-  Triage::Keep keep_;
+  const SuiteObserver& observer_;
   Excuse excuse_;
 };
 

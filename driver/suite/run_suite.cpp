@@ -102,11 +102,11 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   WorkerSettings searching = worker;
   searching.standbys = std::min(settings.jobs - 1, kMostStandbys);
   Worker triage_worker(subject, searching);
-  add_device(result, triage_worker.device_name());
   Triage triage(triage_worker, result.findings, observer.keep, counter.excuse());
   triage.add_cost(start.triage_cost);
+  triage.announce_with(observer.shrinking);
   if (!settings.shrink) triage.skip_shrinking();
-  OutsideCases outside(subject, searching, result, observer.keep, counter.excuse());
+  OutsideCases outside(subject, searching, result, observer, counter.excuse());
   const std::string stopped =
       settings.shards > 1 ? fmt::format("shard {}/{} stopped", settings.shard, settings.shards) : "stopped";
   const Property& main = main_property(subject.contract.operation());
@@ -131,6 +131,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   };
   while (const auto trial = next_trial()) {
     const auto& [property, c] = trial->drawn;
+    if (!trial->device.empty()) add_device(result, trial->device);
     if (!trial->outcome && !triage_worker.affords(c)) {
       ++result.too_large;
     } else if (!trial->outcome && !property->leaves_contract) {

@@ -47,6 +47,8 @@ struct SuiteObserver {
   std::function<void(const SubjectResult&)> progress = [](const SubjectResult&) {};
   /// This is called at each failure and new finding, every second, and when a run is interrupted.
   std::function<void(const SubjectResult&, const SuitePosition&)> checkpoint;
+  /// This is called before the first failing case of each kind is shrunk.
+  std::function<void(const FailingCase&)> shrinking;
 };
 
 SubjectResult empty_result(const Subject& subject);

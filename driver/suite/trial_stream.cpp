@@ -56,6 +56,7 @@ void TrialStream::work(int share) {
   Worker& worker = *workers_[share];
   std::deque<std::int64_t> history;
   bool thrown = false;
+  bool has_run = false;
   for (std::int64_t index = range_.first; !thrown && index < range_.end; index += range_.step) {
     // Cases of one configuration go to one worker, so that the subject compiles it only once.
     if (source_.run_of(index).value_or(index / range_.step) % std::ssize(workers_) != share) continue;
@@ -65,6 +66,7 @@ void TrialStream::work(int share) {
     try {
       trial.drawn = source_.at(index);
       if (worker.affords(trial.drawn.c) && !violation(worker.subject().contract, trial.drawn.c)) {
+        if (!std::exchange(has_run, true)) trial.device = worker.device_name();
         trial.outcome = worker.run(trial.drawn.c);
         if (trial.outcome->failure) trial.earlier.assign(history.begin(), history.end());
         history.push_back(index);

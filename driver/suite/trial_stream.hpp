@@ -22,6 +22,7 @@ struct Trial {
   DrawnCase drawn;
   std::optional<Outcome> outcome;     ///< Unset if the case is too large, or outside the contract.
   std::vector<std::int64_t> earlier;  ///< For a failure: the cases that the same process had run before.
+  std::string device;                 ///< It is set for the first case that each worker runs.
 };
 
 /// The case indices first, first + step, ..., below end.

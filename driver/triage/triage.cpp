@@ -122,6 +122,10 @@ Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding)
     return is_known_crash(earlier, failing, worker_.subject().contract);
   };
   if (Finding* earlier = first_where(same_crash)) return earlier;
+  const auto same_kind = [&](const Finding& earlier) {
+    return earlier.failure.fault == failing.failure.fault;
+  };
+  if (announce_ && first_where(same_kind) == nullptr) announce_(failing);
   finding =
       shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
   cost_ += kShrinkCost;

@@ -32,6 +32,8 @@ class Triage {
   /// If an error or an interrupt cuts the work short, the case is saved before that is rethrown.
   void add(FailingCase failing);
 
+  /// `announce` is called before a case is shrunk, unless there already is a finding of its kind.
+  void announce_with(std::function<void(const FailingCase&)> announce) { announce_ = std::move(announce); }
   void skip_shrinking() { shrinks_ = false; }
 
   /// Whether failures have used up the budget, so that the run should end.
@@ -51,6 +53,7 @@ class Triage {
   std::vector<Finding>& findings_;
   Keep keep_;
   Excuse excuse_;
+  std::function<void(const FailingCase&)> announce_;
   int cost_ = 0;
   bool shrinks_ = true;
 };

@@ -9,9 +9,11 @@
 #include <utility>
 #include <vector>
 
+#include "harness/device/cuda_copies.hpp"
 #include "harness/device/cuda_memory.hpp"
 #include "harness/device/device.hpp"
 #include "support/error.hpp"
+#include "support/saturating.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -48,7 +50,7 @@ class PinnedBuffer {
   /// Returns the address that the GPU should use for the far side of each copy. Earlier contents are lost.
   std::vector<std::byte*> hold(std::span<const Copy> copies) {
     std::size_t bytes = kGranule;
-    for (const Copy& copy : copies) bytes += copy.is_on_gpu ? 0 : copy.bytes;
+    for (const Copy& copy : copies) bytes += copy.is_on_gpu ? 0 : padded(copy);
     if (bytes > capacity_) {
       cudaFreeHost(data_);
       data_ = nullptr;
@@ -59,11 +61,13 @@ class PinnedBuffer {
     std::vector<std::byte*> places;
     places.reserve(copies.size());
     for (auto* next = static_cast<std::byte*>(data_); const Copy& copy : copies)
-      places.push_back(copy.is_on_gpu ? copy.host : std::exchange(next, next + copy.bytes));
+      places.push_back(copy.is_on_gpu ? copy.host : std::exchange(next, next + padded(copy)));
     return places;
   }
 
  private:
+  static std::size_t padded(const Copy& copy) { return round_up(static_cast<std::int64_t>(copy.bytes), 16); }
+
   void* data_ = nullptr;
   std::size_t capacity_ = 0;
 };
@@ -74,6 +78,8 @@ class CudaDevice final : public Device {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, 0), "query the GPU");
     name_ = fmt::format("{} (sm_{}{})", properties.name, properties.major, properties.minor);
+    memory_bytes_ = static_cast<std::int64_t>(properties.totalGlobalMem);
+    check(cudaGetDeviceCount(&count_), "count the GPUs");
     check(cudaStreamCreateWithFlags(&own_stream_, cudaStreamNonBlocking), "create a stream");
   }
   CudaDevice(const CudaDevice&) = delete;
@@ -86,6 +92,8 @@ class CudaDevice final : public Device {
   }
 
   std::string name() const override { return name_; }
+  std::int64_t memory_bytes() const override { return memory_bytes_; }
+  int count() const override { return count_; }
 
   std::unique_ptr<Region> map(std::int64_t bytes, std::span<const Extent> live) override {
     return memory_.map(bytes, live);
@@ -107,17 +115,14 @@ class CudaDevice final : public Device {
     }
     waited_for_ = false;
     if (stream_ != nullptr) hold_back();
-    for (std::size_t i = 0; i < copies.size(); ++i) copy(copies[i].device, staged[i], copies[i].bytes);
+    transfer(copies, staged, Direction::up);
   }
 
   void download(std::span<const Copy> copies) override {
     if (!released_) release();
     // Like a real caller's, the copies wait only for this stream. The subject must join other streams to it.
     const std::vector<std::byte*> staged = pinned_.hold(copies);
-    for (std::size_t i = 0; i < copies.size(); ++i) copy(staged[i], copies[i].device, copies[i].bytes);
-    // Work that ignores the next call's stream must read zeros, and not this call's inputs. Clearing them now
-    // saves a wait for the GPU, which is long when other workers have their turns on it.
-    for (const Copy& done : copies) fill(done.device, std::byte{0}, done.bytes);
+    transfer(copies, staged, Direction::down);
     blame(cudaDeviceSynchronize(), Fault::crash, "");
     for (std::size_t i = 0; i < copies.size(); ++i) {
       if (!copies[i].is_on_gpu) std::memcpy(copies[i].host, staged[i], copies[i].bytes);
@@ -145,8 +150,24 @@ class CudaDevice final : public Device {
   void replay() override { blame(cudaGraphLaunch(graph_, stream_), Fault::error, "the replay failed: "); }
 
  private:
-  void copy(std::byte* target, const std::byte* source, std::size_t bytes) {
-    blame(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream_), Fault::crash, "");
+  enum class Direction { up, down };
+
+  /// A download also clears the device's side. Work that ignores the next call's stream then reads zeros, and
+  /// not this call's inputs.
+  void transfer(std::span<const Copy> copies, std::span<std::byte* const> staged, Direction direction) {
+    const bool is_down = direction == Direction::down;
+    std::vector<Transfer> transfers;
+    transfers.reserve(copies.size());
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      transfers.push_back({copies[i].device, staged[i], copies[i].bytes});
+      if (is_down) std::swap(transfers.back().target, transfers.back().source);
+    }
+    if (has_copy_kernel_ && fits_one_kernel(transfers))
+      return blame(copy_in_one_kernel(transfers, is_down, stream_), Fault::crash, "");
+    for (const Transfer& one : transfers)
+      blame(cudaMemcpyAsync(one.target, one.source, one.bytes, cudaMemcpyDefault, stream_), Fault::crash, "");
+    for (std::size_t i = 0; is_down && i < copies.size(); ++i)
+      fill(copies[i].device, std::byte{0}, copies[i].bytes);
   }
 
   /// Stalls the stream, so that work which ignores it runs before the inputs arrive. The stall has a time
@@ -169,6 +190,9 @@ class CudaDevice final : public Device {
   }
 
   std::string name_;
+  std::int64_t memory_bytes_ = 0;
+  int count_ = 0;
+  bool has_copy_kernel_ = can_copy_in_one_kernel();
   CudaMemory memory_;
   PinnedBuffer pinned_;
   cudaStream_t own_stream_ = nullptr;

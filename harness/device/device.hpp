@@ -50,6 +50,9 @@ class Device {
  public:
   virtual ~Device() = default;
   virtual std::string name() const = 0;
+  virtual std::int64_t memory_bytes() const { return 0; }
+  /// The number of devices of its kind that the process sees.
+  virtual int count() const { return 1; }
 
   /// Maps `bytes`, a multiple of kGranule. Only the `live` extents, which are in order, need memory of their
   /// own. The whole region starts as zeros and can be read, as in a real pool.

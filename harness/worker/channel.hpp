@@ -10,7 +10,7 @@ namespace attnfuzz {
 enum class Tag : char {
   // The parent sends these.
   list,     ///< The body is a library's path. The answer lists its subjects.
-  probe,    ///< Asks for the GPU's name.
+  probe,    ///< The answer is a GpuInfo.
   open,     ///< The body is an Opening. The answer is the device's name.
   run,      ///< The body is the text of a case. The answer is a CaseAnswer.
   observe,  ///< Like `run`, but with an ObserveRequest. The worker keeps the tensors of one call.

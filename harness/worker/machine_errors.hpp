@@ -14,7 +14,7 @@ std::optional<std::string> machine_error_advice(std::string_view words);
 /// Whether the text says that the GPU exists, but that another process has exclusive use of it.
 bool tells_of_busy_gpu(std::string_view words);
 
-/// Says why the bundled kernels cannot run on this GPU, if they cannot. The name comes from gpu_name().
+/// Says why the bundled kernels cannot run on this GPU, if they cannot. The name comes from probe_gpu().
 std::optional<std::string> too_old_for_bundled_kernels(std::string_view gpu);
 
 /// Throws an Error with the advice for the message, or with the message itself if there is none.

@@ -23,6 +23,13 @@ struct Listing {
   bool has_default_budget = false;
 };
 
+/// The first GPU that a worker sees.
+struct GpuInfo {
+  std::string name;
+  std::int64_t bytes = 0;
+  int visible = 0;  ///< The number of GPUs that it sees in all.
+};
+
 struct Opening {
   std::string library;
   int index = 0;
@@ -48,6 +55,7 @@ ATTNFUZZ_STREAMED(Method, precision, threads)
 ATTNFUZZ_STREAMED(CaseCost, oracle_seconds, has_compiled)
 ATTNFUZZ_STREAMED(CaseAnswer, outcome, cost)
 ATTNFUZZ_STREAMED(Listing, name, summary, device, contract, amendable, untested, has_default_budget)
+ATTNFUZZ_STREAMED(GpuInfo, name, bytes, visible)
 ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
 ATTNFUZZ_STREAMED(ObserveRequest, case_text, call, purpose)
 

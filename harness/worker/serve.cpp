@@ -67,6 +67,13 @@ class Server {
  public:
   explicit Server(WorkerHooks hooks) : hooks_(std::move(hooks)) {}
 
+  std::optional<Message> next_request() const {
+    constexpr int kIdleMilliseconds = 50;
+    pollfd readable{.fd = socket_to_parent, .events = POLLIN};
+    while (has_copies_ && poll(&readable, 1, kIdleMilliseconds) == 0) hooks_.idle();
+    return receive_message(socket_to_parent);
+  }
+
   void answer(const Message& request) {
     try {
       if (request.tag == Tag::fork) return fork_worker(request.body);
@@ -84,7 +91,7 @@ class Server {
   std::string answer_to(const Message& request) {
     switch (request.tag) {
       case Tag::list: return list(request.body);
-      case Tag::probe: return open_cuda()->name();
+      case Tag::probe: return probe();
       case Tag::open: return open(decode<Opening>(request.body));
       case Tag::run: return run(request.body);
       case Tag::observe: return observe(decode<ObserveRequest>(request.body));
@@ -94,16 +101,22 @@ class Server {
     }
   }
 
-  void fork_worker(const std::string& gpu) const {
+  void fork_worker(const std::string& gpu) {
     const std::optional<WorkerFiles> files = receive_files(socket_to_parent);
     if (!files) return tell_parent(Tag::answer, "");
     const pid_t child = hooks_.can_fork(files->socket) ? fork() : -1;
     if (child == 0) become_worker(hooks_, *files, gpu);
     close(files->socket);
     close(files->output);
+    has_copies_ = child > 0;
     if (child == 0) return;
     if (child > 0) TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
     tell_parent(Tag::answer, child > 0 ? "forked" : "");
+  }
+
+  static std::string probe() {
+    const std::unique_ptr<Device> gpu = open_cuda();
+    return encode(GpuInfo{gpu->name(), gpu->memory_bytes(), gpu->count()});
   }
 
   std::string list(const std::string& library) const {
@@ -152,6 +165,7 @@ class Server {
   }
 
   WorkerHooks hooks_;
+  bool has_copies_ = false;
   LibraryWatch libraries_;
   std::string unchecked_library_;  ///< Set until its device code is known to load on this GPU.
   std::unique_ptr<Device> device_;
@@ -182,7 +196,7 @@ int serve(const WorkerHooks& hooks) {
   socket_to_parent = socket;
   serving_process = getpid();
   Server server(hooks);
-  while (const auto request = receive_message(socket)) {
+  while (const auto request = server.next_request()) {
     if (request->tag == Tag::quit) break;
     server.answer(*request);
   }

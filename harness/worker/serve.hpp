@@ -18,6 +18,8 @@ struct WorkerHooks {
   std::function<std::string(const std::string& request)> write_script;
   /// `new_socket` is meant for the copy, so it does not count as a file that the subject has opened.
   std::function<bool(int new_socket)> can_fork = [](int) { return false; };
+  /// A process that has forked calls this many times a second while it waits for a request.
+  std::function<void()> idle;
   /// Like fork(). The child gets `gpu` as its CUDA_VISIBLE_DEVICES, unless that is empty.
   std::function<int(const std::string& gpu)> fork;
 };

@@ -16,6 +16,7 @@
 namespace attnfuzz {
 namespace {
 
+constexpr int kStandbysPerRestart = 3;
 constexpr double kSanitizerSlowdown = 30;
 constexpr double kCompileShare = 5;  ///< A silent compiler gets this many hang timeouts.
 constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
@@ -33,7 +34,6 @@ double allowance(const Case& c, DeviceKind device) {
 
 std::string ask_once(const Command& command, Tag tag, std::string_view body, const std::string& doing,
                      const std::string& gpu = "") {
-  const ProfiledPhase phase(Activity::import);
   Process process(command, gpu);
   std::string answer = process.ask(tag, body, doing);
   process.quit(kQuitSeconds);
@@ -46,6 +46,7 @@ Worker::Worker(Subject subject, WorkerSettings settings)
     : subject_(std::move(subject)), settings_(std::move(settings)) {}
 
 Worker::~Worker() {
+  for (const std::unique_ptr<Process>& standby : standbys_) standby->send(Tag::quit, "");
   if (process_) process_->quit(kQuitSeconds);
 }
 
@@ -67,7 +68,8 @@ void Worker::start() {
   const Stopwatch watch;
   // An interpreter's imports and a GPU's context take seconds, and shrinking a crash needs dozens of each.
   const bool slow = !subject_.worker.empty() || subject_.device == DeviceKind::cuda;
-  const int ahead = slow && !is_sanitized() ? std::min(starts_++, settings_.standbys) : 0;
+  const int ahead =
+      slow && !is_sanitized() ? std::min(kStandbysPerRestart * starts_++, settings_.standbys) : 0;
   while (std::ssize(standbys_) <= ahead) standbys_.push_back(launch());
   std::unique_ptr<Process> process = std::move(standbys_.front());
   standbys_.pop_front();
@@ -77,12 +79,22 @@ void Worker::start() {
 }
 
 void Worker::stop() {
+  if (subject_.device == DeviceKind::cuda && !is_sanitized()) return end_in_background(kQuitSeconds);
   const std::unique_ptr<Process> process = std::move(process_);
   if (!process) return;
   process->quit(is_sanitized() ? kStartSeconds : kQuitSeconds);
   if (const auto report = is_sanitized() ? sanitizer_report(process->take_output()) : std::nullopt) {
     throw Error("compute-sanitizer reported this too late to tell which case caused it:\n" + *report);
   }
+}
+
+/// Releasing a GPU context takes a tenth of a second, so the next process starts meanwhile.
+void Worker::end_in_background(double grace) {
+  if (!process_) return;
+  ending_ = std::async(std::launch::async, [grace, process = std::move(process_)]() mutable {
+    process->quit(grace);
+    process.reset();
+  });
 }
 
 bool Worker::affords(const Case& c) const {
@@ -117,9 +129,7 @@ Outcome Worker::run(const Case& c, double patience, const Message& request) {
   try {
     Outcome outcome = await_outcome(c, patience, request);
     examine_output(outcome);
-    // Releasing a GPU context takes a tenth of a second, so the next worker starts meanwhile.
-    if (outcome.failed_with(Fault::crash))
-      ending_ = std::async(std::launch::async, [dead = std::move(process_)]() mutable { dead.reset(); });
+    if (outcome.failed_with(Fault::crash)) end_in_background(0);
     if (outcome.ends_worker()) process_.reset();
     return outcome;
   } catch (...) {
@@ -209,8 +219,8 @@ std::vector<Listing> list_library(const Command& command, const std::string& lib
   return decode<std::vector<Listing>>(ask_once(command, Tag::list, library, "loading " + library));
 }
 
-std::string gpu_name(const Command& command, const std::string& gpu) {
-  return ask_once(command, Tag::probe, "", "wanted the GPU", gpu);
+GpuInfo probe_gpu(const Command& command, const std::string& gpu) {
+  return decode<GpuInfo>(ask_once(command, Tag::probe, "", "wanted the GPU", gpu));
 }
 
 }  // namespace attnfuzz

@@ -32,6 +32,7 @@ struct Subject {
   std::string remark;               ///< Every report on the subject must include this.
   /// The seconds of its slowest finished call in any worker. This estimates how long its compiler can take.
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
+  std::int64_t gpu_bytes = 0;         ///< The memory of the GPU that it runs on.
   std::shared_ptr<ForkServer> forks;  ///< If set, workers are copies of its process.
 };
 
@@ -41,7 +42,7 @@ struct WorkerSettings {
   /// A call that takes longer than this counts as a hang. Large cases get more time.
   double hang_seconds = 10;
   Sanitizer sanitizer = Sanitizer::none;  ///< This applies only to subjects on a GPU.
-  /// The most processes that may work ahead. If loading is slow, each restart adds one that loads in advance.
+  /// The most processes that may work ahead. If loading is slow, each restart adds some that load in advance.
   /// Probing has them compile the calls that it will try.
   int standbys = 0;
   std::string gpu;  ///< A value for CUDA_VISIBLE_DEVICES. If it is empty, the first visible GPU is used.
@@ -80,6 +81,7 @@ class Worker {
 
  private:
   void start();
+  void end_in_background(double grace);
   std::unique_ptr<Process> launch();
   bool is_sanitized() const {
     return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
@@ -103,6 +105,6 @@ class Worker {
 std::vector<Listing> list_library(const Command& command, const std::string& library);
 
 /// Has a worker open the GPU. Throws an Error that says why there is none.
-std::string gpu_name(const Command& command, const std::string& gpu = "");
+GpuInfo probe_gpu(const Command& command, const std::string& gpu = "");
 
 }  // namespace attnfuzz

@@ -91,6 +91,7 @@ int serve_python(nb::handle worker) {
       }),
       .can_fork =
           with_python([worker](int socket) { return nb::cast<bool>(worker.attr("can_fork")(socket)); }),
+      .idle = with_python([worker] { worker.attr("idle")(); }),
       .fork =
           with_python([worker](const std::string& gpu) { return nb::cast<int>(worker.attr("fork")(gpu)); }),
   });

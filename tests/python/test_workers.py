@@ -105,14 +105,29 @@ def test_each_worker_starts_from_the_state_after_the_import(command):
     assert len(first_counts) > 3 and set(first_counts.values()) == {"1"}
 
 
+def test_later_workers_start_with_a_slow_module_that_an_earlier_one_imported(command):
+    Path("torch").mkdir()
+    Path("torch/__init__.py").touch()
+    Path("torch/_dynamo.py").write_text(
+        "import os, time; print(os.getpid(), file=open('late', 'a')); time.sleep(0.3)"
+    )
+    write_subject(on_call="import torch._dynamo")
+    check(command, "--cases", 30, "--fail-fast", "--jobs", 1)
+    # The first worker and the server import it, and the dozens that shrink the crash do not.
+    assert len(Path("late").read_text().split()) <= 3
+
+
 def test_a_finding_is_printed_while_the_run_goes_on():
     write_subject()
     words = [sys.executable, "-m", "attnfuzz", "check", "subject.py:kernel", "--time", "10m"]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
-        notice = [run.stderr.readline() for _ in range(4)]
+        notice = [run.stderr.readline() for _ in range(5)]
         is_running = run.poll() is None
         run.terminate()
     assert is_running
+    assert re.match(
+        r"Shrinking case \d+ of subject.py:kernel, which failed with crash: SIGSEGV", notice.pop(0)
+    )
     assert notice[0] == "Found a failure of subject.py:kernel. The run goes on.\n"
     assert [line.split()[0] for line in notice[1:]] == ["case", "crash", "replay"]
 

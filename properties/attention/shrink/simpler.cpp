@@ -31,12 +31,14 @@ std::vector<int> smaller(int value, int low) {
 }
 
 /// Requests are found by their sequence, so that one edit does the same to every call that has them.
-void drop_requests(const Call& call, Edits& edits) {
+/// `last_resorts` gets the edits that are slow to run and unlikely to keep the failure.
+void drop_requests(const Call& call, Edits& likely, Edits& last_resorts) {
   const std::size_t count = call.requests.size();
+  Edits* edits = &likely;
   const auto drop = [&](std::size_t begin, std::size_t end, bool keep_instead) {
     auto chosen = std::make_shared<std::set<int>>();
     for (std::size_t i = begin; i < std::min(end, count); ++i) chosen->insert(call.requests[i].sequence);
-    edits.emplace_back([chosen, keep_instead](Call& c) {
+    edits->emplace_back([chosen, keep_instead](Call& c) {
       std::erase_if(c.requests,
                     [&](const Request& r) { return chosen->contains(r.sequence) != keep_instead; });
     });
@@ -46,6 +48,9 @@ void drop_requests(const Call& call, Edits& edits) {
   if (count > kManyRequests) {
     const std::size_t limit = std::bit_floor(count - 1);
     drop(count - kFewRequests, count, true);
+    // A batch that has shrunk to a power of two, or to one more, has probably reached a limit of the
+    // kernel's.
+    if (count == limit + 1 || count == 2 * limit) edits = &last_resorts;
     for (const std::size_t kept : {limit / 2 + 1, limit, limit + 1}) drop(kept, count, false);
     drop(0, count / 2, false);
     return;
@@ -246,7 +251,8 @@ void simpler_mask(const Call& call, Edits& edits) {
 
 Edits call_edits(const Call& call, const Contract& contract) {
   Edits edits;
-  drop_requests(call, edits);
+  Edits last_resorts;
+  drop_requests(call, edits, last_resorts);
   fewer_heads(call, contract, edits);
   for (const Feature feature : features_used(call).members()) {
     // Removing the first two would make requests longer, and drop_requests() covers the third.
@@ -262,6 +268,7 @@ Edits call_edits(const Call& call, const Contract& contract) {
   simpler_mask(call, edits);
   simpler_pages(call, contract, edits);
   simpler_layouts(call, contract, edits);
+  edits.insert(edits.end(), last_resorts.begin(), last_resorts.end());
   if (features_used(call).has_all({Feature::far_offsets, Feature::paged})) {
     for (std::size_t i = 0, count = edits.size(); i < count; ++i)
       edits.push_back(keeping_pages_far(edits[i]));

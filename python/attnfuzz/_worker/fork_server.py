@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import gc
-import importlib
+import importlib.abc
 import mmap
 import os
 import sys
@@ -12,7 +12,8 @@ from pathlib import Path
 
 _GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _CUDA_ERROR_NOT_INITIALIZED = 3
-# PyTorch imports these during some first calls, which takes seconds. They start neither CUDA nor a thread.
+# PyTorch imports these during some first calls, which takes seconds. The server imports them as soon as a
+# worker does, so that later workers need not.
 _LATE_MODULES = ("torch._dynamo", "torch._inductor.compile_fx")
 
 
@@ -45,27 +46,40 @@ def _unforkable_state() -> set[str]:
     return state | {line for line in maps if " rw-s " in line}
 
 
-class ForkServer:
-    """Create it before the subject is loaded."""
+class _LateImports(importlib.abc.MetaPathFinder):
+    """Notes, in memory that all copies share, that some process has begun to import a late module."""
 
+    def __init__(self) -> None:
+        self._begun = mmap.mmap(-1, len(_LATE_MODULES))
+
+    def find_spec(self, fullname: str, *_: object, **__: object) -> None:
+        if fullname in _LATE_MODULES:
+            self._begun[_LATE_MODULES.index(fullname)] = 1
+
+    def catch_up(self) -> None:
+        for index, name in enumerate(_LATE_MODULES):
+            if self._begun[index] and name not in sys.modules:
+                # A worker that needs the module will meet the same error, and report it.
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
+
+
+class ForkServer:
     def __init__(self, with_gpu: bool) -> None:
         if with_gpu:
             # torch.cuda.is_available() starts NVML. Its thread and pipes are known not to hinder a fork.
             with contextlib.suppress(OSError):
                 ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2()
-        self._imported_by_copies = mmap.mmap(-1, len(_LATE_MODULES))
-        self._own_state = _unforkable_state()
+        self.late_imports = _LateImports()
+        sys.meta_path.insert(0, self.late_imports)
+        self._own_state: set[str] = set()
         self._gpus = os.environ.get(_GPU_VARIABLE)
 
-    def note_imports(self) -> None:
-        """A copy calls this after each step, so that later copies start with what it had to import."""
-        for index, name in enumerate(_LATE_MODULES):
-            self._imported_by_copies[index] |= name in sys.modules
+    def note_own_state(self) -> None:
+        """Call this before a subject is loaded. The worker's own threads and files do not hinder a fork."""
+        self._own_state = self._own_state or _unforkable_state()
 
     def can_fork(self, new_socket: int) -> bool:
-        for index, name in enumerate(_LATE_MODULES):
-            if self._imported_by_copies[index]:
-                importlib.import_module(name)
         # A collection in a copy would touch every old object, and so copy the memory that holds it.
         gc.freeze()
         sys.stdout.flush()

@@ -1,7 +1,6 @@
 """The entry point of a Python worker process."""
 
 import contextlib
-import functools
 import gc
 import importlib.util
 import json
@@ -42,6 +41,7 @@ def prepare(device: str) -> bool:
         "OMP_NUM_THREADS": "2",
         "OMP_WAIT_POLICY": "passive",
         "OPENBLAS_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         # With this, torch.cuda.is_available() does not start CUDA, after which a process cannot fork.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -97,21 +97,18 @@ class Worker:
     def __init__(self, device: str) -> None:
         self._device, self._with_gpu = device, prepare(device)
         self._watch = Watch()
+        self._forks = ForkServer(self._with_gpu)
         self._loaded: dict[tuple[str, str], list[Steps]] = {}
         self._last: list[Steps] = []
-
-    @functools.cached_property
-    def _forks(self) -> ForkServer:
-        return ForkServer(self._with_gpu)
 
     def _steps_for(self, target: str) -> list[Steps]:
         """A forked worker finds what its server has listed, and so loads nothing a second time."""
         source, _ = key = split_target(target)
         if key not in self._loaded:
-            after_step = self._forks.note_imports
+            self._forks.note_own_state()
             with ending_forked_children(), _without_collections():
                 self._loaded[key] = [
-                    Steps(one, _on_gpu(one, self._device, self._with_gpu), self._watch, after_step)
+                    Steps(one, _on_gpu(one, self._device, self._with_gpu), self._watch)
                     for one in load(target)
                 ]
             self._loaded |= {(source, steps.name): [steps] for steps in self._loaded[key]}
@@ -148,6 +145,9 @@ class Worker:
 
     def can_fork(self, new_socket: int) -> bool:
         return self._forks.can_fork(new_socket)
+
+    def idle(self) -> None:
+        self._forks.late_imports.catch_up()
 
     def fork(self, gpu: str) -> int:
         return self._forks.fork(gpu)

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from attnfuzz._ops.subject import Subject
@@ -15,8 +14,8 @@ from attnfuzz._worker.untested import has_gradients
 
 
 class Steps:
-    def __init__(self, subject: Subject, on_gpu: bool, watch: Watch, after_step: Callable[[], None]) -> None:
-        self.subject, self._watch, self._after_step = subject, watch, after_step
+    def __init__(self, subject: Subject, on_gpu: bool, watch: Watch) -> None:
+        self.subject, self._watch = subject, watch
         self.torch_on_gpu = sys.modules.get("torch") if on_gpu and subject.arrays == "torch" else None
         self.name, self.marker, self.on_gpu = subject.name, subject.marker, on_gpu
         self.summary = (inspect.getdoc(subject.thing) or "").partition("\n")[0]
@@ -49,5 +48,3 @@ class Steps:
                 with contextlib.suppress(RuntimeError):
                     torch.ones(1, device="cuda")
             return *classify(error, self.subject.traits()), None
-        finally:
-            self._after_step()
