@@ -80,13 +80,19 @@ void run_failed_probes(const Options& options, const Subject& subject, const std
 }
 
 SubjectResult run_subject(const Options& options, Subject subject, std::int64_t planned,
-                          const SubjectRun& run, Journal* journal, bool with_probes) {
+                          const SubjectRun& run, Journal* journal, bool is_whole_check) {
   const Contract stated = subject.contract;
   std::vector<Case> failed_probes;
   SubjectResult unprobed{.subject = subject.label, .contract = contract_text(stated)};
   WorkerSettings probing = worker_settings(options);
-  probing.standbys = std::min(suite_settings(options, subject).jobs - 1, kMostStandbys);
+  const int jobs = suite_settings(options, subject).jobs;
+  probing.standbys = std::min(jobs - 1, kMostStandbys);
+  // Probing uses few workers, so those of the search get their GPU contexts meanwhile.
+  const bool prepares = subject.forks && subject.device == DeviceKind::cuda && !stated->unstated.empty() &&
+                        is_whole_check && subject.gpu.visible == 1 && options.sanitizer == Sanitizer::none;
+  if (prepares) subject.forks->keep_ready(jobs);
   catch_errors(unprobed, [&] { subject.contract = probe_contract(subject, probing, &failed_probes); });
+  if (prepares) subject.forks->keep_ready(0);
   if (!unprobed.trouble.empty()) return unprobed;
   SubjectResult result = empty_result(subject);
   result.probed = !stated->unstated.empty();
@@ -134,7 +140,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   }
   if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
   run(subject, observer, result);
-  if (with_probes) run_failed_probes(options, subject, failed_probes, observer, result);
+  if (is_whole_check) run_failed_probes(options, subject, failed_probes, observer, result);
   return result;
 }
 
@@ -188,7 +194,7 @@ SuiteSettings suite_settings(const Options& options, const Subject& subject, con
   const bool on_gpu = subject.device == DeviceKind::cuda;
   // Each GPU worker needs a context of several hundred megabytes, and their kernels run one at a time. More
   // than eight pay only for a subject that compiles.
-  const bool has_room = subject.gpu_bytes >= (std::int64_t{32} << 30U);
+  const bool has_room = subject.gpu.bytes >= (std::int64_t{32} << 30U);
   const bool compiles = subject.contract->compiles() && subject.forks;
   const int per_gpu = has_room && compiles ? 16 : 8;
   const int most_workers = on_gpu ? per_gpu * std::max(static_cast<int>(gpus.used.size()), 1) : 64;
@@ -215,14 +221,15 @@ Result run_subjects(const Options& options, const FoundSubjects& found, const st
     say(options, fmt::format("Not on a GPU: {}.\n", report::printable(found.why_no_gpu)));
   if (journal != nullptr) say(options, journal->resume_notice());
   // Only a full `check` reports failed probes. Other commands and --property ask about specific cases.
-  const bool with_probes = command == "check" && options.properties.empty() && options.shard == 1;
+  const bool is_whole_check = command == "check" && options.properties.empty() && options.shard == 1;
   for (const Subject& subject : found.subjects) {
     if (interrupted()) {
       result.trouble = interrupt_reason();
       break;
     }
     const auto work = [&] {
-      return run_subject(options_for(options, found, subject), subject, planned, run, journal, with_probes);
+      return run_subject(options_for(options, found, subject), subject, planned, run, journal,
+                         is_whole_check);
     };
     result.subjects.push_back(journal != nullptr ? journal->next_subject(work) : work());
     say(options, "\n" + report::subject_text(result.subjects.back(), in_colour(), options.verbose));

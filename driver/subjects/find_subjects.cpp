@@ -205,7 +205,7 @@ class Finder {
                                chosen.listing.untested,
                                chosen.listing.has_default_budget && contract->max_work == own_limit});
     found_.subjects.back().forks = chosen.forks;
-    found_.subjects.back().gpu_bytes = found_.gpu.bytes;
+    found_.subjects.back().gpu = found_.gpu;
   }
 
   const Options& options_;

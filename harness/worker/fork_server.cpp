@@ -2,6 +2,9 @@
 
 #include "harness/worker/profile.hpp"
 
+#include <thread>
+#include <utility>
+
 namespace attnfuzz {
 
 std::string ForkServer::start() {
@@ -17,26 +20,62 @@ std::vector<Listing> ForkServer::list() {
   return decode<std::vector<Listing>>(start());
 }
 
+/// Returns null if the process cannot be copied.
+std::unique_ptr<Process> ForkServer::fork(const std::string& gpu) {
+  if (!can_fork_) return nullptr;
+  if (!process_) start();
+  // If an interrupt ends the wait, the process is dropped, because its answer would be read by mistake later.
+  std::unique_ptr<Process> server = std::move(process_);
+  std::unique_ptr<Process> copy = server->fork(gpu);
+  can_fork_ = copy != nullptr;
+  process_ = std::move(server);
+  return copy;
+}
+
 std::unique_ptr<Process> ForkServer::launch(const std::string& gpu) {
   const std::scoped_lock lock(mutex_);
-  if (can_fork_) {
-    if (!process_) start();
-    // If an interrupt ends the wait, the process is dropped, because its answer would be read by mistake
-    // later.
-    std::unique_ptr<Process> server = std::move(process_);
-    if (std::unique_ptr<Process> copy = server->fork(gpu)) {
-      process_ = std::move(server);
-      return copy;
-    }
-    can_fork_ = false;
-    // The process has already loaded the subject, so it can still be one worker.
-    if (gpu.empty() && !server->has_died()) return server;
+  if (gpu.empty() && !ready_.empty()) {
+    std::unique_ptr<Process> copy = std::move(ready_.front());
+    ready_.pop_front();
+    refill();
+    return copy;
   }
+  if (std::unique_ptr<Process> copy = fork(gpu)) return copy;
+  // The server's process has already loaded the subject, so it can still be one worker.
+  std::unique_ptr<Process> server = std::move(process_);
+  if (gpu.empty() && server && !server->has_died()) return server;
   return std::make_unique<Process>(command_, gpu);
 }
 
-void ForkServer::stop() {
+/// The caller holds the lock. The new thread takes it for one fork at a time, so that a launch can come
+/// between.
+void ForkServer::refill() {
+  if (std::ssize(ready_) >= wanted_ready_ || std::exchange(is_refilling_, true)) return;
+  refill_ = std::async(std::launch::async, [this] {
+    for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+      const std::scoped_lock lock(mutex_);
+      std::unique_ptr<Process> copy = std::ssize(ready_) < wanted_ready_ ? fork("") : nullptr;
+      is_refilling_ = copy != nullptr;
+      if (!copy) return;
+      copy->send(Tag::warm, "");
+      ready_.push_back(std::move(copy));
+    }
+  });
+}
+
+bool ForkServer::keep_ready(int count) {
   const std::scoped_lock lock(mutex_);
+  wanted_ready_ = count;
+  if (can_fork_) refill();
+  return can_fork_;
+}
+
+void ForkServer::stop() {
+  keep_ready(0);
+  if (refill_.valid()) refill_.wait();
+  const std::scoped_lock lock(mutex_);
+  for (const std::unique_ptr<Process>& copy : ready_) copy->send(Tag::quit, "");
+  ready_.clear();
   process_.reset();
 }
 

@@ -1,6 +1,8 @@
 // Starts the workers of a subject that is slow to load, by copying one process that has loaded it.
 #pragma once
 
+#include <deque>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -17,6 +19,9 @@ class ForkServer {
  public:
   ForkServer(Command command, std::string library)
       : command_(std::move(command)), library_(std::move(library)) {}
+  ForkServer(const ForkServer&) = delete;
+  ForkServer& operator=(const ForkServer&) = delete;
+  ~ForkServer() { stop(); }
 
   /// Starts the process, and returns the library's subjects. Throws an Error that says why it cannot.
   std::vector<Listing> list();
@@ -25,17 +30,27 @@ class ForkServer {
   /// server's process unsafe to copy, for example by starting CUDA or a thread.
   std::unique_ptr<Process> launch(const std::string& gpu);
 
-  /// Ends the process to free its memory. The next launch starts it again.
+  /// From now on, keeps this many copies waiting with a GPU context, which takes far longer than the fork.
+  /// They serve launches that name no GPU. Returns false if the process cannot be copied.
+  bool keep_ready(int count);
+
+  /// Ends the processes to free their memory. The next launch starts the server again.
   void stop();
 
  private:
   std::string start();
+  std::unique_ptr<Process> fork(const std::string& gpu);
+  void refill();
 
   const Command command_;
   const std::string library_;
   std::mutex mutex_;
   std::unique_ptr<Process> process_;
   bool can_fork_ = true;
+  std::deque<std::unique_ptr<Process>> ready_;
+  int wanted_ready_ = 0;
+  bool is_refilling_ = false;
+  std::future<void> refill_;
 };
 
 }  // namespace attnfuzz

@@ -77,6 +77,7 @@ class Server {
   void answer(const Message& request) {
     try {
       if (request.tag == Tag::fork) return fork_worker(request.body);
+      if (request.tag == Tag::warm) return warm();
       const std::string body = answer_to(request);
       libraries_.report();
       tell_parent(Tag::answer, body);
@@ -114,6 +115,15 @@ class Server {
     tell_parent(Tag::answer, child > 0 ? "forked" : "");
   }
 
+  void warm() {
+    try {
+      device_ = open_cuda();
+    } catch (const Error&) {
+      // Opening the subject meets the same error, and reports it.
+      device_.reset();
+    }
+  }
+
   static std::string probe() {
     const std::unique_ptr<Device> gpu = open_cuda();
     return encode(GpuInfo{gpu->name(), gpu->memory_bytes(), gpu->count()});
@@ -135,7 +145,7 @@ class Server {
     const std::vector<LoadedSubject> subjects = hooks_.load(opening.library);
     if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
     const LoadedSubject& subject = subjects[opening.index];
-    device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
+    if (!device_) device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
     hooks_.open();
     runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
     if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = opening.library;

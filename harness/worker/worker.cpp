@@ -16,7 +16,8 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int kStandbysPerRestart = 3;
+/// The driver creates GPU contexts one at a time, so more processes in advance would not be ready sooner.
+constexpr int kReadyAhead = 3;
 constexpr double kSanitizerSlowdown = 30;
 constexpr double kCompileShare = 5;  ///< A silent compiler gets this many hang timeouts.
 constexpr std::int64_t kMostSanitizedWork = std::int64_t{1} << 27;
@@ -63,13 +64,19 @@ std::unique_ptr<Process> Worker::launch() {
   return process;
 }
 
+/// An interpreter's imports and a GPU's context take seconds, and shrinking a crash needs dozens of each.
+/// Returns the number of standbys that this worker must keep itself.
+int Worker::prepare_ahead(int count) const {
+  const bool on_gpu = subject_.device == DeviceKind::cuda;
+  if (count == 0 || is_sanitized()) return 0;
+  if (!subject_.forks) return on_gpu ? count : 0;
+  return subject_.forks->keep_ready(on_gpu ? count : 0) ? 0 : settings_.standbys;
+}
+
 void Worker::start() {
   if (process_) return;
   const Stopwatch watch;
-  // An interpreter's imports and a GPU's context take seconds, and shrinking a crash needs dozens of each.
-  const bool slow = !subject_.worker.empty() || subject_.device == DeviceKind::cuda;
-  const int ahead =
-      slow && !is_sanitized() ? std::min(kStandbysPerRestart * starts_++, settings_.standbys) : 0;
+  const int ahead = prepare_ahead(std::min(starts_++ > 0 ? kReadyAhead : 0, settings_.standbys));
   while (std::ssize(standbys_) <= ahead) standbys_.push_back(launch());
   std::unique_ptr<Process> process = std::move(standbys_.front());
   standbys_.pop_front();

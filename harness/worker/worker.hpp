@@ -32,7 +32,7 @@ struct Subject {
   std::string remark;               ///< Every report on the subject must include this.
   /// The seconds of its slowest finished call in any worker. This estimates how long its compiler can take.
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
-  std::int64_t gpu_bytes = 0;         ///< The memory of the GPU that it runs on.
+  GpuInfo gpu;                        ///< It is set if the subject runs on a GPU.
   std::shared_ptr<ForkServer> forks;  ///< If set, workers are copies of its process.
 };
 
@@ -42,8 +42,8 @@ struct WorkerSettings {
   /// A call that takes longer than this counts as a hang. Large cases get more time.
   double hang_seconds = 10;
   Sanitizer sanitizer = Sanitizer::none;  ///< This applies only to subjects on a GPU.
-  /// The most processes that may work ahead. If loading is slow, each restart adds some that load in advance.
-  /// Probing has them compile the calls that it will try.
+  /// The most processes that may work ahead. If loading is slow, they load in advance once the worker has
+  /// restarted. Probing has them compile the calls that it will try.
   int standbys = 0;
   std::string gpu;  ///< A value for CUDA_VISIBLE_DEVICES. If it is empty, the first visible GPU is used.
 };
@@ -80,6 +80,7 @@ class Worker {
   void cancel() { cancelled_ = true; }
 
  private:
+  int prepare_ahead(int count) const;
   void start();
   void end_in_background(double grace);
   std::unique_ptr<Process> launch();
