@@ -66,6 +66,7 @@ class _LateImports(importlib.abc.MetaPathFinder):
 
 class ForkServer:
     def __init__(self, with_gpu: bool) -> None:
+        self._with_gpu = with_gpu
         if with_gpu:
             # torch.cuda.is_available() starts NVML. Its thread and pipes are known not to hinder a fork.
             with contextlib.suppress(OSError):
@@ -80,6 +81,9 @@ class ForkServer:
         self._own_state = self._own_state or _unforkable_state()
 
     def can_fork(self, new_socket: int) -> bool:
+        if self._with_gpu and (cache := sys.modules.get("triton.runtime.cache")):
+            # Triton hashes its own installation before its first launch, and keeps the result.
+            getattr(cache, "triton_key", lambda: None)()
         # A collection in a copy would touch every old object, and so copy the memory that holds it.
         gc.freeze()
         sys.stdout.flush()
