@@ -98,7 +98,7 @@ def verdict(out: torch.Tensor, tensors: Tensors, causal: bool = False) -> tuple[
 
 
 def twice_the_eager_error(tensors: Tensors, dtype: torch.dtype) -> Callable[[torch.Tensor], bool]:
-    """Returns FlashAttention's rule for a call without a mask, as a function that is true if an output fails."""
+    """Returns FlashAttention's rule for a call without a mask. It is true of an output that fails."""
     exact = sdpa(*(x.double() for x in tensors))
     q, k, v = (x.to(dtype) for x in tensors)
     # For FP8, FlashAttention-3's tests round the eager weights to FP8 as well.

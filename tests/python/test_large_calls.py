@@ -13,8 +13,8 @@ import torch
 import attnfuzz
 
 def at(tensor, offset):
-    words = tensor.view(torch.int16)
-    interface = {{"shape": (1,), "typestr": "<i2", "data": (words.data_ptr() + 2 * offset, False), "version": 3}}
+    address = tensor.data_ptr() + 2 * offset
+    interface = {{"shape": (1,), "typestr": "<i2", "data": (address, False), "version": 3}}
     return torch.as_tensor(type("Word", (), {{"__cuda_array_interface__": interface}})(), device="cuda")
 
 @attnfuzz.subject(layout="bhsd", dtypes=["bf16"], head_dims=[128], features=["gqa"])
@@ -41,13 +41,10 @@ def test_the_gpu_gives_the_same_verdict_as_the_host(command, fault):
     compute = {"dtype": "bf16", "heads": heads, "requests": [{"q_len": 3000, "kv_len": 5000}] * 2}
     call = {"compute": compute, "placement": {"form": "bhsd", "launch": "stream"}}
     Path("case.json").write_text(json.dumps({"format": "attnfuzz-case", "version": 2, "calls": [call]}))
-    # With the CPU oracle the tensors stay on the host. It samples the rows, but always takes a request's last.
-    results = [
-        json.loads(command("replay", "case.json", "--subject", "subject.py:kernel", "--json", *flags).stdout)[
-            "subjects"
-        ][0]
-        for flags in ((), ("--oracle", "cpu"))
-    ]
+    replay = ("replay", "case.json", "--subject", "subject.py:kernel", "--json")
+    # With the CPU oracle the tensors stay on the host. It samples rows, but always takes a request's last.
+    runs = command(*replay), command(*replay, "--oracle", "cpu")
+    results = [json.loads(run.stdout)["subjects"][0] for run in runs]
     on_gpu, on_host = ([(one["fault"], one["detail"]) for one in result["findings"]] for result in results)
     assert on_gpu == on_host
     assert [kind for kind, _ in on_gpu] == [FAULTS[fault]] * (fault != "pass")

@@ -18,8 +18,8 @@ with open("imports", "a") as log:
     print(os.getpid(), file=log)
 {on_import}
 
-@attnfuzz.subject(layout="bhsd", arrays="numpy", dtypes=["fp32"], head_dims=[16], features=["scale"], max_work=1 << 20,
-                  without=["empty_requests", "empty_batch"])
+@attnfuzz.subject(layout="bhsd", arrays="numpy", dtypes=["fp32"], head_dims=[16], features=["scale"],
+                  max_work=1 << 20, without=["empty_requests", "empty_batch"])
 def kernel(call):
     {on_call}
     if call.k.shape[2] > 40:
@@ -66,7 +66,7 @@ def test_a_known_crash_does_not_hide_another_with_the_same_signal(command):
 
 UNSAFE_TO_FORK = {
     "thread": (
-        "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1); pool.submit(int).result()",
+        "import concurrent.futures as f; pool = f.ThreadPoolExecutor(1); pool.submit(int).result()",
         "pool.submit(int).result()",
     ),
     "file": (
@@ -87,9 +87,9 @@ UNSAFE_TO_FORK = {
 @pytest.mark.parametrize("state", UNSAFE_TO_FORK)
 def test_a_subject_that_a_fork_would_break_is_started_afresh(command, state):
     write_subject(*UNSAFE_TO_FORK[state])
-    Path("short.json").write_text(
-        '{"form": "bhsd", "dtypes": ["fp32"], "head_dims": [16], "features": [], "without": ["empty_requests", "empty_batch"], "max_kv_len": 40, "max_batch": 4}'
-    )
+    contract = {"form": "bhsd", "dtypes": ["fp32"], "head_dims": [16], "features": [], "max_kv_len": 40}
+    contract |= {"without": ["empty_requests", "empty_batch"], "max_batch": 4}
+    Path("short.json").write_text(json.dumps(contract))
     done = command("check", "subject.py:kernel", "--contract", "short.json", "--cases", 8, "--jobs", 2)
     assert done.returncode == 0, done.stdout
     assert imports() > 1

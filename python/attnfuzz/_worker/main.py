@@ -121,7 +121,8 @@ class Worker:
         except LoadError as error:
             return f"{shown}: {error}"
         except ModuleNotFoundError as error:
-            return f"{shown}: {describe(error)}; the interpreter is {sys.executable}, and --python chooses another"
+            hint = f"the interpreter is {sys.executable}, and --python chooses another"
+            return f"{shown}: {describe(error)}; {hint}"
         except BaseException as error:
             return f"{shown}: cannot be loaded: {describe(error)}"
         return self._last
