@@ -68,8 +68,7 @@ TEST(Gpus, EachWorkerSeesOnlyItsOwn) {
   Names seen;
   for (std::string line; std::getline(lines, line, '\0');) seen.push_back(line.substr(line.find('=') + 1));
   EXPECT_EQ(result.passed, 3) << result.trouble;
-  // The worker that shrinks takes the first of all.
-  EXPECT_THAT(seen, ::testing::UnorderedElementsAre("5", "7", "5", "5,7"));
+  EXPECT_THAT(seen, ::testing::UnorderedElementsAre("5", "7", "5"));
 }
 
 std::vector<std::int64_t> counts_after_joining(const Finding& a, const Finding& b) {

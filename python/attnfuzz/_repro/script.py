@@ -12,7 +12,9 @@ from attnfuzz._worker.load import import_root, split_target
 
 # A script gets each import whose pattern starts a word in it.
 _STANDARD_IMPORTS = {
-    **{rf"{module}\.": f"import {module}" for module in ("base64", "os", "runpy", "sys", "zlib")},
+    **{
+        rf"{module}\.": f"import {module}" for module in ("base64", "functools", "os", "runpy", "sys", "zlib")
+    },
     r"accumulate\(": "from itertools import accumulate",
     r"product\(": "from itertools import product",
     r"(inf|nan)\b": "from math import inf, nan",

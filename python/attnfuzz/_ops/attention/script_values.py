@@ -5,19 +5,27 @@ from typing import Any
 
 from attnfuzz._arrays import FORMATS
 
-NOISE = '''def bits(*key):
-    """SplitMix64 of a seed, a tensor, a sequence, a position, a head and a column."""
-    x, step = 0, 0x9E3779B97F4A7C15
-    for part in (*key[:-1], key[-1] * step):
-        x = (x + step + part) % 2**64
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            x = (x ^ x >> shift) * factor % 2**64
-    return x
+NOISE = '''def mixed(x, count=1):
+    """The output of SplitMix64 that comes `count` steps after the state x."""
+    x = (x + count * 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+@functools.lru_cache
+def row_state(*row):
+    return functools.reduce(lambda x, part: mixed(x + part), row, 0)
+
+
+def bits(*key):
+    """Random bits for a seed, a tensor, a sequence, a position, a head and a column."""
+    return mixed(row_state(*key[:-1]), key[-1] + 1)
 
 
 def normal(*key):
     x = bits(*key)
-    total = sum(x >> shift & 0xFFFF for shift in (0, 16, 32, 48))
+    total = (x & 0xFFFF) + (x >> 16 & 0xFFFF) + (x >> 32 & 0xFFFF) + (x >> 48)
     return (total - 0x1FFFE) * float.fromhex("1.bb67aep-16")'''
 
 
