@@ -87,7 +87,4 @@ struct Settings {
 /// Throws an Error for a value that makes no sense, or an option that the oracle does not have.
 Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes);
 
-/// Returns metadata from which read_settings() recovers `semantics`. Sinks are saved as a tensor instead.
-std::vector<Entry> metadata_of(const Semantics& semantics);
-
 }  // namespace attnfuzz::recording

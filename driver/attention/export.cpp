@@ -9,6 +9,7 @@
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
 #include "properties/case_gen.hpp"
+#include "recording/attention/metadata.hpp"
 #include "recording/settings.hpp"
 
 namespace attnfuzz::attention {
