@@ -29,6 +29,8 @@ Case parse_case(std::string_view bytes);
 Case load_case(const std::filesystem::path& path);
 /// Leaves out whatever has its default value.
 std::string case_text(const Case& c);
+/// The same on one line, which is quicker to write and to read.
+std::string compact_case_text(const Case& c);
 
 /// Whether the case is possible and within the limits. This takes time and memory in proportion to the
 /// description, not to the tensors. All the functions below need a valid case.

@@ -57,6 +57,15 @@ Features listed(const Field& root, const char* key) {
   return features;
 }
 
+Json case_json(const Case& c) {
+  Json json{{"format", kCaseFormat}, {"version", kCaseVersion}};
+  if (!c.note.empty()) json["note"] = c.note;
+  Json members = Members::write(members_of(c.body));
+  for (auto member = members.begin(); member != members.end(); ++member)
+    json[member.key()] = std::move(*member);
+  return json;
+}
+
 }  // namespace
 
 Case parse_case(std::string_view bytes) {
@@ -91,11 +100,10 @@ Case load_case(const std::filesystem::path& path) {
   }
 }
 
-std::string case_text(const Case& c) {
-  Json json{{"format", kCaseFormat}, {"version", kCaseVersion}};
-  if (!c.note.empty()) json["note"] = c.note;
-  json.update(Members::write(members_of(c.body)));
-  return pretty(json);
+std::string case_text(const Case& c) { return pretty(case_json(c)); }
+
+std::string compact_case_text(const Case& c) {
+  return case_json(c).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 bool is_valid(const Case& c) {

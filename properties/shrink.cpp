@@ -69,12 +69,12 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
   Shrunk result{failing, failure};
   std::int64_t effort = 0;
   // Besides saving runs, this keeps edits that undo each other from going round in circles.
-  std::unordered_set<std::size_t> tried{std::hash<std::string>()(case_text(failing))};
+  std::unordered_set<std::size_t> tried{std::hash<std::string>()(compact_case_text(failing))};
   CompileBudget compiles(failing);
   const bool compiling = contract->compiles() && !configurations_of(failing).empty();
   const auto still_fails = [&](const Case& candidate) {
     if (compiling && !compiles.allows(result.smallest, candidate)) return false;
-    if (!tried.insert(std::hash<std::string>()(case_text(candidate))).second) return false;
+    if (!tried.insert(std::hash<std::string>()(compact_case_text(candidate))).second) return false;
     if (effort > kEffort) throw OutOfEffort{};
     const Outcome outcome = run(candidate);
     effort += effort_of(candidate, outcome, costs);

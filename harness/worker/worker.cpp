@@ -115,10 +115,12 @@ const std::string& Worker::device_name() {
   return device_name_;
 }
 
-Outcome Worker::run(const Case& c, double patience) { return run(c, patience, {Tag::run, case_text(c)}); }
+Outcome Worker::run(const Case& c, double patience) {
+  return run(c, patience, {Tag::run, compact_case_text(c)});
+}
 
 Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
-  return run(c, 1, {Tag::observe, encode(ObserveRequest{case_text(c), call, purpose})});
+  return run(c, 1, {Tag::observe, encode(ObserveRequest{compact_case_text(c), call, purpose})});
 }
 
 Explanation Worker::explain() {
