@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 
 #include "driver/output/finding_files.hpp"
 #include "driver/subjects/python_subjects.hpp"
@@ -134,7 +135,14 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   };
   SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
   if (!options.json && !options.no_shrink) {
-    observer.shrinking = [&](const FailingCase& failing) {
+    observer.shrinking = [&, seen = std::set<std::string>()](const FailingCase& failing) mutable {
+      const Fault fault = failing.failure.fault;
+      const std::string& detail = failing.failure.detail;
+      // Crashes are told apart by their signal or CUDA error, and other failures only by their kind.
+      if (!seen.insert(fault == Fault::crash ? detail.substr(0, detail.find('\n'))
+                                             : std::string(name_of(fault)))
+               .second)
+        return;
       progress.interject(report::failure_notice(subject.label, failing.index, failing.failure));
     };
   }

@@ -34,6 +34,8 @@ std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& p
   }
   const ProfiledPhase phase(Activity::shrinking);
   const FailingCase failing{c, *outcome.failure, property, index};
+  const auto explains = [&](const Finding& inside) { return is_known_crash(inside, failing, contract); };
+  if (std::ranges::any_of(result_.findings, explains)) return std::nullopt;
   if (observer_.shrinking) observer_.shrinking(failing);
   Finding finding = shrunk_finding(worker_, failing, excuse_);
   confirm(worker_, failing, excuse_, finding);

@@ -104,7 +104,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   Worker triage_worker(subject, searching);
   Triage triage(triage_worker, result.findings, observer.keep, counter.excuse());
   triage.add_cost(start.triage_cost);
-  triage.announce_with(observer.shrinking);
+  if (observer.shrinking) triage.announce_with(std::cref(observer.shrinking));
   if (!settings.shrink) triage.skip_shrinking();
   OutsideCases outside(subject, searching, result, observer, counter.excuse());
   const std::string stopped =

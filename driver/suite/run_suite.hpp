@@ -47,7 +47,7 @@ struct SuiteObserver {
   std::function<void(const SubjectResult&)> progress = [](const SubjectResult&) {};
   /// This is called at each failure and new finding, every second, and when a run is interrupted.
   std::function<void(const SubjectResult&, const SuitePosition&)> checkpoint;
-  /// This is called before the first failing case of each kind is shrunk.
+  /// This is called before a failing case is shrunk.
   std::function<void(const FailingCase&)> shrinking;
 };
 

@@ -39,9 +39,15 @@ bool is_at_least(const CallSizes& large, const CallSizes& small) {
          std::ranges::all_of(small.lengths, covers);
 }
 
-/// Shrinking a crash restarts the worker dozens of times. So a case that contains a known crash's smallest
-/// case, and dies with the same message, counts as that crash. The 2nd, 3rd, 5th, 9th and so on are shrunk
-/// anyway, in case they hide another fault.
+}  // namespace
+
+bool is_same_fault(const Finding& a, const Finding& b) {
+  // The same fault can show in the output in some cases, and only in the log-sum-exp in others.
+  const Features lse{Feature::lse};
+  const bool same_needs = a.needs == b.needs || (a.needs - lse == b.needs - lse && !(b.needs - lse).empty());
+  return same_needs && same_symptom(a.failure.fault, b.failure.fault);
+}
+
 bool is_known_crash(const Finding& known, const FailingCase& failing, const Contract& contract) {
   if (known.failure.fault != Fault::crash || failing.failure.fault != Fault::crash ||
       known.smallest.empty() || std::has_single_bit(static_cast<std::uint64_t>(known.failing_cases)))
@@ -50,15 +56,6 @@ bool is_known_crash(const Finding& known, const FailingCase& failing, const Cont
          needs_of(failing.c, contract).has_all(known.needs) &&
          is_at_least(sizes_of(failing.c).at(failing.failure.call),
                      sizes_of(known.smallest).at(known.failure.call));
-}
-
-}  // namespace
-
-bool is_same_fault(const Finding& a, const Finding& b) {
-  // The same fault can show in the output in some cases, and only in the log-sum-exp in others.
-  const Features lse{Feature::lse};
-  const bool same_needs = a.needs == b.needs || (a.needs - lse == b.needs - lse && !(b.needs - lse).empty());
-  return same_needs && same_symptom(a.failure.fault, b.failure.fault);
 }
 
 bool is_same_complaint(const Failure& a, const Failure& b) {
@@ -122,10 +119,7 @@ Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding)
     return is_known_crash(earlier, failing, worker_.subject().contract);
   };
   if (Finding* earlier = first_where(same_crash)) return earlier;
-  const auto same_kind = [&](const Finding& earlier) {
-    return earlier.failure.fault == failing.failure.fault;
-  };
-  if (announce_ && first_where(same_kind) == nullptr) announce_(failing);
+  if (announce_) announce_(failing);
   finding =
       shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
   cost_ += kShrinkCost;

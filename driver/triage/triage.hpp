@@ -15,6 +15,11 @@ bool is_same_fault(const Finding& a, const Finding& b);
 /// Whether both are refusals, or both are errors, with the same message.
 bool is_same_complaint(const Failure& a, const Failure& b);
 
+/// Shrinking a crash restarts the worker dozens of times. So a case that contains a known crash's smallest
+/// case, and dies with the same message, counts as that crash. The 2nd, 3rd, 5th, 9th and so on are shrunk
+/// anyway, in case they hide another fault.
+bool is_known_crash(const Finding& known, const FailingCase& failing, const Contract& contract);
+
 /// Whether a failure of the first kind can be the reason for one of the second.
 bool may_explain(Fault earlier, Fault later);
 
@@ -32,7 +37,7 @@ class Triage {
   /// If an error or an interrupt cuts the work short, the case is saved before that is rethrown.
   void add(FailingCase failing);
 
-  /// `announce` is called before a case is shrunk, unless there already is a finding of its kind.
+  /// `announce` is called before a case is shrunk.
   void announce_with(std::function<void(const FailingCase&)> announce) { announce_ = std::move(announce); }
   void skip_shrinking() { shrinks_ = false; }
 

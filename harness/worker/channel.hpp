@@ -20,7 +20,7 @@ enum class Tag : char {
   /// message.
   /// The answer is empty if the process cannot be copied. Otherwise the new socket holds the copy's id.
   fork,
-  warm,  ///< Asks it to create its GPU context in advance. There is no answer.
+  warm,  ///< Asks it to load the library in the body, and then to create its GPU context. There is no answer.
   quit,
   // The worker sends these.
   position,  ///< The body is the argument of an OnSubjectEntry, in decimal.

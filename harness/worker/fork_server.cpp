@@ -7,23 +7,23 @@
 
 namespace attnfuzz {
 
-std::string ForkServer::start() {
-  const ProfiledPhase phase(Activity::import);
-  auto process = std::make_unique<Process>(command_);
-  std::string listings = process->ask(Tag::list, library_, "loading " + library_);
-  process_ = std::move(process);
-  return listings;
-}
-
 std::vector<Listing> ForkServer::list() {
-  const std::scoped_lock lock(mutex_);
-  return decode<std::vector<Listing>>(start());
+  const ProfiledPhase phase(Activity::import);
+  // A copy lists nothing if it has asked the server to import a library first, which happens once for each.
+  for (;;) {
+    std::unique_ptr<Process> worker = launch("");
+    auto listings = decode<std::vector<Listing>>(worker->ask(Tag::list, library_, "loading " + library_));
+    if (listings.empty()) continue;
+    const std::scoped_lock lock(mutex_);
+    ready_.push_back(std::move(worker));
+    return listings;
+  }
 }
 
 /// Returns null if the process cannot be copied.
 std::unique_ptr<Process> ForkServer::fork(const std::string& gpu) {
   if (!can_fork_) return nullptr;
-  if (!process_) start();
+  if (!process_) process_ = std::make_unique<Process>(command_);
   // If an interrupt ends the wait, the process is dropped, because its answer would be read by mistake later.
   std::unique_ptr<Process> server = std::move(process_);
   std::unique_ptr<Process> copy = server->fork(gpu);
@@ -41,9 +41,7 @@ std::unique_ptr<Process> ForkServer::launch(const std::string& gpu) {
     return copy;
   }
   if (std::unique_ptr<Process> copy = fork(gpu)) return copy;
-  // The server's process has already loaded the subject, so it can still be one worker.
-  std::unique_ptr<Process> server = std::move(process_);
-  if (gpu.empty() && server && !server->has_died()) return server;
+  process_.reset();
   return std::make_unique<Process>(command_, gpu);
 }
 
@@ -57,7 +55,7 @@ void ForkServer::refill() {
       std::unique_ptr<Process> copy = std::ssize(ready_) < wanted_ready_ ? fork("") : nullptr;
       is_refilling_ = copy != nullptr;
       if (!copy) return;
-      copy->send(Tag::warm, "");
+      copy->send(Tag::warm, library_);
       ready_.push_back(std::move(copy));
     }
   });

@@ -1,4 +1,4 @@
-// Starts the workers of a subject that is slow to load, by copying one process that has loaded it.
+// Starts the workers of a Python subject by copying one process, which has imported the large libraries.
 #pragma once
 
 #include <deque>
@@ -13,8 +13,8 @@
 
 namespace attnfuzz {
 
-/// Its process loads the subject but never runs it, so every copy starts as a fresh worker would. Any thread
-/// may use it.
+/// Its process runs none of the subject's code, so each copy loads the subject as a fresh worker would. The
+/// copies tell it which libraries to import. Any thread may use it.
 class ForkServer {
  public:
   ForkServer(Command command, std::string library)
@@ -23,10 +23,10 @@ class ForkServer {
   ForkServer& operator=(const ForkServer&) = delete;
   ~ForkServer() { stop(); }
 
-  /// Starts the process, and returns the library's subjects. Throws an Error that says why it cannot.
+  /// Returns the library's subjects. Throws an Error that says why it cannot.
   std::vector<Listing> list();
 
-  /// Returns a process that is ready for requests. It is started from scratch if loading the subject made the
+  /// Returns a process that is ready for requests. It is started from scratch if a library has made the
   /// server's process unsafe to copy, for example by starting CUDA or a thread.
   std::unique_ptr<Process> launch(const std::string& gpu);
 
@@ -38,7 +38,6 @@ class ForkServer {
   void stop();
 
  private:
-  std::string start();
   std::unique_ptr<Process> fork(const std::string& gpu);
   void refill();
 

@@ -57,8 +57,6 @@ class Process {
   /// Asks the process to end, and gives it `seconds` to do so.
   void quit(double seconds);
 
-  bool has_died();
-
   /// These three are for a process that has died. This one says how, such as "SIGSEGV (Segmentation fault)".
   std::string ending() const;
   /// Whether it died of SIGKILL, which is what the out-of-memory killer sends.
@@ -73,6 +71,7 @@ class Process {
   /// Makes the files, but no process yet.
   Process();
 
+  bool has_died();
   void reap();
   Reply after_death() const;
 

@@ -77,7 +77,7 @@ class Server {
   void answer(const Message& request) {
     try {
       if (request.tag == Tag::fork) return fork_worker(request.body);
-      if (request.tag == Tag::warm) return warm();
+      if (request.tag == Tag::warm) return warm(request.body);
       const std::string body = answer_to(request);
       libraries_.report();
       tell_parent(Tag::answer, body);
@@ -115,8 +115,9 @@ class Server {
     tell_parent(Tag::answer, child > 0 ? "forked" : "");
   }
 
-  void warm() {
+  void warm(const std::string& library) {
     try {
+      hooks_.load(library, false);
       device_ = open_cuda();
     } catch (const Error&) {
       // Opening the subject meets the same error, and reports it.
@@ -131,7 +132,7 @@ class Server {
 
   std::string list(const std::string& library) const {
     std::vector<Listing> listings;
-    for (const LoadedSubject& subject : hooks_.load(library)) {
+    for (const LoadedSubject& subject : hooks_.load(library, true)) {
       const AttnfuzzSubject& entry = *subject.entry;
       listings.push_back({entry.name, entry.summary != nullptr ? entry.summary : "",
                           entry.device == ATTNFUZZ_CUDA ? DeviceKind::cuda : DeviceKind::cpu,
@@ -142,7 +143,7 @@ class Server {
   }
 
   std::string open(const Opening& opening) {
-    const std::vector<LoadedSubject> subjects = hooks_.load(opening.library);
+    const std::vector<LoadedSubject> subjects = hooks_.load(opening.library, false);
     if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
     const LoadedSubject& subject = subjects[opening.index];
     if (!device_) device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();

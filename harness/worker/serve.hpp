@@ -11,12 +11,13 @@ namespace attnfuzz {
 /// What differs between a worker for libraries and one for an interpreter's subjects. Each may throw an
 /// Error.
 struct WorkerHooks {
-  std::function<std::vector<LoadedSubject>(const std::string& library)> load = load_subjects;
-  /// Prepares the subject that was loaded last to run. Only from here on may the process start CUDA or
-  /// threads.
+  /// With `may_abandon`, it returns nothing if a later copy of the fork server would load the library faster.
+  std::function<std::vector<LoadedSubject>(const std::string& library, bool may_abandon)> load =
+      [](const std::string& library, bool /*may_abandon*/) { return load_subjects(library); };
+  /// Prepares the subject that was loaded last to run.
   std::function<void()> open = [] {};
   std::function<std::string(const std::string& request)> write_script;
-  /// `new_socket` is meant for the copy, so it does not count as a file that the subject has opened.
+  /// `new_socket` is meant for the copy, so it does not count as a file that a library has opened.
   std::function<bool(int new_socket)> can_fork = [](int) { return false; };
   /// A process that has forked calls this many times a second while it waits for a request.
   std::function<void()> idle;

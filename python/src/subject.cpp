@@ -76,9 +76,10 @@ nb::object unless_reason(nb::object result) {
 }
 
 int serve_python(nb::handle worker) {
-  const auto load = [worker](const std::string& target) {
+  const auto load = [worker](const std::string& target, bool may_abandon) {
     std::vector<LoadedSubject> subjects;
-    for (const nb::handle steps : unless_reason(worker.attr("load")(nb::bytes(target.data(), target.size()))))
+    for (const nb::handle steps :
+         unless_reason(worker.attr("load")(nb::bytes(target.data(), target.size()), may_abandon)))
       subjects.push_back(add_entry(steps));
     return subjects;
   };

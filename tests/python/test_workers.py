@@ -8,14 +8,12 @@ from pathlib import Path
 
 import pytest
 
-# Each import appends a line to the file "imports". The kernel crashes from 41 keys on.
+# The kernel crashes from 41 keys on.
 SUBJECT = """
 import ctypes, os
 import numpy as np
 import attnfuzz
 
-with open("imports", "a") as log:
-    print(os.getpid(), file=log)
 {on_import}
 
 @attnfuzz.subject(layout="bhsd", arrays="numpy", dtypes=["fp32"], head_dims=[16], features=["scale"],
@@ -34,6 +32,13 @@ def write_subject(on_import="", on_call="pass"):
     Path("subject.py").write_text(SUBJECT.format(on_import=on_import, on_call=on_call))
 
 
+def write_library(name, code=""):
+    """Stands in for a large library, and appends a line to the file "imports" whenever it is imported."""
+    path = Path(name.replace(".", "/"), "__init__.py")
+    path.parent.mkdir(parents=True)
+    path.write_text(f"import os\nwith open('imports', 'a') as log: print(os.getpid(), file=log)\n{code}")
+
+
 def imports():
     return len(Path("imports").read_text().split())
 
@@ -45,7 +50,8 @@ def check(command, *flags):
 
 
 def test_a_crash_is_found_shrunk_and_confirmed_with_one_import_on_any_number_of_workers(command):
-    write_subject()
+    write_library("jax")
+    write_subject("import jax")
     results = [check(command, "--cases", 100, "--jobs", jobs) for jobs in (1, 3)]
     assert imports() == 2
     for result in results:
@@ -64,14 +70,15 @@ def test_a_known_crash_does_not_hide_another_with_the_same_signal(command):
     assert sorted(finding["needs"] for finding in findings) == [[], ["scale"]]
 
 
-UNSAFE_TO_FORK = {
+# For each, what an import makes, and a check in every call that this worker alone has it.
+PRIVATE_STATE = {
     "thread": (
         "import concurrent.futures as f; pool = f.ThreadPoolExecutor(1); pool.submit(int).result()",
         "pool.submit(int).result()",
     ),
     "file": (
-        "source = open(__file__, 'rb', buffering=0); position = 0",
-        "global position; assert source.tell() == position; position += len(source.read(1))",
+        "source = open(__file__, 'rb', buffering=0); read = []",
+        "assert source.tell() == len(read); read.extend(source.read(1))",
     ),
     "shared memory": (
         "import mmap; owner = mmap.mmap(-1, 8)",
@@ -82,39 +89,76 @@ UNSAFE_TO_FORK = {
         "assert os.waitpid(child.pid, os.WNOHANG) == (0, 0)",
     ),
 }
+PRIVATE_TO_SUBJECTS = {
+    "process id": ("pid = os.getpid()", "assert pid == os.getpid()"),
+    "scratch folder": (
+        "import tempfile; folder = tempfile.mkdtemp(dir='.')",
+        "os.makedirs(f'{folder}/{os.getpid()}', exist_ok=True); assert len(os.listdir(folder)) == 1",
+    ),
+    "seed": (
+        "import random; random.seed(0); state = random.getstate()",
+        "assert random.getstate() == state",
+    ),
+}
 
 
-@pytest.mark.parametrize("state", UNSAFE_TO_FORK)
-def test_a_subject_that_a_fork_would_break_is_started_afresh(command, state):
-    write_subject(*UNSAFE_TO_FORK[state])
+def assert_passes_on_short_rows(command):
     contract = {"form": "bhsd", "dtypes": ["fp32"], "head_dims": [16], "features": [], "max_kv_len": 40}
     contract |= {"without": ["empty_requests", "empty_batch"], "max_batch": 4}
     Path("short.json").write_text(json.dumps(contract))
     done = command("check", "subject.py:kernel", "--contract", "short.json", "--cases", 8, "--jobs", 2)
-    assert done.returncode == 0, done.stdout
-    assert imports() > 1
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_each_worker_starts_from_the_state_after_the_import(command):
-    write_subject("calls = []", "calls.append(1); print(len(calls), os.getpid(), file=open('calls', 'a'))")
-    check(command, "--cases", 30, "--fail-fast")
-    first_counts = {}
-    for line in Path("calls").read_text().splitlines():
-        count, worker = line.split()
-        first_counts.setdefault(worker, count)
-    assert len(first_counts) > 3 and set(first_counts.values()) == {"1"}
+@pytest.mark.parametrize("state", PRIVATE_STATE | PRIVATE_TO_SUBJECTS)
+def test_workers_share_nothing_that_the_subjects_own_import_makes(command, state):
+    on_import, on_call = (PRIVATE_STATE | PRIVATE_TO_SUBJECTS)[state]
+    write_library("jax")
+    write_subject(f"{on_import}\nimport jax", on_call)
+    assert_passes_on_short_rows(command)
+    assert imports() == 1
 
 
-def test_later_workers_start_with_a_slow_module_that_an_earlier_one_imported(command):
-    Path("torch").mkdir()
-    Path("torch/__init__.py").touch()
-    Path("torch/_dynamo.py").write_text(
-        "import os, time; print(os.getpid(), file=open('late', 'a')); time.sleep(0.3)"
-    )
-    write_subject(on_call="import torch._dynamo")
+@pytest.mark.parametrize("state", PRIVATE_STATE)
+def test_a_library_that_a_fork_would_break_is_imported_afresh(command, state):
+    write_library("jax", "{}\ndef use(): {}".format(*PRIVATE_STATE[state]))
+    write_subject("import jax", "jax.use()")
+    assert_passes_on_short_rows(command)
+    assert imports() > 2
+
+
+def test_a_library_is_imported_as_the_subject_would_import_it(command):
+    write_library("elsewhere.triton", "mode = os.environ['MODE']; os.environ['OWN'] = 'kept'")
+    write_library("jax")
+    on_import = """
+import importlib.util, sys
+assert "MODE" not in os.environ and importlib.util.find_spec("jax")
+os.environ["MODE"] = "chosen"
+sys.path.insert(0, "elsewhere")
+try:
+    import triton
+except:
+    triton = None
+"""
+    write_subject(on_import, "assert (triton.mode, os.environ['OWN']) == ('chosen', 'kept')")
+    assert_passes_on_short_rows(command)
+    assert imports() == 1
+
+
+def test_each_worker_has_random_numbers_of_its_own(command):
+    draw = "print(os.getpid(), torch.rand(1).item(), np.random.rand(), file=open('draws', 'a'))"
+    write_subject(f"import torch\n{draw}")
+    assert_passes_on_short_rows(command)
+    columns = list(zip(*map(str.split, Path("draws").read_text().splitlines()), strict=True))
+    assert len(columns[0]) > 1 and all(len(set(column)) == len(column) for column in columns)
+
+
+def test_later_workers_start_with_a_slow_library_that_a_call_imported(command):
+    write_library("triton", "import time; time.sleep(0.3)")
+    write_subject(on_call="import triton")
     check(command, "--cases", 30, "--fail-fast", "--jobs", 1)
     # The first worker and the server import it, and the dozens that shrink the crash do not.
-    assert len(Path("late").read_text().split()) <= 3
+    assert imports() <= 3
 
 
 def test_a_finding_is_printed_while_the_run_goes_on():

@@ -1,4 +1,4 @@
-"""Changes a library's module when, and if, a subject imports it."""
+"""Acts on a library's module when, and if, a subject imports it."""
 
 import importlib.abc
 import importlib.machinery
@@ -8,9 +8,8 @@ from types import ModuleType
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, change: Callable[[ModuleType], None]) -> None:
-        self._name = name
-        self._change = change
+    def __init__(self, name: str, before: Callable[[], None], change: Callable[[ModuleType], None]) -> None:
+        self._name, self._before, self._change = name, before, change
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -21,6 +20,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         execute = spec.loader.exec_module
 
         def execute_and_change(module: ModuleType) -> None:
+            self._before()
             execute(module)
             self._change(module)
 
@@ -33,4 +33,9 @@ def after_import(name: str, change: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         change(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, change))
+        sys.meta_path.insert(0, _Finder(name, lambda: None, change))
+
+
+def before_import(name: str, notice: Callable[[], None]) -> None:
+    """Calls `notice` when the module is about to run, but not when code only asks whether it exists."""
+    sys.meta_path.insert(0, _Finder(name, notice, lambda _: None))

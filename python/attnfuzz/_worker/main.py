@@ -1,24 +1,23 @@
 """The entry point of a Python worker process."""
 
 import contextlib
-import gc
 import importlib.util
 import json
 import os
 import runpy
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 from attnfuzz import _core
 from attnfuzz._ops.subject import LoadError, Subject
 from attnfuzz._worker.compilers import Watch
 from attnfuzz._worker.files_read import report_files_read
-from attnfuzz._worker.fork_server import ForkServer
+from attnfuzz._worker.fork_server import ForkServer, fork
 from attnfuzz._worker.forks import ending_forked_children
 from attnfuzz._worker.interpreter import interpret_triton
 from attnfuzz._worker.load import load, split_target
+from attnfuzz._worker.preloads import LoadAgain
 from attnfuzz._worker.refusals import describe
 from attnfuzz._worker.steps import Steps
 
@@ -80,17 +79,6 @@ def _on_gpu(subject: Subject, device: str, with_gpu: bool) -> bool:
     return with_gpu and only != "cpu"
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Importing PyTorch makes many objects and little garbage, so collecting would only cost time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 class Worker:
     """The extension calls these methods for its parent's requests. A string result reports an error."""
 
@@ -102,11 +90,10 @@ class Worker:
         self._last: list[Steps] = []
 
     def _steps_for(self, target: str) -> list[Steps]:
-        """A forked worker finds what its server has listed, and so loads nothing a second time."""
+        """A worker may be asked to list a target and then to open it, but imports it only once."""
         source, _ = key = split_target(target)
         if key not in self._loaded:
-            self._forks.note_own_state()
-            with ending_forked_children(), _without_collections():
+            with ending_forked_children():
                 self._loaded[key] = [
                     Steps(one, _on_gpu(one, self._device, self._with_gpu), self._watch)
                     for one in load(target)
@@ -114,10 +101,14 @@ class Worker:
             self._loaded |= {(source, steps.name): [steps] for steps in self._loaded[key]}
         return self._loaded[key]
 
-    def load(self, word: bytes) -> list[Steps] | str:
+    def load(self, word: bytes, may_abandon: bool) -> list[Steps] | str:
+        """Returns no subjects if it has abandoned the load."""
         shown = word.decode(errors="backslashreplace")
         try:
-            self._last = self._steps_for(os.fsdecode(word))
+            with self._forks.preloads.abandoning() if may_abandon else contextlib.nullcontext():
+                self._last = self._steps_for(os.fsdecode(word))
+        except LoadAgain:
+            return []
         except LoadError as error:
             return f"{shown}: {error}"
         except ModuleNotFoundError as error:
@@ -148,10 +139,9 @@ class Worker:
         return self._forks.can_fork(new_socket)
 
     def idle(self) -> None:
-        self._forks.late_imports.catch_up()
+        self._forks.preloads.catch_up()
 
-    def fork(self, gpu: str) -> int:
-        return self._forks.fork(gpu)
+    fork = staticmethod(fork)
 
 
 def main(arguments: list[str]) -> None:
