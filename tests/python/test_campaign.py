@@ -119,6 +119,8 @@ def test_a_killed_worker_and_a_lost_node_change_nothing(cluster, kernel, command
     wait_for_end(programs)
     Path("stall").unlink()
     out, err = campaign.communicate()
+    # Later tests count the cluster's nodes.
+    assert cluster.stdout.readline() == "replaced\n"
     assert campaign.returncode == 1, err
     assert err.count("goes on from its record") >= 2
     merged = assert_same_as_one_process(out, command)

@@ -52,7 +52,7 @@ def check(command, *flags):
 def test_a_crash_is_found_shrunk_and_confirmed_with_one_import_on_any_number_of_workers(command):
     write_library("jax")
     write_subject("import jax")
-    results = [check(command, "--cases", 100, "--jobs", jobs) for jobs in (1, 3)]
+    results = [check(command, "--cases", 150, "--jobs", jobs) for jobs in (1, 3)]
     assert imports() == 2
     for result in results:
         (finding,) = result["findings"]

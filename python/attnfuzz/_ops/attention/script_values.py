@@ -5,22 +5,14 @@ from typing import Any
 
 from attnfuzz._arrays import FORMATS
 
-NOISE = '''def mixed(x, count=1):
-    """The output of SplitMix64 that comes `count` steps after the state x."""
-    x = (x + count * 0x9E3779B97F4A7C15) % 2**64
+NOISE = '''@functools.lru_cache
+def bits(*key):
+    """SplitMix64 of a seed, a tensor, a sequence, a position, a head and a column."""
+    x, step = bits(*key[:-1]) if key[1:] else 0, 0x9E3779B97F4A7C15
+    x = (x + step + key[-1] * (step if len(key) == 6 else 1)) % 2**64
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
     return x ^ x >> 31
-
-
-@functools.lru_cache
-def row_state(*row):
-    return functools.reduce(lambda x, part: mixed(x + part), row, 0)
-
-
-def bits(*key):
-    """Random bits for a seed, a tensor, a sequence, a position, a head and a column."""
-    return mixed(row_state(*key[:-1]), key[-1] + 1)
 
 
 def normal(*key):
