@@ -2,12 +2,10 @@
 
 #include <fmt/core.h>
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <set>
 
 #include "driver/output/finding_files.hpp"
 #include "driver/subjects/python_subjects.hpp"
@@ -27,46 +25,6 @@
 
 namespace attnfuzz::driver {
 namespace {
-
-bool is_terminal(int file) {
-  const char* kind = std::getenv("TERM");
-  return isatty(file) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
-
-/// A progress line that is rewritten in place, if standard error is a terminal.
-class Progress {
- public:
-  explicit Progress(std::int64_t planned) : planned_(planned) {}
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-  ~Progress() { show(""); }
-
-  void update(const SubjectResult& result) {
-    if (!on_ || (watch_.seconds() < next_ && result.failed == failed_)) return;
-    next_ = watch_.seconds() + 0.1;
-    failed_ = result.failed;
-    const std::string done = with_commas(cases_done(result));
-    show(fmt::format("{:.40}: {}{} cases, {} failed", report::printable(result.subject), done,
-                     planned_ > 0 ? " of " + with_commas(planned_) : "", with_commas(failed_)));
-  }
-
-  /// Prints text that stays on the screen.
-  void interject(const std::string& text) const {
-    show("");
-    std::fputs(text.c_str(), stderr);
-  }
-
- private:
-  void show(const std::string& line) const {
-    if (on_) std::fprintf(stderr, "\r\x1b[K%s", line.c_str());
-  }
-
-  bool on_ = is_terminal(STDERR_FILENO);
-  std::int64_t planned_;
-  std::int64_t failed_ = 0;
-  Stopwatch watch_;
-  double next_ = 0;
-};
 
 /// Probing counts a call that fails as supported. A short run may generate no similar case, so these calls
 /// are run again to report them.
@@ -131,20 +89,11 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     if (auto remark = diagnose(diagnosis_worker, finding)) result.remarks.push_back(*std::move(remark));
     // The report may be minutes away. It follows at once with --fail-fast, and soon for saved cases.
     if (!options.json && !options.fail_fast && finding.case_index >= 0 && !is_unconfirmed_hang(finding))
-      progress.interject(report::finding_notice(subject.label, finding));
+      progress.announce(subject.label, finding);
   };
   SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
   if (!options.json && !options.no_shrink) {
-    observer.shrinking = [&, seen = std::set<std::string>()](const FailingCase& failing) mutable {
-      const Fault fault = failing.failure.fault;
-      const std::string& detail = failing.failure.detail;
-      // Crashes are told apart by their signal or CUDA error, and other failures only by their kind.
-      if (!seen.insert(fault == Fault::crash ? detail.substr(0, detail.find('\n'))
-                                             : std::string(name_of(fault)))
-               .second)
-        return;
-      progress.interject(report::failure_notice(subject.label, failing.index, failing.failure));
-    };
+    observer.shrinking = [&](const FailingCase& failing) { progress.announce(subject.label, failing); };
   }
   if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
   run(subject, observer, result);
@@ -172,8 +121,6 @@ std::string write_page(const Options& options, const Result& result) {
 }
 
 }  // namespace
-
-bool in_colour() { return is_terminal(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr; }
 
 void say(const Options& options, const std::string& text) {
   if (options.json) return;

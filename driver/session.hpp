@@ -5,6 +5,7 @@
 #include <string>
 
 #include "driver/options.hpp"
+#include "driver/output/terminal.hpp"
 #include "driver/shards/journal.hpp"
 #include "driver/subjects/find_subjects.hpp"
 #include "driver/suite/gpus.hpp"
@@ -14,9 +15,6 @@
 namespace attnfuzz::driver {
 
 int usable_cores();
-
-/// Whether to print colours on standard output.
-bool in_colour();
 
 /// Prints the text and flushes it, unless --json is set.
 void say(const Options& options, const std::string& text);

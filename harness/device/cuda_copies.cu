@@ -11,8 +11,8 @@ namespace {
 
 constexpr std::size_t kMostTransfers = 24;
 constexpr std::size_t kMostBytesEach = 4 << 20;
-constexpr int kCopyingBlocks = 32;
-constexpr int kCopyingThreads = 256;
+constexpr std::size_t kCopyingBlocks = 32;
+constexpr std::size_t kCopyingThreads = 256;
 
 struct Transfers {
   std::array<Transfer, kMostTransfers> all;

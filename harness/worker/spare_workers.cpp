@@ -23,6 +23,7 @@ std::vector<bool> SpareWorkers::passes(std::span<const Case> cases, std::size_t 
     }
   };
   std::vector<std::future<void>> jobs;
+  jobs.reserve(workers_.size());
   for (Worker& worker : workers_) jobs.push_back(std::async(std::launch::async, work, std::ref(worker)));
   for (std::future<void>& job : jobs) job.get();
   return {passed.begin(), passed.end()};

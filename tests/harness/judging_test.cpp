@@ -32,7 +32,9 @@ Call call_of_lengths(int q_len, int kv_len) {
 TEST(DeviceValues, AreTheBitsThatTheHostMakes) {
   if (!has_a_gpu()) GTEST_SKIP() << "there is no GPU";
   const Generator insisting = [](const Call& call, Tensor tensor, std::span<const RowId> tokens) {
-    return std::optional(generate_on_gpu(call, tensor, tokens).value());
+    std::optional<DenseTensor> made = generate_on_gpu(call, tensor, tokens);
+    EXPECT_TRUE(made);
+    return made;
   };
   std::size_t n = 0;
   for (const ScorePattern scores : every<ScorePattern>()) {

@@ -53,7 +53,7 @@ TEST_P(BulkOperations, CopyRowsToStridedGroupsAndNothingElse) {
   const std::span target = filled(1000, {0, 1});
   const std::vector<RowCopy::Token> tokens{{500, 0}, {3, 80}};
   memory->copy_rows({target.data(), {200, 2, 16}, source, {40, 1, 4}, tokens, 2, 10, 4, 1});
-  for (int i = 0; i < 160; ++i)
+  for (std::int64_t i = 0; i < 160; ++i)
     EXPECT_EQ(target[tokens[i / 80].to + i / 40 % 2 * 200 + i % 40 / 4 * 16 + i % 4 * 2], source[i]) << i;
   EXPECT_EQ(std::ranges::count(target, std::byte{0}), 840);
 }
