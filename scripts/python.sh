@@ -51,9 +51,9 @@ print(*(name for name in ("cloudpickle", "numpy", "typing_extensions") if not fi
     # shellcheck disable=SC2086
     "${install[@]}" --no-deps --target "$extras" $missing >&2 || give_up "could not install $missing"
   fi
-  # CMake keeps what it found out about another interpreter, unless it is told to forget it.
+  # CMake keeps what it found out about another interpreter, unless it is told to forget it and not to look again.
   if grep -s '^Python_EXECUTABLE:' "$root/build/default/CMakeCache.txt" | grep -qvx "Python_EXECUTABLE:[A-Z]*=$python"; then
-    cmake -S "$root" -B "$root/build/default" -U '*Python*' -U 'NB_*' >/dev/null
+    cmake -S "$root" -B "$root/build/default" -U '*Python*' -U 'NB_*' -DATTNFUZZ_PYTHON=OFF >/dev/null
   fi
   build default attnfuzz_python -DATTNFUZZ_PYTHON=ON "-DPython_EXECUTABLE=$python" "-Dnanobind_DIR=$extras/nanobind/cmake"
   export ATTNFUZZ_PYTHON_EXTRAS=$extras
