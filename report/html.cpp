@@ -95,7 +95,7 @@ std::string findings_html(const Result& result) {
     const std::string& detail = finding.failure.detail;
     index += fmt::format("<li><a href=\"#finding-{}\">{}</a>{}: {}</li>\n", ++number, markup_text(subject),
                          outside ? ", outside its contract" : "",
-                         markup_text(cause.empty() ? detail.substr(0, detail.find('\n')) : cause));
+                         markup_text(cause.empty() ? first_line(detail) : cause));
     articles += finding_html(subject, finding, outside, number);
   });
   if (number == 0) return "";

@@ -203,7 +203,7 @@ std::string finding_text(const std::string& subject, const Finding& finding, boo
 
 std::string failure_notice(const std::string& subject, std::int64_t case_index, const Failure& failure) {
   return printable(fmt::format("Shrinking case {} of {}, which failed with {}: {}\n", case_index, subject,
-                               name_of(failure.fault), failure.detail.substr(0, failure.detail.find('\n'))));
+                               name_of(failure.fault), first_line(failure.detail)));
 }
 
 std::string finding_notice(const std::string& subject, const Finding& finding) {
@@ -214,7 +214,7 @@ std::string finding_notice(const std::string& subject, const Finding& finding) {
            line.label != "replay";
   });
   for (Line& line : lines) {
-    if (line.label == label_of(finding.failure.fault)) line.text = line.text.substr(0, line.text.find('\n'));
+    if (line.label == label_of(finding.failure.fault)) line.text = first_line(line.text);
   }
   const bool outside = !finding.outside_line.empty();
   return fmt::format("Found a failure of {}{}. The run goes on.\n{}", printable(subject),
@@ -308,8 +308,7 @@ std::string verdict_text(const Result& result, bool colour) {
                          result.seconds);
     case Status::no_verdict: break;
   }
-  return fmt::format("{}  {}\n", painted("NO VERDICT", status, colour),
-                     printable(error.substr(0, error.find('\n'))));
+  return fmt::format("{}  {}\n", painted("NO VERDICT", status, colour), printable(first_line(error)));
 }
 
 }  // namespace attnfuzz::report

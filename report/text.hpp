@@ -44,6 +44,8 @@ std::string exercised_features(const SubjectResult& result, std::string_view gap
 /// The result's summary_lines(), as the terminal shows them.
 std::string summary_text(const SubjectResult& result);
 
+inline std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
+
 /// Breaks lines at spaces, so that they fit in 110 columns when they are indented by `indent`.
 std::string folded(std::string text, std::size_t indent);
 

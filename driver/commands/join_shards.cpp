@@ -71,9 +71,9 @@ std::vector<std::string> gaps_in(const Shards& shards) {
   for (const auto& [index, shard] : shards) {
     const std::string& why = shard.record.trouble;
     if (shard.record.finished) continue;
-    gaps.push_back(fmt::format(
-        "shard {}/{} in {} did not finish ({}); run it again with --resume", index, shard.record.shards,
-        shard.path, why.empty() ? "it was killed, or is still running" : why.substr(0, why.find('\n'))));
+    gaps.push_back(fmt::format("shard {}/{} in {} did not finish ({}); run it again with --resume", index,
+                               shard.record.shards, shard.path,
+                               why.empty() ? "it was killed, or is still running" : report::first_line(why)));
   }
   return gaps;
 }

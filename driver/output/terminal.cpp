@@ -36,7 +36,7 @@ void Progress::announce(const std::string& subject, const FailingCase& failing) 
   const Failure& failure = failing.failure;
   std::string kind(name_of(failure.fault));
   // Crashes are told apart by their signal or CUDA error.
-  if (failure.fault == Fault::crash) kind = failure.detail.substr(0, failure.detail.find('\n'));
+  if (failure.fault == Fault::crash) kind = report::first_line(failure.detail);
   if (announced_.insert(kind).second) print(report::failure_notice(subject, failing.index, failure));
 }
 

@@ -7,6 +7,7 @@
 
 #include "harness/worker/profile.hpp"
 #include "properties/operations.hpp"
+#include "report/text.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -22,8 +23,6 @@ constexpr int kCrashCost = 1;
 bool same_symptom(Fault a, Fault b) { return a == b || (is_numerical(a) && is_numerical(b)); }
 
 bool is_complaint(Fault fault) { return fault == Fault::refusal || fault == Fault::error; }
-
-std::string_view first_line(std::string_view text) { return text.substr(0, text.find('\n')); }
 
 /// Whether `large` has at least the heads, requests and lengths of `small`.
 bool is_at_least(const CallSizes& large, const CallSizes& small) {
@@ -52,7 +51,7 @@ bool is_known_crash(const Finding& known, const FailingCase& failing, const Cont
   if (known.failure.fault != Fault::crash || failing.failure.fault != Fault::crash ||
       known.smallest.empty() || std::has_single_bit(static_cast<std::uint64_t>(known.failing_cases)))
     return false;
-  return first_line(known.failure.detail) == first_line(failing.failure.detail) &&
+  return report::first_line(known.failure.detail) == report::first_line(failing.failure.detail) &&
          needs_of(failing.c, contract).has_all(known.needs) &&
          is_at_least(sizes_of(failing.c).at(failing.failure.call),
                      sizes_of(known.smallest).at(known.failure.call));

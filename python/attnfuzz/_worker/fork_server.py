@@ -70,9 +70,11 @@ def fork(gpu: str) -> int:
         worker = os.fork()
     except OSError:
         return -1
+    if worker != 0:
+        return worker
     # A fresh process would have seeds of its own. Python's own generator gets a new one by itself.
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
         generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    return worker
+    return 0
