@@ -27,6 +27,43 @@ struct GroupTotals {
   double squared_counts = 0;
 };
 
+/// The longest partial sum of a group can be small in a column where the group's error is large, as when each
+/// key has a column of its own. This finds the variance that such a column needs.
+class ColumnFloors {
+ public:
+  explicit ColumnFloors(std::size_t size)
+      : last_(size), peak_(size), steps_(size), peaks_(size), given_(size) {}
+
+  void add_partial_sum(const Columns& sum) {
+    for (std::size_t c = 0; c < sum.size(); ++c) {
+      steps_[c] += (sum[c] - last_[c]) * (sum[c] - last_[c]);
+      peak_[c] = std::max(peak_[c], sum[c] * sum[c]);
+      last_[c] = sum[c];
+    }
+  }
+
+  void end_group(const Columns& direction) {
+    for (std::size_t c = 0; c < direction.size(); ++c) {
+      peaks_[c] += peak_[c];
+      given_[c] += direction[c] * direction[c];
+      last_[c] = peak_[c] = 0;
+    }
+  }
+
+  /// The squared peak of a random walk is just under twice its variance, so unrelated values get nothing.
+  double missing_width(std::size_t c) const {
+    return std::sqrt(std::max(std::max(steps_[c], peaks_[c] / 2) - given_[c], 0.0));
+  }
+
+ private:
+  Columns last_;
+  Columns peak_;
+  Columns steps_;  ///< The sum of squares if every key rounds by itself.
+  Columns
+      peaks_;  ///< The sum of squares if each group's error follows its largest partial sum in the column.
+  Columns given_;
+};
+
 /// Rounds to `bits` fraction bits: towards zero, to nearest with ties to even, and with ties away from zero.
 std::array<float, 3> roundings_of(float value, unsigned bits) {
   const auto word = std::bit_cast<std::uint32_t>(value);
@@ -123,6 +160,7 @@ class AllowanceBuilder {
     GroupTotals totals;
     Columns sum(size_);
     Columns direction(size_);
+    ColumnFloors floors(size_);
     for (auto next = order.begin(); next != order.end();) {
       const SharedError& first = next->second->*kind;
       std::ranges::fill(sum, 0.0);
@@ -134,14 +172,17 @@ class AllowanceBuilder {
         size += (key.*kind).size;
         count += 1;
         move_weight(key, (key.*kind).size, sum);
+        floors.add_partial_sum(sum);
         const double length = squared_length(sum);
         if (length >= longest) std::tie(longest, direction) = std::tie(length, sum);
         ++next;
       } while (next != order.end() && first.place - next->first <= first.reach);
       allowance.add_random(direction);
+      floors.end_group(direction);
       totals = {totals.sizes + size, totals.squared_sizes + size * size,
                 totals.squared_counts + count * count};
     }
+    for (std::size_t c = 0; c < size_; ++c) allowance.add_random(c, floors.missing_width(c));
     return totals;
   }
 

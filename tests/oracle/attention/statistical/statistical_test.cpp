@@ -51,6 +51,23 @@ TEST(StatisticalSoundness, Fp8) {
     EXPECT_GT(expect_no_alarm(steps, trials(25), true), 0.3);
 }
 
+/// Two keys share nearly all the weight, and are so close that they form one group. The columns of the other
+/// keys decide which partial sum of that group is the longest, and it is zero in the two that matter.
+TEST(StatisticalSoundness, CloseKeysMayRoundApartInColumnsOfTheirOwn) {
+  Call call({1, 1, 1, 64}, Dtype::fp16);
+  call.semantics.arithmetic.steps = {Step::fp8_weights};
+  call.semantics.options.scale = 0.0125F;
+  call.has_lse = false;
+  Request& request = call.add(1, 64);
+  request.q.set(0, 0, 0, 1);
+  request.k.fill([](std::int64_t key, int, int) { return key < 2 ? static_cast<double>(-key) : -448; });
+  aim_probes(request, 0);
+  for (Tensor* tensor : {&request.q, &request.k, &request.v}) *tensor = tensor->as(Dtype::e4m3);
+  FlashModel{}.run(call);
+  ASSERT_EQ(request.out.at(0, 0, 0), request.out.at(0, 0, 1));
+  EXPECT_FALSE(call.verdict().mismatch);
+}
+
 /// Two rows of normal values, answered by a model of a right kernel.
 Call long_decode(Dtype dtype, int keys, EnumSet<Step> steps = {}) {
   Call call({2, 1, 16, 64}, dtype);
