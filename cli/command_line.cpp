@@ -169,6 +169,8 @@ void declare_check(CLI::App& command, Options& options) {
   add_repeatable(command, "--property", "NAME", options.properties,
                  fmt::format("Generate cases only for this property. May be repeated. The names are {}, {}",
                              names_in(all_properties()), kMemoryProperty));
+  add_text(command, "--like", "FILE", options.like,
+           "Spend the run on the shapes of one model, given its Hugging Face config.json or its folder");
   add_running_flags(command, options);
   add_harness_flags(command, options);
   add_generating_flags(command, options, "1");

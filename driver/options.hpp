@@ -18,7 +18,7 @@ constexpr auto names(DeviceChoice) { return std::array{"auto", "cpu", "cuda"}; }
 enum class ExportFormat { safetensors, npz, npy };
 constexpr auto names(ExportFormat) { return std::array{"safetensors", "npz", "npy"}; }
 
-inline constexpr std::int64_t kDefaultCases = 400;
+inline constexpr std::int64_t kDefaultCases = 600;
 inline constexpr std::int64_t kDefaultExportedCases = 50;
 inline constexpr double kDefaultHangSeconds = 10;
 inline constexpr double kDefaultFuzzSeconds = 60;
@@ -56,6 +56,7 @@ struct Options {
   bool mixed_builds = false;
   std::optional<int> jobs;
   std::vector<std::string> properties;
+  std::string like;  ///< The path of a model's configuration, or empty.
   std::optional<std::string> out;
   std::optional<std::string> gate_file;
 

@@ -71,7 +71,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   if (journal != nullptr) journal->restore(result);
   Progress progress(planned);
   // Diagnosis has its own worker, so that it does not disturb the others. The process starts on first use.
-  Worker diagnosis_worker(subject, worker_settings(options));
+  Worker diagnosis_worker(subject, probing);
   const auto keep = [&](Finding& finding) {
     try {
       if (finding.file.empty()) finding.file = save_case(options, finding);
@@ -87,6 +87,11 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     // For a fuzz target's linked code, add_finding() diagnoses the bundled kernel that failed.
     if (subject.library.empty() || options.no_shrink) return;
     if (auto remark = diagnose(diagnosis_worker, finding)) result.remarks.push_back(*std::move(remark));
+    try {
+      save_refuting_case(options, finding);
+    } catch (const Error& error) {
+      result.remarks.emplace_back(error.what());
+    }
     // The report may be minutes away. It follows at once with --fail-fast, and soon for saved cases.
     if (!options.json && !options.fail_fast && finding.case_index >= 0 && !is_unconfirmed_hang(finding))
       progress.announce(subject.label, finding);

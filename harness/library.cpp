@@ -14,6 +14,9 @@
 namespace attnfuzz {
 namespace {
 
+/// Later minor versions have added only to the structures that attnfuzz itself allocates.
+constexpr std::uint32_t kOldestMinor = 1;
+
 /// The loader maps a truncated library without complaint, and dies of SIGBUS when it reads the missing part.
 void check_file(const std::string& path) {
   std::error_code error;
@@ -44,7 +47,8 @@ void check_file(const std::string& path) {
 }
 
 void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
-  if (subject.abi_major != ATTNFUZZ_ABI_MAJOR || subject.abi_minor != ATTNFUZZ_ABI_MINOR) {
+  if (subject.abi_major != ATTNFUZZ_ABI_MAJOR || subject.abi_minor < kOldestMinor ||
+      subject.abi_minor > ATTNFUZZ_ABI_MINOR) {
     throw Error(
         fmt::format("was built for interface version {}.{}, but this attnfuzz has {}.{}; rebuild it with "
                     "this release's subject.h, and with abi_major and abi_minor set from its macros",

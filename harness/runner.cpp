@@ -4,8 +4,22 @@
 
 #include "harness/operations.hpp"
 
+#include <algorithm>
+
 namespace attnfuzz {
 namespace {
+
+/// A correct subject may copy a whole sparse buffer, or store all the scores of a large call. Running out of
+/// memory there says nothing about the machine or about its results.
+bool may_exhaust_a_correct_subject(const Case& c) {
+  constexpr std::int64_t kLargeWork = std::int64_t{1} << 28;
+  constexpr int kLargePool = 1 << 15;
+  const auto has_large_pool = [](CallSizes sizes) {
+    return sizes.quantities[Quantity::page_id] >= kLargePool;
+  };
+  return features_used(c).has(Feature::far_offsets) || work_of(c) >= kLargeWork ||
+         std::ranges::any_of(sizes_of(c), has_large_pool);
+}
 
 void run_session(Session& session, const Case& c, const Contract& contract) {
   try {
@@ -13,9 +27,7 @@ void run_session(Session& session, const Case& c, const Contract& contract) {
   } catch (const SubjectFault& fault) {
     session.outcome.failure = Failure{fault.fault, session.call, fault.detail, fault.expected};
   } catch (const OutOfMemory&) {
-    // The subject has copied a whole sparse buffer, which says nothing about the machine or about its
-    // results.
-    if (!features_used(c).has(Feature::far_offsets)) throw;
+    if (!may_exhaust_a_correct_subject(c)) throw;
     session.outcome = {.skipped = true};
   }
   session.note_tuning();

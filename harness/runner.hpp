@@ -20,6 +20,9 @@ class Runner {
   /// Finds the cause of the failing call among those that observers have kept.
   Explanation explain(const Observations& observations) const;
 
+  /// Applies to the following runs. See oracle::Method::confirms.
+  void set_confirming(bool confirms) { method_.confirms = confirms; }
+
   const CaseCost& last_cost() const { return cost_; }
 
  private:

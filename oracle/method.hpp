@@ -4,9 +4,16 @@
 
 namespace attnfuzz {
 
-/// Why the search for a cause runs a call: it is the failing call, a larger similar one, or a probe.
-enum class Purpose { failing, alike, probe };
-constexpr auto names(Purpose) { return std::array{"failing", "alike", "probe"}; }
+/// Why the search for a cause runs a call.
+enum class Purpose {
+  failing,
+  alike,     ///< It is a larger call with the same features.
+  probe,     ///< It is the failing call with a V that shows each key's weight.
+  census,    ///< It is a probe with equal weights, which shows how often each key is read.
+  contrast,  ///< It is the failing call with smaller values or fewer keys, which may turn a NaN into a
+             ///< number.
+};
+constexpr auto names(Purpose) { return std::array{"failing", "alike", "probe", "census", "contrast"}; }
 
 namespace oracle {
 
@@ -18,6 +25,12 @@ constexpr auto names(Precision) { return std::array{"fp64", "exact", "gpu", "cpu
 struct Method {
   Precision precision = Precision::fp64;
   int threads = 1;
+  /// A run has hundreds of large generated calls, so the statistical test gets a fraction of a second for
+  /// each.
+  bool is_hurried = false;
+  /// Whether multiprecision confirms a mismatch, which takes seconds for a long row. A search among the
+  /// variants of a known failure does without it.
+  bool confirms = true;
 };
 
 }  // namespace oracle

@@ -17,7 +17,7 @@ namespace attnfuzz {
   X(additive_mask) X(broadcast_mask) X(append) X(expired_pages) X(planner) X(reorder) X(uniform) \
   X(prompt_phase) X(padding) X(micro_batches) X(chunk) X(tree) X(descale) X(descale_per_head) X(fp8_kv) \
   X(fp8_qkv) X(mla) X(mla_absorbed) X(cache_layout) X(merge) X(one_empty) X(both_empty) X(plus_infinity) \
-  X(dirty_empty) X(fp32_partials)
+  X(dirty_empty) X(fp32_partials) X(spare_tokens) X(seqused_q)
 #define ATTNFUZZ_ENUMERATOR(name) name,
 #define ATTNFUZZ_NAME(name) #name,
 // clang-format on

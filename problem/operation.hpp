@@ -28,11 +28,12 @@ struct OperationInfo {
   bool has_tensors = true;
 };
 
-/// The sizes on which a known failure's condition can depend.
-enum class Quantity { q_len, kv_len, batch, q_heads, kv_heads, group, head_dim, page_size, splits };
+/// The sizes on which a known failure's condition, or a size class, can depend. `page_id` is the largest in
+/// use.
+enum class Quantity { q_len, kv_len, batch, q_heads, kv_heads, group, head_dim, page_size, splits, page_id };
 constexpr auto names(Quantity) {
   return std::array{"q_len", "kv_len",   "batch",     "q_heads", "kv_heads",
-                    "group", "head_dim", "page_size", "splits"};
+                    "group", "head_dim", "page_size", "splits",  "page_id"};
 }
 
 /// The types and sizes of one call, for code that does not know its operation.
@@ -69,6 +70,8 @@ struct BasicContract {
   int cases_per_configuration = 1;
 
   bool compiles() const { return cases_per_configuration > 1; }
+  /// A Python subject that has imported no known compiler gets 4 cases for each configuration, just in case.
+  bool compiles_slowly() const { return cases_per_configuration > 4; }
   bool has(Feature feature) const { return features.has(feature); }
   bool operator==(const BasicContract&) const = default;
 };

@@ -14,8 +14,11 @@ void check_property_names(std::span<const std::string> names) {
   }
 }
 
-CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const std::string> only)
-    : contract_(std::move(contract)), seed_(seed) {
+CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const std::string> only,
+                       std::optional<RunScale> scale)
+    : contract_(std::move(contract)),
+      seed_(seed),
+      scale_(std::move(scale).value_or(RunScale(Speed::slow, contract_->max_work))) {
   const auto is_named = [&](const char* name) { return std::ranges::count(only, name) > 0; };
   for (const Property& property : all_properties()) {
     const bool is_main = &property == &main_property(contract_.operation());
@@ -27,7 +30,10 @@ CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const st
   // A contract that has not been probed yet can say which properties apply, but cannot generate a case.
   const bool is_known =
       !contract_->unstated.has(Probed::dtypes) && !contract_->unstated.has(Probed::features);
-  if (main_ != nullptr && is_known) directed_ = directed_cases_for(contract_);
+  if (main_ == nullptr || !is_known || scale_.like.has_value()) return;
+  directed_ = directed_cases_for(contract_);
+  if (auto rules = plan_rules_for(contract_, scale_))
+    plan_ = std::make_shared<CoveringPlan>(*std::move(rules), seed);
 }
 
 std::vector<std::string> CaseSource::lacking(std::span<const std::string> names) const {
@@ -51,13 +57,22 @@ DrawnCase CaseSource::draw(Choices& choices, Size largest) const {
   return {property, property->draw(choices, contract_, largest)};
 }
 
+TurnPlace CaseSource::place_of(std::int64_t index) const {
+  const std::int64_t turn = std::max<std::int64_t>(index - std::ssize(directed_), 0);
+  return place_of_turn(contract_, scale_, turn, main_ != nullptr);
+}
+
 std::optional<std::int64_t> CaseSource::run_of(std::int64_t index) const {
   if (!contract_->compiles()) return std::nullopt;
-  const std::int64_t directed = std::ssize(directed_);
-  return index < directed ? index : directed + configuration_number(index - directed, *contract_);
+  return std::min<std::int64_t>(index, std::ssize(directed_)) + place_of(index).configuration;
+}
+
+Combinations CaseSource::possible_in(std::int64_t cases) const {
+  return plan_ ? plan_->possible_after(place_of(cases).planned_rows) : Combinations{};
 }
 
 Features CaseSource::awaited(std::int64_t first, std::int64_t step) const {
+  if (scale_.like.has_value()) return {};
   // If the operation has no directed cases, any feature may still be waiting. If the choice of properties
   // left them out, the run needs at least as many cases as there would have been.
   if (directed_.empty())
@@ -69,16 +84,14 @@ Features CaseSource::awaited(std::int64_t first, std::int64_t step) const {
   return features;
 }
 
-std::optional<Case> CaseSource::thin_at(std::int64_t index) const {
-  if (!thins_ || main_ == nullptr || work_of(at_full_size(index).c) <= contract_->max_work)
-    return std::nullopt;
-  RandomChoices choices(rc::Random({seed_, static_cast<std::uint64_t>(index), 1, 0}));
-  return thin_case_for(contract_, choices);
-}
-
 DrawnCase CaseSource::at(std::int64_t index) const {
-  if (auto thin = thin_at(index)) return {main_, *std::move(thin)};
-  return at_full_size(index);
+  DrawnCase drawn = at_full_size(index);
+  // A thin case would not have the model's heads.
+  if (!thins_ || main_ == nullptr || scale_.like.has_value() || work_of(drawn.c) <= contract_->max_work)
+    return drawn;
+  RandomChoices choices(rc::Random({seed_, static_cast<std::uint64_t>(index), 1, 0}));
+  std::optional<Case> thin = thin_case_for(contract_, choices);
+  return thin ? DrawnCase{main_, *std::move(thin), true} : drawn;
 }
 
 DrawnCase CaseSource::at_full_size(std::int64_t index) const {
@@ -88,9 +101,10 @@ DrawnCase CaseSource::at_full_size(std::int64_t index) const {
   const bool is_first_round = turn < std::ssize(properties_);
   const auto draw_any = [&]() -> DrawnCase {
     const Property* property = is_first_round ? properties_[turn] : pick(choices, false);
-    return {property, property->draw(choices, contract_, Size::large)};
+    return {property, property->draw(choices, contract_, Size::medium)};
   };
-  return case_for_turn(contract_, {seed_, turn, choices, main_, is_first_round, draw_any});
+  return case_for_turn(contract_,
+                       {seed_, turn, choices, scale_, plan_.get(), main_, is_first_round, draw_any});
 }
 
 }  // namespace attnfuzz

@@ -7,14 +7,15 @@
 #include <utility>
 #include <vector>
 
+#include "problem/feature.hpp"
 #include "support/mix_bits.hpp"
 
 namespace attnfuzz {
 
 struct Call;
 
-/// `tiny` suits a fuzzer. `large` exceeds the limits of 8-bit and 16-bit integers and of grids.
-enum class Size { tiny, small, medium, large };
+/// The sizes of random calls. `tiny` suits a fuzzer. Large calls have generators of their own.
+enum class Size { tiny, small, medium };
 
 /// Choices come from RapidCheck or from a fuzzer's bytes. A choice of 0 is always the simplest.
 ///
@@ -29,12 +30,8 @@ class Choices {
 
   /// For a subject that compiles, new calls keep this call's type, heads, options and layouts.
   const Call* model = nullptr;
-  /// Selects which count of a large call exceeds a limit, modulo the number of kinds. If unset, it is drawn.
-  std::optional<std::int64_t> extreme;
-
-  /// Large calls are too few to meet every option by chance. So two in three turn on every option that
-  /// depends on a position or a head, and leave the number of splits to the subject.
-  bool forces_options() const { return extreme && *extreme % 3 != 0; }
+  /// Generators use these features wherever the contract has them, instead of leaving it to chance.
+  Features forced;
 
   /// Both ends are included. Returns `low` if `high` is not above it.
   int between(int low, int high) {
@@ -44,6 +41,11 @@ class Choices {
   }
 
   bool one_in(int n) { return between(1, n) == n; }
+
+  /// Whether a call uses a feature that one in `n` calls have by chance.
+  bool uses(Feature feature, int n) { return one_in(n) || forced.has(feature); }
+  /// The same for a feature that one in `n` calls lack by chance.
+  bool mostly_uses(Feature feature, int n) { return !one_in(n) || forced.has(feature); }
 
   template <class T>
   T pick(std::initializer_list<T> options) {

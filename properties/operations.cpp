@@ -2,9 +2,12 @@
 
 #include <bit>
 
+#include "properties/attention/large/models.hpp"
 #include "properties/attention/operation.hpp"
+#include "properties/case_gen.hpp"
 #include "properties/merge/draw.hpp"
 #include "properties/planner/draw.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -13,6 +16,16 @@ namespace {
 // the other functions, unless it has its own.
 std::vector<DirectedCase> directed_cases(const BasicContract& /*contract*/) { return {}; }
 DrawnCase draw_turn(const BasicContract& /*contract*/, const Turn& turn) { return turn.draw_any(); }
+TurnPlace turn_place(const BasicContract& contract, const RunScale& /*scale*/, std::int64_t turn,
+                     bool /*has_main*/) {
+  return {configuration_number(turn, contract)};
+}
+std::optional<PlanRules> plan_rules(const BasicContract& /*contract*/, const RunScale& /*scale*/) {
+  return std::nullopt;
+}
+std::vector<Dimension> dimensions_of(const auto&... /*arguments*/) { return {}; }
+std::vector<Case> revealing_values(const auto&... /*arguments*/) { return {}; }
+void reseed(const auto& /*c*/, int /*step*/) {}
 std::optional<Case> thin_case(const BasicContract& /*contract*/, Choices& /*choices*/) {
   return std::nullopt;
 }
@@ -49,12 +62,40 @@ const Property& main_property(const OperationInfo& operation) {
   return *std::ranges::find(all_properties(), std::string_view(operation.case_key), &Property::case_key);
 }
 
+RunScale scale_for(const Worker& worker) {
+  const Subject& subject = worker.subject();
+  // A subject with a worker of its own is in Python, where even a plain reference uses fast matrix products.
+  const bool is_vectorised = !subject.worker.empty() && !subject.has_default_budget;
+  return RunScale(subject.device == DeviceKind::cuda ? Speed::gpu
+                  : is_vectorised                    ? Speed::host
+                                                     : Speed::slow,
+                  worker.most_work());
+}
+
 std::vector<DirectedCase> directed_cases_for(const Contract& contract) {
   return std::visit([](const auto& own) { return directed_cases(own); }, contract.body);
 }
 
 DrawnCase case_for_turn(const Contract& contract, const Turn& turn) {
   return std::visit([&](const auto& own) { return draw_turn(own, turn); }, contract.body);
+}
+
+TurnPlace place_of_turn(const Contract& contract, const RunScale& scale, std::int64_t turn, bool has_main) {
+  return std::visit([&](const auto& own) { return turn_place(own, scale, turn, has_main); }, contract.body);
+}
+
+std::optional<PlanRules> plan_rules_for(const Contract& contract, const RunScale& scale) {
+  return std::visit([&](const auto& own) { return plan_rules(own, scale); }, contract.body);
+}
+
+LikeModel model_like(std::string_view config, const Contract* contract) {
+  const std::vector<attention::Model> layers = attention::read_model_config(config);
+  if (contract == nullptr) return {};
+  const auto* own = std::get_if<attention::Contract>(&contract->body);
+  if (own == nullptr)
+    throw Error(std::string("--like is for attention, and this subject is ") + contract->operation().subject);
+  const attention::TakenLayers taken = attention::layers_taken(*own, layers);
+  return {taken.layers, taken.description};
 }
 
 std::optional<Case> thin_case_for(const Contract& contract, Choices& choices) {
@@ -89,6 +130,20 @@ std::vector<FurtherCase> further_cases_for(const Case& c, int call, const Contra
   return visit_both(c, contract, [&](const auto& body, const auto& own) {
     return further_cases(body, call, own, can_run);
   });
+}
+
+std::vector<Dimension> dimensions_for(const Case& c, int call, const Contract& contract) {
+  return visit_both(c, contract,
+                    [&](const auto& body, const auto& own) { return dimensions_of(body, call, own); });
+}
+
+std::vector<Case> revealing_values_for(const Case& c, int call) {
+  return std::visit([&](const auto& body) { return revealing_values(body, call); }, c.body);
+}
+
+Case reseeded(Case c, int step) {
+  std::visit([&](auto& body) { reseed(body, step); }, c.body);
+  return c;
 }
 
 Features needs_of(const Case& c, const Contract& contract) {

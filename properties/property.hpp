@@ -8,6 +8,9 @@
 #include "oracle/method.hpp"
 #include "problem/contract.hpp"
 #include "properties/choices.hpp"
+#include "properties/covering_plan.hpp"
+#include "properties/run_scale.hpp"
+#include "support/words.hpp"
 
 namespace attnfuzz {
 
@@ -57,6 +60,7 @@ struct Property {
 struct DrawnCase {
   const Property* property;
   Case c;
+  bool is_thinned = false;  ///< It replaces a case that the device could not afford.
 };
 
 /// A fixed case from the start of a run, and the features that it is there to exercise.
@@ -70,9 +74,38 @@ struct Turn {
   std::uint64_t seed;
   std::int64_t number;
   Choices& choices;
+  const RunScale& scale;
+  CoveringPlan* plan;    ///< It is null if the run has none.
   const Property* main;  ///< The operation's main property, or null if the run leaves it out.
   bool is_first_round;   ///< In the first round, each property has one turn.
   std::function<DrawnCase()> draw_any;
+};
+
+/// What a run knows of a turn without drawing its case.
+struct TurnPlace {
+  std::int64_t configuration =
+      0;                          ///< For a subject that compiles, turns with one number share a compilation.
+  std::int64_t planned_rows = 0;  ///< The rows of the covering plan that earlier turns have taken.
+};
+
+/// One way in which a failing case can be varied, to find where its fault begins and ends.
+struct Dimension {
+  enum class Kind {
+    length,  ///< Failures may recur with the period of a tile.
+    count,
+    choice,  ///< The values have no order.
+  };
+
+  std::string name;
+  Kind kind = Kind::count;
+  std::int64_t value = 0;            ///< The failing case's own.
+  std::vector<std::int64_t> others;  ///< The values to try before bisecting, with the most telling first.
+  std::function<Case(std::int64_t)> at;
+  /// Puts the text of one or more values into words, as in "8,192 keys".
+  std::function<std::string(const std::string& values, bool is_one)> phrase;
+  std::function<std::string(std::int64_t)> label = with_commas;
+  /// Returns the nearest value that the contract allows.
+  std::function<std::int64_t(std::int64_t)> nearest = [](std::int64_t wanted) { return wanted; };
 };
 
 /// A case that the search for a cause runs besides the failing one.

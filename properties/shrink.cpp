@@ -1,8 +1,8 @@
 #include "properties/shrink.hpp"
 
 #include <rapidcheck/seq/Transform.h>
-#include <rapidcheck/shrinkable/Operations.h>
 
+#include <algorithm>
 #include <set>
 #include <unordered_set>
 
@@ -19,8 +19,9 @@ std::int64_t effort_of(const Case& c, const Outcome& outcome, const ShrinkCosts&
   const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? 50 : 0;
   Tested sizes;
   sizes.add(sizes_of(c));
-  const std::int64_t work = costs.on_cpu ? std::min<std::int64_t>(work_of(c) >> 19, 60)
-                                         : std::min<std::int64_t>(work_of(c) >> 25, 20);
+  const std::int64_t work = costs.speed == Speed::gpu    ? std::min<std::int64_t>(work_of(c) >> 25, 20)
+                            : costs.speed == Speed::host ? std::min<std::int64_t>(work_of(c) >> 22, 100)
+                                                         : std::min<std::int64_t>(work_of(c) >> 19, 60);
   return 1 + costs.per_run + restart + work + (sizes.largest_batch >> 9);
 }
 
@@ -65,17 +66,31 @@ class CompileBudget {
 }  // namespace
 
 Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
-              const std::function<Outcome(const Case&)>& run, const ShrinkCosts& costs) {
+              const std::function<Outcome(const Case&)>& run, const ShrinkCosts& costs,
+              const LookAhead& look_ahead) {
   Shrunk result{failing, failure};
   std::int64_t effort = 0;
   // Besides saving runs, this keeps edits that undo each other from going round in circles.
   std::unordered_set<std::size_t> tried{std::hash<std::string>()(compact_case_text(failing))};
   CompileBudget compiles(failing);
-  const bool compiling = contract->compiles() && !configurations_of(failing).empty();
-  const auto still_fails = [&](const Case& candidate) {
-    if (compiling && !compiles.allows(result.smallest, candidate)) return false;
-    if (!tried.insert(std::hash<std::string>()(compact_case_text(candidate))).second) return false;
+  const bool compiling = contract->compiles_slowly() && !configurations_of(failing).empty();
+  const auto hash_of = [](const Case& c) { return std::hash<std::string>()(compact_case_text(c)); };
+  const auto is_allowed = [&](const Case& c) { return !compiling || compiles.allows(result.smallest, c); };
+  const auto still_fails = [&](const Case& candidate, const rc::Seq<rc::Shrinkable<Case>>& rest) {
+    if (!is_allowed(candidate) || !tried.insert(hash_of(candidate)).second) return false;
     if (effort > kEffort) throw OutOfEffort{};
+    const auto upcoming = [&](std::size_t most) {
+      std::vector<Case> cases;
+      for (rc::Seq<rc::Shrinkable<Case>> later = rest; cases.size() < most;) {
+        const auto next = later.next();
+        if (!next) break;
+        Case c = next->value();
+        if (is_allowed(c) && !tried.contains(hash_of(c)) && std::ranges::count(cases, c) == 0)
+          cases.push_back(std::move(c));
+      }
+      return cases;
+    };
+    if (look_ahead) look_ahead(candidate, upcoming);
     const Outcome outcome = run(candidate);
     effort += effort_of(candidate, outcome, costs);
     ++result.runs;
@@ -90,7 +105,10 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     // joined() keeps only the calls. So it drops the accuracy test, which matters only if that test failed.
     Case start = failure.fault == Fault::inaccurate ? failing : joined({&failing, 1}).value_or(failing);
     const rc::Gen<Case> from_failing = case_gen([&](Choices&) { return start; }, contract);
-    rc::shrinkable::findLocalMin(from_failing(rc::Random()), still_fails);
+    rc::Seq<rc::Shrinkable<Case>> candidates = from_failing(rc::Random()).shrinks();
+    while (const auto candidate = candidates.next()) {
+      if (still_fails(candidate->value(), candidates)) candidates = candidate->shrinks();
+    }
   } catch (const OutOfEffort&) {
     result.finished = false;
   } catch (const Interrupted&) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "support/words.hpp"
 
@@ -19,16 +20,30 @@ void add_causes(const Explanation& explanation, std::vector<Line>& lines) {
                      cause.text + (first ? ". If that is assumed, the whole output matches." : "")});
   }
   if (!explanation.causes.empty()) return;
-  lines.push_back({"unknown", "No known mistake explains this output."});
+  if (explanation.consistent_with.empty())
+    lines.push_back({"unknown", "No known mistake explains this output."});
   for (const Cause& cause : explanation.consistent_with) {
     const bool first = &cause == &explanation.consistent_with.front();
     lines.push_back(
         {first ? "maybe" : "or",
-         (first ? "Less precise arithmetic would explain this output, but a real fault can look the same: "
-                : "") +
-             cause.text});
+         (first ? "A model with less precise arithmetic reproduces these errors: " : "") + cause.text});
   }
   if (explanation.nearest) lines.push_back({"nearest", explanation.nearest->text});
+}
+
+std::string boundary_text(const std::vector<Boundary>& boundaries) {
+  std::vector<std::string> sentences;
+  std::vector<std::string> irrelevant;
+  for (const auto& [dimension, fails, passes, text] : boundaries) {
+    if (!text.empty()) sentences.push_back(text);
+    if (!text.empty() || fails.empty()) continue;
+    const bool is_numeric = std::isdigit(static_cast<unsigned char>(fails.front().front())) != 0;
+    irrelevant.push_back(is_numeric ? fmt::format("{} ({} to {})", dimension, fails.front(), fails.back())
+                                    : dimension);
+  }
+  if (!irrelevant.empty())
+    sentences.push_back(fmt::format("does not depend on {}", fmt::join(irrelevant, ", ")));
+  return fmt::format("{}", fmt::join(sentences, "\n"));
 }
 
 std::string needs_text(const Finding& finding) {
@@ -45,8 +60,14 @@ std::string needs_text(const Finding& finding) {
 
 std::vector<Line> explanation_lines(const Finding& finding) {
   std::vector<Line> lines;
+  if (!finding.boundaries.empty()) lines.push_back({"when", boundary_text(finding.boundaries)});
   if (const auto& explanation = finding.explanation) {
     add_causes(*explanation, lines);
+    if (finding.refuting) {
+      lines.push_back({"but", "the smallest case that contradicts it has " +
+                                  describe(*finding.refuting).at(finding.failure.call) +
+                                  (finding.refuting_file.empty() ? "" : "\n" + finding.refuting_file)});
+    }
     if (!explanation->keys.empty())
       lines.push_back({"keys", fmt::format("{}", fmt::join(explanation->keys, "\n"))});
     lines.push_back({"where", fmt::format("{}", fmt::join(explanation->where, "\n"))});

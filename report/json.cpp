@@ -61,6 +61,13 @@ Json explanation_json(const Explanation& explanation) {
           {"weights", explanation.weights ? weights_json(*explanation.weights) : Json()}};
 }
 
+Json boundary_json(const Boundary& boundary) {
+  return {{"dimension", boundary.dimension},
+          {"fails", boundary.fails},
+          {"passes", boundary.passes},
+          {"text", text_or_null(boundary.text)}};
+}
+
 Json finding_json(const Finding& finding) {
   return {{"property", finding.property},
           {"fault", json_of(finding.failure.fault)},
@@ -69,6 +76,9 @@ Json finding_json(const Finding& finding) {
           {"needs", json_of(finding.needs)},
           {"passes_without", json_of(finding.passes_without)},
           {"fails_without", json_of(finding.fails_without)},
+          {"boundaries", list_json(finding.boundaries, boundary_json)},
+          {"refuting_case", finding.refuting ? Json::parse(case_text(*finding.refuting)) : Json()},
+          {"refuting_file", text_or_null(finding.refuting_file)},
           {"explanation", finding.explanation ? explanation_json(*finding.explanation) : Json()},
           {"failing_cases", finding.failing_cases},
           {"case_index", finding.case_index < 0 ? Json() : Json(finding.case_index)},

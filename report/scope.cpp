@@ -81,6 +81,35 @@ std::string shares_text(const SubjectResult& result) {
   return text;
 }
 
+std::string coverage_text(const Coverage& coverage) {
+  const Combinations all = coverage.all();
+  const auto part = [](std::int64_t seen, std::int64_t possible, const char* noun) {
+    return fmt::format("{} of {}", percent(share_of(seen, possible - seen)), counted(possible, noun));
+  };
+  return fmt::format("{} and {} of features, types and size classes",
+                     part(coverage.seen.pairs(), all.pairs(), "pair"),
+                     part(coverage.seen.triples(), all.triples(), "triple"));
+}
+
+/// The contract, the device or a short run may be the reason. The other quantities are the contract's own
+/// choice.
+Phrases sizes_never_reached(const Coverage& coverage) {
+  using enum Quantity;
+  const bool is_paged = coverage.seen.has_any_with(item_of(Feature::paged));
+  Phrases phrases;
+  for (Item item = 0; item < kFirstDtypeItem && coverage.is_planned(); ++item) {
+    const auto& [quantity, low, high] = kSizeClasses.at(item);
+    const bool is_wanted =
+        EnumSet{q_len, kv_len, batch, q_heads}.has(quantity) || (quantity == page_id && is_paged);
+    if (!is_wanted || coverage.seen.has_any_with(item)) continue;
+    phrases.push_back(fmt::format("{} {}{}", name_of(quantity), with_commas(low),
+                                  high == INT_MAX ? " or more"
+                                  : high == low   ? ""
+                                                  : " to " + with_commas(high)));
+  }
+  return phrases;
+}
+
 std::string left_out_text(const LeftOut& left) {
   Phrases parts;
   if (!left.dtypes.empty()) parts.push_back(left.dtypes.text());
@@ -98,7 +127,7 @@ Features never_reached(const SubjectResult& result) {
 }
 
 std::string not_tested_text(const SubjectResult& result) {
-  const auto& [tested, untested, excluded] = result.scope;
+  const auto& [tested, untested, excluded, coverage, like] = result.scope;
   Phrases lines;
   const auto add = [&](const char* kind, const std::string& words) {
     if (!words.empty()) lines.push_back(fmt::format("{}: {}", kind, words));
@@ -107,6 +136,7 @@ std::string not_tested_text(const SubjectResult& result) {
   add("refused by the subject", left_out_text(excluded.refused));
   add("not in its contract", left_out_text(excluded.unclaimed));
   add("beyond its contract's limits", joined(excluded.limits, "; "));
+  add("sizes that no judged case had", joined(sizes_never_reached(coverage), "; "));
   add(result.contract.empty() ? "options that did not change the answer"
                               : "claimed, but reached by no passing case",
       never_reached(result).text());
@@ -115,7 +145,11 @@ std::string not_tested_text(const SubjectResult& result) {
 }
 
 ScopeBlock block_of(const SubjectResult& result) {
-  ScopeBlock block{result.subject, {{"tested", tested_text(result)}, {"skipped", shares_text(result)}}};
+  ScopeBlock block{result.subject, {{"tested", tested_text(result)}}};
+  if (!result.scope.like.empty()) block.lines.push_back({"model", result.scope.like});
+  if (result.scope.coverage.is_planned())
+    block.lines.push_back({"combined", coverage_text(result.scope.coverage)});
+  block.lines.push_back({"skipped", shares_text(result)});
   if (std::string text = not_tested_text(result); !text.empty()) block.lines.push_back({"not tested", text});
   return block;
 }
@@ -153,15 +187,22 @@ std::vector<ScopeBlock> scope_blocks(const Result& result) {
 }
 
 Json scope_json(const SubjectResult& result) {
-  const auto& [tested, untested, excluded] = result.scope;
+  const auto& [tested, untested, excluded, coverage, like] = result.scope;
   Json head_sizes = Json::array();
   for (const auto& [qk, v] : tested.head_sizes) head_sizes.push_back(Json::array({qk, v}));
+  const Combinations all = coverage.all();
+  const Json combinations{{"pairs", coverage.seen.pairs()},
+                          {"possible_pairs", all.pairs()},
+                          {"triples", coverage.seen.triples()},
+                          {"possible_triples", all.triples()}};
   return {{"tested",
            {{"dtypes", json_of(tested.dtypes)},
             {"head_sizes", head_sizes},
             {"longest_q", tested.longest_q},
             {"longest_kv", tested.longest_kv},
             {"largest_batch", tested.largest_batch},
+            {"model", like.empty() ? Json() : Json(like)},
+            {"combinations", coverage.is_planned() ? combinations : Json()},
             {"share_skipped", skipped_share(result)},
             {"share_not_judged", not_judged_share(result)}}},
           {"not_tested",
@@ -169,6 +210,7 @@ Json scope_json(const SubjectResult& result) {
             {"refused", left_out_json(excluded.refused)},
             {"not_in_contract", left_out_json(excluded.unclaimed)},
             {"contract_limits", excluded.limits},
+            {"unreached_sizes", sizes_never_reached(coverage)},
             {"unreached_features", json_of(never_reached(result))},
             {"gradients", untested.gradients}}}};
 }

@@ -211,7 +211,7 @@ std::string finding_notice(const std::string& subject, const Finding& finding) {
   std::erase_if(lines, [&](const Line& line) {
     const bool is_case = line.label == "case" || line.label.starts_with("call");
     return !is_case && line.label != label_of(finding.failure.fault) && line.label != "cause" &&
-           line.label != "replay";
+           line.label != "when" && line.label != "replay";
   });
   for (Line& line : lines) {
     if (line.label == label_of(finding.failure.fault)) line.text = first_line(line.text);

@@ -32,11 +32,12 @@ set(ATTNFUZZ_SLOW_TESTS
   Generators.KeepEveryCase*
   Generators.KeepSplitCasesInsideAPlannersContract
   Generators.KeepThinCases*
-  Generators.PutADecodeBesideAPrompt*
+  Generators.RunADecodeOfAMixedBatchAlone*
   Generators.ReachTheEdges
   Harness.KeepsCasesOutside*
   Harness.Reaches*
   Harness.SeesATruncatedOutputInsideTheBound
+  LargeCalls.*
   Mutant/*/dense_q_at_head_size_256
   Mutant/*/page_offset_wraps
   Mutant/*/scale_not_in_cache_key

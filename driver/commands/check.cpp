@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include "driver/files.hpp"
 #include "driver/session.hpp"
 #include "properties/case_source.hpp"
 #include "support/saturating.hpp"
@@ -8,8 +9,21 @@
 
 namespace attnfuzz::driver {
 
+namespace {
+
+/// Reads the configuration that --like names, and checks it before any subject is loaded.
+std::string read_model_file(std::filesystem::path path) {
+  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) path /= "config.json";
+  std::string text = read_file(path);
+  naming_file(path, [&] { return model_like(text, nullptr); });
+  return text;
+}
+
+}  // namespace
+
 int check(const Options& options) {
   check_property_names(options.properties);
+  const std::string like = options.like.empty() ? "" : read_model_file(options.like);
   if (options.out) prepare_folder(*options.out);
   const std::unique_ptr<Journal> journal = Journal::open(options);
   FoundSubjects found = find_subjects(options);
@@ -17,8 +31,10 @@ int check(const Options& options) {
     return CaseSource(subject.contract, 0, options.properties);
   };
   if (options.subjects.empty())
-    std::erase_if(found.subjects,
-                  [&](const Subject& subject) { return source_for(subject).properties().empty(); });
+    std::erase_if(found.subjects, [&](const Subject& subject) {
+      return source_for(subject).properties().empty() ||
+             (!like.empty() && subject.contract.operation().marker);
+    });
 
   const bool counted_run = options.cases || !options.seconds;
   const std::int64_t cases = counted_run ? options.cases.value_or(kDefaultCases) : kSaturated;
@@ -31,7 +47,8 @@ int check(const Options& options) {
   if (journal) {
     journal->begin(options, "check", found,
                    {{"--cases", counted_run ? std::to_string(cases) : "no limit"},
-                    {"--time", options.seconds ? fmt::format("{}s", *options.seconds) : "no limit"}});
+                    {"--time", options.seconds ? fmt::format("{}s", *options.seconds) : "no limit"},
+                    {"--like", like.empty() ? "none" : checksum_of(like)}});
   }
 
   const std::int64_t planned = counted_run ? ceil_div(cases - options.shard + 1, options.shards) : 0;
@@ -44,6 +61,7 @@ int check(const Options& options) {
     SuiteSettings settings = suite_settings(options, subject, gpus);
     if (journal) settings.from = journal->position();
     settings.cases = cases;
+    settings.like = like;
     if (options.seconds) settings.seconds = *options.seconds / static_cast<double>(found.subjects.size());
     run_suite(subject, worker_settings(options), settings, observer, result);
   };

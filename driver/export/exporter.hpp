@@ -7,9 +7,10 @@
 namespace attnfuzz::driver {
 
 /// These features are about memory placement or how the kernel is launched, which a file cannot hold.
-inline constexpr Features kNotExportable{Feature::strides,     Feature::fused_kv, Feature::broadcast_kv,
-                                         Feature::far_offsets, Feature::stream,   Feature::graph,
-                                         Feature::splits,      Feature::append,   Feature::empty_batch};
+inline constexpr Features kNotExportable{Feature::strides,      Feature::fused_kv, Feature::broadcast_kv,
+                                         Feature::far_offsets,  Feature::stream,   Feature::graph,
+                                         Feature::splits,       Feature::append,   Feature::empty_batch,
+                                         Feature::spare_tokens, Feature::seqused_q};
 
 struct Exported {
   recording::Archive archive;

@@ -33,6 +33,13 @@ std::string save_script(const Options& options, const Finding& finding, const st
   return save_as(options, fs::path(finding.file).stem().string() + "-script.py", script);
 }
 
+void save_refuting_case(const Options& options, Finding& finding) {
+  // A saved case that is only replayed leaves no files, unless a folder was named for them.
+  if (!finding.refuting || finding.file.empty() || (finding.case_index < 0 && !options.out)) return;
+  finding.refuting_file =
+      save_as(options, fs::path(finding.file).stem().string() + "-larger.json", case_text(*finding.refuting));
+}
+
 std::string hang_timeout_flag(const Options& options) {
   return options.hang_seconds == kDefaultHangSeconds
              ? ""
@@ -64,6 +71,7 @@ void adopt_findings(const Options& options, SubjectResult& result, const std::st
   for (std::vector<Finding>* findings : {&result.findings, &result.outside_findings}) {
     for (Finding& finding : *findings) {
       finding.file = save_case(options, finding);
+      save_refuting_case(options, finding);
       set_replay_line(options, parse_contract(result.contract), flags, finding);
       finding.script =
           is_there(finding.script) ? save_script(options, finding, read_file(finding.script)) : "";

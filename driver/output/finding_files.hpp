@@ -12,6 +12,8 @@ namespace attnfuzz::driver {
 /// Both return the path, and overwrite nothing. A script is named after the finding's file.
 std::string save_case(const Options& options, const Finding& finding);
 std::string save_script(const Options& options, const Finding& finding, const std::string& script);
+/// Saves the finding's refuting case, if it has one, beside its own.
+void save_refuting_case(const Options& options, Finding& finding);
 
 /// Returns the flags with which `replay` runs a case on the subject as these options did.
 std::string replay_flags(const Options& options, const Subject& subject);

@@ -77,6 +77,7 @@ void add_counts_and_remarks(SubjectResult& sum, const SubjectResult& part) {
   }
   sum.tally += part.tally;
   sum.scope.tested.add(part.scope.tested);
+  sum.scope.coverage.add(part.scope.coverage);
   sum.cut_off = sum.cut_off | part.cut_off;
   keep_reason_for_unjudged(sum, part.why_unjudged);
   sum.seconds += part.seconds;

@@ -12,17 +12,32 @@
 namespace attnfuzz {
 
 // Increment kRecordVersion after any change to the members that are listed here.
-ATTNFUZZ_STREAMED(Finding, property, failure, smallest, needs, failing_cases, case_index, requests_before,
-                  shrink_runs, shrink_seconds, shrink_finished, reruns, reproduced, input, bytes_before,
-                  contract_hint, outside_line, file, replay, script, recorded_call, explanation,
-                  passes_without, fails_without)
+ATTNFUZZ_STREAMED(Boundary, dimension, fails, passes, text)
 ATTNFUZZ_STREAMED(PropertyCount, name, cases, failed, compared_bitwise)
 ATTNFUZZ_STREAMED(KnownCount, reason, matched, failed)
 ATTNFUZZ_STREAMED(LeftOut, dtypes, head_sizes, page_sizes, features)
 ATTNFUZZ_STREAMED(Tested, dtypes, head_sizes, longest_q, longest_kv, largest_batch)
 ATTNFUZZ_STREAMED(Exclusions, refused, unclaimed, limits)
-ATTNFUZZ_STREAMED(Scope, tested, untested, excluded)
+ATTNFUZZ_STREAMED(Combinations, pair_bits, triple_bits)
+ATTNFUZZ_STREAMED(Coverage, seen, possible)
 ATTNFUZZ_STREAMED(SuitePosition, next_case, triage_cost, seconds, failed, earlier)
+
+void stream_members(MemberStream& stream, Scope& scope) {
+  auto& [tested, untested, excluded, coverage, like] = scope;
+  stream(tested, untested, excluded);
+  if (stream.version() >= 3) stream(coverage, like);
+}
+
+void stream_members(MemberStream& stream, Finding& finding) {
+  auto& [property, failure, smallest, needs, failing_cases, case_index, requests_before, shrink_runs,
+         shrink_seconds, shrink_finished, reruns, reproduced, input, bytes_before, contract_hint,
+         outside_line, file, replay, script, recorded_call, explanation, passes_without, fails_without,
+         boundaries, refuting, refuting_file] = finding;
+  stream(property, failure, smallest, needs, failing_cases, case_index, requests_before, shrink_runs,
+         shrink_seconds, shrink_finished, reruns, reproduced, input, bytes_before, contract_hint,
+         outside_line, file, replay, script, recorded_call, explanation, passes_without, fails_without);
+  if (stream.version() >= 3) stream(boundaries, refuting, refuting_file);
+}
 
 /// `fuzzing` is not stored, because only `check` and `gate` write records.
 void stream_members(MemberStream& stream, SubjectResult& result) {

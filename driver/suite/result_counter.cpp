@@ -70,6 +70,9 @@ bool ResultCounter::record(const Case& c, const Outcome& outcome, const std::str
   }
   ++(outcome.failure ? result_.failed : result_.passed);
   if (outcome.tally.output_judged() > 0) result_.scope.tested.add(sizes_of(c));
+  if (outcome.tally.output_judged() > 0 || outcome.failure)
+    result_.scope.coverage.seen.set_all(
+        items_of(c, Features::where([&](Feature one) { return result_.features.contains(one); })));
   if (outcome.failure) return true;
   for (const Feature feature : outcome.exercised.members()) ++result_.features[feature];
   return false;

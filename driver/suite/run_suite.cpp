@@ -86,11 +86,24 @@ class Checkpoints {
   double saved_at_ = 0;
 };
 
-void run_generated(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
-                   const SuiteObserver& observer, SubjectResult& result) {
-  CaseSource source(subject.contract, settings.seed, settings.properties);
+CaseSource source_of_cases(const Subject& subject, const WorkerSettings& worker,
+                           const SuiteSettings& settings, SubjectResult& result) {
+  RunScale scale = scale_for(Worker(subject, worker));
+  if (!settings.like.empty()) {
+    LikeModel model = model_like(settings.like, &subject.contract);
+    scale.like = std::move(model.shapes);
+    result.scope.like = std::move(model.description);
+  }
+  CaseSource source(subject.contract, settings.seed, settings.properties, scale);
   if (subject.has_default_budget) source.thin_large_cases();
   if (source.properties().empty()) throw Error("the contract lacks what the chosen properties need");
+  return source;
+}
+
+/// `reached` follows the index of the next case, so that it is known however the run ends.
+void run_generated(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
+                   const SuiteObserver& observer, const CaseSource& source, std::int64_t& reached,
+                   SubjectResult& result) {
   ResultCounter counter(result, settings.known);
   for (const Property* property : source.properties()) {
     if (!property->leaves_contract) counter.count_of(property->name);
@@ -112,7 +125,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   const Property& main = main_property(subject.contract.operation());
   const auto is_new_failure = [&](const Trial& trial) {
     const Property* property = trial.drawn.property->leaves_contract ? &main : trial.drawn.property;
-    result.thinned += source.is_thinned(trial.index) ? 1 : 0;
+    result.thinned += trial.drawn.is_thinned ? 1 : 0;
     return counter.record(trial.drawn.c, *trial.outcome, property->name);
   };
   // Workers run ahead of this loop. If the run ends early with no finding, report a failure that they saw.
@@ -130,7 +143,8 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
     }
   };
   while (const auto trial = next_trial()) {
-    const auto& [property, c] = trial->drawn;
+    const auto& [property, c, is_thinned] = trial->drawn;
+    reached = std::min(trial->index + settings.shards, settings.cases);
     if (!trial->device.empty()) add_device(result, trial->device);
     if (!trial->outcome && !triage_worker.affords(c)) {
       ++result.too_large;
@@ -226,7 +240,15 @@ SubjectResult empty_result(const Subject& subject) {
 
 void run_suite(const Subject& subject, const WorkerSettings& worker, const SuiteSettings& settings,
                const SuiteObserver& observer, SubjectResult& result) {
-  timed(result, settings.strict, [&] { run_generated(subject, worker, settings, observer, result); });
+  std::optional<CaseSource> source;
+  std::int64_t reached = settings.from ? std::min(settings.from->next_case, settings.cases) : 0;
+  timed(result, settings.strict, [&] {
+    source = source_of_cases(subject, worker, settings, result);
+    WorkerSettings hurried = worker;
+    hurried.method.is_hurried = true;
+    run_generated(subject, hurried, settings, observer, *source, reached, result);
+  });
+  if (source) result.scope.coverage.possible = source->possible_in(reached);
   if (settings.from) result.seconds += settings.from->seconds;
 }
 

@@ -34,6 +34,7 @@ struct SuiteSettings {
   int shards = 1;
   int jobs = 1;
   std::vector<std::string> properties;  ///< Empty for all.
+  std::string like;                     ///< The text of a model's configuration, or empty.
   bool strict = false;                  ///< Failures just outside the contract are faults too.
   bool fail_fast = false;               ///< No case is drawn after the first finding.
   bool shrink = true;

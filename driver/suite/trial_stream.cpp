@@ -67,7 +67,7 @@ void TrialStream::work(int share) {
       trial.drawn = source_.at(index);
       if (worker.affords(trial.drawn.c) && !violation(worker.subject().contract, trial.drawn.c)) {
         if (!std::exchange(has_run, true)) trial.device = worker.device_name();
-        trial.outcome = worker.run(trial.drawn.c);
+        trial.outcome = huge_cases_.run(worker, trial.drawn.c);
         if (trial.outcome->failure) trial.earlier.assign(history.begin(), history.end());
         history.push_back(index);
         if (trial.outcome->ends_worker()) history.clear();

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "driver/suite/huge_cases.hpp"
 #include "harness/worker/worker.hpp"
 #include "properties/case_source.hpp"
 
@@ -62,6 +63,7 @@ class TrialStream {
 
   const CaseSource& source_;
   const IndexRange range_;
+  HugeCases huge_cases_;
   std::mutex mutex_;
   std::condition_variable changed_;
 

@@ -6,8 +6,8 @@
 
 namespace attnfuzz {
 
-/// Runs the finding's case without each of its features and, for a wrong value, with longer sequences and
-/// with probe values. Stores the results in the finding, and returns a remark if an error cut this short.
+/// Runs the finding's case with other sizes, without each of its features and, for a wrong value, with probe
+/// values. Stores the results in the finding, and returns a remark if an error cut this short.
 std::optional<std::string> diagnose(Worker& worker, Finding& finding);
 
 }  // namespace attnfuzz

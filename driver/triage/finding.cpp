@@ -2,9 +2,12 @@
 
 #include <fmt/core.h>
 
+#include "harness/worker/spare_workers.hpp"
 #include "properties/case_source.hpp"
 #include "properties/shrink.hpp"
 #include "support/stopwatch.hpp"
+
+#include <algorithm>
 
 namespace attnfuzz {
 namespace {
@@ -16,16 +19,28 @@ enum class Workers { reused, fresh };
 Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, const Excuse& excuse) {
   const Subject& subject = worker.subject();
   const Stopwatch watch;
+  // A fresh worker's outcome does not depend on what ran before, so slow cases may run ahead in parallel.
+  SpareWorkers spares(subject, worker.settings());
+  std::vector<Case> ahead;
+  std::vector<Outcome> outcomes_ahead;
+  const LookAhead look_ahead = [&](const Case& c, const auto& upcoming) {
+    if (workers == Workers::reused || !spares.are_worthwhile() || std::ranges::count(ahead, c) > 0) return;
+    ahead = upcoming(spares.size() - 1);
+    ahead.push_back(c);
+    outcomes_ahead = spares.run_fresh(ahead, kSearchPatience);
+  };
   const auto run = [&](const Case& c) {
-    if (workers == Workers::fresh) worker.stop();
-    const Outcome outcome = worker.run(c, kSearchPatience);
+    const auto known = std::ranges::find(ahead, c);
+    if (known == ahead.end() && workers == Workers::fresh) worker.stop();
+    const Outcome outcome =
+        known != ahead.end() ? outcomes_ahead[known - ahead.begin()] : worker.run(c, kSearchPatience);
     return outcome.failure && excuse(c, *outcome.failure) ? Outcome{} : outcome;
   };
   // Creating a GPU context takes as long as a few hundred small cases.
   const int start_effort = subject.device == DeviceKind::cuda ? 50 : 5;
   const Shrunk shrunk =
       shrink(failing.c, failing.failure, subject.contract, run,
-             {workers == Workers::fresh ? start_effort : 0, subject.device == DeviceKind::cpu});
+             {workers == Workers::fresh ? start_effort : 0, scale_for(worker).speed}, look_ahead);
   Finding finding =
       unshrunk({shrunk.smallest, shrunk.failure, failing.property, failing.index}, subject.contract);
   finding.requests_before = unshrunk(failing, subject.contract).requests_before;
@@ -36,9 +51,13 @@ Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, c
 }
 
 void rerun(Worker& worker, Finding& finding) {
-  for (int left = finding.failure.fault == Fault::hang ? 1 : kReruns; left > 0; --left) {
+  const std::vector<Case> cases(finding.failure.fault == Fault::hang ? 1 : kReruns, finding.smallest);
+  SpareWorkers spares(worker.subject(), worker.settings());
+  const std::vector<Outcome> together =
+      spares.are_worthwhile() ? spares.run_fresh(cases, 1) : std::vector<Outcome>{};
+  for (std::size_t n = 0; n < cases.size(); ++n) {
     worker.stop();
-    const Outcome outcome = worker.run(finding.smallest);
+    const Outcome outcome = together.empty() ? worker.run(cases[n]) : together[n];
     ++finding.reruns;
     if (outcome.shows(finding.failure.fault) && finding.reproduced++ == 0) finding.failure = *outcome.failure;
   }

@@ -55,6 +55,7 @@ CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group
   a.cu_seqlens_q = add_array("cu_seqlens_q", kInt32, {batch + 1});
   a.cu_seqlens_k = add_array("cu_seqlens_k", kInt32, {batch + 1});
   a.seqused_k = add_array("seqused_k", kInt32, {batch});
+  if (placement.unused_rows > 0) a.seqused_q = add_array("seqused_q", kInt32, {batch});
   if (placement.paging)
     a.block_table =
         add_array("block_table", kInt32, {batch, extents_.table_width}, placement.paging->table_pad);
@@ -125,7 +126,8 @@ AttnfuzzHostIndices CallBuffers::host_indices() const {
     const PlacedTensor* array = tensors_.find(name);
     return array != nullptr ? array->before<std::int32_t>().data() : nullptr;
   };
-  return {host("cu_seqlens_q"), host("cu_seqlens_k"), host("seqused_k"), host("block_table")};
+  return {host("cu_seqlens_q"), host("cu_seqlens_k"), host("seqused_k"), host("block_table"),
+          host("seqused_q")};
 }
 
 void CallBuffers::prepare(const Call& call, const LogicalInputs& inputs) const {
@@ -180,9 +182,11 @@ void CallBuffers::write_lengths(const Call& call) const {
   rows[0] = keys[0] = 0;
   for (std::int64_t i = 0; i < extents_.batch; ++i) {
     used[i] = call.requests[i].kv_len;
-    rows[i + 1] = rows[i] + call.requests[i].q_len;
+    rows[i + 1] = rows[i] + call.requests[i].q_len + call.placement.unused_rows;
     keys[i + 1] = keys[i] + used[i];
   }
+  if (call.placement.unused_rows > 0)
+    std::ranges::transform(call.requests, bad_indices(tensors_["seqused_q"]).begin(), &Request::q_len);
 }
 
 void CallBuffers::write_table(const Call& call) const {

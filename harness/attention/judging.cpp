@@ -75,10 +75,10 @@ Judgement judge_call(const Call& call, const Semantics& semantics, const Logical
   const auto requests = views_of(call, inputs);
   const auto results = views_of(call, outputs);
   const auto on_gpu = [&](const RowSample& sample) -> Judgement {
-    return {
-        sample,
-        oracle::judge({semantics, requests, sample.rows}, results, {oracle::Precision::gpu, method.threads}),
-        true};
+    return {sample,
+            oracle::judge({semantics, requests, sample.rows}, results,
+                          {oracle::Precision::gpu, method.threads, method.is_hurried, method.confirms}),
+            true};
   };
   if (method.precision == oracle::Precision::gpu) return on_gpu(rows_to_judge(call, outputs, kGpuBudget));
 

@@ -81,6 +81,18 @@ LogicalInputs make_inputs(const Call& call, Generator for_large) {
   return inputs;
 }
 
+LogicalInputs with_copied_keys(LogicalInputs inputs) {
+  for (DenseTensor* tensor : {&inputs.k, &inputs.v}) {
+    if (!tensor->is_on_gpu()) continue;
+    const std::span<const std::byte> bytes = tensor->bytes();
+    DenseTensor copy(tensor->dtype(), std::ssize(bytes) / (tensor->row(1, 0) - tensor->row(0, 0)),
+                     tensor->heads(), tensor->columns());
+    std::ranges::copy(bytes, copy.row(0, 0));
+    *tensor = std::move(copy);
+  }
+  return inputs;
+}
+
 TensorView bias_of(const Call& call, const Extents& extents, const DenseTensor& bias, std::int64_t request) {
   const EnumSet<Axis> broadcast = call.mask->broadcast;
   const std::int64_t rows = broadcast.has(Axis::token) ? std::min(extents.max_q_len, 1) : extents.max_q_len;

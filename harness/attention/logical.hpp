@@ -36,6 +36,8 @@ std::pair<int, int> row_shape(const Call& call, Tensor tensor);
 /// Generates the call's values, rounded to its type and clamped to that type's range. `for_large` gets the
 /// first try at each tensor of a million elements or more.
 LogicalInputs make_inputs(const Call& call, Generator for_large = nullptr);
+/// Returns inputs whose K and V can be changed. A plain copy would share those that are on the GPU.
+LogicalInputs with_copied_keys(LogicalInputs inputs);
 
 /// One request's [row, head, key] of LogicalInputs::bias. The call must have a mask, and `extents` are its
 /// own.

@@ -7,6 +7,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "harness/attention/key_maps.hpp"
 #include "harness/attention/rows.hpp"
 #include "harness/operations.hpp"
 #include "oracle/attention/explain.hpp"
@@ -26,7 +27,7 @@ LogicalInputs without_table(const ObservedCall& seen, std::int64_t pitch) {
       token_in_slot[std::int64_t{request.pages[key / page_size]} * page_size + key % page_size] = token++;
   }
 
-  LogicalInputs read = seen.inputs;
+  LogicalInputs read = with_copied_keys(seen.inputs);
   for (const auto tensor : {&LogicalInputs::k, &LogicalInputs::v}) {
     const DenseTensor& meant = seen.inputs.*tensor;
     const std::size_t elements = std::size_t{1} * call.heads.kv * meant.columns();
@@ -75,7 +76,7 @@ LogicalInputs in_other_cache(const ObservedCall& seen, const std::function<Geome
                        buffer_of(tensor)[offset] = meant.at(row.token, row.head, column);
                      });
   }
-  LogicalInputs read = seen.inputs;
+  LogicalInputs read = with_copied_keys(seen.inputs);
   for (const Tensor tensor : {Tensor::k, Tensor::v}) {
     for_each_element(tensor, taken(tensor), [&](const Row& row, std::int64_t column, std::int64_t offset) {
       const auto found = buffer_of(tensor).find(offset);
@@ -87,14 +88,19 @@ LogicalInputs in_other_cache(const ObservedCall& seen, const std::function<Geome
   return read;
 }
 
+/// Misread inputs are tried only up to this size, because each is a copy of K and V.
+constexpr std::size_t kMostMisreadBytes = 1 << 26;
+
 /// Owns the data that an oracle::Evidence points to.
 class OwnedEvidence {
  public:
-  OwnedEvidence(const ObservedCall& seen, bool with_other_caches)
+  OwnedEvidence(const ObservedCall& seen, bool with_other_caches, bool with_other_tables,
+                std::span<const KeyMap> maps)
       : seen_(seen),
         requests_(views_of(seen.call, seen.inputs)),
         outputs_(views_of(seen.call, seen.outputs)) {
-    if (!seen.call.placement.paging) return;
+    for (const KeyMap& map : maps) add(map.name, map.text, read_through(map, seen.call, seen.inputs));
+    if (!seen.call.placement.paging || !with_other_tables) return;
     if (with_other_caches) add_other_caches(*seen.call.placement.cache);
     add("page_table_ignored", "the page table is ignored, and each request reads pages 0, 1, 2 and so on",
         without_table(seen, 0));
@@ -155,13 +161,31 @@ Explanation attention::explain_calls(const Contract& /*contract*/, const Observa
     const auto& seen = std::any_cast<const ObservedCall&>(one.second);
     return seen.call.placement.cache && seen.inputs.k.bytes().size() <= kMostCacheBytes;
   });
+  const auto& failing = std::any_cast<const ObservedCall&>(observations.find(Purpose::failing)->second);
+  const bool with_other_tables = failing.inputs.k.bytes().size() <= kMostMisreadBytes;
   std::deque<OwnedEvidence> owned;
-  std::map<Purpose, std::vector<oracle::Evidence>> evidence;
-  for (const auto& [purpose, seen] : observations)
-    evidence[purpose].push_back(
-        owned.emplace_back(std::any_cast<const ObservedCall&>(seen), with_other_caches).evidence());
-  return oracle::explain(evidence[Purpose::failing].front(), threads,
-                         {evidence[Purpose::alike], evidence[Purpose::probe]});
+  const auto evidence_for = [&](Purpose purpose, std::span<const KeyMap> maps) {
+    const bool is_searched = purpose != Purpose::census && purpose != Purpose::contrast;
+    std::vector<oracle::Evidence> found;
+    for (auto [one, end] = observations.equal_range(purpose); one != end; ++one) {
+      found.push_back(owned
+                          .emplace_back(std::any_cast<const ObservedCall&>(one->second), with_other_caches,
+                                        is_searched && with_other_tables, maps)
+                          .evidence());
+    }
+    return found;
+  };
+  const std::optional<oracle::Substitution> substitution =
+      oracle::find_substitution(evidence_for(Purpose::census, {}));
+  const std::vector<KeyMap> maps =
+      substitution ? key_maps_for(*substitution, failing.call) : std::vector<KeyMap>{};
+  Explanation explanation =
+      oracle::explain(evidence_for(Purpose::failing, maps).front(), threads,
+                      {evidence_for(Purpose::alike, maps), evidence_for(Purpose::probe, maps),
+                       evidence_for(Purpose::contrast, {})});
+  // The probes' own account assumes that a row reads only its own V.
+  if (substitution) explanation.keys = {substitution->text};
+  return explanation;
 }
 
 }  // namespace attnfuzz

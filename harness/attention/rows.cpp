@@ -54,19 +54,23 @@ void visit_queries(const Call& call, Tensor tensor, const Geometry& geometry, co
   const bool of_keys = tensor == Tensor::k_new || tensor == Tensor::v_new;
   std::int64_t queries = 0;
   std::int64_t keys = 0;
+  std::int64_t start = 0;
   Row row;
   for (const Request& request : call.requests) {
     keys += request.kv_len;
-    for (row.index = 0; row.index < (dense ? geometry.sizes[Axis::token] : request.q_len); ++row.index) {
+    const std::int64_t rows =
+        dense ? geometry.sizes[Axis::token] : request.q_len + call.placement.unused_rows;
+    for (row.index = 0; row.index < rows; ++row.index) {
       row.role = row.index < request.q_len ? RowRole::used : RowRole::padding;
       row.token = (of_keys ? keys - request.q_len : queries) + row.index;
-      visit_heads(geometry, row, row.request, dense ? row.index : queries + row.index, visit);
+      visit_heads(geometry, row, row.request, dense ? row.index : start + row.index, visit);
     }
     queries += request.q_len;
+    start += rows;
     ++row.request;
   }
-  for (; !dense && queries < geometry.sizes[Axis::token]; ++queries)
-    visit_heads(geometry, {RowRole::padding}, 0, queries, visit);
+  for (; !dense && start < geometry.sizes[Axis::token]; ++start)
+    visit_heads(geometry, {RowRole::padding}, 0, start, visit);
 }
 
 }  // namespace

@@ -22,10 +22,10 @@ constexpr std::size_t kMaxWorkspace = std::size_t{1} << 36U;
 AttnfuzzCapacities capacities_of(const Case& c) {
   const Extents extents = extents_of(c.calls);
   AttnfuzzCapacities most{.batch = static_cast<std::int32_t>(extents.batch),
-                          .total_q = static_cast<std::int32_t>(extents.q_rows),
                           .max_seqlen_q = extents.max_q_len,
                           .max_seqlen_k = extents.max_kv_len};
   for (const Call& call : c.calls) {
+    most.total_q = std::max(most.total_q, static_cast<std::int32_t>(packed_rows(call.placement, extents)));
     most.q_heads = std::max(most.q_heads, call.heads.q);
     most.kv_heads = std::max(most.kv_heads, call.heads.kv);
     most.qk_size = std::max(most.qk_size, call.heads.qk_size);
@@ -54,7 +54,7 @@ SubjectFault fault_in(const Call& call, const oracle::Problem& problem, const or
   const bool unwritten = is_unwritten(view.dtype, view.address(wrong.row, wrong.head, wrong.column));
   std::int64_t token = wrong.row;
   for (std::int64_t r = 0; call.placement.form == Form::thd && r < wrong.request; ++r)
-    token += call.requests[r].q_len;
+    token += call.requests[r].q_len + call.placement.unused_rows;
   return fault_at(wrong, describe(wrong, call, unwritten), tensors, token,
                   wrong.excess ? exact_row(problem, wrong) : std::vector<double>{});
 }

@@ -49,7 +49,7 @@ struct CaseAnswer {
 };
 
 namespace oracle {
-ATTNFUZZ_STREAMED(Method, precision, threads)
+ATTNFUZZ_STREAMED(Method, precision, threads, is_hurried, confirms)
 }  // namespace oracle
 
 ATTNFUZZ_STREAMED(CaseCost, oracle_seconds, has_compiled)

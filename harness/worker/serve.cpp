@@ -94,7 +94,8 @@ class Server {
       case Tag::list: return list(request.body);
       case Tag::probe: return probe();
       case Tag::open: return open(decode<Opening>(request.body));
-      case Tag::run: return run(request.body);
+      case Tag::run:
+      case Tag::search: return run(request.body, request.tag == Tag::run);
       case Tag::observe: return observe(decode<ObserveRequest>(request.body));
       case Tag::explain: return encode(runner_->explain(std::exchange(observations_, {})));
       case Tag::script: return hooks_.write_script(request.body);
@@ -155,7 +156,8 @@ class Server {
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
   }
 
-  std::string run(const std::string& text, Observer* observer = nullptr) {
+  std::string run(const std::string& text, bool confirms, Observer* observer = nullptr) {
+    runner_->set_confirming(confirms);
     const auto on_entry = [](int call) {
       current_call = call;
       report_progress();
@@ -170,7 +172,7 @@ class Server {
   std::string observe(const ObserveRequest& wanted) {
     if (wanted.purpose == Purpose::failing) observations_.clear();
     Observer observer{wanted.call};
-    std::string outcome = run(wanted.case_text, &observer);
+    std::string outcome = run(wanted.case_text, false, &observer);
     if (observer.seen.has_value()) observations_.emplace(wanted.purpose, std::move(observer.seen));
     return outcome;
   }

@@ -104,6 +104,10 @@ void Worker::end_in_background(double grace) {
   });
 }
 
+std::int64_t Worker::most_work() const {
+  return std::min(subject_.contract->max_work, is_sanitized() ? kMostSanitizedWork : INT64_MAX);
+}
+
 bool Worker::affords(const Case& c) const {
   const std::int64_t budget = saturating_product(
       {subject_.contract->max_work, subject_.has_default_budget && is_thin(c) ? kThinAllowance : 1});
@@ -116,7 +120,7 @@ const std::string& Worker::device_name() {
 }
 
 Outcome Worker::run(const Case& c, double patience) {
-  return run(c, patience, {Tag::run, compact_case_text(c)});
+  return run(c, patience, {patience < 1 ? Tag::search : Tag::run, compact_case_text(c)});
 }
 
 Outcome Worker::observe(const Case& c, int call, Purpose purpose) {

@@ -59,9 +59,11 @@ class Worker {
   ~Worker();
 
   const Subject& subject() const { return subject_; }
+  const WorkerSettings& settings() const { return settings_; }
   const std::string& device_name();
 
-  /// The case must be valid. `patience` scales the time after which a call hangs. Throws an Error for a
+  /// The case must be valid. `patience` scales the time after which a call hangs. Below 1 it marks a run of a
+  /// search, whose mismatch is not confirmed in multiprecision. Throws an Error for a
   /// problem that is not the subject's fault, and may throw Interrupted.
   Outcome run(const Case& c, double patience = 1);
 
@@ -69,6 +71,8 @@ class Worker {
   Outcome observe(const Case& c, int call, Purpose purpose);
   Explanation explain();
 
+  /// The contract's max_work, or less under a sanitizer.
+  std::int64_t most_work() const;
   /// Whether the case is small enough for the contract's max_work, and for a sanitizer.
   bool affords(const Case& c) const;
 

@@ -30,6 +30,8 @@ struct FurtherCalls {
   std::span<const Evidence> alike;
   /// The call itself with other values of V, in which each column is zero at all keys but one.
   std::span<const Evidence> probes;
+  /// The call itself with smaller values or fewer keys. A cause need not match them.
+  std::span<const Evidence> contrasts;
 };
 
 /// Explains a call in which judge() found a mismatch. A cause must also match the further calls.

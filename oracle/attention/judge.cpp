@@ -107,21 +107,22 @@ BoundVerdict confirmed(const Problem& problem, std::span<const RequestOutputs> o
 }
 
 Verdict with_statistics(const Problem& problem, std::span<const RequestOutputs> outputs, BoundVerdict found,
-                        int threads) {
-  if (!found.verdict.mismatch) review_rows(problem, outputs, found.notes, threads, found.verdict);
+                        const Method& method) {
+  if (!found.verdict.mismatch) review_rows(problem, outputs, found.notes, method, found.verdict);
   return found.verdict;
 }
 
 }  // namespace
 
 Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, const Method& method) {
-  if (method.precision == Precision::gpu)
-    return judge_on({gpu::cuda_machine()}, stated, outputs, method.threads);
+  if (method.precision == Precision::gpu) return judge_on({gpu::cuda_machine()}, stated, outputs, method);
   const Problem problem = with_settled_window(stated, outputs);
   const auto count = [&](const Rulings& rulings) { return compare_all(problem, outputs, method, rulings); };
-  return with_statistics(
-      problem, outputs, method.precision == Precision::exact ? count({}) : confirmed(problem, outputs, count),
-      method.threads);
+  return with_statistics(problem, outputs,
+                         method.precision == Precision::exact || !method.confirms
+                             ? count({})
+                             : confirmed(problem, outputs, count),
+                         method);
 }
 
 bool pays_on_gpu(const Problem& problem, double least) {
@@ -141,7 +142,7 @@ bool pays_on_gpu(const Problem& problem, double least) {
 }
 
 Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
-                 int threads) {
+                 const Method& method) {
   // The oracles disagree only on errors within a billionth of their bounds, so this many indicates a defect.
   constexpr std::size_t kMostOverruled = 16;
   const Problem problem = with_settled_window(stated, outputs);
@@ -160,7 +161,8 @@ Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<con
     }
     return found;
   };
-  return with_statistics(problem, outputs, confirmed(problem, outputs, count), threads);
+  return with_statistics(problem, outputs, method.confirms ? confirmed(problem, outputs, count) : count({}),
+                         method);
 }
 
 }  // namespace attnfuzz::oracle

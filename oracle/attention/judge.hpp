@@ -27,6 +27,6 @@ struct Oracle;
 /// Runs judge() with the GPU oracle on any Machine, real or emulated. The host must be able to read the
 /// tensors.
 Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<const RequestOutputs> outputs,
-                 int threads = 1);
+                 const Method& method = {});
 
 }  // namespace attnfuzz::oracle

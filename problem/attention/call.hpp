@@ -86,6 +86,11 @@ struct Placement {
   Launch launch = Launch::default_stream;
   Form form = Form::thd;
   int spare_keys = 0;  ///< A dense K and V are this much longer than the longest request.
+  /// In the form thd, each packed tensor has this many more tokens than its cu_seqlens reach.
+  int spare_tokens = 0;
+  /// In the form thd, this many unused rows follow each request's rows. cu_seqlens_q counts them, and
+  /// seqused_q does not.
+  int unused_rows = 0;
   Layout mask;
   Layout k_new;
   Layout v_new;

@@ -42,7 +42,11 @@ CallSizes sizes_of(const Call& call) {
   sizes.quantities = {{batch, count},         {q_heads, heads.q},        {kv_heads, heads.kv},
                       {group, heads.group()}, {head_dim, heads.qk_size}, {splits, call.placement.splits}};
   if (call.placement.paging) sizes.quantities[page_size] = call.placement.paging->page_size;
-  for (const Request& request : call.requests) sizes.lengths.push_back({request.q_len, request.kv_len});
+  for (const Request& request : call.requests) {
+    sizes.lengths.push_back({request.q_len, request.kv_len});
+    if (!request.pages.empty())
+      sizes.quantities[page_id] = std::max(sizes.quantities[page_id], std::ranges::max(request.pages));
+  }
   return sizes;
 }
 

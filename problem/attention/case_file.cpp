@@ -193,6 +193,8 @@ void placement_members(Members& m, Call& call) {
   Placement& placement = call.placement;
   m("form", placement.form);
   m("spare_keys", placement.spare_keys);
+  m("spare_tokens", placement.spare_tokens);
+  m("unused_rows", placement.unused_rows);
   const auto paging = [&](Members& inner) { paging_members(inner, call); };
   m.custom(
       "paging",

@@ -8,6 +8,23 @@
 namespace attnfuzz::attention {
 namespace {
 
+/// The first feature of each pair has no meaning without the second. A feature comes after its prerequisites.
+constexpr std::array kPrerequisites = [] {
+  using enum Feature;
+  return std::array{FeaturePair{permuted_pages, paged},
+                    FeaturePair{shared_pages, permuted_pages},
+                    FeaturePair{shared_pages, several_requests},
+                    FeaturePair{fused_kv, strides},
+                    FeaturePair{alibi_per_request, alibi},
+                    FeaturePair{right_window, window},
+                    FeaturePair{expired_pages, permuted_pages},
+                    FeaturePair{empty_batch, empty_requests},
+                    FeaturePair{fp8_qkv, fp8_kv},
+                    FeaturePair{descale, fp8_kv},
+                    FeaturePair{descale_per_head, descale},
+                    FeaturePair{cache_layout, paged}};
+}();
+
 Violation size_violation(const Contract& contract, const Call& call) {
   if (!contract.dtypes.has(call.dtype)) return fmt::format("\"dtypes\" lacks {}", name_of(call.dtype));
   if (call.fp8 && !contract.fp8_dtypes.has(call.fp8->dtype))
@@ -39,6 +56,10 @@ Violation length_violation(const Contract& contract, const Call& call, const Ext
   broken.set(LengthRule::same_kv, call.placement.spare_keys > 0);
   broken.set(LengthRule::some_request, call.requests.empty());
   for (const Request& request : call.requests) {
+    if (request.q_len % contract.q_len_multiple != 0)
+      return fmt::format("\"q_len_multiple\" is {}", contract.q_len_multiple);
+    if (request.kv_len % contract.kv_len_multiple != 0)
+      return fmt::format("\"kv_len_multiple\" is {}", contract.kv_len_multiple);
     if (request.q_len != own.max_q_len) broken.set(LengthRule::same_q);
     if (request.kv_len != own.max_kv_len) broken.set(LengthRule::same_kv);
     if (request.q_len != request.kv_len) broken.set(LengthRule::q_equals_kv);
@@ -123,18 +144,7 @@ Features unclaimed(const Contract& contract, const Call& call) {
 Features consistent(Features features) {
   using enum Feature;
   if (!features.has(paged)) features.set(packed);
-  for (const auto& [feature, needed] : {std::pair{permuted_pages, paged},
-                                        {shared_pages, permuted_pages},
-                                        {shared_pages, several_requests},
-                                        {fused_kv, strides},
-                                        {alibi_per_request, alibi},
-                                        {right_window, window},
-                                        {expired_pages, permuted_pages},
-                                        {empty_batch, empty_requests},
-                                        {fp8_qkv, fp8_kv},
-                                        {descale, fp8_kv},
-                                        {descale_per_head, descale},
-                                        {cache_layout, paged}}) {
+  for (const auto& [feature, needed] : kPrerequisites) {
     if (!features.has(needed)) features.set(feature, false);
   }
   if (!features.has(window) && !features.has(chunk)) features.set(expired_pages, false);
@@ -143,7 +153,20 @@ Features consistent(Features features) {
   return features;
 }
 
+Features with_prerequisites(const Contract& contract, Features features) {
+  for (Features before; features != before;) {
+    before = features;
+    for (const auto pairs : {std::span<const FeaturePair>(kPrerequisites), std::span(contract.only_with)}) {
+      for (const auto& [feature, needed] : pairs) {
+        if (features.has(feature)) features.set(needed);
+      }
+    }
+  }
+  return features;
+}
+
 bool accuracy_applies(const Contract& contract) {
+  if (std::max(contract.q_len_multiple, contract.kv_len_multiple) > kAccuracyKeys / 4) return false;
   const EnumSet<Step> harmless = EnumSet{Step::approx_tanh, Step::tf32, Step::bf16_operands} |
                                  (contract.always.has(Feature::fp8_kv) ? EnumSet<Step>{} : kFp8Steps);
   return harmless.has_all(contract.arithmetic.steps) && contract.max_kv_len >= kFewestAccuracyKeys &&
@@ -174,15 +197,18 @@ Exclusions exclusions_of(const Contract& stated, const Contract& found) {
   Exclusions excluded;
   if (stated.unstated.has(Probed::features)) {
     const Features tried = ((kMainOptions | kMathFeatures) - kOptInFeatures) | stated.also_probed;
-    excluded.refused.features = tried - stated.not_probed - found.features;
+    excluded.refused.features = tried - stated.not_probed - stated.claimed_if_right - found.features;
   }
-  excluded.unclaimed.features = kMainOptions - found.features - excluded.refused.features;
+  excluded.unclaimed.features =
+      (kMainOptions | stated.claimed_if_right) - found.features - excluded.refused.features;
   exclude_types_and_sizes(stated, found, excluded);
   if (found.has(paged))
     excluded.side(stated.unstated.has(Probed::page_sizes)).page_sizes =
         found.page_sizes.lacking({1, 16, 32, 64, 128, 256});
 
   for (const auto& [key, limit, most] : kLimits) excluded.add_limit(key, found.*limit, most);
+  excluded.add_limit("q_len_multiple", found.q_len_multiple, 1);
+  excluded.add_limit("kv_len_multiple", found.kv_len_multiple, 1);
   excluded.add_limit("min_window", found.min_window, 0);
   if (!found.lengths.empty()) excluded.limits.push_back("lengths " + found.lengths.text());
   excluded.add_basic_limits(found, consistent(found.features | kExpectedFeatures) & kExpectedFeatures);

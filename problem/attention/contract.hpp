@@ -24,11 +24,12 @@ inline constexpr Features kExpectedFeatures{
 /// probed only if its contract asks for that.
 inline constexpr Features kOptInFeatures =
     features_of_options([](const OptionInfo& option) { return option.is_opt_in; }) |
-    Features{Feature::graph,          Feature::bool_mask,   Feature::additive_mask,
-             Feature::broadcast_mask, Feature::append,      Feature::expired_pages,
-             Feature::tree,           Feature::descale,     Feature::descale_per_head,
-             Feature::fp8_kv,         Feature::fp8_qkv,     Feature::mla,
-             Feature::mla_absorbed,   Feature::cache_layout};
+    Features{Feature::graph,          Feature::bool_mask,    Feature::additive_mask,
+             Feature::broadcast_mask, Feature::append,       Feature::expired_pages,
+             Feature::tree,           Feature::descale,      Feature::descale_per_head,
+             Feature::fp8_kv,         Feature::fp8_qkv,      Feature::mla,
+             Feature::mla_absorbed,   Feature::cache_layout, Feature::spare_tokens,
+             Feature::seqused_q};
 
 /// The features that a contract can list under "always".
 inline constexpr Features kMayBeRequired{Feature::causal, Feature::top_left,     Feature::lse,
@@ -48,12 +49,17 @@ struct Contract : TensorContract {
 
   Features not_probed;   ///< What "without" lists, if the features are left to probing.
   Features also_probed;  ///< The members of kOptInFeatures that probing should try.
+  /// Probing claims these only if the subject answers correctly, because it need neither take nor refuse
+  /// them.
+  Features claimed_if_right;
   Sizes page_sizes{.max = limits::kPageSize};
   std::vector<FeaturePair> apart;      ///< No call uses both features of a pair.
   std::vector<FeaturePair> only_with;  ///< A call that uses the first uses the second.
 
   Form form = Form::thd;
   EnumSet<LengthRule> lengths;
+  int q_len_multiple = 1;  ///< Every q_len is a multiple of this.
+  int kv_len_multiple = 1;
   EnumSet<Dtype> mask_dtypes;  ///< The types that a mask may have besides Q's.
   EnumSet<Dtype> fp8_dtypes{Dtype::e4m3, Dtype::e5m2};
   std::optional<Sizes> fp8_head_dims;  ///< If this is unset, head_dims applies.
@@ -81,6 +87,8 @@ struct Contract : TensorContract {
   bool has_alike_requests() const {
     return lengths.has(LengthRule::same_q) || lengths.has(LengthRule::same_kv);
   }
+  bool has_length_multiples() const { return q_len_multiple > 1 || kv_len_multiple > 1; }
+  bool restricts_lengths() const { return !lengths.empty() || has_length_multiples(); }
   /// Whether the call has an MLA shape that the contract claims. If so, head_dims does not apply to it.
   bool takes_as_mla(const Call& call) const;
   bool operator==(const Contract&) const = default;
@@ -117,6 +125,9 @@ bool accuracy_applies(const Contract& contract);
 
 /// Removes each feature whose prerequisite is missing, and adds `packed` unless there is `paged`.
 Features consistent(Features features);
+
+/// Adds the prerequisites of each feature, and the features that the contract's "only_with" demands.
+Features with_prerequisites(const Contract& contract, Features features);
 
 /// The features that the call uses and the contract lacks. A claimed MLA shape does not need v_head_size.
 /// Without the feature mla, 192/128 counts as an ordinary pair of head sizes.

@@ -4,8 +4,12 @@
 #include "problem/attention/contract.hpp"
 #include "support/members.hpp"
 
+#include <numeric>
+
 namespace attnfuzz::attention {
 namespace {
+
+constexpr int kLargestMultiple = 1024;
 
 /// Adds the broader features that the claimed ones imply.
 Features with_implied(Features claimed) {
@@ -40,7 +44,7 @@ void settle_features(const Field& root, Features claimed, Features without, Cont
     contract.also_probed = contract.also_probed | (with_implied(contract.also_probed) & kOptInFeatures);
     return;
   }
-  contract.also_probed = {};
+  contract.also_probed = contract.claimed_if_right = {};
   contract.features = consistent(contract.features);
   if (without.has(Feature::packed) && !contract.has(Feature::paged))
     root.at("without").refuse(R"(has packed, so "features" must have paged)");
@@ -81,6 +85,19 @@ void check_storage(const Field& root, Contract& contract) {
   if (contract.always.has(Feature::cache_layout)) contract.features.set(Feature::packed, false);
 }
 
+void check_lengths(const Field& root, const Contract& contract) {
+  const Features packed_only = contract.features & Features{Feature::spare_tokens, Feature::seqused_q};
+  if (contract.form != Form::thd && !packed_only.empty())
+    root.refuse(packed_only.text() + R"( needs the "form" thd)");
+  // The shortest request that fits every rule has this many rows, or at least this many keys.
+  const bool is_square = contract.lengths.has(LengthRule::q_equals_kv);
+  const int both = std::lcm(contract.q_len_multiple, contract.kv_len_multiple);
+  if ((is_square ? both : contract.q_len_multiple) > contract.max_q_len)
+    root.at("max_q_len").refuse("is below the shortest q_len that the multiples allow");
+  if (both > contract.max_kv_len)
+    root.at("max_kv_len").refuse("must be at least the least common multiple of the two multiples");
+}
+
 void pairs_member(Members& m, const char* key, std::vector<FeaturePair>& pairs) {
   const auto read = [&](const Field& list) {
     for (std::size_t i = 0; i < list.size(); ++i) {
@@ -116,6 +133,7 @@ void members(Members& m, Contract& contract) {
   m("without", without);
   m("always", contract.always);
   m("probe", contract.also_probed);
+  m("if_right", contract.claimed_if_right);
   pairs_member(m, "apart", contract.apart);
   pairs_member(m, "only_with", contract.only_with);
   m("form", contract.form);
@@ -130,6 +148,8 @@ void members(Members& m, Contract& contract) {
   m.number("min_window", contract.min_window, 0, 0, limits::kLength);
   m.number("cases_per_configuration", contract.cases_per_configuration, 1, 1, 1 << 20);
   for (const auto& [key, limit, most] : kLimits) m.number(key, contract.*limit, most, 1, most);
+  m.number("q_len_multiple", contract.q_len_multiple, 1, 1, kLargestMultiple);
+  m.number("kv_len_multiple", contract.kv_len_multiple, 1, 1, kLargestMultiple);
   shared_members(m, contract);
   m("strided_table", contract.strided_table);
   m("nonpositive_scale", contract.nonpositive_scale);
@@ -152,6 +172,7 @@ void members(Members& m, Contract& contract) {
   if (!contract.bitwise.empty()) contract.bitwise.set(Variation::repeat);
   settle_features(*root, claimed, without, contract);
   check_storage(*root, contract);
+  check_lengths(*root, contract);
 }
 
 }  // namespace attnfuzz::attention

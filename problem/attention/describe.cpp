@@ -13,6 +13,9 @@ namespace {
 
 using Words = std::vector<std::string>;
 
+/// A description leaves out page ids below this.
+constexpr int kLargePageId = 1 << 15;
+
 std::string lengths(const Call& call, int Request::* length) {
   constexpr std::size_t kShown = 6;
   Words words;
@@ -99,9 +102,14 @@ void add_placement(const Call& call, Words& words) {
     if (paging->expired != Expired::kept)
       words.emplace_back(paging->expired == Expired::reused ? "expired pages reused"
                                                             : "padding for expired pages");
+    if (const std::vector<std::int32_t> ids = sorted_pages(call); !ids.empty() && ids.back() >= kLargePageId)
+      words.push_back("page ids up to " + with_commas(ids.back()));
     if (paging->table_pad > 0) words.emplace_back("strided table");
   }
   if (placement.spare_keys > 0) words.push_back(counted(placement.spare_keys, "spare key"));
+  if (placement.spare_tokens > 0)
+    words.push_back(counted(placement.spare_tokens, "token") + " past cu_seqlens");
+  if (placement.unused_rows > 0) words.push_back(counted(placement.unused_rows, "row") + " past seqused_q");
   if (placement.cache) words.push_back(fmt::format("cache {}", name_of(*placement.cache)));
   if (placement.fused_kv) words.emplace_back("fused K and V");
   if (call.broadcast_kv) words.emplace_back("broadcast K and V");

@@ -55,6 +55,8 @@ Features placement_features(const Call& call) {
   const Placement& placement = call.placement;
   Features used{placement.paging ? Feature::paged : Feature::packed};
   used.set(Feature::lse, placement.with_lse);
+  used.set(Feature::spare_tokens, placement.spare_tokens > 0);
+  used.set(Feature::seqused_q, placement.unused_rows > 0);
   used.set(Feature::splits, placement.splits > 0);
   used.set(Feature::stream, placement.launch == Launch::stream);
   used.set(Feature::graph, placement.launch == Launch::graph);

@@ -44,8 +44,8 @@ Geometry cache_geometry(const Call& call, const Extents& extents, Tensor tensor)
   sizes[Axis::kv] = call.v_in_k ? 1 : 2;
   sizes[Axis::page] = placement.paging ? placement.paging->pool_pages : 1;
   sizes[Axis::batch] = extents.batch;
-  sizes[Axis::token] =
-      placement.form == Form::thd ? extents.kv_rows : extents.max_kv_len + placement.spare_keys;
+  sizes[Axis::token] = placement.form == Form::thd ? extents.kv_rows + placement.spare_tokens
+                                                   : extents.max_kv_len + placement.spare_keys;
   if (placement.paging) sizes[Axis::token] = placement.paging->page_size;
   sizes[Axis::head] = call.broadcast_kv ? 1 : call.heads.kv;
   sizes[Axis::column] = fused ? std::max(call.heads.qk_size, call.heads.v_size) : columns;
@@ -155,7 +155,8 @@ Geometry geometry_of(const Call& call, const Extents& extents, Tensor tensor) {
   PerAxis sizes;
   sizes[Axis::page] = 1;
   sizes[Axis::batch] = extents.batch;
-  sizes[Axis::token] = call.placement.form == Form::thd ? extents.q_rows : extents.max_q_len;
+  sizes[Axis::token] =
+      call.placement.form == Form::thd ? packed_rows(call.placement, extents) : extents.max_q_len;
   sizes[Axis::head] = tensor == Tensor::k_new || tensor == Tensor::v_new ? call.heads.kv : call.heads.q;
   sizes[Axis::column] =
       tensor == Tensor::q || tensor == Tensor::k_new ? call.heads.qk_size : call.heads.v_size;

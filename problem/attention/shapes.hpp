@@ -22,6 +22,11 @@ struct Extents {
 Extents extents_of(std::span<const Call> calls);
 inline Extents extents_of(const Call& call) { return extents_of({&call, 1}); }
 
+/// The size of the token axis of Q and the outputs in the form thd.
+inline std::int64_t packed_rows(const Placement& placement, const Extents& extents) {
+  return extents.q_rows + extents.batch * placement.unused_rows + placement.spare_tokens;
+}
+
 enum class Tensor { q, k, v, out, lse, mask, k_new, v_new };
 constexpr auto names(Tensor) { return std::array{"q", "k", "v", "out", "lse", "mask", "k_new", "v_new"}; }
 

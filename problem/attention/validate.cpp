@@ -225,8 +225,8 @@ void check_mask(const Call& call, const Extents& extents, const std::string& pat
 std::int64_t resident_bytes(const Call& call, const Extents& extents, Tensor tensor,
                             const Geometry& geometry) {
   const int element = element_bytes(call, tensor);
-  const std::int64_t rows =
-      call.placement.form == Form::thd ? extents.q_rows : extents.batch * extents.max_q_len;
+  const std::int64_t rows = call.placement.form == Form::thd ? packed_rows(call.placement, extents)
+                                                             : extents.batch * extents.max_q_len;
   const std::int64_t tokens = is_cache(tensor) ? extents.kv_rows + 2 : rows;
   const std::int64_t columns = geometry.sizes[Axis::column];
   const std::int64_t reach = geometry.group > 0
@@ -247,6 +247,8 @@ void check_buffers(const Call& call, const Extents& extents, const std::string& 
     refuse(path, "has a layout for a mask, k_new or v_new that the call lacks");
   if (placement.spare_keys > 0 && (placement.paging || placement.form == Form::thd))
     refuse(path + ".spare_keys", "needs a dense form without paging");
+  if ((placement.spare_tokens > 0 || placement.unused_rows > 0) && placement.form != Form::thd)
+    refuse(path + (placement.spare_tokens > 0 ? ".spare_tokens" : ".unused_rows"), "needs the form thd");
   for (const Tensor tensor : tensors_of(call)) {
     const bool cache = is_cache(tensor);
     const std::string field =
@@ -312,6 +314,8 @@ void validate_sizes(const Call& call, const std::string& path) {
   check_values(call.values, path + ".values");
   check_range(path, ".placement.splits", call.placement.splits, 0, limits::kSplits);
   check_range(path, ".placement.spare_keys", call.placement.spare_keys, 0, limits::kLength);
+  check_range(path, ".placement.spare_tokens", call.placement.spare_tokens, 0, limits::kLength);
+  check_range(path, ".placement.unused_rows", call.placement.unused_rows, 0, limits::kLength);
   if (const auto& paging = call.placement.paging) {
     check_range(path, ".placement.paging.page_size", paging->page_size, 1, limits::kPageSize);
     check_range(path, ".placement.paging.spare_columns", paging->spare_columns, 0, limits::kLength);
@@ -319,7 +323,7 @@ void validate_sizes(const Call& call, const std::string& path) {
   }
   const Extents extents = extents_of(call);
   const int columns = std::max(call.heads.qk_size, call.heads.v_size);
-  check_elements(compute, "Q or the output", {extents.q_rows, call.heads.q, columns});
+  check_elements(compute, "Q or the output", {packed_rows(call.placement, extents), call.heads.q, columns});
   check_elements(compute, "K or V", {extents.kv_rows, call.heads.kv, columns});
   if (call.placement.form != Form::thd)
     check_elements(compute, "a padded Q", {extents.batch, extents.max_q_len, call.heads.q, columns});

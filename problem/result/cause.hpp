@@ -58,10 +58,12 @@ struct Weights {
 struct Explanation {
   /// The hypotheses under which every element is within its bound, simplest first.
   std::vector<Cause> causes;
-  /// If there is no cause: coarser arithmetic that would explain the errors, but could also hide a bug.
+  /// If there is no cause: coarser arithmetic whose model reproduces the errors.
   std::vector<Cause> consistent_with;
   /// If both lists are empty: the hypothesis that fits best, if it fits much better than the call itself.
   std::optional<Cause> nearest;
+  /// Whether `nearest` matches the whole failing call, and only the further calls contradict it.
+  bool is_refuted = false;
 
   std::vector<std::string> where;  ///< Sentences on where the errors lie.
   std::vector<std::string> keys;   ///< Such as "row 64 also sees keys 65 to 127".

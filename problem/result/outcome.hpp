@@ -72,7 +72,8 @@ struct Outcome {
   std::string unjudged;
 
   bool unlike_vllm = false;  ///< A planner's right answer differs from vLLM's.
-  /// The subject ran out of memory on a sparse buffer, which it must have copied whole.
+  /// The subject ran out of memory on a large call or a sparse buffer, or the machine had too little to
+  /// start.
   bool skipped = false;
   /// Wrong results that were set aside and run again, because a compiler or an autotuner ran during the call.
   int warm_ups = 0;

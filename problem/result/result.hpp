@@ -14,6 +14,15 @@
 
 namespace attnfuzz {
 
+/// How a fault depends on one dimension of its smallest case, such as the KV length.
+struct Boundary {
+  std::string dimension;
+  // The values that were tried, in ascending order.
+  std::vector<std::string> fails;
+  std::vector<std::string> passes;
+  std::string text;  ///< Such as "fails from 8,192 keys". It is empty if every value fails.
+};
+
 /// One fault, however many cases showed it.
 struct Finding {
   std::string property;
@@ -47,6 +56,10 @@ struct Finding {
   /// These divide `needs` by whether the smallest case passes or still fails once the feature is removed.
   Features passes_without;
   Features fails_without;
+  std::vector<Boundary> boundaries;
+  /// The smallest case that contradicts a cause which fits `smallest`, if there is one.
+  std::optional<Case> refuting;
+  std::string refuting_file;
 };
 
 struct PropertyCount {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "problem/operation.hpp"
+#include "problem/result/coverage.hpp"
 
 namespace attnfuzz {
 
@@ -84,6 +84,8 @@ struct Scope {
   Tested tested;
   Untested untested;
   Exclusions excluded;
+  Coverage coverage;
+  std::string like;  ///< Describes the model whose shapes the run was limited to, if there is one.
 };
 
 }  // namespace attnfuzz

@@ -165,9 +165,15 @@ ATTNFUZZ_STREAMED(Departure, name, fit)
 ATTNFUZZ_STREAMED(Cause, departures, text)
 ATTNFUZZ_STREAMED(ErrorMap, lines, cells, across, ratios)
 ATTNFUZZ_STREAMED(Weights, row, source, first_key, expected, actual)
-ATTNFUZZ_STREAMED(Explanation, causes, consistent_with, nearest, where, keys, by_head, by_column, weights)
 ATTNFUZZ_STREAMED(ExpectedValue, tensor, index, exact, bound)
 ATTNFUZZ_STREAMED(Untested, parameters, gradients)
+
+inline void stream_members(MemberStream& stream, Explanation& explanation) {
+  auto& [causes, consistent_with, nearest, is_refuted, where, keys, by_head, by_column, weights] =
+      explanation;
+  stream(causes, consistent_with, nearest, where, keys, by_head, by_column, weights);
+  if (stream.version() >= 3) stream(is_refuted);
+}
 
 inline void stream_members(MemberStream& stream, Failure& failure) {
   auto& [fault, call, detail, expected] = failure;

@@ -87,6 +87,7 @@ def check(
     device: Literal["auto", "cpu", "cuda"] | None = None,
     contract: dict[str, Any] | str | os.PathLike[str] | None = None,
     properties: Sequence[str] = (),
+    like: str | os.PathLike[str] | None = None,
     strict: bool = False,
     verbose: bool = False,
     jobs: int | None = None,
@@ -118,7 +119,7 @@ def check(
             raise NoVerdict(f"{name} cannot be sent to a worker process: {error}") from error
     if isinstance(contract, dict):
         contract = _keep(folder, "contract", ".contract", contract_text(contract).encode(), made)
-    flags.update({"contract": contract, "hang-timeout": hang_timeout})
+    flags.update({"contract": contract, "like": like, "hang-timeout": hang_timeout})
     for key in ("time", "hang-timeout"):
         if isinstance(flags[key], int | float):
             flags[key] = f"{flags[key]:f}s"

@@ -149,6 +149,10 @@ TEST_F(Campaign, ARecordOfEachVersionOpens) {
   Ran second = sh("attnfuzz merge --json '" ATTNFUZZ_SOURCE_DIR "/tests/cli/records/version-2'");
   EXPECT_EQ(second.code, 1) << second.err;
   EXPECT_EQ(second.subject().at("scope").at("tested").at("head_sizes").text(), "[[32,32]]");
+
+  Ran third = sh("attnfuzz merge --json '" ATTNFUZZ_SOURCE_DIR "/tests/cli/records/version-3'");
+  EXPECT_EQ(third.code, 1) << third.err;
+  EXPECT_THAT(third.finding().at("boundaries").text(), HasSubstr("kv_len"));
 }
 
 TEST_F(Campaign, AResultOfTheFirstReleaseIsStillKnownAsOne) {

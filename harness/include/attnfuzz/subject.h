@@ -1,8 +1,7 @@
 /* How an attention kernel plugs into attnfuzz: a shared library that exports attnfuzz_subject().
  *
- * A release of attnfuzz loads the libraries that were built with its own version of this interface, and asks
- * for any other to be rebuilt. Minor versions only add members at the ends of structures, so an adapter's
- * source needs no change. This header is valid C99 and C++. */
+ * Minor versions only add members at the ends of structures, so an adapter's source needs no change. attnfuzz
+ * asks for a library to be rebuilt if it cannot load its version. This header is valid C99 and C++. */
 #ifndef ATTNFUZZ_SUBJECT_H
 #define ATTNFUZZ_SUBJECT_H
 
@@ -12,7 +11,7 @@
 #include <stdio.h>
 
 #define ATTNFUZZ_ABI_MAJOR 1
-#define ATTNFUZZ_ABI_MINOR 1
+#define ATTNFUZZ_ABI_MINOR 2
 
 #ifdef __cplusplus
 extern "C" {
@@ -92,6 +91,9 @@ typedef struct AttnfuzzCall {
   /* One of the contract's "cache_layouts", or null. k and v keep their order of axes, and their strides imply
    * the same layout. Under "vllm_v0", k is [pages, page_size, Hkv, Dqk / x, x]. */
   const char* cache_layout;
+  /* int32 [B], or absent. Only the first seqused_q[b] of a request's rows in cu_seqlens_q are queries, and
+   * that count is its q_len. */
+  AttnfuzzTensor seqused_q;
 } AttnfuzzCall;
 
 /* The largest sizes among the calls that follow. */
@@ -113,6 +115,7 @@ typedef struct AttnfuzzHostIndices {
   const int32_t* cu_seqlens_k;
   const int32_t* seqused_k;
   const int32_t* block_table; /* With the strides of the call's, or null. */
+  const int32_t* seqused_q;   /* It is null if the call has none. */
 } AttnfuzzHostIndices;
 
 /* A planner's input: one step of a serving engine, in host memory. See docs/reference/planner.md. */

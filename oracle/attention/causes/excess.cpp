@@ -7,6 +7,7 @@
 #include "oracle/attention/causes/fitting_rows.hpp"
 #include "oracle/attention/causes/found.hpp"
 #include "oracle/attention/causes/lost_keys.hpp"
+#include "oracle/attention/causes/rounding_models.hpp"
 #include "oracle/attention/causes/where.hpp"
 #include "oracle/attention/statistical/row_test.hpp"
 
@@ -54,12 +55,14 @@ class ExcessSearch {
   }
 
   std::vector<Cause> looser_steps() const {
-    std::vector<Cause> steps;
+    std::vector<Found> allowing;
     for (const FaultModel& fault : faults_) {
       const Hypothesis hypothesis{{&fault}};
       if (fault.aspect == Aspect::arithmetic && fits(hypothesis, Correlation::measured))
-        steps.push_back(cause_of({hypothesis}));
+        allowing.push_back({hypothesis});
     }
+    std::vector<Cause> steps;
+    for (const Found& found : reproducing(std::move(allowing), {&call_, 1})) steps.push_back(cause_of(found));
     return steps;
   }
 

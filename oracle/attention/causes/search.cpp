@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "oracle/attention/causes/rounding_models.hpp"
+
 namespace attnfuzz::oracle {
 namespace {
 
@@ -78,11 +80,13 @@ Search::Search(std::span<const JudgedCall> calls, std::span<const FaultModel> fa
   for (const JudgedCall& call : calls) as_meant_ += call.residual();
 }
 
-std::vector<Found> Search::causes() {
+std::vector<Found> Search::causes(Depth depth) {
   try_singles();
-  try_pairs();
-  if (found_.empty()) refit_factors();
-  if (found_.empty()) step_through_pairs();
+  if (depth == Depth::pairs) {
+    try_pairs();
+    if (found_.empty()) refit_factors();
+    if (found_.empty()) step_through_pairs();
+  }
   sort_by(found_, [](const Found& found) { return std::pair(complexity(found.hypothesis), found.squares); });
   std::vector<Found> distinct;
   for (const Found& found : found_) {
@@ -365,9 +369,12 @@ std::vector<Found> Search::looser() {
   };
   const auto steps = std::span(std::find_if(faults_.begin(), faults_.end(), is_arithmetic), faults_.end());
   for (const FaultModel& step : steps) consider({{&step}});
-  const bool by_one = !excusing.empty();
-  for (std::size_t i = 0; i < steps.size() && !by_one; ++i) {
-    for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
+  excusing = reproducing(std::move(excusing), calls_);
+  if (excusing.empty()) {
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      for (std::size_t j = 0; j < i; ++j) consider({{&steps[j]}, {&steps[i]}});
+    }
+    excusing = reproducing(std::move(excusing), calls_);
   }
   // Truncation is the likeliest step if nearly all errors point towards zero.
   const JudgedCall& call = calls_.front();

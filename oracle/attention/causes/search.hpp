@@ -11,8 +11,9 @@ class Search {
   /// The first call must have a wrong row.
   Search(std::span<const JudgedCall> calls, std::span<const FaultModel> faults);
 
+  enum class Depth { singles, pairs };
   /// Returns the single faults and pairs that match every row, simplest first. It leaves out arithmetic.
-  std::vector<Found> causes();
+  std::vector<Found> causes(Depth depth = Depth::pairs);
 
   // nearest() and looser() are fallbacks for when causes() finds nothing.
   struct Near {
@@ -20,7 +21,8 @@ class Search {
     double explained = 0;  ///< The share of the squared error that the hypothesis removes.
   };
   std::optional<Near> nearest();
-  /// Returns the single steps of coarser arithmetic that match every row or, if none does, the pairs.
+  /// Returns the single steps of coarser arithmetic that match every row and reproduce the errors or, if none
+  /// does, the pairs.
   std::vector<Found> looser();
 
  private:

@@ -18,7 +18,7 @@ using Vector = std::vector<double>;
 constexpr std::int64_t kShownKeys = 128;
 constexpr double kWeightSlack = 1.05;
 
-/// The furthest value in `direction` at which a parameter still fits. It is infinite if all do.
+/// Keeps the run of keys around the one whose weight differs most.
 Weights shown(std::string row, WeightSource source, const std::vector<float>& expected,
               const std::vector<float>& actual) {
   std::int64_t centre = 0;
@@ -87,6 +87,9 @@ struct ReadRow {
   std::vector<float> weights;
   std::vector<Seen> keys;
   bool are_weights = true;
+  /// The range of the probed weights divided by the exact ones, among the keys that matter.
+  double least_ratio = kInfinity;
+  double most_ratio = 0;
 };
 
 ReadRow read_row(const JudgedCall& call, std::span<const JudgedCall> probes, const RowId& id) {
@@ -112,6 +115,10 @@ ReadRow read_row(const JudgedCall& call, std::span<const JudgedCall> probes, con
                                            : Seen::otherwise;
       row.are_weights = row.are_weights && row.weights[key] >= 0;
       sum += row.weights[key];
+      if (exact.value > 16 * exact.bound) {
+        row.least_ratio = std::min(row.least_ratio, got[c] / exact.value);
+        row.most_ratio = std::max(row.most_ratio, got[c] / exact.value);
+      }
       got[c] = 0;
     }
     row.are_weights = row.are_weights && std::all_of(got.begin(), got.end(), [](float x) { return x == 0; });
@@ -132,6 +139,11 @@ std::string difference(const ReadRow& row) {
   if (!also.empty()) return "also sees " + also + (missed.empty() ? "" : ", and misses " + missed);
   if (!missed.empty()) return "misses " + missed;
   const std::string otherwise = keys(Seen::otherwise);
+  if (row.least_ratio <= row.most_ratio && row.most_ratio - row.least_ratio < (1 - row.most_ratio) / 8) {
+    return fmt::format(
+        "has the right weights times {:.3g}, as if its denominator had a term that belongs to no key",
+        row.most_ratio);
+  }
   return otherwise.empty() ? "" : "sees the right keys, but has the wrong weight on " + otherwise;
 }
 

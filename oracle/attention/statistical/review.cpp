@@ -20,6 +20,8 @@ constexpr double kShareOfPairs = 1.0 / 32;
 constexpr std::int64_t kFewestRows = 4;
 /// Rows that the bound left unjudged have no other evidence, so they get this many extra multiply-adds.
 constexpr double kWorkForEvidence = 0x1p33;
+/// In a hurry, each of the two budgets is at most this many multiply-adds.
+constexpr double kHurriedWork = 0x1p25;
 /// A request loses that budget once its inconclusive rows outnumber its judged ones by this many.
 constexpr std::int64_t kMostInVain = 4;
 
@@ -64,8 +66,13 @@ class Review {
          Verdict& verdict)
       : problem_(problem), outputs_(outputs), notes_(notes), verdict_(verdict) {}
 
-  void run(int threads) {
+  void run(const Method& method) {
     screen();
+    if (method.is_hurried) {
+      const Heads& heads = problem_.semantics.heads;
+      pairs_left_ = std::min(pairs_left_, kHurriedWork / (heads.qk_size + heads.v_size));
+      evidence_left_ = kHurriedWork;
+    }
     std::ranges::sort(suspects_, std::greater{}, [&](const Suspect& suspect) {
       const double suspicion = notes_[suspect.index].suspicion;
       return std::pair(std::isnan(suspicion) ? kInfinity : suspicion, -suspect.index);
@@ -76,7 +83,7 @@ class Review {
            ++next) {
         if (affords(*next)) batch.push_back(*next);
       }
-      examine(batch, threads);
+      examine(batch, std::max(method.threads, 1));
     }
     if (!verdict_.mismatch) find_unjudged_request();
   }
@@ -188,8 +195,8 @@ class Review {
 }  // namespace
 
 void review_rows(const Problem& problem, std::span<const RequestOutputs> outputs, std::span<RowNote> notes,
-                 int threads, Verdict& verdict) {
-  Review(problem, outputs, notes, verdict).run(std::max(threads, 1));
+                 const Method& method, Verdict& verdict) {
+  Review(problem, outputs, notes, verdict).run(method);
 }
 
 }  // namespace attnfuzz::oracle

@@ -10,6 +10,6 @@ namespace attnfuzz::oracle {
 /// sets the mismatch if a row fails, counts a row as judged if it passes where zeros would fail, and records
 /// a request that stays mostly unjudged.
 void review_rows(const Problem& problem, std::span<const RequestOutputs> outputs, std::span<RowNote> notes,
-                 int threads, Verdict& verdict);
+                 const Method& method, Verdict& verdict);
 
 }  // namespace attnfuzz::oracle

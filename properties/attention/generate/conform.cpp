@@ -1,20 +1,20 @@
 #include "properties/attention/generate/conform.hpp"
 
 #include <algorithm>
+#include <climits>
+#include <numeric>
 
 #include "problem/attention/features_used.hpp"
 #include "properties/attention/generate/draw.hpp"
 #include "properties/attention/shrink/edits.hpp"
+#include "support/saturating.hpp"
 
 namespace attnfuzz::attention {
 namespace {
 
-/// This limits calls with q_len == kv_len, whose cost grows with the square of the length.
-constexpr int kLongestSquare = 4200;
-
 /// Also unshares pages, which may hold different keys once lengths change or keys are appended.
 void conform_paged_lengths(Call& call, const Contract& contract) {
-  if (contract.lengths.empty() && !call.append) return;
+  if (!contract.restricts_lengths() && !call.append) return;
   const std::vector<Request> before = call.requests;
   conform_lengths(call, contract);
   repair(call);
@@ -53,6 +53,12 @@ void remove_feature(Case& c, Feature feature, const Contract& contract) {
   for (Call& call : c.calls) conform_head_sizes(call, contract);
 }
 
+void drop_oversized_layouts(Call& call, const Contract& contract) {
+  if (!is_valid({{call}}) ||
+      (!contract.has(Feature::far_offsets) && features_used(call).has(Feature::far_offsets)))
+    remove_feature(call, Feature::strides);
+}
+
 bool needs_fp8_q(const Contract& contract) {
   const FeaturePair rule{Feature::fp8_kv, Feature::fp8_qkv};
   return contract.always.has(Feature::fp8_qkv) ||
@@ -78,7 +84,7 @@ std::vector<CacheLayout> cache_layouts_for(const Contract& contract, const Call&
   return layouts.members();
 }
 
-void conform_lengths(Call& call, const Contract& contract) {
+void conform_lengths(Call& call, const Contract& contract, int longest_square) {
   using enum LengthRule;
   if (call.requests.empty()) return;
   const EnumSet<LengthRule> rules = contract.lengths;
@@ -92,13 +98,38 @@ void conform_lengths(Call& call, const Contract& contract) {
     if (rules.has(same_q)) request.q_len = rows;
     if (rules.has(same_kv) || (square && rules.has(same_q))) request.kv_len = keys;
     if (square) {
-      request.kv_len = request.q_len = std::min({request.kv_len, kLongestSquare, contract.max_q_len});
+      request.kv_len = request.q_len =
+          std::min({request.kv_len, std::max(request.q_len, longest_square), contract.max_q_len});
     } else if (within && rules.has(same_q) && !rules.has(same_kv)) {
       request.q_len = std::min(request.q_len, contract.max_kv_len);
       request.kv_len = std::max(request.kv_len, request.q_len);
     } else if (within) {
       request.q_len = std::min(request.q_len, request.kv_len);
     }
+  }
+  round_to_multiples(call, contract);
+}
+
+void round_to_multiples(Call& call, const Contract& contract) {
+  if (!contract.has_length_multiples()) return;
+  const auto rounded = [](int length, int multiple, int most) {
+    return static_cast<int>(std::min<std::int64_t>(round_up(length, multiple), most / multiple * multiple));
+  };
+  const int both = std::lcm(contract.q_len_multiple, contract.kv_len_multiple);
+  const bool is_square = contract.lengths.has(LengthRule::q_equals_kv);
+  for (Request& request : call.requests) {
+    if (is_square) {
+      request.q_len = request.kv_len =
+          rounded(request.q_len, both, std::min(contract.max_q_len, contract.max_kv_len));
+      continue;
+    }
+    // A request that had no more rows than keys must not gain rows without keys.
+    const bool is_within = request.q_len <= request.kv_len;
+    request.q_len =
+        rounded(request.q_len, contract.q_len_multiple,
+                std::min(contract.max_q_len, is_within ? contract.max_kv_len / both * both : INT_MAX));
+    request.kv_len = rounded(std::max(request.kv_len, is_within ? request.q_len : 0),
+                             contract.kv_len_multiple, contract.max_kv_len);
   }
 }
 
@@ -137,6 +168,7 @@ void conform(Call& call, const Contract& contract) {
     for (const Feature feature : unclaimed(contract, call).members()) remove_feature(call, feature);
     conform_pairs(call, contract);
   }
+  if (contract.has_length_multiples()) conform_paged_lengths(call, contract);
   align_mask(contract, call);
 }
 

@@ -9,10 +9,18 @@ namespace attnfuzz::attention {
 void conform(Call& call, const Contract& contract);
 
 /// Applies only the rules for lengths, to a call without pages. Requests that must be alike copy the longest.
-void conform_lengths(Call& call, const Contract& contract);
+/// The cost of a call with q_len == kv_len grows with the square, so rows are added only up to
+/// `longest_square`.
+void conform_lengths(Call& call, const Contract& contract, int longest_square = 4200);
+
+/// Applies only the rules for multiples, mostly by rounding up.
+void round_to_multiples(Call& call, const Contract& contract);
 
 /// Applies only the rules for pairs of features.
 void conform_pairs(Call& call, const Contract& contract);
+
+/// Padding can take a large call past the limits of a case, or to far offsets that the contract lacks.
+void drop_oversized_layouts(Call& call, const Contract& contract);
 
 /// Removes the feature, and also replaces head sizes that the contract allows only with it.
 void remove_feature(Case& c, Feature feature, const Contract& contract);

@@ -187,6 +187,8 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
       placement.fused_kv = true;
       placement.v = {};
       return;
+    case Feature::spare_tokens: placement.spare_tokens = 3; return;
+    case Feature::seqused_q: placement.unused_rows = 3; return add_request(contract, 2, 9, call);
     case Feature::broadcast_kv: call.broadcast_kv = true; return;
     case Feature::far_offsets: return move_far(contract, call);
     default: return;
@@ -211,25 +213,6 @@ Call plain_call(const Contract& contract) {
   if (!contract.has(Feature::packed)) use_pages(contract, call);
   conform(call, contract);
   return call;
-}
-
-Case alignment_sweep(const Contract& contract, std::int64_t lap) {
-  constexpr int kTile = 128;
-  Call call = plain_call(contract);
-  const int size = contract.head_dims.nearest(16);
-  call.heads = {1, 1, size, size};
-  call.v_in_k = false;
-  call.options.causal = contract.has(Feature::causal);
-  call.requests.clear();
-  // The rows fill a warp, a tile, or part of a tile in which the first row's window moves past key 0.
-  const auto [rows, window, keys] =
-      std::array<std::array<int, 3>, 3>{{{32, 159, 144}, {128, 255, 192}, {96, 95, 127}}}.at(lap % 3);
-  if (contract.has(Feature::window)) call.options.window_left = window;
-  for (int i = 0; i < kTile; ++i) add_request(contract, rows, keys + i, call);
-  call.values = {.scores = ScorePattern::flat, .v = ValuePattern::stripes};
-  if (call.placement.paging) use_pages(contract, call);
-  conform(call, contract);
-  return {{call}};
 }
 
 Case directed_case(const Contract& contract, Feature feature) {

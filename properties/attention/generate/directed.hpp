@@ -14,8 +14,4 @@ void add_feature(const Contract& contract, Feature feature, Call& call);
 /// A plain call with one of the contract's features, set so that ignoring the feature gives a wrong result.
 Case directed_case(const Contract& contract, Feature feature);
 
-/// A batch of requests with consecutive KV lengths, a mask and no other option. Each edge of the mask falls
-/// on each offset within a tile, which tests a kernel's decision to skip masking in a tile.
-Case alignment_sweep(const Contract& contract, std::int64_t lap);
-
 }  // namespace attnfuzz::attention

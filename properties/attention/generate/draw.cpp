@@ -45,18 +45,23 @@ Call draw_like(Choices& choices, const Contract& contract, Size size, const Call
 
 void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call) {
   draw_options(choices, contract, call);
+  draw_after_options(choices, contract, call);
+}
+
+void draw_after_options(Choices& choices, const Contract& contract, Call& call) {
+  using enum Feature;
   draw_descales(choices, contract, call);
   draw_mask(choices, contract, call);
-  call.append = contract.has(Feature::append) && !call.v_in_k && choices.one_in(2);
+  call.append = contract.has(append) && !call.v_in_k && choices.uses(append, 2);
   conform(call, contract);
   drop_a_huge_mask(call);
   draw_values(choices, call);
 
   Placement& placement = call.placement;
-  if (contract.has(Feature::lse) && !choices.one_in(3)) placement.with_lse = true;
-  if (contract.has(Feature::splits) && !choices.forces_options() && choices.one_in(2))
+  if (contract.has(lse) && choices.mostly_uses(lse, 3)) placement.with_lse = true;
+  if (contract.has(splits) && choices.uses(splits, 2))
     placement.splits = draw_splits(choices, contract, call);
-  if (contract.has(Feature::stream) && choices.one_in(4)) placement.launch = Launch::stream;
+  if (contract.has(stream) && choices.uses(stream, 4)) placement.launch = Launch::stream;
   if (placement.paging) draw_pages(choices, contract, call);
   draw_layouts(choices, contract, call);
 }
@@ -74,7 +79,7 @@ int draw_splits(Choices& choices, const Contract& contract, const Call& call) {
 
 Call draw_call(Choices& choices, const Contract& contract, Size size) {
   Call call;
-  if (choices.model != nullptr && size != Size::large) {
+  if (choices.model != nullptr) {
     call = draw_like(choices, contract, size, *choices.model);
   } else {
     draw_shape(choices, contract, size, call);

@@ -6,7 +6,10 @@
 
 namespace attnfuzz::attention {
 
-/// Draws mostly small and sometimes medium, but never above `largest`. Large calls get separate turns.
+/// A generated mask broadcasts to at most this many entries.
+inline constexpr std::int64_t kMostMaskEntries = 1 << 24;
+
+/// Draws mostly small and sometimes medium, but never above `largest`.
 Size draw_size(Choices& choices, Size largest);
 
 /// Draws a whole call that is valid and inside the contract.
@@ -21,18 +24,22 @@ Call draw_thin_call(Choices& choices, const Contract& contract);
 
 // These are the steps of draw_call(), in order. Properties use them to redraw one part of a call.
 
-/// Draws the type, the heads, the page size and the requests.
+/// Draws the type, the heads and the page size.
+void draw_configuration(Choices& choices, const Contract& contract, Call& call);
+/// Draws those, and then the requests.
 void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call);
 void draw_fp8(Choices& choices, const Contract& contract, Call& call);
 void draw_mla(Choices& choices, const Contract& contract, Call& call);
 /// Sometimes gives an absorbed MLA call as many heads as a real model has, with fewer rows to pay for them.
 void draw_many_absorbed_heads(Choices& choices, const Contract& contract, Call& call);
 void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call);
-/// Draws only the requests, for the heads that the call has. The size must not be large.
+void draw_after_options(Choices& choices, const Contract& contract, Call& call);
+/// Draws only the requests, for the heads that the call has.
 void draw_requests(Choices& choices, const Contract& contract, Size size, Call& call);
-/// Draws new lengths for the requests that the call has. The size must not be large.
+/// Draws new lengths for the requests that the call has.
 void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& call);
-void draw_options(Choices& choices, const Contract& contract, Call& call);
+/// Windows and chunks suit a call whose longest length is `for_length`, or else the call's own.
+void draw_options(Choices& choices, const Contract& contract, Call& call, std::optional<int> for_length = {});
 void draw_descales(Choices& choices, const Contract& contract, Call& call);
 /// Draws new slopes and sinks, if the call has them.
 void draw_per_head(Choices& choices, Call& call);
@@ -41,6 +48,11 @@ void draw_mask(Choices& choices, const Contract& contract, Call& call);
 void draw_mask_entries(Choices& choices, const Contract& contract, Call& call);
 void drop_a_huge_mask(Call& call);
 void draw_values(Choices& choices, Call& call);
+/// Values under which a wrong weight, a lost key or a misplaced one stands out. The list has the same length
+/// and order for every call, with the most widely useful first.
+std::vector<Values> revealing_values(const Call& call);
+/// The index of those that have equal scores, and show the weight of each of the last keys.
+inline constexpr std::size_t kProbesAtTheEnd = 3;
 /// Chooses between paged and packed, and draws the page size but no page ids.
 void draw_paging(Choices& choices, const Contract& contract, Call& call);
 /// Draws the page ids and the pool size of a paged call. Pages of a common prefix may be shared.
@@ -52,7 +64,21 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call);
 void align_mask(const Contract& contract, Call& call);
 /// Moves part of a small call to offsets around 2^31 or 2^32 elements, if it can.
 void draw_far_offsets(Choices& choices, const Contract& contract, Call& call);
+/// Shifts some of the page ids up by at least `shift` less the size of the pool, and enlarges the pool to
+/// match.
+void shift_pages(Choices& choices, std::int64_t shift, Call& call);
 int draw_splits(Choices& choices, const Contract& contract, const Call& call);
+
+/// Sets the numbers of heads, as far as the contract allows.
+void set_heads(const Contract& contract, int kv, int group, Heads& heads);
+/// Makes this many requests, as far as the contract allows, each with a sequence of its own.
+void set_batch(const Contract& contract, int batch, Call& call);
+/// Cuts the lengths to the contract's limits, and applies its rules for them.
+void apply_limits(const Contract& contract, Call& call);
+/// Gives each request a random phase of serving, with at most these lengths.
+void draw_mixed_lengths(Choices& choices, int rows, int keys, Call& call);
+/// Gives most requests a prefix in common with the first.
+void draw_prefixes(Choices& choices, Call& call);
 
 /// Draws a length from 1 to `max` that is often small, or next to a multiple of a tile or page size.
 int draw_length(Choices& choices, const Call& call, int max);

@@ -57,16 +57,14 @@ void draw_per_head(Choices& choices, Call& call) {
   for (Request& request : call.requests) request.slopes = draw_slopes(choices, call.heads.q, longest);
 }
 
-void draw_options(Choices& choices, const Contract& contract, Call& call) {
-  const int longest = longest_length(call);
+void draw_options(Choices& choices, const Contract& contract, Call& call, std::optional<int> for_length) {
+  const int longest = for_length.value_or(longest_length(call));
   const auto with = [&](Feature feature, int one_in) {
-    constexpr Features kForced{Feature::temperature, Feature::sinks, Feature::alibi};
-    return contract.has(feature) &&
-           (choices.one_in(one_in) || (choices.forces_options() && kForced.has(feature)));
+    return contract.has(feature) && choices.uses(feature, one_in);
   };
   Options& options = call.options = {};
 
-  options.causal = contract.has(Feature::causal) && !choices.one_in(3);
+  options.causal = contract.has(Feature::causal) && choices.mostly_uses(Feature::causal, 3);
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
     const Feature feature = feature_of(option);
     // A causal mask overrides a right window, so the two are seldom drawn together.

@@ -28,7 +28,7 @@ void share_prefix_pages(Call& call) {
 std::vector<std::int32_t> draw_page_order(Choices& choices, int pool) {
   std::vector<std::int32_t> ids(pool);
   std::iota(ids.begin(), ids.end(), 0);
-  switch (choices.between(0, 7)) {
+  switch (choices.between(choices.forced.has(Feature::permuted_pages) ? 1 : 0, 7)) {
     case 0: break;
     case 1: std::rotate(ids.begin(), ids.begin() + 1, ids.end()); break;
     case 2: std::reverse(ids.begin(), ids.end()); break;
@@ -80,23 +80,17 @@ Layout draw_layout(Choices& choices, const Contract& contract, const Call& call,
   return layout;
 }
 
-void move_pages_far(Choices& choices, std::int64_t mark, Call& call) {
-  Placement& placement = call.placement;
+/// The page axis goes outermost. Otherwise each row would need its own granule of mapped memory.
+void put_pages_outermost(Placement& placement) {
   for (Layout* layout : {&placement.k, &placement.v}) {
-    // The page axis goes outermost. Otherwise each row would need its own granule of mapped memory.
     const auto page = std::find(layout->order.begin(), layout->order.end(), Axis::page);
     if (page != layout->order.end()) std::rotate(layout->order.begin(), page, page + 1);
   }
-  const int pool = placement.paging->pool_pages;
-  const std::int64_t first_far = choices.between(0, pool / 2);
-  const std::int64_t pitch = std::max(page_pitch(call, Tensor::k), page_pitch(call, Tensor::v));
-  const std::int64_t shift =
-      std::min<std::int64_t>(mark / pitch, INT_MAX - pool) - choices.between(0, pool - 1);
-  if (shift <= 0) return;
-  for (Request& request : call.requests) {
-    for (std::int32_t& page : request.pages) page += page >= first_far ? static_cast<std::int32_t>(shift) : 0;
-  }
-  placement.paging->pool_pages = static_cast<int>(pool + shift);
+}
+
+void move_pages_far(Choices& choices, std::int64_t mark, Call& call) {
+  put_pages_outermost(call.placement);
+  shift_pages(choices, mark / std::max(page_pitch(call, Tensor::k), page_pitch(call, Tensor::v)), call);
 }
 
 /// Each stride stays below 2^31, because real kernels overflow in the product of a stride and an index.
@@ -112,6 +106,18 @@ void stretch_outer_axis(const Contract& contract, std::int64_t mark, Tensor tens
 }
 
 }  // namespace
+
+void shift_pages(Choices& choices, std::int64_t shift, Call& call) {
+  put_pages_outermost(call.placement);
+  int& pool = call.placement.paging->pool_pages;
+  const std::int64_t first_far = choices.between(0, pool / 2);
+  shift = std::min<std::int64_t>(shift, INT_MAX - pool) - choices.between(0, pool - 1);
+  if (shift <= 0) return;
+  for (Request& request : call.requests) {
+    for (std::int32_t& page : request.pages) page += page >= first_far ? static_cast<std::int32_t>(shift) : 0;
+  }
+  pool += static_cast<int>(shift);
+}
 
 void draw_pages(Choices& choices, const Contract& contract, Call& call) {
   assign_pages_in_order(call);
@@ -129,10 +135,21 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   Placement& placement = call.placement;
   placement.fused_kv = false;
   for (const Tensor tensor : every<Tensor>()) layout_of(placement, tensor) = {};
-  const bool strided = contract.has(Feature::strides) && !choices.one_in(3);
+  const bool strided = contract.has(Feature::strides) && choices.mostly_uses(Feature::strides, 3);
+  const auto unused = [&](Feature feature, std::initializer_list<int> counts) {
+    return contract.has(feature) && choices.uses(feature, 3) ? choices.pick(counts) : 0;
+  };
+  placement.spare_tokens = unused(Feature::spare_tokens, {1, 3, 16, 131});
+  placement.unused_rows = unused(Feature::seqused_q, {1, 2, 7, 64});
+  // A large batch, or many heads, leaves room for only a few.
+  const bool is_crowded = std::ssize(call.requests) * call.heads.q > 1024;
+  if (is_crowded) {
+    placement.spare_tokens = std::min(placement.spare_tokens, 1);
+    placement.unused_rows = std::min(placement.unused_rows, 1);
+  }
   draw_cache_layout(choices, contract, call);
-  placement.fused_kv =
-      strided && !placement.cache && !call.v_in_k && contract.has(Feature::fused_kv) && choices.one_in(4);
+  placement.fused_kv = strided && !placement.cache && !call.v_in_k && contract.has(Feature::fused_kv) &&
+                       choices.uses(Feature::fused_kv, 4);
   for (const Tensor tensor : tensors_of(call)) {
     const bool fused = placement.fused_kv && is_cache(tensor);
     if (!strided || (fused && tensor == Tensor::v) || (tensor == Tensor::lse && !contract.strided_lse))
@@ -150,6 +167,7 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   const bool spare =
       placement.form != Form::thd && !placement.paging && !contract.lengths.has(LengthRule::same_kv);
   placement.spare_keys = spare ? choices.pick({0, 1, 7, 64}) : 0;
+  if (is_crowded) placement.spare_keys = std::min(placement.spare_keys, 1);
   if (!placement.paging) return;
   // Page ids that were drawn for another layout can put this layout past the limit on a buffer's span.
   for (const Tensor tensor : {Tensor::k, Tensor::v}) {
@@ -165,6 +183,8 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
       contract.has(Feature::expired_pages) && (call.options.window_left >= 0 || call.options.chunk > 0)
           ? choices.pick({Expired::kept, Expired::padding, Expired::reused})
           : Expired::kept;
+  if (choices.forced.has(Feature::expired_pages) && paging.expired == Expired::kept)
+    paging.expired = Expired::padding;
 }
 
 void align_mask(const Contract& contract, Call& call) {

@@ -25,12 +25,6 @@ int draw_head_size(Choices& choices, const Sizes& sizes) {
   return sizes.nearest(choices.pick({64, 64, 64, 128, 128, 128, 8, 16, 32, 72, 80, 96, 192, 256, sizes.max}));
 }
 
-void set_heads(const Contract& contract, int kv, int group, Heads& heads) {
-  group = contract.has(Feature::gqa) ? std::min(group, contract.max_heads) : 1;
-  heads.kv = std::min(kv, contract.max_heads / group);
-  heads.q = heads.kv * group;
-}
-
 /// The kinds of batch that a serving engine runs.
 enum class Phase { mixed, decode, verify, prefill, chunk };
 
@@ -54,19 +48,6 @@ void draw_request(Choices& choices, const Call& call, Phase phase, int drafts, S
       return;
     default: return;
   }
-}
-
-void apply_limits(const Contract& contract, Call& call) {
-  for (Request& request : call.requests) {
-    request.q_len = std::min(request.q_len, contract.max_q_len);
-    request.kv_len = std::min(request.kv_len, contract.max_kv_len);
-  }
-  conform_lengths(call, contract);
-}
-
-void set_batch(const Contract& contract, int batch, Call& call) {
-  call.requests.resize(std::min(batch, contract.has(Feature::several_requests) ? contract.max_batch : 1));
-  for (std::size_t i = 0; i < call.requests.size(); ++i) call.requests[i].sequence = static_cast<int>(i);
 }
 
 /// Halves the longest lengths until the work is within the budget, or nothing is long.
@@ -99,15 +80,6 @@ void fit(Choices& choices, const Contract& contract, std::int64_t budget, Call& 
   shorten(contract, budget, call);
 }
 
-void draw_prefixes(Choices& choices, Call& call) {
-  const Request& first = call.requests.front();
-  for (Request& request : std::span(call.requests).subspan(1)) {
-    const int common = std::min(first.kv_len, request.kv_len);
-    if (common == 0 || choices.one_in(4)) continue;
-    request.prefix = Prefix{first.sequence, choices.one_in(2) ? draw_length(choices, call, common) : common};
-  }
-}
-
 /// Draws shared prefixes, broadcast K and V, and sometimes an empty batch. The lengths must be drawn first.
 void draw_sharing(Choices& choices, const Contract& contract, Call& call) {
   if (call.placement.paging && contract.has(Feature::shared_pages) && choices.one_in(3))
@@ -120,113 +92,43 @@ void draw_sharing(Choices& choices, const Contract& contract, Call& call) {
   }
 }
 
-/// The kinds of large call, in the order in which a run takes them.
-enum class Extreme {
-  keys_past_15_bits,
-  many_tiles,
-  requests_past_8_bits,
-  padding_past_16_bits,
-  grouped_heads_past_16_bits,
-  rows_past_16_bits,
-  keys_past_16_bits,
-  rows_among_padding,
-  requests_past_16_bits,
-  heads_past_16_bits,
-};
-constexpr int kExtremes = static_cast<int>(Extreme::heads_past_16_bits) + 1;
-
-/// Empty requests cost almost nothing, so even a slow subject can run a very large batch of them.
-void empty_most_requests(Call& call) {
-  for (std::size_t i = 0; i + 8 < call.requests.size(); ++i) {
-    if (i % 1021 != 0) call.requests[i].q_len = call.requests[i].kv_len = 0;
-  }
-}
-
-/// Makes one count large and all others small, so that the case stays affordable.
-void draw_large(Choices& choices, const Contract& contract, Call& call) {
-  const auto short_requests = [&](int batch, int q_len, int kv_len) {
-    set_batch(contract, batch, call);
-    DerivedChoices lengths(choices);
-    for (Request& request : call.requests)
-      draw_request(lengths, call, Phase::mixed, 2, {batch, q_len, kv_len}, request);
-  };
-  const auto small_heads = [&](int group, int size) {
-    set_heads(contract, 1, group, call.heads);
-    call.heads.qk_size = call.heads.v_size =
-        contract.head_dims_for(call).nearest(std::min(call.heads.qk_size, size));
-    call.v_in_k = false;
-  };
-  const auto small_pages = [&](int size) {
-    auto& paging = call.placement.paging;
-    if (paging) paging->page_size = contract.page_sizes.nearest(std::min(paging->page_size, size));
-    return paging ? paging->page_size : 1;
-  };
-  const auto set_one = [&](int q_len, int kv_len) {
-    Request& request = call.requests[choices.below(call.requests.size())];
-    request.q_len = q_len;
-    request.kv_len = kv_len;
-  };
-  const int past = choices.pick({1, 2, 17, 300, 1000});
-  const int few = choices.between(1, 4);
-  const auto extreme =
-      static_cast<Extreme>(choices.extreme ? *choices.extreme % kExtremes : choices.below(kExtremes));
-  switch (extreme) {
-    case Extreme::keys_past_15_bits:
-    case Extreme::keys_past_16_bits:  // One long request lies among short ones.
-      if (contract.takes_as_mla(call)) {
-        set_heads(contract, 1, std::min(call.heads.group(), 2), call.heads);
-      } else {
-        small_heads(choices.pick({1, 1, 2, 4}), 32);
-      }
-      short_requests(choices.between(1, 8), 8, 100);
-      return set_one(few, (extreme == Extreme::keys_past_15_bits ? 1 << 15 : 1 << 16) + past);
-    case Extreme::many_tiles: {
-      set_heads(contract, std::min(call.heads.kv, 2), std::min(call.heads.group(), 4), call.heads);
-      short_requests(few, 300, 1100);
-      const int rows = draw_length(choices, call, 2100);
-      return set_one(rows, rows + draw_length(choices, call, 4200) - 1);
-    }
-    case Extreme::requests_past_8_bits:
-      small_heads(choices.pick({1, 2, 4}), 64);
-      return short_requests(256 + few, 4, 40);
-    case Extreme::padding_past_16_bits:
-    case Extreme::requests_past_16_bits: {  // This exceeds a grid's limit in y or z.
-      small_heads(1, 64);
-      short_requests(small_pages(4) > 16 ? 1024 + few : 65536 + few, 1, 2);
-      if (extreme == Extreme::requests_past_16_bits || !contract.has(Feature::empty_requests)) return;
-      return empty_most_requests(call);
-    }
-    case Extreme::rows_among_padding:  // The product of the two counts passes 2^31, even in tiles of 8 rows.
-      small_heads(4, 8);
-      if (small_pages(4) > 16 || contract.form != Form::thd || !contract.has(Feature::empty_requests) ||
-          !contract.lengths.empty())
-        return short_requests(few, 8, 100);
-      short_requests(65536 + few, 1, 2);
-      empty_most_requests(call);
-      call.requests.back().q_len = 65536 + past;
-      call.requests.back().kv_len = few;
-      return;
-    case Extreme::grouped_heads_past_16_bits:
-    case Extreme::heads_past_16_bits: {
-      const bool grouped = extreme == Extreme::grouped_heads_past_16_bits && contract.has(Feature::gqa);
-      small_heads(1, grouped ? 8 : 64);
-      const bool large_pages = small_pages(2) > 2;
-      set_heads(contract,
-                grouped       ? 257
-                : large_pages ? 256 + few
-                              : 65535 + few,
-                grouped ? 256 : 1, call.heads);
-      short_requests(1, 1, 2);
-      return set_one(1, 2);
-    }
-    case Extreme::rows_past_16_bits:
-      small_heads(choices.pick({1, 2}), 16);
-      short_requests(few, 8, 100);
-      return set_one(65536 + past, draw_length(choices, call, 40));
-  }
-}
-
 }  // namespace
+
+void set_heads(const Contract& contract, int kv, int group, Heads& heads) {
+  group = contract.has(Feature::gqa) ? std::min(group, contract.max_heads) : 1;
+  heads.kv = std::min(kv, contract.max_heads / group);
+  heads.q = heads.kv * group;
+}
+
+void apply_limits(const Contract& contract, Call& call) {
+  for (Request& request : call.requests) {
+    request.q_len = std::min(request.q_len, contract.max_q_len);
+    request.kv_len = std::min(request.kv_len, contract.max_kv_len);
+  }
+  conform_lengths(call, contract);
+}
+
+void set_batch(const Contract& contract, int batch, Call& call) {
+  call.requests.resize(std::min(batch, contract.has(Feature::several_requests) ? contract.max_batch : 1));
+  for (std::size_t i = 0; i < call.requests.size(); ++i) call.requests[i].sequence = static_cast<int>(i);
+}
+
+void draw_prefixes(Choices& choices, Call& call) {
+  const Request& first = call.requests.front();
+  for (Request& request : std::span(call.requests).subspan(1)) {
+    const int common = std::min(first.kv_len, request.kv_len);
+    if (common == 0 || !choices.mostly_uses(Feature::shared_pages, 4)) continue;
+    request.prefix = Prefix{first.sequence, choices.one_in(2) && !choices.forced.has(Feature::shared_pages)
+                                                ? draw_length(choices, call, common)
+                                                : common};
+  }
+}
+
+void draw_mixed_lengths(Choices& choices, int rows, int keys, Call& call) {
+  DerivedChoices lengths(choices);
+  for (Request& request : call.requests)
+    draw_request(lengths, call, Phase::mixed, 2, {0, rows, keys}, request);
+}
 
 int draw_length(Choices& choices, const Call& call, int max) {
   const int style = choices.between(0, 4);
@@ -271,7 +173,7 @@ void draw_lengths(Choices& choices, const Contract& contract, Size size, Call& c
   shorten(contract, 4 * scale_of(size).work, call);
 }
 
-void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call) {
+void draw_configuration(Choices& choices, const Contract& contract, Call& call) {
   call.placement.form = contract.form;
   call.dtype = choices.pick(contract.dtypes.members());
   draw_fp8(choices, contract, call);
@@ -284,15 +186,10 @@ void draw_shape(Choices& choices, const Contract& contract, Size size, Call& cal
   set_heads(contract, kv_heads, group, call.heads);
   draw_mla(choices, contract, call);
   draw_paging(choices, contract, call);
+}
 
-  if (size == Size::large) {
-    draw_large(choices, contract, call);
-    apply_limits(contract, call);
-    const Extents extents = extents_of(call);
-    if (contract.has_alike_requests() && std::max(extents.max_q_len, extents.max_kv_len) > 1024)
-      call.requests.resize(std::min<std::size_t>(call.requests.size(), 2));
-    return;
-  }
+void draw_shape(Choices& choices, const Contract& contract, Size size, Call& call) {
+  draw_configuration(choices, contract, call);
   const Scale scale = scale_of(size);
   set_batch(contract, choices.between(1, scale.batch), call);
   draw_lengths(choices, contract, size, call);

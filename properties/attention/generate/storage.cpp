@@ -8,7 +8,7 @@ namespace attnfuzz::attention {
 namespace {
 
 bool uses(Choices& choices, const Contract& contract, Feature feature, int one_in) {
-  return contract.always.has(feature) || (contract.has(feature) && choices.one_in(one_in));
+  return contract.always.has(feature) || (contract.has(feature) && choices.uses(feature, one_in));
 }
 
 /// Descales are seldom powers of two, which would hide a rounding, and seldom equal, which would hide a swap.
@@ -39,7 +39,8 @@ void draw_mla(Choices& choices, const Contract& contract, Call& call) {
 }
 
 void draw_many_absorbed_heads(Choices& choices, const Contract& contract, Call& call) {
-  if (!call.v_in_k || !contract.has(Feature::gqa) || !contract.lengths.empty() || !choices.one_in(3)) return;
+  if (!call.v_in_k || !contract.has(Feature::gqa) || contract.restricts_lengths() || !choices.one_in(3))
+    return;
   call.heads.q = std::min(choices.pick({16, 16, 17, 32, 64, 128}), contract.max_heads);
   call.requests.resize(std::min<std::size_t>(call.requests.size(), call.heads.q > 32 ? 1 : 2));
   for (Request& request : call.requests) {
@@ -53,7 +54,7 @@ void draw_descales(Choices& choices, const Contract& contract, Call& call) {
   if (!call.fp8 || !contract.has(Feature::descale)) return;
   Fp8& fp8 = *call.fp8;
   for (const auto descale : kDescales) (fp8.*descale).clear();
-  if (choices.one_in(5)) return;
+  if (!choices.mostly_uses(Feature::descale, 5)) return;
   const int count = uses(choices, contract, Feature::descale_per_head, 2) ? call.heads.kv : 1;
   if (fp8.with_q) fp8.q_descale = draw_descale(choices, count);
   fp8.k_descale = draw_descale(choices, count);

@@ -54,12 +54,23 @@ float draw_k_gain(Choices& choices, const Fp8& fp8) {
 
 float gain_limit(Dtype fp8) { return fp8 == Dtype::e4m3 ? 0x1p7F : 0x1p14F; }
 
+/// The factor from a stored dot product to its score, taking a scale of 0 as the default one.
+double score_scale_of(const Call& call) {
+  const double stated = std::abs(call.options.scale.value_or(0));
+  return (stated > 0 ? stated : 1 / std::sqrt(call.heads.qk_size)) * (call.fp8 ? descale_of(*call.fp8) : 1);
+}
+
+void limit_v_gain(const Call& call, Values& values) {
+  // If all of V were clamped to the type's largest value, the output would not depend on the weights.
+  if (call.fp8) values.v_gain = std::min(values.v_gain, gain_limit(call.fp8->dtype));
+  if (call.v_in_k && scores_use_latent(values)) values.v_gain = 1;
+}
+
 void draw_scores(Choices& choices, Call& call) {
   using enum ScorePattern;
   Values& values = call.values;
   const double root = std::sqrt(call.heads.qk_size);
-  const double stated = std::abs(call.options.scale.value_or(0));
-  const double scale = (stated > 0 ? stated : 1 / root) * (call.fp8 ? descale_of(*call.fp8) : 1);
+  const double scale = score_scale_of(call);
   values.scores = choices.pick(
       {normal, normal, normal, normal, peaked, peaked, flat, rising, falling, far_below, far_apart, needle});
   switch (values.scores) {
@@ -124,9 +135,42 @@ void draw_values(Choices& choices, Call& call) {
   if (call.requests.empty()) return;
   draw_scores(choices, call);
   draw_v(choices, call);
-  // If all of V were clamped to the type's largest value, the output would not depend on the weights.
-  if (call.fp8) call.values.v_gain = std::min(call.values.v_gain, gain_limit(call.fp8->dtype));
-  if (call.v_in_k && scores_use_latent(call.values)) call.values.v_gain = 1;
+  limit_v_gain(call, call.values);
+}
+
+std::vector<Values> revealing_values(const Call& call) {
+  using enum ScorePattern;
+  const double scale = score_scale_of(call);
+  const float spread = gain_near(1.4 / (scale * std::sqrt(call.heads.qk_size)));
+  const int last = std::max(extents_of(call).max_kv_len - 1, 0);
+  const auto needle_of = [&](int score, int key, ValuePattern v) {
+    return Values{.scores = needle, .score_gain = gain_near(score / (256 * scale)), .needle = key, .v = v};
+  };
+  // The last key's score exceeds all the others by about 2, which is too little to make some kernels rescale.
+  Values slight_rise = needle_of(16, last, ValuePattern::stripes);
+  slight_rise.k_gain = 0.125F;
+  std::vector<Values> all{
+      {.scores = peaked, .score_gain = spread, .v = ValuePattern::stripes},
+      {.scores = flat, .v = ValuePattern::stripes, .v_gain = 256},
+      slight_rise,
+      {.scores = flat,
+       .v = ValuePattern::probe,
+       .v_gain = 256,
+       .probes = {std::max(last + 1 - call.heads.v_size, 0)}},
+      needle_of(16, last, ValuePattern::spelled),
+      needle_of(16, 0, ValuePattern::spelled),
+      {.scores = far_below, .score_gain = gain_near(128 / (4096 * scale)), .v = ValuePattern::one_sign},
+      {.score_gain = spread},
+      call.values};
+  // An overflow that only just happens depends on the luck of single elements, so the call's own values are
+  // raised.
+  if (all.back().v == ValuePattern::one_sign) {
+    all.back().v_gain = std::clamp(all.back().v_gain * 1.25F, -limits::kGain, limits::kGain);
+  } else {
+    all.back().score_gain = std::clamp(all.back().score_gain * 2, -limits::kGain, limits::kGain);
+  }
+  for (Values& values : all) limit_v_gain(call, values);
+  return all;
 }
 
 }  // namespace attnfuzz::attention

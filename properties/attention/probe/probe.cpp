@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include "harness/worker/spare_workers.hpp"
 #include "problem/attention/describe.hpp"
+#include "problem/attention/features_used.hpp"
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
@@ -17,6 +19,9 @@ namespace attnfuzz::attention {
 namespace {
 
 const std::vector<int> kHeadSizes{64, 128, 8, 16, 32, 40, 48, 72, 80, 96, 112, 160, 192, 224, 256};
+/// FlashAttention stops at 256, so a kernel may assume that limit without checking it. These sizes are
+/// claimed only if the kernel gets them right.
+const std::vector<int> kWideHeadSizes{320, 512};
 const std::vector<int> kPageSizes{16, 256, 1, 2, 3, 4, 7, 8, 12, 24, 32, 48, 64, 96, 128, 192, 512};
 
 /// A refusal is believed only if the subject repeats it this many times.
@@ -75,12 +80,16 @@ class Prober {
     if (may_have(Feature::paged)) probe_paging(base, found);
     if (open(Probed::features)) {
       const Features candidates =
-          kAttentionFeatures & Features::where([&](Feature one) { return may_have(one); });
+          (kAttentionFeatures & Features::where([&](Feature one) { return may_have(one); })) -
+          stated_.claimed_if_right;
       probe_features([this](const Case& c) { return accepts(c); }, candidates, found);
       probe_alibi_shift(found);
     }
+    if (open(Probed::head_dims)) probe_wide_heads(found);
+    for (const Feature feature : (stated_.claimed_if_right - stated_.not_probed).members())
+      probe_if_right(feature, found);
     found.unstated = {};
-    found.not_probed = found.also_probed = {};
+    found.not_probed = found.also_probed = found.claimed_if_right = {};
     if (!first_unclear_.empty()) {
       throw Error(fmt::format(
           "probing cannot tell whether the subject refuses this call or has a fault: {}\nIf it should take "
@@ -244,6 +253,36 @@ class Prober {
       found.dtypes.set(dtype, !open(Probed::dtypes) || base.dtypes.has(dtype) ||
                                   (accepts_plain(one) && accepts_plain(largest)));
     }
+  }
+
+  bool is_right(const Contract& trial, const Call& call) {
+    const Case c{{call}};
+    return is_valid(c) && !violation(trial, c) && !try_case(c).failure;
+  }
+
+  void probe_wide_heads(Contract& found) {
+    if (!found.head_dims.has(kHeadSizes.back())) return;
+    for (const int size : kWideHeadSizes) {
+      Contract one = found;
+      one.head_dims.listed = {size};
+      const auto is_right_in_type = [&](Dtype dtype) {
+        one.dtypes = {dtype};
+        return is_right(one, plain_call(one));
+      };
+      // The widest type is the likeliest to need too much shared memory.
+      if (std::ranges::all_of(std::views::reverse(found.dtypes.members()), is_right_in_type))
+        found.head_dims.listed.push_back(size);
+    }
+  }
+
+  /// V's head size must work whether it is the smaller or the larger.
+  void probe_if_right(Feature feature, Contract& found) {
+    Contract trial = found;
+    trial.features.set(feature);
+    Call call = directed_case(trial, feature).calls.front();
+    if (!features_used(call).has(feature) || !is_right(trial, call)) return;
+    if (feature == Feature::v_head_size) std::swap(call.heads.qk_size, call.heads.v_size);
+    if (feature != Feature::v_head_size || is_right(trial, call)) found = trial;
   }
 
   void probe_paging(const Contract& base, Contract& found) {

@@ -152,6 +152,8 @@ void remove_unrepaired(Call& call, Feature feature) {
       call.mask->broadcasting = Broadcasting::size_one;
       return;
     case Feature::append: call.append = false; return;
+    case Feature::spare_tokens: placement.spare_tokens = 0; return;
+    case Feature::seqused_q: placement.unused_rows = 0; return;
     case Feature::expired_pages: placement.paging->expired = Expired::kept; return;
     default: return remove_storage(call, feature);
   }

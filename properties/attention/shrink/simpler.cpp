@@ -6,6 +6,7 @@
 #include <set>
 
 #include "problem/attention/features_used.hpp"
+#include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/draw.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
@@ -21,11 +22,22 @@ constexpr std::size_t kManyRequests = 4096;
 /// Up to this many query heads are also tried with a KV head each.
 constexpr int kFewHeads = 16;
 
-/// Returns values in [low, value): the smallest few, and then values ever closer to `value`.
+/// A fault that needs exactly this many rows or keys, or more, probably comes from a threshold in the kernel.
+constexpr int kLongLength = 1024;
+/// The first few of revealing_values() are tried on a single head.
+constexpr std::size_t kRevealingTries = 3;
+
+bool is_at_power_of_two(int value) {
+  return std::has_single_bit(static_cast<unsigned>(value)) ||
+         std::has_single_bit(static_cast<unsigned>(value - 1));
+}
+
+/// Returns values in [low, value): the smallest few, powers of two, and values ever closer to `value`.
 std::vector<int> smaller(int value, int low) {
   std::set<int> values;
   for (int small = low; small < std::min(value, low + 3); ++small) values.insert(small);
   for (int step = value / 2; step > 0; step /= 2) values.insert(std::max(low, value - step));
+  for (int power = 128; power < value; power *= 2) values.insert({power, power + 1});
   values.erase(value);
   return value > low ? std::vector(values.begin(), values.end()) : std::vector<int>{};
 }
@@ -107,9 +119,11 @@ void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
 }
 
 /// Values that target an edge miss it once the lengths change. So shorter lengths are also tried with plain
-/// values, which reveal faults well on short rows.
-void shorter_requests(const Call& call, const Contract& contract, Edits& edits) {
+/// values, which reveal faults well on short rows, and for a long row with probes on its new last keys.
+void shorter_requests(const Call& call, const Contract& contract, Edits& likely, Edits& last_resorts) {
+  Edits* chosen = &likely;
   const bool aimed = call.values.v != ValuePattern::normal || call.values.scores != ScorePattern::normal;
+  const bool is_long = extents_of(call).max_kv_len > kLongLength;
   const auto change_one = [&](int sequence, int fewer_rows, int fewer_keys) {
     const CallEdit edit = [=](Call& c) {
       for (Request& request : c.requests) {
@@ -117,10 +131,17 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
         request.q_len = std::max(request.q_len - fewer_rows, std::min(request.q_len, 1));
         request.kv_len = std::max(request.kv_len - fewer_keys, std::min(request.kv_len, 1));
       }
+      c.values.needle = std::clamp(extents_of(c).max_kv_len - 1, 0, c.values.needle);
     };
-    edits.push_back(edit);
+    chosen->push_back(edit);
+    if (is_long) {
+      chosen->emplace_back([edit](Call& c) {
+        edit(c);
+        c.values = revealing_values(c).at(kProbesAtTheEnd);
+      });
+    }
     if (!aimed) return;
-    edits.emplace_back([edit](Call& c) {
+    chosen->emplace_back([edit](Call& c) {
       edit(c);
       c.values = {};
     });
@@ -133,7 +154,7 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
   };
   // This makes requests longer, but nothing else removes rows without keys if the fault needs all rows.
   if (features_used(call).has(Feature::rows_without_keys)) {
-    edits.emplace_back([](Call& c) {
+    likely.emplace_back([](Call& c) {
       for (Request& request : c.requests) request.kv_len = std::max(request.kv_len, request.q_len);
     });
   }
@@ -145,14 +166,24 @@ void shorter_requests(const Call& call, const Contract& contract, Edits& edits) 
     for (const auto& [rows, keys] : {std::pair{1, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 4}}) {
       if (rows <= q && keys <= kv && rows + keys < q + kv) change(request.sequence, q - rows, kv - keys);
     }
-    for (const int rows : smaller(q, 1)) change(request.sequence, q - rows, 0);
-    for (const int keys : smaller(kv, 1)) change(request.sequence, 0, kv - keys);
+    // Just below a threshold, each try is a slow call that is unlikely to fail.
+    const auto shorten = [&](int fewer_rows, int fewer_keys) {
+      const auto is_unlikely = [](int length, int fewer) {
+        return fewer > 0 && length >= kLongLength && is_at_power_of_two(length) &&
+               length - fewer > length / 8;
+      };
+      chosen = is_unlikely(q, fewer_rows) || is_unlikely(kv, fewer_keys) ? &last_resorts : &likely;
+      change(request.sequence, fewer_rows, fewer_keys);
+      chosen = &likely;
+    };
+    for (const int rows : smaller(q, 1)) shorten(q - rows, 0);
+    for (const int keys : smaller(kv, 1)) shorten(0, kv - keys);
     for (const int both : smaller(std::min(q, kv), 1))
-      change(request.sequence, std::min(q, kv) - both, std::min(q, kv) - both);
+      shorten(std::min(q, kv) - both, std::min(q, kv) - both);
     // Removing whole tiles keeps the length's remainder, which a fault at a tile's edge needs.
     for (int tile = 1 << 15; tile >= 8; tile /= 2) {
-      if (tile < kv) change(request.sequence, 0, tile);
-      if (tile < q) change(request.sequence, tile, 0);
+      if (tile < kv) shorten(0, tile);
+      if (tile < q) shorten(tile, 0);
     }
   }
 }
@@ -249,10 +280,41 @@ void simpler_mask(const Call& call, Edits& edits) {
   for (const Axis axis : call.mask->broadcast.members()) add([=](Mask& m) { m.broadcast.set(axis, false); });
 }
 
+/// A step that keeps the failure may cost a new worker or a compilation, so these make many changes at once.
+void leaps(const Call& call, const Contract& contract, Edits& edits) {
+  using enum Feature;
+  constexpr Features kOfLengths{empty_requests, empty_batch, several_requests, rows_without_keys};
+  constexpr std::size_t kFewestToLeap = 3;
+  Features removable = features_used(call) - kOfLengths - contract.always - Features{packed};
+  if (!contract.has(packed)) removable.set(paged, false);
+  if (removable.members().size() < kFewestToLeap) return;
+  const Features of_placement = removable - kMathFeatures - Features{paged, far_offsets};
+  for (const auto& [features, one_head] :
+       {std::pair{removable, true}, {removable - Features{gqa}, false}, {of_placement, false}}) {
+    edits.emplace_back([features, one_head](Call& c) {
+      for (const Feature feature : features.members()) remove_feature(c, feature);
+      if (!one_head) return;
+      c.heads.q = c.heads.kv = 1;
+      c.values = {};
+    });
+  }
+}
+
+/// A slight fault may show in one head of many only by luck, which would make it seem to need them.
+void one_head_with_revealing_values(const Call& call, Edits& edits) {
+  for (std::size_t kind = 0; kind < kRevealingTries && call.heads.q > 1; ++kind) {
+    edits.emplace_back([kind](Call& c) {
+      c.heads.q = c.heads.kv = 1;
+      c.values = revealing_values(c).at(kind);
+    });
+  }
+}
+
 Edits call_edits(const Call& call, const Contract& contract) {
   Edits edits;
   Edits last_resorts;
   drop_requests(call, edits, last_resorts);
+  leaps(call, contract, edits);
   fewer_heads(call, contract, edits);
   for (const Feature feature : features_used(call).members()) {
     // Removing the first two would make requests longer, and drop_requests() covers the third.
@@ -261,13 +323,14 @@ Edits call_edits(const Call& call, const Contract& contract) {
       continue;
     edits.emplace_back([feature](Call& c) { remove_feature(c, feature); });
   }
-  shorter_requests(call, contract, edits);
+  shorter_requests(call, contract, edits, last_resorts);
   simpler_options(call, contract, edits);
   simpler_fp8(call, edits);
   simpler_values(call, edits);
   simpler_mask(call, edits);
   simpler_pages(call, contract, edits);
   simpler_layouts(call, contract, edits);
+  one_head_with_revealing_values(call, edits);
   edits.insert(edits.end(), last_resorts.begin(), last_resorts.end());
   if (features_used(call).has_all({Feature::far_offsets, Feature::paged})) {
     for (std::size_t i = 0, count = edits.size(); i < count; ++i)
@@ -312,6 +375,7 @@ std::vector<CaseEdit> simpler_cases(const Case& c, const Contract& contract) {
         return [=](Case& d) {
           for (Call& call : std::span(d.calls).subspan(first, calls)) {
             edit(call);
+            round_to_multiples(call, *shared);
             repair(call);
             align_mask(*shared, call);
           }

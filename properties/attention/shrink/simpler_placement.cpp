@@ -64,6 +64,8 @@ void simpler_layouts(const Call& call, const Contract& contract, Edits& edits) {
     }
   }
   edits.emplace_back([](Call& c) { c.placement.spare_keys = 0; });
+  for (const auto count : {&Placement::spare_tokens, &Placement::unused_rows})
+    edits.emplace_back([count](Call& c) { c.placement.*count = std::min(c.placement.*count, 1); });
   edits.emplace_back([](Call& c) { c.placement.unused = Filler::loud; });
   edits.emplace_back([](Call& c) { c.placement.guard = Guard::after; });
 }

@@ -13,7 +13,7 @@ Case draw_chunked_prefill(Choices& choices, const Contract& contract, Size large
   Call& whole = c.calls.front();
   if (!whole.requests.empty())
     whole.requests.front().q_len = std::min({whole.requests.front().kv_len, contract.max_q_len, 72});
-  if (!contract.lengths.empty() || whole.append) conform(whole, causal_part(contract));
+  if (contract.restricts_lengths() || whole.append) conform(whole, causal_part(contract));
   const int rows = extents_of(whole).max_q_len;
   const int chunk = std::max(draw_length(choices, whole, std::max(rows - 1, 1)), (rows + 3) / 4);
   for (int begin = 0; begin < rows; begin += chunk)

@@ -27,6 +27,7 @@ extern const Property kServingEngine{
     draw_serving_engine,
     [](const Contract& contract) {
       return allows_bottom_right(contract) && contract.form == Form::thd &&
+             !contract.has_length_multiples() &&
              EnumSet<LengthRule>{LengthRule::q_within_kv, LengthRule::some_request}.has_all(contract.lengths);
     }};
 

@@ -31,15 +31,10 @@ class Traits(NamedTuple):
 
 
 @contextlib.contextmanager
-def _without_copies_of_sparse_buffers(fields: dict[str, Any]) -> Iterator[None]:
+def _limited_memory(is_limited: bool) -> Iterator[None]:
     """Limits new memory to 1.5 GiB, because a dense copy of a sparse buffer could exhaust the machine's."""
-    spans = (
-        sum((size - 1) * stride for size, stride in zip(one.shape, one.strides, strict=True))
-        for one in tensors_in(fields).values()
-        if not one.on_gpu
-    )
     with contextlib.ExitStack() as stack:
-        if max(spans, default=0) >= 1 << 30:
+        if is_limited:
             soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
             room = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize() + (3 << 29)
             resource.setrlimit(resource.RLIMIT_DATA, (room if soft < 0 else min(room, soft), hard))
@@ -85,6 +80,13 @@ class Subject:
         types = frozenset(one.dtype for one in tensors if "float" in one.dtype)
         return Traits(types, mixed_types=len(types) > 1, strided=not all(map(is_contiguous, tensors)))
 
+    def has_sparse_host_buffer(self) -> bool:
+        return any(
+            sum((size - 1) * stride for size, stride in zip(one.shape, one.strides, strict=True)) >= 1 << 30
+            for one in tensors_in(self.fields).values()
+            if not one.on_gpu
+        )
+
     def argument(self, fields: dict[str, Any], arrays: str) -> Any:
         return self.argument_type(**with_arrays(fields, arrays))
 
@@ -93,7 +95,7 @@ class Subject:
         self.launch(self.argument(fields, self.arrays))
 
     def launch(self, argument: Any) -> None:
-        with on_stream(self.fields, self.arrays), _without_copies_of_sparse_buffers(self.fields):
+        with on_stream(self.fields, self.arrays), _limited_memory(self.has_sparse_host_buffer()):
             result = self.function(argument)
             if self.arrays != "dlpack":
                 deliver(result, argument.out, argument.lse)

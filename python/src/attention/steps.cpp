@@ -12,7 +12,7 @@ void describe_call(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, nb
        {"lse", &call.lse}, {"cu_seqlens_q", &call.cu_seqlens_q}, {"cu_seqlens_k", &call.cu_seqlens_k},
        {"seqused_k", &call.seqused_k}, {"block_table", &call.block_table}, {"alibi_slopes", &call.alibi_slopes},
        {"mask", &call.mask}, {"k_new", &call.k_new}, {"v_new", &call.v_new}, {"q_descale", &call.q_descale},
-       {"k_descale", &call.k_descale}, {"v_descale", &call.v_descale}})
+       {"k_descale", &call.k_descale}, {"v_descale", &call.v_descale}, {"seqused_q", &call.seqused_q}})
     fields[name] = subject_tensor(*tensor);
   // clang-format on
   const auto bytes = static_cast<std::int64_t>(call.workspace_bytes);
@@ -42,7 +42,8 @@ void describe_call(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, nb
   nb::list q_lens;
   nb::list pages;
   for (std::int64_t i = 0; i < batch; ++i) {
-    q_lens.append(host.cu_seqlens_q[i + 1] - host.cu_seqlens_q[i]);
+    q_lens.append(host.seqused_q != nullptr ? host.seqused_q[i]
+                                            : host.cu_seqlens_q[i + 1] - host.cu_seqlens_q[i]);
     if (page_size == 0) continue;
     pages.append(list_of(host.block_table + i * call.block_table.strides[0],
                          (host.seqused_k[i] + page_size - 1) / page_size));

@@ -11,6 +11,7 @@
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/generate/draw.hpp"
+#include "properties/attention/large/large_calls.hpp"
 #include "properties/case_gen.hpp"
 #include "tests/properties/attention/contracts.hpp"
 
@@ -41,13 +42,23 @@ Contract draw_contract(Choices& choices) {
   return contract_from(contract_text(contract));
 }
 
-/// The first cases, the sweep, and one kind of large call.
-std::vector<std::int64_t> some_indices(const Contract& contract, std::int64_t seed) {
-  std::vector<std::int64_t> indices(60);
-  std::iota(indices.begin(), indices.end(), 0);
-  const std::int64_t directed = std::ssize(contract.features.members());
-  indices.insert(indices.end(), {directed + 70, directed + 46 + 47 * (seed % 30)});
+/// The first cases, and those around the first few planned and serving calls.
+std::vector<std::int64_t> some_indices(const Contract& contract) {
+  std::vector<std::int64_t> indices(80);
+  std::iota(indices.begin(), indices.begin() + 60, 0);
+  std::iota(indices.begin() + 60, indices.end(), std::ssize(contract.features.members()) + 100);
   return indices;
+}
+
+void check_large_calls(const Contract& contract, int seed) {
+  RandomChoices choices(random_for(7, seed));
+  for (const Call& call : {draw_extreme_call(choices, contract, seed),
+                           draw_serving_call(choices, contract, RunScale(), seed, seed),
+                           draw_serving_call(choices, contract, RunScale(Speed::host), seed, seed % 100)}) {
+    const Case c{{call}};
+    ASSERT_NO_THROW(validate(c)) << contract_text(contract) << describe(c).front();
+    ASSERT_EQ(violation(contract, c).value_or(""), "") << contract_text(contract) << describe(c).front();
+  }
 }
 
 TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
@@ -55,9 +66,10 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
     RandomChoices choices(random_for(99, seed));
     const Contract contract = draw_contract(choices);
     ASSERT_TRUE(contract_from(contract_text(contract)) == contract) << contract_text(contract);
+    ASSERT_NO_FATAL_FAILURE(check_large_calls(contract, seed));
     const CaseSource source(contract, seed);
-    for (const std::int64_t index : some_indices(contract, seed)) {
-      const auto [property, drawn] = source.at(index);
+    for (const std::int64_t index : some_indices(contract)) {
+      const auto [property, drawn, is_thinned] = source.at(index);
       const auto& c = drawn.as<Case>();
       ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c).substr(0, 3000);
       if (property->leaves_contract) continue;
@@ -83,6 +95,12 @@ Contract draw_unusual_contract(Choices& choices) {
   if (choices.one_in(2))
     contract.apart = {{Feature::causal, Feature::bool_mask}, {Feature::softcap, Feature::lse}};
   if (choices.one_in(2)) contract.only_with = {{Feature::window, Feature::causal}};
+  for (const Feature feature : {Feature::spare_tokens, Feature::seqused_q})
+    contract.features.set(feature, contract.form == Form::thd && choices.one_in(2));
+  if (std::min(contract.max_q_len, contract.max_kv_len) >= 64 && choices.one_in(4)) {
+    contract.q_len_multiple = choices.pick({1, 4, 16});
+    contract.kv_len_multiple = choices.pick({1, 3, 64});
+  }
   contract.features = consistent(contract.features);
   return contract_from(contract_text(contract));
 }
@@ -90,9 +108,10 @@ Contract draw_unusual_contract(Choices& choices) {
 /// Checks that cases are valid and inside the contract, and that some of them survive being saved.
 void check_cases_of(const Contract& contract, int seed, int saved_every) {
   ASSERT_TRUE(contract_from(contract_text(contract)) == contract) << contract_text(contract);
+  ASSERT_NO_FATAL_FAILURE(check_large_calls(contract, seed));
   const CaseSource source(contract, seed);
-  for (const std::int64_t index : some_indices(contract, seed)) {
-    const auto [property, drawn] = source.at(index);
+  for (const std::int64_t index : some_indices(contract)) {
+    const auto [property, drawn, is_thinned] = source.at(index);
     const auto& c = drawn.as<Case>();
     ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
     if (index % saved_every == 0) {
@@ -163,7 +182,7 @@ TEST(Generators, GiveASlowDeviceLongSequencesInPlaceOfWhatItCannotAfford) {
       for (int index = 0; index < 400; ++index) {
         const Case c = case_at(thinning, index);
         EXPECT_EQ(c != case_at(usual, index), work_of(case_at(usual, index)) > contract.max_work);
-        if (thinning.is_thinned(index)) most_keys = std::max(most_keys, extents_of(c.calls).max_kv_len);
+        if (thinning.at(index).is_thinned) most_keys = std::max(most_keys, extents_of(c.calls).max_kv_len);
       }
       EXPECT_GT(most_keys, longest) << lengths << seed;
     }
@@ -203,7 +222,8 @@ TEST(Generators, DrawFewConfigurationsForASubjectThatCompiles) {
     return seen.size();
   };
   EXPECT_GT(configurations(1), 900);
-  EXPECT_LT(configurations(16), 160);
+  // About 40 of them are those of the large calls, which come in fours.
+  EXPECT_LT(configurations(16), 200);
 }
 
 TEST(Generators, ReachEveryKindOfMask) {
@@ -247,10 +267,10 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
     return hash;
   };
   // After a deliberate change to the generators, raise the version together with the hashes.
-  EXPECT_EQ(kGeneratorVersion, 2);
-  EXPECT_EQ(hash_for(general_contract()), 2817980737349551814U);
-  EXPECT_EQ(hash_for(widest_contract()), 11403133741948964034U);
-  EXPECT_EQ(hash_for(widest_contract(Form::bhsd)), 11640610582183003650U);
+  EXPECT_EQ(kGeneratorVersion, 3);
+  EXPECT_EQ(hash_for(general_contract()), 3603182885629174221U);
+  EXPECT_EQ(hash_for(widest_contract()), 2790919966251346439U);
+  EXPECT_EQ(hash_for(widest_contract(Form::bhsd)), 8430747366606163613U);
 }
 
 TEST(Generators, StartWithOneCasePerFeature) {
@@ -274,14 +294,16 @@ TEST(Generators, GiveEveryGateEachKindOfLargeCall) {
       if (most.max_kv_len > 65536) reached.insert("keys");
       if (call.heads.q > 65535) reached.insert("heads");
       if (most.batch * most.max_q_len > INT32_MAX) reached.insert("requests times rows");
-      if (most.batch == 128 && call.requests.back().kv_len - call.requests.front().kv_len == 127)
-        reached.insert("sweep");
+      const auto follows = [](const Request& a, const Request& b) { return a.kv_len == b.kv_len + 1; };
+      if (most.batch > 16 && std::inner_product(call.requests.begin(), call.requests.end() - 1,
+                                                call.requests.begin() + 1, 0, std::plus{}, follows) > 12)
+        reached.insert("consecutive lengths");
     }
     EXPECT_EQ(reached.size(), 5U) << seed << ::testing::PrintToString(reached);
   }
 }
 
-TEST(Generators, PutADecodeBesideAPromptWhereBitsMustNotDependOnTheBatch) {
+TEST(Generators, RunADecodeOfAMixedBatchAloneWhereBitsMustNotDependOnTheBatch) {
   Contract contract = general_contract();
   contract.bitwise = {Variation::batch};
   const auto is_prompt = [](const Request& request) { return request.q_len > 64; };
@@ -289,15 +311,15 @@ TEST(Generators, PutADecodeBesideAPromptWhereBitsMustNotDependOnTheBatch) {
     const CaseSource source(contract, seed);
     int pairs = 0;
     for (int index = 0; index < 1000; ++index) {
-      const auto [property, drawn] = source.at(index);
+      const auto [property, drawn, is_thinned] = source.at(index);
       const auto& c = drawn.as<Case>();
       if (std::string_view(property->name) != "alone-or-batched") continue;
       ASSERT_TRUE(is_valid(c) && !violation(contract, c)) << case_text(c);
-      const std::vector<Request>& alone = c.calls.back().requests;
-      pairs += alone.size() == 1 && alone.front().q_len <= 4 && alone.front().kv_len > 128 &&
-                       std::ranges::any_of(c.calls.front().requests, is_prompt)
-                   ? 1
-                   : 0;
+      const auto is_lone_decode = [](const Call& call) {
+        return call.requests.size() == 1 && call.requests[0].q_len <= 4 && call.requests[0].kv_len > 128;
+      };
+      const bool has_prompt = std::ranges::any_of(c.calls.front().requests, is_prompt);
+      pairs += has_prompt && std::ranges::any_of(c.calls, is_lone_decode) ? 1 : 0;
     }
     EXPECT_GE(pairs, 12) << seed;
   }

@@ -123,6 +123,8 @@ class Call:
     """The memory of k and v with that layout's own axes: one tensor that holds both, or one for each."""
     page_size: int = 0
     """The number of keys on each page, or 0 without a block table."""
+    seqused_q: Array | None = None
+    """If present, only this many of each request's rows in `cu_seqlens_q` are queries."""
 
     def csr(self) -> tuple[Array, Array, Array]:
         """Returns the block table in FlashInfer's form: indptr, page ids, and each last page's length."""

@@ -117,6 +117,7 @@ VARLEN = Family(
         Argument("cu_seqlens_q cu_seq_q", "call.cu_seqlens_q"),
         _CU_SEQLENS_K,
         _SEQUSED_K,
+        Argument("seqused_q", "call.seqused_q", "seqused_q", "call.seqused_q is not None"),
         Argument("max_seqlen_q max_q", "call.max_seqlen_q"),
         Argument("max_seqlen_k max_seqlen_kv max_k", "call.max_seqlen_k"),
     ),

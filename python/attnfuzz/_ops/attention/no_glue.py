@@ -15,7 +15,7 @@ from attnfuzz._ops.attention.windows import Convention, WindowProbe
 from attnfuzz._signature import REQUIRED, UNKNOWN, Parameters
 from attnfuzz._subject import Declaration
 
-_OPT_IN = ["bool_mask", "additive_mask", "broadcast_mask", "append"]
+_OPT_IN = ["bool_mask", "additive_mask", "broadcast_mask", "append", "seqused_q"]
 _OPT_IN += [option.feature for option in families.TABLE_OPTIONS if option.is_opt_in]
 
 
@@ -112,7 +112,9 @@ class NoGlue:
         packs = self._family is not families.VARLEN or self._has(families.EITHER_LENGTH[0].names)
         if tables and (not packs or self._parameters[tables[0]].default is REQUIRED):
             without.add("packed")
-        contract["without"] = sorted(without)
+        # A function with one of these signatures may assume that it never gets such calls, without checking.
+        unpromised = without & {"v_head_size"} | ({"spare_tokens"} if self._form == "thd" else set())
+        contract["without"], contract["if_right"] = sorted(without - unpromised), sorted(unpromised)
         contract["probe"] = [feature for feature in _OPT_IN if feature in taken]
         if WINDOW_AS_NUMBER in self._arguments.values():
             # Libraries disagree on what one number means without a causal mask, and 0 often means no window.

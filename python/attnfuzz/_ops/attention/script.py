@@ -46,6 +46,10 @@ class AttentionWriter(CallWriter):
         """Indexes a tensor with Q's axes. `start` is the request's first row in the form "thd"."""
         return {"thd": f"{start} + {row}, h", "bshd": f"b, {row}, h", "bhsd": f"b, h, {row}"}[self._form]
 
+    def _first_row(self) -> str:
+        gap = self._placement.get("unused_rows")
+        return "sum(call.q_lens[:b])" + (f" + b * {gap}" if gap else "")
+
     def _key(self, name: str, start: str) -> tuple[str, str, str]:
         """Returns a key's slot in K or V, its row in the new keys, and what reshapes a row to fit a slot."""
         size = self.call.page_size
@@ -129,7 +133,8 @@ class AttentionWriter(CallWriter):
             target = slot if call.k_new is None else f"({new} if p >= kv_len - q_len else {slot})[:]"
             lines.append(f"        {target} = {row[name]}{grouped}")
         told_apart = ["requests = list(zip(requests, map(str, paths)))"] * any(paths)
-        return [*lines, "    start += q_len", *told_apart]
+        gap = self._placement.get("unused_rows")
+        return [*lines, "    start += q_len" + (f" + {gap}" if gap else ""), *told_apart]
 
     def run_lines(self, *before_run: str) -> list[str]:
         if glue := self.subject.no_glue:
@@ -153,7 +158,7 @@ class AttentionWriter(CallWriter):
         return [
             "for b, (q_len, kv_len) in enumerate(zip(call.q_lens, call.kv_lens)):",
             f"    for p, h in product(range(kv_len - q_len, kv_len), range({self._compute['heads']['kv']})):",
-            *("        " + statement.format(*self._key(name, "sum(call.q_lens[:b])")) for name in "kv"),
+            *("        " + statement.format(*self._key(name, self._first_row())) for name in "kv"),
         ]
 
     def blank_lines(self, name: str) -> list[str]:
@@ -168,7 +173,8 @@ class AttentionWriter(CallWriter):
             return super().check(fault)
         # Every call of the case compares each of its requests with the same one in an earlier call.
         name, packed = "lse" if self.request["detail"].startswith("lse") else "out", self._form == "thd"
-        own = "sum(call.q_lens[:b]) : sum(call.q_lens[: b + 1])" if packed else ": call.q_lens[b]"
+        first = self._first_row()
+        own = f"{first} : {first} + call.q_lens[b]" if packed else ": call.q_lens[b]"
         index = "b, " * (not packed) + ":, " * (name == "lse" or self._form == "bhsd") + own
         same = 'assert (rows == earlier.setdefault(request, rows)).all(), f"the bits of {request} differ"'
         return Check([f"for b, request in enumerate(requests):\n    rows = call.{name}[{index}]\n    {same}"])

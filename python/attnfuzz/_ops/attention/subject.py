@@ -118,6 +118,11 @@ class AttentionSubject(Subject):
             mask_and_causal=mask is not None and self.fields["causal"],
         )
 
+    def has_sparse_host_buffer(self) -> bool:
+        k, used_pages = self.fields["k"], sum(map(len, self.fields["pages"]))
+        is_large_pool = self.fields["page_size"] > 0 and k.shape[0] > max(4 * used_pages, 1 << 15)
+        return (is_large_pool and not k.on_gpu) or super().has_sparse_host_buffer()
+
     def _optional(self, name: str, *arguments: object) -> Any:
         step = getattr(self.instance, name, None)
         return None if step is None else step(*arguments)

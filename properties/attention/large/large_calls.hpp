@@ -1,0 +1,30 @@
+// Generators of large calls. docs/reference/generated-cases.md describes the kinds.
+#pragma once
+
+#include "properties/attention/large/models.hpp"
+#include "properties/choices.hpp"
+#include "properties/covering_plan.hpp"
+#include "properties/run_scale.hpp"
+
+namespace attnfuzz::attention {
+
+/// Draws a call in which one count exceeds the limit of a narrow integer or of a grid. The kinds take turns.
+Call draw_extreme_call(Choices& choices, Contract contract, std::int64_t number);
+
+/// The consecutive large calls of one kind that share a configuration, for a subject that compiles.
+inline int calls_per_configuration(const Contract& contract) {
+  return (contract.cases_per_configuration + 3) / 4;
+}
+
+/// Draws call `number` of a run's serving calls, which cross real models with phases and lengths.
+Call draw_serving_call(Choices& choices, const Contract& contract, const RunScale& scale, std::uint64_t seed,
+                       std::int64_t number);
+/// Draws a serving call in which decodes and prompts share a batch.
+Call draw_mixed_serving_call(Choices& choices, const Contract& contract, const Budget& budget);
+/// Draws a small call of one of the model's layers, as tensor parallelism may cut it.
+Call draw_small_serving_call(Choices& choices, const Contract& contract, std::span<const Model> layers);
+
+/// Returns the rules for planning calls that have given features and size classes.
+std::optional<PlanRules> plan_rules(const Contract& contract, const RunScale& scale);
+
+}  // namespace attnfuzz::attention
