@@ -24,9 +24,8 @@ void add_causes(const Explanation& explanation, std::vector<Line>& lines) {
     lines.push_back({"unknown", "No known mistake explains this output."});
   for (const Cause& cause : explanation.consistent_with) {
     const bool first = &cause == &explanation.consistent_with.front();
-    lines.push_back(
-        {first ? "maybe" : "or",
-         (first ? "A model with less precise arithmetic reproduces these errors: " : "") + cause.text});
+    lines.push_back({first ? "maybe" : "or",
+                     (first ? "Less precise arithmetic accounts for these errors: " : "") + cause.text});
   }
   if (explanation.nearest) lines.push_back({"nearest", explanation.nearest->text});
 }

@@ -171,16 +171,21 @@ bool is_admitted(const RowUnderTest& row, std::span<const double> got, Correlati
   return allowance && allowance->admits(got);
 }
 
-/// Whether the statistical test passes the rows once it knows of the steps. Where the scores are too
-/// uncertain for that test, the worst-case bound has decided.
+/// Whether the statistical test passes the rows once it knows of the steps. That test cannot judge a row
+/// whose scores are too uncertain, and such a row is no evidence either way.
 bool is_plausible_under(const Hypothesis& steps, std::span<const WrongRow> rows) {
-  return std::ranges::all_of(rows.first(std::min<std::size_t>(rows.size(), 4)), [&](const WrongRow& wrong) {
+  constexpr int kEnoughRows = 4;
+  int admitted = 0;
+  for (const WrongRow& wrong : rows) {
     const CallUnderHypothesis assumed = wrong.call->under(steps);
     const RowUnderTest row{assumed.semantics(), wrong.row.request, wrong.row.id, wrong.row.rule};
     if (!std::ranges::all_of(wrong.got, [](double value) { return std::isfinite(value); })) return false;
     const std::optional<Allowance> allowance = allowance_for(row, Correlation::ignored);
-    return !allowance || allowance->admits(wrong.got) || is_admitted(row, wrong.got, Correlation::measured);
-  });
+    if (!allowance) continue;
+    if (!allowance->admits(wrong.got) && !is_admitted(row, wrong.got, Correlation::measured)) return false;
+    if (++admitted == kEnoughRows) break;
+  }
+  return admitted > 0;
 }
 
 /// Rounding also loses keys, but only those whose weights are tiny.

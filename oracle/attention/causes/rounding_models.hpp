@@ -7,8 +7,9 @@
 
 namespace attnfuzz::oracle {
 
-/// Keeps the candidates whose model reproduces the errors of the calls' wrong rows, with the closest first.
-/// Each candidate is one or two steps of coarser arithmetic.
+/// Keeps the candidates that account for the errors of the calls' wrong rows. Each is one or two steps of
+/// coarser arithmetic. If the steps have an exact model, it must reproduce the errors, and the closest comes
+/// first. Other steps must pass the statistical test, and are kept only if no exact model is decisive.
 std::vector<Found> reproducing(std::vector<Found> candidates, std::span<const JudgedCall> calls);
 
 }  // namespace attnfuzz::oracle
