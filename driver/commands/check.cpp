@@ -3,6 +3,7 @@
 #include "driver/files.hpp"
 #include "driver/session.hpp"
 #include "properties/case_source.hpp"
+#include "support/error.hpp"
 #include "support/saturating.hpp"
 #include "support/text_file.hpp"
 #include "support/words.hpp"
@@ -19,6 +20,15 @@ std::string read_model_file(std::filesystem::path path) {
   return text;
 }
 
+bool takes_model(const Subject& subject, const std::string& like) {
+  try {
+    model_like(like, &subject.contract);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 int check(const Options& options) {
@@ -32,8 +42,7 @@ int check(const Options& options) {
   };
   if (options.subjects.empty())
     std::erase_if(found.subjects, [&](const Subject& subject) {
-      return source_for(subject).properties().empty() ||
-             (!like.empty() && subject.contract.operation().marker);
+      return source_for(subject).properties().empty() || (!like.empty() && !takes_model(subject, like));
     });
 
   const bool counted_run = options.cases || !options.seconds;
