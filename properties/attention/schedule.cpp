@@ -11,6 +11,10 @@ namespace {
 
 /// The periods are primes, so that each kind of case is spread over the shards and the workers.
 constexpr std::int64_t kRandomTurnsPerExtreme = 47;
+/// A default run has time for each far axis once. Later, these calls become rarer.
+constexpr std::int64_t kEarlyRandomTurns = 400;
+constexpr std::int64_t kEarlyTurnsPerFarAxis = 19;
+constexpr std::int64_t kLaterTurnsPerFarAxis = 131;
 
 /// From turn `first` on, `large` of every `period` turns get a large call.
 struct Stage {
@@ -70,6 +74,11 @@ DrawnCase draw_random_turn(const Contract& contract, const Turn& turn, std::int6
   const bool is_like = turn.scale.like.has_value();
   if (turn.main != nullptr && !is_like && (number + 1) % kRandomTurnsPerExtreme == 0)
     return {turn.main, Case{{draw_extreme_call(choices, contract, number / kRandomTurnsPerExtreme)}}};
+  const std::int64_t period = number < kEarlyRandomTurns ? kEarlyTurnsPerFarAxis : kLaterTurnsPerFarAxis;
+  if (turn.main != nullptr && !is_like && (number + 1) % period == 0) {
+    if (auto call = draw_far_axis_call(choices, contract, turn.seed, number / period))
+      return {turn.main, Case{{*std::move(call)}}};
+  }
   if (!contract.compiles() && !is_like) return turn.draw_any();
 
   const Call model = draw_model(contract, turn, configuration_number(number, contract));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "problem/attention/contract.hpp"
+#include "problem/attention/shapes.hpp"
 #include "properties/choices.hpp"
 
 namespace attnfuzz::attention {
@@ -64,6 +65,8 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call);
 void align_mask(const Contract& contract, Call& call);
 /// Moves part of a small call to offsets around 2^31 or 2^32 elements, if it can.
 void draw_far_offsets(Choices& choices, const Contract& contract, Call& call);
+/// Makes the axis the tensor's outermost, with at least this stride.
+void stretch_axis(const Contract& contract, Tensor tensor, Axis axis, std::int64_t stride, Call& call);
 /// Shifts some of the page ids up by at least `shift` less the size of the pool, and enlarges the pool to
 /// match.
 void shift_pages(Choices& choices, std::int64_t shift, Call& call);

@@ -80,6 +80,25 @@ Layout draw_layout(Choices& choices, const Contract& contract, const Call& call,
   return layout;
 }
 
+/// The views that a model passes without copying. They are alike for Q, K and V.
+enum class View { transposed, slice_of_projection, slice_of_longer_buffer };
+
+Layout layout_of_view(const Contract& contract, const Call& call, Tensor tensor, View view) {
+  Layout layout{.order = axes_of(call.placement, tensor)};
+  const auto token = std::ranges::find(layout.order, Axis::token);
+  const auto head = std::ranges::find(layout.order, Axis::head);
+  const Axis outside_tokens = token == layout.order.begin() ? Axis::token : *std::prev(token);
+  const int unit = alignment_unit(contract, call, tensor);
+  if (view == View::transposed || (view == View::slice_of_projection && head < token))
+    std::iter_swap(token, head);
+  // These stand for the heads of the other two tensors, and for a few more tokens, whatever their sizes.
+  if (view == View::slice_of_projection) layout.pad[Axis::token] = round_up(2 * call.heads.qk_size, unit);
+  if (view == View::slice_of_longer_buffer)
+    layout.pad[outside_tokens] = round_up(8 * call.heads.qk_size, unit);
+  if (layout.order == axes_of(call.placement, tensor)) layout.order.clear();
+  return layout;
+}
+
 /// The page axis goes outermost. Otherwise each row would need its own granule of mapped memory.
 void put_pages_outermost(Placement& placement) {
   for (Layout* layout : {&placement.k, &placement.v}) {
@@ -150,13 +169,19 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
   draw_cache_layout(choices, contract, call);
   placement.fused_kv = strided && !placement.cache && !call.v_in_k && contract.has(Feature::fused_kv) &&
                        choices.uses(Feature::fused_kv, 4);
+  const bool is_view = strided && choices.one_in(2);
+  const View view = is_view ? choices.pick({View::transposed, View::transposed, View::slice_of_projection,
+                                            View::slice_of_longer_buffer})
+                            : View{};
   for (const Tensor tensor : tensors_of(call)) {
     const bool fused = placement.fused_kv && is_cache(tensor);
     if (!strided || (fused && tensor == Tensor::v) || (tensor == Tensor::lse && !contract.strided_lse))
       continue;
     if ((is_cache(tensor) && placement.cache) || (tensor == Tensor::v && call.v_in_k)) continue;
-    if (!fused && choices.between(0, 2) == 0) continue;
-    layout_of(placement, tensor) = draw_layout(choices, contract, call, tensor);
+    const bool is_own_view = is_view && !fused && (tensor == Tensor::q || is_cache(tensor));
+    if (!fused && !is_own_view && choices.between(0, 2) == 0) continue;
+    layout_of(placement, tensor) = is_own_view ? layout_of_view(contract, call, tensor, view)
+                                               : draw_layout(choices, contract, call, tensor);
     align_rows(contract, call, tensor);
   }
   placement.guard = choices.one_in(4) ? Guard::before : Guard::after;
@@ -189,6 +214,15 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
 
 void align_mask(const Contract& contract, Call& call) {
   if (call.placement.mask != Layout{}) align_rows(contract, call, Tensor::mask);
+}
+
+void stretch_axis(const Contract& contract, Tensor tensor, Axis axis, std::int64_t stride, Call& call) {
+  Layout& layout = layout_of(call.placement, tensor) = {.order = axes_of(call.placement, tensor)};
+  const auto own = std::ranges::find(layout.order, axis);
+  if (own != layout.order.end()) std::rotate(layout.order.begin(), own, own + 1);
+  if (layout.order == axes_of(call.placement, tensor)) layout.order.clear();
+  align_rows(contract, call, tensor);
+  layout.pad[axis] += round_up(stride, alignment_unit(contract, call, tensor));
 }
 
 void draw_far_offsets(Choices& choices, const Contract& contract, Call& call) {

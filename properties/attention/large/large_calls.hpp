@@ -11,6 +11,11 @@ namespace attnfuzz::attention {
 /// Draws a call in which one count exceeds the limit of a narrow integer or of a grid. The kinds take turns.
 Call draw_extreme_call(Choices& choices, Contract contract, std::int64_t number);
 
+/// Draws a small call in which one axis of one tensor has far offsets. The axes take turns. Returns nothing
+/// if the contract does not allow the call.
+std::optional<Call> draw_far_axis_call(Choices& choices, const Contract& contract, std::uint64_t seed,
+                                       std::int64_t number);
+
 /// The consecutive large calls of one kind that share a configuration, for a subject that compiles.
 inline int calls_per_configuration(const Contract& contract) {
   return (contract.cases_per_configuration + 3) / 4;

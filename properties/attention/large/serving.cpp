@@ -81,7 +81,8 @@ Outline draw_deployment(Choices& choices, const Contract& contract, const Model&
       (contract.fp8_head_dims->has(heads.qk_size) && contract.fp8_head_dims->has(heads.v_size));
   if (fits_fp8) offer({contract.has(descale) ? descale : fp8_kv}, 4);
   if (features.has(fp8_kv)) offer({fp8_qkv}, 2);
-  for (const Feature feature : {lse, strides, graph}) offer({feature}, 4);
+  for (const Feature feature : {lse, graph}) offer({feature}, 4);
+  offer({strides}, 2);
   for (const Feature feature : {splits, bool_mask, additive_mask, append}) offer({feature}, 8);
   if (!features.has(paged)) return outline;
   for (const Feature feature : {cache_layout, shared_pages}) offer({feature}, 3);

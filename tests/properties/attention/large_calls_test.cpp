@@ -124,5 +124,37 @@ TEST(LargeCalls, KeepEachExtremeUnderAContractThatForbidsItsUsualForm) {
   }
 }
 
+TEST(LargeCalls, TakeEveryAxisOfEveryTensorPast32Bits) {
+  const CaseSource source(widest_contract(Form::bhsd), 1);
+  std::set<std::pair<Tensor, Axis>> reached;
+  for (int index = 0; index < 600; ++index) {
+    const Call call = source.at(index).c.as<Case>().calls.front();
+    for (const Tensor tensor : tensors_of(call)) {
+      const Geometry geometry = geometry_of(call, extents_of(call), tensor);
+      for (const Axis axis : {Axis::batch, Axis::head, Axis::token}) {
+        const std::int64_t last_tile = (geometry.sizes[axis] - 1) / 128 * 128;
+        const std::int64_t last = axis == Axis::token ? last_tile : geometry.sizes[axis] - 1;
+        if (last * geometry.strides[axis] >= std::int64_t{1} << 32) reached.emplace(tensor, axis);
+      }
+    }
+  }
+  for (const Tensor tensor : {Tensor::q, Tensor::k, Tensor::v, Tensor::out, Tensor::mask}) {
+    for (const Axis axis : {Axis::batch, Axis::head, Axis::token})
+      EXPECT_TRUE(reached.contains({tensor, axis})) << name_of(tensor) << " " << name_of(axis);
+  }
+}
+
+TEST(LargeCalls, OftenHaveTheTransposedViewsOfAModel) {
+  const CaseSource source(widest_contract(Form::bhsd), 1);
+  const std::vector transposed{Axis::batch, Axis::token, Axis::head, Axis::column};
+  int decodes = 0;
+  for (int index = 0; index < 600; ++index) {
+    const Call call = source.at(index).c.as<Case>().calls.front();
+    const bool is_batched_decode = call.requests.size() > 1 && extents_of(call).max_q_len <= 8;
+    decodes += is_batched_decode && call.heads.q > 1 && call.placement.q.order == transposed ? 1 : 0;
+  }
+  EXPECT_GE(decodes, 12);
+}
+
 }  // namespace
 }  // namespace attnfuzz::attention

@@ -37,8 +37,11 @@ def subject(
     """
     check_choice("layout", layout, (None, "thd", "bshd", "bhsd"))
     stated = json.loads(contract_text(contract | {"form": layout} if layout else contract))
-    # A usual signature supplies its layout later, so check against a dense one, which allows every feature.
-    _core.check_contract(json.dumps({"form": "bshd", **stated}))
+    # A usual signature supplies its layout later, so the contract only has to be valid with one of the forms.
+    try:
+        _core.check_contract(json.dumps({"form": "thd", **stated}))
+    except _core.Error:
+        _core.check_contract(json.dumps({"form": "bshd", **stated}))
     return Declaration(stated, arrays, device).mark
 
 
