@@ -149,6 +149,13 @@ void Field::expect_keys(const std::vector<std::string_view>& keys) const {
   }
 }
 
+std::vector<std::string> Field::keys() const {
+  if (!is_object()) refuse_kind("an object");
+  std::vector<std::string> found;
+  for (auto member = value_->begin(); member != value_->end(); ++member) found.push_back(member.key());
+  return found;
+}
+
 std::optional<Field> Field::find(std::string_view key) const {
   if (!is_object()) refuse_kind("an object");
   const auto member = value_->find(key);

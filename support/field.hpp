@@ -33,6 +33,7 @@ class Field {
   /// A member that is null counts as absent.
   std::optional<Field> find(std::string_view key) const;
   Field at(std::string_view key) const;
+  std::vector<std::string> keys() const;
 
   std::size_t size() const;
   Field at(std::size_t index) const;

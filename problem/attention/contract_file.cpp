@@ -95,7 +95,9 @@ void check_lengths(const Field& root, const Contract& contract) {
   if ((is_square ? both : contract.q_len_multiple) > contract.max_q_len)
     root.at("max_q_len").refuse("is below the shortest q_len that the multiples allow");
   if (both > contract.max_kv_len)
-    root.at("max_kv_len").refuse("must be at least the least common multiple of the two multiples");
+    root.at("max_kv_len")
+        .refuse(fmt::format(
+            "must be at least {}, the least common multiple of q_len_multiple and kv_len_multiple", both));
 }
 
 void pairs_member(Members& m, const char* key, std::vector<FeaturePair>& pairs) {

@@ -136,8 +136,9 @@ class ExtremeShape {
   void many_heads(bool grouped) {
     const bool has_large_pages = small_pages(2) > 2;
     small_heads(1, grouped || has_large_pages ? 8 : 64);
-    // Each KV head has a page of its own, however little of it is used.
-    const std::int64_t per_head = std::int64_t{small_pages(2)} * std::max(call_.heads.qk_size, 64);
+    // Each KV head has a whole page, or a whole multiple of tokens, however little of it is used.
+    const int tokens = std::max({small_pages(2), contract_.q_len_multiple, contract_.kv_len_multiple});
+    const std::int64_t per_head = std::int64_t{tokens} * std::max(call_.heads.qk_size, 64);
     const int most_kv = static_cast<int>(std::clamp<std::int64_t>((1 << 27) / per_head, 1, 65535 + few_));
     const int kv = grouped ? std::min(257, most_kv) : most_kv;
     set_heads(contract_, kv, grouped ? 65535 / kv + 1 : 1, call_.heads);
@@ -198,10 +199,11 @@ Call draw_extreme_call(Choices& choices, Contract contract, std::int64_t number)
   draw_all_but_shape(choices, contract, call);
   conform_pairs(call, contract);
   drop_oversized_layouts(call, contract);
-  // Each request needs a page, so a contract without far offsets may have no room for so many.
-  while (call.placement.paging && call.requests.size() > 1 &&
+  // Each request needs a page, or a whole multiple of rows and keys, so there may be no room for so many.
+  while ((call.placement.paging || contract.has_length_multiples()) && call.requests.size() > 1 &&
          (!is_valid({{call}}) || violation(contract, {{call}}))) {
     call.requests.resize(call.requests.size() / 2);
+    if (!call.placement.paging) continue;
     remove_feature(call, Feature::permuted_pages);
     compact_pages(call, 0);
   }

@@ -36,12 +36,15 @@ class ConfigSection {
   void add_layers(std::vector<Model>& layers) const {
     if (const auto heads = count({"num_attention_heads", "n_head", "n_heads", "num_heads",
                                   "decoder_attention_heads", "encoder_attention_heads"},
-                                 kMostModelHeads))
+                                 kMostModelHeads);
+        heads && !type_.starts_with("mamba"))
       add_own_layers(*heads, layers);
     for (const auto& [key, is_encoder] : {std::pair{"text_config", false},
                                           {"llm_config", false},
                                           {"language_config", false},
                                           {"thinker_config", false},
+                                          {"decoder", false},
+                                          {"encoder", true},
                                           {"vision_config", true},
                                           {"audio_config", true}}) {
       if (const auto inner = section_.find(key); inner && inner->is_object())
@@ -96,6 +99,30 @@ class ConfigSection {
     return kv;
   }
 
+  /// MLA models multiply their scale by the square of YaRN's magnitude correction.
+  float yarn_gain() const {
+    const auto rope = first_of({"rope_parameters", "rope_scaling"});
+    if (!rope) return 1;
+    const ConfigSection yarn(*rope, false, std::nullopt);
+    const double correction = 1 + 0.1 * yarn.positive({"mscale_all_dim"}) *
+                                      std::log(std::max<double>(yarn.positive({"factor"}), 1));
+    return static_cast<float>(correction * correction);
+  }
+
+  /// Applies the entry that `per_layer_config` has for the layer. Its keys are numbers with leading zeros.
+  Model with_own_settings(Model layer, std::size_t number) const {
+    const auto all = section_.find("per_layer_config");
+    for (const std::string& key : all ? all->keys() : std::vector<std::string>{}) {
+      if (key.substr(std::min(key.find_first_not_of('0'), key.size() - 1)) != std::to_string(number))
+        continue;
+      const ConfigSection own(all->at(key), is_encoder_, dtype_);
+      Heads& heads = layer.heads;
+      if (const auto size = own.count({"head_dim"}, limits::kHeadSize)) heads.qk_size = heads.v_size = *size;
+      if (own.first_of({"num_key_value_heads"})) heads.kv = own.kv_heads(heads.q, {"num_key_value_heads"});
+    }
+    return layer;
+  }
+
   Model full_layer(int heads) const {
     const bool sees_images = first_of({"patch_size", "num_mel_bins", "in_channels"}).has_value();
     Model model{.is_decoder = !is_encoder_ && !sees_images && !is_set("use_bidirectional_attention") &&
@@ -107,7 +134,9 @@ class ConfigSection {
                 .dtype = dtype_};
     if (const float scalar = positive({"query_pre_attn_scalar"}); scalar > 0)
       model.scale = 1 / std::sqrt(scalar);
-    if (type_.ends_with("t5") || type_.starts_with("gemma4")) model.scale = 1;
+    if (type_.ends_with("t5") || type_.starts_with("gemma4") || type_.starts_with("gemma3n") ||
+        type_ == "gpt_neo")
+      model.scale = 1;
     if (const auto longest = count({"max_position_embeddings", "n_positions", "max_seq_len"}, INT32_MAX))
       model.context = std::clamp(*longest, kShortestContext, limits::kLength);
 
@@ -118,6 +147,8 @@ class ConfigSection {
         heads,
         kv_heads(heads, {"num_key_value_heads", "num_kv_heads", "kv_n_heads", "multi_query_group_num"}), size,
         count({"v_head_dim"}, limits::kHeadSize).value_or(size)};
+    if (const float gain = rope && rest ? yarn_gain() : 1; gain != 1)
+      model.scale = gain / std::sqrt(static_cast<float>(size));
     if (model.scale == 1 / std::sqrt(static_cast<float>(size))) model.scale = 0;
     return model;
   }
@@ -128,6 +159,7 @@ class ConfigSection {
     };
     std::vector<std::string> kinds;
     section_.read("layer_types", kinds);
+    if (type_ == "gpt_neo") kinds = {"full_attention", "sliding_attention"};
     const auto may_have = [&](const char* kind) {
       return kinds.empty() || std::ranges::count(kinds, kind) > 0;
     };
@@ -140,11 +172,17 @@ class ConfigSection {
     // A window that is as long as the context hides nothing, but kernels are still given it.
     Model local = usual;
     if (usual.is_decoder && is_set("use_sliding_window", true) && may_have("sliding_attention"))
-      local.window = count({"sliding_window"}, INT32_MAX, 0).value_or(0);
+      local.window = count({"sliding_window", "window_size"}, INT32_MAX, 0).value_or(0);
     if (may_have("chunked_attention"))
       local.chunk = count({"attention_chunk_size"}, INT32_MAX, 0).value_or(0);
-    add(full);
-    if (local != usual) add(local);
+    for (const bool is_local : {false, true}) {
+      // Without a list, the layers may alternate.
+      if (kinds.empty() && (!is_local || local != usual)) add(is_local ? local : full);
+      for (std::size_t n = 0; n < kinds.size(); ++n) {
+        if (is_local == (kinds[n] == "sliding_attention" || kinds[n] == "chunked_attention"))
+          add(with_own_settings(is_local ? local : full, n));
+      }
+    }
     if (is_set("is_encoder_decoder")) {
       Model other = usual;
       other.is_decoder = !usual.is_decoder;
@@ -154,7 +192,7 @@ class ConfigSection {
       Model absorbed = usual;
       absorbed.heads = {heads, 1, *rank + count({"qk_rope_head_dim"}, limits::kHeadSize / 2, 0).value_or(0),
                         *rank};
-      absorbed.scale = 1 / std::sqrt(static_cast<float>(usual.heads.qk_size));
+      if (absorbed.scale == 0) absorbed.scale = 1 / std::sqrt(static_cast<float>(usual.heads.qk_size));
       absorbed.is_absorbed = true;
       add(absorbed);
     }
@@ -174,8 +212,7 @@ std::vector<Model> read_model_config(std::string_view text) {
   std::vector<Model> layers;
   if (root.is_object()) ConfigSection(root, false, std::nullopt).add_layers(layers);
   if (layers.empty())
-    throw Error(
-        "this is not the configuration of a model with attention, because it has no num_attention_heads");
+    throw Error("no attention layer was found in this configuration, which has no num_attention_heads");
   return layers;
 }
 

@@ -117,13 +117,13 @@ TakenLayers layers_taken(const Contract& contract, std::span<const Model> layers
       refused.push_back(layer_text(layer));
       continue;
     }
-    if (std::ranges::count(taken.layers, own) > 0) continue;
-    taken.layers.push_back(own);
+    if (std::ranges::count(taken.layers, own) == 0) taken.layers.push_back(own);
     lines.push_back(layer_text(own));
     if (const Features lacking = layer.features() - own.features(); !lacking.empty())
       lines.back() += fmt::format(" (the contract lacks the model's {})", lacking.text());
     if (layer.dtype && !own.dtype)
       lines.back() += fmt::format(" (the contract lacks {})", name_of(*layer.dtype));
+    if (std::ranges::count(lines, lines.back()) > 1) lines.pop_back();
   }
   const std::string left_out = fmt::format("{}", fmt::join(refused, "; "));
   if (taken.layers.empty())

@@ -256,6 +256,20 @@ TEST(Generators, GiveCasesThatSurviveBeingSaved) {
   }
 }
 
+TEST(Generators, KeepEveryCaseValidWithTheLargestMultiples) {
+  for (const auto& [rows, keys] : {std::pair{1024, 1}, {1, 1024}, {1000, 512}}) {
+    for (Contract contract : {general_contract(), widest_contract(Form::bhsd)}) {
+      contract.q_len_multiple = rows;
+      contract.kv_len_multiple = keys;
+      const CaseSource source(contract_from(contract_text(contract)), 1);
+      for (int index = 0; index < 1000; ++index) {
+        const Case c = case_at(source, index);
+        ASSERT_TRUE(is_valid(c)) << rows << " " << keys << " " << index << ": " << describe(c).front();
+      }
+    }
+  }
+}
+
 TEST(Generators, GiveTheSameCasesOnEveryMachine) {
   const auto hash_for = [](const Contract& contract) {
     const CaseSource source(contract, 1);

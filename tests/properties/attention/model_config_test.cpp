@@ -33,6 +33,15 @@ TEST(ModelConfig, GivesTheLayersOfEachFamily) {
           {R"({"num_attention_heads": 128, "head_dim": 64, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
                 "qk_rope_head_dim": 64, "v_head_dim": 128})",
            "128/128 heads of 192 (V 128)\n128/1 heads of 576 (V 512), scale 0.07217"},
+          {R"({"num_attention_heads": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+                "v_head_dim": 128, "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1.0}})",
+           "128/128 heads of 192 (V 128), scale 0.1352\n128/1 heads of 576 (V 512), scale 0.1352"},
+          {R"({"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 512,
+                "layer_types": ["sliding_attention", "full_attention"], "per_layer_config": {"01": {"head_dim": 512}}})",
+           "8/4 heads of 512\n8/4 heads of 256, a window of 512 keys"},
+          {R"({"decoder": {"d_model": 1024, "decoder_attention_heads": 16},
+                "encoder": {"hidden_size": 768, "num_attention_heads": 12}})",
+           "16/16 heads of 64\n12/12 heads of 64, not causal"},
           {R"({"hidden_size": 4544, "num_attention_heads": 71, "num_kv_heads": 71, "multi_query": true})",
            "71/1 heads of 64"},
           {R"({"d_model": 4096, "n_heads": 32, "attn_config": {"alibi": true}})",
@@ -48,6 +57,7 @@ TEST(ModelConfig, GivesTheLayersOfEachFamily) {
 TEST(ModelConfig, NamesWhatIsWrong) {
   for (const auto& [config, message] : std::initializer_list<std::pair<const char*, const char*>>{
            {R"({"vocab_size": 3})", "no num_attention_heads"},
+           {R"({"model_type": "mamba2", "num_heads": 128, "head_dim": 64})", "no attention layer"},
            {R"([1])", "no num_attention_heads"},
            {R"({"num_attention_heads": 12})", "neither head_dim nor hidden_size"},
            {R"({"num_attention_heads": "many", "head_dim": 64})", "num_attention_heads"},
@@ -64,6 +74,11 @@ TEST(ModelConfig, SaysWhatTheContractLeavesOut) {
                 .description,
             "8/8 heads of 128 (the contract lacks the model's softcap)\n"
             "left out, because the contract lacks their head sizes: 16/16 heads of 72, not causal");
+  Contract without_window = dense_contract();
+  without_window.features.set(Feature::window, false);
+  const char* windowed = R"({"head_dim": 128, "num_attention_heads": 8, "sliding_window": 4096})";
+  EXPECT_THAT(layers_taken(without_window, read_model_config(windowed)).description,
+              testing::HasSubstr("the contract lacks the model's window"));
 }
 
 TEST(ModelConfig, LimitsEveryCaseOfARunToTheModel) {
