@@ -16,7 +16,7 @@ constexpr std::int64_t kEffort = 6000;
 
 /// Estimates the cost of one run, in GPU milliseconds. Restarting a worker is expensive.
 std::int64_t effort_of(const Case& c, const Outcome& outcome, const ShrinkCosts& costs) {
-  const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? 50 : 0;
+  const int restart = outcome.failed_with(Fault::hang) ? 100 : outcome.ends_worker() ? costs.per_crash : 0;
   Tested sizes;
   sizes.add(sizes_of(c));
   const std::int64_t work = costs.speed == Speed::gpu    ? std::min<std::int64_t>(work_of(c) >> 25, 20)

@@ -12,6 +12,7 @@ namespace attnfuzz {
 struct ShrinkCosts {
   int per_run = 0;  ///< A fixed cost that is added to each case's own.
   Speed speed = Speed::gpu;
+  int per_crash = 50;  ///< The cost of replacing a worker.
 };
 
 struct Shrunk {

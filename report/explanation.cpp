@@ -25,7 +25,7 @@ void add_causes(const Explanation& explanation, std::vector<Line>& lines) {
   for (const Cause& cause : explanation.consistent_with) {
     const bool first = &cause == &explanation.consistent_with.front();
     lines.push_back({first ? "maybe" : "or",
-                     (first ? "Less precise arithmetic accounts for these errors: " : "") + cause.text});
+                     (first ? "Less precise arithmetic would give these errors: " : "") + cause.text});
   }
   if (explanation.nearest) lines.push_back({"nearest", explanation.nearest->text});
 }

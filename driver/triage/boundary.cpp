@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <map>
 #include <set>
@@ -22,6 +23,8 @@ constexpr double kBisectingCost = 4;
 /// A subject that compiles is charged this much for each new configuration.
 constexpr double kCompilingCost = 0.5;
 constexpr std::int64_t kLongestPeriod = 1024;
+/// These are the usual sizes of tiles and splits, with the likeliest first.
+constexpr std::array kPeriods{2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 48, 80, 96, 112, 144, 160, 176, 192};
 /// A variant may have this many times the work of the case, or else a quarter of what one question may cost.
 constexpr std::int64_t kMostGrowth = 5;
 
@@ -147,7 +150,12 @@ class BoundarySearch {
   void find_period() {
     const Run run = own_run();
     if (!run.above || value_between(run.last, *run.above)) return;
-    for (std::int64_t period = 2; period <= kLongestPeriod && spent_ < kBisectingCost; period *= 2) {
+    for (const std::int64_t period : kPeriods) {
+      // A range that starts at 1 and never recurs is a threshold.
+      const bool is_threshold = run.first == 1 && values_that(true).back() == run.last;
+      if (spent_ >= kBisectingCost ||
+          (is_threshold && !std::has_single_bit(static_cast<std::uint64_t>(period))))
+        return;
       const auto is = [&](std::int64_t value, Answer answer) {
         return try_value(value, Care::quick) == answer;
       };

@@ -38,9 +38,10 @@ Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, c
   };
   // Creating a GPU context takes as long as a few hundred small cases.
   const int start_effort = subject.device == DeviceKind::cuda ? 50 : 5;
-  const Shrunk shrunk =
-      shrink(failing.c, failing.failure, subject.contract, run,
-             {workers == Workers::fresh ? start_effort : 0, scale_for(worker).speed}, look_ahead);
+  ShrinkCosts costs{workers == Workers::fresh ? start_effort : 0, scale_for(worker).speed};
+  // A crash outside the contract does not fail the run, so it is worth only a few new contexts.
+  if (subject.device == DeviceKind::cuda && violation(subject.contract, failing.c)) costs.per_crash = 1500;
+  const Shrunk shrunk = shrink(failing.c, failing.failure, subject.contract, run, costs, look_ahead);
   Finding finding =
       unshrunk({shrunk.smallest, shrunk.failure, failing.property, failing.index}, subject.contract);
   finding.requests_before = unshrunk(failing, subject.contract).requests_before;

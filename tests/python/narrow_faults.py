@@ -35,9 +35,9 @@ def crashes_on_long_groups_of_4(call):
 
 
 @attnfuzz.subject(**PLAIN, features=[])
-def loses_a_last_tile_of_one_key(call):
+def loses_a_key_at_one_offset_in_a_tile(call):
     for rows, k, v in requests(call):
-        keys = len(k) - (len(k) > 1 and len(k) % 16 == 1)
+        keys = len(k) - (len(k) % 48 == 17)
         attend_to(call, rows, k[:keys], v[:keys])
 
 

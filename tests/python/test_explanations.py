@@ -34,8 +34,8 @@ def test_a_crash_has_a_boundary():
 
 
 def test_a_periodic_fault_is_not_taken_for_a_threshold():
-    _, text = finding_of(narrow_faults.loses_a_last_tile_of_one_key)
-    assert "fails with 17 keys, and again after every 16 more" in text
+    _, text = finding_of(narrow_faults.loses_a_key_at_one_offset_in_a_tile)
+    assert "fails with 17 keys, and again after every 48 more" in text
     assert "less precise" not in text
 
 

@@ -43,6 +43,21 @@ def kernel(dtype, narrow, operand=lambda x: x, exp=np.exp):
     return attention
 
 
+@attnfuzz.subject(**kernel("bf16", to_nearest).__attnfuzz__.contract, arrays="numpy")
+def eager(call):
+    q, k, v = (x.astype(np.float32) for x in (call.q, call.k, call.v))
+    scores = to_nearest(to_nearest(q @ k.swapaxes(2, 3)).astype(np.float32) * call.scale).astype(np.float32)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return to_nearest(to_nearest(weights / weights.sum(-1, keepdims=True)).astype(np.float32) @ v)
+
+
+def test_eager_attention_gets_its_own_step_first():
+    with pytest.raises(attnfuzz.Failed) as failure:
+        attnfuzz.check(eager, **QUICK)
+    for finding in failure.value.report.result["subjects"][0]["findings"]:
+        assert finding["explanation"]["consistent_with"][0]["departures"][0]["name"] == "narrow_scores"
+
+
 def cubic_exp(x):
     """Its relative error is about 1e-4, like that of the exponentials in some fast kernels."""
     fractions = np.linspace(0, 1, 1000)

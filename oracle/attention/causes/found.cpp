@@ -36,6 +36,8 @@ Cause cause_of(const Found& found) {
     cause.text += fault->describe(departure.fit->value);
     if (!found.ranges.empty()) cause.text += range_text(*departure.fit, fault->is_whole());
   }
+  if (found.fits_only_in_size)
+    cause.text += ". Only the size of the errors supports this, so a real fault could look the same.";
   return cause;
 }
 

@@ -9,7 +9,8 @@ struct Found {
   Hypothesis hypothesis;
   /// For each change with a parameter, the range of values that match while the other change is held fixed.
   std::vector<std::pair<double, double>> ranges;
-  std::int64_t squares = 0;  ///< As in Residual.
+  std::int64_t squares = 0;        ///< As in Residual.
+  bool fits_only_in_size = false;  ///< It is coarser arithmetic that has no exact model.
 };
 
 Cause cause_of(const Found& found);

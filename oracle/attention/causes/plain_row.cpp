@@ -54,6 +54,7 @@ PlainRow plain_row(const RowUnderTest& row, const Roundings& roundings) {
       plain.largest_v = std::max<double>(plain.largest_v, std::abs(v[c] * rule.descale.v));
     }
   }
+  plain.lse = top + std::log(plain.denominator);
   for (double& element : plain.out) element /= plain.denominator;
   return plain;
 }

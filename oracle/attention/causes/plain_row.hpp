@@ -33,6 +33,7 @@ struct PlainRow {
   std::vector<double> scores;
   std::vector<double> out;
   double denominator = 0;  ///< The sum of e^(score - largest score).
+  double lse = 0;          ///< In base e, or 0 for a row without any weight.
   double largest_v = 0;    ///< In magnitude, among the visible keys.
 };
 

@@ -105,16 +105,20 @@ struct WrongRow {
   RowUnderTest row;
   std::vector<double> got;
   OwnedAnswer answer;
+  std::optional<double> got_lse;
 
-  /// The sum of the squared errors from `values`, in units of the bound. Rounding the output explains some.
-  double squares_from(const std::vector<double>& values) const {
+  /// The sum of the squared errors from the model, in units of the bound. Rounding the output explains some.
+  double squares_from(const PlainRow& model, const PlainRow& exact) const {
     double sum = 0;
-    for (std::size_t c = 0; c < got.size(); ++c) {
-      const double bound = answer.out[c].bound;
-      if (bound == kInfinity || got[c] == values[c]) continue;
-      const double ratio = std::abs(got[c] - values[c]) / bound;
+    const auto add = [&](double actual, double modelled, double bound) {
+      if (bound == kInfinity || actual == modelled) return;
+      const double ratio = std::abs(actual - modelled) / bound;
       sum += ratio < 1e3 ? ratio * ratio : 1e6;
-    }
+    };
+    for (std::size_t c = 0; c < got.size(); ++c) add(got[c], model.out[c], answer.out[c].bound);
+    // The oracle's value has the subject's conventions, so only the model's change is taken from the model.
+    const double unit = row.semantics.conventions.lse_base == LseBase::two ? std::numbers::log2e : 1;
+    if (got_lse) add(*got_lse, answer.lse.value + unit * (model.lse - exact.lse), answer.lse.bound);
     return sum;
   }
 };
@@ -133,6 +137,8 @@ std::vector<WrongRow> worst_rows_of(std::span<const JudgedCall> calls) {
     const Evidence& evidence = call->evidence();
     rows.push_back({call, stated_row(evidence.problem, id),
                     output_row(evidence.problem, evidence.outputs, id), call->answer({}, id)});
+    if (const TensorView& lse = evidence.outputs[id.request].lse; lse.data != nullptr)
+      rows.back().got_lse = lse.at(id.row, id.head, 0);
     keys += rows.back().row.rule.keys.size();
     if (rows.size() == kModelledRows || keys >= kModelledKeys) break;
   }
@@ -157,11 +163,12 @@ Variants variants_of(const Hypothesis& steps, const RowUnderTest& row) {
 double share_left_by(const Hypothesis& steps, std::span<const WrongRow> rows) {
   std::vector<double> left(variants_of(steps, rows.front().row).size());
   for (const WrongRow& wrong : rows) {
-    const double whole = wrong.squares_from(plain_row(wrong.row).out);
+    const PlainRow exact = plain_row(wrong.row);
+    const double whole = wrong.squares_from(exact, exact);
     const Variants variants = variants_of(steps, wrong.row);
     for (std::size_t n = 0; n < left.size(); ++n)
       left[n] +=
-          whole > 0 ? std::min(wrong.squares_from(plain_row(wrong.row, variants[n]).out) / whole, 4.0) : 0;
+          whole > 0 ? std::min(wrong.squares_from(plain_row(wrong.row, variants[n]), exact) / whole, 4.0) : 0;
   }
   return std::ranges::min(left) / static_cast<double>(rows.size());
 }
@@ -188,6 +195,11 @@ bool is_plausible_under(const Hypothesis& steps, std::span<const WrongRow> rows)
   return admitted > 0;
 }
 
+bool is_fp8_step(const Change& change) {
+  return EnumSet{Step::fp8_q, Step::fp8_weights, Step::fp8_sums, Step::descaled_kv}.has(
+      *from_name<Step>(change.fault->name));
+}
+
 /// Rounding also loses keys, but only those whose weights are tiny.
 bool has_lost_heavy_keys(const WrongRow& wrong) {
   constexpr double kTinyWeight = 0x1p-8;
@@ -205,21 +217,27 @@ std::vector<Found> reproducing(std::vector<Found> candidates, std::span<const Ju
   const std::vector<WrongRow> rows = candidates.empty() ? std::vector<WrongRow>{} : worst_rows_of(calls);
   if (rows.empty()) return {};
   std::multimap<double, Found> exact;
-  std::vector<Found> kept;
+  std::vector<Found> others;
   for (Found& candidate : candidates) {
     if (variants_of(candidate.hypothesis, rows.front().row).empty()) {
-      kept.push_back(std::move(candidate));
+      // Some pair of steps allows errors of almost any size, but FP8 kernels do take several together.
+      if (candidate.hypothesis.size() == 1 || std::ranges::all_of(candidate.hypothesis, is_fp8_step))
+        others.push_back(std::move(candidate));
     } else if (const double left = share_left_by(candidate.hypothesis, rows); left <= kUnexplainedShare) {
       exact.emplace(left, std::move(candidate));
     }
   }
-  std::int64_t keys = 0;
-  for (const WrongRow& wrong : rows) keys += wrong.row.rule.keys.size();
-  if ((!exact.empty() && keys >= kDecisiveKeys) || (!kept.empty() && has_lost_heavy_keys(rows.front())))
-    kept.clear();
-  std::erase_if(kept, [&](const Found& found) { return !is_plausible_under(found.hypothesis, rows); });
+  std::vector<Found> kept;
   for (auto& [left, found] : exact) {
     if (left <= kWorseThanBest * exact.begin()->first) kept.push_back(std::move(found));
+  }
+  std::int64_t keys = 0;
+  for (const WrongRow& wrong : rows) keys += wrong.row.rule.keys.size();
+  if ((!kept.empty() && keys >= kDecisiveKeys) || others.empty() || has_lost_heavy_keys(rows.front()))
+    return kept;
+  for (Found& found : others) {
+    found.fits_only_in_size = true;
+    if (is_plausible_under(found.hypothesis, rows)) kept.push_back(std::move(found));
   }
   return kept;
 }

@@ -127,7 +127,7 @@ def efficient(call: attnfuzz.Call) -> None:
     device="cuda",
     dtypes=["fp16", "bf16"],
     head_dims={"multiple_of": 8, "max": 256},
-    features=["causal", "window", "right_window", "scale", "gqa", "lse", "spare_tokens"],
+    features=["causal", "window", "right_window", "scale", "gqa", "lse"],
     lengths=["some_request"],
     empty_lse="+inf",
 )
