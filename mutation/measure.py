@@ -29,12 +29,19 @@ test -f build/build.ninja || cmake -S mutation/libraries -B build -G Ninja \\
 ninja -C build "${SUBJECT#build/}"
 """
 GATE_CASES = 1000
+SEEN_MUTANTS = 406
 
 
 def mechanical_mutants(seed: int) -> list[Mutant]:
     """The kernels' argument checks are not mutated, because a gate passes only valid arguments."""
     files = sorted(path for path in (ROOT / "kernels/src").iterdir() if path.stem != "refusals")
     return shuffled(ROOT, [str(path.relative_to(ROOT)) for path in files], seed)
+
+
+def fresh_mutants() -> list[Mutant]:
+    """Leaves out the mutants whose results were known while the generators were written."""
+    seen = {mutant.name for mutant in mechanical_mutants(1)[:SEEN_MUTANTS]}
+    return [mutant for mutant in mechanical_mutants(2) if mutant.name not in seen]
 
 
 def _copied_files() -> list[Path]:
@@ -130,6 +137,15 @@ class Bench:
         for mutant, outcome in self.campaign.run(mutants, count, tally.reasons):
             tally.outcomes[mutant] = outcome
             _say(f"{tally.group_of(mutant):<11}{mutant.name}  {mutant}")
+
+    def contradicted_equivalents(self) -> list[Mutant]:
+        """Runs the whole gate on each mutant that is listed as equivalent, and returns those that it catches."""
+        listed = [mutant for mutant in mechanical_mutants(1) if mutant.name in self.figures.mechanical.reasons]
+        caught = []
+        for mutant, outcome in self.campaign.run(listed, len(listed), ()):
+            _say(f"{outcome.status:<11}{mutant.name}  {mutant}  {outcome.detail}")
+            caught += [mutant] if outcome.status == "caught" else []
+        return caught
 
     def compare(self) -> None:
         """Runs the baselines on the kernels' mutants that can change a result."""

@@ -40,6 +40,8 @@ class Outcome:
     case_index: int | None = None
     requests: int | None = None
     """The number of requests in the shrunk case."""
+    needs: Sequence[str] = ()
+    """The features that the failing case uses."""
 
 
 def _is_left_out(folder: Path) -> bool:
@@ -187,6 +189,7 @@ class Workspace:
             seconds,
             finding["case_index"],
             _requests_of(finding["case"] if finding["shrink"]["runs"] else None),
+            finding["needs"],
         )
 
     def changed_subjects(self) -> Iterator[str]:
