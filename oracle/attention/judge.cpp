@@ -1,5 +1,6 @@
 #include "oracle/attention/judge.hpp"
 
+#include <cmath>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -87,15 +88,34 @@ BoundVerdict compare_all(const Problem& problem, std::span<const RequestOutputs>
   return total;
 }
 
+/// Multiprecision takes seconds for a long row. It cannot overrule an error that is clearly past its bound.
+std::optional<Mismatch> clear_mismatch_in_long_row(const Problem& problem,
+                                                   std::span<const RequestOutputs> outputs, const RowId& id) {
+  constexpr std::int64_t kLongRow = 4096;
+  constexpr double kClearRatio = 1.001;
+  if (visible(problem.semantics.options, problem.requests[id.request], id.row).size() <= kLongRow)
+    return std::nullopt;
+  const std::vector<RowRange> rows{{id.request, id.row, id.row + 1}};
+  const std::optional<Mismatch> found =
+      compare_all({problem.semantics, problem.requests, rows}, outputs, {Precision::cpu}, {})
+          .verdict.mismatch;
+  return found && !(std::abs(found->got - found->exact) <= kClearRatio * found->bound) ? found : std::nullopt;
+}
+
 /// Repeats `count` until it finds no wrong row, or the multiprecision oracle confirms the first one. A second
 /// round is needed only if an error is so close to its bound that the two oracles disagree about it.
-BoundVerdict confirmed(const Problem& problem, std::span<const RequestOutputs> outputs,
+BoundVerdict confirmed(const Problem& problem, std::span<const RequestOutputs> outputs, const Method& method,
                        const std::function<BoundVerdict(const Rulings&)>& count) {
   Rulings rulings;
   while (true) {
     BoundVerdict found = count(rulings);
     if (!found.verdict.mismatch) return found;
     const RowId id = row_of(*found.verdict.mismatch);
+    if (const auto clear =
+            method.is_hurried ? clear_mismatch_in_long_row(problem, outputs, id) : std::nullopt) {
+      found.verdict.mismatch = clear;
+      return found;
+    }
     std::vector<Element> out;
     const RowVerdict ruling = compare(exact_row(problem, id, out), problem, outputs);
     if (ruling.verdict.mismatch) {
@@ -121,7 +141,7 @@ Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, co
   return with_statistics(problem, outputs,
                          method.precision == Precision::exact || !method.confirms
                              ? count({})
-                             : confirmed(problem, outputs, count),
+                             : confirmed(problem, outputs, method, count),
                          method);
 }
 
@@ -161,8 +181,8 @@ Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<con
     }
     return found;
   };
-  return with_statistics(problem, outputs, method.confirms ? confirmed(problem, outputs, count) : count({}),
-                         method);
+  return with_statistics(problem, outputs,
+                         method.confirms ? confirmed(problem, outputs, method, count) : count({}), method);
 }
 
 }  // namespace attnfuzz::oracle

@@ -20,7 +20,8 @@ constexpr double kShareOfPairs = 1.0 / 32;
 constexpr std::int64_t kFewestRows = 4;
 /// Rows that the bound left unjudged have no other evidence, so they get this many extra multiply-adds.
 constexpr double kWorkForEvidence = 0x1p33;
-/// In a hurry, each of the two budgets is at most this many multiply-adds.
+/// In a hurry, the first budget is at most this many pairs, and the second this many multiply-adds.
+constexpr double kHurriedPairs = 0x1p15;
 constexpr double kHurriedWork = 0x1p25;
 /// A request loses that budget once its inconclusive rows outnumber its judged ones by this many.
 constexpr std::int64_t kMostInVain = 4;
@@ -68,11 +69,7 @@ class Review {
 
   void run(const Method& method) {
     screen();
-    if (method.is_hurried) {
-      const Heads& heads = problem_.semantics.heads;
-      pairs_left_ = std::min(pairs_left_, kHurriedWork / (heads.qk_size + heads.v_size));
-      evidence_left_ = kHurriedWork;
-    }
+    if (method.is_hurried) hurry();
     std::ranges::sort(suspects_, std::greater{}, [&](const Suspect& suspect) {
       const double suspicion = notes_[suspect.index].suspicion;
       return std::pair(std::isnan(suspicion) ? kInfinity : suspicion, -suspect.index);
@@ -124,9 +121,24 @@ class Review {
     return note.is_even && 2 * note.not_judged > problem_.semantics.heads.v_size;
   }
 
+  void hurry() {
+    const Heads& heads = problem_.semantics.heads;
+    double longest = 1;
+    double without_evidence = 0;
+    for (const Suspect& suspect : suspects_) {
+      longest = std::max(longest, suspect.keys);
+      without_evidence += lacks_evidence(suspect) ? suspect.keys * (heads.qk_size + heads.v_size) : 0;
+    }
+    pairs_left_ = std::min(pairs_left_, kHurriedPairs);
+    fewest_rows_ =
+        std::clamp<std::int64_t>(static_cast<std::int64_t>(kHurriedPairs / longest), 1, kFewestRows);
+    // A budget for only a small share of those rows would leave the call without evidence all the same.
+    evidence_left_ = without_evidence <= 8 * kHurriedWork ? kHurriedWork : 0;
+  }
+
   bool affords(const Suspect& suspect) {
     const Heads& heads = problem_.semantics.heads;
-    if (taken_ < kFewestRows || pairs_left_ > 0) {
+    if (taken_ < fewest_rows_ || pairs_left_ > 0) {
       pairs_left_ -= suspect.keys;
     } else if (lacks_evidence(suspect) && evidence_left_ > 0 && in_vain_[suspect.id.request] < kMostInVain) {
       evidence_left_ -= suspect.keys * (heads.qk_size + heads.v_size);
@@ -187,6 +199,7 @@ class Review {
   Verdict& verdict_;
   std::vector<Suspect> suspects_;
   std::int64_t taken_ = 0;
+  std::int64_t fewest_rows_ = kFewestRows;
   double pairs_left_ = 0;
   double evidence_left_ = kWorkForEvidence;
   std::map<std::int64_t, std::int64_t> in_vain_;  ///< By request.
