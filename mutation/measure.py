@@ -139,8 +139,10 @@ class Bench:
             _say(f"{tally.group_of(mutant):<11}{mutant.name}  {mutant}")
 
     def contradicted_equivalents(self) -> list[Mutant]:
-        """Runs the whole gate on each mutant that is listed as equivalent, and returns those that it catches."""
-        listed = [mutant for mutant in mechanical_mutants(1) if mutant.name in self.figures.mechanical.reasons]
+        """Runs the whole gate on each mutant that is listed as equivalent. Returns those that it catches."""
+        listed = [
+            mutant for mutant in mechanical_mutants(1) if mutant.name in self.figures.mechanical.reasons
+        ]
         caught = []
         for mutant, outcome in self.campaign.run(listed, len(listed), ()):
             _say(f"{outcome.status:<11}{mutant.name}  {mutant}  {outcome.detail}")

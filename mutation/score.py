@@ -8,13 +8,14 @@ from pathlib import Path
 from statistics import median
 
 import table
-from measure import KERNELS, PLANNER, ROOT, Bench, mechanical_mutants
+from measure import KERNELS, PLANNER, ROOT, Bench, fresh_mutants, mechanical_mutants
 from shipped import all_shipped
 
 from attnfuzz_mutate import NoResult
 
 # This leaves 300 mutants after those that cannot change a result are set aside.
 MECHANICAL = 380
+FRESH = 100
 README_LEAD = (
     "Faults planted in the bundled kernels, and which checks catch them "
     "([method](docs/internals/mutation.md)):"
@@ -71,15 +72,36 @@ def quick(programs: Path, scratch: Path) -> Bench:
     return bench
 
 
+def one_part(part: str, programs: Path, out: Path, scratch: Path) -> int:
+    """Runs only the gate, without the baselines, and leaves the docs alone."""
+    bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)), KERNELS)
+    bench.right_kernels(KERNELS)
+    if part == "equivalents":
+        caught = bench.contradicted_equivalents()
+        print(*(f"Listed as equivalent, but caught: {one.name} {one}" for one in caught), sep="\n")
+        return int(bool(caught))
+    bench.mechanical(fresh_mutants(), FRESH)
+    tally = bench.figures.mechanical
+    print(tally.text())
+    return int(bool(tally.group("missed", "no-verdict") or tally.contradictions()))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="mutation/run", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few mutants, and leave the docs alone")
+    parser.add_argument(
+        "--only",
+        choices=["fresh", "equivalents"],
+        help="the whole gate on a fresh sample of mutants, or on those that are listed as equivalent",
+    )
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
     out = ROOT / "build/mutation"
     out.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="attnfuzz-mutation-") as scratch:
+            if options.only:
+                return one_part(options.only, options.programs, out, Path(scratch))
             bench = (
                 quick(options.programs, Path(scratch))
                 if options.quick

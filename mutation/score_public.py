@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from pathlib import Path
+
+import tomllib
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "mutation/public"
@@ -21,7 +22,9 @@ def exit_code_for(subject: str, options: argparse.Namespace) -> int:
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as out:
         done = subprocess.run(
-            [options.program, *words, "--fail-fast", "--no-shrink", "--out", out], capture_output=True, text=True
+            [options.program, *words, "--fail-fast", "--no-shrink", "--out", out],
+            capture_output=True,
+            text=True,
         )
     if done.returncode == 1:
         finding = json.loads(done.stdout)["subjects"][0]["findings"][0]

@@ -9,12 +9,18 @@ from statistics import median
 from measure import KERNELS, PLANNER, Bench, Figures
 from tolerances import RULES, SOURCES
 
+from attnfuzz_mutate.workspace import Outcome
+
 NAMES = {
     "grid allclose": "A grid of usual shapes, `allclose`",
     "grid twice": "The grid, twice the eager error",
     "own allclose": "attnfuzz's cases, `allclose`",
     "own twice": "attnfuzz's cases, twice the eager error",
 }
+
+
+OFF_THE_GRID = {"fp8_kv", "fp8_qkv", "mla", "mla_absorbed", "tree", "chunk", "cache_layout", "v_head_size"}
+OFF_THE_GRID |= {"bool_mask", "additive_mask", "append", "spare_tokens", "seqused_q"}
 
 
 def share(part: int, whole: int) -> str:
@@ -27,9 +33,22 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
 
 
 def _groups(figures: Figures) -> tuple[list[str], list[str]]:
-    """The names of the mutants on which all methods are compared."""
-    shipped = [fault.name for fault in figures.shipped if fault.library != PLANNER]
-    return shipped, [mutant.name for mutant in figures.mechanical.group("caught", "missed", "no-verdict")]
+    """The names of the mutants on which all methods are compared.
+
+    One is left out if the gate's case needs a feature that the grid lacks, unless the grid catches it.
+    """
+
+    def is_on_the_grid(name: str, outcome: Outcome) -> bool:
+        caught_by_grid = any(method.startswith("grid") for method in figures.baselines[name])
+        return caught_by_grid or not OFF_THE_GRID.intersection(outcome.needs)
+
+    tally = figures.mechanical
+    shipped = [(fault.name, runs[0]) for fault, runs in figures.shipped.items() if fault.library != PLANNER]
+    mechanical = [(one.name, tally.outcomes[one]) for one in tally.group("caught", "missed", "no-verdict")]
+    return (
+        [name for name, outcome in shipped if is_on_the_grid(name, outcome)],
+        [name for name, outcome in mechanical if is_on_the_grid(name, outcome)],
+    )
 
 
 def _always_caught(figures: Figures) -> set[str]:

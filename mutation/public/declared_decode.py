@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from calls import HALVES, compute_packed, run_packed, store
 from damage import nan_output
+from problems import HALVES, compute_packed, run_packed, store
 from reference import Problem, Result, attend
 
 import attnfuzz

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from calls import HALVES, run_bhsd, run_bshd
 from damage import fail_launch, nan_output, rows_at
+from problems import HALVES, run_bhsd, run_bshd
 from reference import Problem, Result, attend
 from torch import Tensor
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from calls import HALVES, compute_packed, run_packed
 from damage import fail_launch, nan_output
+from problems import HALVES, compute_packed, run_packed
 from reference import Problem, Result, attend
 
 import attnfuzz
