@@ -94,7 +94,9 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     const Outcome outcome = run(candidate);
     effort += effort_of(candidate, outcome, costs);
     ++result.runs;
-    const bool fails = outcome.shows(result.failure.fault);
+    // The first wrong row may have only a wrong log-sum-exp, although the fault does not need one.
+    const bool fails = outcome.shows(result.failure.fault) ||
+                       (result.failure.fault == Fault::wrong_lse && outcome.failed_with(Fault::wrong_output));
     if (compiling) compiles.record(result.smallest, candidate, fails);
     if (!fails) return false;
     result.smallest = candidate;

@@ -57,7 +57,7 @@ FaultTest::Answer FaultTest::answer_to(Worker& worker, const Case& c, double& sp
   const Outcome outcome = worker.run(c, kSearchPatience);
   spent += 1 / kMostRuns + static_cast<double>(work_of(c)) / static_cast<double>(most_work());
   // Each request costs a Python subject far more than its work says.
-  spent += static_cast<double>(sizes_of(c).front().requests) / (1 << 17);
+  spent += static_cast<double>(sizes_of(c).front().requests) / (1 << 16);
   if (outcome.ends_worker()) spent += scale_.speed == Speed::gpu ? 1 : subject.forks ? 0.5 : 0.05;
 
   const Fault fault = finding_.failure.fault;

@@ -24,7 +24,9 @@ Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, c
   std::vector<Case> ahead;
   std::vector<Outcome> outcomes_ahead;
   const LookAhead look_ahead = [&](const Case& c, const auto& upcoming) {
-    if (workers == Workers::reused || !spares.are_worthwhile() || std::ranges::count(ahead, c) > 0) return;
+    // After each crash, the next case gets a fresh worker in any case.
+    const bool starts_afresh = workers == Workers::fresh || failing.failure.fault == Fault::crash;
+    if (!starts_afresh || !spares.are_worthwhile() || std::ranges::count(ahead, c) > 0) return;
     ahead = upcoming(spares.size() - 1);
     ahead.push_back(c);
     outcomes_ahead = spares.run_fresh(ahead, kSearchPatience);

@@ -73,6 +73,15 @@ void drop_requests(const Call& call, Edits& likely, Edits& last_resorts) {
       drop(begin, begin + run, false);
   }
   for (std::size_t i = 4; i < std::min(count, kFewRequests); ++i) drop(i, i + 1, false);
+  // A fault may need a second row in the packed tensor, whichever request it belongs to.
+  if (count > 2) return;
+  last_resorts.emplace_back([](Call& c) {
+    if (c.requests.size() != 2) return;
+    Request& last = c.requests.back();
+    last.q_len += c.requests.front().q_len;
+    last.kv_len = std::max({last.kv_len, last.q_len, c.requests.front().kv_len});
+    c.requests.erase(c.requests.begin());
+  });
 }
 
 void fewer_heads(const Call& call, const Contract& contract, Edits& edits) {
