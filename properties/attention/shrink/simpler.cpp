@@ -331,6 +331,13 @@ Edits call_edits(const Call& call, const Contract& contract) {
         feature == Feature::several_requests)
       continue;
     edits.emplace_back([feature](Call& c) { remove_feature(c, feature); });
+    // With one key, a wrong score shows only through one of these. A second key is the simpler way to show
+    // it.
+    if ((feature != Feature::sinks && feature != Feature::lse) || extents_of(call).max_kv_len != 1) continue;
+    last_resorts.emplace_back([feature](Call& c) {
+      remove_feature(c, feature);
+      for (Request& request : c.requests) request.kv_len += request.kv_len == 1 ? 1 : 0;
+    });
   }
   shorter_requests(call, contract, edits, last_resorts);
   simpler_options(call, contract, edits);
