@@ -37,7 +37,7 @@ std::vector<int> smaller(int value, int low) {
   std::set<int> values;
   for (int small = low; small < std::min(value, low + 3); ++small) values.insert(small);
   for (int step = value / 2; step > 0; step /= 2) values.insert(std::max(low, value - step));
-  for (int power = 128; power < value; power *= 2) values.insert({power, power + 1});
+  for (int power = 128; power < std::min(value, 1 << 30); power *= 2) values.insert({power, power + 1});
   values.erase(value);
   return value > low ? std::vector(values.begin(), values.end()) : std::vector<int>{};
 }

@@ -116,6 +116,15 @@ TEST(Shrink, KeepsTheKindOfFailure) {
   EXPECT_EQ(result.smallest.calls.front().requests.front().kv_len, 40);
 }
 
+TEST(Shrink, EndsOnAFaultThatNeedsTheLargestWindow) {
+  const Case start{{Call{.options = {.window_left = INT32_MAX}, .requests = {{.q_len = 5, .kv_len = 9}}}}};
+  const Smallest result = shrink_calls(start, {Fault::error}, general_contract(), [](const Case& c) {
+    return c.calls.front().options.window_left == INT32_MAX ? Outcome{Failure{Fault::error}} : Outcome{};
+  });
+  EXPECT_TRUE(result.finished);
+  EXPECT_EQ(result.smallest.calls.front().requests.front().kv_len, 1);
+}
+
 TEST(Shrink, KeepsItsProgressWhenInterrupted) {
   const Case start{{Call{.requests = {{.q_len = 50, .kv_len = 100}}}}};
   int runs = 0;
