@@ -4,6 +4,7 @@
 #include <map>
 
 #include "properties/case_gen.hpp"
+#include "support/stable_sort.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -60,7 +61,7 @@ void CoveringPlan::list_combinations() {
   missing_ = possible_;
   RandomChoices choices = plan_choices(seed_, draws_++);
   DerivedChoices(choices).shuffle(targets_);
-  std::ranges::stable_sort(targets_, {}, urgency_of);
+  stable_sort_by(targets_, urgency_of);
 }
 
 std::int64_t CoveringPlan::gain(const Items& items, Item added) const {
@@ -83,7 +84,7 @@ Items CoveringPlan::completed(Items items, const Items& candidates, Choices& cho
   for (auto& [family, members] : by_family) families.push_back(std::move(members));
   choices.shuffle(families);
   // The lengths go first, or the other sizes would use up the budget.
-  std::ranges::stable_partition(families, [](const Items& members) { return is_length(members.front()); });
+  stable_sort_by(families, [](const Items& members) { return !is_length(members.front()); });
   for (Items& members : families) {
     choices.shuffle(members);
     std::optional<std::pair<std::int64_t, Item>> best;

@@ -7,6 +7,7 @@
 #include "harness/worker/spare_workers.hpp"
 #include "properties/operations.hpp"
 #include "support/error.hpp"
+#include "support/stable_sort.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -104,8 +105,7 @@ class Diagnosis {
   /// Takes the cheapest further case that contradicts the cause by itself, and bisects its lengths.
   void find_refuting_case(const FaultTest& test, std::vector<FurtherCase> further) {
     std::erase_if(further, [](const FurtherCase& one) { return one.purpose == Purpose::contrast; });
-    std::ranges::stable_sort(further, {},
-                             [](const FurtherCase& one) { return std::pair(one.purpose, work_of(one.c)); });
+    stable_sort_by(further, [](const FurtherCase& one) { return std::pair(one.purpose, work_of(one.c)); });
     further.resize(std::min(further.size(), kMostRefutingTries));
     const auto first =
         std::ranges::find_if(further, [&](const FurtherCase& one) { return refutes(test, one.c); });

@@ -9,6 +9,7 @@
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
+#include "support/stable_sort.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -28,9 +29,8 @@ Numbers ladder_from(std::int64_t value, std::int64_t far) {
 
 /// Orders the numbers by their ratio to `value`, with the nearest first.
 Numbers nearest_first(std::int64_t value, Numbers numbers) {
-  std::ranges::stable_sort(numbers, {}, [&](std::int64_t number) {
-    return 1024 * std::max(number, value) / std::min(number, value);
-  });
+  stable_sort_by(
+      numbers, [&](std::int64_t number) { return 1024 * std::max(number, value) / std::min(number, value); });
   return numbers;
 }
 

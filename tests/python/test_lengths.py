@@ -79,4 +79,4 @@ def test_a_run_like_a_model_has_its_heads():
     calls = np.loadtxt("heads", int)
     assert set(calls[:, 0]) == {3} and set(calls[:, 1]) == {24}
     assert 1024 < calls[:, 2].max() <= 2048
-    assert "6 query and 2 KV heads of 24" in report.scope["tested"]["model"]
+    assert report.scope["tested"]["model"] == "6/2 heads of 24"

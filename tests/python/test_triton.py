@@ -60,7 +60,7 @@ def test_what_triton_will_not_compile_is_a_refusal(command):
     Path("unchecked.py").write_text(EXAMPLE.read_text().replace(" and size in (32, 64, 128)", ""))
     Path("contract.json").write_text('{"dtypes": ["fp16"], "page_sizes": [16], "features": []}')
     done = command("contract", "unchecked.py:flash_attn_varlen_func", "--contract", "contract.json")
-    assert json.loads(done.stdout)["head_dims"][-4:] == [32, 64, 128, 256]
+    assert json.loads(done.stdout)["head_dims"][-5:] == [32, 64, 128, 256, 512]
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,9 @@ def test_a_finding_is_printed_while_the_run_goes_on():
     write_subject()
     words = [sys.executable, "-m", "attnfuzz", "check", "subject.py:kernel", "--time", "10m"]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
-        notice = [run.stderr.readline() for _ in range(5)]
+        notice = [run.stderr.readline()]
+        while notice[-1] and not notice[-1].startswith("  replay"):
+            notice.append(run.stderr.readline())
         is_running = run.poll() is None
         run.terminate()
     assert is_running
@@ -173,7 +175,12 @@ def test_a_finding_is_printed_while_the_run_goes_on():
         r"Shrinking case \d+ of subject.py:kernel, which failed with crash: SIGSEGV", notice.pop(0)
     )
     assert notice[0] == "Found a failure of subject.py:kernel. The run goes on.\n"
-    assert [line.split()[0] for line in notice[1:]] == ["case", "crash", "replay"]
+    assert [line[:10].strip() for line in notice[1:] if line[:10].strip()] == [
+        "case",
+        "crash",
+        "when",
+        "replay",
+    ]
 
 
 def test_the_parts_of_a_profile_add_up(command):

@@ -9,6 +9,7 @@
 #include "oracle/attention/causes/lost_keys.hpp"
 #include "oracle/attention/causes/plain_row.hpp"
 #include "oracle/attention/statistical/row_test.hpp"
+#include "support/stable_sort.hpp"
 
 namespace attnfuzz::oracle {
 namespace {
@@ -130,7 +131,7 @@ std::vector<WrongRow> worst_rows_of(std::span<const JudgedCall> calls) {
       if (call.ratios()[index] > 1) wrong.emplace_back(call.ratios()[index], &call, index);
     }
   }
-  std::ranges::stable_sort(wrong, std::greater{}, [](const auto& one) { return std::get<0>(one); });
+  stable_sort_by(wrong, [](const auto& one) { return -std::get<0>(one); });
   std::vector<WrongRow> rows;
   for (std::int64_t keys = 0; const auto& [ratio, call, index] : wrong) {
     const RowId id = call->id_at(index);
