@@ -52,8 +52,8 @@ void CoveringPlan::list_combinations() {
       if (a < b && family_of(a) != family_of(b)) add({a, b});
     }
   }
-  for (std::size_t n = 0, pairs = targets_.size(); n < pairs; ++n) {
-    const auto [a, b] = std::pair(targets_[n][0], targets_[n][1]);
+  for (const std::vector<Items> pairs = targets_; const Items& pair : pairs) {
+    const auto [a, b] = std::pair(pair[0], pair[1]);
     for (const Item c : rules_.items) {
       if (c > b && possible_.has(std::array{a, c}) && possible_.has(std::array{b, c})) add({a, b, c});
     }
@@ -81,6 +81,7 @@ Items CoveringPlan::completed(Items items, const Items& candidates, Choices& cho
   for (const Item item : candidates) by_family[family_of(item)].push_back(item);
   for (const Item item : items) by_family.erase(family_of(item));
   std::vector<Items> families;
+  families.reserve(by_family.size());
   for (auto& [family, members] : by_family) families.push_back(std::move(members));
   choices.shuffle(families);
   // The lengths go first, or the other sizes would use up the budget.

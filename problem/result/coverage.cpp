@@ -99,14 +99,14 @@ std::int64_t Combinations::pairs() const { return bits_set_in(pair_bits); }
 std::int64_t Combinations::triples() const { return bits_set_in(triple_bits); }
 
 Combinations& Combinations::operator|=(const Combinations& other) {
-  combine_bits(pair_bits, other.pair_bits, std::bit_or<char>());
-  combine_bits(triple_bits, other.triple_bits, std::bit_or<char>());
+  combine_bits(pair_bits, other.pair_bits, std::bit_or<>());
+  combine_bits(triple_bits, other.triple_bits, std::bit_or<>());
   return *this;
 }
 
 Combinations& Combinations::operator&=(const Combinations& other) {
-  combine_bits(pair_bits, other.pair_bits, std::bit_and<char>());
-  combine_bits(triple_bits, other.triple_bits, std::bit_and<char>());
+  combine_bits(pair_bits, other.pair_bits, std::bit_and<>());
+  combine_bits(triple_bits, other.triple_bits, std::bit_and<>());
   return *this;
 }
 

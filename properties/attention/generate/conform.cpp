@@ -113,7 +113,7 @@ void conform_lengths(Call& call, const Contract& contract, int longest_square) {
 void round_to_multiples(Call& call, const Contract& contract) {
   if (!contract.has_length_multiples()) return;
   const auto rounded = [](int length, int multiple, int most) {
-    return static_cast<int>(std::min<std::int64_t>(round_up(length, multiple), most / multiple * multiple));
+    return static_cast<int>(std::min<std::int64_t>(round_up(length, multiple), most - most % multiple));
   };
   const int both = std::lcm(contract.q_len_multiple, contract.kv_len_multiple);
   const bool is_square = contract.lengths.has(LengthRule::q_equals_kv);

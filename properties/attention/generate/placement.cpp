@@ -92,9 +92,10 @@ Layout layout_of_view(const Contract& contract, const Call& call, Tensor tensor,
   if (view == View::transposed || (view == View::slice_of_projection && head < token))
     std::iter_swap(token, head);
   // These stand for the heads of the other two tensors, and for a few more tokens, whatever their sizes.
-  if (view == View::slice_of_projection) layout.pad[Axis::token] = round_up(2 * call.heads.qk_size, unit);
+  if (view == View::slice_of_projection)
+    layout.pad[Axis::token] = round_up(std::int64_t{2} * call.heads.qk_size, unit);
   if (view == View::slice_of_longer_buffer)
-    layout.pad[outside_tokens] = round_up(8 * call.heads.qk_size, unit);
+    layout.pad[outside_tokens] = round_up(std::int64_t{8} * call.heads.qk_size, unit);
   if (layout.order == axes_of(call.placement, tensor)) layout.order.clear();
   return layout;
 }

@@ -42,7 +42,7 @@ constexpr std::array kExclusivePairs = [] {
 
 /// `others` has the most rows and keys that each request but the leading one may have.
 bool is_affordable_with(const Contract& contract, const Budget& budget, const Outline& outline,
-                        Request others) {
+                        const Request& others) {
   using enum LengthRule;
   const Features features = outline.features;
   const bool is_paged = features.has(Feature::paged);
@@ -79,7 +79,7 @@ bool is_affordable_with(const Contract& contract, const Budget& budget, const Ou
   const double elements = (slots * outline.kv_heads.value + (rows + more * other_rows) * q_heads) * columns +
                           pages * kElementsPerPage + (mask + table) * kElementsPerMaskEntry;
   const double pool = 2.0 * kLargePool * outline.page_size * outline.kv_heads.value * columns;
-  const double most_span = static_cast<double>(contract.has(Feature::far_offsets) ? limits::kSpan : 1 << 30);
+  const auto most_span = static_cast<double>(contract.has(Feature::far_offsets) ? limits::kSpan : 1 << 30);
   return work <= static_cast<double>(budget.work) && elements <= static_cast<double>(budget.elements) &&
          mask <= kMostMaskEntries && table <= limits::kTableEntries / 4.0 &&
          (!outline.has_large_pool || pool <= most_span);
