@@ -10,7 +10,6 @@
 #include "driver/output/finding_files.hpp"
 #include "driver/subjects/python_subjects.hpp"
 #include "driver/suite/result_counter.hpp"
-#include "driver/triage/diagnose.hpp"
 #include "driver/triage/finding.hpp"
 #include "harness/worker/interrupt.hpp"
 #include "harness/worker/profile.hpp"
@@ -43,9 +42,8 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   const Contract stated = subject.contract;
   std::vector<Case> failed_probes;
   SubjectResult unprobed{.subject = subject.label, .contract = contract_text(stated)};
-  WorkerSettings probing = worker_settings(options);
   const int jobs = suite_settings(options, subject).jobs;
-  probing.standbys = std::min(jobs - 1, kMostStandbys);
+  const WorkerSettings probing = with_standbys(worker_settings(options), jobs);
   // Probing uses few workers, so those of the search get their GPU contexts meanwhile.
   const bool prepares = subject.forks && subject.device == DeviceKind::cuda && !stated->unstated.empty() &&
                         is_whole_check && subject.gpu.visible == 1 && options.sanitizer == Sanitizer::none;
@@ -70,9 +68,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   if (!subject.library.empty()) result.scope.excluded = exclusions_of(stated, subject.contract);
   if (journal != nullptr) journal->restore(result);
   Progress progress(planned);
-  // Diagnosis has its own worker, so that it does not disturb the others. The process starts on first use.
-  Worker diagnosis_worker(subject, probing);
-  const auto keep = [&](Finding& finding) {
+  const auto keep = [&](Finding& finding, const Diagnose& diagnose) {
     try {
       if (finding.file.empty()) finding.file = save_case(options, finding);
       set_replay_line(options, subject.contract, replay_flags(options, subject), finding);
@@ -86,7 +82,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     }
     // For a fuzz target's linked code, add_finding() diagnoses the bundled kernel that failed.
     if (subject.library.empty() || options.no_shrink) return;
-    if (auto remark = diagnose(diagnosis_worker, finding)) result.remarks.push_back(*std::move(remark));
+    if (auto remark = diagnose(finding)) result.remarks.push_back(*std::move(remark));
     try {
       save_refuting_case(options, finding);
     } catch (const Error& error) {

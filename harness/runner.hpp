@@ -20,8 +20,7 @@ class Runner {
   /// Finds the cause of the failing call among those that observers have kept.
   Explanation explain(const Observations& observations) const;
 
-  /// Applies to the following runs. See oracle::Method::confirms.
-  void set_confirming(bool confirms) { method_.confirms = confirms; }
+  void set_method(const oracle::Method& method) { method_ = method; }
 
   const CaseCost& last_cost() const { return cost_; }
 

@@ -25,7 +25,7 @@ constexpr auto names(Precision) { return std::array{"fp64", "exact", "gpu", "cpu
 struct Method {
   Precision precision = Precision::fp64;
   int threads = 1;
-  /// A run has hundreds of large generated calls, so the statistical test gets a fraction of a second for
+  /// A run has hundreds of planned and serving calls, so the statistical test gets a fraction of a second for
   /// each, and fp64 on the CPU confirms a clear mismatch in a long row.
   bool is_hurried = false;
   /// Whether multiprecision confirms a mismatch, which takes seconds for a long row. A search among the

@@ -61,6 +61,7 @@ struct DrawnCase {
   const Property* property;
   Case c;
   bool is_thinned = false;  ///< It replaces a case that the device could not afford.
+  bool is_large = false;    ///< It is a planned or a serving call.
 };
 
 /// A fixed case from the start of a run, and the features that it is there to exercise.

@@ -22,7 +22,9 @@ std::int64_t effort_of(const Case& c, const Outcome& outcome, const ShrinkCosts&
   const std::int64_t work = costs.speed == Speed::gpu    ? std::min<std::int64_t>(work_of(c) >> 25, 20)
                             : costs.speed == Speed::host ? std::min<std::int64_t>(work_of(c) >> 22, 100)
                                                          : std::min<std::int64_t>(work_of(c) >> 19, 60);
-  return 1 + costs.per_run + restart + work + (sizes.largest_batch >> 9);
+  // The limits above keep the budget for slow emulation. A call of gigabytes takes seconds on any host.
+  const std::int64_t huge = costs.speed == Speed::host ? work_of(c) >> 27 : 0;
+  return 1 + costs.per_run + restart + work + huge + (sizes.largest_batch >> 9);
 }
 
 struct OutOfEffort {};

@@ -8,7 +8,6 @@
 
 #include "driver/output/finding_files.hpp"
 #include "driver/session.hpp"
-#include "driver/triage/diagnose.hpp"
 #include "fuzz/json_mutator.hpp"
 #include "harness/worker/interrupt.hpp"
 #include "report/text.hpp"
@@ -191,12 +190,12 @@ bool add_bundled_finding(Options options, const ShownInput& shown, std::int64_t 
   if (!outcome.failure ||
       (outcome.failed_with(Fault::refusal) && violation(worker.subject().contract, *shown.c)))
     return false;
-  const auto keep = [&](Finding& finding) {
+  const auto keep = [&](Finding& finding, const Diagnose& diagnose) {
     finding.property = shown.kind;
-    observer.keep(finding);
+    observer.keep(finding, diagnose);
     if (!finding.file.empty())
       finding.replay = replay_line(options, finding.file, replay_flags(options, worker.subject()));
-    if (auto remark = diagnose(worker, finding)) result.remarks.push_back(*std::move(remark));
+    if (auto remark = diagnose(finding)) result.remarks.push_back(*std::move(remark));
   };
   Triage(worker, result.findings, keep).add({*shown.c, *outcome.failure, shown.kind, index});
   return true;

@@ -37,15 +37,17 @@ std::optional<FailingCase> OutsideCases::run(const Case& c, const std::string& p
   const auto explains = [&](const Finding& inside) { return is_known_crash(inside, failing, contract); };
   if (std::ranges::any_of(result_.findings, explains)) return std::nullopt;
   if (observer_.shrinking) observer_.shrinking(failing);
-  Finding finding = shrunk_finding(worker_, failing, excuse_);
-  confirm(worker_, failing, excuse_, finding);
+  worker_.stop();
+  const Investigation investigation(worker_.subject(), worker_.settings(), failing, excuse_);
+  Finding finding;
+  investigation.confirm(finding);
   const bool inside = !violation(contract, finding.smallest);
   if (inside && finding.reproduced > 0)
     return FailingCase{finding.smallest, finding.failure, property, index};
   if (inside || is_unconfirmed_hang(finding)) return std::nullopt;
   finding.property = property;
   finding.outside_line = key;
-  observer_.keep(finding);
+  observer_.keep(finding, investigation.diagnosis());
   result_.outside_findings.push_back(std::move(finding));
   return std::nullopt;
 }

@@ -9,6 +9,7 @@
 #include "driver/suite/out_of_contract.hpp"
 #include "driver/suite/result_counter.hpp"
 #include "driver/suite/trial_stream.hpp"
+#include "driver/triage/diagnose.hpp"
 #include "harness/worker/interrupt.hpp"
 #include "support/stopwatch.hpp"
 #include "support/words.hpp"
@@ -26,7 +27,8 @@ FailingCase failing_case(const Trial& trial, const CaseSource& source) {
     for (const std::int64_t index : indices) cases.push_back(source.at(index).c);
     return cases;
   };
-  return {trial.drawn.c, *trial.outcome->failure, trial.drawn.property->name, trial.index, history};
+  return {trial.drawn.c, *trial.outcome->failure, trial.drawn.property->name, trial.index,
+          history,       trial.drawn.is_large};
 }
 
 class Checkpoints {
@@ -110,12 +112,18 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   }
   const SuitePosition start = settings.from.value_or(SuitePosition{settings.shard - 1});
   Checkpoints checkpoints(observer, result, start);
+  const WorkerSettings searching = with_standbys(worker, settings.jobs);
+  HeadStarts head_starts(subject, searching, counter.excuse());
+  // Two cores are busy enough with one investigation and the search.
+  const bool looks_ahead = settings.jobs > 2 && !settings.fail_fast;
+  const auto on_failure = [&](const Trial& trial) {
+    if (looks_ahead) head_starts.offer(failing_case(trial, source));
+  };
   TrialStream trials(subject, worker, source, {start.next_case, settings.shards, settings.cases},
-                     settings.jobs, settings.gpus);
-  WorkerSettings searching = worker;
-  searching.standbys = std::min(settings.jobs - 1, kMostStandbys);
+                     settings.jobs, settings.gpus, on_failure);
   Worker triage_worker(subject, searching);
   Triage triage(triage_worker, result.findings, observer.keep, counter.excuse());
+  triage.use(head_starts);
   triage.add_cost(start.triage_cost);
   if (observer.shrinking) triage.announce_with(std::cref(observer.shrinking));
   if (!settings.shrink) triage.skip_shrinking();
@@ -143,7 +151,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
     }
   };
   while (const auto trial = next_trial()) {
-    const auto& [property, c, is_thinned] = trial->drawn;
+    const auto& [property, c, is_thinned, is_large] = trial->drawn;
     reached = std::min(trial->index + settings.shards, settings.cases);
     if (!trial->device.empty()) add_device(result, trial->device);
     if (!trial->outcome && !triage_worker.affords(c)) {
@@ -183,8 +191,8 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   }
 }
 
-void run_one_saved(Worker& worker, const SavedCase& saved, bool is_users, const SuiteObserver& observer,
-                   ResultCounter& counter, SubjectResult& result) {
+void run_one_saved(Worker& worker, int jobs, const SavedCase& saved, bool is_users,
+                   const SuiteObserver& observer, ResultCounter& counter, SubjectResult& result) {
   const Contract& contract = worker.subject().contract;
   const auto line = violation(contract, saved.c);
   const Outcome outcome = worker.run(saved.c);
@@ -209,7 +217,10 @@ void run_one_saved(Worker& worker, const SavedCase& saved, bool is_users, const 
                   .needs = needs_of(saved.c, contract),
                   .file = saved.file};
   finding.contract_hint = line ? contract_hint(finding, contract) : "";
-  observer.keep(finding);
+  observer.keep(finding, [&](Finding& kept) {
+    Worker diagnosing(worker.subject(), with_standbys(worker.settings(), jobs));
+    return diagnose(diagnosing, kept);
+  });
   if (outcome.failed_with(Fault::hang) && !worker.run(saved.c).failed_with(Fault::hang)) {
     throw Error(fmt::format("{} gave {} once, but not again, so the machine may be at fault", saved.file,
                             outcome.failure->detail));
@@ -244,9 +255,7 @@ void run_suite(const Subject& subject, const WorkerSettings& worker, const Suite
   std::int64_t reached = settings.from ? std::min(settings.from->next_case, settings.cases) : 0;
   timed(result, settings.strict, [&] {
     source = source_of_cases(subject, worker, settings, result);
-    WorkerSettings hurried = worker;
-    hurried.method.is_hurried = true;
-    run_generated(subject, hurried, settings, observer, *source, reached, result);
+    run_generated(subject, worker, settings, observer, *source, reached, result);
   });
   if (source) result.scope.coverage.possible = source->possible_in(reached);
   if (settings.from) result.seconds += settings.from->seconds;
@@ -276,7 +285,7 @@ void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<c
                            ": was not run, because it needs more work than the contract's \"max_work\" or a "
                            "sanitizer allows";
       } else {
-        run_one_saved(runner, saved, is_users, observer, counter, result);
+        run_one_saved(runner, settings.jobs, saved, is_users, observer, counter, result);
       }
       observer.progress(result);
     }

@@ -44,7 +44,7 @@ struct SuiteSettings {
 };
 
 struct SuiteObserver {
-  Triage::Keep keep = [](Finding&) {};
+  Triage::Keep keep = [](Finding&, const Diagnose&) {};
   std::function<void(const SubjectResult&)> progress = [](const SubjectResult&) {};
   /// This is called at each failure and new finding, every second, and when a run is interrupted.
   std::function<void(const SubjectResult&, const SuitePosition&)> checkpoint;
@@ -66,7 +66,7 @@ enum class OutOfContract {
   corpus,  ///< Always skip it. Also skip a case that is too large, which otherwise means no verdict.
 };
 
-/// Runs each case without shrinking it. Only `strict` and `known` of the settings apply.
+/// Runs each case without shrinking it. Only `strict`, `known` and `jobs` of the settings apply.
 void run_saved(const Subject& subject, const WorkerSettings& worker, std::span<const SavedCase> cases,
                OutOfContract out_of_contract, const SuiteSettings& settings, const SuiteObserver& observer,
                SubjectResult& result);

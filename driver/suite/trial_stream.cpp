@@ -17,8 +17,9 @@ constexpr std::size_t kRemembered = 1024;
 }  // namespace
 
 TrialStream::TrialStream(const Subject& subject, const WorkerSettings& settings, const CaseSource& source,
-                         IndexRange range, int jobs, std::span<const std::string> gpus)
-    : source_(source), range_(range), next_to_hand_back_(range.first) {
+                         IndexRange range, int jobs, std::span<const std::string> gpus,
+                         std::function<void(const Trial&)> on_failure)
+    : source_(source), range_(range), on_failure_(std::move(on_failure)), next_to_hand_back_(range.first) {
   for (int i = 0; i < jobs; ++i) {
     WorkerSettings own = settings;
     if (!gpus.empty()) own.gpu = gpus[i % gpus.size()];
@@ -67,8 +68,12 @@ void TrialStream::work(int share) {
       trial.drawn = source_.at(index);
       if (worker.affords(trial.drawn.c) && !violation(worker.subject().contract, trial.drawn.c)) {
         if (!std::exchange(has_run, true)) trial.device = worker.device_name();
-        trial.outcome = huge_cases_.run(worker, trial.drawn.c);
-        if (trial.outcome->failure) trial.earlier.assign(history.begin(), history.end());
+        worker.set_hurried(trial.drawn.is_large);
+        trial.outcome = worker.run(trial.drawn.c);
+        if (trial.outcome->failure) {
+          trial.earlier.assign(history.begin(), history.end());
+          on_failure_(trial);
+        }
         history.push_back(index);
         if (trial.outcome->ends_worker()) history.clear();
         if (history.size() > kRemembered) history.pop_front();

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -12,7 +13,6 @@
 #include <thread>
 #include <vector>
 
-#include "driver/suite/huge_cases.hpp"
 #include "harness/worker/worker.hpp"
 #include "properties/case_source.hpp"
 
@@ -35,9 +35,11 @@ struct IndexRange {
 
 class TrialStream {
  public:
-  /// If there are `gpus`, they are assigned to the workers in turn.
+  /// If there are `gpus`, they are assigned to the workers in turn. A worker's thread calls `on_failure` as
+  /// soon as one of its cases has failed.
   TrialStream(const Subject& subject, const WorkerSettings& settings, const CaseSource& source,
-              IndexRange range, int jobs, std::span<const std::string> gpus);
+              IndexRange range, int jobs, std::span<const std::string> gpus,
+              std::function<void(const Trial&)> on_failure);
   TrialStream(const TrialStream&) = delete;
   TrialStream& operator=(const TrialStream&) = delete;
   ~TrialStream() { close(); }
@@ -63,7 +65,7 @@ class TrialStream {
 
   const CaseSource& source_;
   const IndexRange range_;
-  HugeCases huge_cases_;
+  const std::function<void(const Trial&)> on_failure_;
   std::mutex mutex_;
   std::condition_variable changed_;
 

@@ -56,6 +56,8 @@ class BoundarySearch {
     } else {
       for (const int direction : {-1, 1}) settle_end(direction);
     }
+    // The report would say that the fault does not depend on the dimension.
+    if (is_undecided_ && values_that(false).empty()) return std::nullopt;
     if (dimension_.kind == Dimension::Kind::length) find_period();
     FoundBoundary found{
         {dimension_.name, labels_of(values_that(true)), labels_of(values_that(false)), text()}};
@@ -87,6 +89,7 @@ class BoundarySearch {
     if (answer == Answer::fails && value > largest_failing_.first &&
         value <= std::max(2 * dimension_.value, kLongestPeriod))
       largest_failing_ = {value, std::move(failing)};
+    is_undecided_ = is_undecided_ || (answer == Answer::unknown && test_.is_rare());
     if (answer != Answer::unknown) fails_[value] = answer == Answer::fails;
     if (care == Care::thorough) confirmed_.insert(value);
     return answer;
@@ -237,7 +240,8 @@ class BoundarySearch {
   std::set<std::int64_t> confirmed_;
   std::set<std::vector<Configuration>> compiled_;
   std::pair<std::int64_t, Case> largest_failing_;
-  bool is_complete_ = true;  ///< The budget allowed every value of the dimension's list to be tried.
+  bool is_complete_ = true;    ///< The budget allowed every value of the dimension's list to be tried.
+  bool is_undecided_ = false;  ///< Some value did not fail, but that may have been luck.
   std::int64_t period_ = 0;
   double spent_ = 0;
 };

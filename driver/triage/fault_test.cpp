@@ -1,6 +1,7 @@
 #include "driver/triage/fault_test.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "driver/triage/finding.hpp"
 #include "properties/operations.hpp"
@@ -8,10 +9,12 @@
 namespace attnfuzz {
 namespace {
 
-/// Values fail reliably if they fail with this many other seeds.
-constexpr int kOtherSeeds = 3;
-/// If the finding's own values do not, a pass is believed only after this many seeds.
-constexpr int kSeedsForAPass = 6;
+/// Values fail reliably if they fail with this many other seeds. A pass is believed only after as many.
+constexpr int kOtherSeeds = 6;
+/// This many seeds tell how often a fault shows that depends on them. A pass may then be luck with this
+/// probability.
+constexpr int kSeedsForTheRate = 32;
+constexpr double kFalsePasses = 0.01;
 
 /// Even the smallest cases of one question are limited to this many.
 constexpr double kMostRuns = 128;
@@ -33,6 +36,24 @@ FaultTest::FaultTest(Worker& worker, const Finding& finding)
         revealing_.empty() || (depends_on_luck_ && fails_with_other_seeds(worker, revealing[kind], spent));
     revealing_.insert(is_best ? revealing_.begin() : revealing_.end(), kind);
   }
+  seeds_for_a_pass_ = depends_on_luck_ ? count_seeds_for_a_pass(worker, revealing) : kOtherSeeds;
+}
+
+/// Alternates between the case's own values and the most revealing ones.
+Case FaultTest::with_seed(const Case& c, const std::vector<Case>& revealing, int step) const {
+  return reseeded(revealing_.empty() || step % 2 == 0 ? c : revealing.at(revealing_.front()), step);
+}
+
+int FaultTest::count_seeds_for_a_pass(Worker& worker, const std::vector<Case>& revealing) const {
+  int tried = 0;
+  double failed = 0;
+  for (double spent = 0; tried < kSeedsForTheRate && failed < kOtherSeeds && spent < 0.5;) {
+    const Case c = with_seed(finding_.smallest, revealing, ++tried);
+    failed += answer_to(worker, c, spent) == Answer::fails ? 1 : 0;
+  }
+  // The count is small, so it is lowered by one standard deviation.
+  const double passing = 1 - std::max(failed - std::sqrt(failed), 0.5) / tried;
+  return std::max(static_cast<int>(std::log(kFalsePasses) / std::log(passing)), kOtherSeeds);
 }
 
 bool FaultTest::fails_with_other_seeds(Worker& worker, const Case& c, double& spent) const {
@@ -41,6 +62,8 @@ bool FaultTest::fails_with_other_seeds(Worker& worker, const Case& c, double& sp
   }
   return true;
 }
+
+bool FaultTest::is_rare() const { return seeds_for_a_pass_ > kOtherSeeds; }
 
 std::int64_t FaultTest::most_work() const {
   return scale_.speed == Speed::slow ? scale_.rare.work : std::min(2 * scale_.rare.work, kMostWork);
@@ -75,16 +98,17 @@ std::pair<FaultTest::Answer, Case> FaultTest::ask(Worker& worker, const Case& c,
   Answer answer = answer_to(worker, c, spent);
   if (!is_numerical(finding_.failure.fault) || answer == Answer::fails) return {answer, c};
   const std::vector<Case> revealing = revealing_values_for(c, finding_.failure.call);
+  // If most seeds hide the fault, a quick pass would mean nothing.
+  const bool is_thorough = care == Care::thorough || is_rare();
   std::vector<Case> others;
   for (const std::size_t kind : revealing_) {
-    if (care == Care::thorough || (depends_on_luck_ && others.empty())) others.push_back(revealing.at(kind));
+    if (is_thorough || (depends_on_luck_ && others.empty())) others.push_back(revealing.at(kind));
   }
-  for (int step = 1; care == Care::thorough && depends_on_luck_ && step <= kSeedsForAPass; ++step)
-    others.push_back(
-        reseeded(revealing_.empty() || step % 2 == 0 ? c : revealing.at(revealing_.front()), step));
+  for (int step = 1; is_thorough && step <= seeds_for_a_pass_; ++step)
+    others.push_back(with_seed(c, revealing, step));
   const double before = spent;
   for (const Case& other : others) {
-    if (spent - before > 0.25) break;
+    if (spent - before > (is_rare() ? 0.75 : 0.25)) return {is_rare() ? Answer::unknown : answer, c};
     const Answer next = answer_to(worker, other, spent);
     if (next == Answer::fails) return {next, other};
     if (next == Answer::passes) answer = next;

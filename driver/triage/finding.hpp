@@ -17,6 +17,7 @@ struct FailingCase {
   std::int64_t index = -1;
   /// The cases that its worker had run before it, oldest first.
   std::function<std::vector<Case>()> history = [] { return std::vector<Case>{}; };
+  bool is_large = false;  ///< As in DrawnCase.
 };
 
 /// Returns whether a failure is a known one. Shrinking must not turn a new fault into a known one.

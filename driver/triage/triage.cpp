@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "driver/triage/diagnose.hpp"
 #include "harness/worker/profile.hpp"
 #include "properties/operations.hpp"
 #include "report/text.hpp"
@@ -105,45 +106,54 @@ Finding* Triage::first_where(const std::function<bool(const Finding&)>& matches)
   return found == findings_.end() ? nullptr : &*found;
 }
 
-/// Returns the earlier finding that accounts for the case. If there is none, `finding` is the new one.
-Finding* Triage::classify(FailingCase& failing, std::optional<Finding>& finding) {
-  const auto same_fault = [&](const Finding& earlier) { return is_same_fault(earlier, *finding); };
-  const auto same_message = [&](const Finding& earlier) {
-    return is_same_complaint(earlier.failure, failing.failure);
-  };
+/// Returns the earlier finding that accounts for the case, if that can be told without shrinking it.
+Finding* Triage::duplicated_by(FailingCase& failing) {
   // Match by message first, or a subject that refuses a dtype would spend the budget on identical shrinks.
-  if (Finding* earlier = first_where(same_message)) return earlier;
+  if (Finding* earlier =
+          first_where([&](const Finding& one) { return is_same_complaint(one.failure, failing.failure); }))
+    return earlier;
   if (Finding* earlier = explain_by_earlier(failing)) return earlier;
-  const auto same_crash = [&](const Finding& earlier) {
-    return is_known_crash(earlier, failing, worker_.subject().contract);
-  };
-  if (Finding* earlier = first_where(same_crash)) return earlier;
-  if (announce_) announce_(failing);
-  finding =
-      shrinks_ ? shrunk_finding(worker_, failing, excuse_) : unshrunk(failing, worker_.subject().contract);
-  cost_ += kShrinkCost;
-  if (Finding* earlier = first_where(same_fault)) return earlier;
-  confirm(worker_, failing, excuse_, *finding);
-  return first_where(same_fault);
+  return first_where(
+      [&](const Finding& one) { return is_known_crash(one, failing, worker_.subject().contract); });
 }
 
 void Triage::add(FailingCase failing) {
   const ProfiledPhase phase(Activity::shrinking);
+  const Contract& contract = worker_.subject().contract;
+  worker_.set_hurried(failing.is_large);
   charge({failing.failure});
+  std::unique_ptr<Investigation> investigation =
+      head_starts_ != nullptr ? head_starts_->take(failing) : nullptr;
   std::optional<Finding> finding;
+  const auto same_fault = [&](const Finding& earlier) { return is_same_fault(earlier, *finding); };
+  const Diagnose diagnose_here = [&](Finding& kept) { return diagnose(worker_, kept); };
   try {
-    if (Finding* earlier = classify(failing, finding)) {
+    Finding* earlier = duplicated_by(failing);
+    if (earlier == nullptr) {
+      if (announce_) announce_(failing);
+      if (!investigation || investigation->failing().c != failing.c)
+        investigation =
+            std::make_unique<Investigation>(worker_.subject(), worker_.settings(), failing, excuse_);
+      finding = shrinks_ ? investigation->shrunk() : unshrunk(failing, contract);
+      cost_ += kShrinkCost;
+      earlier = first_where(same_fault);
+    }
+    if (earlier == nullptr) {
+      shrinks_ ? investigation->confirm(*finding) : confirm(worker_, failing, excuse_, *finding);
+      earlier = first_where(same_fault);
+    }
+    if (earlier != nullptr) {
       ++earlier->failing_cases;
       return;
     }
   } catch (...) {
     // Save the original case, because an unconfirmed smaller one may fail only after earlier calls.
-    if (!finding || finding->reproduced == 0) finding = unshrunk(failing, worker_.subject().contract);
-    keep_(*finding);
+    if (!finding || finding->reproduced == 0) finding = unshrunk(failing, contract);
+    keep_(*finding, diagnose_here);
     if (!is_unconfirmed_hang(*finding)) findings_.push_back(*std::move(finding));
     throw;
   }
-  keep_(*finding);
+  keep_(*finding, shrinks_ ? investigation->diagnosis() : diagnose_here);
   if (is_unconfirmed_hang(*finding)) {
     throw Error(
         fmt::format("a case gave {} once, but not again, so the machine may be at fault. To try it: {}",

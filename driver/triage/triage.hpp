@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "driver/triage/finding.hpp"
+#include "driver/triage/head_starts.hpp"
 #include "harness/worker/worker.hpp"
 #include "problem/result/result.hpp"
 
@@ -26,7 +26,8 @@ bool may_explain(Fault earlier, Fault later);
 class Triage {
  public:
   /// This is called for each new finding as soon as it is shrunk, so that it is saved whatever happens next.
-  using Keep = std::function<void(Finding&)>;
+  /// It may then have the finding diagnosed.
+  using Keep = std::function<void(Finding&, const Diagnose&)>;
 
   Triage(
       Worker& worker, std::vector<Finding>& findings, Keep keep,
@@ -40,6 +41,7 @@ class Triage {
   /// `announce` is called before a case is shrunk.
   void announce_with(std::function<void(const FailingCase&)> announce) { announce_ = std::move(announce); }
   void skip_shrinking() { shrinks_ = false; }
+  void use(HeadStarts& head_starts) { head_starts_ = &head_starts; }
 
   /// Whether failures have used up the budget, so that the run should end.
   bool exhausted() const;
@@ -49,7 +51,7 @@ class Triage {
   void add_cost(int cost) { cost_ += cost; }
 
  private:
-  Finding* classify(FailingCase& failing, std::optional<Finding>& finding);
+  Finding* duplicated_by(FailingCase& failing);
   Finding* explain_by_earlier(FailingCase& failing);
   Finding* first_where(const std::function<bool(const Finding&)>& matches);
   void charge(const Outcome& outcome);
@@ -59,6 +61,7 @@ class Triage {
   Keep keep_;
   Excuse excuse_;
   std::function<void(const FailingCase&)> announce_;
+  HeadStarts* head_starts_ = nullptr;
   int cost_ = 0;
   bool shrinks_ = true;
 };

@@ -6,14 +6,17 @@
 
 #include "harness/device/device.hpp"
 #include "support/error.hpp"
+#include "support/saturating.hpp"
 
 namespace attnfuzz {
 namespace {
 
+constexpr std::int64_t kFewestForHugePages = 4 * kGranule;
+
 /// Linux backs a page with memory only when it is first written, so a sparse region needs nothing special.
 class HostRegion final : public Region {
  public:
-  explicit HostRegion(std::int64_t bytes) : reserved_(bytes + 2 * kGranule) {
+  HostRegion(std::int64_t bytes, std::span<const Extent> live) : reserved_(bytes + 2 * kGranule) {
     void* start = mmap(nullptr, reserved_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) refuse(bytes);
     start_ = static_cast<std::byte*>(start);
@@ -23,6 +26,10 @@ class HostRegion final : public Region {
     }
     // A huge page would make each chunk of a sparse buffer cost 2 MiB.
     madvise(data(), bytes, MADV_NOHUGEPAGE);
+    for (const Extent& extent : live) {
+      const std::int64_t first = round_up(extent.begin, kGranule);
+      if (extent.size() >= kFewestForHugePages) madvise(data() + first, extent.end - first, MADV_HUGEPAGE);
+    }
   }
   HostRegion(const HostRegion&) = delete;
   HostRegion& operator=(const HostRegion&) = delete;
@@ -44,8 +51,8 @@ class CpuDevice final : public Device {
  public:
   std::string name() const override { return "CPU"; }
 
-  std::unique_ptr<Region> map(std::int64_t bytes, std::span<const Extent> /*live*/) override {
-    return std::make_unique<HostRegion>(bytes);
+  std::unique_ptr<Region> map(std::int64_t bytes, std::span<const Extent> live) override {
+    return std::make_unique<HostRegion>(bytes, live);
   }
 
   void* select(Launch /*launch*/) override { return nullptr; }

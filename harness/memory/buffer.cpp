@@ -66,7 +66,9 @@ void Buffer::make_images(std::int64_t size, const BufferShape& shape) {
   } else if (shape.bytes <= kDenseBytes) {
     dense_images_ = memory_->allocate(2 * pitch);
   } else {
-    sparse_images_ = open_cpu()->map(round_up(2 * pitch, kGranule), {});
+    std::vector<Extent> in_both = live_;
+    for (const Extent& extent : live_) in_both.push_back({extent.begin + pitch, extent.end + pitch});
+    sparse_images_ = open_cpu()->map(round_up(2 * pitch, kGranule), in_both);
   }
   before_ = dense_images_ ? dense_images_.get() : sparse_images_->data();
   after_ = before_ + pitch;

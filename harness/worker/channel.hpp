@@ -12,9 +12,8 @@ enum class Tag : char {
   list,     ///< The body is a library's path. The answer lists its subjects.
   probe,    ///< The answer is a GpuInfo.
   open,     ///< The body is an Opening. The answer is the device's name.
-  run,      ///< The body is the text of a case. The answer is a CaseAnswer.
-  search,   ///< Like `run`, but multiprecision does not confirm a mismatch.
-  observe,  ///< Like `search`, but with an ObserveRequest. The worker keeps the tensors of one call.
+  run,      ///< The body is a RunRequest. The answer is a CaseAnswer.
+  observe,  ///< Like `run`, but with an ObserveRequest. The worker keeps the tensors of one call.
   explain,  ///< The answer is an Explanation of the calls kept since the last failing one.
   script,   ///< The body describes a finding. The answer is a script that repeats it.
   /// Asks for a copy of the process. The body is its CUDA_VISIBLE_DEVICES, and WorkerFiles follow the

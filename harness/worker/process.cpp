@@ -16,6 +16,7 @@
 #include <cerrno>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <thread>
@@ -71,6 +72,10 @@ int spawn(const Command& command, const std::string& gpu, int input, int output,
     if (gpu.empty() || !std::string_view(*variable).starts_with(prefix)) variables.push_back(*variable);
   }
   if (!gpu.empty()) variables.push_back(choice.data());
+  // This has malloc ask for transparent huge pages. Page faults otherwise take a third of a large case's
+  // time.
+  std::string tunables = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1";
+  if (std::getenv("GLIBC_TUNABLES") == nullptr) variables.push_back(tunables.data());
   variables.push_back(nullptr);
   const int error = posix_spawnp(&pid, words[0], &actions, &attributes, words.data(), variables.data());
   posix_spawnattr_destroy(&attributes);

@@ -22,10 +22,10 @@ double total_of(const SecondsByActivity& seconds) {
 
 }  // namespace
 
-ProfiledPhase::ProfiledPhase(Activity activity) : activity_(activity) { ++open_phases; }
+ProfiledPhase::ProfiledPhase(std::optional<Activity> activity) : activity_(activity) { ++open_phases; }
 
 ProfiledPhase::~ProfiledPhase() {
-  if (--open_phases == 0) in_phases[static_cast<std::size_t>(activity_)] += watch_.seconds();
+  if (--open_phases == 0 && activity_) in_phases[static_cast<std::size_t>(*activity_)] += watch_.seconds();
 }
 
 void add_worker_time(Activity activity, double seconds) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "support/stopwatch.hpp"
@@ -16,13 +17,14 @@ constexpr auto names(Activity) {
 /// Charges all the wall time of its life to one activity, including what this thread has workers do.
 class ProfiledPhase {
  public:
-  explicit ProfiledPhase(Activity activity);
+  /// Without an activity nothing is charged, which suits work that another phase waits for.
+  explicit ProfiledPhase(std::optional<Activity> activity = std::nullopt);
   ProfiledPhase(const ProfiledPhase&) = delete;
   ProfiledPhase& operator=(const ProfiledPhase&) = delete;
   ~ProfiledPhase();
 
  private:
-  Activity activity_;
+  std::optional<Activity> activity_;
   Stopwatch watch_;
 };
 

@@ -37,8 +37,13 @@ struct Opening {
   oracle::Method method;
 };
 
-struct ObserveRequest {
+struct RunRequest {
   std::string case_text;
+  oracle::Method method;
+};
+
+struct ObserveRequest {
+  RunRequest run;
   int call = 0;
   Purpose purpose = Purpose::failing;
 };
@@ -57,6 +62,7 @@ ATTNFUZZ_STREAMED(CaseAnswer, outcome, cost)
 ATTNFUZZ_STREAMED(Listing, name, summary, device, contract, amendable, untested, has_default_budget)
 ATTNFUZZ_STREAMED(GpuInfo, name, bytes, visible)
 ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
-ATTNFUZZ_STREAMED(ObserveRequest, case_text, call, purpose)
+ATTNFUZZ_STREAMED(RunRequest, case_text, method)
+ATTNFUZZ_STREAMED(ObserveRequest, run, call, purpose)
 
 }  // namespace attnfuzz

@@ -94,8 +94,7 @@ class Server {
       case Tag::list: return list(request.body);
       case Tag::probe: return probe();
       case Tag::open: return open(decode<Opening>(request.body));
-      case Tag::run:
-      case Tag::search: return run(request.body, request.tag == Tag::run);
+      case Tag::run: return run(decode<RunRequest>(request.body));
       case Tag::observe: return observe(decode<ObserveRequest>(request.body));
       case Tag::explain: return encode(runner_->explain(std::exchange(observations_, {})));
       case Tag::script: return hooks_.write_script(request.body);
@@ -156,13 +155,13 @@ class Server {
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
   }
 
-  std::string run(const std::string& text, bool confirms, Observer* observer = nullptr) {
-    runner_->set_confirming(confirms);
+  std::string run(const RunRequest& request, Observer* observer = nullptr) {
+    runner_->set_method(request.method);
     const auto on_entry = [](int call) {
       current_call = call;
       report_progress();
     };
-    const Outcome outcome = runner_->run(parse_case(text), on_entry, observer);
+    const Outcome outcome = runner_->run(parse_case(request.case_text), on_entry, observer);
     // If a subject does not look at CUDA's errors, a launch that failed shows only as a wrong output.
     if (outcome.failed_with(Fault::wrong_output) && !unchecked_library_.empty())
       check_gpu_loads_any(fat_binaries_in(std::exchange(unchecked_library_, {})));
@@ -172,7 +171,7 @@ class Server {
   std::string observe(const ObserveRequest& wanted) {
     if (wanted.purpose == Purpose::failing) observations_.clear();
     Observer observer{wanted.call};
-    std::string outcome = run(wanted.case_text, false, &observer);
+    std::string outcome = run(wanted.run, &observer);
     if (observer.seen.has_value()) observations_.emplace(wanted.purpose, std::move(observer.seen));
     return outcome;
   }

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "harness/runner.hpp"
+#include "harness/worker/huge_turn.hpp"
 #include "harness/worker/machine_errors.hpp"
 #include "harness/worker/profile.hpp"
 #include "support/error.hpp"
@@ -119,12 +120,18 @@ const std::string& Worker::device_name() {
   return device_name_;
 }
 
+RunRequest Worker::request_for(const Case& c, bool confirms) const {
+  RunRequest request{compact_case_text(c), settings_.method};
+  request.method.confirms = confirms;
+  return request;
+}
+
 Outcome Worker::run(const Case& c, double patience) {
-  return run(c, patience, {patience < 1 ? Tag::search : Tag::run, compact_case_text(c)});
+  return run(c, patience, {Tag::run, encode(request_for(c, patience >= 1))});
 }
 
 Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
-  return run(c, 1, {Tag::observe, encode(ObserveRequest{compact_case_text(c), call, purpose})});
+  return run(c, 1, {Tag::observe, encode(ObserveRequest{request_for(c, false), call, purpose})});
 }
 
 Explanation Worker::explain() {
@@ -138,12 +145,18 @@ Explanation Worker::explain() {
 }
 
 Outcome Worker::run(const Case& c, double patience, const Message& request) {
+  const HugeTurn turn(c);
+  // A case that the user gave always runs.
+  if ((settings_.method.is_hurried || patience < 1) &&
+      !turn.fits(subject_.device == DeviceKind::cuda ? subject_.gpu : GpuInfo{}))
+    return {.skipped = true};
   start();
   try {
     Outcome outcome = await_outcome(c, patience, request);
     examine_output(outcome);
     if (outcome.failed_with(Fault::crash)) end_in_background(0);
     if (outcome.ends_worker()) process_.reset();
+    if (turn.leaves_much_behind() && request.tag == Tag::run) stop();
     return outcome;
   } catch (...) {
     process_.reset();

@@ -1,6 +1,7 @@
 // Runs cases with the subject in a separate process, so that a crash or a hang becomes an Outcome.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <future>
@@ -48,7 +49,12 @@ struct WorkerSettings {
   std::string gpu;  ///< A value for CUDA_VISIBLE_DEVICES. If it is empty, the first visible GPU is used.
 };
 
-inline constexpr int kMostStandbys = 7;
+/// Returns the settings with as many standbys as a run with this many jobs may have.
+inline WorkerSettings with_standbys(WorkerSettings settings, int jobs) {
+  constexpr int kMostStandbys = 7;
+  settings.standbys = std::min(jobs - 1, kMostStandbys);
+  return settings;
+}
 
 /// Only one thread may use a Worker at a time. It starts its process on demand, and after a crash or a hang.
 class Worker {
@@ -61,6 +67,8 @@ class Worker {
   const Subject& subject() const { return subject_; }
   const WorkerSettings& settings() const { return settings_; }
   const std::string& device_name();
+  /// Applies to the following runs. See oracle::Method::is_hurried.
+  void set_hurried(bool is_hurried) { settings_.method.is_hurried = is_hurried; }
 
   /// The case must be valid. `patience` scales the time after which a call hangs. Below 1 it marks a run of a
   /// search, whose mismatch is not confirmed in multiprecision. Throws an Error for a
@@ -92,6 +100,7 @@ class Worker {
     return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
   }
   double time_limit(const Case& c, double patience) const;
+  RunRequest request_for(const Case& c, bool confirms) const;
   Outcome run(const Case& c, double patience, const Message& request);
   void examine_output(Outcome& outcome);
   Outcome await_outcome(const Case& c, double patience, const Message& request);

@@ -109,7 +109,7 @@ BoundVerdict confirmed(const Problem& problem, std::span<const RequestOutputs> o
   Rulings rulings;
   while (true) {
     BoundVerdict found = count(rulings);
-    if (!found.verdict.mismatch) return found;
+    if (!found.verdict.mismatch || !method.confirms) return found;
     const RowId id = row_of(*found.verdict.mismatch);
     if (const auto clear =
             method.is_hurried ? clear_mismatch_in_long_row(problem, outputs, id) : std::nullopt) {
@@ -138,11 +138,9 @@ Verdict judge(const Problem& stated, std::span<const RequestOutputs> outputs, co
   if (method.precision == Precision::gpu) return judge_on({gpu::cuda_machine()}, stated, outputs, method);
   const Problem problem = with_settled_window(stated, outputs);
   const auto count = [&](const Rulings& rulings) { return compare_all(problem, outputs, method, rulings); };
-  return with_statistics(problem, outputs,
-                         method.precision == Precision::exact || !method.confirms
-                             ? count({})
-                             : confirmed(problem, outputs, method, count),
-                         method);
+  return with_statistics(
+      problem, outputs,
+      method.precision == Precision::exact ? count({}) : confirmed(problem, outputs, method, count), method);
 }
 
 bool pays_on_gpu(const Problem& problem, double least) {
@@ -181,8 +179,7 @@ Verdict judge_on(const gpu::Oracle& oracle, const Problem& stated, std::span<con
     }
     return found;
   };
-  return with_statistics(problem, outputs,
-                         method.confirms ? confirmed(problem, outputs, method, count) : count({}), method);
+  return with_statistics(problem, outputs, confirmed(problem, outputs, method, count), method);
 }
 
 }  // namespace attnfuzz::oracle

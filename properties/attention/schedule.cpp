@@ -110,9 +110,12 @@ TurnPlace turn_place(const Contract& contract, const RunScale& scale, std::int64
 
 DrawnCase draw_turn(const Contract& contract, const Turn& turn) {
   const TurnKind own(turn.scale, turn.number, turn.main != nullptr);
-  if (own.kind == TurnKind::Kind::planned) return {turn.main, turn.plan->at(own.number)};
   if (own.kind == TurnKind::Kind::random) return draw_random_turn(contract, turn, own.number);
-  return {turn.main, Case{{draw_serving_call(turn.choices, contract, turn.scale, turn.seed, own.number)}}};
+  if (own.kind == TurnKind::Kind::planned)
+    return {.property = turn.main, .c = turn.plan->at(own.number), .is_large = true};
+  return {.property = turn.main,
+          .c = Case{{draw_serving_call(turn.choices, contract, turn.scale, turn.seed, own.number)}},
+          .is_large = true};
 }
 
 }  // namespace attnfuzz::attention

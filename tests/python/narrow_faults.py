@@ -1,6 +1,7 @@
 """Kernels in NumPy that are wrong only under a narrow condition, for the tests of explanations."""
 
 import os
+import zlib
 
 import numpy as np
 from host_kernels import SMALL, attend
@@ -39,6 +40,14 @@ def loses_a_key_at_one_offset_in_a_tile(call):
     for rows, k, v in requests(call):
         keys = len(k) - (len(k) % 48 == 17)
         attend_to(call, rows, k[:keys], v[:keys])
+
+
+@attnfuzz.subject(**PLAIN, features=[])
+def is_wrong_with_one_seed_in_eight_from_41_keys(call):
+    for rows, k, v in requests(call):
+        attend_to(call, rows, k, v)
+        if len(k) > 40 and zlib.crc32(call.q[rows].tobytes() + k.tobytes() + v.tobytes()) % 8 == 0:
+            call.out[rows] = np.nan
 
 
 @attnfuzz.subject(**PLAIN, features=["paged"], page_sizes=[8, 16, 32, 64])

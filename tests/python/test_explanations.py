@@ -39,6 +39,13 @@ def test_a_periodic_fault_is_not_taken_for_a_threshold():
     assert "less precise" not in text
 
 
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_luck_is_not_taken_for_a_boundary(seed):
+    finding, _ = finding_of(narrow_faults.is_wrong_with_one_seed_in_eight_from_41_keys, seed=seed, cases=150)
+    for found in finding["boundaries"]:
+        assert all(found["dimension"] == "kv_len" and int(value) <= 40 for value in found["passes"]), found
+
+
 def test_the_slot_that_was_read_is_named():
     finding, text = finding_of(narrow_faults.wraps_slots)
     assert causes(finding)[0] == "slot_modulo"

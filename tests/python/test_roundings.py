@@ -87,3 +87,43 @@ def test_the_report_names_the_step_with_which_it_passes(step, subject):
         attnfuzz.check(subject, **QUICK)
     contract = {**subject.__attnfuzz__.contract, "arithmetic": [step]}
     assert attnfuzz.check(subject, contract=contract, **QUICK).result["status"] == "pass"
+
+
+def fp8_kernel(product, most_weight=np.inf):
+    """Its weights are not rounded. The largest of each row is cut off at `most_weight` in the numerator."""
+
+    @attnfuzz.subject(
+        layout="bhsd",
+        arrays="numpy",
+        dtypes=["bf16"],
+        fp8_dtypes=["e4m3"],
+        head_dims=[64],
+        features=["scale", "fp8_qkv"],
+        always=["fp8_qkv"],
+        without=["empty_requests", "far_offsets"],
+        max_work=1 << 24,
+    )
+    def attention(call):
+        q, k, v = (x.astype(np.float64) for x in (call.q, call.k, call.v))
+        scores = product(q[..., None, :] * k[:, :, None]) * call.scale
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return (np.minimum(weights, most_weight) @ v / weights.sum(-1, keepdims=True)).astype(BF16)
+
+    return attention
+
+
+def sum_of_13_bits(terms):
+    total = np.zeros((*terms.shape[:-1], 1))
+    for group in np.split(terms, 2, -1):
+        addends = np.concatenate([total, group], -1)
+        unit = np.ldexp(1.0, np.frexp(np.abs(addends).max(-1, keepdims=True))[1] - 14)
+        total = np.trunc(addends / unit).sum(-1, keepdims=True) * unit
+    return total[..., 0]
+
+
+def test_fp8_sums_are_suggested_only_for_errors_of_their_size():
+    with pytest.raises(attnfuzz.Failed, match="fp8_sums"):
+        attnfuzz.check(fp8_kernel(sum_of_13_bits), **QUICK)
+    with pytest.raises(attnfuzz.Failed) as failure:
+        attnfuzz.check(fp8_kernel(lambda terms: terms.sum(-1), most_weight=0.97), **QUICK)
+    assert "fp8_sums" not in failure.value.report.text

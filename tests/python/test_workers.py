@@ -70,6 +70,19 @@ def test_a_known_crash_does_not_hide_another_with_the_same_signal(command):
     assert sorted(finding["needs"] for finding in findings) == [[], ["scale"]]
 
 
+def test_failures_that_are_investigated_at_once_give_the_findings_of_one_worker(command):
+    write_subject(
+        on_call="assert call.q.shape[1] != 3, 'three heads'; call.out[:] = np.nan\n"
+        "    if call.scale > 1 and call.k.shape[2] <= 40: return None"
+    )
+    results = [check(command, "--cases", 120, "--jobs", jobs)["findings"] for jobs in (1, 4)]
+    for findings in results:
+        assert {"crash", "refusal", "wrong-output"} <= {finding["fault"] for finding in findings}
+        for finding in findings:
+            del finding["shrink"]["seconds"]
+    assert results[0] == results[1]
+
+
 # For each, what an import makes, and a check in every call that this worker alone has it.
 PRIVATE_STATE = {
     "thread": (

@@ -8,6 +8,8 @@
 namespace attnfuzz::oracle {
 namespace {
 
+constexpr std::size_t kTermsAtOnce = 32;
+
 void add_plain_scores(const RowUnderTest& row, const Roundings& round, PlainRow& plain) {
   const RowRule& rule = row.rule;
   std::vector<float> stored(row.semantics.heads.qk_size);
@@ -15,12 +17,12 @@ void add_plain_scores(const RowUnderTest& row, const Roundings& round, PlainRow&
   std::vector<double> q(stored.size());
   std::ranges::transform(stored, q.begin(), [&](float element) { return round.q(element * round.q_factor); });
   const double k_factor = round.k_factor * (round.descales_first ? rule.descale.k : 1);
+  std::vector<double> terms(q.size());
   const double cap = row.semantics.options.softcap;
   for (std::int64_t key = rule.keys.begin; key < rule.keys.end; ++key) {
     read_vector(row.request.k, key, rule.kv_head, stored);
-    double dot = 0;
-    for (std::size_t c = 0; c < q.size(); ++c) dot += q[c] * round.k(stored[c] * k_factor);
-    plain.dots.push_back(round.dot(dot));
+    for (std::size_t c = 0; c < q.size(); ++c) terms[c] = q[c] * round.k(stored[c] * k_factor);
+    plain.dots.push_back(round.dot(round.over_columns(terms)));
     double score =
         round.score(plain.dots.back() * rule.scale * round.scale_error / (round.q_factor * k_factor));
     if (cap > 0) score = round.score(cap * round.score(std::tanh(round.score(score / cap))));
@@ -43,19 +45,22 @@ PlainRow plain_row(const RowUnderTest& row, const Roundings& roundings) {
   plain.denominator = std::exp(rule.sink - top);
   const double before = roundings.descales_first ? rule.descale.v : 1;
   std::vector<float> v(plain.out.size());
+  // Each column has its total so far, and then the terms that are yet to be added to it.
+  std::vector<std::vector<double>> terms(v.size(), {0.0});
   for (std::int64_t key = rule.keys.begin; const double score : plain.scores) {
     read_vector(row.request.v, key++, rule.kv_head, v);
     if (score == -kInfinity) continue;
     const double weight = std::exp(score - top);
-    plain.denominator += weight;
+    plain.denominator += roundings.sums_rounded_weights ? roundings.weight(weight) : weight;
     const double rounded = roundings.weight(weight) * rule.descale.v / before;
     for (std::size_t c = 0; c < v.size(); ++c) {
-      plain.out[c] += rounded * roundings.v(v[c] * before);
+      terms[c].push_back(rounded * roundings.v(v[c] * before));
+      if (terms[c].size() > kTermsAtOnce) terms[c] = {roundings.over_keys(terms[c])};
       plain.largest_v = std::max<double>(plain.largest_v, std::abs(v[c] * rule.descale.v));
     }
   }
   plain.lse = top + std::log(plain.denominator);
-  for (double& element : plain.out) element /= plain.denominator;
+  for (std::size_t c = 0; c < v.size(); ++c) plain.out[c] = roundings.over_keys(terms[c]) / plain.denominator;
   return plain;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <numeric>
+#include <span>
 #include <vector>
 
 #include "oracle/attention/statistical/key_errors.hpp"
@@ -20,11 +22,19 @@ struct Roundings {
   Rounding score = exact;   ///< It applies after the scale, and after each later step.
   Rounding weight = exact;  ///< It applies before normalising.
 
+  using Sum = double (*)(std::span<const double> terms);
+  static double exact_sum(std::span<const double> terms) {
+    return std::accumulate(terms.begin(), terms.end(), 0.0);
+  }
+  Sum over_columns = exact_sum;  ///< It adds the products of Q and K.
+  Sum over_keys = exact_sum;     ///< It adds the products of the weights and V.
+
   // Q and K are multiplied by these before they are rounded, and the score is divided by them.
   double q_factor = 1;
   double k_factor = 1;
-  double scale_error = 1;       ///< The factor by which a rounded scale differs from the true one.
-  bool descales_first = false;  ///< K and V are descaled before they are rounded.
+  double scale_error = 1;             ///< The factor by which a rounded scale differs from the true one.
+  bool descales_first = false;        ///< K and V are descaled before they are rounded.
+  bool sums_rounded_weights = false;  ///< The denominator adds the weights after their rounding.
 };
 
 struct PlainRow {

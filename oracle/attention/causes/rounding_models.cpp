@@ -1,13 +1,12 @@
 #include "oracle/attention/causes/rounding_models.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <map>
 #include <numbers>
 
 #include "oracle/attention/causes/lost_keys.hpp"
-#include "oracle/attention/causes/plain_row.hpp"
+#include "oracle/attention/causes/step_variants.hpp"
 #include "oracle/attention/statistical/row_test.hpp"
 #include "support/stable_sort.hpp"
 
@@ -19,87 +18,12 @@ constexpr std::size_t kModelledRows = 16;
 constexpr std::int64_t kModelledKeys = 1 << 15;
 /// A model may leave at most this share of the squared error. An unrelated model would add to it.
 constexpr double kUnexplainedShare = 0.4;
+/// A bound that leaves most elements unjudged would pass almost anything, so the model must then be closer.
+constexpr double kUnexplainedIfUnjudged = 0.05;
 /// A candidate is dropped if it leaves this many times as much as the best one.
 constexpr double kWorseThanBest = 3;
 /// With fewer keys than this, a model can fit by chance, so it does not rule out the steps without a model.
 constexpr std::int64_t kDecisiveKeys = 32;
-
-using Variants = std::vector<Roundings>;
-
-Roundings::Rounding to_type(Dtype dtype) {
-  return [dtype](double value) { return round_to(dtype, static_cast<float>(value)); };
-}
-
-/// Keeps `bits` fraction bits of an fp32 number.
-Roundings::Rounding to_bits(unsigned bits, bool truncates) {
-  return [=](double value) {
-    const auto word = std::bit_cast<std::uint32_t>(static_cast<float>(value));
-    const unsigned shift = 23 - bits;
-    return std::bit_cast<float>((truncates ? word >> shift : shift_to_nearest(word, shift)) << shift);
-  };
-}
-
-/// A kernel may fold the scale into Q, with log2(e) if it uses exp2, and may round that factor first.
-void add_scaled_q(const Roundings& base, double scale, const Roundings::Rounding& round, bool rounds_factor,
-                  Variants& variants) {
-  for (const double factor : {scale, scale * std::numbers::log2e}) {
-    for (const double used : {factor, rounds_factor ? round(factor) : factor}) {
-      Roundings& variant = variants.emplace_back(base);
-      variant.q = round;
-      variant.q_factor = used;
-      variant.scale_error = used / factor;
-    }
-  }
-  // PyTorch's plain attention gives Q and K the square root each.
-  Roundings& both = variants.emplace_back(base);
-  both.q = both.k = round;
-  both.q_factor = both.k_factor = std::sqrt(std::abs(scale));
-}
-
-void add_narrow_operands(const Roundings& base, double scale, const Roundings::Rounding& round,
-                         Variants& variants) {
-  // The weights' roundings depend on the running maximum, so they can be reproduced only within one tile.
-  for (const bool with_weights : {true, false}) {
-    Roundings operands = base;
-    operands.q = operands.k = operands.v = round;
-    if (with_weights) operands.weight = round;
-    variants.push_back(operands);
-    add_scaled_q(operands, scale, round, false, variants);
-  }
-}
-
-/// Returns the ways in which kernels take the step on top of `base`. There are none for a step whose errors
-/// depend on the hardware or on the order of a sum.
-Variants variants_of(Step step, const Roundings& base, const RowUnderTest& row) {
-  const Setting setting = setting_of(row.semantics, row.request);
-  const Roundings::Rounding to_q = to_type(setting.working(setting.q));
-  const double scale = row.rule.scale != 0 ? row.rule.scale : 1;
-  Variants variants;
-  switch (step) {
-    case Step::scaled_q: add_scaled_q(base, scale, to_q, true, variants); break;
-    case Step::narrow_scores:
-      variants.assign(3, base);
-      variants[0].dot = variants[0].score = variants[1].dot = variants[2].score = to_q;
-      break;
-    case Step::tf32:
-      for (const bool truncates : {true, false})
-        add_narrow_operands(base, scale, to_bits(10, truncates), variants);
-      break;
-    case Step::bf16_operands: add_narrow_operands(base, scale, to_type(Dtype::bf16), variants); break;
-    case Step::descaled_kv:
-      variants.push_back(base);
-      variants[0].k = variants[0].v = to_q;
-      variants[0].descales_first = true;
-      break;
-    case Step::fp8_q:
-      variants.push_back(base);
-      variants[0].q = to_type(setting.k);
-      add_scaled_q(base, scale, to_type(setting.k), false, variants);
-      break;
-    default: break;
-  }
-  return variants;
-}
 
 struct WrongRow {
   const JudgedCall* call;
@@ -146,19 +70,6 @@ std::vector<WrongRow> worst_rows_of(std::span<const JudgedCall> calls) {
   return rows;
 }
 
-/// The variants of all the steps together, or none if some step has no exact model.
-Variants variants_of(const Hypothesis& steps, const RowUnderTest& row) {
-  Variants variants{Roundings{}};
-  for (const Change& change : steps) {
-    Variants combined;
-    for (const Roundings& base : variants)
-      std::ranges::move(variants_of(*from_name<Step>(change.fault->name), base, row),
-                        std::back_inserter(combined));
-    variants = std::move(combined);
-  }
-  return variants;
-}
-
 /// The share of the rows' squared error that the closest variant leaves. A kernel takes one variant in all
 /// rows.
 double share_left_by(const Hypothesis& steps, std::span<const WrongRow> rows) {
@@ -172,6 +83,16 @@ double share_left_by(const Hypothesis& steps, std::span<const WrongRow> rows) {
           whole > 0 ? std::min(wrong.squares_from(plain_row(wrong.row, variants[n]), exact) / whole, 4.0) : 0;
   }
   return std::ranges::min(left) / static_cast<double>(rows.size());
+}
+
+/// Whether a kernel can take the step and yet differ from every model of it. The sums depend on the hardware,
+/// and the weights on the running maximum once there is more than one tile.
+bool may_escape_models(const Change& change, std::span<const WrongRow> rows) {
+  constexpr std::int64_t kSmallestTile = 16;
+  const Step step = *from_name<Step>(change.fault->name);
+  const auto has_tiles = [](const WrongRow& wrong) { return wrong.row.rule.keys.size() > kSmallestTile; };
+  return variants_of({change}, rows.front().row).empty() || step == Step::fp8_sums ||
+         (step == Step::fp8_weights && std::ranges::any_of(rows, has_tiles));
 }
 
 bool is_admitted(const RowUnderTest& row, std::span<const double> got, Correlation correlation) {
@@ -194,6 +115,36 @@ bool is_plausible_under(const Hypothesis& steps, std::span<const WrongRow> rows)
     if (++admitted == kEnoughRows) break;
   }
   return admitted > 0;
+}
+
+/// The bound and the statistical test must allow for the worst case of `fp8_sums`, which is far beyond its
+/// usual error. The order of a kernel's sums is not known, but in any order the errors have about this
+/// model's size.
+bool are_fp8_sums_coarse_enough(const Hypothesis& steps, std::span<const WrongRow> rows) {
+  constexpr double kMargin = 4;
+  const auto is_sums = [](const Change& one) { return one.fault->name == name_of(Step::fp8_sums); };
+  if (std::ranges::none_of(steps, is_sums)) return true;
+  // Another step goes into the model if it has an exact one, and otherwise into the bound.
+  Hypothesis in_model;
+  Hypothesis in_bound;
+  for (const Change& step : steps) {
+    if (!is_sums(step)) (may_escape_models(step, rows) ? in_bound : in_model).push_back(step);
+  }
+  double modelled = 0;
+  double unexplained = 0;
+  for (const WrongRow& wrong : rows) {
+    Roundings roundings = variants_of(in_model, wrong.row).front();
+    roundings.over_columns = roundings.over_keys = fp8_sum;
+    const PlainRow model = plain_row(wrong.row, roundings);
+    const PlainRow exact = plain_row(wrong.row);
+    const OwnedAnswer answer = wrong.call->answer(in_bound, wrong.row.id);
+    for (std::size_t c = 0; c < wrong.got.size(); ++c) {
+      const Element& element = answer.out[c];
+      modelled += std::pow(model.out[c] - exact.out[c], 2);
+      unexplained += std::pow(std::max(std::abs(wrong.got[c] - element.value) - element.bound, 0.0), 2);
+    }
+  }
+  return unexplained <= kMargin * kMargin * modelled;
 }
 
 bool is_fp8_step(const Change& change) {
@@ -220,12 +171,15 @@ std::vector<Found> reproducing(std::vector<Found> candidates, std::span<const Ju
   std::multimap<double, Found> exact;
   std::vector<Found> others;
   for (Found& candidate : candidates) {
-    if (variants_of(candidate.hypothesis, rows.front().row).empty()) {
-      // Some pair of steps allows errors of almost any size, but FP8 kernels do take several together.
-      if (candidate.hypothesis.size() == 1 || std::ranges::all_of(candidate.hypothesis, is_fp8_step))
-        others.push_back(std::move(candidate));
-    } else if (const double left = share_left_by(candidate.hypothesis, rows); left <= kUnexplainedShare) {
+    const Hypothesis& steps = candidate.hypothesis;
+    const double left = variants_of(steps, rows.front().row).empty() ? 1 : share_left_by(steps, rows);
+    const auto may_escape = [&](const Change& step) { return may_escape_models(step, rows); };
+    // Some pair of steps allows errors of almost any size, but FP8 kernels do take several together.
+    const bool is_usual = steps.size() == 1 || std::ranges::all_of(steps, is_fp8_step);
+    if (left <= (candidate.leaves_most_unjudged ? kUnexplainedIfUnjudged : kUnexplainedShare)) {
       exact.emplace(left, std::move(candidate));
+    } else if (!candidate.leaves_most_unjudged && is_usual && std::ranges::any_of(steps, may_escape)) {
+      others.push_back(std::move(candidate));
     }
   }
   std::vector<Found> kept;
@@ -238,7 +192,8 @@ std::vector<Found> reproducing(std::vector<Found> candidates, std::span<const Ju
     return kept;
   for (Found& found : others) {
     found.fits_only_in_size = true;
-    if (is_plausible_under(found.hypothesis, rows)) kept.push_back(std::move(found));
+    if (is_plausible_under(found.hypothesis, rows) && are_fp8_sums_coarse_enough(found.hypothesis, rows))
+      kept.push_back(std::move(found));
   }
   return kept;
 }

@@ -364,8 +364,9 @@ std::vector<Found> Search::looser() {
   std::vector<Found> excusing;
   const auto consider = [&](const Hypothesis& hypothesis) {
     const std::optional<Residual> left = fitting_.fits(hypothesis) ? verify(hypothesis) : std::nullopt;
-    // Reject steps that leave most elements unjudged, since bounds that wide would pass almost anything.
-    if (left && 2 * left->judged >= as_meant_.judged) excusing.push_back({hypothesis, {}, left->squares});
+    if (!left) return;
+    excusing.push_back({hypothesis, {}, left->squares});
+    excusing.back().leaves_most_unjudged = 2 * left->judged < as_meant_.judged;
   };
   const auto steps = std::span(std::find_if(faults_.begin(), faults_.end(), is_arithmetic), faults_.end());
   for (const FaultModel& step : steps) consider({{&step}});

@@ -32,14 +32,22 @@ bool is_at_power_of_two(int value) {
          std::has_single_bit(static_cast<unsigned>(value - 1));
 }
 
-/// Returns values in [low, value): the smallest few, powers of two, and values ever closer to `value`.
+/// Returns values in [low, value): the smallest few, powers of two, and values ever closer to `value`. Long
+/// lengths are slow to try, so of those the powers of two, where kernels have their thresholds, come first.
 std::vector<int> smaller(int value, int low) {
-  std::set<int> values;
-  for (int small = low; small < std::min(value, low + 3); ++small) values.insert(small);
-  for (int step = value / 2; step > 0; step /= 2) values.insert(std::max(low, value - step));
-  for (int power = 128; power < std::min(value, 1 << 30); power *= 2) values.insert({power, power + 1});
-  values.erase(value);
-  return value > low ? std::vector(values.begin(), values.end()) : std::vector<int>{};
+  if (value <= low) return {};
+  std::set<int> first;
+  std::set<int> last;
+  for (int small = low; small < std::min(value, low + 3); ++small) first.insert(small);
+  for (int power = 128; power < std::min(value, 1 << 30); power *= 2) first.insert({power, power + 1});
+  first.erase(value);
+  for (int step = value / 2; step > 0; step /= 2) {
+    const int closer = std::max(low, value - step);
+    if (!first.contains(closer)) (closer > kLongLength ? last : first).insert(closer);
+  }
+  std::vector values(first.begin(), first.end());
+  values.insert(values.end(), last.begin(), last.end());
+  return values;
 }
 
 /// Requests are found by their sequence, so that one edit does the same to every call that has them.

@@ -1,4 +1,4 @@
-#include "driver/suite/huge_cases.hpp"
+#include "harness/worker/huge_turn.hpp"
 
 #include <fstream>
 
@@ -36,19 +36,17 @@ std::int64_t available_bytes() {
 
 }  // namespace
 
-Outcome HugeCases::run(Worker& worker, const Case& c) {
-  const std::int64_t bytes = cache_bytes_of(c);
-  if (bytes <= kHugeBytes) return worker.run(c);
-  const std::scoped_lock lock(mutex_);
-  const Subject& subject = worker.subject();
-  const bool on_gpu = subject.device == DeviceKind::cuda;
-  if (bytes * (on_gpu ? kGpuCopies : kHostCopies) >
-      std::min(available_bytes(), on_gpu ? subject.gpu.bytes : INT64_MAX))
-    return {.skipped = true};
-  Outcome outcome = worker.run(c);
-  // A worker keeps its largest buffers for later cases.
-  if (bytes > 4 * kHugeBytes) worker.stop();
-  return outcome;
+HugeTurn::HugeTurn(const Case& c) : bytes_(cache_bytes_of(c)) {
+  static std::mutex one_at_a_time;
+  if (bytes_ > kHugeBytes) lock_ = std::unique_lock(one_at_a_time);
 }
+
+bool HugeTurn::fits(const GpuInfo& gpu) const {
+  if (bytes_ <= kHugeBytes) return true;
+  return gpu.bytes > 0 ? bytes_ * kGpuCopies <= std::min(available_bytes(), gpu.bytes)
+                       : bytes_ * kHostCopies <= available_bytes();
+}
+
+bool HugeTurn::leaves_much_behind() const { return bytes_ > 4 * kHugeBytes; }
 
 }  // namespace attnfuzz
