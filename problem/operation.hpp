@@ -41,6 +41,8 @@ struct CallSizes {
   struct Lengths {
     int q = 0;
     std::optional<int> kv;
+
+    bool operator==(const Lengths&) const = default;
   };
 
   std::int64_t items = 0;  ///< The count by which a report says how large a case was before it was shrunk.
@@ -50,6 +52,8 @@ struct CallSizes {
   int v_size = 0;
   std::map<Quantity, int> quantities;  ///< Those that the call has, apart from the lengths.
   std::vector<Lengths> lengths;
+
+  bool operator==(const CallSizes&) const = default;
 };
 
 /// One number for each part of a call that a just-in-time compiler is likely to specialise on.
@@ -72,6 +76,8 @@ struct BasicContract {
   bool compiles() const { return cases_per_configuration > 1; }
   /// A Python subject that has imported no known compiler gets 4 cases for each configuration, just in case.
   bool compiles_slowly() const { return cases_per_configuration > 4; }
+  /// Such a subject, like one under torch.compile, also compiles for seconds when only its lengths change.
+  bool compiles_for_shapes() const { return cases_per_configuration >= 32; }
   bool has(Feature feature) const { return features.has(feature); }
   bool operator==(const BasicContract&) const = default;
 };

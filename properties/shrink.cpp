@@ -65,6 +65,26 @@ class CompileBudget {
   std::set<Configuration> unhelpful_;
 };
 
+/// Shorter lengths are tried with several kinds of values, to reveal a wrong result. For a crash or an
+/// exception, sizes that passed once are not tried again.
+class PassedSizes {
+ public:
+  explicit PassedSizes(bool is_used) : is_used_(is_used) {}
+
+  bool has(const Case& c) const { return is_used_ && std::ranges::count(passed_, key_of(c)) > 0; }
+  void add(const Case& smallest, const Case& c) {
+    if (is_used_ && sizes_of(c) != sizes_of(smallest)) passed_.push_back(key_of(c));
+  }
+  void clear() { passed_.clear(); }
+
+ private:
+  using Key = std::pair<std::vector<CallSizes>, Features>;
+  static Key key_of(const Case& c) { return {sizes_of(c), features_used(c)}; }
+
+  bool is_used_;
+  std::vector<Key> passed_;
+};
+
 }  // namespace
 
 Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contract,
@@ -77,7 +97,11 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
   CompileBudget compiles(failing);
   const bool compiling = contract->compiles_slowly() && !configurations_of(failing).empty();
   const auto hash_of = [](const Case& c) { return std::hash<std::string>()(compact_case_text(c)); };
-  const auto is_allowed = [&](const Case& c) { return !compiling || compiles.allows(result.smallest, c); };
+  PassedSizes passed(failure.fault == Fault::crash || failure.fault == Fault::error ||
+                     failure.fault == Fault::refusal);
+  const auto is_allowed = [&](const Case& c) {
+    return (!compiling || compiles.allows(result.smallest, c)) && !passed.has(c);
+  };
   const auto still_fails = [&](const Case& candidate, const rc::Seq<rc::Shrinkable<Case>>& rest) {
     if (!is_allowed(candidate) || !tried.insert(hash_of(candidate)).second) return false;
     if (effort > kEffort) throw OutOfEffort{};
@@ -100,7 +124,11 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     const bool fails = outcome.shows(result.failure.fault) ||
                        (result.failure.fault == Fault::wrong_lse && outcome.failed_with(Fault::wrong_output));
     if (compiling) compiles.record(result.smallest, candidate, fails);
-    if (!fails) return false;
+    if (!fails) {
+      passed.add(result.smallest, candidate);
+      return false;
+    }
+    passed.clear();
     result.smallest = candidate;
     result.failure = *outcome.failure;
     return true;

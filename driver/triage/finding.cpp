@@ -23,9 +23,9 @@ Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, c
   SpareWorkers spares(subject, worker.settings());
   std::vector<Case> ahead;
   std::vector<Outcome> outcomes_ahead;
+  // After each crash, the next case gets a fresh worker in any case.
+  const bool starts_afresh = workers == Workers::fresh || failing.failure.fault == Fault::crash;
   const LookAhead look_ahead = [&](const Case& c, const auto& upcoming) {
-    // After each crash, the next case gets a fresh worker in any case.
-    const bool starts_afresh = workers == Workers::fresh || failing.failure.fault == Fault::crash;
     if (!starts_afresh || !spares.are_worthwhile() || std::ranges::count(ahead, c) > 0) return;
     ahead = upcoming(spares.size() - 1);
     ahead.push_back(c);
@@ -41,6 +41,8 @@ Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, c
   // Creating a GPU context takes as long as a few hundred small cases.
   const int start_effort = subject.device == DeviceKind::cuda ? 50 : 5;
   ShrinkCosts costs{workers == Workers::fresh ? start_effort : 0, scale_for(worker).speed};
+  // A fresh worker has to compile again, so this allows about 40 runs.
+  if (starts_afresh && subject.contract->compiles_for_shapes()) costs.per_run = 130;
   // A crash outside the contract does not fail the run, so it is worth only a few new contexts.
   if (subject.device == DeviceKind::cuda && violation(subject.contract, failing.c)) costs.per_crash = 1500;
   const Shrunk shrunk = shrink(failing.c, failing.failure, subject.contract, run, costs, look_ahead);

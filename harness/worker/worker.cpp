@@ -146,9 +146,9 @@ Explanation Worker::explain() {
 
 Outcome Worker::run(const Case& c, double patience, const Message& request) {
   const HugeTurn turn(c);
-  // A case that the user gave always runs.
-  if ((settings_.method.is_hurried || patience < 1) &&
-      !turn.fits(subject_.device == DeviceKind::cuda ? subject_.gpu : GpuInfo{}))
+  // A case that the user gave always runs, and has a single worker.
+  const bool is_generated = settings_.method.is_hurried || patience < 1;
+  if (is_generated && !turn.fits(subject_.device == DeviceKind::cuda ? subject_.gpu : GpuInfo{}))
     return {.skipped = true};
   start();
   try {
@@ -156,7 +156,7 @@ Outcome Worker::run(const Case& c, double patience, const Message& request) {
     examine_output(outcome);
     if (outcome.failed_with(Fault::crash)) end_in_background(0);
     if (outcome.ends_worker()) process_.reset();
-    if (turn.leaves_much_behind() && request.tag == Tag::run) stop();
+    if (is_generated && turn.leaves_much_behind() && request.tag == Tag::run) stop();
     return outcome;
   } catch (...) {
     process_.reset();

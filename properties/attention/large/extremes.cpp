@@ -5,6 +5,7 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/draw.hpp"
 #include "properties/attention/large/large_calls.hpp"
+#include "properties/attention/large/outline.hpp"
 #include "properties/attention/shrink/edits.hpp"
 
 namespace attnfuzz::attention {
@@ -22,8 +23,9 @@ enum class Extreme {
   rows_among_padding,
   requests_past_16_bits,
   heads_past_16_bits,
+  skewed_batch,
 };
-constexpr int kExtremes = static_cast<int>(Extreme::heads_past_16_bits) + 1;
+constexpr int kExtremes = static_cast<int>(Extreme::skewed_batch) + 1;
 
 class ExtremeShape {
  public:
@@ -48,6 +50,7 @@ class ExtremeShape {
       case Extreme::grouped_heads_past_16_bits: return many_heads(contract_.has(Feature::gqa));
       case Extreme::heads_past_16_bits: return many_heads(false);
       case Extreme::rows_past_16_bits: return many_rows();
+      case Extreme::skewed_batch: return skewed_batch();
     }
   }
 
@@ -117,6 +120,21 @@ class ExtremeShape {
     call_.requests.front().q_len = 1;
     call_.requests.front().kv_len = 2;
     for (Request& request : std::span(call_.requests).subspan(1)) request.prefix = Prefix{0, 2};
+  }
+
+  /// A kernel that plans by the batch's totals meets a few requests that are nothing like the others.
+  void skewed_batch() {
+    if (contract_.has_alike_requests()) return many_tiles();
+    const int page_size = small_pages(16);
+    small_heads(draw_log_uniform(choices_, 1, 16), 8);
+    short_requests(choices_.between(1 << 15, 1 << 16) / call_.heads.q, 1, 2);
+    const auto in_table = limits::kTableEntries / 4 / std::ssize(call_.requests) * page_size;
+    const int most_keys =
+        call_.placement.paging ? static_cast<int>(std::min<std::int64_t>(in_table, 1 << 14)) : 1 << 14;
+    for (int n = 0; n < few_; ++n) {
+      const int keys = draw_log_uniform(choices_, std::max(most_keys / 16, 1), most_keys);
+      set_one(std::min(draw_log_uniform(choices_, 1, 256), keys), keys);
+    }
   }
 
   /// The product of the two counts passes 2^31, even in tiles of 8 rows.

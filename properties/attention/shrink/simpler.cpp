@@ -39,7 +39,11 @@ std::vector<int> smaller(int value, int low) {
   std::set<int> first;
   std::set<int> last;
   for (int small = low; small < std::min(value, low + 3); ++small) first.insert(small);
-  for (int power = 128; power < std::min(value, 1 << 30); power *= 2) first.insert({power, power + 1});
+  for (int power = 128; power < std::min(value, 1 << 30); power *= 2) {
+    first.insert(power + 1);
+    // If one more than the power fails, the power itself is among the next values.
+    if (power <= kLongLength || power + 1 == value) first.insert(power);
+  }
   first.erase(value);
   for (int step = value / 2; step > 0; step /= 2) {
     const int closer = std::max(low, value - step);
