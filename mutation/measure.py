@@ -38,10 +38,10 @@ def mechanical_mutants(seed: int) -> list[Mutant]:
     return shuffled(ROOT, [str(path.relative_to(ROOT)) for path in files], seed)
 
 
-def fresh_mutants() -> list[Mutant]:
+def fresh_mutants(seed: int) -> list[Mutant]:
     """Leaves out the mutants whose results were known while the generators were written."""
     seen = {mutant.name for mutant in mechanical_mutants(1)[:SEEN_MUTANTS]}
-    return [mutant for mutant in mechanical_mutants(2) if mutant.name not in seen]
+    return [mutant for mutant in mechanical_mutants(seed) if mutant.name not in seen]
 
 
 def _copied_files() -> list[Path]:
@@ -132,22 +132,12 @@ class Bench:
                 )
             )
 
-    def mechanical(self, mutants: Sequence[Mutant], count: int) -> None:
+    def mechanical(self, mutants: Sequence[Mutant], count: int, trusts_list: bool = True) -> None:
+        """A mutant that is listed as equivalent gets only a short gate, if the list is trusted."""
         tally = self.figures.mechanical
-        for mutant, outcome in self.campaign.run(mutants, count, tally.reasons):
+        for mutant, outcome in self.campaign.run(mutants, count, tally.reasons if trusts_list else ()):
             tally.outcomes[mutant] = outcome
             _say(f"{tally.group_of(mutant):<11}{mutant.name}  {mutant}")
-
-    def contradicted_equivalents(self) -> list[Mutant]:
-        """Runs the whole gate on each mutant that is listed as equivalent. Returns those that it catches."""
-        listed = [
-            mutant for mutant in mechanical_mutants(1) if mutant.name in self.figures.mechanical.reasons
-        ]
-        caught = []
-        for mutant, outcome in self.campaign.run(listed, len(listed), ()):
-            _say(f"{outcome.status:<11}{mutant.name}  {mutant}  {outcome.detail}")
-            caught += [mutant] if outcome.status == "caught" else []
-        return caught
 
     def compare(self) -> None:
         """Runs the baselines on the kernels' mutants that can change a result."""

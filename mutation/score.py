@@ -13,9 +13,6 @@ from shipped import all_shipped
 
 from attnfuzz_mutate import NoResult
 
-# This leaves 300 mutants after those that cannot change a result are set aside.
-MECHANICAL = 380
-FRESH = 100
 README_LEAD = (
     "Faults planted in the bundled kernels, and which checks catch them "
     "([method](docs/internals/mutation.md)):"
@@ -37,11 +34,11 @@ def shortfalls(bench: Bench, timed: bool) -> list[str]:
     return found
 
 
-def whole(programs: Path, out: Path, scratch: Path) -> Bench:
+def whole(programs: Path, out: Path, scratch: Path, seed: int, count: int) -> Bench:
     bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)))
     bench.right_kernels([*KERNELS, PLANNER])
     bench.shipped(all_shipped(), (1, 2, 3))
-    bench.mechanical(mechanical_mutants(1), MECHANICAL)
+    bench.mechanical(fresh_mutants(seed), count)
     bench.compare()
     comparison = table.comparison(bench)
     table.write_between_marks(ROOT / "README.md", "comparison", f"{README_LEAD}\n\n{comparison}")
@@ -72,40 +69,37 @@ def quick(programs: Path, scratch: Path) -> Bench:
     return bench
 
 
-def one_part(part: str, programs: Path, out: Path, scratch: Path) -> int:
-    """Runs only the gate, without the baselines, and leaves the docs alone."""
+def equivalents(programs: Path, out: Path, scratch: Path) -> int:
+    """Runs the whole gate on each mutant that is listed as equivalent, and leaves the docs alone."""
     bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)), KERNELS)
     bench.right_kernels(KERNELS)
-    if part == "equivalents":
-        caught = bench.contradicted_equivalents()
-        print(*(f"Listed as equivalent, but caught: {one.name} {one}" for one in caught), sep="\n")
-        return int(bool(caught))
-    bench.mechanical(fresh_mutants(), FRESH)
     tally = bench.figures.mechanical
+    listed = [mutant for mutant in mechanical_mutants(1) if mutant.name in tally.reasons]
+    bench.mechanical(listed, len(listed), trusts_list=False)
     print(tally.text())
-    return int(bool(tally.group("missed", "no-verdict") or tally.contradictions()))
+    return int(bool(tally.contradictions()))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="mutation/run", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few mutants, and leave the docs alone")
     parser.add_argument(
-        "--only",
-        choices=["fresh", "equivalents"],
-        help="the whole gate on a fresh sample of mutants, or on those that are listed as equivalent",
+        "--equivalents", action="store_true", help="the whole gate on the mutants that are listed as equivalent"
     )
+    parser.add_argument("--seed", type=int, default=2, help="it chooses the mechanical mutants")
+    parser.add_argument("--count", type=int, default=100, help="the number of mechanical mutants")
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
     out = ROOT / "build/mutation"
     out.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="attnfuzz-mutation-") as scratch:
-            if options.only:
-                return one_part(options.only, options.programs, out, Path(scratch))
+            if options.equivalents:
+                return equivalents(options.programs, out, Path(scratch))
             bench = (
                 quick(options.programs, Path(scratch))
                 if options.quick
-                else whole(options.programs, out, Path(scratch))
+                else whole(options.programs, out, Path(scratch), options.seed, options.count)
             )
     except NoResult as error:
         print(f"mutation/run: {error}", file=sys.stderr)
