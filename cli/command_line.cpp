@@ -116,9 +116,19 @@ void add_verbose(CLI::App& command, Options& options) {
 
 void add_subject_flags(CLI::App& command, Options& options, bool with_contract = true) {
   add_choice(command, "--device", options.device, "Where the subject runs; auto prefers a GPU [auto]");
-  if (with_contract)
+  if (with_contract) {
     add_text(command, "--contract", "FILE", options.contract_file,
-             "Replaces a declared contract, or amends the one that a function's signature implies");
+             "Replaces a declared contract, or amends the one that a function's signature implies. It may "
+             "also be the JSON itself");
+    add_text(command, "--layout", "AXES", options.calling.layout,
+             "The order of the axes of a Python function's Q: thd, bshd or bhsd");
+    add_repeatable(command, "--bind", "PARAMETER=ROLE", options.calling.bound,
+                   "Gives a Python function's parameter the meaning of a usual one, as in "
+                   "mask_future=causal. May be repeated");
+    add_repeatable(
+        command, "--set", "PARAMETER=VALUE", options.calling.set,
+        "Passes this value to a Python function in every call, as in fa_version=3. May be repeated");
+  }
   add_text(command, "--python", "PROGRAM", options.python, "The interpreter that runs Python subjects");
   command.add_flag("--json", options.json, "Print the result as JSON");
 }

@@ -8,6 +8,7 @@
 
 #include "harness/worker/sanitizer.hpp"
 #include "oracle/method.hpp"
+#include "problem/gate/calling.hpp"
 #include "recording/flags.hpp"
 
 namespace attnfuzz::driver {
@@ -31,7 +32,8 @@ struct Options {
   std::vector<std::string> subjects;
   std::vector<std::string> paths;
   DeviceChoice device = DeviceChoice::automatic;
-  std::string contract_file;
+  std::string contract_file;  ///< A path, or the JSON itself.
+  Calling calling;
   std::string python;  ///< The interpreter for Python subjects; empty if the user named none.
   oracle::Precision oracle = oracle::Precision::fp64;
   double hang_seconds = kDefaultHangSeconds;

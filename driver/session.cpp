@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "driver/output/finding_files.hpp"
+#include "driver/output/scripts.hpp"
 #include "driver/subjects/python_subjects.hpp"
 #include "driver/suite/result_counter.hpp"
 #include "driver/triage/finding.hpp"
@@ -15,6 +16,7 @@
 #include "harness/worker/profile.hpp"
 #include "properties/case_source.hpp"
 #include "properties/operations.hpp"
+#include "report/bug_report.hpp"
 #include "report/html.hpp"
 #include "report/json.hpp"
 #include "report/text.hpp"
@@ -40,7 +42,7 @@ void run_failed_probes(const Options& options, const Subject& subject, const std
 SubjectResult run_subject(const Options& options, Subject subject, std::int64_t planned,
                           const SubjectRun& run, Journal* journal, bool is_whole_check) {
   const Contract stated = subject.contract;
-  std::vector<Case> failed_probes;
+  ProbingNotes probes;
   SubjectResult unprobed{.subject = subject.label, .contract = contract_text(stated)};
   const int jobs = suite_settings(options, subject).jobs;
   const WorkerSettings probing = with_standbys(worker_settings(options), jobs);
@@ -48,7 +50,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   const bool prepares = subject.forks && subject.device == DeviceKind::cuda && !stated->unstated.empty() &&
                         is_whole_check && subject.gpu.visible == 1 && options.sanitizer == Sanitizer::none;
   if (prepares) subject.forks->keep_ready(jobs);
-  catch_errors(unprobed, [&] { subject.contract = probe_contract(subject, probing, &failed_probes); });
+  catch_errors(unprobed, [&] { subject.contract = probe_contract(subject, probing, &probes); });
   if (prepares) subject.forks->keep_ready(0);
   if (!unprobed.trouble.empty()) return unprobed;
   SubjectResult result = empty_result(subject);
@@ -58,8 +60,9 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     result.remarks.push_back(fmt::format(
         "probing filled in the contract's {}. Any call that the subject does not refuse must be right.\n"
         "To see the contract: {} contract {}",
-        stated->unstated.text(), options.program, path_word(subject.label)));
+        stated->unstated.text(), options.program, path_word(subject.label) + calling_flags(options.calling)));
   }
+  result.remarks.insert(result.remarks.end(), probes.remarks.begin(), probes.remarks.end());
   // If the contract claims descales, cases set them, so they are not untested parameters.
   if (subject.contract->has(Feature::descale))
     std::erase_if(result.scope.untested.parameters,
@@ -69,11 +72,16 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   if (journal != nullptr) journal->restore(result);
   Progress progress(planned);
   const auto keep = [&](Finding& finding, const Diagnose& diagnose) {
+    std::optional<Script> script;
     try {
       if (finding.file.empty()) finding.file = save_case(options, finding);
       set_replay_line(options, subject.contract, replay_flags(options, subject), finding);
-      if (const auto script = standalone_script(subject, finding))
-        finding.script = save_script(options, finding, *script);
+      script = standalone_script(subject, finding);
+      if (script) finding.script = save_script(options, finding, script->text);
+      if (script && !script->shows_fault)
+        result.remarks.push_back(finding.script +
+                                 " was not seen to show its fault, which may need the guard pages, streams "
+                                 "or earlier calls of `replay`");
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     } catch (const Interrupted&) {
@@ -85,6 +93,11 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
     if (auto remark = diagnose(finding)) result.remarks.push_back(*std::move(remark));
     try {
       save_refuting_case(options, finding);
+      if (script && !finding.script.empty()) {
+        script->versions.push_back(result.device);
+        write_new_file(report::bug_report_path(finding),
+                       report::bug_report(subject.label, finding, script->text, script->versions));
+      }
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     }
@@ -98,7 +111,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   }
   if (journal != nullptr) observer.checkpoint = std::bind_front(&Journal::checkpoint, journal);
   run(subject, observer, result);
-  if (is_whole_check) run_failed_probes(options, subject, failed_probes, observer, result);
+  if (is_whole_check) run_failed_probes(options, subject, probes.failed, observer, result);
   return result;
 }
 

@@ -84,7 +84,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="mutation/run", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few mutants, and leave the docs alone")
     parser.add_argument(
-        "--equivalents", action="store_true", help="the whole gate on the mutants that are listed as equivalent"
+        "--equivalents",
+        action="store_true",
+        help="the whole gate on the mutants that are listed as equivalent",
     )
     parser.add_argument("--seed", type=int, default=2, help="it chooses the mechanical mutants")
     parser.add_argument("--count", type=int, default=100, help="the number of mechanical mutants")

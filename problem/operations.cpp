@@ -194,6 +194,10 @@ std::string amended_contract(std::string_view base, std::string_view changes) {
   for (const auto& [key, value] : new_document->items()) {
     if (!value.is_null()) joined[key] = value;
   }
+  if (new_root.find("form") && !new_root.find("guess") && joined.contains("guess")) {
+    auto& guesses = joined["guess"].get_ref<nlohmann::json::array_t&>();
+    std::erase(guesses, "form");
+  }
   const Features dropped = listed(new_root, "without");
   const Features claimed = listed(new_root, "features") | listed(new_root, "always");
   const Features without = dropped | (listed(old_root, "without") - claimed);

@@ -191,14 +191,14 @@ Traits traits_of(const Case& c, Features exercised) {
   return traits;
 }
 
-Contract probe_contract(const Subject& subject, const WorkerSettings& settings, std::vector<Case>* failed) {
+Contract probe_contract(const Subject& subject, const WorkerSettings& settings, ProbingNotes* notes) {
   if (subject.contract->unstated.empty()) return subject.contract;
-  std::vector<Case> failures;
+  ProbingNotes own_notes;
   Contract found =
-      std::visit([&](const auto& own) -> Contract { return probed(own, subject, settings, failures); },
+      std::visit([&](const auto& own) -> Contract { return probed(own, subject, settings, own_notes); },
                  subject.contract.body);
-  std::erase_if(failures, [&](const Case& c) { return violation(found, c).has_value(); });
-  if (failed != nullptr) *failed = std::move(failures);
+  std::erase_if(own_notes.failed, [&](const Case& c) { return violation(found, c).has_value(); });
+  if (notes != nullptr) *notes = std::move(own_notes);
   return found;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/worker/worker.hpp"
+#include "properties/probing.hpp"
 #include "properties/property.hpp"
 
 namespace attnfuzz {
@@ -64,9 +65,7 @@ Traits traits_of(const Case& c, Features exercised);
 /// everything, refuses a call only sometimes, gives an error that may be a refusal, or takes its axes in
 /// another order than its signature suggests.
 ///
-/// `failed` receives the calls within that contract that the subject took and failed. The run must report
-/// them, because a short run may never draw a similar case.
 Contract probe_contract(const Subject& subject, const WorkerSettings& settings,
-                        std::vector<Case>* failed = nullptr);
+                        ProbingNotes* notes = nullptr);
 
 }  // namespace attnfuzz

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
+#include "report/bug_report.hpp"
 #include "report/scope.hpp"
 #include "support/words.hpp"
 
@@ -186,6 +188,8 @@ std::vector<Line> finding_lines(const Finding& finding, bool for_terminal) {
   }
   if (!finding.contract_hint.empty()) lines.push_back({"note", finding.contract_hint});
   if (!finding.script.empty()) lines.push_back({"script", finding.script});
+  if (std::error_code ignored; std::filesystem::exists(bug_report_path(finding), ignored))
+    lines.push_back({"report", bug_report_path(finding)});
   if (finding.file.empty() && !recorded) {
     lines.push_back({"unsaved", case_text(finding.smallest)});
   } else if (!finding.replay.empty()) {

@@ -4,6 +4,7 @@
 
 #include "driver/export/exporter.hpp"
 #include "driver/session.hpp"
+#include "driver/subjects/find_subjects.hpp"
 #include "harness/worker/interrupt.hpp"
 #include "properties/case_source.hpp"
 #include "recording/folders.hpp"
@@ -38,7 +39,7 @@ void write_case(const fs::path& stem, ExportFormat format, const Archive& archiv
 
 int export_cases(const Options& options) {
   const fs::path folder = options.paths.front();
-  const std::string text = options.contract_file.empty() ? "{}" : read_file(options.contract_file);
+  const std::string text = options.contract_file.empty() ? "{}" : contract_given_by(options.contract_file);
   const Exporter exporter =
       naming_file(options.contract_file, [&] { return exporter_for(parse_contract(text), options.seed); });
   const Contract& contract = exporter.contract;

@@ -107,7 +107,7 @@ class Gate {
     words.reserve(wanted.size());
     for (const GateSubject& entry : wanted) {
       words.push_back({file_.subjects.empty() ? options_.subjects.at(words.size()) : word_of(entry),
-                       entry.contract.empty() ? "" : located(entry.contract)});
+                       entry.contract.empty() ? "" : located(entry.contract), entry.calling});
     }
     found_ = find_subjects(options_, words);
     for (std::size_t i = 0; i < found_.subjects.size(); ++i) {

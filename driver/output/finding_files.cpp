@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include "driver/session.hpp"
+#include "driver/subjects/python_subjects.hpp"
+#include "report/bug_report.hpp"
 #include "support/text_file.hpp"
 
 namespace attnfuzz::driver {
@@ -51,6 +53,7 @@ std::string replay_flags(const Options& options, const Subject& subject) {
   if (options.device != DeviceChoice::automatic)
     flags += fmt::format(" --device {}", name_of(options.device));
   if (!options.contract_file.empty()) flags += " --contract " + path_word(options.contract_file);
+  flags += calling_flags(options.calling);
   if (!options.python.empty()) flags += " --python " + path_word(options.python);
   if (options.sanitizer != Sanitizer::none)
     flags += fmt::format(" --sanitizer {}", name_of(options.sanitizer));
@@ -73,8 +76,11 @@ void adopt_findings(const Options& options, SubjectResult& result, const std::st
       finding.file = save_case(options, finding);
       save_refuting_case(options, finding);
       set_replay_line(options, parse_contract(result.contract), flags, finding);
+      const std::string bug_report = report::bug_report_path(finding);
       finding.script =
           is_there(finding.script) ? save_script(options, finding, read_file(finding.script)) : "";
+      if (!finding.script.empty() && is_there(bug_report))
+        write_new_file(report::bug_report_path(finding), read_file(bug_report));
     }
   }
 }

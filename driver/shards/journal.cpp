@@ -6,6 +6,7 @@
 #include <set>
 
 #include "driver/output/finding_files.hpp"
+#include "driver/subjects/python_subjects.hpp"
 #include "properties/case_source.hpp"
 #include "report/text.hpp"
 #include "support/text_file.hpp"
@@ -37,7 +38,8 @@ std::vector<Setting> shared_settings(const Options& options, const FoundSubjects
   const std::set<std::string> properties(options.properties.begin(), options.properties.end());
   std::vector<std::string> labels;
   labels.reserve(found.subjects.size());
-  for (const Subject& subject : found.subjects) labels.push_back(subject.label);
+  for (const Subject& subject : found.subjects)
+    labels.push_back(subject.label + calling_flags(options_for(options, found, subject).calling));
   std::vector<Setting> settings{
       {"the subjects", fmt::format("{}", fmt::join(labels, ", "))},
       {"--property", properties.empty() ? "all" : fmt::format("{}", fmt::join(properties, ", "))},

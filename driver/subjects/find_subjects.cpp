@@ -48,12 +48,12 @@ class Finder {
     if (options_.device == DeviceChoice::cuda && !has_gpu()) throw Error("--device cuda: " + *why_no_gpu_);
     if (options_.sanitizer != Sanitizer::none && !has_gpu())
       throw Error("--sanitizer needs a GPU, but " + *why_no_gpu_);
-    contract_file_ = options_.contract_file;
+    word_ = {"", options_.contract_file, options_.calling};
     if (words.empty()) {
       for (const std::string& name : names_in(bundled())) add(name, bundled(), name);
     }
     for (std::size_t i = 0; i < words.size(); ++i) {
-      contract_file_ = words[i].contract_file;
+      word_ = words[i];
       add_word(words[i].word);
       found_.word_of_subject.resize(found_.subjects.size(), i);
     }
@@ -108,7 +108,7 @@ class Finder {
   void add_python(const std::string& word, const std::string& target) {
     const bool wants_gpu = options_.device != DeviceChoice::cpu && probably_has_gpu();
     if (options_.device == DeviceChoice::automatic && !wants_gpu) found_.why_no_gpu = *why_no_gpu_;
-    const Command worker = python_worker(options_, wants_gpu);
+    const Command worker = python_worker(options_, word_.calling, wants_gpu);
     const auto forks = std::make_shared<ForkServer>(worker, target);
     std::vector<Listing> listings;
     try {
@@ -188,14 +188,17 @@ class Finder {
   void add(const std::string& label, const Candidate& chosen) {
     Contract contract = read_contract(chosen.listing.contract, "the contract of " + label);
     const std::int64_t own_limit = contract->max_work;
-    if (!contract_file_.empty()) {
-      contract = read_contract(read_file(contract_file_), contract_file_,
+    if (!word_.contract_file.empty()) {
+      contract = read_contract(contract_given_by(word_.contract_file),
+                               word_.contract_file.starts_with('{') ? "--contract" : word_.contract_file,
                                chosen.listing.amendable ? chosen.listing.contract : "");
       // Use the larger limit, because one file serves both devices and a subject must not be able to lower
       // it.
       contract->max_work = std::max(contract->max_work, own_limit);
-      found_.contract_files[label] = contract_file_;
     }
+    if (!chosen.forks && word_.calling != Calling{})
+      throw Error(label + " is not a Python function, so --layout, --bind and --set do not apply to it");
+    found_.words[label] = word_;
     if (options_.sanitizer != Sanitizer::none && chosen.listing.device == DeviceKind::cpu &&
         contract.operation().has_tensors) {
       throw Error(fmt::format("--sanitizer is for kernels on a GPU, and {} would run on the CPU", label));
@@ -210,7 +213,7 @@ class Finder {
 
   const Options& options_;
   Command command_;
-  std::string contract_file_;
+  SubjectWord word_;
   std::optional<std::string> why_no_gpu_;
   Candidates bundled_;
   std::future<GpuInfo> probe_;
@@ -224,6 +227,10 @@ std::string installed_path(const std::string& relative) {
   return own_path().parent_path().parent_path() / relative;
 }
 
+std::string contract_given_by(const std::string& word) {
+  return word.starts_with('{') && !is_there(word) ? word : read_file(word);
+}
+
 WorkerSettings worker_settings(const Options& options) {
   // A sanitizer would slow the oracle's kernels as much as the subject's.
   const bool keep_off_gpu = options.sanitizer != Sanitizer::none && options.oracle == oracle::Precision::fp64;
@@ -234,8 +241,10 @@ WorkerSettings worker_settings(const Options& options) {
 }
 
 Options options_for(Options options, const FoundSubjects& found, const Subject& subject) {
-  if (const auto file = found.contract_files.find(subject.label); file != found.contract_files.end())
-    options.contract_file = file->second;
+  if (const auto named = found.words.find(subject.label); named != found.words.end()) {
+    options.contract_file = named->second.contract_file;
+    options.calling = named->second.calling;
+  }
   return options;
 }
 
@@ -246,7 +255,8 @@ FoundSubjects find_subjects(const Options& options, const std::vector<SubjectWor
 FoundSubjects find_subjects(const Options& options) {
   std::vector<SubjectWord> words;
   words.reserve(options.subjects.size());
-  for (const std::string& word : options.subjects) words.push_back({word, options.contract_file});
+  for (const std::string& word : options.subjects)
+    words.push_back({word, options.contract_file, options.calling});
   return find_subjects(options, words);
 }
 

@@ -14,12 +14,21 @@ namespace attnfuzz::driver {
 /// A path below the folder in which this program is installed, or was built.
 std::string installed_path(const std::string& relative);
 
+/// Returns the text that --contract gives, which is in a file unless the word is itself JSON.
+std::string contract_given_by(const std::string& word);
+
 WorkerSettings worker_settings(const Options& options);
+
+struct SubjectWord {
+  std::string word;
+  std::string contract_file;  ///< Empty to use the subject's own contract.
+  Calling calling;
+};
 
 struct FoundSubjects {
   std::vector<Subject> subjects;
-  std::vector<std::size_t> word_of_subject;           ///< The index of the word that named each subject.
-  std::map<std::string, std::string> contract_files;  ///< By label, if a file replaces the contract.
+  std::vector<std::size_t> word_of_subject;  ///< The index of the word that named each subject.
+  std::map<std::string, SubjectWord> words;  ///< By the subject's label.
   /// If --device auto fell back to the CPU, this says why.
   std::string why_no_gpu;
   GpuInfo gpu;  ///< It is set only if a subject asked for a GPU.
@@ -28,13 +37,8 @@ struct FoundSubjects {
 /// Returns the named subjects, or all bundled ones, on the chosen device. Their contracts may need probing.
 FoundSubjects find_subjects(const Options& options);
 
-/// Returns the options with `contract_file` set to the file that applies to this subject.
+/// Returns the options with the `contract_file` and the `calling` that apply to this subject.
 Options options_for(Options options, const FoundSubjects& found, const Subject& subject);
-
-struct SubjectWord {
-  std::string word;
-  std::string contract_file;  ///< Empty to use the subject's own contract.
-};
 
 FoundSubjects find_subjects(const Options& options, const std::vector<SubjectWord>& words);
 

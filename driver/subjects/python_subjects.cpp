@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "driver/subjects/find_subjects.hpp"
-#include "support/json_writer.hpp"
+#include "report/text.hpp"
 
 namespace attnfuzz::driver {
 namespace {
@@ -16,6 +16,14 @@ namespace {
 bool is_module_name(const std::string& text) {
   const auto fits = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.' || c >= 0x80; };
   return !text.empty() && text.front() != '.' && !text.ends_with(".so") && std::ranges::all_of(text, fits);
+}
+
+std::vector<std::string> calling_words(const Calling& calling) {
+  std::vector<std::string> words;
+  if (!calling.layout.empty()) words.push_back("--layout=" + calling.layout);
+  for (const std::string& pair : calling.bound) words.push_back("--bind=" + pair);
+  for (const std::string& pair : calling.set) words.push_back("--set=" + pair);
+  return words;
 }
 
 }  // namespace
@@ -33,7 +41,13 @@ std::optional<std::string> python_target(const std::string& word) {
   return std::nullopt;
 }
 
-Command python_worker(const Options& options, bool has_gpu) {
+std::string calling_flags(const Calling& calling) {
+  std::string flags;
+  for (const std::string& word : calling_words(calling)) flags += " " + report::shell_word(word);
+  return flags;
+}
+
+Command python_worker(const Options& options, const Calling& calling, bool has_gpu) {
   // In a wheel, the package folder is the installation's prefix. In other builds it is below the prefix.
   std::string start = installed_path("_start.py");
   if (!is_there(start)) start = installed_path("python/attnfuzz/_start.py");
@@ -47,29 +61,9 @@ Command python_worker(const Options& options, bool has_gpu) {
                              : from_environment != nullptr ? from_environment
                                                            : "python3";
   const bool lacking = options.device == DeviceChoice::automatic && !has_gpu;
-  return {python, start, lacking ? "none" : std::string(name_of(options.device))};
-}
-
-std::optional<std::string> standalone_script(const Subject& subject, const Finding& finding) {
-  const Failure& failure = finding.failure;
-  const Case& c = finding.smallest;
-  if (!subject.forks || failure.fault == Fault::inaccurate || c.empty()) return std::nullopt;
-  Json request{{"target", subject.library},
-               {"on_gpu", subject.device == DeviceKind::cuda},
-               {"contract", contract_text(subject.contract)},
-               {"case", case_text(c)},
-               {"about", subject.label + ": " + describe(c).at(failure.call)},
-               {"fault", json_of(failure.fault)},
-               {"call", failure.call},
-               {"detail", failure.detail}};
-  if (const auto& expected = failure.expected) {
-    // These go as text, because JSON has no infinity.
-    const auto text = [](double value) { return fmt::format("{}", value); };
-    Json& check = request["expected"] = {
-        {"tensor", expected->tensor}, {"index", expected->index}, {"bound", text(expected->bound)}};
-    for (const double value : expected->exact) check["exact"].push_back(text(value));
-  }
-  return subject.forks->launch("")->ask(Tag::script, pretty(request), "writing a script");
+  Command command{python, start, lacking ? "none" : std::string(name_of(options.device))};
+  for (std::string& word : calling_words(calling)) command.push_back(std::move(word));
+  return command;
 }
 
 }  // namespace attnfuzz::driver

@@ -7,7 +7,6 @@
 
 #include "driver/options.hpp"
 #include "harness/worker/worker.hpp"
-#include "problem/result/result.hpp"
 
 namespace attnfuzz::driver {
 
@@ -28,6 +27,9 @@ inline constexpr std::array kReadySubjects{
     ReadySubject{"torch-flex", "attnfuzz.ready.torch_attention:flex", "PyTorch's FlexAttention, compiled"},
     ReadySubject{"jax-xla", "attnfuzz.ready.jax_attention:xla", "JAX's dot_product_attention through XLA"},
     ReadySubject{"jax-cudnn", "attnfuzz.ready.jax_attention:cudnn", "JAX's dot_product_attention through cuDNN"},
+    ReadySubject{"onnxruntime-mha", "attnfuzz.ready.onnxruntime_attention:multi_head", "onnxruntime's MultiHeadAttention on the CPU"},
+    ReadySubject{"onnxruntime-gqa", "attnfuzz.ready.onnxruntime_attention:group_query", "onnxruntime's GroupQueryAttention on the CPU"},
+    ReadySubject{"onnxruntime-attention", "attnfuzz.ready.onnxruntime_attention:standard", "ONNX's own Attention operator in onnxruntime, on the CPU"},
     ReadySubject{"sglang-decode", "attnfuzz.ready.sglang_triton:decode", "SGLang's Triton decode for one query head per KV head"},
     ReadySubject{"sglang-decode-grouped", "attnfuzz.ready.sglang_triton:decode_grouped", "SGLang's Triton decode for GQA and MQA"},
     ReadySubject{"sglang-decode-absorbed", "attnfuzz.ready.sglang_triton:decode_absorbed", "The same for absorbed MLA, 576/512"},
@@ -61,10 +63,9 @@ std::optional<std::string> python_target(const std::string& word);
 
 /// Returns the command that starts a Python worker. `has_gpu` decides --device auto. Throws an Error if this
 /// build has no Python package.
-Command python_worker(const Options& options, bool has_gpu);
+Command python_worker(const Options& options, const Calling& calling, bool has_gpu);
 
-/// Returns a script that reproduces the finding with only the subject's own library. There is none for a
-/// subject that is not Python, or for a loss of accuracy, which no single element shows. Throws an Error.
-std::optional<std::string> standalone_script(const Subject& subject, const Finding& finding);
+/// Returns --layout, --bind and --set for a printed command, each with a space before it.
+std::string calling_flags(const Calling& calling);
 
 }  // namespace attnfuzz::driver

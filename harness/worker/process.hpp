@@ -66,12 +66,12 @@ class Process {
 
   /// What it printed since the last call.
   std::string take_output() const;
+  bool has_died();
 
  private:
   /// Makes the files, but no process yet.
   Process();
 
-  bool has_died();
   void reap();
   Reply after_death() const;
 

@@ -147,7 +147,7 @@ class Server {
     if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
     const LoadedSubject& subject = subjects[opening.index];
     if (!device_) device_ = subject.entry->device == ATTNFUZZ_CUDA ? open_cuda() : open_cpu();
-    hooks_.open();
+    hooks_.open(opening.contract);
     runner_.emplace(subject, parse_contract(opening.contract), *device_, opening.method);
     if (subject.entry->device == ATTNFUZZ_CUDA) unchecked_library_ = opening.library;
     report_outside_signals(socket_to_parent);

@@ -15,7 +15,7 @@ struct WorkerHooks {
   std::function<std::vector<LoadedSubject>(const std::string& library, bool may_abandon)> load =
       [](const std::string& library, bool /*may_abandon*/) { return load_subjects(library); };
   /// Prepares the subject that was loaded last to run.
-  std::function<void()> open = [] {};
+  std::function<void(const std::string& contract)> open = [](const std::string&) {};
   std::function<std::string(const std::string& request)> write_script;
   /// `new_socket` is meant for the copy, so it does not count as a file that a library has opened.
   std::function<bool(int new_socket)> can_fork = [](int) { return false; };

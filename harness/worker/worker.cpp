@@ -233,9 +233,11 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
       throw Error("compute-sanitizer was sent " + process_->ending() + " from outside; run it again");
     const std::string how = process_->ending();
     if (call == kInHarness) {
-      throw Error(fmt::format("the worker died outside the subject's code{}, with {}",
-                              last_call == kInHarness ? "" : " (whose stray writes could be the reason)",
-                              how + reason_in_output(process_->take_output())));
+      const std::string ending = how + reason_in_output(process_->take_output());
+      if (last_call == kInHarness) throw Error("the worker died outside the subject's code, with " + ending);
+      throw DiedAfterSubject(
+          "the worker died outside the subject's code (whose stray writes could be the reason), with " +
+          ending);
     }
     return {Failure{Fault::crash, call, how}};
   }

@@ -15,6 +15,7 @@
 #include "harness/worker/sanitizer.hpp"
 #include "problem/contract.hpp"
 #include "problem/result/outcome.hpp"
+#include "support/error.hpp"
 
 namespace attnfuzz {
 
@@ -55,6 +56,11 @@ inline WorkerSettings with_standbys(WorkerSettings settings, int jobs) {
   settings.standbys = std::min(jobs - 1, kMostStandbys);
   return settings;
 }
+
+/// A worker died in the harness's code after it had run the subject, which may have damaged its heap.
+struct DiedAfterSubject : Error {
+  using Error::Error;
+};
 
 /// Only one thread may use a Worker at a time. It starts its process on demand, and after a crash or a hang.
 class Worker {

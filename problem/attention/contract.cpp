@@ -197,7 +197,10 @@ Exclusions exclusions_of(const Contract& stated, const Contract& found) {
   Exclusions excluded;
   if (stated.unstated.has(Probed::features)) {
     const Features tried = ((kMainOptions | kMathFeatures) - kOptInFeatures) | stated.also_probed;
-    excluded.refused.features = tried - stated.not_probed - stated.claimed_if_right - found.features;
+    // A function whose diagonal is a guess cannot be asked for the other one.
+    const Features unasked = stated.guesses.has(Guess::diagonal) ? Features{top_left} : Features{};
+    excluded.refused.features =
+        tried - unasked - stated.not_probed - stated.claimed_if_right - found.features;
   }
   excluded.unclaimed.features =
       (kMainOptions | stated.claimed_if_right) - found.features - excluded.refused.features;

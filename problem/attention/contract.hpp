@@ -42,6 +42,10 @@ constexpr auto names(LengthRule) {
   return std::array{"same_q", "same_kv", "q_equals_kv", "q_within_kv", "some_request"};
 }
 
+/// What a function's parameter names leave open. Probing finds it from the results of a few calls.
+enum class Guess { form, cache, causal, diagonal, limits };
+constexpr auto names(Guess) { return std::array{"form", "cache", "causal", "diagonal", "limits"}; }
+
 using FeaturePair = std::array<Feature, 2>;
 
 struct Contract : TensorContract {
@@ -52,6 +56,7 @@ struct Contract : TensorContract {
   /// Probing claims these only if the subject answers correctly, because it need neither take nor refuse
   /// them.
   Features claimed_if_right;
+  EnumSet<Guess> guesses;
   Sizes page_sizes{.max = limits::kPageSize};
   std::vector<FeaturePair> apart;      ///< No call uses both features of a pair.
   std::vector<FeaturePair> only_with;  ///< A call that uses the first uses the second.

@@ -54,6 +54,21 @@ void settle_features(const Field& root, Features claimed, Features without, Cont
   contract.unstated.set(Probed::page_sizes, false);
 }
 
+/// Drops the guesses that the rest of the contract settles.
+void settle_guesses(const Field& root, Contract& contract) {
+  EnumSet<Guess>& guesses = contract.guesses;
+  const Features settled = contract.always | contract.not_probed;
+  if (!contract.unstated.has(Probed::features)) guesses = guesses & EnumSet{Guess::form, Guess::cache};
+  if (settled.has(Feature::causal)) guesses.set(Guess::causal, false);
+  if (settled.has(Feature::top_left)) guesses.set(Guess::diagonal, false);
+  if (!contract.cache_layouts.empty()) guesses.set(Guess::cache, false);
+  if (!contract.unstated.empty()) return;
+  // A complete contract leaves out the form only if that is the default.
+  if (guesses.has(Guess::form) && contract.form != Form::thd)
+    root.refuse(R"(must state the "form", because the subject's parameter names do not tell it)");
+  guesses = {};
+}
+
 void check_storage(const Field& root, Contract& contract) {
   for (const auto& [key, dtypes, allowed] : {std::tuple{"dtypes", contract.dtypes, kWideDtypes},
                                              {"mask_dtypes", contract.mask_dtypes, kWideDtypes},
@@ -136,6 +151,7 @@ void members(Members& m, Contract& contract) {
   m("always", contract.always);
   m("probe", contract.also_probed);
   m("if_right", contract.claimed_if_right);
+  m("guess", contract.guesses);
   pairs_member(m, "apart", contract.apart);
   pairs_member(m, "only_with", contract.only_with);
   m("form", contract.form);
@@ -173,6 +189,7 @@ void members(Members& m, Contract& contract) {
   if (root->find("fp8_head_dims")) contract.fp8_head_dims = fp8_sizes;
   if (!contract.bitwise.empty()) contract.bitwise.set(Variation::repeat);
   settle_features(*root, claimed, without, contract);
+  settle_guesses(*root, contract);
   check_storage(*root, contract);
   check_lengths(*root, contract);
 }

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "problem/gate/calling.hpp"
 #include "problem/gate/known_failure.hpp"
 
 namespace attnfuzz {
@@ -19,6 +20,7 @@ struct GateSubject {
   std::string name;
   std::string contract;  ///< If this is empty, the subject's own contract applies.
   std::optional<std::int64_t> cases;
+  Calling calling;
 };
 
 struct GateFile {

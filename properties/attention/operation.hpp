@@ -5,6 +5,7 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/draw.hpp"
 #include "properties/attention/large/large_calls.hpp"
+#include "properties/probing.hpp"
 #include "properties/property.hpp"
 
 namespace attnfuzz::attention {
@@ -32,6 +33,6 @@ Contract with_every_claim(Contract contract);
 const char* claim_needed(const Case& c);
 Traits own_traits(const Case& c);
 Contract probed(const Contract& stated, const Subject& subject, const WorkerSettings& settings,
-                std::vector<attnfuzz::Case>& failed);
+                ProbingNotes& notes);
 
 }  // namespace attnfuzz::attention

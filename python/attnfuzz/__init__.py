@@ -7,10 +7,13 @@ from attnfuzz._ops.attention.reference import Reference, Tally, assert_attention
 from attnfuzz._ops.attention.subject import subject
 from attnfuzz._ops.merge import Merge, merger
 from attnfuzz._ops.planner import Batch, Piece, Split, planner
+from attnfuzz._watch.calls import Calls, WatchedCall, watch
+from attnfuzz._worker.interpreter import interpret_triton
 
 __all__ = [
     "Batch",
     "Call",
+    "Calls",
     "Capacities",
     "Failed",
     "Merge",
@@ -20,11 +23,14 @@ __all__ = [
     "Report",
     "Split",
     "Tally",
+    "WatchedCall",
     "__version__",
     "assert_attention",
     "check",
+    "interpret_triton",
     "merger",
     "planner",
     "reference",
     "subject",
+    "watch",
 ]

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -86,6 +86,9 @@ def check(
     seed: int | Literal["random"] | None = None,
     device: Literal["auto", "cpu", "cuda"] | None = None,
     contract: dict[str, Any] | str | os.PathLike[str] | None = None,
+    layout: Literal["thd", "bshd", "bhsd"] | None = None,
+    bind: Mapping[str, str] | None = None,
+    set: Mapping[str, object] | None = None,
     properties: Sequence[str] = (),
     like: str | os.PathLike[str] | None = None,
     strict: bool = False,
@@ -119,11 +122,13 @@ def check(
             raise NoVerdict(f"{name} cannot be sent to a worker process: {error}") from error
     if isinstance(contract, dict):
         contract = _keep(folder, "contract", ".contract", contract_text(contract).encode(), made)
-    flags.update({"contract": contract, "like": like, "hang-timeout": hang_timeout})
+    flags.update({"contract": contract, "layout": layout, "like": like, "hang-timeout": hang_timeout})
     for key in ("time", "hang-timeout"):
         if isinstance(flags[key], int | float):
             flags[key] = f"{flags[key]:f}s"
     words = [f"--{key}={value}" for key, value in flags.items() if value is not None]
+    words += [f"--bind={name}={role}" for name, role in (bind or {}).items()]
+    words += [f"--set={name}={value!r}" for name, value in (set or {}).items()]
     words += [f"--property={one}" for one in properties] + ["--strict"] * strict + ["--verbose"] * verbose
 
     code, report = _run([*words, "--", word])

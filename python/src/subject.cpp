@@ -86,7 +86,8 @@ int serve_python(nb::handle worker) {
   const nb::gil_scoped_release unlocked;
   return serve({
       .load = with_python(load),
-      .open = with_python([worker] { unless_reason(worker.attr("open")()); }),
+      .open = with_python(
+          [worker](const std::string& contract) { unless_reason(worker.attr("open")(contract)); }),
       .write_script = with_python([worker](const std::string& request) {
         return nb::cast<std::string>(worker.attr("write_script")(request));
       }),

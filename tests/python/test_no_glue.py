@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch_kernels as kernels
 from rehearsal import script_that_checks
 
 import attnfuzz
-import kernels
 from attnfuzz._ops.attention.families import family_of
 from attnfuzz._signature import REQUIRED, UNKNOWN, parameters_of
 
@@ -189,7 +189,7 @@ def test_the_axes_of_an_ambiguous_signature_are_not_guessed():
 
 def test_a_changed_constant_reaches_the_workers(monkeypatch, tmp_path):
     Path("knobbed.py").write_text(
-        "import kernels\nGAIN = 1\n"
+        "import torch_kernels as kernels\nGAIN = 1\n"
         "def flash_attn_func(q, k, v):\n    return GAIN * kernels.flash_attn_func(q, k, v)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)

@@ -203,13 +203,15 @@ void add_feature(const Contract& contract, Feature feature, Call& call) {
   add_placement(contract, feature, call);
 }
 
-Call plain_call(const Contract& contract) {
+Call plain_call(const Contract& contract) { return call_with_lengths(contract, 5, 37); }
+
+Call call_with_lengths(const Contract& contract, int q_len, int kv_len) {
   Call call;
   call.dtype = contract.dtypes.has(Dtype::bf16) ? Dtype::bf16 : contract.dtypes.members().front();
   const int heads = std::min(2, contract.max_heads);
   const int size = contract.head_dims.nearest(64);
   call.heads = {heads, heads, size, size};
-  add_request(contract, 5, 37, call);
+  add_request(contract, q_len, kv_len, call);
   if (!contract.has(Feature::packed)) use_pages(contract, call);
   conform(call, contract);
   return call;

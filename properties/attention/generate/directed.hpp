@@ -7,6 +7,8 @@ namespace attnfuzz::attention {
 
 /// The simplest call that the contract allows.
 Call plain_call(const Contract& contract);
+/// The same with other lengths, as far as the contract allows them.
+Call call_with_lengths(const Contract& contract, int q_len, int kv_len);
 
 /// Adds a feature to a plain call. The caller must then call conform().
 void add_feature(const Contract& contract, Feature feature, Call& call);

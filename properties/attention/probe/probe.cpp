@@ -11,7 +11,9 @@
 #include "properties/attention/generate/conform.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
+#include "properties/attention/probe/conventions.hpp"
 #include "properties/attention/probe/features.hpp"
+#include "properties/attention/probe/limits.hpp"
 #include "support/error.hpp"
 #include "support/stopwatch.hpp"
 
@@ -56,12 +58,12 @@ std::optional<Fault> first_fault(Worker& worker, const std::vector<Case>& cases,
 
 class Prober {
  public:
-  Prober(const Subject& subject, const WorkerSettings& settings, std::vector<attnfuzz::Case>& failed)
+  Prober(const Subject& subject, const WorkerSettings& settings, ProbingNotes& notes)
       : stated_(subject.contract.as<Contract>()),
         settings_(settings),
         worker_(subject, settings),
         spares_(subject, settings),
-        failed_(failed) {}
+        notes_(notes) {}
 
   Contract run() {
     const std::optional<Contract> taken = find_base();
@@ -71,24 +73,32 @@ class Prober {
           fmt::format("probing found no call that {} takes; state its contract. Its first refusal: {}",
                       label(), first_refusal_));
     }
-    const Contract& base = *taken;
+    Contract base = *taken;
+    Limits limits(stated_, [this](const Case& c) { return reply_to(c); }, notes_);
+    limits.widen_lengths(base);
     Contract found = base;
     found.head_dims =
         open(Probed::head_dims) ? accepted_sizes(base, &Contract::head_dims, kHeadSizes) : stated_.head_dims;
     probe_dtypes(base, found);
     found.page_sizes = stated_.page_sizes;
     if (may_have(Feature::paged)) probe_paging(base, found);
+    const bool has_open_limits = std::exchange(is_lenient_, false);
     if (open(Probed::features)) {
       const Features candidates =
           (kAttentionFeatures & Features::where([&](Feature one) { return may_have(one); })) -
-          stated_.claimed_if_right;
+          stated_.claimed_if_right -
+          (has_open_limits ? kUnpromised | Features{Feature::top_left} : Features{});
       probe_features([this](const Case& c) { return accepts(c); }, candidates, found);
       probe_alibi_shift(found);
     }
+    is_lenient_ = has_open_limits;
+    if (has_open_limits) limits.add_features(found);
     if (open(Probed::head_dims)) probe_wide_heads(found);
     for (const Feature feature : (stated_.claimed_if_right - stated_.not_probed).members())
       probe_if_right(feature, found);
+    limits.finish(found);
     found.unstated = {};
+    found.guesses = {};
     found.not_probed = found.also_probed = found.claimed_if_right = {};
     if (!first_unclear_.empty()) {
       throw Error(fmt::format(
@@ -115,7 +125,7 @@ class Prober {
   }
 
   Outcome try_case(const Case& c) {
-    Outcome outcome = worker_.run(c, patience_);
+    Outcome outcome = stated_.guesses.empty() ? worker_.run(c, patience_) : run_warily(worker_, c, patience_);
     // A refusal is immediate, so after one hang the later calls get only a short timeout.
     if (outcome.failed_with(Fault::hang)) patience_ = 0.01;
     return outcome;
@@ -125,10 +135,22 @@ class Prober {
     return outcome.failed_with(Fault::error) && outcome.failure->detail.ends_with(kMayBeRefusal);
   }
 
+  Reply reply_to(const Case& c) {
+    const Outcome outcome = try_case(c);
+    if (outcome.failed_with(Fault::refusal) || (is_lenient_ && outcome.failed_with(Fault::error)))
+      return Reply::declined;
+    if (outcome.failure) notes_.failed.emplace_back(c);
+    return outcome.failure ? Reply::wrong : Reply::right;
+  }
+
   bool accepts(const Case& c) {
     const Outcome outcome = try_case(c);
+    if (is_lenient_ && outcome.failed_with(Fault::error)) {
+      if (first_refusal_.empty()) first_refusal_ = outcome.failure->detail;
+      return false;
+    }
     if (!outcome.failed_with(Fault::refusal) && !is_unclear(outcome)) {
-      if (outcome.failure) failed_.emplace_back(c);
+      if (outcome.failure) notes_.failed.emplace_back(c);
       return true;
     }
     const std::string& detail = outcome.failure->detail;
@@ -154,12 +176,29 @@ class Prober {
     return contract;
   }
 
-  /// Returns the stated contract, and then its restrictions to q_len == kv_len and to q_len == 1.
+  /// Returns the stated contract, its restrictions to q_len == kv_len and to q_len == 1, and then each of
+  /// those in whole tiles. If the limits are a guess, the order is the opposite, because Limits widens them
+  /// later.
   std::vector<Contract> length_forms() const {
-    std::vector<Contract> found(open(Probed::features) ? 3 : 1, stated_);
-    if (found.size() == 1) return found;
-    found[1].lengths.set(LengthRule::q_equals_kv);
+    if (!open(Probed::features)) return {stated_};
+    std::vector<Contract> found(3, stated_);
+    found[1].lengths.set(LengthRule::q_equals_kv,
+                         stated_.max_q_len > 1 || stated_.lengths.has(LengthRule::q_equals_kv));
     found[2].max_q_len = 1;
+    if (is_lenient_) {
+      std::swap(found[0], found[1]);
+      for (Contract& form : found) form.features = form.features - kUnpromised;
+    }
+    std::vector<Contract> tiled;
+    for (const int tile : {128, 256, 192}) {
+      for (Contract form : found) {
+        if (stated_.has_length_multiples() || form.max_kv_len < tile) continue;
+        form.q_len_multiple = form.max_q_len < tile ? 1 : tile;
+        form.kv_len_multiple = tile;
+        tiled.push_back(std::move(form));
+      }
+    }
+    found.insert(is_lenient_ ? found.begin() : found.end(), tiled.begin(), tiled.end());
     return found;
   }
 
@@ -186,11 +225,23 @@ class Prober {
 
   /// Finds a contract with one type and one head size whose plain call the subject accepts.
   std::optional<Contract> find_base() {
-    for (const Contract& lengths : length_forms()) {
+    // The usual head sizes are tried with every kind of lengths, and the others only with the first kinds.
+    constexpr std::size_t kUsualSizes = 2;
+    constexpr std::size_t kFirstKinds = 3;
+    const std::vector<int> sizes =
+        open(Probed::head_dims) ? kHeadSizes : std::vector{stated_.head_dims.nearest(64)};
+    const std::span<const int> all = sizes;
+    const std::vector<Contract> kinds = length_forms();
+    const std::size_t usual = std::min(kUsualSizes, sizes.size());
+    if (auto found = find_base_among(kinds, all.first(usual))) return found;
+    return find_base_among(std::span(kinds).first(std::min(kFirstKinds, kinds.size())), all.subspan(usual));
+  }
+
+  std::optional<Contract> find_base_among(std::span<const Contract> kinds, std::span<const int> sizes) {
+    for (const Contract& lengths : kinds) {
       for (Contract form : forms(lengths)) {
         for (const Dtype dtype : dtypes()) {
-          for (const int size :
-               open(Probed::head_dims) ? kHeadSizes : std::vector{stated_.head_dims.nearest(64)}) {
+          for (const int size : sizes) {
             form.dtypes = {dtype};
             form.head_dims.listed = {size};
             if (accepts_plain(form)) return form;
@@ -208,17 +259,19 @@ class Prober {
   /// The order of a function's axes is only guessed from its parameter names. If a plain call is wrong, but
   /// right with heads and tokens exchanged, then the guess was wrong.
   void check_layout(const std::optional<Contract>& base) {
-    if (!worker_.subject().amendable || stated_.form == Form::thd || is_right_in(base)) return;
+    if (!worker_.subject().amendable || stated_.form == Form::thd || !stated_.guesses.empty() ||
+        is_right_in(base))
+      return;
     Subject other = worker_.subject();
     const Form form = other.contract.as<Contract>().form =
         stated_.form == Form::bshd ? Form::bhsd : Form::bshd;
-    std::vector<attnfuzz::Case> ignored;
+    ProbingNotes ignored;
     Prober exchanged(other, settings_, ignored);
     exchanged.patience_ = patience_;
     if (!exchanged.is_right_in(exchanged.find_base())) return;
     throw Error(fmt::format(
         "{0} was given its tensors in the layout {1}, but it computes attention in the layout {2}. If that "
-        "is what it should do, say so with @attnfuzz.subject(layout=\"{2}\")",
+        "is what it should do, say so with --layout {2}, or with @attnfuzz.subject(layout=\"{2}\")",
         label(), name_of(stated_.form), name_of(form)));
   }
 
@@ -319,14 +372,18 @@ class Prober {
   double patience_ = 1;
   std::string first_refusal_;
   std::string first_unclear_;
-  std::vector<attnfuzz::Case>& failed_;
+  ProbingNotes& notes_;
+  /// Any exception counts as a refusal, because the call has something that the signature does not promise.
+  bool is_lenient_ = stated_.guesses.has(Guess::limits);
 };
 
 }  // namespace
 
 Contract probed(const Contract& /*stated*/, const Subject& subject, const WorkerSettings& settings,
-                std::vector<attnfuzz::Case>& failed) {
-  return Prober(subject, settings, failed).run();
+                ProbingNotes& notes) {
+  Subject settled = subject;
+  settled.contract = with_found_conventions(subject, settings, notes);
+  return Prober(settled, settings, notes).run();
 }
 
 }  // namespace attnfuzz::attention

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from attnfuzz._arrays import deliver, is_contiguous, on_stream, tensors_in, with_arrays
-from attnfuzz._repro.calls import CallWriter
+from attnfuzz._repro.calls import CallWriter, Script
 from attnfuzz._subject import Declaration, declaration_of
 from attnfuzz._worker.untested import default_parameters
 
@@ -52,9 +52,9 @@ class Subject:
     writer_type: ClassVar[type[CallWriter]] = CallWriter
     has_tensors: ClassVar[bool] = True
 
-    def __init__(self, name: str, thing: Any) -> None:
+    def __init__(self, name: str, thing: Any, declaration: Declaration | None = None) -> None:
         self.name, self.thing = name, thing
-        self.declaration = declaration_of(thing) or Declaration()
+        self.declaration = declaration or declaration_of(thing) or Declaration()
         self.arrays = self.declaration.arrays
         self.is_ready = str(getattr(thing, "__module__", "")).startswith("attnfuzz.ready.")
         self.is_adapted = self.is_ready
@@ -71,6 +71,13 @@ class Subject:
 
     def contract(self, defaults: dict[str, Any]) -> str:
         return json.dumps(defaults | self.declaration.contract)
+
+    def adopt(self, contract: dict[str, Any]) -> None:
+        """Takes note of the contract under which the calls will come, which probing may have changed."""
+
+    def short_scripts(self, request: dict[str, Any]) -> list[Script]:
+        """Returns short scripts that may show a finding, with the plainest first."""
+        return []
 
     def default_parameters(self) -> list[str]:
         return default_parameters(self.thing, self.function)

@@ -6,7 +6,7 @@ import json
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnfuzz import _core
 from attnfuzz._arrays import FORMATS, is_contiguous
@@ -23,6 +23,15 @@ for got, target in zip(result, [call.out, getattr(call, "lse", None)]):
         assert kind == right or (target is not call.out and kind == "float64"), f"got {kind}, not {right}"
         target[...] = got"""
 _OUTPUTS = {"wrong-output": "out", "wrong-lse": "lse"}
+
+
+class Script(NamedTuple):
+    """A script without its heading."""
+
+    imports: list[str]
+    body: str
+    uses_subject: bool = False
+    """Whether it needs the subject itself, under the last part of its name."""
 
 
 class CallWriter:

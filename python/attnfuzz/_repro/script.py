@@ -6,7 +6,8 @@ from typing import Any
 
 from attnfuzz._arrays import FORMATS
 from attnfuzz._ops.subject import Subject
-from attnfuzz._repro.source import source_of, with_needs
+from attnfuzz._repro.calls import Script
+from attnfuzz._repro.source import alias_of, path_line, with_needs
 from attnfuzz._worker import interpreter
 from attnfuzz._worker.load import import_root, split_target
 
@@ -23,10 +24,32 @@ _STANDARD_IMPORTS = {
 }
 
 
+_MAYBE_INTERPRETED = """import torch
+
+{name} = "cuda" if torch.cuda.is_available() else "cpu"
+if {name} == "cpu":
+    __import__("attnfuzz").interpret_triton()  # The fault was found in Triton's interpreter."""
+
+
 def _comment(text: str) -> list[str]:
     """Keeps a subject's message inside a comment, where Python cannot take it for a declared encoding."""
     lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())
     return ["# " + re.sub(r"coding(?=[:=])", "coding ", line) for line in lines]
+
+
+def _import_of(target: str, subject: Subject, alias: str) -> tuple[list[str], str]:
+    """Returns the imports, and then the statements, after which the subject has the name `alias`."""
+    source = Path(split_target(target)[0])
+    path = str(source.resolve())
+    if source.suffix == ".pkl":
+        return ["from attnfuzz._shipping import unpack"], f"{alias} = unpack(Path({path!r}))"
+    folder, module = import_root(source) if source.suffix == ".py" else (Path.cwd(), str(source))
+    first, dot, rest = subject.name.partition(".")
+    line = f"from {module} import {first}" + f" as {alias}" * (alias != first)
+    line += f"\n\n{alias} = {alias}.{rest}" if dot else ""
+    if not all(part.isidentifier() for part in module.split(".")):
+        line = f"{alias} = runpy.run_path({path!r})[{subject.name!r}]"
+    return [], path_line(module, folder) + line
 
 
 def _subject_parts(target: str, subject: Subject) -> tuple[list[str], list[str]]:
@@ -34,16 +57,8 @@ def _subject_parts(target: str, subject: Subject) -> tuple[list[str], list[str]]
     if subject.is_ready:
         imports, sources = with_needs(subject.thing)
         return imports, [*sources, f"subject = {subject.thing.__name__}"]
-    source = Path(split_target(target)[0])
-    path = str(source.resolve())
-    if source.suffix == ".pkl":
-        return ["from attnfuzz._shipping import unpack"], [f"subject = unpack(Path({path!r}))"]
-    folder, module = import_root(source) if source.suffix == ".py" else (Path.cwd(), str(source))
-    first, dot, rest = subject.name.partition(".")
-    line = f"from {module} import {first} as subject" + (f"\n\nsubject = subject.{rest}" if dot else "")
-    if not all(part.isidentifier() for part in module.split(".")):
-        line = f"subject = runpy.run_path({path!r})[{subject.name!r}]"
-    return [], [f"sys.path.insert(0, {str(folder)!r})\n{line}"]
+    imports, statements = _import_of(target, subject, "subject")
+    return imports, [statements]
 
 
 def _device_parts(arrays: str, on_gpu: bool, calls: str) -> list[str]:
@@ -54,30 +69,38 @@ def _device_parts(arrays: str, on_gpu: bool, calls: str) -> list[str]:
         return [rare * (bf16 or fp8) + "import numpy as np"]
     if not interpreter.is_interpreting():
         return [f'import torch\n\nDEVICE = "{"cuda" if on_gpu else "cpu"}"']
-    mends = [interpreter.mend_loops, interpreter.mend_annotations, interpreter.skip_tuning]
-    mends += [interpreter.mend_bf16] * bf16 + [interpreter.mend_fp8] * fp8
-    return [
-        'import torch\n\nDEVICE = "cuda" if torch.cuda.is_available() else "cpu"',
-        "# These mend Triton's interpreter, in which the fault was found. On a GPU they are not called.\n"
-        + "\n\n\n".join(map(source_of, mends)),
-        'if DEVICE == "cpu":\n    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")\n'
-        "    from triton.runtime import interpreter\n\n"
-        + "\n".join(f"    {mend.__name__}(interpreter)" for mend in mends),
-    ]
+    return [_MAYBE_INTERPRETED.format(name="DEVICE")]
 
 
-def script_for(subject: Subject, request: dict[str, Any]) -> str:
-    """`request` has the target, the case, the contract, the failure and its description."""
+def _with_heading(body: str, request: dict[str, Any]) -> str:
+    head = _comment(f"{request['about']}\n{request['fault']}: {request['detail']}")
+    if request["fault"] in ("crash", "sanitizer"):
+        head.append("# A stray access may show here only under compute-sanitizer or AddressSanitizer.")
+    head += [line for word, line in _STANDARD_IMPORTS.items() if re.search(rf"(?<![\w.]){word}", body)]
+    return "\n".join([*head, body, ""])
+
+
+def _long_script(subject: Subject, request: dict[str, Any]) -> str:
+    """It rebuilds the case exactly, and checks only what the finding showed."""
     imports, definitions = _subject_parts(request["target"], subject)
     calls = subject.writer_type(subject, request, "\n".join(definitions)).write()
     device = _device_parts(subject.arrays, request["on_gpu"], "".join(calls)) if subject.has_tensors else []
     imports = [line for line in imports if line not in "\n".join(device).splitlines()]
-    body = "\n\n\n".join(filter(None, [*device, "\n".join(imports), *definitions, *calls]))
-    head = [
-        "# attnfuzz wrote this script. It repeats the call, and checks only the following fault:",
-        *_comment(f"{request['about']}\n{request['fault']}: {request['detail']}"),
-    ]
-    if request["fault"] in ("crash", "sanitizer"):
-        head.append("# A stray access may show here only under compute-sanitizer or AddressSanitizer.")
-    head += [line for word, line in _STANDARD_IMPORTS.items() if re.search(rf"(?<![\w.]){word}", body)]
-    return "\n".join([*head, "", body, ""])
+    return "\n\n\n".join(filter(None, [*device, "\n".join(imports), *definitions, *calls]))
+
+
+def _short_script(script: Script, subject: Subject, request: dict[str, Any]) -> str:
+    device = f'import torch\n\ndevice = "{"cuda" if request["on_gpu"] else "cpu"}"'
+    device = _MAYBE_INTERPRETED.format(name="device") if interpreter.is_interpreting() else device
+    imports = list(script.imports)
+    if script.uses_subject:
+        first, statements = _import_of(request["target"], subject, alias_of(subject.name))
+        imports += [*first, statements]
+    return "\n".join([device, *imports, "", script.body])
+
+
+def scripts_for(subject: Subject, request: dict[str, Any]) -> list[str]:
+    """Returns scripts to try in order. `request` has the target, the case, the contract and the failure."""
+    short = subject.short_scripts(request) if request["may_run"] else []
+    bodies = [*(_short_script(one, subject, request) for one in short), _long_script(subject, request)]
+    return [_with_heading(body, request) for body in bodies]

@@ -3,7 +3,10 @@
 import ast
 import copy
 import inspect
+import keyword
+import sys
 import textwrap
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -72,3 +75,16 @@ def with_needs(subject: FunctionType | type) -> tuple[list[str], list[str]]:
         add(method)
     body = textwrap.indent("\n\n".join(map(sources.pop, methods)), "    ")
     return list(imports), [*sources.values(), f"class {subject.__name__}:\n{body}"]
+
+
+def alias_of(name: str) -> str:
+    """Returns the name under which a short script imports a subject. It must not be one of its variables."""
+    last = name.rpartition(".")[2]
+    is_free = last.isidentifier() and len(last) > 3 and last not in ("apply", "device", "reference", "result")
+    return last if is_free and not keyword.iskeyword(last) else "kernel"
+
+
+def path_line(module: str, folder: Path) -> str:
+    """Returns the line that makes a module importable, unless it is installed."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return "" if "-packages/" in file else f"sys.path.insert(0, {str(folder)!r})\n"

@@ -1,11 +1,14 @@
 """Patches Triton's interpreter, which runs kernels on the CPU, where it would make a correct kernel fail."""
 
 import dataclasses
+import functools
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
 from attnfuzz._worker.imports import after_import
+from attnfuzz._worker.pretended_gpu import pretend_cuda, pretend_driver, pretend_tensors
 
 _modules_with_kernels: set[str] = set()
 
@@ -146,6 +149,8 @@ def _note_kernels(interpreter: Any) -> None:
 
     def noted(self: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
         _modules_with_kernels.add(str(fn.__module__))
+        if is_interpreting() and "attnfuzz.ready" not in sys.modules:
+            pretend_tensors()
         define(self, fn, *args, **kwargs)
 
     interpreter.InterpretedFunction.__init__ = noted
@@ -156,10 +161,13 @@ def _mend(interpreter: ModuleType) -> None:
         change(interpreter)
 
 
+@functools.cache
 def interpret_triton() -> None:
-    """Call this before any kernel is imported."""
+    """Makes Triton kernels run on the CPU, as `check` does without a GPU. Call it before importing one."""
     os.environ["TRITON_INTERPRET"] = "1"
     after_import("triton.runtime.interpreter", _mend)
+    after_import("triton.runtime.driver", pretend_driver)
+    after_import("torch.cuda", pretend_cuda)
 
 
 def is_interpreting() -> bool:

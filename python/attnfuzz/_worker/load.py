@@ -3,9 +3,11 @@
 import functools
 import importlib.util
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from attnfuzz._calling import Calling
 from attnfuzz._ops.operations import subject_for
 from attnfuzz._ops.subject import LoadError, Subject
 from attnfuzz._shipping import unpack
@@ -54,12 +56,16 @@ def split_target(target: str) -> tuple[str, str]:
     return source, name
 
 
-def load(target: str) -> list[Subject]:
+def load(target: str, calling_words: Sequence[str] = ()) -> list[Subject]:
     """If the target names only a file, this returns every subject that the file declares."""
+    try:
+        calling = Calling.parse(calling_words)
+    except ValueError as error:
+        raise LoadError(str(error)) from None
     source, name = split_target(target)
     if source.endswith(".pkl"):
         thing = unpack(Path(source))
-        return [subject_for(getattr(thing, "__name__", Path(source).stem), thing)]
+        return [subject_for(getattr(thing, "__name__", Path(source).stem), thing, calling)]
     module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     others = ", ".join(_functions_in(module)) or "no functions"
     if not name:
@@ -68,9 +74,9 @@ def load(target: str) -> list[Subject]:
             raise LoadError(
                 f"it declares no subject, so name a function, as in {source}:NAME; it has {others}"
             )
-        return [subject_for(one, getattr(module, one)) for one in declared]
+        return [subject_for(one, getattr(module, one), calling) for one in declared]
     try:
         thing = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise LoadError(f"{source} has nothing named {name}; it has {others}") from None
-    return [subject_for(name, thing)]
+    return [subject_for(name, thing, calling)]

@@ -82,7 +82,8 @@ def _on_gpu(subject: Subject, device: str, with_gpu: bool) -> bool:
 class Worker:
     """The extension calls these methods for its parent's requests. A string result reports an error."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, *calling_words: str) -> None:
+        self._calling_words = calling_words
         self._device, self._with_gpu = device, prepare(device)
         self._watch = Watch()
         self._forks = ForkServer(self._with_gpu)
@@ -96,7 +97,7 @@ class Worker:
             with ending_forked_children():
                 self._loaded[key] = [
                     Steps(one, _on_gpu(one, self._device, self._with_gpu), self._watch)
-                    for one in load(target)
+                    for one in load(target, self._calling_words)
                 ]
             self._loaded |= {(source, steps.name): [steps] for steps in self._loaded[key]}
         return self._loaded[key]
@@ -118,7 +119,9 @@ class Worker:
             return f"{shown}: cannot be loaded: {describe(error)}"
         return self._last
 
-    def open(self) -> str | None:
+    def open(self, contract: str) -> str | None:
+        for steps in self._last:
+            steps.subject.adopt(json.loads(contract))
         self._watch.start()
         try:
             if torch := self._last[-1].torch_on_gpu:
@@ -128,12 +131,19 @@ class Worker:
         return None
 
     def write_script(self, request: str) -> str:
-        from attnfuzz._repro.script import script_for
+        """Writes a finding's scripts, or runs one of them if the request has its text."""
+        from attnfuzz._repro.script import scripts_for
+        from attnfuzz._repro.trial import shows_fault, versions
 
         wanted = json.loads(request)
         (steps,) = self._steps_for(wanted["target"])
+        steps.subject.adopt(json.loads(wanted["contract"]))
         with ending_forked_children():
-            return script_for(steps.subject, wanted)
+            if "script" in wanted:
+                return json.dumps(shows_fault(wanted))
+            return json.dumps(
+                {"scripts": scripts_for(steps.subject, wanted), "versions": versions(steps.subject)}
+            )
 
     def can_fork(self, new_socket: int) -> bool:
         return self._forks.can_fork(new_socket)
@@ -145,12 +155,13 @@ class Worker:
 
 
 def main(arguments: list[str]) -> None:
-    """The first argument is the value of --device, or "none" if that is auto and there is no GPU."""
+    """The first argument is the value of --device, or "none" if that is auto and there is no GPU. The others
+    are --layout, --bind and --set."""
     del sys.argv[1:]
     # The interpreter warns of harmless overflow in masked lanes, which would bury the message of a crash.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
     report_files_read()
-    _core.serve(Worker(arguments[0]))
+    _core.serve(Worker(*arguments))
     sys.stdout.flush()
     # Tearing down a library that has seen a fault can take long, or crash.
     os._exit(0)

@@ -28,8 +28,8 @@ class Family(NamedTuple):
 
 # These spellings are accepted besides an option's own name and its aliases.
 _MORE_NAMES = {
-    "softcap": "softcapping logit_softcap logits_softcap",
-    "sinks": "sink_ptr sink_logits attn_sink",
+    "softcap": "softcapping logit_softcap logits_softcap attn_softcap attn_logits_soft_cap",
+    "sinks": "sink sink_ptr sink_logits attn_sink attention_sinks",
 }
 
 
@@ -47,17 +47,24 @@ def _argument_for(option: Option) -> Argument:
 TABLE_OPTIONS = [one for one in OPTIONS if one.name not in ("causal", "top_left", "scale")]
 
 
-_Q = Argument("q query", "call.q")
-_OUT = Argument("out output o", "call.out")
-_KV = (Argument("k key k_cache key_cache", "call.k"), Argument("v value v_cache value_cache", "call.v"))
-_SCALE = Argument(
-    "softmax_scale scale sm_scale scaling attn_scale", "call.scale", "scale", "not call.default_scale"
+_Q = Argument("q query queries query_states xq", "call.q")
+_OUT = Argument("out output o out_", "call.out")
+_KV = (
+    Argument("k key keys key_states xk k_cache key_cache", "call.k"),
+    Argument("v value values value_states xv v_cache value_cache", "call.v"),
 )
-_DROPOUT = Argument("dropout_p", "0.0", when="False", neutral=(0,))
+_CAUSAL = Argument("causal is_causal", "call.causal", "causal")
+_SCALE = Argument(
+    "softmax_scale scale sm_scale scaling attn_scale qk_scale",
+    "call.scale",
+    "scale",
+    "not call.default_scale",
+)
+_DROPOUT = Argument("dropout_p dropout", "0.0", when="False", neutral=(0,))
 PAGED = "call.block_table is not None"
-_TABLE = Argument("block_table page_table block_tables", "call.block_table", "paged", PAGED)
+_TABLE = Argument("block_table page_table block_tables page_tables", "call.block_table", "paged", PAGED)
 _CU_SEQLENS_K = Argument("cu_seqlens_k cu_seqlens_kv cu_seq_k", "call.cu_seqlens_k")
-_SEQUSED_K = Argument("seqused_k", "call.seqused_k")
+_SEQUSED_K = Argument("seqused_k seq_lens kv_lens context_lens", "call.seqused_k")
 
 _WINDOWED = "call.window_left >= 0 or call.window_right >= 0"
 _NO_WINDOW = (None, (-1, -1), [-1, -1], (None, None))
@@ -70,7 +77,7 @@ WINDOW_WITH_NONE = WINDOW._replace(
 )
 # This is a causal window as one number. windows.py finds out whether it counts a row's own key.
 WINDOW_AS_NUMBER = Argument(
-    "sliding_window sliding_window_size window local_window attention_window",
+    "sliding_window sliding_window_size window local_window attention_window bandwidth",
     "call.window_left",
     "window",
     "call.window_left >= 0",
@@ -87,7 +94,7 @@ _COMMON = (_Q, _OUT, _SCALE, _DROPOUT)
 
 _FLASH_OPTIONS = (
     *_COMMON,
-    Argument("causal is_causal", "call.causal", "causal"),
+    _CAUSAL,
     WINDOW,
     _LSE,
     _GQA,
@@ -148,6 +155,95 @@ KVCACHE = Family(
     {**DENSE.contract, "lengths": ["same_q", "some_request"], "without": ["top_left", "empty_batch"]},
 )
 
+# With --layout thd, Q is packed, as SGLang passes it.
+PACKED_KVCACHE = Family(
+    KVCACHE.name,
+    (
+        *(one for one in KVCACHE.arguments if one.names not in ("k", "v", "cache_seqlens")),
+        Argument("cache_seqlens", "call.seqused_k"),
+        Argument("cu_seqlens_q", "call.cu_seqlens_q"),
+        Argument("max_seqlen_q", "call.max_seqlen_q"),
+    ),
+    {**VARLEN.contract, "without": ["top_left", "packed", "append"]},
+)
+
+# Q has an axis for the KV heads and one for the query heads of each, as in gpt-oss.
+_GROUPED_Q = Argument("grouped_q", "call.q.unflatten(2, (call.k.shape[2], -1))")
+
+PLAIN = Family(
+    "attention(q, k, v, ...)",
+    (*_FLASH_OPTIONS, *_KV, _GROUPED_Q),
+    {
+        "arithmetic": ["approx_tanh"],
+        "form": "bhsd",
+        "without": ["paged", "empty_requests"],
+        "guess": ["form", "diagonal", "limits"],
+    },
+)
+
+GPT_OSS = Family(
+    "gpt-oss's attention",
+    (
+        _GROUPED_Q._replace(names=_Q.names),
+        *_KV,
+        _SCALE._replace(when="True"),
+        # Its kernel takes None as a sink of 0, so a call without sinks gets ones that have no weight.
+        Argument(
+            "sinks",
+            "torch.full(call.q.shape[2:3], -torch.inf, device=call.q.device) if call.sinks is None else call.sinks",
+            "sinks",
+        ),
+        WINDOW_AS_NUMBER,
+        Argument("start_q", "torch.tensor([call.k.shape[1] - call.q.shape[1]], device=call.q.device)"),
+    ),
+    {
+        "form": "bshd",
+        "always": ["causal"],
+        "lengths": ["same_q", "same_kv", "q_within_kv"],
+        "without": [*_FLASH_ONLY, "top_left", "right_window", "paged", "empty_requests"],
+        "guess": ["limits"],
+    },
+)
+
+_ONE = "torch.ones(1, device=call.q.device)"
+PAGED_DECODE = Family(
+    "a paged decode",
+    (
+        *(one for one in _FLASH_OPTIONS if one is not _LSE),
+        Argument(_KV[0].names, "call.cache[0] if call.cache else call.k"),
+        Argument(_KV[1].names, "call.cache[1] if call.cache else call.v"),
+        _TABLE,
+        Argument(f"{_SEQUSED_K.names} context_lengths seq_len seqlens kv_seq_lens lengths", "call.seqused_k"),
+        Argument("max_context_len max_seq_len max_seqlen_k max_kv_len", "call.max_seqlen_k"),
+        Argument("block_size page_size", "call.page_size"),
+        Argument("num_kv_heads", "call.k.shape[2]"),
+        Argument("kv_cache_dtype", '"auto"', when="False", neutral=("auto",)),
+        Argument("k_scale", _ONE, when="False"),
+        Argument("v_scale", _ONE, when="False"),
+    ),
+    {
+        "arithmetic": ["approx_tanh"],
+        "max_q_len": 1,
+        "always": ["causal"],
+        "lengths": ["some_request"],
+        "without": ["top_left", "right_window", "lse", "packed", "empty_requests"],
+        "guess": ["form", "cache", "limits"],
+    },
+)
+
+# vLLM, SGLang, LightLLM and AITER each have a context_attention_fwd with these names.
+PACKED_PROMPTS = Family(
+    "context_attention_fwd",
+    (
+        *_FLASH_OPTIONS,
+        *_KV,
+        Argument("b_start_loc", "call.cu_seqlens_q[:-1]"),
+        Argument("b_seq_len", "call.seqused_k"),
+        Argument("max_input_len", "call.max_seqlen_q"),
+    ),
+    {**VARLEN.contract, "lengths": ["some_request", "q_equals_kv"], "without": ["top_left", "paged"]},
+)
+
 _TOP_LEFT_OPTIONS = (*_COMMON, *_KV, Argument("is_causal causal", "call.causal", "causal"))
 _NOT_IN_SDPA = ("window_left", "window_right", "chunk", "temperature_len")
 SDPA = Family(
@@ -174,30 +270,46 @@ JAX = Family(
     {"form": "bshd", "always": ["top_left"], "without": [*_FLASH_ONLY, "paged", "empty_requests"]},
 )
 
+FAMILIES = (VARLEN, DENSE, KVCACHE, PLAIN, GPT_OSS, PAGED_DECODE, PACKED_PROMPTS, SDPA, JAX)
+ROLES = frozenset(name for family in FAMILIES for one in family.arguments for name in one.names.split())
+"""Every parameter name that has a meaning."""
 
-def family_of(name: str, parameters: Parameters) -> Family | None:
+
+def _guessing(family: Family) -> Family:
+    """One parameter name suggests the family, but promises neither its layout nor all its abilities."""
+    return family._replace(contract=family.contract | {"guess": ["form", "limits"]})
+
+
+def family_of(name: str, parameters: Parameters, layout: str | None = None) -> Family | None:
     def has(names: str) -> bool:
         return any(one in parameters for one in names.split())
 
-    if not has("q query"):
+    if not has(f"{_Q.names} grouped_q"):
         return None
+    if has("start_q") and has("sinks"):
+        return GPT_OSS
+    if has("b_start_loc") and has("b_seq_len"):
+        return PACKED_PROMPTS
     starts = parameters.get("cu_seqlens_q") or parameters.get("cu_seq_q")
     if starts is not None and starts.default is REQUIRED:
         return VARLEN
     if has("k_cache") and has("cache_seqlens"):
-        return KVCACHE
+        return PACKED_KVCACHE if layout == "thd" and starts is not None else KVCACHE
+    if starts is None and has(_TABLE.names):
+        return PAGED_DECODE
     # Some functions for dense tensors have an optional cu_seqlens_q too, so other signs must agree.
     packs = "varlen" in name or has("cu_seqlens_k cu_seq_k seqused_k max_seqlen_q max_q")
     if starts is not None and packs and "flash_attn_func" not in name:
         return VARLEN
     if has("local_window_size query_seq_lengths key_value_seq_lengths"):
         return JAX
-    flash = has("softmax_scale window_size softcap alibi_slopes return_attn_probs deterministic")
+    flash = has("window_size softcap alibi_slopes return_attn_probs deterministic")
     if has("attn_mask") or (has("enable_gqa") and "flash_attn" not in name):
         return SDPA
-    if not flash and (has("is_causal") or "scaled_dot_product" in name):
-        return SDPA
-    # With (q, k, v, causal), or with names from both families, the heads could be on either axis.
+    if not (flash or has("softmax_scale")) and (has("is_causal") or "scaled_dot_product" in name):
+        return SDPA if "scaled_dot_product" in name else _guessing(SDPA)
     if "flash_attn" in name or (flash and not has("is_causal")):
         return DENSE
-    return None if starts is None else VARLEN
+    if has("softmax_scale") and has("causal"):
+        return _guessing(DENSE)
+    return PLAIN if starts is None else VARLEN

@@ -1,6 +1,8 @@
 """Calls a function that has one of the usual signatures, so that the user writes no glue."""
 
+import ast
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,21 +10,40 @@ from typing import Any
 import numpy as np
 
 from attnfuzz._arrays import WrongResult, is_torch
+from attnfuzz._calling import LIBRARY_OF
 from attnfuzz._ops.attention import families
 from attnfuzz._ops.attention.call import Call
 from attnfuzz._ops.attention.families import WINDOW, WINDOW_AS_NUMBER, Argument, Family
+from attnfuzz._ops.attention.roles import Roles
 from attnfuzz._ops.attention.windows import Convention, WindowProbe
-from attnfuzz._signature import REQUIRED, UNKNOWN, Parameters
+from attnfuzz._signature import REQUIRED, UNKNOWN
 from attnfuzz._subject import Declaration
 
 _OPT_IN = ["bool_mask", "additive_mask", "broadcast_mask", "append", "seqused_q"]
 _OPT_IN += [option.feature for option in families.TABLE_OPTIONS if option.is_opt_in]
 
 
+def libraries_in(text: str) -> dict[str, str]:
+    """Returns the module for each short name that an expression uses."""
+    names = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+    return {name: module for name, module in LIBRARY_OF.items() if name in names}
+
+
 @functools.cache
 def _function_of(text: str) -> Callable[[Call], Any]:
-    function: Callable[[Call], Any] = eval(f"lambda call: {text}")  # Only this package writes the texts.
+    """The text is this package's own, or the repr() of a literal."""
+    modules = {name: importlib.import_module(module) for name, module in libraries_in(text).items()}
+    function: Callable[[Call], Any] = eval(
+        f"lambda call: {text}", modules | {"inf": math.inf, "nan": math.nan}
+    )
     return function
+
+
+def _is_literal(value: object) -> bool:
+    try:
+        return bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False
 
 
 def _is_pair(default: object) -> bool:
@@ -39,26 +60,53 @@ def _window_argument(name: str, default: Any) -> Argument:
         return WINDOW._replace(value=f"{WINDOW.value} + {more!r}") if more else WINDOW
     if name == "window_size" and not isinstance(default, int):
         return WINDOW
-    if default not in WINDOW_AS_NUMBER.neutral:
+    # gpt-oss's `bandwidth` has no default, and takes None.
+    if default not in WINDOW_AS_NUMBER.neutral and name != "bandwidth":
         raise TypeError(f"attnfuzz does not know what to pass as {name} to switch the window off")
     return WINDOW_AS_NUMBER
 
 
+def has_regrouped_axes(result: Any, out: Any) -> bool:
+    shape = tuple(getattr(result, "shape", ()))
+    return (
+        len(shape) not in (0, out.ndim)
+        and shape[0] == out.shape[0]
+        and math.prod(shape) == math.prod(out.shape)
+    )
+
+
 class NoGlue:
+    """Parameters go by the names of their roles here, and get their own names back in `expressions`."""
+
     def __init__(
-        self, function: Callable[..., Any], parameters: Parameters, family: Family, declaration: Declaration
+        self,
+        function: Callable[..., Any],
+        suffix: str,
+        roles: Roles,
+        family: Family,
+        declaration: Declaration,
     ) -> None:
-        self.function, self._parameters, self._family = function, parameters, family
-        self._arrays = declaration.arrays
-        self._form = declaration.contract.get("form", family.contract.get("form", "thd"))
+        self.function, self._roles, self._family = function, roles, family
+        self.suffix = suffix
+        """In a script, the subject's name and this text make `function`."""
+        self._parameters = parameters = roles.open
+        self._arrays, self.takes_jax = declaration.arrays, roles.takes_jax
+        self.form = declaration.contract.get("form", family.contract.get("form", "thd"))
+        self._is_always_causal = roles.is_always_causal or "causal" in family.contract.get("always", ())
         self._arguments = self._choose_arguments()
         required = [name for name, one in parameters.items() if one.default is REQUIRED]
         start = f"it looks like {family.name}, but"
-        if unknown := ", ".join(name for name in required if name not in self._arguments):
+        if unknown := ", ".join(roles.own_name(name) for name in required if name not in self._arguments):
             raise TypeError(f"{start} attnfuzz does not know what to pass as {unknown}")
-        if not (self._names_of("call.k") and self._names_of("call.v")):
+        if unused := ", ".join(name for name in roles.bound if name not in self._arguments):
+            raise TypeError(f"{start} such a function has no parameter with the role {unused}")
+        if not all(
+            any(f"call.{one}" in used.value.split() for used in self._arguments.values()) for one in "kv"
+        ):
             raise TypeError(f"{start} has no parameters that attnfuzz knows as K and V")
         self.writes_out = bool(self._names_of("call.out"))
+        self.reshapes_out = "guess" in family.contract
+        """Whether an output may have its last axes merged, or grouped like Q's."""
         # This parameter's convention must be found. A `window_size` that defaults to None may be one number.
         self._open_window: str | None = None
         for name, one in reversed(self._arguments.items()):
@@ -83,10 +131,10 @@ class NoGlue:
         for name, listed in known.items():
             default = self._parameters[name].default
             argument = _window_argument(name, default) if listed in (WINDOW, WINDOW_AS_NUMBER) else listed
-            if argument is WINDOW_AS_NUMBER and not self._has("causal is_causal"):
+            if argument is WINDOW_AS_NUMBER and not (self._has("causal is_causal") or self._is_always_causal):
                 continue
             if name == "enable_gqa":
-                axis = 1 if self._form == "bhsd" else -2
+                axis = 1 if self.form == "bhsd" else -2
                 grouped = f"call.q.shape[{axis}] != call.k.shape[{axis}]"
                 argument = argument._replace(value=grouped, when=grouped)
             features = set(argument.features.split())
@@ -99,7 +147,8 @@ class NoGlue:
         """Returns the parameters that only ever get their default, or a value that switches them off."""
         never = {"False"} if self._names_of("call.block_table") else {"False", families.PAGED}
         varied = {name for name, one in self._arguments.items() if one.when not in never}
-        return [name for name in self._parameters if name not in varied or name.endswith("_descale")]
+        unvaried = [name for name in self._parameters if name not in varied or name.endswith("_descale")]
+        return [*map(self._roles.own_name, unvaried)]
 
     def contract(self) -> dict[str, Any]:
         """Leaves the features to probing, but rules out those that no parameter could ask for."""
@@ -108,14 +157,29 @@ class NoGlue:
         taken = {feature for one in self._arguments.values() for feature in one.features.split()}
         contract = dict(self._family.contract)
         without = {*contract["without"], *(possible - taken)}
+        if self._is_always_causal:
+            contract["always"] = [*contract.get("always", ()), "causal"]
+            without -= {"causal"}
+        elif (
+            "causal" in without
+            and self._family in (families.PLAIN, families.PACKED_PROMPTS)
+            and not self._roles.has_fixed_mask
+        ):
+            contract["guess"] = [*contract.get("guess", ()), "causal"]
+            without -= {"causal"}
+        if "grouped_q" in self._arguments:
+            contract |= {"form": "bshd", "guess": [one for one in contract["guess"] if one != "form"]}
+        if self.takes_jax:
+            # JAX copies each array into a contiguous one.
+            without |= {"strides", "far_offsets", "stream", "append"}
         tables = self._names_of("call.block_table")
         packs = self._family is not families.VARLEN or self._has(families.EITHER_LENGTH[0].names)
         if tables and (not packs or self._parameters[tables[0]].default is REQUIRED):
             without.add("packed")
         # A function with one of these signatures may assume that it never gets such calls, without checking.
-        unpromised = without & {"v_head_size"} | ({"spare_tokens"} if self._form == "thd" else set())
+        unpromised = without & {"v_head_size"} | ({"spare_tokens"} if self.form == "thd" else set())
         contract["without"], contract["if_right"] = sorted(without - unpromised), sorted(unpromised)
-        contract["probe"] = [feature for feature in _OPT_IN if feature in taken]
+        contract["probe"] = [feature for feature in _OPT_IN if feature in taken - without]
         if WINDOW_AS_NUMBER in self._arguments.values():
             # Libraries disagree on what one number means without a causal mask, and 0 often means no window.
             contract |= {"only_with": [["window", "causal"]], "min_window": 1}
@@ -129,33 +193,50 @@ class NoGlue:
         name = self._open_window
         if name and self._convention is None and max(fields["window_left"], fields["window_right"]) >= 0:
             pair_first = name == "window_size" and self._parameters[name].default is None
-            probe = WindowProbe(fields, self._form, self._arrays, on_gpu)
+            probe = WindowProbe(fields, self.form, self._arrays, on_gpu)
             self._convention = probe.find_convention(self._run_as, pair_first)
 
     def expressions(self, call: Call, convention: Convention | None = None) -> list[tuple[str | None, str]]:
         """Returns each argument's name, or None if it goes by position, and the text of its value."""
         convention = convention or self._convention
+        passed: dict[str, str] = dict(self._roles.fixed)
+        for name, argument in self._arguments.items():
+            default = self._parameters[name].default
+            off = tuple(default[:2]) if _is_pair(default) else default  # type: ignore[index]
+            used = _function_of(argument.when)(call)
+            value = argument.value
+            if name == self._open_window:
+                value = (convention.value if convention else value) if used else "None"
+                if not used and default is not REQUIRED:
+                    continue
+            elif not used and (default is UNKNOWN or off in argument.neutral):
+                continue
+            is_array = self.takes_jax and isinstance(_function_of(value)(call), np.ndarray)
+            passed[self._roles.own_name(name)] = f"jnp.asarray({value})" if is_array else value
+        by_position = [name for name, one in self._roles.own.items() if one.positional]
+        while by_position and by_position[-1] not in passed:
+            by_position.pop()
         found: list[tuple[str | None, str]] = []
-        for name, parameter in self._parameters.items():
-            argument = self._arguments.get(name)
-            default = parameter.default
-            if argument is not None:
-                off = tuple(default[:2]) if _is_pair(default) else default  # type: ignore[index]
-                used = _function_of(argument.when)(call)
-                if name == self._open_window:
-                    value = convention.value if convention else argument.value
-                    argument = argument._replace(value=value) if used else None
-                elif not (used or parameter.positional) and (default is UNKNOWN or off in argument.neutral):
-                    argument = None
-            if argument is not None or parameter.positional:
-                text = argument.value if argument else repr(default)
-                found.append((None if parameter.positional else name, text))
-        return found
+        for name in by_position:
+            default = self._roles.own[name].default
+            if name not in passed and not _is_literal(default):
+                raise NotImplementedError(f"{name} must be passed by position, so give its value with --set")
+            found.append((None, passed.pop(name, repr(default))))
+        order = [*self._roles.own, *passed]
+        return found + sorted(passed.items(), key=lambda pair: order.index(pair[0]))
+
+    def values(self, call: Call, convention: Convention | None = None) -> list[tuple[str | None, Any]]:
+        return [(name, _function_of(text)(call)) for name, text in self.expressions(call, convention)]
+
+    def call_with(self, values: list[tuple[str | None, Any]]) -> Any:
+        by_position = (value for name, value in values if name is None)
+        return self.function(*by_position, **{name: value for name, value in values if name})
 
     def _run_as(self, call: Call, convention: Convention | None) -> Any:
-        values = [(name, _function_of(text)(call)) for name, text in self.expressions(call, convention)]
-        by_position = (value for name, value in values if name is None)
-        result = self.function(*by_position, **{name: value for name, value in values if name})
+        return self.outputs(self.call_with(self.values(call, convention)), call)
+
+    def outputs(self, result: Any, call: Call) -> Any:
+        """Returns the output in what the function returned or wrote, with the log-sum-exp if it is wanted."""
         parts = list(result) if isinstance(result, tuple | list) else [result]
 
         def fits(part: object, target: Any) -> bool:
@@ -167,6 +248,8 @@ class NoGlue:
             parts = [call.out, *(parts[1:] if returned_output else parts)]
         if not parts or parts[0] is None:
             raise WrongResult("returned nothing, and has no parameter named out")
+        if self.reshapes_out and has_regrouped_axes(parts[0], call.out):
+            parts[0] = parts[0].reshape(call.out.shape)
         if call.lse is None:
             return parts[0]
         lse = parts[1] if len(parts) > 1 else None

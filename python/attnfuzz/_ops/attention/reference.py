@@ -59,6 +59,17 @@ def _errors_in_keywords() -> Iterator[None]:
         raise Unclear(in_keywords(str(error))) from None
 
 
+def plain_options(q: Array | None, k: Array | None, options: dict[str, Any]) -> dict[str, Any]:
+    if all(options.get(name) is None for name in ("score_mod", "mask_mod", "block_mask")):
+        return options
+    from attnfuzz._ops.attention.flex import without_flex
+
+    try:
+        return without_flex(q, k, options)
+    except ValueError as error:
+        raise Unclear(str(error)) from None
+
+
 def _threads() -> int:
     return len(os.sched_getaffinity(0))
 
@@ -71,7 +82,7 @@ def reference(q: Array | None, k: Array | None, v: Array | None, **options: Any)
     """
     with _errors_in_keywords():
         layout, out, lse = _core.evaluate(
-            *as_recording({"q": q, "k": k, "v": v, **options}),
+            *as_recording({"q": q, "k": k, "v": v, **plain_options(q, k, options)}),
             lambda shape: np.full(shape, np.nan),
             _threads(),
         )
@@ -103,7 +114,9 @@ def assert_attention(
     """
     __tracebackhide__ = True
     with _errors_in_keywords():
-        arguments = as_recording({"q": q, "k": k, "v": v, "out": out, "lse": lse, **options})
+        arguments = as_recording(
+            {"q": q, "k": k, "v": v, "out": out, "lse": lse, **plain_options(q, k, options)}
+        )
         result_text, finding, scope = _core.judge(*arguments, rows, _threads())
     result = json.loads(result_text)
     subject = result["subjects"][0]

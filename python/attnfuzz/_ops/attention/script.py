@@ -10,6 +10,7 @@ from typing import Any
 
 from attnfuzz import _core
 from attnfuzz._ops.attention.call import Call, Capacities
+from attnfuzz._ops.attention.no_glue import libraries_in
 from attnfuzz._ops.attention.script_values import NOISE, rows
 from attnfuzz._ops.attention.views import raw_cache
 from attnfuzz._repro.calls import DELIVER, CallWriter
@@ -20,6 +21,9 @@ _FROM_FORMULAS = ("q", "k", "v", "k_new", "v_new")
 # A function that has the parameter `out` is judged by that tensor, whatever it returns in its place.
 _KEEP_OUT = """result = result if isinstance(result, (tuple, list)) else [result]
 result = [call.out, *result[getattr(result[0], "shape", None) == call.out.shape :]]"""
+_RESHAPE = """result = [*result] if isinstance(result, (tuple, list)) else [result]
+if getattr(result[0], "ndim", call.out.ndim) != call.out.ndim:
+    result[0] = result[0].reshape(call.out.shape)"""
 _EITHER_INFINITY = "call.lse[call.lse == inf] = -inf  # Either infinity marks a row without keys."
 
 
@@ -145,7 +149,10 @@ class AttentionWriter(CallWriter):
                 f"    {name + '=' if name else ''}{text}," for name, text in glue.expressions(self.call)
             ]
             signs = [_EITHER_INFINITY] * (self.call.lse is not None)
-            return ["result = subject(", *passed, ")", *[_KEEP_OUT] * glue.writes_out, DELIVER, *signs]
+            libraries = libraries_in(", ".join(text for _, text in glue.expressions(self.call)))
+            imports = [f"import {module} as {name}" for name, module in libraries.items() if name != module]
+            fits = [_KEEP_OUT] * glue.writes_out + [_RESHAPE] * glue.reshapes_out
+            return [*imports, f"result = subject{glue.suffix}(", *passed, ")", *fits, DELIVER, *signs]
         steps = []
         if hasattr(self.subject.thing, "setup"):
             steps.append(self.data_class(Capacities, list(dataclasses.asdict(self._capacities))))

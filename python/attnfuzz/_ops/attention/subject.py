@@ -1,5 +1,7 @@
 """Attention kernels as subjects."""
 
+import ast
+import dataclasses
 import inspect
 import json
 import sys
@@ -8,13 +10,17 @@ from typing import Any, Literal
 
 from attnfuzz import _core
 from attnfuzz._arrays import on_stream
+from attnfuzz._calling import Calling
 from attnfuzz._ops.attention.call import Call, Capacities
 from attnfuzz._ops.attention.families import family_of
 from attnfuzz._ops.attention.no_glue import NoGlue
+from attnfuzz._ops.attention.roles import Roles, takes_jax_arrays
 from attnfuzz._ops.attention.script import AttentionWriter
+from attnfuzz._ops.attention.skeleton import skeleton
 from attnfuzz._ops.attention.views import make_call
 from attnfuzz._ops.subject import LoadError, Subject, Traits
-from attnfuzz._signature import REQUIRED, parameters_of
+from attnfuzz._repro.calls import Script
+from attnfuzz._signature import REQUIRED, is_autograd_function, name_of, parameters_of
 from attnfuzz._subject import Arrays, Declaration, Device, T, check_choice, contract_text, declaration_of
 
 _JIT_MODULES = "triton jax torch._dynamo flashinfer cutlass tilelang cupy numba helion"
@@ -45,13 +51,31 @@ def subject(
     return Declaration(stated, arrays, device).mark
 
 
-def _takes_jax_arrays(function: Any) -> bool:
-    homes = (getattr(function, "__module__", ""), type(function).__module__)
-    in_jax = any(str(home).partition(".")[0] in ("jax", "jaxlib", "flax") for home in homes)
-    return in_jax or ("jax" in sys.modules and "torch" not in sys.modules)
+def _callable_of(thing: Any, calling: Calling) -> tuple[Any, Calling, str]:
+    """Makes an instance of a module's class, whose constructor takes its share of --set. Also returns the
+    text that does the same in a script."""
+    suffix = ""
+    if is_autograd_function(thing):
+        return thing.apply, calling, ".apply"
+    if inspect.isclass(thing) and hasattr(thing, "forward"):
+        wanted = parameters_of(thing.__init__)
+        given = {name: ast.literal_eval(text) for name, text in calling.fixed.items() if name in wanted}
+        rest = {name: text for name, text in calling.fixed.items() if name not in given}
+        if lacking := [
+            name for name, one in list(wanted.items())[1:] if one.default is REQUIRED and name not in given
+        ]:
+            raise LoadError(
+                f"its constructor needs {', '.join(lacking)}; give each with --set, or name an instance"
+            )
+        thing, calling = thing(**given), dataclasses.replace(calling, fixed=rest)
+        suffix = f"({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+    if hasattr(thing, "forward") and hasattr(thing, "eval"):
+        # Dropout is on in a module that is training.
+        thing, suffix = thing.eval(), f"{suffix}.eval()"
+    return thing, calling, suffix
 
 
-def _no_glue_for(name: str, thing: Any, declaration: Declaration) -> NoGlue | None:
+def _no_glue_for(name: str, thing: Any, declaration: Declaration, calling: Calling) -> NoGlue | None:
     """Returns None for a subject that takes a `Call`."""
     if type(thing).__module__.startswith("triton"):
         raise LoadError("it is a Triton kernel; name the Python function that launches it")
@@ -59,27 +83,36 @@ def _no_glue_for(name: str, thing: Any, declaration: Declaration) -> NoGlue | No
         return None
     if not callable(thing):
         raise LoadError(f"it is a {type(thing).__name__}, which cannot be called")
-    parameters = parameters_of(thing)
-    family = family_of(name, parameters)
-    if family is not None and not inspect.isclass(thing):
-        if declaration.arrays == "torch" and _takes_jax_arrays(thing):
-            raise LoadError(
-                "it takes JAX arrays, and a function without glue gets torch tensors. The ready subjects "
-                "jax-xla and jax-cudnn check jax.nn.dot_product_attention. To check a function of your own, "
-                'wrap it under @attnfuzz.subject(arrays="numpy", device="host", layout=...)'
-            )
-        try:
-            return NoGlue(thing, parameters, family, declaration)
-        except TypeError as error:
-            raise LoadError(f"{error}; wrap it in a function under @attnfuzz.subject") from None
-    required = [one for one, parameter in parameters.items() if parameter.default is REQUIRED]
-    if len(required) == 1 and (declaration_of(thing) or required == ["call"]):
+    function, calling, suffix = _callable_of(thing, calling)
+    try:
+        roles = Roles(function, calling, declaration.arrays == "numpy" and takes_jax_arrays(thing))
+    except TypeError as error:
+        raise LoadError(str(error)) from None
+    required = [one for one, parameter in roles.own.items() if parameter.default is REQUIRED]
+    family = family_of(f"{name} {name_of(function)}", roles.all_by_role(), declaration.contract.get("form"))
+    if family is None and len(required) == 1 and (declaration_of(thing) or required == ["call"]):
         return None
+    reason = f"attnfuzz does not know which of its parameters ({', '.join(roles.own)}) is Q"
+    if family is not None and not inspect.isclass(function):
+        try:
+            roles.check_fixed_values(family)
+            return NoGlue(function, suffix, roles, family, declaration)
+        except TypeError as error:
+            reason = str(error)
     raise LoadError(
-        f"its parameters ({', '.join(parameters)}) are not those of flash_attn_varlen_func, flash_attn_func, "
-        "flash_attn_with_kvcache or scaled_dot_product_attention, so the order of its axes is unknown; "
-        "wrap it in a function of one attnfuzz.Call under @attnfuzz.subject(layout=...)"
+        f"{reason}.\nGive a parameter its role with --bind PARAMETER=ROLE, or a value with --set PARAMETER=VALUE. "
+        f"Or wrap it in a function under @attnfuzz.subject, starting from this one:\n\n{skeleton(name, roles.own)}"
     )
+
+
+def _declaration_for(thing: Any, calling: Calling) -> Declaration:
+    declared = declaration_of(thing) or Declaration()
+    if calling.layout:
+        declared = dataclasses.replace(declared, contract=declared.contract | {"form": calling.layout})
+    takes_call = hasattr(thing, "run") or not callable(thing) or len(parameters_of(thing)) < 3
+    if declared.arrays == "torch" and not takes_call and takes_jax_arrays(thing):
+        return dataclasses.replace(declared, arrays="numpy", device="host")
+    return declared
 
 
 class AttentionSubject(Subject):
@@ -87,10 +120,13 @@ class AttentionSubject(Subject):
     writer_type = AttentionWriter
     argument = staticmethod(make_call)
 
-    def __init__(self, name: str, thing: Any) -> None:
-        super().__init__(name, thing)
-        self.no_glue = _no_glue_for(name, thing, self.declaration)
+    def __init__(self, name: str, thing: Any, calling: Calling) -> None:
+        super().__init__(name, thing, _declaration_for(thing, calling))
+        self.no_glue = _no_glue_for(name, thing, self.declaration, calling)
+        if self.no_glue is None and calling != Calling():
+            raise LoadError("it takes an attnfuzz.Call, so --layout, --bind and --set do not apply to it")
         if glue := self.no_glue:
+            self.instance = glue.function
             self.function, self.is_adapted = lambda call: glue.run(call, self.fields), True
         self._call: Call | None = None
 
@@ -98,10 +134,21 @@ class AttentionSubject(Subject):
         """The subject's own contract amends what its signature and its imported libraries imply."""
         implied = defaults | (self.no_glue.contract() if self.no_glue else {})
         implied["cases_per_configuration"] = 16 if sys.modules.keys() & _JIT_MODULES.split() else 4
-        if "triton" in sys.modules and self.no_glue:
-            # By default, tl.dot multiplies fp32 operands as TF32.
+        if self.no_glue and ("triton" in sys.modules or self.no_glue.takes_jax):
+            # By default, tl.dot multiplies fp32 operands as TF32, and so does JAX on a GPU.
             implied["arithmetic"] = [*implied.get("arithmetic", []), "tf32"]
         return _core.amended_contract(json.dumps(implied), json.dumps(self.declaration.contract))
+
+    def adopt(self, contract: dict[str, Any]) -> None:
+        if self.no_glue:
+            self.no_glue.form = contract.get("form", "thd")
+
+    def short_scripts(self, request: dict[str, Any]) -> list[Script]:
+        if self.arrays != "torch":
+            return []
+        from attnfuzz._ops.attention.short_script import short_scripts
+
+        return short_scripts(self, request)
 
     def default_parameters(self) -> list[str]:
         return self.no_glue.default_parameters() if self.no_glue else super().default_parameters()

@@ -27,7 +27,18 @@ class Convention(Enum):
 
 _WINDOW = 2
 # These are rows and keys. There are several pairs because a kernel may take only self-attention, or decodes.
-_LENGTHS = ((5, 37), (37, 37), (1, 37))
+_LENGTHS = ((5, 37), (37, 37), (1, 37), (256, 256))
+
+
+def _named_cache(name: str | None, k: Any, v: Any) -> tuple[Any, ...]:
+    """There is one KV head, and K is all zeros."""
+    if name is None:
+        return ()
+    pages, slots, _, size = k.shape
+    if name != "vllm_v0":
+        return tuple(x.reshape(pages, 1, slots, -1) if name == "PHSD" else x for x in (k, v))
+    by_column = v.swapaxes(1, 3).reshape(-1).reshape(pages, 1, -1, slots)
+    return k.reshape(pages, 1, size * k.itemsize // 16, slots, -1), by_column
 
 
 class WindowProbe(NamedTuple):
@@ -58,11 +69,13 @@ class WindowProbe(NamedTuple):
 
         off: dict[str, Any] = {option.name: option.off for option in TABLE_OPTIONS}
         off |= {field.name: None for field in dataclasses.fields(Call) if "None" in str(field.type)}
+        k, v = tensor("k", keys), tensor("v", keys, (rows if model.top_left else keys) - 1 - _WINDOW)
         return dataclasses.replace(
             dataclasses.replace(model, **off),
             q=tensor("q", rows),
-            k=tensor("k", keys),
-            v=tensor("v", keys, (rows if model.top_left else keys) - 1 - _WINDOW),
+            k=k,
+            v=v,
+            cache=_named_cache(model.cache_layout, k, v),
             out=tensor("out", rows),
             cu_seqlens_q=array([0, rows]),
             cu_seqlens_k=array([0, keys]),
@@ -79,7 +92,12 @@ class WindowProbe(NamedTuple):
         """`run` returns the function's output under a convention. A function with a broken window gets one
         too, and fails later. If the function refuses every call, this raises its first exception."""
         errors: list[Exception] = []
-        for rows, keys in _LENGTHS[: 2 if self.fields["top_left"] else None]:
+        # A kernel may assume such lengths without checking, so those like the model's come first.
+        own = (self.fields["max_seqlen_q"], self.fields["max_seqlen_k"])
+        alike = [own] if own[1] > _WINDOW and own[0] in (1, own[1]) and max(own) <= 256 else []
+        for rows, keys in [*alike, *_LENGTHS]:
+            if self.fields["top_left"] and rows <= _WINDOW:
+                continue
             for convention in (Convention.PAIR, Convention.WITHOUT_OWN_KEY)[:: 1 if pair_first else -1]:
                 try:
                     out = run(self._call(rows, keys), convention)

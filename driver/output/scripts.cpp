@@ -1,0 +1,85 @@
+#include "driver/output/scripts.hpp"
+
+#include <fmt/core.h>
+
+#include "support/error.hpp"
+#include "support/json_writer.hpp"
+
+namespace attnfuzz::driver {
+namespace {
+
+Json request_for(const Subject& subject, const Finding& finding) {
+  const Failure& failure = finding.failure;
+  const Case& c = finding.smallest;
+  Json request{{"target", subject.library},
+               {"on_gpu", subject.device == DeviceKind::cuda},
+               {"contract", contract_text(subject.contract)},
+               {"case", case_text(c)},
+               {"about", subject.label + ": " + describe(c).at(failure.call)},
+               {"fault", json_of(failure.fault)},
+               {"call", failure.call},
+               {"detail", failure.detail}};
+  if (const auto& expected = failure.expected) {
+    // These go as text, because JSON has no infinity.
+    const auto text = [](double value) { return fmt::format("{}", value); };
+    Json& check = request["expected"] = {
+        {"tensor", expected->tensor}, {"index", expected->index}, {"bound", text(expected->bound)}};
+    for (const double value : expected->exact) check["exact"].push_back(text(value));
+  }
+  request["may_run"] = failure.fault != Fault::hang && failure.fault != Fault::sanitizer;
+  return request;
+}
+
+/// One process writes the scripts and runs them, for as long as it lives.
+class ScriptWorker {
+ public:
+  explicit ScriptWorker(const Subject& subject) : subject_(subject) {}
+
+  /// Returns null if the process died.
+  Json ask(const Json& request) {
+    if (!process_) process_ = subject_.forks->launch("");
+    try {
+      return Json::parse(process_->ask(Tag::script, pretty(request), "writing a script"));
+    } catch (const Error&) {
+      const bool has_died = process_->has_died();
+      process_.reset();
+      if (!has_died) throw;
+      return nullptr;
+    }
+  }
+
+ private:
+  const Subject& subject_;
+  std::unique_ptr<Process> process_;
+};
+
+}  // namespace
+
+std::optional<Script> standalone_script(const Subject& subject, const Finding& finding) {
+  const Fault fault = finding.failure.fault;
+  if (!subject.forks || fault == Fault::inaccurate || finding.smallest.empty()) return std::nullopt;
+  Json request = request_for(subject, finding);
+  const bool may_run = request["may_run"].get<bool>();
+  ScriptWorker worker(subject);
+  Json written = worker.ask(request);
+  // Writing a short script runs the subject on other values, on which it may crash.
+  request["may_run"] = false;
+  if (written.is_null()) written = worker.ask(request);
+  if (written.is_null()) throw Error("the worker died while it wrote a script");
+
+  Script script{.versions = written["versions"].get<std::vector<std::string>>()};
+  for (const Json& text : written["scripts"]) {
+    request["script"] = script.text = text.get<std::string>();
+    const Json shown = may_run ? worker.ask(request) : Json(false);
+    script.shows_fault = shown.is_null() ? fault == Fault::crash : shown.get<bool>();
+    if (script.shows_fault) break;
+  }
+  script.text.insert(
+      0, script.shows_fault ? "# attnfuzz wrote this script and ran it once. It shows this fault:\n"
+         : may_run ? "# attnfuzz wrote this script for the fault below, but the fault did not show when it "
+                     "ran it once.\n"
+                   : "# attnfuzz wrote this script for the fault below, and did not run it.\n");
+  return script;
+}
+
+}  // namespace attnfuzz::driver

@@ -1,0 +1,1 @@
+"""Judges the attention calls that a running model makes."""
