@@ -105,10 +105,10 @@ def _passed_on(function: Any, listed: list[inspect.Parameter], depth: int) -> Pa
         callee = _value_of(call.func, scope)
         by_position = [one for one in call.args if isinstance(one, ast.Starred)]
         by_name = [one.value for one in call.keywords if one.arg is None]
-        has_args = stars.get(inspect.Parameter.VAR_POSITIONAL) in (
+        has_args = stars.get(inspect.Parameter.VAR_POSITIONAL, "") in (
             ast.unparse(one.value) for one in by_position
         )
-        has_kwargs = stars.get(inspect.Parameter.VAR_KEYWORD) in map(ast.unparse, by_name)
+        has_kwargs = stars.get(inspect.Parameter.VAR_KEYWORD, "") in map(ast.unparse, by_name)
         if not callable(callee) or not (has_args or has_kwargs):
             continue
         given = {one.arg for one in call.keywords}

@@ -5,7 +5,7 @@ import json
 import attnfuzz
 from attnfuzz import _core
 from attnfuzz._ops.attention.views import make_call
-from attnfuzz._repro.script import script_for
+from attnfuzz._repro.script import scripts_for
 from attnfuzz._worker.load import load
 
 
@@ -19,7 +19,9 @@ def request_for(spec):
 
 
 def script_of(request):
-    return script_for(*load(request["target"]), request)
+    """Returns the script that rebuilds the case exactly."""
+    (script,) = scripts_for(*load(request["target"]), request | {"may_run": False})
+    return script
 
 
 def rehearse(spec, arrays, visit):

@@ -1,4 +1,4 @@
-"""The ready subjects for JAX, on the CPU."""
+"""The ready subjects for JAX, and a function of JAX arrays, on the CPU."""
 
 import json
 from pathlib import Path
@@ -67,3 +67,17 @@ def test_cudnn_gets_a_mask_with_every_row_and_key(monkeypatch):
     mask = {"type": "fp32", "bias": 4, "broadcast": ["head", "token"]}
     rehearse(spec_of({"requests": EVEN, "mask": mask}), "numpy", both)
     assert shapes == [("cudnn", (2, 1, 3, 7)), ("xla", (2, 1, 1, 7))]
+
+
+def test_a_function_of_jax_arrays_needs_no_glue(command, run_script):
+    Path("mine.py").write_text(
+        "import jax\n"
+        "def attention(q, k, v, causal=False):\n"
+        "    assert isinstance(q, jax.Array) and q.shape[1:3] == k.shape[1:3]\n"
+        "    return jax.nn.dot_product_attention(q, k, v[:, :, ::-1], is_causal=causal)\n"
+    )
+    flags = ("--layout", "bshd", "--contract", '{"dtypes": ["fp32"], "head_dims": [16]}', "--device", "cpu")
+    done = command("check", "mine.py:attention", *flags, "--cases", 4, "--fail-fast", "--json")
+    (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
+    assert finding["case"]["calls"][0]["compute"]["heads"]["kv"] == 2
+    assert "AssertionError: out[" in run_script(finding["script"]).stderr

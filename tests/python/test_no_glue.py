@@ -42,7 +42,7 @@ def test_a_right_kernel_passes_with_all_that_its_signature_offers(name, exercise
 NARROW = """
 import sys
 sys.path.insert(0, {folder!r})
-import torch, kernels
+import torch, torch_kernels as kernels
 
 def flash_attn_varlen_func(q, k, v, out, cu_seqlens_q, cu_seqlens_k, *, causal=True, window_size=(-1, -1),
                            softcap=0.0, alibi_slopes=None, block_table=None, unknown_option=3):
@@ -85,8 +85,8 @@ def test_a_script_needs_no_attnfuzz_and_passes_once_the_fault_is_mended(command,
     done = command("check", write_narrow(1), "--cases", 2, "-j1", "--json", "--device", "cpu")
     assert done.returncode == 1, done.stdout
     (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
-    assert "AssertionError: out[" in run_script(finding["script"]).stderr
-    assert len(Path(finding["script"]).read_text().splitlines()) < 100
+    assert "Tensor-likes are not close" in run_script(finding["script"]).stderr
+    assert len(Path(finding["script"]).read_text().splitlines()) < 35
     write_narrow(0)
     assert run_script(finding["script"]).returncode == 0
 
@@ -182,9 +182,9 @@ def test_the_report_names_what_probing_found_refused():
     assert "causal" in report.scope["not_tested"]["refused"]["features"]
 
 
-def test_the_axes_of_an_ambiguous_signature_are_not_guessed():
+def test_the_axes_of_an_ambiguous_signature_are_left_to_probing():
     for function in (lambda q, k, v, causal: q, lambda query, key, value, is_causal, softcap: query):
-        assert family_of("mine", parameters_of(function)) is None
+        assert "form" in family_of("mine", parameters_of(function)).contract["guess"]
 
 
 def test_a_changed_constant_reaches_the_workers(monkeypatch, tmp_path):

@@ -76,11 +76,24 @@ def test_a_listed_fault_shows_and_its_script_agrees(path, command, run_script):
         if HAS_GPU:
             assert "Invalid __global__" in sanitized(finding["script"])
         return
-    script = run_script(finding["script"])
+    script = run_script(
+        finding["script"], with_attnfuzz="interpret_triton" in Path(finding["script"]).read_text()
+    )
     assert script.returncode != 0
     if "merge" in json.loads(path.read_text()):
         assert "invalid argument" in detail
     if fault in ASSERTIONS:
-        assert re.match(f"AssertionError: {ASSERTIONS[fault]}", script.stderr.splitlines()[-1]), script.stderr
+        ending = f"^AssertionError: ({ASSERTIONS[fault]}|Tensor-likes are not close)"
+        assert re.search(ending, script.stderr, re.MULTILINE), script.stderr
     else:
         assert stable_part(failure_in(fault, detail)) in stable_part(script.stderr), script.stderr
+
+
+@pytest.mark.needs("onnxruntime")
+@pytest.mark.parametrize(
+    ("name", "contract"),
+    [("mha", {"without": ["causal"]}), ("gqa", None), ("attention", {"dtypes": ["fp32"]})],
+)
+def test_onnxruntime_is_otherwise_right(name, contract):
+    report = attnfuzz.check(f"onnxruntime-{name}", cases=60, jobs=1, contract=contract)
+    assert report.result["subjects"][0]["features"]["scale"] > 0

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import attnfuzz
+from attnfuzz._calling import Calling
 from attnfuzz._ops.attention import families
 from attnfuzz._ops.attention.no_glue import NoGlue
+from attnfuzz._ops.attention.roles import Roles
 from attnfuzz._signature import parameters_of
 from attnfuzz._subject import Declaration
 
@@ -138,7 +140,7 @@ def test_a_wrong_guess_of_the_layout_is_not_blamed_on_the_kernel():
     def attention(query, key, value, is_causal=False, enable_gqa=False):
         return dense(query, key, value, is_causal, top_left=True)[0]
 
-    with pytest.raises(attnfuzz.NoVerdict, match='say so with @attnfuzz.subject.layout="bshd"'):
+    with pytest.raises(attnfuzz.NoVerdict, match="say so with --layout bshd"):
         attnfuzz.check(no_glue(attention), **QUICK)
     declared = attnfuzz.subject(
         layout="bshd", arrays="numpy", dtypes=["fp16"], head_dims=[16], max_work=1 << 24
@@ -153,12 +155,6 @@ def test_jaxs_signature_has_tokens_before_heads():
 
     scope = attnfuzz.check(attention, **QUICK).scope
     assert scope["not_tested"]["default_parameters"] == ["bias", "mask", "local_window_size"]
-
-
-def test_a_function_of_jax_arrays_is_pointed_to_the_jax_subjects(command):
-    Path("jax.py").write_text("def dot_product_attention(query, key, value, is_causal=False): ...")
-    done = command("check", "jax:dot_product_attention", "--device", "cpu")
-    assert done.returncode == 2 and "jax-xla" in done.stderr
 
 
 def test_an_optional_cu_seqlens_q_does_not_make_a_function_packed():
@@ -180,7 +176,7 @@ def test_a_parameter_that_no_call_uses_is_named():
         sliding_window=None, sink_ptr=None, qv=None,
     ): ...  # fmt: skip
 
-    glue = NoGlue(function, parameters_of(function), families.VARLEN, Declaration())
+    glue = NoGlue(function, "", Roles(function, Calling(), takes_jax=False), families.VARLEN, Declaration())
     assert glue.default_parameters() == ["seqused_k", "sliding_window", "qv"]
     members = dict.fromkeys(attnfuzz.Call.__dataclass_fields__)
     call = attnfuzz.Call(**members | {"window_left": 3, "window_right": -1})

@@ -51,14 +51,14 @@ std::vector<Case> easy_cases(Contract trial, bool causal) {
   trial.features.set(Feature::causal);
   trial.always.set(Feature::causal, causal);
   std::vector<Case> cases;
-  for (const int length : {128, 37, 256}) {
+  for (const auto& [rows, keys] : {std::pair{128, 128}, {37, 37}, {256, 256}, {1, 37}, {1, 256}}) {
     for (const int page : pages) {
       for (const int size : sizes) {
         for (const Dtype dtype : dtypes) {
           trial.dtypes = {dtype};
           trial.head_dims.listed = {size};
           trial.page_sizes.listed = {page};
-          Call call = call_with_lengths(trial, length, length);
+          Call call = call_with_lengths(trial, rows, keys);
           call.values.scores = ScorePattern::flat;
           cases.push_back({{call}});
         }

@@ -93,7 +93,7 @@ class Calls(list[WatchedCall]):
         self.append(call)
 
     def __repr__(self) -> str:
-        counts = Counter(one.status for one in self)
+        counts: Counter[str] = Counter(one.status for one in self)
         lines = [
             f"{len(self)} attention calls: "
             + ", ".join(f"{counts[one]} {one}" for one in ("right", "wrong", "not judged"))
@@ -122,8 +122,8 @@ class Calls(list[WatchedCall]):
             raise NoVerdict(repr(self))
 
     def check(self, kernel: object = None, *, call: WatchedCall | None = None, **options: Any) -> Report:
-        """Runs `attnfuzz.check` on the shapes of one call, which by default is the first wrong one, or else the
-        first. The kernel is by default the function that made that call."""
+        """Runs `attnfuzz.check` on the shapes of one call, which by default is the first wrong one, or else
+        the first. The kernel is by default the function that made that call."""
         __tracebackhide__ = True
         chosen = call or self.first_wrong or next((one for one in self if one._seen), None)
         if chosen is None:
@@ -166,9 +166,9 @@ def _subject_for(seen: "Seen") -> object:
 def watch(*, raises: bool = True, rows: int | None = None, keep: bool = False) -> Iterator[Calls]:
     """Judges each attention call that a PyTorch or Hugging Face model makes inside the block.
 
-    At the end of the block it calls `Calls.assert_right`, unless `raises` is false. With `rows`, only that many
-    rows of each call are judged. The tensors of the first call and of the first few wrong ones are kept, or with
-    `keep` those of all.
+    At the end of the block it calls `Calls.assert_right`, unless `raises` is false. With `rows`, only that
+    many rows of each call are judged. The tensors of the first call and of the first few wrong ones are
+    kept, or with `keep` those of all.
     """
     __tracebackhide__ = True
     from attnfuzz._watch.hooks import Hooks

@@ -112,7 +112,7 @@ class Hooks:
         return self._watched(function, "Hugging Face", hugging_face.read_interface, hugging_face.is_readable)
 
     def _replacements(self) -> Iterator[tuple[object, str, Any]]:
-        """Yields each owner, attribute and watched function. A module may have imported one under any name."""
+        """Yields each owner, attribute and watched function. A module may know one by any name."""
         functional = torch.nn.functional
         yield (
             functional,

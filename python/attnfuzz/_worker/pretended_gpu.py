@@ -57,7 +57,7 @@ def _answering(real: Callable[..., Any], answer: Callable[..., Any]) -> Callable
 class _Device(str):
     """PyTorch reads this as the string "cpu", and the kernel's own checks as a CUDA device."""
 
-    type, index = "cuda", 0
+    type, index = "cuda", 0  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Device) or str(other).startswith("cuda")

@@ -1,4 +1,4 @@
-"""onnxruntime's attention operators on the CPU. Each call runs a graph of one node, which needs the package onnx."""
+"""onnxruntime's attention operators on the CPU. The package onnx builds a graph of one node for each call."""
 
 from typing import Any
 

@@ -69,7 +69,7 @@ TEST(Generators, KeepEveryCaseValidAndInsideAnyContract) {
     ASSERT_NO_FATAL_FAILURE(check_large_calls(contract, seed));
     const CaseSource source(contract, seed);
     for (const std::int64_t index : some_indices(contract)) {
-      const auto [property, drawn, is_thinned] = source.at(index);
+      const auto [property, drawn, is_thinned, is_large] = source.at(index);
       const auto& c = drawn.as<Case>();
       ASSERT_NO_THROW(validate(c)) << contract_text(contract) << case_text(c).substr(0, 3000);
       if (property->leaves_contract) continue;
@@ -111,7 +111,7 @@ void check_cases_of(const Contract& contract, int seed, int saved_every) {
   ASSERT_NO_FATAL_FAILURE(check_large_calls(contract, seed));
   const CaseSource source(contract, seed);
   for (const std::int64_t index : some_indices(contract)) {
-    const auto [property, drawn, is_thinned] = source.at(index);
+    const auto [property, drawn, is_thinned, is_large] = source.at(index);
     const auto& c = drawn.as<Case>();
     ASSERT_NO_THROW(validate(c)) << property->name << contract_text(contract) << case_text(c).substr(0, 3000);
     if (index % saved_every == 0) {
@@ -325,7 +325,7 @@ TEST(Generators, RunADecodeOfAMixedBatchAloneWhereBitsMustNotDependOnTheBatch) {
     const CaseSource source(contract, seed);
     int pairs = 0;
     for (int index = 0; index < 1000; ++index) {
-      const auto [property, drawn, is_thinned] = source.at(index);
+      const auto [property, drawn, is_thinned, is_large] = source.at(index);
       const auto& c = drawn.as<Case>();
       if (std::string_view(property->name) != "alone-or-batched") continue;
       ASSERT_TRUE(is_valid(c) && !violation(contract, c)) << case_text(c);

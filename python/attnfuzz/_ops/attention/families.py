@@ -190,7 +190,8 @@ GPT_OSS = Family(
         # Its kernel takes None as a sink of 0, so a call without sinks gets ones that have no weight.
         Argument(
             "sinks",
-            "torch.full(call.q.shape[2:3], -torch.inf, device=call.q.device) if call.sinks is None else call.sinks",
+            "torch.full(call.q.shape[2:3], -torch.inf, device=call.q.device) "
+            "if call.sinks is None else call.sinks",
             "sinks",
         ),
         WINDOW_AS_NUMBER,

@@ -82,7 +82,7 @@ class _WideArithmetic(TorchFunctionMode):  # type: ignore[misc]
 
 
 class _Elementwise(TorchFunctionMode):  # type: ignore[misc]
-    """A mod is written for scalar indices, so `table[b][i]` means `table[b, i]`, which is what arrays need."""
+    """A mod is written for scalar indices, so `table[b][i]` means `table[b, i]`, as arrays need it."""
 
     def __init__(self) -> None:
         super().__init__()

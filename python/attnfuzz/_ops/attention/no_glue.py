@@ -193,7 +193,9 @@ class NoGlue:
         name = self._open_window
         if name and self._convention is None and max(fields["window_left"], fields["window_right"]) >= 0:
             pair_first = name == "window_size" and self._parameters[name].default is None
-            probe = WindowProbe(fields, self.form, self._arrays, on_gpu)
+            probe = WindowProbe(
+                fields, self.form, self._arrays, on_gpu, self._family is families.PAGED_DECODE
+            )
             self._convention = probe.find_convention(self._run_as, pair_first)
 
     def expressions(self, call: Call, convention: Convention | None = None) -> list[tuple[str | None, str]]:
@@ -222,8 +224,9 @@ class NoGlue:
             if name not in passed and not _is_literal(default):
                 raise NotImplementedError(f"{name} must be passed by position, so give its value with --set")
             found.append((None, passed.pop(name, repr(default))))
-        order = [*self._roles.own, *passed]
-        return found + sorted(passed.items(), key=lambda pair: order.index(pair[0]))
+        return found + [
+            (name, passed[name]) for name in dict.fromkeys((*self._roles.own, *passed)) if name in passed
+        ]
 
     def values(self, call: Call, convention: Convention | None = None) -> list[tuple[str | None, Any]]:
         return [(name, _function_of(text)(call)) for name, text in self.expressions(call, convention)]

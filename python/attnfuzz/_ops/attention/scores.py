@@ -1,4 +1,4 @@
-"""Follows PyTorch's operations on attention scores, for as long as they keep a form that the oracle models."""
+"""Follows PyTorch's operations on attention scores, while they keep a form that the oracle models."""
 
 import math
 from collections.abc import Sequence
@@ -67,7 +67,8 @@ class Scores:
         places = [i for i, one in enumerate(arguments) if isinstance(one, Scores)]
         others = [one for one in arguments if not isinstance(one, Scores)]
         if name == "where" and len(places) == 2:
-            yes, no = arguments[1:]
+            yes: Scores = arguments[1]
+            no: Scores = arguments[2]
             if (yes.gain, yes.outer) != (no.gain, no.outer):
                 raise NotModelled("scales or caps only some of the scores")
             return replace(

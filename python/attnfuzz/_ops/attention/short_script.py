@@ -72,7 +72,8 @@ def _definition(name: str, values: str, tensor: _core.Tensor) -> list[str]:
 def _literal(tensor: _core.Tensor) -> str:
     host = VIEW_AS["words"](tensor)[tuple(slice(size) for size in _stored_shape(tensor))]
     values = as_floats(host).astype(str).astype(float) if "float" in tensor.dtype else host
-    return f"torch.tensor({literal(values.tolist())})" + f".reshape({list(host.shape)})" * (host.size == 0)
+    reshape = "" if host.size else f".reshape({list(host.shape)})"
+    return f"torch.tensor({literal(values.tolist())}){reshape}"
 
 
 class _Writer:
@@ -210,7 +211,7 @@ def short_scripts(subject: Any, request: dict[str, Any]) -> list[Script]:
             return
         writer = _Writer(subject, request, fields, calls[0])
         for values in writer.kinds_of_values():
-            # Whatever goes wrong with other values, such as an error of the subject's, the long script remains.
+            # The subject may raise anything on other values, and the long script still remains.
             with contextlib.suppress(Exception):
                 scripts.append(writer.write(values))
 

@@ -100,8 +100,9 @@ def _no_glue_for(name: str, thing: Any, declaration: Declaration, calling: Calli
         except TypeError as error:
             reason = str(error)
     raise LoadError(
-        f"{reason}.\nGive a parameter its role with --bind PARAMETER=ROLE, or a value with --set PARAMETER=VALUE. "
-        f"Or wrap it in a function under @attnfuzz.subject, starting from this one:\n\n{skeleton(name, roles.own)}"
+        f"{reason}.\nGive a parameter its role with --bind PARAMETER=ROLE, or a value with --set "
+        "PARAMETER=VALUE. Or wrap it in a function under @attnfuzz.subject, starting from this one:\n\n"
+        + skeleton(name, roles.own)
     )
 
 

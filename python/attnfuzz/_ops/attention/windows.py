@@ -47,6 +47,7 @@ class WindowProbe(NamedTuple):
     form: str
     arrays: str
     on_gpu: bool
+    only_decodes: bool
 
     def _call(self, rows: int, keys: int) -> Call:
         """Makes one causal request. V's first column marks the key `_WINDOW` before the last row's own."""
@@ -92,11 +93,8 @@ class WindowProbe(NamedTuple):
         """`run` returns the function's output under a convention. A function with a broken window gets one
         too, and fails later. If the function refuses every call, this raises its first exception."""
         errors: list[Exception] = []
-        # A kernel may assume such lengths without checking, so those like the model's come first.
-        own = (self.fields["max_seqlen_q"], self.fields["max_seqlen_k"])
-        alike = [own] if own[1] > _WINDOW and own[0] in (1, own[1]) and max(own) <= 256 else []
-        for rows, keys in [*alike, *_LENGTHS]:
-            if self.fields["top_left"] and rows <= _WINDOW:
+        for rows, keys in _LENGTHS:
+            if (self.fields["top_left"] and rows <= _WINDOW) or (self.only_decodes and rows > 1):
                 continue
             for convention in (Convention.PAIR, Convention.WITHOUT_OWN_KEY)[:: 1 if pair_first else -1]:
                 try:
