@@ -19,8 +19,8 @@ std::string fenced(const std::string& text, const char* language = "text") {
 
 std::string lines_named(const Finding& finding, std::initializer_list<std::string_view> names) {
   std::string text;
-  for (const auto& [name, line] : finding_lines(finding, true)) {
-    if (std::ranges::count(names, name) > 0) text += line + '\n';
+  for (const auto& [name, line] : finding_lines(finding, false)) {
+    if (std::ranges::count(names, name) > 0) text += (name == "needs" ? "needs " : "") + line + '\n';
   }
   return text;
 }

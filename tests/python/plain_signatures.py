@@ -85,6 +85,19 @@ def drops_the_last_tile(q, k, v, causal, sm_scale):
     return attend(q, k, v, causal, sm_scale)
 
 
+def loses_a_lone_key(q, k, v):
+    keys = k.shape[2] - (k.shape[2] > 64 and k.shape[2] % 64 == 1)
+    return attend(q, k[:, :, :keys], v[:, :, :keys], False, None)
+
+
+def raises_on_a_lone_key(q, k, v):
+    return attend(q, k, v, [False][k.shape[2] > 64 and k.shape[2] % 64 == 1], None)
+
+
+def ignores_the_window(q, k, v, sliding_window=None):
+    return attend(q, k, v, True, None)
+
+
 def ignores_the_scale(q, k, v, causal, sm_scale):
     return tokens_first(q, k, v, causal)
 

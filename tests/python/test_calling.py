@@ -72,10 +72,17 @@ def test_lengths_that_are_wrong_do_not_unless_the_user_says_so(check):
 
 
 @pytest.mark.parametrize(
-    ("name", "fault"), [("ignores_the_scale", "wrong-output"), ("fails_when_causal", "error")]
+    ("name", "fault"),
+    [
+        ("ignores_the_scale", "wrong-output"),
+        ("ignores_the_window", "wrong-output"),
+        ("loses_a_lone_key", "wrong-output"),
+        ("raises_on_a_lone_key", "error"),
+        ("fails_when_causal", "error"),
+    ],
 )
 def test_guessing_hides_no_fault_in_what_the_signature_promises(check, name, fault):
-    assert [finding["fault"] for finding in check(name)["findings"]] == [fault]
+    assert [finding["fault"] for finding in check(name, cases=200)["findings"]] == [fault]
 
 
 def test_a_kernel_that_is_wrong_in_every_layout_needs_one(check, command):

@@ -6,6 +6,7 @@ KERNEL = """
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 import bystander
 
 DEVICE = triton.runtime.driver.active.get_active_torch_device()
@@ -19,7 +20,7 @@ def decode(Q, K, V, O, keys, scale, D: tl.constexpr):
     q = tl.load(Q + tl.program_id(0) * D + columns)
     k, v = tl.load(K + at, rows[:, None] < keys, 0.0), tl.load(V + at, rows[:, None] < keys, 0.0)
     scores = tl.where(rows < keys, tl.sum(k * q, 1) * scale, -float("inf"))
-    weights = tl.exp(scores - tl.max(scores, 0))
+    weights = libdevice.exp(scores - tl.max(scores, 0))
     tl.store(O + tl.program_id(0) * D + columns, tl.sum(weights[:, None] * v, 0) / tl.sum(weights, 0))
 
 def attention(q, k, v, sm_scale):

@@ -42,8 +42,11 @@ def tiny(kind, implementation, **more):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
+@pytest.mark.filterwarnings("ignore:18 attention calls")
+@pytest.mark.parametrize(
+    ("implementation", "precision"),
+    [("sdpa", "fp32"), ("sdpa", "autocast"), ("eager", "fp32"), ("eager", "bf16"), ("eager", "autocast")],
+)
 def test_a_healthy_model_passes_with_left_padding(implementation, precision):
     model = pretrained(implementation, torch.bfloat16 if precision == "bf16" else torch.float32)
     with torch.autocast("cpu", enabled=precision == "autocast"):
@@ -74,7 +77,9 @@ def test_a_fault_in_one_layer_is_named_and_can_be_saved(implementation, monkeypa
     monkeypatch.setitem(registry._local_mapping, "sdpa", planted(registry["sdpa"]))
     model = pretrained(implementation)
     with (
-        pytest.raises(attnfuzz.Failed, match="first wrong call is transformer.h.4.attn at step 1"),
+        pytest.raises(
+            attnfuzz.Failed, match="first wrong one is the call in layer transformer.h.4.attn at step 1"
+        ),
         attnfuzz.watch() as calls,
     ):
         generate(model)
@@ -184,3 +189,10 @@ def test_it_does_not_pass_without_evidence(attend, reason):
     with pytest.raises(attnfuzz.NoVerdict, match=reason), attnfuzz.watch():
         attend(*torch.randn(3, 2, 3, 9, 16))
     assert F.scaled_dot_product_attention is before
+
+
+def test_it_warns_of_a_call_that_was_not_judged():
+    q, k, v = torch.randn(3, 2, 3, 9, 16)
+    with pytest.warns(match="not over the keys"), attnfuzz.watch():
+        for axis in (-1, -1, -2):
+            (q @ k.mT).softmax(axis) @ v

@@ -130,6 +130,9 @@ class ConventionSearch {
     found.emplace_back(causal ? "it is always causal" : "it is never causal");
     (causal ? order.always : order.not_probed).set(Feature::causal);
     order.features.set(Feature::causal, causal);
+    for (const auto& [feature, needed] : order.only_with) {
+      if (!causal && needed == Feature::causal) order.not_probed.set(feature);
+    }
     return order;
   }
 

@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::array kTiles{1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256};
 
+constexpr int kSmallestTile = 8;
+
 using Lengths = std::pair<int, int>;
 
 /// A plain call is tried with and without a causal mask, as far as the contract leaves that open.
@@ -59,10 +61,25 @@ void Limits::lower_multiple(Contract& narrow, bool of_rows, bool of_keys) {
     const std::array lengths{lengths_with(one), lengths_with(one * (known / one / 2 * 2 + 1))};
     return one == known || (known % one == 0 && worst_reply(with_multiple(one), lengths) == Reply::right);
   });
-  const std::array ragged{lengths_with(known + 7)};
-  const bool is_silent = tile > 1 && worst_reply(with_multiple(1), ragged) == Reply::wrong;
+  const auto replies_to = [&](std::initializer_list<int> lengths) {
+    EnumSet<Reply> replies;
+    for (const int length : lengths) {
+      if (length % tile != 0) replies.set(worst_reply(with_multiple(1), std::array{lengths_with(length)}));
+    }
+    return replies;
+  };
+  const EnumSet<Reply> shorter = replies_to({1, tile / 2, tile - 1});
+  const EnumSet<Reply> longer = replies_to({known + 1, known + 7, known + tile / 2, 2 * known - 1});
+  // The kernel declines every other length, or only those below a minimum. Anything else is a fault that
+  // the run must meet, so the limit is only for probing.
+  const bool is_limit =
+      shorter == EnumSet{Reply::declined} && longer.members().size() == 1 && !longer.has(Reply::wrong);
   narrow = with_multiple(tile);
-  if (!is_silent) return;
+  if (is_limit) return;
+  lifts_rows_ = lifts_rows_ || of_rows;
+  lifts_keys_ = lifts_keys_ || of_keys;
+  // A kernel that is right on some such lengths is meant for them.
+  if (!longer.has(Reply::wrong) || longer.has(Reply::right) || tile < kSmallestTile) return;
   if (of_rows) silent_["q_len_multiple"] = tile;
   if (of_keys) silent_["kv_len_multiple"] = tile;
   wrong_calls_.push_back(fmt::format("{} that are not multiples of {}",
@@ -145,8 +162,8 @@ void Limits::add_features(Contract& found) {
 void Limits::finish(Contract& found) const {
   Json keys = silent_;
   std::vector<std::string> calls = wrong_calls_;
-  if (keys.contains("q_len_multiple")) found.q_len_multiple = stated_.q_len_multiple;
-  if (keys.contains("kv_len_multiple")) found.kv_len_multiple = stated_.kv_len_multiple;
+  if (lifts_rows_) found.q_len_multiple = stated_.q_len_multiple;
+  if (lifts_keys_) found.kv_len_multiple = stated_.kv_len_multiple;
   if (keys.contains("lengths")) found.lengths.set(LengthRule::q_equals_kv, false);
   if (!silent_features_.empty()) {
     keys["without"] = json_of(silent_features_);

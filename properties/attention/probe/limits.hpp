@@ -10,6 +10,7 @@
 namespace attnfuzz::attention {
 
 enum class Reply { right, declined, wrong };
+constexpr auto names(Reply) { return std::array{"right", "declined", "wrong"}; }
 using Ask = std::function<Reply(const Case&)>;
 
 /// A signature such as (q, k, v, causal) does not promise these features.
@@ -42,6 +43,8 @@ class Limits {
   ProbingNotes& notes_;
   bool is_right_when_narrow_ = false;
   bool takes_causal_ = false;  ///< The subject takes a causal mask, and does not require one.
+  bool lifts_rows_ = false;    ///< The multiple of the query lengths is no limit of the subject's.
+  bool lifts_keys_ = false;
   Features silent_features_;
   Json silent_ = Json::object();  ///< The keys of a contract that would exclude the wrong calls.
   std::vector<std::string> wrong_calls_;

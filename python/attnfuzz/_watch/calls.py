@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -37,7 +38,8 @@ class WatchedCall:
     _seen: "Seen | None" = None
 
     def __repr__(self) -> str:
-        return f"{self.layer or 'a call outside any module'} at step {self.step} ({self.kind})"
+        place = f"in layer {self.layer}" if self.layer else "outside any module"
+        return f"the call {place} at step {self.step} ({self.kind})"
 
     def _kept(self) -> "Seen":
         if self._seen is None:
@@ -99,18 +101,19 @@ class Calls(list[WatchedCall]):
             + ", ".join(f"{counts[one]} {one}" for one in ("right", "wrong", "not judged"))
         ]
         reasons = {one.text: one for one in reversed(self) if one.status == "not judged"}
-        lines += [f"Not judged, first in {one}: {reason}" for reason, one in list(reasons.items())[-3:]]
+        lines += [f"Not judged, as {one}: {reason}" for reason, one in list(reasons.items())[-3:]]
         if wrong := self.first_wrong:
             layers = list(dict.fromkeys(one.layer for one in self if one.status == "wrong"))
             lines += [
-                f"The first wrong call is {wrong}.",
+                f"The first wrong one is {wrong}.",
                 f"Wrong layers: {', '.join(layers[:8])}{', ...' * (len(layers) > 8)}",
                 wrong.text,
             ]
         return "\n".join(lines)
 
     def assert_right(self) -> None:
-        """Raises Failed if a call was wrong, and NoVerdict unless most of the calls were judged."""
+        """Raises Failed if a call was wrong, and NoVerdict unless most of the calls were judged. It
+        warns if any was not."""
         __tracebackhide__ = True
         if self.first_wrong:
             raise Failed(repr(self))
@@ -120,6 +123,8 @@ class Calls(list[WatchedCall]):
             )
         if 2 * sum(one.status == "right" for one in self) <= len(self):
             raise NoVerdict(repr(self))
+        if any(one.status != "right" for one in self):
+            warnings.warn(repr(self), stacklevel=2)
 
     def check(self, kernel: object = None, *, call: WatchedCall | None = None, **options: Any) -> Report:
         """Runs `attnfuzz.check` on the shapes of one call, which by default is the first wrong one, or else

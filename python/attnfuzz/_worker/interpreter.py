@@ -7,6 +7,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from attnfuzz._worker.imports import after_import
 from attnfuzz._worker.pretended_gpu import pretend_cuda, pretend_driver, pretend_tensors
 
@@ -26,7 +28,7 @@ def mend_loops(interpreter: Any) -> None:
 
 def mend_annotations(interpreter: Any) -> None:
     """The interpreter ignores `stride: tl.int64`, so offsets overflow that would not on a GPU."""
-    np, tl, launch = interpreter.np, interpreter.tl, interpreter.GridExecutor.__call__
+    tl, launch = interpreter.tl, interpreter.GridExecutor.__call__
 
     def mended(self: Any, *args: Any, **kwargs: Any) -> Any:
         def typed(name: str, value: Any) -> Any:
@@ -43,7 +45,7 @@ def mend_annotations(interpreter: Any) -> None:
 
 def mend_bf16(interpreter: Any) -> None:
     """The interpreter computes on bf16 bits as on integers, and truncates where a GPU rounds to nearest."""
-    np, tl = interpreter.np, interpreter.tl
+    tl = interpreter.tl
     handle, builder = interpreter.TensorHandle, interpreter.InterpreterBuilder
 
     def is_bf16(x: Any) -> bool:
@@ -89,7 +91,7 @@ def mend_bf16(interpreter: Any) -> None:
 
 def mend_fp8(interpreter: Any) -> None:
     """The interpreter loses the carry when it rounds to FP8, and handles neither saturation nor NaN."""
-    np, tl, convert = interpreter.np, interpreter.tl, interpreter._convert_float
+    tl, convert = interpreter.tl, interpreter._convert_float
     codes = np.arange(256, dtype=np.uint16)
     e4m3 = np.where(codes & 127 == 127, 0x7E00, (codes & 128) << 8 | (codes & 127) << 7).astype(np.uint16)
     values = {"fp8e4nv": e4m3.view(np.float16) * 256, "fp8e5": (codes << 8).view(np.float16)}
@@ -114,6 +116,29 @@ def mend_fp8(interpreter: Any) -> None:
         return np.where(np.isnan(wide), 127, code | np.signbit(wide) << 7).astype(np.uint8)
 
     interpreter._convert_float = mended
+
+
+def mend_libdevice(libdevice: Any) -> None:
+    """The interpreter has none of libdevice. This supplies the functions that attention kernels use."""
+
+    def computed_by(function: Any) -> Any:
+        def compute(*operands: Any, **_: Any) -> Any:
+            from triton.runtime import interpreter
+
+            values = (one.handle.data if hasattr(one, "handle") else one for one in operands)
+            like = max(operands, key=lambda one: one.handle.data.size if hasattr(one, "handle") else 0)
+            result = function(*values).astype(like.handle.data.dtype)
+            return interpreter.tl.core.tensor(interpreter.TensorHandle(result, like.handle.dtype), like.type)
+
+        return compute
+
+    functions = {
+        name: getattr(np, name) for name in ("tanh", "exp", "exp2", "log", "log2", "log1p", "sqrt", "floor")
+    }
+    functions |= {"pow": np.power, "rsqrt": lambda x: 1 / np.sqrt(x), "div_rn": np.divide}
+    functions |= {"fast_tanhf": np.tanh, "fast_expf": np.exp, "fast_logf": np.log, "fast_dividef": np.divide}
+    for name, function in functions.items():
+        setattr(libdevice, name, computed_by(function))
 
 
 def speed_up(interpreter: Any) -> None:
@@ -167,6 +192,8 @@ def interpret_triton() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     after_import("triton.runtime.interpreter", _mend)
     after_import("triton.runtime.driver", pretend_driver)
+    for module in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
+        after_import(module, mend_libdevice)
     after_import("torch.cuda", pretend_cuda)
 
 

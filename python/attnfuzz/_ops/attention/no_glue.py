@@ -93,6 +93,8 @@ class NoGlue:
         self._arrays, self.takes_jax = declaration.arrays, roles.takes_jax
         self.form = declaration.contract.get("form", family.contract.get("form", "thd"))
         self._is_always_causal = roles.is_always_causal or "causal" in family.contract.get("always", ())
+        may_guess = family in (families.PLAIN, families.PACKED_PROMPTS) and not roles.has_fixed_mask
+        self._guesses_mask = may_guess and not self._has("causal is_causal")
         self._arguments = self._choose_arguments()
         required = [name for name, one in parameters.items() if one.default is REQUIRED]
         start = f"it looks like {family.name}, but"
@@ -131,7 +133,8 @@ class NoGlue:
         for name, listed in known.items():
             default = self._parameters[name].default
             argument = _window_argument(name, default) if listed in (WINDOW, WINDOW_AS_NUMBER) else listed
-            if argument is WINDOW_AS_NUMBER and not (self._has("causal is_causal") or self._is_always_causal):
+            may_be_causal = self._has("causal is_causal") or self._is_always_causal or self._guesses_mask
+            if argument is WINDOW_AS_NUMBER and not may_be_causal:
                 continue
             if name == "enable_gqa":
                 axis = 1 if self.form == "bhsd" else -2
@@ -160,11 +163,7 @@ class NoGlue:
         if self._is_always_causal:
             contract["always"] = [*contract.get("always", ()), "causal"]
             without -= {"causal"}
-        elif (
-            "causal" in without
-            and self._family in (families.PLAIN, families.PACKED_PROMPTS)
-            and not self._roles.has_fixed_mask
-        ):
+        elif self._guesses_mask:
             contract["guess"] = [*contract.get("guess", ()), "causal"]
             without -= {"causal"}
         if "grouped_q" in self._arguments:

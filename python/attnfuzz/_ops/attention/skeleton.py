@@ -25,6 +25,8 @@ def skeleton(name: str, parameters: Parameters) -> str:
     for one, parameter in parameters.items():
         value = values.get(one) or guessed.get(one) or ("..." if one in unknown else None)
         note = "  # This is a guess." if one in guessed else "  # Fill this in." if value == "..." else ""
+        if "call.window_left" in (value or ""):
+            note = "  # It is -1 if there is none, and does not count a row's own key."
         if value is not None or parameter.positional:
             keyword = "" if parameter.positional else f"{one}="
             lines.append(f"        {keyword}{value or repr(parameter.default)},{note}")
