@@ -169,6 +169,12 @@ void add_generating_flags(CLI::App& command, Options& options, const char* usual
   add_out(command, options, "failing cases and reports");
 }
 
+void add_untrusted(CLI::App& command, Options& options) {
+  command.add_flag("--untrusted", options.untrusted,
+                   "Judge in a process that never loads the subject, under the contract of --contract alone. "
+                   "The seed is then random by default");
+}
+
 // The following functions each declare the arguments of one command.
 
 void declare_check(CLI::App& command, Options& options) {
@@ -181,6 +187,7 @@ void declare_check(CLI::App& command, Options& options) {
                              names_in(all_properties()), kMemoryProperty));
   add_text(command, "--like", "FILE", options.like,
            "Spend the run on the shapes of one model, given its Hugging Face config.json or its folder");
+  add_untrusted(command, options);
   add_running_flags(command, options);
   add_harness_flags(command, options);
   add_generating_flags(command, options, "1");
@@ -190,6 +197,7 @@ void declare_replay(CLI::App& command, Options& options) {
   add_positional(command, "CASE_OR_FOLDER", options.paths, "Case files, or folders to search for them")
       ->required();
   add_repeatable(command, "--subject", "SUBJECT", options.subjects, kSubjectHelp);
+  add_untrusted(command, options);
   add_running_flags(command, options);
   add_harness_flags(command, options);
   add_text(command, "--out", "DIR", options.out, "Write the HTML report and any scripts to this folder");

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <random>
 #include <span>
 
 #include "cli/command_line.hpp"
@@ -32,6 +33,10 @@ int run_command(int argc, char** argv, Options& options) {
   if (fcntl(STDOUT_FILENO, F_GETFD) < 0) throw Error("cannot write to standard output, which is closed");
   const CommandFunction command = parse_command_line(argc, argv, options);
   if (command == nullptr) return 0;
+  if (options.untrusted && command == check && !options.seed_is_set) {
+    options.seed = std::random_device()();
+    options.seed_is_random = true;
+  }
   if (options.seed_is_random) settle_random_seed(options);
   // These two commands never check for an interrupt, so a signal must end them at once.
   if (command != judge && command != join_shards) catch_interrupts();

@@ -41,6 +41,7 @@ struct Options {
   bool verbose = false;
   bool profile = false;
   bool strict = false;
+  bool untrusted = false;
   bool fail_fast = false;
   bool no_shrink = false;
   Sanitizer sanitizer = Sanitizer::none;

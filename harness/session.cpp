@@ -41,6 +41,10 @@ void Session::launch(const GuardedTensors& tensors, Launch how, const Steps& ste
     observer.rehearse(tensors);
     return execute(steps.run);
   }
+  if (observer.images) {
+    tensors.load_images(*observer.images);
+    return steps.judge(true);
+  }
   if (how == Launch::graph && !is_replay) {
     execute(steps.run);
     device.capture(steps.run);
@@ -50,12 +54,12 @@ void Session::launch(const GuardedTensors& tensors, Launch how, const Steps& ste
   // A first launch synchronises the device, which hides a kernel that ignores our stream. So it runs again.
   if (how != Launch::graph && device.was_waited_for()) {
     const Tally before = outcome.tally;
-    steps.judge(false);
+    if (observer.saved_images == nullptr) steps.judge(false);
     outcome.tally = before;
     execute(steps.run);
     on_entry(kInHarness);
   }
-  steps.judge(true);
+  observer.saved_images != nullptr ? tensors.save_images(*observer.saved_images) : steps.judge(true);
   note_tuning();
 }
 

@@ -44,6 +44,10 @@ struct Observer {
   std::function<void(const std::any&)> other_judge;
   /// If set, the case is only rehearsed: this sees each call's inputs in place, and no output is read back.
   std::function<void(const GuardedTensors&)> rehearse;
+  /// If set, it gets the images of each call's memory, for another process to judge.
+  std::vector<std::string>* saved_images = nullptr;
+  /// If set, the subject does not run, and these images are judged as what it left.
+  std::optional<std::span<const std::string>> images;
 };
 
 /// The calls that a worker has kept for the search for a cause, with the failing one first.

@@ -66,9 +66,11 @@ RunScale scale_for(const Worker& worker) {
   const Subject& subject = worker.subject();
   // A subject with a worker of its own is in Python, where even a plain reference uses fast matrix products.
   const bool is_vectorised = !subject.worker.empty() && !subject.has_default_budget;
-  return RunScale(subject.device == DeviceKind::cuda ? Speed::gpu
-                  : is_vectorised                    ? Speed::host
-                                                     : Speed::slow,
+  // An untrusted subject is judged on the host, so it gets the host's sizes.
+  const bool on_gpu = subject.device == DeviceKind::cuda;
+  return RunScale(on_gpu && !subject.is_untrusted ? Speed::gpu
+                  : on_gpu || is_vectorised       ? Speed::host
+                                                  : Speed::slow,
                   worker.most_work());
 }
 

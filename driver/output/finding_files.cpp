@@ -53,6 +53,7 @@ std::string replay_flags(const Options& options, const Subject& subject) {
   if (options.device != DeviceChoice::automatic)
     flags += fmt::format(" --device {}", name_of(options.device));
   if (!options.contract_file.empty()) flags += " --contract " + path_word(options.contract_file);
+  if (options.untrusted) flags += " --untrusted";
   flags += calling_flags(options.calling);
   if (!options.python.empty()) flags += " --python " + path_word(options.python);
   if (options.sanitizer != Sanitizer::none)

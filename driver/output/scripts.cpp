@@ -57,7 +57,9 @@ class ScriptWorker {
 
 std::optional<Script> standalone_script(const Subject& subject, const Finding& finding) {
   const Fault fault = finding.failure.fault;
-  if (!subject.forks || fault == Fault::inaccurate || finding.smallest.empty()) return std::nullopt;
+  // The subject's own process writes the script, so an untrusted one could put anything there.
+  if (!subject.forks || subject.is_untrusted || fault == Fault::inaccurate || finding.smallest.empty())
+    return std::nullopt;
   Json request = request_for(subject, finding);
   const bool may_run = request["may_run"].get<bool>();
   ScriptWorker worker(subject);

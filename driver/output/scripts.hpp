@@ -17,8 +17,8 @@ struct Script {
 };
 
 /// Returns the shortest script that shows the finding, or else the one that rebuilds its case exactly. There
-/// is none for a subject that is not Python, or for a loss of accuracy, which no single element shows. Throws
-/// an Error.
+/// is none for a subject that is untrusted or not Python, or for a loss of accuracy, which no single element
+/// shows. Throws an Error.
 std::optional<Script> standalone_script(const Subject& subject, const Finding& finding);
 
 }  // namespace attnfuzz::driver

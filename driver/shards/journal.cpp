@@ -48,7 +48,9 @@ std::vector<Setting> shared_settings(const Options& options, const FoundSubjects
       {"--no-shrink", presence(options.no_shrink)},
       {"--sanitizer", std::string(name_of(options.sanitizer))}};
   for (const Subject& subject : found.subjects) {
-    settings.push_back({"the device of " + subject.label, std::string(name_of(subject.device))});
+    settings.push_back(
+        {"the device of " + subject.label,
+         std::string(name_of(subject.device)) + (subject.is_untrusted ? " with --untrusted" : "")});
     settings.push_back({"the contract of " + subject.label, checksum_of(contract_text(subject.contract))});
   }
   return settings;

@@ -48,6 +48,8 @@ class Finder {
     if (options_.device == DeviceChoice::cuda && !has_gpu()) throw Error("--device cuda: " + *why_no_gpu_);
     if (options_.sanitizer != Sanitizer::none && !has_gpu())
       throw Error("--sanitizer needs a GPU, but " + *why_no_gpu_);
+    if (options_.untrusted && options_.contract_file.empty())
+      throw Error("--untrusted needs --contract, so that the subject cannot choose its own test");
     word_ = {"", options_.contract_file, options_.calling};
     if (words.empty()) {
       for (const std::string& name : names_in(bundled())) add(name, bundled(), name);
@@ -185,12 +187,40 @@ class Finder {
       found_.subjects.back().remark = "this does not cover the kernel for Hopper, which runs only on sm_90";
   }
 
+  /// Nothing that the subject says about itself is used, apart from its device.
+  void add_untrusted(const std::string& label, const Candidate& chosen) {
+    const Contract contract = read_contract(contract_given_by(word_.contract_file), source_of_contract());
+    if (!contract->unstated.empty()) {
+      throw Error(
+          fmt::format("--untrusted does not probe, because a subject could refuse what it cannot do. So the "
+                      "contract must state its {}",
+                      contract->unstated.text()));
+    }
+    if (contract.operation().marker) throw Error("--untrusted is only for attention kernels");
+    found_.subjects.push_back({.label = label,
+                               .library = chosen.library,
+                               .index = chosen.index,
+                               .device = chosen.listing.device,
+                               .contract = contract,
+                               .worker = chosen.worker,
+                               .remark = "a process that never loaded the subject judged it. That protects "
+                                         "the verdict, but is no sandbox",
+                               .gpu = found_.gpu,
+                               .forks = chosen.forks,
+                               .is_untrusted = true});
+    found_.words[label] = word_;
+  }
+
+  std::string source_of_contract() const {
+    return word_.contract_file.starts_with('{') ? "--contract" : word_.contract_file;
+  }
+
   void add(const std::string& label, const Candidate& chosen) {
+    if (options_.untrusted) return add_untrusted(label, chosen);
     Contract contract = read_contract(chosen.listing.contract, "the contract of " + label);
     const std::int64_t own_limit = contract->max_work;
     if (!word_.contract_file.empty()) {
-      contract = read_contract(contract_given_by(word_.contract_file),
-                               word_.contract_file.starts_with('{') ? "--contract" : word_.contract_file,
+      contract = read_contract(contract_given_by(word_.contract_file), source_of_contract(),
                                chosen.listing.amendable ? chosen.listing.contract : "");
       // Use the larger limit, because one file serves both devices and a subject must not be able to lower
       // it.

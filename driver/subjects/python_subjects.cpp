@@ -63,6 +63,7 @@ Command python_worker(const Options& options, const Calling& calling, bool has_g
   const bool lacking = options.device == DeviceChoice::automatic && !has_gpu;
   Command command{python, start, lacking ? "none" : std::string(name_of(options.device))};
   for (std::string& word : calling_words(calling)) command.push_back(std::move(word));
+  if (options.untrusted) command.emplace_back("--untrusted");
   return command;
 }
 

@@ -177,6 +177,37 @@ void GuardedTensors::download() const {
   arena_.device().download(copies);
 }
 
+std::vector<std::pair<Copy, Copy>> GuardedTensors::stretches() const {
+  std::vector<Copy> before;
+  std::vector<Copy> after;
+  for (const Buffer& buffer : buffers_) {
+    buffer.add_uploads(before);
+    buffer.add_downloads(after);
+  }
+  std::vector<std::pair<Copy, Copy>> both;
+  both.reserve(before.size());
+  for (std::size_t i = 0; i < before.size(); ++i) both.emplace_back(before[i], after[i]);
+  return both;
+}
+
+void GuardedTensors::save_images(std::vector<std::string>& images) const {
+  for (const auto& [before, after] : stretches()) {
+    const bool has_changed = std::memcmp(before.host, after.host, after.bytes) != 0;
+    images.emplace_back(reinterpret_cast<const char*>(after.host), has_changed ? after.bytes : 0);
+  }
+}
+
+void GuardedTensors::load_images(std::span<const std::string>& images) const {
+  for (const auto& [before, after] : stretches()) {
+    if (images.empty() || (!images.front().empty() && images.front().size() != after.bytes))
+      throw SubjectFault{Fault::error, "the subject's process gave an answer that does not fit the call"};
+    const void* source =
+        images.front().empty() ? static_cast<const void*>(before.host) : images.front().data();
+    std::memcpy(after.host, source, after.bytes);
+    images = images.subspan(1);
+  }
+}
+
 void GuardedTensors::check_the_rest() const {
   for (const PlacedTensor& tensor : tensors_) {
     const auto change = tensor.inside.empty() ? tensor.buffer->first_change() : std::nullopt;

@@ -94,10 +94,19 @@ class GuardedTensors {
 
   void upload() const;
   void download() const;
+  /// After download(), appends an image of each stretch of memory, or an empty one if it has not changed. The
+  /// tensors must be on the host.
+  void save_images(std::vector<std::string>& images) const;
+  /// Takes the place of upload() and download(), and removes the images that it uses. Throws a SubjectFault
+  /// if they do not fit.
+  void load_images(std::span<const std::string>& images) const;
   /// Call this after taking the outputs. It throws a SubjectFault if any other byte has changed.
   void check_the_rest() const;
 
  private:
+  /// Each stretch of memory before the call, and after it.
+  std::vector<std::pair<Copy, Copy>> stretches() const;
+
   Arena& arena_;
   Guard guard_;
   std::deque<Buffer> buffers_;

@@ -31,7 +31,7 @@ struct GpuInfo {
 };
 
 struct Opening {
-  std::string library;
+  std::string library;  ///< It is empty for a worker that only judges images.
   int index = 0;
   std::string contract;  ///< The contract against which the subject is tested.
   oracle::Method method;
@@ -40,6 +40,8 @@ struct Opening {
 struct RunRequest {
   std::string case_text;
   oracle::Method method;
+  bool saves_images = false;        ///< The worker judges nothing, and answers with what the subject left.
+  std::vector<std::string> images;  ///< A worker without a subject judges these.
 };
 
 struct ObserveRequest {
@@ -51,6 +53,7 @@ struct ObserveRequest {
 struct CaseAnswer {
   Outcome outcome;
   CaseCost cost;
+  std::vector<std::string> images;
 };
 
 namespace oracle {
@@ -58,11 +61,11 @@ ATTNFUZZ_STREAMED(Method, precision, threads, is_hurried, confirms)
 }  // namespace oracle
 
 ATTNFUZZ_STREAMED(CaseCost, oracle_seconds, has_compiled)
-ATTNFUZZ_STREAMED(CaseAnswer, outcome, cost)
+ATTNFUZZ_STREAMED(CaseAnswer, outcome, cost, images)
 ATTNFUZZ_STREAMED(Listing, name, summary, device, contract, amendable, untested, has_default_budget)
 ATTNFUZZ_STREAMED(GpuInfo, name, bytes, visible)
 ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
-ATTNFUZZ_STREAMED(RunRequest, case_text, method)
+ATTNFUZZ_STREAMED(RunRequest, case_text, method, saves_images, images)
 ATTNFUZZ_STREAMED(ObserveRequest, run, call, purpose)
 
 }  // namespace attnfuzz

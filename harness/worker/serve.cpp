@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "harness/device/gpu_code.hpp"
+#include "harness/operations.hpp"
 #include "harness/worker/channel.hpp"
 #include "harness/worker/files_read.hpp"
 #include "harness/worker/outside_signals.hpp"
@@ -94,7 +95,10 @@ class Server {
       case Tag::list: return list(request.body);
       case Tag::probe: return probe();
       case Tag::open: return open(decode<Opening>(request.body));
-      case Tag::run: return run(decode<RunRequest>(request.body));
+      case Tag::run: {
+        Observer nobody;
+        return run(decode<RunRequest>(request.body), nobody);
+      }
       case Tag::observe: return observe(decode<ObserveRequest>(request.body));
       case Tag::explain: return encode(runner_->explain(std::exchange(observations_, {})));
       case Tag::script: return hooks_.write_script(request.body);
@@ -143,6 +147,13 @@ class Server {
   }
 
   std::string open(const Opening& opening) {
+    only_judges_ = opening.library.empty();
+    if (only_judges_) {
+      device_ = open_cpu();
+      runner_.emplace(LoadedSubject{&kIdleSubject}, parse_contract(opening.contract), *device_,
+                      opening.method);
+      return device_->name();
+    }
     const std::vector<LoadedSubject> subjects = hooks_.load(opening.library, false);
     if (opening.index >= std::ssize(subjects)) throw Error(opening.library + " changed during the run");
     const LoadedSubject& subject = subjects[opening.index];
@@ -155,29 +166,33 @@ class Server {
     return subject.seed_schedule != nullptr ? "the CPU back end" : device_->name();
   }
 
-  std::string run(const RunRequest& request, Observer* observer = nullptr) {
+  std::string run(const RunRequest& request, Observer& observer) {
+    std::vector<std::string> images;
+    if (request.saves_images) observer.saved_images = &images;
+    if (only_judges_) observer.images = request.images;
     runner_->set_method(request.method);
     const auto on_entry = [](int call) {
       current_call = call;
       report_progress();
     };
-    const Outcome outcome = runner_->run(parse_case(request.case_text), on_entry, observer);
+    const Outcome outcome = runner_->run(parse_case(request.case_text), on_entry, &observer);
     // If a subject does not look at CUDA's errors, a launch that failed shows only as a wrong output.
     if (outcome.failed_with(Fault::wrong_output) && !unchecked_library_.empty())
       check_gpu_loads_any(fat_binaries_in(std::exchange(unchecked_library_, {})));
-    return encode(CaseAnswer{outcome, runner_->last_cost()});
+    return encode(CaseAnswer{outcome, runner_->last_cost(), std::move(images)});
   }
 
   std::string observe(const ObserveRequest& wanted) {
     if (wanted.purpose == Purpose::failing) observations_.clear();
     Observer observer{wanted.call};
-    std::string outcome = run(wanted.run, &observer);
+    std::string outcome = run(wanted.run, observer);
     if (observer.seen.has_value()) observations_.emplace(wanted.purpose, std::move(observer.seen));
     return outcome;
   }
 
   WorkerHooks hooks_;
   bool has_copies_ = false;
+  bool only_judges_ = false;
   LibraryWatch libraries_;
   std::string unchecked_library_;  ///< Set until its device code is known to load on this GPU.
   std::unique_ptr<Device> device_;

@@ -45,7 +45,9 @@ std::string ask_once(const Command& command, Tag tag, std::string_view body, con
 }  // namespace
 
 Worker::Worker(Subject subject, WorkerSettings settings)
-    : subject_(std::move(subject)), settings_(std::move(settings)) {}
+    : subject_(std::move(subject)), settings_(std::move(settings)) {
+  if (subject_.is_untrusted) judge_.emplace(settings_.command, contract_text(subject_.contract));
+}
 
 Worker::~Worker() {
   for (const std::unique_ptr<Process>& standby : standbys_) standby->send(Tag::quit, "");
@@ -120,21 +122,37 @@ const std::string& Worker::device_name() {
   return device_name_;
 }
 
-RunRequest Worker::request_for(const Case& c, bool confirms) const {
-  RunRequest request{compact_case_text(c), settings_.method};
-  request.method.confirms = confirms;
+/// The request keeps no call, until its `call` is set.
+ObserveRequest Worker::request_for(const Case& c, bool confirms) const {
+  ObserveRequest request{{compact_case_text(c), settings_.method}, -1};
+  request.run.method.confirms = confirms;
   return request;
 }
 
 Outcome Worker::run(const Case& c, double patience) {
-  return run(c, patience, {Tag::run, encode(request_for(c, patience >= 1))});
+  return run(c, patience, request_for(c, patience >= 1));
 }
 
 Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
-  return run(c, 1, {Tag::observe, encode(ObserveRequest{request_for(c, false), call, purpose})});
+  return run(c, 1, {request_for(c, false).run, call, purpose});
+}
+
+Outcome Worker::outcome_of(const Case& c, double patience, const ObserveRequest& request) {
+  if (!judge_) {
+    const Message message =
+        request.call < 0 ? Message{Tag::run, encode(request.run)} : Message{Tag::observe, encode(request)};
+    return await_answer(c, patience, message).outcome;
+  }
+  // With the CPU oracle, every tensor has its image on the host.
+  const RunRequest unjudged{request.run.case_text, {oracle::Precision::cpu}, true};
+  CaseAnswer answer = await_answer(c, patience, {Tag::run, encode(unjudged)});
+  if (answer.outcome.ends_worker())
+    return {Failure{answer.outcome.failure->fault, 0, answer.outcome.failure->detail}};
+  return judge_->judge(request, std::move(answer));
 }
 
 Explanation Worker::explain() {
+  if (judge_) return judge_->explain();
   start();
   try {
     return decode<Explanation>(process_->ask(Tag::explain, "", "the search for a cause"));
@@ -144,7 +162,7 @@ Explanation Worker::explain() {
   }
 }
 
-Outcome Worker::run(const Case& c, double patience, const Message& request) {
+Outcome Worker::run(const Case& c, double patience, const ObserveRequest& request) {
   const HugeTurn turn(c);
   // A case that the user gave always runs, and has a single worker.
   const bool is_generated = settings_.method.is_hurried || patience < 1;
@@ -152,11 +170,11 @@ Outcome Worker::run(const Case& c, double patience, const Message& request) {
     return {.skipped = true};
   start();
   try {
-    Outcome outcome = await_outcome(c, patience, request);
+    Outcome outcome = outcome_of(c, patience, request);
     examine_output(outcome);
     if (outcome.failed_with(Fault::crash)) end_in_background(0);
     if (outcome.ends_worker()) process_.reset();
-    if (is_generated && turn.leaves_much_behind() && request.tag == Tag::run) stop();
+    if (is_generated && turn.leaves_much_behind() && request.call < 0) stop();
     return outcome;
   } catch (...) {
     process_.reset();
@@ -194,7 +212,7 @@ double Worker::time_limit(const Case& c, double patience) const {
   return seconds * (is_sanitized() ? kSanitizerSlowdown : 1);
 }
 
-Outcome Worker::await_outcome(const Case& c, double patience, const Message& request) {
+CaseAnswer Worker::await_answer(const Case& c, double patience, const Message& request) {
   const double limit = time_limit(c, patience);
   const bool small = allowance(c, subject_.device) < 0.1;
   if (!is_sanitized()) process_->take_output();
@@ -205,16 +223,19 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
   double in_subject = 0;
   for (;;) {
     const Stopwatch watch;
-    const Process::Reply reply = process_->receive(call == kInHarness ? kForever : limit);
+    const Process::Reply reply = process_->receive(call != kInHarness ? limit
+                                                   : judge_           ? limit + kStartSeconds
+                                                                      : kForever);
     if (reply.message && small && call != kInHarness)
       *subject_.slowest = std::max<double>(*subject_.slowest, watch.seconds());
     if (call != kInHarness) in_subject += watch.seconds();
     if (reply.message && reply.message->tag == Tag::answer) {
-      auto [outcome, cost] = decode<CaseAnswer>(reply.message->body);
+      auto answer = decode<CaseAnswer>(reply.message->body);
+      const CaseCost& cost = answer.cost;
       add_worker_time(cost.has_compiled ? Activity::compilation : Activity::kernel, in_subject);
       add_worker_time(Activity::oracle, cost.oracle_seconds);
       add_worker_time(Activity::rest, whole.seconds() - in_subject - cost.oracle_seconds);
-      return std::move(outcome);
+      return answer;
     }
     if (reply.message && reply.message->tag == Tag::error) fail_with_advice(reply.message->body);
     if (reply.message) {
@@ -224,7 +245,7 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
     }
     add_worker_time(Activity::kernel, in_subject);
     if (reply.silence == Process::Silence::timed_out) {
-      return {Failure{Fault::hang, call, fmt::format("no answer within {:.3g} s", limit)}};
+      return {{Failure{Fault::hang, call, fmt::format("no answer within {:.3g} s", limit)}}};
     }
     if (process_->was_killed())
       throw Error("the worker was killed from outside, most likely because the machine ran out of memory");
@@ -239,7 +260,7 @@ Outcome Worker::await_outcome(const Case& c, double patience, const Message& req
           "the worker died outside the subject's code (whose stray writes could be the reason), with " +
           ending);
     }
-    return {Failure{Fault::crash, call, how}};
+    return {{Failure{Fault::crash, call, how}}};
   }
 }
 

@@ -13,6 +13,7 @@
 #include "harness/worker/process.hpp"
 #include "harness/worker/protocol.hpp"
 #include "harness/worker/sanitizer.hpp"
+#include "harness/worker/separate_judge.hpp"
 #include "problem/contract.hpp"
 #include "problem/result/outcome.hpp"
 #include "support/error.hpp"
@@ -36,6 +37,7 @@ struct Subject {
   std::shared_ptr<std::atomic<double>> slowest = std::make_shared<std::atomic<double>>(0);
   GpuInfo gpu;                        ///< It is set if the subject runs on a GPU.
   std::shared_ptr<ForkServer> forks;  ///< If set, workers are copies of its process.
+  bool is_untrusted = false;          ///< A SeparateJudge gives the verdict on each of its cases.
 };
 
 struct WorkerSettings {
@@ -106,10 +108,11 @@ class Worker {
     return settings_.sanitizer != Sanitizer::none && subject_.device == DeviceKind::cuda;
   }
   double time_limit(const Case& c, double patience) const;
-  RunRequest request_for(const Case& c, bool confirms) const;
-  Outcome run(const Case& c, double patience, const Message& request);
+  ObserveRequest request_for(const Case& c, bool confirms) const;
+  Outcome run(const Case& c, double patience, const ObserveRequest& request);
+  Outcome outcome_of(const Case& c, double patience, const ObserveRequest& request);
   void examine_output(Outcome& outcome);
-  Outcome await_outcome(const Case& c, double patience, const Message& request);
+  CaseAnswer await_answer(const Case& c, double patience, const Message& request);
 
   Subject subject_;
   WorkerSettings settings_;
@@ -117,6 +120,7 @@ class Worker {
   std::atomic<bool> cancelled_ = false;
   std::unique_ptr<Process> process_;
   std::deque<std::unique_ptr<Process>> standbys_;
+  std::optional<SeparateJudge> judge_;
   std::future<void> ending_;
   int starts_ = 0;
 };

@@ -108,6 +108,18 @@ def on_stream(fields: dict[str, Any], arrays: str) -> contextlib.AbstractContext
     return stack
 
 
+def refuse_subclasses(result: Any) -> None:
+    """A subclass of an array can put off its work until it is read, or pretend to values that it lacks."""
+    for part in result if isinstance(result, tuple | list) else [result]:
+        is_plain = (
+            type(part).__module__.partition(".")[0] in ("jax", "jaxlib", "cupy") or type(part) is np.ndarray
+        )
+        if hasattr(part, "shape") and not (
+            is_plain or (is_torch(part) and type(part) is sys.modules["torch"].Tensor)
+        ):
+            raise WrongResult(f"returned a {type(part).__name__}, and not a plain array")
+
+
 def deliver(result: Any, out: Array, lse: Array | None) -> None:
     """Copies what a subject returned, if anything, into the tensors that the harness reads."""
     first, second, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)

@@ -91,6 +91,7 @@ def check(
     set: Mapping[str, object] | None = None,
     properties: Sequence[str] = (),
     like: str | os.PathLike[str] | None = None,
+    untrusted: bool = False,
     strict: bool = False,
     verbose: bool = False,
     jobs: int | None = None,
@@ -127,6 +128,7 @@ def check(
         if isinstance(flags[key], int | float):
             flags[key] = f"{flags[key]:f}s"
     words = [f"--{key}={value}" for key, value in flags.items() if value is not None]
+    words += ["--untrusted"] * untrusted
     words += [f"--bind={name}={role}" for name, role in (bind or {}).items()]
     words += [f"--set={name}={value!r}" for name, value in (set or {}).items()]
     words += [f"--property={one}" for one in properties] + ["--strict"] * strict + ["--verbose"] * verbose

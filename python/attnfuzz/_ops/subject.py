@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from attnfuzz._arrays import deliver, is_contiguous, on_stream, tensors_in, with_arrays
+from attnfuzz._arrays import deliver, is_contiguous, on_stream, refuse_subclasses, tensors_in, with_arrays
 from attnfuzz._repro.calls import CallWriter, Script
 from attnfuzz._subject import Declaration, declaration_of
 from attnfuzz._worker.untested import default_parameters
@@ -59,6 +59,7 @@ class Subject:
         self.is_ready = str(getattr(thing, "__module__", "")).startswith("attnfuzz.ready.")
         self.is_adapted = self.is_ready
         """Whether attnfuzz supplies the glue, and so knows which members of the argument are read."""
+        self.is_untrusted = False
         self.fields: dict[str, Any] = {}
 
     @functools.cached_property
@@ -104,5 +105,7 @@ class Subject:
     def launch(self, argument: Any) -> None:
         with on_stream(self.fields, self.arrays), _limited_memory(self.has_sparse_host_buffer()):
             result = self.function(argument)
+            if self.is_untrusted:
+                refuse_subclasses(result)
             if self.arrays != "dlpack":
                 deliver(result, argument.out, argument.lse)

@@ -83,7 +83,8 @@ class Worker:
     """The extension calls these methods for its parent's requests. A string result reports an error."""
 
     def __init__(self, device: str, *calling_words: str) -> None:
-        self._calling_words = calling_words
+        self._calling_words = [word for word in calling_words if word != "--untrusted"]
+        self._is_untrusted = "--untrusted" in calling_words
         self._device, self._with_gpu = device, prepare(device)
         self._watch = Watch()
         self._forks = ForkServer(self._with_gpu)
@@ -122,6 +123,7 @@ class Worker:
     def open(self, contract: str) -> str | None:
         for steps in self._last:
             steps.subject.adopt(json.loads(contract))
+            steps.subject.is_untrusted = self._is_untrusted
         self._watch.start()
         try:
             if torch := self._last[-1].torch_on_gpu:
@@ -156,7 +158,7 @@ class Worker:
 
 def main(arguments: list[str]) -> None:
     """The first argument is the value of --device, or "none" if that is auto and there is no GPU. The others
-    are --layout, --bind and --set."""
+    are --layout, --bind, --set and --untrusted."""
     del sys.argv[1:]
     # The interpreter warns of harmless overflow in masked lanes, which would bury the message of a crash.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
