@@ -5,6 +5,7 @@
 #include <any>
 
 #include "harness/memory/guarded_tensors.hpp"
+#include "harness/own_scores.hpp"
 #include "oracle/method.hpp"
 #include "problem/result/cause.hpp"
 #include "problem/result/scope.hpp"
@@ -22,6 +23,7 @@ struct LoadedSubject {
   bool amendable = false;   ///< As in Listing.
   Untested untested;
   bool has_default_budget = false;  ///< As in Listing.
+  OwnScoresFor own_scores;          ///< Most subjects have none.
 };
 
 class OutOfMemory : public Error {

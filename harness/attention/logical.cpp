@@ -1,6 +1,7 @@
 #include "harness/attention/logical.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "problem/attention/validate.hpp"
 
@@ -79,6 +80,21 @@ LogicalInputs make_inputs(const Call& call, Generator for_large) {
                        make_tensor(call, Tensor::v, keys, for_large)};
   if (call.mask) inputs.bias = make_bias(call, extents_of(call));
   return inputs;
+}
+
+Call with_own_scores(Call call, const OwnScoresFor& own_scores, LogicalInputs& inputs) {
+  const Extents extents = extents_of(call);
+  const OwnScores own = own_scores({extents.batch, extents.max_q_len, call.heads.q, extents.max_kv_len});
+  const float scale = call.options.scale.value_or(static_cast<float>(1 / std::sqrt(call.heads.qk_size)));
+  if (own.gain != 1) call.options.scale = static_cast<float>(scale * own.gain);
+  call.options.softcap = static_cast<float>(own.cap);
+  call.mask = Mask{.type = MaskType::fp32};
+  for (std::size_t i = 0; const Axis axis : {Axis::batch, Axis::token, Axis::head, Axis::column})
+    call.mask->broadcast.set(axis, own.shape.at(i++) == 1);
+  const auto [requests, rows, heads, keys] = own.shape;
+  inputs.bias = DenseTensor(Dtype::fp32, requests * rows, static_cast<int>(heads), static_cast<int>(keys));
+  std::ranges::copy(std::as_bytes(std::span(own.bias)), inputs.bias.row(0, 0));
+  return call;
 }
 
 LogicalInputs with_copied_keys(LogicalInputs inputs) {

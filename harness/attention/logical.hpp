@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/memory/dense_tensor.hpp"
+#include "harness/own_scores.hpp"
 #include "oracle/attention/inputs.hpp"
 #include "oracle/attention/judge.hpp"
 #include "problem/attention/call.hpp"
@@ -46,5 +47,8 @@ TensorView bias_of(const Call& call, const Extents& extents, const DenseTensor& 
 // These return one view per request. The views point into the arguments.
 std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInputs& inputs);
 std::vector<oracle::RequestOutputs> views_of(const Call& call, const LogicalOutputs& outputs);
+
+/// Returns the call that the oracle must judge, and replaces the bias of its inputs.
+Call with_own_scores(Call call, const OwnScoresFor& own_scores, LogicalInputs& inputs);
 
 }  // namespace attnfuzz

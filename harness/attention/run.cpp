@@ -115,12 +115,15 @@ class CaseRun {
       steps.before_upload = [&] { session_.device.fill(workspace_, std::byte{0}, workspace_bytes_); };
     for (const Call& call : group) {
       session_.call = static_cast<int>(&call - case_.calls.data());
-      const LogicalInputs inputs = make_inputs(call, may_use_gpu() ? generate_on_gpu : nullptr);
+      LogicalInputs inputs = make_inputs(call, may_use_gpu() ? generate_on_gpu : nullptr);
       buffers.prepare(call, inputs);
+      const OwnScoresFor& own_scores = session_.loaded.own_scores;
+      const std::optional<Call> modified =
+          own_scores ? std::optional(with_own_scores(call, own_scores, inputs)) : std::nullopt;
       if (const auto seed = session_.loaded.seed_schedule) seed(mix_bits(call.values.seed) + session_.call);
       steps.judge = [&](bool is_last) {
         LogicalOutputs outputs = buffers.collect(call, inputs);
-        judge(call, inputs, outputs, buffers.tensors());
+        judge(modified ? *modified : call, inputs, outputs, buffers.tensors());
         if (is_last) compare_with_earlier(call, std::move(outputs));
       };
       session_.launch(buffers.tensors(), launch, steps, &call != &group.front());
@@ -160,7 +163,9 @@ class CaseRun {
       accuracy_.back() = session_.as_oracle([&] { return oracle::measure_accuracy(problem, results); });
     }
     // To a subject that does not claim mla, 192 and 128 are head sizes like any others.
-    const Features used = features_used(call) - (Features{Feature::mla} - contract_.features);
+    // Nor does it claim the mask and the cap that stand for its own scores.
+    const Features used = features_used(call) - (Features{Feature::mla} - contract_.features) -
+                          (session_.loaded.own_scores ? kAttentionFeatures - contract_.features : Features{});
     outcome.exercised = outcome.exercised | (used - kMathFeatures);
     if (outcome.exercised.has_all(used)) return;
     const bool on_gpu = inputs.k.is_on_gpu() && judgement.is_from_gpu;

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -78,6 +78,19 @@ def _word_for(thing: object) -> str | None:
     return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{name}"
 
 
+def _with_mods(
+    function: Callable[..., Any], mods: tuple[Any, Any, Any], device: object, contract: dict[str, Any] | None
+) -> object:
+    import torch
+
+    from attnfuzz._ops.attention.flex_subject import flex_subject
+
+    try:
+        return flex_subject(function, *mods, device != "cpu" and torch.cuda.is_available(), contract or {})
+    except ValueError as error:
+        raise NoVerdict(str(error)) from None
+
+
 def check(
     subject: object,
     *,
@@ -91,6 +104,9 @@ def check(
     set: Mapping[str, object] | None = None,
     properties: Sequence[str] = (),
     like: str | os.PathLike[str] | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: object = None,
     untrusted: bool = False,
     strict: bool = False,
     verbose: bool = False,
@@ -111,6 +127,15 @@ def check(
     folder = Path(flags["out"] or "attnfuzz-out")  # type: ignore[arg-type]
     had_folder = folder.exists()
     made: list[Path] = []
+    if any(one is not None for one in (score_mod, mask_mod, block_mask)):
+        if untrusted or not callable(subject) or not isinstance(contract, dict | None):
+            raise TypeError(
+                "with FlexAttention's mods, give a function, a contract only as a dict, and no untrusted"
+            )
+        subject, contract = (
+            _with_mods(subject, (score_mod, mask_mod, block_mask), flags["device"], contract),
+            None,
+        )
     name = str(getattr(subject, "__name__", type(subject).__name__))
     if isinstance(subject, str | os.PathLike):
         word = os.fspath(subject)

@@ -1,7 +1,9 @@
 // Presents a Python object as a subject, behind the same C interface as any other.
 #include "python/src/subject.hpp"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <deque>
@@ -42,6 +44,20 @@ bool has_tuned() {
   return nb::cast<bool>(entries().back().steps.attr("has_tuned")());
 }
 
+OwnScores own_scores(const OwnScores::Shape& shape) {
+  const nb::gil_scoped_acquire lock;
+  try {
+    using Bias = nb::ndarray<const float, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
+    const auto found = entries().back().steps.attr("own_scores")(shape[0], shape[1], shape[2], shape[3]);
+    const auto [gain, cap, bias] = nb::cast<std::tuple<double, double, Bias>>(found);
+    OwnScores own{.gain = gain, .cap = cap, .bias = {bias.data(), bias.data() + bias.size()}};
+    std::copy_n(bias.shape_ptr(), own.shape.size(), own.shape.begin());
+    return own;
+  } catch (const nb::python_error& error) {
+    throw Error(std::string("the score_mod or the mask could not be evaluated: ") + error.what());
+  }
+}
+
 LoadedSubject add_entry(nb::handle steps) {
   const auto text = [&](const char* name) { return nb::cast<std::string>(steps.attr(name)); };
   const auto flag = [&](const char* name) { return nb::cast<bool>(steps.attr(name)); };
@@ -54,7 +70,8 @@ LoadedSubject add_entry(nb::handle steps) {
           .amendable = flag("amendable"),
           .untested = {nb::cast<std::vector<std::string>>(steps.attr("default_parameters")),
                        flag("has_gradients")},
-          .has_default_budget = flag("has_default_budget")};
+          .has_default_budget = flag("has_default_budget"),
+          .own_scores = steps.attr("own_scores").is_none() ? OwnScoresFor{} : own_scores};
 }
 
 /// Wraps a function that calls Python, so that it takes the interpreter's lock and throws only an Error.

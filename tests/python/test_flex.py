@@ -1,4 +1,4 @@
-"""`assert_attention` with FlexAttention's own mask_mod, block_mask and score_mod."""
+"""`assert_attention` and `check` with FlexAttention's own mask_mod, block_mask and score_mod."""
 
 import pytest
 import torch
@@ -77,3 +77,25 @@ def test_a_score_mod_without_a_bound_is_refused_with_the_reason(score_mod, reaso
 def test_a_block_mask_of_other_lengths_is_refused():
     with pytest.raises(ValueError, match="made for the lengths"):
         attnfuzz.reference(Q[:, :, :8], K, V, block_mask=blocks(MASKS["prefix-LM"]))
+
+
+QUICK = {"cases": 25, "jobs": 1, "device": "cpu", "contract": {"dtypes": ["fp32"], "head_dims": [16]}}
+
+
+def test_check_stays_within_the_tensors_that_the_mods_read():
+    def capped_and_biased(score, b, h, i, j):
+        return 3 * torch.tanh(score / 2) + TABLE[h][i - j + 39]
+
+    report = attnfuzz.check(flex_attention, score_mod=capped_and_biased, mask_mod=MASKS["documents"], **QUICK)
+    contract = report.result["subjects"][0]["contract"]
+    assert [contract[f"max_{name}"] for name in ("batch", "heads", "q_len", "kv_len")] == [2, 4, 40, 40]
+
+
+def test_check_finds_a_kernel_that_skips_the_mask_in_some_blocks():
+    def careless(q, k, v, score_mod=None, block_mask=None, **options):
+        return flex_attention(q, k, v, score_mod, block_mask if k.shape[2] <= 16 else None, **options)
+
+    with pytest.raises(attnfuzz.Failed, match="fails from 17 keys"):
+        attnfuzz.check(careless, block_mask=blocks(MASKS["prefix-LM"]), **QUICK)
+    with pytest.raises(attnfuzz.NoVerdict, match="applies relu"):
+        attnfuzz.check(careless, score_mod=lambda score, *indices: score.relu(), **QUICK)

@@ -111,7 +111,7 @@ def mend_fp8(interpreter: Any) -> None:
         steps = values[target.name][:128].astype(np.float64)
         steps = steps[np.isfinite(steps)]
         edges = steps[1:] if rounding == interpreter._ir.ROUNDING_MODE.RTZ else (steps[:-1] + steps[1:]) / 2
-        below, above = (np.searchsorted(edges, abs(wide), side) for side in ("left", "right"))
+        below, above = np.searchsorted(edges, abs(wide), "left"), np.searchsorted(edges, abs(wide), "right")
         code = above if rounding == interpreter._ir.ROUNDING_MODE.RTZ else np.where(below % 2, above, below)
         return np.where(np.isnan(wide), 127, code | np.signbit(wide) << 7).astype(np.uint8)
 

@@ -19,6 +19,7 @@ class Steps:
         self.torch_on_gpu = sys.modules.get("torch") if on_gpu and subject.arrays == "torch" else None
         self.name, self.marker, self.on_gpu = subject.name, subject.marker, on_gpu
         self.summary = (inspect.getdoc(subject.thing) or "").partition("\n")[0]
+        self.own_scores = getattr(subject.thing, "_attnfuzz_own_scores", None)
         self.has_tuned = watch.has_tuned
         self.amendable = subject.is_adapted
         self.default_parameters = subject.default_parameters()

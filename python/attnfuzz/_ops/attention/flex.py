@@ -130,23 +130,12 @@ def _seen_under(block_mask: Any, indices: Sequence[torch.Tensor]) -> torch.Tenso
     return seen
 
 
-def without_flex(q: Any, k: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options with FlexAttention's own replaced. Raises ValueError if that is not possible."""
-    options = dict(options)
-    score_mod, mask_mod, block_mask = (
-        options.pop(name, None) for name in ("score_mod", "mask_mod", "block_mask")
-    )
-    if mask_mod is not None and block_mask is not None:
-        raise ValueError("give mask_mod or block_mask, not both")
-    if others := [name for name in ("attn_mask", "mask", "bias", "softcap") if options.get(name) is not None]:
-        raise ValueError(f"{others[0]} cannot be combined with score_mod, mask_mod or block_mask")
-    layout = options.setdefault("layout", "bhsd")
-    if layout not in ("bhsd", "bshd") or len(getattr(q, "shape", ())) != 4:
-        raise ValueError("score_mod, mask_mod and block_mask need Q, K and V with four axes")
-    sizes = [q.shape[0], q.shape[layout.index("h")], q.shape[layout.index("s")], k.shape[layout.index("s")]]
+def scores_under(
+    sizes: Sequence[int], device: torch.device, score_mod: Any, mask_mod: Any, block_mask: Any = None
+) -> Scores:
+    """`sizes` has the batch, the heads, the rows and the keys. Raises ValueError if there is no bound."""
     if sizes[2] * sizes[3] > _MOST_ENTRIES:
         raise ValueError(f"the mask would have more than {_MOST_ENTRIES:,} entries for each head")
-    device = q.device if isinstance(q, torch.Tensor) else torch.device("cpu")
     indices = torch.meshgrid(
         *(torch.arange(n, dtype=torch.int32, device=device) for n in sizes), indexing="ij"
     )
@@ -169,5 +158,24 @@ def without_flex(q: Any, k: Any, options: dict[str, Any]) -> dict[str, Any]:
             scores = scores.hiding(~_seen_under(block_mask, indices))
         elif mask_mod is not None:
             scores = scores.hiding(~torch.as_tensor(mask_mod(*indices), device=device))
+    return scores
+
+
+def without_flex(q: Any, k: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options with FlexAttention's own replaced. Raises ValueError if that is not possible."""
+    options = dict(options)
+    score_mod, mask_mod, block_mask = (
+        options.pop(name, None) for name in ("score_mod", "mask_mod", "block_mask")
+    )
+    if mask_mod is not None and block_mask is not None:
+        raise ValueError("give mask_mod or block_mask, not both")
+    if others := [name for name in ("attn_mask", "mask", "bias", "softcap") if options.get(name) is not None]:
+        raise ValueError(f"{others[0]} cannot be combined with score_mod, mask_mod or block_mask")
+    layout = options.setdefault("layout", "bhsd")
+    if layout not in ("bhsd", "bshd") or len(getattr(q, "shape", ())) != 4:
+        raise ValueError("score_mod, mask_mod and block_mask need Q, K and V with four axes")
+    sizes = [q.shape[0], q.shape[layout.index("h")], q.shape[layout.index("s")], k.shape[layout.index("s")]]
+    device = q.device if isinstance(q, torch.Tensor) else torch.device("cpu")
+    scores = scores_under(sizes, device, score_mod, mask_mod, block_mask)
     scale = options.pop("scale", None)
     return options | scores.keywords(q.shape[-1] ** -0.5 if scale is None else scale)

@@ -145,7 +145,7 @@ class AttentionSubject(Subject):
             self.no_glue.form = contract.get("form", "thd")
 
     def short_scripts(self, request: dict[str, Any]) -> list[Script]:
-        if self.arrays != "torch":
+        if self.arrays != "torch" or hasattr(self.thing, "_attnfuzz_own_scores"):
             return []
         from attnfuzz._ops.attention.short_script import short_scripts
 
