@@ -79,9 +79,9 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
       script = standalone_script(subject, finding);
       if (script) finding.script = save_script(options, finding, script->text);
       if (script && !script->shows_fault)
-        result.remarks.push_back(finding.script +
-                                 " was not seen to show its fault, which may need the guard pages, streams "
-                                 "or earlier calls of `replay`");
+        result.remarks.push_back(
+            finding.script +
+            " was not seen to show its fault; `replay` has guard pages and streams that it lacks");
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     } catch (const Interrupted&) {

@@ -30,6 +30,20 @@ Json request_for(const Subject& subject, const Finding& finding) {
   return request;
 }
 
+/// The script that rebuilds a case exactly computes each element in plain Python, at about a million in 3 s.
+bool is_quick_to_rebuild(const Case& c) {
+  constexpr std::int64_t kMostElements = std::int64_t{1} << 21;
+  std::int64_t elements = 0;
+  for (CallSizes& sizes : sizes_of(c)) {
+    for (const auto& [rows, keys] : sizes.lengths) {
+      elements += (std::int64_t{rows} * sizes.quantities[Quantity::q_heads] +
+                   std::int64_t{2} * keys.value_or(0) * sizes.quantities[Quantity::kv_heads]) *
+                  sizes.quantities[Quantity::head_dim];
+    }
+  }
+  return elements <= kMostElements;
+}
+
 /// One process writes the scripts and runs them, for as long as it lives.
 class ScriptWorker {
  public:
@@ -61,7 +75,7 @@ std::optional<Script> standalone_script(const Subject& subject, const Finding& f
   if (!subject.forks || subject.is_untrusted || fault == Fault::inaccurate || finding.smallest.empty())
     return std::nullopt;
   Json request = request_for(subject, finding);
-  const bool may_run = request["may_run"].get<bool>();
+  bool may_run = request["may_run"].get<bool>();
   ScriptWorker worker(subject);
   Json written = worker.ask(request);
   // Writing a short script runs the subject on other values, on which it may crash.
@@ -72,6 +86,7 @@ std::optional<Script> standalone_script(const Subject& subject, const Finding& f
   Script script{.versions = written["versions"].get<std::vector<std::string>>()};
   for (const Json& text : written["scripts"]) {
     request["script"] = script.text = text.get<std::string>();
+    if (&text == &written["scripts"].back()) may_run = may_run && is_quick_to_rebuild(finding.smallest);
     const Json shown = may_run ? worker.ask(request) : Json(false);
     script.shows_fault = shown.is_null() ? fault == Fault::crash : shown.get<bool>();
     if (script.shows_fault) break;

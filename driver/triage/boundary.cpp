@@ -20,6 +20,8 @@ constexpr std::size_t kFewestValues = 1;
 /// costs.
 constexpr double kExploringCost = 1;
 constexpr double kBisectingCost = 4;
+/// The lower end of a length gets this many steps beyond that.
+constexpr int kStepsForAnyLength = 3;
 /// A subject that compiles is charged this much for each new configuration.
 constexpr double kCompilingCost = 0.5;
 constexpr std::int64_t kLongestPeriod = 1024;
@@ -129,20 +131,23 @@ class BoundarySearch {
   /// Bisects between the run's end and the nearest value that passes, and then makes sure that this value
   /// does pass.
   void settle_end(int direction) {
+    // The length from which a huge case fails matters most, and shorter cases are cheaper.
+    int spare_steps = direction < 0 && dimension_.kind == Dimension::Kind::length ? kStepsForAnyLength : 0;
+    const auto may_step = [&] { return spent_ < kBisectingCost || spare_steps-- > 0; };
     for (bool is_open = true;;) {
       const Run run = own_run();
       const std::optional<std::int64_t> passing = direction < 0 ? run.below : run.above;
       if (!passing) {
         // The shrinker may have stopped short, or more revealing values may fail in a smaller case.
         const std::int64_t smaller = dimension_.nearest(run.first / 2);
-        if (direction > 0 || smaller >= run.first || spent_ >= kBisectingCost ||
+        if (direction > 0 || smaller >= run.first || !may_step() ||
             try_value(smaller, Care::quick) == Answer::unknown)
           return;
         continue;
       }
       const auto middle =
           direction < 0 ? value_between(*passing, run.first) : value_between(run.last, *passing);
-      if (is_open && middle && spent_ < kBisectingCost) {
+      if (is_open && middle && may_step()) {
         is_open = try_value(*middle, Care::quick) != Answer::unknown;
       } else if (try_value(*passing, Care::thorough) != Answer::fails) {
         return;
