@@ -124,7 +124,7 @@ class ExtremeShape {
 
   /// A kernel that plans by the batch's totals meets a few requests that are nothing like the others.
   void skewed_batch() {
-    if (contract_.has_alike_requests()) return many_tiles();
+    if (contract_.form != Form::thd || contract_.has_alike_requests()) return many_tiles();
     const int page_size = small_pages(16);
     small_heads(draw_log_uniform(choices_, 1, 16), 8);
     short_requests(choices_.between(1 << 15, 1 << 16) / call_.heads.q, 1, 2);
