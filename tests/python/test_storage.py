@@ -12,9 +12,10 @@ from host_kernels import STORAGE, of_any_storage, weighed
 
 import attnfuzz
 from attnfuzz._arrays import as_floats, to_host
+from attnfuzz._calling import Calling
 from attnfuzz._ops.attention.families import VARLEN
 from attnfuzz._ops.attention.no_glue import NoGlue
-from attnfuzz._signature import parameters_of
+from attnfuzz._ops.attention.roles import Roles
 from attnfuzz._subject import Declaration, declaration_of
 
 # From a raw cache to K and V as [pages, slots, heads, columns], by the names alone.
@@ -117,7 +118,7 @@ def test_fp8_means_the_same_in_every_library(name, dtype):
 def test_a_usual_signature_gets_descales_and_a_chunk_only_in_a_call_that_has_them():
     def function(q, k, v, cu_seqlens_q, k_descale=None, v_descale=None, attention_chunk=0): ...
 
-    glue = NoGlue(function, parameters_of(function), VARLEN, Declaration())
+    glue = NoGlue(function, "", Roles(function, Calling(), False), VARLEN, Declaration())
     assert glue.contract()["probe"] == ["chunk"]
 
     def passed(**more):

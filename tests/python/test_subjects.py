@@ -205,7 +205,7 @@ def test_a_gate_takes_python_subjects_and_never_probes(command, tmp_path):
         ("def g(): pass", "mine.py:f", "has nothing named f; it has g"),
         ("def f(:", "mine.py:f", "SyntaxError"),
         ("import not_installed", "mine.py:f", "No module named 'not_installed'"),
-        ("def f(q, k, v, causal, sm_scale): pass", "mine.py:f", "the order of its axes is unknown"),
+        ("def f(a, b, c): pass", "mine.py:f", "does not know which of its parameters (a, b, c) is Q"),
         ("def f(q, k, v, cu_seqlens_q, tiles): pass", "mine:f", "does not know what to pass as tiles"),
         ("raise SystemExit(3)", "mine.py:f", "SystemExit"),
     ],
@@ -215,6 +215,13 @@ def test_a_subject_that_cannot_be_loaded_has_no_verdict(source, word, words, com
     done = command("check", word, "--device", "cpu")
     assert done.returncode == 2
     assert words in done.stderr
+
+
+def test_a_function_that_returns_nothing_has_no_verdict(command, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(q, k, v, causal, sm_scale): pass")
+    done = command("check", "mine.py:f", "--device", "cpu")
+    assert done.returncode == 2
+    assert "returned nothing, and has no parameter named out" in done.stdout
 
 
 def test_the_plugin_sets_seed_and_budget(pytester):

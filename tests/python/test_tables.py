@@ -9,8 +9,9 @@ from rehearsal import rehearse
 
 import attnfuzz
 from attnfuzz import _core
+from attnfuzz._calling import Calling
 from attnfuzz._ops.attention import call, families, no_glue
-from attnfuzz._signature import parameters_of
+from attnfuzz._ops.attention.roles import Roles
 from attnfuzz._subject import Declaration
 
 
@@ -36,7 +37,7 @@ def test_a_new_row_is_a_member_and_a_keyword_without_glue(is_opt_in, monkeypatch
     glue_type = runpy.run_path(no_glue.__file__)["NoGlue"]
 
     def glue(function, family):
-        return glue_type(function, parameters_of(function), table[family], Declaration())
+        return glue_type(function, "", Roles(function, Calling(), False), table[family], Declaration())
 
     members = dict.fromkeys(field.name for field in dataclasses.fields(attnfuzz.Call))
     off, on = of_call["Call"](**members), of_call["Call"](**members, lookback=3)
