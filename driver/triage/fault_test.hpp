@@ -25,6 +25,8 @@ class FaultTest {
   std::pair<Answer, Case> ask(Worker& worker, const Case& c, Care care, double& spent) const;
   /// Whether most seeds hide the fault, so that a pass takes many runs to establish.
   bool is_rare() const;
+  /// Whether some other seed of the same values hides the fault.
+  bool depends_on_luck() const { return depends_on_luck_; }
   /// The work that costs 1.
   std::int64_t most_work() const;
 

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "driver/triage/fault_test.hpp"
+#include "harness/worker/interrupt.hpp"
 #include "harness/worker/spare_workers.hpp"
 #include "properties/case_source.hpp"
 #include "properties/shrink.hpp"
@@ -15,6 +17,33 @@ namespace {
 constexpr int kReruns = 3;
 
 enum class Workers { reused, fresh };
+
+/// If a fault shows only with lucky values, the shrinker keeps features merely because removing them changes
+/// the values. This returns a failing case without such a feature, which it looks for with other values.
+std::optional<FailingCase> without_lucky_feature(Worker& worker, const Finding& finding,
+                                                 const Excuse& excuse) {
+  if (finding.needs.empty() || !finding.shrink_finished || !is_numerical(finding.failure.fault))
+    return std::nullopt;
+  const FaultTest test(worker, finding);
+  if (!test.depends_on_luck()) return std::nullopt;
+  for (const Feature feature : finding.needs.members()) {
+    const Case without = without_feature(finding.smallest, feature, worker.subject().contract);
+    if (!is_valid(without) || features_used(without).has(feature)) continue;
+    // Removing a feature such as the scale may also change which kind of values reveals the fault.
+    std::vector<Case> variants = revealing_values_for(without, finding.failure.call);
+    variants.push_back(without);
+    double spent = 0;
+    for (const Case& variant : variants) {
+      const auto care = &variant == &variants.back() ? FaultTest::Care::thorough : FaultTest::Care::quick;
+      if (spent > 1) break;
+      const auto [answer, c] = test.ask(worker, variant, care, spent);
+      const Outcome outcome = answer == FaultTest::Answer::fails ? worker.run(c, kSearchPatience) : Outcome{};
+      if (outcome.failure && !excuse(c, *outcome.failure))
+        return FailingCase{c, *outcome.failure, finding.property, finding.case_index};
+    }
+  }
+  return std::nullopt;
+}
 
 Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, const Excuse& excuse) {
   const Subject& subject = worker.subject();
@@ -132,7 +161,20 @@ Finding unshrunk(const FailingCase& failing, const Contract& contract) {
 }
 
 Finding shrunk_finding(Worker& worker, const FailingCase& failing, const Excuse& excuse) {
-  return shrunk_in(Workers::reused, worker, failing, excuse);
+  Finding finding = shrunk_in(Workers::reused, worker, failing, excuse);
+  try {
+    while (const auto simpler = without_lucky_feature(worker, finding, excuse)) {
+      Finding next = shrunk_in(Workers::reused, worker, *simpler, excuse);
+      if (next.needs.members().size() >= finding.needs.members().size()) break;
+      next.requests_before = finding.requests_before;
+      next.shrink_runs += finding.shrink_runs;
+      next.shrink_seconds += finding.shrink_seconds;
+      finding = std::move(next);
+    }
+  } catch (const Interrupted&) {
+    finding.shrink_finished = false;
+  }
+  return finding;
 }
 
 void confirm(Worker& worker, const FailingCase& failing, const Excuse& excuse, Finding& finding) {

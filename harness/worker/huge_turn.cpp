@@ -1,5 +1,7 @@
 #include "harness/worker/huge_turn.hpp"
 
+#include <unistd.h>
+
 #include <fstream>
 
 namespace attnfuzz {
@@ -22,16 +24,11 @@ std::int64_t cache_bytes_of(const Case& c) {
   return most;
 }
 
-/// /proc/meminfo describes the whole machine, so a container's own limit counts too.
-std::int64_t available_bytes() {
-  std::ifstream machine("/proc/meminfo");
-  std::string word;
-  while (machine >> word && word != "MemAvailable:") word.clear();
-  std::int64_t kibibytes = 0;
-  machine >> kibibytes;
-  std::int64_t limit = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit / 2, kibibytes * 1024)
-                                                             : kibibytes * 1024;
+/// This is the size of the memory, not its free part, so that the machine's load cannot change a verdict.
+std::int64_t host_bytes() {
+  const std::int64_t machine = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  std::int64_t container = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> container ? std::min(container / 2, machine) : machine;
 }
 
 }  // namespace
@@ -43,8 +40,8 @@ HugeTurn::HugeTurn(const Case& c) : bytes_(cache_bytes_of(c)) {
 
 bool HugeTurn::fits(const GpuInfo& gpu) const {
   if (bytes_ <= kHugeBytes) return true;
-  return gpu.bytes > 0 ? bytes_ * kGpuCopies <= std::min(available_bytes(), gpu.bytes)
-                       : bytes_ * kHostCopies <= available_bytes();
+  return gpu.bytes > 0 ? bytes_ * kGpuCopies <= std::min(host_bytes(), gpu.bytes)
+                       : bytes_ * kHostCopies <= host_bytes();
 }
 
 bool HugeTurn::leaves_much_behind() const { return bytes_ > 4 * kHugeBytes; }

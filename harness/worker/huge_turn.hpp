@@ -13,7 +13,7 @@ class HugeTurn {
  public:
   explicit HugeTurn(const Case& c);
 
-  /// Whether the host has enough free memory for the case. So must the GPU, if `gpu` describes one.
+  /// Whether the host has enough memory for the case. So must the GPU, if `gpu` describes one.
   bool fits(const GpuInfo& gpu) const;
   /// A worker keeps its largest buffers for later cases, so it should be replaced after such a case.
   bool leaves_much_behind() const;

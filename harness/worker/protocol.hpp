@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "harness/worker/channel.hpp"
 #include "oracle/method.hpp"
 #include "problem/result/stream.hpp"
 
@@ -67,5 +68,10 @@ ATTNFUZZ_STREAMED(GpuInfo, name, bytes, visible)
 ATTNFUZZ_STREAMED(Opening, library, index, contract, method)
 ATTNFUZZ_STREAMED(RunRequest, case_text, method, saves_images, images)
 ATTNFUZZ_STREAMED(ObserveRequest, run, call, purpose)
+
+/// A request with a negative `call` is a plain run, of which the worker keeps nothing.
+inline Message message_for(const ObserveRequest& request) {
+  return request.call < 0 ? Message{Tag::run, encode(request.run)} : Message{Tag::observe, encode(request)};
+}
 
 }  // namespace attnfuzz

@@ -32,9 +32,8 @@ Outcome SeparateJudge::judge(ObserveRequest request, CaseAnswer answer) {
   // Otherwise a subject could get out of the cases that it cannot do.
   if (answer.outcome.skipped) return {Failure{Fault::error, 0, "the subject ran out of memory"}};
   request.run.images = std::move(answer.images);
-  const bool observes = request.call >= 0;
-  const auto judged = decode<CaseAnswer>(
-      ask(observes ? Tag::observe : Tag::run, observes ? encode(request) : encode(request.run)));
+  const Message message = message_for(request);
+  const auto judged = decode<CaseAnswer>(ask(message.tag, message.body));
   add_worker_time(Activity::oracle, judged.cost.oracle_seconds);
   return judged.outcome;
 }

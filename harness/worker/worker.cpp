@@ -138,11 +138,7 @@ Outcome Worker::observe(const Case& c, int call, Purpose purpose) {
 }
 
 Outcome Worker::outcome_of(const Case& c, double patience, const ObserveRequest& request) {
-  if (!judge_) {
-    const Message message =
-        request.call < 0 ? Message{Tag::run, encode(request.run)} : Message{Tag::observe, encode(request)};
-    return await_answer(c, patience, message).outcome;
-  }
+  if (!judge_) return await_answer(c, patience, message_for(request)).outcome;
   // With the CPU oracle, every tensor has its image on the host.
   const RunRequest unjudged{request.run.case_text, {oracle::Precision::cpu}, true};
   CaseAnswer answer = await_answer(c, patience, {Tag::run, encode(unjudged)});
