@@ -11,6 +11,9 @@ endif()
 
 set(ATTNFUZZ_KERNEL_SOURCES decode.cu merge.cu mixed.cu plain.cu prefill.cu refusals.cu splits.cu)
 list(TRANSFORM ATTNFUZZ_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/src/)
+foreach(source backward.cu plain_backward.cu row_passes.cu)
+  list(APPEND ATTNFUZZ_KERNEL_SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/backward/${source})
+endforeach()
 
 set_source_files_properties(${ATTNFUZZ_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
 add_library(attnfuzz_kernels_cpu STATIC ${ATTNFUZZ_KERNEL_SOURCES})

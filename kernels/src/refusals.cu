@@ -138,6 +138,42 @@ Requirements common_requirements(const Arguments& args) {
   return needs;
 }
 
+Requirements backward_requirements(const BackwardArguments& arguments) {
+  const Arguments& args = arguments.forward;
+  Requirements needs;
+  const auto absent = [&](const char* name, bool holds) {
+    needs.require(holds, name, "is set, which no backward kernel takes");
+  };
+  absent("block_table", args.block_table.page_size == 0 && args.block_table.data == nullptr);
+  absent("tree_mask", args.tree_mask.data == nullptr);
+  absent("k_column_group", args.k_column_group == 0);
+  absent("q_dtype", q_dtype_of(args) == args.dtype);
+  absent("kv_dtype", kv_dtype_of(args) == args.dtype);
+  absent("q_descale", args.q_descale.data == nullptr);
+  absent("k_descale", args.k_descale.data == nullptr);
+  absent("v_descale", args.v_descale.data == nullptr);
+  if (!needs.met()) return needs;
+
+  needs = common_requirements(args);
+  needs.in_range("total_k", arguments.total_k, 0, INT32_MAX);
+  needs.aligned("dsinks", arguments.dsinks, 4);
+  const int element = bytes_of(args.dtype);
+  if (!has_no_rows(args)) {
+    needs.given("lse", args.lse.data, 4);
+    needs.given("dout", arguments.dout.data, element);
+    needs.given("dq", arguments.dq.data, element);
+    needs.aligned("dlse", arguments.dlse.data, 4);
+  }
+  if (!has_no_keys(arguments)) {
+    needs.given("cu_seqlens_q", args.cu_seqlens_q, 4);
+    needs.given("cu_seqlens_k", args.cu_seqlens_k, 4);
+    needs.aligned("seqused_k", args.seqused_k, 4);
+    needs.given("dk", arguments.dk.data, element);
+    needs.given("dv", arguments.dv.data, element);
+  }
+  return needs;
+}
+
 }  // namespace
 
 Status check(const Arguments& args) { return common_requirements(args).status(); }
@@ -176,6 +212,24 @@ Status check_workspace(const Arguments& args, std::size_t bytes_needed) {
                       .c_str());
   }
   if (bytes_needed > 0) needs.given("workspace", args.workspace, 16);
+  return needs.status();
+}
+
+Status check(const BackwardArguments& args) { return backward_requirements(args).status(); }
+
+Status check_for_tensor_cores(const BackwardArguments& arguments, int largest_head) {
+  const Arguments& args = arguments.forward;
+  Requirements needs = backward_requirements(arguments);
+  if (!needs.met()) return needs.status();
+  if (Status status = check_for_tensor_cores(args, {largest_head, largest_head}); !status.ok()) return status;
+  if (!has_no_rows(args)) {
+    check_vectors("dout", arguments.dout, args.dtype, args.q_heads, false, needs);
+    check_vectors("dq", arguments.dq, args.dtype, args.q_heads, false, needs);
+  }
+  if (!has_no_keys(arguments)) {
+    check_vectors("dk", arguments.dk, args.dtype, args.kv_heads, false, needs);
+    check_vectors("dv", arguments.dv, args.dtype, args.kv_heads, false, needs);
+  }
   return needs.status();
 }
 

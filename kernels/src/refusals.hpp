@@ -1,6 +1,7 @@
 // Validates the kernels' arguments. Each check returns success, or a refusal with its reason.
 #pragma once
 
+#include "attnfuzz/kernels/backward.hpp"
 #include "common.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
@@ -30,9 +31,20 @@ Status check_workspace(const Arguments& args, std::size_t bytes_needed);
 
 Status check(const MergeArguments& args);
 
+/// Checks the requirements of both backward kernels, apart from the workspace.
+Status check(const BackwardArguments& args);
+
+/// Checks those, and the further requirements of `backward`.
+Status check_for_tensor_cores(const BackwardArguments& args, int largest_head);
+
 /// A call without rows needs no pointers, and launches nothing.
 inline bool has_no_rows(const Arguments& args) {
   return args.batch == 0 || args.total_q == 0 || args.max_seqlen_q == 0;
+}
+
+/// A backward call without keys needs neither dk nor dv.
+inline bool has_no_keys(const BackwardArguments& args) {
+  return args.forward.batch == 0 || args.total_k == 0 || args.forward.max_seqlen_k == 0;
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "attnfuzz/kernels/attention.hpp"
+#include "attnfuzz/kernels/backward.hpp"
 #include "attnfuzz/simt/types.hpp"
 
 namespace attnfuzz::kernels::testing {
@@ -42,6 +42,9 @@ struct BackEnd {
   Kernel decode;
   std::size_t (*workspace_size)(const Arguments&);
   Status (*merge)(const MergeArguments&);
+  Status (*plain_backward)(const BackwardArguments&);
+  Status (*backward)(const BackwardArguments&);
+  std::size_t (*backward_workspace_size)(const BackwardArguments&);
 
   simt::LaunchResult (*probe_mma)(MmaLane* lanes, int warps, bool bf16);
   simt::LaunchResult (*probe_moves)(const std::uint16_t* matrix, MovesLane* lanes);

@@ -46,7 +46,8 @@ void conversions_kernel(Item* items) {
 
 /// All of a BackEnd but its handling of memory and graphs.
 inline BackEnd back_end_with_kernels() {
-  BackEnd back_end{plain, prefill, decode, workspace_size, merge};
+  BackEnd back_end{plain, prefill,        decode,   workspace_size,
+                   merge, plain_backward, backward, backward_workspace_size};
   back_end.probe_mma = [](MmaLane* lanes, int warps, bool bf16) {
     return simt::launch(bf16 ? mma_kernel<simt::BFloat16> : mma_kernel<simt::Half>, {{warps}}, lanes);
   };

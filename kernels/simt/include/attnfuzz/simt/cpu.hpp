@@ -51,6 +51,9 @@ constexpr std::uint32_t round_off(std::uint32_t bits, unsigned count) {
 
 inline Dim3 grid_limit() { return cpu::settings().grid_limit; }
 
+/// The most shared memory that a block can have on the current device, or 0 if there is no device.
+inline std::size_t shared_bytes_limit() { return cpu::settings().shared_bytes_limit; }
+
 /// Runs the whole grid before it returns.
 template <class... Parameters, class... Values>
 [[nodiscard]] LaunchResult launch(void (*kernel)(Parameters...), const Launch& shape,
@@ -155,6 +158,13 @@ template <class Vector>
 void store_vector(void* target, const Vector& value) {
   detail::check_alignment(target, alignof(Vector));
   std::memcpy(target, &value, sizeof value);
+}
+
+/// Adds to four floats in global memory, which are aligned to 16 bytes. Each addition is atomic, and on a GPU
+/// it flushes subnormal numbers to zero.
+inline void atomic_add(float* target, const float (&terms)[4]) {
+  detail::check_alignment(target, 16);
+  for (int i = 0; i < 4; ++i) target[i] += terms[i];
 }
 
 /// Starts a cp.async of 16 aligned bytes. If `read` is false, it writes zeros and does not touch the source.

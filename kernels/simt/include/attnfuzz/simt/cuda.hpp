@@ -25,6 +25,14 @@ inline namespace on_cuda {
 
 inline Dim3 grid_limit() { return kGpuGridLimit; }
 
+inline std::size_t shared_bytes_limit() {
+  int device = 0;
+  int bytes = 0;
+  if (cudaGetDevice(&device) == cudaSuccess)
+    cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  return bytes;
+}
+
 namespace detail {
 
 /// Code compiled for an architecture before sm_90 lacks griddepcontrol.wait, even when it runs on a later
@@ -204,6 +212,18 @@ SIMT_DEVICE Vector load_vector(const void* source) {
 template <class Vector>
 SIMT_DEVICE void store_vector(void* target, const Vector& value) {
   *static_cast<Vector*>(target) = value;
+}
+
+SIMT_DEVICE void atomic_add(float* target, const float (&terms)[4]) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(target), "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
+               : "memory");
+#else
+  SIMT_UNROLL
+  for (int i = 0; i < 4; ++i) atomicAdd(target + i, terms[i]);
+#endif
 }
 
 template <Reuse kReuse = Reuse::likely>

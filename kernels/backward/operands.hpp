@@ -1,0 +1,192 @@
+// The stages that both tensor-core kernels of the backward pass are made of.
+//
+// In mma's layout of a 16 x 8 tile, lane l holds columns 2 * (l % 4) and the next, of rows l / 4 and l / 4
+// + 8.
+#pragma once
+
+#include "../src/staging.hpp"
+#include "gradients.hpp"
+
+namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
+
+/// A warp computes P and dX in patches of 16 or 32 rows by this many keys.
+constexpr int kPatchKeys = 32;
+
+/// The two orders in which ldmatrix can read the quarters of a 16 x 16 block. Each returns a lane's address
+/// in the block at `corner`. `downwards` gives a left operand, or a right one if it is loaded transposed.
+/// `sideways` gives a right operand, or a left one if it is loaded transposed.
+SIMT_DEVICE Place downwards(Place corner, int lane) {
+  return {corner.line + lane % 16, corner.column + lane / 16 * 8};
+}
+
+SIMT_DEVICE Place sideways(Place corner, int lane) {
+  return {corner.line + lane / 16 * 8 + lane % 8, corner.column + lane / 8 % 2 * 8};
+}
+
+/// Starts to copy the lines in `live` from `tensor`. Other lines, and columns from `size` on, get zeros.
+template <int kThreads, int kLines, int kColumns, bool kSwizzled, class OffsetOf>
+SIMT_DEVICE void start_loading_lines(const Input& tensor, int size, Span live, OffsetOf offset_of_line,
+                                     int thread, Lines<Bits16, kLines, kColumns, kSwizzled>& buffer) {
+  const Place first{thread / 8, thread % 8 * 8};
+  SIMT_UNROLL
+  for (int lines = 0; lines < kLines; lines += kThreads / 8) {
+    const bool read = live.holds(first.line + lines);
+    const Bits16* source = static_cast<const Bits16*>(tensor.data) +
+                           (read ? offset_of_line(first.line + lines) + first.column : 0);
+    SIMT_UNROLL
+    for (int columns = 0; columns < kColumns; columns += 64)
+      simt::copy_async(buffer.at(first, lines, columns), source + columns,
+                       read && first.column + columns < size);
+  }
+}
+
+/// Starts to copy Q, dO and the terms for kRows of a tile's rows, from `first` on.
+template <int kThreads, int kRows, class Buffer>
+SIMT_DEVICE void start_loading_rows(const BackwardCall& call, const Tile& tile, int first, int thread,
+                                    Buffer& q, Buffer& dout, RowTerms (&terms)[kRows]) {
+  const Arguments& args = call.args;
+  const Span live{0, tile.rows - first};
+  start_loading_lines<kThreads>(
+      args.q, args.qk_size, live, [&](int i) { return row_offset(call, tile, args.q, first + i); }, thread,
+      q);
+  start_loading_lines<kThreads>(
+      call.dout, args.v_size, live, [&](int i) { return row_offset(call, tile, call.dout, first + i); },
+      thread, dout);
+
+  constexpr int kPiecesEach = sizeof(RowTerms) / sizeof(simt::Bytes16);
+  const auto* source = reinterpret_cast<const simt::Bytes16*>(call.terms + workspace_row(call, tile, first));
+  SIMT_UNROLL
+  for (int pieces = 0; pieces < kRows * kPiecesEach; pieces += kThreads) {
+    const int piece = pieces + thread;
+    if (piece < kRows * kPiecesEach)
+      simt::copy_async(reinterpret_cast<simt::Bytes16*>(terms) + piece, source + piece,
+                       piece / kPiecesEach < live.end);
+  }
+}
+
+/// Starts to copy K and V from key `first` on, with zeros for the keys outside `seen`.
+template <int kThreads, class Buffer>
+SIMT_DEVICE void start_loading_kv(const Arguments& args, const Tile& tile, int first, Span seen, int thread,
+                                  Buffer& k, Buffer& v) {
+  const Span live{seen.begin - first, seen.end - first};
+  start_loading_lines<kThreads>(
+      args.k, args.qk_size, live, [&](int i) { return key_offset(tile, args.k, first + i); }, thread, k);
+  start_loading_lines<kThreads>(
+      args.v, args.v_size, live, [&](int i) { return key_offset(tile, args.v, first + i); }, thread, v);
+}
+
+/// P and dX for some rows and kPatchKeys keys, in the registers of one warp.
+template <class Element, int kRows, int kColumns>
+struct Patch {
+  using Values = float[kRows / 16][kPatchKeys / 8][4];
+  Values weights = {};
+  Values dx = {};
+
+  /// The rows and keys lie in shared memory from the lines `row_line` and `key_line` on. `terms` starts with
+  /// the first of these rows, and `live_rows` of them exist. Returns false, and leaves zeros, if none sees
+  /// any key.
+  template <class RowBuffer, class KeyBuffer>
+  SIMT_DEVICE bool compute(const BackwardCall& call, RowBuffer& q, RowBuffer& dout, int row_line,
+                           KeyBuffer& k, KeyBuffer& v, int key_line, const RowTerms* terms, int live_rows,
+                           int first_key, int lane) {
+    if (live_rows <= 0) return false;
+    const int end_key = first_key + kPatchKeys;
+    const Span top = terms[0].scoring.keys;
+    const Span bottom = terms[lesser(live_rows, kRows) - 1].scoring.keys;
+    if (bottom.end <= first_key || top.begin >= end_key) return false;
+
+    const Place rows = downwards({row_line, 0}, lane);
+    const Place keys = sideways({key_line, 0}, lane);
+    const bool has_options = call.scoring.capped || call.scoring.biased || call.args.temperature_len > 0;
+    multiply(q, rows, k, keys, weights);
+    if (!has_options && live_rows >= kRows && bottom.begin <= first_key && top.end >= end_key) {
+      // The exponentials overlap with the second product only if no branch comes between them.
+      multiply(dout, rows, v, keys, dx);
+      differentiate_unmasked(call.scoring.scale_gain, terms + lane / 4);
+    } else {
+      multiply(dout, rows, v, keys, dx);
+      differentiate_any(call, terms + lane / 4, first_key + lane % 4 * 2);
+    }
+    return true;
+  }
+
+ private:
+  template <class RowBuffer, class KeyBuffer>
+  static SIMT_DEVICE void multiply(RowBuffer& left, Place rows, KeyBuffer& right, Place keys, Values& dots) {
+    simt::mma_from_shared<Element, kColumns / 16>(
+        dots, [&](int step, int m) { return left.at(rows, 16 * m, 16 * step); },
+        [&](int step, int n) { return right.at(keys, 16 * n, 16 * step); });
+  }
+
+  /// The i-th of the lane's values in its r-th row.
+  static SIMT_DEVICE float& at(Values& values, int r, int i) {
+    return values[r / 2][i / 2][r % 2 * 2 + i % 2];
+  }
+
+  SIMT_DEVICE void differentiate_unmasked(float gain, const RowTerms* terms) {
+    SIMT_UNROLL
+    for (int r = 0; r < kRows / 8; ++r, terms += 8) {
+      const float shift = terms->shift;
+      const float delta = terms->delta;
+      SIMT_UNROLL
+      for (int i = 0; i < kPatchKeys / 4; ++i) {
+        at(weights, r, i) = weight_of(at(weights, r, i) * gain - shift);
+        at(dx, r, i) = (at(dx, r, i) - delta) * at(weights, r, i);
+      }
+    }
+  }
+
+  SIMT_DEVICE void differentiate_any(const BackwardCall& call, const RowTerms* terms, int first_key) {
+    SIMT_UNROLL
+    for (int r = 0; r < kRows / 8; ++r, terms += 8) {
+      float row_x[kPatchKeys / 4];
+      float row_dx[kPatchKeys / 4];
+      SIMT_UNROLL
+      for (int i = 0; i < kPatchKeys / 4; ++i) {
+        row_x[i] = at(weights, r, i);
+        row_dx[i] = at(dx, r, i);
+      }
+      differentiate(call, *terms, row_x, row_dx, [=](int i) { return first_key + i / 2 * 8 + i % 2; });
+      SIMT_UNROLL
+      for (int i = 0; i < kPatchKeys / 4; ++i) {
+        at(weights, r, i) = row_x[i];
+        at(dx, r, i) = row_dx[i];
+      }
+    }
+  }
+};
+
+/// Rounds a warp's values, times `factor`, into `buffer` from `corner` on.
+template <class Element, int kM, int kN, class Buffer>
+SIMT_DEVICE void stage_values(const float (&values)[kM][kN][4], float factor, int lane, Buffer& buffer,
+                              Place corner) {
+  const Place first{corner.line + lane / 4, corner.column + lane % 4 * 2};
+  SIMT_UNROLL
+  for (int r = 0; r < 2 * kM; ++r) {
+    SIMT_UNROLL
+    for (int n = 0; n < kN; ++n) {
+      const float* pair = &values[r / 2][n][r % 2 * 2];
+      simt::store_vector(buffer.at(first, 8 * r, 8 * n),
+                         simt::pack<Element>(pair[0] * factor, pair[1] * factor));
+    }
+  }
+}
+
+/// Writes a warp's sums, times `factor`, to the lines of `tensor` below `end_line`. They pass through the
+/// part of `buffer` from `corner` on, which turns each lane's scattered pairs into contiguous 16-byte stores.
+template <class Element, int kM, int kN, class Buffer, class OffsetOf>
+SIMT_DEVICE void store_sums(const float (&sums)[kM][kN][4], float factor, int lane, Buffer& buffer,
+                            Place corner, const Output& tensor, int size, int end_line,
+                            OffsetOf offset_of_line) {
+  if (corner.line >= end_line || corner.column >= size) return;
+  stage_values<Element>(sums, factor, lane, buffer, corner);
+  simt::sync_warp();
+  const int end_column = lesser(corner.column + 8 * kN, size);
+  for (int line = corner.line + lane / 8; line < lesser(corner.line + 16 * kM, end_line); line += 4) {
+    Bits16* target = static_cast<Bits16*>(tensor.data) + offset_of_line(line);
+    for (int column = corner.column + lane % 8 * 8; column < end_column; column += 64)
+      simt::store_vector(target + column, simt::load_vector<simt::Bytes16>(buffer.at({line, column})));
+  }
+}
+
+}  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail
