@@ -2,7 +2,7 @@
 
 import ctypes
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -189,7 +189,7 @@ class Call:
         return float((got[rows].float() - expected[rows].float()).norm() / expected[rows].float().norm())
 
 
-def median_seconds(runs: list[Run]) -> list[float]:
+def median_seconds(runs: Sequence[Callable[[], object]]) -> list[float]:
     """Replays graphs to leave out the host's time, and alternates them so that all see the same clocks."""
     graphs = [torch.cuda.CUDAGraph() for _ in runs]
     for graph, run in zip(graphs, runs, strict=True):

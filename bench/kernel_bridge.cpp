@@ -1,7 +1,8 @@
-// The one C function through which the benchmarks call the kernels.
+// The C functions through which the benchmarks call the kernels.
 #include <cmath>
 #include <cstdio>
 
+#include "attnfuzz/kernels/backward.hpp"
 #include "attnfuzz/kernels/mixed.hpp"
 
 /// Causal bf16 attention over contiguous Q and pools of [pages, page_size, kv_heads, head_size].
@@ -65,6 +66,64 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall
   const auto plan = kernels::plan_mixed({call->host_cu_seqlens_q, batch + 1}, {call->host_seqused_k, batch},
                                         {.threshold = 4});
   const kernels::Status status = plan.status.ok() ? kernels::mixed(arguments, plan.value) : plan.status;
+  if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
+  return status.ok() ? 0 : 1;
+}
+
+/// The gradients of causal bf16 attention over contiguous, packed requests of equal lengths.
+struct BenchBackward {
+  const void* q;
+  const void* k;
+  const void* v;
+  void* out;
+  float* lse;
+  const void* dout;
+  void* dq;
+  void* dk;
+  void* dv;
+  const std::int32_t* cu_seqlens_q;
+  const std::int32_t* cu_seqlens_k;
+  void* workspace;
+  void* stream;
+  std::int64_t workspace_bytes;
+  int batch, q_len, kv_len, q_heads, kv_heads, head_size, deterministic;
+};
+
+/// Returns 0, or prints the reason and returns 1.
+extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_backward(const BenchBackward* call) {
+  namespace kernels = attnfuzz::kernels;
+  const std::int64_t size = call->head_size;
+  const std::int64_t q_token = call->q_heads * size;
+  const std::int64_t kv_token = call->kv_heads * size;
+  const int total_q = call->batch * call->q_len;
+  const kernels::Status status = kernels::backward({
+      .forward = {.batch = call->batch,
+                  .q_heads = call->q_heads,
+                  .kv_heads = call->kv_heads,
+                  .qk_size = call->head_size,
+                  .v_size = call->head_size,
+                  .q = {call->q, q_token, size},
+                  .k = {call->k, kv_token, size},
+                  .v = {call->v, kv_token, size},
+                  .out = {call->out, q_token, size},
+                  .lse = {call->lse, total_q},
+                  .cu_seqlens_q = call->cu_seqlens_q,
+                  .cu_seqlens_k = call->cu_seqlens_k,
+                  .total_q = total_q,
+                  .max_seqlen_q = call->q_len,
+                  .max_seqlen_k = call->kv_len,
+                  .softmax_scale = 1 / std::sqrt(static_cast<float>(size)),
+                  .causal = true,
+                  .workspace = call->workspace,
+                  .workspace_bytes = static_cast<std::size_t>(call->workspace_bytes),
+                  .stream = call->stream},
+      .total_k = call->batch * call->kv_len,
+      .dout = {call->dout, q_token, size},
+      .dq = {call->dq, q_token, size},
+      .dk = {call->dk, kv_token, size},
+      .dv = {call->dv, kv_token, size},
+      .deterministic = call->deterministic != 0,
+  });
   if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
   return status.ok() ? 0 : 1;
 }

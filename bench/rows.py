@@ -12,7 +12,10 @@ class Row:
     """None if it was not measured."""
 
     @staticmethod
-    def ratio(work: str, size: str, ours: str, against: str, ratio: float, least: float) -> "Row":
+    def ratio(work: str, size: str, ours: str, against: str, ratio: float, least: float | None) -> "Row":
+        """A row whose `least` is None has no target."""
+        if least is None:
+            return Row([work, size, ours, against, f"{ratio:.2f}", ""], True)
         return Row([work, size, ours, against, f"{ratio:.2f}", f"at least {least:g}"], ratio >= least)
 
     @staticmethod

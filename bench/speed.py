@@ -12,13 +12,14 @@ from pathlib import Path
 import torch
 import verdicts
 from attention import kernel_rows
+from backward import backward_rows
 from cases import growth_rows, rate_rows
 from oracles import oracle_rows
 from rows import COLUMNS, Row
 
 ROOT = Path(__file__).resolve().parent.parent
 VERDICT_PARTS = ["cpu-checks", "gpu-checks", "flex", "large"]
-PARTS = [*VERDICT_PARTS, "oracles", "rates", "growth", "kernels"]
+PARTS = [*VERDICT_PARTS, "oracles", "rates", "growth", "kernels", "backward"]
 
 
 def build_all() -> Path:
@@ -48,6 +49,7 @@ def main() -> int:
     add("--most-cases", type=int, default=1_000_000, help="of the longest run (default: a million)")
     arguments = parser.parse_args()
     build = arguments.build or build_all()
+    kernels = arguments.kernels or [build / "bench/libattnfuzz_bench.so"]
     parts: dict[str, Callable[[], Iterator[Row]]] = {
         "cpu-checks": lambda: verdicts.cpu_rows(build),
         "gpu-checks": lambda: verdicts.gpu_rows(build),
@@ -56,7 +58,8 @@ def main() -> int:
         "oracles": lambda: oracle_rows(build / "bench/libattnfuzz_bench_oracle.so"),
         "rates": lambda: rate_rows(build, torch.cuda.is_available()),
         "growth": lambda: growth_rows(build, arguments.most_cases),
-        "kernels": lambda: kernel_rows(arguments.kernels or [build / "bench/libattnfuzz_bench.so"]),
+        "kernels": lambda: kernel_rows(kernels),
+        "backward": lambda: backward_rows(kernels),
     }
     torch.manual_seed(0)
     print(machine())

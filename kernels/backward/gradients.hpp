@@ -4,6 +4,8 @@
 //   dV = sum of P * dO  dK = scale * sum of dX * q            dQ = scale * sum of dX * k
 #pragma once
 
+#include <bit>
+
 #include "../src/softmax.hpp"
 #include "../src/tiles.hpp"
 #include "attnfuzz/kernels/backward.hpp"
@@ -19,6 +21,20 @@ struct alignas(16) RowTerms {
   RowScoring scoring;
 };
 
+/// Divides numbers below 2^30 by multiplying. A division in the main loop would stall the tensor cores.
+class Divisor {
+ public:
+  explicit Divisor(uint32_t divisor)
+      : shift_(30 + std::bit_width(divisor - 1)),
+        factor_(divide_up(std::uint64_t{1} << shift_, std::uint64_t{divisor})) {}
+
+  SIMT_DEVICE uint32_t quotient(uint32_t number) const { return std::uint64_t{number} * factor_ >> shift_; }
+
+ private:
+  uint32_t shift_;
+  uint32_t factor_;
+};
+
 /// The parameters of a backward kernel. The members of Call divide the rows into tiles.
 struct BackwardCall : Call {
   Input dout;
@@ -31,6 +47,7 @@ struct BackwardCall : Call {
   RowTerms* terms;  ///< In the order of `workspace_row`.
   /// Unscaled sums for dQ, with `sum_columns` for each row. It is null unless blocks add to them atomically.
   float* dq_sums;
+  Divisor by_group = Divisor(group);
 };
 
 constexpr int kSumGranule = 16;
@@ -60,10 +77,12 @@ SIMT_DEVICE int64_t workspace_row(const Call& call, const Tile& tile, int row) {
 
 /// The offset of a tile's row in Q, or in another tensor with a row for each token and query head.
 template <class Void>
-SIMT_DEVICE int64_t row_offset(const Call& call, const Tile& tile, const Tensor<Void>& tensor, int row) {
+SIMT_DEVICE int64_t row_offset(const BackwardCall& call, const Tile& tile, const Tensor<Void>& tensor,
+                               int row) {
   const uint32_t index = tile.first_row + row;
-  const uint32_t group = call.group;
-  return offset_of(tensor, tile.first_token + index / group, tile.kv_head * group + index % group);
+  const uint32_t token = call.by_group.quotient(index);
+  return offset_of(tensor, tile.first_token + token,
+                   tile.kv_head * call.group + (index - token * call.group));
 }
 
 template <class Void>

@@ -31,8 +31,8 @@ SIMT_DEVICE void start_loading_lines(const Input& tensor, int size, Span live, O
   SIMT_UNROLL
   for (int lines = 0; lines < kLines; lines += kThreads / 8) {
     const bool read = live.holds(first.line + lines);
-    const Bits16* source = static_cast<const Bits16*>(tensor.data) +
-                           (read ? offset_of_line(first.line + lines) + first.column : 0);
+    const Bits16* source =
+        static_cast<const Bits16*>(tensor.data) + (offset_of_line(first.line + lines) + first.column);
     SIMT_UNROLL
     for (int columns = 0; columns < kColumns; columns += 64)
       simt::copy_async(buffer.at(first, lines, columns), source + columns,
@@ -42,8 +42,8 @@ SIMT_DEVICE void start_loading_lines(const Input& tensor, int size, Span live, O
 
 /// Starts to copy Q, dO and the terms for kRows of a tile's rows, from `first` on.
 template <int kThreads, int kRows, class Buffer>
-SIMT_DEVICE void start_loading_rows(const BackwardCall& call, const Tile& tile, int first, int thread,
-                                    Buffer& q, Buffer& dout, RowTerms (&terms)[kRows]) {
+SIMT_DEVICE void start_loading_rows(const BackwardCall& call, Tile tile, int first, int thread, Buffer& q,
+                                    Buffer& dout, RowTerms (&terms)[kRows]) {
   const Arguments& args = call.args;
   const Span live{0, tile.rows - first};
   start_loading_lines<kThreads>(
@@ -66,7 +66,7 @@ SIMT_DEVICE void start_loading_rows(const BackwardCall& call, const Tile& tile, 
 
 /// Starts to copy K and V from key `first` on, with zeros for the keys outside `seen`.
 template <int kThreads, class Buffer>
-SIMT_DEVICE void start_loading_kv(const Arguments& args, const Tile& tile, int first, Span seen, int thread,
+SIMT_DEVICE void start_loading_kv(const Arguments& args, Tile tile, int first, Span seen, int thread,
                                   Buffer& k, Buffer& v) {
   const Span live{seen.begin - first, seen.end - first};
   start_loading_lines<kThreads>(
@@ -101,8 +101,12 @@ struct Patch {
     multiply(q, rows, k, keys, weights);
     if (!has_options && live_rows >= kRows && bottom.begin <= first_key && top.end >= end_key) {
       // The exponentials overlap with the second product only if no branch comes between them.
+      each_value(terms + lane / 4, [&](const RowTerms& row, float& x, float) {
+        x = weight_of(x * call.scoring.scale_gain - row.shift);
+      });
       multiply(dout, rows, v, keys, dx);
-      differentiate_unmasked(call.scoring.scale_gain, terms + lane / 4);
+      each_value(terms + lane / 4,
+                 [](const RowTerms& row, float weight, float& dp) { dp = (dp - row.delta) * weight; });
     } else {
       multiply(dout, rows, v, keys, dx);
       differentiate_any(call, terms + lane / 4, first_key + lane % 4 * 2);
@@ -123,16 +127,12 @@ struct Patch {
     return values[r / 2][i / 2][r % 2 * 2 + i % 2];
   }
 
-  SIMT_DEVICE void differentiate_unmasked(float gain, const RowTerms* terms) {
+  template <class Function>
+  SIMT_DEVICE void each_value(const RowTerms* terms, Function function) {
     SIMT_UNROLL
     for (int r = 0; r < kRows / 8; ++r, terms += 8) {
-      const float shift = terms->shift;
-      const float delta = terms->delta;
       SIMT_UNROLL
-      for (int i = 0; i < kPatchKeys / 4; ++i) {
-        at(weights, r, i) = weight_of(at(weights, r, i) * gain - shift);
-        at(dx, r, i) = (at(dx, r, i) - delta) * at(weights, r, i);
-      }
+      for (int i = 0; i < kPatchKeys / 4; ++i) function(*terms, at(weights, r, i), at(dx, r, i));
     }
   }
 
