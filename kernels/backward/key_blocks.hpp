@@ -88,8 +88,9 @@ class KeyWarp {
       for (int r = 0; r < kDqSide / 8; ++r) {
         SIMT_UNROLL
         for (int n = 0; n < kDqSide / 8; n += 2) {
-          const float* low = &dq[r / 2][n][r % 2 * 2];
-          const float* high = &dq[r / 2][n + 1][r % 2 * 2];
+          const int pair = r % 2 * 2;
+          const float* low = &dq[r / 2][n][pair];
+          const float* high = &dq[r / 2][n + 1][pair];
           if (first_row + 8 * r < live_rows && corner.column + 8 * n < columns)
             simt::atomic_add(first + (8 * r * columns + 8 * n), {low[0], low[1], high[0], high[1]});
         }

@@ -111,7 +111,7 @@ void finish_kernel(SIMT_CONSTANT(BackwardCall) call, int64_t first_block) {
   const int size = call.args.qk_size;
   const float scale = call.args.softmax_scale;
   const float* sums = call.dq_sums + workspace_row(call, tile, row) * sum_columns(size);
-  Element* dq = static_cast<Element*>(call.dq.data) + row_offset(call, tile, call.dq, row);
+  auto* dq = static_cast<Element*>(call.dq.data) + row_offset(call, tile, call.dq, row);
   for (int column = simt::thread_index() % kLanesPerRow * kSumGranule; column < size;
        column += kLanesPerRow * kSumGranule) {
     simt::Bytes16 low;

@@ -20,10 +20,12 @@ struct Upstream {
 struct Grid {
   Grid() = default;
   Grid(int tokens, int head_count, int column_count)
-      : heads(head_count), columns(column_count), values(std::size_t(tokens) * heads * columns, NAN) {}
+      : heads(head_count),
+        columns(column_count),
+        values(static_cast<std::size_t>(tokens) * heads * columns, NAN) {}
 
   std::span<double> operator()(int token, int head) {
-    return std::span(values).subspan((std::size_t(token) * heads + head) * columns, columns);
+    return std::span(values).subspan((static_cast<std::size_t>(token) * heads + head) * columns, columns);
   }
 
   int heads = 0;
@@ -39,7 +41,7 @@ class Reference {
     Grid tolerance;
   };
 
-  Reference(Scenario scenario, Upstream upstream);
+  Reference(Scenario described, Upstream upstream);
 
   /// Computes `out` and `lse`, and returns the function whose gradients are wanted: dO . O + dLSE . LSE.
   double forward();
