@@ -128,6 +128,9 @@ void add_subject_flags(CLI::App& command, Options& options, bool with_contract =
     add_repeatable(
         command, "--set", "PARAMETER=VALUE", options.calling.set,
         "Passes this value to a Python function in every call, as in fa_version=3. May be repeated");
+    command.add_flag("--backward", options.calling.backward,
+                     "Check the gradients too: those of a Python function through autograd, or the backward "
+                     "kernels of a library");
   }
   add_text(command, "--python", "PROGRAM", options.python, "The interpreter that runs Python subjects");
   command.add_flag("--json", options.json, "Print the result as JSON");

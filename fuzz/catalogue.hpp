@@ -16,6 +16,8 @@ struct TargetInfo {
 inline constexpr std::array kTargets{
     TargetInfo{"attention", "attnfuzz_fuzz_attention",
                "attention cases, run on the bundled kernels or on any subject", 512, false},
+    TargetInfo{"backward", "attnfuzz_fuzz_backward",
+               "backward cases, run on the bundled backward kernels or on any subject", 512, false},
     TargetInfo{"batch-split", "attnfuzz_fuzz_batch_split",
                "the planner, checked against the rules for a correct split", 256, false},
     TargetInfo{"case-file", "attnfuzz_fuzz_case_file", "the readers of cases and contracts", 4096, true},

@@ -33,3 +33,10 @@ void run_case(Session& session, const Case& c, const Contract& contract);
 /// A broken rule is its own explanation.
 inline Explanation explain_calls(const Contract&, const Observations&, int) { return {}; }
 }  // namespace attnfuzz::planner
+
+namespace attnfuzz::backward {
+/// The subject's `run` is the backward pass when the call has a `dout`.
+inline bool is_implemented_by(Operation, const AttnfuzzSubject& subject) { return subject.run != nullptr; }
+void run_case(Session& session, const Case& c, const Contract& contract);
+Explanation explain_calls(const Contract& contract, const Observations& observations, int threads);
+}  // namespace attnfuzz::backward

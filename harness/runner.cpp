@@ -55,7 +55,7 @@ std::vector<const OperationInfo*> operations_of(const AttnfuzzSubject& subject) 
   std::vector<const OperationInfo*> found;
   const OperationInfo* info = Operations::kInfos.data();
   Operations::for_each([&](auto operation) {
-    if (is_implemented_by(operation, subject)) found.push_back(info);
+    if (is_implemented_by(operation, subject) && info->base_key == nullptr) found.push_back(info);
     ++info;
   });
   return found;
@@ -69,9 +69,10 @@ std::string contract_text_of(const AttnfuzzSubject& subject) {
 
 Runner::Runner(LoadedSubject subject, Contract contract, Device& device, oracle::Method method)
     : subject_(std::move(subject)), contract_(std::move(contract)), arena_(device), method_(method) {
-  if (const OperationInfo* own = operations_of(*subject_.entry).front(); own != &contract_.operation())
-    throw Error(fmt::format("the subject is {}, but its contract is for {}", own->subject,
-                            contract_.operation().subject));
+  const OperationInfo& wanted = contract_.operation();
+  const std::string_view key = wanted.base_key != nullptr ? wanted.base_key : wanted.case_key;
+  if (const OperationInfo* own = operations_of(*subject_.entry).front(); own->case_key != key)
+    throw Error(fmt::format("the subject is {}, but its contract is for {}", own->subject, wanted.subject));
 }
 
 Outcome Runner::run(const Case& c, const OnSubjectEntry& on_entry, Observer* observer) {

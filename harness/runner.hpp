@@ -6,7 +6,8 @@
 
 namespace attnfuzz {
 
-/// The operations for which the subject has a function. A usable subject has exactly one.
+/// The operations for which the subject has a function, without those that extend another. A usable subject
+/// has exactly one.
 std::vector<const OperationInfo*> operations_of(const AttnfuzzSubject& subject);
 /// Returns the subject's own contract or, if it has none, one that only names its operation.
 std::string contract_text_of(const AttnfuzzSubject& subject);

@@ -70,7 +70,7 @@ void Session::note_tuning() {
 
 SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const GuardedTensors& tensors,
                       std::int64_t token, std::vector<double> exact) {
-  const PlacedTensor& tensor = tensors[mismatch.output == Output::lse ? "lse" : "out"];
+  const PlacedTensor& tensor = tensors[mismatch.output == Output::out ? "out" : name_of(mismatch.output)];
   PerAxis at;
   at[Axis::batch] = mismatch.request;
   at[Axis::token] = token;

@@ -97,7 +97,7 @@ struct Session {
   }
 };
 
-/// Builds the fault for a mismatch in "out" or "lse". `token` is its index on that tensor's token axis.
+/// Builds the fault for a mismatch in one of the outputs. `token` is its index on that tensor's token axis.
 /// `exact` holds the row's exact values if the whole row is at fault.
 SubjectFault fault_at(const Mismatch& mismatch, std::string detail, const GuardedTensors& tensors,
                       std::int64_t token, std::vector<double> exact = {});

@@ -5,3 +5,5 @@ target_link_libraries(attnfuzz_oracle PRIVATE Boost::headers Threads::Threads)
 attnfuzz_compile_with(attnfuzz_oracle "-O3;-fno-trapping-math" attention/cpu/key_cache.cpp attention/cpu/row_softmax.cpp
   attention/statistical/allowance.cpp attention/statistical/row_test.cpp attention/statistical/running_sums.cpp)
 attnfuzz_compile_with(attnfuzz_oracle "-O3;-ffp-contract=fast;-fno-trapping-math" attention/cpu/product.cpp)
+attnfuzz_compile_with(attnfuzz_oracle "-O3;-fno-trapping-math" backward/gradients.cpp backward/staging.cpp
+  backward/judge.cpp backward/causes.cpp backward/where.cpp)

@@ -17,7 +17,8 @@ namespace attnfuzz {
   X(additive_mask) X(broadcast_mask) X(append) X(expired_pages) X(planner) X(reorder) X(uniform) \
   X(prompt_phase) X(padding) X(micro_batches) X(chunk) X(tree) X(descale) X(descale_per_head) X(fp8_kv) \
   X(fp8_qkv) X(mla) X(mla_absorbed) X(cache_layout) X(merge) X(one_empty) X(both_empty) X(plus_infinity) \
-  X(dirty_empty) X(fp32_partials) X(spare_tokens) X(seqused_q)
+  X(dirty_empty) X(fp32_partials) X(spare_tokens) X(seqused_q) X(backward) X(strided_dout) \
+  X(broadcast_dout) X(strided_gradients) X(dlse) X(dmask) X(deterministic)
 #define ATTNFUZZ_ENUMERATOR(name) name,
 #define ATTNFUZZ_NAME(name) #name,
 // clang-format on
@@ -49,7 +50,10 @@ inline constexpr Features kOnlyInMerges{Feature::merge,         Feature::one_emp
                                         Feature::plus_infinity, Feature::dirty_empty, Feature::fp32_partials};
 inline constexpr Features kMergeFeatures =
     kOnlyInMerges | Features{Feature::lse, Feature::empty_batch, Feature::strides, Feature::stream};
+inline constexpr Features kOnlyInBackward{
+    Feature::backward, Feature::strided_dout, Feature::broadcast_dout, Feature::strided_gradients,
+    Feature::dlse,     Feature::dmask,        Feature::deterministic};
 inline constexpr Features kAttentionFeatures =
-    Features::where([](Feature) { return true; }) - kPlannerFeatures - kOnlyInMerges;
+    Features::where([](Feature) { return true; }) - kPlannerFeatures - kOnlyInMerges - kOnlyInBackward;
 
 }  // namespace attnfuzz

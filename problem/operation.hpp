@@ -1,4 +1,4 @@
-// What every operation (attention, merge, planner) has in common.
+// What every operation (attention, its backward pass, merge, planner) has in common.
 //
 // An operation is a type with a Case, a Contract and an OperationInfo. Its code lies in a folder of its name
 // in each layer, and each layer reaches that code through its own operations.cpp.
@@ -17,7 +17,8 @@ class Members;
 struct OperationInfo {
   const char* subject;   ///< What one of its subjects is, such as "a planner".
   const char* case_key;  ///< The key under which a case file holds one of its cases.
-  /// The feature by which a contract file names the operation. A file with no such feature is for attention.
+  /// The feature, or the key, by which a contract file names the operation. A file with no such feature is
+  /// for attention.
   std::optional<Feature> marker;
   Features features;  ///< Every feature that its contracts can list.
   Features expected;  ///< A subject has these unless its contract lists them under "without".
@@ -26,6 +27,8 @@ struct OperationInfo {
   const char* judged = "element";  ///< What a Tally counts.
   /// Whether it computes tensors, which `export` and `judge` can carry in files. If not, it runs on the host.
   bool has_tensors = true;
+  /// The case key of the operation that this one extends, if any. Both use the same functions of a subject.
+  const char* base_key = nullptr;
 };
 
 /// The sizes on which a known failure's condition, or a size class, can depend. `page_id` is the largest in
@@ -60,8 +63,10 @@ struct CallSizes {
 using Configuration = std::vector<std::int64_t>;
 
 /// The fields that probing finds when a contract leaves them out.
-enum class Probed { dtypes, head_dims, page_sizes, features };
-constexpr auto names(Probed) { return std::array{"dtypes", "head_dims", "page_sizes", "features"}; }
+enum class Probed { dtypes, head_dims, page_sizes, features, backward };
+constexpr auto names(Probed) {
+  return std::array{"dtypes", "head_dims", "page_sizes", "features", "backward features"};
+}
 
 /// The part of a contract that every operation has.
 struct BasicContract {

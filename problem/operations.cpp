@@ -164,7 +164,8 @@ Contract parse_contract(std::string_view bytes) {
   const Features claimed = listed(root, "features");
   Contract contract;
   Operations::for_each([&]<class Operation>(Operation) {
-    if (const auto marker = Operation::kInfo.marker; marker && claimed.has(*marker))
+    if (const auto marker = Operation::kInfo.marker;
+        marker && (claimed.has(*marker) || root.find(name_of(*marker))))
       contract = typename Operation::Contract{};
   });
   const Features foreign = (claimed | listed(root, "without")) - contract.operation().features;
@@ -217,9 +218,11 @@ std::string amended_contract(std::string_view base, std::string_view changes) {
 }
 
 Violation violation(const Contract& contract, const Case& c) {
-  if (contract.body.index() != c.body.index())
-    return fmt::format("the case is for {}, and the subject is {}", c.operation().subject,
-                       contract.operation().subject);
+  if (contract.body.index() != c.body.index()) {
+    const bool needs_flag = c.operation().marker == Feature::backward && !contract.operation().marker;
+    return fmt::format("the case is for {}, and the subject is {}{}", c.operation().subject,
+                       contract.operation().subject, needs_flag ? "; add --backward" : "");
+  }
   return visit_both(c, contract, [](const auto& body, const auto& own) { return violation(own, body); });
 }
 

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "problem/attention/contract.hpp"
+#include "problem/backward/contract.hpp"
 #include "problem/merge/case.hpp"
 #include "problem/planner/case.hpp"
 
@@ -27,7 +28,8 @@ struct OperationList : ContractFor<Operation>... {
   }
 };
 
-using Operations = OperationList<attention::Operation, merge::Operation, planner::Operation>;
+using Operations =
+    OperationList<attention::Operation, merge::Operation, planner::Operation, backward::Operation>;
 
 /// Holds the case, or the contract, of any one operation.
 template <class Variant>

@@ -4,6 +4,7 @@
 
 #include "properties/attention/large/models.hpp"
 #include "properties/attention/operation.hpp"
+#include "properties/backward/operation.hpp"
 #include "properties/case_gen.hpp"
 #include "properties/merge/draw.hpp"
 #include "properties/planner/draw.hpp"

@@ -26,6 +26,7 @@ std::string lines_named(const Finding& finding, std::initializer_list<std::strin
 }
 
 const char* headline_of(Fault fault) {
+  if (fault == Fault::wrong_gradient) return "Wrong attention gradients";
   if (is_numerical(fault)) return "Wrong attention output";
   if (fault == Fault::crash) return "Crash in attention";
   return fault == Fault::error || fault == Fault::refusal ? "Attention raises an error on a valid call"

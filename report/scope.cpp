@@ -140,7 +140,8 @@ std::string not_tested_text(const SubjectResult& result) {
   add(result.contract.empty() ? "options that did not change the answer"
                               : "claimed, but reached by no passing case",
       never_reached(result).text());
-  if (untested.gradients) lines.emplace_back("gradients: the subject has a backward pass, which was not run");
+  if (untested.gradients)
+    lines.emplace_back("gradients: the subject has a backward pass, which --backward checks");
   return joined(lines, "\n");
 }
 

@@ -40,8 +40,8 @@ std::string rows(const std::vector<Line>& lines) {
 }
 
 const char* label_of(Fault fault) {
-  return std::array{"output", "lse",  "input", "memory", "bits",   "refused", "error",
-                    "crash",  "hang", "plan",  "error",  "report", "cache",   "excess"}
+  return std::array{"output", "lse",  "input", "memory", "bits",  "refused", "error", "crash",
+                    "hang",   "plan", "error", "report", "cache", "excess",  "grad"}
       .at(static_cast<std::size_t>(fault));
 }
 

@@ -36,7 +36,9 @@ HIDDEN_FROM_ORACLE = [
     "problem/attention/shapes.hpp",
     "problem/tensor/layout.hpp",
 ]
-OPERATIONS = {"attention", "merge", "planner"}
+OPERATIONS = {"attention", "backward", "merge", "planner"}
+# The first of each pair extends the second, and so may include its headers.
+EXTENDS = {"backward": "attention"}
 # An operation's headers may be included only from its own folders, from files named after it, from each
 # layer's operations.* files, which dispatch to it, and from these.
 MAY_NAME_OPERATIONS = [
@@ -89,7 +91,8 @@ def foreign_operations(source: Path, header: Path) -> set[str]:
     """The operations that `header` belongs to and `source` does not. kernels/planner is only a subject."""
     if header.parts[0] == "kernels" or source.stem == "operations" or is_within(source, MAY_NAME_OPERATIONS):
         return set()
-    return OPERATIONS.intersection(header.parent.parts) - {*source.parent.parts, source.stem}
+    own = {*source.parent.parts, source.stem}
+    return OPERATIONS.intersection(header.parent.parts) - own - {EXTENDS.get(name) for name in own}
 
 
 def violations(root: Path) -> Iterator[str]:

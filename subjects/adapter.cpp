@@ -116,11 +116,16 @@ std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)
   return std::max(when_it_chooses, size_of(sizes));
 }
 
-std::string paged_contract(const std::string& features, const std::string& fields) {
+std::string any_memory_contract(const std::string& features, const std::string& fields) {
   constexpr const char* kCommon = R"(
-      "page_sizes": {"multiple_of": 1}, "index_alignment": 4, "strided_lse": true, "strided_table": true,
-      "nonpositive_scale": true, "any_unused_memory": true, "any_table_padding": true, )";
+      "index_alignment": 4, "strided_lse": true, "nonpositive_scale": true, "any_unused_memory": true, )";
   return R"({"features": [)" + features + "]," + kCommon + fields + kWorkLimit + "}";
+}
+
+std::string paged_contract(const std::string& features, const std::string& fields) {
+  return any_memory_contract(
+      features,
+      R"("page_sizes": {"multiple_of": 1}, "strided_table": true, "any_table_padding": true, )" + fields);
 }
 
 std::string contract(const std::string& more_features, const std::string& fields) {

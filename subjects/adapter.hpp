@@ -19,7 +19,9 @@ AttnfuzzStatus run(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* re
 /// Returns a workspace size that covers both forced splits up to `most`, and splits that the kernel chooses.
 std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)(const kernels::Arguments&));
 
-/// Builds a contract with the paging and memory promises of all bundled kernels, `features` and `fields`.
+/// Builds a contract with the promises about memory that all bundled kernels make, `features` and `fields`.
+std::string any_memory_contract(const std::string& features, const std::string& fields);
+/// Adds the promises about pages to those.
 std::string paged_contract(const std::string& features, const std::string& fields);
 
 /// Builds a contract that also has the features of all bundled attention kernels, plus `more_features`.
@@ -45,5 +47,7 @@ const AttnfuzzSubject* mixed();
 const AttnfuzzSubject* cascade();
 const AttnfuzzSubject* planner();
 const AttnfuzzSubject* merge();
+const AttnfuzzSubject* plain_backward();
+const AttnfuzzSubject* backward();
 
 }  // namespace attnfuzz::subjects

@@ -4,7 +4,8 @@
 
 const AttnfuzzSubject* attnfuzz_subject(std::uint32_t index) {
   using namespace attnfuzz::subjects;
-  constexpr std::array kSubjects{plain, prefill, decode, decode_invariant, mixed, cascade, planner, merge};
+  constexpr std::array kSubjects{plain,   prefill, decode, decode_invariant, mixed,
+                                 cascade, planner, merge,  plain_backward,   backward};
   // On the CPU back end, `prefill` already runs the portable code, so only CUDA lists both.
   if (index == kSubjects.size() && prefill()->device == ATTNFUZZ_CUDA) return prefill_portable();
   return index < kSubjects.size() ? kSubjects[index]() : nullptr;

@@ -40,6 +40,20 @@ Contract read_contract(const std::string& text, const std::string& source, const
                      [&] { return parse_contract(amends.empty() ? text : amended_contract(amends, text)); });
 }
 
+bool is_backward(const Contract& contract) { return contract.operation().marker == Feature::backward; }
+
+/// Under --backward, a word that names several subjects stands only for those with a backward pass.
+std::vector<std::string> names_to_run(Candidates candidates, const Calling& calling,
+                                      const std::string& source) {
+  if (calling.backward) {
+    std::erase_if(candidates, [&](const Candidate& one) {
+      return !is_backward(read_contract(one.listing.contract, source));
+    });
+    if (candidates.empty()) throw Error(source + R"( has no subject whose contract has the key "backward")");
+  }
+  return names_in(candidates);
+}
+
 class Finder {
  public:
   explicit Finder(const Options& options) : options_(options), command_(worker_settings(options).command) {}
@@ -52,7 +66,8 @@ class Finder {
       throw Error("--untrusted needs --contract, so that the subject cannot choose its own test");
     word_ = {"", options_.contract_file, options_.calling};
     if (words.empty()) {
-      for (const std::string& name : names_in(bundled())) add(name, bundled(), name);
+      for (const std::string& name : names_to_run(bundled(), word_.calling, "attnfuzz"))
+        add(name, bundled(), name);
     }
     for (std::size_t i = 0; i < words.size(); ++i) {
       word_ = words[i];
@@ -144,7 +159,7 @@ class Finder {
     load(library, candidates);
     const std::vector<std::string> names = names_in(candidates);
     if (colon == std::string::npos) {
-      for (const std::string& name : names)
+      for (const std::string& name : names_to_run(candidates, word_.calling, library))
         add(names.size() == 1 ? word : fmt::format("{}:{}", word, name), candidates, name);
       return;
     }
@@ -196,7 +211,8 @@ class Finder {
                       "contract must state its {}",
                       contract->unstated.text()));
     }
-    if (contract.operation().marker) throw Error("--untrusted is only for attention kernels");
+    if (contract.operation().marker || word_.calling.backward)
+      throw Error("--untrusted is only for the forward pass of attention kernels");
     found_.subjects.push_back({.label = label,
                                .library = chosen.library,
                                .index = chosen.index,
@@ -209,6 +225,14 @@ class Finder {
                                .forks = chosen.forks,
                                .is_untrusted = true});
     found_.words[label] = word_;
+  }
+
+  static Contract with_autograd(const std::string& label, const Candidate& chosen, const Contract& forward) {
+    if (!chosen.forks || forward.operation().marker)
+      throw Error(
+          fmt::format("--backward: {} is {} without a backward pass", label, forward.operation().subject));
+    return read_contract(R"({"backward": {"with_forward": true}})", "--backward on " + label,
+                         contract_text(forward));
   }
 
   std::string source_of_contract() const {
@@ -226,7 +250,8 @@ class Finder {
       // it.
       contract->max_work = std::max(contract->max_work, own_limit);
     }
-    if (!chosen.forks && word_.calling != Calling{})
+    if (word_.calling.backward && !is_backward(contract)) contract = with_autograd(label, chosen, contract);
+    if (!chosen.forks && word_.calling != Calling{.backward = word_.calling.backward})
       throw Error(label + " is not a Python function, so --layout, --bind and --set do not apply to it");
     found_.words[label] = word_;
     if (options_.sanitizer != Sanitizer::none && chosen.listing.device == DeviceKind::cpu &&
@@ -239,6 +264,7 @@ class Finder {
                                chosen.listing.has_default_budget && contract->max_work == own_limit});
     found_.subjects.back().forks = chosen.forks;
     found_.subjects.back().gpu = found_.gpu;
+    if (is_backward(contract)) found_.subjects.back().untested.gradients = false;
   }
 
   const Options& options_;

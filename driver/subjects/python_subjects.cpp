@@ -44,7 +44,7 @@ std::optional<std::string> python_target(const std::string& word) {
 std::string calling_flags(const Calling& calling) {
   std::string flags;
   for (const std::string& word : calling_words(calling)) flags += " " + report::shell_word(word);
-  return flags;
+  return calling.backward ? flags + " --backward" : flags;
 }
 
 Command python_worker(const Options& options, const Calling& calling, bool has_gpu) {

@@ -65,7 +65,7 @@ std::optional<std::string> python_target(const std::string& word);
 /// build has no Python package.
 Command python_worker(const Options& options, const Calling& calling, bool has_gpu);
 
-/// Returns --layout, --bind and --set for a printed command, each with a space before it.
+/// Returns --layout, --bind, --set and --backward for a printed command, each with a space before it.
 std::string calling_flags(const Calling& calling);
 
 }  // namespace attnfuzz::driver

@@ -84,10 +84,7 @@ FaultTest::Answer FaultTest::answer_to(Worker& worker, const Case& c, double& sp
   if (outcome.ends_worker()) spent += scale_.speed == Speed::gpu ? 1 : subject.forks ? 0.5 : 0.05;
 
   const Fault fault = finding_.failure.fault;
-  if (outcome.failure)
-    return outcome.failure->fault == fault || (is_numerical(fault) && is_numerical(outcome.failure->fault))
-               ? Answer::fails
-               : Answer::unknown;
+  if (outcome.failure) return same_symptom(outcome.failure->fault, fault) ? Answer::fails : Answer::unknown;
   return outcome.skipped || (is_numerical(fault) && !outcome.unjudged.empty()) ? Answer::unknown
                                                                                : Answer::passes;
 }

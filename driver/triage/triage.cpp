@@ -21,8 +21,6 @@ constexpr int kShrinkCost = 12;
 constexpr int kHangCost = 60;
 constexpr int kCrashCost = 1;
 
-bool same_symptom(Fault a, Fault b) { return a == b || (is_numerical(a) && is_numerical(b)); }
-
 bool is_complaint(Fault fault) { return fault == Fault::refusal || fault == Fault::error; }
 
 /// Whether `large` has at least the heads, requests and lengths of `small`.

@@ -43,12 +43,13 @@ bool is_mostly_used(const Call& call, Tensor tensor, const Geometry& geometry) {
 
 }  // namespace
 
-CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu)
+CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu,
+                         bool is_backward)
     : contract_(contract),
       first_(group.front()),
       extents_(extents_of(group)),
       tensors_(arena, first_.placement.guard) {
-  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group, may_use_gpu);
+  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group, may_use_gpu, is_backward);
   const std::int64_t batch = extents_.batch;
   const Placement& placement = first_.placement;
   AttnfuzzCall& a = arguments_;
@@ -98,10 +99,10 @@ void CallBuffers::add_options() {
   });
 }
 
-void CallBuffers::add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu) {
+void CallBuffers::add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool is_backward) {
   const bool shared = shares_buffer(first_);
   TensorSpec spec{name_of(tensor),
-                  tensor == Tensor::out || tensor == Tensor::lse,
+                  (tensor == Tensor::out || tensor == Tensor::lse) && !is_backward,
                   is_boolean(first_, tensor) ? kBool : passed_as(dtype_of(first_, tensor)),
                   geometry_of(first_, extents_, tensor),
                   std::max(contract_.alignment, 16),
@@ -155,6 +156,11 @@ void CallBuffers::prepare(const Call& call, const LogicalInputs& inputs) const {
   write_lengths(call);
   if (call.placement.paging) write_table(call);
   write_floats(call);
+}
+
+void CallBuffers::give(const Call& call, const LogicalOutputs& outputs) const {
+  placed(Tensor::out).write(outputs.out, rows_of(call, Tensor::out));
+  placed(Tensor::lse).write(outputs.lse, rows_of(call, Tensor::lse));
 }
 
 void CallBuffers::write_mask(const Call& call, const DenseTensor& bias) const {

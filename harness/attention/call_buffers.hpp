@@ -9,10 +9,13 @@ namespace attnfuzz::attention {
 
 class CallBuffers {
  public:
-  /// With `may_use_gpu`, large tensors are laid out and checked on the GPU.
-  CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu = false);
+  /// With `may_use_gpu`, large tensors are laid out and checked on the GPU. With `is_backward`, the output
+  /// and the log-sum-exp are inputs.
+  CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu = false,
+              bool is_backward = false);
 
   const GuardedTensors& tensors() const { return tensors_; }
+  GuardedTensors& tensors() { return tensors_; }
   /// The subject's arguments, apart from the workspace and the stream. They are the same for every call of
   /// the group.
   const AttnfuzzCall& arguments() const { return arguments_; }
@@ -20,12 +23,14 @@ class CallBuffers {
 
   /// Lays out one of the group's calls, with filler wherever no element lies.
   void prepare(const Call& call, const LogicalInputs& inputs) const;
+  /// For a backward pass: after prepare(), lays out the results of the forward pass.
+  void give(const Call& call, const LogicalOutputs& outputs) const;
   /// After a download: returns the call's outputs. Throws a SubjectFault if a key to append is not in its
   /// slot.
   LogicalOutputs collect(const Call& call, const LogicalInputs& inputs) const;
 
  private:
-  void add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu);
+  void add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool is_backward);
   AttnfuzzTensor add_array(const char* name, AttnfuzzDtype dtype, std::vector<std::int64_t> shape,
                            std::int64_t row_pad = 0) {
     return tensors_.add_array(name, dtype, std::move(shape), contract_.index_alignment, row_pad).passed;

@@ -6,34 +6,16 @@
 #include "harness/attention/cuda_values.hpp"
 #include "harness/attention/judging.hpp"
 #include "harness/attention/observed.hpp"
+#include "harness/attention/subject_state.hpp"
 #include "harness/operations.hpp"
 #include "oracle/attention/accuracy.hpp"
 #include "oracle/attention/evaluate.hpp"
 #include "oracle/attention/exercised.hpp"
 #include "problem/attention/describe.hpp"
 #include "problem/attention/features_used.hpp"
-#include "support/saturating.hpp"
 
 namespace attnfuzz::attention {
 namespace {
-
-constexpr std::size_t kMaxWorkspace = std::size_t{1} << 36U;
-
-AttnfuzzCapacities capacities_of(const Case& c) {
-  const Extents extents = extents_of(c.calls);
-  AttnfuzzCapacities most{.batch = static_cast<std::int32_t>(extents.batch),
-                          .max_seqlen_q = extents.max_q_len,
-                          .max_seqlen_k = extents.max_kv_len};
-  for (const Call& call : c.calls) {
-    most.total_q = std::max(most.total_q, static_cast<std::int32_t>(packed_rows(call.placement, extents)));
-    most.q_heads = std::max(most.q_heads, call.heads.q);
-    most.kv_heads = std::max(most.kv_heads, call.heads.kv);
-    most.qk_size = std::max(most.qk_size, call.heads.qk_size);
-    most.v_size = std::max(most.v_size, call.heads.v_size);
-    most.num_splits = std::max(most.num_splits, call.placement.splits);
-  }
-  return most;
-}
 
 std::vector<double> exact_row(oracle::Problem problem, const Mismatch& mismatch) {
   const oracle::RowRange row{mismatch.request, mismatch.row, mismatch.row + 1};
@@ -65,7 +47,6 @@ class CaseRun {
       : session_(session), case_(c), contract_(contract) {}
 
   void run() {
-    set_up();
     for (const CallGroup group : call_groups(case_)) run_group(group);
     if (auto loss = oracle::judge_accuracy(accuracy_))
       throw SubjectFault{Fault::inaccurate, *std::move(loss)};
@@ -76,43 +57,11 @@ class CaseRun {
     return subject_.device == ATTNFUZZ_CUDA && session_.method.precision != oracle::Precision::cpu;
   }
 
-  void set_up() {
-    if (subject_.setup != nullptr) {
-      const AttnfuzzCapacities capacities = capacities_of(case_);
-      session_.on_entry(0);
-      invoke("setup",
-             [&](auto* reason) { return subject_.setup(&capacities, &state_, &workspace_bytes_, reason); });
-      session_.device.download({});
-      session_.on_entry(kInHarness);
-    }
-    if (subject_.teardown != nullptr) session_.teardown = std::bind_front(subject_.teardown, state_);
-    if (workspace_bytes_ == 0) return;
-    if (workspace_bytes_ > kMaxWorkspace)
-      throw Error(fmt::format("the subject asks for {} bytes of workspace", workspace_bytes_));
-    const Placement& placement = case_.calls.front().placement;
-    const std::int64_t bytes = round_up(static_cast<std::int64_t>(workspace_bytes_), 256);
-    workspace_ = session_.arena.reserve("workspace", bytes, placement.guard);
-    session_.device.select(placement.launch);
-    // Bytes of 0xff are NaN in every float type, and -1 as an integer.
-    session_.device.fill(workspace_, std::byte{0xff}, bytes);
-  }
-
   void run_group(CallGroup group) {
     const CallBuffers buffers(session_.arena, contract_, group, may_use_gpu());
     const Launch launch = group.front().placement.launch;
-    const AttnfuzzHostIndices host = buffers.host_indices();
     AttnfuzzCall arguments = buffers.arguments();
-    arguments.workspace = workspace_;
-    arguments.workspace_bytes = workspace_bytes_;
-    arguments.stream = session_.device.select(launch);
-    Steps steps{
-        [&] { invoke("run", [&](auto* reason) { return subject_.run(state_, &arguments, reason); }); }};
-    if (subject_.plan != nullptr)
-      steps.plan = [&] {
-        invoke("plan", [&](auto* reason) { return subject_.plan(state_, &arguments, &host, reason); });
-      };
-    if (contract_.zeroed_workspace && workspace_ != nullptr)
-      steps.before_upload = [&] { session_.device.fill(workspace_, std::byte{0}, workspace_bytes_); };
+    Steps steps = subject_state_.steps_for(arguments, buffers.host_indices(), launch);
     for (const Call& call : group) {
       session_.call = static_cast<int>(&call - case_.calls.data());
       LogicalInputs inputs = make_inputs(call, may_use_gpu() ? generate_on_gpu : nullptr);
@@ -197,9 +146,7 @@ class CaseRun {
   const Case& case_;
   const Contract& contract_;
   const AttnfuzzSubject& subject_ = session_.subject;
-  void* state_ = nullptr;
-  std::byte* workspace_ = nullptr;
-  std::size_t workspace_bytes_ = 0;
+  SubjectState subject_state_{session_, case_.calls, contract_};
   std::vector<LogicalOutputs> earlier_;
   std::vector<oracle::Accuracy> accuracy_;
 };
@@ -207,11 +154,6 @@ class CaseRun {
 }  // namespace
 
 void run_case(Session& session, const Case& c, const Contract& contract) {
-  // A subject cannot tell the form of its tensors, so the harness refuses another form on its behalf.
-  for (const Call& call : c.calls) {
-    if (call.placement.form != contract.form)
-      throw SubjectFault{Fault::refusal, *violation(contract, {{call}})};
-  }
   CaseRun(session, c, contract).run();
 }
 

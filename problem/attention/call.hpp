@@ -136,4 +136,6 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
+void members(Members& m, Call& call);
+
 }  // namespace attnfuzz

@@ -9,8 +9,6 @@
 
 namespace attnfuzz {
 
-void members(Members& m, Call& call);
-
 void members(Members& m, Heads& heads) {
   m.required("q", heads.q);
   if (m.source() != nullptr) heads.kv = heads.q;

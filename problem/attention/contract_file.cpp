@@ -26,7 +26,8 @@ Features with_implied(Features claimed) {
 
 /// Works out the contract's features from the lists in its file.
 void settle_features(const Field& root, Features claimed, Features without, Contract& contract) {
-  for (const Probed part : every<Probed>()) contract.unstated.set(part, !root.find(name_of(part)));
+  for (const Probed part : {Probed::dtypes, Probed::head_dims, Probed::page_sizes, Probed::features})
+    contract.unstated.set(part, !root.find(name_of(part)));
   if (!kMayBeRequired.has_all(contract.always))
     root.at("always").refuse("can only have " + kMayBeRequired.text());
   if (!contract.cache_layouts.empty() && !without.has(Feature::cache_layout))

@@ -142,7 +142,9 @@ std::string describe(const Call& call) {
 }
 
 std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten) {
-  return (call.requests.size() > 1 ? fmt::format("request {}, ", mismatch.request) : "") +
+  const bool has_request = call.requests.size() > 1 && mismatch.output != Output::dsinks;
+  return (is_gradient(mismatch.output) ? fmt::format("{}, ", symbol_of(mismatch.output)) : "") +
+         (has_request ? fmt::format("request {}, ", mismatch.request) : "") +
          describe(mismatch, "row", unwritten);
 }
 

@@ -70,6 +70,18 @@ ATTNFUZZ_ANYWHERE void fill_sparse(const RowBits& bits, std::span<float> columns
   columns.back() = 4 * bits.normal(0);
 }
 
+/// The first eighth of the columns make the scores. Of the others, Q has one mark in the first half and K in
+/// the second, so those columns of dK and dQ each show the gradients of a few scores.
+ATTNFUZZ_ANYWHERE void fill_comb(const RowBits& bits, float gain, bool is_q, std::int64_t position,
+                                 std::span<float> columns) {
+  const auto size = static_cast<std::int64_t>(columns.size());
+  const std::int64_t scoring = (size + 7) / 8;
+  const std::int64_t teeth = (size - scoring) / 2;
+  std::fill(columns.begin(), columns.end(), 0.0F);
+  bits.fill_normal(gain, columns.first(scoring));
+  if (teeth > 0) columns[scoring + (is_q ? 0 : teeth) + (position % teeth + teeth) % teeth] = bits.mark(0);
+}
+
 ATTNFUZZ_ANYWHERE float spelling(RowId row, std::size_t column) {
   const std::array<std::int64_t, 4> digits{row.sequence, row.head, row.position, row.position / 256};
   return static_cast<float>(1 + digits[column % 4] % 256);
@@ -100,6 +112,7 @@ ATTNFUZZ_ANYWHERE void q(const Fields& values, RowId row, std::span<float> colum
       bits.fill_normal(1, columns);
       columns[0] = 16 * gain;
       return;
+    case ScorePattern::comb: fill_comb(bits, gain, true, row.position + row.head, columns); return;
   }
 }
 
@@ -123,6 +136,7 @@ ATTNFUZZ_ANYWHERE void k_before_gain(const Fields& values, RowId row, std::span<
       columns[0] = static_cast<float>(256 * (static_cast<int>(bits.at(0) % 3) - 1));
       return;
     case ScorePattern::needle: columns[0] = row.position == values.needle ? 16 : 0; return;
+    case ScorePattern::comb: fill_comb(bits, 1, false, row.position, columns); return;
   }
 }
 

@@ -343,22 +343,33 @@ bool shares_graph(const Call& first, const Call& next) {
          first.v_in_k == next.v_in_k;
 }
 
+namespace {
+
+void check_call(const Call& call, const std::string& path) {
+  validate_sizes(call, path);
+  const auto has_pages = [](const Request& request) { return !request.pages.empty(); };
+  if (call.placement.paging) {
+    check_pages(call, path + ".placement.paging");
+  } else if (std::any_of(call.requests.begin(), call.requests.end(), has_pages)) {
+    refuse(path + ".placement.paging", "is missing, but a request has pages");
+  }
+  if (call.append) check_append(call, path + ".compute.append");
+}
+
+}  // namespace
+
+void validate_alone(const Call& call, const std::string& path) {
+  check_call(call, path);
+  check_buffers(call, extents_of(call), path + ".placement");
+}
+
 void validate(const Case& c) {
   if (c.calls.empty() || std::ssize(c.calls) > limits::kCalls) {
     refuse("calls",
            fmt::format("has {} entries, but must have from 1 to {}", c.calls.size(), limits::kCalls));
   }
   const auto path_of = [&](const Call& call) { return fmt::format("calls[{}]", &call - c.calls.data()); };
-  for (const Call& call : c.calls) {
-    validate_sizes(call, path_of(call));
-    const auto has_pages = [](const Request& request) { return !request.pages.empty(); };
-    if (call.placement.paging) {
-      check_pages(call, path_of(call) + ".placement.paging");
-    } else if (std::any_of(call.requests.begin(), call.requests.end(), has_pages)) {
-      refuse(path_of(call) + ".placement.paging", "is missing, but a request has pages");
-    }
-    if (call.append) check_append(call, path_of(call) + ".compute.append");
-  }
+  for (const Call& call : c.calls) check_call(call, path_of(call));
   for (const CallGroup group : call_groups(c)) {
     for (const Call& replay : group.subspan(1)) {
       if (shares_graph(group.front(), replay)) continue;

@@ -37,6 +37,9 @@ inline constexpr int kFewestAccuracyKeys = 16;
 /// Runs the checks that need no page table. The reader calls this before it builds a default table.
 void validate_sizes(const Call& call, const std::string& path);
 
+/// Runs all the checks on a call that shares its buffers with no other.
+void validate_alone(const Call& call, const std::string& path);
+
 /// Whether `next` could replay a graph captured for `first`: only lengths, pages and values may differ.
 bool shares_graph(const Call& first, const Call& next);
 

@@ -14,9 +14,10 @@
 namespace attnfuzz {
 
 /// The pattern of the scores that Q and K produce. docs/reference/case-format.md defines each.
-enum class ScorePattern { normal, peaked, flat, rising, falling, far_below, far_apart, needle };
+enum class ScorePattern { normal, peaked, flat, rising, falling, far_below, far_apart, needle, comb };
 constexpr auto names(ScorePattern) {
-  return std::array{"normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle"};
+  return std::array{"normal",    "peaked",    "flat",   "rising", "falling",
+                    "far_below", "far_apart", "needle", "comb"};
 }
 
 enum class ValuePattern { normal, stripes, probe, spelled, one_sign };

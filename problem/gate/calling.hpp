@@ -10,6 +10,7 @@ struct Calling {
   std::string layout;
   std::vector<std::string> bound;  ///< Each is PARAMETER=ROLE.
   std::vector<std::string> set;    ///< Each is PARAMETER=VALUE.
+  bool backward = false;           ///< Its gradients are checked too.
 
   bool operator==(const Calling&) const = default;
 };

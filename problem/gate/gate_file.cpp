@@ -55,10 +55,11 @@ std::vector<Field> entries(const Field& parent, const char* key) {
 }
 
 GateSubject read_subject(const Field& field) {
-  field.expect_keys({"name", "contract", "cases", "bind", "set"});
+  field.expect_keys({"name", "contract", "cases", "bind", "set", "backward"});
   GateSubject subject{field.at("name").as<std::string>()};
   if (subject.name.empty()) field.at("name").refuse("is empty");
   field.read("contract", subject.contract);
+  field.read("backward", subject.calling.backward);
   if (const auto cases = field.find("cases")) subject.cases = cases->integer(1, kMostCases);
   for (const Field& entry : entries(field, "bind")) subject.calling.bound.push_back(entry.as<std::string>());
   for (const Field& entry : entries(field, "set")) subject.calling.set.push_back(entry.as<std::string>());

@@ -37,9 +37,9 @@ inline constexpr auto kSizeClasses = [] {
 }();
 // clang-format on
 
-/// Size classes cover the first two. The others say that the tensors are empty or huge, whatever the sizes.
+/// Size classes cover the first two. The next two say that the tensors are empty or huge, whatever the sizes.
 inline constexpr Features kUnpairedFeatures{Feature::gqa, Feature::several_requests, Feature::empty_batch,
-                                            Feature::far_offsets};
+                                            Feature::far_offsets, Feature::backward};
 
 /// Items are numbered with the size classes first, then the types, and then the features.
 using Item = int;
@@ -55,7 +55,7 @@ using Items = std::vector<Item>;
 
 /// The items of the case's first call. Its lengths are those of its longest requests that have rows.
 /// A call without any keys has none.
-Items items_of(const Case& c, Features claimed = kAttentionFeatures);
+Items items_of(const Case& c, Features claimed = kAttentionFeatures | kOnlyInBackward);
 Items with_item(Items items, Item item);
 
 /// A set of pairs and triples of different items. The items of one may be given in any order.

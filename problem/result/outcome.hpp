@@ -20,26 +20,35 @@ enum class Fault {
   error,          ///< It reported an error, such as a failed launch.
   crash,          ///< An illegal address, an abort or an exit.
   hang,
-  wrong_split,   ///< A planner's answer breaks a rule.
-  inaccurate,    ///< Within the bound, but far less accurate than an ideal kernel, or biased.
-  sanitizer,     ///< compute-sanitizer reported it.
-  wrong_cache,   ///< A key or value to append is not in its slot afterwards.
-  excess_error,  ///< A row is within its bounds, but its error is far larger than right rounding gives.
+  wrong_split,     ///< A planner's answer breaks a rule.
+  inaccurate,      ///< Within the bound, but far less accurate than an ideal kernel, or biased.
+  sanitizer,       ///< compute-sanitizer reported it.
+  wrong_cache,     ///< A key or value to append is not in its slot afterwards.
+  excess_error,    ///< A row is within its bounds, but its error is far larger than right rounding gives.
+  wrong_gradient,  ///< An element of a gradient is outside its bound, or was never written.
 };
 constexpr auto names(Fault) {
-  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write", "bits-differ",
-                    "refusal",      "error",     "crash",         "hang",        "wrong-split",
-                    "inaccurate",   "sanitizer", "wrong-cache",   "excess-error"};
+  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write",  "bits-differ",
+                    "refusal",      "error",     "crash",         "hang",         "wrong-split",
+                    "inaccurate",   "sanitizer", "wrong-cache",   "excess-error", "wrong-gradient"};
 }
 
 constexpr Fault fault_of(const Mismatch& mismatch) {
   if (mismatch.excess) return Fault::excess_error;
+  if (is_gradient(mismatch.output)) return Fault::wrong_gradient;
   return mismatch.output == Output::lse ? Fault::wrong_lse : Fault::wrong_output;
 }
 
 /// Whether the fault lies in the numbers that the subject computed, so that the oracle can explain it.
 constexpr bool is_numerical(Fault fault) {
-  return fault == Fault::wrong_output || fault == Fault::wrong_lse || fault == Fault::excess_error;
+  return fault == Fault::wrong_output || fault == Fault::wrong_lse || fault == Fault::excess_error ||
+         fault == Fault::wrong_gradient;
+}
+
+/// Whether one fault of a kernel could show as either kind. Wrong numbers must come from the same pass.
+constexpr bool same_symptom(Fault a, Fault b) {
+  return a == b ||
+         (is_numerical(a) && is_numerical(b) && a != Fault::wrong_gradient && b != Fault::wrong_gradient);
 }
 
 /// What a script needs to check an output without attnfuzz.

@@ -8,13 +8,16 @@
 namespace attnfuzz {
 
 std::string describe(const Mismatch& mismatch, const char* row, bool unwritten) {
-  std::string place = fmt::format("{} {}, head {}", row, mismatch.row, mismatch.head);
+  std::string place = fmt::format("head {}", mismatch.head);
+  if (mismatch.output != Output::dsinks)
+    place = fmt::format("{} {}, {}", is_of_keys(mismatch.output) ? "key" : row, mismatch.row, place);
   if (const auto& excess = mismatch.excess) {
     return fmt::format(
         "{}: the row's RMS error is {:.3g}, where correct rounding gives about {:.2g} and at most {:.3g}",
         place, excess->error, excess->typical, excess->limit);
   }
-  if (mismatch.output == Output::out) place += fmt::format(", column {}", mismatch.column);
+  if (mismatch.output != Output::lse && mismatch.output != Output::dsinks)
+    place += fmt::format(", {} {}", mismatch.output == Output::dmask ? "key" : "column", mismatch.column);
   // Enough digits that the two values differ in print.
   const double relative = std::abs(mismatch.got - mismatch.exact) / std::abs(mismatch.exact);
   const int digits =

@@ -8,8 +8,15 @@
 
 namespace attnfuzz {
 
-enum class Output { out, lse };
-constexpr auto names(Output) { return std::array{"output", "lse"}; }
+enum class Output { out, lse, dq, dk, dv, dsinks, dmask };
+constexpr auto names(Output) { return std::array{"output", "lse", "dq", "dk", "dv", "dsinks", "dmask"}; }
+/// How a report names it.
+constexpr std::string_view symbol_of(Output output) {
+  return std::array{"O", "LSE", "dQ", "dK", "dV", "dSinks", "dMask"}.at(static_cast<std::size_t>(output));
+}
+constexpr bool is_gradient(Output output) { return output > Output::lse; }
+/// Whether the tensor has a row for each key instead of each query.
+constexpr bool is_of_keys(Output output) { return output == Output::dk || output == Output::dv; }
 
 /// A row that fails the statistical test: every element is within its bound, but the row's error is far
 /// larger than correct rounding gives. Each figure is a root mean square over the row's columns.

@@ -124,12 +124,12 @@ def deliver(result: Any, out: Array, lse: Array | None) -> None:
     """Copies what a subject returned, if anything, into the tensors that the harness reads."""
     first, second, *_ = (*result, None, None) if isinstance(result, tuple | list) else (result, None)
     if first is not None:
-        _copy(first, out, "an output", type_name(out))
+        copy_result(first, out, "an output", type_name(out))
     if second is not None and lse is not None:
-        _copy(second, lse, "a log-sum-exp", type_name(lse), "float64")
+        copy_result(second, lse, "a log-sum-exp", type_name(lse), "float64")
 
 
-def _copy(result: Array, target: Array, name: str, *types: str) -> None:
+def copy_result(result: Array, target: Array, name: str, *types: str) -> None:
     if not hasattr(result, "shape"):
         raise WrongResult(f"returned a {type(result).__name__} for {name}")
     if tuple(result.shape) != tuple(target.shape):

@@ -107,6 +107,7 @@ def check(
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
     block_mask: object = None,
+    backward: bool = False,
     untrusted: bool = False,
     strict: bool = False,
     verbose: bool = False,
@@ -153,7 +154,7 @@ def check(
         if isinstance(flags[key], int | float):
             flags[key] = f"{flags[key]:f}s"
     words = [f"--{key}={value}" for key, value in flags.items() if value is not None]
-    words += ["--untrusted"] * untrusted
+    words += ["--untrusted"] * untrusted + ["--backward"] * backward
     words += [f"--bind={name}={role}" for name, role in (bind or {}).items()]
     words += [f"--set={name}={value!r}" for name, value in (set or {}).items()]
     words += [f"--property={one}" for one in properties] + ["--strict"] * strict + ["--verbose"] * verbose

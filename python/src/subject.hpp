@@ -10,6 +10,9 @@ namespace attnfuzz::python {
 
 /// Sets the functions of the C interface that belong to the operation. Each has a source file of its own.
 void connect(attention::Operation, AttnfuzzSubject& subject);
+inline void connect(backward::Operation, AttnfuzzSubject& subject) {
+  connect(attention::Operation{}, subject);
+}
 void connect(merge::Operation, AttnfuzzSubject& subject);
 void connect(planner::Operation, AttnfuzzSubject& subject);
 

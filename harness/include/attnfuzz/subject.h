@@ -94,6 +94,18 @@ typedef struct AttnfuzzCall {
   /* int32 [B], or absent. Only the first seqused_q[b] of a request's rows in cu_seqlens_q are queries, and
    * that count is its q_len. */
   AttnfuzzTensor seqused_q;
+
+  /* Only a contract with the key "backward" gets these. If dout is present, the call is the backward pass:
+   * out and lse are inputs, and the subject writes each gradient that is present. See
+   * docs/reference/backward.md. */
+  AttnfuzzTensor dout; /* It has the shape of out, and may have strides of 0. */
+  AttnfuzzTensor dlse; /* It has the shape of lse, or is absent. */
+  AttnfuzzTensor dq;   /* These three have the shapes and the type of q, k and v. */
+  AttnfuzzTensor dk;
+  AttnfuzzTensor dv;
+  AttnfuzzTensor dsinks; /* fp32 [Hq], present with sinks */
+  AttnfuzzTensor dmask;  /* It has the shape and the type of an additive mask, or is absent. */
+  int32_t deterministic; /* 1: every run must give the same bits. */
 } AttnfuzzCall;
 
 /* The largest sizes among the calls that follow. */
@@ -107,6 +119,7 @@ typedef struct AttnfuzzCapacities {
   int32_t qk_size;
   int32_t v_size;
   int32_t num_splits; /* Calls may also pass 0. */
+  int32_t total_k;    /* The keys of all requests together */
 } AttnfuzzCapacities;
 
 /* The call's index arrays in host memory, valid until its work on the stream is done. */

@@ -130,6 +130,15 @@ class RowBound {
   constexpr double weight_underflow() const { return weight_underflow_; }
   constexpr double output_underflow() const { return floor_ + out_underflow_; }
 
+  // The bound of the gradients shares these.
+  /// The bound of the log-sum-exp in base e.
+  ATTNFUZZ_ANYWHERE double natural_lse_error() const { return lse(0).bound / lse_unit_; }
+  /// The part of a term's relative error that may differ between the output's columns.
+  ATTNFUZZ_ANYWHERE double column_error() const {
+    return std::exp((kSerialRoundingsPerKey * keys_ + kFixedRoundings) * kEpsilon) * (1 + numerator_only_) -
+           1;
+  }
+
  private:
   // Counts of fp32 roundings; docs/internals/bound.md itemises each.
   static constexpr double kMaximumRoundings = 8;

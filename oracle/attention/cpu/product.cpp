@@ -153,7 +153,7 @@ Part part_of(const Product& p, std::int64_t begin, std::int64_t first, bool size
           .of_magnitudes = sizes,
           .result = (sizes ? p.result.sizes : p.result.values) + first,
           .result_stride = p.result.stride,
-          .adds = begin > 0,
+          .adds = p.adds || begin > 0,
           .rows = p.rows,
           .depth = std::min(kDepthStep, p.depth - begin),
           .columns = std::min(kColumnStep, p.columns - first)};

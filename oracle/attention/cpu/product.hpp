@@ -50,6 +50,7 @@ struct Product {
   std::int64_t rows = 0;
   std::int64_t depth = 0;    ///< At least 1.
   std::int64_t columns = 0;  ///< A multiple of kPanel.
+  bool adds = false;         ///< The product is added to the result.
 };
 
 /// Sizes that are summed in fp32 exceed the true ones by at most this relative amount.

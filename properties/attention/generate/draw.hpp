@@ -48,6 +48,10 @@ void draw_per_head(Choices& choices, Call& call);
 void draw_mask(Choices& choices, const Contract& contract, Call& call);
 void draw_mask_entries(Choices& choices, const Contract& contract, Call& call);
 void drop_a_huge_mask(Call& call);
+/// Rounds down to a power of two, within the range that keeps Q finite and normal in fp16.
+float gain_near(double wanted);
+/// The factor from a stored dot product to its score, taking a scale of 0 as the default one.
+double score_scale_of(const Call& call);
 void draw_values(Choices& choices, Call& call);
 /// Values under which a wrong weight, a lost key or a misplaced one stands out. The list has the same length
 /// and order for every call, with the most widely useful first.
@@ -59,6 +63,8 @@ void draw_paging(Choices& choices, const Contract& contract, Call& call);
 /// Draws the page ids and the pool size of a paged call. Pages of a common prefix may be shared.
 void draw_pages(Choices& choices, const Contract& contract, Call& call);
 void draw_cache_layout(Choices& choices, const Contract& contract, Call& call);
+/// Draws an order of the axes, padding and an offset. Rows are aligned only if the head size is.
+Layout draw_layout(Choices& choices, const Contract& contract, const Call& call, Tensor tensor);
 /// Draws the layouts, the table's padding, the filler of unused memory and the guarded side.
 void draw_layouts(Choices& choices, const Contract& contract, Call& call);
 /// Pads the rows of a strided mask to the contract's alignment. Their length changes with the KV length.

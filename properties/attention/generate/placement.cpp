@@ -59,27 +59,6 @@ void align_rows(const Contract& contract, Call& call, Tensor tensor) {
   layout.pad[axis] += round_up(pitch, alignment_unit(contract, call, tensor)) - pitch;
 }
 
-Layout draw_layout(Choices& choices, const Contract& contract, const Call& call, Tensor tensor) {
-  const int unit = alignment_unit(contract, call, tensor);
-  const std::vector<Axis> axes = axes_of(call.placement, tensor);
-  const bool free_columns =
-      tensor == Tensor::lse || (contract.strided_columns && unit == 1 && choices.one_in(4));
-  Layout layout;
-  if (choices.one_in(2)) {
-    layout.order.assign(axes.begin(), axes.end() - (free_columns ? 0 : 1));
-    choices.shuffle(layout.order);
-    if (!free_columns) layout.order.push_back(Axis::column);
-    if (layout.order == axes) layout.order.clear();
-  }
-  for (const Axis axis : axes) {
-    if (axis == Axis::column ? !free_columns || !choices.one_in(2) : !choices.one_in(3)) continue;
-    layout.pad[axis] =
-        axis == Axis::column ? choices.between(1, 2) : unit * choices.pick({1, 1, 2, 3, 5, 7, 8, 11, 13});
-  }
-  if (choices.one_in(3)) layout.offset = std::int64_t{unit} * choices.between(1, 9);
-  return layout;
-}
-
 /// The views that a model passes without copying. They are alike for Q, K and V.
 enum class View { transposed, slice_of_projection, slice_of_longer_buffer };
 
@@ -126,6 +105,27 @@ void stretch_outer_axis(const Contract& contract, std::int64_t mark, Tensor tens
 }
 
 }  // namespace
+
+Layout draw_layout(Choices& choices, const Contract& contract, const Call& call, Tensor tensor) {
+  const int unit = alignment_unit(contract, call, tensor);
+  const std::vector<Axis> axes = axes_of(call.placement, tensor);
+  const bool free_columns =
+      tensor == Tensor::lse || (contract.strided_columns && unit == 1 && choices.one_in(4));
+  Layout layout;
+  if (choices.one_in(2)) {
+    layout.order.assign(axes.begin(), axes.end() - (free_columns ? 0 : 1));
+    choices.shuffle(layout.order);
+    if (!free_columns) layout.order.push_back(Axis::column);
+    if (layout.order == axes) layout.order.clear();
+  }
+  for (const Axis axis : axes) {
+    if (axis == Axis::column ? !free_columns || !choices.one_in(2) : !choices.one_in(3)) continue;
+    layout.pad[axis] =
+        axis == Axis::column ? choices.between(1, 2) : unit * choices.pick({1, 1, 2, 3, 5, 7, 8, 11, 13});
+  }
+  if (choices.one_in(3)) layout.offset = std::int64_t{unit} * choices.between(1, 9);
+  return layout;
+}
 
 void shift_pages(Choices& choices, std::int64_t shift, Call& call) {
   put_pages_outermost(call.placement);

@@ -7,9 +7,6 @@
 namespace attnfuzz::attention {
 namespace {
 
-/// Rounds down to a power of two, within the range that keeps Q finite and normal in fp16.
-float gain_near(double wanted) { return std::ldexp(1.0F, std::clamp(std::ilogb(wanted), -10, 8)); }
-
 /// Draws the position of a key next to an edge of a mask, page, tile, split or request.
 int draw_edge(Choices& choices, const Call& call) {
   const Request& request = choices.pick(call.requests);
@@ -54,12 +51,6 @@ float draw_k_gain(Choices& choices, const Fp8& fp8) {
 
 float gain_limit(Dtype fp8) { return fp8 == Dtype::e4m3 ? 0x1p7F : 0x1p14F; }
 
-/// The factor from a stored dot product to its score, taking a scale of 0 as the default one.
-double score_scale_of(const Call& call) {
-  const double stated = std::abs(call.options.scale.value_or(0));
-  return (stated > 0 ? stated : 1 / std::sqrt(call.heads.qk_size)) * (call.fp8 ? descale_of(*call.fp8) : 1);
-}
-
 void limit_v_gain(const Call& call, Values& values) {
   // If all of V were clamped to the type's largest value, the output would not depend on the weights.
   if (call.fp8) values.v_gain = std::min(values.v_gain, gain_limit(call.fp8->dtype));
@@ -82,7 +73,8 @@ void draw_scores(Choices& choices, Call& call) {
       values.score_gain = gain_near(1.4 * spread / (scale * root * values.k_gain));
       return;
     }
-    case flat: return;
+    case flat:
+    case comb: return;
     case rising:
     case falling: {
       const double steepest = 2048.0 / std::max(extents_of(call).max_kv_len, 1);
@@ -129,6 +121,13 @@ void draw_v(Choices& choices, Call& call) {
 }
 
 }  // namespace
+
+float gain_near(double wanted) { return std::ldexp(1.0F, std::clamp(std::ilogb(wanted), -10, 8)); }
+
+double score_scale_of(const Call& call) {
+  const double stated = std::abs(call.options.scale.value_or(0));
+  return (stated > 0 ? stated : 1 / std::sqrt(call.heads.qk_size)) * (call.fp8 ? descale_of(*call.fp8) : 1);
+}
 
 void draw_values(Choices& choices, Call& call) {
   call.values = {.seed = static_cast<std::uint32_t>(choices.below(1U << 16U))};

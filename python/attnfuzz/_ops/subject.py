@@ -49,7 +49,7 @@ class Subject:
     marker: ClassVar[str]
     """The feature by which a contract names the operation. Attention has none."""
     argument_type: ClassVar[type]
-    writer_type: ClassVar[type[CallWriter]] = CallWriter
+    writer_type: type[CallWriter] = CallWriter
     has_tensors: ClassVar[bool] = True
 
     def __init__(self, name: str, thing: Any, declaration: Declaration | None = None) -> None:
@@ -104,8 +104,14 @@ class Subject:
 
     def launch(self, argument: Any) -> None:
         with on_stream(self.fields, self.arrays), _limited_memory(self.has_sparse_host_buffer()):
-            result = self.function(argument)
+            result = self.result_of(argument)
             if self.is_untrusted:
                 refuse_subclasses(result)
             if self.arrays != "dlpack":
-                deliver(result, argument.out, argument.lse)
+                self.deliver(result, argument)
+
+    def result_of(self, argument: Any) -> Any:
+        return self.function(argument)
+
+    def deliver(self, result: Any, argument: Any) -> None:
+        deliver(result, argument.out, argument.lse)

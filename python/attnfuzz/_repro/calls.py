@@ -84,10 +84,13 @@ class CallWriter:
         lines = [f"    {name}={self.member(name, later)}," for name in members]
         return [f"call = {type(self.call).__name__}(", *lines, ")", *later]
 
+    def is_output(self, name: str) -> bool:
+        return name in _OUTPUTS.values()
+
     def allocation(self, name: str, tensor: _core.Tensor) -> str:
         """An output starts as NaN, and an input as the filler of its unused memory."""
         fill: object = FORMATS[tensor.dtype].fillers[self.filler] if tensor.dtype in FORMATS else 0
-        if name in _OUTPUTS.values():
+        if self.is_output(name):
             fill = 0 if self.contract.get("zeroed_output") else "nan"
         return filled(tensor, fill, margin=256 if name == self._changed else 0)
 
@@ -96,7 +99,7 @@ class CallWriter:
         tensor = self.fields.get(name)
         if not isinstance(tensor, _core.Tensor):
             return literal(getattr(self.call, name))
-        if name not in _OUTPUTS.values():
+        if not self.is_output(name):
             is_plain = is_contiguous(tensor) and (len(tensor.shape) == 1 or not misalignment(tensor))
             if is_plain and name != self._changed:
                 return contents(tensor)
@@ -127,4 +130,4 @@ class CallWriter:
 
     def blank_lines(self, name: str) -> list[str]:
         """Zeroes the elements of a tensor that the subject is allowed to write."""
-        return [f"call.{name}[...] = 0"] if name in _OUTPUTS.values() else []
+        return [f"call.{name}[...] = 0"] if self.is_output(name) else []

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 import attnfuzz
 from attnfuzz._worker.untested import adapts
@@ -23,7 +22,7 @@ def attend(call: attnfuzz.Call, implementation: Any) -> None:
         mask = call.mask[(None,) * (4 - call.mask.ndim)]
         if implementation == "cudnn":
             # cuDNN broadcasts a mask only over requests and heads.
-            mask = np.broadcast_to(mask, (*mask.shape[:2], call.q.shape[1], keys))
+            mask = jax.numpy.broadcast_to(mask, (*mask.shape[:2], call.q.shape[1], keys))
         arrays.update({"mask": mask} if mask.dtype == bool else {"bias": mask})
     if padded:
         arrays.update(

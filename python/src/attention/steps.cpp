@@ -12,7 +12,9 @@ void describe_call(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, nb
        {"lse", &call.lse}, {"cu_seqlens_q", &call.cu_seqlens_q}, {"cu_seqlens_k", &call.cu_seqlens_k},
        {"seqused_k", &call.seqused_k}, {"block_table", &call.block_table}, {"alibi_slopes", &call.alibi_slopes},
        {"mask", &call.mask}, {"k_new", &call.k_new}, {"v_new", &call.v_new}, {"q_descale", &call.q_descale},
-       {"k_descale", &call.k_descale}, {"v_descale", &call.v_descale}, {"seqused_q", &call.seqused_q}})
+       {"k_descale", &call.k_descale}, {"v_descale", &call.v_descale}, {"seqused_q", &call.seqused_q},
+       {"dout", &call.dout}, {"dlse", &call.dlse}, {"dq", &call.dq}, {"dk", &call.dk}, {"dv", &call.dv},
+       {"dsinks", &call.dsinks}, {"dmask", &call.dmask}})
     fields[name] = subject_tensor(*tensor);
   // clang-format on
   const auto bytes = static_cast<std::int64_t>(call.workspace_bytes);
@@ -35,6 +37,7 @@ void describe_call(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, nb
   fields["cache_layout"] = call.cache_layout == nullptr ? nb::none() : nb::cast(call.cache_layout);
   fields["num_splits"] = call.num_splits;
   fields["in_graph"] = call.in_graph != 0;
+  fields["deterministic"] = call.deterministic != 0;
   fields["stream"] = reinterpret_cast<std::uintptr_t>(call.stream);
 
   const std::int64_t batch = call.seqused_k.shape[0];
@@ -61,7 +64,7 @@ void connect(attention::Operation /*operation*/, AttnfuzzSubject& subject) {
     const auto describe = [&](nb::dict& fields) {
       fields["sizes"] =
           nb::make_tuple(most->batch, most->total_q, most->max_seqlen_q, most->max_seqlen_k, most->q_heads,
-                         most->kv_heads, most->qk_size, most->v_size, most->num_splits);
+                         most->kv_heads, most->qk_size, most->v_size, most->num_splits, most->total_k);
     };
     return run_step("setup", reason, describe,
                     [&](nb::handle size) { *bytes = nb::cast<std::size_t>(size); });

@@ -23,7 +23,35 @@ std::function<double(double)> any_move(Dtype dtype, Random& random) {
   };
 }
 
-/// One element, row or column, or the whole tensor. They move, or all become one number.
+void move_option(float& option, Random& random) {
+  constexpr double kFar = 0x1p125;
+  const double moved = any_move(Dtype::fp32, random)(option);
+  if (option != 0 && moved != 0)
+    option = static_cast<float>(std::copysign(std::clamp(std::abs(moved), 0x1p-149, kFar), moved));
+}
+
+/// Any wrong element counts, in whichever output. Rounding a subnormal output comes next to the bound with no
+/// effort, and would draw every search there, so such an element counts only if it is wrong.
+double worst_ratio(const Call& call, Output output) {
+  double worst = 0;
+  const auto add = [&](Output of, const Element& element, double got) {
+    if (!element.admits(got)) worst = kInfinity;
+    const bool normal =
+        of == Output::lse || std::abs(element.value) >= smallest_normal(call.semantics.out_dtype);
+    if (of == output && normal && element.bound > 0 && element.bound < kInfinity)
+      worst = std::max(worst, element.error(got) / element.bound);
+  };
+  const Request& request = call.requests.front();
+  for (const auto& [id, answer] : call.answers()) {
+    for (int c = 0; c < std::ssize(answer.out); ++c)
+      add(Output::out, answer.out[c], request.out.at(id.row, 0, c));
+    add(Output::lse, answer.lse, request.lse.at(id.row, 0, 0));
+  }
+  return worst;
+}
+
+}  // namespace
+
 void move_part(Tensor& tensor, std::int64_t rows, int columns, Random& random) {
   const auto move = any_move(tensor.view().dtype, random);
   const int row = random.below(static_cast<int>(rows));
@@ -37,13 +65,6 @@ void move_part(Tensor& tensor, std::int64_t rows, int columns, Random& random) {
     if ((r != row && !every_row) || (c != column && !every_column)) return x;
     return level ? chosen : x == 0 && (r != row || c != column) ? 0 : move(x);
   });
-}
-
-void move_option(float& option, Random& random) {
-  constexpr double kFar = 0x1p125;
-  const double moved = any_move(Dtype::fp32, random)(option);
-  if (option != 0 && moved != 0)
-    option = static_cast<float>(std::copysign(std::clamp(std::abs(moved), 0x1p-149, kFar), moved));
 }
 
 void move_something(Call& call, Random& random) {
@@ -73,28 +94,6 @@ void move_something(Call& call, Random& random) {
       options.softcap = std::abs(options.softcap);
   }
 }
-
-/// Any wrong element counts, in whichever output. Rounding a subnormal output comes next to the bound with no
-/// effort, and would draw every search there, so such an element counts only if it is wrong.
-double worst_ratio(const Call& call, Output output) {
-  double worst = 0;
-  const auto add = [&](Output of, const Element& element, double got) {
-    if (!element.admits(got)) worst = kInfinity;
-    const bool normal =
-        of == Output::lse || std::abs(element.value) >= smallest_normal(call.semantics.out_dtype);
-    if (of == output && normal && element.bound > 0 && element.bound < kInfinity)
-      worst = std::max(worst, element.error(got) / element.bound);
-  };
-  const Request& request = call.requests.front();
-  for (const auto& [id, answer] : call.answers()) {
-    for (int c = 0; c < std::ssize(answer.out); ++c)
-      add(Output::out, answer.out[c], request.out.at(id.row, 0, c));
-    add(Output::lse, answer.lse, request.lse.at(id.row, 0, 0));
-  }
-  return worst;
-}
-
-}  // namespace
 
 double climb(Call& call, const AnyKernel& kernel, Output output, int moves, Random& random) {
   double best = kernel(call) ? worst_ratio(call, output) : 0;

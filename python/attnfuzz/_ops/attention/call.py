@@ -49,6 +49,7 @@ class Capacities:
     qk_size: int
     v_size: int
     num_splits: int
+    total_k: int = 0
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -125,6 +126,17 @@ class Call:
     """The number of keys on each page, or 0 without a block table."""
     seqused_q: Array | None = None
     """If present, only this many of each request's rows in `cu_seqlens_q` are queries."""
+
+    dout: Array | None = None
+    """If present, the call is the backward pass: `out` and `lse` are inputs, and the gradients are outputs."""
+    dlse: Array | None = None
+    dq: Array | None = None
+    dk: Array | None = None
+    dv: Array | None = None
+    dsinks: Array | None = None
+    dmask: Array | None = None
+    deterministic: bool = False
+    """Whether the backward pass must give the same bits on every run."""
 
     def csr(self) -> tuple[Array, Array, Array]:
         """Returns the block table in FlashInfer's form: indptr, page ids, and each last page's length."""

@@ -32,10 +32,14 @@ class AttentionWriter(CallWriter):
 
     call: Call
 
+    def specs(self) -> list[dict[str, Any]]:
+        """Returns each call as the case file has it."""
+        return list(json.loads(self.request["case"])["calls"])
+
     def visit(self, step: str, fields: dict[str, Any]) -> None:
         if step == "setup":
             self._capacities = Capacities(*fields["sizes"])
-            self._specs = iter(json.loads(self.request["case"])["calls"])
+            self._specs = iter(self.specs())
             self.definitions += [NOISE, "earlier = {}"] if self.request["fault"] == "bits-differ" else [NOISE]
         elif step == "plan":
             self._spec = next(self._specs)

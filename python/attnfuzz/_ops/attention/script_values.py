@@ -35,7 +35,15 @@ def _scores(values: dict[str, Any], last: int) -> tuple[str, str]:
         f"p // 64 if c == 0 else p % 64 if c == 1 else {k}",
     )
     far = f"{16 * gain} if c == 0 else {sparse}"
+    scoring = last // 8 + 1
+    teeth = (last + 1 - scoring) // 2
+
+    def comb(scores: str, tensor: int, tooth: str) -> str:
+        mark = f"(1 + bits({seed}, {tensor}, s, p, h, 0) % 128 / 128) * (c == {tooth} % {teeth})"
+        return f"{scores} if c < {scoring} else {mark if teeth else 0}"
+
     return {
+        "comb": (comb(_times(q, gain), 0, f"{scoring} + (p + h)"), comb(k, 1, f"{scoring + teeth} + p")),
         "normal": (_times(q, gain), k),
         "peaked": (_times(q, 8 * gain), k),
         "flat": ("0", k),

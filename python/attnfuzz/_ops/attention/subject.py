@@ -18,6 +18,8 @@ from attnfuzz._ops.attention.roles import Roles, takes_jax_arrays
 from attnfuzz._ops.attention.script import AttentionWriter
 from attnfuzz._ops.attention.skeleton import skeleton
 from attnfuzz._ops.attention.views import make_call
+from attnfuzz._ops.backward.passes import autograd_pass, deliver_gradients, uses_autograd
+from attnfuzz._ops.backward.script import BackwardWriter
 from attnfuzz._ops.subject import LoadError, Subject, Traits
 from attnfuzz._repro.calls import Script
 from attnfuzz._signature import REQUIRED, is_autograd_function, name_of, parameters_of
@@ -37,6 +39,9 @@ def subject(
 
     The kernel is a function of a `Call`, a function with one of the usual signatures, or a class with
     `run(call)` and optionally `setup(capacities)`, `plan(call)` and `teardown()`.
+
+    With `backward=True`, it is a backward kernel. It gets a `Call` that has `dout`, and writes or returns dq, dk
+    and dv.
 
     `device` restricts it to one device. With "host" it always gets arrays in host memory, and moves them
     itself. Other keywords are keys of its contract, such as `dtypes`, `head_dims` and `features`.
@@ -130,6 +135,7 @@ class AttentionSubject(Subject):
             self.instance = glue.function
             self.function, self.is_adapted = lambda call: glue.run(call, self.fields), True
         self._call: Call | None = None
+        self._uses_autograd = False
 
     def contract(self, defaults: dict[str, Any]) -> str:
         """The subject's own contract amends what its signature and its imported libraries imply."""
@@ -141,11 +147,20 @@ class AttentionSubject(Subject):
         return _core.amended_contract(json.dumps(implied), json.dumps(self.declaration.contract))
 
     def adopt(self, contract: dict[str, Any]) -> None:
+        self._uses_autograd = uses_autograd(contract)
+        self.writer_type = BackwardWriter if "backward" in contract else AttentionWriter
         if self.no_glue:
             self.no_glue.form = contract.get("form", "thd")
 
+    def result_of(self, call: Call) -> Any:
+        wrapper = autograd_pass(self.arrays, call.dout is not None) if self._uses_autograd else None
+        return wrapper(self.function, call) if wrapper else self.function(call)
+
+    def deliver(self, result: Any, call: Call) -> None:
+        (super().deliver if call.dout is None else deliver_gradients)(result, call)
+
     def short_scripts(self, request: dict[str, Any]) -> list[Script]:
-        if self.arrays != "torch" or hasattr(self.thing, "_attnfuzz_own_scores"):
+        if self.arrays != "torch" or hasattr(self.thing, "_attnfuzz_own_scores") or self.writer_type is BackwardWriter:
             return []
         from attnfuzz._ops.attention.short_script import short_scripts
 

@@ -1,0 +1,283 @@
+// Runs the stages on each head, and turns their sums into the bounds of stored gradients.
+#include "oracle/backward/gradients.hpp"
+
+#include <numbers>
+
+#include "oracle/attention/cpu/row_rule.hpp"
+#include "oracle/backward/exact.hpp"
+#include "oracle/backward/stages.hpp"
+#include "oracle/backward/staging.hpp"
+#include "support/error.hpp"
+
+namespace attnfuzz::oracle::backward {
+namespace {
+
+/// This bound is below the smallest step of every type, so only an exact zero passes.
+constexpr double kOnlyZero = smallest_step(Dtype::fp32) / 2;
+/// Covers the oracle's own rounding.
+constexpr double kOwnError = 1 + 0x1p-20;
+
+// A block on the host fits its cache, and one on the GPU takes about 200 MB.
+constexpr std::int64_t kHostScores = 1 << 16;
+constexpr std::int64_t kHostRows = 48;
+constexpr std::int64_t kGpuScores = 1 << 21;
+constexpr std::int64_t kGpuRows = 1 << 14;
+/// A head with fewer scores is done on the host before a GPU that other workers share would be free.
+constexpr std::int64_t kWorthTheGpu = 1 << 15;
+
+struct OnHost {
+  struct Team {
+    static constexpr int lane = 0;
+    static constexpr int lanes = 1;
+    static double sum(double x) { return x; }
+    static double max(double x) { return x; }
+  };
+
+  template <class Stage>
+  static void rows(const Head& head, const Block& block) {
+    for (std::int64_t r = 0; r < block.rows; ++r) Stage::run(Team{}, head, block, r);
+  }
+  static void multiply(const Product& product) { oracle::multiply(product); }
+};
+
+/// The bound of a result that is off by at most `error` before it is rounded to `dtype`.
+double stored_bound(double value, double error, Dtype dtype, const Arithmetic& arithmetic) {
+  if (error == 0) return kOnlyZero;
+  const double largest = std::abs(value) + error * kOwnError;
+  if (!(largest <= largest_finite(dtype))) return kInfinity;
+  return error * kOwnError +
+         std::max(largest * roundoff(dtype, arithmetic), underflow_error(dtype, arithmetic));
+}
+
+/// Finishes the bounds of one of dQ, dK and dV in one head.
+class Finisher {
+ public:
+  /// The sum has `length` terms from `heads` query heads. `gain` is the scale that it includes, if any.
+  Finisher(const Setting& setting, double length, int heads, double gain, bool has_subnormal_operands)
+      : setting_(setting) {
+    const Arithmetic& arithmetic = setting.arithmetic;
+    const double early = early_roundings(setting, length, heads);
+    const double underflow = underflow_error(setting.out, arithmetic);
+    const double subnormal = subnormal_operand_error(setting.q, arithmetic, kEpsilon);
+    const bool is_prescaled =
+        gain > 0 && (arithmetic.steps.has(Step::scaled_q) || arithmetic.steps.has(Step::narrow_scores));
+    floor_ = (2 * length * kFp32Flush + early * heads * underflow) * std::max({1.0, gain, setting.cap});
+    per_coefficient_ = (has_subnormal_operands ? subnormal : 0) +
+                       (is_prescaled ? (underflow + subnormal) / std::min(gain, 1.0) : 0);
+    // Each term's error is at least its magnitude times a rounding, so the error limits every partial sum.
+    const double unscaled = gain > 0 ? std::min(gain, 1.0) : 1;
+    limit_ = early > 0 ? roundoff(setting.out, arithmetic) * largest_finite(setting.out) *
+                             (is_prescaled ? unscaled : 1)
+                       : kEpsilon * largest_finite(Dtype::fp32) * unscaled;
+  }
+
+  /// `coefficients` bounds the sum of the magnitudes that multiply the operand's elements.
+  double bound(double value, double error, double coefficients) const {
+    if (!(error < limit_)) return kInfinity;
+    return stored_bound(value, error == 0 ? 0 : error + floor_ + coefficients * per_coefficient_,
+                        setting_.out, setting_.arithmetic);
+  }
+
+ private:
+  const Setting& setting_;
+  double floor_;
+  double per_coefficient_;
+  double limit_;
+};
+
+/// Gathers the results of the heads.
+class Collector {
+ public:
+  explicit Collector(const Problem& problem) : problem_(problem), heads_(problem.semantics.heads) {
+    std::int64_t keys = 0;
+    for (const RequestInputs& request : problem.requests) {
+      rows_ += request.q_len;
+      keys += request.kv_len;
+    }
+    shape(Output::out, rows_, heads_.q, heads_.v_size);
+    shape(Output::lse, rows_, heads_.q, 1);
+    shape(Output::dq, rows_, heads_.q, heads_.qk_size);
+    shape(Output::dk, keys, heads_.kv, heads_.qk_size);
+    shape(Output::dv, keys, heads_.kv, heads_.v_size);
+    if (!problem.semantics.options.sinks.empty()) shape(Output::dsinks, 1, heads_.q, 1);
+    if (!problem.dmask || problem.requests.empty()) return;
+    const MaskSums& sums = *problem.dmask;
+    const RequestInputs& first = problem.requests.front();
+    const auto stored = [](bool is_summed, std::int64_t size) {
+      return is_summed ? std::min<std::int64_t>(size, 1) : size;
+    };
+    mask_rows_ = stored(sums.rows, first.q_len);
+    shape(Output::dmask, stored(sums.requests, std::ssize(problem.requests)) * mask_rows_,
+          sums.heads ? 1 : heads_.q, stored(sums.keys, first.kv_len));
+    const auto entries = static_cast<double>(all_[Output::dmask].values.size());
+    mask_terms_ = static_cast<double>(rows_ * heads_.q * first.kv_len) / std::max(entries, 1.0);
+  }
+
+  void add(const Head& head, const HeadPlace& place) {
+    const std::span results(head.results, head.rows);
+    const std::span plans(head.plans, head.rows);
+    const auto is_subnormal = [](const Magnitudes& vector) { return vector.subnormal > 0; };
+    const double gain = std::abs(head.scale);
+    const Finisher of_q(head.setting, static_cast<double>(head.keys), 1, gain,
+                        std::ranges::any_of(std::span(head.k_magnitudes, head.keys), is_subnormal));
+    double dx = 0;
+    double weights = 0;
+    // A NaN in one row reaches every key of its tile, even the hidden ones.
+    bool is_bounded = true;
+    for (std::int64_t r = 0; r < head.rows; ++r) {
+      const bool is_finite = std::isfinite(plans[r].q.largest + plans[r].dout.largest + plans[r].dlse);
+      results[r].is_bounded = results[r].is_bounded && is_finite;
+      add_row(head, place, r, of_q);
+      dx += results[r].largest_dx;
+      weights += results[r].largest_weight;
+      is_bounded = is_bounded && results[r].is_bounded;
+    }
+    const auto add_keys = [&](Output output, const MatrixPair& sums, const Finisher& finisher,
+                              double coefficients) {
+      Bounded& tensor = all_[output];
+      for (std::int64_t j = 0; j < head.keys; ++j) {
+        const Line line(sums, j);
+        for (std::int64_t c = 0, n = tensor.index(place.first_key + j, place.kv_head, 0); c < tensor.columns;
+             ++c, ++n) {
+          tensor.values[n] = line.value(c);
+          tensor.bounds[n] =
+              is_bounded ? finisher.bound(line.value(c), line.size(c), coefficients) : kInfinity;
+        }
+      }
+    };
+    const auto rows = static_cast<double>(head.rows);
+    add_keys(Output::dk, head.dk,
+             {head.setting, rows, head.group, gain, std::ranges::any_of(plans, is_subnormal, &RowPlan::q)},
+             dx);
+    add_keys(Output::dv, head.dv,
+             {head.setting, rows, head.group, 0, std::ranges::any_of(plans, is_subnormal, &RowPlan::dout)},
+             weights);
+  }
+
+  Gradients finish() {
+    const Arithmetic& arithmetic = problem_.semantics.arithmetic;
+    const auto store = [&](Output output, Dtype dtype) {
+      Bounded& tensor = all_[output];
+      for (std::size_t n = 0; n < tensor.values.size(); ++n)
+        tensor.bounds[n] = stored_bound(tensor.values[n], tensor.bounds[n], dtype, arithmetic);
+    };
+    store(Output::dsinks, Dtype::fp32);
+    if (mask_terms_ > 0) store(Output::dmask, problem_.requests.front().bias.dtype);
+    return std::move(all_);
+  }
+
+ private:
+  void shape(Output output, std::int64_t tokens, int heads, std::int64_t columns) {
+    const std::size_t count = tokens * heads * columns;
+    all_[output] = {tokens, heads, columns, std::vector<double>(count),
+                    std::vector<double>(output == Output::out || output == Output::lse ? 0 : count)};
+  }
+
+  /// Adds one of the `terms` terms of a sum in fp32.
+  static void add_term(Bounded& sum, std::int64_t n, double value, double error, double growth) {
+    sum.values[n] += value;
+    sum.bounds[n] += error + growth * (std::abs(value) + error) + (error > 0 ? kFp32Flush : 0);
+  }
+
+  void add_row(const Head& head, const HeadPlace& place, std::int64_t r, const Finisher& finisher) {
+    const Semantics& semantics = problem_.semantics;
+    const RowResult& result = head.results[r];
+    const std::int64_t row = r / head.group;
+    const std::int64_t token = place.first_row + row;
+    const int h = place.kv_head * head.group + static_cast<int>(r % head.group);
+    std::copy_n(&Line(head.out, r).value(0), head.v_size,
+                &all_[Output::out].values[all_[Output::out].index(token, h, 0)]);
+
+    double lse = result.softmax.max + result.softmax.log_sum;
+    if (!head.plans[r].keys.empty())
+      lse += head.plans[r].slope * lse_slopes(semantics, problem_.requests[place.request], row);
+    if (lse == -kInfinity && semantics.conventions.empty_lse == EmptyLse::plus_infinity) lse = kInfinity;
+    all_[Output::lse].values[token * heads_.q + h] =
+        semantics.conventions.lse_base == LseBase::two ? lse * std::numbers::log2e : lse;
+
+    Bounded& dq = all_[Output::dq];
+    const Line sums(head.dq, r);
+    const double common = std::expm1(result.lse_error);
+    for (std::int64_t c = 0, n = dq.index(token, h, 0); c < dq.columns; ++c, ++n) {
+      const double value = dq.values[n] = sums.value(c);
+      dq.bounds[n] = result.is_bounded
+                         ? finisher.bound(value, sums.size(c) + common * std::abs(value), result.sum_of_dx)
+                         : kInfinity;
+    }
+    const double unbounded = result.is_bounded ? 0 : kInfinity;
+    if (!semantics.options.sinks.empty()) {
+      const auto terms = static_cast<double>(rows_);
+      add_term(all_[Output::dsinks], h, result.dsink, result.dsink_error + unbounded,
+               summing_error(terms, terms));
+    }
+    if (mask_terms_ == 0) return;
+    Bounded& dmask = all_[Output::dmask];
+    const MaskSums& summed = *problem_.dmask;
+    const std::int64_t start =
+        dmask.index((summed.requests ? 0 : place.request * mask_rows_) + (summed.rows ? 0 : row),
+                    summed.heads ? 0 : h, 0);
+    // Each term may be stored in the mask's type before autograd adds them up.
+    const Dtype dtype = problem_.requests.front().bias.dtype;
+    const double growth =
+        (1 + summing_error(mask_terms_, mask_terms_)) * (1 + roundoff(dtype, semantics.arithmetic)) - 1;
+    const Line terms(head.dbias, r);
+    for (std::int64_t j = 0; j < head.keys; ++j) {
+      const double underflow = terms.size(j) > 0 ? underflow_error(dtype, semantics.arithmetic) : 0;
+      add_term(dmask, start + (summed.keys ? 0 : j), terms.value(j), terms.size(j) + underflow + unbounded,
+               growth);
+    }
+  }
+
+  const Problem& problem_;
+  const Heads& heads_;
+  Gradients all_;
+  std::int64_t rows_ = 0;
+  std::int64_t mask_rows_ = 0;
+  double mask_terms_ = 0;  ///< The number of scores that each entry of the mask is added to.
+};
+
+/// Returns whether the GPU did the work.
+bool try_on_gpu(StagedHead& staged, const Problem& problem, const HeadPlace& place, bool is_required) {
+  staged.load(problem, place.request, place.kv_head, kGpuScores, kGpuRows);
+  try {
+    run_on_gpu(staged);
+  } catch (const Error&) {
+    // The subject may hold all of the GPU's memory, so the CPU takes over.
+    if (is_required) throw;
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Element Bounded::at(std::int64_t n) const {
+  return {values[n], bounds[n], bounds[n] == kOnlyZero || bounds[n] < std::abs(values[n])};
+}
+
+Gradients gradients_of(const Problem& problem, const Method& method, bool may_use_gpu) {
+  Collector collector(problem);
+  StagedHead staged;
+  std::vector<std::byte> scratch;
+  for_each_head(problem, [&](const HeadPlace& place) {
+    const RequestInputs& request = problem.requests[place.request];
+    const std::int64_t rows = request.q_len * problem.semantics.heads.group();
+    // With few rows, copying the keys would cost more than the computation.
+    const bool pays = rows >= 8 && rows * request.kv_len >= kWorthTheGpu;
+    const bool is_required = method.precision == Precision::gpu;
+    const bool wants_gpu = is_required || (may_use_gpu && method.precision == Precision::fp64 && pays);
+    if (!wants_gpu || !try_on_gpu(staged, problem, place, is_required)) {
+      staged.load(problem, place.request, place.kv_head, kHostScores, kHostRows);
+      scratch.resize(std::max(scratch.size(), staged.scratch_bytes()));
+      const Head head = staged.placed_at(staged.data(), scratch.data());
+      OnHost host;
+      for (const Block& block : staged.blocks()) run_block(host, head, block);
+    }
+    collector.add(staged.head(), place);
+  });
+  Gradients gradients = collector.finish();
+  if (method.precision == Precision::exact) make_exact(problem, gradients, kExactBudget);
+  return gradients;
+}
+
+}  // namespace attnfuzz::oracle::backward
