@@ -73,6 +73,15 @@ def test_a_check_in_the_subject_or_in_the_kernel_that_it_wraps_is_a_refusal():
         assert status_of(function) is Status.REFUSED, function
 
 
+@pytest.mark.needs("triton")
+def test_an_autotuner_whose_configurations_are_all_pruned_refuses():
+    import triton
+
+    pruning = {"early_config_prune": lambda configs, arguments, **keywords: []}
+    tuner = triton.autotune([triton.Config({})] * 2, key=[], prune_configs_by=pruning)(triton.jit(throw))
+    assert status_of(tuner[(1,)]) is Status.REFUSED
+
+
 def test_a_subjects_check_of_its_own_result_is_no_refusal():
     def cuts_its_heads(q):
         out = q[..., :8]

@@ -55,6 +55,7 @@ _TENSOR_MISMATCH = re.compile(
     r"The (expanded )?size of (the )?tensor|Sizes of tensors must match|Expected reduction dim"
     r"|Expected size for first two dim|expected m1 and m2 to have"
 )
+_TRITON_REFUSALS = {"CompileTimeAssertionFailure", "OutOfResources", "AutotunerError"}
 _TRITON_LIMIT = _pattern(
     r"power of 2|Input shapes should have|exceeds triton maximum|not supported in this architecture"
 )
@@ -116,12 +117,13 @@ def _status_of_check(error: BaseException) -> Status:
 
 
 def _status_in_triton(chain: list[BaseException]) -> Status | None:
-    """A static assertion, or a limit of Triton or of the GPU, is a refusal. Other errors of Triton's language
-    are unclear, because they include mistakes such as multiplying tensors of two types."""
+    """A static assertion, a call for which the kernel prunes all its configurations, or a limit of Triton or
+    of the GPU, is a refusal. Other errors of Triton's language are unclear, because they include mistakes
+    such as multiplying tensors of two types."""
     kinds = {type(one).__name__ for one in chain if type(one).__module__.startswith("triton")}
     frames = [step.tb_frame for step in steps_of(chain[-1])[-1:]]
     places = "".join(f"{module_of(frame)}.{frame.f_code.co_name}" for frame in frames)
-    if kinds & {"CompileTimeAssertionFailure", "OutOfResources"} or places.endswith("static_assert"):
+    if kinds & _TRITON_REFUSALS or places.endswith("static_assert"):
         return Status.REFUSED
     if "CompilationError" in kinds or places.startswith(("triton.language.", "triton._utils.")):
         # A CompilationError also quotes the kernel's source, which is not part of the reason.
