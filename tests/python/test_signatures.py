@@ -11,6 +11,7 @@ from attnfuzz._calling import Calling
 from attnfuzz._ops.attention import families
 from attnfuzz._ops.attention.no_glue import NoGlue
 from attnfuzz._ops.attention.roles import Roles
+from attnfuzz._ops.attention.skeleton import skeleton
 from attnfuzz._signature import parameters_of
 from attnfuzz._subject import Declaration
 
@@ -182,3 +183,55 @@ def test_a_parameter_that_no_call_uses_is_named():
     call = attnfuzz.Call(**members | {"window_left": 3, "window_right": -1})
     assert eval(dict(glue.expressions(call))["window_size"], {"call": call}) == (3, -1, 0)
     assert "sinks" not in json.dumps(glue.contract())
+
+
+def engine_rows(q, k_cache, v_cache, pages, keys, slopes):
+    """Attends one request's rows to its pages. As in an engine, there is one slope for each head."""
+    k, v = (
+        x[pages[: -(-keys // x.shape[1])]].reshape(1, -1, *x.shape[2:])[:, :keys] for x in (k_cache, v_cache)
+    )
+    slopes = None if slopes is None else slopes.ravel()[: q.shape[1]]
+    return dense(q[None], k, v, True, slopes=slopes)[0][0]
+
+
+@no_glue
+def engine_decode(q, k_cache, v_cache, block_tables, seq_lens, alibi_slopes=None, k=None, v=None):
+    assert q.ndim == 3 and k is None and v is None
+    requests = zip(q[:, None], block_tables, seq_lens, strict=True)
+    return np.concatenate([engine_rows(q, k_cache, v_cache, *rest, alibi_slopes) for q, *rest in requests])
+
+
+@no_glue
+def engine_prefill(q, k, v, out, cu_seqlens_q, seqused_k, block_table, causal, alibi_slopes=None):
+    assert causal
+    for start, end, keys, pages in zip(cu_seqlens_q, cu_seqlens_q[1:], seqused_k, block_table, strict=False):
+        if end > start:
+            rows = engine_rows(q[start:end], k, v, pages, keys, alibi_slopes)
+            out[start:end] = rows if keys >= end - start else np.nan
+
+
+@pytest.mark.parametrize("kernel", [engine_decode, engine_prefill])
+def test_an_engines_kernel_gets_only_the_calls_that_an_engine_makes(kernel):
+    report = attnfuzz.check(kernel, contract={"page_sizes": [16]}, **QUICK)
+    assert report.result["subjects"][0]["features"]["alibi"] > 0
+
+
+def test_flashattention_keeps_its_promises_without_cu_seqlens_k():
+    assert families.family_of("flash_attn_varlen_func", parameters_of(engine_prefill)) is families.VARLEN
+
+
+def test_new_keys_beside_a_cache_are_not_taken_for_the_cache():
+    def attention(q, key, value, key_cache, value_cache, block_table, seq_lens): ...
+
+    with pytest.raises(attnfuzz.NoVerdict, match="does not know what to pass as key, value") as caught:
+        attnfuzz.check(no_glue(attention), **QUICK)
+    assert "key=...," in str(caught.value) and "key_cache=call.k," in str(caught.value)
+
+    def optional_cache(q, k, v, k_cache=None, v_cache=None): ...
+
+    assert families.unused_tensors(parameters_of(optional_cache)) == {"k_cache", "v_cache"}
+
+
+def test_a_tiles_size_does_not_make_a_skeleton_paged():
+    assert 'layout="bhsd", features=[])' in skeleton("f", parameters_of(lambda q, k, v, ids, block_q=64: 0))
+    assert '"paged"' in skeleton("f", parameters_of(lambda q, k, v, ids, block_table: 0))

@@ -114,6 +114,8 @@ _FLASH_OPTIONS = (
     Argument("stream", "call.stream", when="call.stream != 0", neutral=(None, 0)),
 )
 _FLASH_ONLY = ("alibi", "alibi_per_request", "lse", "splits")
+# Only FlashAttention takes ALiBi slopes for each request. Engines' kernels read one for each head, unchecked.
+_OWN_SLOPES = "alibi_per_request"
 
 VARLEN = Family(
     "flash_attn_varlen_func",
@@ -132,6 +134,18 @@ VARLEN = Family(
 )
 # A function that has both parameters gets only one in each call, as vLLM's FlashAttention requires.
 EITHER_LENGTH = (_CU_SEQLENS_K._replace(when="call.block_table is None"), _SEQUSED_K._replace(when=PAGED))
+
+# This has a block table and no cu_seqlens_k, as vLLM's and AITER's unified_attention do. An engine puts the
+# new tokens into the cache before such a call, so a request never has more rows than keys.
+PAGED_PREFILL = Family(
+    "a paged prefill",
+    VARLEN.arguments,
+    {
+        **VARLEN.contract,
+        "lengths": ["some_request", "q_within_kv"],
+        "without": ["top_left", "packed", _OWN_SLOPES],
+    },
+)
 
 DENSE = Family(
     "flash_attn_func",
@@ -176,7 +190,7 @@ PLAIN = Family(
     {
         "arithmetic": ["approx_tanh"],
         "form": "bhsd",
-        "without": ["paged", "empty_requests"],
+        "without": ["paged", "empty_requests", _OWN_SLOPES],
         "guess": ["form", "diagonal", "limits"],
     },
 )
@@ -227,7 +241,7 @@ PAGED_DECODE = Family(
         "max_q_len": 1,
         "always": ["causal"],
         "lengths": ["some_request"],
-        "without": ["top_left", "right_window", "lse", "packed", "empty_requests"],
+        "without": ["top_left", "right_window", "lse", "packed", "empty_requests", _OWN_SLOPES],
         "guess": ["form", "cache", "limits"],
     },
 )
@@ -242,7 +256,11 @@ PACKED_PROMPTS = Family(
         Argument("b_seq_len", "call.seqused_k"),
         Argument("max_input_len", "call.max_seqlen_q"),
     ),
-    {**VARLEN.contract, "lengths": ["some_request", "q_equals_kv"], "without": ["top_left", "paged"]},
+    {
+        **VARLEN.contract,
+        "lengths": ["some_request", "q_equals_kv"],
+        "without": ["top_left", "paged", _OWN_SLOPES],
+    },
 )
 
 _TOP_LEFT_OPTIONS = (*_COMMON, *_KV, Argument("is_causal causal", "call.causal", "causal"))
@@ -276,6 +294,20 @@ ROLES = frozenset(name for family in FAMILIES for one in family.arguments for na
 """Every parameter name that has a meaning."""
 
 
+def unused_tensors(parameters: Parameters) -> set[str]:
+    """Returns the parameters for K or V that lose their role, because the function has two for that tensor.
+
+    Beside a cache, `k` holds new keys, and only flash_attn_with_kvcache says what becomes of those."""
+    unused: set[str] = set()
+    if "k_cache" in parameters and "cache_seqlens" in parameters:
+        return unused
+    for tensor in _KV:
+        names = [name for name in parameters if name in tensor.names.split()]
+        names.sort(key=lambda name: (parameters[name].default is REQUIRED, name.endswith("_cache")))
+        unused.update(names[:-1])
+    return unused
+
+
 def _guessing(family: Family) -> Family:
     """One parameter name suggests the family, but promises neither its layout nor all its abilities."""
     return family._replace(contract=family.contract | {"guess": ["form", "limits"]})
@@ -293,7 +325,8 @@ def family_of(name: str, parameters: Parameters, layout: str | None = None) -> F
         return PACKED_PROMPTS
     starts = parameters.get("cu_seqlens_q") or parameters.get("cu_seq_q")
     if starts is not None and starts.default is REQUIRED:
-        return VARLEN
+        only_paged = has(_TABLE.names) and not has(_CU_SEQLENS_K.names)
+        return PAGED_PREFILL if only_paged and "flash_attn" not in name else VARLEN
     if has("k_cache") and has("cache_seqlens"):
         return PACKED_KVCACHE if layout == "thd" and starts is not None else KVCACHE
     if starts is None and has(_TABLE.names):

@@ -3,7 +3,8 @@
 from attnfuzz._ops.attention import families
 from attnfuzz._signature import REQUIRED, Parameters
 
-_PAGED_HINTS = ("block", "page", "cache")
+# The word "block" alone is no hint, because it usually names the size of a tile.
+_PAGED_HINTS = ("table", "page", "cache", "block_ids", "kv_indices")
 _PACKED_HINTS = ("cu_", "start", "indptr", "offset")
 
 
@@ -16,6 +17,8 @@ def skeleton(name: str, parameters: Parameters) -> str:
         for spelling in one.names.split()
         if one.value and one.when != "False"
     }
+    for unused in families.unused_tensors(parameters):
+        del known[unused]
     unknown = [one for one in parameters if one.lower() not in known and parameters[one].default is REQUIRED]
     values = {one: known[one.lower()] for one in parameters if one.lower() in known}
     # Q, K and V nearly always come first.
