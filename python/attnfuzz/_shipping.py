@@ -2,6 +2,7 @@
 or a function whose globals have been changed."""
 
 import contextlib
+import inspect
 import io
 import linecache
 import marshal
@@ -13,7 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -31,12 +32,42 @@ def _jit(function: Any) -> Any:
     return triton.jit(function)
 
 
+def _compile(function: Any, backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic)(function)
+
+
+def _arguments_of_compile(compiled: Any) -> tuple[Any, ...]:
+    from torch._dynamo.eval_frame import innermost_backend
+
+    context = inspect.getclosurevars(compiled).nonlocals["self"]
+    return compiled.__wrapped__, innermost_backend(context.callback), context.fullgraph, context._dynamic
+
+
+def _give_a_module(functions: list[FunctionType]) -> None:
+    """torch.compile looks a function's globals up in its module, and a worker has another __main__."""
+    for function in functions:
+        name = function.__globals__["__name__"] = "attnfuzz_subject_main"
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(function.__globals__)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.from_main: list[FunctionType] = []
+        """The functions of a script or a notebook that have been pickled so far."""
+
     def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, FunctionType) and thing.__globals__.get("__name__") == "__main__":
+            self.from_main.append(thing)
         # A Triton kernel holds locks and compiled code, and the worker may have to interpret it.
         kind = type(thing)
         if kind.__name__ in ("JITFunction", "InterpretedFunction") and kind.__module__.startswith("triton"):
             return _jit, (thing.fn,)
+        if kind is FunctionType and thing.__code__.co_name == "compile_wrapper":
+            # What torch.compile returns holds the compiler's state, so the worker compiles it again.
+            return _compile, _arguments_of_compile(thing)
         if kind is CodeType:
             # cloudpickle may drop the name of the file, from which Triton reads a kernel's source.
             return marshal.loads, (marshal.dumps(thing),)
@@ -133,8 +164,10 @@ class Shipment:
             for name in self._survey.unimportable & sys.modules.keys():
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+            pickler = _Pickler(packed)
+            parts = (changes, self._subject, _WhenLoaded(_give_a_module, pickler.from_main))
             try:
-                _Pickler(packed).dump(_WhenLoaded(operator.getitem, (changes, self._subject), 1))
+                pickler.dump(_WhenLoaded(operator.getitem, parts, 1))
             except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
                 raise CannotShip(f"{error}{_advice_on(self.changed)}") from error
         if self.changed and (still := self._unlike_a_fresh_process(packed.getvalue())):

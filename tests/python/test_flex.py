@@ -1,5 +1,8 @@
 """`assert_attention` and `check` with FlexAttention's own mask_mod, block_mask and score_mod."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention
@@ -99,3 +102,16 @@ def test_check_finds_a_kernel_that_skips_the_mask_in_some_blocks():
         attnfuzz.check(careless, block_mask=blocks(MASKS["prefix-LM"]), **QUICK)
     with pytest.raises(attnfuzz.NoVerdict, match="applies relu"):
         attnfuzz.check(careless, score_mod=lambda score, *indices: score.relu(), **QUICK)
+
+
+SCRIPT = """
+import torch, attnfuzz
+from torch.nn.attention.flex_attention import flex_attention
+TABLE = torch.linspace(-2, 2, 40)
+compiled = torch.compile(flex_attention, backend="eager")
+attnfuzz.check(compiled, score_mod=lambda score, b, h, i, j: score + TABLE[j], **{options})
+"""
+
+
+def test_check_takes_a_compiled_function_and_mods_that_read_a_scripts_globals():
+    subprocess.run([sys.executable, "-c", SCRIPT.format(options=QUICK | {"cases": 2})], check=True)

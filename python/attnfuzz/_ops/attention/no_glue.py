@@ -177,6 +177,7 @@ class NoGlue:
             without.add("packed")
         # A function with one of these signatures may assume that it never gets such calls, without checking.
         unpromised = without & {"v_head_size"} | ({"spare_tokens"} if self.form == "thd" else set())
+        unpromised |= without & taken & {"alibi_per_request"}
         contract["without"], contract["if_right"] = sorted(without - unpromised), sorted(unpromised)
         contract["probe"] = [feature for feature in _OPT_IN if feature in taken - without]
         if WINDOW_AS_NUMBER in self._arguments.values():

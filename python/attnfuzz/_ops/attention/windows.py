@@ -51,7 +51,7 @@ class WindowProbe(NamedTuple):
 
     def _call(self, rows: int, keys: int) -> Call:
         """Makes one causal request. V's first column marks the key `_WINDOW` before the last row's own."""
-        model = make_call(self.fields, "words")
+        model = make_call(self.fields, self.arrays)
         pages = -(-keys // model.page_size) if model.page_size else 0
 
         def array(values: Any, dtype: str = "int32") -> Any:
