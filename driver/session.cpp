@@ -67,6 +67,8 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   if (subject.contract->has(Feature::descale))
     std::erase_if(result.scope.untested.parameters,
                   [](const auto& name) { return name.ends_with("_descale"); });
+  if (subject.contract->has(Feature::deterministic))
+    std::erase(result.scope.untested.parameters, "deterministic");
   // The code that is linked into a fuzz target has no library and no contract.
   if (!subject.library.empty()) result.scope.excluded = exclusions_of(stated, subject.contract);
   if (journal != nullptr) journal->restore(result);

@@ -204,12 +204,17 @@ class Finder {
 
   /// Nothing that the subject says about itself is used, apart from its device.
   void add_untrusted(const std::string& label, const Candidate& chosen) {
+    if (!word_.calling.layout.empty())
+      throw Error(R"(--untrusted takes the layout from the contract, so give it there as "form")");
     const Contract contract = read_contract(contract_given_by(word_.contract_file), source_of_contract());
     if (!contract->unstated.empty()) {
+      // Only the features can tell whether page sizes are needed.
+      EnumSet<Probed> lacking = contract->unstated;
+      if (lacking.has(Probed::features)) lacking.set(Probed::page_sizes, false);
       throw Error(
           fmt::format("--untrusted does not probe, because a subject could refuse what it cannot do. So the "
                       "contract must state its {}",
-                      contract->unstated.text()));
+                      lacking.text()));
     }
     if (contract.operation().marker || word_.calling.backward)
       throw Error("--untrusted is only for the forward pass of attention kernels");

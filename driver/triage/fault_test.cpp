@@ -20,13 +20,16 @@ constexpr double kFalsePasses = 0.01;
 constexpr double kMostRuns = 128;
 constexpr std::int64_t kMostWork = std::int64_t{1} << 35;
 
+/// Another order of a sum changes the rounded result only for some values.
+bool depends_on_values(Fault fault) { return is_numerical(fault) || fault == Fault::bits_differ; }
+
 }  // namespace
 
 FaultTest::FaultTest(Worker& worker, const Finding& finding)
     : finding_(finding),
       scale_(scale_for(worker)),
       outside_(violation(worker.subject().contract, finding.smallest)) {
-  if (!is_numerical(finding.failure.fault)) return;
+  if (!depends_on_values(finding.failure.fault)) return;
   double spent = 0;
   depends_on_luck_ = !fails_with_other_seeds(worker, finding.smallest, spent);
   const std::vector<Case> revealing = revealing_values_for(finding.smallest, finding.failure.call);
@@ -93,7 +96,7 @@ std::pair<FaultTest::Answer, Case> FaultTest::ask(Worker& worker, const Case& c,
                                                   double& spent) const {
   if (!can_run(worker, c)) return {Answer::unknown, c};
   Answer answer = answer_to(worker, c, spent);
-  if (!is_numerical(finding_.failure.fault) || answer == Answer::fails) return {answer, c};
+  if (!depends_on_values(finding_.failure.fault) || answer == Answer::fails) return {answer, c};
   const std::vector<Case> revealing = revealing_values_for(c, finding_.failure.call);
   // If most seeds hide the fault, a quick pass would mean nothing.
   const bool is_thorough = care == Care::thorough || is_rare();

@@ -5,6 +5,9 @@
 
 namespace attnfuzz::oracle::backward {
 
+/// An fp32 sum cannot overflow, in any order, if its magnitudes add up to less than this.
+inline constexpr double kLargestSum = largest_finite(Dtype::fp32) / 4;
+
 /// The relative error of an fp32 sum of `length` terms in any order, of which at most `nonzero` are not zero,
 /// and of the scaling that follows it.
 ATTNFUZZ_ANYWHERE double summing_error(double length, double nonzero) {
@@ -59,9 +62,10 @@ struct Term {
 
 struct KeyTerms {
   Term weight;
-  Term ds;  ///< The gradient of the score, and so of the mask.
-  Term dx;  ///< The gradient of the dot product q·k.
-  bool fits = true;
+  Term ds;           ///< The gradient of the score, and so of the mask.
+  Term dx;           ///< The gradient of the dot product q·k.
+  double reach = 0;  ///< The largest magnitude of dX, with or without any part of the scale.
+  bool fits = true;  ///< No number that a kernel may round to the input type can overflow.
 };
 
 /// Bounds the terms that one row adds to the gradients.
@@ -79,7 +83,6 @@ class GradientBound {
                                  double dp_magnitude, double slope, double slope_error,
                                  const Magnitudes& v) const {
     const double high = highest(weight, score, score_error);
-    if (high == 0) return {};
     const double lost_weight = std::min(high * common_, weight_underflow_);
     const double rounded = high * (1 + roundoff_) + lost_weight;
 
@@ -96,11 +99,14 @@ class GradientBound {
                     : std::max(rounded * most, high * with_rounded_dp + std::min(high, +kFp32Flush) * most)) *
         ds_growth_;
     const double dx = ds * (slope + slope_error) * gain_ * (1 + operands_);
-    const double largest = std::max(ds * (slope + slope_error) * common_ * most_prescale_, largest_dp);
+    const double reach = ds * (slope + slope_error) * common_ * most_prescale_;
+    const bool fits = reach < limit_ && high * common_ < kLargestWeight;
+    if (high == 0) return {.fits = fits};
     return {{weight, high * (1 + operands_), lost_weight},
             {weight * difference, ds * (1 + roundoff_), std::min(ds * common_, underflow_)},
             {weight * difference * slope * signed_gain_, dx, std::min(dx * common_, dx_underflow_)},
-            largest < limit_ && high * common_ < kLargestWeight};
+            reach,
+            fits};
   }
 
   /// The row's term of the sink's gradient.
@@ -184,8 +190,10 @@ ATTNFUZZ_ANYWHERE GradientBound::GradientBound(const Head& head, const RowPlan& 
   delta_error_ += dot * (std::abs(delta_) + delta_error_) + 4 * kEpsilon * std::abs(row.dlse);
 
   ds_growth_ = std::exp(kProductRoundings * kEpsilon + kNarrowStages * narrow);
-  // Before it rounds dS, a kernel may multiply it by any part of the scale, or by the scale over the cap.
   const double cap = setting.cap > 0 ? setting.cap : 1;
+  // A subnormal scale, or its quotient by the cap, may be flushed, so the error can be the whole term.
+  if (std::abs(head.scale) < 2 * kFp32Flush * std::max(cap, 1.0)) gain_ *= 2;
+  // Before it rounds dS, a kernel may multiply it by any part of the scale, or by the scale over the cap.
   most_prescale_ =
       std::max({1.0, row.temperature, gain_, gain_ / cap, is_narrow_ ? cap : 1}) * std::numbers::log2e;
   dx_underflow_ = underflow_ * std::max({1.0, gain_, cap}) * (is_narrow_ ? kNarrowStages : 1);

@@ -65,10 +65,9 @@ class Finisher {
     per_coefficient_ = (has_subnormal_operands ? subnormal : 0) +
                        (is_prescaled ? (underflow + subnormal) / std::min(gain, 1.0) : 0);
     // Each term's error is at least its magnitude times a rounding, so the error limits every partial sum.
-    const double unscaled = gain > 0 ? std::min(gain, 1.0) : 1;
-    limit_ = early > 0 ? roundoff(setting.out, arithmetic) * largest_finite(setting.out) *
-                             (is_prescaled ? unscaled : 1)
-                       : kEpsilon * largest_finite(Dtype::fp32) * unscaled;
+    if (early > 0)
+      limit_ = roundoff(setting.out, arithmetic) * largest_finite(setting.out) *
+               (is_prescaled ? std::min(gain, 1.0) : 1);
   }
 
   /// `coefficients` bounds the sum of the magnitudes that multiply the operand's elements.
@@ -82,7 +81,7 @@ class Finisher {
   const Setting& setting_;
   double floor_;
   double per_coefficient_;
-  double limit_;
+  double limit_ = kInfinity;
 };
 
 /// Gathers the results of the heads.
@@ -120,18 +119,31 @@ class Collector {
     const double gain = std::abs(head.scale);
     const Finisher of_q(head.setting, static_cast<double>(head.keys), 1, gain,
                         std::ranges::any_of(std::span(head.k_magnitudes, head.keys), is_subnormal));
+    double largest_k = 0;
+    for (const Magnitudes& k : std::span(head.k_magnitudes, head.keys))
+      largest_k = std::max<double>(largest_k, k.largest);
+    const double scaled_k = largest_k * std::max(gain * std::numbers::log2e, 1.0);
+    const double k_limit =
+        head.setting.arithmetic.steps.has(Step::scaled_q) ? largest_finite(head.setting.k) : kInfinity;
     double dx = 0;
     double weights = 0;
-    // A NaN in one row reaches every key of its tile, even the hidden ones.
+    double largest_sums = 0;
     bool is_bounded = true;
     for (std::int64_t r = 0; r < head.rows; ++r) {
-      const bool is_finite = std::isfinite(plans[r].q.largest + plans[r].dout.largest + plans[r].dlse);
-      results[r].is_bounded = results[r].is_bounded && is_finite;
+      const RowPlan& row = plans[r];
+      RowResult& result = results[r];
+      // A weight of zero does not hide an infinity, so even the keys that the row does not see must fit.
+      result.is_bounded = result.is_bounded && std::isfinite(row.dlse) && scaled_k < k_limit &&
+                          row.q.largest * row.q.nonzero * scaled_k < kLargestSum &&
+                          row.dout_length * head.longest_v < largest_finite(head.setting.v) / 2;
       add_row(head, place, r, of_q);
-      dx += results[r].largest_dx;
-      weights += results[r].largest_weight;
-      is_bounded = is_bounded && results[r].is_bounded;
+      dx += result.largest_dx;
+      weights += result.largest_weight;
+      largest_sums += result.largest_reach * row.q.largest + result.largest_weight * row.dout.largest;
+      is_bounded = is_bounded && result.is_bounded;
     }
+    // A NaN in one row reaches every key of its tile, even the hidden ones.
+    is_bounded = is_bounded && largest_sums < kLargestSum;
     const auto add_keys = [&](Output output, const MatrixPair& sums, const Finisher& finisher,
                               double coefficients) {
       Bounded& tensor = all_[output];

@@ -21,6 +21,7 @@ struct RowPlan {
   double dlse = 0;
   Magnitudes q;
   Magnitudes dout;
+  double dout_length = 0;  ///< The Euclidean norm.
 };
 
 /// What the stages find for a row, besides its matrices.
@@ -34,6 +35,7 @@ struct RowResult {
   double sum_of_dx = 0;  ///< The sum of the largest magnitudes that the row's dX can have.
   double largest_dx = 0;
   double largest_weight = 0;
+  double largest_reach = 0;  ///< See KeyTerms::reach.
 };
 
 /// The rows that are worked on together, and a range of whole panels that holds all their keys.
@@ -52,6 +54,7 @@ struct Head {
   std::int64_t rows = 0;
   std::int64_t keys = 0;
   std::int64_t summed_rows = 0;  ///< The rows with a nonzero dO or dLSE, which add terms to dK and dV.
+  double longest_v = 0;          ///< The largest Euclidean norm among the values.
   bool ignores_cap = false;
   bool has_tame_inputs = false;  ///< As in Panels.
 

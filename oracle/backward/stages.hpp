@@ -135,6 +135,7 @@ struct Differentiate {
     const double dq_growth = growth_in_sum(head.setting, length, length, 1);
     const double key_growth = growth_in_sum(head.setting, static_cast<double>(head.rows),
                                             static_cast<double>(head.summed_rows), head.group);
+    double largest_dq = 0;
     double misfits = sums.of_out < kInfinity && common < kInfinity ? 0 : 1;
     for (std::int64_t j = block.first_key + team.lane; j < block.first_key + block.keys; j += team.lanes) {
       KeyTerms terms;
@@ -157,9 +158,13 @@ struct Differentiate {
       result.sum_of_dx += terms.dx.most * common;
       result.largest_dx = std::max(result.largest_dx, terms.dx.most * common);
       result.largest_weight = std::max(result.largest_weight, terms.weight.most * common);
+      result.largest_reach = std::max(result.largest_reach, terms.reach);
+      if (terms.reach > 0) largest_dq += terms.reach * head.k_magnitudes[j].largest;
       misfits += terms.fits ? 0 : 1;
     }
-    result.is_bounded = team.sum(misfits) == 0;
+    misfits = team.sum(misfits);
+    result.is_bounded = team.sum(largest_dq) < kLargestSum && misfits == 0;
+    result.largest_reach = team.max(result.largest_reach);
     result.sum_of_dx = team.sum(result.sum_of_dx);
     result.largest_dx = team.max(result.largest_dx);
     result.largest_weight = team.max(result.largest_weight);

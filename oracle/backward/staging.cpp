@@ -1,6 +1,7 @@
 #include "oracle/backward/staging.hpp"
 
 #include <numbers>
+#include <numeric>
 
 #include "oracle/attention/cpu/key_cache.hpp"
 #include "oracle/attention/cpu/row_rule.hpp"
@@ -30,6 +31,11 @@ class Cursor {
   std::byte* base_;
   std::size_t used_ = 0;
 };
+
+double length_of(std::span<const float> vector) {
+  return std::sqrt(
+      std::transform_reduce(vector.begin(), vector.end(), 0.0, std::plus{}, [](double x) { return x * x; }));
+}
 
 }  // namespace
 
@@ -131,7 +137,8 @@ void StagedHead::load_rows(const Problem& problem, std::int64_t request, int kv_
         .sink = rule.sink,
         .dlse = upstream.dlse.data != nullptr ? upstream.dlse.at(id.row, id.head, 0) * lse_unit : 0,
         .q = magnitudes_of(q, inputs.q.dtype),
-        .dout = magnitudes_of(dout, upstream.dout.dtype)};
+        .dout = magnitudes_of(dout, upstream.dout.dtype),
+        .dout_length = length_of(dout)};
     head_.summed_rows += row.dout.nonzero > 0 || row.dlse != 0 ? 1 : 0;
     head_.has_tame_inputs = head_.has_tame_inputs && is_tame(q) && is_tame(dout);
   }
@@ -153,6 +160,9 @@ void StagedHead::load_keys(const RequestInputs& inputs, int kv_head) {
   };
   load_one(inputs.k, head_.setting.qk_size, head_.k, head_.k_transposed, head_.k_magnitudes);
   load_one(inputs.v, head_.v_size, head_.v, head_.v_transposed, head_.v_magnitudes);
+  for (std::int64_t j = 0; j < head_.keys; ++j)
+    head_.longest_v =
+        std::max(head_.longest_v, length_of(std::span(head_.v + j * head_.dv.stride, head_.v_size)));
 }
 
 }  // namespace attnfuzz::oracle::backward

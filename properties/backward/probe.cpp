@@ -93,6 +93,10 @@ class BackwardProber {
     if (!found_.with_forward) claim(strided_gradients, true);
     if (found_.has(lse)) claim(dlse, true);
     if (found_.has(additive_mask)) claim(dmask, !found_.with_forward);
+    // Nothing but a parameter of that name says that a function promises the same bits.
+    const Subject& subject = worker_.subject();
+    if (subject.amendable && std::ranges::count(subject.untested.parameters, "deterministic") > 0)
+      claim(deterministic, false);
   }
 
   const Contract& stated_;

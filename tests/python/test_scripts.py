@@ -15,7 +15,7 @@ from attnfuzz import _core
 from attnfuzz._arrays import VIEW_AS, as_floats, tensors_in, to_host
 from attnfuzz._repro.script import _comment
 
-SCORES = ["normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle"]
+SCORES = ["normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle", "comb"]
 VALUES = ["normal", "stripes", "probe", "spelled", "one_sign"]
 REQUESTS = [
     {"q_len": 2, "kv_len": 70},

@@ -72,8 +72,9 @@ double climb_gradients(int seed, Output output, EnumSet<Step> taken, EnumSet<Ste
       for (const auto& [name, tensor] : tensors) results[name] = tensor.view();
       backward::Gradients exact = training.gradients();
       const Mismatch wrong = backward::judge(problem, exact, results).mismatch.value_or(Mismatch{});
-      ADD_FAILURE() << fmt::format("start {}, {}: {}, {}\n{}", seed, search.start.text, name_of(wrong.output),
-                                   describe(wrong, "row", false), spelled_out(training.call));
+      ADD_FAILURE() << fmt::format("start {}: {}, {}\n{}\n{}", seed, name_of(wrong.output),
+                                   describe(wrong, "row", false), search.start.text,
+                                   spelled_out(training.call));
     });
   }
   return best;

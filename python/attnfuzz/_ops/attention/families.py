@@ -105,7 +105,7 @@ _FLASH_OPTIONS = (
     Argument("num_splits", "call.num_splits", "splits", "call.num_splits > 0", (None, 0, 1)),
     # The release of FlashAttention-3 that added this parameter also allows V a head size of its own.
     Argument("qv", "None", "v_head_size", "False"),
-    Argument("deterministic", "False", when="False", neutral=(False, True)),
+    Argument("deterministic", "call.deterministic", when="call.deterministic", neutral=(False, True)),
     # A call has these only if the contract asks, since a signature tells neither the type of the output nor
     # the arithmetic of an FP8 kernel.
     Argument("q_descale", "call.q_descale", when="call.q_descale is not None"),
