@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
-#include "driver/subjects/find_subjects.hpp"
 #include "driver/subjects/python_subjects.hpp"
+#include "driver/subjects/shown_contract.hpp"
 #include "fuzz/catalogue.hpp"
 #include "properties/case_source.hpp"
 #include "properties/operations.hpp"
@@ -30,10 +30,11 @@ void print_section(const char* title, const Json& entries, bool with_contracts =
 
 int list(const Options& options) {
   Json subjects = Json::array();
-  for (const Subject& subject : find_subjects(options).subjects) {
+  const FoundSubjects found = find_subjects(options, Use::describe);
+  for (const Subject& subject : found.subjects) {
     Json& one = subjects.emplace_back(entry(subject.label, subject.summary));
     one["device"] = json_of(subject.device);
-    one["contract"] = Json::parse(contract_text(probe_contract(subject, worker_settings(options))));
+    one["contract"] = Json::parse(contract_text(shown_contract(options, found, subject)));
   }
   Json ready = Json::array();
   for (const ReadySubject& subject : kReadySubjects) ready.push_back(entry(subject.name, subject.summary));

@@ -56,7 +56,8 @@ std::vector<std::string> names_to_run(Candidates candidates, const Calling& call
 
 class Finder {
  public:
-  explicit Finder(const Options& options) : options_(options), command_(worker_settings(options).command) {}
+  explicit Finder(const Options& options, Use use = Use::run)
+      : options_(options), use_(use), command_(worker_settings(options).command) {}
 
   FoundSubjects find(const std::vector<SubjectWord>& words) {
     if (options_.device == DeviceChoice::cuda && !has_gpu()) throw Error("--device cuda: " + *why_no_gpu_);
@@ -188,7 +189,12 @@ class Finder {
       return *chosen;
     }
     if (gpu != nullptr && has_gpu()) return *gpu;
-    if (cpu == nullptr) throw Error(fmt::format("{} needs a GPU, but {}", label, *why_no_gpu_));
+    if (cpu == nullptr) {
+      const std::string why = fmt::format("{} needs a GPU, but {}", label, *why_no_gpu_);
+      if (use_ == Use::run || gpu == nullptr) throw Error(why);
+      found_.cannot_run[label] = why;
+      return *gpu;
+    }
     if (gpu != nullptr) found_.why_no_gpu = *why_no_gpu_;
     return *cpu;
   }
@@ -268,6 +274,7 @@ class Finder {
   }
 
   const Options& options_;
+  Use use_;
   Command command_;
   SubjectWord word_;
   std::optional<std::string> why_no_gpu_;
@@ -308,12 +315,12 @@ FoundSubjects find_subjects(const Options& options, const std::vector<SubjectWor
   return Finder(options).find(words);
 }
 
-FoundSubjects find_subjects(const Options& options) {
+FoundSubjects find_subjects(const Options& options, Use use) {
   std::vector<SubjectWord> words;
   words.reserve(options.subjects.size());
   for (const std::string& word : options.subjects)
     words.push_back({word, options.contract_file, options.calling});
-  return find_subjects(options, words);
+  return Finder(options, use).find(words);
 }
 
 }  // namespace attnfuzz::driver

@@ -32,10 +32,15 @@ struct FoundSubjects {
   /// If --device auto fell back to the CPU, this says why.
   std::string why_no_gpu;
   GpuInfo gpu;  ///< It is set only if a subject asked for a GPU.
+  /// Why a subject cannot run on this machine, by its label. Only Use::describe finds such subjects.
+  std::map<std::string, std::string> cannot_run;
 };
 
+/// A library that needs a GPU can be described on a machine that has none.
+enum class Use { run, describe };
+
 /// Returns the named subjects, or all bundled ones, on the chosen device. Their contracts may need probing.
-FoundSubjects find_subjects(const Options& options);
+FoundSubjects find_subjects(const Options& options, Use use = Use::run);
 
 /// Returns the options with the `contract_file` and the `calling` that apply to this subject.
 Options options_for(Options options, const FoundSubjects& found, const Subject& subject);

@@ -66,6 +66,34 @@ TEST_F(Commands, ListShowsSubjectsPropertiesAndContracts) {
   EXPECT_THAT(sh("attnfuzz list decode").out, HasSubstr("\"head_dims\""));
 }
 
+TEST_F(Commands, ALibraryForTheGpuIsDescribedWithoutOne) {
+  const std::string program = "CUDA_VISIBLE_DEVICES= attnfuzz ";
+  Ran complete = sh(program + "contract subjects/gpu_only.so:complete");
+  ASSERT_EQ(complete.code, 0) << complete.err;
+  EXPECT_EQ(complete.json().at("head_dims").at(0).as<int>(), 96);
+  EXPECT_EQ(complete.err, "");
+
+  Ran partial = sh(program + "contract subjects/gpu_only.so:partial");
+  ASSERT_EQ(partial.code, 0) << partial.err;
+  EXPECT_EQ(partial.json().at("without").at(0).as<std::string>(), "stream");
+  EXPECT_FALSE(partial.json().find("head_dims"));
+  EXPECT_THAT(partial.err, HasSubstr("gpu_only.so:partial needs a GPU"));
+  EXPECT_THAT(partial.err, HasSubstr("probing could not find its head_dims\n"));
+
+  Ran listed = sh(program + "list --json subjects/gpu_only.so");
+  ASSERT_EQ(listed.code, 0) << listed.err;
+  EXPECT_EQ(listed.json().at("subjects").size(), 2U);
+  EXPECT_EQ(listed.subject().at("device").as<std::string>(), "cuda");
+  EXPECT_EQ(listed.err, partial.err);
+
+  expect_no_verdict(program + "check subjects/gpu_only.so:complete", "needs a GPU");
+  expect_no_verdict(program + "list subjects/gpu_only.so --device cuda", "--device cuda: ");
+}
+
+TEST_F(Commands, TheIncludeFolderHasTheHeaderForSubjects) {
+  EXPECT_EQ(sh(R"sh(grep ATTNFUZZ_ABI_MAJOR "$(attnfuzz --include-dir)/attnfuzz/subject.h")sh").code, 0);
+}
+
 TEST_F(Commands, ShardsPartitionTheCases) {
   const auto judged = [&](const std::string& flags) {
     return sh("attnfuzz check subjects/faulty_cpu.so:right --json --cases 41 " + flags)
