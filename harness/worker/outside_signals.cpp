@@ -6,10 +6,10 @@
 
 #include <array>
 #include <csignal>
-#include <cstring>
 #include <string>
 
 #include "harness/worker/channel.hpp"
+#include "harness/worker/signal_names.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -61,9 +61,9 @@ void report_outside_signals(int socket) {
     if (watched.before.sa_handler == SIG_IGN) continue;
     watched.frame = new std::string(
         framed(Tag::error,
-               fmt::format("the worker was sent SIG{} from outside, as by a user, a job scheduler or a limit "
+               fmt::format("the worker was sent {} from outside, as by a user, a job scheduler or a limit "
                            "on the job. That says nothing about the subject, so run it again",
-                           sigabbrev_np(number))));
+                           fatal_signal_name(number))));
     struct sigaction action = watched.before;
     action.sa_sigaction = on_fatal_signal;
     action.sa_flags |= SA_SIGINFO | SA_ONSTACK;

@@ -24,6 +24,7 @@
 
 #include "harness/worker/interrupt.hpp"
 #include "harness/worker/machine_errors.hpp"
+#include "harness/worker/signal_names.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -202,9 +203,9 @@ void Process::quit(double seconds) {
 std::string Process::ending() const {
   const int status = status_.value_or(0);
   if (!WIFSIGNALED(status)) return fmt::format("exit code {}", WEXITSTATUS(status));
-  const char* name = sigabbrev_np(WTERMSIG(status));
+  const char* name = fatal_signal_name(WTERMSIG(status));
   if (name == nullptr) return fmt::format("signal {}", WTERMSIG(status));
-  return fmt::format("SIG{} ({})", name, sigdescr_np(WTERMSIG(status)));
+  return fmt::format("{} ({})", name, strsignal(WTERMSIG(status)));
 }
 
 bool Process::was_killed() const { return status_ && WIFSIGNALED(*status_) && WTERMSIG(*status_) == SIGKILL; }
