@@ -5,6 +5,7 @@ option(ATTNFUZZ_CUDA "Build the GPU back end where the CUDA Toolkit is found" ON
 option(ATTNFUZZ_HOPPER "Build the prefill kernel that only sm_90 runs" ON)
 option(ATTNFUZZ_TESTS "Build the tests" ON)
 option(ATTNFUZZ_PYTHON "Build the Python extension" OFF)
+option(ATTNFUZZ_MANYLINUX "Build for scripts/build-wheel, which supplies the compilers and libraries" OFF)
 option(ATTNFUZZ_SANITIZE "Build host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(ATTNFUZZ_WERROR "Treat compiler warnings as errors" OFF)
 option(ATTNFUZZ_UNITY "Compile each target's files as one, which makes a whole build far quicker" ON)

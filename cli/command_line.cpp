@@ -6,6 +6,7 @@
 #include <charconv>
 #include <random>
 
+#include "driver/subjects/find_subjects.hpp"
 #include "fuzz/catalogue.hpp"
 #include "problem/gate/gate_file.hpp"
 #include "properties/operations.hpp"
@@ -355,6 +356,9 @@ CommandFunction parse_command_line(int argc, char** argv, Options& options) {
   CLI::App app("Tells whether an attention kernel is right, with no tolerance to tune.", "attnfuzz");
   app.footer("Defaults are in [brackets]. Exit codes: 0 pass; 1 the subject is at fault; 2 no verdict.");
   app.set_version_flag("--version", "attnfuzz " ATTNFUZZ_VERSION);
+  app.add_flag_callback(
+      "--include-dir", [] { throw CLI::CallForVersion(installed_path("include"), 0); },
+      "Print the folder that has attnfuzz/subject.h, for a compiler's -I, and exit");
   app.require_subcommand(0, 1);
   for (const CommandInfo& info : kCommands) {
     CLI::App& command = *app.add_subcommand(info.name, info.summary);

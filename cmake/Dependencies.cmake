@@ -1,10 +1,21 @@
 # Third-party libraries. ./run installs them on Debian and Ubuntu.
 
 find_package(Threads REQUIRED)
-set(Boost_USE_STATIC_LIBS ON)
+# conda-forge, from which the manylinux wheel is built, has no static Boost.
+if(NOT ATTNFUZZ_MANYLINUX)
+  set(Boost_USE_STATIC_LIBS ON)
+endif()
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
 find_package(CLI11 2 CONFIG REQUIRED)
-find_package(fmt 8 CONFIG REQUIRED)
+if(ATTNFUZZ_MANYLINUX)
+  # A shared fmt would need a shared libstdc++, so only its headers are used.
+  find_path(ATTNFUZZ_FMT_INCLUDE_DIR fmt/format.h REQUIRED)
+  add_library(fmt::fmt INTERFACE IMPORTED)
+  target_include_directories(fmt::fmt INTERFACE ${ATTNFUZZ_FMT_INCLUDE_DIR})
+  target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
+else()
+  find_package(fmt 8 CONFIG REQUIRED)
+endif()
 find_package(nlohmann_json 3.10 CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 # Only the headers of toml++ are used, because its target would add a shared library to every installation.

@@ -25,11 +25,14 @@ install(FILES $<TARGET_FILE:Boost::context> DESTINATION lib RENAME libattnfuzz_b
 set_property(TARGET attnfuzz_simt_cpu APPEND PROPERTY
   INTERFACE_LINK_LIBRARIES $<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/libattnfuzz_boost_context.a>)
 
-install(DIRECTORY gtest/include/ harness/include/ kernels/include/ kernels/simt/include/ DESTINATION include)
+# `attnfuzz --include-dir` names this folder, so the build tree has it too.
+install(DIRECTORY harness/include/ DESTINATION include COMPONENT runtime)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/harness/include ${PROJECT_BINARY_DIR}/include SYMBOLIC)
+install(DIRECTORY gtest/include/ kernels/include/ kernels/simt/include/ DESTINATION include)
 install(DIRECTORY corpus/cases DESTINATION share/attnfuzz/corpus COMPONENT runtime)
 install(DIRECTORY corpus/fuzz DESTINATION share/attnfuzz/corpus)
-install(DIRECTORY examples DESTINATION share/attnfuzz
-  REGEX "/examples/[^/]+/(build[^/]*|attnfuzz-out)$" EXCLUDE)
+install(DIRECTORY examples DESTINATION share/attnfuzz COMPONENT runtime
+  REGEX "/examples/[^/]+/(build[^/]*|attnfuzz-out|__pycache__)$" EXCLUDE)
 install(FILES LICENSE DESTINATION share/doc/attnfuzz)
 
 install(EXPORT attnfuzz NAMESPACE attnfuzz:: FILE attnfuzzTargets.cmake DESTINATION ${package})

@@ -39,6 +39,12 @@ if(ATTNFUZZ_SANITIZE)
   add_link_options($<$<BOOL:${ATTNFUZZ_HAVE_LLD}>:-fuse-ld=lld>)
 endif()
 
+# The libstdc++ that manylinux promises is too old for C++20, so each binary has its own. The unwinder in libgcc_s
+# stays shared, so that an exception can pass from one binary to another.
+if(ATTNFUZZ_MANYLINUX)
+  add_link_options(-static-libstdc++ LINKER:--as-needed LINKER:--exclude-libs,ALL)
+endif()
+
 if(ATTNFUZZ_CUDA)
   # The Toolkit's installer does not put nvcc on the PATH.
   set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
@@ -58,13 +64,15 @@ if(ATTNFUZZ_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   set(ATTNFUZZ_HAVE_CUDA ON)
+elseif(ATTNFUZZ_MANYLINUX)
+  message(FATAL_ERROR "The manylinux wheel must have the GPU back end, but CMake cannot use nvcc")
 else()
   message(STATUS "Building without CUDA: kernels run on the CPU back end only")
   set(ATTNFUZZ_HAVE_CUDA OFF)
 endif()
 
 # pip cannot install system packages, so a wheel's build takes the libraries that are missing into its own folder.
-if(SKBUILD)
+if(SKBUILD AND NOT ATTNFUZZ_MANYLINUX)
   execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/unpack-libraries ${PROJECT_BINARY_DIR}/libraries)
   if(EXISTS ${PROJECT_BINARY_DIR}/libraries/usr)
     list(APPEND CMAKE_PREFIX_PATH ${PROJECT_BINARY_DIR}/libraries/usr)

@@ -77,6 +77,9 @@ with_uv() { "$2" -m venv --without-pip "$1" && run_uv pip install --python "$1/b
 # python_environment NAME INTERPRETER REQUIREMENT... prints the folder of a virtual environment in the cache.
 python_environment() { cached "$1" "$(identity_of "$2")" with_uv "${@:2}"; }
 
+# Prints what pyproject.toml needs for building a wheel, one requirement a line.
+build_requirements() { grep '^requires = ' "$root/pyproject.toml" | grep -o '"[^"]*"' | tr -d '"'; }
+
 can_run_jax() { "$1" -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else 1)'; }
 
 # Prints the interpreter for tests/python. JAX needs Python 3.12, so conda-forge's replaces an older one if it can.

@@ -7,6 +7,7 @@ from attnfuzz._ops.attention.reference import Reference, Tally, assert_attention
 from attnfuzz._ops.attention.subject import subject
 from attnfuzz._ops.merge import Merge, merger
 from attnfuzz._ops.planner import Batch, Piece, Split, planner
+from attnfuzz._program import get_include
 from attnfuzz._watch.calls import Calls, WatchedCall, watch
 from attnfuzz._worker.interpreter import interpret_triton
 
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "assert_attention",
     "check",
+    "get_include",
     "interpret_triton",
     "merger",
     "planner",

@@ -16,6 +16,11 @@ def native_program() -> str:
     return str(inside if inside.exists() else package.parent.parent / "bin" / "attnfuzz")
 
 
+def get_include() -> str:
+    """Returns the folder that has attnfuzz/subject.h, for a compiler's -I."""
+    return str(Path(native_program()).resolve().parent.parent / "include")
+
+
 def command_name() -> str:
     """Returns the word that starts this installation from a shell, for the commands in reports."""
     for scheme in (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")):

@@ -21,6 +21,11 @@ def findings(subject, **arguments):
     return caught.value.report.result["subjects"][0]["findings"]
 
 
+def test_the_package_has_the_header_for_subjects_in_c():
+    with open(os.path.join(attnfuzz.get_include(), "attnfuzz", "subject.h")) as header:
+        assert "attnfuzz_subject(" in header.read()
+
+
 def test_a_right_kernel_passes_and_leaves_no_files():
     report = attnfuzz.check(host_kernels.right, cases=80)
     assert "PASS" in report.text
