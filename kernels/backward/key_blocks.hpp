@@ -14,8 +14,8 @@ namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 /// Shared memory's bandwidth bounds this kernel. A warp's part of dK or dV is therefore as large as its
 /// registers allow, and square, which loads the fewest operands for each product.
 constexpr int kSumsSide = 64;
-/// The same for a warp's part of dQ, which needs registers alongside those sums.
-constexpr int kDqSide = 32;
+/// The rows in a warp's part of dQ.
+constexpr int kDqRows = 32;
 
 /// Smaller heads are padded with zeros to kColumns.
 template <int kColumnCount, int kKeyCount, int kRowCount, int kPatchRowCount, bool kSwizzle>
@@ -26,6 +26,7 @@ struct KeyShape {
   static constexpr int kPatchRows = kPatchRowCount;
   static constexpr int kWarps = 2 * (kKeys / kSumsSide) * (kColumns / kSumsSide);
   static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kDqColumns = kRows * kColumns / kWarps / kDqRows;
 
   /// The first index is 0 for what dK needs, and 1 for what dV needs.
   struct Shared {
@@ -40,26 +41,38 @@ struct KeyShape {
 template <class S, class Element>
 class KeyWarp {
  public:
+  using Dq = float[kDqRows / 16][S::kDqColumns / 8][4];
+
   SIMT_DEVICE KeyWarp(typename S::Shared& shared, int thread)
-      : shared_(shared), lane_(thread % kWarpSize), warp_(thread / kWarpSize) {}
+      : shared_(shared),
+        lane_(thread % kWarpSize),
+        warp_(thread / kWarpSize),
+        live_keys_(shared.tile.keys.end - shared.tile.keys.begin) {}
 
   SIMT_DEVICE void compute_factors(const BackwardCall& call, int turn, int live_rows) const {
     constexpr int kAcross = S::kKeys / kPatchKeys;
     SIMT_KEEP_LOOP
     for (int i = 0; i < S::kRows / S::kPatchRows * kAcross; i += S::kWarps) {
       const Place corner{(i + warp_) / kAcross * S::kPatchRows, (i + warp_) % kAcross * kPatchKeys};
-      Patch<Element, S::kPatchRows, S::kColumns> patch;
-      patch.compute(call, shared_.rows[0][turn], shared_.rows[1][turn], corner.line, shared_.keys[0],
-                    shared_.keys[1], corner.column, shared_.terms + corner.line, live_rows - corner.line,
-                    shared_.tile.keys.begin + corner.column, lane_);
-      stage_values<Element>(patch.dx, 1, lane_, shared_.factors[0], corner);
-      stage_values<Element>(patch.weights, 1, lane_, shared_.factors[1], corner);
+      Patch<Element, S::kPatchRows, S::kColumns> patch(corner.line, corner.column, lane_);
+      const auto stage = [&] {
+        stage_values<Element>(patch.weights, 1, lane_, shared_.factors[1], corner);
+        stage_values<Element>(patch.dx, 1, lane_, shared_.factors[0], corner);
+      };
+      if (corner.line >= live_rows || corner.column >= live_keys_) {
+        stage();
+        continue;
+      }
+      patch.multiply_keys(shared_.rows[0][turn], shared_.keys[0]);
+      patch.finish(call, shared_.rows[1][turn], shared_.keys[1], shared_.terms + corner.line,
+                   shared_.tile.keys.begin + corner.column, stage);
     }
   }
 
-  /// dK gains dX' * Q, and dV gains P' * dO.
-  SIMT_DEVICE void add_to_sums(int turn) {
-    if (corner().line >= live_keys()) return;
+  /// dK gains dX' * Q, and dV gains P' * dO. `meanwhile(i)` is called before the products of the i-th 16
+  /// rows.
+  template <class Meanwhile>
+  SIMT_DEVICE void add_to_sums(int turn, Meanwhile meanwhile) {
     const Place left = sideways({0, corner().line}, lane_);
     const Place right = downwards({0, corner().column}, lane_);
     SIMT_UNROLL
@@ -69,31 +82,43 @@ class KeyWarp {
       simt::load_matrices_transposed(a, [&](int m) { return shared_.factors[role()].at(left, row, 16 * m); });
       simt::load_matrices_transposed(
           b, [&](int n) { return shared_.rows[role()][turn].at(right, row, 16 * n); });
+      meanwhile(row / 16);
       simt::mma<Element>(sums_, a, b);
     }
   }
 
-  /// `sums` points to the step's first row in `dq_sums`.
-  SIMT_DEVICE void add_to_dq(float* sums, int columns, int live_rows) const {
-    constexpr int kAcross = S::kColumns / kDqSide;
-    SIMT_KEEP_LOOP
-    for (int i = 0; i < S::kRows / kDqSide * kAcross; i += S::kWarps) {
-      const Place corner{(i + warp_) / kAcross * kDqSide, (i + warp_) % kAcross * kDqSide};
-      if (corner.line >= live_rows || corner.column >= columns) continue;
-      float dq[kDqSide / 16][kDqSide / 8][4] = {};
-      multiply_keys(corner, dq);
-      const int first_row = corner.line + lane_ / 4;
-      float* first = sums + (first_row * columns + corner.column + lane_ % 4 * 4);
+  /// Computes the warp's part of dX * K. `meanwhile(i)` is called after the products of the i-th 16 keys.
+  template <class Meanwhile>
+  SIMT_DEVICE void compute_dq(Dq& dq, Meanwhile meanwhile) const {
+    const Place left = downwards({dq_corner().line, 0}, lane_);
+    const Place right = downwards({0, dq_corner().column}, lane_);
+    SIMT_UNROLL
+    for (int key = 0; key < S::kKeys; key += 16) {
+      uint32_t a[kDqRows / 16][4];
+      uint32_t b[S::kDqColumns / 16][4];
+      simt::load_matrices(a, [&](int m) { return shared_.factors[0].at(left, 16 * m, key); });
+      simt::load_matrices_transposed(b, [&](int n) { return shared_.keys[0].at(right, key, 16 * n); });
+      simt::mma<Element>(dq, a, b);
+      meanwhile(key / 16);
+    }
+  }
+
+  /// Adds one of kRows / 16 shares of `dq` to `sums`, which points to the step's first row in `dq_sums`.
+  /// Padded columns hold zeros. They are added to the last real ones, which is cheaper than a branch.
+  SIMT_DEVICE void add_to_dq(const Dq& dq, int share, float* sums, int columns, int live_rows) const {
+    constexpr int kLaneRows = kDqRows / 8 / (S::kRows / 16);
+    SIMT_UNROLL
+    for (int r = share * kLaneRows; r < (share + 1) * kLaneRows; ++r) {
+      const int row = dq_corner().line + 8 * r + lane_ / 4;
+      // This branch also stops the compiler from issuing all the shares at once, which costs 8% of the speed.
+      if (row >= live_rows) continue;
+      const int pair = r % 2 * 2;
       SIMT_UNROLL
-      for (int r = 0; r < kDqSide / 8; ++r) {
-        SIMT_UNROLL
-        for (int n = 0; n < kDqSide / 8; n += 2) {
-          const int pair = r % 2 * 2;
-          const float* low = &dq[r / 2][n][pair];
-          const float* high = &dq[r / 2][n + 1][pair];
-          if (first_row + 8 * r < live_rows && corner.column + 8 * n < columns)
-            simt::atomic_add(first + (8 * r * columns + 8 * n), {low[0], low[1], high[0], high[1]});
-        }
+      for (int n = 0; n < S::kDqColumns / 8; n += 2) {
+        const int column = lesser(dq_corner().column + 8 * n, columns - kSumGranule) + lane_ % 4 * 4;
+        const float* low = &dq[r / 2][n][pair];
+        const float* high = &dq[r / 2][n + 1][pair];
+        simt::atomic_add(sums + (row * columns + column), {low[0], low[1], high[0], high[1]});
       }
     }
   }
@@ -104,7 +129,7 @@ class KeyWarp {
     const Output& tensor = dk ? call.dk : call.dv;
     const KeyTile& tile = shared_.tile;
     store_sums<Element>(sums_, dk ? args.softmax_scale : 1, lane_, shared_.keys[role()], corner(), tensor,
-                        dk ? args.qk_size : args.v_size, live_keys(),
+                        dk ? args.qk_size : args.v_size, live_keys_,
                         [&](int line) { return key_offset(tile.rows, tensor, tile.keys.begin + line); });
   }
 
@@ -118,24 +143,16 @@ class KeyWarp {
     return {warp_ % (S::kWarps / 2) / kAcross * kSumsSide, warp_ % kAcross * kSumsSide};
   }
 
-  SIMT_DEVICE int live_keys() const { return shared_.tile.keys.end - shared_.tile.keys.begin; }
-
-  SIMT_DEVICE void multiply_keys(Place corner, float (&dq)[kDqSide / 16][kDqSide / 8][4]) const {
-    const Place left = downwards({corner.line, 0}, lane_);
-    const Place right = downwards({0, corner.column}, lane_);
-    SIMT_UNROLL
-    for (int key = 0; key < S::kKeys; key += 16) {
-      uint32_t a[kDqSide / 16][4];
-      uint32_t b[kDqSide / 16][4];
-      simt::load_matrices(a, [&](int m) { return shared_.factors[0].at(left, 16 * m, key); });
-      simt::load_matrices_transposed(b, [&](int n) { return shared_.keys[0].at(right, key, 16 * n); });
-      simt::mma<Element>(dq, a, b);
-    }
+  /// The first row and column of the warp's part of dQ.
+  SIMT_DEVICE Place dq_corner() const {
+    constexpr int kAcross = S::kColumns / S::kDqColumns;
+    return {warp_ / kAcross * kDqRows, warp_ % kAcross * S::kDqColumns};
   }
 
   typename S::Shared& shared_;
   int lane_;
   int warp_;
+  int live_keys_;
   float sums_[kSumsSide / 16][kSumsSide / 8][4] = {};
 };
 
@@ -155,24 +172,40 @@ void key_blocks_kernel(SIMT_CONSTANT(KeyCall) call, int64_t first_block) {
                                     shared.rows[1][turn], shared.terms);
     simt::commit_copies();
   };
+  // Under a causal mask all tiles have the same last rows. Starting there keeps the blocks of a band
+  // together.
+  const int last_step = (divide_up(rows, S::kRows) - 1) * S::kRows;
   if (rows > 0) {
     start_loading_kv<S::kThreads>(call.args, tile.rows, tile.keys.begin, tile.seen, thread, shared.keys[0],
                                   shared.keys[1]);
-    start_loading_step(0, 0);
+    start_loading_step(last_step, 0);
   }
 
   KeyWarp<S, Element> warp(shared, thread);
-  const int columns = sum_columns(call.args.qk_size);
-  for (int first = 0, turn = 0; first < rows; first += S::kRows, turn ^= 1) {
+  for (int first = last_step, turn = 0; first >= 0; first -= S::kRows, turn ^= 1) {
     simt::wait_copies();
     simt::sync_block();
     warp.compute_factors(call, turn, rows - first);
     simt::sync_block();
-    if (first + S::kRows < rows) start_loading_step(first + S::kRows, turn ^ 1);
-    if (call.dq_sums != nullptr)
-      warp.add_to_dq(call.dq_sums + workspace_row(call, tile.rows, first) * columns, columns, rows - first);
-    warp.add_to_sums(turn);
+
+    // Copies and atomic additions are slow to issue, so they are placed among the products. A branch would
+    // keep them apart, so the final step loads its own rows again.
+    const auto load_next_at = [&](int moment) {
+      return [&, moment](int i) {
+        if (i == moment) start_loading_step(greater(first - S::kRows, 0), turn ^ 1);
+      };
+    };
+    if (call.dq_sums == nullptr) {
+      warp.add_to_sums(turn, load_next_at(1));
+      continue;
+    }
+    const int columns = sum_columns(call.args.qk_size);
+    float* sums = call.dq_sums + workspace_row(call, tile.rows, first) * columns;
+    typename KeyWarp<S, Element>::Dq dq = {};
+    warp.compute_dq(dq, load_next_at(2));
+    warp.add_to_sums(turn, [&](int i) { warp.add_to_dq(dq, i, sums, columns, rows - first); });
   }
+  simt::wait_copies();
   simt::sync_block();
   warp.store(call);
 }

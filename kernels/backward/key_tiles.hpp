@@ -6,32 +6,32 @@
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
 /// Divides the keys into tiles. As in Call, a slot is a place in the grid for one tile, and may stay empty.
+///
+/// A band is a few consecutive slots of one KV head. Its blocks start at about the same time, so they can
+/// share their rows in L2. The first bands of all requests come first, since a causal mask gives them the
+/// most rows.
 struct KeyGrid {
-  int64_t slots;
-  int slots_per_request;  ///< This is 0 if the lengths are so uneven that slots follow cu_seqlens_k.
-  /// The requests of a section take turns in the grid. Under a causal mask, a section thus starts with its
-  /// longest tiles and ends with its shortest, while its tiles still share their rows in L2.
-  int section_requests;
+  int64_t bands;  ///< For each KV head.
+  int band_slots;
+  bool even;  ///< Whether all requests have the same number of bands. If not, slots follow cu_seqlens_k.
 };
 
-/// A section has about two blocks for each multiprocessor of a large GPU.
-constexpr int64_t kSectionTiles = 256;
+constexpr int kBandSlots = 4;
 
 inline KeyGrid key_grid_of(const BackwardArguments& arguments, int tile_keys) {
   const Arguments& args = arguments.forward;
   const int per_request = divide_up(lesser(args.max_seqlen_k, arguments.total_k), tile_keys);
-  const int64_t even = int64_t{per_request} * args.batch;
-  const int64_t uneven = int64_t{arguments.total_k} / tile_keys + args.batch;
-  if (even == 0) return {};
-  if (even > 2 * uneven) return {uneven};
-  return {even, per_request,
-          static_cast<int>(divide_up(kSectionTiles, int64_t{per_request} * args.kv_heads))};
+  const int band_slots = clamped(per_request, 1, kBandSlots);
+  const int64_t even = int64_t{divide_up(per_request, band_slots)} * args.batch;
+  const auto uneven = divide_up<int64_t>(int64_t{arguments.total_k} / tile_keys + args.batch, band_slots);
+  if (even <= 2 * uneven) return {even, band_slots, true};
+  return {uneven, band_slots, false};
 }
 
 struct KeyCall : BackwardCall {
   KeyGrid grid;
 
-  int64_t key_tiles() const { return grid.slots * args.kv_heads; }
+  int64_t key_tiles() const { return grid.bands * grid.band_slots * args.kv_heads; }
 };
 
 struct KeyTile {
@@ -58,29 +58,29 @@ SIMT_DEVICE int first_where(int count, Predicate holds) {
 
 struct SlotOwner {
   int request;
-  int64_t tile;
+  int kv_head;
+  int64_t tile;  ///< Within the request. It is out of range in an empty slot.
 };
 
 template <int kKeys>
-SIMT_DEVICE SlotOwner owner_of(const Arguments& args, const KeyGrid& grid, int64_t slot) {
-  if (grid.slots_per_request != 0) {
-    const int64_t section_slots = int64_t{grid.section_requests} * grid.slots_per_request;
-    const auto first = static_cast<int>(slot / section_slots * grid.section_requests);
-    const int requests = lesser(grid.section_requests, args.batch - first);
-    const auto turn = static_cast<int>(slot % section_slots);
-    return {first + turn % requests, turn / requests};
-  }
+SIMT_DEVICE SlotOwner owner_of(const Arguments& args, const KeyGrid& grid, int64_t index) {
+  const int64_t place = index % grid.band_slots;
+  const auto kv_head = static_cast<int>(index / grid.band_slots % args.kv_heads);
+  const int64_t band = index / grid.band_slots / args.kv_heads;
+  if (grid.even)
+    return {static_cast<int>(band % args.batch), kv_head, band / args.batch * grid.band_slots + place};
   // Each request gets one extra slot, which makes up for rounding the division down.
   const auto first_slot = [&](int request) { return int64_t{args.cu_seqlens_k[request]} / kKeys + request; };
+  const int64_t slot = band * grid.band_slots + place;
   const int request = first_where(args.batch - 1, [&](int i) { return first_slot(i + 1) > slot; });
-  return {request, slot - first_slot(request)};
+  return {request, kv_head, slot - first_slot(request)};
 }
 
 template <int kKeys>
 SIMT_DEVICE KeyTile find_key_tile(const KeyCall& call, int64_t index) {
   const Arguments& args = call.args;
-  const SlotOwner owner = owner_of<kKeys>(args, call.grid, index / args.kv_heads);
-  Tile rows{owner.request, static_cast<int>(index % args.kv_heads)};
+  const SlotOwner owner = owner_of<kKeys>(args, call.grid, index);
+  Tile rows{owner.request, owner.kv_head};
   rows.first_token = args.cu_seqlens_q[rows.request];
   rows.q_len = args.cu_seqlens_q[rows.request + 1] - rows.first_token;
   rows.first_key = args.cu_seqlens_k[rows.request];

@@ -53,14 +53,14 @@ SIMT_DEVICE void start_loading_rows(const BackwardCall& call, Tile tile, int fir
       call.dout, args.v_size, live, [&](int i) { return row_offset(call, tile, call.dout, first + i); },
       thread, dout);
 
-  constexpr int kPiecesEach = sizeof(RowTerms) / sizeof(simt::Bytes16);
+  // If there are more threads than pieces, some copy the same piece, which is cheaper than a branch.
+  constexpr uint32_t kPiecesEach = sizeof(RowTerms) / sizeof(simt::Bytes16);
   const auto* source = reinterpret_cast<const simt::Bytes16*>(call.terms + workspace_row(call, tile, first));
   SIMT_UNROLL
-  for (int pieces = 0; pieces < kRows * kPiecesEach; pieces += kThreads) {
-    const int piece = pieces + thread;
-    if (piece < kRows * kPiecesEach)
-      simt::copy_async(reinterpret_cast<simt::Bytes16*>(terms) + piece, source + piece,
-                       piece / kPiecesEach < live.end);
+  for (uint32_t pieces = 0; pieces < kRows * kPiecesEach; pieces += kThreads) {
+    const uint32_t piece = (pieces + thread) % (kRows * kPiecesEach);
+    simt::copy_async(reinterpret_cast<simt::Bytes16*>(terms) + piece, source + piece,
+                     live.holds(static_cast<int>(piece / kPiecesEach)));
   }
 }
 
@@ -75,51 +75,53 @@ SIMT_DEVICE void start_loading_kv(const Arguments& args, Tile tile, int first, S
       args.v, args.v_size, live, [&](int i) { return key_offset(tile, args.v, first + i); }, thread, v);
 }
 
-/// P and dX for some rows and kPatchKeys keys, in the registers of one warp.
+/// P and dX for some rows and kPatchKeys keys, in the registers of one warp. Both are 0 until they are
+/// computed.
 template <class Element, int kRows, int kColumns>
-struct Patch {
+class Patch {
+ public:
   using Values = float[kRows / 16][kPatchKeys / 8][4];
   Values weights = {};
   Values dx = {};
 
-  /// The rows and keys lie in shared memory from the lines `row_line` and `key_line` on. `terms` starts with
-  /// the first of these rows, and `live_rows` of them exist. Returns false, and leaves zeros, if none sees
-  /// any key.
-  template <class RowBuffer, class KeyBuffer>
-  SIMT_DEVICE bool compute(const BackwardCall& call, RowBuffer& q, RowBuffer& dout, int row_line,
-                           KeyBuffer& k, KeyBuffer& v, int key_line, const RowTerms* terms, int live_rows,
-                           int first_key, int lane) {
-    if (live_rows <= 0) return false;
-    const int end_key = first_key + kPatchKeys;
-    const Span top = terms[0].scoring.keys;
-    const Span bottom = terms[lesser(live_rows, kRows) - 1].scoring.keys;
-    if (bottom.end <= first_key || top.begin >= end_key) return false;
+  /// In shared memory, the patch's rows start at line `row_line` and its keys at line `key_line`.
+  SIMT_DEVICE Patch(int row_line, int key_line, int lane)
+      : lane_(lane), rows_(downwards({row_line, 0}, lane)), keys_(sideways({key_line, 0}, lane)) {}
 
-    const Place rows = downwards({row_line, 0}, lane);
-    const Place keys = sideways({key_line, 0}, lane);
-    const bool has_options = call.scoring.capped || call.scoring.biased || call.args.temperature_len > 0;
-    multiply(q, rows, k, keys, weights);
-    if (!has_options && live_rows >= kRows && bottom.begin <= first_key && top.end >= end_key) {
-      // The exponentials overlap with the second product only if no branch comes between them.
-      each_value(terms + lane / 4, [&](const RowTerms& row, float& x, float) {
-        x = weight_of(x * call.scoring.scale_gain - row.shift);
-      });
-      multiply(dout, rows, v, keys, dx);
-      each_value(terms + lane / 4,
-                 [](const RowTerms& row, float weight, float& dp) { dp = (dp - row.delta) * weight; });
-    } else {
-      multiply(dout, rows, v, keys, dx);
-      differentiate_any(call, terms + lane / 4, first_key + lane % 4 * 2);
+  /// The first stage, which leaves the dot products in `weights`.
+  template <class RowBuffer, class KeyBuffer>
+  SIMT_DEVICE void multiply_keys(RowBuffer& q, KeyBuffer& k) {
+    multiply(q, k, weights);
+  }
+
+  /// The second stage. `terms` and `first_key` belong to the patch's first row and key. `use` is called on
+  /// the result from within each branch, since only work that no branch separates can overlap.
+  template <class RowBuffer, class KeyBuffer, class Use>
+  SIMT_DEVICE void finish(const BackwardCall& call, RowBuffer& dout, KeyBuffer& v, const RowTerms* terms,
+                          int first_key, Use use) {
+    const Span top = terms[0].scoring.keys;
+    const Span bottom = terms[kRows - 1].scoring.keys;
+    const bool masked = bottom.begin > first_key || lesser(top.end, bottom.end) < first_key + kPatchKeys;
+    if (masked || call.scoring.capped || call.scoring.biased || call.args.temperature_len > 0) {
+      multiply(dout, v, dx);
+      differentiate_rows(call, terms + lane_ / 4, first_key + lane_ % 4 * 2);
+      return use();
     }
-    return true;
+    each_value(terms + lane_ / 4, [&](const RowTerms& row, float& x, float) {
+      x = weight_of(x * call.scoring.scale_gain - row.shift);
+    });
+    multiply(dout, v, dx);
+    each_value(terms + lane_ / 4,
+               [](const RowTerms& row, float weight, float& dp) { dp = (dp - row.delta) * weight; });
+    use();
   }
 
  private:
   template <class RowBuffer, class KeyBuffer>
-  static SIMT_DEVICE void multiply(RowBuffer& left, Place rows, KeyBuffer& right, Place keys, Values& dots) {
+  SIMT_DEVICE void multiply(RowBuffer& left, KeyBuffer& right, Values& dots) const {
     simt::mma_from_shared<Element, kColumns / 16>(
-        dots, [&](int step, int m) { return left.at(rows, 16 * m, 16 * step); },
-        [&](int step, int n) { return right.at(keys, 16 * n, 16 * step); });
+        dots, [&](int step, int m) { return left.at(rows_, 16 * m, 16 * step); },
+        [&](int step, int n) { return right.at(keys_, 16 * n, 16 * step); });
   }
 
   /// The i-th of the lane's values in its r-th row.
@@ -136,7 +138,7 @@ struct Patch {
     }
   }
 
-  SIMT_DEVICE void differentiate_any(const BackwardCall& call, const RowTerms* terms, int first_key) {
+  SIMT_DEVICE void differentiate_rows(const BackwardCall& call, const RowTerms* terms, int first_key) {
     SIMT_UNROLL
     for (int r = 0; r < kRows / 8; ++r, terms += 8) {
       float row_x[kPatchKeys / 4];
@@ -154,6 +156,10 @@ struct Patch {
       }
     }
   }
+
+  int lane_;
+  Place rows_;
+  Place keys_;
 };
 
 /// Rounds a warp's values, times `factor`, into `buffer` from `corner` on.

@@ -69,12 +69,18 @@ void row_blocks_kernel(SIMT_CONSTANT(BackwardCall) call, int64_t first_block) {
   for (int first = keys.begin, turn = 0; first < keys.end; first += kPatchKeys, turn ^= 1) {
     simt::wait_copies();
     simt::sync_block();
-    if (first + kPatchKeys < keys.end) start_loading_step(first + kPatchKeys, turn ^ 1);
-    Patch<Element, S::kWarpRows, S::kColumns> patch;
-    if (patch.compute(call, shared.q, shared.dout, line, shared.k[turn], shared.v[turn], 0,
-                      shared.terms + line, tile.rows - line, first, lane))
-      add_keys<Element>(patch.dx, shared.k[turn], lane, dq);
+    if (line >= tile.rows) {
+      start_loading_step(first + kPatchKeys, turn ^ 1);
+      continue;
+    }
+    Patch<Element, S::kWarpRows, S::kColumns> patch(line, 0, lane);
+    patch.multiply_keys(shared.q, shared.k[turn]);
+    // Here the products hide the cost of starting the copies. After the last step, those read nothing.
+    start_loading_step(first + kPatchKeys, turn ^ 1);
+    patch.finish(call, shared.dout, shared.v[turn], shared.terms + line, first,
+                 [&] { add_keys<Element>(patch.dx, shared.k[turn], lane, dq); });
   }
+  simt::wait_copies();
   store_sums<Element>(dq, call.args.softmax_scale, lane, shared.q, {line, 0}, call.dq, call.args.qk_size,
                       tile.rows, [&](int row) { return row_offset(call, tile, call.dq, row); });
 }

@@ -106,8 +106,8 @@ TEST_P(Backward, SkewedBatch) {
   EXPECT_TRUE(is_right(scenario, {.first_token = 300}));
 }
 
-TEST_P(Backward, BatchOfSeveralSections) {
-  EXPECT_TRUE(is_right({.requests = std::vector<Lengths>(5, {1, 129}), .heads = {43, 43, 8, 8}}));
+TEST_P(Backward, RequestsOfSeveralBands) {
+  EXPECT_TRUE(is_right({.requests = {{1, 600}, {2, 513}, {1, 390}}, .heads = {3, 3, 8, 8}}));
 }
 
 TEST_P(Backward, NoRowsOrNoKeys) {
