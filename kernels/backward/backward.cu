@@ -19,8 +19,8 @@ struct BackwardShape {
   }
 };
 
-using Heads64 = BackwardShape<KeyShape<64, /*keys*/ 128, /*rows*/ 64, /*rows a patch*/ 32, true>,
-                              RowShape<64, /*rows*/ 128, /*rows a warp*/ 32, false>>;
+using Heads64 = BackwardShape<KeyShape<64, /*keys*/ 128, /*rows*/ 64, /*rows a patch*/ 32, /*swizzled*/ true>,
+                              RowShape<64, /*rows*/ 128, /*rows a warp*/ 32, /*swizzled*/ false>>;
 using Heads128 = BackwardShape<KeyShape<128, 128, 64, 32, true>, RowShape<128, 128, 32, false>>;
 using Heads128InLittleMemory = BackwardShape<KeyShape<128, 64, 32, 16, false>, RowShape<128, 64, 16, false>>;
 using Heads256 = BackwardShape<KeyShape<256, 64, 64, 16, true>, RowShape<256, 128, 16, false>>;

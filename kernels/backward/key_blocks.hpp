@@ -1,9 +1,9 @@
 // The main tensor-core kernel of the backward pass. A block keeps a tile of K and V in shared memory and
-// their gradients in registers, and steps through the rows that see them, of all the query heads in the
-// group.
+// their gradients in registers. It steps through the rows that see them, in all query heads of the group.
 //
 // Each step has two phases. First the warps compute patches of P and dX, and round them into shared memory.
-// Then half of the warps add to dV and half to dK, and all add their share of dX * K to the sums for dQ.
+// Then half of the warps add to dK and half to dV. Unless the call is deterministic, each warp also adds its
+// part of dX * K to the sums for dQ, atomically.
 #pragma once
 
 #include "key_tiles.hpp"
@@ -11,8 +11,8 @@
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-/// Shared memory's bandwidth bounds this kernel. A warp's part of dK or dV is therefore as large as its
-/// registers allow, and square, which loads the fewest operands for each product.
+/// All operands come from shared memory, whose bandwidth is scarce. A warp's part of dK or dV is therefore
+/// square and as large as its registers allow, which loads the fewest operands for each product.
 constexpr int kSumsSide = 64;
 /// The rows in a warp's part of dQ.
 constexpr int kDqRows = 32;
@@ -55,22 +55,17 @@ class KeyWarp {
     for (int i = 0; i < S::kRows / S::kPatchRows * kAcross; i += S::kWarps) {
       const Place corner{(i + warp_) / kAcross * S::kPatchRows, (i + warp_) % kAcross * kPatchKeys};
       Patch<Element, S::kPatchRows, S::kColumns> patch(corner.line, corner.column, lane_);
-      const auto stage = [&] {
-        stage_values<Element>(patch.weights, 1, lane_, shared_.factors[1], corner);
-        stage_values<Element>(patch.dx, 1, lane_, shared_.factors[0], corner);
-      };
-      if (corner.line >= live_rows || corner.column >= live_keys_) {
-        stage();
-        continue;
+      if (corner.line < live_rows && corner.column < live_keys_) {
+        patch.multiply_keys(shared_.rows[0][turn], shared_.keys[0]);
+        patch.finish(call, shared_.rows[1][turn], shared_.keys[1], shared_.terms + corner.line,
+                     shared_.tile.keys.begin + corner.column, [] {});
       }
-      patch.multiply_keys(shared_.rows[0][turn], shared_.keys[0]);
-      patch.finish(call, shared_.rows[1][turn], shared_.keys[1], shared_.terms + corner.line,
-                   shared_.tile.keys.begin + corner.column, stage);
+      stage_values<Element>(patch.weights, 1, lane_, shared_.factors[1], corner);
+      stage_values<Element>(patch.dx, 1, lane_, shared_.factors[0], corner);
     }
   }
 
-  /// dK gains dX' * Q, and dV gains P' * dO. `meanwhile(i)` is called before the products of the i-th 16
-  /// rows.
+  /// dK gains dX^T * Q, and dV gains P^T * dO. `meanwhile(i)` runs before the products of the i-th 16 rows.
   template <class Meanwhile>
   SIMT_DEVICE void add_to_sums(int turn, Meanwhile meanwhile) {
     const Place left = sideways({0, corner().line}, lane_);
@@ -87,7 +82,7 @@ class KeyWarp {
     }
   }
 
-  /// Computes the warp's part of dX * K. `meanwhile(i)` is called after the products of the i-th 16 keys.
+  /// Computes the warp's part of dX * K. `meanwhile(i)` runs after the products of the i-th 16 keys.
   template <class Meanwhile>
   SIMT_DEVICE void compute_dq(Dq& dq, Meanwhile meanwhile) const {
     const Place left = downwards({dq_corner().line, 0}, lane_);
@@ -110,7 +105,7 @@ class KeyWarp {
     SIMT_UNROLL
     for (int r = share * kLaneRows; r < (share + 1) * kLaneRows; ++r) {
       const int row = dq_corner().line + 8 * r + lane_ / 4;
-      // This branch also stops the compiler from issuing all the shares at once, which costs 8% of the speed.
+      // This branch also stops the compiler from issuing all the shares at once, which would stall the warp.
       if (row >= live_rows) continue;
       const int pair = r % 2 * 2;
       SIMT_UNROLL
@@ -172,8 +167,7 @@ void key_blocks_kernel(SIMT_CONSTANT(KeyCall) call, int64_t first_block) {
                                     shared.rows[1][turn], shared.terms);
     simt::commit_copies();
   };
-  // Under a causal mask all tiles have the same last rows. Starting there keeps the blocks of a band
-  // together.
+  // Under a causal mask all tiles have the same last rows, so starting there keeps a band's blocks in step.
   const int last_step = (divide_up(rows, S::kRows) - 1) * S::kRows;
   if (rows > 0) {
     start_loading_kv<S::kThreads>(call.args, tile.rows, tile.keys.begin, tile.seen, thread, shared.keys[0],
@@ -196,7 +190,7 @@ void key_blocks_kernel(SIMT_CONSTANT(KeyCall) call, int64_t first_block) {
       };
     };
     if (call.dq_sums == nullptr) {
-      warp.add_to_sums(turn, load_next_at(1));
+      warp.add_to_sums(turn, load_next_at(0));
       continue;
     }
     const int columns = sum_columns(call.args.qk_size);

@@ -1,7 +1,6 @@
 // The stages that both tensor-core kernels of the backward pass are made of.
 //
-// In mma's layout of a 16 x 8 tile, lane l holds columns 2 * (l % 4) and the next, of rows l / 4 and l / 4
-// + 8.
+// In an mma tile of 16 x 8, lane l holds columns 2 * (l % 4) and the next, of rows l / 4 and l / 4 + 8.
 #pragma once
 
 #include "../src/staging.hpp"
@@ -75,8 +74,7 @@ SIMT_DEVICE void start_loading_kv(const Arguments& args, Tile tile, int first, S
       args.v, args.v_size, live, [&](int i) { return key_offset(tile, args.v, first + i); }, thread, v);
 }
 
-/// P and dX for some rows and kPatchKeys keys, in the registers of one warp. Both are 0 until they are
-/// computed.
+/// P and dX for some rows and kPatchKeys keys, in the registers of one warp. Both start as zeros.
 template <class Element, int kRows, int kColumns>
 class Patch {
  public:
@@ -94,8 +92,8 @@ class Patch {
     multiply(q, k, weights);
   }
 
-  /// The second stage. `terms` and `first_key` belong to the patch's first row and key. `use` is called on
-  /// the result from within each branch, since only work that no branch separates can overlap.
+  /// The second stage. `terms` and `first_key` belong to the patch's first row and key. `use` is called at
+  /// the end of each branch, so that its products can overlap with the exponentials.
   template <class RowBuffer, class KeyBuffer, class Use>
   SIMT_DEVICE void finish(const BackwardCall& call, RowBuffer& dout, KeyBuffer& v, const RowTerms* terms,
                           int first_key, Use use) {

@@ -1,6 +1,5 @@
 // The tensor-core kernel that computes dQ in the deterministic mode. A block keeps a tile of Q and dO in
-// shared memory, and steps through their keys. It computes dX a second time, so that each row's sum has one
-// owner.
+// shared memory, and steps through their keys. It computes dX again, so that one warp sums all of a row.
 #pragma once
 
 #include "operands.hpp"

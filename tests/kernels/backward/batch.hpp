@@ -1,5 +1,4 @@
-// A backward call in a back end's memory, with NaN wherever a kernel has no business reading, and its
-// reference.
+// A backward call in a back end's memory, with NaN wherever a kernel must not read, and its reference.
 #pragma once
 
 #include <cmath>
