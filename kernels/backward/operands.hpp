@@ -52,14 +52,15 @@ SIMT_DEVICE void start_loading_rows(const BackwardCall& call, Tile tile, int fir
       call.dout, args.v_size, live, [&](int i) { return row_offset(call, tile, call.dout, first + i); },
       thread, dout);
 
-  // If there are more threads than pieces, some copy the same piece, which is cheaper than a branch.
   constexpr uint32_t kPiecesEach = sizeof(RowTerms) / sizeof(simt::Bytes16);
+  constexpr uint32_t kPieces = kRows * kPiecesEach;
   const auto* source = reinterpret_cast<const simt::Bytes16*>(call.terms + workspace_row(call, tile, first));
   SIMT_UNROLL
-  for (uint32_t pieces = 0; pieces < kRows * kPiecesEach; pieces += kThreads) {
-    const uint32_t piece = (pieces + thread) % (kRows * kPiecesEach);
-    simt::copy_async(reinterpret_cast<simt::Bytes16*>(terms) + piece, source + piece,
-                     live.holds(static_cast<int>(piece / kPiecesEach)));
+  for (uint32_t pieces = 0; pieces < kPieces; pieces += kThreads) {
+    const uint32_t piece = (pieces + thread) % kPieces;
+    simt::copy_async_if(kPieces % kThreads == 0 || pieces + thread < kPieces,
+                        reinterpret_cast<simt::Bytes16*>(terms) + piece, source + piece,
+                        live.holds(static_cast<int>(piece / kPiecesEach)));
   }
 }
 

@@ -180,6 +180,12 @@ void copy_async(void* shared_target, const void* global_source, bool read = true
   cpu::runtime::copy_async(shared_target, half(0), half(8));
 }
 
+/// The same, except that it does nothing unless `enabled`. A branch instead would stop the compiler from
+/// overlapping the instructions before the copy with those after it.
+inline void copy_async_if(bool enabled, void* shared_target, const void* global_source, bool read) {
+  if (enabled) copy_async(shared_target, global_source, read);
+}
+
 /// Commits the copies that this thread has started since its last commit as one group.
 inline void commit_copies() { cpu::runtime::commit_copies(); }
 

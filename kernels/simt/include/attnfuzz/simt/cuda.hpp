@@ -242,6 +242,14 @@ SIMT_DEVICE void copy_async(void* shared_target, const void* global_source, bool
   }
 }
 
+SIMT_DEVICE void copy_async_if(bool enabled, void* shared_target, const void* global_source, bool read) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;}"
+      :
+      : "r"(detail::shared_address(shared_target)), "l"(global_source), "r"(read ? 16 : 0),
+        "r"(enabled ? 1 : 0));
+}
+
 SIMT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 template <int kPendingGroups = 0>
