@@ -153,7 +153,7 @@ Status finish_dq(const BackwardArguments& args) {
 std::size_t backward_workspace_size(const BackwardArguments& arguments) {
   using namespace detail;
   const Arguments& args = arguments.forward;
-  const int64_t rows = clamped<int64_t>(int64_t{args.total_q} * args.q_heads, 0, kMaxRows);
+  const auto rows = clamped<int64_t>(int64_t{args.total_q} * args.q_heads, 0, kMaxRows);
   return rows * (sizeof(RowTerms) + sum_columns(clamped(args.qk_size, 0, kMaxQkSize)) * sizeof(float));
 }
 

@@ -132,6 +132,12 @@ TEST_P(Backward, WindowsAndChunks) {
   }
 }
 
+TEST_P(Backward, MasksThatHideOneCornerOfAPatch) {
+  // Of 32 rows by 32 keys, the first hides the last key from the first row, and the second does the reverse.
+  for (const Options& options : {Options{.window_right = 30}, Options{.window_left = 30}})
+    EXPECT_TRUE(is_right({.requests = {{32, 32}}, .heads = {1, 1, 8, 8}, .options = options}));
+}
+
 TEST_P(Backward, ScoreOptions) {
   for (const Options& options : std::vector<Options>{{.scale = 0},
                                                      {.causal = true, .scale = -0.5F},
