@@ -106,8 +106,8 @@ TEST_P(Backward, SkewedBatch) {
   EXPECT_TRUE(is_right(scenario, {.first_token = 300}));
 }
 
-TEST_P(Backward, BatchOfSeveralSections) {
-  EXPECT_TRUE(is_right({.requests = std::vector<Lengths>(5, {1, 129}), .heads = {43, 43, 8, 8}}));
+TEST_P(Backward, RequestsOfSeveralBands) {
+  EXPECT_TRUE(is_right({.requests = {{1, 600}, {2, 513}, {1, 390}}, .heads = {3, 3, 8, 8}}));
 }
 
 TEST_P(Backward, NoRowsOrNoKeys) {
@@ -130,6 +130,12 @@ TEST_P(Backward, WindowsAndChunks) {
           << left << ", " << right << ", " << chunk;
     }
   }
+}
+
+TEST_P(Backward, MasksThatHideOneCornerOfAPatch) {
+  // Of 32 rows by 32 keys, the first hides the last key from the first row, and the second does the reverse.
+  for (const Options& options : {Options{.window_right = 30}, Options{.window_left = 30}})
+    EXPECT_TRUE(is_right({.requests = {{32, 32}}, .heads = {1, 1, 8, 8}, .options = options}));
 }
 
 TEST_P(Backward, ScoreOptions) {
