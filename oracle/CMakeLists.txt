@@ -6,4 +6,4 @@ attnfuzz_compile_with(attnfuzz_oracle "-O3;-fno-trapping-math" attention/cpu/key
   attention/statistical/allowance.cpp attention/statistical/row_test.cpp attention/statistical/running_sums.cpp)
 attnfuzz_compile_with(attnfuzz_oracle "-O3;-ffp-contract=fast;-fno-trapping-math" attention/cpu/product.cpp)
 attnfuzz_compile_with(attnfuzz_oracle "-O3;-fno-trapping-math" backward/gradients.cpp backward/staging.cpp
-  backward/judge.cpp backward/causes.cpp backward/where.cpp)
+  backward/head_runner.cpp backward/statistical.cpp backward/judge.cpp backward/causes.cpp backward/where.cpp)

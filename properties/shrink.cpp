@@ -66,23 +66,25 @@ class CompileBudget {
 };
 
 /// Shorter lengths are tried with several kinds of values, to reveal a wrong result. For a crash or an
-/// exception, sizes that passed once are not tried again.
+/// exception, sizes that passed once are not tried again with the same features or with fewer.
 class PassedSizes {
  public:
   explicit PassedSizes(bool is_used) : is_used_(is_used) {}
 
-  bool has(const Case& c) const { return is_used_ && std::ranges::count(passed_, key_of(c)) > 0; }
-  void add(const Case& smallest, const Case& c) {
-    if (is_used_ && sizes_of(c) != sizes_of(smallest)) passed_.push_back(key_of(c));
+  bool has(const Case& c) const {
+    if (passed_.empty()) return false;
+    const std::vector<CallSizes> sizes = sizes_of(c);
+    const Features features = features_used(c);
+    return std::ranges::any_of(
+        passed_, [&](const auto& one) { return one.first == sizes && one.second.has_all(features); });
   }
-  void clear() { passed_.clear(); }
+  void add(const Case& smallest, const Case& c) {
+    if (is_used_ && sizes_of(c) != sizes_of(smallest)) passed_.emplace_back(sizes_of(c), features_used(c));
+  }
 
  private:
-  using Key = std::pair<std::vector<CallSizes>, Features>;
-  static Key key_of(const Case& c) { return {sizes_of(c), features_used(c)}; }
-
   bool is_used_;
-  std::vector<Key> passed_;
+  std::vector<std::pair<std::vector<CallSizes>, Features>> passed_;
 };
 
 }  // namespace
@@ -128,7 +130,6 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
       passed.add(result.smallest, candidate);
       return false;
     }
-    passed.clear();
     result.smallest = candidate;
     result.failure = *outcome.failure;
     return true;

@@ -16,6 +16,12 @@ constexpr int kDeterministicRuns = 3;
 
 Tensor primal_of(Output output) { return is_of_keys(output) ? Tensor::k : Tensor::q; }
 
+/// Whether the statistical test applies.
+bool has_random_operands(const Case& c) {
+  return c.call.values.scores <= ScorePattern::peaked && c.dout.pattern == ValuePattern::normal &&
+         c.dout.broadcast.empty();
+}
+
 void compare_bits(const LogicalGradients& first, const LogicalGradients& again) {
   for (const auto& [output, tensor] : first) {
     const std::span<const std::byte> bytes = tensor.bytes();
@@ -50,10 +56,8 @@ class BackwardRun {
 
   void run() {
     const ProblemViews views(seen_);
-    auto exact = session_.as_oracle([&] {
-      return oracle::backward::gradients_of(views.problem(), session_.method,
-                                            session_.subject.device == ATTNFUZZ_CUDA);
-    });
+    auto exact = session_.as_oracle(
+        [&] { return oracle::backward::gradients_of(views.problem(), session_.method, may_use_gpu()); });
     const LogicalOutputs saved = saved_results(exact, placed_.call.dtype);
     const attention::SubjectState state(session_, {&placed_.call, 1}, contract_);
     const GradientBuffers buffers(session_.arena, contract_, placed_);
@@ -80,12 +84,19 @@ class BackwardRun {
   }
 
  private:
+  bool may_use_gpu() const { return session_.subject.device == ATTNFUZZ_CUDA; }
+
   void judge(const oracle::backward::Problem& problem, oracle::backward::Gradients& exact,
              const GuardedTensors& tensors) {
     session_.offer([&] { return seen_; });
     const oracle::backward::Results results = results_of(seen_.gradients);
-    const Verdict verdict =
-        session_.as_oracle([&] { return oracle::backward::judge(problem, exact, results, session_.method); });
+    const Verdict verdict = session_.as_oracle([&] {
+      Verdict found = oracle::backward::judge(problem, exact, results, session_.method);
+      if (!found.mismatch && has_random_operands(placed_))
+        found.mismatch =
+            oracle::backward::test_long_sums(problem, exact, results, session_.method, may_use_gpu());
+      return found;
+    });
     Outcome& outcome = session_.outcome;
     outcome.tally = verdict.tally;
     outcome.unjudged = verdict.unjudged ? describe(*verdict.unjudged, Call{}) : "";
@@ -93,8 +104,18 @@ class BackwardRun {
       const Call& call = placed_.call;
       const DenseTensor& got = seen_.gradients.at(wrong->output);
       const bool unwritten = std::isnan(wrong->got) && first_unwritten(got);
+      const Tensor primal = primal_of(wrong->output);
+      const oracle::backward::Bounded& values = exact[wrong->output];
+      std::vector<double> row;
+      if (wrong->excess) {
+        const Call packed{.requests = call.requests};
+        const auto first =
+            values.values.begin() +
+            values.index(token_index(packed, primal, wrong->request, wrong->row), wrong->head, 0);
+        row.assign(first, first + values.columns);
+      }
       throw fault_at(*wrong, describe(*wrong, call, unwritten), tensors,
-                     token_index(call, primal_of(wrong->output), wrong->request, wrong->row));
+                     token_index(call, primal, wrong->request, wrong->row), std::move(row));
     }
     for (const auto& [output, tensor] : seen_.gradients) {
       if (verdict.tally.not_judged > 0) check_written(tensor, Fault::wrong_gradient);

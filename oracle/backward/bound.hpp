@@ -42,6 +42,7 @@ ATTNFUZZ_ANYWHERE double growth_in_sum(const Setting& setting, double length, do
 struct DeltaSums {
   double delta = 0;        ///< Σ p·dP, which is dO·O
   double shared = 0;       ///< Σ g·|dP|
+  double squares = 0;      ///< Σ (g·dP)²
   double of_dp = 0;        ///< Σ p·|dP|
   double of_products = 0;  ///< Σ (p + g)·Σ|dO·v|
   double of_out = 0;       ///< Σ |dO|·(|O| + its bound)
@@ -62,10 +63,11 @@ struct Term {
 
 struct KeyTerms {
   Term weight;
-  Term ds;           ///< The gradient of the score, and so of the mask.
-  Term dx;           ///< The gradient of the dot product q·k.
-  double reach = 0;  ///< The largest magnitude of dX, with or without any part of the scale.
-  bool fits = true;  ///< No number that a kernel may round to the input type can overflow.
+  Term ds;                  ///< The gradient of the score, and so of the mask.
+  Term dx;                  ///< The gradient of the dot product q·k.
+  double dx_per_delta = 0;  ///< How much dX changes with δ.
+  double reach = 0;         ///< The largest magnitude of dX, with or without any part of the scale.
+  bool fits = true;         ///< No number that a kernel may round to the input type can overflow.
 };
 
 /// Bounds the terms that one row adds to the gradients.
@@ -76,6 +78,7 @@ class GradientBound {
                                   const RowBound& forward, const DeltaSums& sums);
 
   ATTNFUZZ_ANYWHERE double lse_error() const { return lse_error_; }
+  ATTNFUZZ_ANYWHERE double delta_error() const { return delta_error_; }
   ATTNFUZZ_ANYWHERE double common_factor() const { return common_; }
 
   /// `slope` is the cap's derivative, and `dp_magnitude` the sum of |dO·v|.
@@ -105,6 +108,7 @@ class GradientBound {
     return {{weight, high * (1 + operands_), lost_weight},
             {weight * difference, ds * (1 + roundoff_), std::min(ds * common_, underflow_)},
             {weight * difference * slope * signed_gain_, dx, std::min(dx * common_, dx_underflow_)},
+            weight * slope * gain_,
             reach,
             fits};
   }
@@ -121,6 +125,8 @@ class GradientBound {
   /// The most roundings to Q's type that dS passes through under narrow_scores, besides the usual one.
   static constexpr double kNarrowStages = 6;
   static constexpr double kProductRoundings = 8;
+  /// The statistical test takes a sum of errors with random signs to stay within this many times their norm.
+  static constexpr double kDeviations = 6;
 
   /// The largest weight that a kernel can recompute from the score, apart from the common factor.
   ATTNFUZZ_ANYWHERE double highest(double weight, double score, double score_error) const {
@@ -181,8 +187,14 @@ ATTNFUZZ_ANYWHERE GradientBound::GradientBound(const Head& head, const RowPlan& 
   const KeySums& keys = forward.sums();
   const double narrow = is_narrow_ ? roundoff_ : 0;
   const double out_roundoff = roundoff(setting.out, setting.arithmetic);
-  const double unrounded = sums.shared + std::abs(sums.delta) * keys.gained + narrow * sums.of_dp +
-                           (forward.column_error() + per_dp_magnitude_) * sums.of_products;
+  double shared = sums.shared;
+  double in_columns = sums.of_products;
+  if (head.sums == Sums::statistical) {
+    shared = std::min(shared, kDeviations * std::sqrt(sums.squares) + std::abs(sums.delta) * keys.gained);
+    in_columns = std::min(in_columns, kDeviations * sums.of_out);
+  }
+  const double unrounded = shared + std::abs(sums.delta) * keys.gained + narrow * sums.of_dp +
+                           forward.column_error() * in_columns + per_dp_magnitude_ * sums.of_products;
   const double underflows = sums.of_dout * (forward.output_underflow() * (1 + keys.gained) + subnormal) +
                             (sums.of_dout > 0 ? dp_flush_ + underflow_ : 0) + keys.v * per_v_largest_;
   delta_error_ = (unrounded + underflows) / keys.kept + (out_roundoff + narrow + dot) * sums.of_out;

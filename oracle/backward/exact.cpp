@@ -14,7 +14,7 @@ using multiprecision::Real;
 using multiprecision::vector_at;
 
 /// The elements of each gradient that some term has reached, by their index.
-using Sums = std::map<Output, std::map<std::int64_t, Real>>;
+using ExactSums = std::map<Output, std::map<std::int64_t, Real>>;
 
 std::int64_t cost_of(const Problem& problem, const HeadPlace& place) {
   const Heads& heads = problem.semantics.heads;
@@ -30,7 +30,7 @@ std::int64_t mask_entry(const Problem& problem, const Bounded& dmask, const RowI
 }
 
 void add_exact_row(const Problem& problem, const HeadPlace& place, const RowId& id, const Gradients& shapes,
-                   Sums& sums) {
+                   ExactSums& sums) {
   const Semantics& semantics = problem.semantics;
   const Heads& heads = semantics.heads;
   const RequestInputs& request = problem.requests[id.request];
@@ -76,7 +76,8 @@ void add_exact_row(const Problem& problem, const HeadPlace& place, const RowId& 
   if (sink != -kInfinity) sums[Output::dsinks][id.head] -= decay(sink - max) / total * delta;
 }
 
-void add_exact_head(const Problem& problem, const HeadPlace& place, const Gradients& shapes, Sums& sums) {
+void add_exact_head(const Problem& problem, const HeadPlace& place, const Gradients& shapes,
+                    ExactSums& sums) {
   const int group = problem.semantics.heads.group();
   for (std::int64_t row = 0; row < problem.requests[place.request].q_len; ++row) {
     for (int head = place.kv_head * group; head < (place.kv_head + 1) * group; ++head)
@@ -84,7 +85,7 @@ void add_exact_head(const Problem& problem, const HeadPlace& place, const Gradie
   }
 }
 
-void move_values(Sums& sums, std::initializer_list<Output> outputs, Gradients& gradients) {
+void move_values(ExactSums& sums, std::initializer_list<Output> outputs, Gradients& gradients) {
   for (const Output output : outputs) {
     for (const auto& [index, value] : sums[output])
       gradients[output].values[index] = value.convert_to<double>();
@@ -96,13 +97,13 @@ void move_values(Sums& sums, std::initializer_list<Output> outputs, Gradients& g
 
 void make_exact(const Problem& problem, const HeadPlace& place, Gradients& gradients, std::int64_t budget) {
   if (cost_of(problem, place) > budget) return;
-  Sums sums;
+  ExactSums sums;
   add_exact_head(problem, place, gradients, sums);
   move_values(sums, {Output::dq, Output::dk, Output::dv}, gradients);
 }
 
 void make_exact(const Problem& problem, Gradients& gradients, std::int64_t budget) {
-  Sums sums;
+  ExactSums sums;
   bool is_whole = true;
   for_each_head(problem, [&](const HeadPlace& place) {
     if (cost_of(problem, place) > budget) {

@@ -1,13 +1,11 @@
-// Runs the stages on each head, and turns their sums into the bounds of stored gradients.
+// Turns the sums of each head into the bounds of stored gradients.
 #include "oracle/backward/gradients.hpp"
 
 #include <numbers>
 
 #include "oracle/attention/cpu/row_rule.hpp"
-#include "oracle/backward/exact.hpp"
+#include "oracle/backward/head_runner.hpp"
 #include "oracle/backward/stages.hpp"
-#include "oracle/backward/staging.hpp"
-#include "support/error.hpp"
 
 namespace attnfuzz::oracle::backward {
 namespace {
@@ -16,29 +14,6 @@ namespace {
 constexpr double kOnlyZero = smallest_step(Dtype::fp32) / 2;
 /// Covers the oracle's own rounding.
 constexpr double kOwnError = 1 + 0x1p-20;
-
-// A block on the host fits its cache, and one on the GPU takes about 200 MB.
-constexpr std::int64_t kHostScores = 1 << 16;
-constexpr std::int64_t kHostRows = 48;
-constexpr std::int64_t kGpuScores = 1 << 21;
-constexpr std::int64_t kGpuRows = 1 << 14;
-/// A head with fewer scores is done on the host before a GPU that other workers share would be free.
-constexpr std::int64_t kWorthTheGpu = 1 << 15;
-
-struct OnHost {
-  struct Team {
-    static constexpr int lane = 0;
-    static constexpr int lanes = 1;
-    static double sum(double x) { return x; }
-    static double max(double x) { return x; }
-  };
-
-  template <class Stage>
-  static void rows(const Head& head, const Block& block) {
-    for (std::int64_t r = 0; r < block.rows; ++r) Stage::run(Team{}, head, block, r);
-  }
-  static void multiply(const Product& product) { oracle::multiply(product); }
-};
 
 /// The bound of a result that is off by at most `error` before it is rounded to `dtype`.
 double stored_bound(double value, double error, Dtype dtype, const Arithmetic& arithmetic) {
@@ -248,19 +223,6 @@ class Collector {
   double mask_terms_ = 0;  ///< The number of scores that each entry of the mask is added to.
 };
 
-/// Returns whether the GPU did the work.
-bool try_on_gpu(StagedHead& staged, const Problem& problem, const HeadPlace& place, bool is_required) {
-  staged.load(problem, place.request, place.kv_head, kGpuScores, kGpuRows);
-  try {
-    run_on_gpu(staged);
-  } catch (const Error&) {
-    // The subject may hold all of the GPU's memory, so the CPU takes over.
-    if (is_required) throw;
-    return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 Element Bounded::at(std::int64_t n) const {
@@ -269,24 +231,8 @@ Element Bounded::at(std::int64_t n) const {
 
 Gradients gradients_of(const Problem& problem, const Method& method, bool may_use_gpu) {
   Collector collector(problem);
-  StagedHead staged;
-  std::vector<std::byte> scratch;
-  for_each_head(problem, [&](const HeadPlace& place) {
-    const RequestInputs& request = problem.requests[place.request];
-    const std::int64_t rows = request.q_len * problem.semantics.heads.group();
-    // With few rows, copying the keys would cost more than the computation.
-    const bool pays = rows >= 8 && rows * request.kv_len >= kWorthTheGpu;
-    const bool is_required = method.precision == Precision::gpu;
-    const bool wants_gpu = is_required || (may_use_gpu && method.precision == Precision::fp64 && pays);
-    if (!wants_gpu || !try_on_gpu(staged, problem, place, is_required)) {
-      staged.load(problem, place.request, place.kv_head, kHostScores, kHostRows);
-      scratch.resize(std::max(scratch.size(), staged.scratch_bytes()));
-      const Head head = staged.placed_at(staged.data(), scratch.data());
-      OnHost host;
-      for (const Block& block : staged.blocks()) run_block(host, head, block);
-    }
-    collector.add(staged.head(), place);
-  });
+  HeadRunner runner(problem, method.precision, may_use_gpu);
+  for_each_head(problem, [&](const HeadPlace& place) { collector.add(runner.run(place), place); });
   Gradients gradients = collector.finish();
   if (method.precision == Precision::exact) make_exact(problem, gradients, kExactBudget);
   return gradients;

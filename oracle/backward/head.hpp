@@ -11,6 +11,12 @@
 
 namespace attnfuzz::oracle::backward {
 
+/// What the stages add up in dQ, dK and dV.
+enum class Sums {
+  worst_case,   ///< The exact terms, and the errors e of their coefficients times the operand's magnitudes.
+  statistical,  ///< e² takes the place of e. In dQ, the values are what an error of 1 in δ would add.
+};
+
 struct RowPlan {
   KeyRange keys;
   KeyRange recomputed;  ///< The keys that the backward pass sees. They differ only under a Mistake.
@@ -30,6 +36,7 @@ struct RowResult {
   KeySums sums;
   bool is_bounded = true;
   double lse_error = 0;  ///< L, the error of the log-sum-exp, which scales all of the row's weights alike.
+  double delta_error = 0;
   double dsink = 0;
   double dsink_error = 0;
   double sum_of_dx = 0;  ///< The sum of the largest magnitudes that the row's dX can have.
@@ -55,6 +62,7 @@ struct Head {
   std::int64_t keys = 0;
   std::int64_t summed_rows = 0;  ///< The rows with a nonzero dO or dLSE, which add terms to dK and dV.
   double longest_v = 0;          ///< The largest Euclidean norm among the values.
+  Sums sums = Sums::worst_case;
   bool ignores_cap = false;
   bool has_tame_inputs = false;  ///< As in Panels.
 

@@ -16,6 +16,12 @@ using Results = std::map<Output, TensorView>;
 Verdict judge(const Problem& problem, Gradients& gradients, const Results& results,
               const Method& method = {});
 
+/// The statistical test, for gradients that are within their bounds. Returns the row whose error exceeds its
+/// limit by most. The elements of Q, K and dO must be independent and symmetric about zero.
+std::optional<Mismatch> test_long_sums(const Problem& problem, const Gradients& gradients,
+                                       const Results& results, const Method& method = {},
+                                       bool may_use_gpu = false);
+
 /// The request that holds a token of one of the tensors, and the token's index in that request.
 std::pair<std::int64_t, std::int64_t> locate(const Problem& problem, Output output, std::int64_t token);
 

@@ -148,11 +148,16 @@ struct Differentiate {
             bound.key(weight, scores.value(j), scores.size(j), dp.value(j), dp.size(j),
                       is_capped ? slopes.value(j) : 1, is_capped ? slopes.size(j) : 0, head.v_magnitudes[j]);
       }
+      const auto size_of = [&](double error) {
+        return head.sums == Sums::statistical ? error * error : error;
+      };
       // In dQ the common factor scales the whole sum, so it is applied to the signed result instead.
-      weights.set(j, terms.dx.value, common * terms.dx.error(1, dq_growth));
-      Line(head.for_dk, j - block.first_key).set(r, terms.dx.value, terms.dx.error(common, key_growth));
+      weights.set(j, head.sums == Sums::statistical ? terms.dx_per_delta : terms.dx.value,
+                  size_of(common * terms.dx.error(1, dq_growth)));
+      Line(head.for_dk, j - block.first_key)
+          .set(r, terms.dx.value, size_of(terms.dx.error(common, key_growth)));
       Line(head.for_dv, j - block.first_key)
-          .set(r, terms.weight.value, terms.weight.error(common, key_growth));
+          .set(r, terms.weight.value, size_of(terms.weight.error(common, key_growth)));
       if (head.dbias.values != nullptr && j < head.keys)
         Line(head.dbias, index).set(j, terms.ds.value, terms.ds.error(common, 1));
       result.sum_of_dx += terms.dx.most * common;
@@ -169,6 +174,7 @@ struct Differentiate {
     result.largest_dx = team.max(result.largest_dx);
     result.largest_weight = team.max(result.largest_weight);
     result.lse_error = bound.lse_error();
+    result.delta_error = bound.delta_error() * common;
     if (row.sink > -kInfinity) {
       const Term sink = bound.sink(row.sink, forward.sink_error(row.sink));
       result.dsink = sink.value;
@@ -186,6 +192,7 @@ struct Differentiate {
     for (std::int64_t n = team.lane; n < block.keys; n += team.lanes) {
       own.delta += weights.value(n) * dp.value(n);
       own.shared += weights.size(n) * std::abs(dp.value(n));
+      own.squares += weights.size(n) * dp.value(n) * weights.size(n) * dp.value(n);
       own.of_dp += weights.value(n) * std::abs(dp.value(n));
       own.of_products += (weights.value(n) + weights.size(n)) * dp.size(n);
     }
@@ -197,7 +204,7 @@ struct Differentiate {
       own.of_out += error < kInfinity ? dout.size(c) * (std::abs(out.value(c)) + error) : kInfinity;
       own.of_dout += dout.size(c);
     }
-    return {team.sum(own.delta),       team.sum(own.shared), team.sum(own.of_dp),
+    return {team.sum(own.delta),       team.sum(own.shared), team.sum(own.squares), team.sum(own.of_dp),
             team.sum(own.of_products), team.sum(own.of_out), team.sum(own.of_dout)};
   }
 };

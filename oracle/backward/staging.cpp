@@ -80,8 +80,8 @@ Head StagedHead::placed_at(std::byte* base, std::byte* scratch) const {
   return head;
 }
 
-void StagedHead::load(const Problem& problem, std::int64_t request, int kv_head, std::int64_t block_scores,
-                      std::int64_t most_rows) {
+void StagedHead::load(const Problem& problem, std::int64_t request, int kv_head, Sums sums,
+                      std::int64_t block_scores, std::int64_t most_rows) {
   const Semantics& semantics = problem.semantics;
   const RequestInputs& inputs = problem.requests[request];
   head_ = {.setting = setting_of(semantics, inputs),
@@ -90,6 +90,7 @@ void StagedHead::load(const Problem& problem, std::int64_t request, int kv_head,
            .group = semantics.heads.group(),
            .rows = inputs.q_len * semantics.heads.group(),
            .keys = inputs.kv_len,
+           .sums = sums,
            .ignores_cap = problem.mistake.ignores_cap,
            .has_tame_inputs = true};
   has_bias_ = inputs.bias.data != nullptr;

@@ -9,7 +9,7 @@ namespace attnfuzz::oracle::backward {
 class StagedHead {
  public:
   /// Each block gets about `block_scores` scores, but at most `most_rows` rows.
-  void load(const Problem& problem, std::int64_t request, int kv_head, std::int64_t block_scores,
+  void load(const Problem& problem, std::int64_t request, int kv_head, Sums sums, std::int64_t block_scores,
             std::int64_t most_rows);
 
   /// The head in the host's memory. It has no scratch.

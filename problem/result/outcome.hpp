@@ -25,7 +25,7 @@ enum class Fault {
   sanitizer,       ///< compute-sanitizer reported it.
   wrong_cache,     ///< A key or value to append is not in its slot afterwards.
   excess_error,    ///< A row is within its bounds, but its error is far larger than right rounding gives.
-  wrong_gradient,  ///< An element of a gradient is outside its bound, or was never written.
+  wrong_gradient,  ///< A gradient is outside its bound, fails the statistical test, or was never written.
 };
 constexpr auto names(Fault) {
   return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write",  "bits-differ",
@@ -34,8 +34,8 @@ constexpr auto names(Fault) {
 }
 
 constexpr Fault fault_of(const Mismatch& mismatch) {
-  if (mismatch.excess) return Fault::excess_error;
   if (is_gradient(mismatch.output)) return Fault::wrong_gradient;
+  if (mismatch.excess) return Fault::excess_error;
   return mismatch.output == Output::lse ? Fault::wrong_lse : Fault::wrong_output;
 }
 

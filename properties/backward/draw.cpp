@@ -19,6 +19,13 @@ void draw_upstream(Choices& choices, Case& c) {
   Call& call = c.call;
   if (call.requests.empty()) return;
   const Extents extents = extents_of(call);
+  // The statistical test judges these, however long the sums are.
+  if (choices.one_in(5)) {
+    const double scale = attention::score_scale_of(call) * std::sqrt(call.heads.qk_size);
+    call.values = {.seed = call.values.seed, .score_gain = attention::gain_near(1.4 / scale)};
+    c.dout.gain = safe_gain(call);
+    return;
+  }
   if (choices.one_in(3)) {
     const double cap = call.options.softcap;
     set_comb_scores(call, cap > 0 ? std::min(cap, 8.0) : choices.pick({1.0, 1.0, 3.0}));
