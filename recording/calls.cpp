@@ -4,8 +4,10 @@
 #include <map>
 #include <set>
 
+#include "recording/gradient_names.hpp"
 #include "recording/operations.hpp"
 #include "recording/roles.hpp"
+#include "recording/settings.hpp"
 #include "recording/unknown.hpp"
 #include "support/words.hpp"
 
@@ -41,6 +43,19 @@ void drop_ignored(Archive& archive, const Flags& flags) {
       list.erase(gone.begin(), gone.end());
     });
   }
+}
+
+/// A name that a --tensor flag uses stays as the file spells it.
+void shorten_gradient_names(Archive& archive, const Flags& flags) {
+  for (Array& array : archive.arrays) {
+    const auto names_it = [&](const std::string& pair) { return pair.ends_with("=" + array.name); };
+    if (std::ranges::none_of(flags.tensors, names_it)) array.name = with_short_gradient_name(array.name);
+  }
+}
+
+/// Whether the array is an output or a gradient that one call returned, and so cannot be shared by several.
+bool is_own_to_call(const std::string& path, const Array& array) {
+  return is_result_name(path) || (array.rank() > 0 && is_returned_gradient(leaf_of(path)));
 }
 
 /// Treats names such as layer0.q as paths, as in a PyTorch state dict.
@@ -96,7 +111,7 @@ std::map<std::string, Archive> sorted_by_place(Archive archive, const std::set<s
   };
   for (Array& array : archive.arrays) {
     const std::string home = home_of(array.name);
-    if (!places.contains(home) && is_result_name(array.name.substr(home.size()))) {
+    if (!places.contains(home) && is_own_to_call(array.name.substr(home.size()), array)) {
       reject(
           "has {0}, and does not say to which of them {1} belongs; save it beside the inputs of its call, or "
           "give --ignore for the arrays that are not calls",
@@ -120,7 +135,7 @@ void inherit(Archive outer, Archive& call) {
     for (auto& item : list) own.insert(leaf_of(path_of(item)));
   });
   for (Array& array : outer.arrays) {
-    if (!own.contains(leaf_of(array.name)) && !is_result_name(array.name))
+    if (!own.contains(leaf_of(array.name)) && !is_own_to_call(array.name, array))
       call.arrays.push_back(std::move(array));
   }
   for (Entry& entry : outer.metadata) {
@@ -159,6 +174,8 @@ class Namer {
 
   bool loses_path(const std::string& path) const {
     const std::string leaf = leaf_of(path);
+    // Without its path, a reference's gradient would be taken for the kernel's.
+    if (leaf != path && is_returned_gradient(leaf) && is_reference_name(path)) return false;
     return leaf == path || (!chosen_.contains(path) &&
                             (chosen_.contains(leaf) || is_known_name(leaf) || is_result_name(leaf)));
   }
@@ -246,6 +263,8 @@ class Namer {
 }  // namespace
 
 std::vector<RecordedCall> calls_in(Archive archive, const Flags& flags) {
+  drop_ignored(archive, flags);
+  shorten_gradient_names(archive, flags);
   drop_ignored(archive, flags);
   // These two flags spell names as the file does, so the dots must stay if either is used.
   if (flags.tensors.empty() && flags.outputs.empty()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "recording/gradient_names.hpp"
 #include "recording/io/formats.hpp"
 #include "recording/io/metadata.hpp"
 #include "support/text_file.hpp"
@@ -40,7 +41,8 @@ void add_file(const fs::path& path, Archive& archive) {
   for (Array& array : more.arrays) {
     if (const Array* earlier = archive.find(array.name); earlier == nullptr) {
       archive.arrays.push_back(std::move(array));
-    } else if (word.empty() || (is_result_name(array.name) && !are_identical(*earlier, array))) {
+    } else if (word.empty() || ((is_result_name(array.name) || primal_named(array.name)) &&
+                                !are_identical(*earlier, array))) {
       reject("{}: has a second array named {}", path.filename().string(), excerpt(array.name));
     }
   }
@@ -52,8 +54,9 @@ void add_file(const fs::path& path, Archive& archive) {
 std::string extension_of(const fs::path& path) { return plain_word(path.extension().string()); }
 
 std::string companion_word(const fs::path& path) {
-  const std::string word = path.stem().extension().string();
-  return !word.empty() && is_result_name(word.substr(1)) ? word.substr(1) : "";
+  const std::string extension = path.stem().extension().string();
+  const std::string word = extension.empty() ? "" : extension.substr(1);
+  return is_result_name(word) || primal_named(word) || is_spelled(word, "grads gradients") ? word : "";
 }
 
 void add_result_file(const std::string& path, Role role, Archive& archive) {

@@ -26,6 +26,7 @@ struct Judged {
   /// The caller fills in the subject's name, and the file and replay command of a finding.
   SubjectResult result;
   double work = 0;  ///< In multiply-adds. Of several calls that fail alike, the smallest is shown.
+  bool is_of_gradients_only = false;
 };
 
 /// Returns the verdict on each output of the call. Throws an Error if the call cannot be read.

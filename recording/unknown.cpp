@@ -37,9 +37,9 @@ constexpr std::string_view kLengthWords = "len lens length lengths seqlen seqlen
 constexpr std::string_view kOptionValues =
     "causal causal_bottom_right padding_causal sliding sliding_window sliding_attention chunked_attention "
     "local banded sparse block_sparse sigmoid relu linear alibi top_left bottom_right lower_right upper_left";
-/// An array with one of these words is another result of the call or of its backward pass.
-constexpr std::string_view kResultWords =
-    "ref reference expected golden gold baseline eager naive grad grads gradients dq dk dv do dout";
+/// An array with one of these words is the result of a reference implementation.
+constexpr std::string_view kReferenceWords = "ref reference expected golden gold baseline eager naive";
+constexpr std::string_view kGradientWords = "grad grads gradients dq dk dv do dout";
 
 /// An array with one of these words, and the output's shape, may be another kernel's output.
 constexpr std::string_view kOutputWords =
@@ -167,7 +167,11 @@ Archive unused_items(Archive archive, const std::function<bool(const std::string
   return archive;
 }
 
-bool is_spare_result(std::string_view name) { return has_word(name, kResultWords); }
+bool is_reference_name(std::string_view name) { return has_word(name, kReferenceWords); }
+
+bool is_spare_result(std::string_view name) {
+  return is_reference_name(name) || has_word(name, kGradientWords);
+}
 
 bool may_name_output(std::string_view name) { return has_word(name, kOutputWords) && !is_spare_result(name); }
 

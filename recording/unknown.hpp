@@ -12,6 +12,9 @@ namespace attnfuzz::recording {
 /// Returns the items of a call that are not used, are not None, and are neither options nor harmless labels.
 Archive unused_items(Archive archive, const std::function<bool(const std::string&)>& is_used);
 
+/// Whether the name is that of a reference implementation's result, such as out_ref.
+bool is_reference_name(std::string_view name);
+
 /// Whether the name is that of a reference's output or of a gradient.
 bool is_spare_result(std::string_view name);
 

@@ -151,7 +151,8 @@ class ExportedRun {
     Kernel* kernel = &kernel_of(judged.output);
     SubjectResult& one = judged.result;
     add_counts_and_remarks(kernel->result, one);
-    if (one.tally.judged > 0 && one.tally.lse_judged + one.tally.lse_not_judged == 0)
+    if (one.tally.judged > 0 && one.tally.lse_judged + one.tally.lse_not_judged == 0 &&
+        !judged.is_of_gradients_only)
       kernel->without_lse.push_back(name);
     if (one.unjudged > 0) {
       kernel->unjudged.push_back(name);

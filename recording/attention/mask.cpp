@@ -93,11 +93,15 @@ Bytes summed(const std::vector<Term>& terms, const Axes& axes, Dtype dtype) {
 
 }  // namespace
 
-Truths truths_in(const Grid& mask) {
-  Truths found;
+Places entries_of_mask(const Grid& mask) {
   Places entries;
   for (std::int64_t b = 0; b < mask.outer.size; ++b) entries.push_back({.len = mask.token.size, .outer = b});
-  const bool only_truths = walk(mask, entries, [&](const std::byte* element) {
+  return entries;
+}
+
+Truths truths_in(const Grid& mask) {
+  Truths found;
+  const bool only_truths = walk(mask, entries_of_mask(mask), [&](const std::byte* element) {
     const double value = mask.array.storage.read(element);
     (value == 1 ? found.ones : found.zeros) = true;
     return value == 0 || value == 1;

@@ -9,6 +9,9 @@
 
 namespace attnfuzz::recording {
 
+/// Returns a place for each batch entry that the mask stores, with all its rows.
+Places entries_of_mask(const Grid& mask);
+
 struct Truths {
   bool ones = false;
   bool zeros = false;
