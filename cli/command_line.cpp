@@ -266,7 +266,8 @@ void declare_judge(CLI::App& command, Options& options) {
   add_list("--ignore", flags.ignored, "Arrays or metadata keys to leave out");
   add_repeatable(
       command, "--tensor", "ROLE=NAME", flags.tensors,
-      fmt::format("Use the array or key NAME in this role. Attention has the roles {}. A merge has {}",
+      fmt::format("Use the array or key NAME in this role. Attention has the roles {}. Its gradients are "
+                  "dout, dlse, dq, dk, dv, dsinks, dmask and dbias. A merge has {}",
                   fmt::join(names(recording::Role{}), ", "), fmt::join(names(merge::MergeTensor{}), ", ")));
   add_count(command, "--rows", options.rows, "Judge only this many query rows, spread evenly [all]");
   add_oracle(command, options);
@@ -299,6 +300,9 @@ void declare_export(CLI::App& command, Options& options) {
   add_seed(command, options, "cases");
   add_text(command, "--contract", "FILE", options.contract_file,
            "What the kernel supports [bf16, head dimensions 64 and 128, causal, window, scale, gqa]");
+  command.add_flag(
+      "--backward", options.calling.backward,
+      "Add a gradient of the output to each case, so that the kernel's gradients are judged too");
   add_choice(command, "--format", options.format,
              "The file format; npy writes a folder for each case [safetensors]");
   command.add_flag("--json", options.json, "Print the list of cases as JSON");

@@ -1,9 +1,10 @@
 // Exports attention calls with the tensor names and layouts that attention libraries use.
+#include "driver/attention/export.hpp"
+
 #include <fmt/format.h>
 
 #include <numeric>
 
-#include "driver/export/exporter.hpp"
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
@@ -68,69 +69,6 @@ has a 2, `kv` holds K and then V along that axis, except that `PSH2D` and `PHS2D
 last axis. In `vllm_v0`, K is [P, H, D / x, S, x] and V is [P, H, D, S].
 )"}};
 
-std::string instructions_for(const Contract& contract) {
-  std::string text = kInstructions;
-  for (const auto& [feature, words] : kFeatureInstructions) text += contract.has(feature) ? words : "";
-  return text;
-}
-
-/// There is no kernel to probe, so each field that the contract omits gets a default value.
-Contract completed(Contract contract) {
-  const auto usual = parse_contract(kUsualContract).as<Contract>();
-  if (contract.unstated.has(Probed::dtypes)) contract.dtypes = usual.dtypes;
-  if (contract.unstated.has(Probed::head_dims)) contract.head_dims = usual.head_dims;
-  if (contract.unstated.has(Probed::page_sizes)) contract.page_sizes.listed = {16};
-  if (contract.unstated.has(Probed::features)) {
-    const Features implied =
-        contract.has(Feature::cache_layout) ? Features{Feature::cache_layout, Feature::paged} : Features{};
-    contract.features = ((usual.features - contract.not_probed) - (kExpectedFeatures - contract.features)) |
-                        contract.always | implied;
-  }
-  contract.unstated = {};
-  contract.always = contract.always - driver::kNotExportable;
-  contract.features = consistent(contract.features - driver::kNotExportable);
-  return contract;
-}
-
-/// Returns one directed call for each option, storage format and cache layout of the contract.
-std::vector<Call> plain_calls(const Contract& contract) {
-  using enum Feature;
-  constexpr Features kOthers{bool_mask, additive_mask, broadcast_mask, descale_per_head, fp8_kv,
-                             fp8_qkv,   mla,           mla_absorbed};
-  std::vector<Call> calls;
-  for (const Feature feature : (contract.features & (kMathFeatures | kOthers)).members())
-    calls.push_back(directed_case(contract, feature).calls.front());
-  if (!contract.has(cache_layout)) return calls;
-  Call call = directed_case(contract, cache_layout).calls.front();
-  for (const CacheLayout layout : cache_layouts_for(contract, call)) {
-    if (call.placement.cache) call.placement.cache = layout;
-    calls.push_back(call);
-  }
-  return calls;
-}
-
-/// Even cases have probe values in V. Odd cases are the `plain` calls first, and then random calls.
-Call draw_exported(const Contract& contract, std::span<const Call> plain, std::uint64_t seed,
-                   std::int64_t index) {
-  const bool probes = index % 2 == 0;
-  if (!probes && index / 2 < std::ssize(plain)) return plain[index / 2];
-  RandomChoices choices(random_for(seed, index));
-  constexpr int kTries = 1000;
-  for (int attempt = 0; attempt < kTries; ++attempt) {
-    Call call = draw_small_call(choices, contract, Size::medium);
-    if (call.placement.paging) compact_pages(call, 1);
-    const auto has_work = [](const Request& request) { return request.q_len > 0 && request.kv_len > 0; };
-    const std::int64_t slots = call.placement.paging ? std::int64_t{call.placement.paging->pool_pages} *
-                                                           call.placement.paging->page_size
-                                                     : 0;
-    if (std::ranges::none_of(call.requests, has_work) || work_of(call) > contract.max_work ||
-        slots * call.heads.kv * std::max(call.heads.qk_size, call.heads.v_size) > kMostPoolElements)
-      continue;
-    if (!probes || call.values.v == ValuePattern::probe) return call;
-  }
-  throw Error("the contract leaves no case that is small enough; see its max_work and page_sizes");
-}
-
 bool is_side_by_side(CacheLayout layout) {
   return layout == CacheLayout::psh_kv_d || layout == CacheLayout::phs_kv_d;
 }
@@ -192,19 +130,6 @@ Array integers(const char* name, std::span<const std::int32_t> values) {
           recording::copy_of({reinterpret_cast<const char*>(values.data()), values.size_bytes()})};
 }
 
-/// The harness fills the padded rows of a dense Q with 1000 or NaN. An exported Q has zeros there instead.
-Array with_zero_padding(const Array& q, const Call& call) {
-  const std::int64_t width = q.shape.back() * q.storage.bytes;
-  std::string bytes(reinterpret_cast<const char*>(q.bytes().data()), q.count() * q.storage.bytes);
-  for (std::int64_t row = 0; row * width < std::ssize(bytes); ++row) {
-    const std::int64_t token =
-        call.placement.form == Form::bshd ? row / q.shape[2] % q.shape[1] : row % q.shape[2];
-    if (token >= call.requests[row / (q.shape[1] * q.shape[2])].q_len)
-      std::fill_n(&bytes[row * width], width, 0);
-  }
-  return {q.name, q.storage, q.shape, recording::copy_of(bytes)};
-}
-
 /// A tree's mask is written flat, as SGLang and FlashInfer take it.
 void add_tree(const Call& call, const Array& mask, Archive& archive) {
   std::string seen;
@@ -239,7 +164,80 @@ std::vector<recording::Entry> metadata_of(const Call& call, const Contract& cont
   return entries;
 }
 
-/// Returns the call with separate, contiguous tensors. No request uses page 0, and every descale is explicit.
+}  // namespace
+
+std::string instructions_for(const Contract& contract) {
+  std::string text = kInstructions;
+  for (const auto& [feature, words] : kFeatureInstructions) text += contract.has(feature) ? words : "";
+  return text;
+}
+
+Contract completed(Contract contract) {
+  const auto usual = parse_contract(kUsualContract).as<Contract>();
+  if (contract.unstated.has(Probed::dtypes)) contract.dtypes = usual.dtypes;
+  if (contract.unstated.has(Probed::head_dims)) contract.head_dims = usual.head_dims;
+  if (contract.unstated.has(Probed::page_sizes)) contract.page_sizes.listed = {16};
+  if (contract.unstated.has(Probed::features)) {
+    const Features implied =
+        contract.has(Feature::cache_layout) ? Features{Feature::cache_layout, Feature::paged} : Features{};
+    contract.features = ((usual.features - contract.not_probed) - (kExpectedFeatures - contract.features)) |
+                        contract.always | implied;
+  }
+  contract.unstated = {};
+  contract.always = contract.always - driver::kNotExportable;
+  contract.features = consistent(contract.features - driver::kNotExportable);
+  return contract;
+}
+
+std::vector<Call> plain_calls(const Contract& contract) {
+  using enum Feature;
+  constexpr Features kOthers{bool_mask, additive_mask, broadcast_mask, descale_per_head, fp8_kv,
+                             fp8_qkv,   mla,           mla_absorbed};
+  std::vector<Call> calls;
+  for (const Feature feature : (contract.features & (kMathFeatures | kOthers)).members())
+    calls.push_back(directed_case(contract, feature).calls.front());
+  if (!contract.has(cache_layout)) return calls;
+  Call call = directed_case(contract, cache_layout).calls.front();
+  for (const CacheLayout layout : cache_layouts_for(contract, call)) {
+    if (call.placement.cache) call.placement.cache = layout;
+    calls.push_back(call);
+  }
+  return calls;
+}
+
+Call draw_exported(const Contract& contract, std::span<const Call> plain, std::uint64_t seed,
+                   std::int64_t index) {
+  const bool probes = index % 2 == 0;
+  if (!probes && index / 2 < std::ssize(plain)) return plain[index / 2];
+  RandomChoices choices(random_for(seed, index));
+  constexpr int kTries = 1000;
+  for (int attempt = 0; attempt < kTries; ++attempt) {
+    Call call = draw_small_call(choices, contract, Size::medium);
+    if (call.placement.paging) compact_pages(call, 1);
+    const auto has_work = [](const Request& request) { return request.q_len > 0 && request.kv_len > 0; };
+    const std::int64_t slots = call.placement.paging ? std::int64_t{call.placement.paging->pool_pages} *
+                                                           call.placement.paging->page_size
+                                                     : 0;
+    if (std::ranges::none_of(call.requests, has_work) || work_of(call) > contract.max_work ||
+        slots * call.heads.kv * std::max(call.heads.qk_size, call.heads.v_size) > kMostPoolElements)
+      continue;
+    if (!probes || call.values.v == ValuePattern::probe) return call;
+  }
+  throw Error("the contract leaves no case that is small enough; see its max_work and page_sizes");
+}
+
+Array with_zero_padding(const Array& q, const Call& call) {
+  const std::int64_t width = q.shape.back() * q.storage.bytes;
+  std::string bytes(reinterpret_cast<const char*>(q.bytes().data()), q.count() * q.storage.bytes);
+  for (std::int64_t row = 0; row * width < std::ssize(bytes); ++row) {
+    const std::int64_t token =
+        call.placement.form == Form::bshd ? row / q.shape[2] % q.shape[1] : row % q.shape[2];
+    if (token >= call.requests[row / (q.shape[1] * q.shape[2])].q_len)
+      std::fill_n(&bytes[row * width], width, 0);
+  }
+  return {q.name, q.storage, q.shape, recording::copy_of(bytes)};
+}
+
 Call plainly_placed(Call call) {
   const Placement drawn = call.placement;
   call.placement = {.paging = drawn.paging,
@@ -289,8 +287,6 @@ Archive archive_of(const Call& call, const Contract& contract) {
   }
   return archive;
 }
-
-}  // namespace
 
 driver::Exporter own_exporter(Contract contract, std::uint64_t seed) {
   contract = completed(std::move(contract));

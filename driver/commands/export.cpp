@@ -35,13 +35,22 @@ void write_case(const fs::path& stem, ExportFormat format, const Archive& archiv
   write_new_file(stem / "metadata.json", recording::metadata_text(archive.metadata));
 }
 
+/// As in `check`, --backward asks for both passes of a kernel whose contract describes only the forward one.
+Contract contract_to_export(const std::string& text, const Options& options) {
+  Contract contract = parse_contract(text);
+  const std::optional<Feature> marker = contract.operation().marker;
+  if (!options.calling.backward || marker == Feature::backward) return contract;
+  if (marker) throw Error(fmt::format("--backward: {} has no backward pass", contract.operation().subject));
+  return parse_contract(amended_contract(text, R"({"backward": {"with_forward": true}})"));
+}
+
 }  // namespace
 
 int export_cases(const Options& options) {
   const fs::path folder = options.paths.front();
   const std::string text = options.contract_file.empty() ? "{}" : contract_given_by(options.contract_file);
-  const Exporter exporter =
-      naming_file(options.contract_file, [&] { return exporter_for(parse_contract(text), options.seed); });
+  const Exporter exporter = naming_file(
+      options.contract_file, [&] { return exporter_for(contract_to_export(text, options), options.seed); });
   const Contract& contract = exporter.contract;
   const std::int64_t count = options.cases.value_or(kDefaultExportedCases);
   if (count > kMostFiles)

@@ -34,3 +34,8 @@ namespace attnfuzz::attention {
 /// Attention draws its own cases, and writes them in the forms that libraries take.
 driver::Exporter own_exporter(Contract contract, std::uint64_t seed);
 }  // namespace attnfuzz::attention
+
+namespace attnfuzz::backward {
+/// It adds a dO to the calls that attention exports.
+driver::Exporter own_exporter(Contract contract, std::uint64_t seed);
+}  // namespace attnfuzz::backward
