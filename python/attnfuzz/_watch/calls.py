@@ -1,13 +1,14 @@
 """`watch`, and the verdicts that it collects."""
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,6 +19,7 @@ from attnfuzz._ops.attention.reference import assert_attention
 from attnfuzz._ops.attention.subject import subject
 
 if TYPE_CHECKING:
+    from attnfuzz._watch.gradients import Gradients, OnBackward
     from attnfuzz._watch.seen import Seen
 
 _MOST_KEPT_WRONG = 4
@@ -32,10 +34,19 @@ class WatchedCall:
     step: int
     """The number of earlier forward passes of the model. In `generate`, step 0 is the prompt."""
     status: Literal["right", "wrong", "not judged"] = "not judged"
+    """It is "wrong" if either pass is. Otherwise it is the verdict on the forward pass."""
     text: str = ""
     """The finding, or the reason why the call was not judged."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    gradients: Literal["right", "wrong", "not judged"] | None = None
+    """The verdict on the backward pass, or None if that did not run inside the block."""
+    gradients_text: str = ""
+    """The reason why the gradients were not judged."""
     _seen: "Seen | None" = None
+
+    @property
+    def wrong_pass(self) -> Literal["forward", "backward"] | None:
+        return None if self.status != "wrong" else "backward" if self.gradients == "wrong" else "forward"
 
     def __repr__(self) -> str:
         place = f"in layer {self.layer}" if self.layer else "outside any module"
@@ -67,32 +78,74 @@ class Calls(list[WatchedCall]):
     def __init__(self, rows: int | None, keep: bool) -> None:
         super().__init__()
         self._rows, self._keep = rows, keep
-        self._wrong = 0
+        self._wrong: list[WatchedCall] = []
 
     @property
     def first_wrong(self) -> WatchedCall | None:
-        return next((one for one in self if one.status == "wrong"), None)
+        """The first in time. The backward pass reaches the last layer first."""
+        return next(iter(self._wrong), None)
 
-    def add(self, kind: str, layer: str, step: int, describe: Callable[[], "Seen | None"]) -> None:
+    def _fail(self, call: WatchedCall, failure: Failed) -> None:
+        if call.status != "wrong":
+            self._wrong.append(call)
+        call.status, call.text = "wrong", str(failure)
+
+    def _keeps(self, call: WatchedCall) -> bool:
+        is_first = next((one for one in self if one._seen), call) is call
+        return self._keep or is_first or call in self._wrong[:_MOST_KEPT_WRONG]
+
+    def add(
+        self, kind: str, layer: str, step: int, describe: Callable[[], "Seen | None"], may_get_gradients: bool
+    ) -> "tuple[Seen, OnBackward] | None":
         from attnfuzz._watch.seen import NotJudged
 
         call, seen = WatchedCall(kind, layer, step), None
         try:
             if (seen := describe()) is None:
-                return
+                return None
             call.kind, call.shapes = seen.kind, {name: tuple(x.shape) for name, x in seen.tensors.items()}
             assert_attention(**seen.tensors, **seen.options, rows=self._rows)
             call.status = "right"
         except Failed as failure:
-            call.status, call.text = "wrong", str(failure)
-            self._wrong += 1
+            self._fail(call, failure)
         except (NotJudged, NoVerdict, TypeError) as reason:
             call.text = str(reason).partition("\n")[0]
-        is_first = not any(one._seen for one in self)
-        if seen and (self._keep or is_first or (call.status == "wrong" and self._wrong <= _MOST_KEPT_WRONG)):
-            seen.tensors, seen.options = _copied(seen.tensors), _copied(seen.options)
-            call._seen = seen
         self.append(call)
+        # Wrong gradients would say nothing new about a call whose output is wrong.
+        wants_gradients = may_get_gradients and call.status != "wrong"
+        if seen is None or not (wants_gradients or self._keeps(call)):
+            return None
+        copy = replace(seen, tensors=_copied(seen.tensors), options=_copied(seen.options), inputs={})
+        call._seen = copy if self._keeps(call) else None
+        return (seen, functools.partial(self._add_gradients, call, copy)) if wants_gradients else None
+
+    def _add_gradients(self, call: WatchedCall, seen: "Seen", arranged: Callable[[], "Gradients"]) -> None:
+        from attnfuzz._watch.seen import NotJudged
+
+        # With retain_graph, a call can have several backward passes. A wrong one stays the verdict.
+        if call.gradients == "wrong":
+            return
+        gradients: Gradients = {}
+        try:
+            gradients = arranged()
+            assert_attention(**seen.tensors | gradients | {"out": None}, **seen.options)
+            call.gradients, call.gradients_text = "right", ""
+        except Failed as failure:
+            self._fail(call, failure)
+            call.gradients = "wrong"
+        except (NotJudged, NoVerdict, TypeError) as reason:
+            call.gradients, call.gradients_text = "not judged", str(reason).partition("\n")[0]
+        if self._keeps(call):
+            call._seen = replace(seen, tensors=seen.tensors | _copied(gradients))
+
+    def _backward_lines(self) -> list[str]:
+        ran = [one for one in self if one.gradients]
+        counts: Counter[str | None] = Counter(one.gradients for one in ran)
+        summary = ", ".join(f"{counts[one]} {one}" for one in ("right", "wrong", "not judged"))
+        reasons = {one.gradients_text: one for one in reversed(ran) if one.gradients == "not judged"}
+        return [f"The backward pass ran for {len(ran)} of them: {summary}"] * bool(ran) + [
+            f"Gradients not judged, as of {one}: {reason}" for reason, one in list(reasons.items())[-3:]
+        ]
 
     def __repr__(self) -> str:
         counts: Counter[str] = Counter(one.status for one in self)
@@ -102,10 +155,12 @@ class Calls(list[WatchedCall]):
         ]
         reasons = {one.text: one for one in reversed(self) if one.status == "not judged"}
         lines += [f"Not judged, as {one}: {reason}" for reason, one in list(reasons.items())[-3:]]
+        lines += self._backward_lines()
         if wrong := self.first_wrong:
-            layers = list(dict.fromkeys(one.layer for one in self if one.status == "wrong"))
+            layers = list(dict.fromkeys(one.layer for one in self._wrong))
+            which = ", in its backward pass" * (wrong.wrong_pass == "backward")
             lines += [
-                f"The first wrong one is {wrong}.",
+                f"The first wrong one is {wrong}{which}.",
                 f"Wrong layers: {', '.join(layers[:8])}{', ...' * (len(layers) > 8)}",
                 wrong.text,
             ]
@@ -123,7 +178,7 @@ class Calls(list[WatchedCall]):
             )
         if 2 * sum(one.status == "right" for one in self) <= len(self):
             raise NoVerdict(repr(self))
-        if any(one.status != "right" for one in self):
+        if any(one.status != "right" or one.gradients == "not judged" for one in self):
             warnings.warn(repr(self), stacklevel=2)
 
     def check(self, kernel: object = None, *, call: WatchedCall | None = None, **options: Any) -> Report:
@@ -144,7 +199,8 @@ class Calls(list[WatchedCall]):
         with tempfile.TemporaryDirectory() as folder:
             config = Path(folder, "config.json")
             config.write_text(json.dumps(shapes))
-            return check(kernel, like=config, **options)
+            defaults = {"backward": True} if chosen.wrong_pass == "backward" else {}
+            return check(kernel, like=config, **defaults | options)
 
 
 def _subject_for(seen: "Seen") -> object:
@@ -168,12 +224,15 @@ def _subject_for(seen: "Seen") -> object:
 
 
 @contextlib.contextmanager
-def watch(*, raises: bool = True, rows: int | None = None, keep: bool = False) -> Iterator[Calls]:
+def watch(
+    *, raises: bool = True, rows: int | None = None, keep: bool = False, backward: bool = True
+) -> Iterator[Calls]:
     """Judges each attention call that a PyTorch or Hugging Face model makes inside the block.
 
     At the end of the block it calls `Calls.assert_right`, unless `raises` is false. With `rows`, only that
     many rows of each call are judged. The tensors of the first call and of the first few wrong ones are
-    kept, or with `keep` those of all.
+    kept, or with `keep` those of all. If `backward()` runs inside the block, each call's gradients are
+    judged too, unless `backward` is false.
     """
     __tracebackhide__ = True
     from attnfuzz._watch.hooks import Hooks
@@ -181,7 +240,7 @@ def watch(*, raises: bool = True, rows: int | None = None, keep: bool = False) -
     if rows is not None and rows < 1:
         raise ValueError("rows must be 1 or more")
     calls = Calls(rows, keep)
-    with Hooks(calls.add).installed():
+    with Hooks(calls.add, backward).installed():
         yield calls
     if raises:
         calls.assert_right()

@@ -16,11 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from attnfuzz._watch import hugging_face, libraries
 from attnfuzz._watch.eager import EagerAttention
+from attnfuzz._watch.gradients import Gradients, OnBackward, Tap
 from attnfuzz._watch.seen import Seen
 
 Reader = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], Seen]
-Report = Callable[[str, str, int, Callable[[], Seen | None]], None]
-"""It gets the kind of call, the layer, the step, and a function that describes the call."""
+Report = Callable[[str, str, int, Callable[[], Seen | None], bool], tuple[Seen, OnBackward] | None]
+"""It gets the kind of call, the layer, the step, a function that describes the call, and whether gradients
+can follow. If it wants those, it returns the description and the function that takes them."""
 
 
 class _Place(threading.local):
@@ -44,7 +46,8 @@ class _Operations(TorchFunctionMode):  # type: ignore[misc]
 
 
 class Hooks:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, taps_gradients: bool) -> None:
+        self._taps_gradients = taps_gradients
         self._report, self._place, self._eager = report, _Place(), EagerAttention()
         self._step = -1
         self._is_active = False
@@ -68,16 +71,24 @@ class Hooks:
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
-        self._place.is_inside = True
+        was_inside, self._place.is_inside = self._place.is_inside, True
         try:
             yield
         finally:
-            self._place.is_inside = False
+            self._place.is_inside = was_inside
 
-    def _tell(self, kind: str, describe: Callable[[], Seen | None]) -> None:
+    def _tell(
+        self, kind: str, describe: Callable[[], Seen | None], may_get_gradients: bool = False
+    ) -> tuple[Seen, OnBackward] | None:
         layer = next((self._names[one] for one in reversed(self._place.modules) if one in self._names), "")
         with self._inside(), torch.no_grad():
-            self._report(kind, layer, max(self._step, 0), describe)
+            return self._report(kind, layer, max(self._step, 0), describe, may_get_gradients)
+
+    def _tell_gradients(self, on_backward: OnBackward, arranged: Callable[[], Gradients]) -> None:
+        # A graph that was built inside the block may be differentiated after it.
+        if self._is_active:
+            with self._inside(), torch.no_grad():
+                on_backward(arranged)
 
     def _watched(
         self, function: Any, kind: str, read: Reader, applies: Callable[..., bool] | None = None
@@ -92,9 +103,14 @@ class Hooks:
                 return function(*args, **kwargs)
             if applies is not None and not applies(function, args, kwargs):
                 return function(*args, **kwargs)
+            tap = Tap()
             with self._inside():
+                if self._taps_gradients:
+                    args, kwargs = tap.aliased(args, kwargs)
                 result = function(*args, **kwargs)
-            self._tell(kind, lambda: read(function, args, kwargs, result))
+            if told := self._tell(kind, lambda: read(function, args, kwargs, result), tap.is_needed(result)):
+                with self._inside():
+                    result = tap.listen(told[0], result, functools.partial(self._tell_gradients, told[1]))
             return result
 
         self._wrappers.add(watched)

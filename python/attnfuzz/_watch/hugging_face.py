@@ -77,6 +77,11 @@ def _implied_mask(given: dict[str, Any], implementation: str) -> torch.Tensor | 
     return seen & is_real[:, None, first:used, None] if is_causal or rows == keys else seen
 
 
+def _heads_first(q_shape: torch.Size, out: torch.Tensor) -> torch.Tensor:
+    batch, heads, rows, _ = q_shape
+    return out.reshape(batch, rows, heads, -1).transpose(1, 2)
+
+
 def read_interface(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Seen:
     given = _arguments(args, kwargs)
     refuse_dropout(given.get("dropout"))
@@ -92,9 +97,11 @@ def read_interface(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any],
     scores = with_mask(scores, None if mask is None else mask[..., : k.shape[2]])
     is_eager = implementation == "eager" or "eager" in getattr(function, "__name__", "")
     sinks = given.get("s_aux", given.get("sinks"))
-    out = first_of(result).reshape(q.shape[0], q.shape[2], q.shape[1], -1).transpose(1, 2)
+    heads_first = functools.partial(_heads_first, q.shape)
+    out = heads_first(first_of(result))
     steps = EAGER_STEPS if is_eager else ["approx_tanh"]
     seen = dense_call(implementation, q, k, given["value"], out, scores, sinks=sinks, arithmetic=steps)
+    seen.arrange["out"] = heads_first
     if implementation != "flex_attention" and sinks is None:
         plain = {
             name: one

@@ -81,5 +81,6 @@ def read_flash(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], res
     }
     layout = "thd" if tensors["q"].ndim == 3 else "bshd"
     seen = Seen("FlashAttention", tensors, {**options, "layout": layout, "arithmetic": ["approx_tanh"]})
+    seen.inputs = {name: tensors[name] for name in "qkv"} | {"sinks": options.get("learnable_sink")}
     seen.kernel = f"{function.__module__}:{function.__name__}"
     return seen
