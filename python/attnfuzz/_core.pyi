@@ -42,6 +42,14 @@ def evaluate(
 ) -> tuple[str, _Answers, _Answers]:
     """Returns Q's layout, and the output and log-sum-exp as [value or bound, batch, token, head, column]."""
 
+def evaluate_gradients(
+    arrays: _Arrays, texts: _Texts, with_dmask: bool, allocate: Callable[[tuple[int, ...]], _Answers], /
+) -> dict[str, tuple[str, list[int], _Answers]]:
+    """Returns the layout, the shape and the answers of each gradient. The arrays include dout."""
+
+def primal_named(name: str, /) -> str | None:
+    """Returns the role of the tensor whose gradient has this name, such as "q" for "grad_q"."""
+
 def is_known_name(name: str, /) -> bool: ...
 def serve(worker: object, /) -> int:
     """Runs a worker's main loop, which calls the methods of a `_worker.main.Worker`."""

@@ -11,6 +11,7 @@ namespace nb = nanobind;
 void bind_tensor(nb::module_& module);
 void bind_subject(nb::module_& module);
 void bind_oracle(nb::module_& module);
+void bind_gradients(nb::module_& module);
 void bind_options(nb::module_& module);
 
 /// Returns a view that owns no memory, or None for an absent tensor.

@@ -9,5 +9,6 @@ NB_MODULE(_core, module) {
   bind_tensor(module);
   bind_subject(module);
   bind_oracle(module);
+  bind_gradients(module);
   bind_options(module);
 }

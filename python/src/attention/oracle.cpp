@@ -1,18 +1,11 @@
 // Computes verdicts and exact answers for a Python program's own arrays. The arrays and keywords go through
 // the reader of recordings, without a copy.
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+#include "python/src/attention/oracle.hpp"
 
-#include <tuple>
-#include <vector>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
 
 #include "oracle/attention/evaluate.hpp"
-#include "python/src/bindings.hpp"
 #include "recording/attention/recording.hpp"
 #include "recording/judge.hpp"
 #include "recording/unknown.hpp"
@@ -21,13 +14,6 @@
 
 namespace attnfuzz::python {
 namespace {
-
-/// The keyword, the name of the array's type, and its elements as unsigned words without negative strides.
-using NamedArray = std::tuple<std::string, std::string, nb::ndarray<nb::ro, nb::device::cpu>>;
-using Arrays = std::vector<NamedArray>;
-using Keywords = std::vector<std::pair<std::string, std::string>>;
-/// [value or bound, batch, token, head, column]
-using Answers = nb::ndarray<double, nb::device::cpu, nb::ndim<5>>;
 
 recording::Array array_of(const NamedArray& named) {
   const auto& [name, type, words] = named;
@@ -42,14 +28,6 @@ recording::Array array_of(const NamedArray& named) {
                                .viewed(recording::Storage::named(type), shape, strides, 0);
   array.name = name;
   return array;
-}
-
-recording::RecordedCall call_of(const Arrays& arrays, const Keywords& keywords,
-                                const recording::Flags& flags) {
-  recording::Archive archive;
-  for (const NamedArray& named : arrays) archive.arrays.push_back(array_of(named));
-  for (const auto& [key, value] : keywords) archive.metadata.push_back({key, value});
-  return recording::calls_in(std::move(archive), flags).front();
 }
 
 /// Returns the result as JSON, the lines of its finding if it has one, and the lines of its scope.
@@ -107,6 +85,14 @@ nb::tuple evaluate(const Arrays& arrays, const Keywords& keywords, const nb::cal
 }
 
 }  // namespace
+
+recording::RecordedCall call_of(const Arrays& arrays, const Keywords& keywords,
+                                const recording::Flags& flags) {
+  recording::Archive archive;
+  for (const NamedArray& named : arrays) archive.arrays.push_back(array_of(named));
+  for (const auto& [key, value] : keywords) archive.metadata.push_back({key, value});
+  return recording::calls_in(std::move(archive), flags).front();
+}
 
 void bind_oracle(nb::module_& module) {
   module.def("judge", &judge, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());

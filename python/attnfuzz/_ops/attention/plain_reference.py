@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from attnfuzz._ops.attention.call import Call
-from attnfuzz._ops.attention.reference import reference
+from attnfuzz._ops.attention.reference import Reference, reference
 from attnfuzz._repro.library_call import NotWritable
 
 
@@ -15,6 +16,14 @@ def _part(name: str, form: str, b: int, start: int, length: int) -> str:
     if form == "thd":
         return f"{name}[{start}:{start + length}].transpose(0, 1)"
     return f"{name}[{b}, :, :{length}]" if form == "bhsd" else f"{name}[{b}, :{length}].transpose(0, 1)"
+
+
+def limit_for(expected: torch.Tensor, exact: NDArray[Any], bound: NDArray[Any]) -> float:
+    """Returns the widest of the bounds, once the oracle's values have confirmed `expected`."""
+    widest = float(bound.max(initial=0))
+    if not (0 < widest < math.inf and (abs(expected.detach().cpu().numpy() - exact) <= 1e-3 * widest).all()):
+        raise NotWritable
+    return float(f"{widest * 1.06:.2g}")
 
 
 class PlainReference:
@@ -27,7 +36,7 @@ class PlainReference:
     def rows_of(self, name: str) -> str:
         return _part(name, self._form, self._b, int(self._call.cu_seqlens_q[self._b]), self._rows)
 
-    def _keys_of(self, name: str) -> str:
+    def keys_of(self, name: str) -> str:
         call = self._call
         if not call.page_size:
             return _part(name, self._form, self._b, int(call.cu_seqlens_k[self._b]), self._keys)
@@ -64,25 +73,32 @@ class PlainReference:
                 lines.append(f"scores += {mask}")
         return lines + [f"scores = scores.masked_fill({' | '.join(hidden)}, -torch.inf)"] * bool(hidden)
 
+    def repeat(self) -> str:
+        """Returns the text that gives K or V a head for each query head."""
+        call = self._call
+        axis = 1 if self._form == "bhsd" else -2
+        group: int = call.q.shape[axis] // call.k.shape[2 if call.page_size else axis]
+        return f".repeat_interleave({group}, 0)" * (group > 1)
+
+    def operand_lines(self) -> list[str]:
+        return [
+            f"Q = {self.rows_of('q')}.double()",
+            *(f"{name.upper()} = {self.keys_of(name)}.double(){self.repeat()}" for name in "kv"),
+        ]
+
     def lines(self) -> list[str]:
         """After them, `expected` has the axes of `rows_of`."""
         call = self._call
-        axis = 1 if self._form == "bhsd" else -2
-        group = call.q.shape[axis] // call.k.shape[2 if call.page_size else axis]
-        repeat = f".repeat_interleave({group}, 0)" * (group > 1)
         weights = "scores.softmax(-1)"
         if call.sinks is not None:
             sinks = f"sinks.double()[:, None, None].expand(-1, {self._rows}, 1)"
             weights = f"torch.cat([scores, {sinks}], -1).softmax(-1)[..., :-1]"
-        return [
-            f"Q = {self.rows_of('q')}.double()",
-            *(f"{name.upper()} = {self._keys_of(name)}.double(){repeat}" for name in "kv"),
-            *self._score_lines(),
-            f"expected = {weights}.nan_to_num() @ V",
-        ]
+        return [*self.operand_lines(), *self._score_lines(), f"expected = {weights}.nan_to_num() @ V"]
 
-    def tolerance(self, names: dict[str, Any], arithmetic: list[str]) -> float:
-        """Returns the widest bound of the request's output, once the oracle has confirmed `expected`."""
+    def exact(
+        self, operands: list[Any], names: dict[str, Any], arithmetic: list[str], **more: Any
+    ) -> Reference:
+        """Runs the oracle on the request's Q, K and V, which are [heads, tokens, size]."""
         call = self._call
         options: dict[str, Any] = {"is_causal" if call.top_left else "causal": call.causal}
         options |= {"window_left": call.window_left, "window_right": call.window_right, "sinks": call.sinks}
@@ -94,12 +110,10 @@ class PlainReference:
             options["attn_mask"] = eval(
                 f"{self._of_request('mask', 3)}[..., :{self._rows}, :{self._keys}]", names
             )
-        q, k, v = (names[name].to(call.q.dtype)[None] for name in "QKV")
-        exact = reference(
-            q, k, v, layout="bhsd", scale=call.scale, softcap=call.softcap, arithmetic=arithmetic, **options
-        )
-        expected = names["expected"].cpu().numpy()
-        widest = float(exact.bound.max(initial=0))
-        if not (0 < widest < math.inf and (abs(expected - exact.out[0]) <= 1e-3 * widest).all()):
-            raise NotWritable
-        return float(f"{widest * 1.06:.2g}")
+        q, k, v = (one.to(call.q.dtype)[None] for one in operands)
+        options |= {"scale": call.scale, "softcap": call.softcap, "arithmetic": arithmetic, **more}
+        return reference(q, k, v, layout="bhsd", **options)
+
+    def tolerance(self, names: dict[str, Any], arithmetic: list[str]) -> float:
+        exact = self.exact([names[name] for name in "QKV"], names, arithmetic)
+        return limit_for(names["expected"], exact.out[0], exact.bound)

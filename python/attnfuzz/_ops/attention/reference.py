@@ -14,6 +14,7 @@ from attnfuzz import _core
 from attnfuzz._arrays import Array
 from attnfuzz._check import Failed, NoVerdict, Report
 from attnfuzz._ops.attention.keywords import as_recording, in_keywords
+from attnfuzz._ops.backward.reference import check_gradients, exact_gradients
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,17 @@ class Reference:
     lse: NDArray[np.float64]
     """[Hq, total_q], or [B, Hq, S] for dense tensors."""
     lse_bound: NDArray[np.float64]
+    dq: NDArray[np.float64] | None = None
+    """The gradients are there if `dout` was given. Each has the shape of the tensor that it belongs to."""
+    dq_bound: NDArray[np.float64] | None = None
+    dk: NDArray[np.float64] | None = None
+    dk_bound: NDArray[np.float64] | None = None
+    dv: NDArray[np.float64] | None = None
+    dv_bound: NDArray[np.float64] | None = None
+    dsinks: NDArray[np.float64] | None = None
+    dsinks_bound: NDArray[np.float64] | None = None
+    dmask: NDArray[np.float64] | None = None
+    dmask_bound: NDArray[np.float64] | None = None
 
 
 class _Counts(NamedTuple):
@@ -74,18 +86,33 @@ def _threads() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def reference(q: Array | None, k: Array | None, v: Array | None, **options: Any) -> Reference:
+def reference(
+    q: Array | None,
+    k: Array | None,
+    v: Array | None,
+    *,
+    dout: Array | None = None,
+    dlse: Array | None = None,
+    with_dmask: bool = False,
+    **options: Any,
+) -> Reference:
     """Returns the exact result of attention on these tensors, and how far rounding can move it.
 
     The tensors may be of torch, NumPy, JAX or CuPy, on any device. The keywords are the names that
     `attnfuzz judge` knows, among them those of FlashAttention and of scaled_dot_product_attention.
+
+    With `dout`, the gradient of the output, it also returns the gradients of Q, K, V and the sinks. `dlse` is
+    the gradient of the log-sum-exp, and `with_dmask` asks for that of the bias or the additive mask.
     """
+    if dout is None and (dlse is not None or with_dmask):
+        raise Unclear("dlse and with_dmask need dout, the gradient of the output")
     with _errors_in_keywords():
+        call = {"q": q, "k": k, "v": v, **plain_options(q, k, options)}
+        check_gradients(call | {"dout": dout, "dlse": dlse}, are_results_expected=False)
         layout, out, lse = _core.evaluate(
-            *as_recording({"q": q, "k": k, "v": v, **plain_options(q, k, options)}),
-            lambda shape: np.full(shape, np.nan),
-            _threads(),
+            *as_recording(call), lambda shape: np.full(shape, np.nan), _threads()
         )
+        gradients = {} if dout is None else exact_gradients(call | {"dout": dout, "dlse": dlse}, with_dmask)
     # The core's axes are [value or bound, batch, token, head, column], and those that Q lacks have one entry.
     axes = ["_bshd".index(letter) for letter in layout.replace("t", "s")]
     out = np.moveaxis(out, axes, range(-len(axes), 0))
@@ -93,30 +120,38 @@ def reference(q: Array | None, k: Array | None, v: Array | None, **options: Any)
     out = out.reshape(2, *outer, -1)
     lse = lse[..., 0].swapaxes(-1, -2)
     lse = lse if "b" in layout else lse[:, 0]
-    return Reference(out[0], out[1], lse[0], lse[1])
+    return Reference(out[0], out[1], lse[0], lse[1], **gradients)
 
 
 def assert_attention(
-    out: Array,
+    out: Array | None,
     q: Array | None,
     k: Array | None,
     v: Array | None,
     *,
     lse: Array | None = None,
+    dout: Array | None = None,
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
     rows: int | None = None,
     **options: Any,
 ) -> Tally:
-    """Raises Failed, an AssertionError, if `out` or `lse` is wrong, and NoVerdict if it cannot decide.
+    """Raises Failed, an AssertionError, if a result is wrong, and NoVerdict if it cannot decide.
 
     It takes the place of `assert_close` and of the reference that went with it, and gives the verdict that
     `attnfuzz judge` gives for the same tensors. With `rows`, only that many rows are judged. The other
     arguments are those of `reference`.
+
+    With `dout`, it also judges those of `dq`, `dk`, `dv`, `dsinks` and `dmask` that are given. `out` may then
+    be None.
     """
     __tracebackhide__ = True
     with _errors_in_keywords():
-        arguments = as_recording(
-            {"q": q, "k": k, "v": v, "out": out, "lse": lse, **plain_options(q, k, options)}
-        )
+        results = {"out": out, "lse": lse, "dout": dout, "dq": dq, "dk": dk, "dv": dv}
+        call = {"q": q, "k": k, "v": v, **results, **plain_options(q, k, options)}
+        check_gradients(call, are_results_expected=True)
+        arguments = as_recording(call)
         result_text, finding, scope = _core.judge(*arguments, rows, _threads())
     result = json.loads(result_text)
     subject = result["subjects"][0]

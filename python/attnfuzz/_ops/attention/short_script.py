@@ -8,7 +8,7 @@ import json
 import math
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ _SMALL = (
 )
 
 
-def _stored_shape(tensor: _core.Tensor) -> list[int]:
+def stored_shape(tensor: _core.Tensor) -> list[int]:
     return [
         size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True)
     ]
@@ -53,7 +53,7 @@ def _stored_shape(tensor: _core.Tensor) -> list[int]:
 
 def _definition(name: str, values: str, tensor: _core.Tensor) -> list[str]:
     """Gives the values the tensor's type, strides and alignment."""
-    shape, offset = _stored_shape(tensor), misalignment(tensor)
+    shape, offset = stored_shape(tensor), misalignment(tensor)
     lines = [f"{name} = {values}.to(device, torch.{tensor.dtype})"]
     is_packed = all(
         size < 2 or stride == math.prod(shape[axis + 1 :])
@@ -69,25 +69,36 @@ def _definition(name: str, values: str, tensor: _core.Tensor) -> list[str]:
     return lines + [f"{name} = {name}.expand({tensor.shape})"] * (shape != tensor.shape)
 
 
-def _literal(tensor: _core.Tensor) -> str:
-    host = VIEW_AS["words"](tensor)[tuple(slice(size) for size in _stored_shape(tensor))]
+def literal_of(tensor: _core.Tensor) -> str:
+    host = VIEW_AS["words"](tensor)[tuple(slice(size) for size in stored_shape(tensor))]
     values = as_floats(host).astype(str).astype(float) if "float" in tensor.dtype else host
     reshape = "" if host.size else f".reshape({list(host.shape)})"
     return f"torch.tensor({literal(values.tolist())}){reshape}"
 
 
-class _Writer:
+class ShortWriter:
     def __init__(
         self, subject: Any, request: dict[str, Any], fields: dict[str, Any], spec: dict[str, Any]
     ) -> None:
-        self._subject, self._request, self._fields = subject, request, fields
-        self._values, self._form = spec.get("values", {}), spec.get("placement", {}).get("form", "thd")
+        self._subject, self.request, self.fields = subject, request, fields
+        self._values, self.form = spec.get("values", {}), spec.get("placement", {}).get("form", "thd")
         self._has_wrong_value = request["fault"] in _WRONG_VALUES
         self._call = make_call(fields, "words")
 
+    def runs_forward(self) -> bool:
+        """Whether the script uses the output. If so, the subject is run to learn where that ends up."""
+        return self._has_wrong_value
+
+    def preparation(self) -> list[str]:
+        """Returns the lines between the tensors and the call."""
+        return []
+
+    def arithmetic(self) -> list[str]:
+        return list(json.loads(self.request["contract"]).get("arithmetic", []))
+
     def kinds_of_values(self) -> Iterator[dict[str, str]]:
         """Yields expressions for Q, K and V, with the plainest first."""
-        shapes = {name: _stored_shape(self._fields[name]) for name in "qkv"}
+        shapes = {name: stored_shape(self.fields[name]) for name in "qkv"}
         plain = {name: f"torch.randn({shape})" for name, shape in shapes.items()}
         yield plain
         values = self._values
@@ -105,41 +116,40 @@ class _Writer:
             yield scaled | {"v": stripes}
             yield scaled | {"q": f"torch.zeros({shapes['q']})", "v": stripes}
         if sum(map(math.prod, shapes.values())) <= _MOST_LITERALS:
-            yield {name: _literal(self._fields[name]) for name in "qkv"}
+            yield {name: literal_of(self.fields[name]) for name in "qkv"}
 
     def _definitions(self, values: dict[str, str]) -> dict[str, list[str]]:
-        fields = self._fields
+        fields = self.fields
         found = {name: _definition(name, text, fields[name]) for name, text in values.items()}
         found["out"] = _definition("out", f"torch.full({fields['out'].shape}, torch.nan)", fields["out"])
         for name in filter(fields.get, _SMALL):
-            lines = _definition(name, _literal(fields[name]), fields[name])
+            lines = _definition(name, literal_of(fields[name]), fields[name])
             found[name] = lines if name == "mask" else lines[:1]
         return found
 
     def _call_with(self, names: dict[str, Any], tensors: dict[str, Any]) -> Call:
         bases = (names["k"], names["v"])
-        raw = zip(bases, raw_cache(self._fields), strict=False)
+        raw = zip(bases, raw_cache(self.fields), strict=False)
         cache = tuple(base.as_strided(one.shape, one.strides, base.storage_offset()) for base, one in raw)
-        lse = self._fields["lse"] and torch.empty(self._fields["lse"].shape, device=names["device"])
-        indices = functools.partial(from_host, arrays="torch", on_gpu=self._request["on_gpu"])
+        lse = self.fields["lse"] and torch.empty(self.fields["lse"].shape, device=names["device"])
+        indices = functools.partial(from_host, arrays="torch", on_gpu=self.request["on_gpu"])
         return dataclasses.replace(self._call, **tensors, lse=lse, cache=cache, indices=indices, stream=0)
 
     def _trace(self, call: Call) -> LibraryCall:
-        """Runs the subject only for a wrong value, to learn where the library's call leaves its output."""
         subject, glue = self._subject, self._subject.no_glue
         if glue is None:
             return call_made_by(
-                lambda: deliver(subject.function(call), call.out, call.lse), not self._has_wrong_value
+                lambda: deliver(subject.function(call), call.out, call.lse), not self.runs_forward()
             )
         with contextlib.suppress(Exception):
-            glue.settle_window(self._fields, self._request["on_gpu"])
+            glue.settle_window(self.fields, self.request["on_gpu"])
         made = LibraryCall(alias_of(subject.name) + glue.suffix, glue.values(call))
-        if self._has_wrong_value:
+        if self.runs_forward():
             made.result = glue.call_with(made.arguments)
             deliver(glue.outputs(made.result, call), call.out, call.lse)
         return made
 
-    def _output(self, made: LibraryCall, call: Call, arguments: str) -> str:
+    def output_text(self, made: LibraryCall, call: Call, arguments: str) -> str:
         if re.search(r"(?<![\w.])out\b(?!=)", arguments):
             return "out"
         is_list = isinstance(made.result, tuple | list)
@@ -150,20 +160,28 @@ class _Writer:
                     return text
         raise NotWritable
 
-    def _check(self, call: Call, output: str, names: dict[str, Any]) -> list[str]:
-        named = re.match(r"request (\d+)", self._request["detail"])
-        plain = PlainReference(call, self._form, int(named[1]) if named else 0)
+    @staticmethod
+    def assertion(got: str, expected: str, limit: float) -> list[str]:
+        return [
+            "# No correct rounding of these inputs gives a larger error.",
+            f"torch.testing.assert_close({got}.double(), {expected}, rtol=0, atol={limit!r})",
+        ]
+
+    def ending(self, made: LibraryCall, call: Call, arguments: str, names: dict[str, Any]) -> list[str]:
+        """Returns the lines after the call."""
+        if not self._has_wrong_value:
+            return ["torch.cuda.synchronize()"] * bool(self.request["on_gpu"])
+        output = self.output_text(made, call, arguments)
+        named = re.match(r"request (\d+)", self.request["detail"])
+        plain = PlainReference(call, self.form, int(named[1]) if named else 0)
         exec("\n".join(plain.lines()), names)
-        limit = plain.tolerance(names, json.loads(self._request["contract"]).get("arithmetic", []))
-        assertion = (
-            f"torch.testing.assert_close({plain.rows_of(output)}.double(), expected, rtol=0, atol={limit!r})"
-        )
-        return ["", *plain.lines(), "# No correct rounding of these inputs gives a larger error.", assertion]
+        limit = plain.tolerance(names, self.arithmetic())
+        return ["", *plain.lines(), *self.assertion(plain.rows_of(output), "expected", limit)]
 
     def write(self, values: dict[str, str]) -> Script:
         definitions = self._definitions(values)
         names: dict[str, Any] = {"torch": torch, "inf": math.inf, "nan": math.nan}
-        names["device"] = "cuda" if self._request["on_gpu"] else "cpu"
+        names["device"] = "cuda" if self.request["on_gpu"] else "cpu"
         seed = ["torch.manual_seed(0)"] * ("rand" in "".join(values.values()))
         exec("\n".join([*seed, *(line for lines in definitions.values() for line in lines)]), names)
         tensors = {name: names[name] for name in definitions}
@@ -175,10 +193,7 @@ class _Writer:
         )
         statement = f"result = {made.name}({arguments})"
         lines = [made.context, textwrap.indent(statement, "    ")] if made.context else [statement]
-        if self._has_wrong_value:
-            lines += self._check(call, self._output(made, call, arguments), names)
-        elif self._request["on_gpu"]:
-            lines.append("torch.cuda.synchronize()")
+        lines = [*self.preparation(), *lines, *self.ending(made, call, arguments, names)]
         used = [name for name in definitions if re.search(rf"(?<![\w.]){name}\b(?!=)", "\n".join(lines))]
         body = "\n".join([*seed, *(line for name in used for line in definitions[name]), *lines])
         if len(body) > 16 * _MOST_LITERALS or ("rand" in body and not set("qkv") <= set(used)):
@@ -189,32 +204,41 @@ class _Writer:
         return Script([*made.imports, *biases], body, uses_subject=self._subject.no_glue is not None)
 
 
-def _is_simple(subject: Any, request: dict[str, Any], calls: list[dict[str, Any]]) -> bool:
+def is_simple(subject: Any, request: dict[str, Any], calls: list[dict[str, Any]], *more_faults: str) -> bool:
     compute, placement = calls[0]["compute"], calls[0].get("placement", {})
     is_stored_simply = (
         not {"fp8", "v_in_k", "append", "tree"} & compute.keys() and "fused_kv" not in placement
     )
     is_one_step = not hasattr(subject.thing, "run") and len(calls) == 1
     is_plain_fault = (
-        request["fault"] in (*_WRONG_VALUES, "crash", "error", "refusal")
+        request["fault"] in (*_WRONG_VALUES, "crash", "error", "refusal", *more_faults)
         and "returned" not in request["detail"]
     )
     return is_stored_simply and is_one_step and is_plain_fault and "2" not in placement.get("cache", "")
 
 
-def short_scripts(subject: Any, request: dict[str, Any]) -> list[Script]:
-    calls = json.loads(request["case"])["calls"]
+def scripts_by(
+    writer_for: Callable[[dict[str, Any]], ShortWriter | None], request: dict[str, Any]
+) -> list[Script]:
+    """`writer_for` gets the fields of each call, and returns None for a call that did not fail."""
     scripts: list[Script] = []
 
     def visit(step: str, fields: dict[str, Any]) -> None:
-        if step != "plan" or any(math.prod(_stored_shape(fields[name])) > _MOST_ELEMENTS for name in "qkv"):
+        if step != "plan" or any(math.prod(stored_shape(fields[name])) > _MOST_ELEMENTS for name in "qkv"):
             return
-        writer = _Writer(subject, request, fields, calls[0])
+        if (writer := writer_for(fields)) is None:
+            return
         for values in writer.kinds_of_values():
             # The subject may raise anything on other values, and the long script still remains.
             with contextlib.suppress(Exception):
                 scripts.append(writer.write(values))
 
-    if _is_simple(subject, request, calls):
-        _core.rehearse(request["case"], request["contract"], visit)
+    _core.rehearse(request["case"], request["contract"], visit)
     return scripts
+
+
+def short_scripts(subject: Any, request: dict[str, Any]) -> list[Script]:
+    calls = json.loads(request["case"])["calls"]
+    if not is_simple(subject, request, calls):
+        return []
+    return scripts_by(lambda fields: ShortWriter(subject, request, fields, calls[0]), request)

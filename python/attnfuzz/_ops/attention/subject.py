@@ -160,11 +160,14 @@ class AttentionSubject(Subject):
         (super().deliver if call.dout is None else deliver_gradients)(result, call)
 
     def short_scripts(self, request: dict[str, Any]) -> list[Script]:
-        if self.arrays != "torch" or hasattr(self.thing, "_attnfuzz_own_scores") or self.writer_type is BackwardWriter:
+        if self.arrays != "torch" or hasattr(self.thing, "_attnfuzz_own_scores"):
             return []
-        from attnfuzz._ops.attention.short_script import short_scripts
+        from attnfuzz._ops.attention.short_script import short_scripts as forward_scripts
+        from attnfuzz._ops.backward.short_script import short_scripts as backward_scripts
 
-        return short_scripts(self, request)
+        if self.writer_type is not BackwardWriter:
+            return forward_scripts(self, request)
+        return backward_scripts(self, request) if self._uses_autograd else []
 
     def default_parameters(self) -> list[str]:
         return self.no_glue.default_parameters() if self.no_glue else super().default_parameters()
