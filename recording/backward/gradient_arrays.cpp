@@ -31,26 +31,23 @@ bool is_named_by_flag(const Array& array, const Flags& flags) {
                              [&](const auto& pair) { return pair.ends_with("=" + array.name); });
 }
 
-/// Finds an array such as dk_triton or grads/1, which looks like a gradient of Q, K or V.
-const Array* possible_gradient(const Archive& archive, const Flags& flags, bool has_dout) {
-  const auto is_as_large_as_operand = [&](const Array& array) {
-    return std::ranges::any_of(archive.arrays, [&](const Array& other) {
-      const std::optional<Role> role = role_named(other.name);
-      return role && *role <= Role::kv && other.count() == array.count();
-    });
+/// Whether the name is like dK_triton, q_grad_mine or grads/1.
+bool sounds_like_gradient(const std::string& name) {
+  constexpr std::string_view kWords = "grad grads gradient gradients";
+  // has_word() splits dK after the d, unless the name is in lower case.
+  const auto has = [&](std::string_view words) {
+    return has_word(name, words) || has_word(plain_word(name), words);
   };
+  const std::string unnumbered = name.substr(0, name.find_last_not_of("0123456789_./") + 1);
+  return has("dq dk dv dkv dqkv") || (unnumbered != name && is_spelled(leaf_of(unnumbered), kWords)) ||
+         (has(kWords) && has("q k v kv qkv query key value") && !has("proj weight"));
+}
+
+/// Finds an array that may be a gradient of Q, K or V, but whose name does not say which.
+const Array* possible_gradient(const Archive& archive, const Flags& flags) {
   const auto found = std::ranges::find_if(archive.arrays, [&](const Array& array) {
-    const std::string& name = array.name;
-    if (array.rank() < 2 || is_reference_name(name) || primal_of_array(array) ||
-        is_named_by_flag(array, flags))
-      return false;
-    // The second test finds spellings such as dK_mine, which has_word() would split after the d.
-    const auto has = [&](std::string_view words) {
-      return has_word(name, words) || has_word(plain_word(name), words);
-    };
-    return has("dq dk dv dkv dqkv") ||
-           (has("grad grads gradient gradients") && !has("weight") && is_as_large_as_operand(array) &&
-            (has_dout || has("q k v kv query key value")));
+    return array.rank() >= 2 && sounds_like_gradient(array.name) && !is_reference_name(array.name) &&
+           !primal_of_array(array) && !is_named_by_flag(array, flags);
   });
   return found == archive.arrays.end() ? nullptr : &*found;
 }
@@ -102,17 +99,15 @@ void require_wanted(const std::string& list, GradientArrays& all) {
 }  // namespace
 
 bool has_gradients(const Archive& archive, const Flags& flags) {
-  bool has_dout = false;
-  for (const Array& array : archive.arrays) {
-    const std::optional<Role> role = primal_of_array(array);
-    if (!role || is_named_by_flag(array, flags)) continue;
-    if (is_returned_gradient(leaf_of(array.name))) return true;
-    has_dout = has_dout || role == Role::out;
-  }
-  return std::ranges::any_of(flags.tensors,
-                             [](const auto& pair) { return assigned_gradient(pair).has_value(); }) ||
+  const auto is_returned = [&](const Array& array) {
+    return primal_of_array(array) && is_returned_gradient(leaf_of(array.name)) &&
+           !is_named_by_flag(array, flags);
+  };
+  const auto is_assigned = [](const std::string& pair) { return assigned_gradient(pair).has_value(); };
+  return std::ranges::any_of(archive.arrays, is_returned) ||
+         std::ranges::any_of(flags.tensors, is_assigned) ||
          std::ranges::count(archive.metadata, kWantedKey, &Entry::key) > 0 ||
-         possible_gradient(archive, flags, has_dout) != nullptr;
+         possible_gradient(archive, flags) != nullptr;
 }
 
 GradientArrays take_gradients(const RecordedCall& call) {
@@ -131,7 +126,7 @@ GradientArrays take_gradients(const RecordedCall& call) {
         "dout, or give --ignore {0} to judge only the forward pass",
         excerpt(all.by_primal.begin()->second.name));
   }
-  if (const Array* array = possible_gradient(archive, flags, has_dout)) {
+  if (const Array* array = possible_gradient(archive, flags)) {
     reject(
         "{0} may be a gradient, but is not a name that attnfuzz knows; give --tensor dq={0}, or the same "
         "with "

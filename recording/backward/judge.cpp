@@ -96,10 +96,11 @@ Assessment assess_gradients(const RecordedBackward& recorded, const GradientArra
     return oracle::backward::judge(recorded.problem(), exact, recorded.results(), method);
   };
   Verdict verdict = compare();
-  if (!verdict.mismatch) {
+  const std::int64_t rows = verdict.mismatch ? recorded.exempt_masked_rows(exact) : 0;
+  if (rows > 0) verdict = compare();
+  if (!verdict.mismatch && rows == 0) {
     found.why_unjudged = why_gradients_do_not_pass(recorded, exact, verdict);
-  } else if (const std::int64_t rows = recorded.exempt_masked_rows(exact);
-             rows > 0 && !(verdict = compare()).mismatch) {
+  } else if (!verdict.mismatch) {
     found.ambiguity = fmt::format(
         "the mask hides every key of {} whose dO is not zero. Libraries differ on such rows, and only the "
         "gradients that they add to are wrong. Make dO zero in them, or give --masked-rows zero",

@@ -139,7 +139,7 @@ def test_sinks_a_bias_and_the_lse_against_autograd(dtype):
         with pytest.raises(attnfuzz.Failed, match=f"(?i)in {name}, the sign is reversed"):
             attnfuzz.assert_attention(None, **call, **rounded | {name: -rounded[name]})
     attnfuzz.assert_attention(None, **call, **rounded)
-    with pytest.raises(attnfuzz.Failed, match="log-sum-exp is ignored|dQ"):
+    with pytest.raises(attnfuzz.Failed, match="grad    dQ"):
         attnfuzz.assert_attention(None, **without(call, "dlse"), **rounded)
     assert attnfuzz.reference(**without(call, "dout", "dlse")).dq is None
 
@@ -155,7 +155,7 @@ def test_the_command_finds_gradients_under_their_usual_names(command):
         "nested": (forward | {"dO": dout, "grads": {"q": dq, "k": dk, "v": dv}}, "fail"),
         "no-output": (without(CALL, "out") | {"dk": dk}, "fail"),
         "reference": (CALL | {"ref": {"dk": dk}, "dk_ref": dk}, "pass"),
-        "head-size": (forward | {"d_k": torch.tensor(16), "dv": 16, "grad_out": dout}, "pass"),
+        "head-size": (forward | {"d_k": torch.tensor(16), "dv": 16, "x.grad": dq, "grad_out": dout}, "pass"),
         "layers": (
             {"layout": "bhsd"} | {f"layer{n}.{name}": one for n in (0, 1) for name, one in right.items()},
             "pass",

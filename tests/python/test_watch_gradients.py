@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from test_gradients import by_definition
 from test_watch import flash_attn_func, tiny
 from torch.utils.checkpoint import checkpoint
 
@@ -48,15 +49,19 @@ def test_a_wrong_backward_pass_in_one_layer_is_named_and_can_be_saved(monkeypatc
 
     monkeypatch.setitem(registry._local_mapping, "sdpa", planted)
     model = tiny("llama", "sdpa")
-    message = r"(?s)layer model.layers.1.self_attn at step 0 \(sdpa\), in its backward pass.*dK"
+    message = (
+        r"(?s)layer model.layers.1.self_attn at step 0 \(sdpa\), in its backward pass.*dK.*pass is right"
+    )
     with pytest.raises(attnfuzz.Failed, match=message), attnfuzz.watch() as calls:
         train(model)
     assert [(one.status, one.wrong_pass) for one in calls] == [("right", None), ("wrong", "backward")]
     calls[0].save("right.pt")
     calls[1].save("wrong.pt")
-    right, wrong = (command("judge", name) for name in ("right.pt", "wrong.pt"))
-    assert right.returncode == 0 and "backward to dQ, dK, dV" in right.stdout
-    assert wrong.returncode == 1 and "the fault is in the backward pass" in wrong.stdout
+    passed, failed = (command("judge", name) for name in ("right.pt", "wrong.pt"))
+    assert passed.returncode == 0 and "backward to dQ, dK, dV" in passed.stdout
+    assert failed.returncode == 1 and "the fault is in the backward pass" in failed.stdout
+    with pytest.raises(attnfuzz.Failed, match="within the bound: dQ, dV"):
+        calls.check(cases=2, jobs=1)
     with attnfuzz.watch(backward=False) as calls:
         train(model)
     assert [one.gradients for one in calls] == [None] * 2
@@ -86,3 +91,16 @@ def test_a_loss_on_the_weights_is_not_taken_for_a_fault():
         result = model(TOKENS, labels=TOKENS, output_attentions=True)
         (result.loss + result.attentions[1].square().sum()).backward()
     assert [one.gradients for one in calls] == ["right", "not judged"]
+
+
+@pytest.mark.parametrize(("change", "verdict"), [(torch.clone, "right"), (Doubled.apply, "wrong")])
+def test_the_gradient_of_the_sinks(change, verdict, monkeypatch):
+    def attention(module, q, k, v, mask, s_aux, **options):
+        return by_definition(q, k, v, bias=mask, sinks=change(s_aux))[0].transpose(1, 2), None
+
+    model = tiny("gpt_oss", "eager", num_local_experts=2, num_experts_per_tok=1)
+    monkeypatch.setattr(transformers.models.gpt_oss.modeling_gpt_oss, "eager_attention_forward", attention)
+    with attnfuzz.watch(raises=False) as calls:
+        train(model)
+    assert [one.gradients for one in calls] == [verdict] * 2, calls
+    assert ("dSinks" in calls[0].text) == (verdict == "wrong")

@@ -128,7 +128,9 @@ class Calls(list[WatchedCall]):
         gradients: Gradients = {}
         try:
             gradients = arranged()
-            assert_attention(**seen.tensors | gradients | {"out": None}, **seen.options)
+            # With the output, a finding can say that the forward pass is right.
+            out = seen.tensors["out"] if call.status == "right" else None
+            assert_attention(**seen.tensors | gradients | {"out": out}, **seen.options, rows=self._rows)
             call.gradients, call.gradients_text = "right", ""
         except Failed as failure:
             self._fail(call, failure)
@@ -192,6 +194,9 @@ class Calls(list[WatchedCall]):
         kernel = kernel or _subject_for(seen)
         if kernel is None:
             raise NoVerdict(f"{chosen} has no function that attnfuzz could call by itself, so pass a kernel")
+        if options.setdefault("backward", chosen.wrong_pass == "backward"):
+            # Only a forward check can take a model's shapes.
+            return check(kernel, **options)
         q, k, v = (seen.tensors[name] for name in "qkv")
         heads = 1 if seen.options["layout"] == "bhsd" else -2
         shapes = {"num_attention_heads": q.shape[heads], "num_key_value_heads": k.shape[heads]}
@@ -199,8 +204,7 @@ class Calls(list[WatchedCall]):
         with tempfile.TemporaryDirectory() as folder:
             config = Path(folder, "config.json")
             config.write_text(json.dumps(shapes))
-            defaults = {"backward": True} if chosen.wrong_pass == "backward" else {}
-            return check(kernel, like=config, **defaults | options)
+            return check(kernel, like=config, **options)
 
 
 def _subject_for(seen: "Seen") -> object:

@@ -34,8 +34,8 @@ class _Identity(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients
 
 
-def _wants_gradient(value: object) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.requires_grad and not value.is_nested  # type: ignore[attr-defined]
+def _wants_gradient(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.requires_grad and not value.is_nested
 
 
 class Tap:
