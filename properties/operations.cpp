@@ -94,7 +94,9 @@ std::optional<PlanRules> plan_rules_for(const Contract& contract, const RunScale
 LikeModel model_like(std::string_view config, const Contract* contract) {
   const std::vector<attention::Model> layers = attention::read_model_config(config);
   if (contract == nullptr) return {};
-  const auto* own = std::get_if<attention::Contract>(&contract->body);
+  const auto* of_backward = std::get_if<backward::Contract>(&contract->body);
+  const attention::Contract* own =
+      of_backward != nullptr ? of_backward : std::get_if<attention::Contract>(&contract->body);
   if (own == nullptr)
     throw Error(std::string("--like is for attention, and this subject is ") + contract->operation().subject);
   const attention::TakenLayers taken = attention::layers_taken(*own, layers);

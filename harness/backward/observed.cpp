@@ -103,7 +103,7 @@ Explanation explain_calls(const Contract& contract, const Observations& observat
         call != nullptr && purpose == Purpose::alike && work_of(call->c) <= kMostWorkToCompare;
     if (purpose == Purpose::failing || is_useful) calls.push_back(owned.emplace_back(*call).evidence());
   }
-  Explanation explanation = oracle::backward::explain(calls);
+  Explanation explanation = oracle::backward::explain(calls, threads);
   if (contract.with_forward && !explanation.where.empty())
     explanation.where.emplace_back("the forward pass is right, so the fault is in the backward pass");
   return explanation;

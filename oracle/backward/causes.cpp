@@ -16,7 +16,8 @@ namespace {
 /// A call with its true gradients.
 struct KnownCall {
   const Evidence& evidence;
-  Gradients truth;
+  Method method;
+  Gradients truth = gradients_of(evidence.problem, method);
 };
 
 struct Hypothesis {
@@ -28,7 +29,7 @@ struct Hypothesis {
 Gradients under_mistake(const KnownCall& call, const Mistake& mistake) {
   Problem problem = call.evidence.problem;
   problem.mistake = mistake;
-  return gradients_of(problem);
+  return gradients_of(problem, call.method);
 }
 
 /// Calls `visit(id, token)` for each row in each head. `token` counts the rows of all requests.
@@ -59,7 +60,7 @@ Gradients with_upstream(const KnownCall& call, TensorView Upstream::* which, int
     next += problem.requests[r].q_len * stride;
   }
   problem.upstream = upstream;
-  return gradients_of(problem);
+  return gradients_of(problem, call.method);
 }
 
 /// The row sum of dO·O, as the given dO makes it.
@@ -137,7 +138,7 @@ void add_upstream_hypotheses(const Evidence& failing, std::vector<Hypothesis>& a
     all.push_back({misread.name, "dO is read " + misread.text, [n](const KnownCall& call) {
                      Problem problem = call.evidence.problem;
                      problem.upstream = call.evidence.misread.at(n).upstream;
-                     return gradients_of(problem);
+                     return gradients_of(problem, call.method);
                    }});
     all.push_back(
         {misread.name, "the row sums of dO * O read dO " + misread.text, [n](const KnownCall& call) {
@@ -190,9 +191,9 @@ bool matches(const Bounded& exact, const TensorView& got, bool may_be_loose) {
 
 }  // namespace
 
-Explanation explain(std::span<const Evidence> calls) {
+Explanation explain(std::span<const Evidence> calls, int threads) {
   std::vector<KnownCall> known;
-  for (const Evidence& call : calls) known.push_back({call, gradients_of(call.problem)});
+  for (const Evidence& call : calls) known.push_back({call, {Precision::cpu, threads}});
   const KnownCall& failing = known.front();
   Explanation explanation;
   describe_errors(failing.evidence, failing.truth, explanation);

@@ -1,11 +1,13 @@
 // Turns the sums of each head into the bounds of stored gradients.
 #include "oracle/backward/gradients.hpp"
 
+#include <mutex>
 #include <numbers>
 
 #include "oracle/attention/cpu/row_rule.hpp"
 #include "oracle/backward/head_runner.hpp"
 #include "oracle/backward/stages.hpp"
+#include "oracle/parallel.hpp"
 
 namespace attnfuzz::oracle::backward {
 namespace {
@@ -231,8 +233,17 @@ Element Bounded::at(std::int64_t n) const {
 
 Gradients gradients_of(const Problem& problem, const Method& method, bool may_use_gpu) {
   Collector collector(problem);
-  HeadRunner runner(problem, method.precision, may_use_gpu);
-  for_each_head(problem, [&](const HeadPlace& place) { collector.add(runner.run(place), place); });
+  std::vector<HeadPlace> places;
+  for_each_head(problem, [&](const HeadPlace& place) { places.push_back(place); });
+  // The GPU takes one head at a time.
+  const int threads = may_use_gpu || method.precision == Precision::gpu ? 1 : method.threads;
+  std::vector<HeadRunner> runners(threads, {problem, method.precision, may_use_gpu});
+  std::mutex collecting;
+  parallel_for(std::ssize(places), threads, [&](int worker, std::int64_t n) {
+    const Head& head = runners[worker].run(places[n]);
+    const std::scoped_lock lock(collecting);
+    collector.add(head, places[n]);
+  });
   Gradients gradients = collector.finish();
   if (method.precision == Precision::exact) make_exact(problem, gradients, kExactBudget);
   return gradients;

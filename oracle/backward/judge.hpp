@@ -49,7 +49,7 @@ struct Evidence {
 };
 
 /// The first call is the failing one. A cause must fit the others too.
-Explanation explain(std::span<const Evidence> calls);
+Explanation explain(std::span<const Evidence> calls, int threads);
 
 /// Fills in where the errors of one call lie, and its maps.
 void describe_errors(const Evidence& call, const Gradients& gradients, Explanation& explanation);

@@ -1,7 +1,5 @@
 // Completes a backward contract: first by probing the forward pass, and then by leaving out what the backward
 // pass refuses.
-#include <fmt/core.h>
-
 #include "properties/backward/operation.hpp"
 #include "support/error.hpp"
 
@@ -74,7 +72,7 @@ class BackwardProber {
       found_.kv_len_multiple = std::max(found_.kv_len_multiple, tile);
       if (!refusal_of(directed_case(found_, Feature::backward))) return;
     }
-    throw Error(fmt::format("the gradients of {} cannot be checked: {}", worker_.subject().label, *refusal));
+    throw Error("its gradients cannot be checked, because it refuses the simplest call. " + *refusal);
   }
 
   void probe_gradients() {

@@ -65,7 +65,7 @@ std::string why_gradients_do_not_pass(const RecordedBackward& recorded,
   return verdict.tally.judged > 0 ? "" : "there is no element of a gradient to judge";
 }
 
-Finding gradient_finding(const RecordedBackward& recorded, const Mismatch& mismatch) {
+Finding gradient_finding(const RecordedBackward& recorded, const Mismatch& mismatch, int threads) {
   Finding finding{"gradients-match",
                   {fault_of(mismatch), 0, describe(mismatch, recorded.forward().outline(), false)}};
   oracle::backward::Evidence evidence{recorded.problem(), recorded.results()};
@@ -73,7 +73,7 @@ Finding gradient_finding(const RecordedBackward& recorded, const Mismatch& misma
   std::erase_if(evidence.results, [&](const auto& result) {
     return recorded.is_widened(result.first) && result.first != mismatch.output;
   });
-  finding.explanation = oracle::backward::explain({&evidence, 1});
+  finding.explanation = oracle::backward::explain({&evidence, 1}, threads);
   return finding;
 }
 
@@ -106,7 +106,7 @@ Assessment assess_gradients(const RecordedBackward& recorded, const GradientArra
         "gradients that they add to are wrong. Make dO zero in them, or give --masked-rows zero",
         counted(rows, "row"));
   } else if (found.ambiguity = excuse_for_gradients(recorded, arrays, method); found.ambiguity.empty()) {
-    found.finding = gradient_finding(recorded, *verdict.mismatch);
+    found.finding = gradient_finding(recorded, *verdict.mismatch, method.threads);
   }
   found.tally = verdict.tally;
   return found;

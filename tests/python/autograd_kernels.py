@@ -36,7 +36,9 @@ class Recomputed(torch.autograd.Function):
 
 
 def scale_twice_in_dk(q, k, v, causal=False):
-    return Recomputed.apply(q, k, v, {"causal": causal}, lambda dq, dk, dv: (dq, dk * q.shape[-1] ** -0.5, dv))
+    return Recomputed.apply(
+        q, k, v, {"causal": causal}, lambda dq, dk, dv: (dq, dk * q.shape[-1] ** -0.5, dv)
+    )
 
 
 def loses_late_keys(q, k, v, causal=False):

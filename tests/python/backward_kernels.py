@@ -6,7 +6,18 @@ import torch
 
 import attnfuzz
 
-FEATURES = ["causal", "window", "scale", "softcap", "gqa", "sinks", "v_head_size", "lse", "seqused_q", "spare_tokens"]
+FEATURES = [
+    "causal",
+    "window",
+    "scale",
+    "softcap",
+    "gqa",
+    "sinks",
+    "v_head_size",
+    "lse",
+    "seqused_q",
+    "spare_tokens",
+]
 GRADIENTS = ["strided_dout", "broadcast_dout", "strided_gradients", "dlse", "deterministic"]
 CONTRACT = {
     "dtypes": ["fp16", "bf16"],
@@ -24,7 +35,9 @@ runs = 0
 def read_as(x, like):
     """Reads x's memory with the strides of `like`, wrapping round at its end."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    index = sum(torch.arange(size).view(-1, *[1] * (2 - axis)) * like[axis] for axis, size in enumerate(x.shape))
+    index = sum(
+        torch.arange(size).view(-1, *[1] * (2 - axis)) * like[axis] for axis, size in enumerate(x.shape)
+    )
     return x.as_strided([span], [1])[index % span] if x.numel() else x
 
 
@@ -38,7 +51,9 @@ def request_gradients(fault, call, b, rows, keys, dout_for_delta):
     q_source = call.q
     if fault == "strides_from_shapes" and call.q.shape[2] == 256:
         q_source = read_as(call.q, contiguous_strides(call.q))
-    q, out, dout, for_delta = (x[rows].transpose(0, 1).float() for x in (q_source, call.out, call.dout, dout_for_delta))
+    q, out, dout, for_delta = (
+        x[rows].transpose(0, 1).float() for x in (q_source, call.out, call.dout, dout_for_delta)
+    )
     k, v = (x[keys].transpose(0, 1).float().repeat_interleave(group, 0) for x in (call.k, call.v))
     lse = call.lse[:, rows, None]
     scores = q @ k.mT * call.scale
@@ -55,7 +70,11 @@ def request_gradients(fault, call, b, rows, keys, dout_for_delta):
         dp = dout[..., -64:] @ v[..., -64:].mT
     ds = weights * (dp - delta)
     dx = (ds * slope).to(dtype).float()
-    dq = (ds.to(dtype).float() if fault == "cap_in_packed_dq" and len(call.q_lens) > 1 else dx) @ k * call.scale
+    dq = (
+        (ds.to(dtype).float() if fault == "cap_in_packed_dq" and len(call.q_lens) > 1 else dx)
+        @ k
+        * call.scale
+    )
     if fault == "tile_padding_unmasked" and k.shape[1] % TILE and not call.causal:
         dq = dq + ((-lse).exp() * -delta).to(dtype).float() * 0
     dk, dv = dx.mT @ q * call.scale, weights.to(dtype).float().mT @ dout
@@ -64,14 +83,18 @@ def request_gradients(fault, call, b, rows, keys, dout_for_delta):
     if call.sinks is None:
         return dq, dk, dv, 0
     if fault == "dense_lse_for_sinks" and v.shape[2] not in (64, 128, 256):
-        lse = call.lse[:, (b * call.max_seqlen_q + torch.arange(q.shape[1])) % max(call.lse.shape[1], 1), None]
+        lse = call.lse[
+            :, (b * call.max_seqlen_q + torch.arange(q.shape[1])) % max(call.lse.shape[1], 1), None
+        ]
     return dq, dk, dv, -((call.sinks[:, None, None] - lse).exp() * delta).sum((1, 2))
 
 
 def gradients(fault, call):
     global runs
     runs += 1
-    dout_for_delta = read_as(call.dout, call.out.stride()) if fault == "dout_with_strides_of_out" else call.dout
+    dout_for_delta = (
+        read_as(call.dout, call.out.stride()) if fault == "dout_with_strides_of_out" else call.dout
+    )
     dsinks = torch.zeros(call.q.shape[1])
     for b, (q_len, kv_len) in enumerate(zip(call.q_lens, call.kv_lens, strict=True)):
         first_row, first_key = int(call.cu_seqlens_q[b]), int(call.cu_seqlens_k[b])

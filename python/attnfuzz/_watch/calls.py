@@ -194,9 +194,7 @@ class Calls(list[WatchedCall]):
         kernel = kernel or _subject_for(seen)
         if kernel is None:
             raise NoVerdict(f"{chosen} has no function that attnfuzz could call by itself, so pass a kernel")
-        if options.setdefault("backward", chosen.wrong_pass == "backward"):
-            # Only a forward check can take a model's shapes.
-            return check(kernel, **options)
+        options.setdefault("backward", chosen.wrong_pass == "backward")
         q, k, v = (seen.tensors[name] for name in "qkv")
         heads = 1 if seen.options["layout"] == "bhsd" else -2
         shapes = {"num_attention_heads": q.shape[heads], "num_key_value_heads": k.shape[heads]}

@@ -128,7 +128,7 @@ class Call:
     """If present, only this many of each request's rows in `cu_seqlens_q` are queries."""
 
     dout: Array | None = None
-    """If present, the call is the backward pass: `out` and `lse` are inputs, and the gradients are outputs."""
+    """If present, the call is the backward pass, in which `out` and `lse` are inputs."""
     dlse: Array | None = None
     dq: Array | None = None
     dk: Array | None = None

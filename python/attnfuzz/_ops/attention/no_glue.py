@@ -150,7 +150,11 @@ class NoGlue:
         """Returns the parameters that only ever get their default, or a value that switches them off."""
         never = {"False"} if self._names_of("call.block_table") else {"False", families.PAGED}
         varied = {name for name, one in self._arguments.items() if one.when not in never}
-        unvaried = [name for name in self._parameters if name not in varied or name.endswith(("_descale", "deterministic"))]
+        unvaried = [
+            name
+            for name in self._parameters
+            if name not in varied or name.endswith(("_descale", "deterministic"))
+        ]
         return [*map(self._roles.own_name, unvaried)]
 
     def contract(self) -> dict[str, Any]:

@@ -40,8 +40,8 @@ def subject(
     The kernel is a function of a `Call`, a function with one of the usual signatures, or a class with
     `run(call)` and optionally `setup(capacities)`, `plan(call)` and `teardown()`.
 
-    With `backward=True`, it is a backward kernel. It gets a `Call` that has `dout`, and writes or returns dq, dk
-    and dv.
+    With `backward=True`, it is a backward kernel. It gets a `Call` that has `dout`, and writes or returns
+    dq, dk and dv.
 
     `device` restricts it to one device. With "host" it always gets arrays in host memory, and moves them
     itself. Other keywords are keys of its contract, such as `dtypes`, `head_dims` and `features`.

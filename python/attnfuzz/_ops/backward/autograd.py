@@ -40,9 +40,11 @@ def torch_gradients(forward: Callable[[Call], Any], call: Call) -> list[Array]:
     # With one thread, an exception in the backward pass keeps its traceback.
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         outputs = outputs_of(forward(replace(call, **leaves, out=out, lse=lse, dout=None)), out, lse)
-        pairs = [pair for pair in zip(outputs, upstream, strict=True) if getattr(pair[0], "requires_grad", False)]
+        pairs = [
+            pair for pair in zip(outputs, upstream, strict=True) if getattr(pair[0], "requires_grad", False)
+        ]
         if has_scores and len(pairs) < len(upstream):
-            raise NotImplementedError("its result is not connected to Q, K and V, so autograd gives no gradient")
+            raise NotImplementedError("its result is not connected to Q, K and V, so it has no gradient")
         found: Any = [None] * len(leaves)
         if pairs:
             roots, seeds = zip(*pairs, strict=True)
@@ -66,16 +68,22 @@ def jax_gradients(forward: Callable[[Call], Any], call: Call) -> list[Array]:
             holder.value = value
 
         holders = [
-            type("Output", (), {"__setitem__": keep, "shape": one.shape, "ndim": one.ndim, "dtype": one.dtype})()
+            type(
+                "Output", (), {"__setitem__": keep, "shape": one.shape, "ndim": one.ndim, "dtype": one.dtype}
+            )()
             for one in upstream
         ]
         out, lse, *_ = (*holders, None)
         outputs = outputs_of(forward(replace(call, **leaves, out=out, lse=lse, dout=None)), out, lse)
-        return [getattr(one, "value", one) if any(one is each for each in holders) else one for one in outputs]
+        return [
+            getattr(one, "value", one) if any(one is each for each in holders) else one for one in outputs
+        ]
 
     inputs = {name: jax.numpy.asarray(one) for name, one in differentiated(call).items()}
     try:
         (found,) = jax.vjp(traced, inputs)[1](upstream)
     except jax.errors.TracerArrayConversionError:
-        raise NotImplementedError("it converts its inputs to NumPy arrays, which JAX cannot differentiate") from None
+        raise NotImplementedError(
+            "it converts its inputs to NumPy arrays, which JAX cannot differentiate"
+        ) from None
     return [found[name] for name in inputs]

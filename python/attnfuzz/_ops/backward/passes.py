@@ -1,7 +1,6 @@
 """Runs a subject's passes under a backward contract, and delivers its gradients."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from attnfuzz._arrays import WrongResult, copy_result, type_name
@@ -9,7 +8,6 @@ from attnfuzz._ops.attention.call import Call
 from attnfuzz._ops.backward.autograd import jax_gradients, torch_forward, torch_gradients
 
 GRADIENTS = ("dq", "dk", "dv", "dsinks", "dmask")
-Pass = Callable[[Callable[[Call], Any], Call], Any]
 
 
 def uses_autograd(contract: dict[str, Any]) -> bool:
@@ -17,7 +15,7 @@ def uses_autograd(contract: dict[str, Any]) -> bool:
     return isinstance(backward, dict) and bool(backward.get("with_forward"))
 
 
-def autograd_pass(arrays: str, is_backward: bool) -> Pass | None:
+def autograd_pass(arrays: str, is_backward: bool) -> Any:
     """Returns the function that wraps a forward function for one pass, or None if it needs none."""
     if arrays == "torch":
         return torch_gradients if is_backward else torch_forward

@@ -35,6 +35,9 @@ class BackwardWriter(AttentionWriter):
     def _gradients(self) -> list[str]:
         return [name for name in GRADIENTS if self.fields[name] is not None]
 
+    def _listed(self) -> str:
+        return ", ".join(f"call.{name}" for name in self._gradients())
+
     def needs(self, code: str) -> tuple[list[str], list[str]]:
         read_by_autograd = "call.dout call.dlse call.dmask call.sinks call.lse"
         return super().needs(f"{code} {read_by_autograd}")
@@ -56,13 +59,13 @@ class BackwardWriter(AttentionWriter):
             body = textwrap.indent("\n".join([*calling, "return result"]), "    ")
             calling = [f"def forward(call):\n{body}\n\n", f"result = {wrapper.__name__}(forward, call)"]
         if is_backward:
-            delivering = [_DELIVER_GRADIENTS.format(", ".join(f"call.{name}" for name in self._gradients()))]
+            delivering = [_DELIVER_GRADIENTS.format(self._listed())]
         lines = [*calling, *delivering]
         return self._repeated(lines) if self.request["fault"] == "bits-differ" else lines
 
     def _repeated(self, lines: Sequence[str]) -> list[str]:
         compare = [
-            f"got = repr([one.tolist() for one in ({', '.join(f'call.{name}' for name in self._gradients())})])",
+            f"got = repr([one.tolist() for one in ({self._listed()})])",
             'assert got == earlier.setdefault("gradients", got), "the gradients differ between two runs"',
         ]
         return ["for _ in range(100):", textwrap.indent("\n".join([*lines, *compare]), "    ")]
