@@ -77,4 +77,4 @@ def test_jax_is_differentiated_by_vjp():
     report = attnfuzz.check(
         "jax-xla", backward=True, cases=3, jobs=1, device="cpu", contract={"dtypes": ["fp32"]}
     )
-    assert "dmask" not in report.text.partition("not tested")[2]
+    assert "dmask" in report.result["subjects"][0]["contract"]["backward"]["features"]
