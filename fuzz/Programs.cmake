@@ -58,7 +58,7 @@ attnfuzz_compile_again(attnfuzz_guiding_kernels attnfuzz_kernels_cpu)
 attnfuzz_compile_again(attnfuzz_guiding_planner attnfuzz_planner)
 attnfuzz_compile_again(attnfuzz_guiding_readers attnfuzz_problem
   attention/case_file.cpp attention/contract_file.cpp attention/validate.cpp gate/known_failure.cpp merge/case_file.cpp
-  backward/case.cpp backward/contract.cpp operations.cpp planner/case.cpp ../support/field.cpp ../support/text_file.cpp)
+  backward/case.cpp backward/contract.cpp backward/pass.cpp operations.cpp planner/case.cpp ../support/field.cpp ../support/text_file.cpp)
 attnfuzz_compile_together(attnfuzz_guiding_readers)
 foreach(part kernels planner readers)
   attnfuzz_guide_by(attnfuzz_guiding_${part})

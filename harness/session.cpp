@@ -51,6 +51,7 @@ void Session::launch(const GuardedTensors& tensors, Launch how, const Steps& ste
   }
   execute(how == Launch::graph ? [&] { device.replay(); } : steps.run);
   on_entry(kInHarness);
+  if (!method.judges) return;
   // A first launch synchronises the device, which hides a kernel that ignores our stream. So it runs again.
   if (how != Launch::graph && device.was_waited_for()) {
     const Tally before = outcome.tally;

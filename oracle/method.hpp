@@ -31,6 +31,8 @@ struct Method {
   /// Whether multiprecision confirms a mismatch, which takes seconds for a long row. A search among the
   /// variants of a known failure does without it.
   bool confirms = true;
+  /// A search among the variants of a crash or an exception needs no verdict on the results.
+  bool judges = true;
 };
 
 }  // namespace oracle

@@ -47,8 +47,8 @@ Contract exportable(Contract contract) {
 }
 
 /// Returns one directed case for each option of the contract, and for each optional gradient.
-std::vector<Case> plain_cases(const Contract& contract) {
-  std::vector<Case> cases;
+std::vector<Pass> plain_cases(const Contract& contract) {
+  std::vector<Pass> cases;
   for (const Feature feature : (contract.features & kOnlyInBackward).members())
     cases.push_back(directed_case(contract, feature));
   for (Call& call : attention::plain_calls(forward_of(contract))) cases.push_back({std::move(call)});
@@ -56,7 +56,7 @@ std::vector<Case> plain_cases(const Contract& contract) {
 }
 
 /// Even cases are random. Odd cases are the `plain` ones first, and then random too.
-Case draw_exported_case(const Contract& contract, std::span<const Case> plain, std::uint64_t seed,
+Pass draw_exported_case(const Contract& contract, std::span<const Pass> plain, std::uint64_t seed,
                         std::int64_t index) {
   if (index % 2 == 1 && index / 2 < std::ssize(plain)) return plain[index / 2];
   // An odd index leaves V's values to chance. The probes of a backward pass are in dO and in the scores.
@@ -73,13 +73,13 @@ recording::Array with_zeros_in_padded_rows(const recording::Array& array, Call c
   return attention::with_zero_padding(array.with_last_axis(1), call).at(3, 0);
 }
 
-recording::Archive archive_with_upstream(Case c, const Contract& contract) {
+recording::Archive archive_with_upstream(Pass c, const Contract& contract) {
   recording::Archive archive = attention::archive_of(c.call, forward_of(contract));
   c.call = attention::plainly_placed(c.call);
   c.call.placement.with_lse = true;
   Contract alone = contract;
   alone.with_forward = false;
-  const recording::Archive placed = driver::placed_inputs(c, alone);
+  const recording::Archive placed = driver::placed_inputs(Case{{c}}, alone);
   for (const recording::Array& array : placed.arrays) {
     if (recording::is_among(array.name, contract.with_forward ? "dout dlse" : "dout dlse out lse"))
       archive.arrays.push_back(with_zeros_in_padded_rows(array, c.call));
@@ -98,7 +98,7 @@ recording::Archive archive_with_upstream(Case c, const Contract& contract) {
 driver::Exporter own_exporter(Contract contract, std::uint64_t seed) {
   contract = exportable(std::move(contract));
   auto next = [contract, seed, plain = plain_cases(contract), index = 0]() mutable {
-    const Case c = draw_exported_case(contract, plain, seed, index++);
+    const Pass c = draw_exported_case(contract, plain, seed, index++);
     return driver::Exported{archive_with_upstream(c, contract),
                             fmt::format("{} scores, {} V, {} dO", name_of(c.call.values.scores),
                                         name_of(c.call.values.v), name_of(c.dout.pattern))};

@@ -6,8 +6,13 @@
 
 namespace attnfuzz::driver {
 
-int replay(const Options& options) {
-  const std::vector<SavedCase> cases = load_cases(options.paths);
+int replay(const Options& given) {
+  const std::vector<SavedCase> cases = load_cases(given.paths);
+  Options options = given;
+  const auto is_backward = [](const SavedCase& saved) {
+    return saved.c.operation().marker == Feature::backward;
+  };
+  options.calling.backward = given.calling.backward || std::ranges::all_of(cases, is_backward);
   FoundSubjects found = find_subjects(options);
   // A subject that the user names runs every case. A bundled subject runs only those within its contract.
   const OutOfContract out_of_contract = options.subjects.empty() ? OutOfContract::skip : OutOfContract::run;

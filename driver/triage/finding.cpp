@@ -18,6 +18,20 @@ constexpr int kReruns = 3;
 
 enum class Workers { reused, fresh };
 
+/// While this lives, the worker judges no results if the fault is one that ends a call without any.
+class Unjudged {
+ public:
+  Unjudged(Worker& worker, Fault fault) : worker_(worker) {
+    worker.set_judging(!EnumSet{Fault::refusal, Fault::error, Fault::crash, Fault::hang}.has(fault));
+  }
+  Unjudged(const Unjudged&) = delete;
+  Unjudged& operator=(const Unjudged&) = delete;
+  ~Unjudged() { worker_.set_judging(true); }
+
+ private:
+  Worker& worker_;
+};
+
 /// If a fault shows only with lucky values, the shrinker keeps features merely because removing them changes
 /// the values. This returns a failing case without such a feature, which it looks for with other values.
 std::optional<FailingCase> without_lucky_feature(Worker& worker, const Finding& finding,
@@ -48,6 +62,7 @@ std::optional<FailingCase> without_lucky_feature(Worker& worker, const Finding& 
 Finding shrunk_in(Workers workers, Worker& worker, const FailingCase& failing, const Excuse& excuse) {
   const Subject& subject = worker.subject();
   const Stopwatch watch;
+  const Unjudged unjudged(worker, failing.failure.fault);
   // A fresh worker's outcome does not depend on what ran before, so slow cases may run ahead in parallel.
   SpareWorkers spares(subject, worker.settings());
   std::vector<Case> ahead;

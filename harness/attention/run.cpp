@@ -63,7 +63,7 @@ class CaseRun {
     AttnfuzzCall arguments = buffers.arguments();
     Steps steps = subject_state_.steps_for(arguments, buffers.host_indices(), launch);
     for (const Call& call : group) {
-      session_.call = static_cast<int>(&call - case_.calls.data());
+      session_.call = first_call_ + static_cast<int>(&call - case_.calls.data());
       LogicalInputs inputs = make_inputs(call, may_use_gpu() ? generate_on_gpu : nullptr);
       buffers.prepare(call, inputs);
       const OwnScoresFor& own_scores = session_.loaded.own_scores;
@@ -146,6 +146,7 @@ class CaseRun {
   const Case& case_;
   const Contract& contract_;
   const AttnfuzzSubject& subject_ = session_.subject;
+  int first_call_ = session_.call;  ///< This is not 0 if the case is a part of a backward case.
   SubjectState subject_state_{session_, case_.calls, contract_};
   std::vector<LogicalOutputs> earlier_;
   std::vector<oracle::Accuracy> accuracy_;

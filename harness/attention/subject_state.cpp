@@ -40,7 +40,7 @@ SubjectState::SubjectState(Session& session, std::span<const Call> calls, const 
   const AttnfuzzSubject& subject = session.subject;
   if (subject.setup != nullptr) {
     const AttnfuzzCapacities capacities = capacities_of(calls);
-    session_.on_entry(0);
+    session_.on_entry(session_.call);
     invoke("setup",
            [&](auto* reason) { return subject.setup(&capacities, &state_, &workspace_bytes_, reason); });
     session_.device.download({});

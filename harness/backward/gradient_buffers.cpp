@@ -44,7 +44,7 @@ std::int64_t token_index(const Call& call, Tensor primal, std::int64_t request, 
   return index;
 }
 
-GradientBuffers::GradientBuffers(Arena& arena, const Contract& contract, const Case& c)
+GradientBuffers::GradientBuffers(Arena& arena, const Contract& contract, const Pass& c)
     : contract_(contract),
       case_(c),
       forward_(arena, contract, {&c.call, 1}, /*may_use_gpu=*/false, /*is_backward=*/true),
@@ -81,7 +81,7 @@ void GradientBuffers::prepare(const LogicalInputs& inputs, const LogicalOutputs&
                               const LogicalUpstream& upstream) const {
   const Call& call = case_.call;
   forward_.prepare(call, inputs);
-  forward_.give(call, outputs);
+  if (!outputs.lse.empty()) forward_.give(call, outputs);
   for (const auto& [name, values] : {std::pair{"dout", &upstream.dout}, {"dlse", &upstream.dlse}}) {
     const PlacedTensor* tensor = tensors().find(name);
     if (tensor == nullptr) continue;

@@ -15,12 +15,13 @@ using LogicalGradients = std::map<Output, DenseTensor>;
 class GradientBuffers {
  public:
   /// The case must outlive the buffers, and its call must have a log-sum-exp.
-  GradientBuffers(Arena& arena, const Contract& contract, const Case& c);
+  GradientBuffers(Arena& arena, const Contract& contract, const Pass& c);
 
   const GuardedTensors& tensors() const { return forward_.tensors(); }
   const AttnfuzzCall& arguments() const { return arguments_; }
   AttnfuzzHostIndices host_indices() const { return forward_.host_indices(); }
 
+  /// If `outputs` are empty, the output and the log-sum-exp hold filler.
   void prepare(const LogicalInputs& inputs, const LogicalOutputs& outputs,
                const LogicalUpstream& upstream) const;
   /// After a download.
@@ -28,7 +29,7 @@ class GradientBuffers {
 
  private:
   const Contract& contract_;
-  const Case& case_;
+  const Pass& case_;
   attention::CallBuffers forward_;
   AttnfuzzCall arguments_;
 };

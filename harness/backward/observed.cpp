@@ -41,7 +41,7 @@ class OwnedEvidence {
       : views_(seen), evidence_{views_.problem(), results_of(seen.gradients)} {
     if (!features_used(seen.c).has(Feature::strided_dout) && seen.c.call.placement.out == Layout{}) return;
     const auto add = [&](const char* text, const Layout& layout) {
-      Case other = seen.c;
+      Pass other = seen.c;
       other.layout(Gradient::dout) = layout;
       other.dout.broadcast = {};
       const LogicalUpstream& read =

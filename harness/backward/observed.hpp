@@ -7,7 +7,7 @@
 namespace attnfuzz::backward {
 
 struct BackwardCall {
-  Case c;
+  Pass c;
   Semantics semantics;
   LogicalInputs inputs;
   LogicalUpstream upstream;

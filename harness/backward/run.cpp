@@ -17,7 +17,7 @@ constexpr int kDeterministicRuns = 3;
 Tensor primal_of(Output output) { return is_of_keys(output) ? Tensor::k : Tensor::q; }
 
 /// Whether the statistical test applies.
-bool has_random_operands(const Case& c) {
+bool has_random_operands(const Pass& c) {
   return c.call.values.scores <= ScorePattern::peaked && c.dout.pattern == ValuePattern::normal &&
          c.dout.broadcast.empty();
 }
@@ -42,7 +42,7 @@ void compare_bits(const LogicalGradients& first, const LogicalGradients& again) 
 
 class BackwardRun {
  public:
-  BackwardRun(Session& session, const Case& c, const Contract& contract)
+  BackwardRun(Session& session, const Pass& c, const Contract& contract)
       : session_(session), contract_(contract), placed_(c), seen_{c} {
     placed_.call.placement.with_lse = true;
     Call& call = seen_.c.call;
@@ -51,13 +51,18 @@ class BackwardRun {
       call = with_own_scores(call, own_scores, seen_.inputs);
     seen_.semantics = {call.heads, call.options, contract.conventions, contract.arithmetic, call.dtype};
     seen_.upstream = make_upstream(c);
-    seen_.forward = std::exchange(session.observer.seen, {});
+    if (session.observer.call == session.call) seen_.forward = std::exchange(session.observer.seen, {});
   }
 
   void run() {
     const ProblemViews views(seen_);
-    auto exact = session_.as_oracle(
-        [&] { return oracle::backward::gradients_of(views.problem(), session_.method, may_use_gpu()); });
+    // A subject with a forward pass of its own does not need the oracle's.
+    const bool needs_oracle =
+        !contract_.with_forward || (session_.method.judges && !session_.observer.rehearse);
+    oracle::backward::Gradients exact;
+    if (needs_oracle)
+      exact = session_.as_oracle(
+          [&] { return oracle::backward::gradients_of(views.problem(), session_.method, may_use_gpu()); });
     const LogicalOutputs saved = saved_results(exact, placed_.call.dtype);
     const attention::SubjectState state(session_, {&placed_.call, 1}, contract_);
     const GradientBuffers buffers(session_.arena, contract_, placed_);
@@ -98,8 +103,8 @@ class BackwardRun {
       return found;
     });
     Outcome& outcome = session_.outcome;
-    outcome.tally = verdict.tally;
-    outcome.unjudged = verdict.unjudged ? describe(*verdict.unjudged, Call{}) : "";
+    outcome.tally += verdict.tally;
+    if (verdict.unjudged) outcome.unjudged = describe(*verdict.unjudged, Call{});
     if (const auto& wrong = verdict.mismatch) {
       const Call& call = placed_.call;
       const DenseTensor& got = seen_.gradients.at(wrong->output);
@@ -127,29 +132,43 @@ class BackwardRun {
   void count_features(const oracle::backward::Problem& problem, const LogicalOutputs& saved) {
     const Features used = features_used(seen_.c) - (Features{Feature::mla} - contract_.features);
     const RowSample sample = rows_for_host(seen_.c.call, saved, session_.method);
-    session_.outcome.exercised = (used - kMathFeatures) | session_.as_oracle([&] {
-      return oracle::exercised({problem.semantics, problem.requests, sample.rows}, used & kMathFeatures);
-    });
+    session_.outcome.exercised =
+        session_.outcome.exercised | (used - kMathFeatures) | session_.as_oracle([&] {
+          return oracle::exercised({problem.semantics, problem.requests, sample.rows}, used & kMathFeatures);
+        });
   }
 
   Session& session_;
   const Contract& contract_;
-  Case placed_;  ///< The case as the subject gets it, which is always with a log-sum-exp.
+  Pass placed_;  ///< The case as the subject gets it, which is always with a log-sum-exp.
   BackwardCall seen_;
 };
 
 }  // namespace
 
 void run_case(Session& session, const Case& c, const Contract& contract) {
-  if (contract.with_forward) {
-    attention::run_case(session, {{c.call}}, contract);
-    if (const auto teardown = std::exchange(session.teardown, nullptr)) {
-      session.on_entry(session.call);
-      teardown();
-      session.on_entry(kInHarness);
+  Outcome& outcome = session.outcome;
+  const auto tear_down = [&] {
+    const auto teardown = std::exchange(session.teardown, nullptr);
+    if (!teardown) return;
+    session.on_entry(session.call);
+    teardown();
+    session.on_entry(kInHarness);
+  };
+  for (const Pass& pass : c.calls) {
+    tear_down();
+    session.call = static_cast<int>(&pass - c.calls.data());
+    if (contract.with_forward) {
+      // A run counts the evidence on the gradients only.
+      const Outcome before = outcome;
+      attention::run_case(session, {{pass.call}}, contract);
+      outcome.tally = before.tally;
+      outcome.unjudged = before.unjudged;
+      outcome.sampled = before.sampled;
+      tear_down();
     }
+    BackwardRun(session, pass, contract).run();
   }
-  BackwardRun(session, c, contract).run();
 }
 
 }  // namespace attnfuzz::backward

@@ -2,7 +2,7 @@
 
 namespace attnfuzz::backward {
 
-LogicalUpstream make_upstream(const Case& c) {
+LogicalUpstream make_upstream(const Pass& c) {
   const Call& call = c.call;
   const std::int64_t rows = extents_of(call).q_rows;
   const EnumSet<Axis> broadcast = c.dout.broadcast;

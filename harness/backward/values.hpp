@@ -3,7 +3,7 @@
 
 #include "harness/attention/logical.hpp"
 #include "oracle/backward/gradients.hpp"
-#include "problem/backward/case.hpp"
+#include "problem/backward/pass.hpp"
 
 namespace attnfuzz::backward {
 
@@ -12,7 +12,7 @@ struct LogicalUpstream {
   DenseTensor dlse;  ///< It is empty unless the case has one.
 };
 
-LogicalUpstream make_upstream(const Case& c);
+LogicalUpstream make_upstream(const Pass& c);
 /// Returns one view for each request.
 std::vector<oracle::backward::Upstream> views_of(const Call& call, const LogicalUpstream& upstream);
 

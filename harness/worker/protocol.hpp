@@ -58,7 +58,7 @@ struct CaseAnswer {
 };
 
 namespace oracle {
-ATTNFUZZ_STREAMED(Method, precision, threads, is_hurried, confirms)
+ATTNFUZZ_STREAMED(Method, precision, threads, is_hurried, confirms, judges)
 }  // namespace oracle
 
 ATTNFUZZ_STREAMED(CaseCost, oracle_seconds, has_compiled)

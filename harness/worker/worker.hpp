@@ -77,6 +77,8 @@ class Worker {
   const std::string& device_name();
   /// Applies to the following runs. See oracle::Method::is_hurried.
   void set_hurried(bool is_hurried) { settings_.method.is_hurried = is_hurried; }
+  /// Likewise for oracle::Method::judges.
+  void set_judging(bool judges) { settings_.method.judges = judges; }
 
   /// The case must be valid. `patience` scales the time after which a call hangs. Below 1 it marks a run of a
   /// search, whose mismatch is not confirmed in multiprecision. Throws an Error for a

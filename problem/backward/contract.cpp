@@ -86,6 +86,13 @@ void members(Members& m, Contract& contract) {
 }
 
 Violation violation(const Contract& contract, const Case& c) {
+  for (const Pass& pass : c.calls) {
+    if (Violation found = violation(contract, pass)) return found;
+  }
+  return std::nullopt;
+}
+
+Violation violation(const Contract& contract, const Pass& c) {
   if (Violation found = attention::violation(forward_of(contract), attention::Case{{c.call}})) return found;
   if (const Features lacking = (features_used(c) & kOfGradients) - contract.features; !lacking.empty())
     return R"(the "features" of "backward" lack )" + lacking.text();

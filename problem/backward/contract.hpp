@@ -35,6 +35,7 @@ void set_forward(Contract& contract, const attention::Contract& forward);
 // problem/contract.hpp describes these.
 void members(Members& m, Contract& contract);
 Violation violation(const Contract& contract, const Case& c);
+Violation violation(const Contract& contract, const Pass& c);
 Exclusions exclusions_of(const Contract& stated, const Contract& found);
 
 }  // namespace attnfuzz::backward

@@ -28,6 +28,8 @@ std::vector<attnfuzz::Case> revealing_values(const Case& c, int index);
 inline void reseed(Case& c, int step) {
   for (Call& call : c.calls) call.values.seed += step * limits::kCalls;
 }
+/// Returns a call that differs from `last` in one setting.
+Call next_call(Choices& choices, const Contract& contract, Size largest, const Call& last);
 Features implied_features(const Contract& contract);
 Contract with_every_claim(Contract contract);
 const char* claim_needed(const Case& c);

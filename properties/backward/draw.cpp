@@ -14,7 +14,7 @@ constexpr int kLongSum = 1024;
 /// The oracle's memory for a mask's gradient grows with the number of scores.
 constexpr std::int64_t kMostDrawnMaskGradients = 1 << 20;
 
-void draw_upstream(Choices& choices, Case& c) {
+void draw_upstream(Choices& choices, Pass& c) {
   using enum ValuePattern;
   Call& call = c.call;
   if (call.requests.empty()) return;
@@ -50,7 +50,7 @@ void draw_upstream(Choices& choices, Case& c) {
   }
 }
 
-void draw_gradient_layouts(Choices& choices, const Contract& contract, Case& c) {
+void draw_gradient_layouts(Choices& choices, const Contract& contract, Pass& c) {
   const Call shape{.dtype = c.call.dtype, .placement = {.form = c.call.placement.form}};
   const auto wants = [&](Feature feature, int one_in) {
     return contract.has(feature) && choices.uses(feature, one_in);
@@ -101,8 +101,8 @@ float safe_gain(const Call& call) {
   return std::min(attention::gain_near(32 / (v * std::max(attention::score_scale_of(call), 1.0))), 32.0F);
 }
 
-Case draw_gradients(Choices& flags, Choices& choices, const Contract& contract, Call call) {
-  Case c{std::move(call)};
+Pass draw_gradients(Choices& flags, Choices& choices, const Contract& contract, Call call) {
+  Pass c{std::move(call)};
   flags.forced = flags.forced | (choices.forced & kOnlyInBackward);
   const auto wants = [&](Feature feature, int one_in) {
     return contract.has(feature) && flags.uses(feature, one_in);
@@ -117,7 +117,7 @@ Case draw_gradients(Choices& flags, Choices& choices, const Contract& contract, 
   return c;
 }
 
-Case draw_gradients(Choices& choices, const Contract& contract, Call call) {
+Pass draw_gradients(Choices& choices, const Contract& contract, Call call) {
   if (!contract.compiles()) return draw_gradients(choices, choices, contract, std::move(call));
   const Heads& heads = call.heads;
   RandomChoices flags(

@@ -8,9 +8,9 @@ namespace attnfuzz::backward {
 
 /// `flags` decides what a just-in-time compiler would specialise on, and `choices` the rest. The case uses
 /// the forced features of `choices` wherever it can.
-Case draw_gradients(Choices& flags, Choices& choices, const Contract& contract, Call call);
+Pass draw_gradients(Choices& flags, Choices& choices, const Contract& contract, Call call);
 /// The same with the flags from `choices`, or, for a subject that compiles, from the call's configuration.
-Case draw_gradients(Choices& choices, const Contract& contract, Call call);
+Pass draw_gradients(Choices& choices, const Contract& contract, Call call);
 
 /// Scores whose gradients can be read from dQ and dK. `spread` is their standard deviation.
 void set_comb_scores(Call& call, double spread);

@@ -20,16 +20,34 @@ RunScale forward_scale(RunScale scale) {
 Call only_call(const attnfuzz::Case& c) { return c.as<attention::Case>().calls.front(); }
 
 Case draw_any_case(Choices& choices, const Contract& contract, Size largest) {
-  return draw_gradients(choices, contract,
-                        attention::draw_small_call(choices, forward_of(contract), largest));
+  return {{draw_gradients(choices, contract,
+                          attention::draw_small_call(choices, forward_of(contract), largest))}};
 }
 
 Case draw_repeated_case(Choices& choices, const Contract& contract, Size largest) {
   // The order of a sum can vary only if several blocks or heads add to it.
   const Features before = std::exchange(choices.forced, choices.forced | Features{Feature::gqa});
-  Case c = draw_gradients(choices, contract, attention::draw_call(choices, forward_of(contract), largest));
+  Pass pass = draw_gradients(choices, contract, attention::draw_call(choices, forward_of(contract), largest));
   choices.forced = before;
-  c.deterministic = true;
+  pass.deterministic = true;
+  return {{pass}};
+}
+
+/// Each pass differs from the one before it either in one setting of its forward call, or in its gradients.
+Case draw_pass_after_pass(Choices& choices, const Contract& contract, Size largest) {
+  const attention::Contract forward = forward_of(contract);
+  Case c{{draw_gradients(choices, contract,
+                         attention::draw_call(choices, forward, std::min(largest, Size::small)))}};
+  for (int changes = contract.compiles() ? 1 : choices.between(1, 3); changes > 0; --changes) {
+    const Pass& last = c.calls.back();
+    Pass next = with_call(last, attention::next_call(choices, forward, largest, last.call));
+    if (choices.one_in(2) || violation(contract, next)) {
+      next = draw_gradients(choices, contract, last.call);
+      next.call = last.call;
+      next.dout.gain = std::min(next.dout.gain, safe_gain(last.call));
+    }
+    c.calls.push_back(std::move(next));
+  }
   return c;
 }
 
@@ -49,13 +67,19 @@ std::vector<Property> properties_of(Operation /*operation*/) {
                             "a deterministic backward pass gives the same bits on every run",
                             1,
                             {Feature::deterministic},
-                            draw_repeated_case}};
+                            draw_repeated_case},
+      PropertyOf<Operation>{
+          "pass-after-pass",
+          "gradients are right after a pass that differs in one setting (this catches stale caches)",
+          2,
+          {},
+          draw_pass_after_pass}};
 }
 
-Case directed_case(const Contract& contract, Feature feature) {
+Pass directed_case(const Contract& contract, Feature feature) {
   const attention::Contract forward = forward_of(contract);
   const std::optional<Feature> of_call = kOnlyInBackward.has(feature) ? forward_need(feature) : feature;
-  Case c{of_call ? attention::directed_case(forward, *of_call).calls.front()
+  Pass c{of_call ? attention::directed_case(forward, *of_call).calls.front()
                  : attention::plain_call(forward)};
   c.with_dlse = feature == Feature::dlse;
   c.with_dmask = feature == Feature::dmask && has_differentiable_mask(c.call);
@@ -75,9 +99,9 @@ Case directed_case(const Contract& contract, Feature feature) {
 }
 
 std::vector<DirectedCase> directed_cases(const Contract& contract) {
-  std::vector<DirectedCase> cases{{directed_case(contract, Feature::backward), {Feature::backward}}};
+  std::vector<DirectedCase> cases{{Case{{directed_case(contract, Feature::backward)}}, {Feature::backward}}};
   for (const Feature feature : (contract.features - Features{Feature::backward}).members())
-    cases.push_back({directed_case(contract, feature), {feature}});
+    cases.push_back({Case{{directed_case(contract, feature)}}, {feature}});
   return cases;
 }
 
@@ -86,16 +110,15 @@ DrawnCase draw_turn(const Contract& contract, const Turn& turn) {
   std::optional<DrawnCase> by_property;
   const auto draw_forward = [&]() -> DrawnCase {
     by_property = turn.draw_any();
-    return {by_property->property, attention::Case{{by_property->c.as<Case>().call}}};
+    return {by_property->property, forward_of(by_property->c.as<Case>())};
   };
   DrawnCase drawn = attention::draw_turn(
       forward_of(contract),
       {turn.seed, turn.number, turn.choices, scale, turn.plan, turn.main, turn.is_first_round, draw_forward});
   // A planned case already has its gradients.
   if (std::holds_alternative<Case>(drawn.c.body)) return drawn;
-  Call call = only_call(drawn.c);
-  if (by_property && by_property->c.as<Case>().call == call) return *std::move(by_property);
-  drawn.c = draw_gradients(turn.choices, contract, std::move(call));
+  if (by_property && drawn.c == forward_of(by_property->c.as<Case>())) return *std::move(by_property);
+  drawn.c = Case{{draw_gradients(turn.choices, contract, only_call(drawn.c))}};
   return drawn;
 }
 
@@ -124,13 +147,13 @@ std::optional<PlanRules> plan_rules(const Contract& contract, const RunScale& sc
     DerivedChoices flags(shared);
     Call call = only_call(forward.realise(of_call, shared, choices));
     choices.forced = forced;
-    return draw_gradients(flags, choices, contract, std::move(call));
+    return Case{{draw_gradients(flags, choices, contract, std::move(call))}};
   };
   return rules;
 }
 
 std::optional<Case> thin_case(const Contract& contract, Choices& choices) {
-  return draw_gradients(choices, contract, attention::draw_thin_call(choices, forward_of(contract)));
+  return Case{{draw_gradients(choices, contract, attention::draw_thin_call(choices, forward_of(contract)))}};
 }
 
 }  // namespace attnfuzz::backward

@@ -41,7 +41,7 @@ class BackwardProber {
  private:
   bool is_open(Probed part) const { return stated_.unstated.has(part); }
 
-  static Case plain_case(Contract contract, int head_size) {
+  static Pass plain_case(Contract contract, int head_size) {
     contract.head_dims.listed = {head_size};
     return directed_case(contract, Feature::backward);
   }
@@ -52,10 +52,10 @@ class BackwardProber {
   }
 
   /// Any other failure is kept for the run to report.
-  std::optional<std::string> refusal_of(const Case& c) {
-    const Outcome outcome = worker_.run(c);
+  std::optional<std::string> refusal_of(const Pass& c) {
+    const Outcome outcome = worker_.run(Case{{c}});
     if (outcome.failed_with(Fault::refusal)) return outcome.failure->detail;
-    if (outcome.failure) notes_.failed.emplace_back(c);
+    if (outcome.failure) notes_.failed.emplace_back(Case{{c}});
     return std::nullopt;
   }
 
@@ -80,9 +80,9 @@ class BackwardProber {
     const auto claim = [&](Feature feature, bool only_if_right) {
       Contract trial = found_;
       trial.features.set(feature);
-      const Case c = directed_case(trial, feature);
+      const Pass c = directed_case(trial, feature);
       if (!features_used(c).has(feature) || violation(trial, c)) return;
-      if (only_if_right ? !worker_.run(c).failure : !refusal_of(c)) found_ = trial;
+      if (only_if_right ? !worker_.run(Case{{c}}).failure : !refusal_of(c)) found_ = trial;
     };
     // Autograd can hand a backward pass any dO. A kernel that is called directly may assume its layouts, and
     // many libraries return a log-sum-exp whose gradient they drop without a word.
@@ -116,7 +116,7 @@ Contract probed(const Contract& stated, const Subject& subject, const WorkerSett
     Subject forward_only = subject;
     forward_only.contract = forward;
     set_forward(settled.contract.as<Contract>(), attention::probed(forward, forward_only, settings, notes));
-    for (attnfuzz::Case& failed : notes.failed) failed = Case{failed.as<attention::Case>().calls.front()};
+    for (attnfuzz::Case& failed : notes.failed) failed = Case{{{failed.as<attention::Case>().calls.front()}}};
   }
   return BackwardProber(stated, settled, settings, notes).run();
 }

@@ -56,3 +56,21 @@ def wrong_forward(q, k, v, causal=False, softcap=0.0):
 def detached(q, k, v, causal=False):
     with torch.no_grad():
         return eager(q, k, v, causal)
+
+
+strides_by_shape = {}
+
+
+def stale_dout_strides(q, k, v, causal=False):
+    """Like a cache of plans whose key leaves out the strides of dO."""
+
+    def reread(dout):
+        strides = strides_by_shape.setdefault(dout.shape, dout.stride())
+        span = 1 + sum((size - 1) * stride for size, stride in zip(dout.shape, strides, strict=True))
+        fits = dout.storage_offset() + span <= dout.untyped_storage().nbytes() // dout.itemsize
+        return dout.as_strided(dout.shape, strides) if fits and dout.numel() else dout
+
+    out = eager(q, k, v, causal)
+    if out.requires_grad:
+        out.register_hook(reread)
+    return out

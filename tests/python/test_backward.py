@@ -65,6 +65,15 @@ def test_the_report_says_which_pass_is_wrong(command, name, lines):
     assert "--backward" in done.stdout.partition("replay ")[2]
 
 
+def test_a_stale_cache_gives_a_case_of_two_passes_that_replays(command, run_script):
+    subject = f"{AUTOGRAD}:stale_dout_strides"
+    done = command("check", subject, "--backward", "--fail-fast", "--jobs=1", "--contract", SMALL, "--json")
+    finding = finding_of(done)
+    assert len(json.loads(Path(finding["file"]).read_text())["backward"]) == 2
+    assert command("replay", finding["file"], "--subject", subject, "--contract", SMALL).returncode == 1
+    assert "AssertionError: d" in run_script(finding["script"]).stderr
+
+
 def test_a_function_without_a_gradient_gets_no_verdict(command):
     done = command("check", f"{AUTOGRAD}:detached", "--backward", "--contract", SMALL)
     assert done.returncode == 2 and "has no gradient" in done.stdout

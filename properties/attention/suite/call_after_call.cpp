@@ -58,6 +58,16 @@ void change_one_thing(Choices& choices, const Contract& contract, Size largest, 
   }
 }
 
+/// A subject's cache key can omit many things. So each case changes several, unless the subject compiles.
+Case draw_call_after_call(Choices& choices, const Contract& contract, Size largest) {
+  Case c{{draw_call(choices, contract, std::min(largest, Size::small))}};
+  for (int changes = contract.compiles() ? 1 : choices.between(1, 5); changes > 0; --changes)
+    c.calls.push_back(next_call(choices, contract, largest, c.calls.back()));
+  return c;
+}
+
+}  // namespace
+
 Call next_call(Choices& choices, const Contract& contract, Size largest, const Call& last) {
   for (int attempt = 0; attempt < 8; ++attempt) {
     Call next = last;
@@ -69,16 +79,6 @@ Call next_call(Choices& choices, const Contract& contract, Size largest, const C
   ++next.values.seed;
   return next;
 }
-
-/// A subject's cache key can omit many things. So each case changes several, unless the subject compiles.
-Case draw_call_after_call(Choices& choices, const Contract& contract, Size largest) {
-  Case c{{draw_call(choices, contract, std::min(largest, Size::small))}};
-  for (int changes = contract.compiles() ? 1 : choices.between(1, 5); changes > 0; --changes)
-    c.calls.push_back(next_call(choices, contract, largest, c.calls.back()));
-  return c;
-}
-
-}  // namespace
 
 extern const Property kCallAfterCall{
     "call-after-call",

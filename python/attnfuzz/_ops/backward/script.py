@@ -17,20 +17,25 @@ _DELIVER_GRADIENTS = """for got, target in zip(result or [], [{}]):
         target[...] = got"""
 
 
+def passes_of(request: dict[str, Any]) -> list[dict[str, Any]]:
+    passes = json.loads(request["case"])["backward"]
+    return passes if isinstance(passes, list) else [passes]
+
+
 class BackwardWriter(AttentionWriter):
-    """The harness shows a subject that has a forward pass two calls. The script has only the one that failed,
-    or the backward one if that is not known."""
+    """For each pass, the harness shows a subject that has a forward pass two calls. The script has only the
+    backward one, unless it is the forward one that failed."""
 
     def specs(self) -> list[dict[str, Any]]:
-        return [json.loads(self.request["case"])["backward"]["call"]]
+        return [one["call"] for one in passes_of(self.request)[len(self.blocks) :]]
 
     def visit(self, step: str, fields: dict[str, Any]) -> None:
+        is_last = len(self.blocks) == self.request["call"]
         in_forward = self.request["fault"] in _FORWARD_FAULTS or self.request["detail"].startswith("run:")
-        if step == "setup" and not self.blocks:
-            self.definitions.clear()
-        elif step != "plan" or (fields["dout"] is None) != in_forward:
-            return
-        super().visit(step, fields)
+        is_wanted = step == "plan" and (fields["dout"] is None) == (in_forward and is_last)
+        if len(self.blocks) <= self.request["call"] and (step == "setup" or is_wanted):
+            super().visit(step, fields)
+            self.definitions[:] = dict.fromkeys(self.definitions)
 
     def _gradients(self) -> list[str]:
         return [name for name in GRADIENTS if self.fields[name] is not None]

@@ -1,6 +1,5 @@
 """Extends the short script of a forward call with dO, autograd, and an assertion on a gradient."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from attnfuzz._ops.attention.call import Call
 from attnfuzz._ops.attention.plain_reference import PlainReference, limit_for
 from attnfuzz._ops.attention.short_script import ShortWriter, is_simple, literal_of, scripts_by, stored_shape
+from attnfuzz._ops.backward.script import passes_of
 from attnfuzz._repro.calls import Script
 from attnfuzz._repro.library_call import LibraryCall, NotWritable
 
@@ -57,7 +57,7 @@ class _GradientWriter(_TrainingWriter):
     def kinds_of_values(self) -> Iterator[dict[str, str]]:
         dout = self.fields["dout"]
         plain = f"torch.randn({stored_shape(dout)})"
-        gain = json.loads(self.request["case"])["backward"].get("dout", {}).get("gain", 1)
+        gain = passes_of(self.request)[0].get("dout", {}).get("gain", 1)
         for index, values in enumerate(super().kinds_of_values()):
             is_literal = values["q"].startswith("torch.tensor")
             scaled = f"({gain!r} * {plain})" if index > 0 and gain != 1 else plain
@@ -81,9 +81,10 @@ class _GradientWriter(_TrainingWriter):
 
 def short_scripts(subject: Any, request: dict[str, Any]) -> list[Script]:
     """The subject is a forward function, whose gradients come from autograd."""
-    case = json.loads(request["case"])["backward"]
+    passes = passes_of(request)
+    case = passes[0]
     in_forward = request["fault"] in ("wrong-output", "excess-error") or request["detail"].startswith("run:")
-    if not is_simple(subject, request, [case["call"]], "wrong-gradient") or (
+    if not is_simple(subject, request, [one["call"] for one in passes], "wrong-gradient") or (
         case.get("with_dlse") and not in_forward
     ):
         return []
