@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from shipped import Shipped
+from shipped import Shipped, all_shipped
 from tolerances import SOURCES, Baselines, children_seconds
 
 from attnfuzz_mutate import NoResult
@@ -23,6 +23,7 @@ KERNELS = [
     f"build/{name}.so" for name in ("plain", "prefill", "decode", "cascade", "decode-invariant", "mixed")
 ]
 PLANNER = "build/planner.so"
+BACKWARD_KERNELS = ["build/plain-backward.so", "build/backward.so"]
 BUILD = """
 test -f build/build.ninja || cmake -S mutation/libraries -B build -G Ninja \\
   -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
@@ -32,9 +33,9 @@ GATE_CASES = 1000
 SEEN_MUTANTS = 406
 
 
-def mechanical_mutants(seed: int) -> list[Mutant]:
+def mechanical_mutants(seed: int, folder: str = "kernels/src") -> list[Mutant]:
     """The kernels' argument checks are not mutated, because a gate passes only valid arguments."""
-    files = sorted(path for path in (ROOT / "kernels/src").iterdir() if path.stem != "refusals")
+    files = sorted(path for path in (ROOT / folder).iterdir() if path.stem != "refusals")
     return shuffled(ROOT, [str(path.relative_to(ROOT)) for path in files], seed)
 
 
@@ -42,6 +43,14 @@ def fresh_mutants(seed: int) -> list[Mutant]:
     """Leaves out the mutants whose results were known while the generators were written."""
     seen = {mutant.name for mutant in mechanical_mutants(1)[:SEEN_MUTANTS]}
     return [mutant for mutant in mechanical_mutants(seed) if mutant.name not in seen]
+
+
+def backward_mutants(seed: int) -> list[Mutant]:
+    return mechanical_mutants(seed, "kernels/backward")
+
+
+def shipped_in(libraries: Sequence[str]) -> list[Shipped]:
+    return [fault for fault in all_shipped() if fault.library in libraries]
 
 
 def _copied_files() -> list[Path]:
@@ -69,6 +78,9 @@ class Figures:
     gate_seconds: dict[str, float] = field(default_factory=dict)
     """Processor time on each right kernel."""
 
+    def kernels(self) -> list[str]:
+        return [library for library in self.gate_seconds if library != PLANNER]
+
 
 class Bench:
     def __init__(
@@ -79,6 +91,7 @@ class Bench:
         jobs: int,
         libraries: Sequence[str] = (*KERNELS, PLANNER),
         cases: int = GATE_CASES,
+        sources: Sequence[str] = SOURCES,
     ) -> None:
         self.figures = Figures()
         self._cases = cases
@@ -92,7 +105,7 @@ class Bench:
 
         self.campaign = Campaign(project, files, scratch, jobs, journal("attnfuzz"))
         self.baselines = Baselines(
-            programs / "attnfuzz_baselines", journal("attnfuzz", "attnfuzz_baselines"), 1
+            programs / "attnfuzz_baselines", journal("attnfuzz", "attnfuzz_baselines"), 1, sources
         )
 
     def right_kernels(self, libraries: Iterable[str]) -> None:
@@ -142,7 +155,7 @@ class Bench:
     def compare(self) -> None:
         """Runs the baselines on the kernels' mutants that can change a result."""
         figures = self.figures
-        libraries = [library for library in KERNELS if library in figures.gate_seconds]
+        libraries = figures.kernels()
 
         def calibrate(workspace: Workspace, pair: tuple[str, str]) -> None:
             self.baselines.calibrate(workspace, *pair, self._cases, figures.gate_seconds[pair[0]])
@@ -162,7 +175,7 @@ class Bench:
             key = mutant.key if isinstance(mutant, Shipped) else mutant.name
             return list(self.baselines.journal.recall(key, partial(measure, workspace, mutant)))
 
-        list(self.campaign.each(itertools.product(libraries, SOURCES), calibrate))
+        list(self.campaign.each(itertools.product(libraries, self.baselines.sources), calibrate))
         mutants: list[Mutant | Shipped] = [fault for fault in figures.shipped if fault.library != PLANNER]
         mutants += figures.mechanical.group("caught", "missed", "no-verdict")
         for mutant, catches in zip(mutants, self.campaign.each(mutants, recall), strict=True):

@@ -8,7 +8,17 @@ from pathlib import Path
 from statistics import median
 
 import table
-from measure import KERNELS, PLANNER, ROOT, Bench, fresh_mutants, mechanical_mutants
+from measure import (
+    BACKWARD_KERNELS,
+    KERNELS,
+    PLANNER,
+    ROOT,
+    Bench,
+    backward_mutants,
+    fresh_mutants,
+    mechanical_mutants,
+    shipped_in,
+)
 from shipped import all_shipped
 
 from attnfuzz_mutate import NoResult
@@ -17,10 +27,11 @@ README_LEAD = (
     "Faults planted in the bundled kernels, and which checks catch them "
     "([method](docs/internals/mutation.md)):"
 )
+PAGE = ROOT / "docs/internals/mutation.md"
 QUICK_FAULTS = ("infinity_is_50000", "page_id_taken_as_unique", "decodes_told_by_shape")
 
 
-def shortfalls(bench: Bench, timed: bool) -> list[str]:
+def shortfalls(bench: Bench, timed: bool, percent: int) -> list[str]:
     figures, tally = bench.figures, bench.figures.mechanical
     found = [f"{mutant.name} is listed as equivalent, but was caught" for mutant in tally.contradictions()]
     for fault, runs in figures.shipped.items():
@@ -29,26 +40,38 @@ def shortfalls(bench: Bench, timed: bool) -> list[str]:
     for seed in zip(*figures.shipped.values(), strict=True):
         if timed and median(run.seconds for run in seed) > 2:
             found.append("the median time of a seed is above 2 s")
-    if len(tally.group("caught")) < 0.98 * len(tally.group("caught", "missed", "no-verdict")):
-        found.append("under 98% of the mechanical mutants are caught")
+    if len(tally.group("caught")) < percent / 100 * len(tally.group("caught", "missed", "no-verdict")):
+        found.append(f"under {percent}% of the mechanical mutants are caught")
     return found
 
 
 def whole(programs: Path, out: Path, scratch: Path, seed: int, count: int) -> Bench:
     bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)))
     bench.right_kernels([*KERNELS, PLANNER])
-    bench.shipped(all_shipped(), (1, 2, 3))
+    bench.shipped(shipped_in([*KERNELS, PLANNER]), (1, 2, 3))
     bench.mechanical(fresh_mutants(seed), count)
     bench.compare()
     comparison = table.comparison(bench)
     table.write_between_marks(ROOT / "README.md", "comparison", f"{README_LEAD}\n\n{comparison}")
-    table.write_between_marks(ROOT / "docs/internals/mutation.md", "comparison", comparison)
+    table.write_between_marks(PAGE, "comparison", comparison)
     table.write_between_marks(
-        ROOT / "docs/internals/mutation.md",
-        "details",
-        f"## Figures\n\n{table.machine()}\n\n{table.details(bench.figures)}",
+        PAGE, "details", f"## Figures\n\n{table.machine()}\n\n{table.details(bench.figures)}"
     )
-    table.write_between_marks(ROOT / "docs/internals/mutation.md", "faults", table.faults(bench.figures))
+    table.write_between_marks(PAGE, "faults", table.faults(bench))
+    return bench
+
+
+def backward(programs: Path, out: Path, scratch: Path, seed: int, count: int) -> Bench:
+    bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)), BACKWARD_KERNELS, sources=["grid"])
+    bench.right_kernels(BACKWARD_KERNELS)
+    bench.shipped(shipped_in(BACKWARD_KERNELS), (1, 2, 3))
+    bench.mechanical(backward_mutants(seed), count)
+    bench.compare()
+    table.write_between_marks(PAGE, "backward comparison", table.comparison(bench, off_the_grid=set()))
+    table.write_between_marks(
+        PAGE, "backward details", f"{table.machine()}\n\n{table.details(bench.figures)}"
+    )
+    table.write_between_marks(PAGE, "backward faults", table.faults(bench))
     return bench
 
 
@@ -60,7 +83,9 @@ def quick(programs: Path, scratch: Path) -> Bench:
         with workspace.restoring(fault.files):
             fault.plant(workspace.folder)
     mutants = mechanical_mutants(1)
-    if stale := set(bench.figures.mechanical.reasons) - {mutant.name for mutant in mutants}:
+    if stale := set(bench.figures.mechanical.reasons) - {
+        mutant.name for mutant in mutants + backward_mutants(1)
+    }:
         raise NoResult(f"equivalent.txt names mutants that no longer exist: {', '.join(sorted(stale))}")
     bench.right_kernels([KERNELS[0]])
     bench.shipped([fault for fault in all_shipped() if fault.name in QUICK_FAULTS], (1,))
@@ -69,12 +94,14 @@ def quick(programs: Path, scratch: Path) -> Bench:
     return bench
 
 
-def equivalents(programs: Path, out: Path, scratch: Path) -> int:
+def equivalents(programs: Path, out: Path, scratch: Path, of_backward: bool) -> int:
     """Runs the whole gate on each mutant that is listed as equivalent, and leaves the docs alone."""
-    bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)), KERNELS)
-    bench.right_kernels(KERNELS)
+    kernels = BACKWARD_KERNELS if of_backward else KERNELS
+    bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)), kernels)
+    bench.right_kernels(kernels)
     tally = bench.figures.mechanical
-    listed = [mutant for mutant in mechanical_mutants(1) if mutant.name in tally.reasons]
+    mutants = backward_mutants(1) if of_backward else mechanical_mutants(1)
+    listed = [mutant for mutant in mutants if mutant.name in tally.reasons]
     bench.mechanical(listed, len(listed), trusts_list=False)
     print(tally.text())
     return int(bool(tally.contradictions()))
@@ -88,26 +115,33 @@ def main() -> int:
         action="store_true",
         help="the whole gate on the mutants that are listed as equivalent",
     )
+    parser.add_argument("--backward", action="store_true", help="the backward kernels, and not the others")
     parser.add_argument("--seed", type=int, default=2, help="it chooses the mechanical mutants")
     parser.add_argument("--count", type=int, default=100, help="the number of mechanical mutants")
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.quick and options.backward:
+        parser.error("--quick has no backward mutants")
+    measure = backward if options.backward else whole
     out = ROOT / "build/mutation"
     out.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="attnfuzz-mutation-") as scratch:
             if options.equivalents:
-                return equivalents(options.programs, out, Path(scratch))
+                return equivalents(options.programs, out, Path(scratch), options.backward)
             bench = (
                 quick(options.programs, Path(scratch))
                 if options.quick
-                else whole(options.programs, out, Path(scratch), options.seed, options.count)
+                else measure(options.programs, out, Path(scratch), options.seed, options.count)
             )
     except NoResult as error:
         print(f"mutation/run: {error}", file=sys.stderr)
         return 2
-    print(table.comparison(bench), table.details(bench.figures), sep="\n\n")
-    short = shortfalls(bench, timed=not options.quick)
+    comparison = table.comparison(bench, off_the_grid=set() if options.backward else table.OFF_THE_GRID)
+    print(comparison, table.details(bench.figures), sep="\n\n")
+    short = shortfalls(
+        bench, timed=not (options.quick or options.backward), percent=95 if options.backward else 98
+    )
     print("".join(f"\nShort: {line}" for line in short))
     return 1 if short else 0
 

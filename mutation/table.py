@@ -3,11 +3,12 @@
 import math
 import os
 import re
+from collections.abc import Set
 from pathlib import Path
 from statistics import median
 
-from measure import KERNELS, PLANNER, Bench, Figures
-from tolerances import RULES, SOURCES
+from measure import PLANNER, Bench, Figures
+from tolerances import RULES
 
 from attnfuzz_mutate.workspace import Outcome
 
@@ -32,7 +33,7 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [head, ["---"] * len(head), *rows])
 
 
-def _groups(figures: Figures) -> tuple[list[str], list[str]]:
+def _groups(figures: Figures, off_the_grid: Set[str]) -> tuple[list[str], list[str]]:
     """The names of the mutants on which all methods are compared.
 
     One is left out if the gate's case needs a feature that the grid lacks, unless the grid catches it.
@@ -40,7 +41,7 @@ def _groups(figures: Figures) -> tuple[list[str], list[str]]:
 
     def is_on_the_grid(name: str, outcome: Outcome) -> bool:
         caught_by_grid = any(method.startswith("grid") for method in figures.baselines[name])
-        return caught_by_grid or not OFF_THE_GRID.intersection(outcome.needs)
+        return caught_by_grid or off_the_grid.isdisjoint(outcome.needs)
 
     tally = figures.mechanical
     shipped = [(fault.name, runs[0]) for fault, runs in figures.shipped.items() if fault.library != PLANNER]
@@ -58,20 +59,22 @@ def _always_caught(figures: Figures) -> set[str]:
     return caught | {mutant.name for mutant in figures.mechanical.group("caught")}
 
 
-def comparison(bench: Bench) -> str:
+def comparison(bench: Bench, off_the_grid: Set[str] = OFF_THE_GRID) -> str:
     figures = bench.figures
-    groups, caught = _groups(figures), _always_caught(figures)
-    libraries = [library for library in KERNELS if library in figures.gate_seconds]
-    own_cases = bench.baselines.false_alarms(libraries, "own", RULES[0])[1]
+    groups, caught = _groups(figures, off_the_grid), _always_caught(figures)
+    libraries = figures.kernels()
     # A false alarm of the gate would have ended the measurement.
+    gate_alarms = "none"
+    if "own" in bench.baselines.sources:
+        gate_alarms = f"0 of {bench.baselines.false_alarms(libraries, 'own', RULES[0])[1]:,}"
     rows = [
         [
             "**attnfuzz's gate**",
             *(share(len(caught & set(group)), len(group)) for group in groups),
-            f"0 of {own_cases:,}",
+            gate_alarms,
         ]
     ]
-    for source in SOURCES:
+    for source in bench.baselines.sources:
         for rule in RULES:
             method = f"{source} {rule}"
             scores = [
@@ -90,7 +93,8 @@ def comparison(bench: Bench) -> str:
 
 def machine() -> str:
     model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"On {len(os.sched_getaffinity(0))} cores of an {model[1] if model else 'unknown processor'}."
+    cores = len(os.sched_getaffinity(0))
+    return f"On {cores} core{'s' * (cores > 1)} of an {model[1] if model else 'unknown processor'}."
 
 
 def details(figures: Figures) -> str:
@@ -148,25 +152,19 @@ def details(figures: Figures) -> str:
     )
 
 
-def faults(figures: Figures) -> str:
+def faults(bench: Bench) -> str:
+    figures = bench.figures
+    methods = [(source, rule) for source in bench.baselines.sources for rule in RULES]
     rows = []
     for fault, runs in figures.shipped.items():
         times = " / ".join(f"{run.seconds:.1f}" if run.status == "caught" else "missed" for run in runs)
         found = figures.baselines.get(fault.name)
-        marks = ["" if found is None else "yes" if method in found else "no" for method in NAMES]
+        marks = ["" if found is None else "yes" if " ".join(one) in found else "no" for one in methods]
         rows.append(
             [f"[{fault.name.replace('_', ' ')}]({fault.report})", Path(fault.library).stem, times, *marks]
         )
-    head = [
-        "Fault",
-        "In",
-        "Gate, seconds",
-        "Grid, `allclose`",
-        "Grid, twice",
-        "Own, `allclose`",
-        "Own, twice",
-    ]
-    return _table(head, rows)
+    names = [f"{source.title()}, {rule.replace('allclose', '`allclose`')}" for source, rule in methods]
+    return _table(["Fault", "In", "Gate, seconds", *names], rows)
 
 
 def write_between_marks(path: Path, name: str, text: str) -> None:

@@ -27,6 +27,7 @@ class Baselines:
     program: Path
     journal: Journal
     seed: int
+    sources: Sequence[str]
 
     def _command(self, library: str, source: str, *limit: object) -> list[str]:
         return [str(word) for word in (self.program, f"./{library}", source, self.seed, *limit)]
@@ -77,9 +78,9 @@ class Baselines:
 
     def catches(self, workspace: Workspace, library: str, others: Sequence[str]) -> list[str]:
         """Returns the baselines, such as "grid allclose", that catch the change in the workspace."""
-        found: dict[str, set[str]] = {source: set() for source in SOURCES}
+        found: dict[str, set[str]] = {source: set() for source in self.sources}
         for one in [library, *(other for other in others if other != library)]:
-            wanting = [source for source in SOURCES if found[source] != set(RULES)]
+            wanting = [source for source in self.sources if found[source] != set(RULES)]
             if not wanting:
                 break
             if complaint := workspace.build(one):

@@ -1,3 +1,3 @@
-add_executable(attnfuzz_baselines EXCLUDE_FROM_ALL grid.cpp main.cpp rules.cpp)
+add_executable(attnfuzz_baselines EXCLUDE_FROM_ALL eager.cpp gradient_rules.cpp grid.cpp main.cpp rules.cpp)
 target_link_libraries(attnfuzz_baselines PRIVATE attnfuzz_properties)
 attnfuzz_compile_together(attnfuzz_baselines)

@@ -36,6 +36,11 @@ void print(const Line& line) {
   std::fflush(stdout);
 }
 
+void add_to_hash(Line& line, const DenseTensor& output) {
+  const std::string_view text(reinterpret_cast<const char*>(output.bytes().data()), output.bytes().size());
+  line.hash = mix_bits(line.hash + std::hash<std::string_view>()(text));
+}
+
 class Baseline {
  public:
   Baseline(const std::string& library, bool grid, std::uint64_t seed)
@@ -47,22 +52,31 @@ class Baseline {
 
   /// Returns nothing for a case that a gate would skip. Outputs with the hash `known` are not judged again.
   std::optional<Line> run(std::int64_t index, std::optional<std::size_t> known = {}) {
-    const Case c = grid_ ? grid_case(contract_.as<attention::Contract>(), index) : source_.at(index).c;
-    validate(c.as<attention::Case>());
+    const Case c = grid_ ? point(index) : source_.at(index).c;
+    std::visit([](const auto& body) { validate(body); }, c.body);
     if (violation(contract_, c) || (!grid_ && work_of(c) > contract_->max_work)) return std::nullopt;
+    return is_backward() ? run_backward(c, {index}, known) : run_forward(c, {index}, known);
+  }
+
+ private:
+  bool is_backward() const { return std::holds_alternative<backward::Contract>(contract_.body); }
+
+  Case point(std::int64_t index) const {
+    if (is_backward()) return grid_case(contract_.as<backward::Contract>(), index);
+    return grid_case(contract_.as<attention::Contract>(), index);
+  }
+
+  Line run_forward(const Case& c, Line line, std::optional<std::size_t> known) {
     std::vector<ObservedCall> calls;
     Observer observer{
         .other_judge = [&](const std::any& call) { calls.push_back(std::any_cast<ObservedCall>(call)); }};
     const Outcome outcome = runner_.run(c, [](int) {}, &observer);
-    Line line{index};
     // A tolerance test notices an exception, but does not check for changed inputs or stray writes.
     if (outcome.failed_with(Fault::refusal) || outcome.failed_with(Fault::error))
       line.rejected = {true, true};
     for (const ObservedCall& call : calls) {
-      for (const auto bytes : {call.outputs.out.bytes(), call.outputs.lse.bytes()}) {
-        const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-        line.hash = mix_bits(line.hash + std::hash<std::string_view>()(text));
-      }
+      add_to_hash(line, call.outputs.out);
+      add_to_hash(line, call.outputs.lse);
     }
     if (line.hash == known) return line;
     for (const ObservedCall& call : calls) {
@@ -73,7 +87,18 @@ class Baseline {
     return line;
   }
 
- private:
+  /// A changed input or a stray write ends the case before its gradients are read. The rules get the benefit
+  /// of the doubt for those.
+  Line run_backward(const Case& c, Line line, std::optional<std::size_t> known) {
+    Observer observer{.call = 0};
+    runner_.run(c, [](int) {}, &observer);
+    const auto* call = std::any_cast<backward::BackwardCall>(&observer.seen);
+    if (call == nullptr) return {line.index, 0, {true, true}};
+    for (const auto& [output, tensor] : call->gradients) add_to_hash(line, tensor);
+    if (line.hash != known) line.rejected = judge_by_tolerance(*call);
+    return line;
+  }
+
   std::unique_ptr<Device> device_ = open_cpu();
   LoadedSubject subject_;
   Contract contract_;
