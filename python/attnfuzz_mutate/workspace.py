@@ -90,7 +90,8 @@ def refuse_if_killed(done: "subprocess.CompletedProcess[str]") -> None:
 def _requests_of(case: dict[str, Any] | None) -> int | None:
     if case is None:
         return None
-    parts = [*case.values(), *(call["compute"] for call in case.get("calls", []))]
+    calls = [case["backward"]["call"]] if "backward" in case else case.get("calls", [])
+    parts = [*case.values(), *(call["compute"] for call in calls)]
     lists = [part["requests"] for part in parts if isinstance(part, dict) and "requests" in part]
     return max(map(len, lists), default=None)
 
