@@ -29,6 +29,9 @@ constexpr const char* kNarrowContract = R"({"dtypes": ["BF16"], "head_dims": [12
   "index_alignment": 4, "zeroed_workspace": true, "zeroed_output": true, "bitwise": ["batch"], "lse_base": "2",
   "empty_lse": "+inf", "alibi_shift": "row", "arithmetic": ["narrow_partials"], "keys_per_partial": 64})";
 constexpr const char* kPlannerContract = R"({"features": ["planner"], "without": ["reorder"]})";
+constexpr const char* kBackwardContract = R"({"dtypes": ["fp16", "bf16"], "head_dims": [64], "form": "bhsd",
+  "features": ["causal", "lse", "additive_mask"],
+  "backward": {"with_forward": true, "features": ["dlse", "dmask", "strided_dout", "deterministic"]}})";
 /// A gate file, after its TOML has been converted to JSON.
 constexpr const char* kGate = R"({"version": 1, "seed": 3, "cases": 9, "jobs": 2, "generator_version": 1,
   "watchdog": "10m", "saved": ["a"], "subject": [{"name": "plain", "contract": "c", "cases": 5}],
@@ -83,6 +86,7 @@ class CaseFile final : public ReaderTarget<Kind> {
     kind = Kind::case_read;
     violation(narrow_, *c);
     violation(wide_, *c);
+    violation(backward_, *c);
     if (work_of(*c) < 0) return "the work is negative";
     describe(*c);
     const std::string text = case_text(*c);
@@ -92,15 +96,16 @@ class CaseFile final : public ReaderTarget<Kind> {
   std::vector<std::string> draw_donors(Choices& random) const {
     std::vector<std::string> donors;
     for (int i = 0; i < 32; ++i) {
-      donors.emplace_back(
-          random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract, kGate}));
+      donors.emplace_back(random.pick(
+          {kWideContract, kNarrowContract, kNarrowContract, kPlannerContract, kBackwardContract, kGate}));
       if (i % 2 == 0) donors.emplace_back(kShortCase);
-      // Attention has no marker. Its cases come from the wide contract below.
+      // Attention and its backward pass have no usable default contract, so their cases are drawn below.
       Operations::for_each([&]<class Operation>(Operation) {
-        if (Operation::kInfo.marker)
+        if (Operation::kInfo.marker && Operation::kInfo.base_key == nullptr)
           donors.push_back(
               case_text(CaseSource(typename Operation::Contract{}, 0).draw(random, Size::tiny).c));
       });
+      donors.push_back(case_text(CaseSource(backward_, 0).draw(random, Size::tiny).c));
       attention::Case c{{draw_call(random, wide_.as<attention::Contract>(), Size::tiny)}};
       donors.push_back(case_text(c));
       c.calls.front().placement.launch = Launch::graph;
@@ -111,6 +116,7 @@ class CaseFile final : public ReaderTarget<Kind> {
 
   Contract wide_ = parse_contract(kWideContract);
   Contract narrow_ = parse_contract(kNarrowContract);
+  Contract backward_ = parse_contract(kBackwardContract);
   Case sample_ = parse_case(kShortCase);
   mutable std::vector<std::string> donors_;
 };

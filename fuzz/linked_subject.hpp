@@ -27,11 +27,12 @@ class LinkedSubject {
   Runner runner_;
 };
 
-/// The bundled subjects of the operation that has this fuzz target.
+/// The bundled subjects of the operation that has this fuzz target. Only its contract tells a backward
+/// pass from a forward one.
 inline std::vector<const AttnfuzzSubject*> linked_subjects(std::string_view target) {
   std::vector<const AttnfuzzSubject*> found;
   for (std::uint32_t i = 0; attnfuzz_subject(i) != nullptr; ++i) {
-    if (operations_of(*attnfuzz_subject(i)).front()->fuzz_target == target)
+    if (parse_contract(contract_text_of(*attnfuzz_subject(i))).operation().fuzz_target == target)
       found.push_back(attnfuzz_subject(i));
   }
   return found;

@@ -11,7 +11,15 @@ import tempfile
 from pathlib import Path
 
 CORPUS = Path(__file__).resolve().parent.parent / "corpus/fuzz"
-SEEDS = {"attention": 32, "batch-split": 50, "case-file": 28, "merge": 16, "page-table": 38, "recordings": 30}
+SEEDS = {
+    "attention": 32,
+    "backward": 28,
+    "batch-split": 50,
+    "case-file": 28,
+    "merge": 16,
+    "page-table": 38,
+    "recordings": 30,
+}
 
 
 def edges_of_inputs(program: Path, folders: list[Path], scratch: Path) -> dict[bytes, set[str]]:
@@ -54,7 +62,7 @@ def reseed(target: str, arguments: argparse.Namespace, scratch: Path) -> None:
 
     edges = edges_of_inputs(programs / f"attnfuzz_fuzz_{target.replace('-', '_')}", folders, scratch)
     chosen, covered = choose(edges, SEEDS[target])
-    # Files with other names stay. They are pickles, which are not generated, or inputs that once failed.
+    # Files with other names stay. They are pickles, written examples, or inputs that once failed.
     for old in seeds.glob("[0-9a-f]" * 12):
         old.unlink()
     for data in chosen:
