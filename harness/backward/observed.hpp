@@ -1,6 +1,8 @@
 // A backward call with its tensors in logical order, as the oracle and the search for a cause read it.
 #pragma once
 
+#include <any>
+
 #include "harness/backward/gradient_buffers.hpp"
 #include "oracle/backward/judge.hpp"
 

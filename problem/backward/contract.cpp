@@ -99,6 +99,8 @@ Violation violation(const Contract& contract, const Pass& c) {
   // Under autograd, the layout of dO is up to the rest of the model, which may transpose its columns.
   TensorContract strides = static_cast<const TensorContract&>(contract);
   strides.strided_columns = strides.strided_columns || contract.with_forward;
+  if (c.dout.broadcast.has(Axis::column) && !strides.strided_columns)
+    return R"(dout is broadcast over its columns, which needs "strided_columns")";
   for (const Gradient gradient : every<Gradient>()) {
     const Layout& layout = c.layout(gradient);
     if (layout == Layout{}) continue;

@@ -66,6 +66,7 @@ TEST_P(Targets, MutateInputsSoThatNearlyAllReachTheCode) {
 
 INSTANTIATE_TEST_SUITE_P(Each, Targets,
                          ::testing::Values(Named{"attention", [] { return bundled("attention"); }, 40},
+                                           Named{"backward", [] { return bundled("backward"); }, 20},
                                            Named{"batch-split", batch_split, 2000},
                                            Named{"case-file", case_file, 1000},
                                            Named{"merge", [] { return bundled("merge"); }, 200},

@@ -34,6 +34,7 @@ def sanitized(script):
 ASSERTIONS = {
     "wrong-output": r"out\[[\d, ]+\] is ",
     "wrong-lse": r"lse\[[\d, ]+\] is ",
+    "wrong-gradient": r"d\w+\[[\d, ]+\] is ",
     "excess-error": r"out\[[\d, ]+\] has an RMS error",
     "wrong-cache": r"key \d+ of request \d+ is not in its slot",
 }
