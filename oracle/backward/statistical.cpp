@@ -22,6 +22,13 @@ double square_per_magnitude(const float* elements, std::int64_t count) {
   return magnitudes > 0 ? squares / magnitudes : 0;
 }
 
+/// The root mean square of the first `columns` elements of each row. It is at least their mean magnitude.
+double root_mean_square(const float* elements, std::int64_t rows, std::int64_t stride, int columns) {
+  double squares = 0;
+  for (const double element : std::span(elements, rows * stride)) squares += element * element;
+  return std::sqrt(squares / static_cast<double>(std::max<std::int64_t>(rows * columns, 1)));
+}
+
 /// One row of a gradient, and what the stages found for it.
 struct SummedRow {
   Output output;
@@ -49,6 +56,16 @@ class LongSums {
       return growth_in_sum(setting, terms, terms, heads) * (1 + operands_error(setting)) - 1 +
              roundoff(setting.out, setting.arithmetic);
     };
+    // A dS that underflows is lost in proportion to its weight, which depends on the operand. These errors
+    // need not cancel, so they count in full.
+    double gain = std::max({1.0, std::abs(head.scale), setting.cap});
+    for (std::int64_t r = 0; r < head.rows; ++r)
+      gain = std::max(gain, std::abs(head.scale * head.plans[r].temperature));
+    const auto lost_in_sum = [&](const float* operands, std::int64_t terms, std::int64_t stride) {
+      return underflow_error(setting.q, setting.arithmetic) * gain * static_cast<double>(terms) *
+             root_mean_square(operands, terms, stride, gradients_[Output::dq].columns);
+    };
+    const double lost_in_dq = lost_in_sum(head.k, head.keys, head.dk.stride);
     request_ = place.request;
     const double of_k = square_per_magnitude(head.k, head.keys * head.dk.stride);
     for (std::int64_t r = 0; r < head.rows; ++r) {
@@ -57,14 +74,16 @@ class LongSums {
       if (keys < kLongSum) continue;
       test({Output::dq, place.first_row, r / head.group,
             place.kv_head * head.group + static_cast<int>(r % head.group), head.dq, r, of_k,
-            relative(keys, 1) + std::expm1(row.lse_error), underflow, row.delta_error});
+            relative(keys, 1) + std::expm1(row.lse_error), underflow + lost_in_dq, row.delta_error});
     }
     if (head.summed_rows < kLongSum) return;
     const double of_q = square_per_magnitude(head.q, head.rows * head.dq.stride);
     const double of_dout = square_per_magnitude(head.dout, head.rows * head.out.stride);
+    const double lost_in_dk = lost_in_sum(head.q, head.rows, head.dq.stride);
     const double of_keys = relative(head.rows, head.group);
     for (std::int64_t j = 0; j < head.keys; ++j) {
-      test({Output::dk, place.first_key, j, place.kv_head, head.dk, j, of_q, of_keys, underflow});
+      test(
+          {Output::dk, place.first_key, j, place.kv_head, head.dk, j, of_q, of_keys, underflow + lost_in_dk});
       test({Output::dv, place.first_key, j, place.kv_head, head.dv, j, of_dout, of_keys, underflow});
     }
   }

@@ -72,7 +72,7 @@ class BackwardProber {
       found_.kv_len_multiple = std::max(found_.kv_len_multiple, tile);
       if (!refusal_of(directed_case(found_, Feature::backward))) return;
     }
-    throw Error("its gradients cannot be checked, because it refuses the simplest call. " + *refusal);
+    throw Error("its gradients cannot be checked, even in the simplest call. " + *refusal);
   }
 
   void probe_gradients() {

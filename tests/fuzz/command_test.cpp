@@ -27,7 +27,8 @@ class Fuzz : public ProgramTest {
 
 TEST_F(Fuzz, NamesItsTargetsAndSaysHowToBuildThem) {
   EXPECT_THAT(run("attnfuzz list --device cpu").out, HasSubstr("page-table"));
-  expect_no_verdict("attnfuzz fuzz tables", "only: attention, batch-split, case-file, merge, page-table");
+  expect_no_verdict("attnfuzz fuzz tables",
+                    "only: attention, backward, batch-split, case-file, merge, page-table");
   expect_no_verdict("ATTNFUZZ_FUZZERS=. attnfuzz fuzz case-file", "./run fuzz case-file");
 }
 

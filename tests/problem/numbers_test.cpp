@@ -120,6 +120,10 @@ TEST(Values, AreTheSameOnEveryMachineAndInEveryRelease) {
   std::uint64_t hash = 0;
   std::array<float, 24> row{};
   for (const ScorePattern scores : every<ScorePattern>()) {
+    // A new pattern continues the hash, so the figure for the earlier ones never changes.
+    if (scores == ScorePattern::comb) {
+      EXPECT_EQ(hash, 12883886259597843031U);
+    }
     for (const ValuePattern v : every<ValuePattern>()) {
       const Values values{7, scores, 0.3F, 70, v, 1.7F, {60, 3}};
       for (const auto fill : {fill_q, fill_k, fill_v}) {
@@ -130,7 +134,7 @@ TEST(Values, AreTheSameOnEveryMachineAndInEveryRelease) {
       }
     }
   }
-  EXPECT_EQ(hash, 12883886259597843031U);
+  EXPECT_EQ(hash, 356185254115870221U);
 }
 
 TEST(Values, NormalHasUnitVariance) {

@@ -46,6 +46,25 @@ TEST(StatisticalSoundness, PassesCorrectGradients) {
   }
 }
 
+/// With one key that has a value, every other dS has the same sign, and is below the range of fp16.
+TEST(StatisticalSoundness, PassesGradientsWhoseTermsUnderflowTogether) {
+  for (int seed = 0; seed < 4; ++seed) {
+    Random random(seed);
+    Call call({1, 1, 1, 1}, Dtype::fp16);
+    Request& request = call.add(9, 32769);
+    fill_normal(request, random);
+    request.v.fill([](std::int64_t key, int, int) { return key == 7616 ? 32 : 0; });
+    call.answer_rightly();
+    const TrainingCall training(std::move(call), random, false);
+    const std::map<Output, Tensor> tensors = BackwardModel{}.run(training);
+    const auto mismatch = training.with_problem([&](const backward::Problem& problem) {
+      return backward::test_long_sums(problem, backward::gradients_of(problem),
+                                      {{Output::dq, tensors.at(Output::dq).view()}});
+    });
+    EXPECT_FALSE(mismatch) << seed << ": " << describe(*mismatch, "row", false);
+  }
+}
+
 TEST(StatisticalTest, SeesGradientsThatAreOffByATenth) {
   for (const Output output : {Output::dq, Output::dk, Output::dv}) {
     const auto spoil = [](std::int64_t token, double value) { return token == 2 ? value * 1.1 : value; };

@@ -349,8 +349,11 @@ TEST(Generators, ReachTheEdges) {
     const Features used = features_used(call);
     const auto note = [&](std::string_view edge, bool here) { reached[std::string(edge)] += here ? 1 : 0; };
     for (const Feature feature : claimed) note(name_of(feature), used.has(feature));
-    for (const ScorePattern pattern : every<ScorePattern>())
-      note(std::string(name_of(pattern)) + " scores", call.values.scores == pattern);
+    for (const ScorePattern pattern : every<ScorePattern>()) {
+      // A comb reads back dS, so only backward cases have it.
+      if (pattern != ScorePattern::comb)
+        note(std::string(name_of(pattern)) + " scores", call.values.scores == pattern);
+    }
     for (const ValuePattern pattern : every<ValuePattern>())
       note(std::string(name_of(pattern)) + " V", call.values.v == pattern);
     for (int residue = 0; residue < 64; ++residue)

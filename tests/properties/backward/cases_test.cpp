@@ -15,13 +15,13 @@ constexpr const char* kOwnFeatures =
 
 std::vector<attnfuzz::Contract> backward_contracts() {
   const std::string sizes = R"({"dtypes": ["fp16", "bf16"], "head_dims": {"multiple_of": 4}, )";
-  return {
-      parse_contract(sizes +
-                     R"("features": ["causal", "gqa", "lse", "sinks", "paged", "seqused_q"], "backward": {)" +
-                     kOwnFeatures + "]}}"),
-      parse_contract(sizes + R"("form": "bhsd", "features": ["lse", "additive_mask", "broadcast_mask"],
+  return {parse_contract(sizes +
+                         R"("features": ["causal", "gqa", "lse", "sinks", "paged", "packed", "seqused_q"],
+                         "backward": {)" +
+                         kOwnFeatures + "]}}"),
+          parse_contract(sizes + R"("form": "bhsd", "features": ["lse", "additive_mask", "broadcast_mask"],
                                     "backward": {"with_forward": true, )" +
-                     kOwnFeatures + R"(, "dmask"]}})")};
+                         kOwnFeatures + R"(, "dmask"]}})")};
 }
 
 TEST(BackwardCases, StayInsideTheContractReachEveryFeatureAndSurviveBeingSaved) {
@@ -30,12 +30,15 @@ TEST(BackwardCases, StayInsideTheContractReachEveryFeatureAndSurviveBeingSaved) 
     EXPECT_FALSE(contract->has(Feature::paged));
     const CaseSource source(contract, 1);
     Features reached;
+    int combs = 0;
     for (int index = 0; index < 200; ++index) {
       const attnfuzz::Case c = source.at(index).c;
       ASSERT_EQ(parse_case(case_text(c)), c);
       EXPECT_EQ(violation(contract, c), std::nullopt) << case_text(c);
       if (index >= 40) reached = reached | features_used(c);
+      combs += c.as<Case>().calls.front().call.values.scores == ScorePattern::comb ? 1 : 0;
     }
+    EXPECT_GT(combs, 0);
     EXPECT_EQ(((contract->features & kOnlyInBackward) - reached).text(), "");
   }
 }
