@@ -14,6 +14,7 @@ import attnfuzz
 
 FAULTS = Path(__file__).parents[2] / "corpus" / "public"
 ONLY_ON_A_GPU = ("flash", "cudnn", "efficient", "varlen")
+STRAY_READS = ("offset-in-32-bits", "read-past-block-table", "wide-heads-on-expanded-kv", "backward-far-rows")
 HAS_GPU = torch.cuda.is_available()
 
 
@@ -72,7 +73,7 @@ def test_a_listed_fault_shows_and_its_script_agrees(path, command, run_script):
     assert done.returncode == 1, done.stdout + done.stderr
     (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
     fault, detail = finding["fault"], finding["detail"]
-    if path.stem in ("offset-in-32-bits", "read-past-block-table", "wide-heads-on-expanded-kv"):
+    if path.stem in STRAY_READS:
         # Without guard pages, a stray read may go unseen, or change the result, or crash.
         if HAS_GPU:
             assert "Invalid __global__" in sanitized(finding["script"])
