@@ -139,11 +139,11 @@ attention::Case grid_case(const attention::Contract& contract, std::int64_t inde
 
 backward::Case grid_case(const backward::Contract& contract, std::int64_t index) {
   // Every third point of the forward grid is a batch of prefills.
-  backward::Case c{grid_case(backward::forward_of(contract), 3 * index).calls.front()};
+  backward::Pass c{grid_case(backward::forward_of(contract), 3 * index).calls.front()};
   RandomChoices choices(random_for(1, index));
   c.deterministic = contract.has(Feature::deterministic) && choices.one_in(2);
   c.with_dlse = contract.has(Feature::dlse) && c.call.placement.with_lse && choices.one_in(2);
-  return c;
+  return {{c}};
 }
 
 }  // namespace attnfuzz::baselines
