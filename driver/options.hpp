@@ -76,7 +76,7 @@ struct Options {
 // The commands. Each returns the exit code, or throws an Error.
 int list(const Options& options);
 int check(const Options& options);
-int replay(const Options& options);
+int replay(const Options& given);
 int gate(const Options& options);
 int join_shards(const Options& options);
 int contract(const Options& options);

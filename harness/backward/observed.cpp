@@ -28,7 +28,7 @@ LogicalUpstream read_with(const BackwardCall& seen, const Geometry& taken) {
     for (int c = 0; c < call.heads.v_size && row.role == RowRole::used; ++c) {
       const std::int64_t at = real.offset + row.offset - taken.offset + taken.column_offset(c);
       store(call.dtype, at < real.span ? memory[at] : filler,
-            read.dout.row(row.token, row.head) + c * bytes_of(call.dtype));
+            read.dout.row(row.token, row.head) + std::int64_t{c} * bytes_of(call.dtype));
     }
   });
   return read;

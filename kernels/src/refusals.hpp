@@ -35,7 +35,7 @@ Status check(const MergeArguments& args);
 Status check(const BackwardArguments& args);
 
 /// Checks those, and the further requirements of `backward`.
-Status check_for_tensor_cores(const BackwardArguments& args, int largest_head);
+Status check_for_tensor_cores(const BackwardArguments& arguments, int largest_head);
 
 /// A call without rows needs no pointers, and launches nothing.
 inline bool has_no_rows(const Arguments& args) {

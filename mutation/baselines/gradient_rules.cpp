@@ -9,7 +9,6 @@
 namespace attnfuzz::baselines {
 namespace {
 
-using oracle::backward::Bounded;
 using oracle::backward::Gradients;
 using oracle::backward::Problem;
 

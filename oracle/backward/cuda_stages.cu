@@ -92,8 +92,8 @@ __global__ void __launch_bounds__(kSide* kSide) multiply_tiles(const Product p, 
   }
   ATTNFUZZ_UNROLL
   for (int n = 0; n < kPart * kPart; ++n) {
-    const std::int64_t row = first_row + y + n / kPart * kSide;
-    const std::int64_t column = first_column + x + n % kPart * kSide;
+    const std::int64_t row = first_row + y + std::int64_t{n / kPart} * kSide;
+    const std::int64_t column = first_column + x + std::int64_t{n % kPart} * kSide;
     if (row >= p.rows || column >= p.columns) continue;
     const Line result(p.result, row);
     if (p.adds) {

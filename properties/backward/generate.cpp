@@ -89,7 +89,7 @@ Pass directed_case(const Contract& contract, Feature feature) {
     const int unit = std::max(contract.alignment / bytes_of(c.call.dtype), 1);
     const std::vector<Axis> axes = axes_of(c, gradient);
     const Axis axis = axes[axes.size() - 2];
-    c.layout(gradient).pad[axis] = 2 * unit - geometry_of(c, gradient).strides[axis] % unit;
+    c.layout(gradient).pad[axis] = std::int64_t{2} * unit - geometry_of(c, gradient).strides[axis] % unit;
   };
   for (const Gradient gradient : every<Gradient>()) {
     if (feature == (gradient == Gradient::dout ? Feature::strided_dout : Feature::strided_gradients))

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "../on_each_back_end.hpp"
-#include "batch.hpp"
+#include "backward_batch.hpp"
 
 namespace attnfuzz::kernels::testing {
 namespace {

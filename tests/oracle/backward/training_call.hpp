@@ -19,6 +19,7 @@ struct TrainingCall {
   auto with_problem(const auto& use) const {
     const std::vector<RequestInputs> inputs = call.inputs();
     std::vector<backward::Upstream> upstream;
+    upstream.reserve(dout.size());
     for (std::size_t r = 0; r < dout.size(); ++r) upstream.push_back({dout[r].view(), dlse[r].view()});
     return use(backward::Problem{call.semantics, inputs, upstream, dmask});
   }

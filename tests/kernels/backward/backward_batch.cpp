@@ -1,4 +1,4 @@
-#include "batch.hpp"
+#include "backward_batch.hpp"
 
 #include <algorithm>
 #include <cmath>
