@@ -44,12 +44,12 @@ bool is_mostly_used(const Call& call, Tensor tensor, const Geometry& geometry) {
 }  // namespace
 
 CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu,
-                         bool is_backward)
+                         bool are_results_given)
     : contract_(contract),
       first_(group.front()),
       extents_(extents_of(group)),
       tensors_(arena, first_.placement.guard) {
-  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group, may_use_gpu, is_backward);
+  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group, may_use_gpu, are_results_given);
   const std::int64_t batch = extents_.batch;
   const Placement& placement = first_.placement;
   AttnfuzzCall& a = arguments_;
@@ -99,10 +99,10 @@ void CallBuffers::add_options() {
   });
 }
 
-void CallBuffers::add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool is_backward) {
+void CallBuffers::add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool are_results_given) {
   const bool shared = shares_buffer(first_);
   TensorSpec spec{name_of(tensor),
-                  (tensor == Tensor::out || tensor == Tensor::lse) && !is_backward,
+                  (tensor == Tensor::out || tensor == Tensor::lse) && !are_results_given,
                   is_boolean(first_, tensor) ? kBool : passed_as(dtype_of(first_, tensor)),
                   geometry_of(first_, extents_, tensor),
                   std::max(contract_.alignment, 16),

@@ -9,10 +9,10 @@ namespace attnfuzz::attention {
 
 class CallBuffers {
  public:
-  /// With `may_use_gpu`, large tensors are laid out and checked on the GPU. With `is_backward`, the output
-  /// and the log-sum-exp are inputs.
+  /// With `may_use_gpu`, large tensors are laid out and checked on the GPU. With `are_results_given`, the
+  /// output and the log-sum-exp are inputs, as in a backward pass.
   CallBuffers(Arena& arena, const Contract& contract, CallGroup group, bool may_use_gpu = false,
-              bool is_backward = false);
+              bool are_results_given = false);
 
   const GuardedTensors& tensors() const { return tensors_; }
   GuardedTensors& tensors() { return tensors_; }
@@ -30,7 +30,7 @@ class CallBuffers {
   LogicalOutputs collect(const Call& call, const LogicalInputs& inputs) const;
 
  private:
-  void add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool is_backward);
+  void add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool are_results_given);
   AttnfuzzTensor add_array(const char* name, AttnfuzzDtype dtype, std::vector<std::int64_t> shape,
                            std::int64_t row_pad = 0) {
     return tensors_.add_array(name, dtype, std::move(shape), contract_.index_alignment, row_pad).passed;

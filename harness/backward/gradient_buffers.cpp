@@ -47,7 +47,7 @@ std::int64_t token_index(const Call& call, Tensor primal, std::int64_t request, 
 GradientBuffers::GradientBuffers(Arena& arena, const Contract& contract, const Pass& c)
     : contract_(contract),
       case_(c),
-      forward_(arena, contract, {&c.call, 1}, /*may_use_gpu=*/false, /*is_backward=*/true),
+      forward_(arena, contract, {&c.call, 1}, /*may_use_gpu=*/false, /*are_results_given=*/true),
       arguments_(forward_.arguments()) {
   GuardedTensors& tensors = forward_.tensors();
   const auto add = [&](std::string_view name, bool is_output, Dtype dtype, Geometry geometry) {

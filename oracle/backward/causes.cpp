@@ -110,6 +110,49 @@ void add_mask_hypotheses(const Options& stated, std::vector<Hypothesis>& all) {
       [](Options& o) { o.window_left -= o.window_left > 0 ? 1 : 0; });
 }
 
+/// Only the query head at position `member` of each group has a dO.
+Gradients of_one_member(const KnownCall& call, int member) {
+  const Problem& problem = call.evidence.problem;
+  const Heads& heads = problem.semantics.heads;
+  return with_upstream(call, &Upstream::dout, heads.v_size, [&](const RowId& id, std::int64_t, int c) {
+    return id.head % heads.group() == member ? problem.upstream[id.request].dout.at(id.row, id.head, c) : 0;
+  });
+}
+
+/// Each query head's dK and dV are right, but those of head h are added to KV head h % heads.kv.
+Gradients with_interleaved_groups(const KnownCall& call) {
+  const Heads& heads = call.evidence.problem.semantics.heads;
+  Gradients summed = call.truth;
+  for (int member = 0; member < heads.group(); ++member) {
+    const Gradients part = of_one_member(call, member);
+    for (const Output output : {Output::dk, Output::dv}) {
+      Bounded& sum = summed[output];
+      if (member == 0) sum.values = sum.bounds = std::vector<double>(sum.values.size());
+      for (std::int64_t n = 0; n < std::ssize(sum.values); ++n) {
+        const auto q_head = static_cast<int>(n / sum.columns % heads.kv) * heads.group() + member;
+        const std::int64_t to = sum.index(n / sum.columns / heads.kv, q_head % heads.kv, n % sum.columns);
+        sum.values[to] += part[output].values[n];
+        sum.bounds[to] += part[output].bounds[n];
+      }
+    }
+  }
+  return summed;
+}
+
+void add_group_hypotheses(const Heads& heads, std::vector<Hypothesis>& all) {
+  // The last hypothesis runs the oracle once for each head of a group.
+  constexpr int kLargestGroup = 16;
+  if (heads.group() == 1) return;
+  all.push_back({"gqa", "only the first query head of each group is counted",
+                 [](const KnownCall& call) { return of_one_member(call, 0); }});
+  all.push_back({"gqa", "only the last query head of each group is counted", [](const KnownCall& call) {
+                   return of_one_member(call, call.evidence.problem.semantics.heads.group() - 1);
+                 }});
+  if (heads.kv > 1 && heads.group() <= kLargestGroup)
+    all.push_back(
+        {"gqa", "query head h is added to KV head h % Hkv instead of h / group", with_interleaved_groups});
+}
+
 void add_upstream_hypotheses(const Evidence& failing, std::vector<Hypothesis>& all) {
   const Problem& stated = failing.problem;
   all.push_back({"delta", "dS leaves out the row sum of dO * O", [](const KnownCall& call) {
@@ -119,19 +162,6 @@ void add_upstream_hypotheses(const Evidence& failing, std::vector<Hypothesis>& a
     all.push_back({"dlse", "the gradient of the log-sum-exp is ignored", [](const KnownCall& call) {
                      return with_upstream(call, &Upstream::dlse, 1, [](auto&&...) { return 0.0; });
                    }});
-  }
-  const int group = stated.semantics.heads.group();
-  for (const int kept : group > 1 ? std::vector{0, group - 1} : std::vector<int>{}) {
-    all.push_back(
-        {"gqa", fmt::format("only the {} query head of each group is counted", kept == 0 ? "first" : "last"),
-         [=](const KnownCall& call) {
-           const Problem& problem = call.evidence.problem;
-           return with_upstream(call, &Upstream::dout, problem.semantics.heads.v_size,
-                                [&](const RowId& id, std::int64_t, int c) {
-                                  const TensorView& dout = problem.upstream[id.request].dout;
-                                  return id.head % group == kept ? dout.at(id.row, id.head, c) : 0;
-                                });
-         }});
   }
   for (std::size_t n = 0; n < failing.misread.size(); ++n) {
     const MisreadUpstream& misread = failing.misread[n];
@@ -216,6 +246,7 @@ Explanation explain(std::span<const Evidence> calls, int threads) {
                           [](const KnownCall& call) { return under_mistake(call, {.ignores_cap = true}); }});
   }
   add_upstream_hypotheses(failing.evidence, hypotheses);
+  add_group_hypotheses(semantics.heads, hypotheses);
   add_factor_hypotheses(semantics, hypotheses);
   for (const Hypothesis& hypothesis : hypotheses) {
     const auto fits = [&](const KnownCall& call) {

@@ -11,23 +11,22 @@ constexpr std::int64_t kLongSum = 256;
 /// A correct row exceeds its limit with a probability of about e to the minus this power.
 constexpr double kTail = 40;
 
-/// The mean of the squares over the mean of the magnitudes. It turns a sum of e²·|y| into one of e²·y².
-double square_per_magnitude(const float* elements, std::int64_t count) {
-  double squares = 0;
-  double magnitudes = 0;
-  for (const double element : std::span(elements, count)) {
-    squares += element * element;
-    magnitudes += std::abs(element);
+/// The typical size of the elements of an operand, whose rows are padded with zeros.
+struct OperandSize {
+  OperandSize(const float* elements, std::int64_t rows, std::int64_t stride, std::int64_t columns) {
+    double squares = 0;
+    double magnitudes = 0;
+    for (const double element : std::span(elements, rows * stride)) {
+      squares += element * element;
+      magnitudes += std::abs(element);
+    }
+    square_per_magnitude = magnitudes > 0 ? squares / magnitudes : 0;
+    root_mean_square = std::sqrt(squares / static_cast<double>(std::max<std::int64_t>(rows * columns, 1)));
   }
-  return magnitudes > 0 ? squares / magnitudes : 0;
-}
 
-/// The root mean square of the first `columns` elements of each row. It is at least their mean magnitude.
-double root_mean_square(const float* elements, std::int64_t rows, std::int64_t stride, int columns) {
-  double squares = 0;
-  for (const double element : std::span(elements, rows * stride)) squares += element * element;
-  return std::sqrt(squares / static_cast<double>(std::max<std::int64_t>(rows * columns, 1)));
-}
+  double square_per_magnitude;  ///< It turns a sum of e²·|y| into one of e²·y².
+  double root_mean_square;      ///< It is at least the mean magnitude.
+};
 
 /// One row of a gradient, and what the stages found for it.
 struct SummedRow {
@@ -61,30 +60,31 @@ class LongSums {
     double gain = std::max({1.0, std::abs(head.scale), setting.cap});
     for (std::int64_t r = 0; r < head.rows; ++r)
       gain = std::max(gain, std::abs(head.scale * head.plans[r].temperature));
-    const auto lost_in_sum = [&](const float* operands, std::int64_t terms, std::int64_t stride) {
+    const auto lost_in_sum = [&](const OperandSize& operand, std::int64_t terms) {
       return underflow_error(setting.q, setting.arithmetic) * gain * static_cast<double>(terms) *
-             root_mean_square(operands, terms, stride, gradients_[Output::dq].columns);
+             operand.root_mean_square;
     };
-    const double lost_in_dq = lost_in_sum(head.k, head.keys, head.dk.stride);
+    const OperandSize k(head.k, head.keys, head.dk.stride, setting.qk_size);
+    const double lost_in_dq = lost_in_sum(k, head.keys);
     request_ = place.request;
-    const double of_k = square_per_magnitude(head.k, head.keys * head.dk.stride);
     for (std::int64_t r = 0; r < head.rows; ++r) {
       const std::int64_t keys = head.plans[r].keys.size();
       const RowResult& row = head.results[r];
       if (keys < kLongSum) continue;
       test({Output::dq, place.first_row, r / head.group,
-            place.kv_head * head.group + static_cast<int>(r % head.group), head.dq, r, of_k,
+            place.kv_head * head.group + static_cast<int>(r % head.group), head.dq, r, k.square_per_magnitude,
             relative(keys, 1) + std::expm1(row.lse_error), underflow + lost_in_dq, row.delta_error});
     }
     if (head.summed_rows < kLongSum) return;
-    const double of_q = square_per_magnitude(head.q, head.rows * head.dq.stride);
-    const double of_dout = square_per_magnitude(head.dout, head.rows * head.out.stride);
-    const double lost_in_dk = lost_in_sum(head.q, head.rows, head.dq.stride);
+    const OperandSize q(head.q, head.rows, head.dq.stride, setting.qk_size);
+    const OperandSize dout(head.dout, head.rows, head.out.stride, head.v_size);
+    const double lost_in_dk = lost_in_sum(q, head.rows);
     const double of_keys = relative(head.rows, head.group);
     for (std::int64_t j = 0; j < head.keys; ++j) {
-      test(
-          {Output::dk, place.first_key, j, place.kv_head, head.dk, j, of_q, of_keys, underflow + lost_in_dk});
-      test({Output::dv, place.first_key, j, place.kv_head, head.dv, j, of_dout, of_keys, underflow});
+      test({Output::dk, place.first_key, j, place.kv_head, head.dk, j, q.square_per_magnitude, of_keys,
+            underflow + lost_in_dk});
+      test({Output::dv, place.first_key, j, place.kv_head, head.dv, j, dout.square_per_magnitude, of_keys,
+            underflow});
     }
   }
 

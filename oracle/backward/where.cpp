@@ -70,9 +70,8 @@ const char* shared_trait(const Problem& problem, const Gradients& gradients, Out
     return std::ranges::min(heads) < -std::log(largest_finite(problem.semantics.out_dtype));
   };
   if (all_have(is_far_below))
-    return "the log-sum-exp of these rows is so low that exp(0 - LSE) overflows, as it would for an unmasked "
-           "key "
-           "of a tile's padding";
+    return "the log-sum-exp of these rows is so low that exp(0 - LSE) overflows, as it would for an "
+           "unmasked key of a tile's padding";
   return all_have(sees(1)) ? "these rows see exactly one key" : nullptr;
 }
 
@@ -124,7 +123,9 @@ void describe_errors(const Evidence& call, const Gradients& gradients, Explanati
   for (const auto& [output, got] : call.results) {
     const Bounded& exact = gradients[output];
     Errors errors;
+    bool is_all_zero = true;
     for_each_element(exact, got, [&](auto token, int head, auto column, const Element& element, float value) {
+      is_all_zero = is_all_zero && value == 0;
       if (element.admits(value)) return;
       ++errors.wrong;
       errors.not_finite += std::isfinite(value) ? 0 : 1;
@@ -144,6 +145,7 @@ void describe_errors(const Evidence& call, const Gradients& gradients, Explanati
         fmt::format("{}: {} of {} {} {}{}", symbol_of(output), with_commas(errors.wrong),
                     counted(std::ssize(exact.values), "element"), errors.wrong == 1 ? "is" : "are", state,
                     place_text(call.problem, output, exact, errors));
+    if (is_all_zero) line += "; it is all zeros, which is also how a gradient of None is read";
     if (const char* trait = shared_trait(call.problem, gradients, output, errors.tokens))
       line += fmt::format("; {}", trait);
     explanation.where.push_back(std::move(line));

@@ -6,6 +6,9 @@
 namespace attnfuzz::backward {
 namespace {
 
+/// The period is a prime, so that these passes are spread over the shards and the workers.
+constexpr std::int64_t kTurnsPerLongSum = 43;
+
 /// The oracle judges every element of every gradient, so large calls are smaller than in a forward run.
 RunScale forward_scale(RunScale scale) {
   const std::int64_t divisor = scale.speed == Speed::gpu ? 8 * kWorkFactor : kWorkFactor;
@@ -115,6 +118,13 @@ DrawnCase draw_turn(const Contract& contract, const Turn& turn) {
   DrawnCase drawn = attention::draw_turn(
       forward_of(contract),
       {turn.seed, turn.number, turn.choices, scale, turn.plan, turn.main, turn.is_first_round, draw_forward});
+  if (!drawn.is_large && turn.main != nullptr && !turn.scale.like.has_value() &&
+      (turn.number + 1) % kTurnsPerLongSum == 0) {
+    if (auto pass = draw_long_sums(turn.choices, contract, turn.seed, turn.number / kTurnsPerLongSum)) {
+      const Case c{{*std::move(pass)}};
+      if (is_valid(c) && !violation(contract, c) && work_of(c) <= contract.max_work) return {turn.main, c};
+    }
+  }
   // A planned case already has its gradients.
   if (std::holds_alternative<Case>(drawn.c.body)) return drawn;
   if (by_property && drawn.c == forward_of(by_property->c.as<Case>())) return *std::move(by_property);

@@ -197,8 +197,8 @@ void Batch::place_keys() {
   }
 }
 
-void Batch::describe_options() {
-  const Options& options = scenario_.options;
+void copy_options(const Scenario& scenario, Arguments& arguments) {
+  const Options& options = scenario.options;
   arguments.softmax_scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(arguments.qk_size)));
   arguments.causal = options.causal;
   arguments.top_left = options.alignment == Alignment::top_left;
@@ -206,13 +206,17 @@ void Batch::describe_options() {
   arguments.window_right = options.window_right;
   arguments.softcap = options.softcap;
   arguments.temperature_len = options.temperature_len;
-  arguments.chunk = scenario_.chunk;
+  arguments.chunk = scenario.chunk;
+}
+
+void Batch::describe_options() {
+  copy_options(scenario_, arguments);
   arguments.num_splits = scenario_.num_splits;
   arguments.batch_invariant = scenario_.batch_invariant;
   for (int i = 0; scenario_.alibi && i < arguments.batch * arguments.q_heads; ++i)
     slopes_.push_back(0.02F * static_cast<float>(i % 11 - 2));
   device_slopes_ = {back_end_, slopes_};
-  device_sinks_ = {back_end_, options.sinks};
+  device_sinks_ = {back_end_, scenario_.options.sinks};
   arguments.alibi_slopes = {device_slopes_.data(), arguments.q_heads};
   arguments.sinks = device_sinks_.data();
 }

@@ -42,6 +42,9 @@ struct Scenario {
   bool v_in_k = false;  ///< V is the first columns of K, in the same memory.
 };
 
+/// Sets the arguments that are plain numbers of the mask or the scores. The head size must be set already.
+void copy_options(const Scenario& scenario, Arguments& arguments);
+
 class Batch {
  public:
   Batch(const BackEnd& back_end, Scenario scenario);

@@ -49,6 +49,16 @@ def loses_late_keys(q, k, v, causal=False):
     return Recomputed.apply(q, k, v, {"causal": causal}, in_backward)
 
 
+def interleaved_groups(q, k, v, causal=False):
+    def repeated(x):
+        """Gives each query head its own copy of its KV head, whose gradient then goes to the wrong one."""
+        group = q.shape[2] // x.shape[2]
+        tiled = x.float().repeat(1, 1, group, 1)
+        return x.detach().float().repeat_interleave(group, 2) + (tiled - tiled.detach())
+
+    return eager(q, repeated(k), repeated(v), causal)
+
+
 def wrong_forward(q, k, v, causal=False, softcap=0.0):
     return eager(q, k, v, causal)
 

@@ -167,12 +167,7 @@ class ExtremeShape {
   /// If one request cannot have so many rows with few keys, the batch has them in total.
   void many_rows() {
     small_heads(choices_.pick({1, 2}), 16);
-    const bool needs_keys =
-        contract_.lengths.has(LengthRule::q_within_kv) || contract_.lengths.has(LengthRule::q_equals_kv) ||
-        contract_.always.has(Feature::append) ||
-        (contract_.always.has(Feature::causal) && !contract_.always.has(Feature::top_left) &&
-         !contract_.has(Feature::rows_without_keys));
-    if (!needs_keys && contract_.max_q_len > 65536) {
+    if (allows_many_rows_for_few_keys(contract_) && contract_.max_q_len > 65536) {
       short_requests(beside_a_long_one(few_), 8, 100);
       needs_more_rows_than_keys = true;
       return set_one(65536 + past_, draw_length(choices_, call_, 40));
@@ -194,19 +189,17 @@ class ExtremeShape {
 
 }  // namespace
 
-Call draw_extreme_call(Choices& choices, Contract contract, std::int64_t number) {
+bool allows_many_rows_for_few_keys(const Contract& contract) {
+  const Features always = contract.always;
+  return !contract.lengths.has(LengthRule::q_within_kv) && !contract.lengths.has(LengthRule::q_equals_kv) &&
+         !always.has(Feature::append) &&
+         (!always.has(Feature::causal) || always.has(Feature::top_left) ||
+          contract.has(Feature::rows_without_keys));
+}
+
+void finish_extreme_call(Choices& choices, Contract contract, bool has_more_rows_than_keys, Call& call) {
   using enum Feature;
-  // These calls are too few to meet every option by chance. So two in three turn on every option that depends
-  // on a position or a head, and leave the number of splits to the subject.
-  if (number % 3 != 0) {
-    choices.forced = {temperature, sinks, alibi};
-    contract.features.set(splits, false);
-  }
-  Call call;
-  draw_configuration(choices, contract, call);
-  ExtremeShape shape(choices, contract, call);
-  shape.draw(static_cast<Extreme>(number % kExtremes));
-  if (shape.needs_more_rows_than_keys) {
+  if (has_more_rows_than_keys) {
     // With any of these options, the contract's rules would cut the rows down to the keys.
     const Features hide_keys =
         contract.has(rows_without_keys) ? Features{} : kPositionalFeatures | Features{causal};
@@ -226,6 +219,21 @@ Call draw_extreme_call(Choices& choices, Contract contract, std::int64_t number)
     compact_pages(call, 0);
   }
   choices.forced = {};
+}
+
+Call draw_extreme_call(Choices& choices, Contract contract, std::int64_t number) {
+  using enum Feature;
+  // These calls are too few to meet every option by chance. So two in three turn on every option that depends
+  // on a position or a head, and leave the number of splits to the subject.
+  if (number % 3 != 0) {
+    choices.forced = {temperature, sinks, alibi};
+    contract.features.set(splits, false);
+  }
+  Call call;
+  draw_configuration(choices, contract, call);
+  ExtremeShape shape(choices, contract, call);
+  shape.draw(static_cast<Extreme>(number % kExtremes));
+  finish_extreme_call(choices, contract, shape.needs_more_rows_than_keys, call);
   return call;
 }
 

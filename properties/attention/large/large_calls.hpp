@@ -10,6 +10,9 @@ namespace attnfuzz::attention {
 
 /// Draws a call in which one count exceeds the limit of a narrow integer or of a grid. The kinds take turns.
 Call draw_extreme_call(Choices& choices, Contract contract, std::int64_t number);
+bool allows_many_rows_for_few_keys(const Contract& contract);
+/// Draws the rest of such a call once it has its shape, and then clears the forced features of `choices`.
+void finish_extreme_call(Choices& choices, Contract contract, bool has_more_rows_than_keys, Call& call);
 
 /// Draws a small call in which one axis of one tensor has far offsets. The axes take turns. Returns nothing
 /// if the contract does not allow the call.

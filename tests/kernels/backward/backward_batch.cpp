@@ -264,14 +264,7 @@ void BackwardBatch::describe_call() {
   }
   args.total_q = reference_.q_starts.back() + scenario.spare_tokens;
   arguments.total_k = reference_.k_starts.back() + scenario.spare_keys;
-  args.softmax_scale = options.scale.value_or(1 / std::sqrt(args.qk_size));
-  args.causal = options.causal;
-  args.top_left = options.alignment == Alignment::top_left;
-  args.window_left = options.window_left;
-  args.window_right = options.window_right;
-  args.softcap = options.softcap;
-  args.temperature_len = options.temperature_len;
-  args.chunk = scenario.chunk;
+  copy_options(scenario, args);
 
   q_starts_ = {back_end_, reference_.q_starts};
   k_starts_ = {back_end_, reference_.k_starts};

@@ -43,6 +43,22 @@ TEST(BackwardCases, StayInsideTheContractReachEveryFeatureAndSurviveBeingSaved) 
   }
 }
 
+TEST(BackwardCases, ADefaultRunHasLongSumsOverRowsAndOverTheBatch) {
+  const CaseSource source(backward_contracts().front(), 1);
+  int of_one_key = 0;
+  int of_a_sink = 0;
+  for (int index = 0; index < 600; ++index) {
+    const Pass pass = source.at(index).c.as<Case>().calls.front();
+    const Extents extents = extents_of(pass.call);
+    of_one_key += extents.max_q_len > 4096 && !pass.call.options.causal ? 1 : 0;
+    const bool has_one_sign =
+        pass.dout.pattern == ValuePattern::one_sign && pass.call.values.v == ValuePattern::one_sign;
+    of_a_sink += extents.q_rows > 8192 && !pass.call.options.sinks.empty() && has_one_sign ? 1 : 0;
+  }
+  EXPECT_GE(of_one_key, 3);
+  EXPECT_GE(of_a_sink, 3);
+}
+
 TEST(BackwardCases, ErrorsNameTheField) {
   const auto error_in = [](const std::string& compute, const std::string& rest) {
     return error_of([&] {
