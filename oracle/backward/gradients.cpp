@@ -17,21 +17,34 @@ constexpr double kOnlyZero = smallest_step(Dtype::fp32) / 2;
 /// Covers the oracle's own rounding.
 constexpr double kOwnError = 1 + 0x1p-20;
 
-/// The bound of a result that is off by at most `error` before it is rounded to `dtype`.
-double stored_bound(double value, double error, Dtype dtype, const Arithmetic& arithmetic) {
-  if (error == 0) return kOnlyZero;
-  const double largest = std::abs(value) + error * kOwnError;
-  if (!(largest <= largest_finite(dtype))) return kInfinity;
-  return error * kOwnError +
-         std::max(largest * roundoff(dtype, arithmetic), underflow_error(dtype, arithmetic));
-}
+/// The last rounding of a gradient, to the type in which it is stored.
+class Storing {
+ public:
+  Storing(Dtype dtype, const Arithmetic& arithmetic)
+      : largest_(largest_finite(dtype)),
+        roundoff_(roundoff(dtype, arithmetic)),
+        underflow_(underflow_error(dtype, arithmetic)) {}
+
+  /// The bound of a result that is off by at most `error` before this rounding.
+  double bound(double value, double error) const {
+    if (error == 0) return kOnlyZero;
+    const double largest = std::abs(value) + error * kOwnError;
+    if (!(largest <= largest_)) return kInfinity;
+    return error * kOwnError + std::max(largest * roundoff_, underflow_);
+  }
+
+ private:
+  double largest_;
+  double roundoff_;
+  double underflow_;
+};
 
 /// Finishes the bounds of one of dQ, dK and dV in one head.
 class Finisher {
  public:
   /// The sum has `length` terms from `heads` query heads. `gain` is the scale that it includes, if any.
   Finisher(const Setting& setting, double length, int heads, double gain, bool has_subnormal_operands)
-      : setting_(setting) {
+      : storing_(setting.out, setting.arithmetic) {
     const Arithmetic& arithmetic = setting.arithmetic;
     const double early = early_roundings(setting, length, heads);
     const double underflow = underflow_error(setting.out, arithmetic);
@@ -50,12 +63,11 @@ class Finisher {
   /// `coefficients` bounds the sum of the magnitudes that multiply the operand's elements.
   double bound(double value, double error, double coefficients) const {
     if (!(error < limit_)) return kInfinity;
-    return stored_bound(value, error == 0 ? 0 : error + floor_ + coefficients * per_coefficient_,
-                        setting_.out, setting_.arithmetic);
+    return storing_.bound(value, error == 0 ? 0 : error + floor_ + coefficients * per_coefficient_);
   }
 
  private:
-  const Setting& setting_;
+  Storing storing_;
   double floor_;
   double per_coefficient_;
   double limit_ = kInfinity;
@@ -147,8 +159,9 @@ class Collector {
     const Arithmetic& arithmetic = problem_.semantics.arithmetic;
     const auto store = [&](Output output, Dtype dtype) {
       Bounded& tensor = all_[output];
+      const Storing storing(dtype, arithmetic);
       for (std::size_t n = 0; n < tensor.values.size(); ++n)
-        tensor.bounds[n] = stored_bound(tensor.values[n], tensor.bounds[n], dtype, arithmetic);
+        tensor.bounds[n] = storing.bound(tensor.values[n], tensor.bounds[n]);
     };
     store(Output::dsinks, Dtype::fp32);
     if (mask_terms_ > 0) store(Output::dmask, problem_.requests.front().bias.dtype);

@@ -58,7 +58,8 @@ Violation length_violation(const Contract& contract, const Call& call, const Ext
   for (const Request& request : call.requests) {
     if (request.q_len % contract.q_len_multiple != 0)
       return fmt::format("\"q_len_multiple\" is {}", contract.q_len_multiple);
-    if (request.kv_len % contract.kv_len_multiple != 0)
+    if (request.kv_len % contract.kv_len_multiple != 0 ||
+        call.placement.spare_keys % contract.kv_len_multiple != 0)
       return fmt::format("\"kv_len_multiple\" is {}", contract.kv_len_multiple);
     if (request.q_len != own.max_q_len) broken.set(LengthRule::same_q);
     if (request.kv_len != own.max_kv_len) broken.set(LengthRule::same_kv);

@@ -62,10 +62,11 @@ class BackwardProber {
   void find_plain_call() {
     const std::optional<std::string> refusal = refusal_of(directed_case(found_, Feature::backward));
     if (!refusal) return;
-    // Some kernels have a backward pass only for the causal mask, or only for whole tiles.
+    // Some kernels have a backward pass only for the causal mask, for even lengths or for whole tiles.
     const Contract whole = found_;
-    for (const auto& [is_causal, tile] : {std::pair{true, 1}, {false, 128}, {true, 128}}) {
-      if (!is_open(Probed::features) || (is_causal && !whole.has(Feature::causal))) continue;
+    const bool may_narrow = is_open(Probed::features) || is_open(Probed::backward);
+    for (const auto& [is_causal, tile] : {std::pair{true, 1}, {false, 2}, {false, 128}, {true, 128}}) {
+      if (!may_narrow || (is_causal && !whole.has(Feature::causal))) continue;
       found_ = whole;
       if (is_causal) found_.always.set(Feature::causal);
       found_.q_len_multiple = std::max(found_.q_len_multiple, tile);

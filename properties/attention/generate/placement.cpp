@@ -194,6 +194,8 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
       placement.form != Form::thd && !placement.paging && !contract.lengths.has(LengthRule::same_kv);
   placement.spare_keys = spare ? choices.pick({0, 1, 7, 64}) : 0;
   if (is_crowded) placement.spare_keys = std::min(placement.spare_keys, 1);
+  // A kernel that takes only whole tiles of keys means that of the tensor's shape too.
+  placement.spare_keys = static_cast<int>(round_up(placement.spare_keys, contract.kv_len_multiple));
   if (!placement.paging) return;
   // Page ids that were drawn for another layout can put this layout past the limit on a buffer's span.
   for (const Tensor tensor : {Tensor::k, Tensor::v}) {
