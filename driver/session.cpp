@@ -73,12 +73,13 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
   if (!subject.library.empty()) result.scope.excluded = exclusions_of(stated, subject.contract);
   if (journal != nullptr) journal->restore(result);
   Progress progress(planned);
+  Scripts scripts(subject);
   const auto keep = [&](Finding& finding, const Diagnose& diagnose) {
     std::optional<Script> script;
     try {
       if (finding.file.empty()) finding.file = save_case(options, finding);
       set_replay_line(options, subject.contract, replay_flags(options, subject), finding);
-      script = standalone_script(subject, finding);
+      script = scripts.of(finding);
       if (script) finding.script = save_script(options, finding, script->text);
       if (script && !script->shows_fault)
         result.remarks.push_back(
@@ -108,6 +109,7 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
       progress.announce(subject.label, finding);
   };
   SuiteObserver observer{keep, [&](const SubjectResult& so_far) { progress.update(so_far); }};
+  observer.foresee = [&](const Finding& finding) { scripts.of(finding); };
   if (!options.json && !options.no_shrink) {
     observer.shrinking = [&](const FailingCase& failing) { progress.announce(subject.label, failing); };
   }

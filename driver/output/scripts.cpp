@@ -67,14 +67,8 @@ class ScriptWorker {
   std::unique_ptr<Process> process_;
 };
 
-}  // namespace
-
-std::optional<Script> standalone_script(const Subject& subject, const Finding& finding) {
+Script written_script(const Subject& subject, const Finding& finding, Json request) {
   const Fault fault = finding.failure.fault;
-  // The subject's own process writes the script, so an untrusted one could put anything there.
-  if (!subject.forks || subject.is_untrusted || fault == Fault::inaccurate || finding.smallest.empty())
-    return std::nullopt;
-  Json request = request_for(subject, finding);
   bool may_run = request["may_run"].get<bool>();
   ScriptWorker worker(subject);
   Json written = worker.ask(request);
@@ -97,6 +91,23 @@ std::optional<Script> standalone_script(const Subject& subject, const Finding& f
                      "ran it once.\n"
                    : "# attnfuzz wrote this script for the fault below, and did not run it.\n");
   return script;
+}
+
+}  // namespace
+
+std::optional<Script> Scripts::of(const Finding& finding) {
+  // The subject's own process writes the script, so an untrusted one could put anything there.
+  if (!subject_.forks || subject_.is_untrusted || finding.failure.fault == Fault::inaccurate ||
+      finding.smallest.empty())
+    return std::nullopt;
+  const Json request = request_for(subject_, finding);
+  std::unique_lock lock(mutex_);
+  std::shared_future<Script>& script = by_request_[pretty(request)];
+  if (!script.valid())
+    script = std::async(std::launch::deferred, written_script, std::cref(subject_), finding, request);
+  const std::shared_future<Script> own = script;
+  lock.unlock();
+  return own.get();
 }
 
 }  // namespace attnfuzz::driver

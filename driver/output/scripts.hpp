@@ -1,6 +1,9 @@
 // Has a Python worker write a script for a finding, and runs it once.
 #pragma once
 
+#include <future>
+#include <map>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,9 +19,20 @@ struct Script {
   std::vector<std::string> versions;
 };
 
-/// Returns the shortest script that shows the finding, or else the one that rebuilds its case exactly. There
-/// is none for a subject that is untrusted or not Python, or for a loss of accuracy, which no single element
-/// shows. Throws an Error.
-std::optional<Script> standalone_script(const Subject& subject, const Finding& finding);
+/// Writes the scripts of one subject's findings, each of them once. Any thread may use it.
+class Scripts {
+ public:
+  explicit Scripts(const Subject& subject) : subject_(subject) {}
+
+  /// Returns the shortest script that shows the finding, or else the one that rebuilds its case exactly.
+  /// There is none for a subject that is untrusted or not Python, or for a loss of accuracy, which no single
+  /// element shows. Throws an Error.
+  std::optional<Script> of(const Finding& finding);
+
+ private:
+  const Subject& subject_;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_future<Script>> by_request_;
+};
 
 }  // namespace attnfuzz::driver

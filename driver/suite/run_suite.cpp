@@ -113,7 +113,7 @@ void run_generated(const Subject& subject, const WorkerSettings& worker, const S
   const SuitePosition start = settings.from.value_or(SuitePosition{settings.shard - 1});
   Checkpoints checkpoints(observer, result, start);
   const WorkerSettings searching = with_standbys(worker, settings.jobs);
-  HeadStarts head_starts(subject, searching, counter.excuse());
+  HeadStarts head_starts(subject, searching, counter.excuse(), observer.foresee);
   // Two cores are busy enough with one investigation and the search.
   const bool looks_ahead = settings.jobs > 2 && !settings.fail_fast;
   const auto on_failure = [&](const Trial& trial) {

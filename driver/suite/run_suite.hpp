@@ -50,6 +50,8 @@ struct SuiteObserver {
   std::function<void(const SubjectResult&, const SuitePosition&)> checkpoint;
   /// This is called before a failing case is shrunk.
   std::function<void(const FailingCase&)> shrinking;
+  /// This may be called from any thread, to start the slow work of `keep` for a finding that may follow.
+  Foresee foresee;
 };
 
 SubjectResult empty_result(const Subject& subject);

@@ -33,9 +33,9 @@ void HeadStarts::offer(FailingCase failing) {
           ? known->second->failing().index < failing.index
           : finished_.contains(kind) || under_way_.size() >= kMostUnderWay || finished_.size() >= kMostKinds)
     return;
-  abandoned = std::exchange(
-      under_way_[kind],
-      std::make_unique<Investigation>(subject_, settings_, std::move(failing), excuse_, std::launch::async));
+  abandoned =
+      std::exchange(under_way_[kind], std::make_unique<Investigation>(subject_, settings_, std::move(failing),
+                                                                      excuse_, std::launch::async, foresee_));
 }
 
 std::unique_ptr<Investigation> HeadStarts::take(const FailingCase& failing) {

@@ -15,8 +15,11 @@ namespace attnfuzz {
 /// cases it will need, namely the first of each kind of failure. Any thread may use it.
 class HeadStarts {
  public:
-  HeadStarts(const Subject& subject, WorkerSettings settings, Excuse excuse)
-      : subject_(subject), settings_(std::move(settings)), excuse_(std::move(excuse)) {}
+  HeadStarts(const Subject& subject, WorkerSettings settings, Excuse excuse, Foresee foresee)
+      : subject_(subject),
+        settings_(std::move(settings)),
+        excuse_(std::move(excuse)),
+        foresee_(std::move(foresee)) {}
 
   /// Starts to investigate the case, unless an earlier one has failed in the same way.
   void offer(FailingCase failing);
@@ -28,6 +31,7 @@ class HeadStarts {
   const Subject& subject_;
   const WorkerSettings settings_;
   const Excuse excuse_;
+  const Foresee foresee_;
   std::mutex mutex_;
   std::map<std::string, std::unique_ptr<Investigation>> under_way_;  ///< By the kind of failure.
   std::set<std::string> finished_;

@@ -6,7 +6,7 @@
 namespace attnfuzz {
 
 Investigation::Investigation(const Subject& subject, WorkerSettings settings, FailingCase failing,
-                             Excuse excuse, std::launch policy)
+                             Excuse excuse, std::launch policy, const Foresee& foresee)
     : failing_(std::move(failing)), excuse_(std::move(excuse)), worker_(subject, std::move(settings)) {
   worker_.set_hurried(failing_.is_large);
   shrunk_ = std::async(policy, [this] {
@@ -28,6 +28,9 @@ Investigation::Investigation(const Subject& subject, WorkerSettings settings, Fa
     Step step = confirmed.get();
     if (!step.thrown) step.remark = diagnose(worker_, step.finding);
     return step;
+  });
+  foreseen_ = std::async(policy, [foresee, confirmed = confirmed_] {
+    if (const Step& step = confirmed.get(); foresee && !step.thrown) foresee(step.finding);
   });
 }
 

@@ -14,13 +14,16 @@ namespace attnfuzz {
 /// Adds a finding's boundaries and cause. Returns a remark if the search ended early.
 using Diagnose = std::function<std::optional<std::string>(Finding&)>;
 
+/// Is shown a confirmed finding early. What it throws is ignored.
+using Foresee = std::function<void(const Finding&)>;
+
 /// Its results depend only on the case, so the work may start before anyone knows that it is needed.
 class Investigation {
  public:
   /// With std::launch::async, all the steps run at once in the background. With std::launch::deferred, each
   /// runs when its result is asked for.
   Investigation(const Subject& subject, WorkerSettings settings, FailingCase failing, Excuse excuse,
-                std::launch policy = std::launch::deferred);
+                std::launch policy = std::launch::deferred, const Foresee& foresee = {});
   Investigation(const Investigation&) = delete;
   Investigation& operator=(const Investigation&) = delete;
   ~Investigation() { worker_.cancel(); }
@@ -48,6 +51,7 @@ class Investigation {
   std::shared_future<Finding> shrunk_;
   std::shared_future<Step> confirmed_;
   std::shared_future<Step> diagnosed_;
+  std::future<void> foreseen_;
 };
 
 }  // namespace attnfuzz

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "oracle/attention/causes/hypothesis.hpp"
 #include "oracle/attention/cpu/row_rule.hpp"
 #include "oracle/backward/exact.hpp"
 #include "oracle/backward/judge.hpp"
@@ -20,7 +21,7 @@ struct KnownCall {
   Gradients truth = gradients_of(evidence.problem, method);
 };
 
-struct Hypothesis {
+struct Supposition {
   std::string name;
   std::string text;
   std::function<Gradients(const KnownCall&)> gradients;
@@ -82,7 +83,7 @@ Gradients with_delta(const KnownCall& call, const auto& delta) {
   });
 }
 
-void add_mask_hypotheses(const Options& stated, std::vector<Hypothesis>& all) {
+void add_mask_hypotheses(const Options& stated, std::vector<Supposition>& all) {
   const auto add = [&](const char* name, const char* text, const std::function<void(Options&)>& change) {
     Options changed = stated;
     change(changed);
@@ -139,7 +140,7 @@ Gradients with_interleaved_groups(const KnownCall& call) {
   return summed;
 }
 
-void add_group_hypotheses(const Heads& heads, std::vector<Hypothesis>& all) {
+void add_group_hypotheses(const Heads& heads, std::vector<Supposition>& all) {
   // The last hypothesis runs the oracle once for each head of a group.
   constexpr int kLargestGroup = 16;
   if (heads.group() == 1) return;
@@ -153,7 +154,7 @@ void add_group_hypotheses(const Heads& heads, std::vector<Hypothesis>& all) {
         {"gqa", "query head h is added to KV head h % Hkv instead of h / group", with_interleaved_groups});
 }
 
-void add_upstream_hypotheses(const Evidence& failing, std::vector<Hypothesis>& all) {
+void add_upstream_hypotheses(const Evidence& failing, std::vector<Supposition>& all) {
   const Problem& stated = failing.problem;
   all.push_back({"delta", "dS leaves out the row sum of dO * O", [](const KnownCall& call) {
                    return with_delta(call, [](const RowId&, std::int64_t) { return 0.0; });
@@ -182,7 +183,7 @@ void add_upstream_hypotheses(const Evidence& failing, std::vector<Hypothesis>& a
 }
 
 /// Tries the factors that kernels commonly lose or repeat.
-void add_factor_hypotheses(const Semantics& stated, std::vector<Hypothesis>& all) {
+void add_factor_hypotheses(const Semantics& stated, std::vector<Supposition>& all) {
   const auto add = [&](const char* name, const char* text, double (*factor)(const Semantics&)) {
     const double own = factor(stated);
     if (!std::isfinite(own) || own == 1) return;
@@ -219,6 +220,30 @@ bool matches(const Bounded& exact, const TensorView& got, bool may_be_loose) {
   return wrong == 0 && (may_be_loose || unbounded == 0);
 }
 
+/// Returns the steps that a contract could declare, and under which every gradient of every call passes.
+std::vector<Cause> excusing_steps(std::span<const KnownCall> calls) {
+  const Problem& stated = calls.front().evidence.problem;
+  std::vector<Cause> steps;
+  for (const FaultModel& step : arithmetic_faults(stated.semantics, stated.requests)) {
+    const auto passes = [&](const KnownCall& call) {
+      Problem problem = call.evidence.problem;
+      step.on_call(problem.semantics);
+      Gradients widened = gradients_of(problem, call.method);
+      const Verdict verdict = judge(problem, widened, call.evidence.results, {.confirms = false});
+      return !verdict.mismatch && (&call != calls.data() || !verdict.unjudged);
+    };
+    // Either operand may carry the scale in a backward pass.
+    const char* operand = step.name == name_of(Step::scaled_q) ? "K or " : "";
+    if (std::ranges::all_of(calls, passes)) steps.push_back({{{step.name}}, operand + step.text});
+  }
+  // This step allows far more than the others, so it would also excuse any of them.
+  const auto is_widest = [](const Cause& step) {
+    return step.departures[0].name == name_of(Step::narrow_scores);
+  };
+  if (steps.size() > 1) std::erase_if(steps, is_widest);
+  return steps;
+}
+
 }  // namespace
 
 Explanation explain(std::span<const Evidence> calls, int threads) {
@@ -239,7 +264,7 @@ Explanation explain(std::span<const Evidence> calls, int threads) {
   if (wrong.empty()) return explanation;
 
   const Semantics& semantics = failing.evidence.problem.semantics;
-  std::vector<Hypothesis> hypotheses;
+  std::vector<Supposition> hypotheses;
   add_mask_hypotheses(semantics.options, hypotheses);
   if (semantics.options.softcap > 0) {
     hypotheses.push_back({"softcap", "the derivative of the soft cap is left out",
@@ -248,7 +273,7 @@ Explanation explain(std::span<const Evidence> calls, int threads) {
   add_upstream_hypotheses(failing.evidence, hypotheses);
   add_group_hypotheses(semantics.heads, hypotheses);
   add_factor_hypotheses(semantics, hypotheses);
-  for (const Hypothesis& hypothesis : hypotheses) {
+  for (const Supposition& hypothesis : hypotheses) {
     const auto fits = [&](const KnownCall& call) {
       const Gradients supposed = hypothesis.gradients(call);
       return std::ranges::all_of(wrong, [&](Output output) {
@@ -264,7 +289,8 @@ Explanation explain(std::span<const Evidence> calls, int threads) {
       explanation.nearest = cause;
     }
   }
-  if (!explanation.causes.empty()) explanation.nearest.reset();
+  if (explanation.causes.empty()) explanation.consistent_with = excusing_steps(known);
+  if (!explanation.causes.empty() || !explanation.consistent_with.empty()) explanation.nearest.reset();
   explanation.is_refuted = explanation.nearest.has_value();
   return explanation;
 }

@@ -1,5 +1,7 @@
 """Forward functions whose gradients come from autograd."""
 
+import math
+
 import torch
 
 
@@ -57,6 +59,17 @@ def interleaved_groups(q, k, v, causal=False):
         return x.detach().float().repeat_interleave(group, 2) + (tiled - tiled.detach())
 
     return eager(q, repeated(k), repeated(v), causal)
+
+
+def scales_k_in_backward(q, k, v):
+    """Recomputes the weights from a K that was scaled and rounded, as Triton's tutorial does."""
+    factor = q.shape[-1] ** -0.5 / math.log(2)
+    wide_q, wide_k, wide_v = (x.transpose(1, 2).float() for x in (q, k, v))
+    wide_k, wide_v = (x.repeat_interleave(q.shape[2] // k.shape[2], 1) for x in (wide_k, wide_v))
+    lse = (wide_q @ wide_k.mT * q.shape[-1] ** -0.5).logsumexp(-1, keepdim=True)
+    scores = wide_q @ (wide_k * factor).to(k.dtype).float().mT * math.log(2)
+    of_v = ((scores - lse).exp().detach() @ (wide_v - wide_v.detach())).transpose(1, 2)
+    return eager(q, k, v.detach()) + of_v.to(q.dtype)
 
 
 def wrong_forward(q, k, v, causal=False, softcap=0.0):

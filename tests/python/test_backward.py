@@ -54,7 +54,8 @@ def test_correct_gradients_from_autograd_pass(subject):
             ["in dK, the softmax scale is applied twice", "the fault is in the backward pass"],
         ),
         ("loses_late_keys", ["fails from 97 keys; passes with 96", "wrongly zero, in key 96"]),
-        ("interleaved_groups", ["in dK and dV, query head h is added to KV head h % Hkv"]),
+        ("interleaved_groups", ["query head h is added to KV head h % Hkv"]),
+        ("scales_k_in_backward", ["Less precise arithmetic", '"scaled_q")']),
         ("wrong_forward", ["the soft cap is left out", "the forward pass is wrong"]),
     ],
 )

@@ -5,11 +5,11 @@
 
 namespace attnfuzz::oracle {
 
-std::vector<FaultModel> arithmetic_faults(const Evidence& call) {
-  const Semantics& semantics = call.problem.semantics;
+std::vector<FaultModel> arithmetic_faults(const Semantics& semantics,
+                                          std::span<const RequestInputs> requests) {
   EnumSet<Dtype> dtypes;
   bool descaled = false;
-  for (const RequestInputs& request : call.problem.requests) {
+  for (const RequestInputs& request : requests) {
     dtypes = dtypes | EnumSet{is_fp8(request.q.dtype) ? semantics.out_dtype : request.q.dtype,
                               request.k.dtype, request.v.dtype};
     descaled = descaled || !request.descales.empty();

@@ -52,7 +52,8 @@ class Table {
       faults.push_back({other.name, Aspect::inputs, other.text});
       faults.back().other_inputs = static_cast<int>(&other - call.other_inputs.data());
     }
-    for (FaultModel& step : arithmetic_faults(call)) faults.push_back(std::move(step));
+    for (FaultModel& step : arithmetic_faults(call.problem.semantics, call.problem.requests))
+      faults.push_back(std::move(step));
   }
 
   std::vector<FaultModel> faults;

@@ -92,7 +92,8 @@ struct FaultModel {
 std::vector<FaultModel> fault_models_for(const Evidence& call);
 
 /// Returns the end of that list: the steps of coarser arithmetic that a contract could declare.
-std::vector<FaultModel> arithmetic_faults(const Evidence& call);
+std::vector<FaultModel> arithmetic_faults(const Semantics& semantics,
+                                          std::span<const RequestInputs> requests);
 
 struct Change {
   const FaultModel* fault = nullptr;
