@@ -31,6 +31,7 @@ ninja -C build "${SUBJECT#build/}"
 """
 GATE_CASES = 1000
 SEEN_MUTANTS = 406
+SEEN_BACKWARD_MUTANTS = 93
 
 
 def mechanical_mutants(seed: int, folder: str = "kernels/src") -> list[Mutant]:
@@ -47,6 +48,11 @@ def fresh_mutants(seed: int) -> list[Mutant]:
 
 def backward_mutants(seed: int) -> list[Mutant]:
     return mechanical_mutants(seed, "kernels/backward")
+
+
+def fresh_backward_mutants(seed: int) -> list[Mutant]:
+    seen = {mutant.name for mutant in backward_mutants(2)[:SEEN_BACKWARD_MUTANTS]}
+    return [mutant for mutant in backward_mutants(seed) if mutant.name not in seen]
 
 
 def shipped_in(libraries: Sequence[str]) -> list[Shipped]:

@@ -15,6 +15,7 @@ from measure import (
     ROOT,
     Bench,
     backward_mutants,
+    fresh_backward_mutants,
     fresh_mutants,
     mechanical_mutants,
     shipped_in,
@@ -65,7 +66,7 @@ def backward(programs: Path, out: Path, scratch: Path, seed: int, count: int) ->
     bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)), BACKWARD_KERNELS, sources=["grid"])
     bench.right_kernels(BACKWARD_KERNELS)
     bench.shipped(shipped_in(BACKWARD_KERNELS), (1, 2, 3))
-    bench.mechanical(backward_mutants(seed), count)
+    bench.mechanical(fresh_backward_mutants(seed), count)
     bench.compare()
     table.write_between_marks(PAGE, "backward comparison", table.comparison(bench, off_the_grid=set()))
     table.write_between_marks(
