@@ -14,6 +14,7 @@ list(TRANSFORM ATTNFUZZ_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/src/)
 foreach(source backward.cu plain_backward.cu row_passes.cu)
   list(APPEND ATTNFUZZ_KERNEL_SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/backward/${source})
 endforeach()
+list(APPEND ATTNFUZZ_KERNEL_SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/serving/append.cu ${CMAKE_CURRENT_SOURCE_DIR}/serving/serve.cu)
 
 set_source_files_properties(${ATTNFUZZ_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
 add_library(attnfuzz_kernels_cpu STATIC ${ATTNFUZZ_KERNEL_SOURCES})

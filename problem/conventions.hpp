@@ -28,6 +28,7 @@ struct Conventions {
   LseBase lse_base = LseBase::e;
   EmptyLse empty_lse = EmptyLse::minus_infinity;
   AlibiShift alibi_shift = AlibiShift::none;
+  bool sinks_in_lse = true;  ///< If not, the log-sum-exp is that of the keys alone, as FlashMLA's is.
 
   bool operator==(const Conventions&) const = default;
 };

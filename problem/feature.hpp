@@ -18,7 +18,10 @@ namespace attnfuzz {
   X(prompt_phase) X(padding) X(micro_batches) X(chunk) X(tree) X(descale) X(descale_per_head) X(fp8_kv) \
   X(fp8_qkv) X(mla) X(mla_absorbed) X(cache_layout) X(merge) X(one_empty) X(both_empty) X(plus_infinity) \
   X(dirty_empty) X(fp32_partials) X(spare_tokens) X(seqused_q) X(backward) X(strided_dout) \
-  X(broadcast_dout) X(strided_gradients) X(dlse) X(dmask) X(deterministic)
+  X(broadcast_dout) X(strided_gradients) X(dlse) X(dmask) X(deterministic) X(descale_per_request) \
+  X(key_lists) X(list_gaps) X(list_repeats) X(topk_length) X(topk_length_per_row) X(block_lists) \
+  X(max_logits) X(scaled_kv) X(rotary) X(rotary_interleaved) X(partial_rotary) X(cache_batch_idx) \
+  X(cache_leftpad)
 #define ATTNFUZZ_ENUMERATOR(name) name,
 #define ATTNFUZZ_NAME(name) #name,
 // clang-format on
@@ -53,6 +56,9 @@ inline constexpr Features kMergeFeatures =
 inline constexpr Features kOnlyInBackward{
     Feature::backward, Feature::strided_dout, Feature::broadcast_dout, Feature::strided_gradients,
     Feature::dlse,     Feature::dmask,        Feature::deterministic};
+/// The features of problem/attention/stages.hpp.
+inline constexpr Features kStageFeatures =
+    Features::where([](Feature f) { return f >= Feature::key_lists && f <= Feature::cache_leftpad; });
 inline constexpr Features kAttentionFeatures =
     Features::where([](Feature) { return true; }) - kPlannerFeatures - kOnlyInMerges - kOnlyInBackward;
 

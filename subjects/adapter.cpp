@@ -13,15 +13,6 @@ constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CUDA;
 constexpr const char* kWorkLimit = "";
 #endif
 
-/// A K whose columns are stored in groups has five axes, of which the fourth indexes the groups.
-template <class Void>
-kernels::Tensor<Void> tensor_of(const AttnfuzzTensor& tensor) {
-  const bool paged = tensor.ndim > 3;
-  const std::int64_t* strides = tensor.strides + (paged ? 1 : 0);
-  return {tensor.data, strides[0], strides[1], tensor.strides[tensor.ndim - 1],
-          paged ? tensor.strides[0] : 0};
-}
-
 kernels::Dtype kernel_dtype(AttnfuzzDtype type) {
   switch (type.code) {
     case ATTNFUZZ_BFLOAT: return kernels::Dtype::bf16;
@@ -33,10 +24,6 @@ kernels::Dtype kernel_dtype(AttnfuzzDtype type) {
 
 kernels::Descale descale_of(const AttnfuzzTensor& tensor) {
   return {static_cast<const float*>(tensor.data), tensor.strides[0], tensor.strides[1]};
-}
-
-const std::int32_t* indices_of(const AttnfuzzTensor& tensor) {
-  return static_cast<const std::int32_t*>(tensor.data);
 }
 
 }  // namespace

@@ -8,6 +8,19 @@
 
 namespace attnfuzz::subjects {
 
+/// A K whose columns are stored in groups has five axes, of which the fourth indexes the groups.
+template <class Void>
+kernels::Tensor<Void> tensor_of(const AttnfuzzTensor& tensor) {
+  const bool paged = tensor.ndim > 3;
+  const std::int64_t* strides = tensor.strides + (paged ? 1 : 0);
+  return {tensor.data, strides[0], strides[1], tensor.ndim > 0 ? tensor.strides[tensor.ndim - 1] : 1,
+          paged ? tensor.strides[0] : 0};
+}
+
+inline const std::int32_t* indices_of(const AttnfuzzTensor& tensor) {
+  return static_cast<const std::int32_t*>(tensor.data);
+}
+
 kernels::Arguments arguments_of(const AttnfuzzCall& call);
 AttnfuzzStatus status_of(const kernels::Status& status, AttnfuzzReason* reason);
 
@@ -49,5 +62,8 @@ const AttnfuzzSubject* planner();
 const AttnfuzzSubject* merge();
 const AttnfuzzSubject* plain_backward();
 const AttnfuzzSubject* backward();
+const AttnfuzzSubject* sparse();
+const AttnfuzzSubject* block_sparse();
+const AttnfuzzSubject* kvcache();
 
 }  // namespace attnfuzz::subjects

@@ -82,8 +82,7 @@ class BoundarySearch {
       return known->second ? Answer::fails : Answer::passes;
     const Case c = dimension_.at(value);
     if (!test_.can_run(worker_, c) ||
-        work_of(c) > std::max(kMostGrowth * work_of(own_), test_.most_work() / 4) ||
-        has_gained_keyless_rows(c))
+        work_of(c) > std::max(kMostGrowth * work_of(own_), test_.most_work() / 4) || is_another_kind(c))
       return Answer::unknown;
     if (worker_.subject().contract->compiles_slowly() && compiled_.insert(configurations_of(c)).second)
       spent_ += kCompilingCost;
@@ -98,8 +97,10 @@ class BoundarySearch {
   }
 
   /// Such a case could fail, or pass, for another reason altogether.
-  bool has_gained_keyless_rows(const Case& c) const {
-    return (features_used(c) - features_used(own_)).has(Feature::rows_without_keys);
+  bool is_another_kind(const Case& c) const {
+    const Features lost = features_used(own_) - features_used(c);
+    return (features_used(c) - features_used(own_)).has(Feature::rows_without_keys) ||
+           !(lost & kStageFeatures).empty();
   }
 
   Run own_run() const {

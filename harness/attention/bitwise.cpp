@@ -46,7 +46,7 @@ std::optional<std::string> first_difference(const DenseTensor& a, std::int64_t a
 std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& b) {
   if (a.dtype != b.dtype || a.heads != b.heads || a.options != b.options || a.slopes != b.slopes ||
       a.broadcast_kv != b.broadcast_kv || a.values != b.values || a.mask != b.mask || a.fp8 != b.fp8 ||
-      a.v_in_k != b.v_in_k) {
+      a.v_in_k != b.v_in_k || a.scaled != b.scaled || a.rotary != b.rotary || a.lists != b.lists) {
     return std::nullopt;
   }
   const Placement& pa = a.placement;
@@ -55,6 +55,10 @@ std::optional<EnumSet<Variation>> variations_between(const Call& a, const Call& 
       std::equal(a.requests.begin(), a.requests.end(), b.requests.begin(), b.requests.end(), same_rows);
   // A mask's entries can depend on the longest request.
   if (a.mask && !a.has_tree() && !same_batch) return std::nullopt;
+  // The stored values depend on who has quantised them, and on the positions of their rotation.
+  if ((a.scaled && a.append != b.append) ||
+      (a.rotary && (pa.left_pad != pb.left_pad || (pa.left_pad > 0 && !same_batch))))
+    return std::nullopt;
   EnumSet<Variation> found{Variation::repeat};
   // A graph's maximum lengths depend on its other replays, as a batch's depend on its other requests.
   found.set(Variation::batch, !same_batch || (pa.launch == Launch::graph) != (pb.launch == Launch::graph));

@@ -1,22 +1,20 @@
 #include "harness/attention/call_buffers.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "harness/attention/rows.hpp"
+#include "harness/attention/stages/appended.hpp"
+#include "harness/attention/stages/stage_buffers.hpp"
 
 namespace attnfuzz::attention {
 namespace {
 
 constexpr AttnfuzzDtype kFloat32 = passed_as(Dtype::fp32);
-/// As a length or a page id, this leads far outside any buffer.
-constexpr std::int32_t kBadIndex = 0x7f7f7f7f;
 
-/// Fills the array with kBadIndex, and returns it.
+/// Fills the array with limits::kHugeIndex, and returns it.
 std::span<std::int32_t> bad_indices(const PlacedTensor& array) {
-  array.fill(kBadIndex & 0xff);
+  array.fill(limits::kHugeIndex & 0xff);
   return array.before<std::int32_t>();
 }
 
@@ -25,6 +23,13 @@ std::int32_t spare_page(const Call& call) {
   std::int32_t spare = 0;
   for (const std::int32_t page : sorted_pages(call)) spare += page == spare ? 1 : 0;
   return spare < call.placement.paging->pool_pages ? spare : 0;
+}
+
+/// The descales of Q, K or V, before any factor for a request.
+std::vector<float> descales_of(const Call& call, std::size_t index) {
+  if (call.fp8) return (*call.fp8).*kDescales[index];
+  if (!call.scaled || !call.scaled->format.has_descale || index == 0) return {};
+  return {index == 1 ? call.scaled->k_descale : call.scaled->v_descale};
 }
 
 RowMap rows_of(const Call& call, Tensor tensor) {
@@ -49,7 +54,8 @@ CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group
       first_(group.front()),
       extents_(extents_of(group)),
       tensors_(arena, first_.placement.guard) {
-  for (const Tensor tensor : tensors_of(first_)) add_tensor(tensor, group, may_use_gpu, are_results_given);
+  for (const Tensor tensor : tensors_of(first_))
+    add_tensor(tensor, group, may_use_gpu && !has_stages(first_), are_results_given);
   const std::int64_t batch = extents_.batch;
   const Placement& placement = first_.placement;
   AttnfuzzCall& a = arguments_;
@@ -64,16 +70,8 @@ CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group
   if (first_.has_request_slopes())
     a.alibi_slopes = add_array("alibi_slopes", kFloat32, {batch, first_.heads.q});
   add_options();
-  const std::array descales{&a.q_descale, &a.k_descale, &a.v_descale};
-  for (std::size_t i = 0; first_.fp8 && i < descales.size(); ++i) {
-    const std::int64_t count = std::ssize((*first_.fp8).*kDescales[i]);
-    if (count > 0)
-      *descales[i] = {add_array(kDescaleNames[i], kFloat32, {count}).data,
-                      2,
-                      kFloat32,
-                      {batch, first_.heads.kv},
-                      {0, count > 1 ? 1 : 0}};
-  }
+  add_descales();
+  add_stage_tensors(contract, group, tensors_, a);
   if (placement.cache)
     a.cache_layout =
         name_of(*placement.cache).data();  // NOLINT(bugprone-suspicious-stringview-data-usage): a literal.
@@ -81,6 +79,20 @@ CallBuffers::CallBuffers(Arena& arena, const Contract& contract, CallGroup group
   a.max_seqlen_k = extents_.max_kv_len;
   a.num_splits = placement.splits;
   a.in_graph = placement.launch == Launch::graph ? 1 : 0;
+}
+
+void CallBuffers::add_descales() {
+  const std::array passed{&arguments_.q_descale, &arguments_.k_descale, &arguments_.v_descale};
+  for (std::size_t i = 0; i < passed.size(); ++i) {
+    const std::int64_t count = std::ssize(descales_of(first_, i));
+    if (count == 0) continue;
+    const bool per_request = first_.fp8 && first_.fp8->per_request;
+    *passed[i] = {add_array(kDescaleNames[i], kFloat32, {count * (per_request ? extents_.batch : 1)}).data,
+                  2,
+                  kFloat32,
+                  {extents_.batch, first_.heads.kv},
+                  {per_request ? count : 0, count > 1 ? 1 : 0}};
+  }
 }
 
 void CallBuffers::add_options() {
@@ -101,9 +113,12 @@ void CallBuffers::add_options() {
 
 void CallBuffers::add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool are_results_given) {
   const bool shared = shares_buffer(first_);
+  const bool is_scaled = first_.scaled && is_cache(tensor);
   TensorSpec spec{name_of(tensor),
                   (tensor == Tensor::out || tensor == Tensor::lse) && !are_results_given,
-                  is_boolean(first_, tensor) ? kBool : passed_as(dtype_of(first_, tensor)),
+                  is_scaled                    ? kUint8
+                  : is_boolean(first_, tensor) ? kBool
+                                               : passed_as(dtype_of(first_, tensor)),
                   geometry_of(first_, extents_, tensor),
                   std::max(contract_.alignment, 16),
                   tensor == Tensor::v && shared ? "k" : ""};
@@ -112,9 +127,14 @@ void CallBuffers::add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, b
       !is_mostly_used(first_, tensor, spec.geometry)) {
     spec.used.emplace();
     for (const Call& call : group) {
-      add_used_extents(call, tensor, spec.geometry, *spec.used);
-      if (tensor == Tensor::k && shared)
-        add_used_extents(call, Tensor::v, geometry_of(first_, extents_, Tensor::v), *spec.used);
+      for (const Tensor held :
+           tensor == Tensor::k && shared ? std::vector{tensor, Tensor::v} : std::vector{tensor}) {
+        if (is_scaled) {
+          ScaledCache(call, extents_, held).add_used_extents(call, false, *spec.used);
+        } else {
+          add_used_extents(call, held, geometry_of(first_, extents_, held), *spec.used);
+        }
+      }
     }
   }
   AttnfuzzCall& a = arguments_;
@@ -134,7 +154,9 @@ AttnfuzzHostIndices CallBuffers::host_indices() const {
 void CallBuffers::prepare(const Call& call, const LogicalInputs& inputs) const {
   for (const Tensor tensor : tensors_of(call)) {
     const PlacedTensor& target = placed(tensor);
-    if (!target.is_output) {
+    if (call.scaled && is_cache(tensor)) {
+      target.fill(static_cast<float>(scaled_filler(call.placement.unused)));
+    } else if (!target.is_output) {
       target.fill(is_boolean(call, tensor) ? 1 : filler_value(call.placement.unused, dtype_of(call, tensor)));
     } else if (contract_.zeroed_output) {
       target.fill(0);
@@ -145,17 +167,19 @@ void CallBuffers::prepare(const Call& call, const LogicalInputs& inputs) const {
   const auto write = [&](Tensor tensor, const DenseTensor& values) {
     placed(tensor).write(values, rows_of(call, tensor));
   };
-  write(Tensor::q, inputs.q);
-  write(Tensor::k, inputs.k);
-  if (!call.v_in_k) write(Tensor::v, inputs.v);
+  const StoredInputs& stored = inputs.stored;
+  write(Tensor::q, call.rotary ? stored.q : inputs.q);
+  if (!call.scaled) write(Tensor::k, inputs.k);
+  if (!call.scaled && !call.v_in_k) write(Tensor::v, inputs.v);
   if (call.append) {
-    write(Tensor::k_new, inputs.k);
-    write(Tensor::v_new, inputs.v);
+    write(Tensor::k_new, call.scaled || call.rotary ? stored.k_new : inputs.k);
+    write(Tensor::v_new, call.scaled ? stored.v_new : inputs.v);
   }
+  write_stage_tensors(call, extents_, inputs, tensors_);
   if (call.mask) write_mask(call, inputs.bias);
   write_lengths(call);
   if (call.placement.paging) write_table(call);
-  write_floats(call);
+  write_floats(call, inputs);
 }
 
 void CallBuffers::give(const Call& call, const LogicalOutputs& outputs) const {
@@ -199,7 +223,7 @@ void CallBuffers::write_table(const Call& call) const {
   const TablePadding kind = call.placement.paging->padding;
   const std::int32_t padding = kind == TablePadding::spare_page  ? spare_page(call)
                                : kind == TablePadding::minus_one ? -1
-                                                                 : kBadIndex;
+                                                                 : limits::kHugeIndex;
   const std::span table = bad_indices(tensors_["block_table"]);
   for (std::int64_t row = 0; row < extents_.batch; ++row) {
     const std::vector<std::int32_t>& pages = call.requests[row].pages;
@@ -214,7 +238,7 @@ void CallBuffers::write_table(const Call& call) const {
   }
 }
 
-void CallBuffers::write_floats(const Call& call) const {
+void CallBuffers::write_floats(const Call& call, const LogicalInputs& inputs) const {
   const auto write = [&](const char* name, const std::vector<float>& values) {
     const PlacedTensor* array = tensors_.find(name);
     if (array == nullptr) return;
@@ -228,45 +252,21 @@ void CallBuffers::write_floats(const Call& call) const {
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
     if constexpr (Option<T, Slot>::kIsPerHead) write(option.name, call.options.*option.member);
   });
-  for (std::size_t i = 0; call.fp8 && i < kDescales.size(); ++i)
-    write(kDescaleNames[i], (*call.fp8).*kDescales[i]);
+  for (std::size_t i = 0; i < kDescales.size(); ++i)
+    write(kDescaleNames[i], call.fp8 && call.fp8->per_request ? inputs.descales[i] : descales_of(call, i));
 }
 
-/// Like PlacedTensor::take(), this restores the old bytes of the slots.
-void CallBuffers::take_appended(const Call& call, Tensor tensor, const DenseTensor& values) const {
-  const Geometry& shape = placed(tensor).geometry;
-  const Dtype dtype = values.dtype();
-  const int element = bytes_of(dtype);
-  const Buffer& held = *placed(tensor).buffer;
-  for_each_row(call, tensor, shape, [&](const Row& row) {
-    if (row.role != RowRole::to_append) return;
-    std::byte* written = held.after() + row.offset * element;
-    const std::byte* before = held.before() + row.offset * element;
-    for (std::int64_t column = 0; column < values.columns(); ++column) {
-      const std::int64_t at = shape.column_offset(column) * element;
-      const float got = load(dtype, written + at);
-      const float wanted = load(dtype, values.row(row.token, row.head) + column * element);
-      const bool untouched = std::memcmp(written + at, before + at, element) == 0;
-      std::memcpy(written + at, before + at, element);
-      if (got == wanted) continue;
-      throw SubjectFault{
-          Fault::wrong_cache,
-          fmt::format("{} of request {}, position {}, head {}, column {}: {}, and the new value is {}",
-                      name_of(tensor), row.request, row.index, row.head, column,
-                      untouched ? "never written" : fmt::format("got {}", got), wanted)};
-    }
-  });
-}
-
-LogicalOutputs CallBuffers::collect(const Call& call, const LogicalInputs& inputs) const {
-  if (call.append) {
-    take_appended(call, Tensor::k, inputs.k);
-    take_appended(call, Tensor::v, inputs.v);
-  }
-  const auto take = [&](Tensor tensor) {
-    return placed(tensor).take(extents_of(call).q_rows, rows_of(call, tensor));
+LogicalOutputs CallBuffers::collect(const Call& call, LogicalInputs& inputs) const {
+  if (call.append) take_appended(call, extents_, tensors_, inputs);
+  const auto take = [&](const char* name, Tensor like) {
+    const PlacedTensor* output = tensors_.find(name);
+    return output != nullptr ? output->take(extents_of(call).q_rows, rows_of(call, like)) : DenseTensor();
   };
-  return {take(Tensor::out), call.placement.with_lse ? take(Tensor::lse) : DenseTensor()};
+  LogicalOutputs outputs{
+      take("out", Tensor::out), take("lse", Tensor::lse), {}, take("max_logits", Tensor::lse)};
+  if (!contract_.conventions.sinks_in_lse && !call.options.sinks.empty())
+    std::swap(outputs.lse, outputs.lse_of_keys);
+  return outputs;
 }
 
 }  // namespace attnfuzz::attention

@@ -26,8 +26,8 @@ class CallBuffers {
   /// For a backward pass: after prepare(), lays out the results of the forward pass.
   void give(const Call& call, const LogicalOutputs& outputs) const;
   /// After a download: returns the call's outputs. Throws a SubjectFault if a key to append is not in its
-  /// slot.
-  LogicalOutputs collect(const Call& call, const LogicalInputs& inputs) const;
+  /// slot. `inputs` gets the new rows as the subject has stored them.
+  LogicalOutputs collect(const Call& call, LogicalInputs& inputs) const;
 
  private:
   void add_tensor(Tensor tensor, CallGroup group, bool may_use_gpu, bool are_results_given);
@@ -36,13 +36,13 @@ class CallBuffers {
     return tensors_.add_array(name, dtype, std::move(shape), contract_.index_alignment, row_pad).passed;
   }
   void add_options();
+  void add_descales();
   const PlacedTensor& placed(Tensor tensor) const { return tensors_[name_of(tensor)]; }
 
   void write_mask(const Call& call, const DenseTensor& bias) const;
   void write_lengths(const Call& call) const;
   void write_table(const Call& call) const;
-  void write_floats(const Call& call) const;
-  void take_appended(const Call& call, Tensor tensor, const DenseTensor& values) const;
+  void write_floats(const Call& call, const LogicalInputs& inputs) const;
 
   const Contract& contract_;
   const Call& first_;

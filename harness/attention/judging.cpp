@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "harness/attention/cuda_values.hpp"
+#include "oracle/attention/key_statistics.hpp"
 #include "support/error.hpp"
 
 namespace attnfuzz {
@@ -12,6 +13,7 @@ namespace {
 // An oracle samples rows if a call needs more multiply-adds than these, which take a few seconds at most.
 constexpr std::int64_t kExactBudget = std::int64_t{1} << 26U;
 constexpr std::int64_t kCpuBudget = std::int64_t{1} << 30U;
+constexpr std::int64_t kStatisticsBudget = std::int64_t{1} << 28U;
 constexpr std::int64_t kGpuBudget = std::int64_t{1} << 42U;
 
 /// Below this many multiply-adds, one core finishes before a GPU that other workers share would be free.
@@ -94,6 +96,23 @@ Judgement judge_call(const Call& call, const Semantics& semantics, const Logical
   }
   const RowSample sample = rows_for_host(call, outputs, method);
   return {sample, oracle::judge({semantics, requests, sample.rows}, results, method)};
+}
+
+Verdict judge_statistics(const Call& call, const Semantics& semantics, const LogicalInputs& inputs,
+                         const LogicalOutputs& outputs, const oracle::Method& method) {
+  if (outputs.lse_of_keys.empty() && outputs.max_logits.empty()) return {};
+  std::vector<oracle::KeyStatistics> given;
+  std::int64_t token = 0;
+  const auto view = [&](const DenseTensor& tensor) {
+    return tensor.empty() ? TensorView{} : tensor.from(token);
+  };
+  for (const Request& request : call.requests) {
+    given.push_back({view(outputs.lse_of_keys), view(outputs.max_logits)});
+    token += request.q_len;
+  }
+  return oracle::judge_key_statistics(
+      {semantics, views_of(call, inputs), rows_to_judge(call, outputs, kStatisticsBudget).rows}, given,
+      method);
 }
 
 std::vector<oracle::RowRange> rows_to_explain(const RowSample& for_host, const Verdict& verdict) {

@@ -31,4 +31,8 @@ Judgement judge_call(const Call& call, const Semantics& semantics, const Logical
 /// Adds the wrong row to the host's sample, for the search for a cause.
 std::vector<oracle::RowRange> rows_to_explain(const RowSample& for_host, const Verdict& verdict);
 
+/// Judges max_logits, and a log-sum-exp that leaves out the sinks. judge_call() ignores both.
+Verdict judge_statistics(const Call& call, const Semantics& semantics, const LogicalInputs& inputs,
+                         const LogicalOutputs& outputs, const oracle::Method& method);
+
 }  // namespace attnfuzz

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "harness/attention/stages/stored_values.hpp"
 #include "problem/attention/validate.hpp"
 
 namespace attnfuzz {
@@ -19,13 +20,14 @@ DenseTensor make_tensor(const Call& call, Tensor tensor, std::span<const RowId> 
   const auto fill = tensor == Tensor::q ? fill_q : tensor == Tensor::k ? fill_k : fill_v;
   std::array<float, limits::kHeadSize> scratch;
   const std::span columns(scratch.data(), size);
+  // If V is all of K, its last columns still have to make the scores.
+  const int latent = call.heads.v_size < size ? call.heads.v_size : size - std::max(size / 8, 1);
   for (std::int64_t token = 0; token < std::ssize(tokens); ++token) {
     RowId id = tokens[token];
     for (int head = 0; head < heads; ++head) {
       id.head = call.broadcast_kv && tensor != Tensor::q ? 0 : head;
       if (call.v_in_k && tensor != Tensor::v) {
-        (tensor == Tensor::q ? fill_absorbed_q : fill_absorbed_k)(call.values, id, call.heads.v_size,
-                                                                  columns);
+        (tensor == Tensor::q ? fill_absorbed_q : fill_absorbed_k)(call.values, id, latent, columns);
       } else {
         fill(call.values, id, columns);
       }
@@ -75,11 +77,26 @@ LogicalInputs make_inputs(const Call& call, Generator for_large) {
       keys.push_back({request.sequence_at(position), position});
     }
   }
+  if (has_stages(call)) for_large = nullptr;
   LogicalInputs inputs{make_tensor(call, Tensor::q, queries, for_large),
                        make_tensor(call, Tensor::k, keys, for_large),
                        make_tensor(call, Tensor::v, keys, for_large)};
   if (call.mask) inputs.bias = make_bias(call, extents_of(call));
+  spread_descales(call, inputs);
+  if (call.scaled) quantise_cache(call, keys, inputs);
+  if (call.rotary) turn_back_inputs(call, inputs);
+  if (call.v_in_k && call.heads.v_size == call.heads.qk_size) inputs.v = inputs.k;
   return inputs;
+}
+
+void spread_descales(const Call& call, LogicalInputs& inputs) {
+  for (std::size_t i = 0; call.fp8 && call.fp8->per_request && i < kDescales.size(); ++i) {
+    inputs.descales[i].clear();
+    for (const Request& request : call.requests) {
+      for (const float descale : (*call.fp8).*kDescales[i])
+        inputs.descales[i].push_back(descale * call.fp8->factor_of(request));
+    }
+  }
 }
 
 Call with_own_scores(Call call, const OwnScoresFor& own_scores, LogicalInputs& inputs) {
@@ -128,7 +145,15 @@ std::vector<oracle::RequestInputs> views_of(const Call& call, const LogicalInput
     views.push_back({request.q_len, request.kv_len, inputs.q.from(q_token), inputs.k.from(kv_token),
                      inputs.v.from(kv_token), call.slopes_of(request)});
     if (call.mask) views.back().bias = bias_of(call, extents, inputs.bias, std::ssize(views) - 1);
-    if (call.fp8) views.back().descales = {call.fp8->q_descale, call.fp8->k_descale, call.fp8->v_descale};
+    const auto descales = [&](std::size_t i) {
+      const std::span<const float> all = (*call.fp8).*kDescales[i];
+      return call.fp8->per_request
+                 ? std::span(inputs.descales[i]).subspan((views.size() - 1) * all.size(), all.size())
+                 : all;
+    };
+    if (call.fp8) views.back().descales = {descales(0), descales(1), descales(2)};
+    if (call.scaled && call.scaled->format.has_descale)
+      views.back().descales = {{}, {&call.scaled->k_descale, 1}, {&call.scaled->v_descale, 1}};
     q_token += request.q_len;
     kv_token += request.kv_len;
   }

@@ -9,9 +9,11 @@
 
 #include "harness/attention/key_maps.hpp"
 #include "harness/attention/rows.hpp"
+#include "harness/attention/stages/stage_causes.hpp"
 #include "harness/operations.hpp"
 #include "oracle/attention/explain.hpp"
 #include "problem/attention/shapes.hpp"
+#include "problem/attention/stages.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -159,9 +161,12 @@ Explanation attention::explain_calls(const Contract& /*contract*/, const Observa
                                      int threads) {
   const bool with_other_caches = std::all_of(observations.begin(), observations.end(), [](const auto& one) {
     const auto& seen = std::any_cast<const ObservedCall&>(one.second);
-    return seen.call.placement.cache && seen.inputs.k.bytes().size() <= kMostCacheBytes;
+    return seen.call.placement.cache && !seen.call.scaled && seen.inputs.k.bytes().size() <= kMostCacheBytes;
   });
   const auto& failing = std::any_cast<const ObservedCall&>(observations.find(Purpose::failing)->second);
+  const bool has_statistics = !failing.outputs.lse_of_keys.empty() || !failing.outputs.max_logits.empty();
+  if (has_statistics && has_right_output(failing, threads))
+    return {.causes = statistics_causes(failing, threads), .where = {"the output is within its bound"}};
   const bool with_other_tables = failing.inputs.k.bytes().size() <= kMostMisreadBytes;
   std::deque<OwnedEvidence> owned;
   const auto evidence_for = [&](Purpose purpose, std::span<const KeyMap> maps) {
@@ -185,6 +190,23 @@ Explanation attention::explain_calls(const Contract& /*contract*/, const Observa
                        evidence_for(Purpose::contrast, {})});
   // The probes' own account assumes that a row reads only its own V.
   if (substitution) explanation.keys = {substitution->text};
+  if (!failing.given) return explanation;
+
+  std::vector calls{&failing};
+  for (auto [one, end] = observations.equal_range(Purpose::alike); one != end; ++one) {
+    const auto& seen = std::any_cast<const ObservedCall&>(one->second);
+    if (seen.given && stage_features(seen.given->call).has_all(stage_features(failing.given->call)))
+      calls.push_back(&seen);
+  }
+  if (std::vector<Cause> causes = stage_causes(calls, threads); !causes.empty()) {
+    explanation.causes = std::move(causes);
+    explanation.consistent_with.clear();
+    explanation.nearest.reset();
+    explanation.is_refuted = false;
+  }
+  if (failing.given->call.lists)
+    explanation.where.emplace_back(
+        "here each query row counts as a request, whose keys are the valid entries of its list");
   return explanation;
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "problem/attention/stages.hpp"
+
 namespace attnfuzz {
 namespace {
 
@@ -12,6 +14,8 @@ void visit_heads(const Geometry& geometry, Row row, std::int64_t outer, std::int
   // A tensor has at most one of the two axes, and the other's stride is 0.
   const std::int64_t start =
       geometry.offset + outer * (strides[Axis::batch] + strides[Axis::page]) + slot * strides[Axis::token];
+  row.outer = outer;
+  row.slot = slot;
   for (row.head = 0; row.head < geometry.sizes[Axis::head]; ++row.head) {
     row.offset = start + row.head * strides[Axis::head];
     visit(row);
@@ -29,7 +33,9 @@ void visit_cache(const Call& call, const Geometry& geometry, const RowVisitor& v
         visit_heads(geometry, row, request.pages[row.index / paging->page_size],
                     row.index % paging->page_size, visit);
       } else {
-        visit_heads(geometry, row, row.request, call.placement.form == Form::thd ? row.token : row.index,
+        const Placement& placement = call.placement;
+        visit_heads(geometry, row, cache_row_of(placement, std::ssize(call.requests), row.request),
+                    placement.form == Form::thd ? row.token : left_pad_of(placement, row.request) + row.index,
                     visit);
       }
     }
@@ -81,6 +87,12 @@ void for_each_row(const Call& call, Tensor tensor, const Geometry& geometry, con
   visit_queries(call, tensor, geometry, visit);
 }
 
+void add_extent(Extent extent, std::vector<Extent>& used) {
+  if (used.empty() || extent.begin < used.back().begin || extent.begin > used.back().end + kChunkBytes)
+    used.push_back(extent);
+  used.back().end = std::max(used.back().end, extent.end);
+}
+
 void add_used_extents(const Call& call, Tensor tensor, const Geometry& geometry, std::vector<Extent>& used) {
   const int element = element_bytes(call, tensor);
   const std::int64_t columns = geometry.sizes[Axis::column];
@@ -89,10 +101,7 @@ void add_used_extents(const Call& call, Tensor tensor, const Geometry& geometry,
   for_each_row(call, tensor, geometry, [&](const Row& row) {
     for (std::int64_t column = 0; column < columns; column += run) {
       const std::int64_t begin = (row.offset + geometry.column_offset(column)) * element;
-      const std::int64_t end = begin + (run - 1) * step + element;
-      if (used.empty() || begin < used.back().begin || begin > used.back().end + kChunkBytes)
-        used.push_back({begin, end});
-      used.back().end = std::max(used.back().end, end);
+      add_extent({begin, begin + (run - 1) * step + element}, used);
     }
   });
 }

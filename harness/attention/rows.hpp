@@ -10,6 +10,8 @@ namespace attnfuzz {
 
 void for_each_row(const Call& call, Tensor tensor, const Geometry& geometry, const RowVisitor& visit);
 
+/// Appends a range of bytes, or extends the last one if that ends just before it.
+void add_extent(Extent extent, std::vector<Extent>& used);
 /// Appends the byte ranges that the tensor's rows occupy to `used`.
 void add_used_extents(const Call& call, Tensor tensor, const Geometry& geometry, std::vector<Extent>& used);
 

@@ -6,6 +6,7 @@
 #include "harness/attention/cuda_values.hpp"
 #include "harness/attention/judging.hpp"
 #include "harness/attention/observed.hpp"
+#include "harness/attention/stages/gather.hpp"
 #include "harness/attention/subject_state.hpp"
 #include "harness/operations.hpp"
 #include "oracle/attention/accuracy.hpp"
@@ -30,15 +31,23 @@ std::vector<double> exact_row(oracle::Problem problem, const Mismatch& mismatch)
   return values;
 }
 
-SubjectFault fault_in(const Call& call, const oracle::Problem& problem, const oracle::RequestOutputs& result,
-                      const Mismatch& wrong, const GuardedTensors& tensors) {
-  const TensorView& view = wrong.output == Output::lse ? result.lse : result.out;
-  const bool unwritten = is_unwritten(view.dtype, view.address(wrong.row, wrong.head, wrong.column));
-  std::int64_t token = wrong.row;
-  for (std::int64_t r = 0; call.placement.form == Form::thd && r < wrong.request; ++r)
-    token += call.requests[r].q_len + call.placement.unused_rows;
-  return fault_at(wrong, describe(wrong, call, unwritten), tensors, token,
-                  wrong.excess ? exact_row(problem, wrong) : std::vector<double>{});
+/// `problem` and `wrong` are those of the gathered call, if `call` has lists.
+SubjectFault fault_in(const Call& call, const oracle::Problem& problem, const LogicalOutputs& outputs,
+                      Mismatch wrong, const GuardedTensors& tensors) {
+  std::vector<double> exact = wrong.excess ? exact_row(problem, wrong) : std::vector<double>{};
+  if (call.lists) scatter(call, wrong.request, wrong.row);
+  std::int64_t earlier_rows = 0;
+  for (const Request& request : std::span(call.requests).first(wrong.request)) earlier_rows += request.q_len;
+  const DenseTensor& output = wrong.output == Output::out          ? outputs.out
+                              : wrong.output == Output::max_logits ? outputs.max_logits
+                              : outputs.lse.empty()                ? outputs.lse_of_keys
+                                                                   : outputs.lse;
+  const bool unwritten =
+      is_unwritten(output.dtype(), output.from(earlier_rows).address(wrong.row, wrong.head, wrong.column));
+  const std::int64_t first_token =
+      call.placement.form == Form::thd ? earlier_rows + wrong.request * call.placement.unused_rows : 0;
+  return fault_at(wrong, describe(wrong, call, unwritten), tensors, first_token + wrong.row,
+                  std::move(exact));
 }
 
 class CaseRun {
@@ -79,43 +88,66 @@ class CaseRun {
     }
   }
 
-  void judge(const Call& call, const LogicalInputs& inputs, const LogicalOutputs& outputs,
+  void judge(const Call& given, const LogicalInputs& given_inputs, const LogicalOutputs& outputs,
              const GuardedTensors& tensors) {
     const oracle::Method& method = session_.method;
-    const Semantics semantics{call.heads, call.options, contract_.conventions, contract_.arithmetic,
-                              call.dtype};
+    const Gathered sparse =
+        given.lists ? session_.as_oracle([&] { return gathered(given, given_inputs); }) : Gathered{};
+    const Call& call = given.lists ? sparse.call : given;
+    const LogicalInputs& inputs = given.lists ? sparse.inputs : given_inputs;
+    const Semantics semantics =
+        with_stages({call.heads, call.options, contract_.conventions, contract_.arithmetic, call.dtype},
+                    given, given_inputs);
     if (const auto& other = session_.observer.other_judge)
       return other(ObservedCall{call, semantics, inputs, outputs, rows_for_host(call, outputs, method).rows});
     tensors.check_the_rest();
-    const Judgement judgement = session_.as_oracle(
+    Judgement judgement = session_.as_oracle(
         [&] { return judge_call(call, semantics, inputs, outputs, method, may_use_gpu()); });
-    const Verdict& verdict = judgement.verdict;
+    Verdict& verdict = judgement.verdict;
+    const Verdict statistics =
+        session_.as_oracle([&] { return judge_statistics(call, semantics, inputs, outputs, method); });
+    verdict.tally += statistics.tally;
+    if (!verdict.mismatch) verdict.mismatch = statistics.mismatch;
     session_.offer([&] {
-      return ObservedCall{call, semantics, inputs, outputs,
-                          rows_to_explain(rows_for_host(call, outputs, method), verdict)};
+      return ObservedCall{
+          call,
+          semantics,
+          inputs,
+          outputs,
+          rows_to_explain(rows_for_host(call, outputs, method), verdict),
+          has_stages(given) ? std::make_shared<const GivenCall>(GivenCall{given, given_inputs}) : nullptr};
     });
     const auto requests = views_of(call, inputs);
-    const auto results = views_of(call, outputs);
     const oracle::Problem problem{semantics, requests, judgement.sample.rows};
     Outcome& outcome = session_.outcome;
     outcome.tally += verdict.tally;
     outcome.sampled = outcome.sampled || !judgement.sample.complete;
-    if (const auto& wrong = verdict.mismatch)
-      throw fault_in(call, problem, results[wrong->request], *wrong, tensors);
-    if (verdict.unjudged && outcome.unjudged.empty()) outcome.unjudged = describe(*verdict.unjudged, call);
+    if (const auto& wrong = verdict.mismatch) throw fault_in(given, problem, outputs, *wrong, tensors);
+    // Each row of a sparse call is a request to the oracle, and a few unjudged rows still leave evidence.
+    const bool has_evidence = !verdict.unjudged || (given.lists && verdict.tally.output_judged() >
+                                                                       verdict.tally.output_not_judged());
+    if (!has_evidence && outcome.unjudged.empty())
+      outcome.unjudged = describe(*verdict.unjudged, given.lists ? Call{} : call);
     if (verdict.tally.not_judged > 0) {
       check_written(outputs.out, Fault::wrong_output);
-      check_written(outputs.lse, Fault::wrong_lse);
+      for (const DenseTensor* output : {&outputs.lse, &outputs.lse_of_keys, &outputs.max_logits})
+        check_written(*output, Fault::wrong_lse);
     }
     if (case_.accuracy) {
       accuracy_.resize(session_.call + 1);
-      accuracy_.back() = session_.as_oracle([&] { return oracle::measure_accuracy(problem, results); });
+      accuracy_.back() =
+          session_.as_oracle([&] { return oracle::measure_accuracy(problem, views_of(call, outputs)); });
     }
     // To a subject that does not claim mla, 192 and 128 are head sizes like any others.
     // Nor does it claim the mask and the cap that stand for its own scores.
-    const Features used = features_used(call) - (Features{Feature::mla} - contract_.features) -
-                          (session_.loaded.own_scores ? kAttentionFeatures - contract_.features : Features{});
+    Features used = features_used(given) - (Features{Feature::mla} - contract_.features) -
+                    (session_.loaded.own_scores ? kAttentionFeatures - contract_.features : Features{});
     outcome.exercised = outcome.exercised | (used - kMathFeatures);
+    // The gathered call has no masks left, so they count if they have hidden a listed key.
+    const Features gathered_masks =
+        given.lists ? features_used(given.options) - features_used(call.options) : Features{};
+    if (sparse.do_masks_hide_keys) outcome.exercised = outcome.exercised | gathered_masks;
+    used = used - gathered_masks;
     if (outcome.exercised.has_all(used)) return;
     const bool on_gpu = inputs.k.is_on_gpu() && judgement.is_from_gpu;
     outcome.exercised = outcome.exercised | session_.as_oracle([&] {

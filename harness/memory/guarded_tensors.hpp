@@ -11,6 +11,7 @@
 namespace attnfuzz {
 
 inline constexpr AttnfuzzDtype kInt32{ATTNFUZZ_INT, 32, 1};
+inline constexpr AttnfuzzDtype kUint8{ATTNFUZZ_UINT, 8, 1};
 inline constexpr AttnfuzzDtype kBool{ATTNFUZZ_BOOL, 8, 1};
 constexpr AttnfuzzDtype passed_as(Dtype dtype) {
   return {format_of(dtype).dlpack_code, static_cast<std::uint8_t>(format_of(dtype).bits), 1};
@@ -39,6 +40,8 @@ struct Row {
   std::int64_t token = 0;  ///< Its index in logical order. A new key or value counts among all keys.
   int head = 0;
   std::int64_t offset = 0;  ///< The offset of its first element in the buffer.
+  std::int64_t outer = 0;   ///< Its entry on the batch or page axis.
+  std::int64_t slot = 0;    ///< Its entry on the token axis.
 };
 
 using RowVisitor = std::function<void(const Row&)>;

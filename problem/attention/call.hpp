@@ -7,10 +7,13 @@
 #include <vector>
 
 #include "problem/attention/cache_layout.hpp"
+#include "problem/attention/key_lists.hpp"
 #include "problem/attention/mask.hpp"
+#include "problem/attention/rotary.hpp"
 #include "problem/attention/semantics.hpp"
 #include "problem/attention/values.hpp"
 #include "problem/tensor/layout.hpp"
+#include "problem/tensor/scaled_format.hpp"
 
 namespace attnfuzz {
 
@@ -95,6 +98,11 @@ struct Placement {
   Layout k_new;
   Layout v_new;
   std::optional<CacheLayout> cache;  ///< If set, it replaces `k`, `v` and `fused_kv`. It needs paging.
+  /// If this is not 0, a dense cache has so many more rows than there are requests, and cache_batch_idx says
+  /// which row each request has.
+  int spare_requests = 0;
+  int left_pad = 0;  ///< The first request's cache_leftpad. No other request has more.
+  bool with_max_logits = false;
 
   bool operator==(const Placement&) const = default;
 };
@@ -107,11 +115,25 @@ struct Fp8 {
   std::vector<float> q_descale;
   std::vector<float> k_descale;
   std::vector<float> v_descale;
+  bool per_request = false;  ///< Each request's descales are those above times a factor of its sequence.
+
+  float factor_of(const Request& request) const {
+    return per_request ? 1 + static_cast<float>(request.sequence % 8 * 5 % 8) / 8 : 1;
+  }
 
   bool operator==(const Fp8&) const = default;
 };
 inline constexpr std::array kDescales{&Fp8::q_descale, &Fp8::k_descale, &Fp8::v_descale};
 inline constexpr std::array kDescaleNames{"q_descale", "k_descale", "v_descale"};
+
+/// K and V are codes with scales. The descales are 1 unless the format has them.
+struct Scaled {
+  ScaledFormat format;
+  float k_descale = 1;
+  float v_descale = 1;
+
+  bool operator==(const Scaled&) const = default;
+};
 
 struct Call {
   Dtype dtype = Dtype::bf16;
@@ -127,6 +149,9 @@ struct Call {
   bool append = false;
   std::optional<Fp8> fp8;
   bool v_in_k = false;  ///< V is the first columns of K, in the same memory.
+  std::optional<Scaled> scaled;
+  std::optional<Rotary> rotary;
+  std::optional<KeyLists> lists;
 
   bool has_tree() const { return mask && mask->pattern == MaskPattern::tree; }
   std::span<const float> slopes_of(const Request& request) const {

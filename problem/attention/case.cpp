@@ -73,6 +73,12 @@ Configuration configuration_of(const Call& call) {
        number(call.append), placement.paging ? placement.paging->page_size : 0, number(placement.with_lse),
        placement.splits, call.fp8 ? number(call.fp8->dtype) : -1, number(call.fp8 && call.fp8->with_q),
        number(call.v_in_k), placement.cache ? number(*placement.cache) : -1});
+  const KeyLists lists = call.lists.value_or(KeyLists{0});
+  const Rotary rotary = call.rotary.value_or(Rotary{});
+  numbers.insert(numbers.end(),
+                 {lists.width, number(lists.lengths != ListLengths::none), lists.block.rows, lists.block.keys,
+                  rotary.size, number(rotary.interleaved),
+                  call.scaled ? number(std::hash<std::string>()(text_of(call.scaled->format))) : 0});
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
     if constexpr (Option<T, Slot>::kIsPerHead) {
       numbers.push_back(number(option.is_on(call.options)));

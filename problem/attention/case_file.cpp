@@ -44,6 +44,7 @@ void members(Members& m, Mask& mask) {
 void members(Members& m, Fp8& fp8) {
   m.required("dtype", fp8.dtype);
   m("with_q", fp8.with_q);
+  m("per_request", fp8.per_request);
   for (std::size_t i = 0; i < kDescales.size(); ++i) {
     std::vector<float>& descales = fp8.*kDescales[i];
     m.custom(
@@ -55,6 +56,12 @@ void members(Members& m, Fp8& fp8) {
           return descales.empty() ? Json() : descales.size() == 1 ? json_of(descales[0]) : json_of(descales);
         });
   }
+}
+
+void members(Members& m, Scaled& scaled) {
+  format_member(m, "format", scaled.format);
+  m("k_descale", scaled.k_descale, 1);
+  m("v_descale", scaled.v_descale, 1);
 }
 
 void members(Members& m, Values& values) {
@@ -142,6 +149,9 @@ void compute_members(Members& m, Call& call) {
       },
       [&] { return call.has_tree() ? Members::write(tree_members) : Json(); });
   m("append", call.append);
+  m("scaled", call.scaled);
+  m("rotary", call.rotary);
+  m("lists", call.lists);
   requests_member(m, call.requests);
 }
 
@@ -212,7 +222,10 @@ void placement_members(Members& m, Call& call) {
       field->at("kv").refuse("lays out K and V together, so k and v must be left out");
     placement.fused_kv = true;
   }
+  m("spare_requests", placement.spare_requests);
+  m("left_pad", placement.left_pad);
   m("with_lse", placement.with_lse);
+  m("with_max_logits", placement.with_max_logits);
   m("unused", placement.unused);
   m("guard", placement.guard);
   m("splits", placement.splits);

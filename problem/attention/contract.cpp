@@ -22,7 +22,19 @@ constexpr std::array kPrerequisites = [] {
                     FeaturePair{fp8_qkv, fp8_kv},
                     FeaturePair{descale, fp8_kv},
                     FeaturePair{descale_per_head, descale},
-                    FeaturePair{cache_layout, paged}};
+                    FeaturePair{cache_layout, paged},
+                    FeaturePair{descale_per_request, descale},
+                    FeaturePair{list_gaps, key_lists},
+                    FeaturePair{list_repeats, key_lists},
+                    FeaturePair{topk_length, key_lists},
+                    FeaturePair{topk_length_per_row, topk_length},
+                    FeaturePair{block_lists, key_lists},
+                    FeaturePair{max_logits, key_lists},
+                    FeaturePair{rotary, append},
+                    FeaturePair{rotary_interleaved, rotary},
+                    FeaturePair{partial_rotary, rotary},
+                    FeaturePair{cache_batch_idx, packed},
+                    FeaturePair{cache_leftpad, packed}};
 }();
 
 Violation size_violation(const Contract& contract, const Call& call) {
@@ -35,7 +47,7 @@ Violation size_violation(const Contract& contract, const Call& call) {
       return fmt::format("\"{}head_dims\" lacks {}", &sizes == &contract.head_dims ? "" : "fp8_", size);
   }
   if (call.v_in_k && !contract.takes_as_mla(call))
-    return "\"mla_absorbed\" is for one KV head of 576 and 512";
+    return fmt::format("\"mla_absorbed\" is for one KV head of {} and 512", contract.absorbed_size);
   const auto& paging = call.placement.paging;
   if (paging && !contract.page_sizes.has(paging->page_size))
     return fmt::format("\"page_sizes\" lacks {}", paging->page_size);
@@ -53,7 +65,7 @@ Violation size_violation(const Contract& contract, const Call& call) {
 Violation length_violation(const Contract& contract, const Call& call, const Extents& extents) {
   const Extents own = call.placement.form == Form::thd ? extents_of(call) : extents;
   EnumSet<LengthRule> broken;
-  broken.set(LengthRule::same_kv, call.placement.spare_keys > 0);
+  broken.set(LengthRule::same_kv, call.placement.spare_keys > 0 || call.placement.left_pad > 0);
   broken.set(LengthRule::some_request, call.requests.empty());
   for (const Request& request : call.requests) {
     if (request.q_len % contract.q_len_multiple != 0)
@@ -89,6 +101,19 @@ Violation option_violation(const Contract& contract, const Call& call, Features 
   return std::nullopt;
 }
 
+Violation stage_violation(const Contract& contract, const Call& call) {
+  if (call.scaled && std::ranges::count(contract.scaled_formats, call.scaled->format) == 0)
+    return fmt::format("\"scaled_formats\" lacks {}", text_of(call.scaled->format));
+  if (!call.lists) return std::nullopt;
+  const KeyLists& lists = *call.lists;
+  if (!contract.list_widths.has(lists.width)) return fmt::format("\"list_widths\" lacks {}", lists.width);
+  if (lists.has_blocks() && std::ranges::count(contract.list_blocks, lists.block) == 0)
+    return fmt::format("\"list_blocks\" lacks [{}, {}]", lists.block.rows, lists.block.keys);
+  if (!contract.any_invalid_index && lists.invalid != InvalidEntry::minus_one)
+    return "\"any_invalid_index\" is false";
+  return std::nullopt;
+}
+
 Violation layout_violation(const Contract& contract, const Call& call, const Extents& extents) {
   if (!contract.strided_lse && call.placement.lse != Layout{}) return "\"strided_lse\" is false";
   if (const auto& cache = call.placement.cache; cache && !contract.cache_layouts.has(*cache))
@@ -121,6 +146,7 @@ Violation call_violation(const Contract& contract, const Call& call, const Exten
   if (Violation found = size_violation(contract, call)) return found;
   if (Violation found = length_violation(contract, call, extents)) return found;
   if (Violation found = option_violation(contract, call, used)) return found;
+  if (Violation found = stage_violation(contract, call)) return found;
   if (!contract.any_unused_memory && call.placement.unused != Filler::loud)
     return "\"any_unused_memory\" is false";
   if (const auto& paging = call.placement.paging) {
@@ -135,7 +161,7 @@ Violation call_violation(const Contract& contract, const Call& call, const Exten
 
 bool Contract::takes_as_mla(const Call& call) const {
   if (!call.v_in_k) return has(Feature::mla) && have_same_sizes(call.heads, kMlaHeads);
-  return has(Feature::mla_absorbed) && have_same_sizes(call.heads, kAbsorbedHeads) && call.heads.kv == 1;
+  return has(Feature::mla_absorbed) && have_same_sizes(call.heads, absorbed_heads()) && call.heads.kv == 1;
 }
 
 Features unclaimed(const Contract& contract, const Call& call) {
@@ -167,6 +193,7 @@ Features with_prerequisites(const Contract& contract, Features features) {
 }
 
 bool accuracy_applies(const Contract& contract) {
+  if (!(contract.always & kStageFeatures).empty()) return false;
   if (std::max(contract.q_len_multiple, contract.kv_len_multiple) > kAccuracyKeys / 4) return false;
   const EnumSet<Step> harmless = EnumSet{Step::approx_tanh, Step::tf32, Step::bf16_operands} |
                                  (contract.always.has(Feature::fp8_kv) ? EnumSet<Step>{} : kFp8Steps);
@@ -194,7 +221,8 @@ Exclusions exclusions_of(const Contract& stated, const Contract& found) {
   // These are the options that a library may have, as opposed to variants of them or ways to lay out memory.
   constexpr Features kMainOptions =
       (kMathFeatures - Features{alibi_per_request, descale}) |
-      Features{lse, v_head_size, paged, splits, graph, append, bool_mask, additive_mask, fp8_kv, mla};
+      Features{lse,           v_head_size, paged, splits,    graph,     append, bool_mask,
+               additive_mask, fp8_kv,      mla,   key_lists, scaled_kv, rotary};
   Exclusions excluded;
   if (stated.unstated.has(Probed::features)) {
     const Features tried = ((kMainOptions | kMathFeatures) - kOptInFeatures) | stated.also_probed;

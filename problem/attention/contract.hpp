@@ -6,6 +6,7 @@
 
 #include "problem/attention/case.hpp"
 #include "problem/attention/option_features.hpp"
+#include "problem/attention/stages.hpp"
 #include "problem/attention/validate.hpp"
 
 namespace attnfuzz::attention {
@@ -23,18 +24,31 @@ inline constexpr Features kExpectedFeatures{
 /// A subject that does not know these features would ignore them instead of refusing the call. So they are
 /// probed only if its contract asks for that.
 inline constexpr Features kOptInFeatures =
-    features_of_options([](const OptionInfo& option) { return option.is_opt_in; }) |
-    Features{Feature::graph,          Feature::bool_mask,    Feature::additive_mask,
-             Feature::broadcast_mask, Feature::append,       Feature::expired_pages,
-             Feature::tree,           Feature::descale,      Feature::descale_per_head,
-             Feature::fp8_kv,         Feature::fp8_qkv,      Feature::mla,
-             Feature::mla_absorbed,   Feature::cache_layout, Feature::spare_tokens,
+    features_of_options([](const OptionInfo& option) { return option.is_opt_in; }) | kStageFeatures |
+    Features{Feature::descale_per_request,
+             Feature::graph,
+             Feature::bool_mask,
+             Feature::additive_mask,
+             Feature::broadcast_mask,
+             Feature::append,
+             Feature::expired_pages,
+             Feature::tree,
+             Feature::descale,
+             Feature::descale_per_head,
+             Feature::fp8_kv,
+             Feature::fp8_qkv,
+             Feature::mla,
+             Feature::mla_absorbed,
+             Feature::cache_layout,
+             Feature::spare_tokens,
              Feature::seqused_q};
 
 /// The features that a contract can list under "always".
-inline constexpr Features kMayBeRequired{Feature::causal, Feature::top_left,     Feature::lse,
-                                         Feature::append, Feature::fp8_kv,       Feature::fp8_qkv,
-                                         Feature::mla,    Feature::mla_absorbed, Feature::cache_layout};
+inline constexpr Features kMayBeRequired{
+    Feature::causal,       Feature::top_left,  Feature::lse,         Feature::append,
+    Feature::fp8_kv,       Feature::fp8_qkv,   Feature::mla,         Feature::mla_absorbed,
+    Feature::cache_layout, Feature::key_lists, Feature::topk_length, Feature::topk_length_per_row,
+    Feature::block_lists,  Feature::scaled_kv};
 
 /// What a subject may demand of the lengths in a call.
 enum class LengthRule { same_q, same_kv, q_equals_kv, q_within_kv, some_request };
@@ -45,8 +59,6 @@ constexpr auto names(LengthRule) {
 /// What a function's parameter names leave open. Probing finds it from the results of a few calls.
 enum class Guess { form, cache, causal, diagonal, limits };
 constexpr auto names(Guess) { return std::array{"form", "cache", "causal", "diagonal", "limits"}; }
-
-using FeaturePair = std::array<Feature, 2>;
 
 struct Contract : TensorContract {
   Contract() { features = kExpectedFeatures; }
@@ -69,6 +81,10 @@ struct Contract : TensorContract {
   EnumSet<Dtype> fp8_dtypes{Dtype::e4m3, Dtype::e5m2};
   std::optional<Sizes> fp8_head_dims;  ///< If this is unset, head_dims applies.
   EnumSet<CacheLayout> cache_layouts;
+  std::vector<ScaledFormat> scaled_formats;
+  Sizes list_widths{.max = limits::kListWidth};
+  std::vector<ListBlock> list_blocks;
+  int absorbed_size = kAbsorbedHeads.qk_size;  ///< The head size of Q and K under mla_absorbed.
   int min_window = 0;
 
   int max_q_len = limits::kLength;
@@ -80,6 +96,7 @@ struct Contract : TensorContract {
   bool nonpositive_scale = false;
   bool any_unused_memory = false;
   bool any_table_padding = false;
+  bool any_invalid_index = false;
   bool zeroed_workspace = false;
   bool zeroed_output = false;
 
@@ -89,6 +106,7 @@ struct Contract : TensorContract {
   const Sizes& head_dims_for(const Call& call) const {
     return call.fp8 && fp8_head_dims ? *fp8_head_dims : head_dims;
   }
+  Heads absorbed_heads() const { return {.qk_size = absorbed_size, .v_size = kAbsorbedHeads.v_size}; }
   bool has_alike_requests() const {
     return lengths.has(LengthRule::same_q) || lengths.has(LengthRule::same_kv);
   }

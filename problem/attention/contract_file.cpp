@@ -11,10 +11,25 @@ namespace {
 
 constexpr int kLargestMultiple = 1024;
 
+/// Each of these features needs a list under its key, which probing cannot find.
+constexpr std::array kListedFeatures{std::pair{Feature::cache_layout, "cache_layouts"},
+                                     std::pair{Feature::scaled_kv, "scaled_formats"},
+                                     std::pair{Feature::block_lists, "list_blocks"}};
+
 /// Adds the broader features that the claimed ones imply.
 Features with_implied(Features claimed) {
   using enum Feature;
   for (const auto& [feature, implied] : {std::pair{right_window, window},
+                                         {descale_per_request, descale},
+                                         {topk_length_per_row, topk_length},
+                                         {topk_length, key_lists},
+                                         {list_gaps, key_lists},
+                                         {list_repeats, key_lists},
+                                         {block_lists, key_lists},
+                                         {max_logits, key_lists},
+                                         {rotary_interleaved, rotary},
+                                         {partial_rotary, rotary},
+                                         {rotary, append},
                                          {descale_per_head, descale},
                                          {descale, fp8_kv},
                                          {fp8_qkv, fp8_kv},
@@ -32,6 +47,9 @@ void settle_features(const Field& root, Features claimed, Features without, Cont
     root.at("always").refuse("can only have " + kMayBeRequired.text());
   if (!contract.cache_layouts.empty() && !without.has(Feature::cache_layout))
     claimed.set(Feature::cache_layout);
+  if (!contract.scaled_formats.empty() && !without.has(Feature::scaled_kv)) claimed.set(Feature::scaled_kv);
+  if (!contract.list_blocks.empty() && !without.has(Feature::block_lists)) claimed.set(Feature::block_lists);
+  contract.always = contract.always | (with_implied(contract.always) & kStageFeatures);
   claimed = with_implied(claimed | contract.always);
   if (!(claimed & without).empty())
     root.at("without").refuse("contradicts \"features\" on " + (claimed & without).text());
@@ -40,8 +58,11 @@ void settle_features(const Field& root, Features claimed, Features without, Cont
   if (contract.max_batch == 1) contract.features.set(Feature::several_requests, false);
   if (contract.unstated.has(Probed::features)) {
     contract.not_probed = without - kExpectedFeatures;
-    if (contract.also_probed.has(Feature::cache_layout))
-      root.at("probe").refuse(R"(cannot find cache_layout: list them under "cache_layouts")");
+    for (const auto& [feature, key] : kListedFeatures) {
+      if (contract.also_probed.has(feature))
+        root.at("probe").refuse(
+            fmt::format(R"(cannot find {}: list them under "{}")", name_of(feature), key));
+    }
     contract.also_probed = contract.also_probed | (with_implied(contract.also_probed) & kOptInFeatures);
     return;
   }
@@ -93,12 +114,55 @@ void check_storage(const Field& root, Contract& contract) {
   }
   if (contract.always.has(Feature::mla_absorbed) && contract.cache_layouts == EnumSet{CacheLayout::vllm_v0})
     root.at("cache_layouts").refuse("has only vllm_v0, which cannot hold V inside K");
-  if (!contract.has(Feature::cache_layout)) {
-    contract.cache_layouts = {};
-  } else if (contract.cache_layouts.empty()) {
-    root.refuse(R"(cache_layout needs a list of "cache_layouts")");
+  for (const auto& [feature, key] : kListedFeatures) {
+    if (const auto list = root.find(key); contract.has(feature) && (!list || list->size() == 0))
+      root.refuse(fmt::format(R"({} needs a list of "{}")", name_of(feature), key));
   }
+  if (!contract.has(Feature::cache_layout)) contract.cache_layouts = {};
+  if (!contract.has(Feature::scaled_kv)) contract.scaled_formats.clear();
+  if (!contract.has(Feature::block_lists)) contract.list_blocks.clear();
   if (contract.always.has(Feature::cache_layout)) contract.features.set(Feature::packed, false);
+}
+
+void check_stages(const Field& root, const Contract& contract) {
+  for (const FeaturePair& pair : kStageConflicts) {
+    if (contract.always.has_all({pair[0], pair[1]}))
+      root.at("always").refuse(
+          fmt::format("has {} and {}, which no call can combine", name_of(pair[0]), name_of(pair[1])));
+  }
+  const Features dense_only = contract.features & Features{Feature::cache_batch_idx, Feature::cache_leftpad};
+  if (contract.form == Form::thd && !dense_only.empty())
+    root.refuse(dense_only.text() + R"( needs a dense "form")");
+  if (contract.absorbed_size != kAbsorbedHeads.qk_size && contract.absorbed_size != kAbsorbedHeads.v_size)
+    root.at("absorbed_size").refuse("must be 576 or 512");
+  if (contract.unstated.has(Probed::head_dims)) return;
+  for (std::size_t i = 0; i < contract.scaled_formats.size(); ++i) {
+    const auto fits = [&](int size) { return ScaledRows::misfit(contract.scaled_formats[i], size).empty(); };
+    bool has_size = contract.has(Feature::mla_absorbed) && fits(contract.absorbed_size);
+    for (int size = 1; size <= limits::kHeadSize; ++size)
+      has_size = has_size || (contract.head_dims.has(size) && fits(size));
+    if (!has_size)
+      root.at("scaled_formats").at(i).refuse(R"(has a block that divides none of the "head_dims")");
+  }
+}
+
+void blocks_member(Members& m, std::vector<ListBlock>& blocks) {
+  const auto read = [&](const Field& list) {
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      const Field pair = list.at(i);
+      if (pair.size() != 2) pair.refuse("must be a number of rows and a number of keys");
+      const auto side = [&](std::size_t n) {
+        return static_cast<int>(pair.at(n).integer(1, limits::kListBlock));
+      };
+      if (blocks.emplace_back(ListBlock{side(0), side(1)}) == ListBlock{})
+        pair.refuse("is no block, but the feature key_lists");
+    }
+  };
+  m.custom("list_blocks", read, [&] {
+    Json list;
+    for (const auto& [rows, keys] : blocks) list.push_back(json_of(std::vector{rows, keys}));
+    return list;
+  });
 }
 
 void check_lengths(const Field& root, const Contract& contract) {
@@ -164,6 +228,11 @@ void members(Members& m, Contract& contract) {
   Sizes fp8_sizes = contract.fp8_head_dims.value_or(Sizes{.max = 256});
   sizes_member(m, "fp8_head_dims", fp8_sizes, limits::kHeadSize, contract.fp8_head_dims.has_value());
   m("cache_layouts", contract.cache_layouts);
+  formats_member(m, "scaled_formats", contract.scaled_formats);
+  sizes_member(m, "list_widths", contract.list_widths, limits::kListWidth,
+               contract.list_widths != Contract{}.list_widths);
+  blocks_member(m, contract.list_blocks);
+  m("absorbed_size", contract.absorbed_size, kAbsorbedHeads.qk_size);
   m.number("min_window", contract.min_window, 0, 0, limits::kLength);
   m.number("cases_per_configuration", contract.cases_per_configuration, 1, 1, 1 << 20);
   for (const auto& [key, limit, most] : kLimits) m.number(key, contract.*limit, most, 1, most);
@@ -174,6 +243,8 @@ void members(Members& m, Contract& contract) {
   m("nonpositive_scale", contract.nonpositive_scale);
   m("any_unused_memory", contract.any_unused_memory);
   m("any_table_padding", contract.any_table_padding);
+  m("any_invalid_index", contract.any_invalid_index);
+  m("sinks_in_lse", contract.conventions.sinks_in_lse, true);
   m("zeroed_workspace", contract.zeroed_workspace);
   m("zeroed_output", contract.zeroed_output);
   m("bitwise", contract.bitwise);
@@ -192,6 +263,7 @@ void members(Members& m, Contract& contract) {
   settle_features(*root, claimed, without, contract);
   settle_guesses(*root, contract);
   check_storage(*root, contract);
+  check_stages(*root, contract);
   check_lengths(*root, contract);
 }
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "problem/attention/features_used.hpp"
-#include "problem/attention/shapes.hpp"
+#include "problem/attention/stages.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz {
@@ -64,6 +64,7 @@ void add_storage(const Call& call, Words& words) {
   const Features used = features_used(call);
   if (used.has(Feature::descale))
     words.emplace_back(used.has(Feature::descale_per_head) ? "descales per head" : "descales");
+  if (used.has(Feature::descale_per_request)) words.back() += " that differ by request";
 }
 
 void add_options(const Call& call, Words& words) {
@@ -136,6 +137,7 @@ std::string describe(const Call& call) {
   words.push_back(describe_heads(call.heads));
   words.emplace_back(name_of(call.dtype));
   add_storage(call, words);
+  describe_stages(call, words);
   add_options(call, words);
   add_placement(call, words);
   return fmt::format("{}", fmt::join(words, ", "));
@@ -143,7 +145,7 @@ std::string describe(const Call& call) {
 
 std::string describe(const Mismatch& mismatch, const Call& call, bool unwritten) {
   const bool has_request = call.requests.size() > 1 && mismatch.output != Output::dsinks;
-  return (is_gradient(mismatch.output) ? fmt::format("{}, ", symbol_of(mismatch.output)) : "") +
+  return (mismatch.output > Output::lse ? fmt::format("{}, ", symbol_of(mismatch.output)) : "") +
          (has_request ? fmt::format("request {}, ", mismatch.request) : "") +
          describe(mismatch, "row", unwritten);
 }

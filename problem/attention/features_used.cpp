@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "problem/attention/shapes.hpp"
+#include "problem/attention/stages.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -29,6 +29,22 @@ bool mask_empties_a_row(const Call& call) {
         while (key < end && mask.hides(static_cast<int>(key))) ++key;
         if (key >= end) return true;
       }
+    }
+  }
+  return false;
+}
+
+bool lists_empty_a_row(const Call& call) {
+  const Options& options = call.options;
+  const bool hides_keys =
+      options.causal || options.window_left >= 0 || options.window_right >= 0 || options.chunk > 0;
+  // A list that is not empty names its first row's own key.
+  if (!call.lists->empty_rows && (call.lists->block.rows == 1 || !hides_keys)) return false;
+  for (const Request& request : call.requests) {
+    KeyList list;
+    for (int row = 0; row < request.q_len; ++row) {
+      if (row % call.lists->block.rows == 0) list = key_list(call, request, row / call.lists->block.rows);
+      if (listed_keys(call, request, row, list).empty()) return true;
     }
   }
   return false;
@@ -79,13 +95,15 @@ Features fp8_features(const Fp8& fp8) {
     if (!(fp8.*descale).empty()) used.set(Feature::descale);
     if ((fp8.*descale).size() > 1) used.set(Feature::descale_per_head);
   }
+  used.set(Feature::descale_per_request, fp8.per_request && used.has(Feature::descale));
   return used;
 }
 
 }  // namespace
 
 Features features_used(const Call& call) {
-  Features used = request_features(call) | placement_features(call) | features_used(call.options);
+  Features used =
+      request_features(call) | placement_features(call) | features_used(call.options) | stage_features(call);
   used.set(Feature::alibi, !call.slopes.empty() || call.has_request_slopes());
   used.set(Feature::alibi_per_request, call.has_request_slopes());
   used.set(Feature::gqa, call.heads.group() > 1);
@@ -96,6 +114,7 @@ Features features_used(const Call& call) {
     used.set(Feature::broadcast_mask, !call.mask->broadcast.empty());
   }
   if (call.mask && mask_empties_a_row(call)) used.set(Feature::rows_without_keys);
+  if (call.lists && lists_empty_a_row(call)) used.set(Feature::rows_without_keys);
   if (call.fp8) used = used | fp8_features(*call.fp8);
   used.set(Feature::mla, !call.v_in_k && have_same_sizes(call.heads, kMlaHeads));
   used.set(Feature::mla_absorbed, call.v_in_k);

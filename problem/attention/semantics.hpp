@@ -6,6 +6,8 @@
 #include "problem/conventions.hpp"
 #include "problem/tensor/dtype.hpp"
 
+#include <optional>
+
 namespace attnfuzz {
 
 struct Heads {
@@ -26,6 +28,13 @@ constexpr bool have_same_sizes(const Heads& a, const Heads& b) {
   return a.qk_size == b.qk_size && a.v_size == b.v_size;
 }
 
+/// What the bound must know of a V whose values are codes times scales.
+struct ScaledV {
+  /// The least scale that a kernel can fold into a weight, or 1 if none is smaller.
+  float least_scale = 1;
+  float largest_value = 0;
+};
+
 /// All that the oracle needs besides the tensors, which carry their own types.
 struct Semantics {
   Heads heads;
@@ -33,6 +42,9 @@ struct Semantics {
   Conventions conventions;
   Arithmetic arithmetic;
   Dtype out_dtype = Dtype::bf16;
+  /// Set if K and V are dequantised values in fp32. A kernel then computes on them in Q's type.
+  std::optional<ScaledV> scaled;
+  bool is_q_rotated = false;  ///< Q is the rounded result of a rotation that a kernel computes itself.
 };
 
 }  // namespace attnfuzz

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "problem/attention/stages.hpp"
 #include "support/saturating.hpp"
 
 namespace attnfuzz {
@@ -33,22 +34,27 @@ Geometry mask_geometry(const Call& call, const Extents& extents) {
 Geometry cache_geometry(const Call& call, const Extents& extents, Tensor tensor) {
   if (call.v_in_k && tensor == Tensor::v) {
     Geometry geometry = cache_geometry(call, extents, Tensor::k);
-    geometry.sizes[Axis::column] = call.heads.v_size;
+    if (!call.scaled) geometry.sizes[Axis::column] = call.heads.v_size;
     return geometry;
   }
   const Placement& placement = call.placement;
   const auto& named = placement.cache;
   const bool fused = named ? is_fused(*named) : placement.fused_kv;
-  const int columns = tensor == Tensor::k ? call.heads.qk_size : call.heads.v_size;
+  const auto columns_of = [&](Tensor one) {
+    if (call.scaled) return scaled_rows(call, one).stored_bytes();
+    return one == Tensor::k ? call.heads.qk_size : call.heads.v_size;
+  };
+  const int columns = columns_of(tensor);
   PerAxis sizes;
   sizes[Axis::kv] = call.v_in_k ? 1 : 2;
   sizes[Axis::page] = placement.paging ? placement.paging->pool_pages : 1;
-  sizes[Axis::batch] = extents.batch;
-  sizes[Axis::token] = placement.form == Form::thd ? extents.kv_rows + placement.spare_tokens
-                                                   : extents.max_kv_len + placement.spare_keys;
+  sizes[Axis::batch] = extents.batch + placement.spare_requests;
+  sizes[Axis::token] = placement.form == Form::thd
+                           ? extents.kv_rows + placement.spare_tokens
+                           : placement.left_pad + extents.max_kv_len + placement.spare_keys;
   if (placement.paging) sizes[Axis::token] = placement.paging->page_size;
   sizes[Axis::head] = call.broadcast_kv ? 1 : call.heads.kv;
-  sizes[Axis::column] = fused ? std::max(call.heads.qk_size, call.heads.v_size) : columns;
+  sizes[Axis::column] = fused ? std::max(columns_of(Tensor::k), columns_of(Tensor::v)) : columns;
 
   const std::vector<Axis> axes = axes_of(placement, tensor);
   Geometry geometry = named ? lay_out({order_of(*named, tensor == Tensor::v)}, axes, sizes)
@@ -124,7 +130,7 @@ Layout& layout_of(Placement& placement, Tensor tensor) {
 
 Dtype dtype_of(const Call& call, Tensor tensor) {
   if (tensor == Tensor::mask && call.mask) return call.mask->dtype(call.dtype);
-  if (tensor == Tensor::lse) return Dtype::fp32;
+  if (tensor == Tensor::lse || (call.scaled && is_cache(tensor))) return Dtype::fp32;
   const bool of_keys = is_cache(tensor) || tensor == Tensor::k_new || tensor == Tensor::v_new;
   return call.fp8 && (of_keys || (tensor == Tensor::q && call.fp8->with_q)) ? call.fp8->dtype : call.dtype;
 }
@@ -135,7 +141,7 @@ bool shares_buffer(const Call& call) {
 }
 
 int element_bytes(const Call& call, Tensor tensor) {
-  return is_boolean(call, tensor) ? 1 : bytes_of(dtype_of(call, tensor));
+  return is_boolean(call, tensor) || (call.scaled && is_cache(tensor)) ? 1 : bytes_of(dtype_of(call, tensor));
 }
 
 std::vector<Tensor> tensors_of(const Call& call) {
@@ -189,7 +195,8 @@ std::int64_t page_pitch(const Call& call, Tensor tensor) {
   Call shape{.heads = call.heads,
              .broadcast_kv = call.broadcast_kv,
              .placement = call.placement,
-             .v_in_k = call.v_in_k};
+             .v_in_k = call.v_in_k,
+             .scaled = call.scaled};
   shape.placement.paging->pool_pages = 1;
   const std::int64_t one = geometry_of(shape, {}, tensor).span;
   shape.placement.paging->pool_pages = 2;
@@ -240,7 +247,9 @@ std::int64_t work_of(const Call& call) {
   std::int64_t pairs = 0;
   for (const Request& request : call.requests) {
     const std::int64_t rows = request.q_len > 0 ? request.q_len + kTile : 1;
-    pairs = saturating_sum(pairs, rows * (request.kv_len + kTile));
+    const std::int64_t keys = call.lists ? most_listed_keys(call, request) : request.kv_len;
+    pairs = saturating_sum(pairs, saturating_product({rows, keys + kTile}));
+    if (call.lists) pairs = saturating_sum(pairs, request.kv_len);
   }
   return saturating_product({pairs, call.heads.q, call.heads.qk_size + call.heads.v_size});
 }

@@ -39,13 +39,14 @@ std::vector<Axis> axes_of(const Placement& placement, Tensor tensor);
 const Layout& layout_of(const Placement& placement, Tensor tensor);
 Layout& layout_of(Placement& placement, Tensor tensor);
 
+/// For a scaled cache, this is the type of the dequantised values.
 Dtype dtype_of(const Call& call, Tensor tensor);
 
 inline bool is_boolean(const Call& call, Tensor tensor) {
   return tensor == Tensor::mask && call.mask && call.mask->type == MaskType::boolean;
 }
 
-/// This is 1 for a boolean mask, whatever dtype_of() says.
+/// This is 1 for a boolean mask and for a scaled cache, whatever dtype_of() says.
 int element_bytes(const Call& call, Tensor tensor);
 
 /// Whether V lies in K's buffer.

@@ -10,7 +10,7 @@
 
 #include "problem/attention/case.hpp"
 #include "problem/attention/features_used.hpp"
-#include "problem/attention/shapes.hpp"
+#include "problem/attention/stages.hpp"
 #include "support/error.hpp"
 #include "support/saturating.hpp"
 
@@ -86,7 +86,8 @@ void check_cache_form(const Call& call, const std::string& path) {
     refuse(path + ".placement.cache", "needs paging, and takes the place of the layouts k, v and kv");
   if (!call.v_in_k) return;
   const std::string field = path + ".compute.v_in_k";
-  if (call.heads.v_size >= call.heads.qk_size) refuse(field, "needs a v_size below qk_size");
+  if (call.heads.v_size > call.heads.qk_size || call.heads.qk_size < 2)
+    refuse(field, "needs a qk_size of at least 2, and no larger v_size");
   if (own_v || call.append || placement.cache == CacheLayout::vllm_v0)
     refuse(field, "cannot be combined with append, the layouts v and kv, or the cache vllm_v0");
 }
@@ -277,8 +278,9 @@ void check_buffers(const Call& call, const Extents& extents, const std::string& 
 void check_accuracy(const Case& c) {
   if (std::ssize(c.calls) < kAccuracyCalls)
     throw Error(fmt::format("accuracy: needs at least {} calls", kAccuracyCalls));
-  constexpr Features kExcluded = (kMathFeatures | Features{Feature::bool_mask, Feature::additive_mask}) -
-                                 Features{Feature::causal, Feature::top_left, Feature::gqa};
+  constexpr Features kExcluded =
+      (kMathFeatures | kStageFeatures | Features{Feature::bool_mask, Feature::additive_mask}) -
+      Features{Feature::causal, Feature::top_left, Feature::gqa};
   std::set<std::uint32_t> seeds;
   for (const Call& call : c.calls) {
     const auto need = [&](bool holds, const std::string& what) {
@@ -328,6 +330,7 @@ void validate_sizes(const Call& call, const std::string& path) {
   if (call.placement.form != Form::thd)
     check_elements(compute, "a padded Q", {extents.batch, extents.max_q_len, call.heads.q, columns});
   if (call.mask) check_mask(call, extents, compute);
+  validate_stages(call, path);
   if (saturating_product({extents.batch, extents.table_width}) > limits::kTableEntries) {
     refuse(path + ".placement.paging",
            fmt::format("the table is past the limit of {} entries", limits::kTableEntries));
@@ -340,7 +343,8 @@ bool shares_graph(const Call& first, const Call& next) {
          first.has_request_slopes() == next.has_request_slopes() && first.broadcast_kv == next.broadcast_kv &&
          first.requests.size() == next.requests.size() && first.placement == next.placement &&
          first.mask == next.mask && first.append == next.append && first.fp8 == next.fp8 &&
-         first.v_in_k == next.v_in_k;
+         first.v_in_k == next.v_in_k && first.scaled == next.scaled && first.rotary == next.rotary &&
+         first.lists == next.lists;
 }
 
 namespace {
@@ -356,11 +360,20 @@ void check_call(const Call& call, const std::string& path) {
   if (call.append) check_append(call, path + ".compute.append");
 }
 
+void check_conflicts(const Call& call, const std::string& path) {
+  const Features used = has_stages(call) ? features_used(call) : Features{};
+  for (const auto& [one, other] : kStageConflicts) {
+    if (used.has_all({one, other}))
+      refuse(path, fmt::format("cannot combine {} with {}", name_of(other), name_of(one)));
+  }
+}
+
 }  // namespace
 
 void validate_alone(const Call& call, const std::string& path) {
   check_call(call, path);
   check_buffers(call, extents_of(call), path + ".placement");
+  check_conflicts(call, path);
 }
 
 void validate(const Case& c) {
@@ -377,6 +390,7 @@ void validate(const Case& c) {
              "replays the graph of the call before it, so only lengths, pages, slopes and values may differ");
     }
     check_buffers(group.front(), extents_of(group), path_of(group.front()) + ".placement");
+    for (const Call& call : group) check_conflicts(call, path_of(call));
   }
   if (c.accuracy) check_accuracy(c);
 }

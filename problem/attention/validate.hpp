@@ -15,6 +15,10 @@ inline constexpr int kLength = 1 << 24;
 inline constexpr int kHeads = 1 << 20;
 inline constexpr int kPageSize = 1 << 20;
 inline constexpr int kSplits = 1 << 16;
+inline constexpr int kListWidth = 1 << 16;
+inline constexpr int kListBlock = 1 << 12;
+/// As a length, a page id or a slot, this leads far outside any buffer.
+inline constexpr std::int32_t kHugeIndex = 0x7f7f7f7f;
 inline constexpr int kProbes = 1024;
 inline constexpr float kGain = 0x1p20F;
 inline constexpr float kDescale = 0x1p20F;  ///< The smallest descale is its reciprocal.

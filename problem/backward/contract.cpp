@@ -24,6 +24,9 @@ void drop_serving(const Field& root, attention::Contract& forward) {
   forward.unstated.set(Probed::page_sizes, false);
   forward.page_sizes = attention::Contract{}.page_sizes;
   forward.cache_layouts = {};
+  forward.scaled_formats.clear();
+  forward.list_blocks.clear();
+  if (!forward.conventions.sinks_in_lse) root.at("sinks_in_lse").refuse("must be true for a backward pass");
   for (const auto& [feature, needed] : forward.only_with) {
     if (kOnlyForward.has(needed)) forward.features.set(feature, false);
   }

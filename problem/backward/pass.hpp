@@ -40,11 +40,21 @@ struct Pass {
 };
 
 /// The features of serving, which no backward pass has.
-inline constexpr Features kOnlyForward{
-    Feature::paged,        Feature::permuted_pages, Feature::shared_pages, Feature::expired_pages,
-    Feature::splits,       Feature::graph,          Feature::append,       Feature::tree,
-    Feature::fp8_kv,       Feature::fp8_qkv,        Feature::descale,      Feature::descale_per_head,
-    Feature::mla_absorbed, Feature::cache_layout};
+inline constexpr Features kOnlyForward = kStageFeatures | Features{Feature::descale_per_request,
+                                                                   Feature::paged,
+                                                                   Feature::permuted_pages,
+                                                                   Feature::shared_pages,
+                                                                   Feature::expired_pages,
+                                                                   Feature::splits,
+                                                                   Feature::graph,
+                                                                   Feature::append,
+                                                                   Feature::tree,
+                                                                   Feature::fp8_kv,
+                                                                   Feature::fp8_qkv,
+                                                                   Feature::descale,
+                                                                   Feature::descale_per_head,
+                                                                   Feature::mla_absorbed,
+                                                                   Feature::cache_layout};
 
 /// A backward case has about this many times the work of its forward call.
 inline constexpr std::int64_t kWorkFactor = 4;

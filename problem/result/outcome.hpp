@@ -12,7 +12,7 @@ namespace attnfuzz {
 /// The kinds of failure. Shrinking keeps the kind.
 enum class Fault {
   wrong_output,   ///< An element of the output is outside its bound, or was never written.
-  wrong_lse,      ///< The same for the log-sum-exp.
+  wrong_lse,      ///< The same for the log-sum-exp, or for max_logits.
   changed_input,  ///< The subject wrote to an input.
   stray_write,    ///< It wrote between or beside the elements of an output.
   bits_differ,    ///< Two calls differ although its contract claims the same bits.
@@ -36,7 +36,7 @@ constexpr auto names(Fault) {
 constexpr Fault fault_of(const Mismatch& mismatch) {
   if (is_gradient(mismatch.output)) return Fault::wrong_gradient;
   if (mismatch.excess) return Fault::excess_error;
-  return mismatch.output == Output::lse ? Fault::wrong_lse : Fault::wrong_output;
+  return mismatch.output == Output::out ? Fault::wrong_output : Fault::wrong_lse;
 }
 
 /// Whether the fault lies in the numbers that the subject computed, so that the oracle can explain it.

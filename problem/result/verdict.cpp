@@ -16,7 +16,7 @@ std::string describe(const Mismatch& mismatch, const char* row, bool unwritten) 
         "{}: the row's RMS error is {:.3g}, where correct rounding gives about {:.2g} and at most {:.3g}",
         place, excess->error, excess->typical, excess->limit);
   }
-  if (mismatch.output != Output::lse && mismatch.output != Output::dsinks)
+  if (!EnumSet{Output::lse, Output::max_logits, Output::dsinks}.has(mismatch.output))
     place += fmt::format(", {} {}", mismatch.output == Output::dmask ? "key" : "column", mismatch.column);
   // Enough digits that the two values differ in print.
   const double relative = std::abs(mismatch.got - mismatch.exact) / std::abs(mismatch.exact);

@@ -8,13 +8,16 @@
 
 namespace attnfuzz {
 
-enum class Output { out, lse, dq, dk, dv, dsinks, dmask };
-constexpr auto names(Output) { return std::array{"output", "lse", "dq", "dk", "dv", "dsinks", "dmask"}; }
+enum class Output { out, lse, max_logits, dq, dk, dv, dsinks, dmask };
+constexpr auto names(Output) {
+  return std::array{"output", "lse", "max_logits", "dq", "dk", "dv", "dsinks", "dmask"};
+}
 /// How a report names it.
 constexpr std::string_view symbol_of(Output output) {
-  return std::array{"O", "LSE", "dQ", "dK", "dV", "dSinks", "dMask"}.at(static_cast<std::size_t>(output));
+  return std::array{"O", "LSE", "max_logits", "dQ", "dK", "dV", "dSinks", "dMask"}.at(
+      static_cast<std::size_t>(output));
 }
-constexpr bool is_gradient(Output output) { return output > Output::lse; }
+constexpr bool is_gradient(Output output) { return output >= Output::dq; }
 /// Whether the tensor has a row for each key instead of each query.
 constexpr bool is_of_keys(Output output) { return output == Output::dk || output == Output::dv; }
 

@@ -74,6 +74,7 @@ class DimensionList {
     add_heads();
     add_pages();
     add_options();
+    add_stages();
     add_absent_features();
   }
 
@@ -225,6 +226,27 @@ class DimensionList {
         };
       }
     });
+  }
+
+  void add_stages() {
+    using enum Dimension::Kind;
+    if (call_.lists) {
+      add("list_width", length, call_.lists->width, ladder_from(call_.lists->width, 256), "lists of {}",
+          [](Call& call, int width) { call.lists->width = width; })
+          .nearest = members_of(contract_->list_widths);
+    }
+    const std::vector<ScaledFormat>& formats = contract_->scaled_formats;
+    const auto own = call_.scaled ? std::ranges::find(formats, call_.scaled->format) : formats.end();
+    if (own == formats.end()) return;
+    Numbers all(formats.size());
+    std::iota(all.begin(), all.end(), 0);
+    add("scaled_format", choice, static_cast<int>(own - formats.begin()), all, "{}",
+        [formats](Call& call, int index) {
+          call.scaled = formats[index].has_descale
+                            ? Scaled{formats[index], call.scaled->k_descale, call.scaled->v_descale}
+                            : Scaled{formats[index]};
+        })
+        .label = [formats](std::int64_t index) { return text_of(formats[index]); };
   }
 
   /// Kernels often have a separate path for each of these, so a fault may need one of them to be absent.

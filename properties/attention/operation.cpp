@@ -2,6 +2,8 @@
 
 #include "properties/attention/generate/directed.hpp"
 
+#include <ranges>
+
 namespace attnfuzz::attention {
 
 // Each is defined in a file of its own in suite/.
@@ -19,11 +21,16 @@ std::vector<DirectedCase> directed_cases(const Contract& contract) {
   std::vector<DirectedCase> cases;
   for (const Feature feature : contract.features.members())
     cases.push_back({directed_case(contract, feature), {feature}});
+  for (const ScaledFormat& format : contract.scaled_formats | std::views::drop(1)) {
+    Contract one = contract;
+    one.scaled_formats = {format};
+    cases.push_back({directed_case(one, Feature::scaled_kv), {Feature::scaled_kv}});
+  }
   return cases;
 }
 
 Features implied_features(const Contract& contract) {
-  Features implied{Feature::packed};
+  Features implied = Features{Feature::packed} | (contract.always & kStageFeatures);
   implied.set(Feature::paged, !contract.has(Feature::packed));
   implied.set(Feature::mla, !contract.has(Feature::mla));
   return implied;
@@ -32,7 +39,8 @@ Features implied_features(const Contract& contract) {
 Contract with_every_claim(Contract contract) {
   contract.alignment = 1;
   contract.strided_columns = contract.strided_lse = contract.strided_table = true;
-  contract.nonpositive_scale = contract.any_unused_memory = contract.any_table_padding = true;
+  contract.nonpositive_scale = contract.any_unused_memory = contract.any_table_padding =
+      contract.any_invalid_index = true;
   return contract;
 }
 
@@ -41,6 +49,7 @@ const char* claim_needed(const Case& c) {
     const auto& paging = call.placement.paging;
     if (call.placement.unused != Filler::loud) return "any_unused_memory";
     if (paging && paging->padding != TablePadding::spare_page) return "any_table_padding";
+    if (call.lists && call.lists->invalid != InvalidEntry::minus_one) return "any_invalid_index";
     if (call.options.scale.value_or(1) <= 0) return "nonpositive_scale";
   }
   return nullptr;

@@ -21,6 +21,7 @@ struct Tensor {
 
   const char* dtype() const {
     if (const auto format = format_in(view.dtype)) return format_of(*format).library_name;
+    if (view.dtype.code == ATTNFUZZ_UINT) return "uint8";
     return view.dtype.code == ATTNFUZZ_BOOL ? "bool" : view.dtype.bits == 8 ? "int8" : "int32";
   }
 

@@ -42,7 +42,7 @@ TEST_F(ServingContracts, ProbingFindsWhereFp8Stops) {
   const auto found = attention::contract_from(ran.out);
   EXPECT_TRUE(found.features.has_all({Feature::fp8_kv, Feature::descale_per_head, Feature::mla})) << ran.out;
   EXPECT_EQ(found.fp8_head_dims.value_or(Sizes{}).listed, std::vector{64});
-  EXPECT_TRUE((found.apart == std::vector{attention::FeaturePair{Feature::fp8_kv, Feature::mla}})) << ran.out;
+  EXPECT_TRUE((found.apart == std::vector{FeaturePair{Feature::fp8_kv, Feature::mla}})) << ran.out;
 }
 
 TEST_F(ServingContracts, ThatNoCallCanMeetAreRefused) {

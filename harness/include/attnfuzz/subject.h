@@ -11,7 +11,7 @@
 #include <stdio.h>
 
 #define ATTNFUZZ_ABI_MAJOR 1
-#define ATTNFUZZ_ABI_MINOR 2
+#define ATTNFUZZ_ABI_MINOR 3
 
 #ifdef __cplusplus
 extern "C" {
@@ -21,6 +21,7 @@ extern "C" {
 typedef enum AttnfuzzDevice { ATTNFUZZ_CPU = 1, ATTNFUZZ_CUDA = 2 } AttnfuzzDevice;
 enum {
   ATTNFUZZ_INT = 0,
+  ATTNFUZZ_UINT = 1,
   ATTNFUZZ_FLOAT = 2,
   ATTNFUZZ_BFLOAT = 4,
   ATTNFUZZ_BOOL = 6,
@@ -42,6 +43,27 @@ typedef struct AttnfuzzTensor {
   int64_t shape[6];
   int64_t strides[6]; /* In elements. */
 } AttnfuzzTensor;
+
+/* The format of a scaled cache. docs/reference/scaled-caches.md defines each value. */
+enum { ATTNFUZZ_CODE_INT8, ATTNFUZZ_CODE_E4M3, ATTNFUZZ_CODE_E2M1, ATTNFUZZ_CODE_UINT4 };
+enum { ATTNFUZZ_SCALE_FP32, ATTNFUZZ_SCALE_FP16, ATTNFUZZ_SCALE_E4M3, ATTNFUZZ_SCALE_E8M0 };
+enum {
+  ATTNFUZZ_APART,
+  ATTNFUZZ_INTERLEAVED,
+  ATTNFUZZ_AFTER_CODES,
+  ATTNFUZZ_BEFORE_EACH_BLOCK,
+  ATTNFUZZ_PAGE_END
+};
+typedef struct AttnfuzzScaled {
+  const char*
+      name; /* Such as "q8_0", or "" if the contract describes the format. Null if nothing is scaled. */
+  int32_t code;
+  int32_t block; /* The columns that share a scale; 0 is all of a row's codes. */
+  int32_t scale;
+  int32_t place;
+  int32_t wide_columns;
+  int32_t powers_of_two;
+} AttnfuzzScaled;
 
 /* B requests, Hq query heads, Hkv KV heads. docs/reference/semantics.md defines the function. The shapes are
  * those of the form "thd". If the contract has a dense form, [total, H, D] is [B, S, H, D] or [B, H, S, D]
@@ -106,6 +128,26 @@ typedef struct AttnfuzzCall {
   AttnfuzzTensor dsinks; /* fp32 [Hq], present with sinks */
   AttnfuzzTensor dmask;  /* It has the shape and the type of an additive mask, or is absent. */
   int32_t deterministic; /* 1: every run must give the same bits. */
+
+  /* Sparse attention, which docs/reference/sparse.md describes. An entry is a key's index along K's token
+   * axis, or page * page_size + slot. With blocks, it is a block's index within its request. */
+  AttnfuzzTensor indices;     /* int32 [total_q, width]; [B, lists, width] in a dense form or with blocks */
+  AttnfuzzTensor topk_length; /* int32, of that shape without its last axis, or absent */
+  AttnfuzzTensor max_logits;  /* An output of the shape of lse, or absent */
+  int32_t block_rows; /* So many rows share a list, and an entry names so many keys. 1 without blocks. */
+  int32_t block_keys;
+
+  /* With a scaled cache, k and v are uint8, and their last axis has the bytes of a row. */
+  AttnfuzzScaled scaled;
+  AttnfuzzTensor k_scale; /* Like k, with a column for each block, if the scales lie apart. e8m0 is uint8. */
+  AttnfuzzTensor v_scale;
+
+  /* docs/reference/kv-cache.md describes these. The lengths of K and V do not count the left pad. */
+  AttnfuzzTensor rotary_cos; /* [positions, rotary size / 2] of Q's type, or absent */
+  AttnfuzzTensor rotary_sin;
+  int32_t rotary_interleaved;
+  AttnfuzzTensor cache_batch_idx; /* int32 [B], or absent */
+  AttnfuzzTensor cache_leftpad;   /* int32 [B], or absent */
 } AttnfuzzCall;
 
 /* The largest sizes among the calls that follow. */

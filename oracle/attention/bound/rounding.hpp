@@ -29,18 +29,23 @@ constexpr double q_error(const Setting& setting) {
   const double scaled = std::max(roundoff(setting.working(setting.q), arithmetic),
                                  arithmetic.steps.has(Step::tf32) ? kTf32Cut : 0);
   return (arithmetic.steps.has(Step::scaled_q) ? scaled : 0) + operand_error(setting, setting.q) +
+         (setting.is_q_rotated ? roundoff(setting.q, arithmetic) : 0) +
          (rounds_q_to_fp8(setting) ? unit_roundoff(setting.k) : 0);
 }
 
 constexpr bool rounds_after_descale(const Setting& setting, Dtype stored, double descale) {
-  return setting.takes(Step::descaled_kv, stored) && descale != 1;
+  return setting.takes(Step::descaled_kv, stored) && (descale != 1 || setting.is_scaled);
 }
 
 /// The relative error that the declared steps add to an element of K or V before it is multiplied.
 constexpr double kv_error(const Setting& setting, Dtype stored, double descale) {
-  return operand_error(setting, stored) + (rounds_after_descale(setting, stored, descale)
-                                               ? roundoff(setting.working(stored), setting.arithmetic)
-                                               : 0);
+  // A kernel's product with a scale is rounded, and so is the oracle's. A descale may be folded into the
+  // scale.
+  const double scaling = setting.is_scaled ? 3 * kEpsilon : 0;
+  return scaling + operand_error(setting, stored) +
+         (rounds_after_descale(setting, stored, descale)
+              ? roundoff(setting.working(stored), setting.arithmetic)
+              : 0);
 }
 
 /// The relative error of one addition in the dot products of Q and K.

@@ -268,6 +268,9 @@ ATTNFUZZ_ANYWHERE void RowBound::count_weight_errors(const Setting& setting, dou
   weight_underflow_ = fp16 ? underflow_error(Dtype::fp16, arithmetic) +
                                  (may_flush(Dtype::fp16, arithmetic) ? 0 : 32 * kEpsilon * weight_normal_)
                            : weight_normal_;
+  // A kernel may multiply a weight by its key's scale of V before it rounds the weight.
+  weight_normal_ /= setting.scaled_v.least_scale;
+  weight_underflow_ /= setting.scaled_v.least_scale;
   if (!in_fp8) return;
   // FP8 weights are rounded before they are normalised, when they are at least e^(score - maximum).
   const double share = std::exp(-log_sum_);
@@ -289,9 +292,11 @@ ATTNFUZZ_ANYWHERE void RowBound::count_numerator_errors(const Setting& setting, 
   v_sum_limit_ = largest_finite(Dtype::fp32) / kLargestWeight / raised;
   if (rounds_after_descale(setting, setting.v, v_descale)) {
     floor_ += underflow_error(v_type, arithmetic) + subnormal_operand_error(v_type, arithmetic, kEpsilon);
-    if (largest_finite(setting.v) * v_descale > largest_finite(v_type))
+    if (!setting.is_scaled && largest_finite(setting.v) * v_descale > largest_finite(v_type))
       v_sum_limit_ = largest_finite(v_type) / v_descale;
   }
+  // Either a dequantised value or a weight times a scale could then overflow.
+  if (setting.scaled_v.largest_value * raised > largest_finite(v_type) / 4) v_sum_limit_ = 0;
   if (arithmetic.steps.has(Step::narrow_partials)) {
     const Dtype dtype = partials_type(setting);
     // The visible keys may start in the middle of a partial result, which adds one more.

@@ -173,6 +173,12 @@ ATTNFUZZ_ANYWHERE void ScoreBound::add_product(const Setting& setting, const Row
         arithmetic.steps.has(Step::scaled_q) ? std::max(scale_ / row.lowered(), row.raised()) : scale_;
     per_k_largest_ += gain * row.q.nonzero * landing(setting.k) * compound;
   }
+  if (setting.is_q_rotated) {
+    // Only in fp32 are a rotation's two products inexact, and their errors do not shrink if they cancel.
+    const double products = setting.q == Dtype::fp32 ? 4 * kEpsilon * row.q.largest : 0;
+    per_k_largest_ +=
+        scale_ * setting.qk_size * (products + underflow_error(setting.q, arithmetic)) * compound;
+  }
   if (rounds_k)
     before_cap_ += scale_ / row.descale.k * row.q.nonzero * row.q.largest * landing(q_type) * compound;
 }

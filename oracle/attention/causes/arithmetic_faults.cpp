@@ -10,8 +10,8 @@ std::vector<FaultModel> arithmetic_faults(const Semantics& semantics,
   EnumSet<Dtype> dtypes;
   bool descaled = false;
   for (const RequestInputs& request : requests) {
-    dtypes = dtypes | EnumSet{is_fp8(request.q.dtype) ? semantics.out_dtype : request.q.dtype,
-                              request.k.dtype, request.v.dtype};
+    dtypes.set(is_fp8(request.q.dtype) ? semantics.out_dtype : request.q.dtype);
+    if (!semantics.scaled) dtypes = dtypes | EnumSet{request.k.dtype, request.v.dtype};
     descaled = descaled || !request.descales.empty();
   }
   std::vector<FaultModel> faults;
@@ -23,7 +23,8 @@ std::vector<FaultModel> arithmetic_faults(const Semantics& semantics,
   };
   const bool narrow = dtypes.has(Dtype::fp16) || dtypes.has(Dtype::bf16);
   const bool fp8 = !(dtypes & kFp8Dtypes).empty();
-  step(fp8 && descaled, Step::descaled_kv, "K and V are descaled and then rounded to 16 bits");
+  step((fp8 && descaled) || semantics.scaled, Step::descaled_kv,
+       "K and V are descaled and then rounded to 16 bits");
   step(fp8, Step::fp8_weights, "weights are rounded to FP8");
   step(fp8, Step::fp8_q, "Q is rounded to FP8");
   step(fp8, Step::fp8_sums, "FP8 products are summed with 13 fraction bits");

@@ -6,6 +6,7 @@
 
 #include "problem/attention/features_used.hpp"
 #include "properties/attention/generate/draw.hpp"
+#include "properties/attention/generate/stages.hpp"
 #include "properties/attention/shrink/edits.hpp"
 #include "support/saturating.hpp"
 
@@ -73,7 +74,7 @@ void make_mla(Call& call) {
 
 void make_absorbed(const Contract& contract, Call& call) {
   const int heads = contract.has(Feature::gqa) ? call.heads.q : 1;
-  call.heads = kAbsorbedHeads;
+  call.heads = contract.absorbed_heads();
   call.heads.q = heads;
   call.v_in_k = true;
 }
@@ -134,6 +135,7 @@ void round_to_multiples(Call& call, const Contract& contract) {
 }
 
 void conform_pairs(Call& call, const Contract& contract) {
+  conform_stages(call, contract);
   // Fixing one pair can break a pair that was checked before it, so this repeats.
   for (std::size_t pass = 0; pass < contract.only_with.size() + contract.apart.size(); ++pass) {
     const Features before = features_used(call);
@@ -161,6 +163,7 @@ void conform(Call& call, const Contract& contract) {
   if (options.window_left >= 0) options.window_left = std::max(options.window_left, contract.min_window);
   call.placement.form = contract.form;
   add_required_storage(call, contract);
+  conform_stages(call, contract);
   repair(call);
   // Removing one feature can add another. For example, a request without keys becomes one without rows.
   for (int pass = 0; pass < 2; ++pass) {

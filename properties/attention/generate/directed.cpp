@@ -4,6 +4,7 @@
 
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/generate/stages.hpp"
 #include "properties/attention/shrink/edits.hpp"
 #include "support/saturating.hpp"
 
@@ -33,7 +34,8 @@ void pad_rows(const Contract& contract, Call& call) {
     const std::vector<Axis> axes = axes_of(call.placement, tensor);
     const bool of_v = contract.takes_as_mla(call) &&
                       (tensor == Tensor::out || (tensor == Tensor::v && !call.placement.fused_kv));
-    const int size = of_v ? call.heads.v_size : call.heads.qk_size;
+    int size = of_v ? call.heads.v_size : call.heads.qk_size;
+    if (call.scaled && is_cache(tensor)) size = scaled_rows(call, tensor).stored_bytes();
     layout_of(call.placement, tensor).pad[axes[axes.size() - 2]] =
         round_up(size, unit) - size + (extra += unit);
   }
@@ -111,6 +113,10 @@ void add_storage(const Contract& contract, Feature feature, Call& call) {
       fp8().k_descale = {1.7F, 0.6F};
       fp8().v_descale = {0.3F, 2.1F};
       return;
+    case Feature::descale_per_request:
+      add_storage(contract, Feature::descale, call);
+      fp8().per_request = true;
+      return add_request(contract, 2, 9, call);
     case Feature::mla: return make_mla(call);
     case Feature::mla_absorbed: return make_absorbed(contract, call);
     case Feature::cache_layout:
@@ -164,6 +170,7 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
       return;
     }
     case Feature::rows_without_keys:
+      if (call.lists) call.lists->empty_rows = true;
       if (contract.has(Feature::bool_mask)) {
         call.mask = Mask{.empty_rows = true};
         return;
@@ -200,6 +207,7 @@ void add_placement(const Contract& contract, Feature feature, Call& call) {
 void add_feature(const Contract& contract, Feature feature, Call& call) {
   add_math(contract, feature, call);
   add_storage(contract, feature, call);
+  if (kStageFeatures.has(feature)) add_stage(contract, feature, call);
   add_placement(contract, feature, call);
 }
 

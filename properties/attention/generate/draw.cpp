@@ -4,6 +4,7 @@
 
 #include "problem/attention/shapes.hpp"
 #include "properties/attention/generate/conform.hpp"
+#include "properties/attention/generate/stages.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -29,6 +30,7 @@ Call draw_like(Choices& choices, const Contract& contract, Size size, const Call
   }
   draw_per_head(choices, call);
   draw_mask_entries(choices, contract, call);
+  draw_list_entries(choices, contract, call);
   if (call.placement.splits > 0)
     call.placement.splits = std::min(call.placement.splits, most_splits(contract, call));
   conform(call, contract);
@@ -53,6 +55,7 @@ void draw_after_options(Choices& choices, const Contract& contract, Call& call) 
   draw_descales(choices, contract, call);
   draw_mask(choices, contract, call);
   call.append = contract.has(append) && !call.v_in_k && choices.uses(append, 2);
+  draw_stages(choices, contract, call);
   conform(call, contract);
   drop_a_huge_mask(call);
   draw_values(choices, call);

@@ -5,7 +5,9 @@
 #include "problem/attention/shapes.hpp"
 #include "problem/attention/validate.hpp"
 #include "properties/attention/generate/draw.hpp"
+#include "properties/attention/generate/stages.hpp"
 #include "properties/attention/shrink/edits.hpp"
+#include "properties/attention/shrink/stage_edits.hpp"
 #include "support/saturating.hpp"
 
 namespace attnfuzz::attention {
@@ -185,6 +187,8 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
                                                : draw_layout(choices, contract, call, tensor);
     align_rows(contract, call, tensor);
   }
+  draw_cache_rows(choices, contract, call);
+  repair_stages(call);
   placement.guard = choices.one_in(4) ? Guard::before : Guard::after;
   placement.unused =
       contract.any_unused_memory

@@ -59,6 +59,7 @@ void draw_descales(Choices& choices, const Contract& contract, Call& call) {
   if (fp8.with_q) fp8.q_descale = draw_descale(choices, count);
   fp8.k_descale = draw_descale(choices, count);
   fp8.v_descale = call.v_in_k ? fp8.k_descale : draw_descale(choices, count);
+  fp8.per_request = uses(choices, contract, Feature::descale_per_request, 2);
 }
 
 void draw_cache_layout(Choices& choices, const Contract& contract, Call& call) {

@@ -49,11 +49,15 @@ float draw_k_gain(Choices& choices, const Fp8& fp8) {
   return choices.pick({1.0F, 1.0F, 128.0F, 0x1p-6F});
 }
 
+constexpr float kMostScaledGain = 256;
+
 float gain_limit(Dtype fp8) { return fp8 == Dtype::e4m3 ? 0x1p7F : 0x1p14F; }
 
 void limit_v_gain(const Call& call, Values& values) {
   // If all of V were clamped to the type's largest value, the output would not depend on the weights.
   if (call.fp8) values.v_gain = std::min(values.v_gain, gain_limit(call.fp8->dtype));
+  // A kernel may dequantise to 16 bits.
+  if (call.scaled) values.v_gain = std::clamp(values.v_gain, -kMostScaledGain, kMostScaledGain);
   if (call.v_in_k && scores_use_latent(values)) values.v_gain = 1;
 }
 
@@ -101,6 +105,8 @@ void draw_v(Choices& choices, Call& call) {
   const bool long_rows = extents_of(call).max_kv_len > 2048;
   values.v = long_rows ? choices.pick({probe, probe, stripes, one_sign})
                        : choices.pick({normal, normal, stripes, stripes, probe, probe, one_sign});
+  // A list seldom names the few keys that a probe shows.
+  if (call.lists && values.v == probe) values.v = long_rows ? stripes : normal;
   if (values.scores == ScorePattern::needle && choices.one_in(2)) values.v = spelled;
   switch (values.v) {
     case normal: values.v_gain = choices.pick({1.0F, 1.0F, 64.0F, 0x1p-6F}); return;

@@ -92,7 +92,7 @@ Model adapted(const Contract& contract, Model model) {
   model.is_absorbed = contract.always.has(Feature::mla_absorbed) ||
                       (model.is_absorbed && contract.has(Feature::mla_absorbed));
   if (model.is_absorbed) {
-    heads = {heads.q, 1, kAbsorbedHeads.qk_size, kAbsorbedHeads.v_size};
+    heads = {heads.q, 1, contract.absorbed_size, kAbsorbedHeads.v_size};
   } else if (contract.always.has(Feature::mla)) {
     heads = {heads.q, heads.kv, kMlaHeads.qk_size, kMlaHeads.v_size};
   } else if (!contract.has(Feature::mla) || !have_same_sizes(heads, kMlaHeads)) {

@@ -160,7 +160,7 @@ bool go_together(const Contract& contract, Features features) {
     return features.has(pair[0]) && features.has(pair[1]);
   };
   return contract.features.has_all(features) && std::ranges::none_of(kExclusivePairs, has_both) &&
-         std::ranges::none_of(contract.apart, has_both);
+         std::ranges::none_of(kStageConflicts, has_both) && std::ranges::none_of(contract.apart, has_both);
 }
 
 bool is_affordable(const Contract& contract, const Budget& budget, const Outline& outline) {

@@ -40,7 +40,7 @@ struct Wish {
     // MLA may be the only way to reach a class of head sizes.
     const Range sizes = (*this)[Quantity::head_dim];
     for (const auto& [feature, heads] :
-         {std::pair{Feature::mla, kMlaHeads}, {Feature::mla_absorbed, kAbsorbedHeads}}) {
+         {std::pair{Feature::mla, kMlaHeads}, {Feature::mla_absorbed, contract.absorbed_heads()}}) {
       if (contract.has(feature) && heads.qk_size >= sizes.low && heads.qk_size <= sizes.high &&
           !smallest_in(contract.head_dims, sizes))
         features.set(feature);
@@ -102,7 +102,7 @@ bool set_fewest_heads(const Contract& contract, Wish& wish, Outline& outline) {
     return false;
 
   const Range sizes = wish[Quantity::head_dim];
-  const Heads shape = is_absorbed ? kAbsorbedHeads : kMlaHeads;
+  const Heads shape = is_absorbed ? contract.absorbed_heads() : kMlaHeads;
   const std::optional<int> size =
       has_mla_shape(features) ? shape.qk_size : smallest_in(head_sizes_for(contract, features), sizes);
   if (!size || *size < sizes.low || *size > sizes.high) return false;

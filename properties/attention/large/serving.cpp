@@ -84,6 +84,9 @@ Outline draw_deployment(Choices& choices, const Contract& contract, const Model&
   for (const Feature feature : {lse, graph}) offer({feature}, 4);
   offer({strides}, 2);
   for (const Feature feature : {splits, bool_mask, additive_mask, append}) offer({feature}, 8);
+  for (const Feature feature : {key_lists, scaled_kv, rotary}) {
+    if (contract.has(feature)) offer({feature}, 2);
+  }
   if (!features.has(paged)) return outline;
   for (const Feature feature : {cache_layout, shared_pages}) offer({feature}, 3);
   if (features.has(window)) offer({expired_pages}, 2);

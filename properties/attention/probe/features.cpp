@@ -18,7 +18,7 @@ constexpr Features kMasks{Feature::bool_mask, Feature::additive_mask};
 constexpr Features kCrossed =
     kMathFeatures | kMasks | Features{Feature::right_window, Feature::lse,    Feature::v_head_size,
                                       Feature::paged,        Feature::splits, Feature::append,
-                                      Feature::fp8_kv};
+                                      Feature::fp8_kv,       Feature::rotary};
 
 bool takes_every_broadcast(const Accepts& accepts, const Contract& trial) {
   using enum Axis;

@@ -5,7 +5,9 @@
 #include <unordered_set>
 
 #include "problem/attention/features_used.hpp"
+#include "problem/attention/option_features.hpp"
 #include "problem/attention/shapes.hpp"
+#include "properties/attention/shrink/stage_edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -66,6 +68,12 @@ void remove_strides(Placement& placement) {
 
 void give_every_row_keys(Call& call) {
   for (Request& request : call.requests) request.q_len = std::min(request.q_len, request.kv_len);
+  if (call.lists) {
+    call.lists->empty_rows = false;
+    for (const Feature mask : {Feature::window, Feature::chunk}) {
+      if (features_used(call).has(Feature::rows_without_keys)) turn_off(call.options, mask);
+    }
+  }
   if (!call.mask || call.has_tree()) return;
   call.mask->empty_rows = false;
   if (features_used(call).has(Feature::rows_without_keys)) call.mask->pattern = MaskPattern::none;
@@ -91,7 +99,8 @@ void remove_storage(Call& call, Feature feature) {
       call.v_in_k = false;
       return;
     case Feature::cache_layout: call.placement.cache.reset(); return;
-    default: return;
+    case Feature::descale_per_request: call.fp8->per_request = false; return;
+    default: return remove_stage(call, feature);
   }
 }
 
@@ -164,6 +173,7 @@ void remove_unrepaired(Call& call, Feature feature) {
 void repair(Call& call) {
   Placement& placement = call.placement;
   repair_cache(call);
+  repair_stages(call);
   if (call.has_tree() && call.options.alignment == Alignment::top_left) call.mask.reset();
   resize_per_head(call.slopes, call.heads.q);
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {

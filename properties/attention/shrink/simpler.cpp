@@ -11,6 +11,7 @@
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
 #include "properties/attention/shrink/simpler_placement.hpp"
+#include "properties/attention/shrink/stage_edits.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -354,6 +355,7 @@ Edits call_edits(const Call& call, const Contract& contract) {
   shorter_requests(call, contract, edits, last_resorts);
   simpler_options(call, contract, edits);
   simpler_fp8(call, edits);
+  simpler_stages(call, contract, edits);
   simpler_values(call, edits);
   simpler_mask(call, edits);
   simpler_pages(call, contract, edits);

@@ -14,7 +14,10 @@ void describe_call(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, nb
        {"mask", &call.mask}, {"k_new", &call.k_new}, {"v_new", &call.v_new}, {"q_descale", &call.q_descale},
        {"k_descale", &call.k_descale}, {"v_descale", &call.v_descale}, {"seqused_q", &call.seqused_q},
        {"dout", &call.dout}, {"dlse", &call.dlse}, {"dq", &call.dq}, {"dk", &call.dk}, {"dv", &call.dv},
-       {"dsinks", &call.dsinks}, {"dmask", &call.dmask}})
+       {"dsinks", &call.dsinks}, {"dmask", &call.dmask}, {"key_lists", &call.indices},
+       {"topk_length", &call.topk_length}, {"max_logits", &call.max_logits}, {"k_scale", &call.k_scale},
+       {"v_scale", &call.v_scale}, {"rotary_cos", &call.rotary_cos}, {"rotary_sin", &call.rotary_sin},
+       {"cache_batch_idx", &call.cache_batch_idx}, {"cache_leftpad", &call.cache_leftpad}})
     fields[name] = subject_tensor(*tensor);
   // clang-format on
   const auto bytes = static_cast<std::int64_t>(call.workspace_bytes);
@@ -35,6 +38,10 @@ void describe_call(const AttnfuzzCall& call, const AttnfuzzHostIndices& host, nb
   const std::int64_t head_size = call.q.shape[call.q.ndim - 1];
   fields["default_scale"] = call.softmax_scale == static_cast<float>(1 / std::sqrt(head_size));
   fields["cache_layout"] = call.cache_layout == nullptr ? nb::none() : nb::cast(call.cache_layout);
+  fields["scaled_format"] = call.scaled.name == nullptr ? nb::none() : nb::cast(call.scaled.name);
+  fields["block_rows"] = call.block_rows;
+  fields["block_keys"] = call.block_keys;
+  fields["rotary_interleaved"] = call.rotary_interleaved != 0;
   fields["num_splits"] = call.num_splits;
   fields["in_graph"] = call.in_graph != 0;
   fields["deterministic"] = call.deterministic != 0;

@@ -138,6 +138,30 @@ class Call:
     deterministic: bool = False
     """Whether the backward pass must give the same bits on every run."""
 
+    key_lists: Array | None = None
+    """int32 [total_q, width], or [B, lists, width] in a dense layout or with blocks: each row's keys.
+
+    An entry is an index along k's token axis, page * page_size + slot, or a block's index in its request.
+    """
+    topk_length: Array | None = None
+    """Only this many leading entries of each list count."""
+    max_logits: Array | None = None
+    """An output like `lse`: each row's largest score."""
+    block_rows: int = 1
+    block_keys: int = 1
+    scaled_format: str | None = None
+    """If this is not None, k and v are uint8 rows of codes. It is "" for a format without a name."""
+    k_scale: Array | None = None
+    """Like k, with a column for each block, if the format keeps its scales apart."""
+    v_scale: Array | None = None
+    rotary_cos: Array | None = None
+    """[positions, rotary size / 2]. The subject rotates q and k_new."""
+    rotary_sin: Array | None = None
+    rotary_interleaved: bool = False
+    cache_batch_idx: Array | None = None
+    cache_leftpad: Array | None = None
+    """The unused slots before each request's keys. `seqused_k` does not count them."""
+
     def csr(self) -> tuple[Array, Array, Array]:
         """Returns the block table in FlashInfer's form: indptr, page ids, and each last page's length."""
         size = self.page_size
