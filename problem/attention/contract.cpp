@@ -48,6 +48,8 @@ Violation size_violation(const Contract& contract, const Call& call) {
   }
   if (call.v_in_k && !contract.takes_as_mla(call))
     return fmt::format("\"mla_absorbed\" is for one KV head of {} and 512", contract.absorbed_size);
+  if (call.v_in_k && !contract.absorbed_heads.has(call.heads.q))
+    return fmt::format("\"absorbed_heads\" lacks {}", call.heads.q);
   const auto& paging = call.placement.paging;
   if (paging && !contract.page_sizes.has(paging->page_size))
     return fmt::format("\"page_sizes\" lacks {}", paging->page_size);
@@ -161,7 +163,7 @@ Violation call_violation(const Contract& contract, const Call& call, const Exten
 
 bool Contract::takes_as_mla(const Call& call) const {
   if (!call.v_in_k) return has(Feature::mla) && have_same_sizes(call.heads, kMlaHeads);
-  return has(Feature::mla_absorbed) && have_same_sizes(call.heads, absorbed_heads()) && call.heads.kv == 1;
+  return has(Feature::mla_absorbed) && have_same_sizes(call.heads, absorbed_shape()) && call.heads.kv == 1;
 }
 
 Features unclaimed(const Contract& contract, const Call& call) {

@@ -84,7 +84,8 @@ struct Contract : TensorContract {
   std::vector<ScaledFormat> scaled_formats;
   Sizes list_widths{.max = limits::kListWidth};
   std::vector<ListBlock> list_blocks;
-  int absorbed_size = kAbsorbedHeads.qk_size;  ///< The head size of Q and K under mla_absorbed.
+  int absorbed_size = kAbsorbedHeads.qk_size;   ///< The head size of Q and K under mla_absorbed.
+  Sizes absorbed_heads{.max = limits::kHeads};  ///< The numbers of query heads under mla_absorbed.
   int min_window = 0;
 
   int max_q_len = limits::kLength;
@@ -106,7 +107,7 @@ struct Contract : TensorContract {
   const Sizes& head_dims_for(const Call& call) const {
     return call.fp8 && fp8_head_dims ? *fp8_head_dims : head_dims;
   }
-  Heads absorbed_heads() const { return {.qk_size = absorbed_size, .v_size = kAbsorbedHeads.v_size}; }
+  Heads absorbed_shape() const { return {.qk_size = absorbed_size, .v_size = kAbsorbedHeads.v_size}; }
   bool has_alike_requests() const {
     return lengths.has(LengthRule::same_q) || lengths.has(LengthRule::same_kv);
   }

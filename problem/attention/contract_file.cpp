@@ -233,6 +233,8 @@ void members(Members& m, Contract& contract) {
                contract.list_widths != Contract{}.list_widths);
   blocks_member(m, contract.list_blocks);
   m("absorbed_size", contract.absorbed_size, kAbsorbedHeads.qk_size);
+  sizes_member(m, "absorbed_heads", contract.absorbed_heads, limits::kHeads,
+               contract.absorbed_heads != Contract{}.absorbed_heads);
   m.number("min_window", contract.min_window, 0, 0, limits::kLength);
   m.number("cases_per_configuration", contract.cases_per_configuration, 1, 1, 1 << 20);
   for (const auto& [key, limit, most] : kLimits) m.number(key, contract.*limit, most, 1, most);

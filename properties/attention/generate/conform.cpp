@@ -24,6 +24,17 @@ void conform_paged_lengths(Call& call, const Contract& contract) {
     remove_feature(call, Feature::shared_pages);
 }
 
+/// A call that gains many heads this way loses rows, so that its Q stays affordable.
+void conform_absorbed_heads(Call& call, const Contract& contract) {
+  constexpr std::int64_t kMostRowsTimesHeads = 1 << 16;
+  if (!call.v_in_k || contract.absorbed_heads.has(call.heads.q)) return;
+  call.heads.q = contract.absorbed_heads.nearest(call.heads.q);
+  const std::int64_t most = std::max<std::int64_t>(kMostRowsTimesHeads / call.heads.q, 1);
+  call.requests.resize(std::min(std::ssize(call.requests), most));
+  const auto rows = static_cast<int>(most / std::max<std::int64_t>(std::ssize(call.requests), 1));
+  for (Request& request : call.requests) request.q_len = std::min(request.q_len, rows);
+}
+
 void add_required_storage(Call& call, const Contract& contract) {
   const Features always = contract.always;
   if (always.has(Feature::fp8_kv) && !call.fp8) call.fp8 = Fp8{contract.fp8_dtypes.members().front()};
@@ -74,7 +85,7 @@ void make_mla(Call& call) {
 
 void make_absorbed(const Contract& contract, Call& call) {
   const int heads = contract.has(Feature::gqa) ? call.heads.q : 1;
-  call.heads = contract.absorbed_heads();
+  call.heads = contract.absorbed_shape();
   call.heads.q = heads;
   call.v_in_k = true;
 }
@@ -163,6 +174,7 @@ void conform(Call& call, const Contract& contract) {
   if (options.window_left >= 0) options.window_left = std::max(options.window_left, contract.min_window);
   call.placement.form = contract.form;
   add_required_storage(call, contract);
+  conform_absorbed_heads(call, contract);
   conform_stages(call, contract);
   repair(call);
   // Removing one feature can add another. For example, a request without keys becomes one without rows.

@@ -131,8 +131,13 @@ void draw_stages(Choices& choices, const Contract& contract, Call& call) {
   call.scaled.reset();
   call.rotary.reset();
   call.lists.reset();
-  if (wants(choices, contract, scaled_kv, 2)) draw_scaled(choices, contract, call);
-  if (wants(choices, contract, key_lists, 2)) draw_lists(choices, contract, call);
+  Features wanted;
+  for (const Feature feature : {scaled_kv, key_lists})
+    wanted.set(feature, wants(choices, contract, feature, 2));
+  // A contract may allow one of the two only with the other.
+  wanted = with_prerequisites(contract, wanted) & contract.features;
+  if (wanted.has(scaled_kv)) draw_scaled(choices, contract, call);
+  if (wanted.has(key_lists)) draw_lists(choices, contract, call);
   call.placement.with_max_logits = call.lists && wants(choices, contract, max_logits, 2);
   if (!call.scaled && !call.lists && !call.v_in_k && wants(choices, contract, rotary, 2))
     draw_rotary(choices, contract, call);
@@ -158,6 +163,8 @@ void add_stage(const Contract& contract, Feature feature, Call& call) {
     call.append = true;
     call.rotary = Rotary{call.heads.qk_size / kRotaryStep * kRotaryStep};
   }
+  if (needed.has(scaled_kv) && !call.scaled && !contract.scaled_formats.empty())
+    use_format(contract, contract.scaled_formats.front(), call);
   if (needed.has(packed)) call.placement.paging.reset();
   switch (feature) {
     case list_gaps: call.lists->gaps = Gaps::scattered; return;
@@ -166,7 +173,6 @@ void add_stage(const Contract& contract, Feature feature, Call& call) {
     case topk_length_per_row: call.lists->lengths = ListLengths::per_row; return;
     case block_lists: call.lists->block = contract.list_blocks.front(); return;
     case max_logits: call.placement.with_max_logits = true; return;
-    case scaled_kv: return use_format(contract, contract.scaled_formats.front(), call);
     case rotary_interleaved: call.rotary->interleaved = true; return;
     case partial_rotary:
       call.rotary->size = std::max(call.heads.qk_size / 2 / kRotaryStep, 1) * kRotaryStep;

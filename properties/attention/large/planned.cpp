@@ -40,7 +40,7 @@ struct Wish {
     // MLA may be the only way to reach a class of head sizes.
     const Range sizes = (*this)[Quantity::head_dim];
     for (const auto& [feature, heads] :
-         {std::pair{Feature::mla, kMlaHeads}, {Feature::mla_absorbed, contract.absorbed_heads()}}) {
+         {std::pair{Feature::mla, kMlaHeads}, {Feature::mla_absorbed, contract.absorbed_shape()}}) {
       if (contract.has(feature) && heads.qk_size >= sizes.low && heads.qk_size <= sizes.high &&
           !smallest_in(contract.head_dims, sizes))
         features.set(feature);
@@ -93,7 +93,8 @@ bool set_fewest_heads(const Contract& contract, Wish& wish, Outline& outline) {
   const Features features = wish.features;
   const Range heads = wish[Quantity::q_heads];
   const bool is_absorbed = features.has(Feature::mla_absorbed);
-  const int group = std::max(wish[Quantity::group].low, is_absorbed ? heads.low : 1);
+  int group = std::max(wish[Quantity::group].low, is_absorbed ? heads.low : 1);
+  if (is_absorbed) group = smallest_in(contract.absorbed_heads, {group, heads.high}).value_or(heads.high + 1);
   const bool needs_two = features.has(Feature::broadcast_kv) || features.has(Feature::descale_per_head);
   const int kv = std::max(static_cast<int>(ceil_div(heads.low, group)), needs_two ? 2 : 1);
   outline.group = {group, group};
@@ -102,7 +103,7 @@ bool set_fewest_heads(const Contract& contract, Wish& wish, Outline& outline) {
     return false;
 
   const Range sizes = wish[Quantity::head_dim];
-  const Heads shape = is_absorbed ? contract.absorbed_heads() : kMlaHeads;
+  const Heads shape = is_absorbed ? contract.absorbed_shape() : kMlaHeads;
   const std::optional<int> size =
       has_mla_shape(features) ? shape.qk_size : smallest_in(head_sizes_for(contract, features), sizes);
   if (!size || *size < sizes.low || *size > sizes.high) return false;

@@ -17,7 +17,7 @@ _CONTIGUOUS: dict[str, Any] = {
 
 
 def run_node(operator: str, inputs: list[Any], outputs: int, **attributes: Any) -> Any:
-    """Returns the node's first output. An input of None is left out."""
+    """Returns the node's outputs. An input of None is left out."""
     names = ["" if array is None else f"x{i}" for i, array in enumerate(inputs)]
     feeds = {
         name: np.require(array, requirements="C") for name, array in zip(names, inputs, strict=True) if name
@@ -39,7 +39,7 @@ def run_node(operator: str, inputs: list[Any], outputs: int, **attributes: Any) 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return session.run(None, feeds)[0]
+    return session.run(None, feeds)
 
 
 def merged_heads(x: Any) -> Any:
@@ -56,7 +56,7 @@ def merged_heads(x: Any) -> Any:
 )
 def multi_head(call: attnfuzz.Call) -> None:
     """com.microsoft.MultiHeadAttention. Its CUDA kernels align a causal mask bottom-right, as this does."""
-    out = run_node(
+    (out,) = run_node(
         "com.microsoft.MultiHeadAttention",
         [*map(merged_heads, (call.q, call.k, call.v)), None, None, call.mask],
         1,
@@ -67,38 +67,61 @@ def multi_head(call: attnfuzz.Call) -> None:
     call.out[...] = out.reshape(call.out.shape)
 
 
-@attnfuzz.subject(
+_GROUP_QUERY: dict[str, Any] = {
     **_CONTIGUOUS,
-    layout="bshd",
-    dtypes=["fp16", "fp32"],
-    head_dims={"multiple_of": 8, "max": 256},
-    features=["scale", "gqa", "softcap", "window", "sinks"],
-    always=["causal"],
-    lengths=["same_q", "same_kv", "q_within_kv"],
-)
-def group_query(call: attnfuzz.Call) -> None:
-    """com.microsoft.GroupQueryAttention. The last keys are the new ones, and the others are its cache."""
+    "layout": "bshd",
+    "dtypes": ["fp16", "fp32"],
+    "lengths": ["same_q", "same_kv", "q_within_kv"],
+}
+_OPTIONS = ["scale", "gqa", "softcap", "window", "sinks"]
+
+
+def run_group_query(call: attnfuzz.Call) -> None:
+    """The last keys are the new ones, and the others are its cache."""
     batch, rows = call.q.shape[:2]
     total = call.k.shape[1]
     # It takes several new rows after a cache only for one request at a time.
     groups = [slice(b, b + 1) for b in range(batch)] if 1 < rows < total else [slice(0, batch)]
     for group in groups:
         q, k, v = call.q[group], call.k[group], call.v[group]
-        new = [merged_heads(x[:, total - rows :]) for x in (k, v)]
+        new = [x[:, total - rows :] for x in (k, v)]
+        if call.k_new is not None and call.v_new is not None:
+            new = [call.k_new[group], call.v_new[group]]
         cached = [x[:, : total - rows].swapaxes(1, 2) if total > rows else None for x in (k, v)]
         lengths = [np.full(len(q), total - 1, np.int32), np.array(total, np.int32)]
-        sinks = [] if call.sinks is None else [None, None, None, None, call.sinks.astype(q.dtype)]
-        out = run_node(
+        sinks = [] if call.sinks is None else [None, None, call.sinks.astype(q.dtype)]
+        out, *present = run_node(
             "com.microsoft.GroupQueryAttention",
-            [merged_heads(q), *new, *cached, *lengths, *sinks],
+            [merged_heads(q), *map(merged_heads, new), *cached, *lengths, call.rotary_cos, call.rotary_sin, *sinks],
             3,
             num_heads=q.shape[2],
             kv_num_heads=k.shape[2],
             scale=call.scale,
+            do_rotary=int(call.rotary_cos is not None),
+            rotary_interleaved=int(call.rotary_interleaved),
             softcap=float(call.softcap),
             local_window_size=-1 if call.window_left < 0 else min(call.window_left, total) + 1,
         )
         call.out[group] = out.reshape(call.out[group].shape)
+        if call.k_new is not None:
+            k[...], v[...] = (x.swapaxes(1, 2) for x in present)
+
+
+@attnfuzz.subject(**_GROUP_QUERY, head_dims={"multiple_of": 8, "max": 256}, features=_OPTIONS, always=["causal"])
+def group_query(call: attnfuzz.Call) -> None:
+    """com.microsoft.GroupQueryAttention."""
+    run_group_query(call)
+
+
+@attnfuzz.subject(
+    **_GROUP_QUERY,
+    head_dims={"multiple_of": 16, "max": 256},
+    features=[*_OPTIONS, "rotary_interleaved", "partial_rotary"],
+    always=["causal", "append"],
+)
+def group_query_rotary(call: attnfuzz.Call) -> None:
+    """The same with do_rotary, for which it wants a multiple of 16 columns. Its present keys are judged too."""
+    run_group_query(call)
 
 
 @attnfuzz.subject(
@@ -113,7 +136,7 @@ def group_query(call: attnfuzz.Call) -> None:
 )
 def standard(call: attnfuzz.Call) -> None:
     """The Attention operator of ONNX's operator set 23."""
-    call.out[...] = run_node(
+    (call.out[...],) = run_node(
         "Attention",
         [call.q, call.k, call.v, call.mask],
         1,

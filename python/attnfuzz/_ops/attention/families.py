@@ -3,9 +3,11 @@
 A value is the text of an expression in `call`, so that a standalone script can make the very same call.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from attnfuzz._ops.attention.call import OPTIONS, Option
+from attnfuzz._ops.attention.results import sparse_prefill_results
 from attnfuzz._signature import REQUIRED, Parameters
 
 
@@ -24,6 +26,8 @@ class Family(NamedTuple):
     name: str
     arguments: tuple[Argument, ...]
     contract: dict[str, Any]
+    results: Callable[[list[Any], Any], list[Any]] | None = None
+    """Turns what the function returns for a call into the output and the log-sum-exp, if it differs."""
 
 
 # These spellings are accepted besides an option's own name and its aliases.
@@ -92,6 +96,8 @@ _BF16_SINKS = "None if call.sinks is None else call.sinks.bfloat16()"
 _S_AUX = Argument("s_aux learnable_sink", _BF16_SINKS, "sinks", "call.sinks is not None")
 _COMMON = (_Q, _OUT, _SCALE, _DROPOUT)
 
+DESCALES = "descale descale_per_head descale_per_request"
+
 _FLASH_OPTIONS = (
     *_COMMON,
     _CAUSAL,
@@ -109,7 +115,7 @@ _FLASH_OPTIONS = (
     # A call has these only if the contract asks, since a signature tells neither the type of the output nor
     # the arithmetic of an FP8 kernel.
     Argument("q_descale", "call.q_descale", when="call.q_descale is not None"),
-    Argument("k_descale", "call.k_descale", "descale descale_per_head", "call.k_descale is not None"),
+    Argument("k_descale", "call.k_descale", DESCALES, "call.k_descale is not None"),
     Argument("v_descale", "call.v_descale", when="call.v_descale is not None"),
     Argument("stream", "call.stream", when="call.stream != 0", neutral=(None, 0)),
 )
@@ -153,6 +159,13 @@ DENSE = Family(
     {"arithmetic": ["approx_tanh"], "form": "bshd", "without": ["top_left", "paged", "empty_requests"]},
 )
 
+_ROTATES = "call.rotary_cos is not None"
+_CACHE_ROWS = ("cache_batch_idx", "cache_leftpad")
+# This counts the left pad, but not the new keys.
+_CACHE_SEQLENS = (
+    "call.seqused_k - (0 if call.k_new is None else call.q.shape[1]) "
+    "+ (0 if call.cache_leftpad is None else call.cache_leftpad)"
+)
 KVCACHE = Family(
     "flash_attn_with_kvcache",
     (
@@ -162,18 +175,21 @@ KVCACHE = Family(
         Argument("v_cache", "call.v"),
         Argument("k", "call.k_new", "append", "call.k_new is not None"),
         Argument("v", "call.v_new", when="call.v_new is not None"),
-        Argument(
-            "cache_seqlens", "call.seqused_k if call.k_new is None else call.seqused_k - call.q.shape[1]"
-        ),
+        Argument("cache_seqlens", _CACHE_SEQLENS),
+        Argument("rotary_cos", "call.rotary_cos", "rotary partial_rotary", _ROTATES),
+        Argument("rotary_sin", "call.rotary_sin", when=_ROTATES),
+        Argument("rotary_interleaved", "call.rotary_interleaved", "rotary_interleaved", _ROTATES, (False, True)),
+        *(Argument(name, f"call.{name}", name, f"call.{name} is not None") for name in _CACHE_ROWS),
     ),
     {**DENSE.contract, "lengths": ["same_q", "some_request"], "without": ["top_left", "empty_batch"]},
 )
 
+_ONLY_DENSE = ("k", "v", "cache_seqlens", "rotary_cos", "rotary_sin", "rotary_interleaved", *_CACHE_ROWS)
 # With --layout thd, Q is packed, as SGLang passes it.
 PACKED_KVCACHE = Family(
     KVCACHE.name,
     (
-        *(one for one in KVCACHE.arguments if one.names not in ("k", "v", "cache_seqlens")),
+        *(one for one in KVCACHE.arguments if one.names not in _ONLY_DENSE),
         Argument("cache_seqlens", "call.seqused_k"),
         Argument("cu_seqlens_q", "call.cu_seqlens_q"),
         Argument("max_seqlen_q", "call.max_seqlen_q"),
@@ -289,7 +305,68 @@ JAX = Family(
     {"form": "bshd", "always": ["top_left"], "without": [*_FLASH_ONLY, "paged", "empty_requests"]},
 )
 
-FAMILIES = (VARLEN, DENSE, KVCACHE, PLAIN, GPT_OSS, PAGED_DECODE, PACKED_PROMPTS, SDPA, JAX)
+_ABSORBED = (
+    _Q,
+    _OUT,
+    _SCALE._replace(when="True"),
+    Argument("d_v head_dim_v", "call.out.shape[-1]"),
+    Argument("attn_sink sinks", "call.sinks", "sinks", "call.sinks is not None"),
+)
+_OF_FLASH_MLA: dict[str, Any] = {"dtypes": ["bf16"], "head_dims": [576], "sinks_in_lse": False}
+_HAS_LENGTHS = "call.topk_length is not None"
+
+SPARSE_PREFILL = Family(
+    "flash_mla_sparse_fwd",
+    (
+        *_ABSORBED,
+        Argument("kv", "call.k"),
+        Argument("indices", "call.key_lists[:, None]", "list_gaps list_repeats max_logits lse"),
+        Argument("topk_length", "call.topk_length", "topk_length topk_length_per_row", _HAS_LENGTHS),
+    ),
+    {
+        **_OF_FLASH_MLA,
+        "always": ["key_lists", "mla_absorbed"],
+        "list_widths": {"multiple_of": 128},
+        "any_invalid_index": True,
+        "without": ["causal", "top_left", "paged", "splits", "alibi", _OWN_SLOPES, "v_head_size", "empty_batch", "empty_requests"],
+    },
+    sparse_prefill_results,
+)
+
+_IS_SPARSE = "call.key_lists is not None"
+# `NoGlue` puts the function's module in place of the braces.
+_MLA_METADATA = (
+    "__import__({!r}, fromlist='_').get_mla_metadata(call.seqused_k, call.q.shape[1] * call.q.shape[2], 1)"
+)
+MLA_DECODE = Family(
+    "flash_mla_with_kvcache",
+    (
+        *_ABSORBED,
+        _CAUSAL,
+        _TABLE._replace(when="True"),
+        Argument("k_cache", "call.k"),
+        Argument("cache_seqlens", "call.seqused_k"),
+        Argument("tile_scheduler_metadata", _MLA_METADATA + "[0]", "lse"),
+        Argument("num_splits", _MLA_METADATA + "[1]"),
+        Argument("is_fp8_kvcache", "call.scaled_format is not None", "scaled_kv"),
+        Argument("indices", "call.key_lists", "key_lists list_gaps list_repeats", _IS_SPARSE),
+        Argument("topk_length", f"call.topk_length[:, 0].contiguous() if {_HAS_LENGTHS} else None", "topk_length", _HAS_LENGTHS),
+    ),
+    {
+        **_OF_FLASH_MLA,
+        "form": "bshd",
+        "always": ["mla_absorbed"],
+        "page_sizes": [64],
+        "scaled_formats": ["flashmla_656"],
+        "list_widths": {"multiple_of": 64},
+        "lengths": ["same_q", "some_request"],
+        "only_with": [["key_lists", "scaled_kv"], ["scaled_kv", "key_lists"], ["sinks", "key_lists"]],
+        "apart": [["causal", "key_lists"]],
+        "without": ["top_left", "packed", "splits", "alibi", _OWN_SLOPES, "v_head_size", "empty_batch"],
+    },
+)
+
+FAMILIES = (VARLEN, DENSE, KVCACHE, PLAIN, GPT_OSS, PAGED_DECODE, PACKED_PROMPTS, SDPA, JAX, SPARSE_PREFILL, MLA_DECODE)
 ROLES = frozenset(name for family in FAMILIES for one in family.arguments for name in one.names.split())
 """Every parameter name that has a meaning."""
 
@@ -319,6 +396,10 @@ def family_of(name: str, parameters: Parameters, layout: str | None = None) -> F
 
     if not has(f"{_Q.names} grouped_q"):
         return None
+    if has("tile_scheduler_metadata"):
+        return MLA_DECODE
+    if has("kv") and has("indices"):
+        return SPARSE_PREFILL
     if has("start_q") and has("sinks"):
         return GPT_OSS
     if has("b_start_loc") and has("b_seq_len"):

@@ -20,6 +20,8 @@ from attnfuzz._signature import REQUIRED, UNKNOWN
 from attnfuzz._subject import Declaration
 
 _OPT_IN = ["bool_mask", "additive_mask", "broadcast_mask", "append", "seqused_q"]
+_OPT_IN += ["rotary", "rotary_interleaved", "partial_rotary", "cache_batch_idx", "cache_leftpad"]
+_OPT_IN += ["key_lists", "list_gaps", "list_repeats", "topk_length", "topk_length_per_row", "max_logits"]
 _OPT_IN += [option.feature for option in families.TABLE_OPTIONS if option.is_opt_in]
 
 
@@ -102,8 +104,9 @@ class NoGlue:
             raise TypeError(f"{start} attnfuzz does not know what to pass as {unknown}")
         if unused := ", ".join(name for name in roles.bound if name not in self._arguments):
             raise TypeError(f"{start} such a function has no parameter with the role {unused}")
+        caches = "k" if "mla_absorbed" in family.contract.get("always", ()) else "kv"
         if not all(
-            any(f"call.{one}" in used.value.split() for used in self._arguments.values()) for one in "kv"
+            any(f"call.{one}" in used.value.split() for used in self._arguments.values()) for one in caches
         ):
             raise TypeError(f"{start} has no parameters that attnfuzz knows as K and V")
         self.writes_out = bool(self._names_of("call.out"))
@@ -140,6 +143,8 @@ class NoGlue:
                 axis = 1 if self.form == "bhsd" else -2
                 grouped = f"call.q.shape[{axis}] != call.k.shape[{axis}]"
                 argument = argument._replace(value=grouped, when=grouped)
+            if "get_mla_metadata" in argument.value:
+                argument = argument._replace(value=argument.value.format(self.function.__module__))
             features = set(argument.features.split())
             if not (features and features <= taken and default in (*argument.neutral, False)):
                 chosen[name] = argument
@@ -172,6 +177,8 @@ class NoGlue:
             without -= {"causal"}
         if "grouped_q" in self._arguments:
             contract |= {"form": "bshd", "guess": [one for one in contract["guess"] if one != "form"]}
+        if getattr(self.function, "__name__", "").startswith("flash_mla_"):
+            contract["absorbed_heads"] = [64, 128]
         if self.takes_jax:
             # JAX copies each array into a contiguous one.
             without |= {"strides", "far_offsets", "stream", "append"}
@@ -255,6 +262,8 @@ class NoGlue:
             parts = [call.out, *(parts[1:] if returned_output else parts)]
         if not parts or parts[0] is None:
             raise WrongResult("returned nothing, and has no parameter named out")
+        if self._family.results:
+            parts = self._family.results(parts, call)
         if self.reshapes_out and has_regrouped_axes(parts[0], call.out):
             parts[0] = parts[0].reshape(call.out.shape)
         if call.lse is None:

@@ -15,7 +15,7 @@ from attnfuzz._signature import Parameters, parameters_of, takes_any_keyword
 _MASK = ("causal", "is_causal")
 _JAX = ("jax", "jaxlib", "flax")
 # These only tune a kernel, or have no effect on a call that is not FP8.
-_HARMLESS = ("splits", "lse", "descale descale_per_head")
+_HARMLESS = ("splits", "lse", families.DESCALES)
 
 
 def takes_jax_arrays(function: Any) -> bool:

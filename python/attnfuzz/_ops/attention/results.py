@@ -1,0 +1,12 @@
+"""Reads the results of signatures that return more than the output and the log-sum-exp. Scripts copy these
+functions, so they use nothing else of attnfuzz."""
+
+from typing import Any
+
+
+def sparse_prefill_results(parts: list[Any], call: Any) -> list[Any]:
+    """FlashMLA returns the output, max_logits and the log-sum-exp, and the last two are [tokens, heads]."""
+    out, max_logits, lse = parts
+    if call.max_logits is not None:
+        call.max_logits.copy_(max_logits.T)
+    return [out, lse.T]
