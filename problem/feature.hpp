@@ -19,7 +19,7 @@ namespace attnfuzz {
   X(fp8_qkv) X(mla) X(mla_absorbed) X(cache_layout) X(merge) X(one_empty) X(both_empty) X(plus_infinity) \
   X(dirty_empty) X(fp32_partials) X(spare_tokens) X(seqused_q) X(backward) X(strided_dout) \
   X(broadcast_dout) X(strided_gradients) X(dlse) X(dmask) X(deterministic) X(descale_per_request) \
-  X(key_lists) X(list_gaps) X(list_repeats) X(topk_length) X(topk_length_per_row) X(block_lists) \
+  X(key_lists) X(unsorted_lists) X(list_gaps) X(list_repeats) X(topk_length) X(topk_length_per_row) X(block_lists) \
   X(max_logits) X(scaled_kv) X(rotary) X(rotary_interleaved) X(partial_rotary) X(cache_batch_idx) \
   X(cache_leftpad)
 #define ATTNFUZZ_ENUMERATOR(name) name,

@@ -24,6 +24,7 @@ constexpr std::array kPrerequisites = [] {
                     FeaturePair{descale_per_head, descale},
                     FeaturePair{cache_layout, paged},
                     FeaturePair{descale_per_request, descale},
+                    FeaturePair{unsorted_lists, key_lists},
                     FeaturePair{list_gaps, key_lists},
                     FeaturePair{list_repeats, key_lists},
                     FeaturePair{topk_length, key_lists},

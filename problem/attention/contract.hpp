@@ -17,14 +17,15 @@ constexpr auto names(Variation) { return std::array{"repeat", "page_order", "lay
 
 /// The features that a subject has unless its contract lists them under "without".
 inline constexpr Features kExpectedFeatures{
-    Feature::several_requests, Feature::empty_requests, Feature::empty_batch, Feature::rows_without_keys,
-    Feature::permuted_pages,   Feature::shared_pages,   Feature::strides,     Feature::fused_kv,
-    Feature::far_offsets,      Feature::stream};
+    Feature::several_requests, Feature::empty_requests, Feature::empty_batch,   Feature::rows_without_keys,
+    Feature::permuted_pages,   Feature::shared_pages,   Feature::strides,       Feature::fused_kv,
+    Feature::far_offsets,      Feature::stream,         Feature::unsorted_lists};
 
 /// A subject that does not know these features would ignore them instead of refusing the call. So they are
 /// probed only if its contract asks for that.
 inline constexpr Features kOptInFeatures =
-    features_of_options([](const OptionInfo& option) { return option.is_opt_in; }) | kStageFeatures |
+    features_of_options([](const OptionInfo& option) { return option.is_opt_in; }) |
+    (kStageFeatures - kExpectedFeatures) |
     Features{Feature::descale_per_request,
              Feature::graph,
              Feature::bool_mask,

@@ -49,6 +49,7 @@ void settle_features(const Field& root, Features claimed, Features without, Cont
     claimed.set(Feature::cache_layout);
   if (!contract.scaled_formats.empty() && !without.has(Feature::scaled_kv)) claimed.set(Feature::scaled_kv);
   if (!contract.list_blocks.empty() && !without.has(Feature::block_lists)) claimed.set(Feature::block_lists);
+  if (!contract.absorbed_heads.has(1)) claimed.set(Feature::gqa);
   contract.always = contract.always | (with_implied(contract.always) & kStageFeatures);
   claimed = with_implied(claimed | contract.always);
   if (!(claimed & without).empty())

@@ -38,6 +38,7 @@ std::string lists_text(const KeyLists& lists) {
   if (lists.lengths != ListLengths::none)
     details.emplace_back(lists.lengths == ListLengths::per_row ? "a length for each row"
                                                                : "a length for each request");
+  if (!lists.sorted) details.emplace_back("unsorted");
   if (lists.repeats) details.emplace_back("repeats");
   if (lists.empty_rows) details.emplace_back("empty rows");
   const std::string text = "lists of " + with_commas(lists.width);
@@ -53,6 +54,7 @@ Features stage_features(const Call& call) {
     used.set(key_lists);
     // A list without a length may always end in invalid entries.
     used.set(list_gaps, lists->gaps > (lists->lengths == ListLengths::none ? Gaps::trailing : Gaps::none));
+    used.set(unsorted_lists, !lists->sorted);
     used.set(list_repeats, lists->repeats);
     used.set(topk_length, lists->lengths != ListLengths::none);
     used.set(topk_length_per_row, lists->lengths == ListLengths::per_row);

@@ -122,7 +122,7 @@ void draw_list_entries(Choices& choices, const Contract& contract, Call& call) {
   lists.invalid = contract.any_invalid_index && choices.one_in(2) ? choices.pick(every<InvalidEntry>())
                                                                   : InvalidEntry::minus_one;
   lists.repeats = wants(choices, contract, list_repeats, 4);
-  lists.sorted = choices.one_in(3);
+  lists.sorted = !choices.mostly_uses(unsorted_lists, 3);
   lists.empty_rows = wants(choices, contract, rows_without_keys, 5);
 }
 

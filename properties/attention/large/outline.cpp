@@ -203,7 +203,7 @@ Call draw_from_outline(Choices& shared, Choices& choices, const Contract& contra
   using enum Feature;
   // These follow from the sizes, so a call may have them without asking.
   constexpr Features kIncidental{several_requests, gqa,         rows_without_keys, empty_requests,
-                                 permuted_pages,   far_offsets, v_head_size};
+                                 permuted_pages,   far_offsets, v_head_size,       unsorted_lists};
   const Features features = outline.features;
   Contract narrow = contract;
   narrow.features = consistent(features | (contract.features & kIncidental));

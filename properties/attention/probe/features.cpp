@@ -45,7 +45,9 @@ void probe_one(const Accepts& accepts, Feature feature, Contract& found) {
     if (!found.has(other) || features_used(plain_call(found)).has(other)) continue;
     trial.only_with = found.only_with;
     trial.only_with.push_back({feature, other});
-    if (!accepts(directed_case(trial, feature))) continue;
+    // The other feature may rule this one out, and then the call would show nothing.
+    const Case c = directed_case(trial, feature);
+    if (!features_used(c).has(feature) || !accepts(c)) continue;
     found = trial;
     return;
   }

@@ -40,7 +40,6 @@ void simpler_lists(const KeyLists& lists, const Contract& contract, Edits& edits
   add([](KeyLists& l) { l.gaps = Gaps::none; });
   add([](KeyLists& l) { l.invalid = InvalidEntry::minus_one; });
   add([](KeyLists& l) { l.empty_rows = false; });
-  add([](KeyLists& l) { l.sorted = true; });
   add([](KeyLists& l) { l.seed = 0; });
 }
 
@@ -53,6 +52,7 @@ void remove_stage(Call& call, Feature feature) {
     case list_gaps:
       call.lists->gaps = call.lists->lengths == ListLengths::none ? Gaps::trailing : Gaps::none;
       return;
+    case unsorted_lists: call.lists->sorted = true; return;
     case list_repeats: call.lists->repeats = false; return;
     case topk_length: call.lists->lengths = ListLengths::none; return;
     case topk_length_per_row: call.lists->lengths = ListLengths::per_request; return;

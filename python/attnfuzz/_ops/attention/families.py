@@ -305,9 +305,9 @@ JAX = Family(
     {"form": "bshd", "always": ["top_left"], "without": [*_FLASH_ONLY, "paged", "empty_requests"]},
 )
 
+# vLLM's copies also take `out`, but only a contiguous one, so the returned output is used.
 _ABSORBED = (
     _Q,
-    _OUT,
     _SCALE._replace(when="True"),
     Argument("d_v head_dim_v", "call.out.shape[-1]"),
     Argument("attn_sink sinks", "call.sinks", "sinks", "call.sinks is not None"),
