@@ -64,12 +64,22 @@ struct Place {
   /// The last `new_len` tokens lie in the grid's `new_tokens` instead, starting at `new_start`.
   std::int64_t new_len = 0;
   std::int64_t new_start = 0;
+  std::int64_t left_pad = 0;  ///< The part of `start` that cache_leftpad gives.
+  /// If the tokens are gathered, this has each one's slot, counted through all pages or batch entries.
+  std::vector<std::int64_t> slots;
 
+  /// Returns a token's page or batch entry, and its slot there.
+  std::pair<std::int64_t, std::int64_t> locate(const Axes& axes, std::int64_t token) const {
+    const std::int64_t size = axes.token.size;
+    if (!slots.empty()) return {slots[token] / size, slots[token] % size};
+    token += start;
+    if (pages.empty()) return {outer, token};
+    return {pages[token / size], token % size};
+  }
   /// Returns the offset of a token from the grid's first element, in elements.
   std::int64_t offset(const Axes& axes, std::int64_t token) const {
-    token += start;
-    if (pages.empty()) return outer * axes.outer.stride + token * axes.token.stride;
-    return pages[token / axes.token.size] * axes.outer.stride + token % axes.token.size * axes.token.stride;
+    const auto [page, slot] = locate(axes, token);
+    return page * axes.outer.stride + slot * axes.token.stride;
   }
 };
 using Places = std::vector<Place>;

@@ -143,7 +143,8 @@ std::vector<TensorView> views_of(const Grid& grid, const Places& places, Dtype d
   std::vector<TensorView> views;
   views.reserve(places.size());
   if (same_bits && !storage.big_endian && grid.further_columns.empty() && !grid.new_tokens &&
-      std::ranges::all_of(places, [](const Place& place) { return place.pages.size() <= 1; })) {
+      std::ranges::all_of(
+          places, [](const Place& place) { return place.pages.size() <= 1 && place.slots.empty(); })) {
     const std::byte* data = kept.emplace_back(grid.array.bytes()).data();
     for (const Place& place : places) {
       views.push_back({data + (place.len == 0 ? 0 : place.offset(grid, 0)) * storage.bytes, dtype,

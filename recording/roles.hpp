@@ -15,15 +15,18 @@ namespace attnfuzz::recording {
 // clang-format off
 enum class Role {
   q, k, v, kv, out, lse, cu_seqlens, cu_seqlens_q, cu_seqlens_k, q_lens, kv_lens, block_table, kv_indptr,
-  kv_indices, kv_last_page_len, alibi_slopes, sinks, mask, bias, tree_mask, mask_indptr,
+  kv_indices, kv_last_page_len, cache_batch_idx, cache_leftpad, topk_length, alibi_slopes, sinks, mask, bias,
+  tree_mask, mask_indptr, k_scales, v_scales, kv_scales, k_new, v_new, rotary_cos, rotary_sin,
   // The roles below are filled only if the call needs them, since a file may hold such arrays unused.
-  q_nope, q_pe, k_nope, k_pe, qv, k_extend, v_extend, table_rows
+  q_nope, q_pe, k_nope, k_pe, qv, k_extend, v_extend, table_rows, indices, max_logits
 };
 constexpr auto names(Role) {
   return std::array{"q", "k", "v", "kv", "out", "lse", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "q_lens",
-                    "kv_lens", "block_table", "kv_indptr", "kv_indices", "kv_last_page_len", "alibi_slopes",
-                    "sinks", "mask", "bias", "tree_mask", "mask_indptr", "q_nope", "q_pe", "k_nope", "k_pe",
-                    "qv", "k_extend", "v_extend", "table_rows"};
+                    "kv_lens", "block_table", "kv_indptr", "kv_indices", "kv_last_page_len",
+                    "cache_batch_idx", "cache_leftpad", "topk_length", "alibi_slopes", "sinks", "mask",
+                    "bias", "tree_mask", "mask_indptr", "k_scales", "v_scales", "kv_scales", "k_new", "v_new",
+                    "rotary_cos", "rotary_sin", "q_nope", "q_pe", "k_nope", "k_pe", "qv", "k_extend",
+                    "v_extend", "table_rows", "indices", "max_logits"};
 }
 // clang-format on
 

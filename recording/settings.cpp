@@ -7,6 +7,7 @@
 #include "problem/attention/cache_layout.hpp"
 #include "problem/attention/validate.hpp"
 #include "recording/grid.hpp"
+#include "recording/roles.hpp"
 
 namespace attnfuzz::recording {
 namespace {
@@ -23,10 +24,19 @@ std::string layout_help(const char* tensor, const Layouts& dense, const Layouts&
                      fmt::join(dense, ", "), fmt::join(packed, ", "));
 }
 
+std::string format_names() {
+  std::string text;
+  for (const NamedFormat& named : kNamedFormats) text.append(text.empty() ? "" : ", ").append(named.name);
+  return text;
+}
+
 const SettingInfo kOtherSettings[] = {
     {"dtype", choices<Dtype>(), "The type of the inputs that the kernel received", "q_dtype"},
     {"out_dtype", choices(kWideDtypes), "The type of the output that the kernel wrote", "output_dtype"},
     {"kv_dtype", choices(kFp8Dtypes), "The FP8 type of K and V", "kv_cache_dtype kv_data_type"},
+    {"kv_format", "NAME", "The format of a cache of codes and scales: " + format_names(), "scaled_format"},
+    {"scales_in_bf16", "true|false",
+     "Whether the kernel rounds each scale, and its product with a code, to bf16, as FlashMLA does on SM90"},
     {"q_descale", "X,X", "The factor on an FP8 Q: one number, or one for each KV head", "q_scale descale_q"},
     {"k_descale", "X,X", "The factor on an FP8 K", "k_scale descale_k"},
     {"v_descale", "X,X", "The factor on an FP8 V", "v_scale descale_v"},
@@ -44,7 +54,7 @@ const SettingInfo kOtherSettings[] = {
      "What separates K from V in a tensor that holds both: an axis of size 2, alternating heads, or the "
      "halves of the last axis"},
     {"head_dim", "N", "The head size, if heads and columns share one axis", "head_size"},
-    {"head_dim_v", "N", "V's head size, if V lies in one tensor with K [the output's]"},
+    {"head_dim_v", "N", "V's head size, if V lies in one tensor with K [the output's]", "d_v"},
     {"q_lens", "N,N", "The number of query rows in each request"},
     {"kv_lens", "N,N", "The number of keys in each request"},
     {"mask_true", choices<MaskTrue>(),
@@ -54,6 +64,17 @@ const SettingInfo kOtherSettings[] = {
      "[skip]"},
     {"tree_keys", choices<TreeKeys>(),
      "Whether a tree mask covers all keys, or only those of the draft tokens"},
+    {"block_rows", "N", "The number of consecutive rows that share a list of keys [1]"},
+    {"block_keys", "N", "The number of consecutive keys that an entry of a list names [1]"},
+    {"index_kind", choices<IndexKind>(),
+     "Whether an entry of a list counts from the start of a packed or paged K, or of its request [slots]"},
+    {"skipped_indices", choices<SkippedIndices>(),
+     "The entries out of range that the kernel skips [minus_one for the slots of pages, or else any]"},
+    {"rotary_interleaved", "true|false", "Whether the rotation pairs neighbouring columns [true]"},
+    {"cache_state", choices<CacheState>(),
+     "Whether the cache was saved before or after the call appended to it"},
+    {"sinks_in_lse", "true|false",
+     "Whether the log-sum-exp includes the sink [true, but false for indices with attn_sink]"},
     {"lse_base", choices<LseBase>(), "The base of the log-sum-exp [e]"},
     {"empty_lse", choices<EmptyLse>(), "The log-sum-exp of a row without keys [either]"},
     {"alibi_shift", choices<AlibiShift>(),
@@ -87,10 +108,10 @@ constexpr std::string_view kTokensFirstNames =
     "softmax_scale window_size softcap alibi_slopes cache_seqlens block_table local_window_size";
 
 /// The oracle does not model these options, so they are refused unless they have a neutral value.
-constexpr std::string_view kOffAtZero = "dropout dropout_p cache_leftpad leftpad_k";
+constexpr std::string_view kOffAtZero = "dropout dropout_p";
 constexpr std::string_view kOffAtOne = "keep_prob";
 constexpr std::string_view kNeverOff =
-    "rotary_cos rotary_sin cache_batch_idx segment_ids q_segment_ids kv_segment_ids";
+    "segment_ids q_segment_ids kv_segment_ids extra_k_cache extra_indices_in_kvcache extra_topk_length";
 
 bool is_unmodelled(std::string_view key) {
   return is_among(key, kOffAtZero) || is_among(key, kOffAtOne) || is_among(key, kNeverOff);
@@ -333,6 +354,48 @@ void read_form(const Gatherer& all, Settings& settings) {
   all.choose<TreeKeys>("tree_keys", settings.tree_keys);
 }
 
+void read_stages(const Gatherer& all, Settings& settings) {
+  if (const OptionValue* stated = all.find("block_rows"))
+    settings.list_block.rows = stated->whole(1, limits::kListBlock);
+  if (const OptionValue* stated = all.find("block_keys"))
+    settings.list_block.keys = stated->whole(1, limits::kListBlock);
+  all.choose<IndexKind>("index_kind", settings.index_kind);
+  all.choose<SkippedIndices>("skipped_indices", settings.skipped_indices);
+  all.choose<CacheState>("cache_state", settings.cache_state);
+  if (const OptionValue* stated = all.find("scales_in_bf16")) settings.scales_in_bf16 = stated->truth();
+  if (const OptionValue* stated = all.find("rotary_interleaved"))
+    settings.rotary_interleaved = stated->truth();
+  const OptionValue* format = all.find("kv_format");
+  if (format == nullptr) return;
+  const auto named = std::ranges::find(kNamedFormats, plain_word(format->text), &NamedFormat::name);
+  if (named == kNamedFormats.end()) format->refuse("one of " + format_names());
+  settings.kv_format = named->format;
+}
+
+void read_sinks_in_lse(const Gatherer& all, const Archive& archive, Settings& settings, Notes& notes) {
+  const OptionValue* stated = all.find("sinks_in_lse");
+  const auto is_list = [](const Array& array) { return role_named(array.name) == Role::indices; };
+  const bool is_flashmla =
+      archive.find("attn_sink") != nullptr && std::ranges::any_of(archive.arrays, is_list);
+  if (stated == nullptr && !is_flashmla) return;
+  settings.is_sinks_in_lse_settled = true;
+  settings.conventions.sinks_in_lse = stated != nullptr && stated->truth();
+  if (stated == nullptr)
+    notes.emplace_back(
+        "attn_sink is taken to be left out of the log-sum-exp, as in FlashMLA (--sinks-in-lse)");
+}
+
+/// A descale has at most the two axes [B, Hkv], and that of a scaled cache is a single number.
+bool is_scale_tensor(const Array& array, const Archive& archive, const Flags& flags) {
+  if (!is_spelled(array.name, "k_scale v_scale")) return false;
+  const auto states_format = [](const Entry& entry) {
+    return is_spelled(entry.key, "kv_format scaled_format") && !is_spelled(entry.value, "none null");
+  };
+  const bool has_format =
+      flags.settings.contains("kv_format") || std::ranges::any_of(archive.metadata, states_format);
+  return has_format ? array.rank() >= 2 : array.rank() >= 3 && array.count() > 1;
+}
+
 }  // namespace
 
 std::span<const SettingInfo> all_settings() { return kSettings; }
@@ -368,6 +431,10 @@ Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes)
   }
   for (const Array& array : archive.arrays) {
     if (!is_setting(array.name)) continue;
+    if (is_scale_tensor(array, archive, flags)) {
+      settings.scale_tensors.push_back(array.name);
+      continue;
+    }
     const bool readable = array.count() <= kMostNumbers && array.storage.is_plain();
     all.add({array.name,
              readable ? fmt::format("{}", fmt::join(array.values(kMostNumbers), ", "))
@@ -379,6 +446,8 @@ Settings read_settings(const Archive& archive, const Flags& flags, Notes& notes)
   read_conventions(all, settings);
   read_types(all, settings);
   read_form(all, settings);
+  read_stages(all, settings);
+  read_sinks_in_lse(all, archive, settings, notes);
   return settings;
 }
 

@@ -6,7 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "problem/attention/key_lists.hpp"
 #include "problem/attention/semantics.hpp"
+#include "problem/tensor/scaled_format.hpp"
 #include "recording/flags.hpp"
 #include "recording/io/array.hpp"
 #include "recording/option_value.hpp"
@@ -37,6 +39,18 @@ constexpr auto names(MaskedRows) { return std::array{"skip", "zero", "padding"};
 /// The keys that a tree mask covers: all of a request's keys, or only the last q_len, which are the draft's.
 enum class TreeKeys { all, draft };
 constexpr auto names(TreeKeys) { return std::array{"all", "draft"}; }
+
+/// What an entry of a list counts: the slots of all of K, or the keys of its own request.
+enum class IndexKind { slots, positions };
+constexpr auto names(IndexKind) { return std::array{"slots", "positions"}; }
+
+/// The entries that a kernel skips: only -1, or any that is out of range.
+enum class SkippedIndices { minus_one, any };
+constexpr auto names(SkippedIndices) { return std::array{"minus_one", "any"}; }
+
+/// Whether a cache was saved before or after the call that appends to it.
+enum class CacheState { before, after };
+constexpr auto names(CacheState) { return std::array{"before", "after"}; }
 
 struct Settings {
   Options options;
@@ -78,6 +92,17 @@ struct Settings {
   std::optional<MaskTrue> mask_true;
   std::optional<MaskedRows> masked_rows;
   std::optional<TreeKeys> tree_keys;
+
+  bool is_sinks_in_lse_settled = false;  ///< It is stated, or the sinks have FlashMLA's name.
+  ListBlock list_block;
+  std::optional<IndexKind> index_kind;
+  std::optional<SkippedIndices> skipped_indices;
+  std::optional<ScaledFormat> kv_format;
+  std::optional<bool> scales_in_bf16;
+  /// The arrays named k_scale or v_scale that hold a scaled cache's scales, and not a descale.
+  std::vector<std::string> scale_tensors;
+  std::optional<bool> rotary_interleaved;
+  std::optional<CacheState> cache_state;
 };
 
 [[noreturn]] inline void reject_unmodelled(const std::string& name, const char* aside = "") {

@@ -16,7 +16,8 @@ namespace {
 constexpr std::string_view kHarmless =
     "format max_seqlen_q max_seqlen_k max_seq_len max_query_len enable_gqa deterministic return_attn_probs "
     "return_lse return_softmax_lse return_residual num_splits pack_gqa sm_margin scheduler_metadata "
-    "fa_version implementation backend stream num_heads num_kv_heads page_size block_size rotary_interleaved "
+    "fa_version implementation backend stream num_heads num_kv_heads page_size block_size "
+    "is_fp8_kvcache tile_scheduler_metadata kv_quant_mode use_token_head_sf "
     "rope_theta position_ids positions slot_mapping max_position_embeddings max_window_layers rope_scaling "
     "padding_side mask_token_id device seed note comment name label tag layer layer_idx layer_id layer_name "
     "step iteration epoch rank local_rank world_size model model_name timestamp version commit loss_scale";
@@ -26,11 +27,12 @@ constexpr std::string_view kOptionStems =
     "mask scale scalar scaling multiplier norm_factor left_context right_context kv_start k_start q_start "
     "bias window causal sink spars alibi slope softcap capping temperature dropout sliding segment "
     "bidirection diagonal rotary topk top_k qk_norm score_mod pos_enc rel_pos relpos chunk_size chunk_len "
-    "prefix_len pre_token next_token page_table block_table k_new v_new new_k new_v lookback lookahead";
+    "prefix_len pre_token next_token page_table block_table k_new v_new new_k new_v lookback lookahead "
+    "block_ind block_idx block_cnt block_count kv_num_blocks";
 /// A name also sounds like an option if one of its words is among these.
 constexpr std::string_view kOptionWords =
     "cap temp tau alpha drop doc docs document documents swa local band banded chunked dilation rope align "
-    "aligned alignment clip clamp tanh gate padding leftpad tril triu offset offsets indptr cu cumulative";
+    "aligned alignment clip clamp tanh gate padding leftpad tril triu offset offsets indptr cu cumulative sf";
 /// A name with one of these words gives lengths, which are harmless only if they match the call's.
 constexpr std::string_view kLengthWords = "len lens length lengths seqlen seqlens seqused valid";
 /// A key with one of these values sounds like an option, whatever its name.

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "problem/attention/shapes.hpp"
+#include "problem/attention/stages.hpp"
 #include "properties/attention/generate/directed.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/attention/shrink/edits.hpp"
@@ -67,10 +68,47 @@ A case without `v` or `kv` is absorbed MLA, where V is the first `head_dim_v` co
 `kv_layout` gives the order of the cache's axes: pages (P), slots (S), heads (H) and head dimension (D). If it
 has a 2, `kv` holds K and then V along that axis, except that `PSH2D` and `PHS2D` concatenate them along the
 last axis. In `vllm_v0`, K is [P, H, D / x, S, x] and V is [P, H, D, S].
+)"},
+                                                                    {Feature::descale_per_request, R"(
+A descale with two axes is [requests, 1 or KV heads].
+)"},
+                                                                    {Feature::key_lists, R"(
+`indices` has a list of keys for each row, which all heads share. A row sees only those keys, and a key counts
+as often as it is listed. An entry is a slot of `k`: a token of a packed or padded `k`, or page * page size +
+offset. -1 is skipped, and so is any entry out of range if `skipped_indices` is `any`. With `topk_length`,
+only that many leading entries of a list count. Masks apply to a key's position in its request. If
+`sinks_in_lse` is false, `lse` leaves out the sink. You may also save `max_logits`, with the shape of `lse`.
+)"},
+                                                                    {Feature::block_lists, R"(
+With `block_rows` and `block_keys`, `indices` is [requests, lists, width]. Each list is for that many
+consecutive rows, and entry j names the request's keys from `j * block_keys` up to the next such block.
+)"},
+                                                                    {Feature::scaled_kv, R"(
+If a case has `kv_format`, `k` and `v` hold the bytes of that format's rows, with their scales inside or in
+`k_scales` and `v_scales`. `k_descale` and `v_descale` multiply the whole tensor. attnfuzz's
+docs/reference/scaled-caches.md defines the formats.
+)"},
+                                                                    {Feature::rotary, R"(
+A case with `k_new` and `v_new` is a call of flash_attn_with_kvcache, which rotates `q` and `k_new` with
+`rotary_cos` and `rotary_sin`. It has a new key for each row, and `cache_seqlens` does not count those. `k`
+and `v` are the cache before the call. attnfuzz's docs/reference/kv-cache.md gives the positions.
+)"},
+                                                                    {Feature::cache_batch_idx, R"(
+With `cache_batch_idx`, request b has its keys and values in entry `cache_batch_idx[b]` of `k` and `v`.
+)"},
+                                                                    {Feature::cache_leftpad, R"(
+With `cache_leftpad`, a request's first key is in that slot, and `cache_seqlens` counts the slots before it.
 )"}};
 
 bool is_side_by_side(CacheLayout layout) {
   return layout == CacheLayout::psh_kv_d || layout == CacheLayout::phs_kv_d;
+}
+
+/// Returns the layout of separate tensors with the same order of axes.
+CacheLayout separate_layout(CacheLayout layout) {
+  if (!is_fused(layout)) return layout;
+  return layout == CacheLayout::p_kv_hsd || layout == CacheLayout::phs_kv_d ? CacheLayout::phsd
+                                                                            : CacheLayout::pshd;
 }
 
 /// Returns the layout in which the cache is written. A fused layout cannot hold a V that is part of K, and an
@@ -80,8 +118,7 @@ CacheLayout written_layout(const Call& call) {
   if (!is_fused(layout) ||
       (!call.v_in_k && (is_side_by_side(layout) || call.heads.qk_size == call.heads.v_size)))
     return layout;
-  return layout == CacheLayout::p_kv_hsd || layout == CacheLayout::phs_kv_d ? CacheLayout::phsd
-                                                                            : CacheLayout::pshd;
+  return separate_layout(layout);
 }
 
 Array concatenated(const Array& a, const Array& b, int axis) {
@@ -159,9 +196,50 @@ std::vector<recording::Entry> metadata_of(const Call& call, const Contract& cont
                                       : name_of(placement.form));
   if (call.mask) put("masked_rows", "zero");
   if (call.fp8) put("kv_dtype", name_of(call.fp8->dtype));
-  if (call.v_in_k || (is_fused(written_layout(call)) && call.heads.v_size != call.heads.qk_size))
+  if (call.v_in_k || call.scaled ||
+      (is_fused(written_layout(call)) && call.heads.v_size != call.heads.qk_size))
     put("head_dim_v", std::to_string(call.heads.v_size));
+  if (call.scaled) put("kv_format", text_of(call.scaled->format));
+  if (call.rotary) {
+    put("rotary_interleaved", call.rotary->interleaved ? "true" : "false");
+    put("cache_state", "before");
+  }
+  if (!call.lists) return entries;
+  put("lse_layout", placement.form == Form::thd ? "ht" : "bhs");
+  put("skipped_indices", call.lists->invalid == InvalidEntry::minus_one ? "minus_one" : "any");
+  if (call.lists->has_blocks()) {
+    put("block_rows", std::to_string(call.lists->block.rows));
+    put("block_keys", std::to_string(call.lists->block.keys));
+  } else if (placement.paging || placement.form == Form::thd) {
+    put("index_kind", "slots");
+  }
+  if (contract.conventions.sinks_in_lse && !call.options.sinks.empty()) put("sinks_in_lse", "true");
   return entries;
+}
+
+/// FlashAttention's lengths count the left pad, but not the new keys.
+Array cache_seqlens_of(const Call& call) {
+  std::vector<std::int32_t> lengths;
+  for (const Request& request : call.requests) {
+    lengths.push_back(left_pad_of(call.placement, std::ssize(lengths)) + request.kv_len -
+                      (call.append ? request.q_len : 0));
+  }
+  return integers("cache_seqlens", lengths);
+}
+
+/// The scales are never fused, and have the order of axes of their codes.
+Array exported_scales(Array scales, const Call& call) {
+  scales.name += "s";
+  if (!call.placement.cache) return scales;
+  return in_layout(scales, separate_layout(written_layout(call)), false);
+}
+
+/// Only a rotation makes the new keys matter to the output, so other calls have them in the cache already.
+Call without_plain_append(Call call) {
+  if (call.rotary) return call;
+  call.append = false;
+  call.placement.k_new = call.placement.v_new = {};
+  return call;
 }
 
 }  // namespace
@@ -185,16 +263,23 @@ Contract completed(Contract contract) {
   }
   contract.unstated = {};
   contract.always = contract.always - driver::kNotExportable;
-  contract.features = consistent(contract.features - driver::kNotExportable);
+  const Features for_rotary = contract.has(Feature::rotary) ? Features{Feature::append} : Features{};
+  contract.features = consistent(contract.features - (driver::kNotExportable - for_rotary));
+  for (const ScaledFormat& format : contract.scaled_formats) {
+    if (contract.has(Feature::scaled_kv) &&
+        std::ranges::count(kNamedFormats, format, &NamedFormat::format) == 0)
+      throw Error("\"scaled_formats\": a file can state only a format with a name, and not " +
+                  text_of(format));
+  }
   return contract;
 }
 
 std::vector<Call> plain_calls(const Contract& contract) {
   using enum Feature;
-  constexpr Features kOthers{bool_mask, additive_mask, broadcast_mask, descale_per_head, fp8_kv,
-                             fp8_qkv,   mla,           mla_absorbed};
+  constexpr Features kOthers{bool_mask, additive_mask, broadcast_mask, descale_per_head,   fp8_kv,
+                             fp8_qkv,   mla,           mla_absorbed,   descale_per_request};
   std::vector<Call> calls;
-  for (const Feature feature : (contract.features & (kMathFeatures | kOthers)).members())
+  for (const Feature feature : (contract.features & (kMathFeatures | kOthers | kStageFeatures)).members())
     calls.push_back(directed_case(contract, feature).calls.front());
   if (!contract.has(cache_layout)) return calls;
   Call call = directed_case(contract, cache_layout).calls.front();
@@ -208,11 +293,11 @@ std::vector<Call> plain_calls(const Contract& contract) {
 Call draw_exported(const Contract& contract, std::span<const Call> plain, std::uint64_t seed,
                    std::int64_t index) {
   const bool probes = index % 2 == 0;
-  if (!probes && index / 2 < std::ssize(plain)) return plain[index / 2];
+  if (!probes && index / 2 < std::ssize(plain)) return without_plain_append(plain[index / 2]);
   RandomChoices choices(random_for(seed, index));
   constexpr int kTries = 1000;
   for (int attempt = 0; attempt < kTries; ++attempt) {
-    Call call = draw_small_call(choices, contract, Size::medium);
+    Call call = without_plain_append(draw_small_call(choices, contract, Size::medium));
     if (call.placement.paging) compact_pages(call, 1);
     const auto has_work = [](const Request& request) { return request.q_len > 0 && request.kv_len > 0; };
     const std::int64_t slots = call.placement.paging ? std::int64_t{call.placement.paging->pool_pages} *
@@ -242,7 +327,9 @@ Call plainly_placed(Call call) {
   const Placement drawn = call.placement;
   call.placement = {.paging = drawn.paging,
                     .unused = drawn.unused == Filler::loud ? Filler::loud : Filler::nan,
-                    .form = drawn.form};
+                    .form = drawn.form,
+                    .spare_requests = drawn.spare_requests,
+                    .left_pad = drawn.left_pad};
   if (auto& paging = call.placement.paging) {
     paging->expired = Expired::kept;
     if (paging->padding == TablePadding::huge) paging->padding = TablePadding::minus_one;
@@ -262,8 +349,14 @@ Archive archive_of(const Call& call, const Contract& contract) {
   const CacheLayout layout = written_layout(call);
   Archive archive{.metadata = metadata_of(call, contract)};
   for (Array array : placed.arrays) {
+    if (array.name == "seqused_k" && (call.append || call.placement.left_pad > 0))
+      array = cache_seqlens_of(call);
     if (array.name == unused_lengths) continue;
-    if (array.name == "q" && !packed) {
+    if (array.name == "k_scale" || array.name == "v_scale") {
+      array = exported_scales(array, call);
+    } else if (array.name.ends_with("_descale") && call.fp8 && call.fp8->per_request) {
+      array = array.with_last_axis(array.count() / std::ssize(call.requests));
+    } else if ((array.name == "q" || array.name.ends_with("_new")) && !packed) {
       array = with_zero_padding(array, call);
     } else if (array.name == "cu_seqlens_q" && !packed) {
       std::vector<std::int32_t> rows(call.requests.size());

@@ -34,8 +34,8 @@ recording::Array array_of(const PlacedTensor& tensor) {
   using recording::Storage;
   const AttnfuzzTensor& passed = tensor.passed;
   const auto format = format_in(tensor.dtype);
-  const Storage storage =
-      format ? Storage::of(*format) : Storage::named(tensor.element() == 1 ? "bool" : "int32");
+  const char* other = tensor.element() > 1 ? "int32" : tensor.dtype.code == ATTNFUZZ_BOOL ? "bool" : "uint8";
+  const Storage storage = format ? Storage::of(*format) : Storage::named(other);
   const std::int64_t bytes = tensor.geometry.span * tensor.element();
   const recording::Array memory(std::string(tensor.name), Storage::named("uint8"), {bytes},
                                 recording::copy_of({reinterpret_cast<const char*>(tensor.buffer->before()),

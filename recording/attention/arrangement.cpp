@@ -17,6 +17,9 @@ namespace {
 /// An arrangement with more heads than this is chosen only if there is no other, since no model has so many.
 constexpr std::int64_t kLikelyHeads = 512;
 
+/// FlashMLA allows infinite sinks. In fp64, this sink has the same effect on any score of up to 15,000.
+constexpr double kInfiniteSink = 0x1p14;
+
 struct Operands {
   Array q;
   Array k;
@@ -123,10 +126,14 @@ std::vector<Grid> out_grids(const Array& out, const Grid& q, const Grid& v, cons
          counted(v.column.size, "column"));
 }
 
-std::vector<Grid> lse_grids(const Array& lse, const Grid& q, const Settings& settings) {
+/// Returns the layouts of a log-sum-exp, or of max_logits.
+std::vector<Grid> lse_grids(const Array& lse, const Arrangement& call, const Settings& settings) {
+  const Grid& q = call.q;
   Axes wanted = q;
   wanted.column = {};
   Layouts layouts = q.is_dense() ? kDenseLseLayouts : kPackedLseLayouts;
+  // FlashMLA's sparse prefill puts the rows first.
+  if (call.lists && call.v_in_k && !q.is_dense()) std::ranges::reverse(layouts);
   if (!settings.lse_layout.empty()) layouts = {layout_letters("lse_layout", settings.lse_layout, 2)};
   std::vector<Grid> fits = all_fits({lse}, layouts, wanted);
   // PyTorch's memory-efficient kernel pads the rows to a multiple of 32.
@@ -136,12 +143,16 @@ std::vector<Grid> lse_grids(const Array& lse, const Grid& q, const Settings& set
     fits = all_fits({unpadded}, {layouts.front()}, wanted);
   }
   if (!fits.empty()) return fits;
+  if (role_named(lse.name) == Role::max_logits)
+    reject("{} must have a number for each row and head of {}", lse.title(), q.array.title());
   reject("{} cannot be the log-sum-exp for {}; to leave it out, give --lse none", lse.title(),
          q.array.title());
 }
 
 /// Reads one number for each head or, if `requests` is more than 1, for each request and head.
-std::vector<float> per_head(const Array* array, std::int64_t heads, std::int64_t requests) {
+/// An infinity is read as plus or minus `infinity`, if that is finite.
+std::vector<float> per_head(const Array* array, std::int64_t heads, std::int64_t requests,
+                            double infinity = HUGE_VAL) {
   if (array == nullptr) return {};
   const Shape sizes = array->squeezed().shape;
   Shape wanted{requests, heads};
@@ -151,7 +162,8 @@ std::vector<float> per_head(const Array* array, std::int64_t heads, std::int64_t
   if (array->storage.is_integer() && array->storage.bytes == 2)
     throw Error(array->name + " holds 16-bit words of an unknown type; save it as fp32");
   std::vector<float> numbers;
-  for (const double value : array->values(limits::kTableEntries)) {
+  for (double value : array->values(limits::kTableEntries)) {
+    if (std::isinf(value)) value = std::copysign(infinity, value);
     if (!(std::abs(value) <= FLT_MAX)) reject("{} has {}, but must be finite", array->name, value);
     numbers.push_back(static_cast<float>(value));
   }
@@ -174,11 +186,22 @@ Arrangement arrange(const TensorsByRole& tensors, const Settings& settings, cons
   one.paged = tensors.is_paged();
   one.lengths = find_lengths(tensors, one.q, one.k, one.notes);
   add_new_keys(tensors, one.q, one.k, one.v, one.lengths, one.notes);
+  for (const ScaledArrays& arrays : tensors.scaled)
+    one.scaled.emplace_back(arrays, kv_layout, !one.scaled.empty());
+  one.lists = find_lists(tensors, settings, one);
+  one.appended = find_appended(tensors, settings, one);
   for (const auto& [out, lse] : tensors.outputs)
-    one.outputs.push_back({out_grids(out, one.q, one.v, settings),
-                           lse ? lse_grids(*lse, one.q, settings) : std::vector<Grid>()});
+    one.outputs.push_back(
+        {out_grids(out, one.q, one.v, settings), lse ? lse_grids(*lse, one, settings) : std::vector<Grid>()});
+  if (const Array* largest = tensors.find(Role::max_logits); largest != nullptr && !one.outputs.empty()) {
+    if (!one.lists || one.outputs.size() > 1)
+      reject("{0} can be judged only with lists of keys and a single output; give --ignore {0}",
+             largest->name);
+    one.outputs.front().max_logits = lse_grids(*largest, one, settings);
+  }
   one.slopes = per_head(tensors.find(Role::alibi_slopes), one.q.head.size, std::ssize(one.lengths.q));
-  one.sinks = per_head(tensors.find(Role::sinks), one.q.head.size, 1);
+  one.sinks = per_head(tensors.find(Role::sinks), one.q.head.size, 1,
+                       settings.conventions.sinks_in_lse ? HUGE_VAL : kInfiniteSink);
   for (const Role role : {Role::mask, Role::bias}) {
     if (const Array* mask = tensors.find(role)) one.masks.push_back(mask_grid(*mask, one));
   }

@@ -5,7 +5,10 @@
 #include <span>
 #include <vector>
 
+#include "recording/attention/appended.hpp"
 #include "recording/attention/lengths.hpp"
+#include "recording/attention/lists.hpp"
+#include "recording/attention/scaled.hpp"
 #include "recording/attention/tree.hpp"
 
 namespace attnfuzz::recording {
@@ -14,6 +17,7 @@ namespace attnfuzz::recording {
 struct OutputGrids {
   std::vector<Grid> out;
   std::vector<Grid> lse;  ///< Empty if the output has no log-sum-exp.
+  std::vector<Grid> max_logits;
 };
 
 /// The factors by which a kernel multiplies an FP8 Q, K or V.
@@ -41,6 +45,10 @@ struct Arrangement {
   bool first_is_mask = false;  ///< Whether the first of `masks` has the role of a mask rather than a bias.
   std::optional<Tree> tree;
   std::array<DescaleTable, 3> descales;  ///< Of Q, K and V.
+  std::optional<RecordedLists> lists;
+  /// As TensorsByRole::scaled. If it is not empty, `k` and `v` give only the sizes.
+  std::vector<ScaledGrid> scaled;
+  std::optional<Appended> appended;
   Notes notes;
   /// If a rare layout was chosen only because the usual one does not fit, this says why it does not.
   std::string why_not_usual;

@@ -50,6 +50,20 @@ void dismiss_descale(const OptionValue& stated, const std::string& tensor, const
       stated.is_flag() ? "leave out" : "give --ignore");
 }
 
+/// Only some scaled formats have a factor for the whole tensor. `index` is 1 for K and 2 for V.
+void settle_scaled_descale(std::size_t index, const std::optional<OptionValue>& stated, Arrangement& call) {
+  const ScaledFormat& format = call.scaled.front().rows().format();
+  if (!format.has_descale && stated && !call.descales.at(index).values.empty()) {
+    reject("has {0}, but {1} has no factor besides its scales; if {0} had no effect, {2} {0}", stated->origin,
+           text_of(format), stated->is_flag() ? "leave out" : "give --ignore");
+  }
+  if (!format.has_descale || stated) return;
+  const bool is_of_k = index == 2 && call.v_in_k;
+  if (is_of_k) call.descales[2] = call.descales[1];
+  add_note(call.notes, "the global scale of {} is not stated, so it is taken as {} ({})",
+           index == 1 ? "K" : "V", is_of_k ? "K's" : "1", flag_of(kDescaleNames.at(index)));
+}
+
 }  // namespace
 
 void add_descales(const Settings& settings, Arrangement& call) {
@@ -64,6 +78,10 @@ void add_descales(const Settings& settings, Arrangement& call) {
 void settle_descales(const InputTypes& types, const Settings& settings, Arrangement& call) {
   for (std::size_t i = 0; i < call.descales.size(); ++i) {
     const std::optional<OptionValue>& stated = settings.descales.at(i);
+    if (i > 0 && !call.scaled.empty()) {
+      settle_scaled_descale(i, stated, call);
+      continue;
+    }
     if (!stated || is_fp8(std::array{types.q, types.k, types.v}.at(i))) continue;
     dismiss_descale(*stated, call.operand(i).name, i == 0 ? "--dtype" : "--kv-dtype", call.notes);
     call.descales.at(i) = {};

@@ -6,9 +6,56 @@
 #include "recording/attention/mask.hpp"
 
 namespace attnfuzz::recording {
+namespace {
+
+void add_stage_doubts(const Arrangement& call, const Settings& settings,
+                      const std::function<Doubt&(std::string)>& add) {
+  if (has_two_index_kinds(call) && !settings.index_kind) {
+    add("the lists hold positions within a request; give --index-kind positions or --index-kind slots")
+        .settings.index_kind = IndexKind::positions;
+  }
+  if (call.lists && !call.sinks.empty() && !settings.is_sinks_in_lse_settled) {
+    add("the log-sum-exp leaves out the sink; give --sinks-in-lse false or --sinks-in-lse true")
+        .settings.conventions.sinks_in_lse = false;
+  }
+  // The values of these two are not consulted when their layout is chosen.
+  const auto has_choice = [&](const OutputGrids& grids) {
+    return grids.max_logits.size() > 1 || (!settings.conventions.sinks_in_lse && grids.lse.size() > 1);
+  };
+  if (std::ranges::any_of(call.outputs, has_choice)) {
+    Doubt& doubt = add("the log-sum-exp and max_logits have rows and heads swapped; give --lse-layout");
+    for (OutputGrids& grids : doubt.call.outputs) {
+      std::ranges::reverse(grids.lse);
+      std::ranges::reverse(grids.max_logits);
+    }
+  }
+  if (!call.scaled.empty() && call.scaled.front().rows().format().powers_of_two && !settings.scales_in_bf16) {
+    add("the kernel rounds each scale to bf16, as FlashMLA does on SM90; give --scales-in-bf16 true or "
+        "--scales-in-bf16 false")
+        .settings.scales_in_bf16 = true;
+  }
+  if (!call.appended || !call.appended->rotary) return;
+  if (!settings.rotary_interleaved) {
+    Doubt& doubt =
+        add("the rotation pairs the two halves of its columns; give --rotary-interleaved false or "
+            "--rotary-interleaved true");
+    doubt.call.appended->rotary->interleaved = false;
+  }
+  const Options& options = settings.options;
+  const auto hides_nothing = [&](int side) { return side < 0 || side >= longest_of(call.lengths.kv); };
+  if (!options.causal && std::max(options.window_left, options.window_right) >= 0 &&
+      hides_nothing(options.window_left) && hides_nothing(options.window_right)) {
+    Doubt& doubt =
+        add("the window, which hides nothing, is dropped before Q is rotated, as in FlashAttention; give "
+            "--window-left -1 --window-right -1");
+    doubt.settings.options.window_left = doubt.settings.options.window_right = -1;
+  }
+}
+
+}  // namespace
 
 std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput& output) {
-  const Arrangement& call = recording.arrangement();
+  const Arrangement& call = recording.given();
   const Settings& settings = recording.settings();
   std::vector<Doubt> doubts;
   const auto add = [&](std::string condition) -> Doubt& {
@@ -24,7 +71,7 @@ std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput
         .settings.dtype = narrow;
   }
   const auto is_unnamed = [&](const Grid& grid) { return is_unnamed_fp8(grid.array, settings); };
-  if (is_unnamed(call.q) || is_unnamed(call.k) || is_unnamed(call.v)) {
+  if (call.scaled.empty() && (is_unnamed(call.q) || is_unnamed(call.k) || is_unnamed(call.v))) {
     for (const Dtype type : kFp8Dtypes.members()) {
       add(fmt::format("its 8-bit inputs are {}fnuz, which the oracle does not model; if they are e4m3, give "
                       "--kv-dtype e4m3",
@@ -50,7 +97,7 @@ std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput
   const bool is_decode = longest_of(call.lengths.q) == 1;
   if (!settings.alignment_stated && settings.top_left_key == "is_causal" &&
       (call.q.layout == "thd" || is_decode)) {
-    const bool is_top_left = output.semantics.options.alignment == Alignment::top_left;
+    const bool is_top_left = recording.outline().options.alignment == Alignment::top_left;
     Settings& other =
         add(fmt::format("is_causal aligns the rows {}; give --alignment top_left or --alignment bottom_right",
                         is_top_left ? "bottom-right, as in SGLang" : "top-left, as in PyTorch"))
@@ -72,6 +119,7 @@ std::vector<Doubt> doubts_about(const Recording& recording, const RecordedOutput
     add("the KV lengths are also the query lengths, and the remaining rows are padding; give --q-lens")
         .call.lengths.q = call.lengths.kv;
   }
+  add_stage_doubts(call, settings, add);
   return doubts;
 }
 

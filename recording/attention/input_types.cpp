@@ -54,8 +54,10 @@ Dtype type_of_bytes(const TypedOperand& operand, Notes& notes) {
   }
   if (const auto& said = operand.said()) return modelled(said->fp8().value_or(Storage{}), array);
   if (nameless) return type_of_nameless(operand, notes);
-  reject("{} is stored as {}; if those are the bits of FP8, give {}. The oracle has no integer types",
-         array.name, array.storage.name(), type_choices(operand.flag, kFp8Dtypes));
+  reject(
+      "{} is stored as {}; if those are the bits of FP8, give {}. If they are codes with scales, give "
+      "--kv-format",
+      array.name, array.storage.name(), type_choices(operand.flag, kFp8Dtypes));
 }
 
 bool is_held_by(Dtype type, const TypedOperand& operand) {
@@ -140,7 +142,7 @@ InputTypes input_types(const Arrangement& call, const Settings& settings, Notes&
   EnumSet<Dtype> fitting = kWideDtypes;
   std::vector<std::string> words;
   std::vector<std::string> wide;
-  for (std::size_t i = 0; i < operands.size(); ++i) {
+  for (std::size_t i = 0; i < (call.scaled.empty() ? operands.size() : 1); ++i) {
     const auto& [grid, places, flag, own_fp8, other_fp8] = operands.at(i);
     in_fp8.at(i) = i == 2 && call.v_in_k ? in_fp8[1] : fp8_type_of(operands.at(i), i == 0, settings, notes);
     if (in_fp8.at(i)) continue;
@@ -176,6 +178,11 @@ InputTypes input_types(const Arrangement& call, const Settings& settings, Notes&
   };
   InputTypes types{in_fp8[0].value_or(type(call.q)), in_fp8[1].value_or(type(call.k)),
                    in_fp8[2].value_or(type(call.v))};
+  if (!call.scaled.empty()) {
+    if (is_fp8(types.q))
+      reject("{} is FP8, which the oracle does not model beside a scaled cache", call.q.array.name);
+    types.k = types.v = Dtype::fp32;
+  }
   if (!wide.empty() && of_wide == Dtype::fp32 && narrowest_of(fitting) != Dtype::fp32)
     types.also_fits = narrowest_of(fitting);
   return types;

@@ -8,6 +8,7 @@
 #include "oracle/attention/geometry.hpp"
 #include "problem/attention/case.hpp"
 #include "problem/attention/describe.hpp"
+#include "problem/attention/option_features.hpp"
 #include "recording/attention/doubts.hpp"
 #include "recording/operations.hpp"
 #include "recording/unknown.hpp"
@@ -70,8 +71,8 @@ void suggest_convention(const Explanation& explanation, Assessment& found) {
   if (std::ranges::count(flags, "") == 0) found.suggest_flags(fmt::format("{}", fmt::join(flags, " ")));
 }
 
-Verdict verdict_of(const oracle::Problem& problem, const RecordedOutput& output,
-                   const oracle::Method& method) {
+Verdict verdict_on_views(const oracle::Problem& problem, const RecordedOutput& output,
+                         const oracle::Method& method) {
   // Below 2^34 multiply-adds, the CPU finishes before CUDA initialises.
   constexpr double kWorthStartingTheGpu = 0x1p34;
   if (method.precision == oracle::Precision::fp64 && oracle::pays_on_gpu(problem, kWorthStartingTheGpu)) {
@@ -83,6 +84,16 @@ Verdict verdict_of(const oracle::Problem& problem, const RecordedOutput& output,
   return oracle::judge(problem, output.views, method);
 }
 
+Verdict verdict_of(const oracle::Problem& problem, const RecordedOutput& output,
+                   const oracle::Method& method) {
+  Verdict verdict = verdict_on_views(problem, output, method);
+  if (output.statistics.empty()) return verdict;
+  const Verdict statistics = oracle::judge_key_statistics(problem, output.statistics, method);
+  verdict.tally += statistics.tally;
+  if (!verdict.mismatch) verdict.mismatch = statistics.mismatch;
+  return verdict;
+}
+
 Rows rows_to_judge(const Recording& recorded, const Judging& judging) {
   return judging.rows ? recorded.some_rows(*judging.rows) : recorded.rows();
 }
@@ -90,14 +101,20 @@ Rows rows_to_judge(const Recording& recorded, const Judging& judging) {
 bool matches(const Recording& recorded, std::size_t index, const Judging& judging) {
   const RecordedOutput& output = recorded.outputs()[index];
   const Rows rows = rows_to_judge(recorded, judging);
-  return !verdict_of({output.semantics, recorded.requests(), rows}, output, judging.method).mismatch;
+  return recorded.wrong_cache().empty() &&
+         !verdict_of({output.semantics, recorded.requests(), rows}, output, judging.method).mismatch;
 }
 
 /// Returns why a mismatching output may be right, or an empty string if no interpretation makes it right.
 std::string excuse_for(const Recording& recorded, std::size_t index, const Judging& judging) {
   for (Doubt& doubt : doubts_about(recorded, recorded.outputs()[index])) {
-    if (matches({std::move(doubt.call), std::move(doubt.settings)}, index, judging))
-      return "the output is wrong under the default assumptions, but it is right if " + doubt.condition;
+    try {
+      if (matches({std::move(doubt.call), std::move(doubt.settings), judging.rows}, index, judging))
+        return "the output is wrong under the default assumptions, but it is right if " + doubt.condition;
+    } catch (const Error&) {
+      // Lists and new keys may be invalid under another interpretation, which then excuses nothing.
+      if (!recorded.given().lists && !recorded.given().appended) throw;
+    }
   }
   return "";
 }
@@ -108,7 +125,11 @@ std::string why_no_pass(const Recording& recorded, const Verdict& verdict) {
     return "the mask hides every key of many rows, and most of a request could not be judged; to leave those "
            "rows out, give --masked-rows skip";
   }
-  if (verdict.unjudged) return describe(*verdict.unjudged, recorded.outline());
+  if (verdict.unjudged && !recorded.given().lists) return describe(*verdict.unjudged, recorded.outline());
+  // Each row of a sparse call is a request to the oracle, and a few unjudged rows still leave evidence.
+  if (const Tally& tally = verdict.tally;
+      verdict.unjudged && tally.output_judged() <= tally.output_not_judged())
+    return describe(*verdict.unjudged, Call{});
   if (verdict.tally.output_judged() > 0) return "";
   return longest_of(recorded.arrangement().lengths.q) == 0
              ? "there is no row to judge, because every request's length is 0"
@@ -128,6 +149,21 @@ bool hides_one_lost_key(const oracle::Problem& problem) {
   });
 }
 
+void add_explanation(Recording& recorded, const oracle::Problem& problem, const RecordedOutput& output,
+                     const Judging& judging, Assessment& found) {
+  const Arrangement& call = recorded.arrangement();
+  const int page_size = call.paged && !call.lists ? std::min<std::int64_t>(call.k.token.size, INT32_MAX) : 0;
+  const Explanation explanation =
+      oracle::explain({problem, output.views, recorded.other_inputs(), page_size, call.tree.has_value()},
+                      judging.method.threads);
+  found.finding.value().explanation = explanation;
+  suggest_convention(explanation, found);
+  if (call.lists) {
+    found.remarks.emplace_back(
+        "in the explanation, each row counts as a request of its own, whose keys are those of its list");
+  }
+}
+
 SubjectResult judge_output(Recording& recorded, std::size_t index, const Rows& rows, const Judging& judging) {
   const Stopwatch watch;
   const RecordedOutput& output = recorded.outputs()[index];
@@ -139,20 +175,24 @@ SubjectResult judge_output(Recording& recorded, std::size_t index, const Rows& r
   found.tally.not_judged += recorded.masked_rows() * output.semantics.heads.q * output.semantics.heads.v_size;
   if (!output.wrong_type.empty()) {
     found.finding = Finding{"matches-oracle", {Fault::wrong_output, 0, output.wrong_type}};
+  } else if (!recorded.wrong_cache().empty()) {
+    found.ambiguity = excuse_for(recorded, index, judging);
+    if (found.ambiguity.empty())
+      found.finding = Finding{"matches-oracle", {Fault::wrong_cache, 0, recorded.wrong_cache()}};
   } else if (!verdict.mismatch) {
     found.why_unjudged = why_no_pass(recorded, verdict);
   } else if (found.ambiguity = excuse_for(recorded, index, judging); found.ambiguity.empty()) {
-    const std::string detail = describe(*verdict.mismatch, recorded.outline(), false);
+    const std::string detail = recorded.describe(*verdict.mismatch);
     found.finding = Finding{"matches-oracle", {fault_of(*verdict.mismatch), 0, detail}};
-    const Arrangement& call = recorded.arrangement();
-    const int page_size = call.paged ? std::min<std::int64_t>(call.k.token.size, INT32_MAX) : 0;
-    found.finding->explanation =
-        oracle::explain({problem, output.views, recorded.other_inputs(), page_size, call.tree.has_value()},
-                        judging.method.threads);
-    suggest_convention(*found.finding->explanation, found);
+    // The search for a cause does not look at the statistics of the keys.
+    const Output wrong = verdict.mismatch->output;
+    if (wrong == Output::out || (wrong == Output::lse && output.has_lse))
+      add_explanation(recorded, problem, output, judging, found);
   }
   const Features used = recorded.math_features();
-  const Features exercised = verdict.mismatch ? Features() : oracle::exercised(problem, used);
+  const Features gone = features_used(recorded.outline().options) - features_used(problem.semantics.options);
+  const Features exercised =
+      verdict.mismatch ? Features() : oracle::exercised(problem, used - gone) | recorded.masks_in_lists();
   SubjectResult result = found.result(judging, watch.seconds());
   for (const Feature feature : used.members()) result.features[feature] = exercised.has(feature) ? 1 : 0;
   if (judging.is_exported) return result;
@@ -181,7 +221,7 @@ std::string doubt_about_other_outputs(const RecordedCall& call, const std::strin
     flags.lses = {"none"};
     std::string reason = "it is wrong";
     try {
-      if (matches(Recording::read(call.archive, flags), 0, judging)) continue;
+      if (matches(Recording::read(call.archive, flags, judging.rows), 0, judging)) continue;
     } catch (const Error&) {
       reason = "it cannot be judged as one";
     }
@@ -193,7 +233,7 @@ std::string doubt_about_other_outputs(const RecordedCall& call, const std::strin
 }
 
 std::vector<Judged> judge_attention(const RecordedCall& call, const Judging& judging) {
-  Recording recorded = Recording::read(call.archive, call.flags);
+  Recording recorded = Recording::read(call.archive, call.flags, judging.rows);
   const Rows rows = rows_to_judge(recorded, judging);
   const double work = recorded.work(rows);
   if (work > kMostWork)
@@ -207,7 +247,7 @@ std::vector<Judged> judge_attention(const RecordedCall& call, const Judging& jud
       result.trouble = doubt_about_other_outputs(call, name, judging);
       result.passed = result.trouble.empty() ? 1 : 0;
     }
-    result.sampled = work < recorded.work(recorded.rows()) ? 1 : 0;
+    result.sampled = recorded.lacks_rows() || work < recorded.work(recorded.rows()) ? 1 : 0;
     all.push_back({name, std::move(result), work});
   }
   return all;

@@ -39,13 +39,16 @@ struct Misfits {
 };
 
 /// Measures the misfit of each output on a few rows of the first requests.
-std::vector<Misfits> misfits(Arrangement call, const Settings& settings) {
+std::vector<Misfits> misfits(Arrangement call, Settings settings) {
+  // Whether the cache holds the new keys depends on the layout, so it is no reason to refuse one here.
+  if (call.appended && !settings.cache_state)
+    settings.cache_state = call.scaled.empty() ? CacheState::before : CacheState::after;
   std::size_t requests = 0;
   for (std::int64_t rows = 0; requests < call.lengths.q.size() && rows < 4 * kRows; ++requests)
     rows += call.lengths.q[requests].len;
   call.lengths.q.resize(requests);
   call.lengths.kv.resize(requests);
-  const Recording recording(std::move(call), settings);
+  const Recording recording(std::move(call), std::move(settings), kRows);
   const std::vector<oracle::RowRange> rows = recording.some_rows(kRows);
   const std::vector<RecordedOutput>& outputs = recording.outputs();
   std::vector<Misfits> all(outputs.size());

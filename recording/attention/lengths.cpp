@@ -203,7 +203,82 @@ Places paged_places(const TensorsByRole& tensors, const Side& side, Notes& notes
     reject("has {}, but no seqused_k with the KV length of each request; give --kv-lens", table->name);
   if (table->rank() == 1 && places->size() > 1)
     return flat_table_places(table->packed(), *std::move(places), side, notes);
-  return dense_table_places(*table, tensors.find(Role::table_rows), *std::move(places), side);
+  const Role rows = tensors.has(Role::cache_batch_idx) ? Role::cache_batch_idx : Role::table_rows;
+  return dense_table_places(*table, tensors.find(rows), *std::move(places), side);
+}
+
+/// Gives each request the entry of a dense cache's batch that `chosen` names.
+Places chosen_places(const Array& chosen, const Side& side) {
+  const Counts entries = counts_of(chosen);
+  const Grid& k = side.grid;
+  Places places = side.stated().value_or(Places(entries.size(), {.len = k.token.size}));
+  check_batch(std::ssize(entries), chosen.name, std::ssize(places), side.origin());
+  for (std::size_t b = 0; b < places.size(); ++b) {
+    if (entries[b] >= k.outer.size)
+      reject("{} has {} for request {}, which {} lacks", chosen.name, entries[b], b, k.array.title());
+    if (places[b].len > k.token.size) {
+      reject("according to {}, request {} ends at token {}, but {} has only {}", side.origin(), b,
+             with_commas(places[b].len), k.array.title(), with_commas(k.token.size));
+    }
+    places[b] = {.len = places[b].len, .outer = entries[b]};
+  }
+  return places;
+}
+
+std::optional<Places> key_places(const TensorsByRole& tensors, const Side& side, Notes& notes) {
+  const Array* chosen = tensors.find(Role::cache_batch_idx);
+  const Array* table = tensors.find(Role::block_table);
+  if (chosen != nullptr && !side.grid.is_dense() && (table == nullptr || table->rank() != 2))
+    throw Error(chosen->name + " needs a dense cache, or a block_table with a row for each cache");
+  if (tensors.is_paged()) return paged_places(tensors, side, notes);
+  return chosen != nullptr ? chosen_places(*chosen, side) : side.places();
+}
+
+/// Returns where each request's new keys lie in k_new. If Q has lengths, they hold for the new keys too.
+Places appended_places(const Array& array, const Side& q_side, const std::optional<Places>& rows) {
+  const Grid& q = q_side.grid;
+  const std::int64_t tokens = grid_of(array, q.layout).token.size;
+  Places places = rows.value_or(Places{{.len = tokens}});
+  if (q_side.stated() && tokens != q.token.size)
+    reject("{} must have a token for each row of {}", array.title(), q.array.title());
+  if (!q_side.stated()) {
+    for (Place& place : places) place.len = tokens;
+  }
+  return places;
+}
+
+/// Returns cache_seqlens with the new keys added.
+Array lengths_after(const Array* before, const Array& new_keys, const Places& appended) {
+  if (before == nullptr || !is_spelled(before->name, "cache_seqlens")) {
+    reject(
+        "has {0}, but no cache_seqlens with the lengths before the call; if the lengths and the cache "
+        "already include the new keys, give --ignore for {0} and the new values",
+        new_keys.name);
+  }
+  const Counts old = counts_of(*before);
+  check_batch(std::ssize(old), before->name, std::ssize(appended), new_keys.title());
+  std::vector<double> lengths;
+  for (std::size_t b = 0; b < old.size(); ++b)
+    lengths.push_back(static_cast<double>(old[b] + appended[b].len));
+  return Array::of(before->name + " with the new keys", lengths);
+}
+
+/// The KV lengths count the unused slots before each request's first key.
+void skip_left_pads(const TensorsByRole& tensors, const Places& appended, Places& keys) {
+  const Array& array = tensors.inputs.at(Role::cache_leftpad);
+  for (const Role role : {Role::mask, Role::bias, Role::tree_mask, Role::k_extend}) {
+    if (const Array* other = tensors.find(role)) reject_unmodelled(other->name, " beside a left pad");
+  }
+  const Counts pads = counts_of(array);
+  check_batch(std::ssize(pads), array.name, std::ssize(keys), "K");
+  for (std::size_t b = 0; b < keys.size(); ++b) {
+    const std::int64_t used = keys[b].len - (appended.empty() ? 0 : appended[b].len);
+    if (pads[b] > used)
+      reject("{} has {} for request {}, whose length with the pad is only {}", array.name, pads[b], b, used);
+    keys[b].left_pad = pads[b];
+    keys[b].start += pads[b];
+    keys[b].len -= pads[b];
+  }
 }
 
 Counts lengths_of(const Places& places) {
@@ -283,9 +358,22 @@ Lengths find_lengths(const TensorsByRole& tensors, const Grid& q, const Grid& k,
     for_each = Array::of(k_side.lengths->name, std::vector(rows->size(), k_side.lengths->values(1).front()));
     k_side.lengths = &for_each;
   }
-  std::optional<Places> keys = tensors.is_paged() ? paged_places(tensors, k_side, notes) : k_side.places();
+  if (tensors.is_pool) {
+    // Any row may list any slot, so no KV length has an effect.
+    if (!rows) rows = Places{{.len = q.token.size}};
+    return {*rows, Places(rows->size(), {.len = k.outer.size * k.token.size})};
+  }
+  Places appended;
+  Array with_new_keys;
+  if (const Array* new_keys = tensors.find(Role::k_new)) {
+    appended = appended_places(*new_keys, q_side, rows);
+    with_new_keys = lengths_after(k_side.lengths, *new_keys, appended);
+    k_side.lengths = &with_new_keys;
+  }
+  std::optional<Places> keys = key_places(tensors, k_side, notes);
   // PyTorch lets a batch share one K and V.
-  if (q.is_dense() && q.outer.size > 1 && k.is_dense() && k.outer.size == 1 && !k_side.stated())
+  if (q.is_dense() && q.outer.size > 1 && k.is_dense() && k.outer.size == 1 && !k_side.stated() &&
+      keys->size() == 1)
     keys = Places(q.outer.size, keys->front());
   if (!rows && !keys) keys = Places{{.len = k.token.size}};
   if (!q_side.stated() && !k_side.stated() && !tensors.is_paged() && (keys ? keys : rows)->size() == 1)
@@ -310,7 +398,8 @@ Lengths find_lengths(const TensorsByRole& tensors, const Grid& q, const Grid& k,
   }
   check_batch(std::ssize(*rows), q_side.origin(), std::ssize(*keys), k_side.origin());
   check_limit(std::max(longest_of(*rows), longest_of(*keys)), limits::kLength, "tokens in a request");
-  return {*std::move(rows), *std::move(keys), may_count_rows && as_in_flash};
+  if (tensors.has(Role::cache_leftpad)) skip_left_pads(tensors, appended, *keys);
+  return {*std::move(rows), *std::move(keys), may_count_rows && as_in_flash && appended.empty(), appended};
 }
 
 void add_new_keys(const TensorsByRole& tensors, const Grid& q, Grid& k, Grid& v, Lengths& lengths,

@@ -12,6 +12,7 @@ struct Lengths {
   /// Whether the KV lengths may be the query lengths too. That is possible if Q is as long as a dense K and
   /// has no lengths of its own.
   bool may_count_rows = false;
+  Places appended;  ///< Where each request's new keys lie in k_new, if there is one. `kv` counts them too.
 };
 
 /// Every place in the result lies within its grid. For an impossible length or page id, this throws an Error

@@ -25,6 +25,7 @@ std::vector<Entry> metadata_of(const Semantics& semantics) {
   put(conventions.lse_base != LseBase::e, "lse_base", name_of(conventions.lse_base));
   put(conventions.empty_lse != EmptyLse::minus_infinity, "empty_lse", name_of(conventions.empty_lse));
   put(conventions.alibi_shift != AlibiShift::none, "alibi_shift", name_of(conventions.alibi_shift));
+  put(!conventions.sinks_in_lse, "sinks_in_lse", false);
   put(!semantics.arithmetic.steps.empty(), "arithmetic", semantics.arithmetic.steps.text());
   put(semantics.arithmetic.steps.has(Step::narrow_partials), "keys_per_partial",
       semantics.arithmetic.keys_per_partial);

@@ -4,13 +4,10 @@
 #include <cctype>
 
 #include "problem/attention/validate.hpp"
-#include "recording/attention/tensors_by_role.hpp"
+#include "recording/attention/scaled.hpp"
 
 namespace attnfuzz::recording {
 namespace {
-
-/// A token of FlashMLA's FP8 cache has 512 e4m3 values, four fp32 descales and 64 bf16 values.
-constexpr std::int64_t kMixedTokenBytes = 656;
 
 void join_columns(TensorsByRole& tensors, Role whole, Array first, Array second) {
   if (second.rank() >= 1 && second.rank() + 1 == first.rank())
@@ -53,14 +50,14 @@ std::int64_t v_size_of(const TensorsByRole& tensors, const Settings& settings) {
 bool find_v_in_k(TensorsByRole& tensors, const Settings& settings, Notes& notes) {
   const Role role = tensors.has(Role::k) ? Role::k : Role::kv;
   const Array cache = tensors.inputs.at(role);
-  const std::int64_t columns = v_size_of(tensors, settings);
-  if (cache.storage.bytes == 1 && cache.last_size() == kMixedTokenBytes && columns == kAbsorbedHeads.v_size) {
-    throw Error(cache.title() +
-                " looks like fp8_ds_mla, whose tokens have descales of their own and a part in bf16; the "
-                "oracle does not model that");
-  }
+  std::int64_t columns = v_size_of(tensors, settings);
+  // This is FlashMLA's default.
+  if (columns == 0 && tensors.outputs.empty() && tensors.has(Role::indices)) columns = kAbsorbedHeads.v_size;
+  // In DeepSeek-V4, V is all of K. Only a single head with lists or scales tells that from a fused cache.
+  const bool may_be_all = (tensors.has(Role::indices) || !tensors.scaled.empty()) && cache.rank() >= 2 &&
+                          (role == Role::k || cache.shape[cache.rank() - 2] == 1);
   if (tensors.columns_of(role) != tensors.columns_of(Role::q) || columns == 0 ||
-      columns >= tensors.columns_of(role) || columns > cache.last_size() || cache.rank() > 4)
+      (columns == tensors.columns_of(role) && !may_be_all) || columns > cache.last_size() || cache.rank() > 4)
     return false;
   // These are the sizes of MLA before it is absorbed, where V is not part of K.
   if (tensors.columns_of(role) == kMlaHeads.qk_size && columns == kMlaHeads.v_size) return false;
@@ -125,11 +122,13 @@ std::pair<Array, Array> split_kv(Array both, const std::string& how, std::int64_
   return {both.sliced(axis, 0, cut), both.sliced(axis, cut, size - cut)};
 }
 
-void split_fused(TensorsByRole& tensors, const Settings& settings, Notes& notes) {
+/// `scaled_k_bytes` is the width of a row of a scaled K, or 0.
+void split_fused(TensorsByRole& tensors, const Settings& settings, Notes& notes, int scaled_k_bytes = 0) {
   const Array& both = tensors.inputs.at(Role::kv);
-  const std::int64_t k_size = tensors.columns_of(Role::q);
+  const std::int64_t k_size = scaled_k_bytes > 0 ? scaled_k_bytes : tensors.columns_of(Role::q);
   const std::int64_t v_size = v_size_of(tensors, settings);
-  const std::int64_t both_sizes = v_size > 0 ? k_size + v_size : -1;
+  std::int64_t both_sizes = v_size > 0 ? k_size + v_size : -1;
+  if (scaled_k_bytes > 0) both_sizes = both.last_size() > k_size ? both.last_size() : -1;
   std::string how = settings.fused_kv;
   if (how.empty())
     how = fused_form(both, tensors.inputs.at(Role::q), tensors.is_paged(), both_sizes, settings);
@@ -172,6 +171,21 @@ void ungroup_columns(TensorsByRole& tensors, Notes& notes) {
   tensors.kv_layout = "phsd";
 }
 
+void assemble_scaled(TensorsByRole& tensors, const ScaledFormat& format, const Settings& settings,
+                     Notes& notes) {
+  if (const Array* both = tensors.find(Role::kv)) {
+    const int bytes = scaled_key_rows(tensors, format).stored_bytes();
+    const bool has_one_head = both->rank() < 4 || (both->rank() == 4 && both->shape[2] == 1);
+    if (settings.fused_kv.empty() && has_one_head && both->last_size() == bytes) {
+      tensors.inputs.emplace(Role::k, *both);
+    } else {
+      split_fused(tensors, settings, notes, bytes);
+    }
+  }
+  set_codes_aside(tensors, format);
+  if (!tensors.has(Role::v)) find_v_in_k(tensors, settings, notes);
+}
+
 }  // namespace
 
 void assemble_operands(TensorsByRole& tensors, const Settings& settings, Notes& notes) {
@@ -181,7 +195,9 @@ void assemble_operands(TensorsByRole& tensors, const Settings& settings, Notes& 
     if (const Array* own = tensors.find(role); own != nullptr && both != nullptr)
       reject_both(own->name, both->name);
   }
-  if (tensors.has(Role::v)) {
+  if (const std::optional<ScaledFormat> format = choose_format(tensors, settings, notes)) {
+    assemble_scaled(tensors, *format, settings, notes);
+  } else if (tensors.has(Role::v)) {
     if (tensors.inputs.at(Role::k).rank() == 5 && tensors.further_columns.empty())
       ungroup_columns(tensors, notes);
   } else if (both == nullptr) {

@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "oracle/attention/geometry.hpp"
 #include "problem/attention/describe.hpp"
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/option_features.hpp"
 #include "problem/attention/shapes.hpp"
+#include "problem/attention/validate.hpp"
 #include "recording/attention/layout_ambiguity.hpp"
 #include "recording/attention/mask.hpp"
 #include "support/words.hpp"
@@ -83,15 +85,15 @@ void note_default_scale(const Heads& heads, Arrangement& call) {
 
 }  // namespace
 
-Recording Recording::read(const Archive& archive, const Flags& flags) {
+Recording Recording::read(const Archive& archive, const Flags& flags, std::optional<std::int64_t> sample) {
   Notes notes;
   Settings settings = read_settings(archive, flags, notes);
   Arrangement call = choose_arrangement(archive, flags, settings, notes);
   call.notes.insert(call.notes.end(), notes.begin(), notes.end());
-  return {std::move(call), settings};
+  return {std::move(call), settings, sample};
 }
 
-Recording::Recording(Arrangement call, Settings stated)
+Recording::Recording(Arrangement call, Settings stated, std::optional<std::int64_t> sample)
     : call_(std::move(call)), settings_(std::move(stated)) {
   const Settings& settings = settings_;
   const auto size = [](const Extent& extent) { return static_cast<int>(extent.size); };
@@ -99,10 +101,11 @@ Recording::Recording(Arrangement call, Settings stated)
   semantics_ = {heads, settings.options, settings.conventions, settings.arithmetic};
   semantics_.options.sinks = call_.sinks;
   semantics_.options.alignment = choose_alignment(settings, call_);
-  if (!settings.causal_stated && call_.masks.empty() && !call_.tree)
+  if (!settings.causal_stated && call_.masks.empty() && !call_.tree && !call_.lists)
     call_.notes.emplace_back(
         "the recording does not say whether the call is causal, so it is taken not to be (--causal)");
   if (!settings.options.scale) note_default_scale(heads, call_);
+  if (call_.lists) gather(sample);
 
   types_ = recording::input_types(call_, settings, call_.notes);
   semantics_.out_dtype =
@@ -121,17 +124,43 @@ Recording::Recording(Arrangement call, Settings stated)
     oracle::RequestInputs request{
         call_.lengths.q[b].len, call_.lengths.kv[b].len, q[b], {}, {}, call_.slopes, bias[b]};
     if (std::ssize(call_.slopes) > heads.q) request.slopes = request.slopes.subspan(b * heads.q, heads.q);
-    request.descales = {call_.descales[0].of(b), call_.descales[1].of(b), call_.descales[2].of(b)};
+    const std::size_t own = sparse_ ? sparse_->origins[b].request : b;
+    request.descales = {call_.descales[0].of(own), call_.descales[1].of(own), call_.descales[2].of(own)};
     requests_.push_back(request);
   }
   set_keys(call_.lengths.kv, requests_);
+  if (call_.appended) {
+    AppendedOutcome outcome = apply_appended(call_, settings, requests_, kept_, call_.notes);
+    semantics_.is_q_rotated = outcome.is_q_rotated;
+    wrong_cache_ = std::move(outcome.wrong_cache);
+  }
   choose_rows(settings.masked_rows == MaskedRows::zero || call_.outputs.empty());
   for (const OutputGrids& grids : call_.outputs) add_output(grids);
 }
 
+void Recording::gather(std::optional<std::int64_t> sample) {
+  Options& options = semantics_.options;
+  GatheredRows rows = gather_rows(call_, settings_, options, sample, call_.notes);
+  sparse_ = {call_, options, std::move(rows.origins), rows.do_masks_hide_keys};
+  call_.lengths = std::move(rows.lengths);
+  for (const Feature mask : {Feature::causal, Feature::top_left, Feature::window, Feature::chunk})
+    turn_off(options, mask);
+}
+
 void Recording::set_keys(const Places& places, std::vector<oracle::RequestInputs>& requests) {
-  const auto k = views_of(call_.k, places, types_.k, kept_);
-  const auto v = call_.v_in_k ? k : views_of(call_.v, places, types_.v, kept_);
+  ScaledV found;
+  const auto read = [&](bool is_k) {
+    if (call_.scaled.empty())
+      return is_k ? views_of(call_.k, places, types_.k, kept_) : views_of(call_.v, places, types_.v, kept_);
+    const std::vector<float>& descales = call_.descales[2].values;
+    found = {};
+    return (is_k ? call_.scaled.front() : call_.scaled.back())
+        .dequantised(places, settings_.scales_in_bf16.value_or(false),
+                     descales.empty() ? 1 : std::ranges::min(descales), found, kept_);
+  };
+  const auto k = read(true);
+  const auto v = call_.v_in_k ? k : read(false);
+  if (!call_.scaled.empty() && !semantics_.scaled) semantics_.scaled = found;
   for (std::size_t b = 0; b < requests.size(); ++b) {
     requests[b].k = k[b];
     requests[b].v = v[b];
@@ -182,9 +211,23 @@ void Recording::add_output(const OutputGrids& grids) {
   }
   for (const TensorView& view : views_of(out, rows, output.semantics.out_dtype, kept_))
     output.views.push_back({view});
-  if (grids.lse.empty()) return;
+  if (!grids.lse.empty()) add_lse(grids.lse.front(), out, output);
+  if (output.has_lse && !semantics_.conventions.sinks_in_lse && !call_.sinks.empty()) {
+    output.has_lse = false;
+    for (oracle::RequestOutputs& views : output.views)
+      output.statistics.push_back({std::exchange(views.lse, {})});
+  }
+  if (grids.max_logits.empty()) return;
+  const Grid& largest = grids.max_logits.front();
+  if (!largest.array.storage.is_wider_than_16_bits())
+    throw Error(largest.array.name + " must be stored as fp32, not " + largest.array.storage.name());
+  const std::vector<TensorView> views = views_of(largest, rows, Dtype::fp32, kept_);
+  output.statistics.resize(views.size());
+  for (std::size_t b = 0; b < views.size(); ++b) output.statistics[b].max_logits = views[b];
+}
 
-  const Grid& lse = grids.lse.front();
+void Recording::add_lse(const Grid& lse, const Grid& out, RecordedOutput& output) {
+  const Places& rows = call_.lengths.q;
   const Storage& stored = lse.array.storage;
   if (!stored.is_floating() && stored.bytes != 2)
     throw Error(lse.array.name + " must be stored as fp32, not " + stored.name());
@@ -232,8 +275,18 @@ double Recording::work(const std::vector<RowRange>& rows) const {
 }
 
 Call Recording::outline() const {
-  Call call{.dtype = types_.q, .heads = semantics_.heads, .options = semantics_.options};
+  Call call{.dtype = types_.q,
+            .heads = semantics_.heads,
+            .options = sparse_ ? sparse_->options : semantics_.options};
   call.v_in_k = call_.v_in_k;
+  if (const auto& lists = call_.lists) {
+    call.lists = {.width = static_cast<int>(lists->entries.column.size), .block = lists->block};
+    if (lists->lengths)
+      call.lists->lengths = lists->lengths->token.size > 1 ? ListLengths::per_row : ListLengths::per_request;
+  }
+  if (!call_.scaled.empty()) call.scaled = {call_.scaled.front().rows().format()};
+  call.append = call_.appended.has_value();
+  if (call_.appended) call.rotary = call_.appended->rotary;
   if (is_fp8(types_.q)) call.dtype = (outputs_.empty() ? semantics_ : outputs_.front().semantics).out_dtype;
   if (is_fp8(types_.k) && types_.v == types_.k) {
     Fp8& fp8 = call.fp8.emplace(Fp8{types_.k, types_.q == types_.k});
@@ -244,11 +297,13 @@ Call Recording::outline() const {
   }
   const bool own_slopes = std::ssize(call_.slopes) > semantics_.heads.q;
   if (!own_slopes) call.slopes = call_.slopes;
-  for (const oracle::RequestInputs& request : requests_) {
-    Request& added = call.requests.emplace_back(Request{.sequence = static_cast<int>(call.requests.size()),
-                                                        .q_len = static_cast<int>(request.q_len),
-                                                        .kv_len = static_cast<int>(request.kv_len)});
-    if (own_slopes) added.slopes.assign(request.slopes.begin(), request.slopes.end());
+  const Lengths& lengths = given().lengths;
+  for (std::size_t b = 0; b < lengths.q.size(); ++b) {
+    Request& added = call.requests.emplace_back(
+        Request{.sequence = static_cast<int>(call.requests.size()),
+                .q_len = static_cast<int>(lengths.q[b].len),
+                .kv_len = static_cast<int>(std::min<std::int64_t>(lengths.kv[b].len, limits::kLength))});
+    if (own_slopes) added.slopes.assign(requests_[b].slopes.begin(), requests_[b].slopes.end());
   }
   return call;
 }
@@ -257,6 +312,20 @@ Features Recording::math_features() const {
   Features used = features_used(outline()) & kMathFeatures;
   used.set(Feature::tree, call_.tree.has_value());
   return used;
+}
+
+Features Recording::masks_in_lists() const {
+  if (!sparse_ || !sparse_->do_masks_hide_keys) return {};
+  return features_used(sparse_->options) - features_used(semantics_.options);
+}
+
+std::string Recording::describe(Mismatch mismatch) const {
+  if (sparse_) {
+    const GatheredRows::Origin& origin = sparse_->origins[mismatch.request];
+    mismatch.request = origin.request;
+    mismatch.row = origin.row;
+  }
+  return attnfuzz::describe(mismatch, outline(), false);
 }
 
 std::string Recording::describe(const RecordedOutput& output) const {
@@ -270,11 +339,14 @@ std::string Recording::describe(const RecordedOutput& output) const {
   if (call_.tree) text += ", tree mask";
   if (!call_.masks.empty()) text += ", explicit mask";
   if (call_.paged) text += fmt::format(", pages of {}", call_.k.token.size);
-  return output.has_lse ? text + ", with LSE" : text;
+  const oracle::KeyStatistics given =
+      output.statistics.empty() ? oracle::KeyStatistics{} : output.statistics.front();
+  if (output.has_lse || given.lse.data != nullptr) text += ", with LSE";
+  return given.max_logits.data != nullptr ? text + ", with max_logits" : text;
 }
 
 const std::vector<oracle::OtherInputs>& Recording::other_inputs() {
-  if (!call_.paged || !other_inputs_.empty()) return other_inputs_;
+  if (!call_.paged || call_.lists || call_.appended || !other_inputs_.empty()) return other_inputs_;
   Places earlier = call_.lengths.kv;
   const auto add = [&](bool follow, const char* name, const char* text) {
     Places places = call_.lengths.kv;

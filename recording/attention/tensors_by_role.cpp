@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "problem/attention/validate.hpp"
+#include "recording/attention/lists.hpp"
 #include "recording/unknown.hpp"
 
 namespace attnfuzz::recording {
@@ -18,6 +20,8 @@ class RoleAssigner {
     // Short lists, such as lengths, are often saved as metadata, so those are turned into arrays.
     for (const Entry& entry : archive.metadata) {
       const auto role = role_named(entry.key);
+      if (role == Role::indices && !is_spelled(entry.value, "none null"))
+        reject("{0} must be saved as an array; if it changes nothing, give --ignore {0}", excerpt(entry.key));
       if (role < Role::cu_seqlens || role >= Role::q_nope || is_spelled(entry.value, "none null")) continue;
       const auto numbers = numbers_in(entry.value);
       if (!numbers || archive_.find(entry.key) != nullptr) continue;
@@ -34,11 +38,15 @@ class RoleAssigner {
       for (const std::string& name : flags_.lses) lses_.push_back(take(name, "--lse"));
       check_lse_count(lses_.size(), tensors_.outputs.size());
     }
+    take_new_keys();
     for (const Array& array : archive_.arrays) take_by_name(array);
+    for (const std::string& name : settings.scale_tensors) take_scale_tensor(name);
+    drop_zero_pads();
     if (settings.q_lens) replace(Role::q_lens, *settings.q_lens);
     if (settings.kv_lens) replace(Role::kv_lens, *settings.kv_lens);
     take_operands();
     take_tables();
+    take_lists(settings);
     if (tensors_.outputs.empty() && !flags_.inputs_only) tensors_.outputs.push_back({only_output()});
     assemble_operands(tensors_, settings, notes);
     require(Role::v);
@@ -76,6 +84,44 @@ class RoleAssigner {
   }
 
   bool has(Role role) const { return tensors_.has(role); }
+
+  /// Beside its caches, flash_attn_with_kvcache calls the new keys and values k and v.
+  void take_new_keys() {
+    const auto is_free = [&](const char* name) {
+      return archive_.find(name) != nullptr && !used_.contains(name);
+    };
+    if (assigned_.contains(Role::k) || archive_.find("cache_seqlens") == nullptr || !is_free("k_cache"))
+      return;
+    if (is_free("k") && !has(Role::k_new)) tensors_.inputs.emplace(Role::k_new, take("k", "--tensor"));
+    if (is_free("v") && is_free("v_cache") && !has(Role::v_new))
+      tensors_.inputs.emplace(Role::v_new, take("v", "--tensor"));
+  }
+
+  void take_scale_tensor(const std::string& name) {
+    const Role role = is_spelled(name, "k_scale") ? Role::k_scales : Role::v_scales;
+    if (used_.contains(name)) return;
+    if (has(role)) reject_both(tensors_.inputs.at(role).name, name);
+    tensors_.inputs.emplace(role, take(name, "--tensor"));
+  }
+
+  void drop_zero_pads() {
+    const Array* pads = tensors_.find(Role::cache_leftpad);
+    if (pads != nullptr && std::ranges::count(pads->values(limits::kRequests), 0) == pads->count())
+      tensors_.inputs.erase(Role::cache_leftpad);
+  }
+
+  void take_lists(const Settings& settings) {
+    const Array& q = tensors_.inputs.at(Role::q);
+    for (const Array& array : archive_.arrays) {
+      if (role_named(array.name) != Role::indices || used_.contains(array.name)) continue;
+      // FlashAttention's unpad_input returns the place of each packed token under this name.
+      if (is_spelled(array.name, "indices") && q.rank() == 3 && array.shape == Shape{q.shape[0]}) continue;
+      if (has(Role::indices)) reject_both(tensors_.inputs.at(Role::indices).name, array.name);
+      tensors_.inputs.emplace(Role::indices, take(array.name, "--tensor"));
+    }
+    if (has(Role::indices)) fill(Role::max_logits);
+    tensors_.is_pool = is_pool_of_slots(tensors_, settings);
+  }
 
   /// Fills a vacant role with an array that has one of its names, or else one of the `spare` names.
   bool fill(Role role, std::string_view spare = "") {
@@ -125,7 +171,6 @@ class RoleAssigner {
   void rule_out_other_uses() const {
     for (const Array& array : archive_.arrays) {
       if (used_.contains(array.name)) continue;
-      if (plain_word(array.name) == "indices") reject_unmodelled("indices", ", as sparse MLA does");
       if (array.shape != tensors_.inputs.at(Role::v).shape || is_result_name(array.name)) continue;
       reject(
           "has no v; give --tensor v={0} if that array is V, or --ignore {0} if V is the first columns of K",

@@ -23,9 +23,14 @@ void rule_out_serving(const Recording& forward) {
   const bool has_parts = !call.q.further_columns.empty() || !call.k.further_columns.empty();
   const char* feature = call.paged                                              ? "a page table"
                         : is_fp8(types.q) || is_fp8(types.k) || is_fp8(types.v) ? "FP8 inputs"
-                        : call.v_in_k                                           ? "a V that is part of K"
-                        : has_parts                                             ? "a Q or a K in two parts"
-                                                                                : nullptr;
+                        : call.lists                                            ? "lists of keys"
+                        : !call.scaled.empty()                                  ? "a scaled cache"
+                        : call.appended                                         ? "new keys for its cache"
+                        : !forward.semantics().conventions.sinks_in_lse && !call.sinks.empty()
+                            ? "sinks that are left out of the log-sum-exp"
+                        : call.v_in_k ? "a V that is part of K"
+                        : has_parts   ? "a Q or a K in two parts"
+                                      : nullptr;
   if (feature == nullptr) return;
   reject(
       "has gradients and {}, for which the oracle has no backward pass; to judge only the forward pass, give "

@@ -110,7 +110,7 @@ TEST(Mla, VIsFoundInK) {
   EXPECT_THAT(verdict(with(mla, named("vals", mla.find("k_cache")->sliced(3, 4, 8)))),
               is("refused", "--tensor v=vals"));
   EXPECT_THAT(verdict(reshaped(mla, "k_cache", {2, 4, 2, 12})), is("refused", "absorbed MLA has one"));
-  EXPECT_THAT(verdict(with(mla, make("indices", kInt32, {1}, {0}))), is("refused", "sparse MLA"));
+  EXPECT_THAT(verdict(with(mla, make("indices", kInt32, {1}, {0}))), is("refused", "a list of keys"));
 }
 
 TEST(Mla, VTakesTheDescaleOfK) {

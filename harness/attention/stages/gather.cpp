@@ -1,8 +1,7 @@
 #include "harness/attention/stages/gather.hpp"
 
-#include <cmath>
-
 #include "problem/attention/option_features.hpp"
+#include "problem/attention/scaled_cache.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -14,13 +13,7 @@ ScaledV scaled_v_of(const Call& call, const StoredInputs& stored) {
   ScaledV found;
   for (std::size_t offset = 0; offset < bytes.size(); offset += rows.plain_bytes()) {
     rows.dequantise(&bytes[offset], values);
-    float largest = 0;
-    for (const float value : values) largest = std::max(largest, std::abs(value));
-    found.largest_value = std::max(found.largest_value, largest);
-    // Only a scale that a whole row shares can be folded into its weight.
-    if (rows.block() < rows.columns() || largest == 0) continue;
-    found.least_scale = std::min(found.least_scale, std::abs(rows.scale_at(&bytes[offset], 0)) *
-                                                        std::min(call.scaled->v_descale, 1.0F));
+    add_to_scaled_v(rows, &bytes[offset], values, call.scaled->v_descale, found);
   }
   return found;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/attention/rows.hpp"
+#include "problem/attention/scaled_cache.hpp"
 #include "problem/attention/stages.hpp"
 
 namespace attnfuzz::attention {
@@ -11,17 +12,12 @@ class ScaledCache {
   /// `tensor` is K or V.
   ScaledCache(const Call& call, const Extents& extents, Tensor tensor);
 
-  const ScaledRows& rows() const { return rows_; }
+  const ScaledRows& rows() const { return memory_.rows; }
   /// The geometry of the scales' own tensor, if the format has one.
   const Geometry& scale_geometry() const { return scales_; }
 
-  /// A run of a row's bytes.
-  struct Run {
-    int plain;  ///< Its offset in the row's plain order.
-    int bytes;
-    bool is_in_scale_tensor;
-    std::int64_t offset;  ///< In bytes, from the start of its buffer.
-  };
+  /// Its offset counts from the start of its buffer.
+  using Run = ScaledRun;
   /// Visits the runs of one of the rows that for_each_row() gives for the tensor.
   void for_each_run(const Row& row, const std::function<void(const Run&)>& visit) const;
   /// Appends the byte ranges that the call's rows occupy in the scales' tensor, or in that of the codes.
@@ -29,9 +25,9 @@ class ScaledCache {
 
  private:
   Tensor tensor_;
-  ScaledRows rows_;
   Geometry data_;
   Geometry scales_;
+  ScaledMemory memory_;
 };
 
 }  // namespace attnfuzz::attention

@@ -55,6 +55,7 @@ nb::tuple evaluate(const Arrays& arrays, const Keywords& keywords, const nb::cal
   const recording::RecordedCall call =
       call_of(arrays, keywords, {.inputs_only = true, .prefers_top_left = true});
   const auto recorded = recording::Recording::read(call.archive, call.flags);
+  if (!recorded.wrong_cache().empty()) throw Error("the cache is wrong: " + recorded.wrong_cache());
   const recording::Arrangement& arranged = recorded.arrangement();
   const auto answers = [&](std::int64_t columns) {
     const recording::Grid& q = arranged.q;
@@ -80,6 +81,14 @@ nb::tuple evaluate(const Arrays& arrays, const Keywords& keywords, const nb::cal
                          store(lse_array, answer.id, 0, answer.lse);
                        }
                      });
+    if (Semantics of_keys = recorded.semantics(); !of_keys.conventions.sinks_in_lse) {
+      of_keys.options.sinks.clear();
+      oracle::evaluate({of_keys, recorded.requests(), recorded.rows()}, {.threads = threads},
+                       [&](std::span<const oracle::RowAnswer> block) {
+                         for (const oracle::RowAnswer& answer : block)
+                           store(lse_array, answer.id, 0, answer.lse);
+                       });
+    }
   }
   return nb::make_tuple(arranged.q.layout, out, lse);
 }

@@ -28,7 +28,7 @@ def _keyword_for(flag: re.Match[str]) -> str:
         return value
     if name == "arithmetic":
         return f"{name}={value.split(',')}".replace("'", '"')
-    if value == "none" or re.fullmatch(r"-?\d+", value):
+    if value in ("none", "true", "false") or re.fullmatch(r"-?\d+", value):
         return f"{name}={value.title()}"
     return f'{name}="{value}"'
 
@@ -57,8 +57,9 @@ def _named_array(name: str, array: Any) -> NamedArray:
         array = _plain_tensor(name, array)
     if is_torch(array):
         kind = type_name(array)
-        # NumPy has no type for any kind of FP8.
-        host = to_host(array.view(sys.modules["torch"].uint8) if "float8" in kind else array)
+        # NumPy has no type for any kind of FP8 or FP4.
+        is_narrow = kind.startswith(("float8", "float4"))
+        host = to_host(array.view(sys.modules["torch"].uint8) if is_narrow else array)
     else:
         host = to_host(array)
         dtype = array.dtype if isinstance(getattr(array, "dtype", None), np.dtype) else host.dtype
@@ -67,6 +68,8 @@ def _named_array(name: str, array: Any) -> NamedArray:
         raise TypeError(f"{name} is of {host.dtype}, which attnfuzz does not read")
     if not host.dtype.isnative or any(step < 0 or step % host.itemsize for step in host.strides):
         host = host.astype(host.dtype.newbyteorder("="), order="C")
+    if kind in ("float8_e8m0fnu", "float4_e2m1fn_x2"):
+        kind = "uint8"  # The format of a scaled cache says what these bytes mean.
     return name, kind, host.view(f"u{host.itemsize}")
 
 
@@ -86,6 +89,8 @@ def _text(value: object) -> str:
 
 def as_recording(arguments: dict[str, Any]) -> tuple[list[NamedArray], list[tuple[str, str]]]:
     """Returns the arrays, and the other arguments as text."""
+    if isinstance(pair := arguments.get("kv_cache_sf"), list | tuple) and len(pair) == 2:
+        arguments = arguments | {"kv_cache_sf": None, "k_cache_sf": pair[0], "v_cache_sf": pair[1]}
     passed = [name for name, value in arguments.items() if value is not None]
     if unknown := [name for name in passed if not _core.is_known_name(name)]:
         hint = "; there is no tolerance to give" if {"atol", "rtol"} & set(unknown) else ""
