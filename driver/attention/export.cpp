@@ -306,7 +306,8 @@ Call draw_exported(const Contract& contract, std::span<const Call> plain, std::u
     if (std::ranges::none_of(call.requests, has_work) || work_of(call) > contract.max_work ||
         slots * call.heads.kv * std::max(call.heads.qk_size, call.heads.v_size) > kMostPoolElements)
       continue;
-    if (!probes || call.values.v == ValuePattern::probe) return call;
+    // A list seldom names the few keys that a probe shows, so a sparse call never has probe values.
+    if (!probes || call.lists || call.values.v == ValuePattern::probe) return call;
   }
   throw Error("the contract leaves no case that is small enough; see its max_work and page_sizes");
 }

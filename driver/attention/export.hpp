@@ -11,7 +11,7 @@ std::string instructions_for(const Contract& contract);
 
 /// Returns one directed call for each option, storage format and cache layout of the contract.
 std::vector<Call> plain_calls(const Contract& contract);
-/// Even cases have probe values in V. Odd cases are the `plain` calls first, and then random calls.
+/// Even cases have probe values in V, or lists. Odd cases are the `plain` calls first, and then random calls.
 Call draw_exported(const Contract& contract, std::span<const Call> plain, std::uint64_t seed,
                    std::int64_t index);
 

@@ -172,7 +172,8 @@ class NewRows {
     }
     for (int c = 0; c < std::ssize(wanted); ++c) {
       const float got = view.at(token, head, c);
-      if (got != wanted[c] && !(std::abs(double{got} - wanted[c]) <= bounds[c]))
+      if (got == round_to(view.dtype, wanted[c]) || (std::isnan(got) && std::isnan(wanted[c]))) continue;
+      if (!(std::abs(double{got} - wanted[c]) <= bounds[c]))
         return fmt::format("column {}: got {}, and the new value is {}", c, got, wanted[c]);
     }
     return "";

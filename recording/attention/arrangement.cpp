@@ -194,9 +194,11 @@ Arrangement arrange(const TensorsByRole& tensors, const Settings& settings, cons
     one.outputs.push_back(
         {out_grids(out, one.q, one.v, settings), lse ? lse_grids(*lse, one, settings) : std::vector<Grid>()});
   if (const Array* largest = tensors.find(Role::max_logits); largest != nullptr && !one.outputs.empty()) {
-    if (!one.lists || one.outputs.size() > 1)
-      reject("{0} can be judged only with lists of keys and a single output; give --ignore {0}",
+    const auto biases = {Role::alibi_slopes, Role::mask, Role::bias, Role::tree_mask};
+    if (one.outputs.size() > 1 || std::ranges::any_of(biases, [&](Role role) { return tensors.has(role); })) {
+      reject("{0} can be judged only with a single output, and without ALiBi or a mask; give --ignore {0}",
              largest->name);
+    }
     one.outputs.front().max_logits = lse_grids(*largest, one, settings);
   }
   one.slopes = per_head(tensors.find(Role::alibi_slopes), one.q.head.size, std::ssize(one.lengths.q));

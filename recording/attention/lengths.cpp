@@ -381,7 +381,9 @@ Lengths find_lengths(const TensorsByRole& tensors, const Grid& q, const Grid& k,
         "the recording has no lengths, so it is taken to be one request (--q-lens, --kv-lens)");
   if (!rows) rows = inferred(q, *keys, true, notes);
   if (!keys) keys = inferred(k, *rows, false, notes);
-  const bool may_count_rows = q.is_dense() && k.is_dense() && q.token.size == k.token.size &&
+  const bool is_moved =
+      tensors.has(Role::cache_batch_idx) || tensors.has(Role::cache_leftpad) || !appended.empty();
+  const bool may_count_rows = !is_moved && q.is_dense() && k.is_dense() && q.token.size == k.token.size &&
                               q.token.size > 1 && !q_side.stated() && k_side.stated() &&
                               lengths_of(*rows) != lengths_of(*keys) && q.outer.size == k.outer.size;
   if (may_count_rows && !as_in_flash) {
@@ -399,7 +401,7 @@ Lengths find_lengths(const TensorsByRole& tensors, const Grid& q, const Grid& k,
   check_batch(std::ssize(*rows), q_side.origin(), std::ssize(*keys), k_side.origin());
   check_limit(std::max(longest_of(*rows), longest_of(*keys)), limits::kLength, "tokens in a request");
   if (tensors.has(Role::cache_leftpad)) skip_left_pads(tensors, appended, *keys);
-  return {*std::move(rows), *std::move(keys), may_count_rows && as_in_flash && appended.empty(), appended};
+  return {*std::move(rows), *std::move(keys), may_count_rows && as_in_flash, appended};
 }
 
 void add_new_keys(const TensorsByRole& tensors, const Grid& q, Grid& k, Grid& v, Lengths& lengths,

@@ -119,7 +119,8 @@ class RoleAssigner {
       if (has(Role::indices)) reject_both(tensors_.inputs.at(Role::indices).name, array.name);
       tensors_.inputs.emplace(Role::indices, take(array.name, "--tensor"));
     }
-    if (has(Role::indices)) fill(Role::max_logits);
+    // The older vLLM has a workspace of this name, beside exp_sums.
+    if (archive_.find("exp_sums") == nullptr) fill(Role::max_logits);
     tensors_.is_pool = is_pool_of_slots(tensors_, settings);
   }
 
@@ -171,6 +172,8 @@ class RoleAssigner {
   void rule_out_other_uses() const {
     for (const Array& array : archive_.arrays) {
       if (used_.contains(array.name)) continue;
+      if (role_named(array.name) == Role::indices)
+        reject("{} must have a list of keys for each row", array.title());
       if (array.shape != tensors_.inputs.at(Role::v).shape || is_result_name(array.name)) continue;
       reject(
           "has no v; give --tensor v={0} if that array is V, or --ignore {0} if V is the first columns of K",

@@ -46,15 +46,14 @@ void expect_same_meaning(const Call& drawn, const attention::Contract& contract)
     ASSERT_TRUE(operands_of(read.requests()[b], given.heads) == operands_of(requests[b], given.heads)) << b;
 }
 
-class ExportedStages : public Judge, public ::testing::WithParamInterface<const char*> {};
-
-TEST_P(ExportedStages, MeanWhatTheirCasesDo) {
-  auto contract =
-      attention::completed(parse_contract(read_file(contract_path(GetParam()))).as<attention::Contract>());
+/// `changes` are keys that amend the contract.
+void expect_same_meanings(const std::string& name, const std::string& changes, int cases) {
+  const std::string text = amended_contract(read_file(contract_path(name)), changes);
+  auto contract = attention::completed(parse_contract(text).as<attention::Contract>());
   contract.max_work = 2'000'000;
   const std::vector<Call> plain = attention::plain_calls(contract);
   Features used;
-  for (int index = 0; index < 60; ++index) {
+  for (int index = 0; index < cases; ++index) {
     const Call call = attention::draw_exported(contract, plain, 1, index);
     expect_same_meaning(call, contract);
     used = used | features_used(call);
@@ -63,6 +62,18 @@ TEST_P(ExportedStages, MeanWhatTheirCasesDo) {
   EXPECT_EQ((wanted - used).text(), Features().text());
 }
 
+TEST(ExportedLists, KeepTheirMeaningUnderMasksAndInADenseForm) {
+  const std::string features =
+      R"("features": ["causal", "window", "gqa", "packed", "paged", "key_lists", "topk_length"])";
+  expect_same_meanings("block-sparse", R"({"always": ["key_lists"], )" + features + "}", 20);
+  expect_same_meanings("block-sparse",
+                       R"({"always": ["key_lists"], "form": "bhsd", "lengths": [], )" + features + "}", 20);
+}
+
+class ExportedStages : public Judge, public ::testing::WithParamInterface<const char*> {};
+
+TEST_P(ExportedStages, MeanWhatTheirCasesDo) { expect_same_meanings(GetParam(), "{}", 60); }
+
 TEST_P(ExportedStages, PassWithRightOutputsOnly) {
   expect(
       "sed 's/\"max_work\": [0-9]*/\"max_work\": 2000000/' " + contract_path(GetParam()) + " > contract.json",
@@ -70,7 +81,7 @@ TEST_P(ExportedStages, PassWithRightOutputsOnly) {
   expect("attnfuzz export calls --cases 8 --contract contract.json", 0);
   const std::vector<Source> cases = cases_in("calls");
   for (const Source& source : cases) save_beside(source, answer(source));
-  expect("attnfuzz judge calls", 0, {"8 cases"});
+  expect("attnfuzz judge calls", 0, {"8 recordings", "passed"});
   for (const Source& source : cases)
     save_beside(source, answer(source, [](Options& options) { options.softcap = 0.25; }));
   expect("attnfuzz judge calls", 1);

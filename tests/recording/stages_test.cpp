@@ -89,7 +89,9 @@ TEST(Sparse, WhatCannotBeReadIsNamed) {
               is("refused", "beside lists"));
   EXPECT_THAT(verdict(with(call, make("extra_k_cache", kRawBytes, {1}, {0}))),
               is("refused", "extra_k_cache"));
-  EXPECT_THAT(verdict(with(call, make("dout", kHalf, {3, 3, 16}, noise(144, 3)))), is("refused"));
+  const Archive upstream = with(call, make("dout", kHalf, {3, 3, 16}, noise(144, 3)));
+  EXPECT_THAT(verdict(with(upstream, make("dq", kHalf, {3, 3, 32}, noise(288, 4)))),
+              is("refused", "has gradients and lists"));
 }
 
 TEST(Sparse, BlocksAreCutByTheLengthAndTheMask) {
@@ -109,8 +111,8 @@ TEST(Sparse, BlocksAreCutByTheLengthAndTheMask) {
   EXPECT_THAT(verdict(without(call, {"block_rows"})), is("refused", "--block-rows"));
 }
 
-/// A call of flash_mla_with_kvcache on 3 pages of 2 slots. `third` multiplies each fp32 scale.
-Archive sparse_decode(int bytes, float third = 1) {
+/// A call of flash_mla_with_kvcache on 3 pages of 2 slots. `factor` multiplies each fp32 scale.
+Archive sparse_decode(int bytes, float factor = 1) {
   const int columns = bytes == 656 ? 576 : 512;
   const int coded = bytes == 584 ? 448 : 512;
   const int block = bytes == 656 ? 128 : bytes == 584 ? 64 : 32;
@@ -128,13 +130,15 @@ Archive sparse_decode(int bytes, float third = 1) {
       }
       const int exponent = static_cast<int>(slot + c / block) % 3 - 1;
       store(Dtype::e4m3, static_cast<float>(value), row + c);
-      if (bytes == 656) store(Dtype::fp32, std::ldexp(third, exponent), scales + c / block * 4);
+      if (bytes == 656) store(Dtype::fp32, std::ldexp(factor, exponent), scales + c / block * 4);
       if (bytes != 656) scales[c / block] = static_cast<std::byte>(127 + exponent);
       value = round_to(Dtype::bf16,
-                       load(Dtype::e4m3, row + c) * round_to(Dtype::bf16, std::ldexp(third, exponent)));
+                       load(Dtype::e4m3, row + c) * round_to(Dtype::bf16, std::ldexp(factor, exponent)));
     }
   }
-  const Numbers q = noise(2L * 2 * columns, 2);
+  Numbers q = noise(2L * 2 * columns, 2);
+  // With a query that is parallel to a key, a small error in that key's scales shows in the log-sum-exp.
+  std::ranges::copy(row_in(k, 5, columns), q.begin());
   const std::vector<std::vector<int>> keys{{5, 0, 2}, {3}};
   Attended all;
   for (int n = 0; n < 4; ++n) all.add(row_in(q, n, columns), k, k, 512, keys[n / 2], 0.0625);

@@ -17,7 +17,7 @@ NamedArray = tuple[str, str, NDArray[Any]]
 
 # In a message, these words can follow a flag without being its value.
 _NO_VALUE = r"(?:and|declares|for|has|holds|is|lists|must|or|says|to|was|with)\b"
-_FLAG = re.compile(rf"(?<![\w-])--([a-z][a-z-]*)(?: (?!{_NO_VALUE})([\w+=-]+(?:,\w+)*))?")
+_FLAG = re.compile(rf"(?<![\w-])--([a-z][a-z0-9-]*)(?: (?!{_NO_VALUE})([\w+=-]+(?:,\w+)*))?")
 
 
 def _keyword_for(flag: re.Match[str]) -> str:
