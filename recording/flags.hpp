@@ -41,4 +41,7 @@ std::span<const SettingInfo> all_settings();
 /// Returns the flag for a setting, such as "--window-left" for "window_left".
 std::string flag_of(std::string_view name);
 
+/// Lists the values of --kv-format.
+std::string scaled_format_names();
+
 }  // namespace attnfuzz::recording

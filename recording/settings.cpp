@@ -4,97 +4,11 @@
 
 #include <algorithm>
 
-#include "problem/attention/cache_layout.hpp"
 #include "problem/attention/validate.hpp"
-#include "recording/grid.hpp"
 #include "recording/roles.hpp"
 
 namespace attnfuzz::recording {
 namespace {
-
-template <NamedEnum E>
-std::string choices(EnumSet<E> values = EnumSet<E>::where([](E) { return true; })) {
-  std::string text;
-  for (const E value : values.members()) text.append(text.empty() ? "" : "|").append(name_of(value));
-  return text;
-}
-
-std::string layout_help(const char* tensor, const Layouts& dense, const Layouts& packed) {
-  return fmt::format("The order of the axes of {}, such as {} (dense) or {} (packed)", tensor,
-                     fmt::join(dense, ", "), fmt::join(packed, ", "));
-}
-
-std::string format_names() {
-  std::string text;
-  for (const NamedFormat& named : kNamedFormats) text.append(text.empty() ? "" : ", ").append(named.name);
-  return text;
-}
-
-const SettingInfo kOtherSettings[] = {
-    {"dtype", choices<Dtype>(), "The type of the inputs that the kernel received", "q_dtype"},
-    {"out_dtype", choices(kWideDtypes), "The type of the output that the kernel wrote", "output_dtype"},
-    {"kv_dtype", choices(kFp8Dtypes), "The FP8 type of K and V", "kv_cache_dtype kv_data_type"},
-    {"kv_format", "NAME", "The format of a cache of codes and scales: " + format_names(), "scaled_format"},
-    {"scales_in_bf16", "true|false",
-     "Whether the kernel rounds each scale, and its product with a code, to bf16, as FlashMLA does on SM90"},
-    {"q_descale", "X,X", "The factor on an FP8 Q: one number, or one for each KV head", "q_scale descale_q"},
-    {"k_descale", "X,X", "The factor on an FP8 K", "k_scale descale_k"},
-    {"v_descale", "X,X", "The factor on an FP8 V", "v_scale descale_v"},
-    {"layout", "AXES",
-     layout_help("Q", kDenseLayouts, kPackedLayouts) +
-         "; b is the batch, s or t the tokens, h the heads and d the columns",
-     "q_layout input_layout"},
-    {"kv_layout", "AXES",
-     fmt::format("The order of the axes of K and V: as for Q, or for a paged cache {}, {}; p is the pages, "
-                 "and 2 separates K from V",
-                 kPagedLayouts.back(), fmt::join(names(CacheLayout{}), ", "))},
-    {"out_layout", "AXES", layout_help("the output", kDenseLayouts, kPackedLayouts)},
-    {"lse_layout", "AXES", layout_help("the log-sum-exp", kDenseLseLayouts, kPackedLseLayouts)},
-    {"fused_kv", "AXIS|heads|columns",
-     "What separates K from V in a tensor that holds both: an axis of size 2, alternating heads, or the "
-     "halves of the last axis"},
-    {"head_dim", "N", "The head size, if heads and columns share one axis", "head_size"},
-    {"head_dim_v", "N", "V's head size, if V lies in one tensor with K [the output's]", "d_v"},
-    {"q_lens", "N,N", "The number of query rows in each request"},
-    {"kv_lens", "N,N", "The number of keys in each request"},
-    {"mask_true", choices<MaskTrue>(),
-     "What true or 1 in a mask does to a key; only a floating-point mask can be added"},
-    {"masked_rows", choices<MaskedRows>(),
-     "Whether fully masked rows are skipped or must be zero; padding also skips rows whose own key is masked "
-     "[skip]"},
-    {"tree_keys", choices<TreeKeys>(),
-     "Whether a tree mask covers all keys, or only those of the draft tokens"},
-    {"block_rows", "N", "The number of consecutive rows that share a list of keys [1]"},
-    {"block_keys", "N", "The number of consecutive keys that an entry of a list names [1]"},
-    {"index_kind", choices<IndexKind>(),
-     "Whether an entry of a list counts from the start of a packed or paged K, or of its request [slots]"},
-    {"skipped_indices", choices<SkippedIndices>(),
-     "The entries out of range that the kernel skips [minus_one for the slots of pages, or else any]"},
-    {"rotary_interleaved", "true|false", "Whether the rotation pairs neighbouring columns [true]"},
-    {"cache_state", choices<CacheState>(),
-     "Whether the cache was saved before or after the call appended to it"},
-    {"sinks_in_lse", "true|false",
-     "Whether the log-sum-exp includes the sink [true, but false for indices with attn_sink]"},
-    {"lse_base", choices<LseBase>(), "The base of the log-sum-exp [e]"},
-    {"empty_lse", choices<EmptyLse>(), "The log-sum-exp of a row without keys [either]"},
-    {"alibi_shift", choices<AlibiShift>(),
-     "The multiple of the ALiBi slope that the kernel adds to the log-sum-exp [none]"},
-    {"arithmetic", "STEP,STEP",
-     fmt::format("The lower-precision steps that the kernel takes, each of which widens the bound: {}",
-                 fmt::join(names(Step{}), ", "))},
-    {"keys_per_partial", "N", "With narrow_partials, the fewest keys that one partial result covers"}};
-
-const std::vector<SettingInfo> kSettings = [] {
-  std::vector<SettingInfo> all;
-  for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
-    std::string values = std::is_same_v<T, bool> ? "" : std::is_same_v<T, int> ? "N" : "X";
-    if constexpr (NamedEnum<T>) values = choices<T>();
-    // An option with one number for each head is read as a tensor, and has no flag.
-    if (!option.kIsPerHead) all.push_back({option.name, values, option.help, option.aliases});
-  });
-  std::ranges::copy(kOtherSettings, std::back_inserter(all));
-  return all;
-}();
 
 constexpr std::string_view kWindows =
     "window window_size sliding_window sliding_window_size local_window_size";
@@ -119,10 +33,10 @@ bool is_unmodelled(std::string_view key) {
 
 /// q_lens and kv_lens are settings only as flags. In a file they are tensors.
 const SettingInfo* setting_named(std::string_view key) {
-  const auto found = std::ranges::find_if(kSettings, [&](const SettingInfo& info) {
+  const auto found = std::ranges::find_if(all_settings(), [&](const SettingInfo& info) {
     return key == info.name || is_among(key, info.other_names);
   });
-  return found == std::end(kSettings) || key.ends_with("_lens") ? nullptr : &*found;
+  return found == all_settings().end() || key.ends_with("_lens") ? nullptr : &*found;
 }
 
 /// Whether both give the same fp32 numbers. One of them may repeat a number that the other gives once.
@@ -368,7 +282,7 @@ void read_stages(const Gatherer& all, Settings& settings) {
   const OptionValue* format = all.find("kv_format");
   if (format == nullptr) return;
   const auto named = std::ranges::find(kNamedFormats, plain_word(format->text), &NamedFormat::name);
-  if (named == kNamedFormats.end()) format->refuse("one of " + format_names());
+  if (named == kNamedFormats.end()) format->refuse("one of " + scaled_format_names());
   settings.kv_format = named->format;
 }
 
@@ -398,14 +312,6 @@ bool is_scale_tensor(const Array& array, const Archive& archive, const Flags& fl
 
 }  // namespace
 
-std::span<const SettingInfo> all_settings() { return kSettings; }
-
-std::string flag_of(std::string_view name) {
-  std::string flag = "--" + std::string(name);
-  std::ranges::replace(flag, '_', '-');
-  return flag;
-}
-
 bool is_setting(std::string_view name) {
   const std::string key = plain_word(name);
   return setting_named(key) != nullptr || is_among(key, kWindows) || is_unmodelled(key) ||
@@ -414,7 +320,7 @@ bool is_setting(std::string_view name) {
 
 std::vector<std::string_view> setting_names() {
   std::vector<std::string_view> lists{"kv_scale top_left"};
-  for (const SettingInfo& info : kSettings) lists.insert(lists.end(), {info.name, info.other_names});
+  for (const SettingInfo& info : all_settings()) lists.insert(lists.end(), {info.name, info.other_names});
   lists.insert(lists.end(), {kWindows, kOffAtZero, kOffAtOne, kNeverOff});
   std::vector<std::string_view> all;
   for (const std::string_view list : lists) std::ranges::copy(words_of_list(list), std::back_inserter(all));
