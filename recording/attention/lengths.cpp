@@ -257,9 +257,8 @@ Array lengths_after(const Array* before, const Array& new_keys, const Places& ap
   }
   const Counts old = counts_of(*before);
   check_batch(std::ssize(old), before->name, std::ssize(appended), new_keys.title());
-  std::vector<double> lengths;
-  for (std::size_t b = 0; b < old.size(); ++b)
-    lengths.push_back(static_cast<double>(old[b] + appended[b].len));
+  std::vector<double> lengths(old.size());
+  for (std::size_t b = 0; b < old.size(); ++b) lengths[b] = static_cast<double>(old[b] + appended[b].len);
   return Array::of(before->name + " with the new keys", lengths);
 }
 
