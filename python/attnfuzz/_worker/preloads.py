@@ -18,8 +18,17 @@ from collections.abc import Iterator
 
 from attnfuzz._worker.imports import before_import
 
-# PyTorch imports the last two during some first calls. None of these starts CUDA or a thread on import.
-_LIBRARIES = ("torch", "triton", "jax", "torch._dynamo", "torch._inductor.compile_fx")
+# None of these starts CUDA or a thread on import.
+_LIBRARIES = (
+    "torch",
+    "triton",
+    "jax",
+    "transformers.modeling_utils",
+    # PyTorch imports these during some first calls. Autograd needs the first, which brings in SymPy.
+    "torch.fx.experimental.symbolic_shapes",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+)
 _MOST_SECONDS_TO_REPEAT = 0.3
 
 
