@@ -6,7 +6,7 @@ import json
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from attnfuzz import _core
 from attnfuzz._arrays import FORMATS, is_contiguous
@@ -38,6 +38,8 @@ class CallWriter:
     """This is enough for any operation over named tensors. A subclass adds what is particular to one."""
 
     filler = "loud"
+    members_by_buffer: ClassVar[dict[str, str]] = {}
+    """The members whose buffers have another name in a finding."""
 
     def __init__(self, subject: Any, request: dict[str, Any], subject_source: str) -> None:
         self.subject, self.request, self.subject_source = subject, request, subject_source
@@ -45,7 +47,8 @@ class CallWriter:
         self.definitions: list[str] = []
         self.blocks: list[str] = []
         named = re.search(r"buffer of (\w+)", request["detail"])
-        self._changed = named[1] if named and request["fault"] in ("changed-input", "stray-write") else None
+        buffer = named[1] if named and request["fault"] in ("changed-input", "stray-write") else ""
+        self._changed = self.members_by_buffer.get(buffer, buffer)
         self._last_class = ""
 
     def write(self) -> list[str]:
@@ -87,9 +90,12 @@ class CallWriter:
     def is_output(self, name: str) -> bool:
         return name in _OUTPUTS.values()
 
+    def filler_of(self, name: str, tensor: _core.Tensor) -> object:
+        return FORMATS[tensor.dtype].fillers[self.filler] if tensor.dtype in FORMATS else 0
+
     def allocation(self, name: str, tensor: _core.Tensor) -> str:
         """An output starts as NaN, and an input as the filler of its unused memory."""
-        fill: object = FORMATS[tensor.dtype].fillers[self.filler] if tensor.dtype in FORMATS else 0
+        fill = self.filler_of(name, tensor)
         if self.is_output(name):
             fill = 0 if self.contract.get("zeroed_output") else "nan"
         return filled(tensor, fill, margin=256 if name == self._changed else 0)

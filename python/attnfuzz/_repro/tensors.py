@@ -7,6 +7,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnfuzz import _core
 from attnfuzz._arrays import FORMATS, VIEW_AS, as_floats, is_contiguous
@@ -46,6 +47,8 @@ _NUMPY = {
     return x.view("uint8").copy()""",
 }
 _LONG_LIST = 24
+_MOST_LITERALS = 256
+_LONGEST_INDEX_TEXT = 4096
 
 
 def helpers(arrays: str, calls: str) -> list[str]:
@@ -81,12 +84,19 @@ def filled(tensor: _core.Tensor, fill: object, margin: int = 0) -> str:
 def contents(tensor: _core.Tensor) -> str:
     """Builds a contiguous array of the same values, in which an axis of stride 0 has one entry."""
     host = VIEW_AS["words"](tensor)[tuple(slice(None) if stride else slice(1) for stride in tensor.strides)]
-    values = as_floats(host) if tensor.dtype in FORMATS else host
+    return array_text(host, tensor.dtype)
+
+
+def array_text(host: NDArray[Any], dtype: str) -> str:
+    """Spells out a few values, and compresses many."""
+    values = as_floats(host) if dtype in FORMATS else host
     reshape = f".reshape({list(host.shape)})"
-    if values.size <= 256 or tensor.dtype == "int32":
+    if values.size <= _MOST_LITERALS or dtype == "int32":
         # Going through text gives the fewest digits that identify each float32.
-        short = values.astype(str).astype(float) if tensor.dtype in FORMATS else values
-        return f'array({literal(short.tolist())}, "{tensor.dtype}")' + reshape * (values.size == 0)
-    packed = base64.b85encode(zlib.compress(np.asarray(values, "<f4").tobytes())).decode()
-    floats = f'memoryview(zlib.decompress(base64.b85decode("{packed}"))).cast("f").tolist()'
-    return f'array({floats}, "{tensor.dtype}"){reshape}'
+        text = literal((values.astype(str).astype(float) if dtype in FORMATS else values).tolist())
+        if values.size <= _MOST_LITERALS or len(text) <= _LONGEST_INDEX_TEXT:
+            return f'array({text}, "{dtype}")' + reshape * (values.size == 0)
+    kind = {"uint8": "B", "int32": "i"}.get(dtype, "f")
+    packed = base64.b85encode(zlib.compress(np.asarray(values, kind).tobytes())).decode()
+    items = f'memoryview(zlib.decompress(base64.b85decode("{packed}"))).cast("{kind}").tolist()'
+    return f'array({items}, "{dtype}"){reshape}'

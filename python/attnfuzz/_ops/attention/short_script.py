@@ -33,6 +33,9 @@ from attnfuzz._repro.tensors import literal, misalignment
 _WRONG_VALUES = ("wrong-output", "excess-error")
 _MOST_ELEMENTS = 1 << 27
 _MOST_LITERALS = 1024
+# Neither the tensors of a short script nor its reference have these parts of a case.
+_UNUSUAL_COMPUTE = {"fp8", "v_in_k", "append", "tree", "lists", "scaled", "rotary"}
+_UNUSUAL_PLACEMENT = {"fused_kv", "left_pad", "spare_requests"}
 _SMALL = (
     "block_table",
     "cu_seqlens_q",
@@ -206,9 +209,7 @@ class ShortWriter:
 
 def is_simple(subject: Any, request: dict[str, Any], calls: list[dict[str, Any]], *more_faults: str) -> bool:
     compute, placement = calls[0]["compute"], calls[0].get("placement", {})
-    is_stored_simply = (
-        not {"fp8", "v_in_k", "append", "tree"} & compute.keys() and "fused_kv" not in placement
-    )
+    is_stored_simply = not (_UNUSUAL_COMPUTE & compute.keys() or _UNUSUAL_PLACEMENT & placement.keys())
     is_one_step = not hasattr(subject.thing, "run") and len(calls) == 1
     is_plain_fault = (
         request["fault"] in (*_WRONG_VALUES, "crash", "error", "refusal", *more_faults)

@@ -44,4 +44,6 @@ def make_call(fields: dict[str, Any], arrays: str) -> Call:
         for name, tensor, base in (("k", k, whole[0]), ("v", v, whole[-1])):
             offset = (tensor.address - base.data_ptr()) // tensor.itemsize
             members[name] = base.as_strided(tensor.shape, tensor.strides, offset)
+    if v.address == k.address and 0 not in k.shape:
+        members["v_scale"] = members["k_scale"]
     return Call(**members, cache=cache, indices=functools.partial(from_host, arrays=arrays, on_gpu=k.on_gpu))
