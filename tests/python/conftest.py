@@ -1,10 +1,14 @@
 import importlib.util
+import os
 import subprocess
 import sys
 
 import pytest
 
 pytest_plugins = ["pytester"]
+
+# The tests run on all cores at once, so PyTorch's idle threads must sleep instead of spinning.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,8 @@ import attnfuzz
 HERE = Path(__file__).parent
 DIRECT, AUTOGRAD = HERE / "backward_kernels.py", HERE / "autograd_kernels.py"
 SMALL = json.dumps({"dtypes": ["bf16"], "head_dims": [32]})
+# A shard has a part of the default check's cases. This one is tried first, because the fault shows late.
+LIKELY_SHARDS = {"tile_padding_unmasked": "13/16"}
 
 
 def finding_of(done):
@@ -27,7 +29,10 @@ def test_a_correct_kernel_passes_with_every_feature_of_the_gradients():
 
 def test_a_default_check_catches_each_fault_that_shipped(command):
     for fault in FAULTS:
-        done = command("check", f"{DIRECT}:{fault}", "--no-shrink", "--jobs=1", "--json")
+        words = ("check", f"{DIRECT}:{fault}", "--no-shrink", "--jobs=1", "--json")
+        done = command(*words, f"--shard={LIKELY_SHARDS[fault]}") if fault in LIKELY_SHARDS else None
+        if done is None or done.returncode == 0:
+            done = command(*words)
         assert finding_of(done)["fault"] in ("wrong-gradient", "bits-differ"), fault
 
 

@@ -103,7 +103,8 @@ def test_a_kernel_that_is_wrong_in_every_layout_needs_one(check, command):
     ],
 )
 def test_flags_that_do_not_fit_are_refused(command, flags, message):
-    done = command("check", f"{FILE}:heads_first", *flags)
+    Path("mine.py").write_text("def heads_first(q, k, v, causal, sm_scale): ...")
+    done = command("check", "mine.py:heads_first", *flags)
     assert done.returncode == 2 and message in done.stderr, done.stderr
 
 

@@ -5,7 +5,13 @@ import sys
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    create_mask,
+    flex_attention,
+)
 
 import attnfuzz
 
@@ -96,7 +102,9 @@ def test_check_stays_within_the_tensors_that_the_mods_read():
 
 def test_check_finds_a_kernel_that_skips_the_mask_in_some_blocks():
     def careless(q, k, v, score_mod=None, block_mask=None, **options):
-        return flex_attention(q, k, v, score_mod, block_mask if k.shape[2] <= 16 else None, **options)
+        # flex_attention itself would trace the mod again for each of the many shapes that shrinking tries.
+        seen = create_mask(block_mask.mask_mod, *q.shape[:3], k.shape[2], "cpu") | (k.shape[2] > 16)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, **options)
 
     with pytest.raises(attnfuzz.Failed, match="fails from 17 keys"):
         attnfuzz.check(careless, block_mask=blocks(MASKS["prefix-LM"]), **QUICK)

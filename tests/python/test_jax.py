@@ -76,7 +76,10 @@ def test_a_function_of_jax_arrays_needs_no_glue(command, run_script):
         "    assert isinstance(q, jax.Array) and q.shape[1:3] == k.shape[1:3]\n"
         "    return jax.nn.dot_product_attention(q, k, v[:, :, ::-1], is_causal=causal)\n"
     )
-    flags = ("--layout", "bshd", "--contract", '{"dtypes": ["fp32"], "head_dims": [16]}', "--device", "cpu")
+    # JAX compiles for each shape, and these limits leave few shapes to try.
+    limits = {"max_q_len": 2, "max_kv_len": 2, "max_batch": 1, "max_heads": 2}
+    contract = json.dumps({"dtypes": ["fp32"], "head_dims": [16], **limits})
+    flags = ("--layout", "bshd", "--contract", contract, "--device", "cpu")
     done = command("check", "mine.py:attention", *flags, "--cases", 4, "--fail-fast", "--json")
     (finding,) = json.loads(done.stdout)["subjects"][0]["findings"]
     assert finding["case"]["calls"][0]["compute"]["heads"]["kv"] == 2

@@ -13,7 +13,7 @@ import os
 import numpy as np
 import attnfuzz
 
-@attnfuzz.subject(layout="bhsd", arrays="numpy", dtypes=["fp16"], head_dims=[64], features=[])
+@attnfuzz.subject(layout="bhsd", arrays="numpy", dtypes=["fp16"], head_dims=[8], features=[])
 def kernel(call):
     q, k, v = (np.asarray(x, np.float32) for x in (call.q, call.k, call.v))
     weights = np.exp(q @ k.swapaxes(2, 3) * np.float32(call.scale))
@@ -26,7 +26,7 @@ def test_an_excess_error_has_a_cause_and_a_script_that_fails_until_it_is_mended(
     Path("long.py").write_text(SUBJECT)
     compute = {
         "dtype": "fp16",
-        "heads": {"q": 1, "qk_size": 64},
+        "heads": {"q": 1, "qk_size": 8},
         "requests": [{"q_len": 1, "kv_len": 20_000}],
     }
     call = {"compute": compute, "placement": {"form": "bhsd"}}
