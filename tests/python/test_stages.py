@@ -44,9 +44,10 @@ def rotary(placement=PADDED, **turn):
     return call_of(32, placement, append=True, causal=True, rotary={"size": 16, **turn})
 
 
-LISTS = {"width": 8, "gaps": "scattered", "lengths": "per_row", "repeats": True}
+ABSORBED = {"v_in_k": True, "heads": {"q": 2, "kv": 1, "qk_size": 64, "v_size": 32}}
+LISTS = {"width": 8, "gaps": "scattered", "lengths": "per_row", "repeats": True, "sorted": True}
 SPARSE = call_of(16, {"with_lse": True, "with_max_logits": True}, lists=LISTS, sinks=[0.5, 1])
-BLOCKS = call_of(16, {}, lists={"width": 2, "block_rows": 1, "block_keys": 8}, causal=True)
+BLOCKS = call_of(16, {}, lists={"width": 2, "block_rows": 1, "block_keys": 8, "sorted": True}, causal=True)
 BLOCKS["compute"]["requests"] = [{"q_len": 6, "kv_len": 40}]
 
 
@@ -195,7 +196,23 @@ def test_a_script_sees_that_max_logits_was_never_written():
         run_with("sparse__no_max_logits", script)
 
 
-ABSORBED = {"v_in_k": True, "heads": {"q": 2, "kv": 1, "qk_size": 64, "v_size": 32}}
+LIKE_FLASH_MLA = """import torch
+def sparse_fwd(q, kv, indices, sm_scale, d_v=512):
+    ones = torch.ones(q.shape[:2])
+    return q.new_ones(*ones.shape, d_v), 2 * ones, 3 * ones
+"""
+
+
+@pytest.mark.parametrize("with_max_logits", [False, True])
+def test_a_script_reads_results_in_the_order_of_their_signature(with_max_logits):
+    Path("staged.py").write_text(LIKE_FLASH_MLA)
+    call = call_of(64, {"with_lse": True, "with_max_logits": with_max_logits}, lists=LISTS, **ABSORBED)
+    Path("script.py").write_text(script_of(request_for(call) | {"target": "staged.py:sparse_fwd"}))
+    made = runpy.run_path("script.py")["call"]
+    assert (made.out == 1).all() and (made.lse == 3).all()
+    assert (made.max_logits == 2).all() if with_max_logits else made.max_logits is None
+
+
 PER_REQUEST = {"dtype": "e4m3", "k_descale": [0.1, 0.7], "v_descale": 2, "per_request": True}
 UNNAMED = {"format": {"code": "uint4", "block": 8, "scale": "fp16", "place": "page_end"}}
 STORAGE = [

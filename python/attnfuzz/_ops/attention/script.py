@@ -228,7 +228,13 @@ class AttentionWriter(CallWriter):
             signs = [_EITHER_INFINITY] * (self.call.lse is not None)
             libraries = libraries_in(", ".join(text for _, text in glue.expressions(self.call)))
             imports = [f"import {module} as {name}" for name, module in libraries.items() if name != module]
-            fits = [_KEEP_OUT] * glue.writes_out + [_RESHAPE] * glue.reshapes_out
+            fits = [_KEEP_OUT] * glue.writes_out
+            if results := glue._family.results:
+                self._define(results)
+                # This function stands among the definitions, where `needs` does not see what it reads.
+                self.subject_source += inspect.getsource(results)
+                fits.append(f"result = {results.__name__}(result, call)")
+            fits += [_RESHAPE] * glue.reshapes_out
             return [*imports, f"result = subject{glue.suffix}(", *passed, ")", *fits, DELIVER, *signs]
         steps = []
         if hasattr(self.subject.thing, "setup"):
