@@ -90,8 +90,10 @@ BitComparison compare_bits(const Call& a, const LogicalOutputs& of_a, const Call
     const auto match = in_a.find(request.sequence);
     if (request.q_len == 0 || match == in_a.end() || !same_rows(*match->second.request, request)) continue;
     result.any_rows = true;
-    for (const auto& [name, tensor] :
-         {std::pair{"output", &LogicalOutputs::out}, {"lse", &LogicalOutputs::lse}}) {
+    for (const auto& [name, tensor] : {std::pair{"output", &LogicalOutputs::out},
+                                       {"lse", &LogicalOutputs::lse},
+                                       {"lse", &LogicalOutputs::lse_of_keys},
+                                       {"max_logits", &LogicalOutputs::max_logits}}) {
       if ((of_a.*tensor).empty() || (of_b.*tensor).empty()) continue;
       const auto place = first_difference(of_a.*tensor, match->second.token, of_b.*tensor, b_token,
                                           request.q_len, a.heads.q);

@@ -16,7 +16,7 @@ from attnfuzz._repro.tensors import contents, filled, helpers, literal, misalign
 from attnfuzz._subject import declaration_of
 
 DELIVER = """result = result if isinstance(result, (tuple, list)) else [result]
-for got, target in zip(result, [call.out, getattr(call, "lse", None)]):
+for got, target in zip(result, [call.out, *(getattr(call, x, None) for x in ("lse", "max_logits"))]):
     if got is not None and target is not None:
         assert tuple(getattr(got, "shape", ())) == tuple(target.shape), "a result is of another shape"
         kind, right = (str(x.dtype).rpartition(".")[2] for x in (got, target))

@@ -327,7 +327,6 @@ SPARSE_PREFILL = Family(
         **_OF_FLASH_MLA,
         "always": ["key_lists", "mla_absorbed"],
         "list_widths": {"multiple_of": 128},
-        "any_invalid_index": True,
         "without": ["causal", "top_left", "paged", "splits", "alibi", _OWN_SLOPES, "v_head_size", "empty_batch", "empty_requests"],
     },
     sparse_prefill_results,

@@ -88,7 +88,7 @@ class NoGlue:
         family: Family,
         declaration: Declaration,
     ) -> None:
-        self.function, self._roles, self._family = function, roles, family
+        self.function, self._roles, self.family = function, roles, family
         self.suffix = suffix
         """In a script, the subject's name and this text make `function`."""
         self._parameters = parameters = roles.open
@@ -127,8 +127,8 @@ class NoGlue:
 
     def _choose_arguments(self) -> dict[str, Argument]:
         """Of two optional parameters for one option, only the first in the family's table is used."""
-        table = list(self._family.arguments)
-        if self._family is families.VARLEN and all(self._has(one.names) for one in families.EITHER_LENGTH):
+        table = list(self.family.arguments)
+        if self.family is families.VARLEN and all(self._has(one.names) for one in families.EITHER_LENGTH):
             table += families.EITHER_LENGTH
         known = {name: one for one in table for name in one.names.split() if name in self._parameters}
         chosen: dict[str, Argument] = {}
@@ -164,10 +164,10 @@ class NoGlue:
 
     def contract(self) -> dict[str, Any]:
         """Leaves the features to probing, but rules out those that no parameter could ask for."""
-        possible = {feature for one in self._family.arguments for feature in one.features.split()}
+        possible = {feature for one in self.family.arguments for feature in one.features.split()}
         possible |= {option.feature for option in families.TABLE_OPTIONS if not option.is_opt_in}
         taken = {feature for one in self._arguments.values() for feature in one.features.split()}
-        contract = dict(self._family.contract)
+        contract = dict(self.family.contract)
         without = {*contract["without"], *(possible - taken)}
         if self._is_always_causal:
             contract["always"] = [*contract.get("always", ()), "causal"]
@@ -178,12 +178,13 @@ class NoGlue:
         if "grouped_q" in self._arguments:
             contract |= {"form": "bshd", "guess": [one for one in contract["guess"] if one != "form"]}
         if getattr(self.function, "__name__", "").startswith("flash_mla_"):
-            contract["absorbed_heads"] = [64, 128]
+            # Only FlashMLA's own prefill documents that it skips every index out of range.
+            contract |= {"absorbed_heads": [64, 128], "any_invalid_index": self.family is families.SPARSE_PREFILL}
         if self.takes_jax:
             # JAX copies each array into a contiguous one.
             without |= {"strides", "far_offsets", "stream", "append"}
         tables = self._names_of("call.block_table")
-        packs = self._family is not families.VARLEN or self._has(families.EITHER_LENGTH[0].names)
+        packs = self.family is not families.VARLEN or self._has(families.EITHER_LENGTH[0].names)
         if tables and (not packs or self._parameters[tables[0]].default is REQUIRED):
             without.add("packed")
         # A function with one of these signatures may assume that it never gets such calls, without checking.
@@ -194,7 +195,7 @@ class NoGlue:
         if WINDOW_AS_NUMBER in self._arguments.values():
             # Libraries disagree on what one number means without a causal mask, and 0 often means no window.
             contract |= {"only_with": [["window", "causal"]], "min_window": 1}
-        second_version = "return_softmax_lse" if self._family is families.KVCACHE else "return_attn_probs"
+        second_version = "return_softmax_lse" if self.family is families.KVCACHE else "return_attn_probs"
         if self._has(second_version) and "alibi" in taken:
             contract["alibi_shift"] = "position_without_window"
         return contract
@@ -205,7 +206,7 @@ class NoGlue:
         if name and self._convention is None and max(fields["window_left"], fields["window_right"]) >= 0:
             pair_first = name == "window_size" and self._parameters[name].default is None
             probe = WindowProbe(
-                fields, self.form, self._arrays, on_gpu, self._family is families.PAGED_DECODE
+                fields, self.form, self._arrays, on_gpu, self.family is families.PAGED_DECODE
             )
             self._convention = probe.find_convention(self._run_as, pair_first)
 
@@ -262,8 +263,8 @@ class NoGlue:
             parts = [call.out, *(parts[1:] if returned_output else parts)]
         if not parts or parts[0] is None:
             raise WrongResult("returned nothing, and has no parameter named out")
-        if self._family.results:
-            parts = self._family.results(parts, call)
+        if self.family.results:
+            parts = self.family.results(parts, call)
         if self.reshapes_out and has_regrouped_axes(parts[0], call.out):
             parts[0] = parts[0].reshape(call.out.shape)
         if call.lse is None:

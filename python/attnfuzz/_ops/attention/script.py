@@ -229,7 +229,7 @@ class AttentionWriter(CallWriter):
             libraries = libraries_in(", ".join(text for _, text in glue.expressions(self.call)))
             imports = [f"import {module} as {name}" for name, module in libraries.items() if name != module]
             fits = [_KEEP_OUT] * glue.writes_out
-            if results := glue._family.results:
+            if results := glue.family.results:
                 self._define(results)
                 # This function stands among the definitions, where `needs` does not see what it reads.
                 self.subject_source += inspect.getsource(results)

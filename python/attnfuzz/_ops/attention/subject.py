@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from attnfuzz import _core
-from attnfuzz._arrays import on_stream
+from attnfuzz._arrays import copy_result, on_stream
 from attnfuzz._calling import Calling
 from attnfuzz._ops.attention.call import Call, Capacities
 from attnfuzz._ops.attention.families import family_of
@@ -158,6 +158,8 @@ class AttentionSubject(Subject):
 
     def deliver(self, result: Any, call: Call) -> None:
         (super().deliver if call.dout is None else deliver_gradients)(result, call)
+        if call.max_logits is not None and isinstance(result, tuple | list) and len(result) > 2:
+            copy_result(result[2], call.max_logits, "max_logits", "float32", "float64")
 
     def short_scripts(self, request: dict[str, Any]) -> list[Script]:
         if self.arrays != "torch" or hasattr(self.thing, "_attnfuzz_own_scores"):
@@ -181,7 +183,7 @@ class AttentionSubject(Subject):
         grouped = not set(q.shape[1:-1]) & set(k.shape[1:-1])
         common = super().traits()
         return common._replace(
-            mixed_types=len({one.dtype for one in floats}) > 1,
+            mixed_types=len({one.dtype for one in (*floats, k, v)}) > 1,
             mixed_shapes=grouped or v.shape[-1] != k.shape[-1] or mask is not None,
             additive_mask=mask in floats,
             mask_and_causal=mask is not None and self.fields["causal"],
