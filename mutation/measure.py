@@ -24,6 +24,7 @@ KERNELS = [
 ]
 PLANNER = "build/planner.so"
 BACKWARD_KERNELS = ["build/plain-backward.so", "build/backward.so"]
+SERVING_KERNELS = ["build/sparse.so", "build/kvcache.so"]
 BUILD = """
 test -f build/build.ninja || cmake -S mutation/libraries -B build -G Ninja \\
   -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_COMPILER_LAUNCHER=ccache

@@ -13,6 +13,7 @@ from measure import (
     KERNELS,
     PLANNER,
     ROOT,
+    SERVING_KERNELS,
     Bench,
     backward_mutants,
     fresh_backward_mutants,
@@ -46,6 +47,12 @@ def shortfalls(bench: Bench, timed: bool, percent: int) -> list[str]:
     return found
 
 
+def report(short: list[str]) -> int:
+    """Prints the shortfalls, and returns the exit code."""
+    print("".join(f"\nShort: {line}" for line in short))
+    return 1 if short else 0
+
+
 def whole(programs: Path, out: Path, scratch: Path, seed: int, count: int) -> Bench:
     bench = Bench(programs, out, scratch, len(os.sched_getaffinity(0)))
     bench.right_kernels([*KERNELS, PLANNER])
@@ -74,6 +81,17 @@ def backward(programs: Path, out: Path, scratch: Path, seed: int, count: int) ->
     )
     table.write_between_marks(PAGE, "backward faults", table.faults(bench))
     return bench
+
+
+def serving(programs: Path, out: Path, scratch: Path) -> int:
+    """Scores only the faults that shipped, and has no baselines."""
+    bench = Bench(programs, out, scratch, 1, SERVING_KERNELS, sources=[])
+    bench.right_kernels(SERVING_KERNELS)
+    bench.shipped(shipped_in(SERVING_KERNELS), (1, 2, 3))
+    figures = f"{table.machine()} {table.caught_by_seed(bench.figures)}\n\n{table.faults(bench)}"
+    table.write_between_marks(PAGE, "serving faults", figures)
+    print(figures)
+    return report(shortfalls(bench, timed=False, percent=0))
 
 
 def quick(programs: Path, scratch: Path) -> Bench:
@@ -117,17 +135,22 @@ def main() -> int:
         help="the whole gate on the mutants that are listed as equivalent",
     )
     parser.add_argument("--backward", action="store_true", help="the backward kernels, and not the others")
+    parser.add_argument("--serving", action="store_true", help="the faults in the serving kernel, alone")
     parser.add_argument("--seed", type=int, default=2, help="it chooses the mechanical mutants")
     parser.add_argument("--count", type=int, default=100, help="the number of mechanical mutants")
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.quick and options.backward:
         parser.error("--quick has no backward mutants")
+    if options.serving and (options.quick or options.equivalents or options.backward):
+        parser.error("--serving takes none of --quick, --equivalents and --backward")
     measure = backward if options.backward else whole
     out = ROOT / "build/mutation"
     out.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="attnfuzz-mutation-") as scratch:
+            if options.serving:
+                return serving(options.programs, out, Path(scratch))
             if options.equivalents:
                 return equivalents(options.programs, out, Path(scratch), options.backward)
             bench = (
@@ -143,8 +166,7 @@ def main() -> int:
     short = shortfalls(
         bench, timed=not (options.quick or options.backward), percent=95 if options.backward else 98
     )
-    print("".join(f"\nShort: {line}" for line in short))
-    return 1 if short else 0
+    return report(short)
 
 
 if __name__ == "__main__":

@@ -97,13 +97,22 @@ def machine() -> str:
     return f"On {cores} core{'s' * (cores > 1)} of an {model[1] if model else 'unknown processor'}."
 
 
+def _caught_on_each_seed(figures: Figures) -> str:
+    by_seed = zip(*figures.shipped.values(), strict=True)
+    caught = " / ".join(str(sum(run.status == "caught" for run in seed)) for seed in by_seed)
+    return f"{caught} of {len(figures.shipped)}"
+
+
+def caught_by_seed(figures: Figures) -> str:
+    return f"On its three seeds, the gate catches {_caught_on_each_seed(figures)}."
+
+
 def details(figures: Figures) -> str:
     tally = figures.mechanical
     runs = [run for runs in figures.shipped.values() for run in runs]
     by_seed = list(zip(*figures.shipped.values(), strict=True))
     requests = [run.requests for run in runs if run.requests is not None]
     mechanical = [outcome.requests for outcome in tally.outcomes.values() if outcome.requests is not None]
-    caught = " / ".join(str(sum(run.status == "caught" for run in seed)) for seed in by_seed)
     kinds = sorted({mutant.kind for mutant in tally.outcomes})
     scored = tally.group("caught", "missed", "no-verdict")
 
@@ -114,7 +123,7 @@ def details(figures: Figures) -> str:
         return f"{kind} {part} of {whole}"
 
     rows = [
-        ["Faults that shipped, caught on each seed", f"{caught} of {len(figures.shipped)}"],
+        ["Faults that shipped, caught on each seed", _caught_on_each_seed(figures)],
         [
             "Median time, on each seed",
             " / ".join(f"{median(run.seconds for run in seed):.1f}" for seed in by_seed) + " s",

@@ -47,6 +47,8 @@ add_subject(decode-invariant decode src/decode src/merge src/splits src/refusals
 add_subject(prefill prefill src/prefill src/refusals)
 add_subject(cascade cascade src/prefill src/merge src/refusals)
 add_subject(mixed mixed src/mixed src/prefill src/decode src/merge src/splits src/refusals)
+add_subject(sparse serving serving/serve serving/append)
+add_subject(kvcache serving serving/serve serving/append)
 add_subject(planner planner)
 target_link_libraries(mixed PRIVATE attnfuzz_planner)
 target_link_libraries(planner PRIVATE attnfuzz_planner)
