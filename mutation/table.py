@@ -18,7 +18,7 @@ NAMES = {
     "own allclose": "attnfuzz's cases, `allclose`",
     "own twice": "attnfuzz's cases, twice the eager error",
 }
-
+UNCAUGHT = {"survived": "missed", "no-verdict": "no verdict"}
 
 OFF_THE_GRID = {"fp8_kv", "fp8_qkv", "mla", "mla_absorbed", "tree", "chunk", "cache_layout", "v_head_size"}
 OFF_THE_GRID |= {"bool_mask", "additive_mask", "append", "spare_tokens", "seqused_q"}
@@ -166,7 +166,7 @@ def faults(bench: Bench) -> str:
     methods = [(source, rule) for source in bench.baselines.sources for rule in RULES]
     rows = []
     for fault, runs in figures.shipped.items():
-        times = " / ".join(f"{run.seconds:.1f}" if run.status == "caught" else "missed" for run in runs)
+        times = " / ".join(UNCAUGHT.get(run.status, f"{run.seconds:.1f}") for run in runs)
         found = figures.baselines.get(fault.name)
         marks = ["" if found is None else "yes" if " ".join(one) in found else "no" for one in methods]
         rows.append(
