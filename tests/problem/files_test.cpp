@@ -136,9 +136,15 @@ TEST(CaseFile, NamesTheFieldAtFaultAmongThoseOfVersion2) {
         {R"("fp8": {"dtype": "bf16"})", "fp8.dtype"},
         {R"("fp8": {"dtype": "e4m3", "k_descale": 0})", "fp8.k_descale: must be from"},
         {R"("fp8": {"dtype": "e4m3", "v_descale": [1, 2]})", "there are 3 KV heads"},
-        {R"("fp8": {"dtype": "e4m3", "q_descale": 2})", "needs with_q"},
-        {R"("v_in_k": true)", "needs a v_size below qk_size"}})
+        {R"("fp8": {"dtype": "e4m3", "q_descale": 2})", "needs with_q"}})
     EXPECT_THAT(error_of(parse_case, case_with(more)), HasSubstr(words));
+}
+
+TEST(CaseFile, HasAVInsideKOnlyIfItFits) {
+  const std::string all_of_k = case_with(R"("v_in_k": true)");
+  EXPECT_EQ(error_of(parse_case, all_of_k), "no error");
+  EXPECT_THAT(error_of(parse_case, edited("32}", R"(32, "v_size": 33})", all_of_k)),
+              HasSubstr("compute.v_in_k: needs a qk_size of at least 2, and no larger v_size"));
 }
 
 TEST(Contract, LeavesTheUsualUnsaid) {

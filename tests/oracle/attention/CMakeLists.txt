@@ -19,8 +19,10 @@ attnfuzz_add_test(oracle_test
     gpu/gpu_test.cpp
     hostile.cpp
     judge_test.cpp
+    key_statistics_test.cpp
     long_rows.cpp
     recording.cpp
     recordings_test.cpp
     statistical/statistical_test.cpp
+    written_rows_test.cpp
   LIBRARIES attnfuzz_kernels_cpu attnfuzz_oracle attnfuzz_recording rapidcheck)
