@@ -41,6 +41,17 @@ class Bundled final : public Target {
     return {input.kind, "on " + name, std::move(input.c), name};
   }
 
+  /// About one drawn case in twelve has no rows. Those leave a kernel almost nothing to do, so three in four
+  /// of them are drawn again.
+  bool mutate(std::string& bytes, std::size_t max_bytes, Choices& random) const override {
+    if (!Target::mutate(bytes, max_bytes, random)) return false;
+    while (features_used(decode(bytes).c).has(Feature::empty_batch) && !random.one_in(4)) {
+      bytes.clear();
+      while (bytes.empty()) Target::mutate(bytes, max_bytes, random);
+    }
+    return true;
+  }
+
  private:
   struct Input {
     std::size_t subject;
