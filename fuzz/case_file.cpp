@@ -32,6 +32,14 @@ constexpr const char* kPlannerContract = R"({"features": ["planner"], "without":
 constexpr const char* kBackwardContract = R"({"dtypes": ["fp16", "bf16"], "head_dims": [64], "form": "bhsd",
   "features": ["causal", "lse", "additive_mask"],
   "backward": {"with_forward": true, "features": ["dlse", "dmask", "strided_dout", "deterministic"]}})";
+/// Its formats are both named and spelt out.
+constexpr const char* kStagesContract = R"({"dtypes": ["bf16"], "head_dims": [32, 192], "form": "bshd",
+  "page_sizes": [4, 16], "lengths": [], "list_widths": {"max": 64}, "list_blocks": [[4, 8]],
+  "any_invalid_index": true, "sinks_in_lse": false,
+  "scaled_formats": ["nvfp4_interleaved", "q4_0", "flashmla_584", {"code": "int8", "block": 8, "scale": "fp16",
+    "place": "after_codes", "wide_columns": 16, "powers_of_two": true, "has_descale": true}],
+  "features": ["paged", "list_gaps", "list_repeats", "topk_length_per_row", "max_logits", "rotary_interleaved",
+    "partial_rotary", "cache_batch_idx", "cache_leftpad"]})";
 /// A gate file, after its TOML has been converted to JSON.
 constexpr const char* kGate = R"({"version": 1, "seed": 3, "cases": 9, "jobs": 2, "generator_version": 1,
   "watchdog": "10m", "saved": ["a"], "subject": [{"name": "plain", "contract": "c", "cases": 5}],
@@ -87,6 +95,7 @@ class CaseFile final : public ReaderTarget<Kind> {
     violation(narrow_, *c);
     violation(wide_, *c);
     violation(backward_, *c);
+    violation(stages_, *c);
     if (work_of(*c) < 0) return "the work is negative";
     describe(*c);
     const std::string text = case_text(*c);
@@ -96,8 +105,8 @@ class CaseFile final : public ReaderTarget<Kind> {
   std::vector<std::string> draw_donors(Choices& random) const {
     std::vector<std::string> donors;
     for (int i = 0; i < 32; ++i) {
-      donors.emplace_back(random.pick(
-          {kWideContract, kNarrowContract, kNarrowContract, kPlannerContract, kBackwardContract, kGate}));
+      donors.emplace_back(random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract,
+                                       kBackwardContract, kStagesContract, kGate}));
       if (i % 2 == 0) donors.emplace_back(kShortCase);
       // Attention and its backward pass have no usable default contract, so their cases are drawn below.
       Operations::for_each([&]<class Operation>(Operation) {
@@ -106,6 +115,8 @@ class CaseFile final : public ReaderTarget<Kind> {
               case_text(CaseSource(typename Operation::Contract{}, 0).draw(random, Size::tiny).c));
       });
       donors.push_back(case_text(CaseSource(backward_, 0).draw(random, Size::tiny).c));
+      donors.push_back(
+          case_text(attention::Case{{draw_call(random, stages_.as<attention::Contract>(), Size::tiny)}}));
       attention::Case c{{draw_call(random, wide_.as<attention::Contract>(), Size::tiny)}};
       donors.push_back(case_text(c));
       c.calls.front().placement.launch = Launch::graph;
@@ -117,6 +128,7 @@ class CaseFile final : public ReaderTarget<Kind> {
   Contract wide_ = parse_contract(kWideContract);
   Contract narrow_ = parse_contract(kNarrowContract);
   Contract backward_ = parse_contract(kBackwardContract);
+  Contract stages_ = parse_contract(kStagesContract);
   Case sample_ = parse_case(kShortCase);
   mutable std::vector<std::string> donors_;
 };

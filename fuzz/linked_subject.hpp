@@ -18,7 +18,9 @@ class LinkedSubject {
 
   std::string name() const { return entry_.name; }
   const Contract& contract() const { return contract_; }
-  Outcome run(const Case& c) { return runner_.run(c); }
+  Outcome run(const Case& c, Observer* observer = nullptr) {
+    return runner_.run(c, [](int) {}, observer);
+  }
 
  private:
   AttnfuzzSubject entry_;

@@ -12,10 +12,11 @@ from pathlib import Path
 
 CORPUS = Path(__file__).resolve().parent.parent / "corpus/fuzz"
 SEEDS = {
-    "attention": 32,
+    "attention": 44,
     "backward": 28,
     "batch-split": 50,
     "case-file": 28,
+    "key-lists": 20,
     "merge": 16,
     "page-table": 38,
     "recordings": 30,

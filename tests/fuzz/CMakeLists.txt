@@ -51,3 +51,5 @@ attnfuzz_plant(tail_cut_keeps_kv_len.patch batch_split planner/slice.cpp attnfuz
 attnfuzz_plant(page_past_pool_accepted.patch page_table planner/page_table.cpp attnfuzz_guiding_planner)
 attnfuzz_plant(../../mutation/shipped/next_page_id_prefetched.patch page_table src/plain.cu
   attnfuzz_guiding_kernels attnfuzz_guiding_planner)
+attnfuzz_plant(../../mutation/shipped/leading_gap_gives_nan.patch key_lists serving/serve.cu
+  attnfuzz_guiding_kernels attnfuzz_guiding_planner)

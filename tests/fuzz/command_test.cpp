@@ -28,7 +28,7 @@ class Fuzz : public ProgramTest {
 TEST_F(Fuzz, NamesItsTargetsAndSaysHowToBuildThem) {
   EXPECT_THAT(run("attnfuzz list --device cpu").out, HasSubstr("page-table"));
   expect_no_verdict("attnfuzz fuzz tables",
-                    "only: attention, backward, batch-split, case-file, merge, page-table");
+                    "only: attention, backward, batch-split, case-file, key-lists, merge, page-table");
   expect_no_verdict("ATTNFUZZ_FUZZERS=. attnfuzz fuzz case-file", "./run fuzz case-file");
 }
 
@@ -124,6 +124,16 @@ TEST_F(Fuzz, SavesTheInputIfNoSubjectShowsTheFault) {
   const auto replay = finding.at("replay").as<std::string>();
   EXPECT_EQ(run(faulty + replay).code, 1);
   EXPECT_EQ(run(replay).code, 0);
+}
+
+TEST_F(Fuzz, SavesTheListsThatAKernelGetsWrong) {
+  Ran ran = run(planted("leading_gap_gives_nan") + "/attnfuzz fuzz key-lists --no-seeds --cases 5000 --json");
+  ASSERT_EQ(ran.code, 1) << ran.out << ran.err;
+  const Field finding = ran.finding();
+  EXPECT_THAT(finding.at("detail").as<std::string>(), HasSubstr("nan"));
+  EXPECT_THAT(finding.at("input").as<std::string>(), HasSubstr("indices[0] ["));
+  EXPECT_EQ(run(finding.at("replay").as<std::string>()).code, 1);
+  EXPECT_EQ(run("attnfuzz fuzz key-lists --replay " + finding.at("file").as<std::string>()).code, 0);
 }
 
 TEST_F(Fuzz, SavesAnInvalidTableThatWasAccepted) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <set>
 
+#include "fuzz/attention/list_model.hpp"
 #include "fuzz/attention/table_model.hpp"
 #include "fuzz/json_mutator.hpp"
 #include "fuzz/linked_subject.hpp"
@@ -69,6 +70,7 @@ INSTANTIATE_TEST_SUITE_P(Each, Targets,
                                            Named{"backward", [] { return bundled("backward"); }, 20},
                                            Named{"batch-split", batch_split, 2000},
                                            Named{"case-file", case_file, 1000},
+                                           Named{"key-lists", key_lists, 100},
                                            Named{"merge", [] { return bundled("merge"); }, 200},
                                            Named{"page-table", page_table, 200},
                                            Named{"recordings", recordings, 500}),
@@ -158,6 +160,21 @@ TEST(TableModel, ReadsCsrAndTokenTables) {
   EXPECT_THAT(meaning_of(tokens).pages, ElementsAre(Numbers{8, 3}));
   tokens.rows = {2};
   EXPECT_THAT(wrong_in(tokens), ElementsAre("rows[0]"));
+}
+
+TEST(ListModel, TakesEachEntryFromTheBytes) {
+  Call call{.requests = {{.q_len = 1, .kv_len = 6, .pages = {2, 0}}}, .lists = KeyLists{}};
+  call.placement.paging = Paging{.page_size = 4, .pool_pages = 3};
+  const std::string bytes{4, 1, 1,              // The width is 5, and the length is 1 less.
+                          0, 3, 2, 1,           // A run of 2 keys starts at key 3.
+                          2, 0, 3, 0,           // One entry is the first slot past the pool.
+                          2, 3, 5, 0, 0, 1, 0,  // One is these 32 bits.
+                          0, 3, 0};             // One is key 3 again.
+  ByteChoices choices(bytes);
+  const ChosenLists lists = choose_lists(choices, call);
+  EXPECT_THAT(lists.indices, ElementsAre(11, 0, 12, 0x01000005, 11));
+  EXPECT_THAT(lists.lengths, ElementsAre(4));
+  EXPECT_THAT(listed_keys(call, call.requests[0], 0, lists.meant.at(0).at(0)), ElementsAre(3, 4));
 }
 
 TEST(JsonMutator, ShrinksByWholeMembers) {
