@@ -5,6 +5,7 @@
 #include "properties/attention/large/large_calls.hpp"
 #include "properties/attention/operation.hpp"
 #include "properties/case_gen.hpp"
+#include "support/saturating.hpp"
 
 namespace attnfuzz::attention {
 namespace {
@@ -15,6 +16,10 @@ constexpr std::int64_t kRandomTurnsPerExtreme = 47;
 constexpr std::int64_t kEarlyRandomTurns = 400;
 constexpr std::int64_t kEarlyTurnsPerFarAxis = 19;
 constexpr std::int64_t kLaterTurnsPerFarAxis = 131;
+/// The sweep over scaled formats starts after the first round. It goes more slowly if the subject compiles.
+constexpr std::int64_t kFirstSweepTurn = 24;
+constexpr std::int64_t kTurnsPerSweptFormat = 5;
+constexpr std::int64_t kTurnsPerCompiledFormat = 29;
 
 /// From turn `first` on, `large` of every `period` turns get a large call.
 struct Stage {
@@ -69,15 +74,28 @@ Call draw_model(Contract contract, const Turn& turn, std::int64_t number) {
                            : draw_call(choices, contract, Size::small);
 }
 
+/// Returns a case if the turn belongs to the sweep over formats, to the extremes or to the far axes.
+std::optional<Case> draw_special_turn(const Contract& contract, const Turn& turn, std::int64_t number) {
+  const std::int64_t per_format = contract.compiles() ? kTurnsPerCompiledFormat : kTurnsPerSweptFormat;
+  const std::int64_t formats = format_sweep_length(contract);
+  const std::int64_t since_first = number - kFirstSweepTurn;
+  const std::int64_t swept = std::min(ceil_div(std::max<std::int64_t>(since_first, 0), per_format), formats);
+  if (since_first == swept * per_format && swept < formats)
+    return draw_format_sweep(turn.choices, contract, turn.scale.usual, turn.seed, swept);
+  number -= swept;
+  if ((number + 1) % kRandomTurnsPerExtreme == 0)
+    return Case{{draw_extreme_call(turn.choices, contract, number / kRandomTurnsPerExtreme)}};
+  const std::int64_t period = number < kEarlyRandomTurns ? kEarlyTurnsPerFarAxis : kLaterTurnsPerFarAxis;
+  if ((number + 1) % period != 0) return std::nullopt;
+  auto call = draw_far_axis_call(turn.choices, contract, turn.seed, number / period);
+  return call ? std::optional(Case{{*std::move(call)}}) : std::nullopt;
+}
+
 DrawnCase draw_random_turn(const Contract& contract, const Turn& turn, std::int64_t number) {
   Choices& choices = turn.choices;
   const bool is_like = turn.scale.like.has_value();
-  if (turn.main != nullptr && !is_like && (number + 1) % kRandomTurnsPerExtreme == 0)
-    return {turn.main, Case{{draw_extreme_call(choices, contract, number / kRandomTurnsPerExtreme)}}};
-  const std::int64_t period = number < kEarlyRandomTurns ? kEarlyTurnsPerFarAxis : kLaterTurnsPerFarAxis;
-  if (turn.main != nullptr && !is_like && (number + 1) % period == 0) {
-    if (auto call = draw_far_axis_call(choices, contract, turn.seed, number / period))
-      return {turn.main, Case{{*std::move(call)}}};
+  if (turn.main != nullptr && !is_like) {
+    if (auto special = draw_special_turn(contract, turn, number)) return {turn.main, *std::move(special)};
   }
   if (!contract.compiles() && !is_like) return turn.draw_any();
 

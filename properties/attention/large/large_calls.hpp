@@ -19,6 +19,12 @@ void finish_extreme_call(Choices& choices, Contract contract, bool has_more_rows
 std::optional<Call> draw_far_axis_call(Choices& choices, const Contract& contract, std::uint64_t seed,
                                        std::int64_t number);
 
+/// The number of pairs of a scaled format and a shape of heads that the contract allows.
+std::int64_t format_sweep_length(const Contract& contract);
+/// Draws the calls for one of those pairs. Returns nothing if the contract or the budget allows none.
+std::optional<Case> draw_format_sweep(Choices& choices, const Contract& contract, const Budget& budget,
+                                      std::uint64_t seed, std::int64_t number);
+
 /// The consecutive large calls of one kind that share a configuration, for a subject that compiles.
 inline int calls_per_configuration(const Contract& contract) {
   return (contract.cases_per_configuration + 3) / 4;

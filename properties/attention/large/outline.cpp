@@ -163,6 +163,11 @@ bool go_together(const Contract& contract, Features features) {
          std::ranges::none_of(kStageConflicts, has_both) && std::ranges::none_of(contract.apart, has_both);
 }
 
+void add_if_allowed(const Contract& contract, Features more, Features& features) {
+  if (const Features all = with_required(contract, features | more); go_together(contract, all))
+    features = all;
+}
+
 bool is_affordable(const Contract& contract, const Budget& budget, const Outline& outline) {
   return outline.rows.value <= contract.max_q_len && outline.keys.value <= contract.max_kv_len &&
          outline.batch.value <= (contract.has(Feature::several_requests) ? contract.max_batch : 1) &&

@@ -35,6 +35,8 @@ struct Outline {
 Features with_required(const Contract& contract, Features features);
 /// Whether one call inside the contract could have all these features, which must include the required ones.
 bool go_together(const Contract& contract, Features features);
+/// Adds `more` and what it requires, unless the result would not go together.
+void add_if_allowed(const Contract& contract, Features more, Features& features);
 
 /// Whether the call would be within the budget, the contract's limits and those of a case file.
 bool is_affordable(const Contract& contract, const Budget& budget, const Outline& outline);

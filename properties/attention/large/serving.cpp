@@ -50,11 +50,6 @@ Heads cut_for_parallelism(Choices& choices, Heads heads) {
   return heads;
 }
 
-void add_if_allowed(const Contract& contract, Features more, Features& features) {
-  if (const Features all = with_required(contract, features | more); go_together(contract, all))
-    features = all;
-}
-
 /// Draws what stays the same while one engine serves one model.
 Outline draw_deployment(Choices& choices, const Contract& contract, const Model& model) {
   using enum Feature;

@@ -8,6 +8,7 @@
 #include "harness/attention/logical.hpp"
 #include "problem/attention/features_used.hpp"
 #include "problem/attention/stages.hpp"
+#include "properties/attention/large/large_calls.hpp"
 #include "properties/case_gen.hpp"
 #include "tests/properties/attention/contracts.hpp"
 
@@ -54,6 +55,33 @@ TEST_P(StagedSubject, GetsValidCasesWithEveryFeatureAndFormatOfItsContract) {
   for (const ScaledFormat& format : contract.scaled_formats)
     EXPECT_TRUE(formats.contains(text_of(format))) << text_of(format);
   EXPECT_EQ(blocks.size(), contract.list_blocks.size());
+}
+
+TEST(FormatSweep, CrossesEachFormatAndHeadSizeWithBothPhasesAndBothOrdersOfTheCache) {
+  const Contract contract = contract_from(
+      R"({"dtypes": ["bf16"], "head_dims": [80, 128], "page_sizes": [16], "scaled_formats": ["int8", "q4_0"],
+          "features": ["gqa", "paged", "scaled_kv"]})");
+  // Blocks of 32 do not divide a head of 80.
+  ASSERT_EQ(format_sweep_length(contract), 3);
+  std::set<std::tuple<std::string, int, bool, bool>> seen;
+  RandomChoices choices(random_for(1, 0));
+  for (int number = 0; number < 3; ++number) {
+    const auto c = draw_format_sweep(choices, contract, RunScale().usual, 1, number);
+    for (const Call& call : c.value_or(Case{}).calls) {
+      const PerAxis strides = geometry_of(call, extents_of(call), Tensor::k).strides;
+      seen.emplace(text_of(call.scaled->format), call.heads.qk_size, extents_of(call).max_q_len >= 64,
+                   strides[Axis::head] > strides[Axis::token]);
+    }
+  }
+  EXPECT_EQ(seen.size(), 12);
+}
+
+TEST_P(StagedSubject, GetsValidDraftTokens) {
+  const Contract contract = own_contract();
+  const std::vector<std::string> only{"draft-tokens"};
+  const CaseSource source(contract, 1, only);
+  for (int index = 0; index < 300 && !source.properties().empty(); ++index)
+    ASSERT_NO_FATAL_FAILURE(check(contract, source.at(index)));
 }
 
 TEST_P(StagedSubject, GetsValidCasesFromAFuzzer) {

@@ -360,7 +360,8 @@ MLA_DECODE = Family(
         "list_widths": {"multiple_of": 64},
         "lengths": ["same_q", "some_request"],
         "only_with": [["key_lists", "scaled_kv"], ["scaled_kv", "key_lists"], ["sinks", "key_lists"]],
-        "apart": [["causal", "key_lists"]],
+        # FlashMLA refuses a strided cache in FP8.
+        "apart": [["causal", "key_lists"], ["strides", "scaled_kv"]],
         "without": ["top_left", "packed", "splits", "alibi", _OWN_SLOPES, "v_head_size", "empty_batch"],
     },
 )
