@@ -45,8 +45,9 @@ MAY_NAME_OPERATIONS = [
     "problem/feature.hpp",  # It joins the features of all operations.
     "fuzz/case_file.cpp",  # These two fuzz the readers of all operations.
     "fuzz/recordings.cpp",
-    "recording/settings.hpp",  # These two hold the one table of `judge`'s flags, for all operations.
+    "recording/settings.hpp",  # These three hold the one table of `judge`'s flags, for all operations.
     "recording/settings.cpp",
+    "recording/flags.cpp",
     "mutation/baselines",  # This program applies the usual tolerance checks to attention kernels.
 ]
 INCLUDE_FOLDERS = [".", SUBJECT_INTERFACE, "kernels/include", "kernels/simt/include"]

@@ -14,7 +14,7 @@ def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk
         seen &= torch.arange(lists.shape[1]) < topk_length[:, None]
     k = kv[lists.where(seen, 0)] if len(kv) else kv.new_zeros(*lists.shape, *kv.shape[1:])
     out, lse, largest = attend(q, k, k[..., :d_v], seen, sm_scale, attn_sink)
-    return out, largest.T, lse.T.where(lse.T > -math.inf, math.inf)
+    return out, largest.T, lse.T.where(-math.inf < lse.T, math.inf)
 
 
 def output_alone(q, kv, indices, sm_scale, d_v=512):
@@ -39,8 +39,17 @@ def unpacked(rows):
 
 
 def flash_mla_with_kvcache(
-    q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
-    softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None,
+    q,
+    k_cache,
+    block_table,
+    cache_seqlens,
+    head_dim_v,
+    tile_scheduler_metadata,
+    num_splits=None,
+    softmax_scale=None,
+    causal=False,
+    is_fp8_kvcache=False,
+    indices=None,
 ):
     results = []
     for b, rows in enumerate(q):
@@ -65,8 +74,18 @@ def turned(x, cos, sin, interleaved):
 
 
 def flash_attn_with_kvcache(
-    q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None,
-    cache_batch_idx=None, cache_leftpad=None, causal=False, rotary_interleaved=True,
+    q,
+    k_cache,
+    v_cache,
+    k=None,
+    v=None,
+    rotary_cos=None,
+    rotary_sin=None,
+    cache_seqlens=None,
+    cache_batch_idx=None,
+    cache_leftpad=None,
+    causal=False,
+    rotary_interleaved=True,
 ):
     out = torch.empty_like(q)
     for b, rows in enumerate(q):
@@ -87,6 +106,14 @@ def flash_attn_with_kvcache(
 
 
 def pairing_ignored(
-    q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, rotary_interleaved=True,
+    q,
+    k_cache,
+    v_cache,
+    k=None,
+    v=None,
+    rotary_cos=None,
+    rotary_sin=None,
+    cache_seqlens=None,
+    rotary_interleaved=True,
 ):
     return flash_attn_with_kvcache(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens)

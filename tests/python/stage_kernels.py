@@ -20,7 +20,15 @@ COMMON = {
     "device": "cpu",
 }
 LISTS = COMMON | {"head_dims": [16], "page_sizes": [4, 16], "any_invalid_index": True}
-LIST_FEATURES = ["gqa", "paged", "packed", "list_gaps", "unsorted_lists", "topk_length", "topk_length_per_row"]
+LIST_FEATURES = [
+    "gqa",
+    "paged",
+    "packed",
+    "list_gaps",
+    "unsorted_lists",
+    "topk_length",
+    "topk_length_per_row",
+]
 DENSE = COMMON | {"layout": "bshd", "lengths": [], "page_sizes": [4, 16]}
 DENSE_FEATURES = ["causal", "gqa", "paged", "packed", "append", "cache_batch_idx", "cache_leftpad"]
 

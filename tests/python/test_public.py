@@ -94,7 +94,12 @@ def test_a_listed_fault_shows_and_its_script_agrees(path, command, run_script):
 @pytest.mark.needs("onnxruntime")
 @pytest.mark.parametrize(
     ("name", "contract"),
-    [("mha", {"without": ["causal"]}), ("gqa", None), ("gqa-rotary", None), ("attention", {"dtypes": ["fp32"]})],
+    [
+        ("mha", {"without": ["causal"]}),
+        ("gqa", None),
+        ("gqa-rotary", None),
+        ("attention", {"dtypes": ["fp32"]}),
+    ],
 )
 def test_onnxruntime_is_otherwise_right(name, contract):
     report = attnfuzz.check(f"onnxruntime-{name}", cases=60, jobs=1, contract=contract)

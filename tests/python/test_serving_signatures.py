@@ -12,7 +12,16 @@ CACHE = SMALL | {"dtypes": ["bf16"], "head_dims": [32], "max_heads": 4}
 
 def check(command, name, contract):
     subject = f"{Path(__file__).with_name('serving_signatures.py')}:{name}"
-    done = command("check", subject, "--contract", json.dumps(contract), "--cases=80", "--jobs=1", "--device=cpu", "--json")
+    done = command(
+        "check",
+        subject,
+        "--contract",
+        json.dumps(contract),
+        "--cases=80",
+        "--jobs=1",
+        "--device=cpu",
+        "--json",
+    )
     assert done.returncode in (0, 1), done.stdout + done.stderr
     return json.loads(done.stdout)["subjects"][0]
 

@@ -92,7 +92,15 @@ def run_group_query(call: attnfuzz.Call) -> None:
         sinks = [] if call.sinks is None else [None, None, call.sinks.astype(q.dtype)]
         out, *present = run_node(
             "com.microsoft.GroupQueryAttention",
-            [merged_heads(q), *map(merged_heads, new), *cached, *lengths, call.rotary_cos, call.rotary_sin, *sinks],
+            [
+                merged_heads(q),
+                *map(merged_heads, new),
+                *cached,
+                *lengths,
+                call.rotary_cos,
+                call.rotary_sin,
+                *sinks,
+            ],
             3,
             num_heads=q.shape[2],
             kv_num_heads=k.shape[2],
@@ -107,7 +115,9 @@ def run_group_query(call: attnfuzz.Call) -> None:
             k[...], v[...] = (x.swapaxes(1, 2) for x in present)
 
 
-@attnfuzz.subject(**_GROUP_QUERY, head_dims={"multiple_of": 8, "max": 256}, features=_OPTIONS, always=["causal"])
+@attnfuzz.subject(
+    **_GROUP_QUERY, head_dims={"multiple_of": 8, "max": 256}, features=_OPTIONS, always=["causal"]
+)
 def group_query(call: attnfuzz.Call) -> None:
     """com.microsoft.GroupQueryAttention."""
     run_group_query(call)
@@ -120,7 +130,7 @@ def group_query(call: attnfuzz.Call) -> None:
     always=["causal", "append"],
 )
 def group_query_rotary(call: attnfuzz.Call) -> None:
-    """The same with do_rotary, for which it wants a multiple of 16 columns. Its present keys are judged too."""
+    """The same with do_rotary, which needs a multiple of 16 columns. Its present keys are judged too."""
     run_group_query(call)
 
 

@@ -24,7 +24,9 @@ def per_token_head(call: attnfuzz.Call) -> None:
     """The engine keeps each scale after its head's codes, and passes views of both."""
     size, is_int8 = call.q.shape[-1], str(call.scaled_format).startswith("int8")
     mode = KVQuantMode.INT8_PER_TOKEN_HEAD if is_int8 else KVQuantMode.FP8_PER_TOKEN_HEAD
-    k, v = (rows[..., :size].view(torch.int8 if is_int8 else torch.float8_e4m3fn) for rows in (call.k, call.v))
+    k, v = (
+        rows[..., :size].view(torch.int8 if is_int8 else torch.float8_e4m3fn) for rows in (call.k, call.v)
+    )
     k_scale, v_scale = (
         (rows[..., size:].view(torch.float32) if scales is None else scales)[..., 0]
         for rows, scales in ((call.k, call.k_scale), (call.v, call.v_scale))

@@ -178,7 +178,9 @@ KVCACHE = Family(
         Argument("cache_seqlens", _CACHE_SEQLENS),
         Argument("rotary_cos", "call.rotary_cos", "rotary partial_rotary", _ROTATES),
         Argument("rotary_sin", "call.rotary_sin", when=_ROTATES),
-        Argument("rotary_interleaved", "call.rotary_interleaved", "rotary_interleaved", _ROTATES, (False, True)),
+        Argument(
+            "rotary_interleaved", "call.rotary_interleaved", "rotary_interleaved", _ROTATES, (False, True)
+        ),
         *(Argument(name, f"call.{name}", name, f"call.{name} is not None") for name in _CACHE_ROWS),
     ),
     {**DENSE.contract, "lengths": ["same_q", "some_request"], "without": ["top_left", "empty_batch"]},
@@ -327,7 +329,17 @@ SPARSE_PREFILL = Family(
         **_OF_FLASH_MLA,
         "always": ["key_lists", "mla_absorbed"],
         "list_widths": {"multiple_of": 128},
-        "without": ["causal", "top_left", "paged", "splits", "alibi", _OWN_SLOPES, "v_head_size", "empty_batch", "empty_requests"],
+        "without": [
+            "causal",
+            "top_left",
+            "paged",
+            "splits",
+            "alibi",
+            _OWN_SLOPES,
+            "v_head_size",
+            "empty_batch",
+            "empty_requests",
+        ],
     },
     sparse_prefill_results,
 )
@@ -349,7 +361,12 @@ MLA_DECODE = Family(
         Argument("num_splits", _MLA_METADATA + "[1]"),
         Argument("is_fp8_kvcache", "call.scaled_format is not None", "scaled_kv"),
         Argument("indices", "call.key_lists", "key_lists list_gaps list_repeats", _IS_SPARSE),
-        Argument("topk_length", f"call.topk_length[:, 0].contiguous() if {_HAS_LENGTHS} else None", "topk_length", _HAS_LENGTHS),
+        Argument(
+            "topk_length",
+            f"call.topk_length[:, 0].contiguous() if {_HAS_LENGTHS} else None",
+            "topk_length",
+            _HAS_LENGTHS,
+        ),
     ),
     {
         **_OF_FLASH_MLA,
@@ -366,7 +383,19 @@ MLA_DECODE = Family(
     },
 )
 
-FAMILIES = (VARLEN, DENSE, KVCACHE, PLAIN, GPT_OSS, PAGED_DECODE, PACKED_PROMPTS, SDPA, JAX, SPARSE_PREFILL, MLA_DECODE)
+FAMILIES = (
+    VARLEN,
+    DENSE,
+    KVCACHE,
+    PLAIN,
+    GPT_OSS,
+    PAGED_DECODE,
+    PACKED_PROMPTS,
+    SDPA,
+    JAX,
+    SPARSE_PREFILL,
+    MLA_DECODE,
+)
 ROLES = frozenset(name for family in FAMILIES for one in family.arguments for name in one.names.split())
 """Every parameter name that has a meaning."""
 

@@ -179,7 +179,10 @@ class NoGlue:
             contract |= {"form": "bshd", "guess": [one for one in contract["guess"] if one != "form"]}
         if getattr(self.function, "__name__", "").startswith("flash_mla_"):
             # Only FlashMLA's own prefill documents that it skips every index out of range.
-            contract |= {"absorbed_heads": [64, 128], "any_invalid_index": self.family is families.SPARSE_PREFILL}
+            contract |= {
+                "absorbed_heads": [64, 128],
+                "any_invalid_index": self.family is families.SPARSE_PREFILL,
+            }
         if self.takes_jax:
             # JAX copies each array into a contiguous one.
             without |= {"strides", "far_offsets", "stream", "append"}
@@ -205,9 +208,7 @@ class NoGlue:
         name = self._open_window
         if name and self._convention is None and max(fields["window_left"], fields["window_right"]) >= 0:
             pair_first = name == "window_size" and self._parameters[name].default is None
-            probe = WindowProbe(
-                fields, self.form, self._arrays, on_gpu, self.family is families.PAGED_DECODE
-            )
+            probe = WindowProbe(fields, self.form, self._arrays, on_gpu, self.family is families.PAGED_DECODE)
             self._convention = probe.find_convention(self._run_as, pair_first)
 
     def expressions(self, call: Call, convention: Convention | None = None) -> list[tuple[str | None, str]]:
