@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <unordered_map>
@@ -92,6 +93,20 @@ LogicalInputs in_other_cache(const ObservedCall& seen, const std::function<Geome
 
 /// Misread inputs are tried only up to this size, because each is a copy of K and V.
 constexpr std::size_t kMostMisreadBytes = 1 << 26;
+
+/// Whether the first element of some row of the output is the filler, if that is a distinctive number.
+bool shows_filler(const ObservedCall& seen) {
+  const float filler = filler_value(seen.call.placement.unused, seen.call.dtype);
+  if (filler == 0 || !std::isfinite(filler)) return false;
+  const TensorView out = seen.outputs.out.from(0);
+  std::int64_t token = 0;
+  for (const Request& request : seen.call.requests) {
+    for (int row = 0; row < request.q_len; ++row) {
+      if (out.at(token++, 0, 0) == filler) return true;
+    }
+  }
+  return false;
+}
 
 /// Owns the data that an oracle::Evidence points to.
 class OwnedEvidence {
@@ -190,6 +205,12 @@ Explanation attention::explain_calls(const Contract& /*contract*/, const Observa
                        evidence_for(Purpose::contrast, {})});
   // The probes' own account assumes that a row reads only its own V.
   if (substitution) explanation.keys = {substitution->text};
+  if (explanation.causes.empty() && shows_filler(failing)) {
+    explanation.where.push_back(
+        fmt::format("the output holds {}, which fills the unused memory, so the kernel seems to read a slot "
+                    "that has no key",
+                    filler_value(failing.call.placement.unused, failing.call.dtype)));
+  }
   if (!failing.given) return explanation;
 
   std::vector calls{&failing};
@@ -198,12 +219,7 @@ Explanation attention::explain_calls(const Contract& /*contract*/, const Observa
     if (seen.given && stage_features(seen.given->call).has_all(stage_features(failing.given->call)))
       calls.push_back(&seen);
   }
-  if (std::vector<Cause> causes = stage_causes(calls, threads); !causes.empty()) {
-    explanation.causes = std::move(causes);
-    explanation.consistent_with.clear();
-    explanation.nearest.reset();
-    explanation.is_refuted = false;
-  }
+  explanation.prefer(stage_causes(calls, threads));
   if (failing.given->call.lists)
     explanation.where.emplace_back(
         "here each query row counts as a request, whose keys are the valid entries of its list");

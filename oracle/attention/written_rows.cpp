@@ -71,8 +71,8 @@ std::string judge_quantised_row(const ScaledRows& rows, const std::byte* plain, 
       const double bound =
           std::max(half_step, clipping) + wanted * (errors.in_codes + kWriterError) + top * errors.underflow;
       if (!(std::abs(got[c] - double{given[c]} / descale) <= bound))
-        return fmt::format("{}; its code is {} and its scale {}", wrong_column(c), rows.code_at(plain, c),
-                           rows.scale_at(plain, b));
+        return fmt::format("{}; its code {} is not the nearest one under its scale {}", wrong_column(c),
+                           rows.code_at(plain, c), rows.scale_at(plain, b));
     }
   }
   for (int c = rows.blocks() * rows.block(); c < rows.columns(); ++c) {

@@ -70,6 +70,15 @@ struct Explanation {
   ErrorMap by_head;                ///< A line per head, with the rows along it.
   ErrorMap by_column;              ///< A line per row and head around the first error, with the columns.
   std::optional<Weights> weights;
+
+  /// Puts more specific causes, if there are any, in place of every hypothesis so far.
+  void prefer(std::vector<Cause> specific) {
+    if (specific.empty()) return;
+    causes = std::move(specific);
+    consistent_with.clear();
+    nearest.reset();
+    is_refuted = false;
+  }
 };
 
 }  // namespace attnfuzz

@@ -219,12 +219,14 @@ AppendedOutcome apply_appended(const Arrangement& call, const Settings& settings
   const Appended& added = call.appended.value();
   const oracle::RequestInputs first = requests.front();
   const Options& options = settings.options;
-  const bool advances =
+  const bool has_mask =
       options.causal || options.window_left >= 0 || options.window_right >= 0 || options.chunk > 0;
+  const bool advances = call.mistake == &kQAlwaysAdvances || (has_mask && call.mistake != &kQNeverAdvances);
   TableRotation rotation(added, first.q.dtype, kept);
-  for (std::size_t b = 0; added.rotary && b < requests.size(); ++b) {
+  for (std::size_t b = 0; added.rotary && call.mistake != &kQNotRotated && b < requests.size(); ++b) {
     TensorView& q = requests[b].q;
-    const std::int64_t position = call.lengths.kv[b].left_pad + requests[b].kv_len - added.places[b].len;
+    const std::int64_t pad = call.mistake == &kQWithoutPad ? 0 : call.lengths.kv[b].left_pad;
+    const std::int64_t position = pad + requests[b].kv_len - added.places[b].len;
     q = rebuilt(q.dtype, requests[b].q_len, call.q, kept,
                 [&](std::int64_t row, int head, std::span<float> to) {
                   oracle::read_vector(q, row, head, to);

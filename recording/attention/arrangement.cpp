@@ -304,8 +304,9 @@ std::vector<Arrangement> arrangements(const TensorsByRole& tensors, const Settin
     }
   }
   if (all.empty())
-    throw Error(reasons.size() == 1 ? reasons.front()
-                                    : "its shapes fit no usual layout (--layout, --kv-layout):" + complaints);
+    throw Error(reasons.size() == 1
+                    ? reasons.front()
+                    : "it cannot be read in any usual layout (--layout, --kv-layout):" + complaints);
   rank_by_likelihood(tensors, settings, all);
   const bool kv_settled = !settings.kv_layout.empty() || !tensors.kv_layout.empty();
   const auto is_rare = [](const Grid& grid) { return is_among(grid.layout, "htd sbhd phsd hpsd"); };

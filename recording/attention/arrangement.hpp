@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "problem/attention/stage_mistakes.hpp"
 #include "recording/attention/appended.hpp"
 #include "recording/attention/lengths.hpp"
 #include "recording/attention/lists.hpp"
@@ -49,6 +50,8 @@ struct Arrangement {
   /// As TensorsByRole::scaled. If it is not empty, `k` and `v` give only the sizes.
   std::vector<ScaledGrid> scaled;
   std::optional<Appended> appended;
+  /// In the search for a cause, the call is read as a kernel with this mistake would read it.
+  const NamedMistake* mistake = nullptr;
   Notes notes;
   /// If a rare layout was chosen only because the usual one does not fit, this says why it does not.
   std::string why_not_usual;

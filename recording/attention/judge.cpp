@@ -10,6 +10,7 @@
 #include "problem/attention/describe.hpp"
 #include "problem/attention/option_features.hpp"
 #include "recording/attention/doubts.hpp"
+#include "recording/attention/suspects.hpp"
 #include "recording/operations.hpp"
 #include "recording/unknown.hpp"
 #include "support/stopwatch.hpp"
@@ -149,13 +150,29 @@ bool hides_one_lost_key(const oracle::Problem& problem) {
   });
 }
 
-void add_explanation(Recording& recorded, const oracle::Problem& problem, const RecordedOutput& output,
+/// Returns the mistakes with lists, scales or rotary under which the output would be right.
+std::vector<Cause> causes_in_stages(const Recording& recorded, std::size_t index, const Judging& judging) {
+  std::vector<Cause> causes;
+  for (Arrangement& suspect : suspects_in(recorded.given())) {
+    const NamedMistake& mistake = *suspect.mistake;
+    try {
+      if (matches({std::move(suspect), recorded.settings(), judging.rows}, index, judging))
+        causes.push_back({{{mistake.name}}, mistake.text});
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the call cannot be read with that mistake.
+    }
+  }
+  return causes;
+}
+
+void add_explanation(Recording& recorded, const oracle::Problem& problem, std::size_t index,
                      const Judging& judging, Assessment& found) {
+  const RecordedOutput& output = recorded.outputs()[index];
   const Arrangement& call = recorded.arrangement();
   const int page_size = call.paged && !call.lists ? std::min<std::int64_t>(call.k.token.size, INT32_MAX) : 0;
-  const Explanation explanation =
+  Explanation explanation =
       oracle::explain({problem, output.views, recorded.other_inputs(), page_size, call.tree.has_value()},
                       judging.method.threads);
+  explanation.prefer(causes_in_stages(recorded, index, judging));
   found.finding.value().explanation = explanation;
   suggest_convention(explanation, found);
   if (call.lists) {
@@ -187,7 +204,7 @@ SubjectResult judge_output(Recording& recorded, std::size_t index, const Rows& r
     // The search for a cause does not look at the statistics of the keys.
     const Output wrong = verdict.mismatch->output;
     if (wrong == Output::out || (wrong == Output::lse && output.has_lse))
-      add_explanation(recorded, problem, output, judging, found);
+      add_explanation(recorded, problem, index, judging, found);
   }
   const Features used = recorded.math_features();
   const Features gone = features_used(recorded.outline().options) - features_used(problem.semantics.options);

@@ -84,6 +84,8 @@ class ListReader {
 
   bool has_slots() const { return has_slots_; }
   bool has_hidden_keys() const { return has_hidden_keys_; }
+  /// The number of skipped entries other than -1.
+  std::int64_t out_of_range() const { return out_of_range_; }
 
   Place keys_of(std::int64_t request, std::int64_t row) {
     const Place& rows = call_.lengths.q[request];
@@ -106,11 +108,21 @@ class ListReader {
     const std::int64_t size = lists_.block.keys;
     const std::int64_t page_size = call_.k.token.size;
     const std::int64_t end = has_slots_ ? call_.k.outer.size * page_size : ceil_div(own.len, size);
+    KeyList edited{.length = static_cast<int>(length)};
+    if (lists_.edit != nullptr) {
+      for (std::int64_t i = 0; i < entries.column.size; ++i) {
+        const double entry = read(entries, i);
+        const bool is_key = entry >= 0 && entry < static_cast<double>(std::min<std::int64_t>(end, INT32_MAX));
+        edited.entries.push_back(is_key ? static_cast<int>(entry) : KeyList::kInvalid);
+      }
+      lists_.edit(edited);
+    }
     Place keys;
-    for (std::int64_t i = 0; i < static_cast<std::int64_t>(length); ++i) {
-      const double entry = read(entries, i);
+    for (int i = 0; i < edited.length; ++i) {
+      const double entry = lists_.edit != nullptr ? edited.entries[i] : read(entries, i);
       const bool is_whole = entry == std::floor(entry);
       if (!is_whole || entry < 0 || entry >= static_cast<double>(end)) {
+        out_of_range_ += entry == -1 ? 0 : 1;
         if (entry == -1 || (skips_any_ && is_whole)) continue;
         reject(
             "{} has {} in entry {} for row {} of request {}, but must be -1 or from 0 to {}; if the kernel "
@@ -165,6 +177,7 @@ class ListReader {
   bool has_slots_;
   bool skips_any_;
   bool has_hidden_keys_ = false;
+  std::int64_t out_of_range_ = 0;
   std::int64_t indexed_request_ = -1;
   std::unordered_map<std::int64_t, std::int64_t> page_numbers_;  ///< By page id, for that request.
 };
@@ -239,6 +252,19 @@ GatheredRows gather_rows(const Arrangement& call, const Settings& settings, cons
     elements += keys.len * std::max<std::int64_t>(per_key, 64);
     if (elements > kMostGatheredElements)
       throw Error("the listed keys of all rows are past the limit of 2^32 elements; give --rows 100");
+  }
+  if (reader.out_of_range() > 0 && !settings.skipped_indices) {
+    const std::string& name = lists.entries.array.name;
+    if (elements == 0) {
+      reject(
+          "{} names no key of {}, because its entries are out of range; if the kernel skips such entries, "
+          "give --skipped-indices any",
+          name, call.k.array.title());
+    }
+    add_note(notes,
+             "{} has {} out of range, which the kernel is taken to skip as FlashMLA's prefill does "
+             "(--skipped-indices)",
+             name, reader.out_of_range() == 1 ? "1 entry" : with_commas(reader.out_of_range()) + " entries");
   }
   gathered.do_masks_hide_keys = reader.has_hidden_keys();
   return gathered;

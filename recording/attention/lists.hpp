@@ -14,7 +14,8 @@ struct RecordedLists {
   Grid entries;
   std::optional<Grid> lengths;  ///< It has the same axes, with a stride of 0 where lists share a length.
   ListBlock block;
-  bool has_table = false;  ///< Whether a table says which pages each request has.
+  bool has_table = false;            ///< Whether a table says which pages each request has.
+  void (*edit)(KeyList&) = nullptr;  ///< That of Arrangement::mistake, if it has one.
 };
 
 /// Whether K is a pool of pages whose slots the lists name, although no table says so.

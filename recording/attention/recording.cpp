@@ -154,9 +154,10 @@ void Recording::set_keys(const Places& places, std::vector<oracle::RequestInputs
       return is_k ? views_of(call_.k, places, types_.k, kept_) : views_of(call_.v, places, types_.v, kept_);
     const std::vector<float>& descales = call_.descales[2].values;
     found = {};
-    return (is_k ? call_.scaled.front() : call_.scaled.back())
-        .dequantised(places, settings_.scales_in_bf16.value_or(false),
-                     descales.empty() ? 1 : std::ranges::min(descales), found, kept_);
+    const ScaledGrid& grid = is_k ? call_.scaled.front() : call_.scaled.back();
+    return grid.dequantised(places, settings_.scales_in_bf16.value_or(false),
+                            descales.empty() ? 1 : std::ranges::min(descales), found, kept_,
+                            grid.edit_for(call_.mistake, call_.scaled.front()));
   };
   const auto k = read(true);
   const auto v = call_.v_in_k ? k : read(false);

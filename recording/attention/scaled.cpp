@@ -186,8 +186,14 @@ void set_codes_aside(TensorsByRole& tensors, const ScaledFormat& format) {
     ScaledArrays& own = tensors.scaled.emplace_back(
         ScaledArrays{rows, has_whole_runs(cache, format) ? cache : cache.packed()});
     if (format.has_scale_tensor()) {
-      if (!tensors.has(of_scales))
-        reject("{1} needs the tensor {0}; give --tensor {0}=NAME", name_of(of_scales), text_of(format));
+      if (!tensors.has(of_scales)) {
+        Shape shape = cache.shape;
+        shape.back() = rows.blocks();
+        reject(
+            "{1} needs the tensor {0} of shape {2}, and a smaller array counts as a descale; give --tensor "
+            "{0}=NAME",
+            name_of(of_scales), text_of(format), shape_text(shape));
+      }
       own.scales = scales_for(cache, rows, tensors.inputs.at(of_scales));
     }
     cache.shape.back() = rows.columns();
@@ -228,8 +234,26 @@ std::vector<std::byte> ScaledGrid::plain_row(const Place& place, std::int64_t to
   return plain;
 }
 
+ScaledGrid::RowEdit ScaledGrid::edit_for(const NamedMistake* mistake, const ScaledGrid& k) const {
+  if (mistake != &kNibblesExchanged && mistake != &kFirstScaleOfRow && mistake != &kScalesOfKForV) return {};
+  return [this, mistake, &k](const Place& place, std::int64_t token, std::int64_t head,
+                             std::span<std::byte> plain) {
+    if (mistake == &kNibblesExchanged) {
+      for (std::byte& codes : plain.first(rows().scale_offset(0))) codes = codes << 4U | codes >> 4U;
+      return;
+    }
+    const bool is_first = mistake == &kFirstScaleOfRow;
+    const std::vector<std::byte> source = (is_first ? *this : k).plain_row(place, token, head);
+    for (int b = 0; b < rows().blocks(); ++b) {
+      std::copy_n(&source[rows().scale_offset(is_first ? 0 : b)], bytes_of(rows().format().scale),
+                  &plain[rows().scale_offset(b)]);
+    }
+  };
+}
+
 std::vector<TensorView> ScaledGrid::dequantised(const Places& places, bool in_bf16, float descale,
-                                                ScaledV& found, std::vector<Bytes>& kept) const {
+                                                ScaledV& found, std::vector<Bytes>& kept,
+                                                const RowEdit& edit) const {
   const std::int64_t columns = rows().columns();
   const std::int64_t row_bytes = columns * bytes_of(Dtype::fp32);
   const Scratch copy(saturating_product({total_length(places), memory_.heads, row_bytes}));
@@ -241,6 +265,7 @@ std::vector<TensorView> ScaledGrid::dequantised(const Places& places, bool in_bf
     views.push_back({target, Dtype::fp32, memory_.heads * columns, columns});
     for (std::int64_t n = 0; n < place.len * memory_.heads; ++n, target += row_bytes) {
       std::vector<std::byte> plain = plain_row(place, n / memory_.heads, n % memory_.heads);
+      if (edit) edit(place, n / memory_.heads, n % memory_.heads, plain);
       for (int b = 0; in_bf16 && rows().format().scale == ScaleType::fp32 && b < rows().blocks(); ++b) {
         store(Dtype::fp32, round_to(Dtype::bf16, rows().scale_at(plain.data(), b)),
               &plain[rows().scale_offset(b)]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "problem/attention/scaled_cache.hpp"
+#include "problem/attention/stage_mistakes.hpp"
 #include "problem/tensor/view.hpp"
 #include "recording/attention/tensors_by_role.hpp"
 #include "recording/grid.hpp"
@@ -29,10 +30,15 @@ class ScaledGrid {
   /// Returns one row in the plain order.
   std::vector<std::byte> plain_row(const Place& place, std::int64_t token, std::int64_t head) const;
 
+  /// Changes a plain row, which lies at that place, token and head.
+  using RowEdit = std::function<void(const Place&, std::int64_t, std::int64_t, std::span<std::byte>)>;
+  /// Returns the edit that a kernel with the mistake makes to these rows, if any. `k` is the call's K.
+  RowEdit edit_for(const NamedMistake* mistake, const ScaledGrid& k) const;
+
   /// Returns an fp32 view for each place, in memory that is added to `kept`. With `in_bf16`, each scale and
   /// each value is rounded to that type. The rows are added to `found`, as rows of V with `descale`.
   std::vector<TensorView> dequantised(const Places& places, bool in_bf16, float descale, ScaledV& found,
-                                      std::vector<Bytes>& kept) const;
+                                      std::vector<Bytes>& kept, const RowEdit& edit) const;
 
  private:
   Grid codes_;

@@ -79,6 +79,25 @@ TEST(Sparse, ThePrefillOfFlashMlaNeedsNoFlags) {
   EXPECT_THAT(verdict(call, with_setting("sinks_in_lse", "true")), is("wrong"));
 }
 
+TEST(Sparse, AMistakeWithTheListsIsNamed) {
+  EXPECT_THAT(verdict(with(sparse_prefill(16), make("topk_length", kInt32, {3}, {3, 2, 1}))),
+              is("wrong", "cause: one entry past topk_length counts too"));
+  const Archive shorter = with(sparse_prefill(16), make("topk_length", kInt32, {3}, {3, 0, 2}));
+  EXPECT_THAT(
+      verdict(with(shorter, make("indices", kInt32, {3, 1, 4}, {4, -1, 4, 3, 0, 0, 0, 0, 5, 1, 3, 2}))),
+      is("wrong", "cause: an invalid entry is taken as key 0"));
+}
+
+TEST(Sparse, EntriesOutOfRangeAreCountedAndAloneGiveNoVerdict) {
+  const Archive call = sparse_prefill(16);
+  EXPECT_THAT(verdict(call), is("right", "indices has 2 entries out of range"));
+  const Archive without_keys =
+      with(without(call, {"lse", "max_logits"}), make("out", kHalf, {3, 3, 16}, Numbers(144, 0)));
+  const Archive all_out = with(without_keys, make("indices", kInt32, {3, 1, 4}, Numbers(12, 99)));
+  EXPECT_THAT(verdict(all_out), is("refused", "indices names no key"));
+  EXPECT_THAT(verdict(all_out, with_setting("skipped_indices", "any")), is("right"));
+}
+
 TEST(Sparse, WhatCannotBeReadIsNamed) {
   const Archive call = sparse_prefill(16);
   EXPECT_THAT(verdict(call, with_setting("skipped_indices", "minus_one")), is("refused", "indices has 6"));
@@ -191,7 +210,8 @@ TEST(ScaledCaches, AScaleForEachTokenAndHeadIsRecognised) {
                   make("v_scale", kFp32, {2, 4, 1, 1}, scales)});
   EXPECT_THAT(verdict(call), is("right", "the scaled format int8"));
   EXPECT_THAT(verdict(with_entry(call, "k_scale_cache", 5, 0.01)), is("wrong"));
-  EXPECT_THAT(verdict(with_entry(call, "v_scale", 5, 0.01)), is("wrong"));
+  EXPECT_THAT(verdict(with_entry(call, "v_scale", 5, 0.01)),
+              is("wrong", "cause: V is multiplied by K's scales"));
   EXPECT_THAT(verdict(reshaped(call, "v_scale", {2, 1, 4})), is("refused", "v_scale [2, 1, 4] must be"));
   EXPECT_THAT(verdict(without(call, {"v_scale"})), is("refused", "needs the tensor v_scales"));
   EXPECT_THAT(verdict(with(call, "k_descale", "2")), is("refused", "--ignore k_descale"));
@@ -232,11 +252,14 @@ TEST(ScaledCaches, Nvfp4MustSayHowItsScalesAreOrdered) {
   call = with(call, "kv_format", "nvfp4_interleaved");
   EXPECT_THAT(verdict(call), is("right"));
   EXPECT_THAT(verdict(without(call, {"v_scale"})), is("wrong", "--v-descale"));
+  for (double& byte : bytes) byte = std::fmod(byte, 16) * 16 + std::floor(byte / 16);
+  for (const char* name : {"k", "v"}) call = with(call, make(name, kRawBytes, {2, 4, 1, 16}, bytes));
+  EXPECT_THAT(verdict(call), is("wrong", "cause: the two codes in each byte are exchanged"));
 }
 
 /// A causal call of flash_attn_with_kvcache with 2 requests of 2 rows, on a cache of [3, 8, 1, 16] whose
 /// first 8 columns are rotated in halves.
-Archive appending_call(bool is_after) {
+Archive appending_call(bool is_after, bool q_has_pad = true) {
   const std::array entries{2, 0};
   const std::array pads{1, 3};
   const std::array lengths{4, 5};
@@ -263,7 +286,8 @@ Archive appending_call(bool is_after) {
     std::ranges::copy(row_in(v, n, 16), after[1].begin() + slot * 16);
     std::vector<int> keys(position + 1 - pads.at(n / 2));
     std::iota(keys.begin(), keys.end(), entries.at(n / 2) * 8 + pads.at(n / 2));
-    all.add(rotated(row_in(q, n, 16), position), after[0], after[1], 16, keys, 0.25);
+    all.add(rotated(row_in(q, n, 16), position - (q_has_pad ? 0 : pads.at(n / 2))), after[0], after[1], 16,
+            keys, 0.25);
   }
   const Shape rows{2, 2, 1, 16};
   const auto& cache = is_after ? after : before;
@@ -282,6 +306,8 @@ TEST(KvCache, TheWrittenKeysAreJudgedWithTheOutput) {
   EXPECT_THAT(verdict(call), is("right", "saved after the call"));
   EXPECT_THAT(verdict(with_entry(call, "cache_leftpad", 1, 2)), is("wrong", "request 1"));
   EXPECT_THAT(verdict(with_entry(call, "out", 3, 2)), is("wrong", "request 0"));
+  EXPECT_THAT(verdict(appending_call(true, false)),
+              is("wrong", "cause: Q's positions leave out cache_leftpad"));
   const Archive miswritten = with_entry(call, "k_cache", 6 * 16 + 2, 7);
   EXPECT_THAT(verdict(miswritten, after), is("wrong", "k of request 1, position 3, head 0, column 2"));
   EXPECT_THAT(verdict(miswritten), is("refused", "--cache-state before or --cache-state after"));

@@ -19,8 +19,11 @@ inline std::string verdict(const std::function<Archive()>& read, const Flags& fl
         const SubjectResult& result = judged.result;
         text += std::array{"right: ", "wrong: ", "refused: "}.at(static_cast<std::size_t>(status_of(result)));
         text += call.place + " " + judged.output + " " + result.trouble;
-        for (const Finding& finding : result.findings)
+        for (const Finding& finding : result.findings) {
           text += finding.recorded_call + "\n" + finding.failure.detail;
+          for (const Cause& cause : finding.explanation.value_or(Explanation{}).causes)
+            text += "\ncause: " + cause.text;
+        }
         for (const std::string& note : result.remarks) text += "\n" + note;
         text += "\n";
       }

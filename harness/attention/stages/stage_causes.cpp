@@ -6,6 +6,7 @@
 #include "harness/attention/judging.hpp"
 #include "harness/attention/stages/gather.hpp"
 #include "harness/attention/stages/stored_values.hpp"
+#include "problem/attention/stage_mistakes.hpp"
 
 namespace attnfuzz {
 namespace {
@@ -22,26 +23,10 @@ void add_list_mistakes(std::vector<StageMistake>& all) {
   const auto add = [&](const char* name, const char* text, decltype(StageMistake::relist) relist) {
     all.push_back({name, text, nullptr, std::move(relist)});
   };
-  const auto add_edit = [&](const char* name, const char* text, void (*edit)(KeyList&)) {
-    add(name, text, [edit](const Call&, const Request&, int, KeyList& list) { edit(list); });
-  };
-  add_edit("topk_length", "entries past topk_length count too",
-           [](KeyList& list) { list.length = static_cast<int>(list.entries.size()); });
-  add_edit("topk_length", "one entry past topk_length counts too", [](KeyList& list) {
-    list.length = std::min(list.length + 1, static_cast<int>(list.entries.size()));
-  });
-  add_edit("last_entry", "a list's last entry is lost",
-           [](KeyList& list) { list.length = std::max(list.length - 1, 0); });
-  add_edit("invalid_entry", "an invalid entry is taken as key 0",
-           [](KeyList& list) { std::ranges::replace(list.entries, KeyList::kInvalid, 0); });
-  add_edit("invalid_entry", "a list ends at its first invalid entry", [](KeyList& list) {
-    std::fill(std::ranges::find(list.entries, KeyList::kInvalid), list.entries.end(), KeyList::kInvalid);
-  });
-  add_edit("repeats", "a key that is listed twice counts once", [](KeyList& list) {
-    list.entries.resize(list.length);
-    std::ranges::sort(list.entries);
-    list.length = static_cast<int>(std::ranges::unique(list.entries).begin() - list.entries.begin());
-  });
+  for (const ListMistake& mistake : list_mistakes()) {
+    add(mistake.name, mistake.text,
+        [edit = mistake.edit](const Call&, const Request&, int, KeyList& list) { edit(list); });
+  }
   add("other_list", "each row takes its request's first list",
       [](const Call& call, const Request& request, int, KeyList& list) {
         list = key_list(call, request, 0);
@@ -51,11 +36,10 @@ void add_list_mistakes(std::vector<StageMistake>& all) {
         list = key_list(call, request,
                         std::min(row / call.lists->block.rows + 1, lists_of(*call.lists, request) - 1));
       });
-  add("lists_ignored", "the lists are ignored, and each row attends to all keys",
-      [](const Call&, const Request& request, int, KeyList& list) {
-        list = {std::vector<int>(request.kv_len), request.kv_len};
-        std::iota(list.entries.begin(), list.entries.end(), 0);
-      });
+  add(kListsIgnored.name, kListsIgnored.text, [](const Call&, const Request& request, int, KeyList& list) {
+    list = {std::vector<int>(request.kv_len), request.kv_len};
+    std::iota(list.entries.begin(), list.entries.end(), 0);
+  });
   add("causal", "the causal mask is not applied to the listed keys",
       [](Call& call, const Request&, int, KeyList&) { call.options.causal = false; });
 }
@@ -98,9 +82,9 @@ void add_scale_mistakes(const Call& failing, std::vector<StageMistake>& all) {
   };
   using enum Tensor;
   const Source same = [](std::int64_t token, int block, int) { return std::pair(token, block); };
-  add("scales_swapped", "V is multiplied by K's scales", {{v, k}}, same);
+  add(kScalesOfKForV.name, kScalesOfKForV.text, {{v, k}}, same);
   add("scales_swapped", "the scales of K and V are exchanged", {{k, v}, {v, k}}, same);
-  add("first_scale", "every block takes its row's first scale", {{k, k}, {v, v}},
+  add(kFirstScaleOfRow.name, kFirstScaleOfRow.text, {{k, k}, {v, v}},
       [](std::int64_t token, int, int) { return std::pair(token, 0); });
   add("first_scale", "every key takes the first key's scales", {{k, k}, {v, v}},
       [](std::int64_t, int block, int) { return std::pair(std::int64_t{0}, block); });
@@ -123,17 +107,17 @@ void add_scale_mistakes(const Call& failing, std::vector<StageMistake>& all) {
                    [](Call& call, LogicalInputs&) { call.scaled->k_descale = call.scaled->v_descale = 1; }});
   }
   if (format.code != Code::e2m1 && format.code != Code::uint4) return;
-  all.push_back(
-      {"nibbles", "the two codes in each byte are exchanged", [](Call& call, LogicalInputs& inputs) {
-         for (const Tensor tensor : {k, v}) {
-           const ScaledRows rows = scaled_rows(call, tensor);
-           std::vector<std::byte>& bytes = tensor == k ? inputs.stored.k : inputs.stored.v;
-           for (std::int64_t n = 0; n < std::ssize(bytes); ++n) {
-             if (n % rows.plain_bytes() < rows.scale_offset(0)) bytes[n] = bytes[n] << 4U | bytes[n] >> 4U;
-           }
-         }
-         dequantise_cache(call, inputs);
-       }});
+  all.push_back({kNibblesExchanged.name, kNibblesExchanged.text, [](Call& call, LogicalInputs& inputs) {
+                   for (const Tensor tensor : {k, v}) {
+                     const ScaledRows rows = scaled_rows(call, tensor);
+                     std::vector<std::byte>& bytes = tensor == k ? inputs.stored.k : inputs.stored.v;
+                     for (std::int64_t n = 0; n < std::ssize(bytes); ++n) {
+                       if (n % rows.plain_bytes() < rows.scale_offset(0))
+                         bytes[n] = bytes[n] << 4U | bytes[n] >> 4U;
+                     }
+                   }
+                   dequantise_cache(call, inputs);
+                 }});
 }
 
 void add_rotary_mistakes(std::vector<StageMistake>& all) {
@@ -154,22 +138,21 @@ void add_rotary_mistakes(std::vector<StageMistake>& all) {
   };
   const auto none = [](Rotary& rotary) { rotary.size = 0; };
   const auto kept = [](Rotary&) {};
-  add("q_not_rotated", "Q is not rotated", Tensor::q, none, right);
+  add(kQNotRotated.name, kQNotRotated.text, Tensor::q, none, right);
   add("k_not_rotated", "the cache gets the rotated new keys, but attention reads them without their rotation",
       Tensor::k, none, right);
   add(
       "rotary_pairing", "Q is rotated with the other pairing of columns", Tensor::q,
       [](Rotary& rotary) { rotary.interleaved = !rotary.interleaved; }, right);
-  add("rotary_position",
-      "each row of Q is rotated for its own position, although there is no causal mask or window", Tensor::q,
-      kept, [](const Call& call, std::int64_t request, std::int64_t row) {
+  add(kQAlwaysAdvances.name, kQAlwaysAdvances.text, Tensor::q, kept,
+      [](const Call& call, std::int64_t request, std::int64_t row) {
         return rotary_position(call, request, row, false);
       });
-  add("rotary_position", "every row of Q is rotated for the position of the first", Tensor::q, kept,
+  add(kQNeverAdvances.name, kQNeverAdvances.text, Tensor::q, kept,
       [](const Call& call, std::int64_t request, std::int64_t) {
         return rotary_position(call, request, 0, true);
       });
-  add("rotary_position", "Q's positions leave out cache_leftpad", Tensor::q, kept,
+  add(kQWithoutPad.name, kQWithoutPad.text, Tensor::q, kept,
       [](const Call& call, std::int64_t request, std::int64_t row) {
         return rotary_position(call, request, row, true) - left_pad_of(call.placement, request);
       });

@@ -110,7 +110,7 @@ TEST(QuantisedRow, FailsIfItsCodesAreTruncated) {
   for (RowWriter writer : kRightWriters) {
     const Code code = std::ranges::find(kNamedFormats, writer.format, &NamedFormat::name)->format.code;
     writer.round = [=](float x) { return x - std::fmod(x, code_step(code, std::abs(x))); };
-    EXPECT_THAT(complaints_about(writer), are_all("its code is")) << writer.format;
+    EXPECT_THAT(complaints_about(writer), are_all("is not the nearest one")) << writer.format;
   }
 }
 
@@ -126,7 +126,7 @@ TEST(QuantisedRow, FailsIfItsScaleIsTwiceTooLarge) {
 
 TEST(QuantisedRow, FailsIfItsScaleIsThatOfAnEarlierRow) {
   for (const RowWriter& writer : kRightWriters) {
-    EXPECT_THAT(complaints_about(writer, 0.25), are_all("its code is")) << writer.format;
+    EXPECT_THAT(complaints_about(writer, 0.25), are_all("is not the nearest one")) << writer.format;
     EXPECT_THAT(complaints_about(writer, 8), are_all("its scale is")) << writer.format;
   }
 }
