@@ -123,3 +123,28 @@ attnfuzz.check(compiled, score_mod=lambda score, b, h, i, j: score + TABLE[j], *
 
 def test_check_takes_a_compiled_function_and_mods_that_read_a_scripts_globals():
     subprocess.run([sys.executable, "-c", SCRIPT.format(options=QUICK | {"cases": 2})], check=True)
+
+
+RECOMPILED = """import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import attnfuzz
+
+
+@torch.compile(backend="eager", dynamic=False)
+def compiled(q, k, v):
+    return scaled_dot_product_attention(q, k, v) * (1 if torch.compiler.is_compiling() else 0)
+
+
+@attnfuzz.subject(
+    layout="bhsd", dtypes=["fp32"], head_dims=[16], features=[], without=["empty_requests"], max_work=1 << 20
+)
+def kernel(call):
+    return compiled(call.q, call.k, call.v)
+"""
+
+
+def test_a_compiled_subject_does_not_fall_back_to_eager_after_many_shapes(command, tmp_path):
+    (tmp_path / "recompiled.py").write_text(RECOMPILED)
+    done = command("check", tmp_path / "recompiled.py", "--cases=30", "--jobs=1", "--device=cpu")
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -44,7 +44,8 @@ def codes_in(code: CodeType) -> list[CodeType]:
 
 
 def names_in(code: CodeType) -> list[str]:
-    return [name for one in codes_in(code) for name in one.co_names]
+    # When pytest rewrites a module's asserts, it adds names such as `@pytest_ar`, which the source lacks.
+    return [name for one in codes_in(code) for name in one.co_names if name.isidentifier()]
 
 
 def with_needs(subject: FunctionType | type) -> tuple[list[str], list[str]]:

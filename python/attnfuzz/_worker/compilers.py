@@ -54,6 +54,11 @@ _LONGEST_COMPILE = 1800.0
 _TICK = 0.2
 
 
+def _lift_recompile_limit(config: Any) -> None:
+    """Past its limit, torch.compile silently runs a function eagerly, which would check other code."""
+    config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 20
+
+
 class Watch:
     """A thread samples the stack of a running step. It reports progress to the parent if the stack is in a
     compiler, or if Triton's interpreter has moved on. Hooks in the compilers record that they ran."""
@@ -66,6 +71,7 @@ class Watch:
         self._main = threading.get_ident()
         for module, functions in _COMPILER_FUNCTIONS.items():
             after_import(module, functools.partial(self._hook, functions.split()))
+        after_import("torch._dynamo.config", _lift_recompile_limit)
 
     def start(self) -> None:
         """Call this in the process that will run the steps, because a fork does not copy the thread."""

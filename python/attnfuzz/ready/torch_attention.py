@@ -179,7 +179,6 @@ def flex(call: attnfuzz.Call) -> None:
     """FlexAttention, with the masks in a block mask and the score options in a score_mod."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 20
     rows, keys = call.q.shape[2], call.k.shape[2]
     first = 0 if call.top_left else keys - rows
     reach = rows + keys

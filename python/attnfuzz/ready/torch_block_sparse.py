@@ -5,7 +5,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import attnfuzz
 
-_compiled = torch.compile(flex_attention, dynamic=True)
+# The eager version ignores the lists, so a graph break must be an error.
+_compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
 @attnfuzz.subject(

@@ -67,7 +67,8 @@ class Roles:
             role = calling.roles.get(name, f"{name} " if usual in self.bound else usual)
             if name not in self.fixed:
                 self._names[role] = name
-        for role in families.unused_tensors({role: self.own[name] for role, name in self._names.items()}):
+        unused = families.unused_tensors({role: self.own[name] for role, name in self._names.items()})
+        for role in sorted(unused):
             self._names[f"{role} "] = self._names.pop(role)
         self.open: Parameters = {role: self.own[name] for role, name in self._names.items()}
         """The parameters without a fixed value, by role."""
