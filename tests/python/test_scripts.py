@@ -13,7 +13,9 @@ from rehearsal import rehearse, request_for, script_of
 import attnfuzz
 from attnfuzz import _core
 from attnfuzz._arrays import VIEW_AS, as_floats, tensors_in, to_host
+from attnfuzz._ops.backward.autograd import jax_gradients
 from attnfuzz._repro.script import _comment
+from attnfuzz._repro.source import with_needs
 
 SCORES = ["normal", "peaked", "flat", "rising", "falling", "far_below", "far_apart", "needle", "comb"]
 VALUES = ["normal", "stripes", "probe", "spelled", "one_sign"]
@@ -153,3 +155,9 @@ def merge_in_numpy(merge): ...
 def test_a_subjects_words_stay_a_comment():
     text = "\n".join(_comment('coding: rot13\rimport os\x0c\x00\nraise SystemExit """'))
     assert compile(text.encode(), "script", "exec").co_names == ()
+
+
+def test_the_imports_of_a_copied_function_run_although_it_names_an_alias_of_a_type():
+    imports, _ = with_needs(jax_gradients)
+    assert imports
+    exec("\n".join(imports), {})

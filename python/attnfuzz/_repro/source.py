@@ -64,7 +64,8 @@ def with_needs(subject: FunctionType | type) -> tuple[list[str], list[str]]:
                     add(thing)
             elif home.startswith("attnfuzz."):
                 imports[f"from types import SimpleNamespace as {name}"] = None
-            elif thing is not None and home:
+            elif thing is not None and getattr(sys.modules.get(home), name, None) is thing:
+                # An alias of a type, which only annotations use, has another name in its own module.
                 imports[f"from {home} import {name}"] = None
         sources[one] = source_of(one)
 

@@ -5,9 +5,6 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import attnfuzz
 
-# The eager version ignores the lists, so a graph break must be an error.
-_compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
-
 
 @attnfuzz.subject(
     layout="bhsd",
@@ -32,4 +29,6 @@ def flex(call: attnfuzz.Call) -> None:
         seq_lengths=(call.q.shape[2], call.k.shape[2]),
         compute_q_blocks=False,
     )
-    call.out[...] = _compiled(call.q, call.k, call.v, block_mask=blocks, enable_gqa=True)
+    # The eager version ignores the lists, so a graph break must be an error.
+    compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    call.out[...] = compiled(call.q, call.k, call.v, block_mask=blocks, enable_gqa=True)
