@@ -9,6 +9,7 @@ set(ATTNFUZZ_OPTIMISED_TEST_SOURCES
 # tests do on small ones. A * stands for any text, and CTest fails if an entry matches no test.
 set(ATTNFUZZ_SLOW_TESTS
   AllSmallBatches.InEveryMode
+  BackwardCases.ADefaultRunHasLongSums*
   Campaign.MergedShardsEqualOneRun
   Causes.APlanted*
   Causes.OtherFaultsGetNone
@@ -16,6 +17,7 @@ set(ATTNFUZZ_SLOW_TESTS
   Commands.BundledKernelsPassOnTheCpuBackEnd
   DrawSplit.ReachesTheEdgesAndThePlannerIsRightThere
   Each/Forms.*/bhsd_in_fp64
+  Each/StagedSubject.GetsValidCasesWithEveryFeature*
   Findings.APlannerMayDifferFromVllm
   Findings.DoNotDependOnTheNumberOfWorkers
   Findings.EachFaultIsReportedOnceAndHidesNoOther

@@ -220,6 +220,7 @@ std::vector<recording::Entry> metadata_of(const Call& call, const Contract& cont
 /// FlashAttention's lengths count the left pad, but not the new keys.
 Array cache_seqlens_of(const Call& call) {
   std::vector<std::int32_t> lengths;
+  lengths.reserve(call.requests.size());
   for (const Request& request : call.requests) {
     lengths.push_back(left_pad_of(call.placement, std::ssize(lengths)) + request.kv_len -
                       (call.append ? request.q_len : 0));

@@ -112,7 +112,7 @@ class ScaledRow {
   SIMT_DEVICE uint8_t* scale_address(int block) const {
     int64_t index = block;
     if (cache_.is_interleaved) {
-      const int64_t flat = slot_ / 4 * 4 * blocks() + 4 * block + slot_ % 4;
+      const int64_t flat = slot_ / 4 * 4 * blocks() + int64_t{4} * block + slot_ % 4;
       index = flat / blocks() * cache_.scales.token_stride + flat % blocks();
     }
     return scales_ + index * bytes_of(scaling_.scale) +
@@ -123,7 +123,7 @@ class ScaledRow {
   }
 
   SIMT_DEVICE uint8_t* codes_of(int block) const {
-    return codes_ + block * code_bytes(cache_.block) +
+    return codes_ + int64_t{block} * code_bytes(cache_.block) +
            (is_blockwise() ? (block + 1) * bytes_of(scaling_.scale) : 0);
   }
   /// The index in its block of the column whose code is in nibble `half` of byte `byte`.

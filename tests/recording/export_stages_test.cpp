@@ -76,7 +76,7 @@ TEST_P(ExportedStages, MeanWhatTheirCasesDo) { expect_same_meanings(GetParam(), 
 
 TEST_P(ExportedStages, PassWithRightOutputsOnly) {
   expect(
-      "sed 's/\"max_work\": [0-9]*/\"max_work\": 2000000/' " + contract_path(GetParam()) + " > contract.json",
+      R"(sed 's/"max_work": [0-9]*/"max_work": 2000000/' )" + contract_path(GetParam()) + " > contract.json",
       0);
   expect("attnfuzz export calls --cases 8 --contract contract.json", 0);
   const std::vector<Source> cases = cases_in("calls");

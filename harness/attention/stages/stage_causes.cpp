@@ -67,7 +67,7 @@ void move_scales(const Call& call, Tensor tensor, const StoredInputs& from, Tens
 
 void add_scale_mistakes(const Call& failing, std::vector<StageMistake>& all) {
   using Source = std::pair<std::int64_t, int> (*)(std::int64_t token, int block, int blocks);
-  const auto add = [&](const char* name, const char* text, std::vector<std::array<Tensor, 2>> moves,
+  const auto add = [&](const char* name, const char* text, const std::vector<std::array<Tensor, 2>>& moves,
                        Source source) {
     all.push_back({name, text, [=](Call& call, LogicalInputs& inputs) {
                      const StoredInputs before = inputs.stored;

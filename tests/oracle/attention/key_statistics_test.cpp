@@ -38,7 +38,7 @@ class RowStatistics : public ::testing::Test {
   }
 
   Call call_{{1, 1, 8, 8}, Dtype::bf16};
-  const double sum_ = std::exp(-1) + std::exp(2) + std::exp(1);
+  const double sum_ = std::exp(-1) + std::exp(2) + std::numbers::e;
 };
 
 TEST_F(RowStatistics, PassWhenRightAndAreAllJudged) {
