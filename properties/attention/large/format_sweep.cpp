@@ -88,7 +88,7 @@ std::optional<Call> draw_in_order(Choices& choices, const Contract& contract, co
     Outline outline = plain;
     if (attempt > 0)
       add_if_allowed(contract, {choices.pick({Feature::strides, Feature::cache_layout})}, outline.features);
-    const Call call =
+    Call call =
         draw_from_outline(choices, choices, contract, budget, outline,
                           [&](const Contract& narrow, Call& drawn) { draw_options(choices, narrow, drawn); });
     const Case c{{call}};
