@@ -51,7 +51,7 @@ std::vector<Variant> variants_of(const Contract& contract) {
   return variants;
 }
 
-/// A chunk fills at least one query tile of 64 rows, if the budget allows.
+/// A chunk is a few rows longer than a query tile of 64, 128 or 256 rows, if the budget allows.
 Outline draw_outline(Choices& choices, const Contract& contract, const Variant& variant, bool is_decode) {
   using enum Feature;
   Outline outline{.features = with_required(contract, {scaled_kv}),
@@ -65,10 +65,11 @@ Outline draw_outline(Choices& choices, const Contract& contract, const Variant& 
   for (const Feature feature : {permuted_pages, causal, key_lists, append}) {
     if (!choices.one_in(3)) add_if_allowed(contract, {feature}, outline.features);
   }
-  const int keys = std::min(choices.between(70, 140), contract.max_kv_len);
+  const int tile = is_decode ? 64 : choices.pick({64, 128, 256});
+  const int keys = std::min(tile + choices.between(6, 76), contract.max_kv_len);
   const int batch = contract.has(several_requests) && is_decode ? std::min(3, contract.max_batch) : 1;
   outline.keys = {keys, std::min(keys, 20)};
-  outline.rows = {is_decode ? 1 : std::min({choices.between(64, 70), keys, contract.max_q_len})};
+  outline.rows = {is_decode ? 1 : std::min({tile + choices.between(0, 6), keys, contract.max_q_len})};
   outline.batch = {batch, std::min(batch, 2)};
   outline.is_prompt = contract.lengths.has(LengthRule::q_equals_kv);
   if (outline.is_prompt) outline.rows = outline.keys;
