@@ -10,6 +10,7 @@
 #include "fuzz/catalogue.hpp"
 #include "problem/gate/gate_file.hpp"
 #include "properties/operations.hpp"
+#include "recording/delta/names.hpp"
 #include "recording/roles.hpp"
 #include "report/text.hpp"
 #include "support/duration.hpp"
@@ -253,6 +254,22 @@ void declare_fuzz(CLI::App& command, Options& options) {
   add_running_flags(command, options);
 }
 
+void add_setting(CLI::App& command, const recording::SettingInfo& setting, const char* group,
+                 recording::Flags& flags) {
+  const std::string name = setting.name;
+  if (name == "causal") {
+    const auto read = [&](std::int64_t count) { flags.settings["causal"] = count > 0 ? "true" : "false"; };
+    command.add_flag_function("--causal,!--no-causal", read, setting.help)->group(group);
+    return;
+  }
+  std::string spellings = recording::flag_of(name);
+  // The setting's first alias, which is the usual spelling in metadata, is a flag too.
+  if (const std::string_view others = setting.other_names; !others.empty())
+    spellings += "," + recording::flag_of(others.substr(0, others.find(' ')));
+  const auto read = [&flags, name](const std::string& text) { flags.settings[name] = text; };
+  add_flag(command, spellings, setting.value, setting.help, read)->group(group);
+}
+
 void declare_judge(CLI::App& command, Options& options) {
   recording::Flags& flags = options.recording;
   add_positional(command, "RECORDING", options.paths,
@@ -267,8 +284,9 @@ void declare_judge(CLI::App& command, Options& options) {
   add_repeatable(
       command, "--tensor", "ROLE=NAME", flags.tensors,
       fmt::format("Use the array or key NAME in this role. Attention has the roles {}. Its gradients are "
-                  "dout, dlse, dq, dk, dv, dsinks, dmask and dbias. A merge has {}",
-                  fmt::join(names(recording::Role{}), ", "), fmt::join(names(merge::MergeTensor{}), ", ")));
+                  "dout, dlse, dq, dk, dv, dsinks, dmask and dbias. A merge has {}. The delta rule has {}",
+                  fmt::join(names(recording::Role{}), ", "), fmt::join(names(merge::MergeTensor{}), ", "),
+                  fmt::join(names(recording::DeltaRole{}), ", ")));
   add_count(command, "--rows", options.rows, "Judge only this many query rows, spread evenly [all]");
   add_oracle(command, options);
   add_jobs(command, options, "The number of threads [one per core]");
@@ -277,20 +295,10 @@ void declare_judge(CLI::App& command, Options& options) {
   add_verbose(command, options);
 
   constexpr const char* kGroup = "Options of the recorded call, which override the file's";
-  for (const recording::SettingInfo& setting : recording::all_settings()) {
-    const std::string name = setting.name;
-    if (name == "causal") {
-      const auto read = [&](std::int64_t count) { flags.settings["causal"] = count > 0 ? "true" : "false"; };
-      command.add_flag_function("--causal,!--no-causal", read, setting.help)->group(kGroup);
-      continue;
-    }
-    std::string spellings = recording::flag_of(name);
-    // The setting's first alias, which is the usual spelling in metadata, is a flag too.
-    if (const std::string_view others = setting.other_names; !others.empty())
-      spellings += "," + recording::flag_of(others.substr(0, others.find(' ')));
-    const auto read = [&flags, name](const std::string& text) { flags.settings[name] = text; };
-    add_flag(command, spellings, setting.value, setting.help, read)->group(kGroup);
-  }
+  for (const recording::SettingInfo& setting : recording::all_settings())
+    add_setting(command, setting, kGroup, flags);
+  for (const recording::SettingInfo& setting : recording::delta_settings())
+    add_setting(command, setting, "Options of a recorded call of the delta rule", flags);
 }
 
 void declare_export(CLI::App& command, Options& options) {

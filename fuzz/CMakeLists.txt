@@ -9,7 +9,7 @@ target_link_libraries(attnfuzz_fuzz_subjects PRIVATE attnfuzz_adapters_cpu)
 add_library(attnfuzz_fuzz STATIC
   any_subject.cpp bundled.cpp case_file.cpp recordings.cpp
   attention/key_lists.cpp attention/list_model.cpp attention/page_table.cpp attention/table_model.cpp
-  planner/batch_split.cpp planner/calls.cpp)
+  delta/state_slots.cpp planner/batch_split.cpp planner/calls.cpp)
 attnfuzz_compile_together(attnfuzz_fuzz)
 # Only the objects: a plug-in's link options would hide a sanitizer's allocator from shared libraries.
 target_sources(attnfuzz_fuzz PRIVATE $<TARGET_OBJECTS:attnfuzz_fuzz_subjects> $<TARGET_OBJECTS:attnfuzz_adapters_cpu>)

@@ -34,7 +34,7 @@ endfunction()
 add_library(attnfuzz_fuzz_driver OBJECT EXCLUDE_FROM_ALL driver.cpp)
 target_link_libraries(attnfuzz_fuzz_driver PRIVATE attnfuzz_fuzz)
 add_custom_target(attnfuzz_fuzzers ALL)
-foreach(name attention backward batch_split case_file key_lists merge page_table recordings)
+foreach(name attention backward batch_split case_file delta key_lists merge page_table recordings state_slots)
   add_dependencies(attnfuzz_fuzzers attnfuzz_fuzz_${name})
   add_library(attnfuzz_entry_${name} OBJECT EXCLUDE_FROM_ALL linked_target.cpp)
   target_include_directories(attnfuzz_entry_${name} PRIVATE ${PROJECT_SOURCE_DIR})
@@ -59,6 +59,7 @@ attnfuzz_compile_again(attnfuzz_guiding_planner attnfuzz_planner)
 attnfuzz_compile_again(attnfuzz_guiding_readers attnfuzz_problem
   attention/case_file.cpp attention/contract_file.cpp attention/validate.cpp gate/known_failure.cpp merge/case_file.cpp
   attention/key_lists.cpp attention/rotary.cpp attention/stages.cpp tensor/scaled_format.cpp tensor/scaled_format_file.cpp
+  delta/case_file.cpp delta/contract.cpp delta/validate.cpp
   backward/case.cpp backward/contract.cpp backward/pass.cpp operations.cpp planner/case.cpp ../support/field.cpp ../support/text_file.cpp)
 attnfuzz_compile_together(attnfuzz_guiding_readers)
 foreach(part kernels planner readers)
@@ -71,10 +72,12 @@ attnfuzz_add_fuzzer(attnfuzz_fuzz_attention attention attnfuzz_guiding_kernels a
 attnfuzz_add_fuzzer(attnfuzz_fuzz_backward backward attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_batch_split batch_split attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_case_file case_file attnfuzz_guiding_readers)
+attnfuzz_add_fuzzer(attnfuzz_fuzz_delta delta attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_key_lists key_lists attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_merge merge attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_page_table page_table attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 attnfuzz_add_fuzzer(attnfuzz_fuzz_recordings recordings)
+attnfuzz_add_fuzzer(attnfuzz_fuzz_state_slots state_slots attnfuzz_guiding_kernels attnfuzz_guiding_planner)
 
 # For fuzz/coverage: the same programs, counting lines for llvm-cov instead.
 attnfuzz_compile_again(attnfuzz_counted_kernels attnfuzz_kernels_cpu)
@@ -83,7 +86,7 @@ foreach(part kernels planner)
   target_compile_options(attnfuzz_counted_${part} PRIVATE -fprofile-instr-generate -fcoverage-mapping -fno-sanitize=all)
 endforeach()
 add_custom_target(attnfuzz_line_counters)
-foreach(name attention backward batch_split key_lists merge page_table)
+foreach(name attention backward batch_split delta key_lists merge page_table state_slots)
   attnfuzz_add_fuzzer(attnfuzz_lines_${name} ${name} attnfuzz_counted_kernels attnfuzz_counted_planner)
   target_link_options(attnfuzz_lines_${name} PRIVATE -fprofile-instr-generate)
   add_dependencies(attnfuzz_line_counters attnfuzz_lines_${name})

@@ -21,6 +21,8 @@ inline constexpr std::array kTargets{
     TargetInfo{"batch-split", "attnfuzz_fuzz_batch_split",
                "the planner, checked against the rules for a correct split", 256, false},
     TargetInfo{"case-file", "attnfuzz_fuzz_case_file", "the readers of cases and contracts", 4096, true},
+    TargetInfo{"delta", "attnfuzz_fuzz_delta",
+               "cases of the delta rule, run on the bundled kernels or on any subject", 512, false},
     TargetInfo{"key-lists", "attnfuzz_fuzz_key_lists",
                "lists of keys and of blocks with any entries, run on the bundled sparse kernels", 1024,
                false},
@@ -29,6 +31,9 @@ inline constexpr std::array kTargets{
     TargetInfo{"page-table", "attnfuzz_fuzz_page_table",
                "valid and invalid block tables in dense, CSR and per-token form", 256, false},
     TargetInfo{"recordings", "attnfuzz_fuzz_recordings", "the readers of tensor files and pickles", 4096,
-               true}};
+               true},
+    TargetInfo{"state-slots", "attnfuzz_fuzz_state_slots",
+               "tables of state slots and accepted counts, run on the bundled kernels of the delta rule", 256,
+               false}};
 
 }  // namespace attnfuzz::fuzz

@@ -8,6 +8,7 @@
 #include "fuzz/target.hpp"
 #include "recording/attention/doubts.hpp"
 #include "recording/calls.hpp"
+#include "recording/delta/reader.hpp"
 #include "recording/io/formats.hpp"
 #include "recording/io/pickle.hpp"
 #include "recording/merge/reader.hpp"
@@ -292,6 +293,10 @@ class Recordings final : public ReaderTarget<Reading> {
     const recording::RecordedCall call = recording::calls_in(std::move(archive), {}).back();
     // The reader of each operation gets every call, and must either read it or refuse it.
     unless_refused([&] { return recording::read_merges(call.archive, call.flags); });
+    unless_refused([&] {
+      const recording::DeltaItems items(call.archive, call.flags);
+      return recording::read_delta(items, items.require(recording::DeltaRole::out));
+    });
     recording::Recording recorded = recording::Recording::read(call.archive, call.flags);
     kind = Reading::judged;
     const recording::RecordedOutput& output = recorded.outputs().front();

@@ -16,10 +16,12 @@ SEEDS = {
     "backward": 28,
     "batch-split": 50,
     "case-file": 28,
+    "delta": 20,
     "key-lists": 20,
     "merge": 16,
     "page-table": 38,
     "recordings": 30,
+    "state-slots": 10,
 }
 
 

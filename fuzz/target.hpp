@@ -138,6 +138,7 @@ std::unique_ptr<Target> bundled(std::string_view target);
 std::unique_ptr<Target> batch_split();
 std::unique_ptr<Target> case_file();
 std::unique_ptr<Target> key_lists();
+std::unique_ptr<Target> state_slots();
 std::unique_ptr<Target> page_table();
 std::unique_ptr<Target> recordings();
 

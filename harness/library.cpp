@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <deque>
 #include <filesystem>
 #include <fstream>
 
@@ -14,8 +15,16 @@
 namespace attnfuzz {
 namespace {
 
-/// Later minor versions have added only to the structures that attnfuzz itself allocates.
 constexpr std::uint32_t kOldestMinor = 1;
+
+/// A library allocates its own subjects, so one of an earlier minor version ends before the later members.
+/// The copy lasts as long as the library, which is never unloaded.
+const AttnfuzzSubject* whole_copy(const AttnfuzzSubject& subject) {
+  static std::deque<AttnfuzzSubject> copies;
+  AttnfuzzSubject& copy = copies.emplace_back();
+  std::memcpy(&copy, &subject, subject.abi_minor < 4 ? offsetof(AttnfuzzSubject, delta) : sizeof copy);
+  return &copy;
+}
 
 /// The loader maps a truncated library without complaint, and dies of SIGBUS when it reads the missing part.
 void check_file(const std::string& path) {
@@ -46,7 +55,7 @@ void check_file(const std::string& path) {
   if (size < needed) throw Error(fmt::format("is truncated: it has {} bytes of {}", size, needed));
 }
 
-void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
+void check_version(const AttnfuzzSubject& subject) {
   if (subject.abi_major != ATTNFUZZ_ABI_MAJOR || subject.abi_minor < kOldestMinor ||
       subject.abi_minor > ATTNFUZZ_ABI_MINOR) {
     throw Error(
@@ -54,6 +63,9 @@ void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
                     "this release's subject.h, and with abi_major and abi_minor set from its macros",
                     subject.abi_major, subject.abi_minor, ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR));
   }
+}
+
+void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
   if (subject.name == nullptr || subject.name[0] == 0)
     throw Error(fmt::format("subject {} has no name", index));
   std::uint32_t device = 0;
@@ -63,8 +75,8 @@ void check_subject(const AttnfuzzSubject& subject, std::size_t index) {
   }
   const auto operations = operations_of(subject);
   if (operations.size() != 1)
-    throw Error(
-        fmt::format("subject {} must have exactly one of the functions run, split and merge", subject.name));
+    throw Error(fmt::format("subject {} must have exactly one of the functions run, split, merge and delta",
+                            subject.name));
   if (!operations.front()->has_tensors && device != ATTNFUZZ_CPU)
     throw Error(fmt::format("{} is {}, so its device must be ATTNFUZZ_CPU", subject.name,
                             operations.front()->subject));
@@ -85,6 +97,8 @@ std::vector<LoadedSubject> load(const std::string& path) {
   std::vector<LoadedSubject> subjects;
   while (const AttnfuzzSubject* subject = entry(subjects.size())) {
     if (subjects.size() == kMost) throw Error("attnfuzz_subject() must return null after the last subject");
+    check_version(*subject);
+    subject = whole_copy(*subject);
     check_subject(*subject, subjects.size());
     subjects.push_back({subject, subject->device == ATTNFUZZ_CPU ? seed : nullptr});
     if (tuned != nullptr) subjects.back().has_tuned = [tuned] { return tuned() != 0; };

@@ -12,7 +12,7 @@ namespace attnfuzz {
 inline constexpr auto kIdleStep = [](auto...) { return ATTNFUZZ_OK; };
 /// A subject that accepts the calls of every operation and does nothing.
 inline constexpr AttnfuzzSubject kIdleSubject{
-    .device = ATTNFUZZ_CPU, .run = kIdleStep, .split = kIdleStep, .merge = kIdleStep};
+    .device = ATTNFUZZ_CPU, .run = kIdleStep, .split = kIdleStep, .merge = kIdleStep, .delta = kIdleStep};
 }  // namespace attnfuzz
 
 namespace attnfuzz::attention {
@@ -26,6 +26,12 @@ inline bool is_implemented_by(Operation, const AttnfuzzSubject& subject) { retur
 void run_case(Session& session, const Case& c, const Contract& contract);
 Explanation explain_calls(const Contract& contract, const Observations& observations, int threads);
 }  // namespace attnfuzz::merge
+
+namespace attnfuzz::delta {
+inline bool is_implemented_by(Operation, const AttnfuzzSubject& subject) { return subject.delta != nullptr; }
+void run_case(Session& session, const Case& c, const Contract& contract);
+Explanation explain_calls(const Contract& contract, const Observations& observations, int threads);
+}  // namespace attnfuzz::delta
 
 namespace attnfuzz::planner {
 inline bool is_implemented_by(Operation, const AttnfuzzSubject& subject) { return subject.split != nullptr; }

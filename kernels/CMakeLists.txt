@@ -9,12 +9,10 @@ if(NOT ATTNFUZZ_SANITIZE)
   attnfuzz_compile_together(attnfuzz_planner)
 endif()
 
-set(ATTNFUZZ_KERNEL_SOURCES decode.cu merge.cu mixed.cu plain.cu prefill.cu refusals.cu splits.cu)
-list(TRANSFORM ATTNFUZZ_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/src/)
-foreach(source backward.cu plain_backward.cu row_passes.cu)
-  list(APPEND ATTNFUZZ_KERNEL_SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/backward/${source})
-endforeach()
-list(APPEND ATTNFUZZ_KERNEL_SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/serving/append.cu ${CMAKE_CURRENT_SOURCE_DIR}/serving/serve.cu)
+set(ATTNFUZZ_KERNEL_SOURCES src/decode.cu src/merge.cu src/mixed.cu src/plain.cu src/prefill.cu src/refusals.cu
+  src/splits.cu backward/backward.cu backward/plain_backward.cu backward/row_passes.cu serving/append.cu
+  serving/serve.cu delta/chunked.cu delta/recurrent.cu)
+list(TRANSFORM ATTNFUZZ_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 
 set_source_files_properties(${ATTNFUZZ_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
 add_library(attnfuzz_kernels_cpu STATIC ${ATTNFUZZ_KERNEL_SOURCES})

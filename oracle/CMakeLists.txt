@@ -7,3 +7,5 @@ attnfuzz_compile_with(attnfuzz_oracle "-O3;-fno-trapping-math" attention/cpu/key
 attnfuzz_compile_with(attnfuzz_oracle "-O3;-ffp-contract=fast;-fno-trapping-math" attention/cpu/product.cpp)
 attnfuzz_compile_with(attnfuzz_oracle "-O3;-fno-trapping-math" backward/gradients.cpp backward/staging.cpp
   backward/head_runner.cpp backward/statistical.cpp backward/judge.cpp backward/causes.cpp backward/where.cpp)
+attnfuzz_compile_with(attnfuzz_oracle "-O3;-ffp-contract=fast;-fno-trapping-math;-fopenmp-simd" delta/matrix.cpp
+  delta/head.cpp delta/recurrent_bound.cpp delta/chunk.cpp delta/chunk_bound.cpp delta/chunk_variance.cpp)

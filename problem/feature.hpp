@@ -21,7 +21,11 @@ namespace attnfuzz {
   X(broadcast_dout) X(strided_gradients) X(dlse) X(dmask) X(deterministic) X(descale_per_request) \
   X(key_lists) X(unsorted_lists) X(list_gaps) X(list_repeats) X(topk_length) X(topk_length_per_row) X(block_lists) \
   X(max_logits) X(scaled_kv) X(rotary) X(rotary_interleaved) X(partial_rotary) X(cache_batch_idx) \
-  X(cache_leftpad)
+  X(cache_leftpad) \
+  X(delta) X(initial_state) X(final_state) X(channel_gate) X(softplus_gate) X(bounded_gate) X(strong_decay) \
+  X(growing_state) X(l2norm) X(beta_sigmoid) X(negative_eigenvalues) X(narrow_gate) X(wide_beta) \
+  X(narrow_state) X(v_first) X(state_pool) X(pooled_prefill) X(drafts) X(null_slots) X(has_initial_state) \
+  X(padded_slots)
 #define ATTNFUZZ_ENUMERATOR(name) name,
 #define ATTNFUZZ_NAME(name) #name,
 // clang-format on
@@ -59,7 +63,19 @@ inline constexpr Features kOnlyInBackward{
 /// The features of problem/attention/stages.hpp.
 inline constexpr Features kStageFeatures =
     Features::where([](Feature f) { return f >= Feature::key_lists && f <= Feature::cache_leftpad; });
-inline constexpr Features kAttentionFeatures =
-    Features::where([](Feature) { return true; }) - kPlannerFeatures - kOnlyInMerges - kOnlyInBackward;
+inline constexpr Features kOnlyInDelta =
+    Features::where([](Feature f) { return f >= Feature::delta && f <= Feature::padded_slots; });
+inline constexpr Features kDeltaFeatures = kOnlyInDelta | Features{Feature::scale,
+                                                                   Feature::gqa,
+                                                                   Feature::v_head_size,
+                                                                   Feature::packed,
+                                                                   Feature::several_requests,
+                                                                   Feature::empty_requests,
+                                                                   Feature::strides,
+                                                                   Feature::far_offsets,
+                                                                   Feature::stream};
+inline constexpr Features kAttentionFeatures = Features::where([](Feature) { return true; }) -
+                                               kPlannerFeatures - kOnlyInMerges - kOnlyInBackward -
+                                               kOnlyInDelta;
 
 }  // namespace attnfuzz

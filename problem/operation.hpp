@@ -1,4 +1,4 @@
-// What every operation (attention, its backward pass, merge, planner) has in common.
+// What every operation (attention, its backward pass, merge, planner, the delta rule) has in common.
 //
 // An operation is a type with a Case, a Contract and an OperationInfo. Its code lies in a folder of its name
 // in each layer, and each layer reaches that code through its own operations.cpp.
@@ -63,9 +63,9 @@ struct CallSizes {
 using Configuration = std::vector<std::int64_t>;
 
 /// The fields that probing finds when a contract leaves them out.
-enum class Probed { dtypes, head_dims, page_sizes, features, backward };
+enum class Probed { dtypes, head_dims, page_sizes, features, backward, algorithm };
 constexpr auto names(Probed) {
-  return std::array{"dtypes", "head_dims", "page_sizes", "features", "backward features"};
+  return std::array{"dtypes", "head_dims", "page_sizes", "features", "backward features", "algorithm"};
 }
 
 /// The part of a contract that every operation has.

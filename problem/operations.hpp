@@ -5,6 +5,7 @@
 
 #include "problem/attention/contract.hpp"
 #include "problem/backward/contract.hpp"
+#include "problem/delta/contract.hpp"
 #include "problem/merge/case.hpp"
 #include "problem/planner/case.hpp"
 
@@ -28,8 +29,8 @@ struct OperationList : ContractFor<Operation>... {
   }
 };
 
-using Operations =
-    OperationList<attention::Operation, merge::Operation, planner::Operation, backward::Operation>;
+using Operations = OperationList<attention::Operation, merge::Operation, planner::Operation,
+                                 backward::Operation, delta::Operation>;
 
 /// Holds the case, or the contract, of any one operation.
 template <class Variant>

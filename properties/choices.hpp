@@ -1,6 +1,7 @@
 // The source of every decision that a generator makes.
 #pragma once
 
+#include <any>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -30,6 +31,8 @@ class Choices {
 
   /// For a subject that compiles, new calls keep this call's type, heads, options and layouts.
   const Call* model = nullptr;
+  /// This does the same for any other operation, in a type of its own.
+  std::any configuration;
   /// Generators use these features wherever the contract has them, instead of leaving it to chance.
   Features forced;
 

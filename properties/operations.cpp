@@ -6,6 +6,7 @@
 #include "properties/attention/operation.hpp"
 #include "properties/backward/operation.hpp"
 #include "properties/case_gen.hpp"
+#include "properties/delta/operation.hpp"
 #include "properties/merge/draw.hpp"
 #include "properties/planner/draw.hpp"
 #include "support/error.hpp"

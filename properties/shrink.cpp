@@ -122,9 +122,10 @@ Shrunk shrink(const Case& failing, const Failure& failure, const Contract& contr
     const Outcome outcome = run(candidate);
     effort += effort_of(candidate, outcome, costs);
     ++result.runs;
-    // The first wrong row may have only a wrong log-sum-exp, although the fault does not need one.
+    // The first mismatch may be in a log-sum-exp or a state, although the fault does not need one.
+    const bool is_in_side_output = EnumSet{Fault::wrong_lse, Fault::wrong_state}.has(result.failure.fault);
     const bool fails = outcome.shows(result.failure.fault) ||
-                       (result.failure.fault == Fault::wrong_lse && outcome.failed_with(Fault::wrong_output));
+                       (is_in_side_output && outcome.failed_with(Fault::wrong_output));
     if (compiling) compiles.record(result.smallest, candidate, fails);
     if (!fails) {
       passed.add(result.smallest, candidate);

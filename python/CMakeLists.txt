@@ -11,7 +11,7 @@ endif()
 find_package(nanobind 2.10 CONFIG REQUIRED)
 
 nanobind_add_module(attnfuzz_python ${abi} NB_SUPPRESS_WARNINGS NOMINSIZE src/attention/oracle.cpp
-  src/attention/steps.cpp src/backward/oracle.cpp src/merge.cpp src/module.cpp src/planner.cpp src/subject.cpp
+  src/attention/steps.cpp src/backward/oracle.cpp src/delta.cpp src/merge.cpp src/module.cpp src/planner.cpp src/subject.cpp
   src/tensor.cpp)
 target_link_libraries(attnfuzz_python PRIVATE attnfuzz_harness attnfuzz_recording attnfuzz_report)
 target_compile_options(nanobind-static${suffix} PRIVATE -w)

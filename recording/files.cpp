@@ -56,8 +56,10 @@ std::string extension_of(const fs::path& path) { return plain_word(path.extensio
 std::string companion_word(const fs::path& path) {
   const std::string extension = path.stem().extension().string();
   const std::string word = extension.empty() ? "" : extension.substr(1);
-  return is_result_name(word) || primal_named(word) || is_spelled(word, "grads gradients max_logits") ? word
-                                                                                                      : "";
+  return is_result_name(word) || primal_named(word) ||
+                 is_spelled(word, "grads gradients max_logits final_state")
+             ? word
+             : "";
 }
 
 void add_result_file(const std::string& path, Role role, Archive& archive) {

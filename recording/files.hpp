@@ -24,8 +24,8 @@ struct Source {
 /// Returns the file's extension in lower case, with its dot.
 std::string extension_of(const std::filesystem::path& path);
 
-/// Returns "out" for x.out.npy. The result is empty unless that word names an output, a log-sum-exp or
-/// gradients.
+/// Returns "out" for x.out.npy. The result is empty unless that word names an output, a log-sum-exp,
+/// gradients or a final state.
 std::string companion_word(const std::filesystem::path& path);
 
 /// Throws an Error that does not name `source.path`.

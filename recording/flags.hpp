@@ -37,6 +37,8 @@ struct SettingInfo {
   const char* other_names = "";  ///< Separated by spaces.
 };
 std::span<const SettingInfo> all_settings();
+/// Only the delta rule has these. In a call of attention, a key with such a name is unknown.
+std::span<const SettingInfo> delta_settings();
 
 /// Returns the flag for a setting, such as "--window-left" for "window_left".
 std::string flag_of(std::string_view name);

@@ -4,7 +4,7 @@ namespace attnfuzz::recording {
 namespace {
 
 /// Attention comes last and takes every other call, so that its reader can say what the file lacks.
-constexpr std::array kOperationReaders{&kMergeReader, &kBackwardReader, &kAttentionReader};
+constexpr std::array kOperationReaders{&kDeltaReader, &kMergeReader, &kBackwardReader, &kAttentionReader};
 
 }  // namespace
 

@@ -18,6 +18,7 @@ struct OperationReader {
 // Each operation defines its row in its judge.cpp.
 extern const OperationReader kAttentionReader;
 extern const OperationReader kBackwardReader;
+extern const OperationReader kDeltaReader;
 extern const OperationReader kMergeReader;
 
 /// What an operation's judge found out about one output. At most one of the last three members is set.

@@ -72,6 +72,11 @@ std::string shares_text(const SubjectResult& result) {
   text += fmt::format("; {} of the output was not judged", percent(not_judged_share(result)));
   if (result.unjudged > 0)
     text += fmt::format(", which left {} without evidence", counted(result.unjudged, "case"));
+  if (const std::int64_t some = result.tally.by_statistics; some > 0) {
+    text += fmt::format(
+        "\nthe bound was too wide for {} of what was judged, and only the statistical test judged that",
+        percent(share_of(some, result.tally.judged - some)));
+  }
   if (result.sampled > 0)
     text += fmt::format("\nonly a sample of the rows was judged in {}", counted(result.sampled, "case"));
   if (result.thinned > 0) {
@@ -142,12 +147,15 @@ std::string not_tested_text(const SubjectResult& result) {
       never_reached(result).text());
   if (untested.gradients)
     lines.emplace_back("gradients: the subject has a backward pass, which --backward checks");
+  std::ranges::copy(excluded.never_checked, std::back_inserter(lines));
   return joined(lines, "\n");
 }
 
 ScopeBlock block_of(const SubjectResult& result) {
   ScopeBlock block{result.subject, {{"tested", tested_text(result)}}};
   if (!result.scope.like.empty()) block.lines.push_back({"model", result.scope.like});
+  if (const Phrases& assumed = result.scope.excluded.assumed; !assumed.empty())
+    block.lines.push_back({"assumed", joined(assumed, "\n")});
   if (result.scope.coverage.is_planned())
     block.lines.push_back({"combined", coverage_text(result.scope.coverage)});
   block.lines.push_back({"skipped", shares_text(result)});
@@ -163,6 +171,12 @@ SubjectResult all_recordings(const std::vector<SubjectResult>& recordings) {
       all.*count += one.*count;
     all.tally += one.tally;
     all.scope.tested.add(one.scope.tested);
+    for (const auto list : {&Exclusions::assumed, &Exclusions::never_checked}) {
+      for (const std::string& line : one.scope.excluded.*list) {
+        if (std::ranges::count(all.scope.excluded.*list, line) == 0)
+          (all.scope.excluded.*list).push_back(line);
+      }
+    }
   }
   return all;
 }
@@ -204,8 +218,11 @@ Json scope_json(const SubjectResult& result) {
             {"largest_batch", tested.largest_batch},
             {"model", like.empty() ? Json() : Json(like)},
             {"combinations", coverage.is_planned() ? combinations : Json()},
+            {"assumed", excluded.assumed},
             {"share_skipped", skipped_share(result)},
-            {"share_not_judged", not_judged_share(result)}}},
+            {"share_not_judged", not_judged_share(result)},
+            {"share_judged_only_statistically",
+             share_of(result.tally.by_statistics, result.tally.judged - result.tally.by_statistics)}}},
           {"not_tested",
            {{"default_parameters", untested.parameters},
             {"refused", left_out_json(excluded.refused)},
@@ -213,7 +230,8 @@ Json scope_json(const SubjectResult& result) {
             {"contract_limits", excluded.limits},
             {"unreached_sizes", sizes_never_reached(coverage)},
             {"unreached_features", json_of(never_reached(result))},
-            {"gradients", untested.gradients}}}};
+            {"gradients", untested.gradients},
+            {"never_checked", excluded.never_checked}}}};
 }
 
 }  // namespace attnfuzz::report

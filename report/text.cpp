@@ -41,7 +41,7 @@ std::string rows(const std::vector<Line>& lines) {
 
 const char* label_of(Fault fault) {
   return std::array{"output", "lse",  "input", "memory", "bits",  "refused", "error", "crash",
-                    "hang",   "plan", "error", "report", "cache", "excess",  "grad"}
+                    "hang",   "plan", "error", "report", "cache", "excess",  "grad",  "state"}
       .at(static_cast<std::size_t>(fault));
 }
 

@@ -34,9 +34,10 @@ HIDDEN_FROM_ORACLE = [
     "problem/case.hpp",
     "problem/attention/call.hpp",
     "problem/attention/shapes.hpp",
+    "problem/delta/case.hpp",
     "problem/tensor/layout.hpp",
 ]
-OPERATIONS = {"attention", "backward", "merge", "planner"}
+OPERATIONS = {"attention", "backward", "delta", "merge", "planner"}
 # The first of each pair extends the second, and so may include its headers.
 EXTENDS = {"backward": "attention"}
 # An operation's headers may be included only from its own folders, from files named after it, from each

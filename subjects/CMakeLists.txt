@@ -3,7 +3,7 @@ function(attnfuzz_add_bundled device)
   # The adapters leave out the list of subjects, so that tests and fuzz targets can make their own.
   set(adapters attnfuzz_adapters_${device})
   add_library(${adapters} OBJECT adapter.cpp backward.cpp cascade.cpp decode.cpp mixed.cpp plain.cpp planner.cpp prefill.cpp
-    merge.cpp serving.cpp ${ARGN})
+    delta.cpp merge.cpp serving.cpp ${ARGN})
   attnfuzz_compile_together(${adapters})
   target_include_directories(${adapters} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(${adapters} PUBLIC attnfuzz::subject attnfuzz::kernels_${device})

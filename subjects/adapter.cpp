@@ -13,6 +13,12 @@ constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CUDA;
 constexpr const char* kWorkLimit = "";
 #endif
 
+kernels::Descale descale_of(const AttnfuzzTensor& tensor) {
+  return {static_cast<const float*>(tensor.data), tensor.strides[0], tensor.strides[1]};
+}
+
+}  // namespace
+
 kernels::Dtype kernel_dtype(AttnfuzzDtype type) {
   switch (type.code) {
     case ATTNFUZZ_BFLOAT: return kernels::Dtype::bf16;
@@ -22,11 +28,7 @@ kernels::Dtype kernel_dtype(AttnfuzzDtype type) {
   }
 }
 
-kernels::Descale descale_of(const AttnfuzzTensor& tensor) {
-  return {static_cast<const float*>(tensor.data), tensor.strides[0], tensor.strides[1]};
-}
-
-}  // namespace
+const char* work_limit() { return kWorkLimit; }
 
 kernels::Arguments arguments_of(const AttnfuzzCall& call) {
   kernels::Arguments a;

@@ -21,6 +21,7 @@ inline const std::int32_t* indices_of(const AttnfuzzTensor& tensor) {
   return static_cast<const std::int32_t*>(tensor.data);
 }
 
+kernels::Dtype kernel_dtype(AttnfuzzDtype type);
 kernels::Arguments arguments_of(const AttnfuzzCall& call);
 AttnfuzzStatus status_of(const kernels::Status& status, AttnfuzzReason* reason);
 
@@ -32,6 +33,9 @@ AttnfuzzStatus run(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* re
 /// Returns a workspace size that covers both forced splits up to `most`, and splits that the kernel chooses.
 std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)(const kernels::Arguments&));
 
+/// Returns the line of a contract that limits the work on the CPU back end, after a comma. It is empty on a
+/// GPU.
+const char* work_limit();
 /// Builds a contract with the promises about memory that all bundled kernels make, `features` and `fields`.
 std::string any_memory_contract(const std::string& features, const std::string& fields);
 /// Adds the promises about pages to those.
@@ -65,5 +69,7 @@ const AttnfuzzSubject* backward();
 const AttnfuzzSubject* sparse();
 const AttnfuzzSubject* block_sparse();
 const AttnfuzzSubject* kvcache();
+const AttnfuzzSubject* delta_recurrent();
+const AttnfuzzSubject* delta_chunked();
 
 }  // namespace attnfuzz::subjects

@@ -9,11 +9,6 @@ constexpr const char* kMergeWorkLimit = R"(, "max_work": 67108864)";
 constexpr const char* kMergeWorkLimit = "";
 #endif
 
-kernels::Dtype type_of(const AttnfuzzTensor& tensor) {
-  if (tensor.dtype.code == ATTNFUZZ_BFLOAT) return kernels::Dtype::bf16;
-  return tensor.dtype.bits == 16 ? kernels::Dtype::fp16 : kernels::Dtype::fp32;
-}
-
 kernels::Partial partial_of(const AttnfuzzTensor& out, const AttnfuzzTensor& lse) {
   return {{out.data, out.strides[0], out.strides[1], out.strides[2]},
           {static_cast<const float*>(lse.data), lse.strides[0], lse.strides[1]}};
@@ -22,8 +17,8 @@ kernels::Partial partial_of(const AttnfuzzTensor& out, const AttnfuzzTensor& lse
 AttnfuzzStatus merge_parts(const AttnfuzzMerge* call, AttnfuzzReason* reason) {
   const AttnfuzzTensor& out = call->out;
   const AttnfuzzTensor& lse = call->lse;
-  return status_of(kernels::merge({.dtype = type_of(out),
-                                   .partial_dtype = type_of(call->a),
+  return status_of(kernels::merge({.dtype = kernel_dtype(out.dtype),
+                                   .partial_dtype = kernel_dtype(call->a.dtype),
                                    .tokens = static_cast<int>(out.shape[0]),
                                    .heads = static_cast<int>(out.shape[1]),
                                    .v_size = static_cast<int>(out.shape[2]),

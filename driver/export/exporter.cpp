@@ -30,24 +30,6 @@ The option `dtype` is the type of the first input, and `out_dtype` is the type o
 options mean the same as the contract's keys of those names.
 )";
 
-recording::Array array_of(const PlacedTensor& tensor) {
-  using recording::Storage;
-  const AttnfuzzTensor& passed = tensor.passed;
-  const auto format = format_in(tensor.dtype);
-  const char* other = tensor.element() > 1 ? "int32" : tensor.dtype.code == ATTNFUZZ_BOOL ? "bool" : "uint8";
-  const Storage storage = format ? Storage::of(*format) : Storage::named(other);
-  const std::int64_t bytes = tensor.geometry.span * tensor.element();
-  const recording::Array memory(std::string(tensor.name), Storage::named("uint8"), {bytes},
-                                recording::copy_of({reinterpret_cast<const char*>(tensor.buffer->before()),
-                                                    static_cast<std::size_t>(bytes)}));
-  recording::Array array = memory
-                               .viewed(storage, {passed.shape, passed.shape + passed.ndim},
-                                       {passed.strides, passed.strides + passed.ndim}, tensor.geometry.offset)
-                               .packed();
-  array.name = tensor.name;
-  return array;
-}
-
 /// The metadata has the types of the tensors, and those keys of the contract that `judge` takes as options.
 recording::Archive general_archive(const Case& c, const Contract& contract) {
   recording::Archive archive = placed_inputs(c, contract);
@@ -92,6 +74,24 @@ Exporter own_exporter(Own own, std::uint64_t seed) {
 }
 
 }  // namespace
+
+recording::Array array_of(const PlacedTensor& tensor) {
+  using recording::Storage;
+  const AttnfuzzTensor& passed = tensor.passed;
+  const auto format = format_in(tensor.dtype);
+  const char* other = tensor.element() > 1 ? "int32" : tensor.dtype.code == ATTNFUZZ_BOOL ? "bool" : "uint8";
+  const Storage storage = format ? Storage::of(*format) : Storage::named(other);
+  const std::int64_t bytes = tensor.geometry.span * tensor.element();
+  const recording::Array memory(std::string(tensor.name), Storage::named("uint8"), {bytes},
+                                recording::copy_of({reinterpret_cast<const char*>(tensor.buffer->before()),
+                                                    static_cast<std::size_t>(bytes)}));
+  recording::Array array = memory
+                               .viewed(storage, {passed.shape, passed.shape + passed.ndim},
+                                       {passed.strides, passed.strides + passed.ndim}, tensor.geometry.offset)
+                               .packed();
+  array.name = tensor.name;
+  return array;
+}
 
 recording::Archive placed_inputs(const Case& c, const Contract& contract) {
   recording::Archive archive;

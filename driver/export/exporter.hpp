@@ -1,6 +1,7 @@
 // Turns the generated cases of any operation on tensors into recordings that lack only their outputs.
 #pragma once
 
+#include "harness/memory/guarded_tensors.hpp"
 #include "problem/contract.hpp"
 #include "recording/io/array.hpp"
 
@@ -23,6 +24,8 @@ struct Exporter {
   std::function<Exported()> next;
 };
 
+/// Returns a contiguous copy of what the tensor holds before the call.
+recording::Array array_of(const PlacedTensor& tensor);
 /// Returns contiguous copies of the first call's inputs, with `dtype` and `out_dtype` as metadata.
 recording::Archive placed_inputs(const Case& c, const Contract& contract);
 
@@ -34,6 +37,11 @@ namespace attnfuzz::attention {
 /// Attention draws its own cases, and writes them in the forms that libraries take.
 driver::Exporter own_exporter(Contract contract, std::uint64_t seed);
 }  // namespace attnfuzz::attention
+
+namespace attnfuzz::delta {
+/// It adds the options of each call, and a pool as it is before the call.
+driver::Exporter own_exporter(Contract contract, std::uint64_t seed);
+}  // namespace attnfuzz::delta
 
 namespace attnfuzz::backward {
 /// It adds a dO to the calls that attention exports.

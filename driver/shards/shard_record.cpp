@@ -17,10 +17,15 @@ ATTNFUZZ_STREAMED(PropertyCount, name, cases, failed, compared_bitwise)
 ATTNFUZZ_STREAMED(KnownCount, reason, matched, failed)
 ATTNFUZZ_STREAMED(LeftOut, dtypes, head_sizes, page_sizes, features)
 ATTNFUZZ_STREAMED(Tested, dtypes, head_sizes, longest_q, longest_kv, largest_batch)
-ATTNFUZZ_STREAMED(Exclusions, refused, unclaimed, limits)
 ATTNFUZZ_STREAMED(Combinations, pair_bits, triple_bits)
 ATTNFUZZ_STREAMED(Coverage, seen, possible)
 ATTNFUZZ_STREAMED(SuitePosition, next_case, triage_cost, seconds, failed, earlier)
+
+void stream_members(MemberStream& stream, Exclusions& excluded) {
+  auto& [refused, unclaimed, limits, assumed, never_checked] = excluded;
+  stream(refused, unclaimed, limits);
+  if (stream.version() >= 4) stream(assumed, never_checked);
+}
 
 void stream_members(MemberStream& stream, Scope& scope) {
   auto& [tested, untested, excluded, coverage, like] = scope;

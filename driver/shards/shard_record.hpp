@@ -49,7 +49,7 @@ struct ShardRecord {
 };
 
 /// Records of earlier versions must still open. tests/cli/records has one of each.
-inline constexpr int kRecordVersion = 3;
+inline constexpr int kRecordVersion = 4;
 inline constexpr const char* kRecordExtension = ".record";
 
 std::string record_name(int shard, int shards);

@@ -32,6 +32,8 @@ inline constexpr std::array kReadySubjects{
     ReadySubject{"onnxruntime-gqa", "attnfuzz.ready.onnxruntime_attention:group_query", "onnxruntime's GroupQueryAttention on the CPU"},
     ReadySubject{"onnxruntime-gqa-rotary", "attnfuzz.ready.onnxruntime_attention:group_query_rotary", "The same with rotary, and with the keys that it writes"},
     ReadySubject{"onnxruntime-attention", "attnfuzz.ready.onnxruntime_attention:standard", "ONNX's own Attention operator in onnxruntime, on the CPU"},
+    ReadySubject{"onnxruntime-delta", "attnfuzz.ready.onnxruntime_delta:gated_delta_net", "onnxruntime's GatedDeltaNet on the CPU"},
+    ReadySubject{"onnxruntime-linear", "attnfuzz.ready.onnxruntime_delta:linear_attention", "onnxruntime's LinearAttention with the gated delta rule, on the CPU"},
     ReadySubject{"sglang-decode", "attnfuzz.ready.sglang_triton:decode", "SGLang's Triton decode for one query head per KV head"},
     ReadySubject{"sglang-decode-grouped", "attnfuzz.ready.sglang_triton:decode_grouped", "SGLang's Triton decode for GQA and MQA"},
     ReadySubject{"sglang-decode-absorbed", "attnfuzz.ready.sglang_triton:decode_absorbed", "The same for absorbed MLA, 576/512"},

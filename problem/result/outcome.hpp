@@ -26,23 +26,27 @@ enum class Fault {
   wrong_cache,     ///< A key or value to append is not in its slot afterwards.
   excess_error,    ///< A row is within its bounds, but its error is far larger than right rounding gives.
   wrong_gradient,  ///< A gradient is outside its bound, fails the statistical test, or was never written.
+  wrong_state,     ///< An element of a state that the delta rule leaves is outside its bound, or was never
+                   ///< written.
 };
 constexpr auto names(Fault) {
-  return std::array{"wrong-output", "wrong-lse", "changed-input", "stray-write",  "bits-differ",
-                    "refusal",      "error",     "crash",         "hang",         "wrong-split",
-                    "inaccurate",   "sanitizer", "wrong-cache",   "excess-error", "wrong-gradient"};
+  return std::array{"wrong-output", "wrong-lse",    "changed-input",  "stray-write",
+                    "bits-differ",  "refusal",      "error",          "crash",
+                    "hang",         "wrong-split",  "inaccurate",     "sanitizer",
+                    "wrong-cache",  "excess-error", "wrong-gradient", "wrong-state"};
 }
 
 constexpr Fault fault_of(const Mismatch& mismatch) {
   if (is_gradient(mismatch.output)) return Fault::wrong_gradient;
   if (mismatch.excess) return Fault::excess_error;
+  if (mismatch.output == Output::state) return Fault::wrong_state;
   return mismatch.output == Output::out ? Fault::wrong_output : Fault::wrong_lse;
 }
 
 /// Whether the fault lies in the numbers that the subject computed, so that the oracle can explain it.
 constexpr bool is_numerical(Fault fault) {
   return fault == Fault::wrong_output || fault == Fault::wrong_lse || fault == Fault::excess_error ||
-         fault == Fault::wrong_gradient;
+         fault == Fault::wrong_gradient || fault == Fault::wrong_state;
 }
 
 /// Whether one fault of a kernel could show as either kind. Wrong numbers must come from the same pass.
@@ -90,7 +94,8 @@ struct Outcome {
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
   /// Whether the outcome has this kind of fault. An excess error that has grown past the bound counts too.
   bool shows(Fault fault) const {
-    return failed_with(fault) || (fault == Fault::excess_error && failed_with(Fault::wrong_output));
+    return failed_with(fault) || (fault == Fault::excess_error &&
+                                  (failed_with(Fault::wrong_output) || failed_with(Fault::wrong_state)));
   }
   /// Whether the worker's process must be replaced after this outcome.
   bool ends_worker() const {

@@ -67,6 +67,10 @@ struct Exclusions {
   LeftOut unclaimed;  ///< Its contract does not claim these.
   /// The lines of its contract that narrow the cases, such as "max_kv_len 1".
   std::vector<std::string> limits;
+  /// What the verdict assumes of the subject, such as its algorithm.
+  std::vector<std::string> assumed;
+  /// What no run checks for this operation, such as its gradients.
+  std::vector<std::string> never_checked;
 
   LeftOut& side(bool was_probed) { return was_probed ? refused : unclaimed; }
   void add_limit(const char* key, std::int64_t value, std::int64_t usual) {

@@ -183,9 +183,10 @@ inline void stream_members(MemberStream& stream, Failure& failure) {
 }
 
 inline void stream_members(MemberStream& stream, Tally& tally) {
-  auto& [judged, not_judged, wrong, worst_ratio, lse_judged, lse_not_judged] = tally;
+  auto& [judged, not_judged, wrong, worst_ratio, lse_judged, lse_not_judged, by_statistics] = tally;
   stream(judged, not_judged, wrong, worst_ratio);
   if (stream.version() >= 2) stream(lse_judged, lse_not_judged);
+  if (stream.version() >= 4) stream(by_statistics);
 }
 
 inline void stream_members(MemberStream& stream, Outcome& outcome) {

@@ -8,13 +8,13 @@
 
 namespace attnfuzz {
 
-enum class Output { out, lse, max_logits, dq, dk, dv, dsinks, dmask };
+enum class Output { out, lse, max_logits, state, dq, dk, dv, dsinks, dmask };
 constexpr auto names(Output) {
-  return std::array{"output", "lse", "max_logits", "dq", "dk", "dv", "dsinks", "dmask"};
+  return std::array{"output", "lse", "max_logits", "final_state", "dq", "dk", "dv", "dsinks", "dmask"};
 }
 /// How a report names it.
 constexpr std::string_view symbol_of(Output output) {
-  return std::array{"O", "LSE", "max_logits", "dQ", "dK", "dV", "dSinks", "dMask"}.at(
+  return std::array{"O", "LSE", "max_logits", "S", "dQ", "dK", "dV", "dSinks", "dMask"}.at(
       static_cast<std::size_t>(output));
 }
 constexpr bool is_gradient(Output output) { return output >= Output::dq; }
@@ -58,6 +58,8 @@ struct Tally {
   /// The parts of `judged` and `not_judged` that belong to the log-sum-exp.
   std::int64_t lse_judged = 0;
   std::int64_t lse_not_judged = 0;
+  /// The part of `judged` that only the statistical test could judge. Only the delta rule counts it.
+  std::int64_t by_statistics = 0;
 
   constexpr std::int64_t output_judged() const { return judged - lse_judged; }
   constexpr std::int64_t output_not_judged() const { return not_judged - lse_not_judged; }
@@ -68,6 +70,7 @@ struct Tally {
     wrong += other.wrong;
     lse_judged += other.lse_judged;
     lse_not_judged += other.lse_not_judged;
+    by_statistics += other.by_statistics;
     if (other.worst_ratio > worst_ratio) worst_ratio = other.worst_ratio;
     return *this;
   }

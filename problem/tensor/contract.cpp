@@ -43,7 +43,7 @@ void sizes_member(Members& m, const char* key, Sizes& sizes, int limit, bool is_
   });
 }
 
-void shared_members(Members& m, TensorContract& contract) {
+void memory_members(Members& m, TensorContract& contract) {
   m.number("max_work", contract.max_work, INT64_MAX, 1, INT64_MAX);
   for (const auto& [key, bytes] :
        {std::pair{"alignment", &contract.alignment}, {"index_alignment", &contract.index_alignment}}) {
@@ -52,6 +52,10 @@ void shared_members(Members& m, TensorContract& contract) {
       m.source()->at(key).refuse("must be a power of two");
   }
   m("strided_columns", contract.strided_columns);
+}
+
+void shared_members(Members& m, TensorContract& contract) {
+  memory_members(m, contract);
   m("strided_lse", contract.strided_lse);
   m("lse_base", contract.conventions.lse_base);
   m("empty_lse", contract.conventions.empty_lse);

@@ -44,7 +44,10 @@ struct TensorContract : BasicContract {
   bool operator==(const TensorContract&) const = default;
 };
 
-/// Reads or writes the shared keys. Each operation handles its types, head sizes and features itself.
+/// Reads or writes max_work and the keys about alignment and strides.
+void memory_members(Members& m, TensorContract& contract);
+/// Adds the keys about the log-sum-exp to those. Each operation handles its types, head sizes and features
+/// itself.
 void shared_members(Members& m, TensorContract& contract);
 
 /// Checks the strides and offset of a tensor that has a column axis and is not in the default layout.

@@ -5,6 +5,8 @@ from attnfuzz._core import version as __version__
 from attnfuzz._ops.attention.call import Call, Capacities
 from attnfuzz._ops.attention.reference import Reference, Tally, assert_attention, reference
 from attnfuzz._ops.attention.subject import subject
+from attnfuzz._ops.delta.call import Delta
+from attnfuzz._ops.delta.subject import delta_rule
 from attnfuzz._ops.merge import Merge, merger
 from attnfuzz._ops.planner import Batch, Piece, Split, planner
 from attnfuzz._program import get_include
@@ -16,6 +18,7 @@ __all__ = [
     "Call",
     "Calls",
     "Capacities",
+    "Delta",
     "Failed",
     "Merge",
     "NoVerdict",
@@ -28,6 +31,7 @@ __all__ = [
     "__version__",
     "assert_attention",
     "check",
+    "delta_rule",
     "get_include",
     "interpret_triton",
     "merger",

@@ -49,3 +49,12 @@ def contract_text(contract: dict[str, Any]) -> str:
         return FORMATS[dtype].name
 
     return json.dumps(contract, default=plain)
+
+
+def marked_contract(marker: str, contract: dict[str, Any]) -> dict[str, Any]:
+    """Returns the contract as JSON would hold it, with the feature that names its operation."""
+    stated: dict[str, Any] = json.loads(contract_text(contract))
+    features = stated.get("features", [])
+    if not isinstance(features, list):
+        raise ValueError("features must be a list of names")
+    return stated | {"features": [marker, *features]}

@@ -13,6 +13,7 @@ void connect(attention::Operation, AttnfuzzSubject& subject);
 inline void connect(backward::Operation, AttnfuzzSubject& subject) {
   connect(attention::Operation{}, subject);
 }
+void connect(delta::Operation, AttnfuzzSubject& subject);
 void connect(merge::Operation, AttnfuzzSubject& subject);
 void connect(planner::Operation, AttnfuzzSubject& subject);
 

@@ -11,7 +11,7 @@
 #include <stdio.h>
 
 #define ATTNFUZZ_ABI_MAJOR 1
-#define ATTNFUZZ_ABI_MINOR 3
+#define ATTNFUZZ_ABI_MINOR 4
 
 #ifdef __cplusplus
 extern "C" {
@@ -223,6 +223,47 @@ typedef struct AttnfuzzMerge {
   void* stream;       /* The same as in AttnfuzzCall. */
 } AttnfuzzMerge;
 
+/* How g gives the logarithm of the decay. */
+enum {
+  ATTNFUZZ_GATE_LOG,      /* It is that logarithm. */
+  ATTNFUZZ_GATE_SOFTPLUS, /* -exp(a_log) * softplus(g + dt_bias) */
+  ATTNFUZZ_GATE_BOUNDED   /* lower_bound * sigmoid(exp(a_log) * (g + dt_bias)) */
+};
+
+/* One call of the gated delta rule or of KDA, on N sequences with H key heads and HV value heads. See
+ * docs/reference/delta-rule.md. Without cu_seqlens N is B, and with it B is 1. */
+typedef struct AttnfuzzDelta {
+  AttnfuzzTensor q;          /* [B, T, H, K] */
+  AttnfuzzTensor k;          /* [B, T, H, K] */
+  AttnfuzzTensor v;          /* [B, T, HV, V] */
+  AttnfuzzTensor g;          /* [B, T, HV], or [B, T, HV, K] with a gate per channel */
+  AttnfuzzTensor beta;       /* [B, T, HV] */
+  AttnfuzzTensor out;        /* [B, T, HV, V] */
+  AttnfuzzTensor cu_seqlens; /* int32 [N + 1], or absent */
+
+  /* [N, HV, K, V], or [N, HV, V, K] with v_first. Each state is contiguous, and either tensor may be absent.
+   * With state_indices both are the same pool, whose first axis has its slots. */
+  AttnfuzzTensor initial_state;
+  AttnfuzzTensor final_state;
+  /* int32 [N]: the slot that a sequence starts from, and that gets its final state. Or [N, W]: it starts from
+   * column num_accepted[n] - 1, and the state after its token t goes to column t. */
+  AttnfuzzTensor state_indices;
+  AttnfuzzTensor num_accepted; /* int32 [N], present with [N, W] */
+  AttnfuzzTensor
+      has_initial_state; /* bool [N], or absent. Where it is false, the sequence starts from zeros. */
+
+  AttnfuzzTensor a_log;   /* fp32 [HV], present unless the gate is ATTNFUZZ_GATE_LOG */
+  AttnfuzzTensor dt_bias; /* fp32 [HV], or [HV * K] with a gate per channel, likewise */
+  int32_t gate;
+  float lower_bound;
+  float scale;
+  int32_t l2norm;               /* 1: Q and K become x / sqrt(sum(x * x) + 1e-6). */
+  int32_t beta_sigmoid;         /* 1: beta becomes its sigmoid. */
+  int32_t negative_eigenvalues; /* 1: beta goes up to 2, so its sigmoid is doubled. */
+  int32_t v_first;
+  void* stream; /* The same as in AttnfuzzCall. */
+} AttnfuzzDelta;
+
 typedef enum AttnfuzzStatus {
   ATTNFUZZ_OK = 0,
   ATTNFUZZ_REFUSED = 1,      /* The arguments are not supported. Inside the contract this is a fault. */
@@ -265,6 +306,9 @@ typedef struct AttnfuzzSubject {
 
   /* A subject that merges sets this instead of all five above. */
   AttnfuzzStatus (*merge)(const AttnfuzzMerge* merge, AttnfuzzReason* reason);
+
+  /* A kernel of the delta rule sets this instead of all six above. */
+  AttnfuzzStatus (*delta)(const AttnfuzzDelta* call, AttnfuzzReason* reason);
 } AttnfuzzSubject;
 
 /* Returns the library's subjects for index 0, 1, ..., then null. It must not need a GPU. */

@@ -8,7 +8,7 @@ from typing import Any
 from attnfuzz import _core
 from attnfuzz._arrays import Array
 from attnfuzz._ops.subject import Subject
-from attnfuzz._subject import Arrays, Declaration, Device, T, contract_text
+from attnfuzz._subject import Arrays, Declaration, Device, T, marked_contract
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -39,11 +39,7 @@ def merger(*, arrays: Arrays = "torch", device: Device | None = None, **contract
     `arrays` and `device` are as for `subject`. Other keywords are keys of its contract, such as `dtypes`,
     `features`, `lse_base` and `lse_layout`.
     """
-    stated = json.loads(contract_text(contract))
-    features = stated.get("features", [])
-    if not isinstance(features, list):
-        raise ValueError("features must be a list of names")
-    stated["features"] = [MergeSubject.marker, *features]
+    stated = marked_contract(MergeSubject.marker, contract)
     if "lse_base" in stated:
         stated["lse_base"] = str(stated["lse_base"])
     _core.check_contract(json.dumps(stated))

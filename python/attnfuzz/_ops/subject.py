@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,9 +15,16 @@ from attnfuzz._repro.calls import CallWriter, Script
 from attnfuzz._subject import Declaration, declaration_of
 from attnfuzz._worker.untested import default_parameters
 
+_JIT_MODULES = "triton jax torch._dynamo flashinfer cutlass tilelang cupy numba helion"
+
 
 class LoadError(Exception):
     """A subject cannot be loaded. The message is complete, so no traceback is shown."""
+
+
+def cases_per_configuration() -> int:
+    """A subject that has imported a just-in-time compiler gets more cases for each compilation."""
+    return 16 if sys.modules.keys() & _JIT_MODULES.split() else 4
 
 
 class Traits(NamedTuple):

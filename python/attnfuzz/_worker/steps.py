@@ -23,7 +23,8 @@ class Steps:
         self.has_tuned = watch.has_tuned
         self.amendable = subject.is_adapted
         self.default_parameters = subject.default_parameters()
-        self.has_gradients = subject.has_tensors and has_gradients(subject.thing, subject.arrays)
+        # Only attention has a backward pass that attnfuzz could check.
+        self.has_gradients = not subject.marker and has_gradients(subject.thing, subject.arrays)
         interpreted = subject.has_tensors and is_interpreting()
         self.contract = subject.contract({"max_work": 1 << 24} if interpreted else {})
         # A max_work that attnfuzz chose allows for a slow device, and is no limit of the subject's.

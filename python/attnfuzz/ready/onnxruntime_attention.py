@@ -16,21 +16,24 @@ _CONTIGUOUS: dict[str, Any] = {
 }
 
 
-def run_node(operator: str, inputs: list[Any], outputs: int, **attributes: Any) -> Any:
-    """Returns the node's outputs. An input of None is left out."""
+def run_node(operator: str, inputs: list[Any], outputs: int | list[Any], **attributes: Any) -> Any:
+    """Returns the node's outputs. An input of None is left out. `outputs` lists their types, or counts
+    them if they all have the first input's."""
+    types = [inputs[0].dtype] * outputs if isinstance(outputs, int) else outputs
     names = ["" if array is None else f"x{i}" for i, array in enumerate(inputs)]
     feeds = {
         name: np.require(array, requirements="C") for name, array in zip(names, inputs, strict=True) if name
     }
     domain, _, kind = operator.rpartition(".")
     helper = onnx.helper
-    node = helper.make_node(kind, names, [f"y{i}" for i in range(outputs)], domain=domain, **attributes)
+    node = helper.make_node(kind, names, [f"y{i}" for i in range(len(types))], domain=domain, **attributes)
     typed = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in feeds.items()
     ]
     results = [
-        helper.make_tensor_value_info(name, typed[0].type.tensor_type.elem_type, None) for name in node.output
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+        for name, dtype in zip(node.output, types, strict=True)
     ]
     versions = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(

@@ -20,12 +20,10 @@ from attnfuzz._ops.attention.skeleton import skeleton
 from attnfuzz._ops.attention.views import make_call
 from attnfuzz._ops.backward.passes import autograd_pass, deliver_gradients, uses_autograd
 from attnfuzz._ops.backward.script import BackwardWriter
-from attnfuzz._ops.subject import LoadError, Subject, Traits
+from attnfuzz._ops.subject import LoadError, Subject, Traits, cases_per_configuration
 from attnfuzz._repro.calls import Script
 from attnfuzz._signature import REQUIRED, is_autograd_function, name_of, parameters_of
 from attnfuzz._subject import Arrays, Declaration, Device, T, check_choice, contract_text, declaration_of
-
-_JIT_MODULES = "triton jax torch._dynamo flashinfer cutlass tilelang cupy numba helion"
 
 
 def subject(
@@ -140,7 +138,7 @@ class AttentionSubject(Subject):
     def contract(self, defaults: dict[str, Any]) -> str:
         """The subject's own contract amends what its signature and its imported libraries imply."""
         implied = defaults | (self.no_glue.contract() if self.no_glue else {})
-        implied["cases_per_configuration"] = 16 if sys.modules.keys() & _JIT_MODULES.split() else 4
+        implied["cases_per_configuration"] = cases_per_configuration()
         if self.no_glue and ("triton" in sys.modules or self.no_glue.takes_jax):
             # By default, tl.dot multiplies fp32 operands as TF32, and so does JAX on a GPU.
             implied["arithmetic"] = [*implied.get("arithmetic", []), "tf32"]
