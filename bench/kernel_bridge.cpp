@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "attnfuzz/kernels/backward.hpp"
+#include "attnfuzz/kernels/delta.hpp"
 #include "attnfuzz/kernels/mixed.hpp"
 
 /// Causal bf16 attention over contiguous Q and pools of [pages, page_size, kv_heads, head_size].
@@ -124,6 +125,55 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_backward(const Benc
       .dv = {call->dv, kv_token, size},
       .deterministic = call->deterministic != 0,
   });
+  if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
+  return status.ok() ? 0 : 1;
+}
+
+/// The delta rule on contiguous bf16 tensors with normalised Q and K, and with fp32 gates and states.
+struct BenchDelta {
+  const void* q;
+  const void* k;
+  const void* v;
+  const void* g;
+  const void* beta;
+  void* out;
+  const void* initial_state;
+  void* final_state;
+  void* stream;
+  int batch, length, qk_heads, v_heads, size, channel_gate, v_first;
+};
+
+/// A length of 1 runs the recurrent kernel, and any other the chunked one. Returns 0, or prints the reason
+/// and returns 1.
+extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_delta(const BenchDelta* call) {
+  namespace kernels = attnfuzz::kernels;
+  const auto dense = [&]<class Void>(Void* data, std::int64_t heads, std::int64_t columns) {
+    return kernels::Tensor<Void>{data, heads * columns, columns, 1, call->length * heads * columns};
+  };
+  const std::int64_t state = std::int64_t{call->v_heads} * call->size * call->size;
+  const kernels::DeltaArguments arguments{
+      .sequences = call->batch,
+      .qk_heads = call->qk_heads,
+      .v_heads = call->v_heads,
+      .k_size = call->size,
+      .v_size = call->size,
+      .length = call->length,
+      .q = dense(call->q, call->qk_heads, call->size),
+      .k = dense(call->k, call->qk_heads, call->size),
+      .v = dense(call->v, call->v_heads, call->size),
+      .g = dense(call->g, call->v_heads, call->channel_gate != 0 ? call->size : 1),
+      .beta = dense(call->beta, call->v_heads, 1),
+      .out = dense(call->out, call->v_heads, call->size),
+      .initial_state = {call->initial_state, state},
+      .final_state = {call->final_state, state},
+      .v_first = call->v_first != 0,
+      .channel_gate = call->channel_gate != 0,
+      .l2norm = true,
+      .scale = 1 / std::sqrt(static_cast<float>(call->size)),
+      .stream = call->stream,
+  };
+  const kernels::Status status =
+      call->length == 1 ? kernels::delta_recurrent(arguments) : kernels::delta_chunked(arguments);
   if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
   return status.ok() ? 0 : 1;
 }

@@ -14,12 +14,13 @@ import verdicts
 from attention import kernel_rows
 from backward import backward_rows
 from cases import growth_rows, rate_rows
+from delta import delta_rows
 from oracles import oracle_rows
 from rows import COLUMNS, Row
 
 ROOT = Path(__file__).resolve().parent.parent
 VERDICT_PARTS = ["cpu-checks", "gpu-checks", "flex", "large"]
-PARTS = [*VERDICT_PARTS, "oracles", "rates", "growth", "kernels", "backward"]
+PARTS = [*VERDICT_PARTS, "oracles", "rates", "growth", "kernels", "backward", "delta"]
 
 
 def build_all() -> Path:
@@ -60,6 +61,7 @@ def main() -> int:
         "growth": lambda: growth_rows(build, arguments.most_cases),
         "kernels": lambda: kernel_rows(kernels),
         "backward": lambda: backward_rows(kernels),
+        "delta": lambda: delta_rows(kernels),
     }
     torch.manual_seed(0)
     print(machine())

@@ -204,7 +204,9 @@ std::string amended_contract(std::string_view base, std::string_view changes) {
   const Features without = dropped | (listed(old_root, "without") - claimed);
   if (joined.contains("features") && !new_root.find("features"))
     joined["features"] = json_of(listed({joined, ""}, "features") - dropped);
-  if (joined.contains("features") && !listed({joined, ""}, "features").has(Feature::paged)) {
+  // Attention needs K and V in one of its two forms.
+  if (const Features own = listed({joined, ""}, "features");
+      joined.contains("features") && !own.has(Feature::paged) && (own & kOnlyInDelta).empty()) {
     if (without.has(Feature::packed) && !dropped.has(Feature::paged)) {
       joined["features"].push_back("paged");
     } else if (!new_root.find("page_sizes")) {

@@ -118,6 +118,13 @@ def mend_fp8(interpreter: Any) -> None:
     interpreter._convert_float = mended
 
 
+def mend_precisions(interpreter: Any) -> None:
+    """The interpreter refuses two precisions of tl.dot that a GPU takes. It multiplies in fp32 in any case."""
+    builder = interpreter.interpreter_builder
+    allowed = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=allowed)
+
+
 def mend_libdevice(libdevice: Any) -> None:
     """The interpreter has none of libdevice. This supplies the functions that attention kernels use."""
 
@@ -182,7 +189,8 @@ def _note_kernels(interpreter: Any) -> None:
 
 
 def _mend(interpreter: ModuleType) -> None:
-    for change in (mend_loops, mend_annotations, mend_bf16, mend_fp8, speed_up, _note_kernels, skip_tuning):
+    mends = (mend_loops, mend_annotations, mend_bf16, mend_fp8, mend_precisions)
+    for change in (*mends, speed_up, _note_kernels, skip_tuning):
         change(interpreter)
 
 

@@ -8,7 +8,7 @@ from attnfuzz._arrays import Array
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Delta:
-    """One call on N sequences. Its arrays are views of guarded memory, and must not be used after the call."""
+    """One call on N sequences. Its arrays are views of guarded memory, which ends with the call."""
 
     q: Array
     """[B, T, H, K], like k."""
@@ -27,8 +27,8 @@ class Delta:
     final_state: Array | None
     """None unless it is wanted. With `state_indices`, both states are one pool, which is updated in place."""
     state_indices: Array | None
-    """int32 [N]: the slot that a sequence starts from, and that gets its final state. Or [N, W]: it starts from
-    column num_accepted[n] - 1, and the state after its token t goes to column t."""
+    """int32 [N]: the slot that a sequence starts from, and that gets its final state. Or [N, W]: it starts
+    from column num_accepted[n] - 1, and the state after its token t goes to column t."""
     num_accepted: Array | None
     has_initial_state: Array | None
     """bool [N]. Where it is false, the sequence starts from zeros, whatever its slot holds."""

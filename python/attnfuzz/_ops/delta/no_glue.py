@@ -142,7 +142,7 @@ class NoGlue:
     def _gate_rules(self) -> tuple[set[str], set[str]]:
         """Returns what every call has, and what probing must guess, about the shape of g."""
         name = f"{self.name} {getattr(self.function, '__name__', '')}".lower()
-        if not self._has("g") or ("kda" in name and not self._has("gk")):
+        if not self._has("g") or (re.search("kda|kimi", name) and not self._has("gk")):
             return {"channel_gate"}, set()
         is_known = self._has("gk") or "gated_delta" in name or "gdn" in name
         return set(), set() if is_known else {"channel_gate"}

@@ -48,9 +48,9 @@ class DeltaSubject(Subject):
             self.no_glue = NoGlue(name, thing, calling)
         except TypeError as error:
             raise LoadError(
-                f"it looks like a kernel of the delta rule, but {error}.\nGive a parameter its role with --bind "
-                "PARAMETER=ROLE, or a value with --set PARAMETER=VALUE. Or wrap it in a function of an "
-                "attnfuzz.Delta, under @attnfuzz.delta_rule()."
+                f"it looks like a kernel of the delta rule, but {error}.\nGive a parameter its role with "
+                "--bind PARAMETER=ROLE, or a value with --set PARAMETER=VALUE. Or wrap it in a function of "
+                "an attnfuzz.Delta, under @attnfuzz.delta_rule()."
             ) from None
         self.function, self.is_adapted = self.no_glue.run, True
 
