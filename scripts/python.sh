@@ -3,7 +3,7 @@
 
 # Succeeds if the words, or the gate file that they imply, name a Python function or a ready subject.
 names_python_subject() {
-  local pattern='(^|=)([^/]*[[:alnum:]_]:[[:alpha:]_][[:alnum:]_.]*|.*[.](py|pkl)(:.*)?|(torch|jax|onnxruntime|sglang|vllm|flashinfer)-[a-z0-9-]+)$'
+  local pattern='(^|=)([^/]*[[:alnum:]_]:[[:alpha:]_][[:alnum:]_.]*|.*[.](py|pkl)(:.*)?|(torch|jax|onnxruntime|sglang|vllm|flashinfer|fla)-[a-z0-9-]+)$'
   local words=("$@") file=attnfuzz.toml previous=
   for word; do
     [[ $previous == --file ]] && file=$word

@@ -60,6 +60,17 @@ inline constexpr std::array kReadySubjects{
     ReadySubject{"vllm-splitter", "attnfuzz.ready.vllm_splitter:split", "vLLM's split of a batch into decodes and prefills"},
     ReadySubject{"flashinfer-prefill", "attnfuzz.ready.flashinfer_paged:Prefill", "FlashInfer's paged prefill"},
     ReadySubject{"flashinfer-decode", "attnfuzz.ready.flashinfer_paged:Decode", "FlashInfer's paged decode"},
+    ReadySubject{"fla-chunk-delta", "attnfuzz.ready.fla_delta:chunk_delta", "flash-linear-attention's chunked gated delta rule"},
+    ReadySubject{"fla-chunk-kda", "attnfuzz.ready.fla_delta:chunk_channels", "Its chunked KDA"},
+    ReadySubject{"fla-recurrent-delta", "attnfuzz.ready.fla_delta:recurrent_delta", "Its recurrent gated delta rule"},
+    ReadySubject{"fla-recurrent-kda", "attnfuzz.ready.fla_delta:recurrent_channels", "Its recurrent KDA"},
+    ReadySubject{"sglang-chunk-delta", "attnfuzz.ready.sglang_delta:chunk_delta", "SGLang's chunked gated delta rule, on a pool of states"},
+    ReadySubject{"sglang-chunk-kda", "attnfuzz.ready.sglang_delta:chunk_channels", "Its chunked KDA"},
+    ReadySubject{"sglang-recurrent-delta", "attnfuzz.ready.sglang_delta:recurrent_delta", "Its recurrent gated delta rule"},
+    ReadySubject{"vllm-chunk-delta", "attnfuzz.ready.vllm_delta:chunk_delta", "vLLM's chunked gated delta rule"},
+    ReadySubject{"vllm-chunk-kda", "attnfuzz.ready.vllm_delta:chunk_channels", "Its chunked KDA"},
+    ReadySubject{"vllm-recurrent-delta", "attnfuzz.ready.vllm_delta:recurrent_delta", "Its recurrent gated delta rule, on a pool of states with drafts"},
+    ReadySubject{"vllm-gating-delta", "attnfuzz.ready.vllm_delta:gating", "The same with the activations inside, for the gated delta rule and KDA"},
 };
 // clang-format on
 

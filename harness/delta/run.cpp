@@ -62,9 +62,11 @@ void run_call(Session& session, const Call& call, const Contract& contract, bool
   };
   const auto take_and_judge = [&](bool /*is_last*/) {
     buffers.take(logical);
-    buffers.check_the_rest();
     session.offer([&] { return logical; });
+    // The values come first, so that a kernel which reuses an input's memory can still be probed and
+    // explained.
     judge_call(session, logical, contract);
+    buffers.check_the_rest();
   };
   session.launch(buffers.tensors(), call.launch, {run, take_and_judge});
   if (is_last) return;

@@ -88,8 +88,8 @@ SIMT_DEVICE void for_whole_state(const DeltaArguments& args, int first_column, i
 template <class Element, int kSteps>
 SIMT_KERNEL(kChunkWarps* kWarpSize, 3)
 void chunked_kernel(SIMT_CONSTANT(DeltaArguments) args, int64_t first_block) {
-  const int64_t block = first_block + simt::block_index().x;
-  const int blocks_per_head = divide_up(args.v_size, kBlockColumns);
+  const auto block = static_cast<uint32_t>(first_block + simt::block_index().x);
+  const uint32_t blocks_per_head = divide_up(args.v_size, kBlockColumns);
   const DeltaHead head = find_head(args, block / blocks_per_head);
   if (head.slot < 0) return;
   const int lane = simt::thread_index() % kWarpSize;

@@ -20,10 +20,10 @@ struct DeltaHead {
 };
 
 /// `index` counts the heads of all sequences.
-SIMT_DEVICE DeltaHead find_head(const DeltaArguments& args, int64_t index) {
+SIMT_DEVICE DeltaHead find_head(const DeltaArguments& args, uint32_t index) {
   DeltaHead found{};
-  const int sequence = found.sequence = static_cast<int>(index / args.v_heads);
-  found.head = static_cast<int>(index % args.v_heads);
+  const int sequence = found.sequence = static_cast<int>(index / static_cast<uint32_t>(args.v_heads));
+  found.head = static_cast<int>(index % static_cast<uint32_t>(args.v_heads));
   found.qk_head = found.head / (args.v_heads / args.qk_heads);
   found.first_token = args.cu_seqlens != nullptr ? args.cu_seqlens[sequence] : 0;
   found.length = args.cu_seqlens != nullptr ? args.cu_seqlens[sequence + 1] - found.first_token : args.length;
@@ -86,6 +86,8 @@ inline Status check(const DeltaArguments& args, int largest_key) {
     return refused("v_heads must be a positive multiple of qk_heads");
   if (args.k_size < 1 || args.k_size > largest_key || args.v_size < 1 || args.v_size > 1024)
     return refused("k_size or v_size is beyond this kernel's limit");
+  if (int64_t{args.sequences} * args.v_heads > (int64_t{1} << 32) / args.v_size)
+    return refused("sequences * v_heads * v_size is above 2^32");
   if (args.gate != DeltaArguments::Gate::log && (args.a_log == nullptr || args.dt_bias == nullptr))
     return refused("an activated gate needs a_log and dt_bias");
   if (args.drafts < 0 || (args.drafts > 0 && (args.state_indices == nullptr || args.num_accepted == nullptr ||

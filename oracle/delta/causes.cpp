@@ -93,6 +93,8 @@ void find_mistakes(std::span<const SeenCall> calls, Explanation& explanation) {
 /// One token's slip must explain every wrong head of the failing call.
 void find_slip(const SeenCall& call, Explanation& explanation) {
   const SeenHead& first = call.heads.front();
+  // With a single token, a lost write cannot be told from a head that was skipped.
+  if (first.got.out.rows() < 2) return;
   for (const Mistake& slip : slips_for(call.problem, first.id, first.first_wrong_token())) {
     const auto is_explained = [&](const SeenHead& seen) {
       return !seen.is_wrong() || fits(slip, call.problem, seen);
@@ -207,6 +209,9 @@ std::vector<std::string> where_wrong(const SeenCall& call) {
                                              : in_state  ? ", and the state is wrong too"
                                                          : ", and the state is right");
   std::vector where{fmt::format("{}, {}: {}", listed(sequences, "sequence"), listed(heads, "head"), what)};
+  if (const std::span out = call.heads.front().got.out.all();
+      first_token != INT32_MAX && std::ranges::count(out, 0) == std::ssize(out))
+    where.emplace_back("the output of the first of them is all zeros");
   add_non_finite(call, where);
   return where;
 }

@@ -24,6 +24,11 @@ void check_features(const Field& root, const Contract& contract, Features claime
         "final_state, and empty_requests needs packed and several_requests",
         idle.text()));
   }
+  for (const Features set : contract.apart) {
+    if (!kModelFeatures.has_all(set) || contract.always.has_all(set))
+      root.at("apart").refuse("must list sets that \"always\" does not demand, of these features: " +
+                              kModelFeatures.text());
+  }
   if (!kDeltaFeatures.has_all(contract.unless_refused | contract.if_right))
     root.refuse(R"("probe" and "if_right" can list only features of the delta rule)");
   if (!Features{Feature::channel_gate, Feature::v_first}.has_all(contract.guesses))
@@ -96,6 +101,7 @@ void members(Members& m, Contract& contract) {
   m.required("features", claimed);
   m("without", without);
   m("always", contract.always);
+  m("apart", contract.apart);
   m.stated("dtypes", contract.dtypes, is_known(Probed::dtypes));
   sizes_member(m, "head_dims", contract.head_dims, kLargestSize, is_known(Probed::head_dims));
   m.stated("algorithm", contract.rounding.algorithm, is_known(Probed::algorithm));
@@ -135,6 +141,9 @@ Violation violation(const Contract& contract, const Case& c) {
     if (Violation found =
             feature_violation(contract, expected_with(contract.features), used, used - contract.features))
       return found;
+    for (const Features set : contract.apart) {
+      if (used.has_all(set)) return "\"apart\" has " + set.text();
+    }
     if (Violation found = size_violation(contract, call)) return found;
     if (Violation found = memory_violation(contract, call)) return found;
   }
@@ -157,6 +166,7 @@ Exclusions exclusions_of(const Contract& stated, const Contract& found) {
   const Features missing = kDeltaFeatures - expected_with(found.features) - found.features;
   excluded.refused.features = missing & stated.unless_refused;
   excluded.unclaimed.features = missing - stated.unless_refused;
+  for (const Features set : found.apart) excluded.limits.push_back("never together: " + set.text());
   excluded.add_basic_limits(found, expected_with(found.features));
   return excluded;
 }

@@ -23,6 +23,12 @@ inline constexpr Features kExpectedOfPools{Feature::far_offsets, Feature::padded
 inline constexpr Features kPoolFeatures =
     kExpectedOfPools | Features{Feature::state_pool, Feature::pooled_prefill, Feature::drafts,
                                 Feature::null_slots, Feature::has_initial_state};
+/// The options of a layer that a contract can keep apart.
+inline constexpr Features kModelFeatures{
+    Feature::channel_gate, Feature::softplus_gate,        Feature::bounded_gate, Feature::l2norm,
+    Feature::beta_sigmoid, Feature::negative_eigenvalues, Feature::scale,        Feature::gqa,
+    Feature::v_head_size,  Feature::narrow_gate,          Feature::wide_beta,    Feature::narrow_state,
+    Feature::v_first};
 /// The features that a contract can demand of every call.
 inline constexpr Features kDemandable{
     Feature::scale,        Feature::packed,        Feature::initial_state, Feature::final_state,
@@ -45,6 +51,9 @@ struct Contract : TensorContract {
   int max_heads = kMostHeads;
   /// What the table holds for a missing slot. If that is 0, no sequence may use slot 0.
   int null_slot = kNoSlot;
+
+  /// No call has all the features of one of these sets, which are among kModelFeatures.
+  std::vector<Features> apart;
 
   // Probing settles these, and leaves them empty.
   Features unless_refused;

@@ -115,6 +115,7 @@ Model draw_model(Choices& choices, const Contract& contract, Size largest) {
   model.wide_beta = uses(choices, contract, Feature::wide_beta, 3);
   model.narrow_state = uses(choices, contract, Feature::narrow_state, 5);
   model.v_first = uses(choices, contract, Feature::v_first, 2);
+  keep_apart(model, contract, choices.below(6));
   return model;
 }
 

@@ -210,6 +210,16 @@ void add_feature(Call& call, Feature feature, const Contract& contract) {
   }
 }
 
+void keep_apart(Model& model, const Contract& contract, std::uint64_t turn) {
+  Call call{model};
+  for (const Features set : contract.apart) {
+    const std::vector<Feature> optional = (set - contract.always).members();
+    if (features_used(call).has_all(set) && !optional.empty())
+      drop_feature(call, optional[turn % optional.size()]);
+  }
+  model = call.model;
+}
+
 void drop_feature(Call& call, Feature feature) {
   if (kPoolFeatures.has(feature) && call.pool) return drop_pool_feature(call, feature);
   Model& model = call.model;

@@ -13,6 +13,9 @@ Call plain_call(const Contract& contract);
 void add_feature(Call& call, Feature feature, const Contract& contract);
 void drop_feature(Call& call, Feature feature);
 
+/// Drops one feature of each set that the contract keeps apart. `turn` decides which.
+void keep_apart(Model& model, const Contract& contract, std::uint64_t turn);
+
 /// Gives the call sequences of these lengths. In a pool they get slots in descending order.
 void set_lengths(Call& call, const std::vector<int>& lengths, const Contract& contract);
 /// Keeps the first `count` sequences, or adds copies of the last.

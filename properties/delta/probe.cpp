@@ -22,6 +22,10 @@ Call stateful_call(const Contract& contract) {
   return call;
 }
 
+bool has_right_values(const Outcome& outcome) {
+  return !outcome.failure || outcome.failed_with(Fault::changed_input);
+}
+
 class Prober {
  public:
   Prober(const Contract& stated, const Subject& subject, const WorkerSettings& settings, ProbingNotes& notes)
@@ -113,9 +117,9 @@ class Prober {
         }
         const Outcome outcome = worker_.run(Case{{call}});
         if (is_refusal(outcome) && first_refusal_.empty()) first_refusal_ = outcome.failure->detail;
-        const int rank = !outcome.failure || stated_.guesses.empty() ? 0
-                         : is_numerical(outcome.failure->fault)      ? 1
-                                                                     : 2;
+        const int rank = has_right_values(outcome) || stated_.guesses.empty() ? 0
+                         : is_numerical(outcome.failure->fault)               ? 1
+                                                                              : 2;
         if (!is_refusal(outcome) && (!best || rank < best->first)) best = {rank, trial};
       }
     }
@@ -162,7 +166,7 @@ class Prober {
         is_slow_ && spares_.size() > 0 ? spares_.passes(cases, 0, 1) : std::vector(cases.size(), false);
     for (std::size_t n = 0; n < trials.size(); ++n) {
       const Outcome outcome = passed[n] ? Outcome{} : worker_.run(cases[n]);
-      const bool takes = trials[n].must_be_right ? !outcome.failure : !is_refusal(outcome);
+      const bool takes = trials[n].must_be_right ? has_right_values(outcome) : !is_refusal(outcome);
       trials[n].settle(takes);
       if (takes && outcome.failure) notes_.failed.push_back(cases[n]);
       if (!takes && !outcome.failed_with(Fault::refusal)) {

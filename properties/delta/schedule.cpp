@@ -86,6 +86,7 @@ DrawnCase draw_turn(const Contract& contract, const Turn& turn) {
   RandomChoices of_model(random_for(turn.seed, ~static_cast<std::uint64_t>(number)));
   Model model = draw_model(of_model, contract, Size::medium);
   if (is_real) model.heads = draw_real_heads(of_model, contract, turn.scale);
+  keep_apart(model, contract, number);
   turn.choices.configuration = model;
   if (!is_real) return turn.draw_any();
   return {.property = turn.main,

@@ -1,4 +1,6 @@
 // The steps by which a case of the delta rule shrinks.
+#include <bit>
+
 #include "properties/delta/edits.hpp"
 #include "properties/delta/operation.hpp"
 
@@ -49,11 +51,18 @@ class Steps {
   void reduce_sequences(std::size_t n) {
     const Call& call = case_.calls[n];
     const auto count = static_cast<int>(call.sequences.size());
-    for (int step = count - 1; step > 0; step /= 2) {
-      in_one(n, [step](Call& own) { own.sequences.resize(own.sequences.size() - step); });
-      in_one(n,
-             [step](Call& own) { own.sequences.erase(own.sequences.begin(), own.sequences.begin() + step); });
+    const bool is_uniform = count > kMostApart && call.tokens() == std::int64_t{count} * call.longest() &&
+                            call.sequences.back().accepted == call.sequences.front().accepted;
+    // Launch limits are powers of two, so a large batch tries only those and the counts just past them.
+    for (int kept = 1; kept < count;
+         kept = kept < 4 || std::has_single_bit(static_cast<unsigned>(kept)) ? kept + 1 : 2 * (kept - 1)) {
+      in_one(n, [kept](Call& own) { own.sequences.resize(kept); });
+      if (!is_uniform)
+        in_one(n,
+               [kept](Call& own) { own.sequences.erase(own.sequences.begin(), own.sequences.end() - kept); });
     }
+    if (count > 4 && !is_uniform) in_one(n, [](Call& own) { own.sequences.pop_back(); });
+    if (count > 4 && !is_uniform) in_one(n, [](Call& own) { own.sequences.erase(own.sequences.begin()); });
     for (int i = 1; i + 1 < count && count <= kMostApart; ++i)
       in_one(n, [i](Call& own) { own.sequences.erase(own.sequences.begin() + i); });
     for (const int length : shorter_than(call.longest())) {

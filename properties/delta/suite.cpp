@@ -139,7 +139,7 @@ std::vector<DirectedCase> directed_cases(const Contract& contract) {
     }
   }
   constexpr int kPastAGrid = 65'537;
-  Call& many = calls.emplace_back(long_call(contract));
+  Call& many = calls.emplace_back(plain_call(contract));
   const int heads = std::min(32, contract.max_heads);
   many.model.heads = {heads, heads, contract.head_dims.nearest(1), contract.head_dims.nearest(1)};
   many.packed = contract.has(Feature::packed);

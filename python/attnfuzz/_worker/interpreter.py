@@ -119,7 +119,7 @@ def mend_fp8(interpreter: Any) -> None:
 
 
 def mend_precisions(interpreter: Any) -> None:
-    """The interpreter refuses two precisions of tl.dot that a GPU takes. It multiplies in fp32 in any case."""
+    """The interpreter refuses two precisions of tl.dot that a GPU takes. It always multiplies in fp32."""
     builder = interpreter.interpreter_builder
     allowed = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
     builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=allowed)

@@ -166,6 +166,11 @@ class NoGlue:
             if_right.add("null_slots")
             probe = (probe | {"padded_slots"}) - {"initial_state", "final_state"}
             always |= set() if self._has("output_final_state") else {"state_pool"}
+        if self._has("g") and self._has("gk"):
+            # Only g is activated.
+            contract["apart"] = [
+                ["channel_gate", gate] for gate in ("softplus_gate", "bounded_gate") if gate in probe
+            ]
         if "chunk_size" in self._fixed and self._fixed["chunk_size"].isdigit():
             contract["chunk_sizes"] = [int(self._fixed["chunk_size"])]
         lists = {"always": always, "without": without, "probe": probe, "if_right": if_right, "guess": guess}
