@@ -10,7 +10,7 @@ from attnfuzz._worker.origins import module_of, steps_of
 from attnfuzz._worker.refusals import classify
 
 _FILE = "<script>"
-_LIBRARIES = ("torch", "triton", "jax", "jaxlib", "numpy", "onnxruntime", "vllm", "sglang", "flashinfer")
+_LIBRARIES = "torch triton jax jaxlib numpy onnxruntime vllm sglang flashinfer fla".split()
 
 
 def _is_own_assertion(error: BaseException) -> bool:

@@ -188,6 +188,14 @@ class NoGlue:
                 passed[name] = role.value if is_used or role.value != "call.g" else "None"
         return passed | self._fixed
 
+    def arguments(self, call: Delta) -> list[str]:
+        """Returns the text of each argument, as `run` passes it."""
+        texts = self.expressions(call)
+        by_position = [
+            texts.pop(name, repr(one.default)) for name, one in self._parameters.items() if one.positional
+        ]
+        return [*by_position, *(f"{name}={text}" for name, text in texts.items())]
+
     def run(self, call: Delta) -> Any:
         values = {name: _function_of(text)(call) for name, text in self.expressions(call).items()}
         by_position = [

@@ -12,11 +12,12 @@ from attnfuzz._repro import checks
 from attnfuzz._repro.calls import CallWriter
 from attnfuzz._repro.tensors import array_text
 
-_DELIVER = """out, state, *_ = (*result, None) if isinstance(result, (tuple, list)) else (result, None)
-if out is not None:
-    call.out[...] = out"""
-_DELIVER_STATE = """if state is not None:
-    call.final_state[...] = state"""
+_UNPACK = "out, state, *_ = (*result, None, None) if isinstance(result, (tuple, list)) else (result, None)"
+_DELIVER = """def deliver(got, target, name, *other_types):
+    assert tuple(getattr(got, "shape", ())) == tuple(target.shape), f"{name} is missing or of another shape"
+    kind, right = (str(x.dtype).rpartition(".")[2] for x in (got, target))
+    assert kind in (right, *other_types), f"{name} is {kind}, not {right}"
+    target[...] = got"""
 # The harness gives these slots states of their own, whether or not a sequence names them.
 _LIVE_SLOTS = 4
 
@@ -54,15 +55,23 @@ class DeltaWriter(CallWriter):
         is_pool = self._is_pooled() and name in ("initial_state", "final_state")
         return "pool" if is_pool else super().member(name, later)
 
+    def write(self) -> list[str]:
+        self.definitions.append(_DELIVER)
+        return super().write()
+
     def run_lines(self, *before_run: str) -> list[str]:
         glue = self.subject.no_glue
-        arguments = (
-            [f"{name}={text}" for name, text in glue.expressions(self.call).items()] if glue else ["call"]
-        )
         start = "subject()" if isinstance(self.subject.thing, type) else "subject"
         function = f"{start}.run" if hasattr(self.subject.thing, "run") else start
-        lines = [f"result = {function}(", *(f"    {one}," for one in arguments), ")", _DELIVER]
-        return lines + [_DELIVER_STATE] * (self.call.final_state is not None and not self._is_pooled())
+        lines = [f"result = {function}(call)"]
+        if glue:
+            lines = [f"result = {function}(", *(f"    {one}," for one in glue.arguments(self.call)), ")"]
+        deliveries = {"out": 'deliver(out, call.out, "out")'}
+        if self.call.final_state is not None and not self._is_pooled():
+            deliveries["state"] = 'deliver(state, call.final_state, "final_state", "float32")'
+        # A function of a Delta may write its results in place, and return nothing.
+        guarded = (text if glue else f"if {name} is not None:\n    {text}" for name, text in deliveries.items())
+        return [*lines, _UNPACK, *guarded]
 
     def check(self, fault: str) -> checks.Check:
         expected = self.request.get("expected", {})
@@ -73,7 +82,8 @@ class DeltaWriter(CallWriter):
             return checks.value_check(expected | {"tensor": view}, {view: tensor})
         if fault == "wrong-state" and not expected:
             return checks.written_check("final_state")
-        return super().check(fault)
+        # `deliver` already checks a result's shape and type.
+        return checks.Check() if fault == "error" else super().check(fault)
 
     def blank_lines(self, name: str) -> list[str]:
         if name != "final_state" or not self._is_pooled():
