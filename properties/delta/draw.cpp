@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "support/saturating.hpp"
-
 namespace attnfuzz::delta {
 namespace {
 
@@ -88,7 +86,7 @@ void shuffle_slots(Choices& choices, const Contract& contract, Call& call) {
   }
   if (!uses(choices, contract, Feature::far_offsets, 16)) return;
   // An offset may wrap as a signed or as an unsigned number.
-  const auto far = static_cast<int>(ceil_div(kFarOffset << choices.between(0, 1), call.slot_stride()));
+  const int far = slots_to_reach(call, kFarOffset << choices.between(0, 1));
   const Sequence* near = choices.one_in(2) && call.sequences.size() > 1 ? &call.sequences.front() : nullptr;
   for (Sequence& sequence : call.sequences) {
     for (int& slot : sequence.slots) slot += &sequence == near ? 0 : far;

@@ -58,8 +58,7 @@ void add_pool_feature(Call& call, Feature feature, const Contract& contract) {
       call.sequences.front().is_new = true;
       return;
     case Feature::padded_slots: pool.pad = std::int64_t{3} * contract.alignment; return;
-    case Feature::far_offsets:
-      return move_slots(call, pool.slots + static_cast<int>(ceil_div(kFarOffset, call.slot_stride())));
+    case Feature::far_offsets: return move_slots(call, pool.slots + slots_to_reach(call, kFarOffset));
     default: return;
   }
 }
@@ -113,6 +112,12 @@ void renumber_slots(Call& call) {
   }
 }
 
+int slots_to_reach(const Call& call, std::int64_t offset) {
+  // This leaves room for the slots that a call puts beyond them.
+  constexpr std::int64_t kMost = INT_MAX - kMostSequences * kMostDrafts * 2;
+  return static_cast<int>(std::min(ceil_div(offset, call.slot_stride()), kMost));
+}
+
 void move_slots(Call& call, int largest) {
   int present = 0;
   for (const Sequence& sequence : call.sequences)
@@ -120,7 +125,7 @@ void move_slots(Call& call, int largest) {
   for (Sequence& sequence : call.sequences) {
     // A slot that would become negative gets a value that validation refuses, and not the one for none.
     for (int& slot : sequence.slots)
-      slot = slot == kNoSlot ? slot : slot + largest >= present ? slot + largest - present : INT_MIN;
+      slot = slot == kNoSlot ? slot : largest >= present - slot ? largest - (present - slot) : INT_MIN;
   }
   call.pool->slots = largest + 1;
 }

@@ -22,6 +22,9 @@ void set_lengths(Call& call, const std::vector<int>& lengths, const Contract& co
 void set_count(Call& call, int count);
 /// Gives each sequence new slots, in descending order. The first slot is 1.
 void renumber_slots(Call& call);
+/// The number of slots that span `offset` elements. For a state of one or two elements it is fewer, because
+/// a slot's number must fit 32 bits.
+int slots_to_reach(const Call& call, std::int64_t offset);
 /// Moves all slots alike, so that the largest becomes `largest`.
 void move_slots(Call& call, int largest);
 /// Pads the tensor's rows so that they are aligned, and then by `steps` alignments more.

@@ -31,6 +31,14 @@ void set_value_heads(Call& call, int count) {
   heads.v = count;
 }
 
+/// With two accepted tokens, a sequence's first slot is also the one before the right one. With three of
+/// four, each mistake in rolling back reads a slot of its own.
+void accept_three(Call& call) {
+  call.pool->drafts = std::max(call.pool->drafts, 4);
+  renumber_slots(call);
+  for (Sequence& sequence : call.sequences) sequence.accepted = 3;
+}
+
 }  // namespace
 
 std::vector<Dimension> dimensions_of(const Case& c, int index, const Contract& contract) {
@@ -77,8 +85,9 @@ std::vector<Dimension> dimensions_of(const Case& c, int index, const Contract& c
   dtype.label = [](std::int64_t value) { return std::string(name_of(static_cast<Dtype>(value))); };
   dtype.nearest = std::identity();
   if (call.pool) {
-    const int slot = sizes_of(c).at(index).quantities.at(Quantity::page_id);
-    add("slot", count, slot, {slot - 1, slot / 2, 2 * slot + 64}, "slot {}", "slot {}", move_slots);
+    const std::int64_t slot = sizes_of(c).at(index).quantities.at(Quantity::page_id);
+    const std::int64_t larger = std::min<std::int64_t>(2 * slot + 64, INT32_MAX - 1);
+    add("slot", count, slot, {slot - 1, slot / 2, larger}, "slot {}", "slot {}", move_slots);
   }
   return all;
 }
@@ -106,6 +115,7 @@ std::vector<FurtherCase> further_cases(const Case& c, int index, const Contract&
     call.values = {.seed = call.values.seed + tokens,
                    .keys = tokens == 70 ? Keys::one_hot : Keys::dense,
                    .decay = tokens == 3 ? 0.5F : 0.03125F};
+    if (tokens == 3 && call.pool && call.pool->drafts > 1) accept_three(call);
     set_longest(call, std::min(call.longest() + tokens, longest_allowed(call, contract)));
     if (can_run(larger)) cases.push_back({Purpose::alike, std::move(larger)});
   }
