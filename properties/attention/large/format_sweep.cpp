@@ -84,7 +84,8 @@ bool has_heads_outside_tokens(const Call& call) {
 /// Which layouts give that order depends on the contract, so this draws until one does.
 std::optional<Call> draw_in_order(Choices& choices, const Contract& contract, const Budget& budget,
                                   const Outline& plain, bool heads_outside) {
-  constexpr int kAttempts = 16;
+  // Few draws put the heads outside the tokens.
+  constexpr int kAttempts = 128;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     Outline outline = plain;
     if (attempt > 0)

@@ -281,7 +281,7 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
     return hash;
   };
   // After a deliberate change to the generators, raise the version together with the hashes.
-  EXPECT_EQ(kGeneratorVersion, 5);
+  EXPECT_EQ(kGeneratorVersion, 6);
   EXPECT_EQ(hash_for(general_contract()), 14269074692521938472U);
   EXPECT_EQ(hash_for(widest_contract()), 8738469427387612831U);
   EXPECT_EQ(hash_for(widest_contract(Form::bhsd)), 10036338611397805788U);
