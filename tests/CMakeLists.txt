@@ -3,7 +3,7 @@ include(GoogleTest)
 
 # Tests are hardly optimised, except for the files that match this, whose models do real arithmetic.
 set(ATTNFUZZ_OPTIMISED_TEST_SOURCES
-  "flash_model|long_rows|emulated_gpu|hostile|misread|back_end_cpu|primitives|strictness|(^|/)(climb|call|training_call|batch|backward_batch)[.]")
+  "flash_model|modelled_call|long_rows|emulated_gpu|hostile|misread|back_end_cpu|primitives|strictness|(^|/)(climb|call|training_call|batch|backward_batch)[.]")
 
 # These tests get the label `slow`, which CI leaves out under sanitizers. They repeat on large inputs what other
 # tests do on small ones. A * stands for any text, and CTest fails if an entry matches no test.

@@ -153,6 +153,12 @@ TEST_F(Campaign, ARecordOfEachVersionOpens) {
   Ran third = sh("attnfuzz merge --json '" ATTNFUZZ_SOURCE_DIR "/tests/cli/records/version-3'");
   EXPECT_EQ(third.code, 1) << third.err;
   EXPECT_THAT(third.finding().at("boundaries").text(), HasSubstr("kv_len"));
+
+  const Ran fourth = sh("attnfuzz merge '" ATTNFUZZ_SOURCE_DIR "/tests/cli/records/version-4'");
+  EXPECT_EQ(fourth.code, 1) << fourth.err;
+  for (const char* words : {"the state of sequence 0", "the kernel is chunked", "only the statistical test",
+                            "gradients: attnfuzz does not check"})
+    EXPECT_THAT(fourth.out, HasSubstr(words));
 }
 
 TEST_F(Campaign, AResultOfTheFirstReleaseIsStillKnownAsOne) {

@@ -28,7 +28,8 @@ class Fuzz : public ProgramTest {
 TEST_F(Fuzz, NamesItsTargetsAndSaysHowToBuildThem) {
   EXPECT_THAT(run("attnfuzz list --device cpu").out, HasSubstr("page-table"));
   expect_no_verdict("attnfuzz fuzz tables",
-                    "only: attention, backward, batch-split, case-file, key-lists, merge, page-table");
+                    "only: attention, backward, batch-split, case-file, delta, key-lists, merge, page-table, "
+                    "recordings, state-slots");
   expect_no_verdict("ATTNFUZZ_FUZZERS=. attnfuzz fuzz case-file", "./run fuzz case-file");
 }
 

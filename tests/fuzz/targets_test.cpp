@@ -65,20 +65,20 @@ TEST_P(Targets, MutateInputsSoThatNearlyAllReachTheCode) {
   EXPECT_GE(kinds.size(), target->kinds().size() - 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, Targets,
-                         ::testing::Values(Named{"attention", [] { return bundled("attention"); }, 40},
-                                           Named{"backward", [] { return bundled("backward"); }, 20},
-                                           Named{"batch-split", batch_split, 2000},
-                                           Named{"case-file", case_file, 1000},
-                                           Named{"key-lists", key_lists, 100},
-                                           Named{"merge", [] { return bundled("merge"); }, 200},
-                                           Named{"page-table", page_table, 200},
-                                           Named{"recordings", recordings, 500}),
-                         [](const auto& named) {
-                           std::string name = named.param.name;
-                           std::ranges::replace(name, '-', '_');
-                           return name;
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    Each, Targets,
+    ::testing::Values(Named{"attention", [] { return bundled("attention"); }, 40},
+                      Named{"backward", [] { return bundled("backward"); }, 20},
+                      Named{"batch-split", batch_split, 2000}, Named{"case-file", case_file, 1000},
+                      Named{"delta", [] { return bundled("delta"); }, 20}, Named{"key-lists", key_lists, 100},
+                      Named{"merge", [] { return bundled("merge"); }, 200},
+                      Named{"page-table", page_table, 200}, Named{"recordings", recordings, 500},
+                      Named{"state-slots", state_slots, 10}),
+    [](const auto& named) {
+      std::string name = named.param.name;
+      std::ranges::replace(name, '-', '_');
+      return name;
+    });
 
 TEST(MergeTarget, HasSeedsForEveryFeatureOfTheBundledMerge) {
   const auto target = bundled("merge");
@@ -87,6 +87,17 @@ TEST(MergeTarget, HasSeedsForEveryFeatureOfTheBundledMerge) {
     exercised = exercised | target->run(read_file(file.path())).outcome.exercised;
   EXPECT_EQ(exercised.text(),
             parse_contract(contract_text_of(*linked_subjects("merge").at(0)))->features.text());
+}
+
+TEST(DeltaTarget, HasSeedsForEveryFeatureOfTheBundledKernels) {
+  const auto target = bundled("delta");
+  Features used;
+  for (const auto& file : std::filesystem::directory_iterator(ATTNFUZZ_SOURCE_DIR "/corpus/fuzz/delta"))
+    used = used | features_used(target->show(read_file(file.path())).c.value());
+  Features claimed;
+  for (const AttnfuzzSubject* entry : linked_subjects("delta"))
+    claimed = claimed | parse_contract(contract_text_of(*entry))->features;
+  EXPECT_EQ(used.text(), claimed.text());
 }
 
 TEST(MergeTarget, FindsAPlantedFaultThroughAWorker) {

@@ -2,7 +2,7 @@ attnfuzz_add_test(kernels_test
   SOURCES attention_test.cpp back_end_cpu.cpp batch.cpp features_test.cpp primitives_test.cpp refusals_test.cpp
     strictness_test.cpp mma_shortcuts_test.cpp backward/backward_test.cpp backward/backward_batch.cpp
     planner/figures_test.cpp planner/mixed_test.cpp planner/page_table_test.cpp planner/planned_attention_test.cpp
-    planner/planner_test.cpp
+    planner/planner_test.cpp delta/refusals_test.cpp
   LIBRARIES attnfuzz_kernels_cpu attnfuzz_planner attnfuzz_oracle)
 
 if(ATTNFUZZ_SANITIZE)
