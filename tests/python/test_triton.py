@@ -2,6 +2,7 @@
 
 import json
 import linecache
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,6 +55,17 @@ def test_a_kernel_of_a_notebook_is_checked():
     exec(compile(source, cell, "exec"), names)
     contract = {"dtypes": ["fp16"], "head_dims": [32], "page_sizes": [16], "features": ["causal"]}
     assert "PASS" in attnfuzz.check(names["flash_attn_varlen_func"], cases=2, jobs=1, contract=contract).text
+
+
+def test_a_kernel_may_alias_a_function_and_convert_a_loops_variable():
+    source = EXAMPLE.read_text().replace("@triton.jit", "exp = tl.exp\n\n\n@triton.jit", 1)
+    source, aliased = re.subn(r"tl\.exp\(", "exp(", source)
+    source, converted = re.subn(r"( +)for (\w+) in range.*\n", r"\g<0>\1    \2.to(tl.int64)\n", source)
+    assert aliased > 0
+    assert converted > 0
+    Path("mine.py").write_text(source)
+    contract = {"dtypes": ["fp16"], "head_dims": [32], "page_sizes": [16], "features": ["causal"]}
+    attnfuzz.check("mine.py:flash_attn_varlen_func", cases=2, jobs=1, contract=contract)
 
 
 def test_what_triton_will_not_compile_is_a_refusal(command):

@@ -1,10 +1,12 @@
 """Patches Triton's interpreter, which runs kernels on the CPU, where it would make a correct kernel fail."""
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,45 @@ def mend_loops(interpreter: Any) -> None:
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._patch_lang_tensor = mended
+
+
+def mend_loop_variables(interpreter: Any) -> None:
+    """A loop's variable is a Python int in the interpreter, so it lacks `.to()`."""
+
+    def visit_for(self: Any, loop: ast.For) -> Any:
+        name = getattr(loop.target, "id", None)
+        uses = (node for node in ast.walk(loop) if isinstance(node, ast.Attribute) and node.attr == "to")
+        if any(isinstance(use.value, ast.Name) and use.value.id == name for use in uses):
+            # The interpreter makes a tensor of whatever is assigned.
+            assignment = ast.Assign([ast.Name(str(name), ast.Store())], ast.Name(str(name), ast.Load()))
+            loop.body.insert(0, ast.copy_location(assignment, loop.target))
+        return self.generic_visit(loop)
+
+    interpreter.ASTTransformer.visit_For = visit_for
+
+
+def mend_aliases(interpreter: Any) -> None:
+    """The interpreter replaces the functions in `tl`, but not an earlier alias such as `exp = tl.exp`."""
+    tl, rewrite = interpreter.tl, interpreter.FunctionRewriter.rewrite_ast
+
+    def looked_up_late(name: str) -> Any:
+        return lambda *args, **kwargs: getattr(tl, name)(*args, **kwargs)
+
+    def mended(self: Any) -> Any:
+        scope = self.fn.__globals__
+        for alias, one in list(scope.items()):
+            is_builtin = isinstance(one, FunctionType) and tl.core.is_builtin(one)
+            if is_builtin and hasattr(tl, one.__name__) and not scope["__name__"].startswith("triton."):
+                scope[alias] = looked_up_late(one.__name__)
+        return rewrite(self)
+
+    interpreter.FunctionRewriter.rewrite_ast = mended
+
+
+def mend_cpu_device(cpu: Any) -> None:
+    """Without a GPU, flash-linear-attention's copies enter torch.cpu.device(), which PyTorch lacks."""
+    if not hasattr(cpu, "device"):
+        cpu.device = contextlib.nullcontext
 
 
 def mend_annotations(interpreter: Any) -> None:
@@ -190,7 +231,7 @@ def _note_kernels(interpreter: Any) -> None:
 
 def _mend(interpreter: ModuleType) -> None:
     mends = (mend_loops, mend_annotations, mend_bf16, mend_fp8, mend_precisions)
-    for change in (*mends, speed_up, _note_kernels, skip_tuning):
+    for change in (*mends, mend_loop_variables, mend_aliases, speed_up, _note_kernels, skip_tuning):
         change(interpreter)
 
 
@@ -203,6 +244,7 @@ def interpret_triton() -> None:
     for module in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
         after_import(module, mend_libdevice)
     after_import("torch.cuda", pretend_cuda)
+    after_import("torch.cpu", mend_cpu_device)
 
 
 def is_interpreting() -> bool:
