@@ -10,7 +10,6 @@
 #include "fuzz/catalogue.hpp"
 #include "problem/gate/gate_file.hpp"
 #include "properties/operations.hpp"
-#include "recording/delta/names.hpp"
 #include "recording/roles.hpp"
 #include "report/text.hpp"
 #include "support/duration.hpp"
@@ -254,7 +253,7 @@ void declare_fuzz(CLI::App& command, Options& options) {
   add_running_flags(command, options);
 }
 
-void add_setting(CLI::App& command, const recording::SettingInfo& setting, const char* group,
+void add_setting(CLI::App& command, const recording::SettingInfo& setting, const std::string& group,
                  recording::Flags& flags) {
   const std::string name = setting.name;
   if (name == "causal") {
@@ -281,12 +280,13 @@ void declare_judge(CLI::App& command, Options& options) {
   add_list("--output", flags.outputs, "The outputs to judge, each an array of the recording or a file");
   add_list("--lse", flags.lses, "The log-sum-exp of each output, or the word none to judge no log-sum-exp");
   add_list("--ignore", flags.ignored, "Arrays or metadata keys to leave out");
-  add_repeatable(
-      command, "--tensor", "ROLE=NAME", flags.tensors,
-      fmt::format("Use the array or key NAME in this role. Attention has the roles {}. Its gradients are "
-                  "dout, dlse, dq, dk, dv, dsinks, dmask and dbias. A merge has {}. The delta rule has {}",
-                  fmt::join(names(recording::Role{}), ", "), fmt::join(names(merge::MergeTensor{}), ", "),
-                  fmt::join(names(recording::DeltaRole{}), ", ")));
+  std::string roles = fmt::format(
+      "Use the array or key NAME in this role. Attention has the roles {}. Its gradients are "
+      "dout, dlse, dq, dk, dv, dsinks, dmask and dbias. A merge has {}",
+      fmt::join(names(recording::Role{}), ", "), fmt::join(names(merge::MergeTensor{}), ", "));
+  for (const recording::OwnFlags& own : recording::own_flags())
+    roles += fmt::format(". The roles of {} are {}", own.operation, fmt::join(own.roles, ", "));
+  add_repeatable(command, "--tensor", "ROLE=NAME", flags.tensors, roles);
   add_count(command, "--rows", options.rows, "Judge only this many query rows, spread evenly [all]");
   add_oracle(command, options);
   add_jobs(command, options, "The number of threads [one per core]");
@@ -297,8 +297,10 @@ void declare_judge(CLI::App& command, Options& options) {
   constexpr const char* kGroup = "Options of the recorded call, which override the file's";
   for (const recording::SettingInfo& setting : recording::all_settings())
     add_setting(command, setting, kGroup, flags);
-  for (const recording::SettingInfo& setting : recording::delta_settings())
-    add_setting(command, setting, "Options of a recorded call of the delta rule", flags);
+  for (const recording::OwnFlags& own : recording::own_flags()) {
+    for (const recording::SettingInfo& setting : own.settings)
+      add_setting(command, setting, fmt::format("Options of a recorded call of {}", own.operation), flags);
+  }
 }
 
 void declare_export(CLI::App& command, Options& options) {

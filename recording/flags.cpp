@@ -4,19 +4,11 @@
 #include <fmt/format.h>
 
 #include "problem/attention/cache_layout.hpp"
-#include "problem/delta/rule.hpp"
 #include "recording/grid.hpp"
 #include "recording/settings.hpp"
 
 namespace attnfuzz::recording {
 namespace {
-
-template <NamedEnum E>
-std::string choices(EnumSet<E> values = EnumSet<E>::where([](E) { return true; })) {
-  std::string text;
-  for (const E value : values.members()) text.append(text.empty() ? "" : "|").append(name_of(value));
-  return text;
-}
 
 std::string layout_help(const char* tensor, const Layouts& dense, const Layouts& packed) {
   return fmt::format("The order of the axes of {}, such as {} (dense) or {} (packed)", tensor,
@@ -78,25 +70,6 @@ const SettingInfo kOtherSettings[] = {
                  fmt::join(names(Step{}), ", "))},
     {"keys_per_partial", "N", "With narrow_partials, the fewest keys that one partial result covers"}};
 
-const SettingInfo kDeltaSettings[] = {
-    {"algorithm", choices<delta::Algorithm>(),
-     "How the kernel works, which decides its bound [whichever fits]"},
-    {"chunk_size", "N", "The tokens in a chunk [16, 32 or 64]"},
-    {"gate_activation", choices<delta::Gate>(),
-     "How g gives the logarithm of the decay [log, unless the file has A_log]"},
-    {"lower_bound", "X", "The limit of a bounded gate", "gate_lower_bound"},
-    {"l2norm", "true|false", "Whether the kernel normalises Q and K [false]",
-     "use_qk_l2norm_in_kernel qk_l2_norm"},
-    {"narrow_norm", "true|false", "Whether it does that in their own 16-bit type [false]"},
-    {"beta_sigmoid", "true|false", "Whether it takes the sigmoid of beta [false]",
-     "use_beta_sigmoid_in_kernel"},
-    {"negative_eigenvalues", "true|false", "Whether it doubles that sigmoid [false]", "allow_neg_eigval"},
-    {"v_first", "true|false", "Whether a state is [V, K] [whichever fits]",
-     "state_v_first transpose_state_layout"},
-    {"state_dtype", choices(kWideDtypes), "The type in which the kernel stored the states [as in the file]"},
-    {"null_slot", "-1|0", "The entry of state_indices that means no slot"},
-    {"growing_state", "true|false", "Whether to accept gates above 0, and a beta * |k|^2 above 2 [false]"}};
-
 const std::vector<SettingInfo> kSettings = [] {
   std::vector<SettingInfo> all;
   for_each_option([&]<class T, class Slot>(const Option<T, Slot>& option) {
@@ -112,8 +85,6 @@ const std::vector<SettingInfo> kSettings = [] {
 }  // namespace
 
 std::span<const SettingInfo> all_settings() { return kSettings; }
-
-std::span<const SettingInfo> delta_settings() { return kDeltaSettings; }
 
 std::string flag_of(std::string_view name) {
   std::string flag = "--" + std::string(name);

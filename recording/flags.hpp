@@ -37,8 +37,14 @@ struct SettingInfo {
   const char* other_names = "";  ///< Separated by spaces.
 };
 std::span<const SettingInfo> all_settings();
-/// Only the delta rule has these. In a call of attention, a key with such a name is unknown.
-std::span<const SettingInfo> delta_settings();
+
+/// The roles and settings that only one operation has. In a call of attention, such a name is unknown.
+struct OwnFlags {
+  const char* operation;  ///< Such as "the delta rule".
+  std::vector<std::string_view> roles;
+  std::span<const SettingInfo> settings;
+};
+std::vector<OwnFlags> own_flags();
 
 /// Returns the flag for a setting, such as "--window-left" for "window_left".
 std::string flag_of(std::string_view name);

@@ -25,8 +25,8 @@ struct Judged {
   std::string output;  ///< The output's name. It is empty unless the flags chose the outputs.
   /// The caller fills in the subject's name, and the file and replay command of a finding.
   SubjectResult result;
-  double work = 0;  ///< In multiply-adds. Of several calls that fail alike, the smallest is shown.
-  bool is_of_gradients_only = false;
+  double work = 0;          ///< In multiply-adds. Of several calls that fail alike, the smallest is shown.
+  bool has_no_lse = false;  ///< No kernel would give a log-sum-exp with this kind of output.
 };
 
 /// Returns the verdict on each output of the call. Throws an Error if the call cannot be read.

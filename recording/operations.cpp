@@ -1,5 +1,7 @@
 #include "recording/operations.hpp"
 
+#include "recording/delta/names.hpp"
+
 namespace attnfuzz::recording {
 namespace {
 
@@ -7,6 +9,11 @@ namespace {
 constexpr std::array kOperationReaders{&kDeltaReader, &kMergeReader, &kBackwardReader, &kAttentionReader};
 
 }  // namespace
+
+std::vector<OwnFlags> own_flags() {
+  constexpr std::array kRoles = names(DeltaRole{});
+  return {{"the delta rule", {kRoles.begin(), kRoles.end()}, delta_settings()}};
+}
 
 std::vector<Judged> judge_call(const RecordedCall& call, const Judging& judging) {
   const auto recognises = [&](auto* row) { return row->recognises(call.archive, call.flags); };

@@ -19,6 +19,14 @@ inline constexpr auto k16BitDtypes = EnumSet<Dtype>::where([](Dtype dtype) { ret
 /// Offers the user a choice of types, such as "--dtype fp16 or --dtype bf16".
 std::string type_choices(std::string_view flag, EnumSet<Dtype> types);
 
+/// Lists what a flag takes, as in "fp16|bf16".
+template <NamedEnum E>
+std::string choices(EnumSet<E> values = EnumSet<E>::where([](E) { return true; })) {
+  std::string text;
+  for (const E value : values.members()) text.append(text.empty() ? "" : "|").append(name_of(value));
+  return text;
+}
+
 /// Converts to fp32. A value beyond the range of fp32 becomes an infinity.
 inline float to_fp32(double value) {
   return std::abs(value) > largest_finite(Dtype::fp32) ? std::copysign(INFINITY, value) : value;

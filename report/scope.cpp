@@ -171,12 +171,7 @@ SubjectResult all_recordings(const std::vector<SubjectResult>& recordings) {
       all.*count += one.*count;
     all.tally += one.tally;
     all.scope.tested.add(one.scope.tested);
-    for (const auto list : {&Exclusions::assumed, &Exclusions::never_checked}) {
-      for (const std::string& line : one.scope.excluded.*list) {
-        if (std::ranges::count(all.scope.excluded.*list, line) == 0)
-          (all.scope.excluded.*list).push_back(line);
-      }
-    }
+    add_caveats(all.scope.excluded, one.scope.excluded);
   }
   return all;
 }
@@ -199,6 +194,14 @@ std::vector<ScopeBlock> scope_blocks(const Result& result) {
     if (cases_done(subject) > 0 || subject.tally.not_judged > 0) blocks.push_back(block_of(subject));
   }
   return blocks;
+}
+
+void add_caveats(Exclusions& all, const Exclusions& one) {
+  for (const auto list : {&Exclusions::assumed, &Exclusions::never_checked}) {
+    for (const std::string& line : one.*list) {
+      if (std::ranges::count(all.*list, line) == 0) (all.*list).push_back(line);
+    }
+  }
 }
 
 Json scope_json(const SubjectResult& result) {

@@ -20,4 +20,7 @@ std::vector<ScopeBlock> scope_blocks(const Result& result);
 
 Json scope_json(const SubjectResult& result);
 
+/// Adds what the verdict on one recording assumed and never checked, unless `all` already says it.
+void add_caveats(Exclusions& all, const Exclusions& one);
+
 }  // namespace attnfuzz::report

@@ -40,7 +40,10 @@ Contract contract_to_export(const std::string& text, const Options& options) {
   Contract contract = parse_contract(text);
   const std::optional<Feature> marker = contract.operation().marker;
   if (!options.calling.backward || marker == Feature::backward) return contract;
-  if (marker) throw Error(fmt::format("--backward: {} has no backward pass", contract.operation().subject));
+  if (marker) {
+    throw Error(
+        fmt::format("--backward: attnfuzz does not check the gradients of {}", contract.operation().subject));
+  }
   return parse_contract(amended_contract(text, R"({"backward": {"with_forward": true}})"));
 }
 

@@ -8,6 +8,7 @@
 #include "driver/session.hpp"
 #include "driver/shards/join_results.hpp"
 #include "recording/folders.hpp"
+#include "report/scope.hpp"
 #include "report/text.hpp"
 #include "support/stopwatch.hpp"
 #include "support/text_file.hpp"
@@ -151,8 +152,8 @@ class ExportedRun {
     Kernel* kernel = &kernel_of(judged.output);
     SubjectResult& one = judged.result;
     add_counts_and_remarks(kernel->result, one);
-    if (one.tally.judged > 0 && one.tally.lse_judged + one.tally.lse_not_judged == 0 &&
-        !judged.is_of_gradients_only)
+    report::add_caveats(kernel->result.scope.excluded, one.scope.excluded);
+    if (one.tally.judged > 0 && one.tally.lse_judged + one.tally.lse_not_judged == 0 && !judged.has_no_lse)
       kernel->without_lse.push_back(name);
     if (one.unjudged > 0) {
       kernel->unjudged.push_back(name);

@@ -25,8 +25,9 @@ constexpr const char* kDeltaInstructions = R"(| Tensor | Shape | Use |
 | `out` | [B, T, HV, V] | output |
 | `final_state` | like `initial_state` | output, if the option `output_final_state` is true |
 
-Save the final state as `case-N.final_state.npy`. For a pool, save the whole pool after the call. The other options
-are `scale`, `lower_bound`, `l2norm`, `beta_sigmoid`, `negative_eigenvalues`, `null_slot` and `state_dtype`.
+Save the final state as `case-N.final_state.npy`. For a pool, save the whole pool after the call. The other
+options are `scale`, `lower_bound`, `l2norm`, `beta_sigmoid`, `negative_eigenvalues`, `null_slot` and
+`state_dtype`. An entry of `state_indices` that is -1 or `null_slot` names no slot.
 )";
 
 recording::Archive archive_of_call(const Call& call, const Contract& contract, bool states_algorithm) {

@@ -13,9 +13,11 @@ namespace {
 /// The README of an exported folder, with gaps for the kind of subject and the operation's instructions.
 constexpr const char* kReadme = R"(# Calls to run
 
-Each case holds the inputs of one call of {}. Run your kernel on each, and save each output beside the case,
-as in `case-N.out.npy` and `case-N.lse.npy`, or add it to the case under its name. Then run `attnfuzz judge`
-on this folder to get one report for all of them. Delete any case that your kernel does not support.
+Each case holds the inputs of one call of {}.
+
+Run your kernel on each. Save each output beside the case under the output's name, as in `case-N.out.npy`, or
+add it to the case under that name. Then run `attnfuzz judge` on this folder to get one report for all of them.
+Delete any case that your kernel does not support.
 
 The options of a call are stored as strings, both in its case and in `attnfuzz-export.json`. You may save any
 output as fp32, after rounding it to its own type. NumPy has no bf16, so it loads such arrays as pairs of

@@ -239,9 +239,14 @@ class Finder {
   }
 
   static Contract with_autograd(const std::string& label, const Candidate& chosen, const Contract& forward) {
-    if (!chosen.forks || forward.operation().marker)
+    const OperationInfo& operation = forward.operation();
+    if (operation.marker) {
       throw Error(
-          fmt::format("--backward: {} is {} without a backward pass", label, forward.operation().subject));
+          fmt::format("--backward: {} is {}, and attnfuzz does not check the gradients of that operation",
+                      label, operation.subject));
+    }
+    if (!chosen.forks)
+      throw Error(fmt::format("--backward: {} is {} without a backward pass", label, operation.subject));
     return read_contract(R"({"backward": {"with_forward": true}})", "--backward on " + label,
                          contract_text(forward));
   }

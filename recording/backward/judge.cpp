@@ -171,8 +171,7 @@ std::vector<Judged> judge_backward(const RecordedCall& call, const Judging& judg
   gradients.remarks.insert(gradients.remarks.begin(), notes.begin(), notes.end());
   if (all.empty() && gradients.finding)
     add_where(*gradients.finding, "only the gradients were judged, and not the forward pass");
-  all.push_back(
-      {"gradients", gradients.result(judging, watch.seconds()), work, /*is_of_gradients_only=*/true});
+  all.push_back({"gradients", gradients.result(judging, watch.seconds()), work, /*has_no_lse=*/true});
   return all;
 }
 

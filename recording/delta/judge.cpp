@@ -66,6 +66,23 @@ std::vector<std::string> delta_assumptions(const RecordedDelta& recorded, const 
   return lines;
 }
 
+/// Returns why a mismatch may be the fault of the file, or nothing if it is the kernel's.
+std::string delta_ambiguity(const DeltaItems& items, const RecordedDelta& recorded,
+                            const Mismatch& mismatch) {
+  for (const auto& [role, usual] : {std::pair{DeltaRole::beta, "ones"}, {DeltaRole::g, "zeros"}}) {
+    if (items.find(role) != nullptr) continue;
+    return fmt::format(
+        "the result does not match, but the file has no array for {0}. Give --tensor {0}=NAME or, if the "
+        "kernel "
+        "has none, save {0} as {1}",
+        name_of(role), usual);
+  }
+  if (mismatch.output != Output::out || !recorded.are_states_equal) return "";
+  return "the output does not match, but initial_state equals final_state. If the kernel updates the state "
+         "in "
+         "place, save a copy from before the call";
+}
+
 Judged judge_delta_output(const DeltaItems& items, const Array& out, const Judging& judging) {
   const Stopwatch watch;
   const RecordedDelta recorded = read_delta(items, out);
@@ -87,12 +104,9 @@ Judged judge_delta_output(const DeltaItems& items, const Array& out, const Judgi
   Assessment found{delta::describe_lengths(recorded.lengths) + ", " +
                        delta::describe(problem.q.dtype, heads, problem.rule),
                    tested, judgement.tally, recorded.notes};
-  if (judgement.mismatch && judgement.mismatch->output == Output::out && recorded.are_states_equal) {
-    found.ambiguity =
-        "the output does not match, but initial_state equals final_state. If the kernel updates the state in "
-        "place, save a copy from before the call";
-  } else if (judgement.mismatch) {
-    add_delta_finding(problem, judgement, found);
+  if (judgement.mismatch) {
+    found.ambiguity = delta_ambiguity(items, recorded, *judgement.mismatch);
+    if (found.ambiguity.empty()) add_delta_finding(problem, judgement, found);
   } else if (recorded.changed_slot) {
     found.finding = Finding{.property = "leaves-memory-alone",
                             .failure = {Fault::stray_write, 0,
@@ -107,9 +121,10 @@ Judged judge_delta_output(const DeltaItems& items, const Array& out, const Judgi
   result.sampled = judgement.is_sampled ? 1 : 0;
   result.scope.excluded = {.assumed = delta_assumptions(recorded, problem),
                            .never_checked = {delta::kGradientsNotChecked}};
-  if (items.find(DeltaRole::final_state) == nullptr)
+  // An exported case has no final state only if it asks for none.
+  if (items.find(DeltaRole::final_state) == nullptr && !judging.is_exported)
     result.scope.excluded.never_checked.emplace_back("the final state: the file has none");
-  return {out.name, std::move(result), work};
+  return {out.name, std::move(result), work, /*has_no_lse=*/true};
 }
 
 std::vector<Judged> judge_delta(const RecordedCall& call, const Judging& judging) {

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "problem/delta/rule.hpp"
 #include "recording/roles.hpp"
 #include "recording/settings.hpp"
 #include "recording/unknown.hpp"
@@ -26,6 +27,25 @@ constexpr std::array<std::string_view, names(DeltaRole{}).size()> kDeltaNames{
     "a_log",
     "dt_bias"};
 
+const SettingInfo kDeltaSettings[] = {
+    {"algorithm", choices<delta::Algorithm>(),
+     "How the kernel works, which decides its bound [whichever fits]"},
+    {"chunk_size", "N", "The tokens in a chunk [16, 32 or 64]"},
+    {"gate_activation", choices<delta::Gate>(),
+     "How g gives the logarithm of the decay [log, unless the file has A_log]"},
+    {"lower_bound", "X", "The limit of a bounded gate", "gate_lower_bound"},
+    {"l2norm", "true|false", "Whether the kernel normalises Q and K [false]",
+     "use_qk_l2norm_in_kernel qk_l2_norm"},
+    {"narrow_norm", "true|false", "Whether it does that in their own 16-bit type [false]"},
+    {"beta_sigmoid", "true|false", "Whether it takes the sigmoid of beta [false]",
+     "use_beta_sigmoid_in_kernel"},
+    {"negative_eigenvalues", "true|false", "Whether it doubles that sigmoid [false]", "allow_neg_eigval"},
+    {"v_first", "true|false", "Whether a state is [V, K] [whichever fits]",
+     "state_v_first transpose_state_layout"},
+    {"state_dtype", choices(kWideDtypes), "The type in which the kernel stored the states [as in the file]"},
+    {"null_slot", "-1|0", "The entry of state_indices that means no slot"},
+    {"growing_state", "true|false", "Whether to accept gates above 0, and a beta * |k|^2 above 2 [false]"}};
+
 /// The delta rule shares these settings with attention. The last three are only for files.
 const SettingInfo kSharedWithAttention[] = {{"scale", "", ""},
                                             {"layout", "", ""},
@@ -38,8 +58,7 @@ const SettingInfo kSharedWithAttention[] = {{"scale", "", ""},
 /// These tune a kernel, or repeat what the tensors say.
 constexpr std::string_view kHarmlessForDelta =
     "safe_gate disable_recompute inplace_final_state inplace_update return_intermediate_states use_graph "
-    "max_num_seqs "
-    "cu_seqlens_cpu chunk_indices chunk_offsets";
+    "max_num_seqs cu_seqlens_cpu chunk_indices chunk_offsets";
 
 const SettingInfo* delta_setting_named(std::string_view key) {
   for (const std::span<const SettingInfo> table :
@@ -53,6 +72,8 @@ const SettingInfo* delta_setting_named(std::string_view key) {
 
 }  // namespace
 
+std::span<const SettingInfo> delta_settings() { return kDeltaSettings; }
+
 std::optional<DeltaRole> delta_role_named(std::string_view name) {
   for (const DeltaRole role : every<DeltaRole>()) {
     if (is_spelled(name, kDeltaNames.at(static_cast<std::size_t>(role)))) return role;
@@ -61,12 +82,20 @@ std::optional<DeltaRole> delta_role_named(std::string_view name) {
 }
 
 bool is_delta_call(const Archive& archive, const Flags& flags) {
-  const auto is_beta = [](const Array& array) {
-    return delta_role_named(array.name) == DeltaRole::beta && array.rank() >= 2;
+  const auto is_own = [](const Array& array) {
+    const std::optional<DeltaRole> role = delta_role_named(array.name);
+    if (role == DeltaRole::initial_state || role == DeltaRole::final_state) return array.rank() == 4;
+    return role == DeltaRole::beta && array.rank() >= 2;
+  };
+  // Beside attention, an array named g may be a gradient, but then it has as many axes as Q.
+  const auto has = [&](std::string_view names, int rank) {
+    return std::ranges::any_of(archive.arrays, [&](const Array& array) {
+      return is_spelled(array.name, names) && array.rank() == rank;
+    });
   };
   const auto is_given = [&](const SettingInfo& info) { return flags.settings.contains(info.name); };
-  return flags.assigns("beta") || flags.assigns("g") || std::ranges::any_of(archive.arrays, is_beta) ||
-         std::ranges::any_of(delta_settings(), is_given);
+  return flags.assigns("beta") || flags.assigns("g") || std::ranges::any_of(archive.arrays, is_own) ||
+         (has("g log_decay", 3) && has("q query", 4)) || std::ranges::any_of(delta_settings(), is_given);
 }
 
 DeltaItems::DeltaItems(const Archive& archive, const Flags& flags) {

@@ -20,8 +20,9 @@ constexpr auto names(DeltaRole) {
 // clang-format on
 
 std::optional<DeltaRole> delta_role_named(std::string_view name);
+std::span<const SettingInfo> delta_settings();
 
-/// Whether the call has a beta for each token, or a flag says that it is one of the delta rule.
+/// Whether the call has a beta, a gate or a state, or a flag says that it is one of the delta rule.
 bool is_delta_call(const Archive& archive, const Flags& flags);
 
 /// Sorts a call's items into tensors and options. Throws an Error for any other that may change the answer.

@@ -208,8 +208,7 @@ class DeltaReader {
       if (const float gate = base_.g.at(token, head, c); gate > 0) {
         reject(
             "g is {} at token {}, but the logarithm of a decay is at most 0. If the kernel activates g, save "
-            "A_log and "
-            "dt_bias too. If g holds the decay itself, save its logarithm. {}",
+            "A_log and dt_bias too. If g holds the decay itself, save its logarithm. {}",
             gate, token, kAnyway);
       }
     }
@@ -222,8 +221,7 @@ class DeltaReader {
     if (rate < 0 || rate * squares > 2.05) {
       reject(
           "beta times |k|^2 is {:.3g} at token {}, but must be from 0 to 2. If the kernel normalises Q and "
-          "K, give --l2norm "
-          "true. If it takes beta's sigmoid, give --beta-sigmoid true. {}",
+          "K, give --l2norm true. If it takes beta's sigmoid, give --beta-sigmoid true. {}",
           rate * squares, token, kAnyway);
     }
   }
