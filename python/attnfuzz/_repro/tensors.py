@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import math
 import re
 import zlib
 from typing import Any
@@ -77,7 +78,9 @@ def misalignment(tensor: _core.Tensor) -> int:
 def filled(tensor: _core.Tensor, fill: object, margin: int = 0) -> str:
     """Builds a tensor of the same strides and alignment, with `margin` more bytes on each side."""
     offset = misalignment(tensor) + margin // tensor.itemsize
-    layout = f", {tensor.strides}" * (offset > 0 or not is_contiguous(tensor)) + f", {offset}" * (offset > 0)
+    # Given strides, the script leaves a huge tensor unfilled, so that its untouched pages take no memory.
+    has_strides = offset > 0 or not is_contiguous(tensor) or math.prod(tensor.shape) >= 2**28
+    layout = f", {tensor.strides}" * has_strides + f", {offset}" * (offset > 0)
     return f'tensor({tensor.shape}, "{tensor.dtype}", {fill}{layout})'
 
 

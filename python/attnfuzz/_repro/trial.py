@@ -10,7 +10,7 @@ from attnfuzz._worker.origins import module_of, steps_of
 from attnfuzz._worker.refusals import classify
 
 _FILE = "<script>"
-_LIBRARIES = "torch triton jax jaxlib numpy onnxruntime vllm sglang flashinfer fla".split()
+_LIBRARIES = "torch triton jax jaxlib numpy onnxruntime vllm sglang flashinfer fla"
 
 
 def _is_own_assertion(error: BaseException) -> bool:
@@ -38,7 +38,7 @@ def versions(subject: Subject) -> list[str]:
     """Returns those of Python, of the subject's own package and of the libraries that it has loaded."""
     own = str(getattr(subject.thing, "__module__", "")).partition(".")[0]
     found = [f"Python {platform.python_version()}"]
-    for name in dict.fromkeys((*_LIBRARIES, *[own] * (own != "attnfuzz"))):
+    for name in dict.fromkeys((*_LIBRARIES.split(), *[own] * (own != "attnfuzz"))):
         module = sys.modules.get(name)
         version = getattr(module, "__version__", None)
         if (

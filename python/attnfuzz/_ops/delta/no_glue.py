@@ -75,7 +75,7 @@ def _hidden_keywords(function: Any) -> Parameters:
     source = ""
     with contextlib.suppress(OSError, TypeError):  # It has no source.
         source = inspect.getsource(inspect.unwrap(function))
-    names = re.findall(r"""kwargs\.get\(["'](\w+)""", source)
+    names = re.findall(r"""kwargs(?:\.get\(|\[)["'](\w+)""", source)
     return {name: Parameter(None) for name in names if name in _BY_NAME}
 
 

@@ -70,7 +70,9 @@ class DeltaWriter(CallWriter):
         if self.call.final_state is not None and not self._is_pooled():
             deliveries["state"] = 'deliver(state, call.final_state, "final_state", "float32")'
         # A function of a Delta may write its results in place, and return nothing.
-        guarded = (text if glue else f"if {name} is not None:\n    {text}" for name, text in deliveries.items())
+        guarded = (
+            text if glue else f"if {name} is not None:\n    {text}" for name, text in deliveries.items()
+        )
         return [*lines, _UNPACK, *guarded]
 
     def check(self, fault: str) -> checks.Check:

@@ -1,0 +1,166 @@
+"""`judge` and `export` on calls of the delta rule."""
+
+import json
+from pathlib import Path
+
+import delta_kernels
+import numpy as np
+import pytest
+
+HEADS, SIZE = 2, 16
+
+
+def inputs(tokens):
+    random = np.random.default_rng(5)
+    q, k, v = random.normal(size=(3, 1, tokens, HEADS, SIZE)).astype(np.float16)
+    return {
+        **{"q": q, "k": k, "v": v, "use_qk_l2norm_in_kernel": True},
+        "g": -random.uniform(0, 0.5, (1, tokens, HEADS)).astype(np.float32),
+        "beta": random.uniform(size=(1, tokens, HEADS)).astype(np.float16),
+    }
+
+
+def states(count):
+    return np.random.default_rng(6).normal(size=(count, HEADS, SIZE, SIZE)).astype(np.float32)
+
+
+def dense_call():
+    call = inputs(40) | {"initial_state": states(1), "output_final_state": True}
+    out, state = delta_kernels.chunk_gated_delta_rule(**call)
+    return call | {"o": out, "final_state": state}
+
+
+def pooled_call():
+    """The second sequence only pads the batch."""
+    call = inputs(6) | {
+        "cu_seqlens": np.int32([0, 3, 4, 6]),
+        "ssm_state_indices": np.int32([[4, 2, 6], [0, 0, 0], [1, 5, 3]]),
+        "num_accepted_tokens": np.int32([2, 1, 3]),
+    }
+    out, pool = delta_kernels.pooled_gated_delta_rule(**call, initial_state=states(8))
+    return call | {"initial_state": states(8), "o": out, "final_state": pool, "null_slot": 0}
+
+
+@pytest.fixture
+def judge(command):
+    def run(call, *flags):
+        np.savez("call.npz", **{name: one for name, one in call.items() if one is not None})
+        done = command("judge", "call.npz", *flags)
+        return done.returncode, " ".join((done.stdout + done.stderr).split())
+
+    return run
+
+
+@pytest.mark.parametrize(("make", "layout"), [(dense_call, "[K, V]"), (pooled_call, "[V, K]")])
+def test_a_right_call_passes(make, layout, judge):
+    code, text = judge(make())
+    assert code == 0, text
+    assert f"it stores a state as {layout}" in text
+
+
+@pytest.mark.parametrize(
+    ("make", "mistake", "words"),
+    [
+        (dense_call, "late decay", "read before the state is decayed"),
+        (dense_call, "stale state", "each stored state lacks its last token"),
+        (pooled_call, "first column", "the accepted count is ignored"),
+        (pooled_call, "writes the null slot", "slot 0 changed"),
+    ],
+)
+def test_a_wrong_call_fails_with_its_cause(make, mistake, words, judge, monkeypatch):
+    monkeypatch.setattr(delta_kernels, "MISTAKE", mistake)
+    code, text = judge(make(), "--out", "out")
+    assert code == 1, text
+    assert words in text
+    assert words in Path("out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "change", "words"),
+    [
+        (dense_call, "g", np.negative, "g is 0."),
+        (dense_call, "g", lambda g: g[:, 1:], "g [1, 39, 2]"),
+        (dense_call, "g", lambda _: None, "no array for g"),
+        (dense_call, "beta", lambda beta: beta[..., :1], "beta [1, 40, 1]"),
+        (dense_call, "beta", lambda _: None, "no array for beta"),
+        (dense_call, "k", lambda _: None, "no array for k"),
+        (dense_call, "o", lambda _: None, "no array for out"),
+        (dense_call, "final_state", lambda _: None, "no array for final_state"),
+        (dense_call, "initial_state", lambda state: state[:, :1], "initial_state [1, 1, 16, 16]"),
+        (dense_call, "use_qk_l2norm_in_kernel", lambda _: None, "give --l2norm true"),
+        (pooled_call, "null_slot", lambda _: None, "give --null-slot 0"),
+        (pooled_call, "ssm_state_indices", lambda slots: slots * 2, "ssm_state_indices [3, 3] has 8"),
+        (pooled_call, "num_accepted_tokens", lambda counts: counts + 1, "num_accepted_tokens [3] has 4"),
+        (pooled_call, "cu_seqlens", np.flip, "cu_seqlens [4] must start at 0"),
+        (pooled_call, "initial_state", lambda _: None, "a copy from before the call as initial_state"),
+    ],
+)
+def test_a_bad_dump_gets_no_verdict_and_the_fields_name(make, name, change, words, judge):
+    call = make()
+    code, text = judge(call | {name: change(call[name])})
+    assert code == 2, text
+    assert words in text
+
+
+def test_a_call_without_beta_or_states_is_not_taken_for_attention(judge):
+    call = dense_call()
+    code, text = judge({name: call[name] for name in [*"qkvgo", "use_qk_l2norm_in_kernel"]})
+    assert code == 2, text
+    assert "no array for beta" in text
+
+
+def test_a_pool_that_was_saved_only_after_the_call_gets_no_verdict(judge):
+    call = pooled_call()
+    code, text = judge(call | {"initial_state": call["final_state"]})
+    assert code == 2, text
+    assert "save a copy from before the call" in text
+
+
+@pytest.mark.needs("transformers")
+def test_transformers_own_functions_pass(command):
+    import torch
+    from transformers.models.qwen3_next import modeling_qwen3_next as model
+
+    call = {name: torch.tensor(one) for name, one in inputs(70).items() if name not in "qkv"}
+    call |= {name: torch.tensor(inputs(70)[name[0]]).bfloat16() for name in ("query", "key", "value")}
+    call |= {"initial_state": torch.tensor(states(1)), "output_final_state": True}
+    call |= {"beta": call["beta"].bfloat16(), "use_qk_l2norm_in_kernel": True}
+    for name in ("chunk", "recurrent"):
+        out, state = getattr(model, f"torch_{name}_gated_delta_rule")(**call)
+        torch.save(call | {"core_attn_out": out, "last_recurrent_state": state}, f"{name}.pt")
+    done = command("judge", "chunk.pt", "recurrent.pt")
+    assert done.returncode == 0, done.stdout
+
+
+FEATURES = """delta channel_gate softplus_gate bounded_gate growing_state l2norm beta_sigmoid
+negative_eigenvalues narrow_gate wide_beta narrow_state v_first state_pool pooled_prefill drafts null_slots"""
+CONTRACT = {
+    **{"features": FEATURES.split(), "null_slot": 0, "algorithm": "recurrent"},
+    **{"dtypes": ["fp16", "fp32"], "head_dims": [8, 16], "max_work": 300_000},
+}
+
+
+def test_exported_cases_are_judged_as_one_kernel(command, monkeypatch):
+    def run_and_judge():
+        for case in json.loads(Path("cases/attnfuzz-export.json").read_text())["cases"]:
+            arrays = dict(np.load(f"cases/{case['name']}.npz"))
+            for name, result in delta_kernels.run_exported(arrays, case["options"]).items():
+                np.save(f"cases/{case['name']}.{name}.npy", result)
+        return command("judge", "cases")
+
+    command("export", "cases", "--format", "npz", "--cases", 80, "--contract", json.dumps(CONTRACT))
+    assert "no output yet in 80 of 80" in command("judge", "cases").stdout
+    right = run_and_judge()
+    assert right.returncode == 0, right.stdout
+    assert "gradients: attnfuzz does not check" in right.stdout
+    assert "log-sum-exp" not in right.stdout
+    monkeypatch.setattr(delta_kernels, "MISTAKE", "first column")
+    wrong = run_and_judge()
+    assert wrong.returncode == 1, wrong.stdout
+    assert "the accepted count is ignored" in wrong.stdout
+
+
+def test_export_refuses_gradients(command):
+    done = command("export", "cases", "--backward", "--contract", '{"features": ["delta"]}')
+    assert done.returncode == 2
+    assert "does not check the gradients of a kernel of the delta rule" in done.stderr
