@@ -40,6 +40,11 @@ constexpr const char* kStagesContract = R"({"dtypes": ["bf16"], "head_dims": [32
     "place": "after_codes", "wide_columns": 16, "powers_of_two": true, "has_descale": true}],
   "features": ["paged", "list_gaps", "list_repeats", "topk_length_per_row", "max_logits", "rotary_interleaved",
     "partial_rotary", "cache_batch_idx", "cache_leftpad"]})";
+constexpr const char* kDeltaContract =
+    R"({"features": ["delta", "channel_gate", "softplus_gate", "bounded_gate",
+    "l2norm", "pooled_prefill", "drafts", "null_slots", "has_initial_state"], "always": ["state_pool"],
+  "without": ["scale"], "apart": [["channel_gate", "gqa"]], "dtypes": ["bf16"], "head_dims": [16, 24],
+  "algorithm": "chunked", "chunk_sizes": [16], "narrow_norm": true, "null_slot": 0, "max_len": 99})";
 /// A gate file, after its TOML has been converted to JSON.
 constexpr const char* kGate = R"({"version": 1, "seed": 3, "cases": 9, "jobs": 2, "generator_version": 1,
   "watchdog": "10m", "saved": ["a"], "subject": [{"name": "plain", "contract": "c", "cases": 5}],
@@ -96,6 +101,7 @@ class CaseFile final : public ReaderTarget<Kind> {
     violation(wide_, *c);
     violation(backward_, *c);
     violation(stages_, *c);
+    violation(delta_, *c);
     if (work_of(*c) < 0) return "the work is negative";
     describe(*c);
     const std::string text = case_text(*c);
@@ -106,7 +112,7 @@ class CaseFile final : public ReaderTarget<Kind> {
     std::vector<std::string> donors;
     for (int i = 0; i < 32; ++i) {
       donors.emplace_back(random.pick({kWideContract, kNarrowContract, kNarrowContract, kPlannerContract,
-                                       kBackwardContract, kStagesContract, kGate}));
+                                       kBackwardContract, kStagesContract, kDeltaContract, kGate}));
       if (i % 2 == 0) donors.emplace_back(kShortCase);
       // Attention and its backward pass have no usable default contract, so their cases are drawn below.
       Operations::for_each([&]<class Operation>(Operation) {
@@ -114,6 +120,7 @@ class CaseFile final : public ReaderTarget<Kind> {
           donors.push_back(
               case_text(CaseSource(typename Operation::Contract{}, 0).draw(random, Size::tiny).c));
       });
+      if (i % 2 == 0) donors.push_back(case_text(CaseSource(delta_, 0).draw(random, Size::tiny).c));
       donors.push_back(case_text(CaseSource(backward_, 0).draw(random, Size::tiny).c));
       donors.push_back(
           case_text(attention::Case{{draw_call(random, stages_.as<attention::Contract>(), Size::tiny)}}));
@@ -127,6 +134,7 @@ class CaseFile final : public ReaderTarget<Kind> {
 
   Contract wide_ = parse_contract(kWideContract);
   Contract narrow_ = parse_contract(kNarrowContract);
+  Contract delta_ = parse_contract(kDeltaContract);
   Contract backward_ = parse_contract(kBackwardContract);
   Contract stages_ = parse_contract(kStagesContract);
   Case sample_ = parse_case(kShortCase);

@@ -7,6 +7,7 @@
 #include "oracle/delta/judge.hpp"
 #include "oracle/delta/mistakes.hpp"
 #include "support/saturating.hpp"
+#include "support/stable_sort.hpp"
 #include "support/words.hpp"
 
 namespace attnfuzz::oracle::linear {
@@ -39,7 +40,7 @@ struct SeenCall {
       heads.push_back({id, std::move(got), std::move(compared)});
     }
     // Most hypotheses fail on the first wrong head.
-    std::ranges::stable_partition(heads, &SeenHead::is_wrong);
+    stable_sort_by(heads, [](const SeenHead& seen) { return !seen.is_wrong(); });
   }
 
   const Problem& problem;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "oracle/answer.hpp"
 #include "oracle/rounding.hpp"

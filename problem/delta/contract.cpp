@@ -17,7 +17,7 @@ void check_features(const Field& root, const Contract& contract, Features claime
   if (contract.always.has_all({Feature::softplus_gate, Feature::bounded_gate}))
     root.at("always").refuse("has both softplus_gate and bounded_gate, and a call has only one gate");
   if (const Features both = claimed & without; !both.empty())
-    root.at("without").refuse("contradicts \"features\" or \"always\" on " + both.text());
+    root.at("without").refuse(R"(contradicts "features" or "always" on )" + both.text());
   if (const Features idle = claimed - contract.features; !idle.empty()) {
     root.refuse(fmt::format(
         "{} cannot be claimed alone: the features of a pool need state_pool, which needs initial_state and "

@@ -15,10 +15,10 @@ DrawnCase draw_turn(const Contract& contract, const Turn& turn);
 
 std::vector<std::function<void(Case&)>> simpler_cases(const Case& c, const Contract& contract);
 void remove_feature(Case& c, Feature feature, const Contract& contract);
-std::vector<Dimension> dimensions_of(const Case& c, int call, const Contract& contract);
+std::vector<Dimension> dimensions_of(const Case& c, int index, const Contract& contract);
 std::vector<attnfuzz::Case> revealing_values(const Case& c, int call);
 void reseed(Case& c, int step);
-std::vector<FurtherCase> further_cases(const Case& c, int call, const Contract& contract,
+std::vector<FurtherCase> further_cases(const Case& c, int index, const Contract& contract,
                                        const CanRun& can_run);
 
 Contract probed(const Contract& stated, const Subject& subject, const WorkerSettings& settings,

@@ -15,7 +15,7 @@ class Commands : public ProgramTest {
     Ran ran = sh("attnfuzz check --json " + flags);
     ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
     const Field subjects = ran.json().at("subjects");
-    ASSERT_EQ(subjects.size(), device == "sm_" ? 14U : 13U);
+    ASSERT_EQ(subjects.size(), device == "sm_" ? 16U : 15U);
     for (std::size_t i = 0; i < 5; ++i) {
       EXPECT_THAT(subjects.at(i).at("device").as<std::string>(), HasSubstr(device));
       EXPECT_GT(subjects.at(i).at("properties").at("page-order").at("compared_bitwise").as<int>(), 0);

@@ -156,7 +156,7 @@ TEST(DeltaOracle, PassesAChunkedModel) {
 
 /// Gives each token the member of the token before it, and the first token zero.
 template <class Value>
-HeadEdit late(Value DeltaToken::* member, Value zero) {
+HeadEdit late(Value DeltaToken::* member, const Value& zero) {
   return [member, zero](DeltaHead& head) {
     Value carried = zero;
     for (DeltaToken& token : head.tokens) std::swap(token.*member, carried);

@@ -1,6 +1,7 @@
 // The delta rule's serving engine as a state machine, against a plain record of what each slot holds.
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
+#include <rapidcheck/detail/TestListenerAdapter.h>
 #include <rapidcheck/state.h>
 
 #include <map>
