@@ -123,7 +123,6 @@ def _seconds(contest: Contest, libraries: list[ctypes.CDLL]) -> list[float]:
     return [seconds / layers for seconds in median_seconds([*map(over_layers, runs)])]
 
 
-@torch.no_grad()
 def delta_rows(paths: list[Path]) -> Iterator[Row]:
     if not torch.cuda.is_available():
         yield Row.needs_gpu("The delta rule")

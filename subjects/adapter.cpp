@@ -7,10 +7,8 @@ namespace {
 
 #ifdef ATTNFUZZ_SIMT_CPU
 constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CPU;
-constexpr const char* kWorkLimit = R"(, "max_work": 335544320)";
 #else
 constexpr AttnfuzzDevice kDevice = ATTNFUZZ_CUDA;
-constexpr const char* kWorkLimit = "";
 #endif
 
 kernels::Descale descale_of(const AttnfuzzTensor& tensor) {
@@ -28,7 +26,9 @@ kernels::Dtype kernel_dtype(AttnfuzzDtype type) {
   }
 }
 
-const char* work_limit() { return kWorkLimit; }
+std::string work_limit(int millions) {
+  return kDevice == ATTNFUZZ_CPU ? R"(, "max_work": )" + std::to_string(std::int64_t{millions} << 20) : "";
+}
 
 kernels::Arguments arguments_of(const AttnfuzzCall& call) {
   kernels::Arguments a;
@@ -108,7 +108,7 @@ std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)
 std::string any_memory_contract(const std::string& features, const std::string& fields) {
   constexpr const char* kCommon = R"(
       "index_alignment": 4, "strided_lse": true, "nonpositive_scale": true, "any_unused_memory": true, )";
-  return R"({"features": [)" + features + "]," + kCommon + fields + kWorkLimit + "}";
+  return R"({"features": [)" + features + "]," + kCommon + fields + work_limit() + "}";
 }
 
 std::string paged_contract(const std::string& features, const std::string& fields) {

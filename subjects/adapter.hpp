@@ -34,8 +34,8 @@ AttnfuzzStatus run(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* re
 std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)(const kernels::Arguments&));
 
 /// Returns the line of a contract that limits the work on the CPU back end, after a comma. It is empty on a
-/// GPU.
-const char* work_limit();
+/// GPU. The unit is 2^20.
+std::string work_limit(int millions = 320);
 /// Builds a contract with the promises about memory that all bundled kernels make, `features` and `fields`.
 std::string any_memory_contract(const std::string& features, const std::string& fields);
 /// Adds the promises about pages to those.

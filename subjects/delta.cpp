@@ -5,6 +5,9 @@
 namespace attnfuzz::subjects {
 namespace {
 
+/// This admits more heads in one call than an axis of a grid can count, even at the smallest size of 16.
+constexpr int kWorkOnCpu = 400;
+
 template <class Void>
 kernels::Tensor<Void> batched(const AttnfuzzTensor& tensor) {
   return {tensor.data, tensor.strides[1], tensor.strides[2], tensor.ndim > 3 ? tensor.strides[3] : 0,
@@ -58,7 +61,8 @@ const AttnfuzzSubject* delta_subject(const char* name, const char* summary, cons
       "delta", "channel_gate", "softplus_gate", "bounded_gate", "growing_state", "l2norm", "beta_sigmoid",
       "negative_eigenvalues", "narrow_gate", "wide_beta", "narrow_state", "v_first", "state_pool", "pooled_prefill",
       "null_slots", "has_initial_state")") +
-                                  features + R"(], "index_alignment": 4, )" + fields + work_limit() + "}";
+                                  features + R"(], "index_alignment": 4, )" + fields +
+                                  work_limit(kWorkOnCpu) + "}";
   static const AttnfuzzSubject entry = [&] {
     AttnfuzzSubject made = subject(name, summary, text, nullptr);
     made.delta = [](const AttnfuzzDelta* call, AttnfuzzReason* reason) {

@@ -90,7 +90,8 @@ SIMT_KERNEL(kChunkWarps* kWarpSize, 3)
 void chunked_kernel(SIMT_CONSTANT(DeltaArguments) args, int64_t first_block) {
   const auto block = static_cast<uint32_t>(first_block + simt::block_index().x);
   const uint32_t blocks_per_head = divide_up(args.v_size, kBlockColumns);
-  const DeltaHead head = find_head(args, block / blocks_per_head);
+  DeltaHead head = name_head(args, block / blocks_per_head);
+  read_tables(args, head);
   if (head.slot < 0) return;
   const int lane = simt::thread_index() % kWarpSize;
   const int warp = simt::thread_index() / kWarpSize;

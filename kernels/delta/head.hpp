@@ -19,12 +19,17 @@ struct DeltaHead {
   bool is_new;
 };
 
-/// `index` counts the heads of all sequences.
-SIMT_DEVICE DeltaHead find_head(const DeltaArguments& args, uint32_t index) {
+/// `index` counts the heads of all sequences. This reads no memory, so read_tables must follow.
+SIMT_DEVICE DeltaHead name_head(const DeltaArguments& args, uint32_t index) {
   DeltaHead found{};
-  const int sequence = found.sequence = static_cast<int>(index / static_cast<uint32_t>(args.v_heads));
+  found.sequence = static_cast<int>(index / static_cast<uint32_t>(args.v_heads));
   found.head = static_cast<int>(index % static_cast<uint32_t>(args.v_heads));
   found.qk_head = found.head / (args.v_heads / args.qk_heads);
+  return found;
+}
+
+SIMT_DEVICE void read_tables(const DeltaArguments& args, DeltaHead& found) {
+  const int sequence = found.sequence;
   found.first_token = args.cu_seqlens != nullptr ? args.cu_seqlens[sequence] : 0;
   found.length = args.cu_seqlens != nullptr ? args.cu_seqlens[sequence + 1] - found.first_token : args.length;
   const int column = args.drafts > 0 ? args.num_accepted[sequence] - 1 : 0;
@@ -33,7 +38,6 @@ SIMT_DEVICE DeltaHead find_head(const DeltaArguments& args, uint32_t index) {
                    : sequence;
   found.is_new = args.initial_state.data == nullptr ||
                  (args.has_initial_state != nullptr && args.has_initial_state[sequence] == 0);
-  return found;
 }
 
 /// The offset of a token's row, in the head `of_head` of a tensor.

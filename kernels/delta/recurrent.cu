@@ -2,30 +2,33 @@
 //
 // The columns of a state never mix, so a warp keeps a few of them in registers for all of a sequence's
 // tokens. A lane holds blocks of 4 x 4 elements, so its accesses to memory are 16 bytes wide in both orders
-// of the state's axes.
+// of the state's axes. The four warps of a block share the work of preparing a token: one takes Q, one K, one
+// the gate, and one V with beta.
 #include "head.hpp"
-#ifndef EARLY
-#define EARLY true
-#define V_LANES 16
-#define K_LANES 8
-#endif
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
 namespace {
 
+/// What each warp of a block prepares.
+enum Part : std::uint8_t { kQ, kK, kGate, kV, kParts };
+
 /// How a warp divides its part of a state whose keys have up to kKeySize elements.
-template <bool kIsVFirst, int kKeySize>
+template <bool kIsVFirst, bool kIsWide, int kKeySize>
 struct Shape {
   static constexpr bool kVFirst = kIsVFirst;
+  static constexpr bool kWide =
+      kIsWide;  ///< The states are fp32, and each block's rows are whole and aligned.
   /// So many lanes share each four columns. More make a warp quicker, but [K, V] needs wide rows to load
   /// well.
-  static constexpr int kRowLanes = lesser(kVFirst ? V_LANES : K_LANES, kKeySize / 4);
+  static constexpr int kRowLanes = lesser(kVFirst ? 16 : 8, kKeySize / 4);
   static constexpr int kColumnLanes = kWarpSize / kRowLanes;
-  static constexpr int kColumns = 4 * kColumnLanes;
+  static constexpr int kBlockColumns = 4 * kColumnLanes * kParts;
   static constexpr int kBandRows = 4 * kRowLanes;  ///< A lane has one block in each band of this many rows.
   static constexpr int kBands = kKeySize / kBandRows;
-  static constexpr int kPieces = kKeySize / kWarpSize;  ///< A lane loads so many elements of a Q or a K.
+  /// A lane prepares so many elements of a token.
+  static constexpr int kPieces = greater(kKeySize, kBlockColumns) / kWarpSize;
+  static constexpr int kBlocksPerSm = !kWide || kBands > 4 ? 1 : kBands > 2 ? 4 : 5;
 };
 
 struct alignas(16) Four {
@@ -34,7 +37,7 @@ struct alignas(16) Four {
 
 struct Recurrent {
   DeltaArguments args;
-  bool is_wide;  ///< The states are fp32, and each block's rows are whole and aligned.
+  Input parts[kParts];
 };
 
 /// A lane's part of a state.
@@ -45,40 +48,23 @@ struct Tile {
   float at[S::kBands][4][4];  ///< By band, row and column.
 };
 
-/// The part of a token that a lane loads. The conversions come later, so that the loads need not be waited
-/// for.
+/// What a lane has loaded of a token. The conversions come later, so that the loads need not be waited for.
 template <class S>
 struct Fetched {
-  uint32_t q[S::kPieces];
-  uint32_t k[S::kPieces];
-  uint32_t g[S::kPieces];
-  uint32_t v[4];
+  uint32_t at[S::kPieces];
   uint32_t beta;
 };
 
-/// Through this, each lane gets the rows that others have loaded.
+/// Q and K after normalising, with the scale in Q; the decays; and the block's columns of V.
 template <class S>
-struct Vectors {
-  Four q[S::kBands * S::kRowLanes];
-  Four k[S::kBands * S::kRowLanes];
-  Four decay[S::kBands * S::kRowLanes];
+struct Token {
+  Four parts[kParts][S::kPieces * kWarpSize / 4];
+  float beta;
 };
 
-/// The sums over K that a token needs.
-struct Sums {
-  float retrieved[4];
-  float read[4];  ///< From the state before the token's write.
-  float qq;
-  float kk;
-  float qk;
-};
-
-SIMT_DEVICE uint32_t load_bits(Dtype dtype, const Input& tensor, int64_t row, int column,
-                               bool is_there = true) {
-  const int64_t offset = row + column * tensor.column_stride;
-  if (!is_there) return 0;
-  return dtype == Dtype::fp32 ? static_cast<const uint32_t*>(tensor.data)[offset]
-                              : static_cast<const std::uint16_t*>(tensor.data)[offset];
+SIMT_DEVICE uint32_t load_bits(Dtype dtype, const void* data, int64_t offset) {
+  return dtype == Dtype::fp32 ? static_cast<const uint32_t*>(data)[offset]
+                              : static_cast<const std::uint16_t*>(data)[offset];
 }
 
 SIMT_DEVICE float from_bits(Dtype dtype, uint32_t bits) {
@@ -89,42 +75,62 @@ SIMT_DEVICE float from_bits(Dtype dtype, uint32_t bits) {
   return value;
 }
 
+SIMT_DEVICE int own_part() { return simt::thread_index() / kWarpSize; }
+SIMT_DEVICE int own_lane() { return simt::thread_index() % kWarpSize; }
+SIMT_DEVICE Dtype own_dtype(const DeltaArguments& args) {
+  return own_part() == kGate ? args.gate_dtype : args.dtype;
+}
+
 template <class S>
-SIMT_DEVICE Fetched<S> fetch(const DeltaArguments& args, const DeltaHead& head, int token, int first_column) {
-  const int64_t q = row_of(args, args.q, head, token, head.qk_head);
-  const int64_t k = row_of(args, args.k, head, token, head.qk_head);
-  const int64_t g = row_of(args, args.g, head, token, head.head);
-  const int64_t v = row_of(args, args.v, head, token, head.head);
-  Fetched<S> fetched;
+SIMT_DEVICE Fetched<S> fetch(const Recurrent& call, const DeltaHead& head, int token, int block_column) {
+  const DeltaArguments& args = call.args;
+  const int part = own_part();
+  const Input& tensor = call.parts[part];
+  const int first = (part == kV ? block_column : 0) + own_lane();
+  const int end = part == kV ? lesser(block_column + S::kBlockColumns, args.v_size) : args.k_size;
+  int64_t offset =
+      row_of(args, tensor, head, token, part <= kK ? head.qk_head : head.head) + first * tensor.column_stride;
+  Fetched<S> fetched{};
   SIMT_UNROLL
-  for (int piece = 0; piece < S::kPieces; ++piece) {
-    const int row = piece * kWarpSize + simt::thread_index();
-    const bool is_there = row < args.k_size;
-    fetched.q[piece] = load_bits(args.dtype, args.q, q, row, is_there);
-    fetched.k[piece] = load_bits(args.dtype, args.k, k, row, is_there);
-    fetched.g[piece] = load_bits(args.gate_dtype, args.g, g, args.channel_gate ? row : 0, is_there);
+  for (int piece = 0; piece < S::kPieces; ++piece, offset += kWarpSize * tensor.column_stride) {
+    if (first + piece * kWarpSize < end) fetched.at[piece] = load_bits(own_dtype(args), tensor.data, offset);
   }
-  SIMT_UNROLL
-  for (int j = 0; j < 4; ++j)
-    fetched.v[j] = load_bits(args.dtype, args.v, v, first_column + j, first_column + j < args.v_size);
-  fetched.beta = load_bits(args.beta_dtype, args.beta, row_of(args, args.beta, head, token, head.head), 0);
+  if (part == kV)
+    fetched.beta =
+        load_bits(args.beta_dtype, args.beta.data, row_of(args, args.beta, head, token, head.head));
   return fetched;
 }
 
 template <class S>
-SIMT_DEVICE void share(const DeltaArguments& args, const DeltaHead& head, const Fetched<S>& token,
-                       Vectors<S>& shared) {
-  const int lane = simt::thread_index();
-  simt::sync_warp();
+SIMT_DEVICE void prepare(const DeltaArguments& args, const DeltaHead& head, const Fetched<S>& fetched,
+                         Token<S>& token) {
+  const int part = own_part();
+  const int lane = own_lane();
+  float values[S::kPieces];
+  float squares = 0;
   SIMT_UNROLL
   for (int piece = 0; piece < S::kPieces; ++piece) {
-    const int channel = lesser(piece * kWarpSize + lane, args.k_size - 1);
-    const float gate = activated_gate(args, from_bits(args.gate_dtype, token.g[piece]), head.head, channel);
-    shared.q[8 * piece + lane / 4].at[lane % 4] = from_bits(args.dtype, token.q[piece]);
-    shared.k[8 * piece + lane / 4].at[lane % 4] = from_bits(args.dtype, token.k[piece]);
-    shared.decay[8 * piece + lane / 4].at[lane % 4] = simt::fast_exp2(gate);
+    values[piece] = from_bits(own_dtype(args), fetched.at[piece]);
+    squares += values[piece] * values[piece];
   }
-  simt::sync_warp();
+  float factor = 1;
+  if (part <= kK) {
+    SIMT_UNROLL
+    for (int distance = 1; distance < kWarpSize; distance *= 2)
+      squares += simt::shuffle_xor(squares, distance);
+    factor = norm_factor(args, squares) * (part == kQ ? args.scale : 1);
+  } else if (part == kGate) {
+    SIMT_UNROLL
+    for (int piece = 0; piece < S::kPieces; ++piece) {
+      const int channel = lesser(piece * kWarpSize + lane, args.k_size - 1);
+      values[piece] = simt::fast_exp2(activated_gate(args, values[piece], head.head, channel));
+    }
+  } else if (lane == 0) {
+    token.beta = activated_beta(args, from_bits(args.beta_dtype, fetched.beta));
+  }
+  SIMT_UNROLL
+  for (int piece = 0; piece < S::kPieces; ++piece)
+    token.parts[part][8 * piece + lane / 4].at[lane % 4] = factor * values[piece];
 }
 
 /// Calls `visit(offset, count, element)` for each four of a lane's elements that are neighbours in memory.
@@ -145,11 +151,10 @@ SIMT_DEVICE void for_each_run(const DeltaArguments& args, Tile<S>& tile, Visit v
 }
 
 template <class S>
-SIMT_DEVICE void load_state(const Recurrent& call, const DeltaHead& head, Tile<S>& tile) {
-  const DeltaArguments& args = call.args;
+SIMT_DEVICE void load_state(const DeltaArguments& args, const DeltaHead& head, Tile<S>& tile) {
   const void* data = args.initial_state.data;
   const int64_t start = state_of(args, args.initial_state, head.slot, head.head);
-  if (call.is_wide) {
+  if (S::kWide) {
     return for_each_run(args, tile, [&](int offset, int count, auto element) {
       const Four run =
           count > 0 ? simt::load_vector<Four>(static_cast<const float*>(data) + start + offset) : Four{};
@@ -164,11 +169,11 @@ SIMT_DEVICE void load_state(const Recurrent& call, const DeltaHead& head, Tile<S
 }
 
 template <class S>
-SIMT_DEVICE void store_state(const Recurrent& call, const DeltaHead& head, int64_t slot, Tile<S>& tile) {
-  const DeltaArguments& args = call.args;
+SIMT_DEVICE void store_state(const DeltaArguments& args, const DeltaHead& head, int64_t slot, Tile<S>& tile) {
+  if (slot < 0) return;
   void* data = args.final_state.data;
   const int64_t start = state_of(args, args.final_state, slot, head.head);
-  if (call.is_wide) {
+  if (S::kWide) {
     return for_each_run(args, tile, [&](int offset, int count, auto element) {
       if (count > 0)
         simt::store_vector(static_cast<float*>(data) + start + offset,
@@ -183,99 +188,103 @@ SIMT_DEVICE void store_state(const Recurrent& call, const DeltaHead& head, int64
   });
 }
 
-/// Decays the lane's part of the state, and returns the sums over all rows of its columns.
-template <class S>
-SIMT_DEVICE Sums decay_and_sum(const Vectors<S>& shared, Tile<S>& tile) {
-  Sums sums{};
+/// Calls `visit(of_first, of_second, row)` for each of a lane's rows, with that row's elements of two parts.
+template <class S, class Visit>
+SIMT_DEVICE void for_each_row(const Token<S>& token, Part first, Part second, Tile<S>& tile, Visit visit) {
   SIMT_UNROLL
   for (int band = 0; band < S::kBands; ++band) {
-    const Four q = shared.q[band * S::kRowLanes + tile.first_row / 4];
-    const Four k = shared.k[band * S::kRowLanes + tile.first_row / 4];
-    const Four decay = shared.decay[band * S::kRowLanes + tile.first_row / 4];
+    const Four of_first = token.parts[first][band * S::kRowLanes + tile.first_row / 4];
+    const Four of_second = token.parts[second][band * S::kRowLanes + tile.first_row / 4];
     SIMT_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      sums.qq += q.at[i] * q.at[i];
-      sums.kk += k.at[i] * k.at[i];
-      sums.qk += q.at[i] * k.at[i];
-      SIMT_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        const float decayed = tile.at[band][i][j] *= decay.at[i];
-        sums.retrieved[j] += k.at[i] * decayed;
-        sums.read[j] += q.at[i] * decayed;
-      }
-    }
+    for (int i = 0; i < 4; ++i) visit(of_first.at[i], of_second.at[i], tile.at[band][i]);
   }
+}
+
+/// Adds up the sums of the lanes that share four columns.
+template <class S>
+SIMT_DEVICE void sum_over_rows(Four& sums) {
   SIMT_UNROLL
   for (int distance = 1; distance < S::kRowLanes; distance *= 2) {
-    const Sums other = simt::shuffle_xor(sums, S::kVFirst ? distance : S::kColumnLanes * distance);
-    sums.qq += other.qq;
-    sums.kk += other.kk;
-    sums.qk += other.qk;
+    const Four other = simt::shuffle_xor(sums, S::kVFirst ? distance : S::kColumnLanes * distance);
     SIMT_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      sums.retrieved[j] += other.retrieved[j];
-      sums.read[j] += other.read[j];
-    }
+    for (int j = 0; j < 4; ++j) sums.at[j] += other.at[j];
   }
-  return sums;
 }
 
-/// Writes the token's value under its key, and stores its output.
+/// Takes the lane's part of the state through one token, and returns the output of its columns.
 template <class S>
-SIMT_DEVICE void write_and_read(const DeltaArguments& args, const Fetched<S>& token, const Sums& sums,
-                                const Vectors<S>& shared, int64_t out_row, Tile<S>& tile) {
-  const float of_k = norm_factor(args, sums.kk);
-  const float of_q = norm_factor(args, sums.qq) * args.scale;
-  const float beta = activated_beta(args, from_bits(args.beta_dtype, token.beta));
+SIMT_DEVICE Four step(const Token<S>& token, Tile<S>& tile) {
+  Four retrieved{};
+  for_each_row(token, kGate, kK, tile, [&](float decay, float k, float(&row)[4]) {
+    SIMT_UNROLL
+    for (int j = 0; j < 4; ++j) retrieved.at[j] += k * (row[j] *= decay);
+  });
+  sum_over_rows<S>(retrieved);
+  Four write = token.parts[kV][tile.first_column % S::kBlockColumns / 4];
   SIMT_UNROLL
-  for (int j = 0; j < 4; ++j) {
-    // This includes K's normalising factor, since the shared keys lack it.
-    const float write = beta * (from_bits(args.dtype, token.v[j]) - of_k * sums.retrieved[j]) * of_k;
-    const int column = tile.first_column + j;
-    if (tile.first_row == 4 * j && column < args.v_size)
-      store(args.dtype, args.out.data, out_row + column * args.out.column_stride,
-            of_q * (sums.read[j] + sums.qk * write));
+  for (int j = 0; j < 4; ++j) write.at[j] = token.beta * (write.at[j] - retrieved.at[j]);
+  Four out{};
+  for_each_row(token, kK, kQ, tile, [&](float k, float q, float(&row)[4]) {
     SIMT_UNROLL
-    for (int row = 0; row < 4 * S::kBands; ++row)
-      tile.at[row / 4][row % 4][j] +=
-          shared.k[row / 4 * S::kRowLanes + tile.first_row / 4].at[row % 4] * write;
-  }
+    for (int j = 0; j < 4; ++j) out.at[j] += q * (row[j] += k * write.at[j]);
+  });
+  sum_over_rows<S>(out);
+  return out;
+}
+
+/// Each of the first four lanes that share the columns stores one of them.
+template <class S>
+SIMT_DEVICE void store_output(const DeltaArguments& args, const DeltaHead& head, int token,
+                              const Tile<S>& tile, const Four& out) {
+  const int j = tile.first_row / 4;
+  if (j >= 4 || tile.first_column + j >= args.v_size) return;
+  store(args.dtype, args.out.data,
+        row_of(args, args.out, head, token, head.head) + (tile.first_column + j) * args.out.column_stride,
+        j < 2 ? (j == 0 ? out.at[0] : out.at[1]) : (j == 2 ? out.at[2] : out.at[3]));
 }
 
 template <class S>
-SIMT_KERNEL(kWarpSize, 1)
+SIMT_KERNEL(kParts* kWarpSize, S::kBlocksPerSm)
 void recurrent_kernel(SIMT_CONSTANT(Recurrent) call, int64_t first_block) {
   const DeltaArguments& args = call.args;
   const auto block = static_cast<uint32_t>(first_block + simt::block_index().x);
-  const uint32_t warps_per_head = divide_up(args.v_size, S::kColumns);
+  const uint32_t blocks_per_head = divide_up(args.v_size, S::kBlockColumns);
+  const int block_column = static_cast<int>(block % blocks_per_head) * S::kBlockColumns;
+  const int warp_column = block_column + own_part() * 4 * S::kColumnLanes;
   // Neighbouring lanes take neighbouring blocks in memory.
-  const int lane = simt::thread_index();
+  const int lane = own_lane();
   Tile<S> tile{4 * (S::kVFirst ? lane % S::kRowLanes : lane / S::kColumnLanes),
-               static_cast<int>(block % warps_per_head) * S::kColumns +
-                   4 * (S::kVFirst ? lane / S::kRowLanes : lane % S::kColumnLanes)};
-  // A decode is so short that its launch matters. This lets it overlap with the end of the kernel before.
-  simt::let_next_kernel_start();
+               warp_column + 4 * (S::kVFirst ? lane / S::kRowLanes : lane % S::kColumnLanes)};
+  DeltaHead head = name_head(args, block / blocks_per_head);
+  // A decode is so short that its launch matters. This lets it overlap with the kernel before. If the
+  // next one could start before the wait, a queue of them would fill the GPU unevenly.
   simt::wait_for_previous_kernel();
-  const DeltaHead head = find_head(args, block / warps_per_head);
+  simt::let_next_kernel_start();
+  read_tables(args, head);
   if (head.slot < 0) return;
-  if (!head.is_new) load_state(call, head, tile);
-  Fetched<S> next = head.length > 0 ? fetch<S>(args, head, 0, tile.first_column) : Fetched<S>{};
-  auto& shared = *simt::shared_memory<Vectors<S>>();
+  if (!head.is_new) load_state(args, head, tile);
+  Fetched<S> next = head.length > 0 ? fetch<S>(call, head, 0, block_column) : Fetched<S>{};
+  // With two tokens in shared memory, one barrier for each is enough.
+  auto* tokens = simt::shared_memory<Token<S>>();
 
-  SIMT_KEEP_LOOP
-  for (int done = lesser(head.length, 1); done <= head.length; ++done) {
-    if (done > 0) {
-      const Fetched<S> token = next;
-      if (done < head.length) next = fetch<S>(args, head, done, tile.first_column);
-      share(args, head, token, shared);
-      const Sums sums = decay_and_sum(shared, tile);
-      write_and_read(args, token, sums, shared, row_of(args, args.out, head, done - 1, head.head), tile);
+  const auto take_tokens = [&](int count) {
+    SIMT_KEEP_LOOP
+    for (int done = lesser(count, 1); done <= count; ++done) {
+      if (done > 0) {
+        prepare(args, head, next, tokens[done % 2]);
+        if (done < count) next = fetch<S>(call, head, done, block_column);
+        simt::sync_block();
+        if (warp_column < args.v_size) store_output(args, head, done - 1, tile, step(tokens[done % 2], tile));
+      }
+      int64_t slot = done == count && args.final_state.data != nullptr ? head.slot : -1;
+      if (args.drafts > 0)
+        slot = done > 0 ? args.state_indices[int64_t{head.sequence} * args.drafts + done - 1] : -1;
+      store_state(args, head, slot, tile);
     }
-    int64_t slot = done == head.length && args.final_state.data != nullptr ? head.slot : -1;
-    if (args.drafts > 0)
-      slot = done > 0 ? args.state_indices[int64_t{head.sequence} * args.drafts + done - 1] : -1;
-    if (slot >= 0) store_state(call, head, slot, tile);
-  }
+  };
+  // A decode gets its own copy, which needs no registers for the addresses that a loop keeps.
+  if (S::kWide && head.length == 1) return take_tokens(1);
+  take_tokens(head.length);
 }
 
 template <class Void>
@@ -285,17 +294,25 @@ bool is_aligned_for_runs(const States<Void>& states) {
 
 template <class S>
 Status launch_in_shape(const DeltaArguments& args) {
-  const bool is_wide = args.state_dtype == Dtype::fp32 && (S::kVFirst ? args.k_size : args.v_size) % 4 == 0 &&
+  Recurrent call{args, {args.q, args.k, args.g, args.v}};
+  if (!args.channel_gate) call.parts[kGate].column_stride = 0;
+  const int64_t blocks = int64_t{args.sequences} * args.v_heads * divide_up(args.v_size, S::kBlockColumns);
+  return launch_blocks(recurrent_kernel<S>,
+                       {blocks, kParts * kWarpSize, 2 * sizeof(Token<S>), /*start_early=*/true}, args.stream,
+                       call);
+}
+
+template <bool kVFirst, int kKeySize>
+Status launch_in_order(const DeltaArguments& args) {
+  const bool is_wide = args.state_dtype == Dtype::fp32 && (kVFirst ? args.k_size : args.v_size) % 4 == 0 &&
                        is_aligned_for_runs(args.initial_state) && is_aligned_for_runs(args.final_state);
-  const int64_t warps = int64_t{args.sequences} * args.v_heads * divide_up(args.v_size, S::kColumns);
-  return launch_blocks(recurrent_kernel<S>, {warps, kWarpSize, sizeof(Vectors<S>), /*start_early=*/EARLY},
-                       args.stream, Recurrent{args, is_wide});
+  return is_wide ? launch_in_shape<Shape<kVFirst, true, kKeySize>>(args)
+                 : launch_in_shape<Shape<kVFirst, false, kKeySize>>(args);
 }
 
 template <int kKeySize>
 Status launch_recurrent(const DeltaArguments& args) {
-  return args.v_first ? launch_in_shape<Shape<true, kKeySize>>(args)
-                      : launch_in_shape<Shape<false, kKeySize>>(args);
+  return args.v_first ? launch_in_order<true, kKeySize>(args) : launch_in_order<false, kKeySize>(args);
 }
 
 }  // namespace
