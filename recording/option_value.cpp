@@ -47,6 +47,14 @@ int OptionValue::whole(int low, int high) const {
   return whole();
 }
 
+std::vector<int> OptionValue::wholes(int low, int high) const {
+  const auto numbers = numbers_in(text);
+  const auto is_wanted = [&](double x) { return x >= low && x <= high && x == std::floor(x); };
+  if (!numbers || numbers->empty() || !std::ranges::all_of(*numbers, is_wanted))
+    refuse(fmt::format("one or more whole numbers from {} to {}", low, high));
+  return {numbers->begin(), numbers->end()};
+}
+
 bool OptionValue::truth() const {
   if (is_spelled(text, "yes on no off")) return is_spelled(text, "yes on");
   const double value = number("true or false");

@@ -46,6 +46,7 @@ struct OptionValue {
   /// A value beyond the range of int is clamped to it.
   int whole() const;
   int whole(int low, int high) const;
+  std::vector<int> wholes(int low, int high) const;
   bool truth() const;
   std::vector<float> descales() const;
 

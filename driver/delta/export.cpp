@@ -47,7 +47,7 @@ recording::Archive archive_of_call(const Call& call, const Contract& contract, b
   add("output_final_state", call.final_state);
   add("state_dtype", name_of(call.model.state_dtype()));
   if (states_algorithm) add("algorithm", name_of(contract.rounding.algorithm));
-  if (contract.rounding.chunk_sizes.size() == 1) add("chunk_size", contract.rounding.chunk_sizes.front());
+  add("chunk_size", fmt::format("{}", fmt::join(contract.rounding.chunk_sizes, ",")));
   if (contract.rounding.narrow_norm) add("narrow_norm", true);
   if (call.values.decay < 0) add("growing_state", true);
   if (!call.pool) return archive;

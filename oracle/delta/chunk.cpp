@@ -39,7 +39,8 @@ void add_gram_row(const double* row, double factor, const double* decay_error, i
     for (int j = 0; j < end; ++j) {
       const double term = left * key[j];
       // Either operand may underflow, which loses no more than the whole term.
-      const double lost = std::min(std::abs(term), underflow * (std::abs(left) + 1));
+      const double lost =
+          std::min(std::abs(term), underflow * (std::abs(left) + std::max(std::abs(key[j]), 1.0)));
       value[j] += term;
       bound[j] += relative * std::abs(term) + lost;
       variance[j] += relative_squared * term * term + lost * lost;

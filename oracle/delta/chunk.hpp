@@ -76,13 +76,15 @@ class ChunkBound {
 /// The same for the variances of rows.
 class ChunkVariance {
  public:
-  explicit ChunkVariance(const Head& head) : covariance_(head.start.rows(), head.start.rows()) {}
+  explicit ChunkVariance(const Head& head)
+      : covariance_(head.start.rows(), head.start.rows()), state_(head.start.rows(), 1) {}
 
   Matrix advance(const Chunk& chunk, const Precisions& precisions);
-  Matrix state() const;
+  const Matrix& state() const { return state_; }
 
  private:
   Matrix covariance_;  ///< Between the rows of the state's error, summed over its columns.
+  Matrix state_;
 };
 
 /// The parts of a matrix inside the inverted blocks, and outside them.

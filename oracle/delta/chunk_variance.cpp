@@ -39,6 +39,13 @@ Matrix spread(const Matrix& factor, const Matrix& variances) {
   return factor * scaled_rows(variances, factor.transposed());
 }
 
+/// Copies of one token all round in the same way, so their errors do not average out. Together they are as
+/// inaccurate as a single write, which is rounded six times on its way into the state.
+Matrix at_least_one_write(const Precisions& precisions, const Matrix& variances, const Matrix& exact) {
+  return each([](double a, double b) { return std::max(a, b); }, variances,
+              6 * square(precisions.operand) * row_squares(exact));
+}
+
 }  // namespace
 
 Matrix ChunkVariance::advance(const Chunk& chunk, const Precisions& precisions) {
@@ -76,11 +83,9 @@ Matrix ChunkVariance::advance(const Chunk& chunk, const Precisions& precisions) 
                 spread(k_out * chunk.t, before_t) + spread(k_out, after_t) +
                 spread(k_out * chunk.w, of_copy) + scaled_rows(own, identity(s.rows()));
   for (double& value : covariance_.all()) value = std::abs(value) < square(kFlushed) ? 0 : value;
-  return out;
-}
-
-Matrix ChunkVariance::state() const {
-  return Matrix::of(covariance_.rows(), 1, [&](int i, int) { return std::abs(covariance_[i][i]); });
+  const Matrix diagonal = Matrix::of(s.rows(), 1, [&](int i, int) { return std::abs(covariance_[i][i]); });
+  state_ = at_least_one_write(precisions, diagonal, chunk.next);
+  return at_least_one_write(precisions, out, chunk.q_in * chunk.s + m * chunk.u);
 }
 
 }  // namespace attnfuzz::oracle::linear

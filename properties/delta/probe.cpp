@@ -98,8 +98,8 @@ class Prober {
     }
   }
 
-  /// Keeps the first guess that gives a right answer or, if none does, the first that gives any. A fault in
-  /// reading the initial state must not decide it, so each guess is also tried without one.
+  /// Keeps the first guess that gives a right answer or, if none does, the first that comes closest. A fault
+  /// in reading the initial state must not decide it, so each guess is also tried without one.
   bool settle_guesses(Contract& base) {
     using enum Feature;
     std::optional<std::pair<int, Contract>> best;
@@ -118,8 +118,9 @@ class Prober {
         const Outcome outcome = worker_.run(Case{{call}});
         if (is_refusal(outcome) && first_refusal_.empty()) first_refusal_ = outcome.failure->detail;
         const int rank = has_right_values(outcome) || stated_.guesses.empty() ? 0
-                         : is_numerical(outcome.failure->fault)               ? 1
-                                                                              : 2;
+                         : outcome.failed_with(Fault::wrong_state)            ? 1
+                         : is_numerical(outcome.failure->fault)               ? 2
+                                                                              : 3;
         if (!is_refusal(outcome) && (!best || rank < best->first)) best = {rank, trial};
       }
     }
@@ -192,15 +193,17 @@ class Prober {
     }
     // A kernel may be recurrent for short sequences only.
     Subject as_recurrent = worker_.subject();
-    Contract& strict = as_recurrent.contract.as<Contract>();
+    auto& strict = as_recurrent.contract.as<Contract>();
     strict.rounding.algorithm = Algorithm::recurrent;
     strict.unstated.set(Probed::algorithm, false);
     Call call = stateful_call(base);
     set_lengths(call, {300}, base);
-    const bool is_recurrent = !Worker(as_recurrent, worker_.settings()).run(Case{{call}}).failure;
-    found_.rounding.algorithm = is_recurrent ? Algorithm::recurrent : Algorithm::chunked;
-    found_.algorithm_source =
-        is_recurrent ? "as probing found" : "since probing found it less accurate than a recurrent one";
+    const Outcome outcome = Worker(as_recurrent, worker_.settings()).run(Case{{call}});
+    const bool is_refused = is_refusal(outcome);
+    found_.rounding.algorithm = outcome.failure && !is_refused ? Algorithm::chunked : Algorithm::recurrent;
+    found_.algorithm_source = is_refused        ? "since it refuses a long sequence"
+                              : outcome.failure ? "since it did not pass probing as a recurrent one"
+                                                : "as probing found";
   }
 
   const Contract& stated_;

@@ -30,7 +30,7 @@ constexpr std::array<std::string_view, names(DeltaRole{}).size()> kDeltaNames{
 const SettingInfo kDeltaSettings[] = {
     {"algorithm", choices<delta::Algorithm>(),
      "How the kernel works, which decides its bound [whichever fits]"},
-    {"chunk_size", "N", "The tokens in a chunk [16, 32 or 64]"},
+    {"chunk_size", "N,...", "The tokens in a chunk, or each number that it may be [64,32,16]"},
     {"gate_activation", choices<delta::Gate>(),
      "How g gives the logarithm of the decay [log, unless the file has A_log]"},
     {"lower_bound", "X", "The limit of a bounded gate", "gate_lower_bound"},

@@ -94,7 +94,7 @@ class DeltaReader {
     const OptionValue* algorithm = items_.option("algorithm");
     if (algorithm != nullptr) rounding.algorithm = algorithm->choice<delta::Algorithm>();
     if (const OptionValue* size = items_.option("chunk_size"))
-      rounding.chunk_sizes = {size->whole(1, delta::kLargestChunk)};
+      rounding.chunk_sizes = size->wholes(1, delta::kLargestChunk);
     rounding.narrow_norm = items_.is_on("narrow_norm");
     recorded_.states_algorithm = algorithm != nullptr;
   }

@@ -6,6 +6,7 @@ from pathlib import Path
 import delta_kernels
 import numpy as np
 import pytest
+import torch
 
 HEADS, SIZE = 2, 16
 
@@ -109,6 +110,30 @@ def test_a_call_without_beta_or_states_is_not_taken_for_attention(judge):
     assert "no array for beta" in text
 
 
+def test_a_token_that_is_repeated_raises_no_false_alarm(judge):
+    """All copies round in the same way, so their errors do not average out."""
+    tokens, chunk = 1024, 64
+
+    def rounded(x):
+        return x.bfloat16().float()
+
+    k, v = torch.randn(2, 1, 64, generator=torch.Generator().manual_seed(0)).expand(2, chunk, 64)
+    k, v, beta = rounded(k / k[0].norm()), rounded(v), rounded(torch.tensor(0.002))
+    inverse = rounded(torch.linalg.inv(torch.eye(chunk) + (beta * k @ k.T).tril(-1)))
+    state, outs = torch.zeros(64, 64), []
+    for _ in range(tokens // chunk):
+        writes = rounded(inverse @ rounded(beta * v)) - rounded(inverse @ rounded(beta * k)) @ rounded(state)
+        outs.append(rounded(k @ rounded(state) + rounded((k @ k.T).tril()) @ rounded(writes)))
+        state = state + k.T @ rounded(writes)
+    k, v = (x[:1].expand(1, tokens, 1, 64).numpy() for x in (k, v))
+    call = {"q": k, "k": k, "v": v, "g": np.zeros((1, tokens, 1), np.float32), "scale": 1.0, "v_first": False}
+    call |= {"beta": call["g"] + beta.item(), "o": torch.cat(outs)[None, :, None].numpy()}
+    flags = ("--dtype", "bf16", "--algorithm", "chunked", "--chunk-size", "64")
+    code, text = judge(call | {"final_state": state[None, None].numpy()}, *flags)
+    assert code == 0, text
+    assert judge(call | {"final_state": 1.05 * state[None, None].numpy()}, *flags)[0] == 1
+
+
 def test_a_pool_that_was_saved_only_after_the_call_gets_no_verdict(judge):
     call = pooled_call()
     code, text = judge(call | {"initial_state": call["final_state"]})
@@ -158,6 +183,16 @@ def test_exported_cases_are_judged_as_one_kernel(command, monkeypatch):
     wrong = run_and_judge()
     assert wrong.returncode == 1, wrong.stdout
     assert "the accepted count is ignored" in wrong.stdout
+
+
+def test_export_keeps_the_contracts_chunk_sizes(command):
+    contract = '{"features": ["delta"], "dtypes": ["fp16"], "algorithm": "chunked", "chunk_sizes": [128, 256]}'
+    command("export", "cases", "--format", "npz", "--cases", 1, "--contract", contract)
+    (case,) = json.loads(Path("cases/attnfuzz-export.json").read_text())["cases"]
+    results = delta_kernels.run_exported(dict(np.load(f"cases/{case['name']}.npz")), case["options"])
+    for name, result in results.items():
+        np.save(f"cases/{case['name']}.{name}.npy", result)
+    assert "chunks of 128 or 256" in " ".join(command("judge", "cases").stdout.split())
 
 
 def test_export_refuses_gradients(command):

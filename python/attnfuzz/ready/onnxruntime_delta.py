@@ -3,9 +3,13 @@
 from typing import Any
 
 import numpy as np
+from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 import attnfuzz
 from attnfuzz.ready.onnxruntime_attention import merged_heads, run_node
+
+if not {"GatedDeltaNet", "LinearAttention"} <= {kernel.op_name for kernel in get_all_opkernel_def()}:
+    raise ImportError("this onnxruntime lacks GatedDeltaNet or LinearAttention; version 1.32 has both")
 
 _COMMON: dict[str, Any] = {
     "arrays": "numpy",
