@@ -24,7 +24,11 @@ KERNELS = [
 ]
 PLANNER = "build/planner.so"
 BACKWARD_KERNELS = ["build/plain-backward.so", "build/backward.so"]
-SERVING_KERNELS = ["build/sparse.so", "build/kvcache.so"]
+# These groups of kernels are scored only on patches.
+PATCHED_KERNELS = {
+    "serving": ["build/sparse.so", "build/kvcache.so"],
+    "delta": ["build/delta-recurrent.so", "build/delta-chunked.so"],
+}
 BUILD = """
 test -f build/build.ninja || cmake -S mutation/libraries -B build -G Ninja \\
   -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_COMPILER_LAUNCHER=ccache

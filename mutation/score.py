@@ -11,9 +11,9 @@ import table
 from measure import (
     BACKWARD_KERNELS,
     KERNELS,
+    PATCHED_KERNELS,
     PLANNER,
     ROOT,
-    SERVING_KERNELS,
     Bench,
     backward_mutants,
     fresh_backward_mutants,
@@ -83,13 +83,14 @@ def backward(programs: Path, out: Path, scratch: Path, seed: int, count: int) ->
     return bench
 
 
-def serving(programs: Path, out: Path, scratch: Path) -> int:
-    """Scores only the faults that shipped, and has no baselines."""
-    bench = Bench(programs, out, scratch, 1, SERVING_KERNELS, sources=[])
-    bench.right_kernels(SERVING_KERNELS)
-    bench.shipped(shipped_in(SERVING_KERNELS), (1, 2, 3))
+def patches_alone(programs: Path, out: Path, scratch: Path, group: str) -> int:
+    """Scores one group's patches, with no baselines."""
+    kernels = PATCHED_KERNELS[group]
+    bench = Bench(programs, out, scratch, 1, kernels, sources=[])
+    bench.right_kernels(kernels)
+    bench.shipped(shipped_in(kernels), (1, 2, 3))
     figures = f"{table.machine()} {table.caught_by_seed(bench.figures)}\n\n{table.faults(bench)}"
-    table.write_between_marks(PAGE, "serving faults", figures)
+    table.write_between_marks(PAGE, f"{group} faults", figures)
     print(figures)
     return report(shortfalls(bench, timed=False, percent=0))
 
@@ -135,22 +136,30 @@ def main() -> int:
         help="the whole gate on the mutants that are listed as equivalent",
     )
     parser.add_argument("--backward", action="store_true", help="the backward kernels, and not the others")
-    parser.add_argument("--serving", action="store_true", help="the faults in the serving kernel, alone")
+    groups = parser.add_mutually_exclusive_group()
+    for group in PATCHED_KERNELS:
+        groups.add_argument(
+            f"--{group}",
+            dest="group",
+            action="store_const",
+            const=group,
+            help=f"only the {group} kernels' faults",
+        )
     parser.add_argument("--seed", type=int, default=2, help="it chooses the mechanical mutants")
     parser.add_argument("--count", type=int, default=100, help="the number of mechanical mutants")
     parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.quick and options.backward:
         parser.error("--quick has no backward mutants")
-    if options.serving and (options.quick or options.equivalents or options.backward):
-        parser.error("--serving takes none of --quick, --equivalents and --backward")
+    if options.group and (options.quick or options.equivalents or options.backward):
+        parser.error(f"--{options.group} takes none of --quick, --equivalents and --backward")
     measure = backward if options.backward else whole
     out = ROOT / "build/mutation"
     out.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="attnfuzz-mutation-") as scratch:
-            if options.serving:
-                return serving(options.programs, out, Path(scratch))
+            if options.group:
+                return patches_alone(options.programs, out, Path(scratch), options.group)
             if options.equivalents:
                 return equivalents(options.programs, out, Path(scratch), options.backward)
             bench = (

@@ -1,4 +1,7 @@
-"""The faults that shipped in public kernels, as patches to the bundled ones."""
+"""Faults as patches to the bundled kernels.
+
+Those in shipped/ come from reports on public kernels. Those in invented/ have no report.
+"""
 
 import re
 import subprocess
@@ -15,7 +18,7 @@ class Shipped:
     fault: str
     trigger: str
     library: str
-    report: str
+    report: str | None
     files: tuple[str, ...]
 
     @property
@@ -43,13 +46,19 @@ class Shipped:
 
 def all_shipped() -> list[Shipped]:
     found = []
-    for patch in sorted((Path(__file__).resolve().parent / "shipped").glob("*.patch")):
+    here = Path(__file__).resolve().parent
+    for patch in [*sorted(here.glob("shipped/*.patch")), *sorted(here.glob("invented/*.patch"))]:
         text = patch.read_text()
         head = dict(re.findall(r"^(\w+): (.*)", text.partition("\n\n")[0], re.MULTILINE))
         files = tuple(re.findall(r"^\+\+\+ b/(\S+)", text, re.MULTILINE))
         found.append(
             Shipped(
-                patch, head["Fault"], head["Trigger"], f"build/{head['Subject']}.so", head["Report"], files
+                patch,
+                head["Fault"],
+                head["Trigger"],
+                f"build/{head['Subject']}.so",
+                head.get("Report"),
+                files,
             )
         )
     return found

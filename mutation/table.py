@@ -169,9 +169,9 @@ def faults(bench: Bench) -> str:
         times = " / ".join(UNCAUGHT.get(run.status, f"{run.seconds:.1f}") for run in runs)
         found = figures.baselines.get(fault.name)
         marks = ["" if found is None else "yes" if " ".join(one) in found else "no" for one in methods]
-        rows.append(
-            [f"[{fault.name.replace('_', ' ')}]({fault.report})", Path(fault.library).stem, times, *marks]
-        )
+        name = fault.name.replace("_", " ")
+        linked = f"[{name}]({fault.report})" if fault.report else name
+        rows.append([linked, Path(fault.library).stem, times, *marks])
     names = [f"{source.title()}, {rule.replace('allclose', '`allclose`')}" for source, rule in methods]
     return _table(["Fault", "In", "Gate, seconds", *names], rows)
 

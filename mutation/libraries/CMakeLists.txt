@@ -55,8 +55,12 @@ target_link_libraries(planner PRIVATE attnfuzz_planner)
 
 add_subject(plain-backward backward backward/plain_backward backward/row_passes src/refusals)
 add_subject(backward backward backward/backward backward/row_passes src/refusals)
-# One adapter serves both backward kernels. Each library drops the other's half, and so needs only its own kernel.
-target_compile_options(subjects_backward_cpp PRIVATE -ffunction-sections -fdata-sections)
-foreach(name plain-backward backward)
+add_subject(delta-recurrent delta delta/recurrent)
+add_subject(delta-chunked delta delta/chunked)
+# Each of these adapters serves two kernels. A library drops the other's half, and so needs only its own kernel.
+foreach(adapter backward delta)
+  target_compile_options(subjects_${adapter}_cpp PRIVATE -ffunction-sections -fdata-sections)
+endforeach()
+foreach(name plain-backward backward delta-recurrent delta-chunked)
   target_link_options(${name} PRIVATE LINKER:--gc-sections)
 endforeach()

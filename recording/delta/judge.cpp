@@ -60,6 +60,9 @@ std::vector<std::string> delta_assumptions(const RecordedDelta& recorded, const 
                   recorded.states_algorithm ? "as stated"
                   : is_recurrent            ? "since it is as accurate as one (--algorithm)"
                                  : "since it is less accurate than a recurrent one (--algorithm)")};
+  if (!is_recurrent)
+    lines.front() +=
+        fmt::format(", with chunks of {} tokens", fmt::join(problem.rounding.chunk_sizes, " or "));
   if (recorded.readings.size() > 1)
     lines.push_back(fmt::format("it stores a state as {}, which fits best (--v-first)",
                                 problem.v_first ? "[V, K]" : "[K, V]"));
@@ -73,14 +76,12 @@ std::string delta_ambiguity(const DeltaItems& items, const RecordedDelta& record
     if (items.find(role) != nullptr) continue;
     return fmt::format(
         "the result does not match, but the file has no array for {0}. Give --tensor {0}=NAME or, if the "
-        "kernel "
-        "has none, save {0} as {1}",
+        "kernel has none, save {0} as {1}",
         name_of(role), usual);
   }
   if (mismatch.output != Output::out || !recorded.are_states_equal) return "";
   return "the output does not match, but initial_state equals final_state. If the kernel updates the state "
-         "in "
-         "place, save a copy from before the call";
+         "in place, save a copy from before the call";
 }
 
 Judged judge_delta_output(const DeltaItems& items, const Array& out, const Judging& judging) {

@@ -37,6 +37,7 @@ ASSERTIONS = {
     "wrong-lse": r"lse\[[\d, ]+\] is ",
     "wrong-gradient": r"d\w+\[[\d, ]+\] is ",
     "excess-error": r"out\[[\d, ]+\] has an RMS error",
+    "wrong-state": r"final_state.*\[[\d, ]+\] is ",
     "wrong-cache": r"key \d+ of request \d+ is not in its slot",
 }
 
