@@ -4,11 +4,12 @@ import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from calls import Batch, Call, Run, median_seconds
+from calls import Batch, Call, median_seconds
+from peers import PEERS
 from rows import Row
-from torch.nn.attention import SDPBackend
 
 AGREEMENT = 1e-2
 
@@ -16,7 +17,7 @@ PREFILLS = [
     Batch.even(16, 1024, 1024),
     Batch.even(4, 4096, 4096),
     Batch.even(1, 16384, 16384),
-    Batch.even(4, 4096, 4096, 64),
+    Batch.even(4, 4096, 4096, head_size=64),
 ]
 CACHES = [(64, 4096), (256, 1024), (1, 131072)]
 # This has 56 decodes and 8 drafts, of which the n-th has 32,768 / n keys, and three prefills.
@@ -35,33 +36,41 @@ class Contest:
     """The lowest ratio of our speed to the peer's that is allowed."""
     portable: bool = False
 
-    def peer_on(self, call: Call, library: ctypes.CDLL) -> Run:
-        if self.batch.fp8:
-            return call.bundled(library)
-        if self.peer == "FlexAttention":
-            return call.flex()
-        if self.peer == "`varlen_attn`":
-            return call.varlen()
-        return call.sdpa(SDPBackend.CUDNN_ATTENTION if self.peer == "cuDNN" else SDPBackend.FLASH_ATTENTION)
 
+LARGE_HEADS: dict[str, Any] = {"head_size": 256, "q_heads": 16, "kv_heads": 2}
+ABSORBED: dict[str, Any] = {"head_size": 576, "kv_heads": 1, "page_size": 64}
 
 CONTESTS = [
-    *(Contest("Prefill", batch, "cuDNN", 0.9) for batch in PREFILLS),
+    *(Contest("Long prefill", batch, "FA-3", 1.07) for batch in [*PREFILLS, Batch.even(1, 2048, 32768)]),
+    *(Contest("Long prefill", batch, "cuDNN", 0.9) for batch in PREFILLS),
+    Contest("Short prompts", Batch.even(64, 128, 128), "FA-3", 1.0),
+    *(Contest("Decode", Batch.even(count, 1, keys), "FA-3", 1.0) for count, keys in [*CACHES, (8, 1024)]),
+    *(Contest("Decode", Batch.even(count, 1, keys), "cuDNN", 0.95) for count, keys in CACHES),
+    *(
+        Contest("Drafts", Batch.even(*lengths), "FA-3", 1.0)
+        for lengths in ((64, 4, 4096), (64, 16, 4096), (1, 4, 131072))
+    ),
+    Contest("Drafts", Batch.even(64, 4, 4096, q_heads=64, kv_heads=4), "FA-3", 1.0),
+    Contest("Mixed", MIXED, "FA-3", 1.0),
+    Contest("Long prefill", Batch.even(4, 4096, 4096, **LARGE_HEADS), "FA-3", 0.9),
+    Contest("Mixed", replace(MIXED, **LARGE_HEADS), "FA-3", 0.9),
+    *(
+        Contest("Absorbed MLA", Batch.even(64, rows, 4096, q_heads=heads, **ABSORBED), "FlashMLA", 0.9)
+        for rows, heads in ((1, 16), (1, 128), (2, 128))
+    ),
     *(Contest("Prefill, options", replace(batch, options=True), "FlexAttention", 1.2) for batch in PREFILLS),
     *(Contest("Prefill, portable", batch, "FA-2", 0.8, portable=True) for batch in PREFILLS),
-    *(Contest("Decode", Batch.even(count, 1, keys), "FA-2", 1.0) for count, keys in CACHES),
     *(
-        Contest("Decode", Batch.even(count, rows, keys), "cuDNN", 0.95)
+        Contest("Decode, FP8", Batch.even(count, rows, keys, fp8=True), "ours on bf16", 1.6)
         for rows in (1, 4)
         for count, keys in CACHES
     ),
-    *(
-        Contest("Decode, FP8", replace(Batch.even(count, rows, keys), fp8=True), "ours on bf16", 1.6)
-        for rows in (1, 4)
-        for count, keys in CACHES
-    ),
-    Contest("Mixed", MIXED, "`varlen_attn`", 1.5),
 ]
+
+
+def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """Two correct bf16 kernels differ by a few thousandths."""
+    return float((got.float() - expected.float()).norm() / expected.float().norm())
 
 
 def kernel_rows(paths: list[Path]) -> Iterator[Row]:
@@ -73,13 +82,12 @@ def kernel_rows(paths: list[Path]) -> Iterator[Row]:
     for contest in CONTESTS:
         batch = contest.batch
         call = Call(batch)
-        peer = contest.peer_on(call, libraries[0])
+        peer = call.bundled(libraries[0]) if batch.fp8 else PEERS[contest.peer](call)
         ours = [call.bundled(library, contest.portable, batch.fp8) for library in libraries]
         for run in ours:
-            if not (difference := call.difference(run(), peer())) <= AGREEMENT:
+            if not (difference := relative_error(run(), peer())) <= AGREEMENT:
                 raise RuntimeError(f"{contest.work}, {batch}: the outputs differ by {difference:.1e}")
         theirs, *times = median_seconds([peer, *ours])
         for seconds in times:
-            against = f"{contest.peer}: {batch.rate(theirs)}"
-            rate = batch.rate(seconds, 1 if batch.fp8 else 2)
-            yield Row.ratio(contest.work, str(batch), rate, against, theirs / seconds, contest.target)
+            ours_text, against = f"{seconds * 1e6:,.0f} µs", f"{contest.peer}: {theirs * 1e6:,.0f} µs"
+            yield Row.ratio(contest.work, str(batch), ours_text, against, theirs / seconds, contest.target)

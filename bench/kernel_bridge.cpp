@@ -21,7 +21,7 @@ struct BenchCall {
   void* workspace;
   void* stream;
   std::int64_t workspace_bytes;
-  int batch, total_q, max_q_len, max_kv_len, q_heads, kv_heads, head_size, page_size, table_width;
+  int batch, total_q, max_q_len, max_kv_len, q_heads, kv_heads, head_size, v_size, page_size, table_width;
   int temperature_len, portable;
   float softcap;
   const float* descale;  ///< If not null, K and V are e4m3, and this is the descale of both.
@@ -38,11 +38,11 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall
       .q_heads = call->q_heads,
       .kv_heads = call->kv_heads,
       .qk_size = call->head_size,
-      .v_size = call->head_size,
+      .v_size = call->v_size,
       .q = {call->q, call->q_heads * size, size},
       .k = {call->k, kv_token, size, 1, call->page_size * kv_token},
       .v = {call->v, kv_token, size, 1, call->page_size * kv_token},
-      .out = {call->out, call->q_heads * size, size},
+      .out = {call->out, std::int64_t{call->q_heads} * call->v_size, call->v_size},
       .cu_seqlens_q = call->cu_seqlens_q,
       .seqused_k = call->seqused_k,
       .block_table = {call->block_table, call->table_width, 1, call->page_size},

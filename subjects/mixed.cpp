@@ -34,7 +34,7 @@ AttnfuzzStatus run_plan(void* state, const AttnfuzzCall* call, AttnfuzzReason* r
 
 const AttnfuzzSubject* mixed() {
   static const std::string text =
-      tensor_core_contract(R"("splits")", R"("bitwise": ["page_order", "layout"])");
+      tensor_core_contract(R"("splits", "mla_absorbed")", R"("bitwise": ["page_order", "layout"])");
   static const AttnfuzzSubject entry = [] {
     AttnfuzzSubject made =
         subject("mixed", "the planner sending decodes to decode and the rest to prefill", text, run_plan);

@@ -31,6 +31,11 @@ Arguments arguments_of(Arguments args, const MixedRun& run, bool lengths_may_cha
   return args;
 }
 
+/// `decode` takes any number of rows, so it also gets the prompts whose heads are too large for `prefill`.
+bool goes_to_decode(const Arguments& args, const MixedRun& run) {
+  return run.decodes || args.qk_size > kPrefillHeads.qk || args.v_size > kPrefillHeads.v;
+}
+
 bool within(int value, int most) { return value >= 0 && value <= most; }
 
 Status check_plan(const Arguments& args, const MixedPlan& plan) {
@@ -52,11 +57,12 @@ Status check_plan(const Arguments& args, const MixedPlan& plan) {
 
 /// Checks every run before the first launch, so that a refused call leaves the output untouched.
 Status check_mixed(const Arguments& args, const MixedPlan& plan) {
-  if (Status status = check_for_tensor_cores(args, kPrefillHeads); !status.ok()) return status;
+  if (Status status = check_for_tensor_cores(args, kDecodeHeads); !status.ok()) return status;
   if (Status status = check_plan(args, plan); !status.ok() || has_no_rows(args)) return status;
   std::size_t bytes = 0;
   for (const MixedRun& run : plan.runs) {
-    if (run.decodes) bytes = greater(bytes, workspace_size(arguments_of(args, run, plan.lengths_may_change)));
+    if (goes_to_decode(args, run))
+      bytes = greater(bytes, workspace_size(arguments_of(args, run, plan.lengths_may_change)));
   }
   return check_workspace(args, bytes);
 }
@@ -69,7 +75,7 @@ Status mixed(const Arguments& arguments, const MixedPlan& plan) {
   if (Status status = check_mixed(arguments, plan); !status.ok() || has_no_rows(arguments)) return status;
   for (const MixedRun& run : plan.runs) {
     const Arguments part = arguments_of(arguments, run, plan.lengths_may_change);
-    if (Status status = run.decodes ? decode(part) : prefill(part); !status.ok()) return status;
+    if (Status status = goes_to_decode(part, run) ? decode(part) : prefill(part); !status.ok()) return status;
   }
   return {};
 }

@@ -82,6 +82,16 @@ TEST_P(Mixed, TakesBatchesOfOneKindOrNone) {
   }
 }
 
+TEST_P(Mixed, TakesHeadsThatAreTooLargeForPrefill) {
+  const std::vector<Lengths> requests{{1, 70}, {20, 40}, {2, 9}};
+  for (const int v_size : {128, 256}) {
+    const Batch batch(back_end(),
+                      {.requests = requests, .heads = {2, 1, 256, v_size}, .options = {.causal = true}});
+    ASSERT_EQ(run(batch.arguments, plan_for(requests, {.threshold = 2})).reason, "");
+    EXPECT_TRUE(batch.is_right()) << v_size;
+  }
+}
+
 TEST_P(Mixed, SendsDecodesToTheDecodeKernel) {
   EXPECT_EQ(kernels_used({.threshold = 2}), "pddppd");
   EXPECT_EQ(kernels_used({.threshold = 2, .max_decode_runs = 1}), "pddppp");

@@ -41,8 +41,9 @@ inline namespace on_cpu {
 inline namespace on_cuda {
 #endif
 
-/// Runs `plan`, which must be for the same lengths. The arguments must suit `prefill`, and have a workspace
-/// for `decode`. It launches kernels and never synchronises.
+/// Runs `plan`, which must be for the same lengths. The arguments must suit `decode`, with its workspace. If
+/// the heads are too large for `prefill`, the prompts go to `decode` too. It launches kernels and never
+/// synchronises.
 [[nodiscard]] Status mixed(const Arguments& arguments, const MixedPlan& plan);
 
 /// Returns a workspace size that is enough for any plan within `capacities`, read as by `workspace_size`.
