@@ -31,8 +31,14 @@ struct SeenHead {
 };
 
 struct SeenCall {
-  explicit SeenCall(const Problem& of) : problem(of) {
-    for (const HeadId id : heads_to_judge(problem, kExplainingBudget)) {
+  explicit SeenCall(const Problem& of, const std::optional<Mismatch>& known = {}) : problem(of) {
+    std::vector<HeadId> ids = heads_to_judge(problem, kExplainingBudget);
+    if (known) {
+      const auto sequence = std::ranges::find(problem.sequences, known->request, &Sequence::request);
+      const HeadId id{static_cast<std::size_t>(sequence - problem.sequences.begin()), known->head};
+      if (std::ranges::count(ids, id) == 0) ids.insert(ids.begin(), id);
+    }
+    for (const HeadId id : ids) {
       const Sequence& sequence = problem.sequences[id.sequence];
       const Head head = read_head(problem, sequence, id.head);
       Results got = read_results(problem, sequence, id.head);
@@ -210,6 +216,10 @@ std::vector<std::string> where_wrong(const SeenCall& call) {
                                              : in_state  ? ", and the state is wrong too"
                                                          : ", and the state is right");
   std::vector where{fmt::format("{}, {}: {}", listed(sequences, "sequence"), listed(heads, "head"), what)};
+  if (const std::int64_t all = std::ssize(call.problem.sequences) * call.problem.heads.v;
+      std::ssize(call.heads) < all)
+    where.push_back(
+        fmt::format("that is from a sample of {} of the {} heads of all sequences", call.heads.size(), all));
   if (const std::span out = call.heads.front().got.out.all();
       first_token != INT32_MAX && std::ranges::count(out, 0) == std::ssize(out))
     where.emplace_back("the output of the first of them is all zeros");
@@ -222,7 +232,10 @@ ErrorMap map_of(const SeenCall& call) {
   constexpr int kMostCells = 128;
   const std::size_t sequence = call.heads.front().id.sequence;
   const int tokens = call.problem.sequences[sequence].length;
-  if (tokens == 0) return {};
+  const auto has_wrong_output = [&](const SeenHead& seen) {
+    return seen.id.sequence == sequence && seen.first_wrong_token() < tokens;
+  };
+  if (std::ranges::none_of(call.heads, has_wrong_output)) return {};
   const auto each = static_cast<int>(ceil_div(tokens, kMostCells));
   const auto span = [](int first, int end) {
     return end - first == 1 ? fmt::format("token {}", first) : fmt::format("tokens {} to {}", first, end - 1);
@@ -244,8 +257,10 @@ ErrorMap map_of(const SeenCall& call) {
 
 }  // namespace
 
-Explanation explain(std::span<const Problem> evidence) {
-  const std::vector<SeenCall> calls(evidence.begin(), evidence.end());
+Explanation explain(std::span<const Problem> evidence, const std::optional<Mismatch>& known) {
+  std::vector<SeenCall> calls;
+  calls.reserve(evidence.size());
+  for (const Problem& problem : evidence) calls.emplace_back(problem, calls.empty() ? known : std::nullopt);
   const SeenCall& failing = calls.front();
   if (failing.heads.empty() || !failing.heads.front().is_wrong()) return {};
   Explanation explanation{.where = where_wrong(failing), .by_head = map_of(failing)};

@@ -28,6 +28,7 @@ Judgement judge(const Problem& problem, const Method& method, bool is_whole = fa
 std::string describe_mismatch(const Problem& problem, const Judgement& judgement, bool is_unwritten);
 
 /// The first entry is the failing call. A cause must also fit the others, which the same subject computed.
-Explanation explain(std::span<const Problem> evidence);
+/// Of a large call it looks at a sample of the heads, which includes that of `known`.
+Explanation explain(std::span<const Problem> evidence, const std::optional<Mismatch>& known = {});
 
 }  // namespace attnfuzz::oracle::linear

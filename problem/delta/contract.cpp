@@ -113,9 +113,10 @@ void members(Members& m, Contract& contract) {
   m.number("null_slot", contract.null_slot, kNoSlot, kNoSlot, 0);
   m.number("cases_per_configuration", contract.cases_per_configuration, 1, 1, 1 << 20);
   memory_members(m, contract);
-  m("probe", contract.unless_refused);
-  m("if_right", contract.if_right);
-  m("guess", contract.guesses);
+  // Even empty lists are written, so that a saved contract replaces those of the signature that it amends.
+  m.stated("probe", contract.unless_refused);
+  m.stated("if_right", contract.if_right);
+  m.stated("guess", contract.guesses);
   if (m.source() == nullptr) return;
 
   const Field& root = *m.source();
@@ -152,6 +153,9 @@ Violation violation(const Contract& contract, const Case& c) {
 
 Exclusions exclusions_of(const Contract& stated, const Contract& found) {
   Exclusions excluded{.assumed = {algorithm_text(found)}, .never_checked = {kGradientsNotChecked}};
+  if (found.has(Feature::l2norm))
+    excluded.never_checked.emplace_back(
+        "the epsilon of the L2 norm, which libraries put in different places");
   if (found.rounding.narrow_norm) excluded.assumed.emplace_back("it normalises Q and K in their own type");
   if (stated.guesses.has(Feature::channel_gate))
     excluded.assumed.push_back(fmt::format("it has a gate for each {}, as probing found",

@@ -30,7 +30,7 @@ void add_delta_finding(const linear::Problem& problem, const linear::Judgement& 
   found.finding =
       Finding{.property = "follows-recurrence",
               .failure = {fault_of(*judgement.mismatch), 0, describe_mismatch(problem, judgement, false)}};
-  const Explanation explanation = linear::explain({&problem, 1});
+  const Explanation explanation = linear::explain({&problem, 1}, judgement.mismatch);
   if (!explanation.where.empty()) found.finding->explanation = explanation;
   for (const std::vector<Cause>* causes : {&explanation.causes, &explanation.consistent_with}) {
     for (const Cause& cause : *causes) {

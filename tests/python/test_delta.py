@@ -44,6 +44,16 @@ def test_a_librarys_signature_needs_no_glue(name):
     assert scope["not_tested"]["never_checked"][0].startswith("gradients")
 
 
+def test_a_gate_takes_the_contract_that_probing_printed(command):
+    subject = f"{KERNELS}:pooled_gated_delta_rule"
+    Path("contract.json").write_text(command("contract", subject).stdout)
+    Path("attnfuzz.toml").write_text(
+        f'cases = 20\n[[subject]]\nname = "{subject}"\ncontract = "contract.json"\n'
+    )
+    done = command("gate", "--jobs", 1)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_a_function_of_a_delta_may_write_in_place():
     scope = attnfuzz.check(delta_kernels.in_place, cases=40, jobs=1).scope
     assert scope["tested"]["assumed"][0] == "the kernel is recurrent, as its contract says"

@@ -134,6 +134,18 @@ def test_a_token_that_is_repeated_raises_no_false_alarm(judge):
     assert judge(call | {"final_state": 1.05 * state[None, None].numpy()}, *flags)[0] == 1
 
 
+def test_the_one_wrong_head_of_a_large_call_is_explained(judge):
+    q, v, gate = (np.zeros((1, 64, 64, *size), np.float32) for size in ([128], [128], []))
+    out = v.copy()
+    out[0, 40, 5] = 1
+    code, text = judge(
+        {"q": q, "k": q, "v": v, "g": gate, "beta": gate, "o": out}, "--algorithm", "recurrent"
+    )
+    assert code == 1
+    assert "head 5: the output is first wrong at token 40" in text
+    assert "of the 64 heads" in text
+
+
 def test_a_pool_that_was_saved_only_after_the_call_gets_no_verdict(judge):
     call = pooled_call()
     code, text = judge(call | {"initial_state": call["final_state"]})
@@ -186,7 +198,9 @@ def test_exported_cases_are_judged_as_one_kernel(command, monkeypatch):
 
 
 def test_export_keeps_the_contracts_chunk_sizes(command):
-    contract = '{"features": ["delta"], "dtypes": ["fp16"], "algorithm": "chunked", "chunk_sizes": [128, 256]}'
+    contract = (
+        '{"features": ["delta"], "dtypes": ["fp16"], "algorithm": "chunked", "chunk_sizes": [128, 256]}'
+    )
     command("export", "cases", "--format", "npz", "--cases", 1, "--contract", contract)
     (case,) = json.loads(Path("cases/attnfuzz-export.json").read_text())["cases"]
     results = delta_kernels.run_exported(dict(np.load(f"cases/{case['name']}.npz")), case["options"])
