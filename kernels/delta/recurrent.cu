@@ -14,14 +14,14 @@ namespace {
 enum Part : std::uint8_t { kQ, kK, kGate, kV, kParts };
 
 /// How a warp divides its part of a state whose keys have up to kKeySize elements.
-template <bool kIsVFirst, bool kIsWide, int kKeySize>
+template <bool kIsVFirst, bool kIsWide, int kKeySize, int kMostRowLanes = kIsVFirst ? 16 : 8>
 struct Shape {
   static constexpr bool kVFirst = kIsVFirst;
-  static constexpr bool kWide =
-      kIsWide;  ///< The states are fp32, and each block's rows are whole and aligned.
+  /// The states are fp32, and each block's rows are whole and aligned.
+  static constexpr bool kWide = kIsWide;
   /// So many lanes share each four columns. More make a warp quicker, but [K, V] needs wide rows to load
   /// well.
-  static constexpr int kRowLanes = lesser(kVFirst ? 16 : 8, kKeySize / 4);
+  static constexpr int kRowLanes = lesser(kMostRowLanes, kKeySize / 4);
   static constexpr int kColumnLanes = kWarpSize / kRowLanes;
   static constexpr int kBlockColumns = 4 * kColumnLanes * kParts;
   static constexpr int kBandRows = 4 * kRowLanes;  ///< A lane has one block in each band of this many rows.
@@ -306,6 +306,11 @@ template <bool kVFirst, int kKeySize>
 Status launch_in_order(const DeltaArguments& args) {
   const bool is_wide = args.state_dtype == Dtype::fp32 && (kVFirst ? args.k_size : args.v_size) % 4 == 0 &&
                        is_aligned_for_runs(args.initial_state) && is_aligned_for_runs(args.final_state);
+  // So few heads cannot fill the GPU, and the time is that of one warp.
+  if constexpr (!kVFirst && kKeySize == 128) {
+    if (is_wide && int64_t{args.sequences} * args.v_heads <= 32)
+      return launch_in_shape<Shape<kVFirst, true, kKeySize, 16>>(args);
+  }
   return is_wide ? launch_in_shape<Shape<kVFirst, true, kKeySize>>(args)
                  : launch_in_shape<Shape<kVFirst, false, kKeySize>>(args);
 }
