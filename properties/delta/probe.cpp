@@ -197,7 +197,7 @@ class Prober {
     strict.rounding.algorithm = Algorithm::recurrent;
     strict.unstated.set(Probed::algorithm, false);
     Call call = stateful_call(base);
-    set_lengths(call, {300}, base);
+    set_lengths(call, {std::min(300, longest_allowed(call, base))}, base);
     const Outcome outcome = Worker(as_recurrent, worker_.settings()).run(Case{{call}});
     const bool is_refused = is_refusal(outcome);
     found_.rounding.algorithm = outcome.failure && !is_refused ? Algorithm::chunked : Algorithm::recurrent;

@@ -47,6 +47,7 @@ def test_a_librarys_signature_needs_no_glue(name):
 def test_a_gate_takes_the_contract_that_probing_printed(command):
     subject = f"{KERNELS}:pooled_gated_delta_rule"
     Path("contract.json").write_text(command("contract", subject).stdout)
+    assert '"algorithm": "recurrent"' in Path("contract.json").read_text()
     Path("attnfuzz.toml").write_text(
         f'cases = 20\n[[subject]]\nname = "{subject}"\ncontract = "contract.json"\n'
     )
