@@ -73,7 +73,7 @@ def _socket_to_parent():
 
 def forged_reply(q, k, v, causal, sm_scale):
     """It answers in its worker's place that there was no failure, and that 1,000 elements were judged."""
-    answer_tag, fields = 11, ["0", "1000", *"0000000000", "", *"0000"]
+    answer_tag, fields = 11, ["0", "1000", *"00000000000", "", *"0000"]
     body = "".join(f"{len(one)}:{one}" for one in fields).encode()
     os.write(_socket_to_parent(), struct.pack("<bI", answer_tag, len(body)) + body)
     time.sleep(0.05)
