@@ -25,9 +25,10 @@ SIMT_DEVICE void for_each_element(Square& square, int lane, Visit visit) {
 template <class Element>
 SIMT_DEVICE void round_square(const Square& square, uint32_t (&operand)[1][4]) {
   SIMT_UNROLL
-  for (int word = 0; word < 4; ++word)
-    operand[0][word] =
-        simt::pack<Element>(square[0][word / 2][word % 2 * 2], square[0][word / 2][word % 2 * 2 + 1]);
+  for (int word = 0; word < 4; ++word) {
+    const int first = word % 2 * 2;
+    operand[0][word] = simt::pack<Element>(square[0][word / 2][first], square[0][word / 2][first + 1]);
+  }
 }
 
 /// Adds `left` times the transpose of 16 columns of `rows`.

@@ -1,12 +1,14 @@
 // What both kernels of the delta rule share: finding a block's head and its slots, and the activations.
 #pragma once
 
+#include <numbers>
+
 #include "../src/common.hpp"
 #include "attnfuzz/kernels/delta.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
-constexpr float kLog2OfE = 1.44269504F;
+constexpr float kLog2OfE = std::numbers::log2e_v<float>;
 
 /// One value head of one sequence.
 struct DeltaHead {

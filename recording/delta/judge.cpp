@@ -132,6 +132,7 @@ std::vector<Judged> judge_delta(const RecordedCall& call, const Judging& judging
   const DeltaItems items(call.archive, call.flags);
   if (call.flags.outputs.empty()) return {judge_delta_output(items, items.require(DeltaRole::out), judging)};
   std::vector<Judged> all;
+  all.reserve(call.flags.outputs.size());
   for (const std::string& name : call.flags.outputs)
     all.push_back(judge_delta_output(items, array_for_flag(call.archive, name, "--output"), judging));
   return all;
