@@ -82,10 +82,8 @@ bool Condition::holds_for(const Case& c) const {
 }
 
 bool KnownFailure::excuses(const Case& c, const Failure& failure) const {
-  // A fault that breaks the bound in one case shows as an excess error in a longer one.
-  const bool milder = failure.fault == Fault::excess_error &&
-                      (faults.has(Fault::wrong_output) || faults.has(Fault::wrong_state));
-  if (!faults.empty() && !faults.has(failure.fault) && !milder) return false;
+  const auto is_listed = [&](Fault listed) { return covers(listed, failure.fault); };
+  if (!faults.empty() && std::ranges::none_of(faults.members(), is_listed)) return false;
   // A sanitizer's report does not say which call it is about.
   if (failure.fault != Fault::bits_differ && failure.fault != Fault::sanitizer)
     return when.holds_for(c, failure.call);

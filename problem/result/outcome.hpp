@@ -55,6 +55,13 @@ constexpr bool same_symptom(Fault a, Fault b) {
          (is_numerical(a) && is_numerical(b) && a != Fault::wrong_gradient && b != Fault::wrong_gradient);
 }
 
+/// Whether a failure of the kind `worse` also stands for `fault`. A mistake that breaks the bound in one case
+/// shows as an excess error in another.
+constexpr bool covers(Fault worse, Fault fault) {
+  return worse == fault ||
+         (fault == Fault::excess_error && (worse == Fault::wrong_output || worse == Fault::wrong_state));
+}
+
 /// What a script needs to check an output without attnfuzz.
 struct ExpectedValue {
   std::string tensor;
@@ -93,10 +100,7 @@ struct Outcome {
 
   bool failed_with(Fault fault) const { return failure && failure->fault == fault; }
   /// Whether the outcome has this kind of fault. An excess error that has grown past the bound counts too.
-  bool shows(Fault fault) const {
-    return failed_with(fault) || (fault == Fault::excess_error &&
-                                  (failed_with(Fault::wrong_output) || failed_with(Fault::wrong_state)));
-  }
+  bool shows(Fault fault) const { return failure && covers(failure->fault, fault); }
   /// Whether the worker's process must be replaced after this outcome.
   bool ends_worker() const {
     return failed_with(Fault::crash) || failed_with(Fault::hang) || failed_with(Fault::sanitizer);
