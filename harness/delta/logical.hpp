@@ -7,6 +7,7 @@
 #include "harness/memory/dense_tensor.hpp"
 #include "oracle/delta/problem.hpp"
 #include "problem/delta/case.hpp"
+#include "problem/result/verdict.hpp"
 
 namespace attnfuzz::delta {
 
@@ -23,8 +24,9 @@ struct LogicalCall {
   std::map<Tensor, DenseTensor> tensors;
   DenseTensor a_log;
   DenseTensor dt_bias;
-  States before;  ///< Any other slot of a pool holds the filler.
-  States after;   ///< Only those that the call must write.
+  States before;                     ///< Any other slot of a pool holds the filler.
+  States after;                      ///< Only those that the call must write.
+  std::optional<Mismatch> mismatch;  ///< What the oracle found, once the call is judged.
 
   /// The result points into this object. Results that are still missing are left out.
   oracle::linear::Problem problem(const Rounding& rounding) const;

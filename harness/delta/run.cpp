@@ -37,9 +37,11 @@ void check_all_written(const LogicalCall& logical) {
   for (const auto& [index, state] : logical.after) check_written(*state, Fault::wrong_state);
 }
 
-void judge_call(Session& session, const LogicalCall& logical, const Contract& contract) {
+void judge_call(Session& session, LogicalCall& logical, const Contract& contract) {
   const Problem problem = logical.problem(contract.rounding);
   const Judgement judgement = session.as_oracle([&] { return judge(problem, session.method); });
+  logical.mismatch = judgement.mismatch;
+  session.offer([&] { return logical; });
   Outcome& outcome = session.outcome;
   outcome.tally += judgement.tally;
   outcome.sampled = outcome.sampled || judgement.is_sampled;
@@ -62,7 +64,6 @@ void run_call(Session& session, const Call& call, const Contract& contract, bool
   };
   const auto take_and_judge = [&](bool /*is_last*/) {
     buffers.take(logical);
-    session.offer([&] { return logical; });
     // The values come first, so that a kernel which reuses an input's memory can still be probed and
     // explained.
     judge_call(session, logical, contract);
@@ -93,7 +94,9 @@ Explanation explain_calls(const Contract& contract, const Observations& observat
   std::vector<Problem> evidence;
   for (const auto& [purpose, seen] : observations)
     evidence.push_back(std::any_cast<const LogicalCall&>(seen).problem(contract.rounding));
-  return oracle::linear::explain(evidence);
+  if (evidence.empty()) return {};
+  return oracle::linear::explain(evidence,
+                                 std::any_cast<const LogicalCall&>(observations.begin()->second).mismatch);
 }
 
 }  // namespace attnfuzz::delta

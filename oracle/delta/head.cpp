@@ -19,12 +19,15 @@ Matrix read_state(const TensorView& state, int head, const delta::Heads& heads) 
                     [&](int i, int c) { return state.data != nullptr ? state.at(head, i, c) : 0.0; });
 }
 
-/// Returns the largest relative change that another place for the epsilon would make in any row.
-double normalise(Matrix& rows) {
+/// Returns the largest relative change that another place for the epsilon would make in any row, together
+/// with the underflow of its squares, each of which may be off by `underflow`.
+double normalise(Matrix& rows, double underflow) {
   const Matrix squares = row_squares(rows);
+  const Matrix lost = row_sums(each([&](double x) { return std::min(x * x, underflow); }, rows));
   double most = 0;
-  for (const double sum : squares.all()) {
-    if (sum > 0) most = std::max(most, delta::kNormEpsilon * (0.5 / sum + 1 / std::sqrt(sum)));
+  for (int t = 0; t < rows.rows(); ++t) {
+    if (const double sum = squares[t][0]; sum > 0)
+      most = std::max(most, delta::kNormEpsilon * (0.5 / sum + 1 / std::sqrt(sum)) + lost[t][0] / sum);
   }
   rows =
       scaled_rows(each([](double sum) { return 1 / std::sqrt(sum + delta::kNormEpsilon); }, squares), rows);
@@ -69,13 +72,16 @@ void add_row(double factor, const double* row, std::span<double> sums) {
 
 class Recurrence {
  public:
-  explicit Recurrence(const Head& head) : head_(head), state_(head.start), write_(head.v.columns()) {}
+  Recurrence(const Head& head, const std::optional<Carry>& carry)
+      : head_(head), carry_(carry), state_(head.start), write_(head.v.columns()) {}
 
   const Matrix& state() const { return state_; }
 
   void step(int t, Order order, std::span<double> out) {
     const bool decays_first = order != Order::decay_after_write && order != Order::retrieve_before_decay;
+    if (carry_ && t % carry_->tokens == 0) round_state(carry_->dtype);
     if (decays_first) decay(t);
+    if (carry_ && carry_->after_decay) round_state(carry_->dtype);
     std::ranges::fill(write_, 0);
     if (order != Order::no_retrieval) retrieve(-1, head_.k[t], write_);
     add_row(1, head_.v[t], write_);
@@ -86,10 +92,15 @@ class Recurrence {
         add_row(factor, write_.data(), {state_[i], write_.size()});
     }
     if (order == Order::decay_after_write) decay(t);
+    if (carry_ && carry_->after_write) round_state(carry_->dtype);
     if (order != Order::read_before_write) retrieve(head_.scale, head_.q[t], out);
   }
 
  private:
+  void round_state(Dtype dtype) {
+    for (double& value : state_.all()) value = round_to(dtype, static_cast<float>(value));
+  }
+
   void decay(int t) {
     double factor = 1;
     for (int i = 0; i < state_.rows(); ++i) {
@@ -103,9 +114,22 @@ class Recurrence {
   }
 
   const Head& head_;
+  std::optional<Carry> carry_;
   Matrix state_;
   std::vector<double> write_;
 };
+
+Results follow_steps(const Head& head, Order order, const std::optional<Carry>& carry) {
+  Results results{{head.tokens(), head.v.columns()}};
+  Recurrence recurrence(head, carry);
+  for (int t = 0; t <= head.tokens(); ++t) {
+    results.states.insert(results.states.end(), std::ranges::count(head.stops, t), recurrence.state());
+    if (t == head.tokens()) break;
+    vectorised(
+        [&] { recurrence.step(t, order, {results.out[t], static_cast<std::size_t>(head.v.columns())}); });
+  }
+  return results;
+}
 
 }  // namespace
 
@@ -127,8 +151,10 @@ Head read_head(const Problem& problem, const Sequence& sequence, int head, int q
             .dtype = problem.q.dtype};
   for (const Snapshot& snapshot : sequence.snapshots) made.stops.push_back(snapshot.after);
   if (rule.l2norm) {
-    made.norm_error = std::max(normalise(made.q), normalise(made.k)) + kEpsilon * (heads.k_size / 2.0 + 12) +
-                      (problem.rounding.narrow_norm ? 4 * unit_roundoff(made.dtype) : 0);
+    const bool is_narrow = problem.rounding.narrow_norm;
+    const double underflow = is_narrow ? underflow_error(made.dtype, {}) : 0;
+    made.norm_error = std::max(normalise(made.q, underflow), normalise(made.k, underflow)) +
+                      kEpsilon * (heads.k_size / 2.0 + 12) + (is_narrow ? 4 * unit_roundoff(made.dtype) : 0);
   }
   if (rule.gate != delta::Gate::log) activate_gates(problem, head, made);
   if (rule.beta_sigmoid) activate_betas(problem, made);
@@ -142,16 +168,8 @@ Results read_results(const Problem& problem, const Sequence& sequence, int head)
   return got;
 }
 
-Results follow(const Head& head, Order order) {
-  Results results{{head.tokens(), head.v.columns()}};
-  Recurrence recurrence(head);
-  for (int t = 0; t <= head.tokens(); ++t) {
-    results.states.insert(results.states.end(), std::ranges::count(head.stops, t), recurrence.state());
-    if (t == head.tokens()) break;
-    vectorised(
-        [&] { recurrence.step(t, order, {results.out[t], static_cast<std::size_t>(head.v.columns())}); });
-  }
-  return results;
-}
+Results follow(const Head& head, Order order) { return follow_steps(head, order, std::nullopt); }
+
+Results follow(const Head& head, const Carry& carry) { return follow_steps(head, Order::defined, carry); }
 
 }  // namespace attnfuzz::oracle::linear

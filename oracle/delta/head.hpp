@@ -47,7 +47,18 @@ enum class Order { defined, read_before_write, decay_after_write, retrieve_befor
 /// The plain recurrence in fp64.
 Results follow(const Head& head, Order order = Order::defined);
 
-/// The same to 50 digits, from the stored inputs. It computes only `count` columns from `first` on.
+/// How a kernel that keeps its state in 16 bits rounds it.
+struct Carry {
+  Dtype dtype = Dtype::bf16;
+  int tokens =
+      1;  ///< The state is rounded at the start, and again before each further run of so many tokens.
+  bool after_write = false;
+  bool after_decay = false;
+};
+Results follow(const Head& head, const Carry& carry);
+
+/// The plain recurrence to 50 digits, from the stored inputs. It computes only `count` columns from `first`
+/// on.
 Results follow_exactly(const Problem& problem, const Sequence& sequence, int head, int first, int count);
 
 }  // namespace attnfuzz::oracle::linear

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <atomic>
+
 #include "oracle/delta/compare.hpp"
 #include "oracle/parallel.hpp"
 #include "support/error.hpp"
@@ -57,15 +59,18 @@ Judgement judge_head(const Problem& problem, HeadId id, const Method& method, Co
   return judgement;
 }
 
-}  // namespace
-
-Judgement judge(const Problem& problem, const Method& method, bool is_whole) {
+std::optional<Judgement> judge_heads(const Problem& problem, const Method& method, bool is_whole,
+                                     bool gives_up) {
   const std::vector<HeadId> ids = heads_to_judge(problem, is_whole ? INT64_MAX : budget_for(method));
   std::vector<Judgement> judgements(ids.size());
   std::vector<Compared> compared(ids.size());
+  std::atomic<bool> has_given_up = false;
   parallel_for(std::ssize(ids), method.threads, [&](int, std::int64_t n) {
+    if (has_given_up) return;
     judgements[n] = judge_head(problem, ids[n], method, compared[n]);
+    if (gives_up && judgements[n].mismatch) has_given_up = true;
   });
+  if (has_given_up) return std::nullopt;
 
   // An element outside its bound is stronger evidence than a row that fails the statistical test.
   const auto rank = [](const Judgement& one) { return !one.mismatch ? 2 : one.mismatch->excess ? 1 : 0; };
@@ -81,6 +86,16 @@ Judgement judge(const Problem& problem, const Method& method, bool is_whole) {
       all.mismatch && method.confirms && method.precision != Precision::exact)
     confirm(problem, ids[n], compared[n]);
   return all;
+}
+
+}  // namespace
+
+Judgement judge(const Problem& problem, const Method& method, bool is_whole) {
+  return judge_heads(problem, method, is_whole, false).value();
+}
+
+std::optional<Judgement> judge_if_right(const Problem& problem, const Method& method, bool is_whole) {
+  return judge_heads(problem, method, is_whole, true);
 }
 
 std::string describe_mismatch(const Problem& problem, const Judgement& judgement, bool is_unwritten) {

@@ -24,6 +24,9 @@ struct Judgement {
 /// If `is_whole` is not set, only a sample of the heads of a large call is judged.
 Judgement judge(const Problem& problem, const Method& method, bool is_whole = false);
 
+/// The same, but it gives up at the first wrong head, and then returns nothing.
+std::optional<Judgement> judge_if_right(const Problem& problem, const Method& method, bool is_whole);
+
 /// Such as "sequence 1, token 64, head 0, column 3: got 0, exact 0.0588 +/- 0.0007".
 std::string describe_mismatch(const Problem& problem, const Judgement& judgement, bool is_unwritten);
 

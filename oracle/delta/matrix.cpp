@@ -117,6 +117,19 @@ Matrix solve(const Matrix& lower, Matrix right) {
   return right;
 }
 
+Matrix solve_definite(Matrix a, Matrix right) {
+  // Such a matrix needs no pivoting.
+  for (int pivot = 0; pivot < a.rows(); ++pivot) {
+    for (int i = 0; i < a.rows(); ++i) {
+      if (i == pivot) continue;
+      const double factor = a[i][pivot] / a[pivot][pivot];
+      for (int j = pivot; j < a.columns(); ++j) a[i][j] -= factor * a[pivot][j];
+      for (int j = 0; j < right.columns(); ++j) right[i][j] -= factor * right[pivot][j];
+    }
+  }
+  return Matrix::of(right.rows(), right.columns(), [&](int i, int j) { return right[i][j] / a[i][i]; });
+}
+
 Matrix identity(int size) {
   return Matrix::of(size, size, [](int i, int j) { return i == j ? 1.0 : 0.0; });
 }

@@ -70,6 +70,8 @@ Matrix scaled_rows(const Matrix& column, const Matrix& a);
 
 /// Returns (I - lower)^-1 * right, for a strictly lower triangular matrix.
 Matrix solve(const Matrix& lower, Matrix right);
+/// Returns a^-1 * right, for a positive definite matrix.
+Matrix solve_definite(Matrix a, Matrix right);
 Matrix identity(int size);
 
 }  // namespace attnfuzz::oracle::linear

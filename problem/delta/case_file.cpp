@@ -14,6 +14,7 @@ void members(Members& m, Values& values) {
   m("betas", values.betas);
   m("gain", values.gain, usual.gain);
   m("zero_rows", values.zero_rows);
+  m("short_rows", values.short_rows);
   m("filler", values.filler);
 }
 

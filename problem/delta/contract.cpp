@@ -77,15 +77,24 @@ Violation memory_violation(const Contract& contract, const Call& call) {
   return std::nullopt;
 }
 
-std::string algorithm_text(const Contract& found) {
-  const Rounding& rounding = found.rounding;
-  const std::string source = found.algorithm_source.empty() ? "as its contract says" : found.algorithm_source;
-  if (rounding.algorithm == Algorithm::recurrent) return "the kernel is recurrent, " + source;
-  return fmt::format("the kernel is chunked, {}, with chunks of {} tokens", source,
-                     fmt::join(rounding.chunk_sizes, " or "));
+}  // namespace
+
+std::vector<std::string> assumptions_of(const Rounding& rounding, std::string_view source) {
+  std::vector lines{fmt::format("the kernel is {}, {}", name_of(rounding.algorithm), source)};
+  if (rounding.algorithm == Algorithm::chunked)
+    lines.front() += fmt::format(", with chunks of {} tokens", fmt::join(rounding.chunk_sizes, " or "));
+  if (rounding.narrow_norm) lines.emplace_back("it normalises Q and K in their own type");
+  return lines;
 }
 
-}  // namespace
+std::vector<std::string> never_checked(bool has_l2norm) {
+  std::vector<std::string> lines{"gradients: attnfuzz does not check those of the delta rule"};
+  if (has_l2norm)
+    lines.emplace_back(
+        "where the L2 norm puts its epsilon, since libraries differ. A larger epsilon than 1e-6 shows only "
+        "on short Q and K");
+  return lines;
+}
 
 Features consistent(Features features) {
   using enum Feature;
@@ -152,11 +161,9 @@ Violation violation(const Contract& contract, const Case& c) {
 }
 
 Exclusions exclusions_of(const Contract& stated, const Contract& found) {
-  Exclusions excluded{.assumed = {algorithm_text(found)}, .never_checked = {kGradientsNotChecked}};
-  if (found.has(Feature::l2norm))
-    excluded.never_checked.emplace_back(
-        "the epsilon of the L2 norm, which libraries put in different places");
-  if (found.rounding.narrow_norm) excluded.assumed.emplace_back("it normalises Q and K in their own type");
+  const std::string source = found.algorithm_source.empty() ? "as its contract says" : found.algorithm_source;
+  Exclusions excluded{.assumed = assumptions_of(found.rounding, source),
+                      .never_checked = never_checked(found.has(Feature::l2norm))};
   if (stated.guesses.has(Feature::channel_gate))
     excluded.assumed.push_back(fmt::format("it has a gate for each {}, as probing found",
                                            found.has(Feature::channel_gate) ? "channel" : "head"));

@@ -36,9 +36,6 @@ inline constexpr Features kDemandable{
     Feature::beta_sigmoid, Feature::narrow_gate,   Feature::wide_beta,     Feature::narrow_state,
     Feature::v_first,      Feature::state_pool,    Feature::drafts,        Feature::has_initial_state};
 
-inline constexpr const char* kGradientsNotChecked =
-    "gradients: attnfuzz does not check those of the delta rule";
-
 struct Contract : TensorContract {
   Contract() {
     features = kExpected | Features{Feature::delta};
@@ -69,6 +66,11 @@ struct Contract : TensorContract {
 
 /// Drops the features that need one which is missing.
 Features consistent(Features features);
+
+/// The scope's lines on how the kernel was taken to round. `source` says how its algorithm is known.
+std::vector<std::string> assumptions_of(const Rounding& rounding, std::string_view source);
+/// The scope's lines on what no verdict on the delta rule covers.
+std::vector<std::string> never_checked(bool has_l2norm);
 
 struct Operation {
   using Case = delta::Case;

@@ -37,7 +37,7 @@ void add_pool(const Call& call, const Pool& pool, Words& words) {
   words.add(pool.drafts > 0, fmt::format("accepted {}", fmt::join(accepted, " ")));
 }
 
-void add_values(const Values& values, Words& words) {
+void add_values(const Values& values, const Rule& rule, Words& words) {
   const Values usual;
   words.add(values.keys == Keys::one_hot, "one-hot keys");
   words.add(values.keys == Keys::dense && values.likeness > 0,
@@ -47,6 +47,7 @@ void add_values(const Values& values, Words& words) {
   words.add(values.betas != usual.betas, fmt::format("betas {}", name_of(values.betas)));
   words.add(values.gain != usual.gain, fmt::format("gain {}", values.gain));
   words.add(values.zero_rows, "some Q and K zero");
+  words.add(values.short_rows && rule.l2norm, "short Q and K");
   words.add(values.filler != usual.filler, fmt::format("filler {}", name_of(values.filler)));
 }
 
@@ -66,7 +67,7 @@ std::string describe_call(const Call& call) {
   words.add(fresh > 0, counted(fresh, "new sequence"));
   words.add(model.narrow_state, "states in Q's type");
   words.add(model.v_first, "states [V, K]");
-  add_values(call.values, words);
+  add_values(call.values, model.rule, words);
   const auto strided = EnumSet<Tensor>::where([&](Tensor tensor) { return call.layout(tensor) != Layout{}; });
   words.add(!strided.empty(), "strided " + strided.text());
   words.add(call.guard == Guard::before, "guard before");

@@ -84,8 +84,13 @@ void fill_q_and_k(const Values& values, const Rule& rule, Place place, std::span
   }
   const Numbers numbers(values, Draw::length, place);
   const bool is_zero = values.zero_rows && numbers.below(0, 8) == 0;
-  const float q_length = is_zero ? 0 : rule.l2norm ? numbers.between(1, 2, 12) : 1;
-  const float k_length = is_zero ? 0 : rule.l2norm ? numbers.between(2, 2, 12) : 1;
+  const auto length = [&](std::size_t index) -> float {
+    if (is_zero || !rule.l2norm) return is_zero ? 0 : 1;
+    // The places in which libraries put an epsilon of 1e-6 agree to within 1% on the shortest of these.
+    return values.short_rows ? 0x1p-7F * numbers.between(index, 1, 3) : numbers.between(index, 2, 12);
+  };
+  const float q_length = length(1);
+  const float k_length = length(2);
   for (float& value : q) value *= q_length;
   for (float& value : k) value *= k_length;
 }

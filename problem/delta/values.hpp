@@ -34,6 +34,8 @@ struct Values {
   Betas betas = Betas::uniform;
   float gain = 1;          ///< The size of V and of the generated states.
   bool zero_rows = false;  ///< One Q and K in eight are all zeros, as padding is.
+  /// With the L2 norm, Q and K are so short that a wrong epsilon shows.
+  bool short_rows = false;
   Filler filler = Filler::loud;
 
   bool operator==(const Values&) const = default;

@@ -128,6 +128,8 @@ Values draw_values(Choices& choices, const Contract& contract, const Rule& rule)
   values.betas = choices.pick({Betas::uniform, Betas::uniform, Betas::steps, Betas::small});
   if (choices.one_in(6)) values.gain = choices.pick({64.0F, 0x1p-6F});
   values.zero_rows = choices.one_in(10);
+  // Short rows widen the bound, which would then judge little on dense keys.
+  values.short_rows = rule.l2norm && values.keys == Keys::one_hot && values.seed % 4 == 1;
   values.filler = choices.pick({Filler::loud, Filler::nan, Filler::nan, Filler::infinity, Filler::huge});
   return values;
 }

@@ -136,8 +136,8 @@ class Steps {
     };
     in_all([](Call& call) { call.values = {.seed = call.values.seed}; });
     std::apply([&](auto... member) { (restore(member), ...); },
-               std::tuple{&Values::filler, &Values::zero_rows, &Values::gain, &Values::likeness,
-                          &Values::betas, &Values::gates, &Values::decay, &Values::keys});
+               std::tuple{&Values::filler, &Values::zero_rows, &Values::short_rows, &Values::gain,
+                          &Values::likeness, &Values::betas, &Values::gates, &Values::decay, &Values::keys});
     for (std::uint32_t seed = 0; seed < std::min(last_.values.seed, 3U); ++seed)
       in_all([seed](Call& call) { call.values.seed = seed; });
   }

@@ -137,6 +137,11 @@ std::vector<DirectedCase> directed_cases(const Contract& contract) {
       call.model.dtype = dtype;
       call.values = {.keys = keys, .decay = 0.03125F};
     }
+    if (!contract.has(Feature::l2norm)) continue;
+    Call& call = calls.emplace_back(plain_call(contract));
+    call.model.dtype = dtype;
+    add_feature(call, Feature::l2norm, contract);
+    call.values = {.keys = Keys::one_hot, .short_rows = true};
   }
   constexpr int kPastAGrid = 65'537;
   Call& many = calls.emplace_back(plain_call(contract));

@@ -114,7 +114,8 @@ std::vector<FurtherCase> further_cases(const Case& c, int index, const Contract&
     Call& call = larger.calls.at(index);
     call.values = {.seed = call.values.seed + tokens,
                    .keys = tokens == 70 ? Keys::one_hot : Keys::dense,
-                   .decay = tokens == 3 ? 0.5F : 0.03125F};
+                   .decay = tokens == 3 ? 0.5F : 0.03125F,
+                   .short_rows = tokens == 70 && call.values.short_rows};
     if (tokens == 3 && call.pool && call.pool->drafts > 1) accept_three(call);
     set_longest(call, std::min(call.longest() + tokens, longest_allowed(call, contract)));
     if (can_run(larger)) cases.push_back({Purpose::alike, std::move(larger)});

@@ -26,7 +26,7 @@ std::string flags_for_delta_cause(const std::string& name, const linear::Problem
 }
 
 void add_delta_finding(const linear::Problem& problem, const linear::Judgement& judgement,
-                       Assessment& found) {
+                       const Judging& judging, Assessment& found) {
   found.finding =
       Finding{.property = "follows-recurrence",
               .failure = {fault_of(*judgement.mismatch), 0, describe_mismatch(problem, judgement, false)}};
@@ -38,31 +38,41 @@ void add_delta_finding(const linear::Problem& problem, const linear::Judgement& 
       if (!flags.empty()) found.suggest_flags(flags);
     }
   }
+  const std::optional<Cause> best =
+      explanation.causes.empty() ? explanation.nearest : explanation.causes.front();
+  if (best && best->departures.front().name == "unknown_start" && problem.earlier.empty() &&
+      !judging.is_exported)
+    found.remarks.emplace_back(
+        "the file has no initial state. If the kernel was given one, save a copy from before the call as "
+        "initial_state, or give --tensor initial_state=NAME");
 }
 
-/// Chooses the reading with the fewest wrong elements in a sample. Unless the algorithm is stated, the kernel
-/// counts as recurrent if it is as accurate as one.
+/// Chooses the reading with the fewest wrong elements in a sample.
 linear::Problem best_delta_reading(const RecordedDelta& recorded, oracle::Method method) {
   method = {.threads = method.threads, .is_hurried = true, .confirms = false};
   const auto wrong_in = [&](const linear::Problem& one) { return linear::judge(one, method).tally.wrong; };
-  linear::Problem best = recorded.readings.size() > 1 ? std::ranges::min(recorded.readings, {}, wrong_in)
-                                                      : recorded.readings.front();
-  if (recorded.states_algorithm) return best;
-  best.rounding.algorithm = delta::Algorithm::recurrent;
-  if (wrong_in(best) > 0) best.rounding.algorithm = delta::Algorithm::chunked;
-  return best;
+  return recorded.readings.size() > 1 ? std::ranges::min(recorded.readings, {}, wrong_in)
+                                      : recorded.readings.front();
+}
+
+/// Unless the algorithm is stated, this sets it: the kernel counts as recurrent if it is as accurate as one.
+linear::Judgement judge_delta_reading(linear::Problem& problem, bool states_algorithm,
+                                      const Judging& judging) {
+  if (!states_algorithm) {
+    problem.rounding.algorithm = delta::Algorithm::recurrent;
+    if (auto right = linear::judge_if_right(problem, judging.method, !judging.rows)) return *std::move(right);
+    problem.rounding.algorithm = delta::Algorithm::chunked;
+  }
+  return linear::judge(problem, judging.method, !judging.rows);
 }
 
 std::vector<std::string> delta_assumptions(const RecordedDelta& recorded, const linear::Problem& problem) {
   const bool is_recurrent = problem.rounding.algorithm == delta::Algorithm::recurrent;
-  std::vector<std::string> lines{
-      fmt::format("the kernel is {}, {}", name_of(problem.rounding.algorithm),
-                  recorded.states_algorithm ? "as stated"
-                  : is_recurrent            ? "since it is as accurate as one (--algorithm)"
-                                 : "since it is less accurate than a recurrent one (--algorithm)")};
-  if (!is_recurrent)
-    lines.front() +=
-        fmt::format(", with chunks of {} tokens", fmt::join(problem.rounding.chunk_sizes, " or "));
+  std::vector<std::string> lines = delta::assumptions_of(
+      problem.rounding,
+      recorded.states_algorithm ? "as stated"
+      : is_recurrent            ? "since it is as accurate as one (--algorithm)"
+                     : "since it would fail as a recurrent one (if it is one, give --algorithm recurrent)");
   if (recorded.readings.size() > 1)
     lines.push_back(fmt::format("it stores a state as {}, which fits best (--v-first)",
                                 problem.v_first ? "[V, K]" : "[K, V]"));
@@ -92,12 +102,7 @@ Judged judge_delta_output(const DeltaItems& items, const Array& out, const Judgi
   const double work = 4.0 * static_cast<double>(problem.tokens) * heads.v * heads.k_size * heads.v_size;
   // A step of the bound costs as much as some tens of attention's multiply-adds.
   if (!judging.rows) judging.announce(32 * work);
-  linear::Judgement judgement = linear::judge(problem, judging.method, !judging.rows);
-  if (judgement.mismatch && !recorded.states_algorithm &&
-      problem.rounding.algorithm == delta::Algorithm::recurrent) {
-    problem.rounding.algorithm = delta::Algorithm::chunked;
-    judgement = linear::judge(problem, judging.method, !judging.rows);
-  }
+  const linear::Judgement judgement = judge_delta_reading(problem, recorded.states_algorithm, judging);
   const Tested tested{.dtypes = {problem.q.dtype},
                       .head_sizes = {{heads.k_size, heads.v_size}},
                       .longest_q = std::ranges::max(recorded.lengths),
@@ -107,7 +112,7 @@ Judged judge_delta_output(const DeltaItems& items, const Array& out, const Judgi
                    tested, judgement.tally, recorded.notes};
   if (judgement.mismatch) {
     found.ambiguity = delta_ambiguity(items, recorded, *judgement.mismatch);
-    if (found.ambiguity.empty()) add_delta_finding(problem, judgement, found);
+    if (found.ambiguity.empty()) add_delta_finding(problem, judgement, judging, found);
   } else if (recorded.changed_slot) {
     found.finding = Finding{.property = "leaves-memory-alone",
                             .failure = {Fault::stray_write, 0,
@@ -121,7 +126,7 @@ Judged judge_delta_output(const DeltaItems& items, const Array& out, const Judgi
   SubjectResult result = found.result(judging, watch.seconds());
   result.sampled = judgement.is_sampled ? 1 : 0;
   result.scope.excluded = {.assumed = delta_assumptions(recorded, problem),
-                           .never_checked = {delta::kGradientsNotChecked}};
+                           .never_checked = delta::never_checked(problem.rule.l2norm)};
   // An exported case has no final state only if it asks for none.
   if (items.find(DeltaRole::final_state) == nullptr && !judging.is_exported)
     result.scope.excluded.never_checked.emplace_back("the final state: the file has none");

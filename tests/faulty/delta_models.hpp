@@ -144,7 +144,8 @@ class ChunkModel {
 };
 
 /// Returns the output, and leaves the final state in the head. A chunk size of 0 selects the recurrent model.
-inline FloatRows run_model(DeltaHead& head, int chunk_size, Dtype dtype) {
+/// After each token or chunk, the state is rounded to `carry`.
+inline FloatRows run_model(DeltaHead& head, int chunk_size, Dtype dtype, Dtype carry) {
   FloatRows out;
   for (auto first = head.tokens.begin(); first != head.tokens.end();) {
     if (chunk_size == 0) {
@@ -153,6 +154,9 @@ inline FloatRows run_model(DeltaHead& head, int chunk_size, Dtype dtype) {
       const auto end = first + std::min<std::ptrdiff_t>(chunk_size, head.tokens.end() - first);
       ChunkModel({first, end}, dtype).run(head.scale, head.state, out);
       first = end;
+    }
+    for (FloatRow& row : head.state) {
+      for (float& value : row) value = round_to(carry, value);
     }
   }
   return out;

@@ -32,7 +32,8 @@ class Tokens:
             x.astype(float).reshape(batch * length, *x.shape[2:]) for x in (q, k, v, g, beta)
         )
         if l2norm:
-            q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+            epsilon = 1e-3 if MISTAKE == "large epsilon" else 1e-6
+            q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + epsilon) for x in (q, k))
         self.q, self.k = (x.repeat(heads // x.shape[1], 1) for x in (q, k))
         self.q *= k.shape[-1] ** -0.5 if scale is None else scale
         self.decay = np.exp(g if g.ndim == 3 else g[..., None])[..., None]
@@ -76,14 +77,15 @@ def on_pool(tokens, pool, slots, accepted):
     return tokens.out
 
 
-def with_options(q, k, v, g, beta, scale, initial_state, output_final_state, l2norm, cu_seqlens, **options):
-    if options["gated"]:
-        g = log_decay(g, options["a_log"], options["dt_bias"], options.get("lower_bound"))
-    if options["beta_sigmoid"]:
-        beta = sigmoid(beta.astype(float)) * (2 if options["doubled"] else 1)
-    tokens = Tokens(q, k, v, g, beta, scale, l2norm, cu_seqlens)
-    out, state = recurrence(tokens, initial_state, options["v_first"])
-    return out, state if output_final_state else None
+def with_options(q, k, v, g, beta, scale, initial_state, cu_seqlens, **options):
+    """Takes the arguments of any of flash-linear-attention's functions, by their names."""
+    if options["use_gate_in_kernel"]:
+        g = log_decay(g, options["A_log"], options["dt_bias"], options.get("lower_bound"))
+    if options["use_beta_sigmoid_in_kernel"]:
+        beta = sigmoid(beta.astype(float)) * (2 if options["allow_neg_eigval"] else 1)
+    tokens = Tokens(q, k, v, g, beta, scale, options["use_qk_l2norm_in_kernel"], cu_seqlens)
+    out, state = recurrence(tokens, initial_state, options["state_v_first"])
+    return out, state if options["output_final_state"] else None
 
 
 @attnfuzz.delta_rule(**SMALL)
@@ -105,13 +107,10 @@ def chunk_gated_delta_rule(
     **kwargs,
 ):
     return with_options(
-        *(q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens),
-        gated=kwargs.get("use_gate_in_kernel"),
-        a_log=kwargs.get("A_log"),
+        **locals(),
+        use_gate_in_kernel=kwargs.get("use_gate_in_kernel"),
+        A_log=kwargs.get("A_log"),
         dt_bias=kwargs.get("dt_bias"),
-        beta_sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        v_first=state_v_first,
     )
 
 
@@ -138,16 +137,8 @@ def fused_recurrent_gated_delta_rule(
 ):
     assert gv is None
     assert (g is None and gk.ndim == 4 and not use_gate_in_kernel) or (gk is None and g.ndim == 3)
-    return with_options(
-        *(q, k, v, gk if g is None else g, beta, scale, initial_state, output_final_state),
-        *(use_qk_l2norm_in_kernel, cu_seqlens),
-        gated=use_gate_in_kernel,
-        a_log=A_log,
-        dt_bias=dt_bias,
-        beta_sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        v_first=state_v_first,
-    )
+    g = gk if g is None else g
+    return with_options(**locals())
 
 
 @attnfuzz.delta_rule(**SMALL)
@@ -172,14 +163,7 @@ def chunk_kda(
 ):
     assert g.ndim == 4
     return with_options(
-        *(q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens),
-        gated=use_gate_in_kernel,
-        a_log=kwargs["A_log"] if use_gate_in_kernel else None,
-        dt_bias=kwargs.get("dt_bias"),
-        lower_bound=lower_bound,
-        beta_sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        v_first=state_v_first,
+        **locals(), A_log=kwargs["A_log"] if use_gate_in_kernel else None, dt_bias=kwargs.get("dt_bias")
     )
 
 
@@ -204,16 +188,7 @@ def fused_recurrent_kda(
     cu_seqlens=None,
 ):
     assert g.ndim == 4
-    return with_options(
-        *(q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens),
-        gated=use_gate_in_kernel,
-        a_log=A_log,
-        dt_bias=dt_bias,
-        lower_bound=lower_bound,
-        beta_sigmoid=use_beta_sigmoid_in_kernel,
-        doubled=allow_neg_eigval,
-        v_first=state_v_first,
-    )
+    return with_options(**locals())
 
 
 @attnfuzz.delta_rule(**SMALL)

@@ -70,6 +70,7 @@ def test_onnxruntime_passes(name):
     ("name", "mistake", "reported", "asserted"),
     [
         ("chunk_gated_delta_rule", "late decay", "read before the state is decayed", r"out\[.*\] is"),
+        ("chunk_kda", "large epsilon", "divides by about sqrt(sum + 0.001)", r"out\[.*\] is"),
         ("chunk_kda", "forgets after 16 tokens", "fails from 17 tokens; passes with 16", r"out\[0, 16,"),
         ("fused_recurrent_kda", "stale state", "state lacks its last token", r"final_state\[.*\] is"),
         ("pooled_gated_delta_rule", "first column", "the accepted count is ignored", r"out\[0, 0,"),

@@ -57,6 +57,7 @@ def test_a_right_call_passes(make, layout, judge):
     code, text = judge(make())
     assert code == 0, text
     assert f"it stores a state as {layout}" in text
+    assert "where the L2 norm puts its epsilon" in text
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,16 @@ def test_a_bad_dump_gets_no_verdict_and_the_fields_name(make, name, change, word
     code, text = judge(call | {name: change(call[name])})
     assert code == 2, text
     assert words in text
+
+
+@pytest.mark.parametrize(("tokens", "words"), [(40, "the whole output matches"), (1, "too short to confirm")])
+def test_a_dump_that_lacks_its_initial_state_is_told_so(tokens, words, judge):
+    call = inputs(tokens) | {"output_final_state": True}
+    out, state = delta_kernels.chunk_gated_delta_rule(**call, initial_state=states(1))
+    code, text = judge(call | {"o": out, "final_state": state})
+    assert code == 1, text
+    assert words in text
+    assert "the file has no initial state" in text
 
 
 def test_a_call_without_beta_or_states_is_not_taken_for_attention(judge):

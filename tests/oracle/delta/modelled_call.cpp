@@ -7,15 +7,16 @@ using faulty::FloatRow;
 
 float logistic(float x) { return 1 / (1 + std::exp(-x)); }
 
-FloatRow row_in(const TensorView& view, std::int64_t token, int head, int size, bool normalises = false) {
+FloatRow row_in(const TensorView& view, std::int64_t token, int head, int size) {
   FloatRow row(size);
-  float squares = 1e-6F;
-  for (int i = 0; i < size; ++i) {
-    row[i] = view.data != nullptr ? view.at(token, head, i) : 0;
-    squares += row[i] * row[i];
-  }
-  for (float& value : row) value /= normalises ? std::sqrt(squares) : 1;
+  for (int i = 0; i < size && view.data != nullptr; ++i) row[i] = view.at(token, head, i);
   return row;
+}
+
+void defined_norm(FloatRow& row) {
+  float squares = 1e-6F;
+  for (const float value : row) squares += value * value;
+  for (float& value : row) value /= std::sqrt(squares);
 }
 
 FloatRow gates_in(const Problem& problem, std::int64_t token, int head) {
@@ -32,17 +33,21 @@ FloatRow gates_in(const Problem& problem, std::int64_t token, int head) {
   return gates;
 }
 
-faulty::DeltaHead activated_head(const Problem& problem, const Sequence& sequence, int head) {
+faulty::DeltaHead activated_head(const Problem& problem, const Sequence& sequence, int head,
+                                 const Norm& norm) {
   const auto [qk, v, k_size, v_size] = problem.heads;
   const delta::Rule& rule = problem.rule;
   faulty::DeltaHead made{.scale = rule.scale.value_or(1 / std::sqrt(static_cast<float>(k_size)))};
   for (int i = 0; i < k_size; ++i) made.state.push_back(row_in(sequence.initial, head, i, v_size));
   for (std::int64_t token = sequence.first; token < sequence.first + sequence.length; ++token) {
     const float beta = problem.beta.at(token, head, 0);
-    made.tokens.push_back({row_in(problem.q, token, head * qk / v, k_size, rule.l2norm),
-                           row_in(problem.k, token, head * qk / v, k_size, rule.l2norm),
+    made.tokens.push_back({row_in(problem.q, token, head * qk / v, k_size),
+                           row_in(problem.k, token, head * qk / v, k_size),
                            row_in(problem.v, token, head, v_size), gates_in(problem, token, head),
                            rule.beta_sigmoid ? logistic(beta) * (rule.negative_eigenvalues ? 2 : 1) : beta});
+    if (!rule.l2norm) continue;
+    norm(made.tokens.back().q);
+    norm(made.tokens.back().k);
   }
   return made;
 }
@@ -77,10 +82,11 @@ delta::LogicalCall modelled(const delta::Call& call, const KernelModel& kernel) 
   for (const Sequence& sequence : problem.sequences) {
     DenseTensor state = blank_state(model);
     for (int head = 0; head < model.heads.v; ++head) {
-      faulty::DeltaHead own = activated_head(problem, sequence, head);
+      faulty::DeltaHead own =
+          activated_head(problem, sequence, head, kernel.norm ? kernel.norm : defined_norm);
       if (kernel.edit) kernel.edit(own);
       std::int64_t token = sequence.first;
-      for (const FloatRow& row : run_model(own, kernel.chunk_size, model.dtype))
+      for (const FloatRow& row : run_model(own, kernel.chunk_size, model.dtype, kernel.carry))
         store_saturating(model.dtype, row, out.row(token++, head));
       keep_state(own.state, head, problem.v_first, state);
     }

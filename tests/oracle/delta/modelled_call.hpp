@@ -13,10 +13,14 @@ using HeadEdit = std::function<void(faulty::DeltaHead&)>;
 /// A fault, as a change to what the model takes the call to be.
 using ProblemEdit = std::function<void(Problem&)>;
 
+using Norm = std::function<void(faulty::FloatRow&)>;
+
 struct KernelModel {
   int chunk_size = 0;  ///< 0 is the recurrent model.
   HeadEdit edit;
   ProblemEdit misread;
+  Norm norm;                  ///< If set, it replaces the L2 norm.
+  Dtype carry = Dtype::fp32;  ///< The state is rounded to this after each token or chunk.
 
   delta::Rounding rounding() const {
     if (chunk_size == 0) return {.algorithm = delta::Algorithm::recurrent};

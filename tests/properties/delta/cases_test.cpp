@@ -92,7 +92,7 @@ TEST(DeltaCases, AndTheirValuesNeverChange) {
     for (const char letter : case_text(source.at(i).c))
       of_cases = mix_bits(of_cases + static_cast<unsigned char>(letter));
   }
-  EXPECT_EQ(of_cases, 11919461810436407015U);
+  EXPECT_EQ(of_cases, 1694381311576684228U);
   std::uint64_t of_values = 0;
   const auto add = [&](const DenseTensor& tensor) {
     for (const std::byte byte : tensor.bytes()) of_values = mix_bits(of_values + std::to_integer<int>(byte));

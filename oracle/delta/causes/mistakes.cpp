@@ -1,4 +1,4 @@
-#include "oracle/delta/mistakes.hpp"
+#include "oracle/delta/causes/mistakes.hpp"
 
 #include <fmt/format.h>
 
@@ -193,6 +193,11 @@ class Catalogue {
     });
     changed(!problem_.earlier.empty(), "state_not_updated", "the stored state is the initial one",
             [](Head& head) { std::ranges::fill(head.stops, 0); });
+    changed(std::ranges::count(problem_.sequences, 0, &Sequence::length) > 0, "empty_state_zeroed",
+            "a sequence without tokens gets a final state of zeros, and does not keep its initial one",
+            [](Head& head) {
+              if (head.tokens() == 0) std::ranges::fill(head.start.all(), 0);
+            });
   }
 
   /// At the end of a sequence, a shifted input is zero, or the end's own, or that of the neighbouring
