@@ -59,7 +59,7 @@ attnfuzz_compile_again(attnfuzz_guiding_planner attnfuzz_planner)
 attnfuzz_compile_again(attnfuzz_guiding_readers attnfuzz_problem
   attention/case_file.cpp attention/contract_file.cpp attention/validate.cpp gate/known_failure.cpp merge/case_file.cpp
   attention/key_lists.cpp attention/rotary.cpp attention/stages.cpp tensor/scaled_format.cpp tensor/scaled_format_file.cpp
-  delta/case_file.cpp delta/contract.cpp delta/validate.cpp
+  attention/validate_memory.cpp delta/case_file.cpp delta/contract.cpp delta/validate.cpp
   backward/case.cpp backward/contract.cpp backward/pass.cpp operations.cpp planner/case.cpp ../support/field.cpp ../support/text_file.cpp)
 attnfuzz_compile_together(attnfuzz_guiding_readers)
 foreach(part kernels planner readers)

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "problem/attention/validate.hpp"
+#include "recording/attention/extend.hpp"
 #include "recording/attention/mask.hpp"
 #include "support/saturating.hpp"
 #include "support/words.hpp"

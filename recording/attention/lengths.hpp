@@ -19,9 +19,4 @@ struct Lengths {
 /// that names the array and the entry.
 Lengths find_lengths(const TensorsByRole& tensors, const Grid& q, const Grid& k, Notes& notes);
 
-/// SGLang's extend kernel reads earlier keys from the cache, and the new ones from k_extend and v_extend.
-/// This appends the new ones to each request, unless the cached keys already end with them.
-void add_new_keys(const TensorsByRole& tensors, const Grid& q, Grid& k, Grid& v, Lengths& lengths,
-                  Notes& notes);
-
 }  // namespace attnfuzz::recording

@@ -12,7 +12,7 @@ import torch_kernels as kernels
 from rehearsal import script_that_checks
 
 import attnfuzz
-from attnfuzz._ops.attention.families import family_of
+from attnfuzz._ops.attention.recognise import family_of
 from attnfuzz._signature import REQUIRED, UNKNOWN, parameters_of
 
 QUICK = {"max_work": 1 << 24, "head_dims": [32, 72], "cases_per_configuration": 1}

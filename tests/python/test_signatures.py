@@ -8,7 +8,7 @@ import pytest
 
 import attnfuzz
 from attnfuzz._calling import Calling
-from attnfuzz._ops.attention import families
+from attnfuzz._ops.attention import families, recognise
 from attnfuzz._ops.attention.no_glue import NoGlue
 from attnfuzz._ops.attention.roles import Roles
 from attnfuzz._ops.attention.skeleton import skeleton
@@ -160,7 +160,7 @@ def test_jaxs_signature_has_tokens_before_heads():
 
 def test_an_optional_cu_seqlens_q_does_not_make_a_function_packed():
     def family(name, function):
-        return families.family_of(name, parameters_of(function))
+        return recognise.family_of(name, parameters_of(function))
 
     def with_cache(q, k_cache, v_cache, cache_seqlens=None, cu_seqlens_q=None, max_seqlen_q=None): ...
 
@@ -217,7 +217,7 @@ def test_an_engines_kernel_gets_only_the_calls_that_an_engine_makes(kernel):
 
 
 def test_flashattention_keeps_its_promises_without_cu_seqlens_k():
-    assert families.family_of("flash_attn_varlen_func", parameters_of(engine_prefill)) is families.VARLEN
+    assert recognise.family_of("flash_attn_varlen_func", parameters_of(engine_prefill)) is families.VARLEN
 
 
 def test_new_keys_beside_a_cache_are_not_taken_for_the_cache():
@@ -229,7 +229,7 @@ def test_new_keys_beside_a_cache_are_not_taken_for_the_cache():
 
     def optional_cache(q, k, v, k_cache=None, v_cache=None): ...
 
-    assert families.unused_tensors(parameters_of(optional_cache)) == {"k_cache", "v_cache"}
+    assert recognise.unused_tensors(parameters_of(optional_cache)) == {"k_cache", "v_cache"}
 
 
 def test_a_tiles_size_does_not_make_a_skeleton_paged():

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from attnfuzz._ops.attention.call import OPTIONS, Option
 from attnfuzz._ops.attention.results import sparse_prefill_results
-from attnfuzz._signature import REQUIRED, Parameters
 
 
 class Argument(NamedTuple):
@@ -51,9 +50,9 @@ def _argument_for(option: Option) -> Argument:
 TABLE_OPTIONS = [one for one in OPTIONS if one.name not in ("causal", "top_left", "scale")]
 
 
-_Q = Argument("q query queries query_states xq", "call.q")
+Q = Argument("q query queries query_states xq", "call.q")
 _OUT = Argument("out output o out_", "call.out")
-_KV = (
+KV = (
     Argument("k key keys key_states xk k_cache key_cache", "call.k"),
     Argument("v value values value_states xv v_cache value_cache", "call.v"),
 )
@@ -66,8 +65,8 @@ _SCALE = Argument(
 )
 _DROPOUT = Argument("dropout_p dropout", "0.0", when="False", neutral=(0,))
 PAGED = "call.block_table is not None"
-_TABLE = Argument("block_table page_table block_tables page_tables", "call.block_table", "paged", PAGED)
-_CU_SEQLENS_K = Argument("cu_seqlens_k cu_seqlens_kv cu_seq_k", "call.cu_seqlens_k")
+TABLE = Argument("block_table page_table block_tables page_tables", "call.block_table", "paged", PAGED)
+CU_SEQLENS_K = Argument("cu_seqlens_k cu_seqlens_kv cu_seq_k", "call.cu_seqlens_k")
 _SEQUSED_K = Argument("seqused_k seq_lens kv_lens context_lens", "call.seqused_k")
 
 _WINDOWED = "call.window_left >= 0 or call.window_right >= 0"
@@ -94,7 +93,7 @@ _GQA = Argument("enable_gqa", "", neutral=(False,))
 # FlashAttention-3 wants sinks in bf16 whatever Q's type is. bf16 holds every generated sink exactly.
 _BF16_SINKS = "None if call.sinks is None else call.sinks.bfloat16()"
 _S_AUX = Argument("s_aux learnable_sink", _BF16_SINKS, "sinks", "call.sinks is not None")
-_COMMON = (_Q, _OUT, _SCALE, _DROPOUT)
+_COMMON = (Q, _OUT, _SCALE, _DROPOUT)
 
 DESCALES = "descale descale_per_head descale_per_request"
 
@@ -127,10 +126,10 @@ VARLEN = Family(
     "flash_attn_varlen_func",
     (
         *_FLASH_OPTIONS,
-        *_KV,
-        _TABLE,
+        *KV,
+        TABLE,
         Argument("cu_seqlens_q cu_seq_q", "call.cu_seqlens_q"),
-        _CU_SEQLENS_K,
+        CU_SEQLENS_K,
         _SEQUSED_K,
         Argument("seqused_q", "call.seqused_q", "seqused_q", "call.seqused_q is not None"),
         Argument("max_seqlen_q max_q", "call.max_seqlen_q"),
@@ -139,7 +138,7 @@ VARLEN = Family(
     {"arithmetic": ["approx_tanh"], "without": ["top_left"], "lengths": ["some_request"]},
 )
 # A function that has both parameters gets only one in each call, as vLLM's FlashAttention requires.
-EITHER_LENGTH = (_CU_SEQLENS_K._replace(when="call.block_table is None"), _SEQUSED_K._replace(when=PAGED))
+EITHER_LENGTH = (CU_SEQLENS_K._replace(when="call.block_table is None"), _SEQUSED_K._replace(when=PAGED))
 
 # This has a block table and no cu_seqlens_k, as vLLM's and AITER's unified_attention do. An engine puts the
 # new tokens into the cache before such a call, so a request never has more rows than keys.
@@ -155,7 +154,7 @@ PAGED_PREFILL = Family(
 
 DENSE = Family(
     "flash_attn_func",
-    (*_FLASH_OPTIONS, *_KV),
+    (*_FLASH_OPTIONS, *KV),
     {"arithmetic": ["approx_tanh"], "form": "bshd", "without": ["top_left", "paged", "empty_requests"]},
 )
 
@@ -170,7 +169,7 @@ KVCACHE = Family(
     "flash_attn_with_kvcache",
     (
         *_FLASH_OPTIONS,
-        _TABLE,
+        TABLE,
         Argument("k_cache", "call.k"),
         Argument("v_cache", "call.v"),
         Argument("k", "call.k_new", "append", "call.k_new is not None"),
@@ -204,7 +203,7 @@ _GROUPED_Q = Argument("grouped_q", "call.q.unflatten(2, (call.k.shape[2], -1))")
 
 PLAIN = Family(
     "attention(q, k, v, ...)",
-    (*_FLASH_OPTIONS, *_KV, _GROUPED_Q),
+    (*_FLASH_OPTIONS, *KV, _GROUPED_Q),
     {
         "arithmetic": ["approx_tanh"],
         "form": "bhsd",
@@ -216,8 +215,8 @@ PLAIN = Family(
 GPT_OSS = Family(
     "gpt-oss's attention",
     (
-        _GROUPED_Q._replace(names=_Q.names),
-        *_KV,
+        _GROUPED_Q._replace(names=Q.names),
+        *KV,
         _SCALE._replace(when="True"),
         # Its kernel takes None as a sink of 0, so a call without sinks gets ones that have no weight.
         Argument(
@@ -243,9 +242,9 @@ PAGED_DECODE = Family(
     "a paged decode",
     (
         *(one for one in _FLASH_OPTIONS if one is not _LSE),
-        Argument(_KV[0].names, "call.cache[0] if call.cache else call.k"),
-        Argument(_KV[1].names, "call.cache[1] if call.cache else call.v"),
-        _TABLE,
+        Argument(KV[0].names, "call.cache[0] if call.cache else call.k"),
+        Argument(KV[1].names, "call.cache[1] if call.cache else call.v"),
+        TABLE,
         Argument(f"{_SEQUSED_K.names} context_lengths seq_len seqlens kv_seq_lens lengths", "call.seqused_k"),
         Argument("max_context_len max_seq_len max_seqlen_k max_kv_len", "call.max_seqlen_k"),
         Argument("block_size page_size", "call.page_size"),
@@ -269,7 +268,7 @@ PACKED_PROMPTS = Family(
     "context_attention_fwd",
     (
         *_FLASH_OPTIONS,
-        *_KV,
+        *KV,
         Argument("b_start_loc", "call.cu_seqlens_q[:-1]"),
         Argument("b_seq_len", "call.seqused_k"),
         Argument("max_input_len", "call.max_seqlen_q"),
@@ -281,7 +280,7 @@ PACKED_PROMPTS = Family(
     },
 )
 
-_TOP_LEFT_OPTIONS = (*_COMMON, *_KV, Argument("is_causal causal", "call.causal", "causal"))
+_TOP_LEFT_OPTIONS = (*_COMMON, *KV, Argument("is_causal causal", "call.causal", "causal"))
 _NOT_IN_SDPA = ("window_left", "window_right", "chunk", "temperature_len")
 SDPA = Family(
     "scaled_dot_product_attention",
@@ -309,7 +308,7 @@ JAX = Family(
 
 # vLLM's copies also take `out`, but only a contiguous one, so the returned output is used.
 _ABSORBED = (
-    _Q,
+    Q,
     _SCALE._replace(when="True"),
     Argument("d_v head_dim_v", "call.out.shape[-1]"),
     Argument("attn_sink sinks", "call.sinks", "sinks", "call.sinks is not None"),
@@ -354,7 +353,7 @@ MLA_DECODE = Family(
     (
         *_ABSORBED,
         _CAUSAL,
-        _TABLE._replace(when="True"),
+        TABLE._replace(when="True"),
         Argument("k_cache", "call.k"),
         Argument("cache_seqlens", "call.seqused_k"),
         Argument("tile_scheduler_metadata", _MLA_METADATA + "[0]", "lse"),
@@ -398,62 +397,3 @@ FAMILIES = (
 )
 ROLES = frozenset(name for family in FAMILIES for one in family.arguments for name in one.names.split())
 """Every parameter name that has a meaning."""
-
-
-def unused_tensors(parameters: Parameters) -> set[str]:
-    """Returns the parameters for K or V that lose their role, because the function has two for that tensor.
-
-    Beside a cache, `k` holds new keys, and only flash_attn_with_kvcache says what becomes of those."""
-    unused: set[str] = set()
-    if "k_cache" in parameters and "cache_seqlens" in parameters:
-        return unused
-    for tensor in _KV:
-        names = [name for name in parameters if name in tensor.names.split()]
-        names.sort(key=lambda name: (parameters[name].default is REQUIRED, name.endswith("_cache")))
-        unused.update(names[:-1])
-    return unused
-
-
-def _guessing(family: Family) -> Family:
-    """One parameter name suggests the family, but promises neither its layout nor all its abilities."""
-    return family._replace(contract=family.contract | {"guess": ["form", "limits"]})
-
-
-def family_of(name: str, parameters: Parameters, layout: str | None = None) -> Family | None:
-    def has(names: str) -> bool:
-        return any(one in parameters for one in names.split())
-
-    if not has(f"{_Q.names} grouped_q"):
-        return None
-    if has("tile_scheduler_metadata"):
-        return MLA_DECODE
-    if has("kv") and has("indices"):
-        return SPARSE_PREFILL
-    if has("start_q") and has("sinks"):
-        return GPT_OSS
-    if has("b_start_loc") and has("b_seq_len"):
-        return PACKED_PROMPTS
-    starts = parameters.get("cu_seqlens_q") or parameters.get("cu_seq_q")
-    if starts is not None and starts.default is REQUIRED:
-        only_paged = has(_TABLE.names) and not has(_CU_SEQLENS_K.names)
-        return PAGED_PREFILL if only_paged and "flash_attn" not in name else VARLEN
-    if has("k_cache") and has("cache_seqlens"):
-        return PACKED_KVCACHE if layout == "thd" and starts is not None else KVCACHE
-    if starts is None and has(_TABLE.names):
-        return PAGED_DECODE
-    # Some functions for dense tensors have an optional cu_seqlens_q too, so other signs must agree.
-    packs = "varlen" in name or has("cu_seqlens_k cu_seq_k seqused_k max_seqlen_q max_q")
-    if starts is not None and packs and "flash_attn_func" not in name:
-        return VARLEN
-    if has("local_window_size query_seq_lengths key_value_seq_lengths"):
-        return JAX
-    flash = has("window_size softcap alibi_slopes return_attn_probs deterministic")
-    if has("attn_mask") or (has("enable_gqa") and "flash_attn" not in name):
-        return SDPA
-    if not (flash or has("softmax_scale")) and (has("is_causal") or "scaled_dot_product" in name):
-        return SDPA if "scaled_dot_product" in name else _guessing(SDPA)
-    if "flash_attn" in name or (flash and not has("is_causal")):
-        return DENSE
-    if has("softmax_scale") and has("causal"):
-        return _guessing(DENSE)
-    return PLAIN if starts is None else VARLEN

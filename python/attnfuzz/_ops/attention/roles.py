@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from attnfuzz._calling import Calling
-from attnfuzz._ops.attention import families
+from attnfuzz._ops.attention import families, recognise
 from attnfuzz._repro.source import names_in
 from attnfuzz._signature import Parameters, parameters_of, takes_any_keyword
 
@@ -67,7 +67,7 @@ class Roles:
             role = calling.roles.get(name, f"{name} " if usual in self.bound else usual)
             if name not in self.fixed:
                 self._names[role] = name
-        unused = families.unused_tensors({role: self.own[name] for role, name in self._names.items()})
+        unused = recognise.unused_tensors({role: self.own[name] for role, name in self._names.items()})
         for role in sorted(unused):
             self._names[f"{role} "] = self._names.pop(role)
         self.open: Parameters = {role: self.own[name] for role, name in self._names.items()}

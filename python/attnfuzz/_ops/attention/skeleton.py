@@ -1,6 +1,6 @@
 """Writes the glue for a function that attnfuzz cannot call by itself, for the user to complete."""
 
-from attnfuzz._ops.attention import families
+from attnfuzz._ops.attention import families, recognise
 from attnfuzz._signature import REQUIRED, Parameters
 
 # The word "block" alone is no hint, because it usually names the size of a tile.
@@ -17,7 +17,7 @@ def skeleton(name: str, parameters: Parameters) -> str:
         for spelling in one.names.split()
         if one.value and one.when != "False"
     }
-    for unused in families.unused_tensors(parameters):
+    for unused in recognise.unused_tensors(parameters):
         del known[unused]
     unknown = [one for one in parameters if one.lower() not in known and parameters[one].default is REQUIRED]
     values = {one: known[one.lower()] for one in parameters if one.lower() in known}

@@ -12,8 +12,8 @@ from attnfuzz import _core
 from attnfuzz._arrays import copy_result, on_stream
 from attnfuzz._calling import Calling
 from attnfuzz._ops.attention.call import Call, Capacities
-from attnfuzz._ops.attention.families import family_of
 from attnfuzz._ops.attention.no_glue import NoGlue
+from attnfuzz._ops.attention.recognise import family_of
 from attnfuzz._ops.attention.roles import Roles, takes_jax_arrays
 from attnfuzz._ops.attention.script import AttentionWriter
 from attnfuzz._ops.attention.skeleton import skeleton
