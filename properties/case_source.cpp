@@ -32,6 +32,7 @@ CaseSource::CaseSource(Contract contract, std::uint64_t seed, std::span<const st
       !contract_->unstated.has(Probed::dtypes) && !contract_->unstated.has(Probed::features);
   if (main_ == nullptr || !is_known || scale_.like.has_value()) return;
   directed_ = directed_cases_for(contract_);
+  sweep_length_ = sweep_length_for(contract_);
   if (auto rules = plan_rules_for(contract_, scale_))
     plan_ = std::make_shared<CoveringPlan>(*std::move(rules), seed);
 }
@@ -103,8 +104,8 @@ DrawnCase CaseSource::at_full_size(std::int64_t index) const {
     const Property* property = is_first_round ? properties_[turn] : pick(choices, false);
     return {property, property->draw(choices, contract_, Size::medium)};
   };
-  return case_for_turn(contract_,
-                       {seed_, turn, choices, scale_, plan_.get(), main_, is_first_round, draw_any});
+  return case_for_turn(
+      contract_, {seed_, turn, choices, scale_, plan_.get(), main_, is_first_round, draw_any, sweep_length_});
 }
 
 }  // namespace attnfuzz

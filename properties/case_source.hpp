@@ -50,6 +50,7 @@ class CaseSource {
   std::vector<const Property*> properties_;
   const Property* main_ = nullptr;  ///< The main property, or null if it is not wanted.
   std::vector<DirectedCase> directed_;
+  std::int64_t sweep_length_ = 0;
   bool thins_ = false;
 };
 

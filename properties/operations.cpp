@@ -22,6 +22,7 @@ TurnPlace turn_place(const BasicContract& contract, const RunScale& /*scale*/, s
                      bool /*has_main*/) {
   return {configuration_number(turn, contract)};
 }
+std::int64_t sweep_length(const BasicContract& /*contract*/) { return 0; }
 std::optional<PlanRules> plan_rules(const BasicContract& /*contract*/, const RunScale& /*scale*/) {
   return std::nullopt;
 }
@@ -86,6 +87,10 @@ DrawnCase case_for_turn(const Contract& contract, const Turn& turn) {
 
 TurnPlace place_of_turn(const Contract& contract, const RunScale& scale, std::int64_t turn, bool has_main) {
   return std::visit([&](const auto& own) { return turn_place(own, scale, turn, has_main); }, contract.body);
+}
+
+std::int64_t sweep_length_for(const Contract& contract) {
+  return std::visit([](const auto& own) { return sweep_length(own); }, contract.body);
 }
 
 std::optional<PlanRules> plan_rules_for(const Contract& contract, const RunScale& scale) {

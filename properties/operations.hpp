@@ -20,6 +20,8 @@ RunScale scale_for(const Worker& worker);
 std::vector<DirectedCase> directed_cases_for(const Contract& contract);
 DrawnCase case_for_turn(const Contract& contract, const Turn& turn);
 TurnPlace place_of_turn(const Contract& contract, const RunScale& scale, std::int64_t turn, bool has_main);
+/// The number of special cases that a run goes through once each.
+std::int64_t sweep_length_for(const Contract& contract);
 /// Returns nothing if the operation does not plan its coverage.
 std::optional<PlanRules> plan_rules_for(const Contract& contract, const RunScale& scale);
 

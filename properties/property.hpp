@@ -80,6 +80,7 @@ struct Turn {
   const Property* main;  ///< The operation's main property, or null if the run leaves it out.
   bool is_first_round;   ///< In the first round, each property has one turn.
   std::function<DrawnCase()> draw_any;
+  std::int64_t sweep_length = 0;  ///< The operation's sweep_length() for the contract.
 };
 
 /// What a run knows of a turn without drawing its case.

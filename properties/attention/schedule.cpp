@@ -77,10 +77,10 @@ Call draw_model(Contract contract, const Turn& turn, std::int64_t number) {
 /// Returns a case if the turn belongs to the sweep over formats, to the extremes or to the far axes.
 std::optional<Case> draw_special_turn(const Contract& contract, const Turn& turn, std::int64_t number) {
   const std::int64_t per_format = contract.compiles() ? kTurnsPerCompiledFormat : kTurnsPerSweptFormat;
-  const std::int64_t formats = format_sweep_length(contract);
   const std::int64_t since_first = number - kFirstSweepTurn;
-  const std::int64_t swept = std::min(ceil_div(std::max<std::int64_t>(since_first, 0), per_format), formats);
-  if (since_first == swept * per_format && swept < formats)
+  const std::int64_t swept =
+      std::min(ceil_div(std::max<std::int64_t>(since_first, 0), per_format), turn.sweep_length);
+  if (since_first == swept * per_format && swept < turn.sweep_length)
     return draw_format_sweep(turn.choices, contract, turn.scale.usual, turn.seed, swept);
   number -= swept;
   if ((number + 1) % kRandomTurnsPerExtreme == 0)

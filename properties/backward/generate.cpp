@@ -115,9 +115,9 @@ DrawnCase draw_turn(const Contract& contract, const Turn& turn) {
     by_property = turn.draw_any();
     return {by_property->property, forward_of(by_property->c.as<Case>())};
   };
-  DrawnCase drawn = attention::draw_turn(
-      forward_of(contract),
-      {turn.seed, turn.number, turn.choices, scale, turn.plan, turn.main, turn.is_first_round, draw_forward});
+  DrawnCase drawn = attention::draw_turn(forward_of(contract),
+                                         {turn.seed, turn.number, turn.choices, scale, turn.plan, turn.main,
+                                          turn.is_first_round, draw_forward, turn.sweep_length});
   if (!drawn.is_large && turn.main != nullptr && !turn.scale.like.has_value() &&
       (turn.number + 1) % kTurnsPerLongSum == 0) {
     if (auto pass = draw_long_sums(turn.choices, contract, turn.seed, turn.number / kTurnsPerLongSum)) {

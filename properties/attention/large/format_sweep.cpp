@@ -103,7 +103,7 @@ std::optional<Call> draw_in_order(Choices& choices, const Contract& contract, co
 
 }  // namespace
 
-std::int64_t format_sweep_length(const Contract& contract) {
+std::int64_t sweep_length(const Contract& contract) {
   return contract.has(Feature::scaled_kv) ? std::ssize(variants_of(contract)) : 0;
 }
 

@@ -20,7 +20,7 @@ std::optional<Call> draw_far_axis_call(Choices& choices, const Contract& contrac
                                        std::int64_t number);
 
 /// The number of pairs of a scaled format and a shape of heads that the contract allows.
-std::int64_t format_sweep_length(const Contract& contract);
+std::int64_t sweep_length(const Contract& contract);
 /// Draws the calls for one of those pairs. Returns nothing if the contract or the budget allows none.
 std::optional<Case> draw_format_sweep(Choices& choices, const Contract& contract, const Budget& budget,
                                       std::uint64_t seed, std::int64_t number);

@@ -62,7 +62,7 @@ TEST(FormatSweep, CrossesEachFormatAndHeadSizeWithBothPhasesAndBothOrdersOfTheCa
       R"({"dtypes": ["bf16"], "head_dims": [80, 128], "page_sizes": [16], "scaled_formats": ["int8", "q4_0"],
           "features": ["gqa", "paged", "scaled_kv"]})");
   // Blocks of 32 do not divide a head of 80.
-  ASSERT_EQ(format_sweep_length(contract), 3);
+  ASSERT_EQ(sweep_length(contract), 3);
   std::set<std::tuple<std::string, int, bool, bool>> seen;
   RandomChoices choices(random_for(1, 0));
   for (int number = 0; number < 3; ++number) {
