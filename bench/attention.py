@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from calls import Batch, Call, median_seconds
+from calls import Batch, Call, check_agreement, median_seconds
 from peers import PEERS
 from rows import Row
-
-AGREEMENT = 1e-2
 
 PREFILLS = [
     Batch.even(16, 1024, 1024),
@@ -68,11 +66,6 @@ CONTESTS = [
 ]
 
 
-def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
-    """Two correct bf16 kernels differ by a few thousandths."""
-    return float((got.float() - expected.float()).norm() / expected.float().norm())
-
-
 def kernel_rows(paths: list[Path]) -> Iterator[Row]:
     """Yields a row for each contest and library."""
     if not torch.cuda.is_available():
@@ -85,9 +78,7 @@ def kernel_rows(paths: list[Path]) -> Iterator[Row]:
         peer = call.bundled(libraries[0]) if batch.fp8 else PEERS[contest.peer](call)
         ours = [call.bundled(library, contest.portable, batch.fp8) for library in libraries]
         for run in ours:
-            if not (difference := relative_error(run(), peer())) <= AGREEMENT:
-                raise RuntimeError(f"{contest.work}, {batch}: the outputs differ by {difference:.1e}")
+            check_agreement(f"{contest.work}, {batch}", run(), peer())
         theirs, *times = median_seconds([peer, *ours])
         for seconds in times:
-            ours_text, against = f"{seconds * 1e6:,.0f} µs", f"{contest.peer}: {theirs * 1e6:,.0f} µs"
-            yield Row.ratio(contest.work, str(batch), ours_text, against, theirs / seconds, contest.target)
+            yield Row.timed(contest.work, str(batch), seconds, contest.peer, theirs, contest.target)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from calls import KV_HEADS, Q_HEADS, median_seconds, starts
+from calls import KV_HEADS, Q_HEADS, check_agreement, median_seconds, starts
 from rows import Row
 
-AGREEMENT = 1e-2
-TARGET = 0.9
+TARGETS = {"FA-2": 0.9, "cuDNN": 0.8}
+"""They are for the default mode. The one against cuDNN is only for heads of 128."""
 
 Gradients = Callable[[], Sequence[torch.Tensor]]
 """A run returns dQ, dK and dV as [requests, heads, tokens, columns]."""
@@ -125,13 +125,6 @@ class BackwardCall:
         return run
 
 
-def check_agreement(shape: Shape, run: Gradients, peer: Gradients) -> None:
-    for name, got, expected in zip(("dQ", "dK", "dV"), run(), peer(), strict=True):
-        difference = float((got.float() - expected.float()).norm() / expected.float().norm())
-        if not difference <= AGREEMENT:
-            raise RuntimeError(f"Backward, {shape}: {name} differs by {difference:.1e}")
-
-
 def backward_rows(paths: list[Path]) -> Iterator[Row]:
     """Yields a row for each shape, library and mode, and one that compares the default mode with cuDNN."""
     if not torch.cuda.is_available():
@@ -146,12 +139,14 @@ def backward_rows(paths: list[Path]) -> Iterator[Row]:
         ours = [call.bundled(library, mode) for library in libraries for mode in (False, True)]
         for run in ours:
             for peer in peers.values():
-                check_agreement(shape, run, peer)
+                for name, got, expected in zip(("dQ", "dK", "dV"), run(), peer(), strict=True):
+                    check_agreement(f"Backward, {shape}, {name}", got, expected)
         times = median_seconds([*peers.values(), *ours])
         theirs = dict(zip(peers, times, strict=False))
         for atomic, deterministic in zip(times[len(peers) :: 2], times[len(peers) + 1 :: 2], strict=True):
             contests = [("Backward", atomic, name) for name in peers]
             for work, seconds, name in [*contests, ("Backward, deterministic", deterministic, "FA-2")]:
                 cells = (work, str(shape), shape.rate(seconds), f"{name}: {shape.rate(theirs[name])}")
-                least = TARGET if (work, name) == ("Backward", "FA-2") else None
+                has_target = work == "Backward" and (name == "FA-2" or shape.head_size == 128)
+                least = TARGETS[name] if has_target else None
                 yield Row.ratio(*cells, theirs[name] / seconds, least)

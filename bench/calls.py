@@ -143,6 +143,13 @@ class Call:
         return run
 
 
+def check_agreement(what: str, got: torch.Tensor, expected: torch.Tensor, limit: float = 1e-2) -> None:
+    """Two correct bf16 kernels differ by a few thousandths of the norm."""
+    difference = float((got.float() - expected.float()).norm() / expected.float().norm())
+    if not difference <= limit:
+        raise RuntimeError(f"{what}: the results differ by {difference:.1e}")
+
+
 def median_seconds(runs: Sequence[Callable[[], object]]) -> list[float]:
     """Replays graphs to leave out the host's time, and alternates them so that all see the same clocks."""
     graphs = [torch.cuda.CUDAGraph() for _ in runs]

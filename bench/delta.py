@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from calls import median_seconds
+from calls import check_agreement, median_seconds
 from rows import Row
 
 AGREEMENT = 2e-2
@@ -111,11 +111,7 @@ def _seconds(contest: Contest, libraries: list[ctypes.CDLL]) -> list[float]:
     expected = runs[0](states[0])
     for run in runs[1:]:
         for got, right in zip(run(states[0]), expected, strict=True):
-            if (
-                not (difference := float((got.float() - right.float()).norm() / right.float().norm()))
-                <= AGREEMENT
-            ):
-                raise RuntimeError(f"{contest}: the results differ by {difference:.1e}")
+            check_agreement(str(contest), got, right, AGREEMENT)
 
     def over_layers(run: Callable[[torch.Tensor], Any]) -> Callable[[], object]:
         return lambda: [run(state) for state in states]
@@ -136,7 +132,4 @@ def delta_rows(paths: list[Path]) -> Iterator[Row]:
         work = f"{'KDA' if contest.is_kda else 'Gated delta rule'}, {'decode' if is_decode else 'chunked'}"
         size = f"{contest.batch} x {contest.length:,}" + ", [V, K]" * contest.v_first
         for seconds in times:
-            against = f"fla: {theirs * 1e6:,.1f} µs"
-            yield Row.ratio(
-                work, size, f"{seconds * 1e6:,.1f} µs", against, theirs / seconds, 1.0 if is_decode else None
-            )
+            yield Row.timed(work, size, seconds, "fla", theirs, 1.0 if is_decode else None)

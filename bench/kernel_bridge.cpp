@@ -5,6 +5,19 @@
 #include "attnfuzz/kernels/backward.hpp"
 #include "attnfuzz/kernels/delta.hpp"
 #include "attnfuzz/kernels/mixed.hpp"
+#include "attnfuzz/kernels/serving.hpp"
+
+namespace kernels = attnfuzz::kernels;
+
+namespace {
+
+/// Each function below returns 0, or prints the reason and returns 1.
+int code_of(const kernels::Status& status) {
+  if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace
 
 /// Causal bf16 attention over contiguous Q and pools of [pages, page_size, kv_heads, head_size].
 struct BenchCall {
@@ -28,9 +41,7 @@ struct BenchCall {
 };
 
 /// Runs the call through the planner, which sends a batch of only decodes or only prefills to one kernel.
-/// Returns 0, or prints the reason and returns 1.
 extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall* call) {
-  namespace kernels = attnfuzz::kernels;
   const std::int64_t size = call->head_size;
   const std::int64_t kv_token = call->kv_heads * size;
   const kernels::Arguments arguments{
@@ -67,8 +78,62 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_run(const BenchCall
   const auto plan = kernels::plan_mixed({call->host_cu_seqlens_q, batch + 1}, {call->host_seqused_k, batch},
                                         {.threshold = 4});
   const kernels::Status status = plan.status.ok() ? kernels::mixed(arguments, plan.value) : plan.status;
-  if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
-  return status.ok() ? 0 : 1;
+  return code_of(status);
+}
+
+/// Absorbed MLA with a list of keys for each row. All tensors are contiguous, and the lengths are equal.
+struct BenchSparse {
+  const void* q;
+  const void* kv;
+  void* out;
+  float* lse;
+  float* max_logits;
+  const std::int32_t* indices;
+  const std::int32_t* cu_seqlens_q;
+  const std::int32_t* cu_seqlens_k;
+  void* stream;
+  int batch, q_len, kv_len, heads, width;
+  int page_size;  ///< If it is 0, the keys are packed bf16. Otherwise they have 656 bytes each.
+};
+
+extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_sparse(const BenchSparse* call) {
+  using kernels::Scaling;
+  constexpr std::int64_t kSize = 576;
+  constexpr std::int64_t kVSize = 512;
+  const bool is_scaled = call->page_size != 0;
+  const std::int64_t key_stride = is_scaled ? 656 : kSize;
+  const kernels::Input kv{call->kv, key_stride, key_stride, 1, call->page_size * key_stride};
+  return code_of(kernels::serve({
+      .attention = {.batch = call->batch,
+                    .q_heads = call->heads,
+                    .kv_heads = 1,
+                    .qk_size = kSize,
+                    .v_size = kVSize,
+                    .q = {call->q, call->heads * kSize, kSize},
+                    .k = kv,
+                    .v = kv,
+                    .out = {call->out, call->heads * kVSize, kVSize},
+                    .lse = {call->lse, 1, call->heads},
+                    .cu_seqlens_q = call->cu_seqlens_q,
+                    .cu_seqlens_k = call->cu_seqlens_k,
+                    .block_table = {.page_size = call->page_size},
+                    .total_q = call->batch * call->q_len,
+                    .max_seqlen_q = call->q_len,
+                    .max_seqlen_k = call->kv_len,
+                    .softmax_scale = 1 / std::sqrt(float{kSize}),
+                    .stream = call->stream},
+      .max_logits = {call->max_logits, 1, call->heads},
+      .lists = {.indices = call->indices,
+                .width = call->width,
+                .slots = std::int64_t{call->batch} * call->kv_len},
+      .scaling = {.is_on = is_scaled,
+                  .code = Scaling::Code::e4m3,
+                  .block = 128,
+                  .place = Scaling::Place::after_codes,
+                  .wide_columns = kSize - kVSize,
+                  .powers_of_two = true,
+                  .is_v_in_k = true},
+  }));
 }
 
 /// The gradients of causal bf16 attention over contiguous, packed requests of equal lengths.
@@ -90,9 +155,7 @@ struct BenchBackward {
   int batch, q_len, kv_len, q_heads, kv_heads, head_size, deterministic;
 };
 
-/// Returns 0, or prints the reason and returns 1.
 extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_backward(const BenchBackward* call) {
-  namespace kernels = attnfuzz::kernels;
   const std::int64_t size = call->head_size;
   const std::int64_t q_token = call->q_heads * size;
   const std::int64_t kv_token = call->kv_heads * size;
@@ -125,8 +188,7 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_backward(const Benc
       .dv = {call->dv, kv_token, size},
       .deterministic = call->deterministic != 0,
   });
-  if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
-  return status.ok() ? 0 : 1;
+  return code_of(status);
 }
 
 /// The delta rule on contiguous bf16 tensors with normalised Q and K, and with fp32 gates and states.
@@ -143,10 +205,8 @@ struct BenchDelta {
   int batch, length, qk_heads, v_heads, size, channel_gate, v_first;
 };
 
-/// A length of 1 runs the recurrent kernel, and any other the chunked one. Returns 0, or prints the reason
-/// and returns 1.
+/// A length of 1 runs the recurrent kernel, and any other the chunked one.
 extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_delta(const BenchDelta* call) {
-  namespace kernels = attnfuzz::kernels;
   const auto dense = [&]<class Void>(Void* data, std::int64_t heads, std::int64_t columns) {
     return kernels::Tensor<Void>{data, heads * columns, columns, 1, call->length * heads * columns};
   };
@@ -174,6 +234,5 @@ extern "C" [[gnu::visibility("default")]] int attnfuzz_bench_delta(const BenchDe
   };
   const kernels::Status status =
       call->length == 1 ? kernels::delta_recurrent(arguments) : kernels::delta_chunked(arguments);
-  if (!status.ok()) std::fprintf(stderr, "%s\n", status.reason.c_str());
-  return status.ok() ? 0 : 1;
+  return code_of(status);
 }

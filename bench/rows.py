@@ -19,6 +19,12 @@ class Row:
         return Row([work, size, ours, against, f"{ratio:.2f}", f"at least {least:g}"], ratio >= least)
 
     @staticmethod
+    def timed(work: str, size: str, ours: float, peer: str, theirs: float, least: float | None) -> "Row":
+        """Compares two times in seconds."""
+        ours_text, theirs_text = (f"{1e6 * one:,.{int(one < 1e-4)}f} µs" for one in (ours, theirs))
+        return Row.ratio(work, size, ours_text, f"{peer}: {theirs_text}", theirs / ours, least)
+
+    @staticmethod
     def needs_gpu(work: str) -> "Row":
         return Row([work, "", "not measured: no GPU", "", "", ""], None)
 

@@ -17,10 +17,11 @@ from cases import growth_rows, rate_rows
 from delta import delta_rows
 from oracles import oracle_rows
 from rows import COLUMNS, Row
+from sparse import sparse_rows
 
 ROOT = Path(__file__).resolve().parent.parent
 VERDICT_PARTS = ["cpu-checks", "gpu-checks", "flex", "large"]
-PARTS = [*VERDICT_PARTS, "oracles", "rates", "growth", "kernels", "backward", "delta"]
+PARTS = [*VERDICT_PARTS, "oracles", "rates", "growth", "kernels", "sparse", "backward", "delta"]
 
 
 def build_all() -> Path:
@@ -60,6 +61,7 @@ def main() -> int:
         "rates": lambda: rate_rows(build, torch.cuda.is_available()),
         "growth": lambda: growth_rows(build, arguments.most_cases),
         "kernels": lambda: kernel_rows(kernels),
+        "sparse": lambda: sparse_rows(kernels),
         "backward": lambda: backward_rows(kernels),
         "delta": lambda: delta_rows(kernels),
     }

@@ -26,8 +26,8 @@ kernels::Dtype kernel_dtype(AttnfuzzDtype type) {
   }
 }
 
-std::string work_limit(int millions) {
-  return kDevice == ATTNFUZZ_CPU ? R"(, "max_work": )" + std::to_string(std::int64_t{millions} << 20) : "";
+std::string work_limit(int mebi_units) {
+  return kDevice == ATTNFUZZ_CPU ? R"(, "max_work": )" + std::to_string(std::int64_t{mebi_units} << 20) : "";
 }
 
 kernels::Arguments arguments_of(const AttnfuzzCall& call) {

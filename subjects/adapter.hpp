@@ -30,12 +30,20 @@ AttnfuzzStatus run(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* re
   return status_of(kKernel(arguments_of(*call)), reason);
 }
 
+/// Runs a kernel's code for all GPUs, even where it has other code for sm_90.
+template <kernels::Status (*kKernel)(const kernels::Arguments&)>
+kernels::Status portably(const kernels::Arguments& arguments) {
+  kernels::Arguments portable = arguments;
+  portable.portable = true;
+  return kKernel(portable);
+}
+
 /// Returns a workspace size that covers both forced splits up to `most`, and splits that the kernel chooses.
 std::size_t workspace_for(const AttnfuzzCapacities& most, std::size_t (*size_of)(const kernels::Arguments&));
 
 /// Returns the line of a contract that limits the work on the CPU back end, after a comma. It is empty on a
 /// GPU. The unit is 2^20.
-std::string work_limit(int millions = 320);
+std::string work_limit(int mebi_units = 320);
 /// Builds a contract with the promises about memory that all bundled kernels make, `features` and `fields`.
 std::string any_memory_contract(const std::string& features, const std::string& fields);
 /// Adds the promises about pages to those.
@@ -45,7 +53,7 @@ std::string paged_contract(const std::string& features, const std::string& field
 std::string contract(const std::string& more_features, const std::string& fields);
 
 inline constexpr const char* kTensorCoreFields =
-    R"("dtypes": ["fp16", "bf16"], "head_dims": {"multiple_of": 8, "max": 128}, )";
+    R"("dtypes": ["fp16", "bf16"], "head_dims": {"multiple_of": 8, "max": 256}, )";
 
 /// Builds the contract for `prefill`, `decode` and the subjects that combine them.
 std::string tensor_core_contract(const std::string& more_features, const std::string& fields);
@@ -59,6 +67,7 @@ const AttnfuzzSubject* plain();
 const AttnfuzzSubject* prefill();
 const AttnfuzzSubject* prefill_portable();
 const AttnfuzzSubject* decode();
+const AttnfuzzSubject* decode_portable();
 const AttnfuzzSubject* decode_invariant();
 const AttnfuzzSubject* mixed();
 const AttnfuzzSubject* cascade();
@@ -67,6 +76,7 @@ const AttnfuzzSubject* merge();
 const AttnfuzzSubject* plain_backward();
 const AttnfuzzSubject* backward();
 const AttnfuzzSubject* sparse();
+const AttnfuzzSubject* sparse_mla();
 const AttnfuzzSubject* block_sparse();
 const AttnfuzzSubject* kvcache();
 const AttnfuzzSubject* delta_recurrent();

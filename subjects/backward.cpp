@@ -66,7 +66,8 @@ const AttnfuzzSubject* plain_backward() {
 }
 
 const AttnfuzzSubject* backward() {
-  static const std::string text = backward_contract(kTensorCoreFields);
+  static const std::string text =
+      backward_contract(R"("dtypes": ["fp16", "bf16"], "head_dims": {"multiple_of": 8, "max": 128}, )");
   static const AttnfuzzSubject entry = with_backward_setup(
       subject("backward", "the backward pass on tensor cores", text, run_backward<kernels::backward>));
   return &entry;

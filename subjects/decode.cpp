@@ -34,6 +34,13 @@ const AttnfuzzSubject* decode() {
   return &entry;
 }
 
+const AttnfuzzSubject* decode_portable() {
+  static const std::string text = decode()->contract;
+  static const AttnfuzzSubject entry = with_workspace<kernels::workspace_size>(subject(
+      "decode-portable", "decode's code for sm_80, also on Hopper", text, run<portably<kernels::decode>>));
+  return &entry;
+}
+
 const AttnfuzzSubject* decode_invariant() {
   static const std::string text =
       tensor_core_contract(R"("mla_absorbed")", R"("bitwise": ["page_order", "layout", "batch"])");

@@ -9,12 +9,6 @@ const std::string& prefill_contract() {
   return text;
 }
 
-kernels::Status without_hopper(const kernels::Arguments& arguments) {
-  kernels::Arguments portable = arguments;
-  portable.portable = true;
-  return kernels::prefill(portable);
-}
-
 }  // namespace
 
 const AttnfuzzSubject* prefill() {
@@ -25,7 +19,7 @@ const AttnfuzzSubject* prefill() {
 
 const AttnfuzzSubject* prefill_portable() {
   static const AttnfuzzSubject entry = subject("prefill-portable", "prefill's code for sm_80, also on Hopper",
-                                               prefill_contract(), run<without_hopper>);
+                                               prefill_contract(), run<portably<kernels::prefill>>);
   return &entry;
 }
 

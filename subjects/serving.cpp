@@ -45,7 +45,7 @@ void make_dense(const AttnfuzzCall& call, kernels::ServingArguments& serving) {
   serving.lse_request_stride = call.lse.strides[0];
 }
 
-template <bool kSinksInLse>
+template <bool kSinksInLse, bool kPortable = true>
 AttnfuzzStatus run_serving(void* /*state*/, const AttnfuzzCall* call, AttnfuzzReason* reason) {
   const AttnfuzzTensor& maxima = call->max_logits;
   kernels::ServingArguments a{
@@ -60,6 +60,7 @@ AttnfuzzStatus run_serving(void* /*state*/, const AttnfuzzCall* call, AttnfuzzRe
                  2 * static_cast<int>(call->rotary_cos.shape[1]), call->rotary_interleaved != 0},
       .cache_batch_idx = indices_of(call->cache_batch_idx),
       .cache_leftpad = indices_of(call->cache_leftpad)};
+  a.attention.portable = kPortable;
   if (call->q.ndim == 4) make_dense(*call, a);
   return status_of(kernels::serve(a), reason);
 }
@@ -87,6 +88,19 @@ const AttnfuzzSubject* sparse() {
       kFormats + std::string(R"("always": ["key_lists"], "any_invalid_index": true, "sinks_in_lse": false)"));
   static const AttnfuzzSubject entry =
       subject("sparse", "a list of keys for each row, over any cache", text, run_serving<false>);
+  return &entry;
+}
+
+const AttnfuzzSubject* sparse_mla() {
+  static const std::string text = paged_contract(
+      R"("scale", "softcap", "sinks", "gqa", "lse", "packed", "paged", "graph", "causal", "window", "list_gaps",
+         "list_repeats", "topk_length_per_row", "max_logits", "spare_tokens")",
+      R"("dtypes": ["fp16", "bf16"], "head_dims": [576], "always": ["key_lists", "mla_absorbed"],
+         "scaled_formats": ["flashmla_656"], "any_invalid_index": true, "sinks_in_lse": false,
+         "apart": [["paged", "causal"], ["paged", "window"]], "bitwise": ["page_order", "batch"])");
+  static const AttnfuzzSubject entry =
+      subject("sparse-mla", "sparse for absorbed MLA, which has a tensor-core kernel on Hopper", text,
+              run_serving<false, /*kPortable=*/false>);
   return &entry;
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <future>
 
 #include "driver/subjects/python_subjects.hpp"
@@ -202,9 +203,11 @@ class Finder {
   void add(const std::string& label, const Candidates& candidates, const std::string& name) {
     const Candidate& chosen = choose_device(label, candidates, name);
     add(label, chosen);
-    const bool prefills =
-        &candidates == &bundled_ && (name == "prefill" || name == "mixed" || name == "cascade");
-    if (prefills && !(chosen.listing.device == DeviceKind::cuda && found_.gpu.name.ends_with("(sm_90)")))
+    constexpr std::array kWithHopperKernel{"prefill", "decode",   "decode-invariant", "mixed",
+                                           "cascade", "backward", "sparse-mla"};
+    const bool has_other_kernel = &candidates == &bundled_ && std::ranges::count(kWithHopperKernel, name) > 0;
+    if (has_other_kernel &&
+        !(chosen.listing.device == DeviceKind::cuda && found_.gpu.name.ends_with("(sm_90)")))
       found_.subjects.back().remark = "this does not cover the kernel for Hopper, which runs only on sm_90";
   }
 

@@ -1,4 +1,5 @@
 // Chooses the tiles of the tensor-core backward pass, and launches its kernels.
+#include "../hopper/hopper.hpp"
 #include "../src/refusals.hpp"
 #include "key_blocks.hpp"
 #include "row_blocks.hpp"
@@ -54,6 +55,8 @@ Status backward(const BackwardArguments& arguments) {
   if (Status status = check_for_tensor_cores(arguments, largest_head); !status.ok()) return status;
   if (Status status = prepare_rows(arguments, /*vectors*/ true, !arguments.deterministic); !status.ok())
     return status;
+  if (std::optional<Status> status = hopper::backward_products(arguments))
+    return status->ok() ? finish_dq(arguments) : *status;
   return with_shape<Heads64, Heads128, Heads128InLittleMemory, Heads256>(arguments.forward, [&](auto shape) {
     using S = decltype(shape);
     return arguments.forward.dtype == Dtype::fp16 ? launch_products<S, simt::Half>(arguments)

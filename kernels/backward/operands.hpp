@@ -23,26 +23,26 @@ SIMT_DEVICE Place sideways(Place corner, int lane) {
 }
 
 /// Starts to copy the lines in `live` from `tensor`. Other lines, and columns from `size` on, get zeros.
-template <int kThreads, int kLines, int kColumns, bool kSwizzled, class OffsetOf>
+template <int kThreads, class Buffer, class OffsetOf>
 SIMT_DEVICE void start_loading_lines(const Input& tensor, int size, Span live, OffsetOf offset_of_line,
-                                     int thread, Lines<Bits16, kLines, kColumns, kSwizzled>& buffer) {
+                                     int thread, Buffer& buffer) {
   const Place first{thread / 8, thread % 8 * 8};
   SIMT_UNROLL
-  for (int lines = 0; lines < kLines; lines += kThreads / 8) {
+  for (int lines = 0; lines < Buffer::kLines; lines += kThreads / 8) {
     const bool read = live.holds(first.line + lines);
     const Bits16* source =
         static_cast<const Bits16*>(tensor.data) + (offset_of_line(first.line + lines) + first.column);
     SIMT_UNROLL
-    for (int columns = 0; columns < kColumns; columns += 64)
+    for (int columns = 0; columns < Buffer::kColumns; columns += 64)
       simt::copy_async(buffer.at(first, lines, columns), source + columns,
                        read && first.column + columns < size);
   }
 }
 
-/// Starts to copy Q, dO and the terms for kRows of a tile's rows, from `first` on.
-template <int kThreads, int kRows, class Buffer>
-SIMT_DEVICE void start_loading_rows(const BackwardCall& call, Tile tile, int first, int thread, Buffer& q,
-                                    Buffer& dout, RowTerms (&terms)[kRows]) {
+/// Starts to copy a tile's rows of Q and dO, from `first` on.
+template <int kThreads, class Buffer>
+SIMT_DEVICE void start_loading_q_and_dout(const BackwardCall& call, Tile tile, int first, int thread,
+                                          Buffer& q, Buffer& dout) {
   const Arguments& args = call.args;
   const Span live{0, tile.rows - first};
   start_loading_lines<kThreads>(
@@ -51,7 +51,14 @@ SIMT_DEVICE void start_loading_rows(const BackwardCall& call, Tile tile, int fir
   start_loading_lines<kThreads>(
       call.dout, args.v_size, live, [&](int i) { return row_offset(call, tile, call.dout, first + i); },
       thread, dout);
+}
 
+/// Starts to copy those, and their terms.
+template <int kThreads, int kRows, class Buffer>
+SIMT_DEVICE void start_loading_rows(const BackwardCall& call, Tile tile, int first, int thread, Buffer& q,
+                                    Buffer& dout, RowTerms (&terms)[kRows]) {
+  start_loading_q_and_dout<kThreads>(call, tile, first, thread, q, dout);
+  const Span live{0, tile.rows - first};
   constexpr uint32_t kPiecesEach = sizeof(RowTerms) / sizeof(simt::Bytes16);
   constexpr uint32_t kPieces = kRows * kPiecesEach;
   const auto* source = reinterpret_cast<const simt::Bytes16*>(call.terms + workspace_row(call, tile, first));

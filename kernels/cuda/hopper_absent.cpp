@@ -1,12 +1,12 @@
-// This file takes the place of the sm_90 kernel in a build for other GPUs.
+// This file takes the place of the sm_90 kernels in a build for other GPUs.
 #include "../hopper/hopper.hpp"
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 
-bool takes(const Arguments& /*args*/) { return false; }
-
-Status prefill(const Arguments& /*args*/) {
-  return {Status::Code::launch_failed, "this build has no sm_90 kernel"};
-}
+std::optional<Status> prefill(const Arguments& /*args*/) { return {}; }
+std::optional<Status> decode(const Arguments& /*args*/) { return {}; }
+std::optional<Status> decode_latent(const Arguments& /*args*/) { return {}; }
+std::optional<Status> serve_latent(const ListedCall& /*call*/) { return {}; }
+std::optional<Status> backward_products(const BackwardArguments& /*args*/) { return {}; }
 
 }  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper

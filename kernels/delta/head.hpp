@@ -79,7 +79,7 @@ SIMT_DEVICE float activated_beta(const DeltaArguments& args, float beta) {
 
 /// Returns the factor that normalises a Q or a K with this sum of squares.
 SIMT_DEVICE float norm_factor(const DeltaArguments& args, float squares) {
-  return args.l2norm ? 1 / sqrtf(squares + 1e-6F) : 1;
+  return args.l2norm ? simt::fast_rsqrt(squares + 1e-6F) : 1;
 }
 
 /// Checks the requirements of both kernels. The host cannot check the slots, which are on the device.

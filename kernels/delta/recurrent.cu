@@ -13,6 +13,12 @@ namespace {
 /// What each warp of a block prepares.
 enum Part : std::uint8_t { kQ, kK, kGate, kV, kParts };
 
+/// How far ahead states are prefetched. That is 3 MiB with heads of 128, and three times as far was slower.
+#ifndef AHEAD
+#define AHEAD 48
+#endif
+constexpr int kHeadsAhead = AHEAD;
+
 /// How a warp divides its part of a state whose keys have up to kKeySize elements.
 template <bool kIsVFirst, bool kIsWide, int kKeySize, int kMostRowLanes = kIsVFirst ? 16 : 8>
 struct Shape {
@@ -188,6 +194,23 @@ SIMT_DEVICE void store_state(const DeltaArguments& args, const DeltaHead& head, 
   });
 }
 
+/// Starts to bring a later head's state into L2. DRAM then gets a steady stream of reads, whatever the blocks
+/// are doing. The head's blocks each take a share of it.
+SIMT_DEVICE void prefetch_state(const DeltaArguments& args, uint32_t index, int share, int shares) {
+  DeltaHead later = name_head(args, index);
+  if (later.sequence >= args.sequences) return;
+  read_tables(args, later);
+  if (later.slot < 0 || later.is_new) return;
+  const float* state = static_cast<const float*>(args.initial_state.data) +
+                       state_of(args, args.initial_state, later.slot, later.head);
+  constexpr int kLine = 128 / sizeof(float);
+  const int size = args.k_size * args.v_size;
+  const int each = divide_up(size, shares);
+  for (int i = share * each + own_lane() * kLine; i < lesser((share + 1) * each, size);
+       i += kWarpSize * kLine)
+    simt::prefetch(state + i);
+}
+
 /// Calls `visit(of_first, of_second, row)` for each of a lane's rows, with that row's elements of two parts.
 template <class S, class Visit>
 SIMT_DEVICE void for_each_row(const Token<S>& token, Part first, Part second, Tile<S>& tile, Visit visit) {
@@ -264,6 +287,8 @@ void recurrent_kernel(SIMT_CONSTANT(Recurrent) call, int64_t first_block) {
   if (head.slot < 0) return;
   if (!head.is_new) load_state(args, head, tile);
   Fetched<S> next = head.length > 0 ? fetch<S>(call, head, 0, block_column) : Fetched<S>{};
+  if (S::kWide && own_part() == kGate)
+    prefetch_state(args, block / blocks_per_head + kHeadsAhead, block % blocks_per_head, blocks_per_head);
   // With two tokens in shared memory, one barrier for each is enough.
   auto* tokens = simt::shared_memory<Token<S>>();
 

@@ -33,6 +33,14 @@ class Barrier {
                  : "memory");
   }
 
+  /// One arrival for the whole warp, which counts only once the warp's cp.async copies have landed. A thread
+  /// that has waited for them must call publish_to_async_units() before wgmma reads them.
+  SIMT_DEVICE void arrive_after_copies(int lane) {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(address()) : "memory");
+    simt::sync_warp();
+    arrive_if(lane == 0);
+  }
+
   /// Waits until `phase` completes. Only its parity is used, and phase -1 counts as already complete.
   SIMT_DEVICE void wait(unsigned phase) {
     asm volatile(
@@ -58,15 +66,15 @@ SIMT_DEVICE bool is_elected() {
   return elected != 0;
 }
 
-/// Synchronises a ring of buffers between one producer warp and its consumers. Both sides count turns from 0.
+/// Synchronises a ring of buffers between producer warps and their consumers. Both sides count turns from 0.
 /// kLanes lanes of each warp arrive: all 32 if they access the buffer themselves, or one if wgmma reads it.
 template <int kSlots, int kLanes>
 struct Ring {
   Barrier filled[kSlots];
   Barrier emptied[kSlots];
 
-  SIMT_DEVICE void set_up(int reading_warps) {
-    for (Barrier& barrier : filled) barrier.expect_arrivals(kLanes);
+  SIMT_DEVICE void set_up(int reading_warps, int writing_warps = 1) {
+    for (Barrier& barrier : filled) barrier.expect_arrivals(kLanes * writing_warps);
     for (Barrier& barrier : emptied) barrier.expect_arrivals(kLanes * reading_warps);
   }
 
@@ -75,8 +83,16 @@ struct Ring {
   SIMT_DEVICE void give_back(unsigned turn) { emptied[turn % kSlots].arrive_if(kLanes > 1 || is_elected()); }
 };
 
-/// Makes this thread's ordinary writes to shared memory visible to wgmma and to bulk copies.
+/// Makes the ordinary writes to shared memory that this thread made or waited for visible to wgmma and to
+/// bulk copies.
 SIMT_DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+
+/// Starts to copy 4 bytes with cp.async. Unless `read` is set, it reads nothing and writes zeros.
+SIMT_DEVICE void copy_word(void* target, const void* source, bool read) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(shared_address(target)), "l"(source), "r"(read ? 4 : 0));
+}
 
 /// Waits for the warp's cp.async copies, and makes their data visible to wgmma.
 SIMT_DEVICE void finish_copies() {
@@ -84,6 +100,15 @@ SIMT_DEVICE void finish_copies() {
   simt::wait_copies();
   publish_to_async_units();
   simt::sync_warp();
+}
+
+/// Returns the L2 policy for copies. Data that is read only once should not push out other data.
+SIMT_DEVICE std::uint64_t cache_policy(bool is_read_once) {
+  std::uint64_t once;
+  std::uint64_t usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
+  return is_read_once ? once : usual;
 }
 
 struct BoxCorner {
@@ -94,14 +119,32 @@ struct BoxCorner {
 };
 
 /// Starts a bulk (TMA) copy of one box of a tensor map. Columns outside the tensor are filled with zeros.
-SIMT_DEVICE void copy_box(void* target, const CUtensorMap& map, BoxCorner corner, Barrier& barrier) {
+SIMT_DEVICE void copy_box(void* target, const CUtensorMap& map, BoxCorner corner, std::uint64_t policy,
+                          Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       :
       : "r"(shared_address(target)), "l"(&map), "r"(corner.column), "r"(corner.token), "r"(corner.head),
-        "r"(corner.page), "r"(barrier.address())
+        "r"(corner.page), "r"(barrier.address()), "l"(policy)
       : "memory");
+}
+
+/// The block's dynamic shared memory, aligned as the 128-byte swizzle needs.
+template <class T>
+SIMT_DEVICE T& aligned_shared() {
+  static_assert(sizeof(T) <= 227 << 10, "the most that Hopper gives a block");
+  extern __shared__ __align__(1024) unsigned char aligned_shared_memory[];
+  return *reinterpret_cast<T*>(aligned_shared_memory);
+}
+
+/// The shuffle tells the compiler that the result is uniform across the warp.
+SIMT_DEVICE int warp_index() { return simt::shuffle(simt::thread_index() / kWarpSize, 0); }
+
+/// Stops the compiler from hoisting what depends on `value` out of a loop, where it would take up registers.
+SIMT_DEVICE int unhoistable(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 /// A named barrier for `threads` threads. wait_at() blocks at it, and pass() arrives without blocking.

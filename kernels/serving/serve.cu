@@ -3,8 +3,8 @@
 // A block takes one query row in up to 8 heads of one KV head, which share a list. It goes through that list
 // 32 keys at a time, with one thread per key for the scores, one per head for the softmax, and one per column
 // for V.
-#include "../src/softmax.hpp"
-#include "cache.hpp"
+#include "../hopper/hopper.hpp"
+#include "lists.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
@@ -13,7 +13,6 @@ namespace {
 constexpr int kHeads = 8;
 constexpr int kThreads = 32;
 constexpr int kKeys = kThreads;
-constexpr Slot kNoSlot{-1, -1};
 
 using Column = float[kHeads];
 
@@ -26,69 +25,7 @@ struct alignas(sizeof(Column)) Shared {
   float rescale[kHeads];
 };
 
-struct Attention : ServingCall {
-  Scoring scoring;
-  int group;
-  int blocks_per_group;
-};
-
-/// What one block works on.
-struct Work {
-  QueryRow query;
-  int kv_head;
-  int first_head;
-  int heads;
-  RowScoring scoring;
-  float tanh_gain;
-  const std::int32_t* list;  ///< It is null without lists.
-  int64_t candidates;        ///< The keys that the list's entries stand for, valid or not.
-};
-
-SIMT_DEVICE Work work_of(const Attention& call, int64_t block) {
-  const Arguments& args = call.attention;
-  const int64_t group_index = block / call.blocks_per_group;
-  Work work{query_row(call, static_cast<int>(group_index / args.kv_heads)),
-            static_cast<int>(group_index % args.kv_heads)};
-  const QueryRow& query = work.query;
-  const int first_in_group = static_cast<int>(block % call.blocks_per_group) * kHeads;
-  work.first_head = work.kv_head * call.group + first_in_group;
-  work.heads = lesser(kHeads, call.group - first_in_group);
-  const double descale = double{factor_of(args.q_descale, query.request, work.kv_head)} *
-                         factor_of(args.k_descale, query.request, work.kv_head);
-  work.scoring = row_scoring(args, call.scoring, query.request, 0,
-                             position_of(args, query.row, query.q_len, query.kv_len), query.kv_len, descale);
-  work.tanh_gain = static_cast<float>(call.scoring.tanh_gain * descale);
-
-  const KeyLists& lists = call.lists;
-  work.candidates = work.scoring.keys.end - work.scoring.keys.begin;
-  if (lists.indices == nullptr) return work;
-  const int64_t list = lists.lists_per_request == 0
-                           ? query.token
-                           : int64_t{query.request} * lists.lists_per_request + query.row / lists.block_rows;
-  work.list = lists.indices + list * lists.width;
-  work.candidates = int64_t{lists.lengths != nullptr ? lists.lengths[list] : lists.width} * lists.block_keys;
-  return work;
-}
-
-/// Returns kNoSlot if the candidate is invalid or hidden.
-SIMT_DEVICE Slot candidate_slot(const Attention& call, const Work& work, int64_t candidate) {
-  const KeyLists& lists = call.lists;
-  const int request = work.query.request;
-  if (work.list == nullptr)
-    return slot_of(call, request, work.scoring.keys.begin + static_cast<int>(candidate));
-  const int64_t entry = work.list[candidate / lists.block_keys];
-  if (entry < 0) return kNoSlot;
-  int64_t key = entry * lists.block_keys + candidate % lists.block_keys;
-  if (lists.block_rows == 1 && lists.block_keys == 1) {
-    const int page_size = call.attention.block_table.page_size;
-    if (page_size > 0) return entry < lists.slots ? Slot{entry / page_size, entry % page_size} : kNoSlot;
-    if (!call.is_dense) key -= call.attention.cu_seqlens_k[request];
-  }
-  const bool is_seen = key >= work.scoring.keys.begin && key < work.scoring.keys.end;
-  return is_seen ? slot_of(call, request, static_cast<int>(key)) : kNoSlot;
-}
-
-SIMT_DEVICE void load_queries(const Attention& call, const Work& work, Column* q, Column* out) {
+SIMT_DEVICE void load_queries(const ListedCall& call, const Work& work, Column* q, Column* out) {
   const Arguments& args = call.attention;
   const QueryRow& query = work.query;
   const bool advances = args.causal || args.window_left >= 0 || args.window_right >= 0 || args.chunk > 0;
@@ -103,7 +40,7 @@ SIMT_DEVICE void load_queries(const Attention& call, const Work& work, Column* q
   }
 }
 
-SIMT_DEVICE void score_key(const Attention& call, const Work& work, const Slot& slot, const Column* q,
+SIMT_DEVICE void score_key(const ListedCall& call, const Work& work, const Slot& slot, const Column* q,
                            Column& scores) {
   Column dots = {};
   const auto add = [&](int column, float k) {
@@ -140,7 +77,7 @@ SIMT_DEVICE void softmax_head(int head, int keys, Shared& shared) {
   shared.maximum[head] = maximum;
 }
 
-SIMT_DEVICE void accumulate(const Attention& call, const Work& work, int keys, const Shared& shared,
+SIMT_DEVICE void accumulate(const ListedCall& call, const Work& work, int keys, const Shared& shared,
                             Column* out) {
   const auto each_column = [&](const auto& visit) {
     for (int column = simt::thread_index(); column < call.attention.v_size; column += kThreads) visit(column);
@@ -168,7 +105,7 @@ SIMT_DEVICE void accumulate(const Attention& call, const Work& work, int keys, c
   }
 }
 
-SIMT_DEVICE void store_head(const Attention& call, const Work& work, int index, const Shared& shared,
+SIMT_DEVICE void store_head(const ListedCall& call, const Work& work, int index, const Shared& shared,
                             const Column* out) {
   const Arguments& args = call.attention;
   const int head = work.first_head + index;
@@ -178,19 +115,14 @@ SIMT_DEVICE void store_head(const Attention& call, const Work& work, int index, 
   for (int column = simt::thread_index(); column < args.v_size; column += kThreads)
     store(args.dtype, args.out.data, offset_of(args.out, work.query, head) + column * args.out.column_stride,
           out[column][index] * factor);
-  if (simt::thread_index() != 0) return;
-  if (args.lse.data != nullptr) {
-    (&element_of(args.lse, work.query.token, head))[work.query.request * call.lse_request_stride] =
-        call.sinks_in_lse ? normalizer.lse : normalize(keys, -kInfinity).lse;
-  }
-  if (call.max_logits.data != nullptr) element_of(call.max_logits, work.query.token, head) = keys.top;
+  if (simt::thread_index() == 0) store_statistics(call, work.query, head, keys, normalizer, keys.top);
 }
 
 SIMT_KERNEL(kThreads, 1)
-void serve_kernel(SIMT_CONSTANT(Attention) call, int64_t first_block) {
+void serve_kernel(SIMT_CONSTANT(ListedCall) call, int64_t first_block) {
   const Arguments& args = call.attention;
   const int64_t block = first_block + simt::block_index().x;
-  if (block / call.blocks_per_group / args.kv_heads >= args.cu_seqlens_q[args.batch]) return;
+  if (!has_work(call, block)) return;
   const Work work = work_of(call, block);
   Shared& shared = *simt::shared_memory<Shared>();
   auto* q = reinterpret_cast<Column*>(&shared + 1);
@@ -233,7 +165,7 @@ Cache cache_of(const ServingArguments& arguments, bool is_v) {
 }
 
 /// Returns the reason to refuse the call, or null.
-const char* refusal_of(const Attention& call) {
+const char* refusal_of(const ListedCall& call) {
   const Arguments& args = call.attention;
   const KeyLists& lists = call.lists;
   if (args.alibi_slopes.data != nullptr || args.temperature_len > 0 || args.tree_mask.data != nullptr ||
@@ -268,15 +200,16 @@ Status serve(const ServingArguments& arguments) {
   if (args.kv_heads < 1 || args.q_heads < 1 || args.q_heads % args.kv_heads != 0)
     return {Status::Code::refused, "q_heads must be a positive multiple of kv_heads"};
   const int group = args.q_heads / args.kv_heads;
-  const Attention call{
+  const ListedCall call{
       {arguments, q_dtype_of(args), kv_dtype_of(args), cache_of(arguments, false), cache_of(arguments, true)},
       scoring_of(args),
       group,
-      divide_up(group, kHeads)};
+      kHeads};
   if (const char* reason = refusal_of(call)) return {Status::Code::refused, reason};
   if (args.batch == 0 || args.total_q == 0) return {};
   if (Status status = call.k_new.data != nullptr ? append(call) : Status{}; !status.ok()) return status;
-  const Blocks blocks{int64_t{args.total_q} * args.kv_heads * call.blocks_per_group, kThreads,
+  if (std::optional<Status> status = hopper::serve_latent(call)) return *status;
+  const Blocks blocks{blocks_of(call), kThreads,
                       sizeof(Shared) + (args.qk_size + args.v_size) * sizeof(Column)};
   return launch_blocks(serve_kernel, blocks, args.stream, call);
 }

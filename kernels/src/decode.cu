@@ -1,6 +1,7 @@
 // The split-KV decode kernel, which is bound by memory bandwidth.
 #include <numeric>
 
+#include "../hopper/hopper.hpp"
 #include "key_loop.hpp"
 #include "refusals.hpp"
 #include "splits.hpp"
@@ -43,6 +44,7 @@ template <class S>
 SIMT_KERNEL(kWarpsPerBlock* kWarpSize, 2)
 void decode_kernel(SIMT_CONSTANT(DecodeCall) decode, int64_t first_block) {
   const Call& call = decode.call;
+  simt::wait_for_previous_kernel();
   simt::let_next_kernel_start();
   const int tile_index = simt::thread_index() / S::kThreads;
   const int thread = simt::thread_index() % S::kThreads;
@@ -77,6 +79,16 @@ bool takes_short_shape(const Arguments& args) {
          args.max_seqlen_k <= int64_t{choose_splits(args, 1).parts} * ShortShape::kKeys;
 }
 
+/// The portable kernel reads K and V once for every 16 rows of a KV head, and pads a head above 128 a lot.
+/// The rows depend on the longest request, so a batch-invariant call chooses by its head size alone.
+std::optional<Status> decode_on_hopper(const Arguments& args) {
+  if (greater(args.qk_size, args.v_size) > kPrefillHeads.qk) return hopper::decode_latent(args);
+  const int rows = lesser(args.max_seqlen_q, args.total_q) * (args.q_heads / args.kv_heads);
+  if (greater(args.qk_size, args.v_size) > 128 || (rows >= kRows && !args.batch_invariant))
+    return hopper::decode(args);
+  return {};
+}
+
 template <class S>
 Status launch_decode(const Arguments& args) {
   const Call call = call_of(args, kRows);
@@ -84,7 +96,8 @@ Status launch_decode(const Arguments& args) {
   const DecodeCall decode{call, call.tiles(), splits,
                           splits.merged ? partials_in_workspace(args, splits) : Partials{}};
   const int tiles = tiles_per_block<S>(args);
-  const Blocks blocks{decode.tiles * splits.count / tiles, tiles * S::kThreads, tiles * sizeof(Staging<S>)};
+  const Blocks blocks{decode.tiles * splits.count / tiles, tiles * S::kThreads, tiles * sizeof(Staging<S>),
+                      /*start_early=*/true};
   Status status = launch_blocks(decode_kernel<S>, blocks, args.stream, decode);
   if (!status.ok() || !splits.merged) return status;
   return merge_splits(args, splits, decode.partials);
@@ -98,10 +111,11 @@ Status decode(const Arguments& arguments) {
   if (Status status = check_for_tensor_cores(arguments, kDecodeHeads); !status.ok() || has_no_rows(arguments))
     return status;
   if (Status status = check_workspace(arguments, workspace_size(arguments)); !status.ok()) return status;
+  if (std::optional<Status> status = decode_on_hopper(arguments)) return *status;
   if (takes_short_shape(arguments)) return launch_decode<ShortShape>(arguments);
   return with_shape<DecodeShape<Bits16, 64>, DecodeShape<Bits16, 128>, DecodeShape<Bits8, kFp8Heads.qk>,
-                    WideShape>(arguments,
-                               [&](auto shape) { return launch_decode<decltype(shape)>(arguments); });
+                    DecodeShape<Bits16, 256>, WideShape>(
+      arguments, [&](auto shape) { return launch_decode<decltype(shape)>(arguments); });
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END

@@ -1,10 +1,7 @@
 // The prefill kernel, which is bound by the throughput of the tensor cores.
+#include "../hopper/hopper.hpp"
 #include "key_loop.hpp"
 #include "refusals.hpp"
-
-#ifndef ATTNFUZZ_SIMT_CPU
-#include "../hopper/hopper.hpp"
-#endif
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END {
 namespace detail {
@@ -15,10 +12,13 @@ template <class Stored, int kQkColumns, int kVColumns = kQkColumns>
 using PrefillShape =
     Shape<Stored, kQkColumns, kVColumns, /*rows*/ 128, /*rows a warp*/ 32, /*keys*/ 64, Limit::arithmetic>;
 
+/// Two warps share 16 rows, because one has no registers for so many columns. This is far slower.
+using LargeHeadShape = Shape<Bits16, kPrefillHeads.qk, kPrefillHeads.v, 16, 16, /*keys*/ 32, Limit::memory>;
+
 template <class Function>
 Status with_prefill_shape(const Arguments& args, Function function) {
   return with_shape<PrefillShape<Bits16, 64>, PrefillShape<Bits16, 128>, PrefillShape<Bits8, kFp8Heads.qk>,
-                    PrefillShape<Bits16, kPrefillHeads.qk, kPrefillHeads.v>>(args, function);
+                    PrefillShape<Bits16, 192, 128>, LargeHeadShape>(args, function);
 }
 
 /// Two blocks share a multiprocessor, so that one's softmax overlaps the other's products.
@@ -43,9 +43,7 @@ Status prefill(const Arguments& arguments) {
   if (Status status = check_for_tensor_cores(arguments, kPrefillHeads);
       !status.ok() || has_no_rows(arguments))
     return status;
-#ifndef ATTNFUZZ_SIMT_CPU
-  if (hopper::takes(arguments)) return hopper::prefill(arguments);
-#endif
+  if (std::optional<Status> status = hopper::prefill(arguments)) return *status;
   return with_prefill_shape(arguments, [&](auto shape) {
     using S = decltype(shape);
     const Call call = call_of(arguments, S::kRows);

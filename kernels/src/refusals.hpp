@@ -14,7 +14,7 @@ struct HeadLimits {
   int qk;
   int v;
 };
-constexpr HeadLimits kPrefillHeads{192, 128};
+constexpr HeadLimits kPrefillHeads{256, 256};
 constexpr HeadLimits kDecodeHeads{kMaxQkSize, kMaxVSize};
 constexpr HeadLimits kFp8Heads{128, 128};
 

@@ -18,6 +18,10 @@ constexpr int64_t kMaxChosenPartials = 65536;
 /// A split's fixed overhead is about the cost of this many keys.
 constexpr int kFineGranule = 64;
 constexpr int kCoarseGranule = 512;
+/// The keys in one step of a kernel whose whole block works on one split.
+constexpr int kBlockGranule = 128;
+/// Starting and finishing a split costs such a block about as much as this many keys, and so does a merge.
+constexpr int kBlockOverhead = 384;
 constexpr int kInvariantParts = 64;
 
 int64_t rows_of(const Arguments& args) {
@@ -40,21 +44,42 @@ Splits most_splits(const Arguments& args) {
   return splits_of(args, kMaxChosenParts, kFineGranule);
 }
 
+int affordable_parts(const Arguments& args) {
+  return static_cast<int>(
+      clamped<int64_t>(kMaxChosenPartials / args.total_q / args.q_heads, 1, kMaxChosenParts));
+}
+
 }  // namespace
 
 Splits choose_splits(const Arguments& args, int64_t tiles) {
   if (!chooses_freely(args)) return most_splits(args);
   const int64_t to_fill = kWarpsWanted / tiles;
   const int64_t to_balance = divide_up(args.max_seqlen_k, kLongSplit);
-  const auto affordable = lesser<int64_t>(kMaxChosenPartials / args.total_q / args.q_heads, kMaxChosenParts);
-  const auto parts = static_cast<int>(greater<int64_t>(lesser(greater(to_fill, to_balance), affordable), 1));
+  const auto parts =
+      static_cast<int>(clamped<int64_t>(greater(to_fill, to_balance), 1, affordable_parts(args)));
   // Once the GPU is full, short requests gain nothing from having as many splits as the longest one.
   return splits_of(args, parts, to_fill >= to_balance ? kFineGranule : kCoarseGranule);
+}
+
+Splits choose_splits_for_blocks(const Arguments& args, int64_t tiles, int multiprocessors) {
+  if (!chooses_freely(args)) return most_splits(args);
+  const auto cost = [&](int parts) {
+    const auto waves = divide_up<int64_t>(tiles * parts, multiprocessors);
+    return waves * (divide_up(args.max_seqlen_k, parts) + kBlockOverhead) + (parts > 1 ? kBlockOverhead : 0);
+  };
+  const int most = affordable_parts(args);
+  int best = clamped(divide_up(args.max_seqlen_k, kLongSplit), 1, most);
+  for (int parts = best + 1; parts <= most; ++parts) best = cost(parts) < cost(best) ? parts : best;
+  return splits_of(args, best, tiles > multiprocessors / 2 ? kCoarseGranule : kBlockGranule);
 }
 
 Partials partials_in_workspace(const Arguments& args, const Splits& splits) {
   auto* values = static_cast<float*>(args.workspace);
   return {values, reinterpret_cast<Mass*>(values + rows_of(args) * splits.count * args.v_size)};
+}
+
+std::size_t bytes_of_partials(const Arguments& args, const Splits& splits) {
+  return rows_of(args) * splits.count * (args.v_size * sizeof(float) + sizeof(Mass));
 }
 
 }  // namespace detail

@@ -24,6 +24,9 @@ struct Splits {
 /// `tiles` is the number of warps that each split takes.
 Splits choose_splits(const Arguments& args, int64_t tiles);
 
+/// Chooses the splits for a kernel that gives each split of a tile a whole multiprocessor.
+Splits choose_splits_for_blocks(const Arguments& args, int64_t tiles, int multiprocessors);
+
 /// The workspace. Every split writes its mass, so the merge never reads the workspace's earlier contents.
 struct Partials {
   float* values;  ///< [total_q, q_heads, splits, v_size]: weighted sums of V, unwritten for an empty split.
@@ -31,6 +34,7 @@ struct Partials {
 };
 
 Partials partials_in_workspace(const Arguments& args, const Splits& splits);
+std::size_t bytes_of_partials(const Arguments& args, const Splits& splits);
 
 /// Launches the kernel that merges the partial results into the output.
 Status merge_splits(const Arguments& args, const Splits& splits, const Partials& partials);

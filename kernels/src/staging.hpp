@@ -74,8 +74,10 @@ struct Place {
 /// Rows ("lines") of Q, K or V in shared memory. ldmatrix reads the same 16-byte piece of 8 lines at once,
 /// and the layout puts those in different banks. Padding each line does that with the fewest registers.
 /// Swizzling permutes a line's pieces, which keeps lines aligned to 128 bytes, where cp.async is faster.
-template <class T, int kLines, int kColumns, bool kSwizzled>
+template <class T, int kLineCount, int kColumnCount, bool kSwizzled>
 struct alignas(128) Lines {
+  static constexpr int kLines = kLineCount;
+  static constexpr int kColumns = kColumnCount;
   static constexpr int kPiece = kPieceOf<T>;
   static constexpr int kPitch = kColumns + (kSwizzled ? 0 : kPiece);
   T elements[kLines * kPitch];

@@ -102,7 +102,7 @@ TEST_P(Attention, EveryFp8CodeIsConvertedExactly) {
 
 TEST_P(Attention, UnequalHeadSizes) {
   for (const attnfuzz::Dtype dtype : kHalfTypes) {
-    for (const auto& [qk_size, v_size] : {std::pair{192, 128}, {136, 8}, {8, 72}}) {
+    for (const auto& [qk_size, v_size] : {std::pair{192, 128}, {136, 8}, {8, 72}, {256, 200}, {8, 256}}) {
       EXPECT_TRUE(is_right({.requests = {{19, 70}},
                             .heads = {2, 1, qk_size, v_size},
                             .dtype = dtype,
@@ -148,6 +148,23 @@ TEST_P(OneKernel, PlainAndDecodeTakeAbsorbedMla) {
                                     .v_in_k = true}));
     }
     EXPECT_TRUE(is_right(kernel, {.requests = {{2, 70}}, .heads = {4, 2, 72, 264}}));
+  }
+}
+
+/// On Hopper these calls have kernels of their own, whose buffers are reused only after several steps and
+/// tiles.
+TEST_P(OneKernel, DecodeTakesManyRowsForEachKvHead) {
+  const int scale = on_cpu() ? 1 : 12;
+  for (const Heads heads : {Heads{18, 1, 128, 128}, {4, 2, 256, 256}, {on_cpu() ? 17 : 70, 1, 576, 512}}) {
+    for (const int page_size : {1, 32}) {
+      EXPECT_TRUE(is_right(back_end().decode, {.requests = {{2, 75 * scale}, {0, 5}, {1, 3}},
+                                               .heads = heads,
+                                               .options = {.causal = true, .window_left = 67 * scale},
+                                               .page_size = page_size,
+                                               .num_splits = page_size == 1 ? 0 : 2,
+                                               .v_in_k = heads.qk_size == 576}))
+          << heads.qk_size << ", pages of " << page_size;
+    }
   }
 }
 

@@ -89,8 +89,8 @@ TEST(Refusals, OfFp8OnTensorCores) {
 }
 
 TEST(Refusals, OfPrefillsHeads) {
-  expect_refusals(prefill, {{"qk_size is 200", [](Arguments& a) { a.qk_size = 200; }},
-                            {"v_size is 136", [](Arguments& a) { a.v_size = 136; }}});
+  expect_refusals(prefill, {{"qk_size is 264", [](Arguments& a) { a.qk_size = 264; }},
+                            {"v_size is 264", [](Arguments& a) { a.v_size = 264; }}});
 }
 
 TEST(Refusals, OfDecodesWorkspace) {

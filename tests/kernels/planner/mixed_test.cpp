@@ -84,9 +84,9 @@ TEST_P(Mixed, TakesBatchesOfOneKindOrNone) {
 
 TEST_P(Mixed, TakesHeadsThatAreTooLargeForPrefill) {
   const std::vector<Lengths> requests{{1, 70}, {20, 40}, {2, 9}};
-  for (const int v_size : {128, 256}) {
+  for (const int v_size : {128, 264}) {
     const Batch batch(back_end(),
-                      {.requests = requests, .heads = {2, 1, 256, v_size}, .options = {.causal = true}});
+                      {.requests = requests, .heads = {2, 1, 264, v_size}, .options = {.causal = true}});
     ASSERT_EQ(run(batch.arguments, plan_for(requests, {.threshold = 2})).reason, "");
     EXPECT_TRUE(batch.is_right()) << v_size;
   }

@@ -154,6 +154,9 @@ Vector load_vector(const void* source) {
   return value;
 }
 
+/// Starts to bring the 128-byte line of a global address into L2. It has no other effect, and cannot fault.
+inline void prefetch(const void* /*source*/) {}
+
 template <class Vector>
 void store_vector(void* target, const Vector& value) {
   detail::check_alignment(target, alignof(Vector));
@@ -199,6 +202,9 @@ void wait_copies() {
 
 /// ex2.approx.ftz: within 2 units in the last place, and 0 where the result would be subnormal.
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+/// rsqrtf, which is within 2 units in the last place.
+inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 
 /// Works as fmaxf does, but avoids a library call on the CPU.
 inline float larger(float a, float b) { return b > a || std::isnan(a) ? b : a; }

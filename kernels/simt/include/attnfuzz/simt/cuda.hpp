@@ -214,6 +214,8 @@ SIMT_DEVICE void store_vector(void* target, const Vector& value) {
   *static_cast<Vector*>(target) = value;
 }
 
+SIMT_DEVICE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" : : "l"(source)); }
+
 SIMT_DEVICE void atomic_add(float* target, const float (&terms)[4]) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
@@ -265,6 +267,7 @@ SIMT_DEVICE float fast_exp2(float x) {
   return result;
 }
 
+SIMT_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 SIMT_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 SIMT_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 

@@ -4,14 +4,16 @@
 // one warp chooses tiles and the other three load Q, K and V. Each further warpgroup computes 64 rows.
 #pragma once
 
-#include "../src/tiles.hpp"
-#include "products.hpp"
+#include "../output.hpp"
+#include "../source.hpp"
 
-namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
+namespace attnfuzz::kernels::inline on_cuda::detail::hopper::persistent {
 
-constexpr int kWarpgroupSize = 4 * kWarpSize;
-constexpr int kKeys = 128;  ///< The keys in one step of the main loop.
-constexpr int kRun = 16;    ///< The keys in a run, which is one bulk copy and must lie on one page.
+/// A block takes its next tile when so many steps of its latest are left to load. If it took it sooner, a
+/// block with a long tile would keep work from the others.
+constexpr int kLeadSteps = 4;
+/// The tiles that a block knows of at once. With short tiles, Q is loaded two tiles ahead.
+constexpr int kWorkSlots = 3;
 
 /// Heads smaller than kColumns are padded with zeros.
 template <class ElementType, int kColumnCount>
@@ -22,29 +24,26 @@ struct Shape {
   static constexpr int kWarpgroups = kColumns == 64 ? 3 : 2;
   static constexpr int kRows = 64 * kWarpgroups;
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
-  static constexpr int kStages = 256 / kColumns;
-  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? 40 : 32;
-  static constexpr int kComputeRegisters = kWarpgroups == 2 ? 232 : 160;
+  static constexpr int kKeys = kColumns == 256 ? 64 : 128;  ///< The keys in one step of the main loop.
+  static constexpr int kStages = kColumns == 64 ? 4 : 2;
+  static constexpr int kQStages = kColumns == 256 ? 1 : 2;
+  static constexpr int kLoaderRegisters = kWarpgroups == 2 ? 56 : 32;
+  static constexpr int kComputeRegisters = kWarpgroups == 2 ? 224 : 160;
 };
 
-struct Source {
-  CUtensorMap map;
-  bool has_map;  ///< Without a tensor map, each key is copied separately with cp.async.
-};
-
-struct Parameters {
+struct Parameters : Job {
   Source k;
   Source v;
-  Call call;
   /// Counts the tiles handed out after each block's first. If it is null, blocks follow a fixed schedule.
   unsigned long long* taken;
   int heads_together;  ///< How many (request, KV head) pairs have their tiles interleaved.
-  float exp_gain;      ///< The cap's tanh is computed from 2^(dot product * exp_gain).
+  bool reads_keys_once;
 };
 
 struct Work {
   Tile tile;  ///< A tile without rows marks the end of the work.
   Span keys;
+  int split;
 
   /// Steps start at a multiple of kRun, so that runs do not straddle pages. A tile without keys has one step.
   SIMT_DEVICE int first_key() const { return keys.begin < keys.end ? keys.begin / kRun * kRun : keys.end; }
@@ -52,38 +51,38 @@ struct Work {
 
 template <class S>
 struct Shared {
-  using Queries = Panels<typename S::Element, S::kRows, S::kColumns>;
-  using Keys = Panels<typename S::Element, kKeys, S::kColumns>;
+  using Queries = Panels<64, S::kColumns>;
+  using Keys = Panels<S::kKeys, S::kColumns>;
 
-  // Q is double-buffered for this tile and the next. A finished tile stages its output in its Q buffer.
-  Queries q[2];
+  Queries q[S::kWarpgroups][S::kQStages];
   Keys k[S::kStages];
   Keys v[S::kStages];
-  Work work[2];
-  // These have a third slot for the tile after next, so that its Q can be loaded as soon as a buffer is free.
-  Row rows[3][S::kRows];
-  int64_t q_offsets[3][S::kRows];
-  int64_t out_offsets[3][S::kRows];
+  Staged staged[4 * S::kWarpgroups];
+  Work work[kWorkSlots];
+  Row rows[kWorkSlots][S::kRows];  ///< A warpgroup may read its rows once its Q has arrived.
+  int64_t q_offsets[S::kRows];     ///< Only the warp that loads Q uses these.
 
-  Ring<2, kWarpSize> work_ring;
-  Barrier q_loaded[2];
+  Ring<kWorkSlots, kWarpSize> work_ring;
+  Ring<S::kQStages, 1> q_rings[S::kWarpgroups];
   Ring<S::kStages, 1> k_ring;
   Ring<S::kStages, 1> v_ring;
+  Barrier nearly_loaded;  ///< It has a phase for each tile of more than kLeadSteps steps.
 
   SIMT_DEVICE void set_up() {
     constexpr int kComputeWarps = 4 * S::kWarpgroups;
     work_ring.set_up(kComputeWarps + 3);
-    for (Barrier& barrier : q_loaded) barrier.expect_arrivals(kWarpSize);
+    for (auto& ring : q_rings) ring.set_up(4);
     k_ring.set_up(kComputeWarps);
     v_ring.set_up(kComputeWarps);
+    nearly_loaded.expect_arrivals(1);
     publish_to_async_units();
   }
 
   /// The shuffle tells the compiler that the result is uniform across the warp.
   SIMT_DEVICE Work wait_for_work(unsigned turn) {
     work_ring.wait_for_contents(turn);
-    return simt::shuffle(work[turn % 2], 0);
+    return simt::shuffle(work[turn % kWorkSlots], 0);
   }
 };
 
-}  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper
+}  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper::persistent

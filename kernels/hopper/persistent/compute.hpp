@@ -1,9 +1,10 @@
 // The main loop of the warpgroups that compute attention.
 #pragma once
 
-#include "rows.hpp"
+#include "../softmax.hpp"
+#include "block.hpp"
 
-namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
+namespace attnfuzz::kernels::inline on_cuda::detail::hopper::persistent {
 
 template <class S>
 class Warpgroup {
@@ -29,46 +30,64 @@ class Warpgroup {
   using Element = typename S::Element;
   using Queries = typename Shared<S>::Queries;
   using Keys = typename Shared<S>::Keys;
+  using Softmax = LaneSoftmax<Element, S::kKeys>;
+  using Out = float[S::kColumns / 2];
 
   SIMT_DEVICE void take_queries(unsigned turn) {
-    shared_.q_loaded[turn % 2].wait(turn / 2);
-    q_ = shared_.q[turn % 2].descriptor() + Queries::step(64 * group_, 0);
+    shared_.q_rings[group_].wait_for_contents(turn);
+    q_ = shared_.q[group_][turn % S::kQStages].descriptor();
   }
 
   /// Finishes a tile whose first scores are ready. It starts the next tile's first scores, to overlap them
   /// with the store. After the last tile the loaders signal stale Q and K, and those scores are never read.
   SIMT_DEVICE void attend(unsigned turn, const Work& work) {
-    LaneRows<S> rows(parameters_, shared_.rows[turn % 3] + first_row_, lane_);
+    const Row* rows = shared_.rows[turn % kWorkSlots] + first_row_;
+    const int live_rows = work.tile.rows - first_row_;
+    Softmax softmax(parameters_, rows, lane_);
+    Out out = {};
 #pragma unroll 1
-    for (int first = work.first_key();; first += kKeys) {
-      rows.weigh(scores_, first);
-      const bool is_last = work.keys.end - first <= kKeys;
-      if (is_last) take_queries(turn + 1);
+    for (int first = work.first_key();; first += S::kKeys) {
+      const bool is_last = work.keys.end - first <= S::kKeys;
+      if (__builtin_expect(!softmax.weigh_quickly(scores_, first), 0)) {
+        if (is_last) shared_.q_rings[group_].give_back(turn);
+        if (live_rows > 0) {
+          softmax.score(scores_, first);
+          softmax.weigh(scores_, [&](const auto& factors) { scale_rows(out, factors); });
+          // The last step is never quick, since it has to change Q.
+          softmax.allow_quick_steps(first, work.keys.end - 1);
+        }
+        if (is_last) take_queries(turn + 1);
+      }
       shared_.v_ring.wait_for_contents(step_);
       wait_for_tensor_cores();
-      start_values(rows);
+      start_values(softmax, out);
       shared_.k_ring.wait_for_contents(++step_);
       start_scores();
       hand_over_tensor_cores();
       wait_products<1>();
-      pin(rows.out);
-      pin(rows.weights);
+      pin(out);
+      pin(softmax.weights);
       shared_.v_ring.give_back(step_ - 1);
       if (is_last) break;
       finish_scores();
     }
-    rows.store(shared_.q[turn % 2], shared_.out_offsets[turn % 3], first_row_, work.tile.rows - first_row_);
+    if (live_rows > 0)
+      store(softmax, out, {rows, live_rows, 0, lane_}, shared_.work[turn % kWorkSlots].split);
     shared_.work_ring.give_back(turn);
   }
 
+  SIMT_DEVICE void store(const Softmax& softmax, const Out& out, WarpPart part, int split) {
+    part.lane = unhoistable(part.lane);
+    float factors[2];
+    softmax.finish(part.live_rows, split, factors);
+    if (parameters_.splits.merged) return store_partial(parameters_, part, out, split);
+    store_output<Element>(parameters_.call.args, part, out, factors, shared_.staged[first_row_ / 16]);
+  }
+
   SIMT_DEVICE void start_scores() {
-    const uint32_t k = shared_.k[step_ % S::kStages].descriptor();
     pin(scores_);
     begin_products();
-    multiply_keys<Element, false>(scores_, q_, k);
-    SIMT_UNROLL
-    for (int column = 16; column < S::kColumns; column += 16)
-      multiply_keys<Element, true>(scores_, q_ + Queries::step(0, column), k + Keys::step(0, column));
+    start_dots<Element, Queries, Keys>(scores_, q_, shared_.k[step_ % S::kStages].descriptor());
     commit_products();
   }
 
@@ -78,14 +97,11 @@ class Warpgroup {
     shared_.k_ring.give_back(step_);
   }
 
-  SIMT_DEVICE void start_values(LaneRows<S>& rows) {
-    const uint32_t v = shared_.v[step_ % S::kStages].descriptor();
-    pin(rows.out);
-    pin(rows.weights);
+  SIMT_DEVICE void start_values(Softmax& softmax, Out& out) {
+    pin(out);
+    pin(softmax.weights);
     begin_products();
-    SIMT_UNROLL
-    for (int key = 0; key < kKeys; key += 16)
-      multiply_values<Element>(rows.out, rows.weights + key / 4, v + Keys::step(key, 0));
+    start_weighted_sums<Element, Keys>(out, softmax.weights, shared_.v[step_ % S::kStages].descriptor());
     commit_products();
   }
 
@@ -102,8 +118,8 @@ class Warpgroup {
   int first_row_;
   int lane_;
   uint32_t q_ = 0;  ///< The wgmma descriptor of the Q rows that are scored next.
-  Scores scores_;
+  typename Softmax::Scores scores_;
   unsigned step_ = 0;  ///< Counts steps over all tiles.
 };
 
-}  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper
+}  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper::persistent

@@ -1,0 +1,307 @@
+// The main kernel of the backward pass on sm_90, for heads of up to 128.
+//
+// A block keeps 128 keys in shared memory, and each of its two warpgroups keeps dK and dV for 64 of them in
+// registers. It steps through the rows that see them, 64 at a time. A warpgroup computes P and dX transposed,
+// with a key in each row, which makes them the left operands of the products for dV and dK. Only dX passes
+// through shared memory, for dQ, of which each warpgroup computes 64 columns and adds them atomically.
+//
+// The warpgroups take turns on the tensor cores, so that one computes P and dX while the other multiplies.
+// The barriers of those turns also pass dX between them. The first therefore computes dQ one step late.
+#include "../backward/key_tiles.hpp"
+#include "../backward/operands.hpp"
+#include "device.hpp"
+#include "hopper.hpp"
+#include "products.hpp"
+
+namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
+namespace {
+
+constexpr int kColumns = 128;
+constexpr int kKeys = 128;
+constexpr int kRows = 64;
+constexpr int kStages = 3;
+constexpr int kThreads = 2 * kWarpgroupSize;
+
+/// Named barriers. The two turns have barriers 1 and 2.
+constexpr int kAmongLoaders = 3;
+
+using Keys = Panels<kKeys, kColumns>;
+using Rows = Panels<kRows, kColumns>;
+using Gradients = Panels<kKeys, kRows>;
+
+/// One member of RowTerms for all the rows of a step. Each lane finds four of its rows in one piece.
+template <class T>
+struct Term {
+  struct alignas(16) Four {
+    T of[4];
+  };
+  Four pieces[kRows / 16][4];
+
+  SIMT_DEVICE T& at(int row) { return pieces[row / 16][row % 8 / 2].of[row / 8 % 2 * 2 + row % 2]; }
+
+  /// Calls `function(index, key, term)` for a lane's accumulators. The key is counted from the lane's first.
+  template <class Function>
+  SIMT_DEVICE void for_each(int lane, Function function) const {
+    SIMT_UNROLL
+    for (int m = 0; m < kRows / 16; ++m) {
+      const Four four = pieces[m][lane % 4];
+      SIMT_UNROLL
+      for (int i = 0; i < 8; ++i) function(8 * m + i, i / 2 % 2 * 8, four.of[i / 4 * 2 + i % 2]);
+    }
+  }
+};
+
+struct Terms {
+  Term<float> shift;
+  Term<float> delta;
+  Term<int> begin;
+  Term<int> end;
+};
+
+struct Shared {
+  Keys k;  ///< At the end, this and the next stage dK and dV.
+  Keys v;
+  Rows q[kStages];
+  Rows dout[kStages];
+  Gradients dx[kStages];
+  Terms terms[kStages];
+  KeyTile tile;
+};
+
+/// Starts to copy the rows from `first` on. One warpgroup calls this.
+SIMT_DEVICE void start_loading_step(const KeyCall& call, Shared& shared, int first, int stage) {
+  const int thread = unhoistable(simt::thread_index()) % kWarpgroupSize;
+  const Tile& tile = shared.tile.rows;
+  start_loading_q_and_dout<kWarpgroupSize>(call, tile, first, thread, shared.q[stage], shared.dout[stage]);
+  const int row = thread % kRows;
+  const bool is_live = first + row < tile.rows;
+  const RowTerms& source = call.terms[workspace_row(call, tile, first + row)];
+  Terms& target = shared.terms[stage];
+  if (thread < kRows) {
+    copy_word(&target.shift.at(row), &source.shift, is_live);
+    copy_word(&target.delta.at(row), &source.delta, is_live);
+  } else {
+    copy_word(&target.begin.at(row), &source.scoring.keys.begin, is_live);
+    copy_word(&target.end.at(row), &source.scoring.keys.end, is_live);
+  }
+  simt::commit_copies();
+}
+
+/// Adds under a predicate. With a branch, the compiler would first wait for all the products in flight.
+SIMT_DEVICE void add_if(bool wanted, float* target, float4 terms) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p red.global.add.v4.f32 [%1], {%2, %3, %4, %5};\n}"
+               :
+               : "r"(wanted ? 1 : 0), "l"(target), "f"(terms.x), "f"(terms.y), "f"(terms.z), "f"(terms.w));
+}
+
+template <class Element>
+class KeyWarpgroup {
+ public:
+  SIMT_DEVICE KeyWarpgroup(const KeyCall& call, Shared& shared)
+      : call_(call), shared_(shared), warp_(warp_index()), lane_(simt::thread_index() % kWarpSize) {}
+
+  /// Takes the steps from row `last` down to row 0. The first two must have arrived.
+  SIMT_DEVICE void run(int last) {
+    float x[32];
+    float dx[32];
+    float dq[32];
+    start_dots_of(0, x, dx);
+    if (!is_first()) hand_over_tensor_cores();
+    if (!is_first() && last >= 2 * kRows) start_loading_step(call_, shared_, last - 2 * kRows, 2);
+    wait_products<0>();
+    int previous = kStages - 1;
+    int stage = 0;
+#pragma unroll 1
+    for (int first = last; first >= 0; first -= kRows) {
+      lane_ = unhoistable(lane_);
+      warp_ = simt::shuffle(unhoistable(warp_), 0);
+      const int next = 3 - previous - stage;
+      uint32_t weights[16];
+      uint32_t gradients[16];
+      differentiate(stage, x, dx, weights, gradients);
+
+      wait_for_tensor_cores();
+      start_sums(dv_, weights, shared_.dout[stage]);
+      start_sums(dk_, gradients, shared_.q[stage]);
+      // After the last step these read stale rows, and are never used.
+      start_dots_of(next, x, dx);
+      wait_products<1>();
+      pin(weights);
+      pin(gradients);
+      if (!is_first()) finish_copies();
+      hand_over_tensor_cores();
+      start_dq(dq, shared_.dx[is_first() ? previous : stage]);
+      finish_dq(dq, is_first() ? first + kRows : first);
+
+      if (!is_first() && first >= kStages * kRows) {
+        wait_at(kAmongLoaders, kWarpgroupSize);
+        start_loading_step(call_, shared_, first - kStages * kRows, stage);
+      }
+      previous = stage;
+      stage = next;
+    }
+    pin(flat(dk_));
+    pin(flat(dv_));
+    if (!is_first()) return;
+    wait_for_tensor_cores();
+    start_dq(dq, shared_.dx[previous]);
+    finish_dq(dq, 0);
+  }
+
+  SIMT_DEVICE void store() const {
+    const Arguments& args = call_.args;
+    const KeyTile& tile = shared_.tile;
+    const auto store_one = [&](const Sums& sums, float factor, Keys& buffer, const Output& tensor, int size) {
+      store_sums<Element>(sums, factor, lane_, buffer, {16 * warp_, 0}, tensor, size,
+                          tile.keys.end - tile.keys.begin,
+                          [&](int line) { return key_offset(tile.rows, tensor, tile.keys.begin + line); });
+    };
+    store_one(dk_, args.softmax_scale, shared_.k, call_.dk, args.qk_size);
+    store_one(dv_, 1, shared_.v, call_.dv, args.v_size);
+  }
+
+ private:
+  using Sums = float[1][kColumns / 8][4];
+  using FlatSums = float[kColumns / 2];
+  static SIMT_DEVICE FlatSums& flat(Sums& sums) { return reinterpret_cast<FlatSums&>(sums); }
+
+  SIMT_DEVICE bool is_first() const { return warp_ < 4; }
+  SIMT_DEVICE void wait_for_tensor_cores() const { wait_at(is_first() ? 1 : 2, kThreads); }
+  SIMT_DEVICE void hand_over_tensor_cores() const { pass(is_first() ? 2 : 1, kThreads); }
+
+  /// Starts k . q in `x`, and v . dO in `dx`.
+  SIMT_DEVICE void start_dots_of(int stage, float (&x)[32], float (&dx)[32]) const {
+    const uint32_t own_keys = warp_ / 4 * Keys::step(64, 0);
+    begin_products();
+    start_dots<Element, Keys, Rows>(x, shared_.k.descriptor() + own_keys, shared_.q[stage].descriptor());
+    start_dots<Element, Keys, Rows>(dx, shared_.v.descriptor() + own_keys, shared_.dout[stage].descriptor());
+    commit_products();
+  }
+
+  /// Turns those into P and dX, rounded, and shares dX with the other warpgroup.
+  SIMT_DEVICE void differentiate(int stage, float (&x)[32], float (&dx)[32], uint32_t (&weights)[16],
+                                 uint32_t (&gradients)[16]) const {
+    Terms& terms = shared_.terms[stage];
+    pin(x);
+    pin(dx);
+    weigh(x, terms);
+    terms.delta.for_each(lane_, [&](int i, int, float delta) { dx[i] = (dx[i] - delta) * x[i]; });
+    round_pairs(dx, gradients);
+    store_fragments(gradients, shared_.dx[stage], 16 * warp_, lane_);
+    round_pairs(x, weights);
+    publish_to_async_units();
+  }
+
+  /// Turns dot products into P, as `weight_of` does. A padding row sees no key.
+  SIMT_DEVICE void weigh(float (&x)[32], Terms& terms) const {
+    const float gain = call_.scoring.scale_gain;
+    terms.shift.for_each(lane_, [&](int i, int, float shift) { x[i] = fmaf(x[i], gain, -shift); });
+    const int first_key = shared_.tile.keys.begin + 16 * warp_;
+    if (terms.begin.at(kRows - 1) > first_key ||
+        lesser(terms.end.at(0), terms.end.at(kRows - 1)) < first_key + 16) {
+      const int own = first_key + lane_ / 4;
+      terms.begin.for_each(lane_,
+                           [&](int i, int key, int begin) { x[i] = own + key >= begin ? x[i] : -kInfinity; });
+      terms.end.for_each(lane_, [&](int i, int key, int end) { x[i] = own + key < end ? x[i] : -kInfinity; });
+    }
+    SIMT_UNROLL
+    for (float& one : x) {
+      asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(one));
+      one = simt::fast_exp2(one);
+    }
+  }
+
+  static SIMT_DEVICE void round_pairs(const float (&factors)[32], uint32_t (&words)[16]) {
+    SIMT_UNROLL
+    for (int i = 0; i < 16; ++i) words[i] = simt::pack<Element>(factors[2 * i], factors[2 * i + 1]);
+  }
+
+  /// Starts to add the product of `words` and `rows` to `sums`.
+  static SIMT_DEVICE void start_sums(Sums& sums, uint32_t (&words)[16], const Rows& rows) {
+    pin(words);
+    pin(flat(sums));
+    begin_products();
+    start_weighted_sums<Element, Rows>(flat(sums), words, rows.descriptor());
+    commit_products();
+  }
+
+  SIMT_DEVICE void start_dq(float (&dq)[32], const Gradients& dx) const {
+    const uint32_t left = dx.descriptor();
+    const uint32_t right = shared_.k.descriptor() + warp_ / 4 * Keys::step(0, 64);
+    begin_products();
+    multiply<Element, 64, Over::lines, Over::lines, Result::replaces>(dq, left, right);
+    SIMT_UNROLL
+    for (int key = 16; key < kKeys; key += 16)
+      multiply<Element, 64, Over::lines, Over::lines>(dq, left + Gradients::step(key, 0),
+                                                      right + Keys::step(key, 0));
+    commit_products();
+  }
+
+  /// Waits for dQ, and adds it to the sums of the rows from `first` on, in the order of columns that
+  /// `finish_dq` expects.
+  SIMT_DEVICE void finish_dq(float (&dq)[32], int first) const {
+    const Tile& tile = shared_.tile.rows;
+    const int columns = sum_columns(call_.args.qk_size);
+    const int first_column = warp_ / 4 * 64;
+    const int row = first + warp_ % 4 * 16 + lane_ / 4;
+    float* sums = call_.dq_sums + workspace_row(call_, tile, row) * columns + (first_column + lane_ % 4 * 4);
+    wait_products<0>();
+    pin(dq);
+    SIMT_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      SIMT_UNROLL
+      for (int m = 0; m < 4; ++m) {
+        const float* low = &dq[8 * m + 2 * r];
+        add_if(row + 8 * r < tile.rows && first_column + 16 * m < columns, sums + (8 * r * columns + 16 * m),
+               {low[0], low[1], low[4], low[5]});
+      }
+    }
+  }
+
+  const KeyCall& call_;
+  Shared& shared_;
+  int warp_;
+  int lane_;
+  Sums dk_ = {};
+  Sums dv_ = {};
+};
+
+template <class Element>
+SIMT_KERNEL(kThreads, 1)
+void backward_kernel(SIMT_CONSTANT(KeyCall) call, int64_t first_block) {
+  auto& shared = aligned_shared<Shared>();
+  const int thread = simt::thread_index();
+  if (thread == 0) shared.tile = find_key_tile<kKeys>(call, first_block + simt::block_index().x);
+  simt::sync_block();
+  const KeyTile& tile = shared.tile;
+  if (tile.keys.begin == tile.keys.end) return;
+
+  // Under a causal mask all tiles have the same last rows, so starting there keeps a band's blocks in step.
+  const int last = simt::shuffle((divide_up(tile.rows.rows, kRows) - 1) * kRows, 0);
+  KeyWarpgroup<Element> warpgroup(call, shared);
+  if (last >= 0) {
+    start_loading_kv<kThreads>(call.args, tile.rows, tile.keys.begin, tile.seen, thread, shared.k, shared.v);
+    const int stage = thread / kWarpgroupSize;
+    if (last >= stage * kRows) start_loading_step(call, shared, last - stage * kRows, stage);
+    finish_copies();
+    simt::sync_block();
+    warpgroup.run(last);
+  }
+  simt::sync_block();
+  warpgroup.store();
+}
+
+}  // namespace
+
+std::optional<Status> backward_products(const BackwardArguments& arguments) {
+  const Arguments& args = arguments.forward;
+  const int head = greater(args.qk_size, args.v_size);
+  const bool has_options = args.softcap > 0 || args.alibi_slopes.data != nullptr || args.temperature_len > 0;
+  if (arguments.deterministic || has_options || head <= 64 || head > kColumns || !may_run(args)) return {};
+  const KeyCall call{backward_call_of(arguments, kRows, /*atomic=*/true), key_grid_of(arguments, kKeys)};
+  return launch_blocks(
+      args.dtype == Dtype::fp16 ? backward_kernel<simt::Half> : backward_kernel<simt::BFloat16>,
+      {call.key_tiles(), kThreads, sizeof(Shared)}, args.stream, call);
+}
+
+}  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper
