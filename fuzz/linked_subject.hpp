@@ -34,6 +34,8 @@ class LinkedSubject {
 inline std::vector<const AttnfuzzSubject*> linked_subjects(std::string_view target) {
   std::vector<const AttnfuzzSubject*> found;
   for (std::uint32_t i = 0; attnfuzz_subject(i) != nullptr; ++i) {
+    // On the CPU back end, this one runs the same code as `sparse`.
+    if (std::string_view(attnfuzz_subject(i)->name) == "sparse-mla") continue;
     if (parse_contract(contract_text_of(*attnfuzz_subject(i))).operation().fuzz_target == target)
       found.push_back(attnfuzz_subject(i));
   }

@@ -13,11 +13,9 @@ namespace {
 /// What each warp of a block prepares.
 enum Part : std::uint8_t { kQ, kK, kGate, kV, kParts };
 
-/// How far ahead states are prefetched. That is 3 MiB with heads of 128, and three times as far was slower.
-#ifndef AHEAD
-#define AHEAD 48
-#endif
-constexpr int kHeadsAhead = AHEAD;
+/// How far ahead states are prefetched. That is 4 MiB with heads of 128. At 10 MiB it was slower than no
+/// prefetch.
+constexpr int kHeadsAhead = 64;
 
 /// How a warp divides its part of a state whose keys have up to kKeySize elements.
 template <bool kIsVFirst, bool kIsWide, int kKeySize, int kMostRowLanes = kIsVFirst ? 16 : 8>
@@ -44,6 +42,7 @@ struct alignas(16) Four {
 struct Recurrent {
   DeltaArguments args;
   Input parts[kParts];
+  int sequences_ahead = divide_up(kHeadsAhead, args.v_heads);
 };
 
 /// A lane's part of a state.
@@ -194,20 +193,22 @@ SIMT_DEVICE void store_state(const DeltaArguments& args, const DeltaHead& head, 
   });
 }
 
-/// Starts to bring a later head's state into L2. DRAM then gets a steady stream of reads, whatever the blocks
-/// are doing. The head's blocks each take a share of it.
-SIMT_DEVICE void prefetch_state(const DeltaArguments& args, uint32_t index, int share, int shares) {
-  DeltaHead later = name_head(args, index);
-  if (later.sequence >= args.sequences) return;
-  read_tables(args, later);
-  if (later.slot < 0 || later.is_new) return;
+/// Starts to bring the same head's state of a later sequence into L2. DRAM then gets a steady stream of
+/// reads, whatever the blocks are doing. A block takes as large a share of it as it has of its own.
+template <class S>
+SIMT_DEVICE void prefetch_state(const Recurrent& call, DeltaHead head, int block_column) {
+  const DeltaArguments& args = call.args;
+  if (head.sequence >= args.sequences - call.sequences_ahead) return;
+  head.sequence += call.sequences_ahead;
+  read_tables(args, head);
+  if (head.slot < 0 || head.is_new) return;
   const float* state = static_cast<const float*>(args.initial_state.data) +
-                       state_of(args, args.initial_state, later.slot, later.head);
+                       state_of(args, args.initial_state, head.slot, head.head);
   constexpr int kLine = 128 / sizeof(float);
-  const int size = args.k_size * args.v_size;
-  const int each = divide_up(size, shares);
-  for (int i = share * each + own_lane() * kLine; i < lesser((share + 1) * each, size);
-       i += kWarpSize * kLine)
+  const int end = lesser(block_column + S::kBlockColumns, args.v_size) * args.k_size;
+  SIMT_KEEP_LOOP
+  for (int i = block_column * args.k_size + simt::thread_index() * kLine; i < end;
+       i += kParts * kWarpSize * kLine)
     simt::prefetch(state + i);
 }
 
@@ -287,8 +288,7 @@ void recurrent_kernel(SIMT_CONSTANT(Recurrent) call, int64_t first_block) {
   if (head.slot < 0) return;
   if (!head.is_new) load_state(args, head, tile);
   Fetched<S> next = head.length > 0 ? fetch<S>(call, head, 0, block_column) : Fetched<S>{};
-  if (S::kWide && own_part() == kGate)
-    prefetch_state(args, block / blocks_per_head + kHeadsAhead, block % blocks_per_head, blocks_per_head);
+  if (S::kWide) prefetch_state<S>(call, head, block_column);
   // With two tokens in shared memory, one barrier for each is enough.
   auto* tokens = simt::shared_memory<Token<S>>();
 

@@ -15,7 +15,7 @@ class Commands : public ProgramTest {
     Ran ran = sh("attnfuzz check --json " + flags);
     ASSERT_EQ(ran.code, 0) << ran.out << ran.err;
     const Field subjects = ran.json().at("subjects");
-    ASSERT_EQ(subjects.size(), device == "sm_" ? 16U : 15U);
+    ASSERT_EQ(subjects.size(), device == "sm_" ? 18U : 16U);
     for (std::size_t i = 0; i < 5; ++i) {
       EXPECT_THAT(subjects.at(i).at("device").as<std::string>(), HasSubstr(device));
       EXPECT_GT(subjects.at(i).at("properties").at("page-order").at("compared_bitwise").as<int>(), 0);
@@ -166,10 +166,10 @@ TEST_F(Commands, ARunThatJudgesNothingDoesNotPass) {
 }
 
 TEST_F(Commands, ARefusalOutsideTheContractIsNoFault) {
-  write("wide.json",
-        one_call(R"("heads": {"q": 1, "qk_size": 256}, "requests": [{"q_len": 1, "kv_len": 4}])"));
-  expect_no_verdict("attnfuzz replay wide.json --subject prefill", "\"head_dims\" lacks 256");
-  EXPECT_EQ(sh("attnfuzz replay wide.json").code, 0);
+  write("odd.json",
+        one_call(R"("heads": {"q": 1, "qk_size": 100}, "requests": [{"q_len": 1, "kv_len": 4}])"));
+  expect_no_verdict("attnfuzz replay odd.json --subject prefill", "\"head_dims\" lacks 100");
+  EXPECT_EQ(sh("attnfuzz replay odd.json").code, 0);
 }
 
 TEST_F(Commands, BadCasesAreNamedByFileAndField) {

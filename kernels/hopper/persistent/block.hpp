@@ -11,7 +11,7 @@ namespace attnfuzz::kernels::inline on_cuda::detail::hopper::persistent {
 
 /// A block takes its next tile when so many steps of its latest are left to load. If it took it sooner, a
 /// block with a long tile would keep work from the others.
-constexpr int kLeadSteps = 4;
+constexpr int kLeadSteps = 6;
 /// The tiles that a block knows of at once. With short tiles, Q is loaded two tiles ahead.
 constexpr int kWorkSlots = 3;
 

@@ -35,6 +35,7 @@ class Warpgroup {
 
   SIMT_DEVICE void take_queries(unsigned turn) {
     shared_.q_rings[group_].wait_for_contents(turn);
+    publish_to_async_units();
     q_ = shared_.q[group_][turn % S::kQStages].descriptor();
   }
 

@@ -17,15 +17,24 @@ struct LinePieces {
   int column;
 };
 
+/// With short prompts this sets the kernel's pace. So a lane takes consecutive rows, which often share a
+/// token.
 template <class S>
 SIMT_DEVICE void describe_rows(const Call& call, const Work& work, Row* rows, int64_t* q_offsets, int lane) {
+  constexpr int kEach = S::kRows / kWarpSize;
   const Arguments& args = call.args;
+  const int last_head = (work.tile.kv_head + 1) * call.group - 1;
+  Row row{.head = last_head};
   simt::sync_warp();
 #pragma unroll 1
-  for (int i = lane; i < S::kRows; i += kWarpSize) {
-    // Padding repeats the last row's mask, which keeps its warp on the softmax's quick path.
-    Row row = row_of(call, work.tile, lesser(i, work.tile.rows - 1));
-    row.scoring.keys = row.scoring.keys.within(work.keys);
+  for (int i = lane * kEach; i < (lane + 1) * kEach; ++i) {
+    if (row.head == last_head || call.scoring.biased) {
+      // Padding repeats the last row's mask, which keeps its warp on the softmax's quick path.
+      row = row_of(call, work.tile, lesser(i, work.tile.rows - 1));
+      row.scoring.keys = row.scoring.keys.within(work.keys);
+    } else {
+      ++row.head;
+    }
     rows[i] = row;
     const int64_t offset = q_offsets[i] = offset_of(args.q, row.token, row.head);
     // With one buffer, the computing warps wait for the copies, so those should not have to go to DRAM.
@@ -53,10 +62,9 @@ SIMT_DEVICE void load_queries(const Call& call, Shared<S>& shared, int lane) {
         simt::copy_async(shared.q[group][turn % S::kQStages].at(i + piece.line, piece.column),
                          q + shared.q_offsets[row], row < rows);
       }
-      finish_copies();
-      shared.q_rings[group].filled[turn % S::kQStages].arrive_if(lane == 0);
+      shared.q_rings[group].filled[turn % S::kQStages].arrive_after_copies(lane);
     }
-    if (work.tile.rows == 0) return;
+    if (work.tile.rows == 0) return finish_copies();
     shared.work_ring.give_back(turn);
   }
 }

@@ -44,8 +44,10 @@ class Mixed : public OnEachBackEnd {
   static std::string kernels_used(const MixedOptions& options) {
     Scenario scenario = unordered();
     scenario.num_splits = 3;
-    const Batch by_decode(back_end(), scenario), by_prefill(back_end(), scenario),
-        batch(back_end(), scenario);
+    Batch by_decode(back_end(), scenario), by_prefill(back_end(), scenario), batch(back_end(), scenario);
+    // On Hopper, `decode` chooses its kernel by the longest request, which differs between a run and the
+    // batch.
+    for (Batch* one : {&by_decode, &by_prefill, &batch}) one->arguments.portable = true;
     EXPECT_TRUE(back_end().decode(by_decode.arguments).ok() && back_end().prefill(by_prefill.arguments).ok());
     EXPECT_EQ(run(batch.arguments, plan_for(scenario.requests, options)).reason, "");
     std::string used;
