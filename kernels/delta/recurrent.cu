@@ -32,6 +32,8 @@ struct Shape {
   static constexpr int kBands = kKeySize / kBandRows;
   /// A lane prepares so many elements of a token.
   static constexpr int kPieces = greater(kKeySize, kBlockColumns) / kWarpSize;
+  /// A warp then reads only 32 bytes of each row of [K, V], and other warps read the rest.
+  static constexpr bool kHasShortRuns = !kVFirst && kColumnLanes <= 2;
   static constexpr int kBlocksPerSm = !kWide || kBands > 4 ? 1 : kBands > 2 ? 4 : 5;
 };
 
@@ -161,8 +163,10 @@ SIMT_DEVICE void load_state(const DeltaArguments& args, const DeltaHead& head, T
   const int64_t start = state_of(args, args.initial_state, head.slot, head.head);
   if (S::kWide) {
     return for_each_run(args, tile, [&](int offset, int count, auto element) {
-      const Four run =
-          count > 0 ? simt::load_vector<Four>(static_cast<const float*>(data) + start + offset) : Four{};
+      const float* source = static_cast<const float*>(data) + start + offset;
+      Four run{};
+      if (count > 0)
+        run = S::kHasShortRuns ? simt::load_with_neighbours<Four>(source) : simt::load_vector<Four>(source);
       SIMT_UNROLL
       for (int n = 0; n < 4; ++n) element(n) = run.at[n];
     });

@@ -113,9 +113,7 @@ SIMT_DEVICE std::uint64_t cache_policy(bool is_read_once) {
 
 struct BoxCorner {
   int column;
-  int token;
-  int head;
-  int page;
+  int others[3];  ///< In the order of the map's axes.
 };
 
 /// Starts a bulk (TMA) copy of one box of a tensor map. Columns outside the tensor are filled with zeros.
@@ -125,8 +123,8 @@ SIMT_DEVICE void copy_box(void* target, const CUtensorMap& map, BoxCorner corner
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       :
-      : "r"(shared_address(target)), "l"(&map), "r"(corner.column), "r"(corner.token), "r"(corner.head),
-        "r"(corner.page), "r"(barrier.address()), "l"(policy)
+      : "r"(shared_address(target)), "l"(&map), "r"(corner.column), "r"(corner.others[0]),
+        "r"(corner.others[1]), "r"(corner.others[2]), "r"(barrier.address()), "l"(policy)
       : "memory");
 }
 

@@ -12,6 +12,7 @@
 #include "device.hpp"
 #include "hopper.hpp"
 #include "products.hpp"
+#include "source.hpp"
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
 namespace {
@@ -58,6 +59,13 @@ struct Terms {
   Term<int> end;
 };
 
+struct Parameters : KeyCall {
+  Source q_source;
+  Source dout_source;
+
+  SIMT_DEVICE bool has_maps() const { return q_source.has_map && dout_source.has_map; }
+};
+
 struct Shared {
   Keys k;  ///< At the end, this and the next stage dK and dV.
   Keys v;
@@ -66,13 +74,13 @@ struct Shared {
   Gradients dx[kStages];
   Terms terms[kStages];
   KeyTile tile;
+  Barrier copied;  ///< It has a phase for each step that comes by bulk copies.
 };
 
-/// Starts to copy the rows from `first` on. One warpgroup calls this.
-SIMT_DEVICE void start_loading_step(const KeyCall& call, Shared& shared, int first, int stage) {
+/// Starts to copy the terms of the rows from `first` on. One warpgroup calls this, and the next two.
+SIMT_DEVICE void start_loading_terms(const KeyCall& call, Shared& shared, int first, int stage) {
   const int thread = unhoistable(simt::thread_index()) % kWarpgroupSize;
   const Tile& tile = shared.tile.rows;
-  start_loading_q_and_dout<kWarpgroupSize>(call, tile, first, thread, shared.q[stage], shared.dout[stage]);
   const int row = thread % kRows;
   const bool is_live = first + row < tile.rows;
   const RowTerms& source = call.terms[workspace_row(call, tile, first + row)];
@@ -84,7 +92,42 @@ SIMT_DEVICE void start_loading_step(const KeyCall& call, Shared& shared, int fir
     copy_word(&target.begin.at(row), &source.scoring.keys.begin, is_live);
     copy_word(&target.end.at(row), &source.scoring.keys.end, is_live);
   }
-  simt::commit_copies();
+}
+
+SIMT_DEVICE void start_gathering_step(const KeyCall& call, Shared& shared, int first, int stage) {
+  const int thread = unhoistable(simt::thread_index()) % kWarpgroupSize;
+  start_loading_q_and_dout<kWarpgroupSize>(call, shared.tile.rows, first, thread, shared.q[stage],
+                                           shared.dout[stage]);
+  start_loading_terms(call, shared, first, stage);
+}
+
+/// Loads a whole step with bulk copies. Unlike cp.async, they do not queue behind the atomic additions.
+SIMT_DEVICE void start_copying_step(const Parameters& call, Shared& shared, int first, int stage) {
+  start_loading_terms(call, shared, first, stage);
+  if (simt::thread_index() % kWarpgroupSize != 0) return;
+  const Tile& tile = shared.tile.rows;
+  const int row = tile.first_row + first;
+  const auto token = static_cast<int>(call.by_group.quotient(row));
+  BoxCorner corner{0, {(tile.kv_head - token) * call.group + row, tile.first_token + token, 0}};
+  for (; corner.column < kColumns; corner.column += Rows::kWidth) {
+    copy_box(shared.q[stage].at(0, corner.column), call.q_source.map, corner, cache_policy(false),
+             shared.copied);
+    copy_box(shared.dout[stage].at(0, corner.column), call.dout_source.map, corner, cache_policy(false),
+             shared.copied);
+  }
+  shared.copied.arrive_announcing(2 * sizeof(Rows));
+}
+
+/// Maps Q or dO by query head and token, if each step's rows make up a box.
+Source source_of_rows(const Arguments& args, const Input& tensor, int columns) {
+  const int group = args.q_heads / args.kv_heads;
+  const int heads = lesser(group, kRows);
+  // A bulk copy must not lie wholly past the head.
+  if (greater(group, kRows) % heads != 0 || columns <= Rows::kWidth) return {};
+  return source_of(tensor.data, columns,
+                   {{args.q_heads, tensor.head_stride, heads},
+                    {args.total_q, tensor.token_stride, kRows / heads},
+                    {1, 0, 1}});
 }
 
 /// Adds under a predicate. With a branch, the compiler would first wait for all the products in flight.
@@ -97,7 +140,7 @@ SIMT_DEVICE void add_if(bool wanted, float* target, float4 terms) {
 template <class Element>
 class KeyWarpgroup {
  public:
-  SIMT_DEVICE KeyWarpgroup(const KeyCall& call, Shared& shared)
+  SIMT_DEVICE KeyWarpgroup(const Parameters& call, Shared& shared)
       : call_(call), shared_(shared), warp_(warp_index()), lane_(simt::thread_index() % kWarpSize) {}
 
   /// Takes the steps from row `last` down to row 0. The first two must have arrived.
@@ -107,7 +150,9 @@ class KeyWarpgroup {
     float dq[32];
     start_dots_of(0, x, dx);
     if (!is_first()) hand_over_tensor_cores();
-    if (!is_first() && last >= 2 * kRows) start_loading_step(call_, shared_, last - 2 * kRows, 2);
+    if (!is_first() && last >= 2 * kRows)
+      call_.has_maps() ? start_copying_step(call_, shared_, last - 2 * kRows, 2)
+                       : start_gathering_step(call_, shared_, last - 2 * kRows, 2);
     wait_products<0>();
     int previous = kStages - 1;
     int stage = 0;
@@ -128,15 +173,17 @@ class KeyWarpgroup {
       wait_products<1>();
       pin(weights);
       pin(gradients);
-      if (!is_first()) finish_copies();
+      if (!is_first() && first >= 2 * kRows) finish_loading((last - first) / kRows);
       hand_over_tensor_cores();
       start_dq(dq, shared_.dx[is_first() ? previous : stage]);
-      finish_dq(dq, is_first() ? first + kRows : first);
 
-      if (!is_first() && first >= kStages * kRows) {
-        wait_at(kAmongLoaders, kWarpgroupSize);
-        start_loading_step(call_, shared_, first - kStages * kRows, stage);
-      }
+      const int later = first - kStages * kRows;
+      const bool loads = !is_first() && later >= 0;
+      if (loads) wait_at(kAmongLoaders, kWarpgroupSize);
+      if (loads && call_.has_maps()) start_copying_step(call_, shared_, later, stage);
+      finish_dq(dq, is_first() ? first + kRows : first);
+      // Gathering needs the registers of dQ.
+      if (loads && !call_.has_maps()) start_gathering_step(call_, shared_, later, stage);
       previous = stage;
       stage = next;
     }
@@ -168,6 +215,14 @@ class KeyWarpgroup {
   SIMT_DEVICE bool is_first() const { return warp_ < 4; }
   SIMT_DEVICE void wait_for_tensor_cores() const { wait_at(is_first() ? 1 : 2, kThreads); }
   SIMT_DEVICE void hand_over_tensor_cores() const { pass(is_first() ? 2 : 1, kThreads); }
+
+  /// Waits for the n-th step that the second warpgroup has loaded alone.
+  SIMT_DEVICE void finish_loading(int n) const {
+    if (!call_.has_maps()) return finish_copies();
+    simt::commit_copies();
+    simt::wait_copies();
+    shared_.copied.wait(n);
+  }
 
   /// Starts k . q in `x`, and v . dO in `dx`.
   SIMT_DEVICE void start_dots_of(int stage, float (&x)[32], float (&dx)[32]) const {
@@ -258,7 +313,7 @@ class KeyWarpgroup {
     }
   }
 
-  const KeyCall& call_;
+  const Parameters& call_;
   Shared& shared_;
   int warp_;
   int lane_;
@@ -268,10 +323,11 @@ class KeyWarpgroup {
 
 template <class Element>
 SIMT_KERNEL(kThreads, 1)
-void backward_kernel(SIMT_CONSTANT(KeyCall) call, int64_t first_block) {
+void backward_kernel(SIMT_CONSTANT(Parameters) call, int64_t first_block) {
   auto& shared = aligned_shared<Shared>();
   const int thread = simt::thread_index();
   if (thread == 0) shared.tile = find_key_tile<kKeys>(call, first_block + simt::block_index().x);
+  if (thread == kWarpSize) shared.copied.expect_arrivals(1);
   simt::sync_block();
   const KeyTile& tile = shared.tile;
   if (tile.keys.begin == tile.keys.end) return;
@@ -282,7 +338,7 @@ void backward_kernel(SIMT_CONSTANT(KeyCall) call, int64_t first_block) {
   if (last >= 0) {
     start_loading_kv<kThreads>(call.args, tile.rows, tile.keys.begin, tile.seen, thread, shared.k, shared.v);
     const int stage = thread / kWarpgroupSize;
-    if (last >= stage * kRows) start_loading_step(call, shared, last - stage * kRows, stage);
+    if (last >= stage * kRows) start_gathering_step(call, shared, last - stage * kRows, stage);
     finish_copies();
     simt::sync_block();
     warpgroup.run(last);
@@ -298,7 +354,9 @@ std::optional<Status> backward_products(const BackwardArguments& arguments) {
   const int head = greater(args.qk_size, args.v_size);
   const bool has_options = args.softcap > 0 || args.alibi_slopes.data != nullptr || args.temperature_len > 0;
   if (arguments.deterministic || has_options || head <= 64 || head > kColumns || !may_run(args)) return {};
-  const KeyCall call{backward_call_of(arguments, kRows, /*atomic=*/true), key_grid_of(arguments, kKeys)};
+  const Parameters call{{backward_call_of(arguments, kRows, /*atomic=*/true), key_grid_of(arguments, kKeys)},
+                        source_of_rows(args, args.q, args.qk_size),
+                        source_of_rows(args, arguments.dout, args.v_size)};
   return launch_blocks(
       args.dtype == Dtype::fp16 ? backward_kernel<simt::Half> : backward_kernel<simt::BFloat16>,
       {call.key_tiles(), kThreads, sizeof(Shared)}, args.stream, call);

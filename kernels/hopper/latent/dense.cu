@@ -59,7 +59,7 @@ std::optional<Status> decode_latent(const Arguments& args) {
   // A bulk copy must not lie wholly past the head, and the last one starts at the tail.
   const latent::KeyRange::Parameters job{
       job_of(call, choose_splits_for_blocks(args, call.tiles(), multiprocessors())),
-      args.qk_size > latent::kTailColumn ? source_of(args, args.k, args.qk_size) : Source{}};
+      args.qk_size > latent::kTailColumn ? source_of_keys(args, args.k, args.qk_size) : Source{}};
   return merged(job, latent::launch<latent::KeyRange>(job, call.tiles() * job.splits.count));
 }
 

@@ -51,7 +51,7 @@ class Loader {
   /// Loads the warp's keys of a step with bulk copies, which leave the computing warps' accesses undisturbed.
   SIMT_DEVICE void load_run(unsigned step, int page) const {
     const BoxCorner corner = simt::shuffle(
-        BoxCorner{0, shared_.piece.token_of(parameters_, own_key(step)), shared_.piece.tile.kv_head, page},
+        BoxCorner{0, {shared_.piece.token_of(parameters_, own_key(step)), shared_.piece.tile.kv_head, page}},
         0);
     load_boxes(shared_.tail_ring, shared_.tails, step, corner, kTailColumn);
     load_boxes(shared_.half_ring, shared_.halves, 2 * step, corner, 0);

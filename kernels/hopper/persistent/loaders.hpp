@@ -183,7 +183,7 @@ class KeyLoader {
     SIMT_UNROLL
     for (int column = 0; column < S::kColumns; column += Keys::kWidth) {
       if (column >= columns) break;
-      copy_box(target.at(line, column), source_.map, {column, slot.token, work.tile.kv_head, slot.page},
+      copy_box(target.at(line, column), source_.map, {column, {slot.token, work.tile.kv_head, slot.page}},
                policy_, filled);
     }
   }

@@ -58,8 +58,8 @@ Status launch_in_shape(const Arguments& args, bool splits_keys) {
   const Call call = call_of(args, S::kRows);
   const Splits splits =
       splits_keys ? choose_splits_for_blocks(args, call.tiles(), multiprocessors()) : kUnsplit;
-  Parameters parameters{job_of(call, splits), source_of(args, args.k, args.qk_size),
-                        source_of(args, args.v, args.v_size)};
+  Parameters parameters{job_of(call, splits), source_of_keys(args, args.k, args.qk_size),
+                        source_of_keys(args, args.v, args.v_size)};
   const int64_t head_bytes = 2 * greater<int64_t>(args.max_seqlen_k, 1) * (args.qk_size + args.v_size);
   parameters.heads_together = static_cast<int>(divide_up(kCachedBytes, head_bytes));
   parameters.reads_keys_once = call.slots_per_request == 1;

@@ -154,6 +154,12 @@ Vector load_vector(const void* source) {
   return value;
 }
 
+/// Loads 16 bytes of global memory. A GPU bypasses L1, and brings the whole 256 bytes around them into L2.
+template <class Vector>
+Vector load_with_neighbours(const void* source) {
+  return load_vector<Vector>(source);
+}
+
 /// Starts to bring the 128-byte line of a global address into L2. It has no other effect, and cannot fault.
 inline void prefetch(const void* /*source*/) {}
 

@@ -210,6 +210,18 @@ SIMT_DEVICE Vector load_vector(const void* source) {
 }
 
 template <class Vector>
+SIMT_DEVICE Vector load_with_neighbours(const void* source) {
+  Bytes16 bytes;
+  static_assert(sizeof(Vector) == sizeof bytes);
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bytes.words[0]), "=r"(bytes.words[1]), "=r"(bytes.words[2]), "=r"(bytes.words[3])
+               : "l"(source));
+  Vector value;
+  memcpy(&value, &bytes, sizeof value);
+  return value;
+}
+
+template <class Vector>
 SIMT_DEVICE void store_vector(void* target, const Vector& value) {
   *static_cast<Vector*>(target) = value;
 }
