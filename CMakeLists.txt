@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(attnfuzz VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ATTNFUZZ_CUDA "Build the GPU back end where the CUDA Toolkit is found" ON)
-option(ATTNFUZZ_HOPPER "Build the prefill kernel that only sm_90 runs" ON)
+option(ATTNFUZZ_HOPPER "Build the kernels that only sm_90 runs" ON)
 option(ATTNFUZZ_TESTS "Build the tests" ON)
 option(ATTNFUZZ_PYTHON "Build the Python extension" OFF)
 option(ATTNFUZZ_MANYLINUX "Build for scripts/build-wheel, which supplies the compilers and libraries" OFF)

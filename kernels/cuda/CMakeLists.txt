@@ -8,7 +8,7 @@ set_target_properties(attnfuzz_kernels_cuda PROPERTIES CUDA_STANDARD 20)
 
 # Only sm_90a has wgmma, and older versions of CMake cannot name that architecture.
 add_library(attnfuzz_kernels_hopper OBJECT ../hopper/persistent/persistent.cu ../hopper/latent/dense.cu
-  ../hopper/latent/sparse.cu ../hopper/backward.cu)
+  ../hopper/latent/sparse.cu ../hopper/backward/backward.cu)
 target_include_directories(attnfuzz_kernels_hopper PRIVATE ${ATTNFUZZ_KERNEL_INCLUDE_DIR})
 target_link_libraries(attnfuzz_kernels_hopper PRIVATE attnfuzz_simt)
 target_compile_options(attnfuzz_kernels_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a

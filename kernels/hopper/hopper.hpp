@@ -39,7 +39,7 @@ std::optional<Status> decode_latent(const Arguments& args);
 std::optional<Status> serve_latent(const ListedCall& call);
 
 /// Computes dK and dV, and adds to the sums for dQ. It follows `prepare_rows`.
-std::optional<Status> backward_products(const BackwardArguments& args);
+std::optional<Status> backward_products(const BackwardArguments& arguments);
 
 #endif
 

@@ -68,7 +68,7 @@ SIMT_DEVICE void store_partial(const Job& job, const WarpPart& part, const float
     SIMT_UNROLL
     for (int n = 0; n < kCount / 4; ++n) {
       if (part.first_column + 8 * n < v_size)
-        simt::store_vector(target + 8 * n, float2{out[4 * n + 2 * r], out[4 * n + 2 * r + 1]});
+        simt::store_vector(target + int64_t{8} * n, float2{out[4 * n + 2 * r], out[4 * n + 2 * r + 1]});
     }
   }
 }

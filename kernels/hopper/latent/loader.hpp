@@ -86,8 +86,8 @@ class Loader {
       const int columns = key != nullptr ? size() - first_column - lane_ % 8 * 8 : 0;
       SIMT_UNROLL
       for (int column = 0; column < Buffer::kColumns; column += Buffer::kWidth)
-        simt::copy_async(target.at({16 * warp_ + line, lane_ % 8 * 8}, 0, column), source + 2 * column,
-                         column < columns);
+        simt::copy_async(target.at({16 * warp_ + line, lane_ % 8 * 8}, 0, column),
+                         source + int64_t{2} * column, column < columns);
     }
   }
 

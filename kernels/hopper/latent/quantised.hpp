@@ -28,7 +28,7 @@ SIMT_DEVICE void start_copies(const char* own_key, int first_code, Half& half, i
     for (int column = 0; column < kHalfColumns; column += Half::kWidth) {
       simt::copy_async(half.at(place, 0, column), codes + column, key != nullptr);
       if (column % kBlock == 0)
-        copy_word(half.at(place, 0, column + 8), scales + column / kBlock * 4, key != nullptr);
+        copy_word(half.at(place, 0, column + 8), scales + sizeof(float) * (column / kBlock), key != nullptr);
     }
   }
 }

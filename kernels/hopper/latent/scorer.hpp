@@ -64,7 +64,7 @@ class Scorer {
       const auto* pairs = reinterpret_cast<const uint32_t*>(query(line)) + lane_ % 4;
       const bool is_live = line < live_rows();
       SIMT_UNROLL
-      for (int n = 0; n < kHalfColumns / 8; ++n) q_[2 * n + r] = is_live ? pairs[4 * n] : 0;
+      for (int n = 0; n < kHalfColumns / 8; ++n) q_[2 * n + r] = is_live ? pairs[int64_t{4} * n] : 0;
     }
     finish_copies();
     wait_at(kAmongScorers, kWarpgroupSize);

@@ -111,10 +111,10 @@ template <class T, class Function>
 SIMT_DEVICE T map_words(T value, Function function) {
   static_assert(sizeof(T) % 4 == 0 && std::is_trivially_copyable_v<T>);
   std::uint32_t words[sizeof(T) / 4];
-  memcpy(words, &value, sizeof value);
+  memcpy(words, static_cast<const void*>(&value), sizeof value);
   SIMT_UNROLL
   for (std::uint32_t& word : words) word = function(word);
-  memcpy(&value, words, sizeof value);
+  memcpy(static_cast<void*>(&value), words, sizeof value);
   return value;
 }
 
