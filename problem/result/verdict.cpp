@@ -12,9 +12,12 @@ std::string describe(const Mismatch& mismatch, const char* row, bool unwritten) 
   if (mismatch.output != Output::dsinks)
     place = fmt::format("{} {}, {}", is_of_keys(mismatch.output) ? "key" : row, mismatch.row, place);
   if (const auto& excess = mismatch.excess) {
-    return fmt::format(
-        "{}: the row's RMS error is {:.3g}, where correct rounding gives about {:.2g} and at most {:.3g}",
-        place, excess->error, excess->typical, excess->limit);
+    // The typical error is an average over all outputs, so it can exceed the limit for this row's exact
+    // values.
+    const std::string about =
+        excess->typical < excess->limit ? fmt::format("about {:.2g} and ", excess->typical) : "";
+    return fmt::format("{}: the row's RMS error is {:.3g}, where correct rounding gives {}at most {:.3g}",
+                       place, excess->error, about, excess->limit);
   }
   if (!EnumSet{Output::lse, Output::max_logits, Output::dsinks}.has(mismatch.output))
     place += fmt::format(", {} {}", mismatch.output == Output::dmask ? "key" : "column", mismatch.column);

@@ -182,8 +182,8 @@ class KeyWarpgroup {
       SIMT_UNROLL
       for (int m = 0; m < 4; ++m) {
         const float* low = &dq[8 * m + 2 * r];
-        add_if(row + 8 * r < tile.rows && first_column + 16 * m < columns,
-               sums + (8 * r * columns + 16 * m), {low[0], low[1], low[4], low[5]});
+        add_if(row + 8 * r < tile.rows && first_column + 16 * m < columns, sums + (8 * r * columns + 16 * m),
+               {low[0], low[1], low[4], low[5]});
       }
     }
   }

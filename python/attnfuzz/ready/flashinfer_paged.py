@@ -17,7 +17,9 @@ _PAGED: dict[str, Any] = {
     "lengths": ["q_within_kv", "some_request"],
     "without": ["packed", "empty_requests", "empty_batch", "rows_without_keys"],
     "lse_base": "2",
-    "arithmetic": ["approx_tanh"],
+    # It stores each split's output in the output's type. That is one more rounding, however many keys there are.
+    "arithmetic": ["approx_tanh", "narrow_partials"],
+    "keys_per_partial": 1 << 20,
 }
 _FEATURES = ["paged", "window", "scale", "softcap", "gqa", "lse"]
 
