@@ -17,7 +17,7 @@ _PAGED: dict[str, Any] = {
     "lengths": ["q_within_kv", "some_request"],
     "without": ["packed", "empty_requests", "empty_batch", "rows_without_keys"],
     "lse_base": "2",
-    # It stores each split's output in the output's type. That is one more rounding, however many keys there are.
+    # It stores each split's result in the output's type, which adds one rounding at any length.
     "arithmetic": ["approx_tanh", "narrow_partials"],
     "keys_per_partial": 1 << 20,
 }
