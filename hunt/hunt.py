@@ -1,4 +1,4 @@
-"""Checks the ready subjects side by side, and adds up the results for docs/reference/public-kernels.md.
+"""Checks the ready subjects side by side, and adds up the results for docs/reference/hunt.md.
 
 python hunt/hunt.py run --device cuda --cases 2100 --out results     the same command continues after Ctrl-C
 python hunt/hunt.py run torch-cpu --time 10m --seed 2 --out results

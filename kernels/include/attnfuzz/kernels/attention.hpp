@@ -116,7 +116,7 @@ struct Arguments {
 
   /// Lets the sm_90 prefill kernel use 8 bytes of the workspace as a counter, to balance tiles over blocks.
   bool hopper = false;
-  /// Stops `prefill` from using the sm_90 kernel, so that all GPUs run the same code.
+  /// Stops a call from using the kernels for sm_90, so that all GPUs run the same code.
   bool portable = false;
 
   std::optional<Dtype> kv_dtype;  ///< The type of k and v, or `dtype` if unset.
@@ -179,7 +179,7 @@ inline namespace on_cuda {
 [[nodiscard]] Status plain(const Arguments& arguments);
 
 /// The tensor-core kernel for many rows per request. It accepts fp16 and bf16 with head sizes that are
-/// multiples of 8, up to 192 for QK and 128 for V, or FP8 K and V with multiples of 16 up to 128. Columns
+/// multiples of 8, up to 256, or FP8 K and V with multiples of 16 up to 128. Columns
 /// must be contiguous, and pointers and other strides must be multiples of 16 bytes.
 [[nodiscard]] Status prefill(const Arguments& arguments);
 

@@ -74,6 +74,7 @@ inline namespace on_cuda {
 #endif
 
 /// A readable, slow kernel. It accepts any types and strides, and heads up to 576 for QK and 512 for V.
+/// On sm_90, unless `portable` is set, absorbed MLA with lists of keys runs on the tensor cores instead.
 [[nodiscard]] Status serve(const ServingArguments& arguments);
 
 }  // inline namespace
