@@ -55,7 +55,7 @@ inline constexpr auto kNamedFormats = std::to_array<NamedFormat>({
     {"q4_0",              {Code::uint4, 32,  ScaleType::fp16, ScalePlace::before_each_block}},
     {"flashmla_656",      {Code::e4m3,  128, ScaleType::fp32, ScalePlace::after_codes, 64, true}},
     {"flashmla_584",      {Code::e4m3,  64,  ScaleType::e8m0, ScalePlace::page_end,    64}},
-    {"flashmla_528",      {Code::e4m3,  32,  ScaleType::e8m0, ScalePlace::page_end}}});
+    {"flashmla_528",      {Code::e4m3,  32,  ScaleType::e8m0, ScalePlace::after_codes}}});
 // clang-format on
 
 /// The format's name in that table, or else a description.

@@ -138,9 +138,9 @@ Archive sparse_decode(int bytes, float factor = 1) {
   Numbers k = noise(6L * columns, 1);
   std::vector<std::byte> cache(6UL * bytes);
   for (std::int64_t slot = 0; slot < 6; ++slot) {
-    const int data = bytes == 656 ? bytes : coded + 2 * (columns - coded);
+    const int data = bytes != 584 ? bytes : coded + 2 * (columns - coded);
     std::byte* row = &cache[slot / 2 * 2 * bytes + slot % 2 * data];
-    std::byte* scales = bytes == 656 ? row + 512 : row + (2 - slot % 2) * data + slot % 2 * (bytes - data);
+    std::byte* scales = bytes != 584 ? row + 512 : row + (2 - slot % 2) * data + slot % 2 * (bytes - data);
     for (std::int64_t c = 0; c < columns; ++c) {
       double& value = k[slot * columns + c];
       if (c >= coded) {

@@ -31,7 +31,7 @@ NAMED_FORMATS = {
     "q4_0": ScaledFormat("uint4", "fp16", 32, "before_each_block"),
     "flashmla_656": ScaledFormat("e4m3", "fp32", 128, "after_codes", 64, powers_of_two=True),
     "flashmla_584": ScaledFormat("e4m3", "e8m0", 64, "page_end", 64),
-    "flashmla_528": ScaledFormat("e4m3", "e8m0", 32, "page_end"),
+    "flashmla_528": ScaledFormat("e4m3", "e8m0", 32, "after_codes"),
 }
 
 
