@@ -10,6 +10,7 @@ set(ATTNFUZZ_OPTIMISED_TEST_SOURCES
 set(ATTNFUZZ_SLOW_TESTS
   AllSmallBatches.InEveryMode
   BackwardCases.ADefaultRunHasLongSums*
+  Campaign.AResumedRunEqualsAnUnbrokenOne
   Campaign.MergedShardsEqualOneRun
   Causes.APlanted*
   Causes.OtherFaultsGetNone
@@ -36,6 +37,8 @@ set(ATTNFUZZ_SLOW_TESTS
   Generators.KeepThinCases*
   Generators.RunADecodeOfAMixedBatchAlone*
   Generators.ReachTheEdges
+  Harness.ComparesBitsAloneAndInABatch
+  Harness.FailsOutsideTheContractOnlyIfStrict
   Harness.KeepsCasesOutside*
   Harness.Reaches*
   Harness.SeesATruncatedOutputInsideTheBound

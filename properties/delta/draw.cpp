@@ -20,7 +20,11 @@ std::int64_t work_per_token(const Model& model) {
 
 int draw_size(Choices& choices, const Sizes& sizes, Size largest) {
   if (largest == Size::tiny) return sizes.nearest(choices.between(1, 32));
-  if (choices.one_in(4)) return sizes.nearest(choices.between(1, choices.one_in(4) ? 256 : 96));
+  if (choices.one_in(4)) {
+    // Each listed size gets the same share, however close its neighbours are.
+    if (!sizes.listed.empty()) return sizes.listed[choices.below(sizes.listed.size())];
+    return sizes.nearest(choices.between(1, choices.one_in(4) ? 256 : 96));
+  }
   return sizes.nearest(choices.pick({32, 16, 16, 32, 64, 64, 48, 128, 96, 128, 256}));
 }
 

@@ -124,6 +124,21 @@ def test_the_script_of_an_undeclared_function_needs_no_attnfuzz(first_finding, r
     assert mended.returncode == 0, mended.stderr
 
 
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize(
+    ("scale", "sizes"),
+    [
+        ("v.shape[3] ** -0.5", [8, 16]),
+        ("k.shape[3] ** -0.5 * (k.shape[3] != 13 or k.shape[1] < 4)", [8, 12, 13, 14, 32]),
+    ],
+)
+def test_an_undeclared_function_is_tested_on_each_pair_of_sizes(scale, sizes, first_finding):
+    Path("mine.py").write_text(UNDECLARED.format(scale=scale))
+    contract = {"dtypes": ["bf16"], "head_dims": sizes, "max_work": 100_000}
+    _, text = first_finding("mine.py:delta", "--bind", "rate=beta", "--contract", json.dumps(contract))
+    assert "FAIL mine.py:delta" in text
+
+
 @pytest.mark.needs("onnxruntime")
 def test_the_script_of_a_ready_subject_needs_no_attnfuzz(first_finding, run_script):
     # The contract misstates how the subject stores a state, so the subject fails.

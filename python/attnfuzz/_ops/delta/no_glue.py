@@ -67,7 +67,16 @@ _BY_NAME = {name: role for role in _ROLES for name in role.names.split()}
 # --set may turn these on or off for every call.
 _SWITCHES = ("l2norm", "beta_sigmoid", "v_first")
 _NEED_A_PARAMETER = {"scale", "initial_state", "packed", "empty_requests"}
-_NEED_NONE = {"gqa", "several_requests", "strides", "final_state", "narrow_gate", "wide_beta", "narrow_state"}
+_NEED_NONE = {
+    "gqa",
+    "v_head_size",
+    "several_requests",
+    "strides",
+    "final_state",
+    "narrow_gate",
+    "wide_beta",
+    "narrow_state",
+}
 
 
 def _hidden_keywords(function: Any) -> Parameters:
@@ -150,7 +159,8 @@ class NoGlue:
     def contract(self) -> dict[str, Any]:
         """Leaves to probing whatever some parameter could ask for."""
         probe = _NEED_NONE | {feature for role in self._roles.values() for feature in role.features.split()}
-        without, if_right = _NEED_A_PARAMETER - probe, {"v_head_size"}
+        without = _NEED_A_PARAMETER - probe
+        if_right: set[str] = set()
         always, guess = self._gate_rules()
         if not self._has("state_v_first") and self._has("initial_state output_final_state"):
             guess.add("v_first")
