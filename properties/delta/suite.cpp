@@ -143,6 +143,14 @@ std::vector<DirectedCase> directed_cases(const Contract& contract) {
     add_feature(call, Feature::l2norm, contract);
     call.values = {.keys = Keys::one_hot, .short_rows = true};
   }
+  // A kernel is often compiled for each head size, and the random configurations are too few to reach them
+  // all.
+  for (const int size : contract.head_dims.listed) {
+    Call& call = calls.emplace_back(long_call(contract));
+    call.model.heads.k_size = call.model.heads.v_size = size;
+    while (work_of(call) > contract.max_work && call.tokens() > 1)
+      set_lengths(call, {static_cast<int>(call.tokens() / 2)}, contract);
+  }
   constexpr int kPastAGrid = 65'537;
   Call& many = calls.emplace_back(plain_call(contract));
   const int heads = std::min(32, contract.max_heads);
