@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from calls import KV_HEADS, Q_HEADS, check_agreement, median_seconds, starts
+from calls import KV_HEADS, Q_HEADS, bridged, check_agreement, median_seconds, starts
 from rows import Row
 
 TARGETS = {"FA-2": 0.9, "cuDNN": 0.8}
@@ -116,13 +116,9 @@ class BackwardCall:
             deterministic=deterministic,
         )
 
-        def run() -> list[torch.Tensor]:
-            call.stream = torch.cuda.current_stream().cuda_stream
-            if library.attnfuzz_bench_backward(ctypes.byref(call)) != 0:
-                raise RuntimeError(f"the kernel did not run on {shape}")
-            return [tensors[name] for name in gradients]
-
-        return run
+        return bridged(
+            library.attnfuzz_bench_backward, call, shape, lambda: [tensors[name] for name in gradients]
+        )
 
 
 def backward_rows(paths: list[Path]) -> Iterator[Row]:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ WORKSPACE_BYTES = 512 << 20
 ROUNDS = 15
 CALLS_PER_ROUND = 5
 
+Results = TypeVar("Results")
 Run = Callable[[], torch.Tensor]
 """A run returns the output as [tokens, heads, columns]."""
 
@@ -73,6 +74,20 @@ def starts(lengths: tuple[int, ...]) -> torch.Tensor:
 
 def to_fp8(values: torch.Tensor) -> torch.Tensor:
     return (values / DESCALE).to(torch.float8_e4m3fn)
+
+
+def bridged(
+    function: Callable[[Any], int], call: ctypes.Structure, size: object, results: Callable[[], Results]
+) -> Callable[[], Results]:
+    """Wraps a function of kernel_bridge.cpp. `results` must keep alive the tensors that `call` points to."""
+
+    def run() -> Results:
+        call.stream = torch.cuda.current_stream().cuda_stream
+        if function(ctypes.byref(call)) != 0:
+            raise RuntimeError(f"the kernel did not run on {size}")
+        return results()
+
+    return run
 
 
 class Call:
@@ -134,13 +149,7 @@ class Call:
             portable=portable,
         )
 
-        def run() -> torch.Tensor:
-            call.stream = torch.cuda.current_stream().cuda_stream
-            if library.attnfuzz_bench_run(ctypes.byref(call)) != 0:
-                raise RuntimeError(f"the kernel did not run on {batch}")
-            return tensors["out"]
-
-        return run
+        return bridged(library.attnfuzz_bench_run, call, batch, lambda: tensors["out"])
 
 
 def check_agreement(what: str, got: torch.Tensor, expected: torch.Tensor, limit: float = 1e-2) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from calls import Run, check_agreement, median_seconds, starts
+from calls import Run, bridged, check_agreement, median_seconds, starts
 from rows import Row
 
 TARGET = 0.7
@@ -98,13 +98,7 @@ class SparseCall:
             page_size=PAGE_SIZE * shape.is_decode,
         )
 
-        def run() -> torch.Tensor:
-            call.stream = torch.cuda.current_stream().cuda_stream
-            if library.attnfuzz_bench_sparse(ctypes.byref(call)) != 0:
-                raise RuntimeError(f"the kernel did not run on {shape}")
-            return tensors["out"]
-
-        return run
+        return bridged(library.attnfuzz_bench_sparse, call, shape, lambda: tensors["out"])
 
 
 def sparse_rows(paths: list[Path]) -> Iterator[Row]:
