@@ -32,7 +32,7 @@ struct Shape {
   static constexpr int kBands = kKeySize / kBandRows;
   /// A lane prepares so many elements of a token.
   static constexpr int kPieces = greater(kKeySize, kBlockColumns) / kWarpSize;
-  /// A warp then reads only 32 bytes of each row of [K, V], and other warps read the rest.
+  /// Whether a warp reads only 32 bytes of each row of [K, V], while other warps read the rest.
   static constexpr bool kHasShortRuns = !kVFirst && kColumnLanes <= 2;
   static constexpr int kBlocksPerSm = !kWide || kBands > 4 ? 1 : kBands > 2 ? 4 : 5;
 };

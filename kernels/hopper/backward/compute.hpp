@@ -5,7 +5,7 @@
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper::gradients {
 
-/// Adds under a predicate. With a branch, the compiler would first wait for all the products in flight.
+/// Adds four floats atomically, under a predicate in place of a branch.
 SIMT_DEVICE void add_if(bool wanted, float* target, float4 terms) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p red.global.add.v4.f32 [%1], {%2, %3, %4, %5};\n}"
                :
