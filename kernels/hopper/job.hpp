@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../src/splits.hpp"
-#include "../src/tiles.hpp"
 #include "device.hpp"
 
 namespace attnfuzz::kernels::inline on_cuda::detail::hopper {
@@ -17,27 +16,14 @@ inline bool supports_options(const Arguments& args) {
 
 constexpr Splits kUnsplit{.parts = 1, .granule = 1, .count = 1, .merged = false};
 
-struct Job {
-  Call call;
-  Splits splits;
-  Partials partials;
+struct Job : SplitCall {
   float exp_gain;  ///< The cap's tanh is computed from 2^(dot product * exp_gain).
-
-  /// The index of a row's result for one split in `partials`.
-  SIMT_DEVICE int64_t partial_of(const Row& row, int split) const {
-    return (int64_t{row.token} * call.args.q_heads + row.head) * splits.count + split;
-  }
 };
 
 inline Job job_of(const Call& call, const Splits& splits) {
   const Arguments& args = call.args;
-  return {call, splits, splits.merged ? partials_in_workspace(args, splits) : Partials{},
+  return {split_call_of(call, splits),
           static_cast<float>(args.softcap > 0 ? 2 * kLog2E * args.softmax_scale / args.softcap : 0)};
-}
-
-/// Launches the merge that a job needs after its kernel, whose launch gave `status`.
-inline Status merged(const Job& job, const Status& status) {
-  return status.ok() && job.splits.merged ? merge_splits(job.call.args, job.splits, job.partials) : status;
 }
 
 }  // namespace attnfuzz::kernels::inline on_cuda::detail::hopper

@@ -26,11 +26,8 @@ using ShortShape = Shape<Bits16, 64, 64, kRows, kRows, /*keys*/ 16, Limit::memor
 /// The shape for MLA, in which the four warps of a block share one tile.
 using WideShape = Shape<Bits16, kDecodeHeads.qk, kDecodeHeads.v, kRows, kRows, /*keys*/ 32, Limit::memory>;
 
-struct DecodeCall {
-  Call call;
+struct DecodeCall : SplitCall {
   int64_t tiles;
-  Splits splits;
-  Partials partials;
 };
 
 /// The tiles of a block differ only in their KV head, so their warps reach the same barriers. The barriers
@@ -54,9 +51,7 @@ void decode_kernel(SIMT_CONSTANT(DecodeCall) decode, int64_t first_block) {
   const Tile tile = find_tile<kRows>(call, work % decode.tiles);
   if (tile.rows == 0) return;
   const Span keys = decode.splits.cut(keys_of(call, tile), split);
-  const auto index_of = [&](const Row& row) {
-    return (int64_t{row.token} * call.args.q_heads + row.head) * decode.splits.count + split;
-  };
+  const auto index_of = [&](const Row& row) { return decode.partial_of(row, split); };
   if (decode.splits.merged && keys.begin == keys.end) {
     if (thread < tile.rows) decode.partials.masses[index_of(row_of(call, tile, thread))] = {-kInfinity, 0};
     return;
@@ -93,14 +88,11 @@ template <class S>
 Status launch_decode(const Arguments& args) {
   const Call call = call_of(args, kRows);
   const Splits splits = choose_splits(args, call.tiles() * S::kWarpsPerRow);
-  const DecodeCall decode{call, call.tiles(), splits,
-                          splits.merged ? partials_in_workspace(args, splits) : Partials{}};
+  const DecodeCall decode{split_call_of(call, splits), call.tiles()};
   const int tiles = tiles_per_block<S>(args);
   const Blocks blocks{decode.tiles * splits.count / tiles, tiles * S::kThreads, tiles * sizeof(Staging<S>),
                       /*start_early=*/true};
-  Status status = launch_blocks(decode_kernel<S>, blocks, args.stream, decode);
-  if (!status.ok() || !splits.merged) return status;
-  return merge_splits(args, splits, decode.partials);
+  return merged(decode, launch_blocks(decode_kernel<S>, blocks, args.stream, decode));
 }
 
 }  // namespace

@@ -28,6 +28,10 @@ int64_t rows_of(const Arguments& args) {
   return clamped<int64_t>(int64_t{args.total_q} * args.q_heads, 0, kMaxRows);
 }
 
+std::size_t bytes_of_one_partial(const Arguments& args) {
+  return clamped(args.v_size, 0, kMaxVSize) * sizeof(float) + sizeof(Mass);
+}
+
 Splits splits_of(const Arguments& args, int parts, int granule) {
   const int count =
       static_cast<int>(clamped<int64_t>(divide_up<int64_t>(args.max_seqlen_k, granule), 1, parts));
@@ -73,13 +77,16 @@ Splits choose_splits_for_blocks(const Arguments& args, int64_t tiles, int multip
   return splits_of(args, best, tiles > multiprocessors / 2 ? kCoarseGranule : kBlockGranule);
 }
 
-Partials partials_in_workspace(const Arguments& args, const Splits& splits) {
+SplitCall split_call_of(const Call& call, const Splits& splits) {
+  if (!splits.merged) return {call, splits, {}};
+  const Arguments& args = call.args;
   auto* values = static_cast<float*>(args.workspace);
-  return {values, reinterpret_cast<Mass*>(values + rows_of(args) * splits.count * args.v_size)};
+  auto* masses = reinterpret_cast<Mass*>(values + rows_of(args) * splits.count * args.v_size);
+  return {call, splits, {values, masses}};
 }
 
 std::size_t bytes_of_partials(const Arguments& args, const Splits& splits) {
-  return rows_of(args) * splits.count * (args.v_size * sizeof(float) + sizeof(Mass));
+  return rows_of(args) * splits.count * bytes_of_one_partial(args);
 }
 
 }  // namespace detail
@@ -90,7 +97,7 @@ std::size_t workspace_size(const Arguments& arguments) {
   if (!splits.merged) return 0;
   int64_t partials = rows_of(arguments) * splits.count;
   if (chooses_freely(arguments)) partials = lesser(partials, kMaxChosenPartials);
-  return partials * (clamped(arguments.v_size, 0, kMaxVSize) * sizeof(float) + sizeof(Mass));
+  return partials * bytes_of_one_partial(arguments);
 }
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "softmax.hpp"
+#include "tiles.hpp"
 
 namespace attnfuzz::kernels::inline SIMT_BACK_END::detail {
 
@@ -33,10 +34,29 @@ struct Partials {
   Mass* masses;   ///< [total_q, q_heads, splits]
 };
 
-Partials partials_in_workspace(const Arguments& args, const Splits& splits);
 std::size_t bytes_of_partials(const Arguments& args, const Splits& splits);
+
+/// The parameters of any kernel that splits keys. `partials` is null unless the splits are merged.
+struct SplitCall {
+  Call call;
+  Splits splits;
+  Partials partials;
+
+  /// The index of a row's result for one split in `partials`.
+  SIMT_DEVICE int64_t partial_of(const Row& row, int split) const {
+    return (int64_t{row.token} * call.args.q_heads + row.head) * splits.count + split;
+  }
+};
+
+SplitCall split_call_of(const Call& call, const Splits& splits);
 
 /// Launches the kernel that merges the partial results into the output.
 Status merge_splits(const Arguments& args, const Splits& splits, const Partials& partials);
+
+/// Launches the merge that a call needs after its kernel, whose launch gave `status`.
+inline Status merged(const SplitCall& split, const Status& status) {
+  if (!status.ok() || !split.splits.merged) return status;
+  return merge_splits(split.call.args, split.splits, split.partials);
+}
 
 }  // namespace attnfuzz::kernels::inline SIMT_BACK_END::detail
