@@ -1,6 +1,6 @@
 #include "report/junit.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "report/text.hpp"
 
@@ -17,6 +17,10 @@ class Suite {
     add_with(test, "failure", why, body, failures_);
   }
   void give_up(const std::string& why) { add_with("verdict", "error", why, "", errors_); }
+
+  void say(const std::string& text) {
+    body_ += fmt::format("    <system-out>{}</system-out>\n", markup_text(text));
+  }
 
   std::string xml(double seconds) const {
     return fmt::format(
@@ -64,6 +68,7 @@ std::string subject_xml(const SubjectResult& result) {
     suite.skip(name_of_test(finding), finding.contract_hint + "; " + finding.failure.detail);
   for (const KnownCount& known : result.known) suite.skip("known: " + known.reason, known_text(known));
   if (const std::string why = trouble_of(result); !why.empty()) suite.give_up(why);
+  if (!result.remarks.empty()) suite.say(fmt::format("{}", fmt::join(result.remarks, "\n")));
   return suite.xml(result.seconds);
 }
 

@@ -55,6 +55,17 @@ std::vector<std::string> names_to_run(Candidates candidates, const Calling& call
   return names_in(candidates);
 }
 
+/// Says so if a bundled subject has a kernel for Hopper that this run cannot reach.
+std::string hopper_remark(const Listing& listing, const GpuInfo& gpu) {
+  constexpr std::array kWithHopperKernel{"prefill", "decode",   "decode-invariant", "mixed",
+                                         "cascade", "backward", "sparse-mla"};
+  if (std::ranges::count(kWithHopperKernel, listing.name) == 0) return "";
+  const std::string remark = "this does not cover the kernel for Hopper, which ";
+  if (listing.device != DeviceKind::cuda || !gpu.name.ends_with("(sm_90)"))
+    return remark + "runs only on sm_90";
+  return ATTNFUZZ_HOPPER ? "" : remark + "this build leaves out";
+}
+
 class Finder {
  public:
   explicit Finder(const Options& options, Use use = Use::run)
@@ -203,12 +214,7 @@ class Finder {
   void add(const std::string& label, const Candidates& candidates, const std::string& name) {
     const Candidate& chosen = choose_device(label, candidates, name);
     add(label, chosen);
-    constexpr std::array kWithHopperKernel{"prefill", "decode",   "decode-invariant", "mixed",
-                                           "cascade", "backward", "sparse-mla"};
-    const bool has_other_kernel = &candidates == &bundled_ && std::ranges::count(kWithHopperKernel, name) > 0;
-    if (has_other_kernel &&
-        !(chosen.listing.device == DeviceKind::cuda && found_.gpu.name.ends_with("(sm_90)")))
-      found_.subjects.back().remark = "this does not cover the kernel for Hopper, which runs only on sm_90";
+    if (&candidates == &bundled_) found_.subjects.back().remark = hopper_remark(chosen.listing, found_.gpu);
   }
 
   /// Nothing that the subject says about itself is used, apart from its device.

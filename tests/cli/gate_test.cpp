@@ -40,6 +40,17 @@ TEST_F(Gate, PassesARightSubjectAndWritesItsReports) {
   EXPECT_THAT(report("summary.md"), HasSubstr("| pass    |"));
 }
 
+TEST_F(Gate, SaysThatACpuRunDoesNotCoverAKernelForHopper) {
+  for (const std::string name : {"prefill", "plain"}) {
+    ASSERT_EQ(gate("cases = 5\ncorpus = false\n[[subject]]\nname = '" + name + "'\n", "--device cpu").code,
+              0);
+    for (const char* file : {"result.json", "junit.xml", "summary.md", "report.html"}) {
+      const bool says_so = report(file).find("does not cover the kernel for Hopper") != std::string::npos;
+      EXPECT_EQ(says_so, name == "prefill") << name << ", " << file;
+    }
+  }
+}
+
 TEST_F(Gate, FailsAWrongOneWithTheCaseAttached) {
   Ran ran = gate("cases = 30\n" + subject("writes_nothing"), "--json");
   ASSERT_EQ(ran.code, 1) << ran.out;
