@@ -81,10 +81,13 @@ SubjectResult run_subject(const Options& options, Subject subject, std::int64_t 
       set_replay_line(options, subject.contract, replay_flags(options, subject), finding);
       script = scripts.of(finding);
       if (script) finding.script = save_script(options, finding, script->text);
-      if (script && !script->shows_fault)
+      if (script && !script->shows_fault) {
         result.remarks.push_back(
             finding.script +
-            " was not seen to show its fault; `replay` has guard pages and streams that it lacks");
+            (script->has_run
+                 ? " was not seen to show its fault; `replay` has guard pages and streams that it lacks"
+                 : " has not been run, because it is slow, would hang or needs a sanitizer"));
+      }
     } catch (const Error& error) {
       result.remarks.emplace_back(error.what());
     } catch (const Interrupted&) {

@@ -81,6 +81,7 @@ Script written_script(const Subject& subject, const Finding& finding, Json reque
   for (const Json& text : written["scripts"]) {
     request["script"] = script.text = text.get<std::string>();
     if (&text == &written["scripts"].back()) may_run = may_run && is_quick_to_rebuild(finding.smallest);
+    script.has_run = may_run;
     const Json shown = may_run ? worker.ask(request) : Json(false);
     script.shows_fault = shown.is_null() ? fault == Fault::crash : shown.get<bool>();
     if (script.shows_fault) break;

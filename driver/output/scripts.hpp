@@ -15,6 +15,7 @@ namespace attnfuzz::driver {
 
 struct Script {
   std::string text;
+  bool has_run = false;
   bool shows_fault = false;  ///< It ran once, and failed for the finding's reason.
   std::vector<std::string> versions;
 };

@@ -22,7 +22,9 @@ _TORCH = {
         return torch.full(shape, fill, dtype=getattr(torch, dtype), device=DEVICE)
     size = 2 * offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides))
     memory = torch.empty(size, dtype=getattr(torch, dtype), device=DEVICE)
-    return (memory.fill_(fill) if size < 2**28 else memory).as_strided(shape, strides, offset)""",
+    if memory.is_cuda or size < 2**28:
+        memory.fill_(fill)
+    return memory.as_strided(shape, strides, offset)""",
     "view": """def view(x, shape, strides, offset=0):
     return x.as_strided(shape, strides, x.storage_offset() + offset)""",
     "memory": """def memory(x):
@@ -78,7 +80,7 @@ def misalignment(tensor: _core.Tensor) -> int:
 def filled(tensor: _core.Tensor, fill: object, margin: int = 0) -> str:
     """Builds a tensor of the same strides and alignment, with `margin` more bytes on each side."""
     offset = misalignment(tensor) + margin // tensor.itemsize
-    # Given strides, the script leaves a huge tensor unfilled, so that its untouched pages take no memory.
+    # Given strides, the script leaves a huge tensor on the host unfilled, so that its pages take no memory.
     has_strides = offset > 0 or not is_contiguous(tensor) or math.prod(tensor.shape) >= 2**28
     layout = f", {tensor.strides}" * has_strides + f", {offset}" * (offset > 0)
     return f'tensor({tensor.shape}, "{tensor.dtype}", {fill}{layout})'
