@@ -97,7 +97,8 @@ const AttnfuzzSubject* sparse_mla() {
          "list_repeats", "topk_length_per_row", "max_logits", "spare_tokens")",
       R"("dtypes": ["fp16", "bf16"], "head_dims": [576], "always": ["key_lists", "mla_absorbed"],
          "scaled_formats": ["flashmla_656"], "any_invalid_index": true, "sinks_in_lse": false,
-         "apart": [["paged", "causal"], ["paged", "window"]], "bitwise": ["page_order", "batch"])");
+         "apart": [["paged", "causal"], ["paged", "window"]], "without": ["fused_kv"],
+         "bitwise": ["page_order", "batch"])");
   static const AttnfuzzSubject entry =
       subject("sparse-mla", "sparse for absorbed MLA, which has a tensor-core kernel on Hopper", text,
               run_serving<false, /*kPortable=*/false>);
