@@ -6,7 +6,7 @@
 namespace attnfuzz {
 
 /// Increment this whenever the same seed and index would generate a different case.
-inline constexpr int kGeneratorVersion = 6;
+inline constexpr int kGeneratorVersion = 7;
 
 /// Throws an Error if a name does not belong to any property.
 void check_property_names(std::span<const std::string> names);

@@ -47,10 +47,10 @@ Call draw_like(Choices& choices, const Contract& contract, Size size, const Call
 
 void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call) {
   draw_options(choices, contract, call);
-  draw_after_options(choices, contract, call);
+  draw_after_options(choices, choices, contract, call);
 }
 
-void draw_after_options(Choices& choices, const Contract& contract, Call& call) {
+void draw_after_options(Choices& for_strides, Choices& choices, const Contract& contract, Call& call) {
   using enum Feature;
   draw_descales(choices, contract, call);
   draw_mask(choices, contract, call);
@@ -66,7 +66,7 @@ void draw_after_options(Choices& choices, const Contract& contract, Call& call) 
     placement.splits = draw_splits(choices, contract, call);
   if (contract.has(stream) && choices.uses(stream, 4)) placement.launch = Launch::stream;
   if (placement.paging) draw_pages(choices, contract, call);
-  draw_layouts(choices, contract, call);
+  draw_layouts(for_strides, choices, contract, call);
 }
 
 Size draw_size(Choices& choices, Size largest) {

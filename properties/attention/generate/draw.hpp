@@ -34,7 +34,7 @@ void draw_mla(Choices& choices, const Contract& contract, Call& call);
 /// Sometimes gives an absorbed MLA call as many heads as a real model has, with fewer rows to pay for them.
 void draw_many_absorbed_heads(Choices& choices, const Contract& contract, Call& call);
 void draw_all_but_shape(Choices& choices, const Contract& contract, Call& call);
-void draw_after_options(Choices& choices, const Contract& contract, Call& call);
+void draw_after_options(Choices& for_strides, Choices& choices, const Contract& contract, Call& call);
 /// Draws only the requests, for the heads that the call has.
 void draw_requests(Choices& choices, const Contract& contract, Size size, Call& call);
 /// Draws new lengths for the requests that the call has.
@@ -67,6 +67,8 @@ void draw_cache_layout(Choices& choices, const Contract& contract, Call& call);
 Layout draw_layout(Choices& choices, const Contract& contract, const Call& call, Tensor tensor);
 /// Draws the layouts, the table's padding, the filler of unused memory and the guarded side.
 void draw_layouts(Choices& choices, const Contract& contract, Call& call);
+/// `for_strides` decides the tensors' strides and offsets, on which a compiler may specialise.
+void draw_layouts(Choices& for_strides, Choices& choices, const Contract& contract, Call& call);
 /// Pads the rows of a strided mask to the contract's alignment. Their length changes with the KV length.
 void align_mask(const Contract& contract, Call& call);
 /// Moves part of a small call to offsets around 2^31 or 2^32 elements, if it can.

@@ -154,10 +154,14 @@ void draw_pages(Choices& choices, const Contract& contract, Call& call) {
 }
 
 void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
+  draw_layouts(choices, choices, contract, call);
+}
+
+void draw_layouts(Choices& for_strides, Choices& choices, const Contract& contract, Call& call) {
   Placement& placement = call.placement;
   placement.fused_kv = false;
   for (const Tensor tensor : every<Tensor>()) layout_of(placement, tensor) = {};
-  const bool strided = contract.has(Feature::strides) && choices.mostly_uses(Feature::strides, 3);
+  const bool strided = contract.has(Feature::strides) && for_strides.mostly_uses(Feature::strides, 3);
   const auto unused = [&](Feature feature, std::initializer_list<int> counts) {
     return contract.has(feature) && choices.uses(feature, 3) ? choices.pick(counts) : 0;
   };
@@ -169,12 +173,12 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
     placement.spare_tokens = std::min(placement.spare_tokens, 1);
     placement.unused_rows = std::min(placement.unused_rows, 1);
   }
-  draw_cache_layout(choices, contract, call);
+  draw_cache_layout(for_strides, contract, call);
   placement.fused_kv = strided && !placement.cache && !call.v_in_k && contract.has(Feature::fused_kv) &&
-                       choices.uses(Feature::fused_kv, 4);
-  const bool is_view = strided && choices.one_in(2);
-  const View view = is_view ? choices.pick({View::transposed, View::transposed, View::slice_of_projection,
-                                            View::slice_of_longer_buffer})
+                       for_strides.uses(Feature::fused_kv, 4);
+  const bool is_view = strided && for_strides.one_in(2);
+  const View view = is_view ? for_strides.pick({View::transposed, View::transposed, View::slice_of_projection,
+                                                View::slice_of_longer_buffer})
                             : View{};
   for (const Tensor tensor : tensors_of(call)) {
     const bool fused = placement.fused_kv && is_cache(tensor);
@@ -182,12 +186,12 @@ void draw_layouts(Choices& choices, const Contract& contract, Call& call) {
       continue;
     if ((is_cache(tensor) && placement.cache) || (tensor == Tensor::v && call.v_in_k)) continue;
     const bool is_own_view = is_view && !fused && (tensor == Tensor::q || is_cache(tensor));
-    if (!fused && !is_own_view && choices.between(0, 2) == 0) continue;
+    if (!fused && !is_own_view && for_strides.between(0, 2) == 0) continue;
     layout_of(placement, tensor) = is_own_view ? layout_of_view(contract, call, tensor, view)
-                                               : draw_layout(choices, contract, call, tensor);
+                                               : draw_layout(for_strides, contract, call, tensor);
     align_rows(contract, call, tensor);
   }
-  draw_cache_rows(choices, contract, call);
+  draw_cache_rows(for_strides, contract, call);
   repair_stages(call);
   placement.guard = choices.one_in(4) ? Guard::before : Guard::after;
   placement.unused =

@@ -224,9 +224,12 @@ Call draw_from_outline(Choices& shared, Choices& choices, const Contract& contra
   shared.forced = features;
   draw_fp8(shared, narrow, call);
   DerivedChoices for_splits(shared);
+  // Triton compiles a kernel again whenever a stride or an address becomes, or stops being, a multiple of 16.
+  std::optional<DerivedChoices> for_strides;
+  if (contract.compiles_slowly()) for_strides.emplace(shared).forced = features;
   draw_large_batch(choices, narrow, budget, outline, call);
   set_options(narrow, call);
-  draw_after_options(choices, narrow, call);
+  draw_after_options(for_strides ? *for_strides : choices, choices, narrow, call);
   if (call.placement.splits > 0) call.placement.splits = draw_splits(for_splits, narrow, call);
   if (features.has(graph)) call.placement.launch = Launch::graph;
   conform_pairs(call, narrow);

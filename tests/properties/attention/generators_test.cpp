@@ -226,6 +226,23 @@ TEST(Generators, DrawFewConfigurationsForASubjectThatCompiles) {
   EXPECT_LT(configurations(16), 200);
 }
 
+TEST(Generators, KeepTheStridesWithinAGroupOfLargeCallsForASlowCompiler) {
+  const auto layouts_of_q = [](int cases_per_configuration) {
+    Contract contract = general_contract();
+    contract.cases_per_configuration = cases_per_configuration;
+    const CaseSource source(contract, 2);
+    std::vector<Layout> seen;
+    for (int index = 100; index < 1100; ++index) {
+      if (!source.at(index).is_large) continue;
+      const Layout layout = case_at(source, index).calls.front().placement.q;
+      if (std::ranges::count(seen, layout) == 0) seen.push_back(layout);
+    }
+    return seen.size();
+  };
+  // These calls make only a handful of groups.
+  EXPECT_LT(3 * layouts_of_q(400), layouts_of_q(1));
+}
+
 TEST(Generators, ReachEveryKindOfMask) {
   std::set<std::string> reached;
   const CaseSource source(dense_contract(), 5);
@@ -281,7 +298,7 @@ TEST(Generators, GiveTheSameCasesOnEveryMachine) {
     return hash;
   };
   // After a deliberate change to the generators, raise the version together with the hashes.
-  EXPECT_EQ(kGeneratorVersion, 6);
+  EXPECT_EQ(kGeneratorVersion, 7);
   EXPECT_EQ(hash_for(general_contract()), 14269074692521938472U);
   EXPECT_EQ(hash_for(widest_contract()), 8738469427387612831U);
   EXPECT_EQ(hash_for(widest_contract(Form::bhsd)), 10036338611397805788U);
