@@ -196,7 +196,7 @@ void run_one_saved(Worker& worker, int jobs, const SavedCase& saved, bool is_use
   const Contract& contract = worker.subject().contract;
   const auto line = violation(contract, saved.c);
   const Outcome outcome = worker.run(saved.c);
-  if (line) worker.stop();
+  if (line || outcome.may_leave_cuda_error()) worker.stop();
   if (is_users && !outcome.failure && !outcome.unjudged.empty())
     result.trouble = saved.file + ": " + outcome.unjudged;
   if (line && outcome.failure) {

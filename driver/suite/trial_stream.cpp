@@ -75,7 +75,10 @@ void TrialStream::work(int share) {
           on_failure_(trial);
         }
         history.push_back(index);
-        if (trial.outcome->ends_worker()) history.clear();
+        if (trial.outcome->ends_worker() || trial.outcome->may_leave_cuda_error()) {
+          worker.stop();
+          history.clear();
+        }
         if (history.size() > kRemembered) history.pop_front();
       }
     } catch (...) {

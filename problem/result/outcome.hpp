@@ -1,6 +1,8 @@
 // The result of running one case on one subject.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <string>
 
@@ -104,6 +106,14 @@ struct Outcome {
   /// Whether the worker's process must be replaced after this outcome.
   bool ends_worker() const {
     return failed_with(Fault::crash) || failed_with(Fault::hang) || failed_with(Fault::sanitizer);
+  }
+  /// Whether the subject reported an error of CUDA. The runtime keeps each thread's last error, and a library
+  /// that finds it there later fails a call that has nothing wrong with it.
+  bool may_leave_cuda_error() const {
+    return failed_with(Fault::error) &&
+           std::ranges::any_of(std::array{"CUDA", "cuda"}, [&](const char* word) {
+             return failure->detail.find(word) != std::string::npos;
+           });
   }
 };
 

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from pathlib import Path
 
 import host_kernels
 import numpy as np
@@ -12,6 +13,23 @@ from host_kernels import SMALL, by_slots, packed
 import attnfuzz
 
 PAGED = {**SMALL, "page_sizes": [1, 3, 16], "without": ["packed"]}
+KEEPS_ITS_ERROR = f"""
+import sys
+sys.path.insert(0, {str(Path(host_kernels.__file__).parent)!r})
+import attnfuzz
+from host_kernels import SMALL, packed
+
+kept = []
+
+@attnfuzz.subject(**SMALL, features=["causal", "gqa"])
+def attend(call):
+    if kept:
+        raise OSError(f"there was an error before this call: {{kept.pop()}}")
+    if call.causal:
+        kept.append("invalid argument")
+        raise OSError("CUDA error: invalid argument")
+    packed(call)
+"""
 
 
 def findings(subject, **arguments):
@@ -129,6 +147,17 @@ def test_compiling_is_no_hang_but_a_loop_is():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOOP", "1")
         assert findings(compiles, cases=1, hang_timeout=0.1)[0]["fault"] == "hang"
+
+
+def test_an_error_that_cuda_keeps_is_not_blamed_on_a_later_case(command):
+    Path("kernel.py").write_text(KEEPS_ITS_ERROR)
+    Path("attnfuzz.toml").write_text(
+        "cases = 30\njobs = 1\ncorpus = false\n[[subject]]\nname = 'kernel.py:attend'\n"
+        "[[known]]\nreason = 'no mask yet'\nwhen = { features = ['causal'] }\n"
+    )
+    done = command("gate", "--json")
+    assert done.returncode == 0, done.stdout
+    assert json.loads(done.stdout)["subjects"][0]["cases"]["known_failures"] > 0
 
 
 def test_few_configurations_are_compiled_also_while_shrinking(tmp_path):
