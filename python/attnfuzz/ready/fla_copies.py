@@ -1,4 +1,4 @@
-"""What the copies of flash-linear-attention's kernels in vLLM and SGLang have in common."""
+"""What flash-linear-attention's kernels, and their copies in vLLM and SGLang, have in common."""
 
 from typing import Any
 

@@ -7,6 +7,7 @@ from fla.ops.kda import chunk_kda, fused_recurrent_kda
 
 import attnfuzz
 from attnfuzz._worker.untested import adapts
+from attnfuzz.ready.fla_copies import usual_options
 
 _FEATURES = [
     "l2norm",
@@ -22,17 +23,10 @@ _COMMON: dict[str, Any] = {"dtypes": ["fp16", "bf16", "fp32"], "head_dims": [32,
 
 def options_of(call: attnfuzz.Delta) -> Any:
     return {
-        "q": call.q,
-        "k": call.k,
-        "v": call.v,
-        "g": call.g,
-        "beta": call.beta,
-        "scale": call.scale,
+        **usual_options(call),
         "initial_state": call.initial_state,
         "output_final_state": call.final_state is not None,
-        "cu_seqlens": call.cu_seqlens,
         "state_v_first": call.v_first,
-        "use_qk_l2norm_in_kernel": call.l2norm,
         "use_gate_in_kernel": call.gate != "log",
         "A_log": call.a_log,
         "dt_bias": call.dt_bias,
