@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -48,7 +49,8 @@ def contract_of(row: Json) -> Json:
 
 def check(subject: str, row: Json, folder: Path, *flags: str) -> Json:
     """Returns the result of one `attnfuzz check`, or raises a RuntimeError if it did not test the subject."""
-    command = ["attnfuzz", "check", subject, "--device", row["device"], "--json", "--out", str(folder)]
+    command = ["attnfuzz", "check", *shlex.split(subject), "--device", row["device"]]
+    command += ["--json", "--out", str(folder)]
     if contract := contract_of(row):
         command += ["--contract", json.dumps(contract)]
     done = subprocess.run([*command, *flags], capture_output=True, text=True)
@@ -119,8 +121,12 @@ def run(options: argparse.Namespace) -> int:
 
 def outcomes_in(folders: Iterable[Path]) -> list[Json]:
     """Runs of a subject with the same seed repeat each other's cases, so only the longest is returned."""
-    found = [json.loads(path.read_text()) for folder in folders for path in folder.rglob(RESULT)]
-    runs = [(result["seed"], outcome) for result in found for outcome in result["subjects"]]
+    runs = []
+    for path in (path for folder in folders for path in folder.rglob(RESULT)):
+        result = json.loads(path.read_text())
+        # Only the folder's name has the flags of the row, such as --backward.
+        name = path.resolve().parents[1].name
+        runs += [(result["seed"], outcome | {"subject": name}) for outcome in result["subjects"]]
     runs.sort(key=lambda run: cases_in(run[1]))
     return list({(outcome["subject"], seed): outcome for seed, outcome in runs}.values())
 
