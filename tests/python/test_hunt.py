@@ -25,7 +25,8 @@ def hunt(*words):
 def test_the_table_has_every_ready_subject_and_names_only_saved_faults(command):
     ready = command("list").stdout.partition("Ready subjects")[2].partition("\n\n")[0]
     assert set(ROWS) == set(re.findall(r"^  (\S+)", ready, re.MULTILINE))
-    named = {fault for row in ROWS.values() for fault in [*row.get("avoids", {}), *row.get("remains", [])]}
+    rows = ROWS | tomllib.loads((ROOT / "hunt" / "further.toml").read_text())
+    named = {fault for row in rows.values() for fault in [*row.get("avoids", {}), *row.get("remains", [])]}
     assert named and {fault for fault in named if not (FAULTS / f"{fault}.json").exists()} == set()
 
 
@@ -36,6 +37,13 @@ def test_runs_add_up_and_a_repeated_seed_counts_once(tmp_path):
         done = hunt("run", "--table", table, "--seed", seed, "--cases", cases, "--out", tmp_path / folder)
         assert done.returncode == 0, done.stdout + done.stderr
     assert "| `planner` | the CPU back end | 120 | 0 | | |" in hunt("table", tmp_path).stdout
+
+
+def test_a_row_with_flags_is_counted_apart_from_its_subject(tmp_path):
+    table = tmp_path / "subjects.toml"
+    table.write_text('[planner]\ndevice = "cpu"\n["planner --strict"]\ndevice = "cpu"\n')
+    assert hunt("run", "--table", table, "--cases", 50, "--out", tmp_path).returncode == 0
+    assert "| `planner --strict` | the CPU back end | 50 | 0 |" in hunt("table", tmp_path).stdout
 
 
 def test_a_subject_that_cannot_be_loaded_gives_no_verdict(tmp_path):
