@@ -131,6 +131,14 @@ Features never_reached(const SubjectResult& result) {
   return result.findings.empty() ? unreached_features(result) : Features{};
 }
 
+Phrases properties_without_cases(const SubjectResult& result) {
+  Phrases names;
+  for (const PropertyCount& property : result.properties) {
+    if (property.cases == 0) names.push_back(property.name);
+  }
+  return names;
+}
+
 std::string not_tested_text(const SubjectResult& result) {
   const auto& [tested, untested, excluded, coverage, like] = result.scope;
   Phrases lines;
@@ -145,6 +153,7 @@ std::string not_tested_text(const SubjectResult& result) {
   add(result.contract.empty() ? "options that did not change the answer"
                               : "claimed, but reached by no passing case",
       never_reached(result).text());
+  add("properties that had no case", joined(properties_without_cases(result), ", "));
   if (untested.gradients)
     lines.emplace_back("gradients: the subject has a backward pass, which --backward checks");
   std::ranges::copy(excluded.never_checked, std::back_inserter(lines));

@@ -46,6 +46,12 @@ TEST_F(Verdicts, RefusalsAreNamedAndTablesNeedVerbose) {
   EXPECT_THAT(sh(command + " --verbose").out, HasSubstr("  ok      matches-oracle"));
 }
 
+TEST_F(Verdicts, PropertiesWithoutACaseAreNamed) {
+  const std::string command = kRight + std::string("--property matches-oracle --property repeats --cases ");
+  EXPECT_THAT(sh(command + "2").out, HasSubstr("properties that had no case: repeats\n"));
+  EXPECT_THAT(sh(command + "40").out, Not(HasSubstr("properties that had no case")));
+}
+
 TEST_F(Verdicts, ARandomSeedIsPrintedAndResumed) {
   const std::string command = kRight + std::string("--cases 1 --seed random");
   const auto banner = [&](const std::string& flags) { return sh(command + flags + " | head -n 1").out; };
