@@ -27,6 +27,8 @@ Json = dict[str, Any]
 SUBJECTS = Path(__file__).with_name("subjects.toml")
 RESULT = "hunt.json"
 NO_VERDICT = 2
+DEVICES = ("cpu", "cuda")
+ROW_KEYS = {"device", "avoids", "remains", "saves_time"}
 HEADER = """\
 | Subject | Device | Passed | Failed | Largest error as a fraction of its bound | Output not judged |
 |---|---|--:|--:|--:|--:|"""
@@ -107,16 +109,28 @@ def hunt(subject: str, row: Json, options: argparse.Namespace) -> int:
     return {"pass": 0, "fail": 1}.get(outcome["status"], NO_VERDICT)
 
 
+def rows_of(path: Path) -> Json:
+    rows = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    for name, row in rows.items():
+        if not isinstance(row, dict) or row.get("device") not in DEVICES:
+            raise ValueError(f'the row {name} needs a device, which is "cpu" or "cuda"')
+        if unknown := row.keys() - ROW_KEYS:
+            raise ValueError(f"the row {name} has the unknown key {min(unknown)}")
+        contract_of(row)
+    return rows
+
+
 def run(options: argparse.Namespace) -> int:
-    rows = tomllib.loads(options.table.read_text())
+    rows = rows_of(options.table)
     if unknown := [name for name in options.subjects if name not in rows]:
-        print(f"{options.table} has no row for {', '.join(unknown)}", file=sys.stderr)
-        return NO_VERDICT
+        raise ValueError(f"{options.table} has no row for {', '.join(unknown)}")
     chosen = [name for name in options.subjects or rows if options.device in (None, rows[name]["device"])]
+    if not chosen:
+        raise ValueError("no row is left to run; see the device of each in the table")
     # Ctrl-C reaches the checks too. They still print their results, so this process must wait for them.
     signal.signal(signal.SIGINT, lambda *_: interrupted.set())
     with ThreadPoolExecutor(options.at_once) as pool:
-        return max(pool.map(lambda name: hunt(name, rows[name], options), chosen), default=NO_VERDICT)
+        return max(pool.map(lambda name: hunt(name, rows[name], options), chosen))
 
 
 def outcomes_in(folders: Iterable[Path]) -> list[Json]:
@@ -145,10 +159,10 @@ def figures(outcomes: list[Json]) -> str:
 
 
 def table(options: argparse.Namespace) -> int:
+    for folder in options.folders:
+        if not any(folder.rglob(RESULT)):
+            raise ValueError(f"{folder} has no {RESULT}")
     outcomes = outcomes_in(options.folders)
-    if not outcomes:
-        print(f"those folders have no {RESULT}", file=sys.stderr)
-        return NO_VERDICT
     rows = defaultdict(list)
     for outcome in outcomes:
         rows[outcome["subject"], outcome["device"]].append(outcome)
@@ -165,7 +179,7 @@ def main() -> int:
     running = commands.add_parser("run", help="check subjects, with the attnfuzz on the PATH")
     running.set_defaults(command=run)
     running.add_argument("subjects", nargs="*", help="in the order in which they start [all]")
-    running.add_argument("--device", choices=["cpu", "cuda"], help="only the subjects that run there")
+    running.add_argument("--device", choices=DEVICES, help="only the subjects that run there")
     running.add_argument("--cases", type=int, help="for each subject")
     running.add_argument("--time", help="for each subject, such as 30s or 10m")
     running.add_argument("--seed", type=int, default=1)
@@ -177,7 +191,11 @@ def main() -> int:
     adding.set_defaults(command=table)
     adding.add_argument("folders", nargs="+", type=Path)
     options = parser.parse_args()
-    return int(options.command(options))
+    try:
+        return int(options.command(options))
+    except (OSError, ValueError) as error:
+        print(f"hunt.py: {error}", file=sys.stderr)
+        return NO_VERDICT
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def test_runs_add_up_and_a_repeated_seed_counts_once(tmp_path):
         done = hunt("run", "--table", table, "--seed", seed, "--cases", cases, "--out", tmp_path / folder)
         assert done.returncode == 0, done.stdout + done.stderr
     assert "| `planner` | the CPU back end | 120 | 0 | | |" in hunt("table", tmp_path).stdout
+    assert "missing has no hunt.json" in hunt("table", tmp_path, "missing").stderr
 
 
 def test_a_row_with_flags_is_counted_apart_from_its_subject(tmp_path):
@@ -44,6 +45,21 @@ def test_a_row_with_flags_is_counted_apart_from_its_subject(tmp_path):
     table.write_text('[planner]\ndevice = "cpu"\n["planner --strict"]\ndevice = "cpu"\n')
     assert hunt("run", "--table", table, "--cases", 50, "--out", tmp_path).returncode == 0
     assert "| `planner --strict` | the CPU back end | 50 | 0 |" in hunt("table", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        ('[planner]\ndevice = "cpu"\navoid.x = {}\n', [], "unknown key avoid"),
+        ("[planner]\n", [], "needs a device"),
+        ("[planner\n", [], "line 1"),
+        ('[planner]\ndevice = "cpu"\n', ["--device", "cuda"], "no row is left"),
+    ],
+)
+def test_a_mistake_in_the_table_is_named(text, flags, words):
+    Path("subjects.toml").write_text(text)
+    done = hunt("run", "--table", "subjects.toml", *flags)
+    assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_subject_that_cannot_be_loaded_gives_no_verdict(tmp_path):
