@@ -116,7 +116,7 @@ def rows_of(path: Path) -> Json:
             raise ValueError(f'the row {name} needs a device, which is "cpu" or "cuda"')
         if unknown := row.keys() - ROW_KEYS:
             raise ValueError(f"the row {name} has the unknown key {min(unknown)}")
-        contract_of(row)
+        contract_of(row)  # It raises if two amendments disagree.
     return rows
 
 
@@ -133,10 +133,16 @@ def run(options: argparse.Namespace) -> int:
         return max(pool.map(lambda name: hunt(name, rows[name], options), chosen))
 
 
+def results_in(folder: Path) -> list[Path]:
+    if paths := list(folder.rglob(RESULT)):
+        return paths
+    raise ValueError(f"{folder} has no {RESULT}")
+
+
 def outcomes_in(folders: Iterable[Path]) -> list[Json]:
     """Runs of a subject with the same seed repeat each other's cases, so only the longest is returned."""
     runs = []
-    for path in (path for folder in folders for path in folder.rglob(RESULT)):
+    for path in (path for folder in folders for path in results_in(folder)):
         result = json.loads(path.read_text())
         # Only the folder's name has the flags of the row, such as --backward.
         name = path.resolve().parents[1].name
@@ -159,9 +165,6 @@ def figures(outcomes: list[Json]) -> str:
 
 
 def table(options: argparse.Namespace) -> int:
-    for folder in options.folders:
-        if not any(folder.rglob(RESULT)):
-            raise ValueError(f"{folder} has no {RESULT}")
     outcomes = outcomes_in(options.folders)
     rows = defaultdict(list)
     for outcome in outcomes:
